@@ -1,0 +1,139 @@
+"""Maximum flows of layered networks: the checked front of the kernels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from attnflow.arrays import Bools, Floats
+from attnflow.errors import CapacityError, SolverError
+from attnflow.flow.kernels import LARGEST_CAPACITY, solve_flows, solve_values
+
+UNPROVED = "the solver could not prove its flow right to 1e-6, so it gives none"
+
+
+@dataclass(frozen=True, eq=False)
+class Flow:
+    """The closest maximum flow of one network, or of a stack of them on the leading axes."""
+
+    value: Any
+    """(...): a float for one network."""
+    edges: Floats
+    """(..., L, T, T): the flow on each edge, laid out like the capacities."""
+    nodes: Floats
+    """(..., L + 1, T): the flow through each node."""
+    source_side: Bools
+    """(..., L + 1, T): the smallest source side of any minimum cut."""
+    cut: Floats
+    """(..., L): the capacity of that cut in each layer."""
+
+    @property
+    def cut_shares(self) -> Floats:
+        """(..., L): each layer's part of the cut's capacity; NaN at zero flow."""
+        with np.errstate(invalid="ignore"):
+            return np.asarray(self.cut / self.cut.sum(-1, keepdims=True))
+
+    @property
+    def bottleneck_layer(self) -> Any:
+        """(...): the layer with the largest share of the cut, the lowest on a tie; -1 at zero flow."""
+        largest = self.cut.max(-1, keepdims=True)
+        layer = np.argmax(self.cut >= largest * (1 - 1e-9), axis=-1)
+        return np.where(largest[..., 0] > 0, layer, -1)[()]
+
+
+def max_flow(capacities: ArrayLike, targets: ArrayLike | None = None) -> Flow:
+    """Of all maximum flows, the one closest to the capacities, with its minimum cut.
+
+    `capacities[..., l, i, j]` joins node `i` of level `l` to node `j` of level `l + 1`. The source
+    feeds all of level 0. The sink drains level L, or the nodes where the mask `targets` is true.
+
+    >>> flow = max_flow([[[3, 1], [1, 0]], [[1, 1], [0, 2]]])
+    >>> float(flow.value)
+    3.0
+    >>> flow.nodes.round(3).tolist()
+    [[2.5, 0.5], [2.0, 1.0], [1.0, 2.0]]
+    """
+    array = _as_networks(capacities)
+    flow = try_max_flow(array, targets)
+    if np.isnan(flow.value).any():
+        _check_numbers(array)
+        index = tuple(np.argwhere(np.isnan(flow.value))[0].tolist())
+        network = f"Network {index}" if index else "This network"
+        raise SolverError(f"{network}: {UNPROVED}. Please report its capacities.")
+    return flow
+
+
+def try_max_flow(capacities: Floats, targets: ArrayLike | None = None) -> Flow:
+    """`max_flow` for callers that go on past a failure: such a network's value is NaN."""
+    *stack, n_layers, n_tokens, _ = capacities.shape
+    networks, ends = _flatten(capacities, targets)
+    levels = (len(networks), n_layers + 1, n_tokens)
+    results: tuple[Any, ...] = (
+        np.empty(len(networks)),
+        np.zeros(networks.shape),
+        np.zeros(levels),
+        np.zeros(levels, np.bool_),
+        np.zeros((len(networks), n_layers)),
+    )
+    solve_flows(networks, ends, *results)
+    return Flow(*(result.reshape((*stack, *result.shape[1:]))[()] for result in results))
+
+
+def max_flow_value(capacities: ArrayLike, targets: ArrayLike | None = None) -> Any:
+    """The value of `max_flow` alone, several times faster.
+
+    >>> max_flow_value(np.full((2, 6, 4, 4), 0.25)).tolist()
+    [4.0, 4.0]
+    """
+    array = _as_networks(capacities)
+    networks, ends = _flatten(array, targets)
+    values = np.empty(len(networks))
+    solve_values(networks, ends, values)
+    if np.isnan(values).any():
+        _check_numbers(array)
+    return values.reshape(array.shape[:-3])[()]
+
+
+def _as_networks(capacities: ArrayLike) -> Floats:
+    try:
+        array = np.asarray(capacities)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise CapacityError(
+            "Capacities must be a regular array of shape (..., L, T, T); for a torch tensor, "
+            "pass tensor.detach().cpu().float()."
+        ) from error
+    if array.dtype.kind not in "biuf":
+        raise CapacityError(f"Capacities must be real numbers, not {array.dtype}.")
+    if array.ndim < 3 or array.shape[-1] != array.shape[-2] or 0 in array.shape[-3:]:
+        raise CapacityError(
+            f"Capacities must have the shape (..., L, T, T), with at least one layer and one "
+            f"token, not {array.shape}."
+        )
+    return array
+
+
+def _flatten(capacities: Floats, targets: ArrayLike | None) -> tuple[Floats, Bools]:
+    """The one layout that the kernels are compiled for."""
+    *stack, n_layers, n_tokens, _ = capacities.shape
+    networks = np.require(capacities, np.float64, "CAW").reshape(-1, n_layers, n_tokens, n_tokens)
+    ends = np.ones((*stack, n_tokens), np.bool_)
+    if targets is not None:
+        try:
+            np.copyto(ends, targets, casting="no")
+        except (ValueError, TypeError) as error:
+            raise CapacityError(
+                f"Targets must be a mask of booleans of shape ({n_tokens},) or {ends.shape}."
+            ) from error
+    return networks, ends.reshape(-1, n_tokens)
+
+
+def _check_numbers(capacities: Floats) -> None:
+    wide = capacities.astype(np.float64)
+    invalid = np.argwhere(~((wide >= 0) & (wide <= LARGEST_CAPACITY)))
+    if len(invalid):
+        index = tuple(invalid[0].tolist())
+        raise CapacityError(
+            f"The capacity at {index} is {wide[index]}; each must be a number from 0 to "
+            f"{LARGEST_CAPACITY:g}."
+        )
