@@ -1,0 +1,1 @@
+"""Tables, migrations, views, claims, bulk writes and queries, on SQLite and PostgreSQL."""

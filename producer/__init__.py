@@ -1,0 +1,1 @@
+"""Corpus readers, batching, and storing a run for the workers."""

@@ -1,0 +1,1 @@
+"""The two stages, and the local runner and Celery app that drive them."""

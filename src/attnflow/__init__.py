@@ -1,0 +1,75 @@
+"""Attention flows of every head, for a whole corpus, in SQL."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from attnflow.errors import (
+    AttnflowError,
+    CapacityError,
+    CorpusError,
+    DatabaseError,
+    InputError,
+    ModelError,
+    QueryError,
+    RunConflictError,
+    RunStoppedError,
+    SentenceError,
+    SettingsError,
+    SolverError,
+    UnknownRunError,
+)
+from attnflow.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from attnflow.analysis import Analysis, analyze
+    from attnflow.db.status import Status
+    from attnflow.flow.solve import Flow, max_flow, max_flow_value
+    from attnflow.launch import run
+    from attnflow.stored import Run, load
+
+# Each is imported at its first use, so that `import attnflow` costs next to nothing.
+_HOMES = {
+    "analysis": ("Analysis", "analyze"),
+    "db.status": ("Status",),
+    "flow.solve": ("Flow", "max_flow", "max_flow_value"),
+    "launch": ("run",),
+    "stored": ("Run", "load"),
+}
+
+__all__ = [
+    "Analysis",
+    "AttnflowError",
+    "CapacityError",
+    "CorpusError",
+    "DatabaseError",
+    "Flow",
+    "InputError",
+    "ModelError",
+    "QueryError",
+    "Run",
+    "RunConflictError",
+    "RunStoppedError",
+    "SentenceError",
+    "SettingsError",
+    "SolverError",
+    "Status",
+    "UnknownRunError",
+    "__version__",
+    "analyze",
+    "load",
+    "max_flow",
+    "max_flow_value",
+    "run",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            value = globals()[name] = getattr(import_module(f"attnflow.{module}"), name)
+            return value
+    raise AttributeError(f"module 'attnflow' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

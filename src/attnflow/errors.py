@@ -33,6 +33,10 @@ class DatabaseError(InputError):
     """A database cannot be opened or written, or is not one that this release may touch."""
 
 
+class DatabaseUnavailableError(DatabaseError):
+    """A database is down or locked. Trying again later may help."""
+
+
 class QueryError(InputError):
     """A query is malformed, or tries to write."""
 

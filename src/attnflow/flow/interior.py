@@ -56,7 +56,7 @@ def _start(state: Balance, edges: Edges) -> float:
     """Put every edge half full, at a barrier as high as the largest capacity, and return that."""
     barrier = 1.0
     for index in range(state.free.size):
-        barrier = max(barrier, state.free.flat[index])
+        barrier = max(barrier, float(state.free.flat[index]))
     for index in range(state.free.size):
         edges.fill.flat[index] = edges.room.flat[index] = 0.5
         edges.empty_price.flat[index] = edges.full_price.flat[index] = 2 * barrier

@@ -4,12 +4,12 @@ import numpy as np
 
 from attnflow.arrays import Bools, Floats
 from attnflow.flow.balance import Balance, new_balance, start_from_cut, write_flow
-from attnflow.flow.interior import balance_surely
-from attnflow.flow.newton import balance_quickly
-from attnflow.flow.rows import clear, row_sum
 from attnflow.flow.cut import find_source_side, measure_cut
+from attnflow.flow.interior import balance_surely
 from attnflow.flow.jit import entry, kernel
+from attnflow.flow.newton import balance_quickly
 from attnflow.flow.preflow import new_preflow, push_relabel
+from attnflow.flow.rows import clear, row_sum
 from attnflow.flow.simd import LANES, greatest, load, maximum, splat, store, where
 
 # A result may be off by this part of the cut's capacity, or of the largest capacity.

@@ -146,7 +146,11 @@ def _push_forward(state: Preflow, level: int, heads: Ints) -> None:
 def _push_back(state: Preflow, level: int, tails: Ints) -> None:
     """Return excess to a group of the level before, from all the pushing nodes at once."""
     search, excess, parts = state.search, state.excess[level], state.parts
-    flows, roomy, carrying = state.flow[level - 1], search.roomy[level - 1], search.carrying[level - 1]
+    flows, roomy, carrying = (
+        state.flow[level - 1],
+        search.roomy[level - 1],
+        search.carrying[level - 1],
+    )
     start, stop = bitsets.span(state.pushing)
     count = 0
     for index in range(bitsets.list_nodes(tails, search.listed)):

@@ -36,7 +36,7 @@ class Flow:
 
     @property
     def bottleneck_layer(self) -> Any:
-        """(...): the layer with the largest share of the cut, the lowest on a tie; -1 at zero flow."""
+        """(...): the lowest layer with the largest share of the cut; -1 at zero flow."""
         largest = self.cut.max(-1, keepdims=True)
         layer = np.argmax(self.cut >= largest * (1 - 1e-9), axis=-1)
         return np.where(largest[..., 0] > 0, layer, -1)[()]
@@ -116,7 +116,9 @@ def _as_networks(capacities: ArrayLike) -> Floats:
 def _flatten(capacities: Floats, targets: ArrayLike | None) -> tuple[Floats, Bools]:
     """The one layout that the kernels are compiled for."""
     *stack, n_layers, n_tokens, _ = capacities.shape
-    networks = np.require(capacities, np.float64, "CAW").reshape(-1, n_layers, n_tokens, n_tokens)
+    networks = np.require(capacities, np.float64, ["C", "A", "W"]).reshape(
+        -1, n_layers, n_tokens, n_tokens
+    )
     ends = np.ones((*stack, n_tokens), np.bool_)
     if targets is not None:
         try:

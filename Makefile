@@ -1,0 +1,39 @@
+PYTHON ?= python3
+CORPUS ?= examples/sentences.txt
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: install demo test lint wheel bench
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "attnflow needs Python 3.11 or later; name one, as in: make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+# Status 3 means that some sentences failed; the others are still worth a look.
+demo: export CORPUS := $(CORPUS)
+demo: $(READY)
+	@run=$$($(BIN)/attnflow run "$$CORPUS") || test $$? = 3 && \
+	$(BIN)/attnflow sql "SELECT head, count(*) AS sentences, avg(max_flow / n_tokens) AS flow_per_token \
+	  FROM head_flows WHERE run = '$$run' GROUP BY head ORDER BY head"
+
+test: $(READY)
+	$(BIN)/python tests/support/programs.py
+	$(BIN)/python -c 'from attnflow.flow.warmup import warm_up; warm_up()'
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel: $(READY)
+	bash .ci/try-wheel
+
+bench: export CORPUS := $(CORPUS)
+bench: $(READY)
+	$(BIN)/python -m benchmarks "$$CORPUS"

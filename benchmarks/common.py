@@ -1,0 +1,39 @@
+"""What the benchmarks share: real heads, fair timing and printing."""
+
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+import attnflow
+from attnflow.arrays import Floats
+from attnflow.figures.tables import write_table
+
+
+def read_corpus(path: Path) -> list[str]:
+    return [line for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
+
+
+def real_heads(text: str, max_tokens: int | None = None) -> Floats:
+    """The default model's key-to-query networks for a text: (head, L, T, T), in float32."""
+    attention = attnflow.analyze(text, max_tokens=max_tokens, device="cpu").attention
+    return np.ascontiguousarray(attention.swapaxes(-1, -2), np.float32)
+
+
+def race(runners: Mapping[str, Callable[[], object]], rounds: int = 3) -> dict[str, float]:
+    """Each runner's best time in seconds. They take turns, so that noise falls on all alike."""
+    best = dict.fromkeys(runners, np.inf)
+    for _ in range(rounds):
+        for name, runner in runners.items():
+            began = time.perf_counter()
+            runner()
+            best[name] = min(best[name], time.perf_counter() - began)
+    return best
+
+
+def report(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    print(f"\n{title}")
+    write_table(sys.stdout, columns, iter(rows))
+    sys.stdout.flush()

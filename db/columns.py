@@ -1,0 +1,40 @@
+"""Column types and SQL that differ between SQLite and PostgreSQL."""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Double, Integer
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+from sqlalchemy.types import UserDefinedType
+
+# SQLite counts up, and never reuses a key, only in a column that is called INTEGER.
+Id = BigInteger().with_variant(Integer(), "sqlite")
+
+
+class Series(UserDefinedType[Any]):
+    """A few columns of float32 of equal length, which a view unnests into rows.
+
+    PostgreSQL holds a real[] of shape (columns, length), with NaN for NULL. SQLite holds JSON of
+    shape (length, columns): it can walk an array quickly, but not index one.
+    """
+
+    cache_ok = True
+
+
+@compiles(Series)
+def _series(element: Series, compiler: Any, **options: Any) -> str:
+    return "REAL[]" if compiler.dialect.name == "postgresql" else "TEXT"
+
+
+class Now(FunctionElement[float]):
+    """Seconds since 1970 on the database's clock, the only one that all workers share."""
+
+    type = Double()
+    inherit_cache = True
+
+
+@compiles(Now)
+def _now(element: Now, compiler: Any, **options: Any) -> str:
+    if compiler.dialect.name == "postgresql":
+        return "date_part('epoch', statement_timestamp())"
+    return "((julianday('now') - 2440587.5) * 86400)"

@@ -1,0 +1,30 @@
+"""The one writer of results, for `run` and for the cluster."""
+
+from collections.abc import Iterable
+
+from sqlalchemy import Connection
+
+from attnflow.db import batches, tables
+from attnflow.db.database import Database
+from attnflow.records import HeadResults
+
+
+def write_results(
+    database: Database, connection: Connection, run_id: int, heads: Iterable[HeadResults]
+) -> None:
+    """Store heads of a locked batch. No view shows them until the batch is finished."""
+    values, profiles, edges = [], [], []
+    for results in heads:
+        head = results.head
+        values += [
+            (run_id, sentence, head, layer, flow) for sentence, flow, layer in results.values
+        ]
+        profiles += [(run_id, sentence, head, *series) for sentence, *series in results.profiles]
+        edges += [
+            (run_id, sentence, head, layer, series) for sentence, layer, series in results.edges
+        ]
+        batches.mark_failures(connection, run_id, results.failures)
+    # In key order, a sentence's heads share their pages.
+    database.insert(connection, tables.heads, sorted(values))
+    database.insert(connection, tables.profiles, sorted(profiles, key=lambda row: row[:3]))
+    database.insert(connection, tables.edges, edges)

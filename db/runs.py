@@ -1,0 +1,145 @@
+"""Runs: finding and creating them, and keeping their counts."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+from sqlalchemy import Connection, Row, case, func, insert, select, update
+
+from attnflow.db.columns import Now
+from attnflow.db.tables import cluster, runs
+from attnflow.errors import RunStoppedError, UnknownRunError
+from attnflow.settings import Settings
+from attnflow.version import MATHS_VERSION, VERSION
+
+# The present rate is an average over about this many seconds.
+_MEMORY_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """What never changes about a run."""
+
+    id: int
+    name: str
+    settings: Settings
+    n_layers: int
+    n_heads: int
+    maths_version: int
+
+    @classmethod
+    def from_row(cls, row: Row[Any]) -> Self:
+        settings = Settings.from_options(**json.loads(row.settings))
+        return cls(row.id, row.name, settings, row.n_layers, row.n_heads, row.maths_version)
+
+    @property
+    def heads(self) -> tuple[int, ...]:
+        return self.settings.head_ids(self.n_heads)
+
+    def tensor_bytes(self, n_pairs: int) -> int:
+        """What travels from the attention stage to the solver, for so many query-key pairs."""
+        return 4 * self.n_layers * len(self.heads) * n_pairs
+
+
+def find_run(connection: Connection, name: str) -> RunSpec | None:
+    row = (
+        connection.execute(select(runs).where(runs.c.name == name)).first()
+        if name.isprintable()
+        else None
+    )
+    return None if row is None else RunSpec.from_row(row)
+
+
+def require_run(connection: Connection, name: str) -> RunSpec:
+    if run := find_run(connection, name):
+        return run
+    names = connection.scalars(select(runs.c.name).order_by(runs.c.id.desc()).limit(8)).all()
+    known = f"the latest are {', '.join(names)}" if names else "this database has no runs"
+    raise UnknownRunError(f"There is no run {name!r}; {known}.")
+
+
+def create_run(
+    connection: Connection, name: str, settings: Settings, n_layers: int, n_heads: int
+) -> RunSpec:
+    counts = ("total", "done", "failed", "truncated", "tokens_left", "turn")
+    rates = ("recent_sentences", "recent_tokens", "recent_seconds")
+    statement = insert(runs).values(
+        name=name,
+        model=settings.model,
+        revision=settings.revision,
+        n_layers=n_layers,
+        n_heads=n_heads,
+        direction=settings.direction,
+        settings=json.dumps(settings.to_dict()),
+        version=VERSION,
+        maths_version=MATHS_VERSION,
+        on_cluster=False,
+        reading=True,
+        cancelled=False,
+        created_at=Now(),
+        progressed_at=Now(),
+        **dict.fromkeys(counts + rates, 0),
+    )
+    return RunSpec.from_row(connection.execute(statement.returning(runs)).one())
+
+
+def lock_run(connection: Connection, run_id: int) -> Row[Any]:
+    """`read_run`, holding the row. Lock a run's batches first, or not at all."""
+    return read_run(connection, run_id, lock=True)
+
+
+def read_run(connection: Connection, run_id: int, *, lock: bool = False) -> Row[Any]:
+    """A run's row, and the time `now`."""
+    statement = select(runs, Now().label("now")).where(runs.c.id == run_id)
+    row = connection.execute(
+        statement.with_for_update(key_share=True) if lock else statement
+    ).first()
+    if row is None:
+        raise RunStoppedError("The run was deleted.")
+    return row
+
+
+def tensor_budget(connection: Connection) -> int:
+    """The bytes of tensors that all runs together may have on their way between the stages."""
+    return int(connection.execute(select(cluster.c.tensor_budget)).scalar_one())
+
+
+def change_run(connection: Connection, run_id: int, **values: Any) -> None:
+    """Set columns, and mark the run finished exactly when nothing is left to read or to solve."""
+    this = update(runs).where(runs.c.id == run_id)
+    connection.execute(this.values(values))
+    unfinished = runs.c.reading | (runs.c.done + runs.c.failed < runs.c.total)
+    finished_at = case((unfinished, None), else_=func.coalesce(runs.c.finished_at, Now()))
+    connection.execute(this.values(finished_at=finished_at))
+
+
+def resume_run(connection: Connection, run_id: int, *, on_cluster: bool) -> None:
+    """Take up a run again. The time that it lay idle does not count against its rate."""
+    values = {
+        "cancelled": False,
+        "on_cluster": runs.c.on_cluster | on_cluster,
+        "progressed_at": Now(),
+    }
+    connection.execute(
+        update(runs).where(runs.c.id == run_id, runs.c.finished_at.is_(None)).values(values)
+    )
+
+
+def count_progress(
+    connection: Connection, run_id: int, done: int, failed: int, n_tokens: int
+) -> None:
+    run = lock_run(connection, run_id)
+    seconds = max(run.now - run.progressed_at, 0.0)
+    fade = math.exp(-seconds / _MEMORY_SECONDS)
+    change_run(
+        connection,
+        run_id,
+        done=run.done + done,
+        failed=run.failed + failed,
+        tokens_left=run.tokens_left - n_tokens,
+        recent_sentences=run.recent_sentences * fade + done + failed,
+        recent_tokens=run.recent_tokens * fade + n_tokens,
+        recent_seconds=run.recent_seconds * fade + seconds,
+        progressed_at=run.now,
+    )

@@ -1,0 +1,209 @@
+"""The private tables behind the views. A change here needs a migration."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    text,
+)
+
+from attnflow.db.columns import Id, Series
+
+metadata = MetaData()
+
+
+def _key(name: str, kind: type[Integer] = Integer) -> Column[int]:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _sentence_key() -> tuple[Column[int], ...]:
+    # Checking a foreign key on each of these rows would halve the speed of COPY.
+    return _key("run_id"), _key("sentence", BigInteger)
+
+
+# One row: who this database is, and what its dispatcher may spend.
+cluster = Table(
+    "attnflow_cluster",
+    metadata,
+    Column("uuid", Text, primary_key=True),
+    Column("tensor_budget", BigInteger, nullable=False),
+    Column("patrolled_at", Double, nullable=False),
+)
+
+runs = Table(
+    "attnflow_runs",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("name", Text, nullable=False, unique=True),
+    Column("model", Text, nullable=False),
+    Column("revision", Text, nullable=False),
+    Column("n_layers", Integer, nullable=False),
+    Column("n_heads", Integer, nullable=False),
+    Column("direction", Text, nullable=False),
+    Column("settings", Text, nullable=False),
+    Column("version", Text, nullable=False),
+    Column("maths_version", Integer, nullable=False),
+    Column("on_cluster", Boolean, nullable=False),  # Whether the dispatcher admits its batches.
+    Column("reading", Boolean, nullable=False),
+    Column("cancelled", Boolean, nullable=False),
+    Column("total", BigInteger, nullable=False),
+    Column("done", BigInteger, nullable=False),
+    Column("failed", BigInteger, nullable=False),
+    Column("truncated", BigInteger, nullable=False),
+    Column("tokens_left", BigInteger, nullable=False),
+    # Sums that fade with time; their ratios are the present rates.
+    Column("recent_sentences", Double, nullable=False),
+    Column("recent_tokens", Double, nullable=False),
+    Column("recent_seconds", Double, nullable=False),
+    Column("turn", BigInteger, nullable=False),  # The run with the lowest is admitted next.
+    Column("created_at", Double, nullable=False),
+    Column("progressed_at", Double, nullable=False),
+    Column("finished_at", Double),
+    sqlite_autoincrement=True,
+)
+
+_IN_BATCH = text("batch_id IS NOT NULL")
+FAILED = text("state = 'failed'")
+
+sentences = Table(
+    "attnflow_sentences",
+    metadata,
+    *_sentence_key(),
+    Column("state", Text, nullable=False),
+    Column("n_tokens", Integer, nullable=False),
+    Column("truncated", Boolean, nullable=False),
+    Column("batch_id", BigInteger),  # While it is pending.
+    Column("error", Text),  # On a pending sentence: a head has failed, and so will the sentence.
+    Column("prediction", Text),
+    Column("probability", Double),
+    Column("fingerprint", LargeBinary, nullable=False),
+    Column("external_id", Text),
+    Column("source", Text),
+    Column("line", BigInteger),
+    Column("record", BigInteger, nullable=False),
+    Column("field", Text),
+    Column("encoding", LargeBinary),  # NULL where it can never be solved.
+    Column("text", Text, nullable=False),
+    Column("meta", Text),
+    Index(
+        "attnflow_sentences_batch", "batch_id", sqlite_where=_IN_BATCH, postgresql_where=_IN_BATCH
+    ),
+    Index(
+        "attnflow_sentences_failed",
+        "run_id",
+        "sentence",
+        sqlite_where=FAILED,
+        postgresql_where=FAILED,
+    ),
+)
+
+tokens = Table(
+    "attnflow_tokens",
+    metadata,
+    *_sentence_key(),
+    _key("position"),
+    Column("char_start", Integer),
+    Column("char_end", Integer),
+    Column("word_index", Integer),
+    Column("is_special", Boolean, nullable=False),
+    Column("token", Text, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+# Narrow, so that a summary of a whole run reads little.
+heads = Table(
+    "attnflow_heads",
+    metadata,
+    *_sentence_key(),
+    _key("head"),
+    Column("bottleneck_layer", Integer),
+    Column("max_flow", Double, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+profiles = Table(
+    "attnflow_profiles",
+    metadata,
+    *_sentence_key(),
+    _key("head"),
+    Column("layers", Series, nullable=False),  # The five layer measures, then the total attention.
+    Column("nodes", Series),  # Flow and attention, level by level.
+)
+
+edges = Table(
+    "attnflow_edges",
+    metadata,
+    *_sentence_key(),
+    _key("head"),
+    _key("layer"),
+    Column("edges", Series, nullable=False),  # Query, key, attention and flow.
+)
+
+RESULTS = (heads, profiles, edges)
+
+# Unfinished work only: a batch is deleted with its last result, so no query here slows as a run
+# goes on. Ids are never reused.
+batches = Table(
+    "attnflow_batches",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("run_id", Integer, ForeignKey(runs.c.id), nullable=False),
+    Column("n_sentences", Integer, nullable=False),
+    Column("tensor_bytes", BigInteger, nullable=False),
+    Column("admitted", Boolean, nullable=False),
+    Column("suspect", Boolean, nullable=False),  # It is a part of a batch that failed.
+    Index("attnflow_batches_next", "admitted", "run_id", "id"),
+    sqlite_autoincrement=True,
+)
+
+# An admitted batch has a GPU job until its tensors are up, and a CPU job for each unfinished head.
+jobs = Table(
+    "attnflow_jobs",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("batch_id", BigInteger, ForeignKey(batches.c.id), nullable=False),
+    Column("head", Integer),  # NULL for the GPU job.
+    Column("tensors", Text),  # The start of the keys that it writes or reads; NULL until known.
+    Column("token", Integer, nullable=False),
+    Column("worker", Text),
+    Column("lease_until", Double),
+    Column("send_at", Double),  # When its message is next due; NULL while it waits for tensors.
+    Column("sends", Integer, nullable=False),
+    Column("failures", Integer, nullable=False),
+    Index("attnflow_jobs_batch", "batch_id"),
+    sqlite_autoincrement=True,
+)
+
+# Who is alive: Celery workers, and each `attnflow run`.
+workers = Table(
+    "attnflow_workers",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("kind", Text, primary_key=True),  # gpu, cpu or local
+    Column("run_id", Integer),  # Of a local one.
+    Column("slots", Integer, nullable=False),
+    Column("broker", Text),
+    Column("version", Text, nullable=False),
+    Column("maths_version", Integer, nullable=False),
+    Column("seen_at", Double, nullable=False),
+)
+
+# What a worker has to say of a run: why it cannot serve it, or that it is loading the model.
+notes = Table(
+    "attnflow_notes",
+    metadata,
+    Column("worker", Text, primary_key=True),
+    Column("kind", Text, primary_key=True),
+    _key("run_id"),
+    Column("blocks", Boolean, nullable=False),
+    Column("note", Text, nullable=False),
+    Column("noted_at", Double, nullable=False),
+)

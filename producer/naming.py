@@ -1,0 +1,44 @@
+"""A run's name, and whether a run of that name is the one that the caller means."""
+
+import hashlib
+import json
+import re
+
+from attnflow.db.runs import RunSpec
+from attnflow.errors import RunConflictError, SettingsError
+from attnflow.producer.corpus import Corpus
+from attnflow.settings import Settings
+from attnflow.version import MATHS_VERSION
+
+_LONGEST_NAME = 200
+
+
+def check_name(name: str | None) -> None:
+    if name is None:
+        return
+    if not (isinstance(name, str) and name.isprintable() and name == name.strip()):
+        raise SettingsError(f"--name is printable text with no space at either end; not {name!r}.")
+    if not 0 < len(name) <= _LONGEST_NAME:
+        raise SettingsError(f"--name has 1 to {_LONGEST_NAME} characters; not {len(name)}.")
+
+
+def default_name(corpus: Corpus, settings: Settings) -> str:
+    """The same corpus and settings give the same name, so the same command resumes its run."""
+    # Options at their defaults are left out, so that a new option renames no run.
+    defaults = Settings().to_dict()
+    chosen = {name: value for name, value in settings.to_dict().items() if value != defaults[name]}
+    identity = json.dumps([corpus.digest, chosen, MATHS_VERSION], sort_keys=True)
+    stem = re.sub(r"[^\w.-]+", "_", corpus.stem).strip("-._")[:60] or "corpus"
+    return f"{stem}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+
+
+def check_same_settings(run: RunSpec, settings: Settings) -> None:
+    if run.maths_version != MATHS_VERSION:
+        raise RunConflictError(
+            f"The run {run.name} was begun with version {run.maths_version} of attnflow's "
+            f"mathematics, and this is version {MATHS_VERSION}; choose another --name."
+        )
+    if differences := run.settings.differences(settings):
+        raise RunConflictError(
+            f"The run {run.name} has {'; '.join(differences)}. Use its settings, or another --name."
+        )

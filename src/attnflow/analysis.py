@@ -1,0 +1,168 @@
+"""One sentence, now."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+
+from attnflow.arrays import Bools, Floats
+from attnflow.attention.hub import Pin, pin
+from attnflow.errors import ModelError, SentenceError, SolverError
+from attnflow.flow.heads import LAYER_MEASURES, HeadFlows, solve_heads
+from attnflow.flow.solve import Flow
+from attnflow.flow.warmup import warm_up
+from attnflow.records import Record, Tokenized, text_fault
+from attnflow.settings import DEFAULT_MODEL, Options, Settings
+
+if TYPE_CHECKING:
+    from attnflow.attention.model import Model
+    from attnflow.attention.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Analysis:
+    """A sentence's flows. The first axis of every array follows `heads`."""
+
+    text: str
+    tokens: list[str]
+    truncated: bool
+    heads: tuple[int, ...]
+    settings: Settings
+    flows: HeadFlows
+
+    def __repr__(self) -> str:
+        return f"<attnflow.Analysis of {len(self.tokens)} tokens, {len(self.heads)} heads>"
+
+    @property
+    def flow(self) -> Flow:
+        """Values, nodes and cuts. Its edges are `[tail, head]`, as the solver has them."""
+        return self.flows.flow
+
+    @property
+    def max_flow(self) -> Floats:
+        """(H,)"""
+        return np.asarray(self.flow.value)
+
+    @property
+    def attention(self) -> Floats:
+        """(H, L, query, key), after any drop and residual."""
+        return self.flows.attention
+
+    @property
+    def edge_flows(self) -> Floats:
+        """(H, L, query, key)"""
+        return self.flows.edge_flows
+
+    @property
+    def token_flows(self) -> Floats:
+        """(H, L + 1, T): the flow through each node."""
+        return self.flow.nodes
+
+    @property
+    def token_attention(self) -> Floats:
+        """(H, L + 1, T): the attention that each node receives as a key; NaN where it is none."""
+        return self.flows.node_attention
+
+    @property
+    def is_special(self) -> Bools:
+        """(T,)"""
+        return np.asarray(self.flows.encodings["special"][0])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain lists and numbers, under the names of the SQL columns. NaN becomes None."""
+        measures, bottlenecks = self.flows.layer_measures(), self.flow.bottleneck_layer.tolist()
+        heads = [
+            {
+                "head": head,
+                "max_flow": float(self.max_flow[index]),
+                "bottleneck_layer": None if bottlenecks[index] < 0 else bottlenecks[index],
+                **dict(zip(LAYER_MEASURES, _plain(measures[index]), strict=True)),
+                "flow": _plain(self.token_flows[index]),
+                "attention": _plain(self.token_attention[index]),
+            }
+            for index, head in enumerate(self.heads)
+        ]
+        return {
+            "text": self.text,
+            "tokens": self.tokens,
+            "is_special": self.is_special.tolist(),
+            "truncated": self.truncated,
+            "settings": self.settings.to_dict(),
+            "heads": heads,
+        }
+
+
+def analyze(
+    text: str,
+    model: Any = DEFAULT_MODEL,
+    *,
+    tokenizer: Any = None,
+    device: str = "auto",
+    **options: Unpack[Options],
+) -> Analysis:
+    """The flows of one sentence.
+
+    `model` is a Hub id, a folder, or a loaded model with its `tokenizer` (or the two as a pair).
+    The last model loaded by name is kept for the next call.
+    """
+    if fault := text_fault(text):
+        raise SentenceError(f"Cannot analyse this text: {fault}.")
+    if isinstance(model, tuple) and len(model) == 2:
+        model, tokenizer = model
+    with _prepared(model, tokenizer, device, options) as (reader, network):
+        (pieces,) = reader.tokenize([Record(text)])
+        if pieces.error:
+            raise SentenceError(f"Cannot analyse this text: {pieces.error}.")
+        return solve_sentence(text, pieces, reader.settings, network)
+
+
+def solve_sentence(text: str, pieces: Tokenized, settings: Settings, model: "Model") -> Analysis:
+    heads, length = settings.head_ids(model.shape.n_heads), len(pieces.tokens)
+    attention = model.attend([pieces.encoding], heads).reshape(len(heads), -1, length, length)
+    warm_up()
+    flows = solve_heads(attention, pieces.encoding[None], settings)
+    for index, reason in flows.failures().items():
+        raise SolverError(f"Head {heads[index]} has no flow: {reason}.")
+    return Analysis(text, pieces.tokens, pieces.truncated, heads, settings, flows)
+
+
+@contextmanager
+def _prepared(
+    model: Any, tokenizer: Any, device: str, options: Options
+) -> Iterator[tuple["Tokenizer", "Model"]]:
+    if isinstance(model, str | PathLike):
+        if tokenizer is not None:
+            raise ModelError(
+                "A model given by name brings its own tokenizer; leave out `tokenizer`."
+            )
+        settings = Settings.from_options(model=model, **options)
+        pinned = pin(settings.model, settings.revision)
+        from attnflow.attention.tokenizer import Tokenizer
+
+        yield Tokenizer.load(pinned, settings), _load_model(pinned, device)
+        return
+    from attnflow.attention.tokenizer import Tokenizer
+    from attnflow.attention.weights import borrow_model
+
+    settings = Settings.from_options(
+        model=getattr(model, "name_or_path", "") or type(model).__name__, **options
+    )
+    with borrow_model(model, settings.model) as network:
+        if tokenizer is None:
+            raise ModelError("A loaded model needs its tokenizer; pass `tokenizer=...` too.")
+        yield Tokenizer(tokenizer, network.shape, settings), network
+
+
+@lru_cache(maxsize=1)
+def _load_model(pinned: Pin, device: str) -> "Model":
+    from attnflow.attention.weights import load_model
+
+    return load_model(pinned, device)
+
+
+def _plain(array: Floats) -> Any:
+    return np.where(np.isnan(array), None, array.astype(object)).tolist()  # type: ignore[call-overload]

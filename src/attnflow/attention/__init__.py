@@ -1,0 +1,1 @@
+"""Tokenizers and models: the only place that imports torch or transformers."""

@@ -1,0 +1,143 @@
+"""The forward pass: tokens in, every head's attention out."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from attnflow.arrays import Floats
+from attnflow.attention.devices import release_memory
+from attnflow.attention.shape import Shape, self_attending
+from attnflow.errors import ModelError, SentenceError, first_line
+from attnflow.records import TOKEN, Encoding, same_length
+from attnflow.settings import MEAN_HEAD
+
+# A CPU gains nothing from passes larger than this, and loses by their padding.
+_CPU_PASS_TOKENS = 1024
+
+
+class Model:
+    """A network in evaluation mode, in float32, with eager attention."""
+
+    def __init__(self, network: Any, shape: Shape, name: str) -> None:
+        self._stack, self.shape, self.name = self_attending(network), shape, name
+        self._embeddings = self._stack.get_input_embeddings()
+        self.device: torch.device = self._embeddings.weight.device
+        self._pads = True
+        self._pads = self._probe()
+
+    def attend(self, encodings: Sequence[Encoding], heads: Sequence[int]) -> Floats:
+        """A row for each head, laid out as `Batch` says. `encodings` are ordered by length.
+
+        Raises `SentenceError` if these sentences may be to blame, as when memory runs out, and
+        `ModelError` if the model or its device no longer works.
+        """
+        try:
+            return self._attend(encodings, heads)
+        except ModelError:
+            raise
+        except Exception as error:
+            exhausted = isinstance(
+                error, MemoryError | torch.OutOfMemoryError
+            ) or "allocate" in str(error)
+            reason = (
+                f"{self.device} ran out of memory"
+                if exhausted
+                else f"the model raised {type(error).__name__}: {first_line(error)}"
+            )
+        # Out here, the traceback no longer holds the tensors.
+        release_memory(self.device)
+        self._probe()
+        raise SentenceError(reason)
+
+    @torch.inference_mode()
+    def _attend(self, encodings: Sequence[Encoding], heads: Sequence[int]) -> Floats:
+        size = self.shape.n_layers * sum(len(encoding) ** 2 for encoding in encodings)
+        out = torch.empty((len(heads), size), dtype=torch.float32, device=self.device)
+        start = 0
+        for together in self._passes(encodings):
+            layers = [self._choose(layer, heads) for layer in self._forward(together)]
+            for rows in same_length(together):
+                length = len(together[rows.start])
+                block = torch.stack([layer[rows, :, :length, :length] for layer in layers], dim=2)
+                stop = start + block[:, 0].numel()
+                out[:, start:stop] = block.flatten(2).transpose(0, 1).flatten(1)
+                start = stop
+        return out.cpu().numpy()
+
+    def _choose(self, layer: torch.Tensor, heads: Sequence[int]) -> torch.Tensor:
+        if tuple(heads) == (MEAN_HEAD,):
+            return layer.mean(1, keepdim=True)
+        return layer if len(heads) == self.shape.n_heads else layer[:, list(heads)]
+
+    def _passes(self, encodings: Sequence[Encoding]) -> Iterator[Sequence[Encoding]]:
+        start = 0
+        for index, encoding in enumerate(encodings):
+            full = (
+                self.device.type == "cpu" and (index + 1 - start) * len(encoding) > _CPU_PASS_TOKENS
+            )
+            if index > start and (
+                full or (not self._pads and len(encoding) > len(encodings[start]))
+            ):
+                yield encodings[start:index]
+                start = index
+        yield encodings[start:]
+
+    def _forward(self, encodings: Sequence[Encoding]) -> Sequence[torch.Tensor]:
+        """Each layer's attention (sentence, head, query, key), padded on the right."""
+        lengths = np.array([len(encoding) for encoding in encodings])
+        longest = int(lengths.max())
+        present = np.arange(longest) < lengths[:, None]
+        tokens = np.zeros(present.shape, TOKEN)
+        tokens["id"] = getattr(self._embeddings, "padding_idx", None) or 0
+        tokens[present] = np.frombuffer(b"".join(map(np.ndarray.tobytes, encodings)), TOKEN)
+        # On a GPU, an index out of range would break the device for every later sentence.
+        if tokens["id"].max() >= len(self._embeddings.weight):
+            raise IndexError("the tokenizer knows tokens that the model does not")
+        inputs = {"input_ids": tokens["id"], "attention_mask": present}
+        if tokens["segment"].any() and getattr(self._stack.config, "type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = tokens["segment"]
+        tensors = {
+            name: torch.from_numpy(value.astype(np.int64)).to(self.device)
+            for name, value in inputs.items()
+        }
+        outputs = self._stack(**tensors, output_attentions=True, use_cache=False, return_dict=True)
+        layers = [
+            layer for layer in getattr(outputs, "attentions", None) or () if layer is not None
+        ]
+        expected = (len(encodings), self.shape.n_heads, longest, longest)
+        if len(layers) != self.shape.n_layers:
+            problem = f"attention for {len(layers)} of its {self.shape.n_layers} layers"
+        elif odd := [tuple(layer.shape) for layer in layers if layer.shape != expected]:
+            problem = f"attention of shape {odd[0]}, not {expected}"
+        else:
+            return layers
+        raise ModelError(
+            f"{self.name} returns {problem}. Flows need every layer's T x T attention; choose "
+            "another --model."
+        )
+
+    def _probe(self) -> bool:
+        """Try the model on two short inputs. Returns whether padding leaves attention unchanged."""
+        tokens = np.zeros(min(7, self.shape.positions or 7), TOKEN)
+        tokens["id"] = np.linspace(0.3, 0.7, len(tokens)) * len(self._embeddings.weight)
+        heads = range(self.shape.n_heads)
+        try:
+            alone, padded = (
+                self._attend([tokens[:3]], heads),
+                self._attend([tokens[:3], tokens], heads),
+            )
+        except ModelError:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"{self.name} does not run on {self.device}: {first_line(error)}. Choose another "
+                "--model or --device."
+            ) from error
+        # No softmax gives these; a banded matrix that happens to be square might.
+        if (alone < 0).any() or (alone.reshape(-1, 3).sum(-1) > 1.001).any():
+            raise ModelError(
+                f"{self.name} returns attention that is not a distribution; choose another --model."
+            )
+        return bool(np.allclose(alone, padded[:, : alone.shape[1]], rtol=0, atol=2e-5))

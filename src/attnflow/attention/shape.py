@@ -1,0 +1,68 @@
+"""What can be known of a model without its weights."""
+
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from attnflow.attention.hub import Pin, loading
+from attnflow.errors import ModelError
+
+
+class Shape(NamedTuple):
+    n_layers: int
+    n_heads: int
+    positions: int | None  # the longest input, where the architecture has one
+    causal: bool
+
+
+def read_shape(pin: Pin) -> Shape:
+    with loading(pin.model), torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(pin.model, **pin.arguments())
+        network = network_class(config).from_config(config, trust_remote_code=False)
+    return shape_of(network, pin.model)
+
+
+def network_class(config: Any) -> Any:
+    """T5 and its kin have a class for the encoder alone, which spares loading the decoder."""
+    if type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING and hasattr(
+        config, "num_decoder_layers"
+    ):
+        return transformers.AutoModelForTextEncoding
+    return transformers.AutoModel
+
+
+def self_attending(network: Any) -> Any:
+    """The part of a network whose layers attend to the input: no task head, and no decoder."""
+    if network.config.is_encoder_decoder:
+        return network.get_encoder()
+    return network.base_model
+
+
+def shape_of(network: Any, name: str) -> Shape:
+    config, stack = network.config, self_attending(network)
+    n_layers = getattr(config, "num_hidden_layers", None)
+    n_heads = getattr(config, "num_attention_heads", None)
+    if stack.main_input_name != "input_ids" or not (
+        isinstance(n_layers, int) and isinstance(n_heads, int)
+    ):
+        raise ModelError(
+            f"{name} is a {config.model_type} model, not one stack of attention layers over text; "
+            "choose another --model."
+        )
+    positions = getattr(config, "max_position_embeddings", None)
+    if not isinstance(positions, int) or positions <= 0:
+        positions = None
+    else:  # RoBERTa and its kin number positions from just past the padding's.
+        table = getattr(getattr(stack, "embeddings", None), "position_embeddings", None)
+        padding = getattr(table, "padding_idx", None)
+        positions -= 0 if padding is None else padding + 1
+    return Shape(n_layers, n_heads, positions, _is_causal(config))
+
+
+def _is_causal(config: Any) -> bool:
+    if config.is_encoder_decoder:
+        return False
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        return bool(getattr(config, "is_decoder", False))
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING

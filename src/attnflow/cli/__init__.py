@@ -1,0 +1,68 @@
+"""The command line: thin commands over the public API."""
+
+import logging
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from attnflow.cli import corpus, sentence, stored
+from attnflow.cli.exits import Exit
+from attnflow.errors import AttnflowError, InputError
+from attnflow.figures.text import printable
+from attnflow.version import VERSION
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return Exit.DONE
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(VERSION, prog_name="attnflow")
+def cli() -> None:
+    """Attention flows of every head, for a whole corpus, in SQL."""
+
+
+for _command in (sentence.show, corpus.run, stored.status, stored.sql):
+    cli.add_command(_command)
+
+
+class _Messages(logging.Handler):
+    """Looks standard error up each time, since a progress bar swaps it to print above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def main() -> NoReturn:
+    logger = logging.getLogger("attnflow")
+    logger.handlers, logger.propagate = [_Messages()], False
+    logger.setLevel(logging.INFO)
+    try:
+        sys.exit(cli.main(prog_name="attnflow", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(Exit.BAD_INPUT)
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "attnflow"
+        _fail(f"{error.format_message()} See `{command} --help`.", Exit.BAD_INPUT)
+    except InputError as error:
+        _fail(str(error), Exit.BAD_INPUT)
+    except (AttnflowError, OSError) as error:
+        _fail(str(error), Exit.FAILED)
+    except (click.Abort, KeyboardInterrupt):
+        sys.exit(Exit.INTERRUPTED)
+
+
+def _fail(message: str, status: Exit) -> NoReturn:
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    sys.exit(status)

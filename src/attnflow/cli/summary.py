@@ -1,0 +1,52 @@
+"""What a command says when its run ends, or is interrupted."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import click
+
+from attnflow.cli.exits import Exit
+from attnflow.figures.status import describe
+from attnflow.figures.text import printable
+from attnflow.urls import redact
+
+if TYPE_CHECKING:
+    from attnflow.stored import Run
+
+
+def summarise(run: "Run", db: str | None) -> Exit:
+    status = run.status()
+    click.echo(describe(status), err=True)
+    if status.done:
+        click.echo(f"A first query:\n  {printable(_first_query(run.name, db))}", err=True)
+    return Exit.SOME_FAILED if status.failed else Exit.DONE
+
+
+@contextmanager
+def resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        click.echo(
+            "\nInterrupted. What was finished is stored; the same command resumes.", err=True
+        )
+        raise click.Abort from None
+
+
+def _first_query(name: str, db: str | None) -> str:
+    from attnflow.db.query import literal
+
+    query = (
+        "SELECT head, avg(max_flow / n_tokens) AS flow_per_token FROM head_flows "
+        f"WHERE run = {literal(name)} GROUP BY head ORDER BY head"
+    )
+    quoted = shlex.quote(query) if any(mark in name for mark in '"$`\\!') else f'"{query}"'
+    where = (
+        ""
+        if db in (None, os.environ.get("ATTNFLOW_DB"))
+        else f" --db {shlex.quote(redact(str(db)))}"
+    )
+    return f"attnflow sql{where} {quoted}"

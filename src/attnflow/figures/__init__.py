@@ -1,0 +1,1 @@
+"""Plots, terminal and notebook views, and the report."""

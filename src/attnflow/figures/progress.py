@@ -1,0 +1,63 @@
+"""Progress on standard error: a bar in a terminal or notebook, an occasional line in a log."""
+
+import time
+from typing import TYPE_CHECKING, Self
+
+import rich.progress
+from rich.console import Console
+
+from attnflow.figures.status import pace
+from attnflow.figures.text import printable
+
+if TYPE_CHECKING:
+    from attnflow.db.status import Status
+
+_LOG_SECONDS = 10.0
+
+
+class Progress:
+    def __init__(self, shown: bool | None) -> None:
+        """None shows it only to someone who is watching."""
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        watched = self._console.is_interactive or self._console.is_jupyter
+        self._shown = watched if shown is None else shown
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=24),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+            disable=not (self._shown and watched),
+        )
+        self._task = self._bar.add_task("Starting", total=None)
+        self._logged = time.monotonic()
+        self._obstacles: list[str] = []
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def reading(self, count: int, total: int | None) -> None:
+        self._show(f"Reading: {count:,}{f' of {total:,}' if total else ''} sentences", count, total)
+
+    def solving(self, status: "Status") -> None:
+        self._show(pace(status), status.done + status.failed, status.total)
+
+    def waiting(self, status: "Status") -> None:
+        """`solving`, and each new obstacle, once."""
+        for obstacle in status.waiting_for:
+            if self._shown and obstacle not in self._obstacles:
+                self._console.print(f"Waiting: {printable(obstacle)}", soft_wrap=True)
+        self._obstacles = status.waiting_for
+        self.solving(status)
+
+    def _show(self, text: str, completed: int, total: int | None) -> None:
+        self._bar.update(self._task, description=text, completed=completed, total=total)
+        if self._shown and self._bar.disable and time.monotonic() - self._logged >= _LOG_SECONDS:
+            self._logged = time.monotonic()
+            self._console.print(text, soft_wrap=True)

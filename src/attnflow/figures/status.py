@@ -1,0 +1,39 @@
+"""A run's status in words."""
+
+from typing import TYPE_CHECKING
+
+from attnflow.figures.text import count, duration, printable
+
+if TYPE_CHECKING:
+    from attnflow.db.status import Status
+
+
+def pace(status: "Status") -> str:
+    """As in '1,200 of 2,001 sentences, 85 a second, 9s left'."""
+    parts = [f"{status.done:,} of {count(status.total, 'sentence')}"]
+    if status.failed:
+        parts.append(f"{status.failed:,} failed")
+    if status.rate and not status.waiting_for:
+        parts.append(
+            f"{status.rate:,.0f} a second" if status.rate >= 10 else f"{status.rate:.2g} a second"
+        )
+    if status.seconds_left is not None:
+        parts.append(f"{duration(status.seconds_left)} left")
+    return ", ".join(parts)
+
+
+def describe(status: "Status") -> str:
+    lines = [f"{status.run} ({status.model}): {status.state}, {pace(status)}"]
+    if status.truncated:
+        lines.append(f"  {count(status.truncated, 'sentence')} truncated at --max-tokens")
+    lines += [f"  Waiting: {obstacle}" for obstacle in status.waiting_for]
+    for failure in status.failures:
+        place = ", ".join(
+            filter(None, [failure.source, f"line {failure.line}" if failure.line else None])
+        )
+        lines.append(
+            f"  Sentence {failure.sentence}{f' ({place})' if place else ''} failed: {failure.error}"
+        )
+    if (more := status.failed - len(status.failures)) > 0:
+        lines.append(f"  ... and {more:,} more; the view `sentences` gives each one's error")
+    return "\n".join(map(printable, lines))

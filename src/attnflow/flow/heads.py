@@ -1,0 +1,77 @@
+"""The flows of attention heads: from `attention[..., layer, query, key]` to every measure."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from attnflow.arrays import Floats
+from attnflow.flow.measures import entropy, special_share
+from attnflow.flow.network import adjust, by_level, orient
+from attnflow.flow.solve import UNPROVED, Flow, try_max_flow
+from attnflow.records import Encoding
+from attnflow.settings import Settings
+
+LAYER_MEASURES = (
+    "cut_share",
+    "flow_entropy",
+    "attention_entropy",
+    "flow_special_share",
+    "attention_special_share",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class HeadFlows:
+    """A stack of networks of one length: many sentences of a head, or many heads of a sentence."""
+
+    attention: Floats
+    """(N, L, query, key): the capacities, after any drop and residual."""
+    flow: Flow
+    encodings: Encoding
+    keys_first: bool
+
+    @property
+    def edge_flows(self) -> Floats:
+        """(N, L, query, key)"""
+        return orient(self.flow.edges, self.keys_first)
+
+    @cached_property
+    def received(self) -> Floats:
+        """(N, L, key): the attention that each key receives."""
+        return np.asarray(np.einsum("nlqk->nlk", self.attention))
+
+    @property
+    def node_attention(self) -> Floats:
+        """(N, L + 1, T): `received` by level, NaN on the level that holds no keys."""
+        return by_level(self.received, self.keys_first)
+
+    def layer_measures(self) -> Floats:
+        """(N, 5, L), in the order of `LAYER_MEASURES`."""
+        special, nodes = self.encodings["special"], self.flow.nodes
+        measures = [
+            self.flow.cut_shares,
+            entropy(self.flow.edges),
+            entropy(self.attention),
+            special_share(nodes[:, :-1] if self.keys_first else nodes[:, 1:], special),
+            special_share(self.received, special),
+        ]
+        return np.stack(measures, axis=1)
+
+    def failures(self) -> dict[int, str]:
+        """Why each network that has no flow has none."""
+        invalid = "the model's attention is NaN, infinite or negative"
+        return {
+            int(n): UNPROVED
+            if (self.attention[n] >= 0).all() and np.isfinite(self.attention[n]).all()
+            else invalid
+            for n in np.flatnonzero(np.isnan(self.flow.value))
+        }
+
+
+def solve_heads(attention: Floats, encodings: Encoding, settings: Settings) -> HeadFlows:
+    """Solve `attention` (N, L, query, key), for `encodings` of shape (N, T) or (1, T)."""
+    with np.errstate(invalid="ignore"):  # NaN attention fails its network, below.
+        weights = adjust(attention, encodings["kept"], settings.residual)
+    flow = try_max_flow(orient(weights, settings.keys_first), encodings["target"])
+    return HeadFlows(weights, flow, encodings, settings.keys_first)

@@ -1,0 +1,41 @@
+"""From attention to a network's capacities."""
+
+from typing import Any
+
+import numpy as np
+
+from attnflow.arrays import Bools, Floats
+
+
+def adjust(attention: Floats, kept: Bools, residual: float) -> Floats:
+    """Drop tokens and add the residual to `attention[..., layer, query, key]`, in float64.
+
+    `kept` is (..., T). A dropped token keeps its position and loses all its edges.
+
+    >>> attention = np.array([[[0.5, 0.25, 0.25]] * 3])
+    >>> adjust(attention, np.array([False, True, True]), residual=0.5).tolist()
+    [[[0.0, 0.0, 0.0], [0.0, 0.75, 0.25], [0.0, 0.25, 0.75]]]
+    """
+    weights = attention.astype(np.float64)
+    if not kept.all():
+        weights *= kept[..., None, :, None] & kept[..., None, None, :]
+        sums = weights.sum(-1, keepdims=True)
+        # A sentence that drops nothing must come out the same whatever shares its batch.
+        drops = ~kept.all(-1, keepdims=True)[..., None, None]
+        np.divide(weights, sums, out=weights, where=drops & (sums > 0))
+    if residual:
+        weights *= 1 - residual
+        diagonal = np.arange(weights.shape[-1])
+        weights[..., diagonal, diagonal] += residual * kept[..., None, :]
+    return weights
+
+
+def orient(edges: Floats, keys_first: bool) -> Floats:
+    """Turn `[query, key]` into `[tail, head]`, or back."""
+    return edges.swapaxes(-1, -2) if keys_first else edges
+
+
+def by_level(keyed: Floats, keys_first: bool) -> Floats:
+    """Move `[..., layer, key]` to the keys' levels. The level that holds no keys is NaN."""
+    padding: Any = [(0, 0)] * (keyed.ndim - 2) + [(0, 1) if keys_first else (1, 0), (0, 0)]
+    return np.pad(keyed, padding, constant_values=np.nan)

@@ -1,0 +1,37 @@
+"""What this process may use of the machine."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+_NETWORK_FILE_SYSTEMS = (
+    *("nfs", "cifs", "smb", "afp", "webdav", "davfs", "afs", "9p", "virtiofs", "vboxsf", "drvfs"),
+    *("lustre", "gpfs", "beegfs", "ceph", "gluster", "panfs", "weka", "gfs", "ocfs", "pvfs"),
+    *("orangefs", "dvs", "fuse.", "osxfuse", "macfuse"),
+)
+
+
+def usable_cores() -> int:
+    """The cores granted to this process by a scheduler or container, not all the machine's."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # No such file, or a quota of "max".
+        return cores
+
+
+def is_on_network(path: Path) -> bool:
+    """Whether a path lies on a file system that other machines may share."""
+    mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
+    # Of several mounts on one folder, the last hides the others.
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    if nearest is None:
+        return False
+    return nearest.fstype.lower().startswith(
+        _NETWORK_FILE_SYSTEMS
+    ) or "remote" in nearest.opts.split(",")

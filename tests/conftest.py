@@ -1,0 +1,85 @@
+import functools
+import os
+import sys
+from typing import NamedTuple
+
+import pytest
+
+from support.models import save_model
+from support.servers import PostgresServer
+
+# Tests run side by side; threads within each would only fight for the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_environment(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith("ATTNFLOW_")]:
+        monkeypatch.delenv(name)
+    # No test may reach a Redis on the default port, which could be the developer's own.
+    monkeypatch.setenv("ATTNFLOW_BROKER", f"redis+socket://{tmp_path}/nobody-listens")
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    @functools.cache
+    def folder(family, task="AutoModel"):
+        return save_model(tmp_path_factory.mktemp(family), family, task=task)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(model_of):
+    """A BERT of 3 layers and 4 heads."""
+    return model_of("bert")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    server = PostgresServer()
+    yield server
+    server.remove()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def db(request, tmp_path):
+    """The address of an empty database of each kind."""
+    if request.param == "sqlite":
+        return str(tmp_path / "flows.db")
+    return request.getfixturevalue("postgres").new_database()
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command line in this process."""
+    import logging
+
+    from attnflow.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        logger = logging.getLogger("attnflow")
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+            patch.setattr(sys, "argv", ["attnflow", *map(str, arguments)])
+            patch.setattr(logger, "handlers", [])
+            patch.setattr(logger, "propagate", True)
+            main()
+        return Outcome(stop.value.code or 0, *capsys.readouterr())
+
+    return run

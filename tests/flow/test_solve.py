@@ -1,0 +1,171 @@
+import numba
+import numpy as np
+import pytest
+
+from attnflow import CapacityError, SolverError, max_flow, max_flow_value
+from attnflow.flow import kernels, solve
+from support import oracles
+from support.networks import KINDS, random_network, softmax
+
+every_network = pytest.mark.parametrize(
+    ("kind", "seed"), [(kind, seed) for kind in KINDS for seed in range(6)]
+)
+
+
+def assert_is_a_maximum_flow(capacities, flow, targets=None):
+    slack = 1e-6 * flow.value
+    assert flow.value == pytest.approx(oracles.lp_value(capacities, targets), rel=1e-6, abs=0)
+    assert ((flow.edges >= 0) & (flow.edges <= capacities)).all()
+    assert np.abs(flow.edges.sum(2) - flow.nodes[:-1]).max() <= slack
+    assert np.abs(flow.edges.sum(1) - flow.nodes[1:]).max() <= slack
+    assert np.abs(flow.nodes.sum(1) - flow.value).max() <= slack
+    assert flow.source_side[0].all()
+    assert not flow.source_side[-1, slice(None) if targets is None else targets].any()
+    cut = oracles.cut_by_layer(capacities, flow.source_side)
+    assert flow.cut == pytest.approx(cut, rel=1e-12, abs=0)
+    assert cut.sum() == pytest.approx(flow.value, rel=1e-6, abs=0)
+
+
+@every_network
+def test_the_flow_is_a_maximum_flow_and_the_closest(kind, seed):
+    capacities = random_network(kind, seed)
+    flow = max_flow(capacities)
+    assert_is_a_maximum_flow(capacities, flow)
+    assert max_flow_value(capacities) == flow.value
+    assert oracles.closeness_gap(capacities, flow.edges) <= 2e-5 * flow.value
+
+
+def test_the_closeness_check_rejects_another_maximum_flow():
+    capacities = np.array([[[3.0, 0], [1, 0]], [[2, 0], [0, 0]]])
+    closest, other = np.array([[[1.5, 0], [0.5, 0]], [[2, 0], [0, 0]]]), capacities.copy()
+    other[0, :, 0] = [1.49, 0.51]
+    assert max_flow(capacities).edges == pytest.approx(closest)
+    assert oracles.closeness_gap(capacities, other) > 1e-2
+
+
+@every_network
+def test_renumbering_nodes_only_renumbers_the_flow(kind, seed):
+    capacities = random_network(kind, seed)
+    n_layers, n_tokens, _ = capacities.shape
+    orders = np.random.default_rng(seed).permuted(
+        np.tile(np.arange(n_tokens), (n_layers + 1, 1)), axis=1
+    )
+    edges = (np.arange(n_layers)[:, None, None], orders[:-1, :, None], orders[1:, None, :])
+    flow, renumbered = max_flow(capacities), max_flow(capacities[edges])
+    assert np.abs(renumbered.edges - flow.edges[edges]).max() <= 1e-6 * flow.value
+    assert np.abs(renumbered.cut - flow.cut).max() <= 1e-6 * flow.value
+
+
+@pytest.mark.parametrize("kind", ["ordinary", "zeros", "ties", "causal", "32 layers"])
+@pytest.mark.parametrize("seed", range(4))
+def test_only_targets_reach_the_sink(kind, seed):
+    capacities = random_network(kind, seed)
+    targets = np.arange(capacities.shape[1]) % 3 == 0
+    flow = max_flow(capacities, targets)
+    assert_is_a_maximum_flow(capacities, flow, targets)
+    assert not flow.nodes[-1, ~targets].any()
+    assert max_flow_value(capacities, targets) == flow.value
+    assert oracles.closeness_gap(capacities, flow.edges, targets) <= 2e-5 * flow.value
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_cut_has_the_smallest_source_side_despite_rounding(seed):
+    whole = np.random.default_rng(seed).integers(0, 3, (4, 3, 3))
+    expected = oracles.smallest_minimum_cut(whole)
+    for scale in (1, 0.1, 1e-9 / 3, 1e9 / 7):
+        assert (max_flow(whole * scale).source_side == expected).all()
+
+
+def test_the_bottleneck_is_the_lowest_layer_on_a_tie_and_absent_at_zero_flow():
+    tie = np.array([np.diag([0.1 + 0.2, 1]), np.diag([1, 0.3])])
+    flow = max_flow([tie, tie[:, ::-1, ::-1] * [[[2]], [[1]]], 0 * tie])
+    assert flow.cut_shares[0] == pytest.approx([0.5, 0.5])
+    assert flow.bottleneck_layer.tolist() == [0, 0, -1]
+    assert max_flow([np.diag([0.3, 1]), np.diag([1, 0.1 + 0.2])]).bottleneck_layer == 0
+    assert max_flow([np.diag([0.3, 1]), np.diag([1, 0.31])]).bottleneck_layer == 1
+    assert np.isnan(flow.cut_shares[2]).all()
+
+
+def test_a_value_far_below_the_largest_capacity_keeps_its_digits():
+    capacities = softmax(np.random.default_rng(0), 5, 6).astype(float)
+    capacities[2] *= 1e-40
+    assert max_flow(capacities).value == pytest.approx(capacities[2].sum(), rel=1e-9, abs=0)
+
+
+def test_many_deep_peaked_networks_all_pass_the_check():
+    rng = np.random.default_rng(0)
+    for sharpness in (5, 10, 30, 100):
+        causal = np.tri(9, dtype=bool) if sharpness <= 10 else True
+        stack = softmax(rng, 60 * 30, 9, sharpness, causal).reshape(60, 30, 9, 9)
+        for networks in (stack, stack.swapaxes(2, 3)):
+            flow = max_flow(networks)
+            assert flow.nodes.sum(-1) == pytest.approx(np.tile(flow.value[:, None], 31), rel=1e-6)
+
+
+def test_a_stack_gives_what_each_network_gives_alone():
+    stack = softmax(np.random.default_rng(1), 24, 5, 8).reshape(2, 3, 4, 5, 5)
+    stack[0, 1] = 0
+    stack.flags.writeable = False
+    together = max_flow(stack)
+    assert together.nodes.shape == together.source_side.shape == (2, 3, 5, 5)
+    assert (max_flow_value(stack) == together.value).all()
+    for index in np.ndindex(2, 3):
+        assert (max_flow(stack[index]).edges == together.edges[index]).all()
+    assert max_flow(stack[:0]).value.shape == (0, 3)
+
+
+@pytest.mark.parametrize("solver", [max_flow, max_flow_value])
+@pytest.mark.parametrize(
+    ("capacities", "message"),
+    [
+        ([[[1, -1e-300], [0, 1]]], r"\(0, 0, 1\) is -1e-300"),
+        ([[[1.0]], [[np.nan]]], r"\(1, 0, 0\) is nan"),
+        ([[[np.inf]]], "is inf"),
+        ([[[1e200]]], "from 0 to 1e"),
+        (np.ones((2, 2)), "shape"),
+        (np.ones((2, 3, 4)), "shape"),
+        (np.ones((0, 2, 2)), "at least one layer"),
+        (np.ones((2, 0, 0)), "one token"),
+        ([[[1, 2], [3]]], "regular array"),
+        ([[["a"]]], "real numbers"),
+        (np.ones((1, 1, 1), complex), "real numbers"),
+    ],
+)
+def test_bad_capacities_are_refused(solver, capacities, message):
+    with pytest.raises(CapacityError, match=message):
+        solver(capacities)
+
+
+@pytest.mark.parametrize("targets", [[0, 1], [True] * 3, "first"])
+def test_bad_targets_are_refused(targets):
+    with pytest.raises(CapacityError, match="mask of booleans"):
+        max_flow(np.ones((1, 2, 2)), targets)
+
+
+def test_the_check_catches_a_leak_a_shortfall_and_nan():
+    def proved(flow, value=2.0):
+        return kernels.is_proved(flow, value, 2.0, 2e-6, np.zeros((3, 4)))
+
+    good = np.zeros((2, 2, 4))
+    good[:, :, :2] = 0.5
+    leaky, spoiled = good.copy(), good.copy()
+    leaky[1, :, 0] += [1e-5, -1e-5]
+    spoiled[1, 0, 0] = np.nan
+    assert proved(good)
+    assert not any([proved(leaky), proved(spoiled), proved(good * 0.99999), proved(good, 1.99999)])
+
+
+def test_a_flow_that_is_not_proved_is_not_returned(monkeypatch):
+    monkeypatch.setattr(solve, "solve_flows", kernels.solve_flows.py_func)
+    monkeypatch.setattr(kernels, "_find_potentials", lambda *arguments: None)
+    for name in (
+        "_load",
+        "find_source_side",
+        "measure_cut",
+        "write_flow",
+        "_unpad",
+        "_reach_other_ends",
+    ):
+        monkeypatch.setattr(kernels, name, numba.njit(getattr(kernels, name).py_func))
+    with pytest.raises(SolverError, match="could not prove"):
+        max_flow([[[3, 0], [1, 0]], [[2, 0], [0, 0]]])

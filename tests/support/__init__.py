@@ -1,0 +1,1 @@
+"""Slow oracles, tiny models and real servers for the tests."""

@@ -1,0 +1,134 @@
+"""Tiny random models of each family, with tokenizers of the real kinds."""
+
+import string
+
+TEXTS = [
+    "The cat sat on the mat.",
+    "Dogs bark!",
+    "A much longer sentence, with a comma and several more words in it.",
+    "Hi",
+    "Birds sing.",
+    "The mat sat on the cat.",
+]
+
+_SMALL = {
+    "hidden_size": 24,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "intermediate_size": 32,
+    "max_position_embeddings": 96,
+    "initializer_range": 0.3,
+}
+_SHAPED = {key: value for key, value in _SMALL.items() if key != "intermediate_size"}
+_GROUPED = {**_SMALL, "num_key_value_heads": 2}
+_ROBERTA = {**_SMALL, "type_vocab_size": 1}
+_BART = {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "decoder_layers": 1, "init_std": 0.3}
+
+# name: model type, tokenizer, configuration
+FAMILIES = {
+    "bert": ("bert", "wordpiece", _SMALL),
+    "distilbert": ("distilbert", "wordpiece", {**_SHAPED, "hidden_dim": 32}),
+    "roberta": ("roberta", "bytes", _ROBERTA),
+    "xlm-roberta": ("xlm-roberta", "unigram", _ROBERTA),
+    "mpnet": ("mpnet", "bytes", _SMALL),
+    "gpt2": ("gpt2", "bare bytes", _SHAPED),
+    "llama": ("llama", "bare bytes", _GROUPED),
+    "sliding": ("mistral", "bare bytes", {**_GROUPED, "sliding_window": 4}),
+    "t5": (
+        "t5",
+        "unigram",
+        {"d_model": 24, "d_kv": 6, "d_ff": 32, "num_layers": 3, "num_heads": 4},
+    ),
+    "bart": ("bart", "bytes", {**_SHAPED, **_BART, "decoder_attention_heads": 2}),
+}
+DECODERS = ("gpt2", "llama", "sliding")
+
+
+def _wordpiece():
+    from transformers import BertTokenizer
+
+    letters = string.ascii_letters + string.digits + "éü猫坐"
+    words = sorted({word.strip(".,!") for text in TEXTS for word in text.split()} - set(letters))
+    vocabulary = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        *words,
+        *string.punctuation,
+        *letters,
+    ]
+    vocabulary += [f"##{letter}" for letter in letters]
+    return BertTokenizer(
+        {token: index for index, token in enumerate(vocabulary)}, do_lower_case=False
+    )
+
+
+def _bytes(bare):
+    import json
+
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import GPT2Tokenizer, RobertaTokenizer
+
+    special = ["<|endoftext|>"] if bare else ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    trainer = ByteLevelBPETokenizer()
+    trainer.train_from_iterator(
+        TEXTS, 400, min_frequency=1, special_tokens=special, show_progress=False
+    )
+    learned = json.loads(trainer.to_str())["model"]
+    merges = [tuple(merge) for merge in learned["merges"]]
+    if bare:  # Llama and Gemma pad on the left, which must not matter.
+        return GPT2Tokenizer(learned["vocab"], merges, padding_side="left", truncation_side="left")
+    return RobertaTokenizer(learned["vocab"], merges)
+
+
+def _unigram():
+    from transformers import XLMRobertaTokenizer
+
+    words = sorted({"▁" + word.strip(".,!") for text in TEXTS for word in text.split()})
+    pieces = [
+        "<s>",
+        "<pad>",
+        "</s>",
+        "<unk>",
+        "▁",
+        *words,
+        *string.ascii_letters,
+        *".,!éü猫坐",
+        "<mask>",
+    ]
+    return XLMRobertaTokenizer([(piece, -1.0) for piece in pieces])
+
+
+def make_tokenizer(kind):
+    return (
+        _wordpiece()
+        if kind == "wordpiece"
+        else _unigram()
+        if kind == "unigram"
+        else _bytes(kind == "bare bytes")
+    )
+
+
+def save_model(folder, family="bert", seed=0, task="AutoModel", edit=None, **changes):
+    """`edit` may change the model's weights before they are saved."""
+    import torch
+    import transformers
+
+    model_type, kind, sizes = FAMILIES[family]
+    tokenizer = make_tokenizer(kind)
+    ids = {
+        f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "bos", "eos")
+    }
+    config = transformers.AutoConfig.for_model(
+        model_type, **{"vocab_size": len(tokenizer), **ids, **sizes, **changes}
+    )
+    torch.manual_seed(seed)
+    model = getattr(transformers, task).from_config(config)
+    if edit:
+        with torch.no_grad():
+            edit(model, tokenizer)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

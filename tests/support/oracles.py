@@ -1,0 +1,86 @@
+"""Slow, obvious versions of the mathematics, which share no code with attnflow."""
+
+import itertools
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import linprog
+
+TIGHT = {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10}
+
+
+def _programme(capacities, targets):
+    """Conservation, the row that sums the value, and the bounds, with capacities scaled to 1."""
+    n_layers, n_tokens, _ = capacities.shape
+    layer, tail, head = np.indices(capacities.shape).reshape(3, -1)
+    edge = np.arange(capacities.size)
+    shape = ((n_layers + 1) * n_tokens, capacities.size)
+    ones = np.ones(capacities.size)
+    into = sparse.csr_array((ones, ((layer + 1) * n_tokens + head, edge)), shape)
+    out_of = sparse.csr_array((ones, (layer * n_tokens + tail, edge)), shape)
+    scale = float(capacities.max()) or 1.0
+    upper = capacities.astype(float) / scale
+    if targets is not None:
+        upper[-1][:, ~targets] = 0
+    bounds = np.stack([0 * ones, upper.ravel()], axis=1)
+    return (into - out_of)[n_tokens:-n_tokens], (layer == 0) * 1.0, bounds, scale
+
+
+def _minimise(cost, conservation, bounds, **more):
+    zeros = np.zeros(conservation.shape[0])
+    options = {**TIGHT, "presolve": False}
+    result = linprog(cost, A_eq=conservation, b_eq=zeros, bounds=bounds, options=options, **more)
+    assert result.status == 0, result.message
+    return result.fun
+
+
+def lp_value(capacities, targets=None):
+    conservation, value, bounds, scale = _programme(capacities, targets)
+    return -_minimise(-value, conservation, bounds) * scale
+
+
+def closeness_gap(capacities, edges, targets=None):
+    """How much any flow of the same value could lower sum((c - f)^2 / c), at most.
+
+    The objective is convex, so its tangent at `edges` lies below it: a linear programme over
+    the tangent bounds the gain, and is zero only at the closest flow.
+    """
+    conservation, value, bounds, scale = _programme(capacities, targets)
+    flow, limit = edges.ravel() / scale, capacities.ravel().astype(float) / scale
+    slope = 2 * (np.divide(flow, limit, out=np.ones_like(flow), where=limit > 0) - 1)
+    least = min(value @ flow, lp_value(capacities, targets) / scale) * (1 - 1e-8)
+    best = _minimise(slope, conservation, bounds, A_ub=-value[None], b_ub=[-least])
+    return (slope @ flow - best) * scale
+
+
+def cut_by_layer(capacities, source_side):
+    crossing = source_side[:-1, :, None] & ~source_side[1:, None, :]
+    return (capacities.astype(float) * crossing).sum((1, 2))
+
+
+def smallest_minimum_cut(capacities):
+    """By trying every cut. The minimum cuts' source sides all contain the smallest."""
+    n_layers, n_tokens, _ = capacities.shape
+    sides = [
+        np.array([True] * n_tokens + list(inner) + [False] * n_tokens).reshape(-1, n_tokens)
+        for inner in itertools.product([False, True], repeat=(n_layers - 1) * n_tokens)
+    ]
+    return min(sides, key=lambda side: (cut_by_layer(capacities, side).sum(), side.sum()))
+
+
+def plain_attention(folder, text, pair=None):
+    """(layer, head, query, key), straight from transformers, for one unpadded sentence."""
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    model = AutoModel.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+    inputs = AutoTokenizer.from_pretrained(folder)(text, pair, return_tensors="pt")
+    if model.config.is_encoder_decoder:
+        model = model.get_encoder()
+    with torch.no_grad():
+        return torch.cat(model(**inputs, output_attentions=True).attentions).double().numpy()
+
+
+def entropy(weights):
+    shares = weights[weights > 0] / weights.sum()
+    return -(shares * np.log(shares)).sum()

@@ -1,0 +1,119 @@
+"""Real Redis and PostgreSQL servers, on free loopback ports."""
+
+import os
+import pwd
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+import psycopg
+import redis
+
+from support.programs import find_program
+
+PASSWORD = "s3cret-w0rd"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=60, what=None):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"Waited {seconds} s for {what or condition}"
+        time.sleep(0.05)
+    return value
+
+
+class RedisServer:
+    def __init__(self, *options, hosts=("127.0.0.1",)):
+        self.port = free_port()
+        self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}/0"
+        self.client = redis.Redis.from_url(self.url)
+        self._command = [find_program("redis-server"), "--port", str(self.port), "--bind", *hosts]
+        self._command += ["--save", "", "--requirepass", PASSWORD, *options]
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(
+            self._command, stdout=subprocess.DEVNULL, cwd=tempfile.gettempdir()
+        )
+        wait_until(self._answers, what="Redis to start")
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _answers(self):
+        assert self.process.poll() is None, "Redis exited"
+        try:
+            return self.client.ping()
+        except redis.ConnectionError:
+            return False
+
+
+class PostgresServer:
+    """PostgreSQL refuses to run as root, so root runs it as nobody."""
+
+    def __init__(self, hosts=("127.0.0.1",)):
+        self.port = free_port()
+        self._hosts = ",".join(hosts)
+        self._programs = Path(find_program("pg_ctl")).parent
+        self._folder = Path(tempfile.mkdtemp(prefix="attnflow-postgres-"))
+        self._account = {}
+        (self._folder / "password").write_text(PASSWORD)
+        if os.geteuid() == 0:
+            nobody = pwd.getpwnam("nobody")
+            self._account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            for path in (self._folder, self._folder / "password"):
+                os.chown(path, nobody.pw_uid, nobody.pw_gid)
+        self._run(
+            "initdb",
+            "-U",
+            "tester",
+            "--pwfile=password",
+            "-A",
+            "scram-sha-256",
+            "-E",
+            "UTF8",
+            "--no-locale",
+            "--no-sync",
+        )
+        with (self._folder / "data" / "pg_hba.conf").open("a") as rules:
+            rules.write("host all all samenet scram-sha-256\n")
+        self.start()
+
+    def start(self):
+        options = f"-p {self.port} -h {self._hosts} -k '' -c fsync=off"
+        self._run("pg_ctl", "start", "--wait", "--log", "log", "-o", options)
+
+    def stop(self, mode="immediate"):
+        self._run("pg_ctl", "stop", "--wait", "--mode", mode)
+
+    def remove(self):
+        self.stop()
+        shutil.rmtree(self._folder)
+
+    def url(self, database):
+        return f"postgresql://tester:{PASSWORD}@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self):
+        name = f"test_{uuid.uuid4().hex}"
+        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+    def _run(self, program, *arguments):
+        command = [self._programs / program, "-D", "data", *arguments]
+        done = subprocess.run(
+            command, cwd=self._folder, capture_output=True, text=True, **self._account
+        )
+        assert done.returncode == 0, done.stdout + done.stderr

@@ -1,0 +1,122 @@
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import attnflow
+from attnflow.producer import ingest
+from attnflow.workers import stages
+from support.corpora import sentences, write_corpus
+from support.models import TEXTS
+from support.results import assert_same_rows, count_done, execute, select
+from support.servers import wait_until
+
+
+def test_a_run_resumes_after_ctrl_c_and_kill_with_nothing_lost_or_doubled(db, tiny, tmp_path):
+    corpus = write_corpus(tmp_path / "corpus.txt", sentences(900, longest=10))
+    command = [
+        sys.executable,
+        "-m",
+        "attnflow",
+        "run",
+        corpus,
+        "--db",
+        db,
+        "--model",
+        tiny,
+        "--batch-tokens",
+        "30",
+    ]
+    done = 0
+    for stop, status in [(signal.SIGINT, 130), (signal.SIGKILL, -9)]:
+        process = subprocess.Popen(
+            command,
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        wait_until(lambda before=done: count_done(db) > before, 180)
+        process.send_signal(stop)
+        assert "Traceback" not in process.communicate()[1]
+        assert process.returncode == status
+        done = count_done(db)
+        assert done < 900
+        assert select(db, "SELECT count(*) FROM head_flows") == [(4 * done,)]
+    assert_same_rows(
+        attnflow.run(corpus, db, model=tiny), attnflow.run(corpus, "reference.db", model=tiny)
+    )
+    assert select(db, "SELECT state, done FROM runs") == [("done", 900)]
+
+
+def test_the_same_call_again_redoes_nothing(db, tiny, monkeypatch):
+    first = attnflow.run(TEXTS, db, model=tiny)
+    monkeypatch.delattr(stages, "attend")
+    again = attnflow.run(iter(TEXTS), db, model=tiny, preset="heads", heads="each")
+    assert (again.name, again.status()) == (first.name, first.status())
+    assert attnflow.load(first.name, db).status().done == len(TEXTS)
+
+
+def test_other_settings_or_another_corpus_make_another_run(tiny):
+    runs = [
+        attnflow.run(TEXTS, model=tiny),
+        attnflow.run(TEXTS[1:], model=tiny),
+        attnflow.run(TEXTS, model=tiny, residual=0.5),
+    ]
+    assert len({run.name for run in runs}) == 3
+
+
+@pytest.mark.parametrize(
+    ("corpus", "options", "message"),
+    [
+        (TEXTS, {"residual": 0.5}, "--residual 0.0, not 0.5"),
+        (TEXTS, {"store": "heads"}, "--store tokens, not heads"),
+        ([*TEXTS[:4], "Other", TEXTS[5]], {}, "sentence 4 is 'Birds sing.', not 'Other'"),
+        (TEXTS[:4], {}, "6 sentences, and this one 4"),
+        ([*TEXTS, "More"], {}, "6 sentences, and this one"),
+    ],
+)
+def test_a_reused_name_is_refused_with_the_difference(tiny, corpus, options, message):
+    run = attnflow.run(TEXTS, model=tiny, name="mine")
+    before = run.status()
+    with pytest.raises(attnflow.RunConflictError, match=message):
+        attnflow.run(corpus, model=tiny, name="mine", **options)
+    assert run.status() == before
+
+
+def test_a_run_of_other_mathematics_is_left_alone(tiny):
+    attnflow.run(TEXTS, model=tiny, name="mine")
+    execute("attnflow.db", "UPDATE attnflow_runs SET maths_version = 0")
+    with pytest.raises(attnflow.RunConflictError, match="version 0 of attnflow's mathematics"):
+        attnflow.run(TEXTS, model=tiny, name="mine")
+
+
+def test_reading_that_was_interrupted_goes_on_where_it_stopped(db, tiny, monkeypatch):
+    corpus, add = sentences(50), ingest.stored.add_sentences
+
+    def interrupted(database, run, start, *rest):
+        if start >= 14:
+            raise KeyboardInterrupt
+        return add(database, run, start, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ingest, "_WINDOW_RECORDS", 7)
+        patch.setattr(ingest.stored, "add_sentences", interrupted)
+        attnflow.run(corpus, db, model=tiny)
+    assert select(db, "SELECT state, total FROM runs") == [("reading", 14)]
+    assert_same_rows(
+        attnflow.run(corpus, db, model=tiny), attnflow.run(corpus, "reference.db", model=tiny)
+    )
+
+
+def test_two_processes_on_one_run_never_double_a_row(db, tiny, monkeypatch):
+    corpus, attend = sentences(60), stages.attend
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(stages, "attend", attend)
+        attnflow.run(corpus, db, model=tiny)
+        return attend(*arguments)
+
+    monkeypatch.setattr(stages, "attend", overtaken)
+    run = attnflow.run(corpus, db, model=tiny, batch_tokens=100)
+    assert (run.status().done, len(run.to_pandas())) == (60, 240)

@@ -1,0 +1,41 @@
+"""Doing something at intervals, beside the real work."""
+
+import logging
+from collections.abc import Callable
+from threading import Event, Thread
+from typing import Self
+
+from attnflow.errors import AttnflowError
+
+log = logging.getLogger(__name__)
+
+# Several beats fit in a lease, so that one lost beat costs nothing.
+BEAT_SECONDS = 3.0
+
+
+class Heartbeat:
+    """Calls `beat` on a thread of its own until it is stopped. An error costs only that beat."""
+
+    def __init__(self, beat: Callable[[], object], seconds: float = BEAT_SECONDS) -> None:
+        self._beat, self._seconds = beat, seconds
+        self._stopped = Event()
+        self._thread = Thread(target=self._loop, name="attnflow-heartbeat", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stopped.set()
+        self._thread.join(timeout=1)
+
+    def _loop(self) -> None:
+        complaint = None
+        while not self._stopped.wait(self._seconds):
+            try:
+                self._beat()
+                complaint = None
+            except Exception as error:
+                if str(error) != complaint:
+                    log.warning("%s", error, exc_info=not isinstance(error, AttnflowError))
+                complaint = str(error)

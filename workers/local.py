@@ -1,0 +1,126 @@
+"""Working through a run on this machine, with no broker.
+
+The main thread runs the model while a pool solves the batches before, and one thread writes.
+Nothing is claimed: a batch's results commit whole, and only if it is still unfinished. So a killed
+run resumes at once, and two processes on one run may repeat work but never a row.
+"""
+
+import os
+import socket
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from attnflow.db import batches, presence
+from attnflow.db.database import Database
+from attnflow.db.results import write_results
+from attnflow.db.runs import RunSpec, read_run, resume_run
+from attnflow.errors import DatabaseError, RunStoppedError, SentenceError
+from attnflow.flow.warmup import warm_up
+from attnflow.machine import usable_cores
+from attnflow.records import Batch, HeadResults
+from attnflow.workers import stages
+from attnflow.workers.heartbeat import Heartbeat
+
+if TYPE_CHECKING:
+    from attnflow.attention.model import Model
+
+# Batches that may be between the model and the database at once.
+_IN_FLIGHT = 3
+
+
+class LocalRunner:
+    def __init__(self, database: Database, run: RunSpec, model: "Model") -> None:
+        self._database, self._run, self._model = database, run, model
+
+    def work(self, on_batch: Callable[[], None]) -> None:
+        """Solve every unfinished batch."""
+        with self._present(), ExitStack() as pools:
+            warm_up()
+            with self._database.write() as connection:
+                resume_run(connection, self._run.id, on_cluster=False)
+            writer, solvers = ThreadPoolExecutor(1), ThreadPoolExecutor(usable_cores())
+            for pool in (writer, solvers):
+                pools.callback(pool.shutdown, cancel_futures=True)
+            while self._sweep(solvers, writer, on_batch):
+                pass
+
+    def _sweep(
+        self, solvers: ThreadPoolExecutor, writer: ThreadPoolExecutor, on_batch: Callable[[], None]
+    ) -> bool:
+        """Go once through the batches. Returns whether there were any."""
+        commits: deque[Future[None]] = deque()
+        found = False
+        for batch in self._unfinished():
+            found = True
+            try:
+                tensors = stages.attend(self._model, self._run, batch)
+            except SentenceError as error:
+                self._give_up(batch, str(error))
+                continue
+            heads = [
+                solvers.submit(stages.solve, self._run, batch, head, tensor)
+                for head, tensor in zip(self._run.heads, tensors, strict=True)
+            ]
+            commits.append(writer.submit(self._commit, batch, heads, on_batch))
+            while commits and (commits[0].done() or len(commits) >= _IN_FLIGHT):
+                commits.popleft().result()
+        for commit in commits:
+            commit.result()
+        return found
+
+    def _unfinished(self) -> Iterator[Batch]:
+        last: int | None = 0
+        while last is not None:
+            with self._database.read() as connection:
+                if read_run(connection, self._run.id).cancelled:
+                    raise RunStoppedError(
+                        f"The run {self._run.name} was cancelled; the same command resumes it."
+                    )
+                last = batches.next_batch_id(connection, self._run.id, last)
+                batch = None if last is None else batches.read_batch(connection, last)
+            if batch:
+                yield batch
+
+    def _commit(
+        self, batch: Batch, heads: Sequence[Future[HeadResults]], on_batch: Callable[[], None]
+    ) -> None:
+        try:
+            results = [head.result() for head in heads]
+        except MemoryError:
+            self._give_up(batch, "the solver ran out of memory")
+            return
+        with self._database.write() as connection:
+            if row := batches.lock_batch(connection, batch.id):
+                batches.withdraw(connection, row)
+                write_results(self._database, connection, self._run.id, results)
+                batches.finish(connection, row)
+        on_batch()
+
+    def _give_up(self, batch: Batch, reason: str) -> None:
+        """Try a batch again in parts; a sentence that fails alone has failed."""
+        with self._database.write() as connection:
+            row = batches.lock_batch(connection, batch.id)
+            if row and len(batch) > 1:
+                batches.split(connection, self._run, row)
+            elif row:
+                batches.fail(connection, row, reason)
+
+    @contextmanager
+    def _present(self) -> Iterator[None]:
+        """Let `status` see this process, and keep migrations off the database meanwhile."""
+        name = f"run@{socket.gethostname()}:{os.getpid()}:{self._run.id}"
+
+        def announce() -> None:
+            with self._database.write() as connection:
+                presence.announce(connection, name, "local", usable_cores(), run_id=self._run.id)
+
+        announce()
+        try:
+            with Heartbeat(announce):
+                yield
+        finally:
+            with suppress(DatabaseError), self._database.write() as connection:
+                presence.depart(connection, name)

@@ -1,0 +1,65 @@
+"""The two stages of the one pipeline. `run` and the cluster both call these."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from attnflow.arrays import Floats
+from attnflow.db.runs import RunSpec
+from attnflow.flow.heads import HeadFlows, solve_heads
+from attnflow.flow.measures import strongest_edges
+from attnflow.records import Batch, HeadResults
+from attnflow.settings import Settings
+
+if TYPE_CHECKING:
+    from attnflow.attention.model import Model
+
+
+def attend(model: "Model", run: RunSpec, batch: Batch) -> Floats:
+    """The attention stage: one flat tensor for each of the run's heads."""
+    return model.attend(batch.encodings, run.heads)
+
+
+def solve(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
+    """The flow stage: one head's tensor, to the rows that are stored for it."""
+    if tensor.shape != (run.n_layers * batch.n_pairs,):
+        raise ValueError(f"A tensor of {tensor.size} numbers is not batch {batch.id}'s.")
+    results, start = HeadResults(head), 0
+    for sentences, encodings in batch.blocks:
+        count, length = encodings.shape
+        stop = start + count * run.n_layers * length**2
+        attention = tensor[start:stop].reshape(count, run.n_layers, length, length)
+        _add_rows(
+            results, list(sentences), solve_heads(attention, encodings, run.settings), run.settings
+        )
+        start = stop
+    return results
+
+
+def _add_rows(
+    results: HeadResults, sentences: list[int], flows: HeadFlows, settings: Settings
+) -> None:
+    """Rows of a failed sentence are written too, and deleted when its batch finishes."""
+    results.failures |= {
+        sentences[n]: f"head {results.head}: {why}" for n, why in flows.failures().items()
+    }
+    values = np.nan_to_num(flows.flow.value).tolist()
+    bottlenecks = [None if layer < 0 else layer for layer in flows.flow.bottleneck_layer.tolist()]
+    results.values += zip(sentences, values, bottlenecks, strict=True)
+
+    totals = flows.received.sum(-1)[:, None]
+    layers = np.concatenate([flows.layer_measures(), totals], axis=1, dtype=np.float32)
+    nodes = np.stack([flows.flow.nodes, flows.node_attention], axis=1, dtype=np.float32)
+    series = (
+        [None] * len(sentences) if settings.store == "heads" else nodes.reshape(len(nodes), 2, -1)
+    )
+    results.profiles += zip(sentences, layers, series, strict=True)
+
+    if settings.store == "edges":
+        for sentence, attention, flow in zip(
+            sentences, flows.attention, flows.edge_flows, strict=True
+        ):
+            for layer in range(len(attention)):
+                edges = strongest_edges(attention[layer], flow[layer], settings.top_edges)
+                if edges.size:
+                    results.edges.append((sentence, layer, edges))
