@@ -15,7 +15,7 @@ from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, fun
 
 from attnflow.errors import QueryError
 
-WRITER_NAME = "attnflow writer"
+_WRITER = "attnflow writer"
 
 _LOCK_SPACE = 0x4174_466C  # "AtFl"
 _REAL = psycopg.postgres.types["float4"]
@@ -62,14 +62,24 @@ class Postgres:
     def begin(self, connection: Connection, *, writing: bool) -> None:
         if writing:  # A frozen writer loses its locks, and the patrol knows it by name.
             connection.exec_driver_sql(
-                "SELECT set_config('idle_in_transaction_session_timeout', '15s', true), "
-                f"set_config('application_name', '{WRITER_NAME}', true)"
+                "SELECT set_config('idle_in_transaction_session_timeout', '10s', true), "
+                f"set_config('application_name', '{_WRITER}', true)"
             )
 
     def lock(self, connection: Connection, purpose: int, *, wait: bool) -> bool:
         """Take a lock that lasts until the transaction ends."""
         take = func.pg_advisory_xact_lock if wait else func.pg_try_advisory_xact_lock
         return connection.scalar(select(take(_LOCK_SPACE, purpose))) is not False
+
+    def evict_frozen_writers(self, connection: Connection) -> None:
+        """End sessions that fell silent in mid-statement, where no timeout applies."""
+        connection.exec_driver_sql(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+            "WHERE datname = current_database() AND usename = current_user "
+            f"AND application_name = '{_WRITER}' AND state = 'active' "
+            "AND wait_event IN ('ClientRead', 'ClientWrite') "
+            "AND query_start < now() - interval '30s'"
+        )
 
     def insert(self, connection: Connection, table: Table, rows: Sequence[Sequence[Any]]) -> None:
         """Insert many rows, whose values follow the table's columns."""

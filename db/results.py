@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, bindparam, update
 
 from attnflow.db import batches, tables
 from attnflow.db.database import Database
-from attnflow.records import HeadResults
+from attnflow.records import HeadResults, Predictions
 
 
 def write_results(
     database: Database, connection: Connection, run_id: int, heads: Iterable[HeadResults]
 ) -> None:
     """Store heads of a locked batch. No view shows them until the batch is finished."""
-    values, profiles, edges = [], [], []
+    values, profiles, edges, scores = [], [], [], []
     for results in heads:
         head = results.head
         values += [
@@ -23,8 +23,21 @@ def write_results(
         edges += [
             (run_id, sentence, head, layer, series) for sentence, layer, series in results.edges
         ]
+        scores += [(run_id, sentence, head, *score) for sentence, *score in results.scores]
         batches.mark_failures(connection, run_id, results.failures)
     # In key order, a sentence's heads share their pages.
     database.insert(connection, tables.heads, sorted(values))
     database.insert(connection, tables.profiles, sorted(profiles, key=lambda row: row[:3]))
     database.insert(connection, tables.edges, edges)
+    database.insert(connection, tables.scores, scores)
+
+
+def write_predictions(connection: Connection, run_id: int, predictions: Predictions) -> None:
+    if predictions:
+        sentences = tables.sentences
+        this = (sentences.c.run_id == run_id) & (sentences.c.sentence == bindparam("index"))
+        rows = [
+            {"index": index, "prediction": label, "probability": chance}
+            for index, (label, chance) in predictions.items()
+        ]
+        connection.execute(update(sentences).where(this), rows)

@@ -16,6 +16,8 @@ from attnflow.version import MATHS_VERSION, VERSION
 # The present rate is an average over about this many seconds.
 _MEMORY_SECONDS = 60.0
 
+ACTIVE = runs.c.on_cluster & ~runs.c.cancelled & runs.c.finished_at.is_(None)
+
 
 @dataclass(frozen=True)
 class RunSpec:
@@ -49,6 +51,10 @@ def find_run(connection: Connection, name: str) -> RunSpec | None:
         else None
     )
     return None if row is None else RunSpec.from_row(row)
+
+
+def all_runs(connection: Connection) -> list[RunSpec]:
+    return [RunSpec.from_row(row) for row in connection.execute(select(runs).order_by(runs.c.id))]
 
 
 def require_run(connection: Connection, name: str) -> RunSpec:

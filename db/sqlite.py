@@ -96,6 +96,9 @@ class Sqlite:
         """A writer already has the file to itself."""
         return True
 
+    def evict_frozen_writers(self, connection: Connection) -> None:
+        """Nothing can take a file's lock from its holder."""
+
     def insert(self, connection: Connection, table: Table, rows: Sequence[Sequence[Any]]) -> None:
         """Insert many rows, whose values follow the table's columns."""
         series = {index for index, column in enumerate(table.c) if isinstance(column.type, Series)}

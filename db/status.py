@@ -5,9 +5,9 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, select
 
-from attnflow.db.presence import live_workers
+from attnflow.db.obstacles import find_obstacles
 from attnflow.db.runs import read_run
-from attnflow.db.tables import FAILED, runs, sentences
+from attnflow.db.tables import FAILED, sentences
 
 _FAILURES_SHOWN = 5
 
@@ -43,14 +43,10 @@ class Status:
         return asdict(self)
 
 
-def run_ids(connection: Connection) -> list[int]:
-    return list(connection.scalars(select(runs.c.id).order_by(runs.c.id)))
-
-
 def read_status(connection: Connection, run_id: int) -> Status:
     run = read_run(connection, run_id)
     state = _state(run)
-    waiting_for = _obstacles(connection, run) if state in ("reading", "running") else []
+    waiting_for = find_obstacles(connection, run) if state in ("reading", "running") else []
     paced = run.recent_seconds > 0 and run.recent_tokens > 0
     moving = paced and state == "running" and not waiting_for
     return Status(
@@ -74,12 +70,6 @@ def _state(run: Row[Any]) -> str:
     if run.finished_at is not None:
         return "done"
     return "cancelled" if run.cancelled else "reading" if run.reading else "running"
-
-
-def _obstacles(connection: Connection, run: Row[Any]) -> list[str]:
-    if any(worker.run_id == run.id for worker in live_workers(connection)):
-        return []
-    return ["No process is working on it; the same `attnflow run` command resumes it."]
 
 
 def _failures(connection: Connection, run_id: int) -> list[Failure]:

@@ -147,7 +147,16 @@ edges = Table(
     Column("edges", Series, nullable=False),  # Query, key, attention and flow.
 )
 
-RESULTS = (heads, profiles, edges)
+scores = Table(
+    "attnflow_scores",
+    metadata,
+    *_sentence_key(),
+    _key("head"),
+    Column("method", Text, primary_key=True),
+    Column("scores", Series, nullable=False),  # Position, target, score and error.
+)
+
+RESULTS = (heads, profiles, edges, scores)
 
 # Unfinished work only: a batch is deleted with its last result, so no query here slows as a run
 # goes on. Ids are never reused.

@@ -13,6 +13,7 @@ ORDER = {
     "layer_flows": "sentence, head, layer",
     "token_flows": "sentence, head, level, position",
     "edge_flows": "sentence, head, layer, query_position, key_position",
+    "token_scores": "sentence, head, method, target, position",
 }
 NAMES = tuple(ORDER)
 
@@ -83,6 +84,7 @@ def _queries(sql: _Sqlite) -> dict[str, str]:
     layers, layer, measures = sql.unnest("p.layers", 5)
     nodes, node, (flow, attention) = sql.unnest("p.nodes", 2)
     edges, _, edge = sql.unnest("e.edges", 4)
+    scores, _, score = sql.unnest("c.scores", 4)
     level = f"{node} / s.n_tokens"
     keyed_layer = f"{level} - CASE r.direction WHEN 'key-to-query' THEN 0 ELSE 1 END"
     return {
@@ -124,4 +126,9 @@ def _queries(sql: _Sqlite) -> dict[str, str]:
                 CAST({edge[1]} AS INTEGER) AS key_position, {edge[2]} AS attention,
                 {edge[3]} AS flow
             FROM {done} {below("edges", "e")} {edges}""",
+        "token_scores": f"""
+            SELECT {key}, c.head, t.position, t.token, c.method,
+                CAST({score[1]} AS INTEGER) AS target, {score[2]} AS score, {score[3]} AS error
+            FROM {done} {below("scores", "c")} {scores}
+                {below("tokens", "t", f"t.position = CAST({score[0]} AS INTEGER)")}""",
     }

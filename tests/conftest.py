@@ -1,5 +1,6 @@
 import functools
 import os
+import socket
 import sys
 from typing import NamedTuple
 
@@ -20,13 +21,21 @@ def pytest_runtest_setup(item):
             pytest.skip("no CUDA device")
 
 
+@pytest.fixture(scope="session")
+def closed_port():
+    """A port that is ours, and on which nothing listens."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 @pytest.fixture(autouse=True)
-def _own_folder_and_environment(tmp_path, monkeypatch):
+def _own_folder_and_environment(tmp_path, monkeypatch, closed_port):
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith("ATTNFLOW_")]:
         monkeypatch.delenv(name)
     # No test may reach a Redis on the default port, which could be the developer's own.
-    monkeypatch.setenv("ATTNFLOW_BROKER", f"redis+socket://{tmp_path}/nobody-listens")
+    monkeypatch.setenv("ATTNFLOW_BROKER", f"redis://127.0.0.1:{closed_port}")
 
 
 @pytest.fixture(scope="session")

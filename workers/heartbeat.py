@@ -22,10 +22,16 @@ class Heartbeat:
         self._thread = Thread(target=self._loop, name="attnflow-heartbeat", daemon=True)
 
     def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+
+    def start(self) -> Self:
         self._thread.start()
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def stop(self) -> None:
         self._stopped.set()
         self._thread.join(timeout=1)
 

@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING
 
 from attnflow.db import batches, presence
 from attnflow.db.database import Database
-from attnflow.db.results import write_results
+from attnflow.db.results import write_predictions, write_results
 from attnflow.db.runs import RunSpec, read_run, resume_run
 from attnflow.errors import DatabaseError, RunStoppedError, SentenceError
 from attnflow.flow.warmup import warm_up
 from attnflow.machine import usable_cores
-from attnflow.records import Batch, HeadResults
+from attnflow.records import Batch, HeadResults, Predictions
 from attnflow.workers import stages
 from attnflow.workers.heartbeat import Heartbeat
 
@@ -56,7 +56,7 @@ class LocalRunner:
         for batch in self._unfinished():
             found = True
             try:
-                tensors = stages.attend(self._model, self._run, batch)
+                tensors, predictions = stages.attend(self._model, self._run, batch)
             except SentenceError as error:
                 self._give_up(batch, str(error))
                 continue
@@ -64,7 +64,7 @@ class LocalRunner:
                 solvers.submit(stages.solve, self._run, batch, head, tensor)
                 for head, tensor in zip(self._run.heads, tensors, strict=True)
             ]
-            commits.append(writer.submit(self._commit, batch, heads, on_batch))
+            commits.append(writer.submit(self._commit, batch, heads, predictions, on_batch))
             while commits and (commits[0].done() or len(commits) >= _IN_FLIGHT):
                 commits.popleft().result()
         for commit in commits:
@@ -85,7 +85,11 @@ class LocalRunner:
                 yield batch
 
     def _commit(
-        self, batch: Batch, heads: Sequence[Future[HeadResults]], on_batch: Callable[[], None]
+        self,
+        batch: Batch,
+        heads: Sequence[Future[HeadResults]],
+        predictions: Predictions,
+        on_batch: Callable[[], None],
     ) -> None:
         try:
             results = [head.result() for head in heads]
@@ -96,6 +100,7 @@ class LocalRunner:
             if row := batches.lock_batch(connection, batch.id):
                 batches.withdraw(connection, row)
                 write_results(self._database, connection, self._run.id, results)
+                write_predictions(connection, self._run.id, predictions)
                 batches.finish(connection, row)
         on_batch()
 

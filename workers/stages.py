@@ -8,16 +8,16 @@ from attnflow.arrays import Floats
 from attnflow.db.runs import RunSpec
 from attnflow.flow.heads import HeadFlows, solve_heads
 from attnflow.flow.measures import strongest_edges
-from attnflow.records import Batch, HeadResults
+from attnflow.records import Attended, Batch, HeadResults
 from attnflow.settings import Settings
 
 if TYPE_CHECKING:
     from attnflow.attention.model import Model
 
 
-def attend(model: "Model", run: RunSpec, batch: Batch) -> Floats:
+def attend(model: "Model", run: RunSpec, batch: Batch) -> Attended:
     """The attention stage: one flat tensor for each of the run's heads."""
-    return model.attend(batch.encodings, run.heads)
+    return Attended(model.attend(batch.encodings, run.heads), {})
 
 
 def solve(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:

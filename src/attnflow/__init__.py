@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from attnflow.errors import (
     AttnflowError,
+    BrokerError,
     CapacityError,
     CorpusError,
     DatabaseError,
@@ -17,6 +18,7 @@ from attnflow.errors import (
     SettingsError,
     SolverError,
     UnknownRunError,
+    WaitTimeoutError,
 )
 from attnflow.version import VERSION as __version__
 
@@ -24,21 +26,22 @@ if TYPE_CHECKING:
     from attnflow.analysis import Analysis, analyze
     from attnflow.db.status import Status
     from attnflow.flow.solve import Flow, max_flow, max_flow_value
-    from attnflow.launch import run
-    from attnflow.stored import Run, load
+    from attnflow.launch import run, submit
+    from attnflow.stored import Run, list_runs, load
 
 # Each is imported at its first use, so that `import attnflow` costs next to nothing.
 _HOMES = {
     "analysis": ("Analysis", "analyze"),
     "db.status": ("Status",),
     "flow.solve": ("Flow", "max_flow", "max_flow_value"),
-    "launch": ("run",),
-    "stored": ("Run", "load"),
+    "launch": ("run", "submit"),
+    "stored": ("Run", "list_runs", "load"),
 }
 
 __all__ = [
     "Analysis",
     "AttnflowError",
+    "BrokerError",
     "CapacityError",
     "CorpusError",
     "DatabaseError",
@@ -54,12 +57,15 @@ __all__ = [
     "SolverError",
     "Status",
     "UnknownRunError",
+    "WaitTimeoutError",
     "__version__",
     "analyze",
+    "list_runs",
     "load",
     "max_flow",
     "max_flow_value",
     "run",
+    "submit",
 ]
 
 

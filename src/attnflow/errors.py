@@ -37,6 +37,10 @@ class DatabaseUnavailableError(DatabaseError):
     """A database is down or locked. Trying again later may help."""
 
 
+class BrokerError(InputError):
+    """Redis cannot be reached, refuses the password, or is full."""
+
+
 class QueryError(InputError):
     """A query is malformed, or tries to write."""
 
@@ -55,6 +59,10 @@ class SolverError(AttnflowError):
 
 class RunStoppedError(AttnflowError):
     """A run was cancelled or deleted, or cannot go on."""
+
+
+class WaitTimeoutError(AttnflowError, TimeoutError):
+    """A run was not done in time. It goes on."""
 
 
 def first_line(error: BaseException) -> str:

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Unpack
 from attnflow.attention.hub import pin
 from attnflow.db.address import Address
 from attnflow.db.database import NAMING_LOCK, Database
-from attnflow.db.runs import RunSpec, create_run, find_run
+from attnflow.db.runs import RunSpec, create_run, find_run, resume_run
 from attnflow.db.status import Status, read_status
 from attnflow.figures.progress import Progress
-from attnflow.producer.batching import LOCAL_BATCH_TOKENS
+from attnflow.producer.batching import CLUSTER_BATCH_TOKENS, LOCAL_BATCH_TOKENS
 from attnflow.producer.corpus import Source, open_corpus
 from attnflow.producer.ingest import Ingest
 from attnflow.producer.naming import check_name, check_same_settings, default_name
 from attnflow.settings import DEFAULT_MODEL, Options, Settings, whole_number
-from attnflow.stored import Run
+from attnflow.sizes import parse_size
+from attnflow.stored import Run, settle_budget
 
 if TYPE_CHECKING:
     from attnflow.attention.tokenizer import Tokenizer
@@ -61,7 +62,7 @@ def run(
         from attnflow.workers.local import LocalRunner
 
         tokenizer = Tokenizer.load(pinned, settings)
-        network = load_model(pinned, device)
+        network = load_model(pinned, device, settings.weights)
         spec = _open_run(database, name or default_name(sentences, tokenizer.settings), tokenizer)
         log.info("Run %s: %s on %s.", spec.name, spec.settings.model, network.device)
 
@@ -77,6 +78,52 @@ def run(
                 shown.solving(status())
                 LocalRunner(database, spec, network).work(lambda: shown.solving(status()))
         return Run(database, spec)
+
+
+def submit(
+    corpus: Source,
+    db: Address = None,
+    broker: str | None = None,
+    *,
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    name: str | None = None,
+    tensor_budget: int | str | None = None,
+    batch_tokens: int | None = None,
+    encoding: str | None = None,
+    progress: bool | None = None,
+    **options: Unpack[RunOptions],
+) -> Run:
+    """Store a corpus for the cluster's workers, and return without waiting for them."""
+    from attnflow.workers.broker import Broker
+    from attnflow.workers.dispatcher import Dispatcher
+
+    settings = Settings.from_options(model=model, **options)
+    check_name(name)
+    batch_tokens = whole_number(
+        "batch_tokens", CLUSTER_BATCH_TOKENS if batch_tokens is None else batch_tokens
+    )
+    budget = None if tensor_budget is None else parse_size("--tensor-budget", tensor_budget)
+    (redis := Broker(broker)).check()
+    with Database(db) as database, open_corpus(corpus, encoding) as sentences:
+        database.check_writable()
+        pinned = pin(settings.model, settings.revision)
+
+        from attnflow.attention.tokenizer import Tokenizer
+
+        tokenizer = Tokenizer.load(pinned, settings)
+        spec = _open_run(database, name or default_name(sentences, tokenizer.settings), tokenizer)
+        settle_budget(database, budget)
+        dispatcher = Dispatcher(database, redis)
+
+        def on_window(count: int) -> None:
+            with database.write() as connection:
+                resume_run(connection, spec.id, on_cluster=True)
+            dispatcher.dispatch()
+            shown.reading(count, sentences.size)
+
+        with Progress(progress) as shown:
+            Ingest(database, spec, tokenizer, batch_tokens).store(sentences, on_window)
+        return Run(database, spec, redis.address)
 
 
 def _open_run(database: Database, name: str, tokenizer: "Tokenizer") -> RunSpec:

@@ -15,7 +15,14 @@ from attnflow.arrays import Floats
 
 # All that the workers need of a token. The database holds these bytes, so this is a format.
 TOKEN = np.dtype(
-    [("id", "<i4"), ("segment", "u1"), ("special", "?"), ("kept", "?"), ("target", "?")]
+    [
+        ("id", "<i4"),
+        ("segment", "u1"),
+        ("special", "?"),
+        ("mask", "?"),
+        ("kept", "?"),
+        ("target", "?"),
+    ]
 )
 Encoding = NDArray[np.void]
 
@@ -108,6 +115,15 @@ def _stack(encodings: Sequence[Encoding]) -> Encoding:
     )
 
 
+# By sentence: the predicted class or token, and its probability.
+Predictions = dict[int, tuple[str, float]]
+
+
+class Attended(NamedTuple):
+    tensors: Floats  # a row for each of the run's heads
+    predictions: Predictions  # empty unless gradients weight the attention
+
+
 @dataclass
 class HeadResults:
     """One head's results for a batch, as rows. Each series is (columns, length), in float32."""
@@ -119,4 +135,6 @@ class HeadResults:
     profiles: list[tuple[int, Floats, Floats | None]] = field(default_factory=list)
     # sentence, layer, the series of its edges
     edges: list[tuple[int, int, Floats]] = field(default_factory=list)
+    # sentence, method, the series of position, target, score and error; NaN for none
+    scores: list[tuple[int, str, Floats]] = field(default_factory=list)
     failures: dict[int, str] = field(default_factory=dict)

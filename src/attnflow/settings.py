@@ -14,6 +14,7 @@ MEAN_HEAD = -1
 DIRECTIONS = ("key-to-query", "query-to-key")
 DROPS = ("none", "special", "first")
 TARGETS = ("all", "first", "last", "mask")
+FIELD_TARGET = "field"  # Each sentence brings its own; --target-field implies it.
 STORES = ("heads", "tokens", "edges")
 PRESETS: dict[str, dict[str, Any]] = {
     "heads": {},
@@ -46,6 +47,7 @@ class Settings:
     drop: str = "none"
     residual: float = 0.0
     target: str | int = "all"
+    weights: str = "attention"
     store: str = "tokens"
     top_edges: int | None = None
 
@@ -156,7 +158,7 @@ def _residual(value: Any) -> float:
 
 def _target(value: Any) -> str | int:
     position = _natural(value)
-    if position is None and not (isinstance(value, str) and value in TARGETS):
+    if position is None and not (isinstance(value, str) and value in (*TARGETS, FIELD_TARGET)):
         raise SettingsError(
             f"--target is one of {', '.join(TARGETS)}, or a position from 0; not {value!r}."
         )
@@ -172,6 +174,7 @@ _PARSERS: Mapping[str, Any] = {
     "drop": lambda value: one_of("drop", value, DROPS),
     "residual": _residual,
     "target": _target,
+    "weights": lambda value: one_of("weights", value, ("attention",)),
     "store": lambda value: one_of("store", value, STORES),
     "top_edges": lambda value: whole_number("top_edges", value),
 }

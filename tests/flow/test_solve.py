@@ -136,7 +136,7 @@ def test_bad_capacities_are_refused(solver, capacities, message):
         solver(capacities)
 
 
-@pytest.mark.parametrize("targets", [[0, 1], [True] * 3, "first"])
+@pytest.mark.parametrize("targets", [[0, 1], [True] * 3, [True], "first"])
 def test_bad_targets_are_refused(targets):
     with pytest.raises(CapacityError, match="mask of booleans"):
         max_flow(np.ones((1, 2, 2)), targets)

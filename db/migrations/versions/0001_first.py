@@ -21,6 +21,7 @@ def upgrade() -> None:
             ("attnflow_profiles", "layers"),
             ("attnflow_profiles", "nodes"),
             ("attnflow_edges", "edges"),
+            ("attnflow_scores", "scores"),
         ]:
             op.execute(f"ALTER TABLE {table} ALTER {column} SET STORAGE EXTERNAL")
 
@@ -101,6 +102,15 @@ def _create_tables() -> None:
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("name"),
         sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "attnflow_scores",
+        sa.Column("run_id", sa.Integer(), nullable=False),
+        sa.Column("sentence", sa.BigInteger(), nullable=False),
+        sa.Column("head", sa.Integer(), nullable=False),
+        sa.Column("method", sa.Text(), nullable=False),
+        sa.Column("scores", Series(), nullable=False),
+        sa.PrimaryKeyConstraint("run_id", "sentence", "head", "method"),
     )
     op.create_table(
         "attnflow_sentences",

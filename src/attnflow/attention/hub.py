@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from attnflow.errors import AttnflowError, ModelError, first_line
+from attnflow.settings import Settings
 
 _FOLDER_REVISION = "sha256:"
 _MODEL_FILES = (
@@ -23,6 +24,12 @@ class Pin(NamedTuple):
 
     model: str
     revision: str
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Pin":
+        """The model of a stored run."""
+        assert settings.revision
+        return cls(settings.model, settings.revision)
 
     @property
     def is_folder(self) -> bool:

@@ -7,6 +7,7 @@ import transformers
 
 from attnflow.attention.hub import Pin, loading
 from attnflow.errors import ModelError
+from attnflow.settings import Settings
 
 
 class Shape(NamedTuple):
@@ -21,6 +22,12 @@ def read_shape(pin: Pin) -> Shape:
         config = transformers.AutoConfig.from_pretrained(pin.model, **pin.arguments())
         network = network_class(config).from_config(config, trust_remote_code=False)
     return shape_of(network, pin.model)
+
+
+def fit_to_model(settings: Settings, shape: Shape) -> Settings:
+    """Settle the settings that depend on the model, and refuse those that it cannot serve."""
+    settings.head_ids(shape.n_heads)
+    return settings
 
 
 def network_class(config: Any) -> Any:

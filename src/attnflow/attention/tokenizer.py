@@ -9,7 +9,7 @@ import numpy as np
 import transformers
 
 from attnflow.attention.hub import Pin, loading
-from attnflow.attention.shape import Shape, read_shape
+from attnflow.attention.shape import Shape, fit_to_model, read_shape
 from attnflow.errors import ModelError, SettingsError
 from attnflow.records import TOKEN, Encoding, Record, Tokenized
 from attnflow.settings import Settings
@@ -38,8 +38,8 @@ class Tokenizer:
             self._special.discard(backend.unk_token_id)
         self._spelling = cache(self._spell)
         self.shape = shape
-        self.settings = replace(settings, max_tokens=self._limit(settings))
-        self.heads = settings.head_ids(shape.n_heads)
+        self.settings = replace(fit_to_model(settings, shape), max_tokens=self._limit(settings))
+        self.heads = self.settings.head_ids(shape.n_heads)
         self._check_target()
 
     @classmethod
@@ -86,6 +86,7 @@ class Tokenizer:
         if "token_type_ids" in self._backend.model_input_names:
             encoding["segment"] = pieces.type_ids
         encoding["special"] = [a or id_ in self._special for a, id_ in zip(added, ids, strict=True)]
+        encoding["mask"] = encoding["id"] == self._backend.mask_token_id
         error = "the tokenizer finds no token in it" if all(added) else self._mark(encoding)
         if error and truncated:
             error += f" (it was cut to {len(ids)} tokens)"
@@ -104,7 +105,7 @@ class Tokenizer:
         if target == "all":
             encoding["target"] = True
         elif target == "mask":
-            encoding["target"] = encoding["id"] == self._backend.mask_token_id
+            encoding["target"] = encoding["mask"]
         elif isinstance(target, int):
             encoding["target"][target : target + 1] = True
         else:

@@ -16,7 +16,7 @@ from attnflow.attention.shape import network_class, self_attending, shape_of
 from attnflow.errors import ModelError
 
 
-def load_model(pin: Pin, device: str = "auto") -> Model:
+def load_model(pin: Pin, device: str = "auto", weights: str = "attention") -> Model:
     chosen = choose_device(device)
     pin.verify()
     with loading(pin.model):

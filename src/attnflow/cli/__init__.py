@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from attnflow.cli import corpus, sentence, stored
+from attnflow.cli import corpus, queries, runs, sentence, services
 from attnflow.cli.exits import Exit
 from attnflow.errors import AttnflowError, InputError
 from attnflow.figures.text import printable
@@ -15,6 +15,9 @@ from attnflow.version import VERSION
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # In the order that one meets them, not the alphabet's.
+
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
@@ -32,8 +35,10 @@ def cli() -> None:
     """Attention flows of every head, for a whole corpus, in SQL."""
 
 
-for _command in (sentence.show, corpus.run, stored.status, stored.sql):
-    cli.add_command(_command)
+for _module in (sentence, corpus, services, runs, queries):
+    for _command in vars(_module).values():
+        if isinstance(_command, click.Command):
+            cli.add_command(_command)
 
 
 class _Messages(logging.Handler):

@@ -1,4 +1,4 @@
-"""`attnflow run`."""
+"""The commands that take a corpus: `run` and `submit`."""
 
 from pathlib import Path
 from typing import Any
@@ -6,16 +6,17 @@ from typing import Any
 import click
 
 import attnflow
-from attnflow.cli import options
+from attnflow.cli import flow_options, options
 from attnflow.cli.exits import Exit
-from attnflow.cli.summary import resumable, summarise
+from attnflow.cli.summary import resumable, summarise, waiting
+from attnflow.figures.status import describe
 
 
 @click.command()
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
 @options.db
 @options.device
-@options.flows
+@flow_options.flows
 @options.storage
 @options.reading
 def run(files: tuple[str, ...], db: str | None, **chosen: Any) -> Exit:
@@ -27,3 +28,31 @@ def run(files: tuple[str, ...], db: str | None, **chosen: Any) -> Exit:
         finished = attnflow.run(list(map(Path, files)), db, progress=True, **chosen)
     click.echo(finished.name)
     return summarise(finished, db)
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@click.option("--wait", is_flag=True, help="Return when the run is done, not when it is stored.")
+@options.timeout
+@options.servers
+@options.tensor_budget
+@flow_options.flows
+@options.storage
+@options.reading
+def submit(
+    files: tuple[str, ...], wait: bool, timeout: float | None, db: str | None, **chosen: Any
+) -> Exit:
+    """A corpus to the cluster.
+
+    Once it is stored, the run needs this process no more. Prints the run's name.
+    """
+    with resumable():
+        submitted = attnflow.submit(list(map(Path, files)), db, progress=True, **chosen)
+    click.echo(submitted.name)
+    if wait or timeout is not None:
+        with waiting():
+            submitted.wait(timeout, progress=True)
+        return summarise(submitted, db)
+    status = submitted.status()
+    click.echo(describe(status), err=True)
+    return Exit.SOME_FAILED if status.failed else Exit.DONE

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from click import option
+from click import FloatRange, option
 
 from attnflow import settings
 
@@ -33,44 +33,35 @@ db = option(
 device = option(
     "--device",
     default="auto",
+    envvar="ATTNFLOW_DEVICE",
+    show_envvar=True,
     metavar="auto|cpu|cuda:N|mps",
     help="Where the model runs.  [default: CUDA, then MPS, then CPU]",
 )
 as_json = option("--json", "as_json", is_flag=True, help="Print JSON.")
 
-flows = together(
-    option(
-        "--model",
-        default=settings.DEFAULT_MODEL,
-        show_default=True,
-        metavar="ID|FOLDER",
-        help="A Hugging Face model.",
-    ),
-    option("--revision", help="A branch, tag or commit of the model."),
-    option(
-        "--max-tokens",
-        type=int,
-        metavar="N",
-        help="Cut longer text.  [default: the model's limit, at most 512]",
-    ),
-    option(
-        "--preset",
-        metavar=choices(settings.PRESETS),
-        help="A set of the options below, which override it.",
-    ),
-    option(
-        "--heads",
-        metavar="each|mean|0,3,7",
-        help="A network for each head, for their mean, or for some.",
-    ),
-    option("--direction", metavar=choices(settings.DIRECTIONS), help="Which way the edges point."),
-    option("--drop", metavar=choices(settings.DROPS), help="Remove these tokens, and renormalise."),
-    option("--residual", type=float, metavar="R", help="Use (1 - R) * attention + R * identity."),
-    option(
-        "--target",
-        metavar=choices([*settings.TARGETS, "N"]),
-        help="The last level's nodes that reach the sink.",
-    ),
+broker = option(
+    "--broker",
+    envvar="ATTNFLOW_BROKER",
+    show_envvar=True,
+    metavar="URL",
+    help="Redis.  [default: redis://127.0.0.1:6379/0]",
+)
+servers = together(db, broker)
+tensor_budget = option(
+    "--tensor-budget",
+    metavar="SIZE",
+    help="The most tensors in Redis, for all the database's runs from now on.  [at first: 1GiB]",
+)
+timeout = option(
+    "--timeout", type=FloatRange(0), metavar="SECONDS", help="Give up waiting, with status 1."
+)
+model = option(
+    "--model",
+    default=settings.DEFAULT_MODEL,
+    show_default=True,
+    metavar="ID|FOLDER",
+    help="A Hugging Face model.",
 )
 
 storage = together(

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import attnflow
-from attnflow.cli import options
+from attnflow.cli import flow_options, options
 from attnflow.errors import SettingsError
 
 
@@ -19,7 +19,7 @@ from attnflow.errors import SettingsError
     help="Show this head alone.  [default: all, and the first in detail]",
 )
 @options.as_json
-@options.flows
+@flow_options.flows
 @options.device
 def show(text: str, head: int | None, as_json: bool, **chosen: Any) -> None:
     """One sentence, now: raw attention beside flow."""

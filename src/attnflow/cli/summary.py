@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
 import click
@@ -25,14 +25,20 @@ def summarise(run: "Run", db: str | None) -> Exit:
     return Exit.SOME_FAILED if status.failed else Exit.DONE
 
 
+def resumable() -> AbstractContextManager[None]:
+    return _on_interrupt("Interrupted. What was finished is stored; the same command resumes.")
+
+
+def waiting() -> AbstractContextManager[None]:
+    return _on_interrupt("No longer waiting. The run goes on; `attnflow cancel` would stop it.")
+
+
 @contextmanager
-def resumable() -> Iterator[None]:
+def _on_interrupt(message: str) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        click.echo(
-            "\nInterrupted. What was finished is stored; the same command resumes.", err=True
-        )
+        click.echo(f"\n{message}", err=True)
         raise click.Abort from None
 
 

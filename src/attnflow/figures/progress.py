@@ -1,5 +1,6 @@
 """Progress on standard error: a bar in a terminal or notebook, an occasional line in a log."""
 
+import logging
 import time
 from typing import TYPE_CHECKING, Self
 
@@ -7,10 +8,11 @@ import rich.progress
 from rich.console import Console
 
 from attnflow.figures.status import pace
-from attnflow.figures.text import printable
 
 if TYPE_CHECKING:
     from attnflow.db.status import Status
+
+log = logging.getLogger(__name__)
 
 _LOG_SECONDS = 10.0
 
@@ -48,13 +50,12 @@ class Progress:
     def solving(self, status: "Status") -> None:
         self._show(pace(status), status.done + status.failed, status.total)
 
-    def waiting(self, status: "Status") -> None:
-        """`solving`, and each new obstacle, once."""
-        for obstacle in status.waiting_for:
-            if self._shown and obstacle not in self._obstacles:
-                self._console.print(f"Waiting: {printable(obstacle)}", soft_wrap=True)
-        self._obstacles = status.waiting_for
-        self.solving(status)
+    def waiting_for(self, obstacles: list[str]) -> None:
+        """Say each new obstacle once, whether or not progress is shown."""
+        for obstacle in obstacles:
+            if obstacle not in self._obstacles:
+                log.warning("Waiting: %s", obstacle)
+        self._obstacles = obstacles
 
     def _show(self, text: str, completed: int, total: int | None) -> None:
         self._bar.update(self._task, description=text, completed=completed, total=total)

@@ -21,7 +21,7 @@ def adjust(attention: Floats, kept: Bools, residual: float) -> Floats:
         weights *= kept[..., None, :, None] & kept[..., None, None, :]
         sums = weights.sum(-1, keepdims=True)
         # A sentence that drops nothing must come out the same whatever shares its batch.
-        drops = ~kept.all(-1, keepdims=True)[..., None, None]
+        drops = np.expand_dims(~kept.all(-1), (-1, -2, -3))
         np.divide(weights, sums, out=weights, where=drops & (sums > 0))
     if residual:
         weights *= 1 - residual

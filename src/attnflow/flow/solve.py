@@ -122,10 +122,12 @@ def _flatten(capacities: Floats, targets: ArrayLike | None) -> tuple[Floats, Boo
     ends = np.ones((*stack, n_tokens), np.bool_)
     if targets is not None:
         try:
+            if np.shape(targets)[-1:] != (n_tokens,):
+                raise ValueError("one flag for each node")
             np.copyto(ends, targets, casting="no")
         except (ValueError, TypeError) as error:
             raise CapacityError(
-                f"Targets must be a mask of booleans of shape ({n_tokens},) or {ends.shape}."
+                f"Targets must be a mask of booleans (not of positions), with the shape (..., {n_tokens})."
             ) from error
     return networks, ends.reshape(-1, n_tokens)
 

@@ -1,0 +1,87 @@
+"""What a user may do to a run: cancel it, retry its failures, delete it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from sqlalchemy import Connection, delete, select, update
+
+from attnflow.db import tables
+from attnflow.db.admission import admitted_batches
+from attnflow.db.batches import add_batch, withdraw
+from attnflow.db.corpus import lock_corpus
+from attnflow.db.database import DISPATCH_LOCK, Database
+from attnflow.db.runs import RunSpec, change_run, lock_run, resume_run
+from attnflow.db.tables import FAILED, batches, runs, sentences
+
+Grouper = Callable[[Mapping[int, int]], Iterable[Sequence[int]]]
+_RETRIED_AT_ONCE = 4096
+
+
+def cancel(database: Database, run_id: int) -> None:
+    """Stop work on a run, and void its claims. What is done stays."""
+    with database.write() as connection:
+        _stop(database, connection, run_id)
+
+
+def retry(database: Database, run: RunSpec, group: Grouper) -> int:
+    """Resume a run, with its failed sentences pending again. Returns how many those are.
+
+    A sentence that could not be read or tokenized would only fail again, and stays failed.
+    """
+    count, last = 0, -1
+    while True:
+        with database.write() as connection:
+            lock_corpus(database, connection, run.id)
+            failed = select(sentences.c.sentence, sentences.c.n_tokens).where(
+                sentences.c.run_id == run.id,
+                FAILED,
+                sentences.c.encoding.is_not(None),
+                sentences.c.sentence > last,
+            )
+            rows = connection.execute(failed.order_by(sentences.c.sentence).limit(_RETRIED_AT_ONCE))
+            lengths = {row.sentence: row.n_tokens for row in rows}
+            if not lengths:
+                resume_run(connection, run.id, on_cluster=False)
+                return count
+            for indices in group(lengths):
+                batch_id = add_batch(
+                    connection, run, [lengths[index] for index in indices], suspect=True
+                )
+                chosen = update(sentences).where(
+                    sentences.c.run_id == run.id, sentences.c.sentence.in_(indices)
+                )
+                connection.execute(chosen.values(state="pending", error=None, batch_id=batch_id))
+            counts = lock_run(connection, run.id)
+            change_run(
+                connection,
+                run.id,
+                failed=counts.failed - len(lengths),
+                tokens_left=counts.tokens_left + sum(lengths.values()),
+            )
+        count, last = count + len(lengths), max(lengths)
+
+
+def delete_run(database: Database, run_id: int) -> None:
+    # Apart, so that the long deletion does not hold up the dispatcher.
+    cancel(database, run_id)
+    with database.write() as connection:
+        lock_corpus(database, connection, run_id)
+        mine = select(batches.c.id).where(batches.c.run_id == run_id)
+        connection.execute(mine.with_for_update())
+        connection.execute(delete(tables.jobs).where(tables.jobs.c.batch_id.in_(mine)))
+        for table in tables.metadata.sorted_tables:
+            if "run_id" in table.c:
+                connection.execute(delete(table).where(table.c.run_id == run_id))
+        connection.execute(delete(runs).where(runs.c.id == run_id))
+
+
+def set_tensor_budget(connection: Connection, budget: int) -> None:
+    connection.execute(update(tables.cluster).values(tensor_budget=budget))
+
+
+def _stop(database: Database, connection: Connection, run_id: int) -> None:
+    database.backend.lock(connection, DISPATCH_LOCK, wait=True)
+    for batch in admitted_batches(connection, run_id, wait=True):
+        withdraw(connection, batch)
+    connection.execute(
+        update(runs).where(runs.c.id == run_id, runs.c.finished_at.is_(None)).values(cancelled=True)
+    )

@@ -1,0 +1,35 @@
+"""The options that decide the numbers, for `show`, `run` and `submit`."""
+
+from click import option
+
+from attnflow import settings
+from attnflow.cli.options import choices, model, together
+
+flows = together(
+    model,
+    option("--revision", help="A branch, tag or commit of the model."),
+    option(
+        "--max-tokens",
+        type=int,
+        metavar="N",
+        help="Cut longer text.  [default: the model's limit, at most 512]",
+    ),
+    option(
+        "--preset",
+        metavar=choices(settings.PRESETS),
+        help="A set of the options below, which override it.",
+    ),
+    option(
+        "--heads",
+        metavar="each|mean|0,3,7",
+        help="A network for each head, for their mean, or for some.",
+    ),
+    option("--direction", metavar=choices(settings.DIRECTIONS), help="Which way the edges point."),
+    option("--drop", metavar=choices(settings.DROPS), help="Remove these tokens, and renormalise."),
+    option("--residual", type=float, metavar="R", help="Use (1 - R) * attention + R * identity."),
+    option(
+        "--target",
+        metavar=choices([*settings.TARGETS, "N"]),
+        help="The last level's nodes that reach the sink.",
+    ),
+)

@@ -1,0 +1,116 @@
+"""The commands that keep running: `worker`, `monitor` and `up`; and `doctor`, which checks them."""
+
+import json
+import os
+import signal
+from typing import Any
+
+import click
+
+from attnflow.cli import options
+from attnflow.cli.exits import Exit
+from attnflow.figures.text import printable
+
+_concurrency = click.option(
+    "--concurrency",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Processes.  [default: one for each core; 1 for a GPU]",
+)
+_flower = options.together(
+    click.option(
+        "--port",
+        type=click.IntRange(1, 65535),
+        default=5555,
+        show_default=True,
+        metavar="N",
+        help="Flower's port.",
+    ),
+    click.option(
+        "--address",
+        default="127.0.0.1",
+        show_default=True,
+        help="Flower's address. Any but loopback needs ATTNFLOW_FLOWER_LOGIN=user:password.",
+    ),
+)
+
+
+@click.command()
+@click.argument("kind", type=click.Choice(["gpu", "cpu"]))
+@click.option(
+    "--name", help="Its name in Flower, before the @.  [default: the kind and process id]"
+)
+@options.device
+@_concurrency
+@options.servers
+def worker(broker: str | None, **chosen: Any) -> None:
+    """A Celery worker: gpu computes attention, cpu solves flows."""
+    from attnflow.workers.broker import Broker
+    from attnflow.workers.services import serve_worker
+
+    serve_worker(broker=Broker(broker), **chosen)
+
+
+@click.command()
+@_flower
+@click.option("--quiet", is_flag=True, help="Do not print the address.")
+@options.broker
+def monitor(port: int, address: str, quiet: bool, broker: str | None) -> None:
+    """Flower, to watch the workers, queues and tasks."""
+    from attnflow.workers.broker import Broker
+    from attnflow.workers.services import check_flower, flower_url, serve_flower
+
+    check_flower(address, port, _login())
+    (redis := Broker(broker)).check()
+    if not quiet:
+        click.echo(f"Flower: {flower_url(address, port)}")
+    serve_flower(redis, address, port, _login())
+
+
+@click.command()
+@options.device
+@_concurrency
+@_flower
+@options.servers
+def up(db: str | None, broker: str | None, **chosen: Any) -> None:
+    """Redis, both workers and Flower on this machine, until Ctrl-C."""
+    from attnflow.workers.broker import Broker
+    from attnflow.workers.up import serve_all
+
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    serve_all(
+        db,
+        Broker(broker),
+        login=_login(),
+        on_ready=lambda url: click.echo(f"Flower: {url}"),
+        **chosen,
+    )
+
+
+@click.command()
+@options.model
+@options.device
+@options.as_json
+@options.servers
+def doctor(as_json: bool, **chosen: Any) -> Exit:
+    """Check the database, broker, workers, device and model, and name each fix."""
+    from attnflow.doctor import examine
+
+    findings = []
+    for finding in examine(**chosen):
+        findings.append(finding)
+        if not as_json:
+            verdict = "ok" if finding.ok else "FAIL"
+            click.echo(f"{verdict:4}  {finding.part:11}  {printable(finding.detail)}")
+    if as_json:
+        click.echo(json.dumps([finding._asdict() for finding in findings]))
+    return Exit.DONE if all(finding.ok for finding in findings) else Exit.FAILED
+
+
+def _login() -> str | None:
+    from attnflow.workers.services import LOGIN_VARIABLE
+
+    return os.environ.get(LOGIN_VARIABLE) or None

@@ -1,0 +1,133 @@
+"""The Celery app, as `celery -A attnflow.workers` finds it.
+
+It is configured by `ATTNFLOW_DB`, `ATTNFLOW_BROKER` and `ATTNFLOW_DEVICE`. Celery delivers, runs
+the pools and sends events. What must not be lost is kept in the database instead, so there are no
+late acknowledgements, retries, countdowns or result backend.
+"""
+
+import logging
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from importlib import import_module
+from typing import Any
+
+from celery import bootsteps, signals
+from celery.exceptions import TimeLimitExceeded, WorkerLostError
+from celery.worker.request import Request
+from kombu import Queue
+
+from attnflow.db.database import Database
+from attnflow.db.patrol import Message
+from attnflow.db.presence import KINDS
+from attnflow.errors import AttnflowError
+from attnflow.figures.text import count
+from attnflow.machine import usable_cores
+from attnflow.workers.broker import TASKS, Broker, queue_name
+from attnflow.workers.handler import Handler
+from attnflow.workers.steward import Steward
+
+log = logging.getLogger(__name__)
+logging.getLogger("attnflow").setLevel(logging.INFO)
+
+_broker = Broker()
+app = _broker.app
+app.conf.update(
+    task_queues=[Queue(queue_name(kind), routing_key=queue_name(kind)) for kind in KINDS],
+    task_default_queue=queue_name("cpu"),
+    # A lease's thread goes on renewing it for a job that hangs, so there must be a limit.
+    task_time_limit=float(os.environ.get("ATTNFLOW_JOB_SECONDS") or 3600),
+    # CUDA does not survive a fork, and nor do the main process's threads and SQLite connections.
+    worker_pool_start_method="spawn",
+    worker_proc_alive_timeout=120,
+    worker_lost_wait=1,
+    worker_prefetch_multiplier=1,
+    worker_send_task_events=True,
+    worker_redirect_stdouts=False,
+    worker_log_format="%(asctime)s %(levelname)s %(message)s",
+    broker_connection_max_retries=None,
+    broker_connection_retry_on_startup=True,
+    broker_channel_error_retry=True,  # Or a full Redis would stop the worker.
+)
+
+# How the main process tells its pool which queues it serves.
+_KINDS_VARIABLE = "ATTNFLOW_WORKER_KINDS"
+_stewards: list[Steward] = []
+_warm_ups: dict[str, Future[None]] = {}
+_handlers: dict[str, Handler] = {}
+
+
+def _handler_class(kind: str) -> Any:
+    return getattr(import_module(f"attnflow.workers.{kind}"), f"{kind.capitalize()}Handler")
+
+
+def _handle(kind: str, worker: str, database: str, message: Message) -> str:
+    if kind not in _handlers:
+        if kind in _warm_ups:
+            _warm_ups[kind].exception()  # If it failed, so will the job, which can say why.
+        _handlers[kind] = _handler_class(kind)(worker, Database().open(), _broker)
+    try:
+        answer = _handlers[kind].handle(database, message)
+    except (AttnflowError, MemoryError) as error:  # A MemoryError would stop the whole worker.
+        log.warning("%s", error)
+        answer = f"put off ({type(error).__name__}); it will be sent again"
+    head = "" if message.head is None else f", head {message.head}"
+    size = count(message.sentences, "sentence")
+    return f"{message.run}, batch {message.batch}{head}, {size}: {answer}"
+
+
+class _WatchedRequest(Request):
+    """In the main process: a job whose pool process is gone need not wait out its lease."""
+
+    def on_failure(self, exc_info: Any, *arguments: Any, **options: Any) -> Any:
+        if issubclass(exc_info.type, WorkerLostError | TimeLimitExceeded):
+            for steward in _stewards:
+                steward.abandoned_jobs.put(self.kwargs["job"])
+        return super().on_failure(exc_info, *arguments, **options)
+
+
+@app.task(name=TASKS["gpu"], bind=True, Request=_WatchedRequest)
+def attention(task: Any, database: str, **message: Any) -> str:
+    return _handle("gpu", task.request.hostname, database, Message(**message))
+
+
+@app.task(name=TASKS["cpu"], bind=True, Request=_WatchedRequest)
+def max_flow(task: Any, database: str, **message: Any) -> str:
+    return _handle("cpu", task.request.hostname, database, Message(**message))
+
+
+@signals.celeryd_init.connect
+def _choose_concurrency(conf: Any, options: dict[str, Any], **details: Any) -> None:
+    """Celery's default is every core of the machine, however few of them this process may use."""
+    queues = options.get("queues") or []
+    conf.worker_concurrency = 1 if list(queues) == [queue_name("gpu")] else usable_cores()
+
+
+class _Stewardship(bootsteps.StartStopStep):
+    def create(self, worker: Any) -> Steward:
+        database, queues = Database().create(), worker.app.amqp.queues
+        kinds = [kind for kind in KINDS if queue_name(kind) in queues.consume_from]
+        for kind in kinds:
+            queues.select_add(queue_name(kind, database.uuid))
+        os.environ[_KINDS_VARIABLE] = " ".join(kinds)
+        _stewards.append(Steward(worker.hostname, kinds, worker.concurrency, database, _broker))
+        return _stewards[-1]
+
+    def terminate(self, worker: Any) -> None:
+        self.stop(worker)
+
+
+app.steps["worker"].add(_Stewardship)
+
+
+@signals.worker_process_init.connect
+def _warm_up(**details: Any) -> None:
+    """Import and compile on a thread: Celery kills a pool process that is slow to start."""
+    starter = ThreadPoolExecutor(1)
+    for kind in os.environ.get(_KINDS_VARIABLE, "").split():
+        _warm_ups[kind] = starter.submit(lambda name: _handler_class(name).warm_up(), kind)
+
+
+@signals.worker_process_shutdown.connect
+def _finish_uploads(**details: Any) -> None:
+    for handler in _handlers.values():
+        handler.close()
