@@ -1,9 +1,11 @@
 PYTHON ?= python3
 CORPUS ?= examples/sentences.txt
+FAULTS ?= 100
+SEED ?= 0
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test lint wheel bench
+.PHONY: install demo test lint wheel bench chaos
 
 install: $(READY)
 
@@ -21,9 +23,9 @@ demo: $(READY)
 	  FROM head_flows WHERE run = '$$run' GROUP BY head ORDER BY head"
 
 test: $(READY)
-	$(BIN)/python tests/support/programs.py
+	$(BIN)/python tests/support/programs.py redis-server pg_ctl
 	$(BIN)/python -c 'from attnflow.flow.warmup import warm_up; warm_up()'
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -37,3 +39,7 @@ wheel: $(READY)
 bench: export CORPUS := $(CORPUS)
 bench: $(READY)
 	$(BIN)/python -m benchmarks "$$CORPUS"
+
+chaos: $(READY)
+	$(BIN)/python tests/support/programs.py redis-server pg_ctl
+	$(BIN)/python tests/chaos.py --faults $(FAULTS) --seed $(SEED)

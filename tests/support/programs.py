@@ -1,4 +1,4 @@
-"""The programs that the tests need. Run as a script, this installs those that are missing."""
+"""The programs that the tests need. Run as a script, this installs the named ones if need be."""
 
 import os
 import shutil
@@ -9,9 +9,15 @@ from pathlib import Path
 # Outside the checkout, because PostgreSQL runs as another user when the tests run as root.
 CONDA_PREFIX = Path("/var/tmp") / f"attnflow-test-programs-{os.geteuid()}"
 
+# Each one's first source is preferred. Debian's Compose is too old, for one.
 PACKAGES = {
     "redis-server": {"apt": "redis-server", "conda": "redis-server", "brew": "redis"},
     "pg_ctl": {"apt": "postgresql", "conda": "postgresql", "brew": "postgresql@17"},
+    "docker-compose": {
+        "conda": "docker-compose",
+        "brew": "docker-compose",
+        "apt": "docker-compose",
+    },
 }
 
 
@@ -43,7 +49,7 @@ def _installers(packages):
         [*sudo, "apt-get", "update", "-qq"],
         [*sudo, "apt-get", "install", "-qqy", packages.get("apt")],
     ]
-    if apt and not sudo:
+    if apt and not sudo and next(iter(packages)) == "apt":
         yield by_apt
     if conda and "conda" in packages:
         verb = "install" if (CONDA_PREFIX / "conda-meta").exists() else "create"
@@ -62,20 +68,22 @@ def _installers(packages):
         ]
     if shutil.which("brew") and "brew" in packages:
         yield [["brew", "install", packages["brew"]]]
-    if apt and sudo:
+    if apt:
         yield by_apt
 
 
-def install_missing():
+def install_missing(names):
     environment = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
-    for name, packages in PACKAGES.items():
+    for name in names:
+        packages = PACKAGES[name]
         for commands in _installers(packages):
             for command in [] if _locate(name) else commands:
                 print("Installing", name, "with:", *command, flush=True)
                 subprocess.run(command, env=environment, check=False)
         if not _locate(name):
             sys.exit(f"The tests need {name}. Install it (packages: {packages}), and try again.")
+        print(_locate(name))
 
 
 if __name__ == "__main__":
-    install_missing()
+    install_missing(sys.argv[1:])

@@ -1,0 +1,195 @@
+import json
+import shutil
+import subprocess
+
+import pytest
+
+import attnflow
+from support.cluster import ATTNFLOW, Cluster
+from support.corpora import sentences, write_corpus
+from support.models import save_model
+from support.results import assert_same_rows, execute, select
+from support.servers import PASSWORD, wait_until
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, tiny):
+    folder = tmp_path_factory.mktemp("cluster")
+    with Cluster(folder, folder / "flows.db") as started:
+        yield started.warm_up(tiny)
+
+
+@pytest.fixture
+def command(cli, cluster):
+    return lambda *arguments: cli(*arguments, "--db", cluster.db, "--broker", cluster.redis.url)
+
+
+def test_the_clusters_rows_are_those_of_run_for_several_runs_and_models(
+    cluster, corpus, tiny, model_of
+):
+    cases = [
+        (tiny, {"top_edges": 4, "drop": "special"}),
+        (model_of("llama"), {"heads": "mean", "target": "last"}),
+    ]
+    runs = [cluster.submit(corpus, model, **options) for model, options in cases]
+    for run, (model, options) in zip(runs, cases, strict=True):
+        assert run.wait(120).done == 100
+        assert_same_rows(run, attnflow.run(corpus, model=model, **options))
+    assert not cluster.tensor_keys()
+    assert cluster.workers["gpu"].log.read_text().count("Loaded") == 2
+
+
+def test_a_cpu_worker_never_imports_torch(cluster):
+    def has_torch(worker):
+        return any(
+            "libtorch" in region.path
+            for process in worker.family()
+            for region in process.memory_maps()
+        )
+
+    assert (has_torch(cluster.workers["gpu"]), has_torch(cluster.workers["cpu"])) == (True, False)
+
+
+def test_an_upload_overlaps_the_next_forward_pass(cluster, corpus, tiny, reference):
+    seen = cluster.folder / "seen-gpu"
+    seen.write_text("")
+    with cluster.holding("upload") as held:
+        run = cluster.submit(corpus, tiny)
+        held()
+        wait_until(lambda: len(set(seen.read_text().split())) == 2)
+    cluster.assert_finishes(run, reference)
+
+
+def test_tensors_keep_to_the_budget_and_go_when_the_run_is_cancelled(
+    cluster, command, corpus, tiny, reference
+):
+    budget = 200_000
+    with cluster.holding("cpu") as held:
+        run = cluster.submit(corpus, tiny, tensor_budget=budget, batch_tokens=8192)
+        held()
+        wait_until(
+            lambda: (
+                select(cluster.db, "SELECT count(*) FROM attnflow_jobs WHERE head IS NULL")
+                == [(0,)]
+            )
+        )
+        used = sum(cluster.redis.client.memory_usage(key) for key in cluster.tensor_keys())
+        assert budget * 0.7 < used <= budget * 1.25
+        assert all(cluster.redis.client.ttl(key) > 0 for key in cluster.tensor_keys())
+        assert command("cancel", run.name).status == 0
+        assert not cluster.tensor_keys()
+    assert command("wait", run.name).status == 1
+    assert (run.status().state, run.status().done) == ("cancelled", 0)
+    assert command("retry", run.name, "--tensor-budget", "1GiB").status == 0
+    cluster.assert_finishes(run, reference)
+
+
+def test_a_sentence_too_large_for_the_budget_fails_alone(cluster, command, tiny, tmp_path):
+    corpus = write_corpus(tmp_path / "mixed.txt", ["Hi", "cat " * 50, "Dogs bark!"])
+    status, out, err = command(
+        "submit", corpus, "--model", tiny, "--tensor-budget", "50KB", "--wait"
+    )
+    assert (status, "more than the whole budget" in err, "2 of 3 sentences" in err) == (
+        3,
+        True,
+        True,
+    )
+    command("retry", out.strip(), "--tensor-budget", "1GiB")
+    assert command("wait", out.strip()).status == 0
+
+
+def test_a_short_run_does_not_wait_for_a_long_one_and_delete_leaves_nothing(cluster, command, tiny):
+    with cluster.holding("cpu") as held:
+        long = cluster.submit(sentences(4000), tiny)
+        held()
+        short = cluster.submit(["Dogs bark!"], tiny)
+    short.wait(120)
+    assert long.status().done < 1000
+    (run_id,) = select(cluster.db, f"SELECT id FROM attnflow_runs WHERE name = '{long.name}'")[0]
+    assert command("delete", long.name).status == 0
+    assert cluster.submit(["Birds sing."], tiny).wait(120).done == 1
+    for table in ("sentences", "tokens", "heads", "profiles", "batches"):
+        assert select(
+            cluster.db, f"SELECT count(*) FROM attnflow_{table} WHERE run_id = {run_id}"
+        ) == [(0,)]
+    assert (len(short.to_pandas()), command("status", long.name).status) == (4, 2)
+    wait_until(lambda: not cluster.tensor_keys(), 10)
+
+
+def test_a_model_that_will_not_load_is_named_and_holds_up_no_other_run(
+    cluster, command, corpus, tiny, tmp_path
+):
+    folder = save_model(tmp_path / "model", seed=3)
+    with cluster.holding("gpu") as held:
+        other = cluster.submit(corpus, tiny)
+        held()
+        blocked = cluster.submit(corpus, folder)
+        shutil.move(folder, tmp_path / "aside")
+    assert other.wait(120).done == 100
+    wait_until(lambda: f"There is no model in {folder}" in command("status", blocked.name).out)
+    outcome = command("wait", blocked.name, "--timeout", 0)
+    assert (outcome.status, "There is no model in" in outcome.err) == (1, True)
+    wait_until(
+        lambda: select(cluster.db, "SELECT count(*) FROM attnflow_batches WHERE admitted") == [(0,)]
+    )
+    shutil.move(tmp_path / "aside", folder)
+    assert (blocked.wait(120).done, blocked.status().failed) == (100, 0)
+
+
+def test_workers_leave_a_run_of_other_mathematics_alone(cluster, tiny):
+    with cluster.holding("gpu") as held:
+        first = cluster.submit(["Hi"], tiny)
+        held()
+        run = cluster.submit(["Dogs bark!"], tiny)
+        execute(cluster.db, f"UPDATE attnflow_runs SET maths_version = 0 WHERE name = '{run.name}'")
+    first.wait(120)
+    assert cluster.submit(["Birds sing."], tiny).wait(120).done == 1
+    assert (run.status().done, "mathematics differs" in run.status().waiting_for[0]) == (0, True)
+    run.delete()
+
+
+def test_a_producer_killed_while_reading_resumes(cluster, command, tiny, tmp_path):
+    lines = sentences(4200, longest=2)
+    arguments = ["submit", "-", "--name", "stream", "--model", tiny, "--heads", "0"]
+    with subprocess.Popen(
+        [*ATTNFLOW, *arguments], stdin=subprocess.PIPE, env=cluster.environment, text=True
+    ) as producer:
+        producer.stdin.write("\n".join(lines) + "\n" * 600_000)
+        producer.stdin.flush()
+        wait_until(
+            lambda: select(cluster.db, "SELECT total FROM runs WHERE run = 'stream' AND total > 0"),
+            120,
+        )
+        producer.kill()
+    assert attnflow.load("stream", cluster.db).status().state == "reading"
+    arguments[1] = write_corpus(tmp_path / "whole.txt", lines)
+    assert command(*arguments, "--wait").status == 0
+    run = attnflow.load("stream", cluster.db)
+    assert run.to_pandas("sentences").text.tolist() == lines
+    assert run.to_pandas().sentence.tolist() == list(range(4200))
+
+
+def test_watch_ends_with_the_run(cluster, command, corpus, tiny):
+    run = cluster.submit(corpus, tiny)
+    assert (
+        json.loads(command("status", run.name, "--watch", "--json").out.splitlines()[-1])["done"]
+        == 100
+    )
+
+
+def test_doctor_passes_a_healthy_cluster_and_names_each_fix_for_a_sick_one(cli, command, tiny):
+    assert command("doctor", "--model", tiny).status == 0
+    status, out, _ = cli("doctor", "--model", "./nowhere", "--json")
+    findings = {
+        finding["part"]: finding["detail"] for finding in json.loads(out) if not finding["ok"]
+    }
+    assert (status, list(findings)) == (1, ["broker", "gpu workers", "cpu workers", "model"])
+    assert "start `attnflow worker cpu`" in findings["cpu workers"]
+
+
+def test_no_password_reaches_the_database(cluster):
+    assert PASSWORD in cluster.redis.url
+    for path in cluster.folder.glob("flows.db*"):
+        assert PASSWORD.encode() not in subprocess.check_output(
+            ["cat", path]
+        )  # Closing it here would drop locks.

@@ -1,0 +1,83 @@
+import os
+import signal
+
+import pytest
+
+from support.cluster import Cluster
+from support.results import assert_same_rows, select
+from support.servers import wait_until
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, postgres, tiny):
+    with Cluster(tmp_path_factory.mktemp("cluster"), postgres.new_database()) as started:
+        yield started.warm_up(tiny)
+
+
+@pytest.mark.parametrize(("kind", "stage"), [("gpu", "upload"), ("cpu", "cpu")])
+def test_a_worker_is_killed(cluster, corpus, tiny, reference, kind, stage):
+    with cluster.holding(stage) as held:
+        run = cluster.submit(corpus, tiny)
+        held()
+        cluster.workers[kind].kill()
+    cluster.start_worker(kind)
+    cluster.assert_recovers(run, reference)
+
+
+def test_a_pool_child_is_killed(cluster, corpus, tiny, reference):
+    with cluster.holding("cpu") as held:
+        run = cluster.submit(corpus, tiny)
+        os.kill(held(), signal.SIGKILL)
+    cluster.assert_recovers(run, reference)
+    assert cluster.workers["cpu"].alive
+
+
+def test_a_worker_paused_past_its_lease_writes_nothing_when_it_wakes(
+    cluster, corpus, tiny, reference
+):
+    sleeper = cluster.workers["cpu"]
+    with cluster.holding("cpu") as held:
+        run = cluster.submit(corpus, tiny)
+        held()
+        sleeper.signal(signal.SIGSTOP)
+    stand_in = cluster.start_worker("cpu")
+    cluster.assert_recovers(run, reference)
+    stand_in.popen.terminate()
+    assert stand_in.popen.wait(60) == 0
+    cluster.workers["cpu"] = sleeper
+    sleeper.signal(signal.SIGCONT)
+    cluster.assert_finishes(cluster.submit(corpus, tiny), reference)
+    assert_same_rows(run, reference)
+
+
+@pytest.mark.parametrize(
+    ("stage", "how", "reason"),
+    [
+        ("cpu", "kill", "died or hung while solving"),
+        ("cpu", "memory", "out of memory"),
+        ("gpu", "memory", "out of memory"),
+        ("gpu", "kill", "died or hung while computing"),
+    ],
+)
+def test_a_poisonous_sentence_fails_alone_until_it_is_retried(
+    cluster, corpus, tiny, stage, how, reason
+):
+    poison = cluster.folder / f"poison-{stage}"
+    poison.write_text(f"5 {how}")
+    run = cluster.submit(corpus[:8], tiny, heads="0,1")
+    try:
+        status = run.wait(300)
+    finally:
+        poison.unlink()
+    assert [(failure.sentence, reason in failure.error) for failure in status.failures] == [
+        (5, True)
+    ]
+    assert run.to_pandas().sentence.tolist() == [
+        index for index in range(8) for _ in "01" if index != 5
+    ]
+    wait_until(lambda: not cluster.tensor_keys(), 10)
+    assert run.retry() == 1
+    assert (run.wait(120).done, len(run.to_pandas())) == (8, 16)
+    assert select(cluster.db, f"SELECT count(error) FROM sentences WHERE run = '{run.name}'") == [
+        (0,)
+    ]

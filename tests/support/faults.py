@@ -1,0 +1,48 @@
+"""Loaded into test workers with `--include`, so that a fault can strike in the middle of a job.
+
+A file in the worker's folder sets each one off: `hold-STAGE` keeps jobs waiting while it exists,
+and `poison-STAGE` holds a sentence's index and how it fails.
+"""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+from attnflow.workers import stages, tensors
+
+
+def _pause(stage):
+    while Path(f"hold-{stage}").exists():
+        Path(f"held-{stage}-{os.getpid()}").touch()
+        time.sleep(0.05)
+
+
+def _strike(stage, batch):
+    with Path(f"seen-{stage}").open("a") as seen:
+        print(batch.id, file=seen)
+    _pause(stage)
+    poison = Path(f"poison-{stage}")
+    index, how = poison.read_text().split() if poison.exists() else (-1, None)
+    if int(index) in batch.sentences:
+        if how == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise MemoryError
+
+
+def _attend(model, run, batch, attend=stages.attend):
+    _strike("gpu", batch)
+    return attend(model, run, batch)
+
+
+def _solve(run, batch, head, tensor, solve=stages.solve):
+    _strike("cpu", batch)
+    return solve(run, batch, head, tensor)
+
+
+def _put(*arguments, put=tensors.Tensors.put):
+    put(*arguments)
+    _pause("upload")
+
+
+stages.attend, stages.solve, tensors.Tensors.put = _attend, _solve, _put
