@@ -2,6 +2,7 @@ PYTHON ?= python3
 CORPUS ?= examples/sentences.txt
 FAULTS ?= 100
 SEED ?= 0
+export CORPUS
 BIN := .venv/bin
 READY := .venv/.installed
 
@@ -16,7 +17,6 @@ $(READY): pyproject.toml constraints.txt
 	@touch $@
 
 # Status 3 means that some sentences failed; the others are still worth a look.
-demo: export CORPUS := $(CORPUS)
 demo: $(READY)
 	@run=$$($(BIN)/attnflow run "$$CORPUS") || test $$? = 3 && \
 	$(BIN)/attnflow sql "SELECT head, count(*) AS sentences, avg(max_flow / n_tokens) AS flow_per_token \
@@ -36,7 +36,6 @@ lint: $(READY)
 wheel: $(READY)
 	bash .ci/try-wheel
 
-bench: export CORPUS := $(CORPUS)
 bench: $(READY)
 	$(BIN)/python -m benchmarks "$$CORPUS"
 

@@ -10,7 +10,6 @@ from attnflow.db import presence
 from attnflow.db.jobs import IS_GPU_JOB, WAITING, add_jobs
 from attnflow.db.runs import ACTIVE, RunSpec, tensor_budget
 from attnflow.db.tables import batches, jobs, runs
-from attnflow.sizes import format_size
 
 _LARGEST_REDIS_VALUE = 512 << 20
 
@@ -93,11 +92,7 @@ def _refuse(connection: Connection, run: RunSpec, batch: Row[Any], budget: int) 
     if batch.n_sentences > 1:
         batching.split(connection, run, batch)
     elif batch.tensor_bytes > budget:
-        reason = (
-            f"its tensors take {format_size(batch.tensor_bytes)}, more than the whole budget of "
-            f"{format_size(budget)}; raise it with `attnflow retry --tensor-budget`"
-        )
-        batching.fail(connection, batch, reason)
+        batching.fail(connection, batch, batching.over_budget(batch.tensor_bytes, budget))
     else:
         batching.fail(
             connection,

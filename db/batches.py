@@ -12,6 +12,7 @@ from sqlalchemy import Connection, Row, bindparam, case, delete, insert, select,
 from attnflow.db.runs import RunSpec, count_progress
 from attnflow.db.tables import RESULTS, batches, jobs, sentences
 from attnflow.records import TOKEN, Batch
+from attnflow.sizes import format_size
 
 # A batch that fails is split so many ways, to corner one bad sentence in a few rounds.
 _SPLIT_WAYS = 8
@@ -89,6 +90,14 @@ def fail(connection: Connection, batch: Row[Any], reason: str) -> None:
     withdraw(connection, batch)
     mark_failures(connection, batch.run_id, dict.fromkeys(_members(connection, batch.id), reason))
     finish(connection, batch)
+
+
+def over_budget(tensor_bytes: int, budget: int) -> str:
+    """The reason given to a sentence that is too large by itself."""
+    return (
+        f"its tensors take {format_size(tensor_bytes)}, more than the whole budget of "
+        f"{format_size(budget)}; raise it with `attnflow retry --tensor-budget`"
+    )
 
 
 def mark_failures(connection: Connection, run_id: int, reasons: Mapping[int, str]) -> None:

@@ -1,16 +1,65 @@
-"""A run's sentences and tokens, as the producer stores them."""
+"""A run's sentences, tokens and words, as the producer stores them."""
 
-from collections.abc import Sequence
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select
 
 from attnflow.db import tables
 from attnflow.db.batches import add_batch
 from attnflow.db.database import Database
-from attnflow.db.runs import RunSpec, change_run, lock_run
+from attnflow.db.runs import RunSpec, change_run, lock_run, read_run
 from attnflow.records import Record, Tokenized
 
 _PRODUCER_LOCKS = 1000
+
+
+class Part(NamedTuple):
+    """A corpus that was given to a run, and where in the run it begins."""
+
+    start: int
+    first_record: int
+    digest: str | None  # None for a stream.
+
+
+def read_parts(connection: Connection, run_id: int) -> list[Part]:
+    return [Part(*part) for part in json.loads(read_run(connection, run_id).parts)]
+
+
+def reopen(database: Database, connection: Connection, run_id: int, part: Part, total: int) -> bool:
+    """Let a run take more sentences. False if it has changed since it had `total`."""
+    lock_corpus(database, connection, run_id)
+    run = read_run(connection, run_id)
+    if run.total != total or (run.reading and total > 0):
+        return False
+    change_run(
+        connection, run_id, reading=True, parts=json.dumps([*read_parts(connection, run_id), part])
+    )
+    return True
+
+
+def end_part(
+    database: Database, connection: Connection, run_id: int, part: Part, stop: int
+) -> int | None:
+    """Note that a corpus is stored up to index `stop`. If the run should end there too, but goes
+    on, returns its length.
+    """
+    lock_corpus(database, connection, run_id)
+    parts, run = read_parts(connection, run_id), read_run(connection, run_id)
+    if run.total != stop and not (part.digest and part in parts):
+        return int(run.total)
+    # The run is reading for its last part. An earlier corpus, given again, does not end that.
+    if not parts or parts[-1] == part:
+        change_run(connection, run_id, reading=False, parts=json.dumps(parts or [part]))
+    return None
+
+
+def count_records(connection: Connection, run_id: int, total: int) -> int:
+    """One past the highest record, which is that of the last of the run's `total` sentences."""
+    last = connection.scalar(_of_sentence(tables.sentences.c.record, run_id, total - 1))
+    return 0 if last is None else int(last) + 1
 
 
 def stored_fingerprints(
@@ -24,9 +73,7 @@ def stored_fingerprints(
 
 
 def stored_text(connection: Connection, run_id: int, index: int) -> str:
-    sentences = tables.sentences
-    this = (sentences.c.run_id == run_id) & (sentences.c.sentence == index)
-    return str(connection.scalar(select(sentences.c.text).where(this)))
+    return str(connection.scalar(_of_sentence(tables.sentences.c.text, run_id, index)))
 
 
 def lock_corpus(database: Database, connection: Connection, run_id: int) -> None:
@@ -37,6 +84,7 @@ def lock_corpus(database: Database, connection: Connection, run_id: int) -> None
 def add_sentences(
     database: Database,
     run: RunSpec,
+    part: Part,
     start: int,
     sentences: Sequence[tuple[Record, Tokenized]],
     groups: Sequence[Sequence[int]],
@@ -45,31 +93,25 @@ def add_sentences(
 
     Returns false, and stores nothing, if the run does not end at `start` or takes no more.
     """
-    tokens = [
-        (run.id, index, position, *(span or (None, None)), None, special, token)
-        for index, (_, pieces) in enumerate(sentences, start)
-        for position, (token, span, special) in enumerate(
-            zip(pieces.tokens, pieces.spans, pieces.encoding["special"].tolist(), strict=True)
-        )
-    ]
+    indexed = list(enumerate((pieces for _, pieces in sentences), start))
+    tokens = [row for index, pieces in indexed for row in _token_rows(run.id, index, pieces)]
+    words = [row for index, pieces in indexed for row in _word_rows(run.id, index, pieces)]
     with database.write() as connection:
         lock_corpus(database, connection, run.id)
-        runs = tables.runs
-        state = connection.execute(
-            select(*runs.c["total", "reading"]).where(runs.c.id == run.id)
-        ).first()
-        if state is None or tuple(state) != (start, True):
+        before = read_run(connection, run.id)
+        if (before.total, before.reading) != (start, True):
             return False
         batch_ids: dict[int, int] = {}
         for group in groups:
             lengths = [len(sentences[offset][1].tokens) for offset in group]
             batch_ids |= dict.fromkeys(group, add_batch(connection, run, lengths))
         rows = [
-            _sentence_row(run.id, start + offset, batch_ids.get(offset), *sentence)
+            (run.id, start + offset, *_sentence_row(part, batch_ids.get(offset), *sentence))
             for offset, sentence in enumerate(sentences)
         ]
         database.insert(connection, tables.sentences, rows)
         database.insert(connection, tables.tokens, tokens)
+        database.insert(connection, tables.words, words)
         counts = lock_run(connection, run.id)
         change_run(
             connection,
@@ -83,18 +125,36 @@ def add_sentences(
     return True
 
 
+def _of_sentence(column: Any, run_id: int, index: int) -> Any:
+    return select(column).where(
+        tables.sentences.c.run_id == run_id, tables.sentences.c.sentence == index
+    )
+
+
 def _sentence_row(
-    run_id: int, index: int, batch_id: int | None, record: Record, pieces: Tokenized
+    part: Part, batch_id: int | None, record: Record, pieces: Tokenized
 ) -> tuple[object, ...]:
     return (
-        *(
-            run_id,
-            index,
-            "failed" if pieces.error else "pending",
-            len(pieces.tokens),
-            pieces.truncated,
-        ),
-        *(batch_id, pieces.error, None, None, record.fingerprint, record.external_id),
-        *(record.source, record.line, record.record, record.field),
+        *("failed" if pieces.error else "pending", len(pieces.tokens), pieces.truncated, batch_id),
+        *(pieces.error, None, None, record.fingerprint, record.external_id, record.source),
+        *(record.line, part.first_record + record.record, record.field),
         *(None if pieces.error else pieces.encoding.tobytes(), record.text, record.meta),
     )
+
+
+def _token_rows(run_id: int, index: int, pieces: Tokenized) -> Iterator[tuple[object, ...]]:
+    columns = zip(
+        pieces.spans,
+        pieces.word_indices,
+        pieces.encoding["special"].tolist(),
+        pieces.tokens,
+        strict=True,
+    )
+    for position, (span, *rest) in enumerate(columns):
+        yield (run_id, index, position, *(span or (None, None)), *rest)
+
+
+def _word_rows(run_id: int, index: int, pieces: Tokenized) -> Iterator[tuple[object, ...]]:
+    counts = Counter(pieces.word_indices)
+    for number, word in enumerate(pieces.words):
+        yield (run_id, index, number, word.start, word.end, counts[number], word.form, word.tags)

@@ -81,6 +81,7 @@ def create_run(
         version=VERSION,
         maths_version=MATHS_VERSION,
         on_cluster=False,
+        parts="[]",
         reading=True,
         cancelled=False,
         created_at=Now(),

@@ -52,6 +52,7 @@ runs = Table(
     Column("version", Text, nullable=False),
     Column("maths_version", Integer, nullable=False),
     Column("on_cluster", Boolean, nullable=False),  # Whether the dispatcher admits its batches.
+    Column("parts", Text, nullable=False),  # JSON: the corpora that it was given.
     Column("reading", Boolean, nullable=False),
     Column("cancelled", Boolean, nullable=False),
     Column("total", BigInteger, nullable=False),
@@ -115,6 +116,19 @@ tokens = Table(
     Column("word_index", Integer),
     Column("is_special", Boolean, nullable=False),
     Column("token", Text, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+words = Table(
+    "attnflow_words",
+    metadata,
+    *_sentence_key(),
+    _key("word_index"),
+    Column("char_start", Integer, nullable=False),
+    Column("char_end", Integer, nullable=False),
+    Column("n_tokens", Integer, nullable=False),
+    Column("word", Text, nullable=False),
+    Column("tags", Text),
     sqlite_with_rowid=False,
 )
 

@@ -9,9 +9,11 @@ ORDER = {
     "runs": "run",
     "sentences": "sentence",
     "tokens": "sentence, position",
+    "words": "sentence, word_index",
     "head_flows": "sentence, head",
     "layer_flows": "sentence, head, layer",
     "token_flows": "sentence, head, level, position",
+    "word_flows": "sentence, head, level, word_index",
     "edge_flows": "sentence, head, layer, query_position, key_position",
     "token_scores": "sentence, head, method, target, position",
 }
@@ -87,6 +89,15 @@ def _queries(sql: _Sqlite) -> dict[str, str]:
     scores, _, score = sql.unnest("c.scores", 4)
     level = f"{node} / s.n_tokens"
     keyed_layer = f"{level} - CASE r.direction WHEN 'key-to-query' THEN 0 ELSE 1 END"
+    amounts = {
+        "flow": flow,
+        "attention": attention,
+        "flow_share": f"{flow} / NULLIF(h.max_flow, 0)",
+        "attention_share": f"{attention} / NULLIF({sql.element('p.layers', keyed_layer, 5)}, 0)",
+    }
+    node_rows = f"""{done} {below("heads", "h")} {below("profiles", "p", "p.head = h.head")}
+        {nodes} {below("tokens", "t", f"t.position = {node} % s.n_tokens")}"""
+    same_word = "w.run_id = f.run_id AND w.sentence = f.sentence AND w.word_index = f.word_index"
     return {
         "runs": f"""
             SELECT name AS run, model, revision, n_layers, n_heads, direction,
@@ -105,6 +116,10 @@ def _queries(sql: _Sqlite) -> dict[str, str]:
         "tokens": f"""
             SELECT {key}, t.position, t.token, t.is_special, t.char_start, t.char_end, t.word_index
             FROM {sentences} {below("tokens", "t")}""",
+        "words": f"""
+            SELECT {key}, w.word_index, w.word, w.char_start, w.char_end, w.n_tokens,
+                CAST(w.tags AS {sql.json}) AS tags
+            FROM {sentences} {below("words", "w")}""",
         "head_flows": f"""
             SELECT {key}, h.head, s.n_tokens, h.max_flow, h.bottleneck_layer
             FROM {done} {below("heads", "h")}""",
@@ -115,12 +130,17 @@ def _queries(sql: _Sqlite) -> dict[str, str]:
             FROM {done} {below("profiles", "p")} {layers}""",
         "token_flows": f"""
             SELECT {key}, p.head, {level} AS level, t.position, t.token, t.is_special,
-                {flow} AS flow, {attention} AS attention,
-                {flow} / NULLIF(h.max_flow, 0) AS flow_share,
-                {attention} / NULLIF({sql.element("p.layers", keyed_layer, 5)}, 0)
-                    AS attention_share
-            FROM {done} {below("heads", "h")} {below("profiles", "p", "p.head = h.head")} {nodes}
-                {below("tokens", "t", f"t.position = {node} % s.n_tokens")}""",
+                {", ".join(f"{value} AS {name}" for name, value in amounts.items())}
+            FROM {node_rows}""",
+        "word_flows": f"""
+            SELECT f.run, f.sentence, f.head, f.level, f.word_index, w.word, w.n_tokens,
+                CAST(w.tags AS {sql.json}) AS tags, {", ".join(f"f.{name}" for name in amounts)}
+            FROM (
+                SELECT {key}, s.run_id, p.head, {level} AS level, t.word_index,
+                    {", ".join(f"sum({value}) AS {name}" for name, value in amounts.items())}
+                FROM {node_rows} AND t.word_index IS NOT NULL
+                GROUP BY r.name, s.run_id, s.sentence, p.head, {level}, t.word_index
+            ) f {sql.join("attnflow_words w", same_word)}""",
         "edge_flows": f"""
             SELECT {key}, e.head, e.layer, CAST({edge[0]} AS INTEGER) AS query_position,
                 CAST({edge[1]} AS INTEGER) AS key_position, {edge[2]} AS attention,

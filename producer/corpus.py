@@ -3,83 +3,148 @@
 import hashlib
 import json
 import os
+import random
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 from attnflow.errors import CorpusError
-from attnflow.producer.decoding import read_lines
-from attnflow.records import UNSTORABLE, Record, text_fault
+from attnflow.producer import files
+from attnflow.producer.fields import to_records
+from attnflow.producer.formats import format_by_name
+from attnflow.producer.readers.memory import read_object
+from attnflow.producer.reading import Reading
+from attnflow.records import Record, Word
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
+Records: TypeAlias = Callable[[], Iterator[Record]]
 
 
 @dataclass(frozen=True)
 class Corpus:
     stem: str
-    records: Callable[[], Iterator[Record]]
+    records: Records
     # Unknown for a stream, which can be read only once.
     size: int | None = None
     digest: str | None = None
 
 
 @contextmanager
-def open_corpus(source: Source, encoding: str | None = None) -> Iterator[Corpus]:
-    """Read the corpus through once, so that a fault in it stops the run before it begins."""
-    try:
-        b"\0\0\0\0".decode(encoding or "utf-8")
-    except (LookupError, ValueError) as error:
-        raise CorpusError(
-            f"--encoding is a name such as utf-8 or cp1252; not {encoding!r}."
-        ) from error
-    sources: Any = [source] if isinstance(source, str | os.PathLike) else source
-    if (
-        isinstance(sources, list)
-        and sources
-        and (sources is not source or all(isinstance(s, os.PathLike) for s in sources))
-    ):
-        paths = [Path(path) for path in sources]
-        yield _survey(
-            paths[0].stem, lambda: _numbered(r for p in paths for r in _read_file(p, encoding))
+def open_corpus(
+    source: Source, reading: Reading | None = None, *, streaming: bool = False
+) -> Iterator[Corpus]:
+    """Read the corpus through once, so that a fault in it stops a run before it begins.
+
+    What can be read only once is kept in a temporary file; with `streaming`, it is passed straight
+    on instead, and has no size or digest.
+    """
+    options = reading or Reading()
+    paths = _as_paths(source)
+    if paths is None:
+        label, stem, repeatable = "The corpus", "corpus", isinstance(source, Sized)
+    else:
+        label, stem, paths = (
+            files.source_name(paths[0]),
+            files.stem(paths[0]),
+            files.list_files(paths, options),
         )
-        return
-    with tempfile.TemporaryFile("w+") as spool:
-        for record in _numbered(
-            Record(s["text"] if isinstance(s, Mapping) else s) for s in sources
-        ):
-            print(json.dumps(astuple(record)), file=spool)
+        repeatable = all(path != files.STDIN and path.is_file() for path in paths)
 
-        def replay() -> Iterator[Record]:
-            spool.seek(0)
-            return (Record(*json.loads(line)) for line in spool)
+    def read() -> Iterator[Record]:
+        if paths is None:
+            return _select(to_records(read_object(source), None, options), options)
+        each = (
+            to_records(files.read_file(path, options), files.source_name(path), options)
+            for path in paths
+        )
+        return _select(chain.from_iterable(each), options)
 
-        yield _survey("corpus", replay)
+    records = read()
+    if (first := next(records, None)) is None:
+        raise CorpusError(f"{label} is empty: there is no sentence in it.")
+    records = chain([first], records)
+    with ExitStack() as stack:
+        if repeatable and not options.sample:
+            yield _survey(stem, records, read)
+        elif streaming:
+            yield Corpus(stem, lambda: records)
+        else:
+            spool = stack.enter_context(tempfile.TemporaryFile("w+"))
+            yield _survey(stem, _spooling(records, spool), lambda: _replay(spool))
 
 
-def _survey(stem: str, records: Callable[[], Iterator[Record]]) -> Corpus:
+def _as_paths(source: Source) -> list[Path] | None:
+    """A list of strings is sentences, unless every one is the name of a corpus file."""
+    if (
+        isinstance(source, str)
+        and not _is_path(source)
+        and (" " in source or not source)
+        and not os.path.lexists(source)
+    ):
+        raise CorpusError(
+            f"There is no file {source[:60]!r}. Pass sentences in a list, or one to `analyze`."
+        )
+    items = [source] if isinstance(source, str | os.PathLike) else source
+    if isinstance(items, Sequence) and items and (items is not source or all(map(_is_path, items))):
+        return [Path(os.path.expanduser(item)) for item in items]  # noqa: PTH111
+    return None
+
+
+def _is_path(item: object) -> bool:
+    if not isinstance(item, str):
+        return isinstance(item, os.PathLike)
+    if format_by_name(Path(item)) and len(item.split()) == 1:
+        return True
+    return ("/" in item or "." in item) and os.path.isfile(item)  # noqa: PTH113 (Path's own raises on a long text)
+
+
+def _select(rows: Iterator[list[Record]], reading: Reading) -> Iterator[Record]:
+    """Number the rows, then apply --limit and --sample to them."""
+    numbered: Iterable[tuple[int, list[Record]]] = islice(enumerate(rows), reading.limit)
+    if reading.sample:
+        numbered = _sample(numbered, reading.sample, reading.seed)
+    for number, records in numbered:
+        for record in records:
+            yield record._replace(record=number)
+
+
+def _sample(
+    rows: Iterable[tuple[int, list[Record]]], size: int, seed: int
+) -> list[tuple[int, list[Record]]]:
+    """A reservoir sample, in the corpus's order. Only `random()` is the same in every Python."""
+    draw, kept = random.Random(seed).random, []
+    for row in rows:
+        if row[0] < size:
+            kept.append(row)
+        elif (slot := int(draw() * (row[0] + 1))) < size:
+            kept[slot] = row
+    return sorted(kept, key=lambda row: row[0])
+
+
+def _survey(stem: str, records: Iterator[Record], again: Records) -> Corpus:
     digest, size = hashlib.sha256(), 0
-    for record in records():
+    for record in records:
         digest.update(record.fingerprint)
         size += 1
-    if size == 0:
-        raise CorpusError(f"The corpus {stem} is empty; give one sentence a line.")
-    return Corpus(stem, records, size, digest.hexdigest())
+    return Corpus(stem, again, size, digest.hexdigest())
 
 
-def _read_file(path: Path, encoding: str | None) -> Iterator[Record]:
-    try:
-        with path.open("rb") as stream:
-            for number, line in enumerate(read_lines(stream, str(path), encoding), 1):
-                if line.strip():
-                    yield Record(line.strip(), str(path), number)
-    except OSError as error:
-        raise CorpusError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+def _spooling(records: Iterator[Record], spool: IO[str]) -> Iterator[Record]:
+    for record in records:
+        print(json.dumps(record), file=spool)
+        yield record
 
 
-def _numbered(records: Iterable[Record]) -> Iterator[Record]:
-    for index, record in enumerate(records):
-        error = text_fault(record.text)
-        yield replace(record, record=index, text=UNSTORABLE.sub("\ufffd", record.text), error=error)
+def _replay(spool: IO[str]) -> Iterator[Record]:
+    spool.seek(0)
+    for line in spool:
+        record = Record(*json.loads(line))
+        target: Any = record.target
+        words = record.words and tuple(Word(*word) for word in record.words)
+        yield record._replace(
+            target=tuple(target) if isinstance(target, list) else target, words=words
+        )

@@ -1,15 +1,13 @@
 """From bytes to lines of text, in bounded memory, with no silent misreading."""
 
 import codecs
-import logging
 import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import BinaryIO
 
 from attnflow.errors import CorpusError
-
-log = logging.getLogger(__name__)
+from attnflow.producer.reading import Reading
 
 RECORD_LIMIT = 1 << 20  # characters
 _CHUNK = 1 << 18
@@ -25,13 +23,14 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _UNDECODED = re.compile(r"[\udc80-\udcff]")
 _DECODED = re.compile(r"[^\x00-\x7f\udc80-\udcff]")
-_WESTERN = {"cp1252", "iso8859-1"}
+# Curly quotes, dashes, the ellipsis, the euro and the pound: nearly all Windows code pages agree.
+_TYPOGRAPHY = bytes([0x80, 0x85, 0x91, 0x92, 0x93, 0x94, 0x96, 0x97, 0xA0, 0xA3])
 
 
-def read_lines(stream: BinaryIO, source: str, encoding: str | None) -> Iterator[str]:
-    """Lines with their endings. Bytes that cannot be decoded become lone surrogates."""
+def split_lines(pieces: Iterator[str], source: str) -> Iterator[str]:
+    """Lines with their endings."""
     rest, number = "", 0
-    for text in read_text(stream, source, encoding):
+    for text in pieces:
         rest += text
         # A carriage return at the very end may be half of a line ending.
         end = max(rest.rfind("\n"), rest.rfind("\r", 0, -1)) + 1
@@ -53,13 +52,15 @@ def check_size(size: int, source: str | None, line: int | None) -> None:
         )
 
 
-def read_text(stream: BinaryIO, source: str, encoding: str | None) -> Iterator[str]:
-    """The text, in pieces."""
+def decode(stream: BinaryIO, source: str, reading: Reading) -> Iterator[str]:
+    """The text, in at least one piece. Bytes that cannot be decoded become lone surrogates."""
     head = stream.read(_CHUNK)
     chunks = chain([head], iter(lambda: stream.read(_CHUNK), b""))
-    encoding = encoding or _evident_encoding(head)
+    encoding = reading.encoding or _evident_encoding(head)
     try:
-        pieces = _decode(chunks, encoding) if encoding else _decode_unlabelled(chunks, source)
+        pieces = (
+            _decode(chunks, encoding) if encoding else _decode_unlabelled(chunks, source, reading)
+        )
         first = next(pieces, "").removeprefix("\ufeff")
         _refuse_binary(first, source)
         yield first
@@ -84,7 +85,7 @@ def _decode(chunks: Iterator[bytes], encoding: str) -> Iterator[str]:
     return codecs.iterdecode(chunks, encoding, errors="surrogateescape")
 
 
-def _decode_unlabelled(chunks: Iterator[bytes], source: str) -> Iterator[str]:
+def _decode_unlabelled(chunks: Iterator[bytes], source: str, reading: Reading) -> Iterator[str]:
     """ASCII reads the same in every candidate, so the choice waits for the first other byte."""
     for chunk in chunks:
         if chunk.isascii():
@@ -99,7 +100,7 @@ def _decode_unlabelled(chunks: Iterator[bytes], source: str) -> Iterator[str]:
             yield from _decode(chain([sample], chunks), "utf-8")
         else:
             _require_western(sample, source)
-            log.warning("%s is not UTF-8; reading it as Windows-1252 (see --encoding).", source)
+            reading.warn(f"{source} is not UTF-8; reading it as Windows-1252 (see --encoding).")
             yield from (_decode_western(piece, source) for piece in chain([sample], chunks))
 
 
@@ -112,23 +113,31 @@ def _has_utf8(data: bytes) -> bool:
 
 
 def _require_western(sample: bytes, source: str) -> None:
+    """Refuse text that fits another encoding clearly better than Windows-1252."""
     import chardet
 
     lines = b"\n".join(line for line in sample.splitlines() if not line.isascii())
-    guess = chardet.detect(lines)["encoding"]
-    if guess is None or not _reads_alike(lines, guess):
-        perhaps = f", and looks like {guess}" if guess else ""
-        raise CorpusError(
-            f"{source} is not UTF-8{perhaps}. Name its encoding, as in --encoding "
-            f"{(guess or 'cp1252').lower()}, or save it as UTF-8."
-        )
+    if lines.translate(None, _TYPOGRAPHY).isascii():
+        return
+    text = lines.decode("cp1252", errors="replace")
+    guesses = [
+        guess for guess in chardet.detect_all(lines, ignore_threshold=True) if guess["encoding"]
+    ]
+    for guess in guesses:
+        close = guess["confidence"] >= 0.8 * guesses[0]["confidence"]
+        if close and lines.decode(str(guess["encoding"]), errors="replace") == text:
+            return
+    name = str(guesses[0]["encoding"]).lower() if guesses else "latin-1"
+    raise CorpusError(
+        f"{source} is not UTF-8. As cp1252 it reads {_excerpt(text)!r}, and as {name} "
+        f"{_excerpt(lines.decode(name, errors='replace'))!r}. Name its --encoding, or save "
+        "it as UTF-8."
+    )
 
 
-def _reads_alike(data: bytes, guess: str) -> bool:
-    try:
-        return codecs.lookup(guess).name in _WESTERN or data.decode(guess) == data.decode("cp1252")
-    except (LookupError, UnicodeError):
-        return False
+def _excerpt(text: str) -> str:
+    first = next((index for index, character in enumerate(text) if not character.isascii()), 0)
+    return text[max(first - 15, 0) : first + 25]
 
 
 def _decode_western(data: bytes, source: str) -> str:

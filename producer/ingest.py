@@ -1,11 +1,12 @@
 """Storing a corpus in a run, a window at a time. Run again, it goes on where it stopped."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from attnflow.db import corpus as stored
+from attnflow.db.corpus import Part
 from attnflow.db.database import Database
-from attnflow.db.runs import RunSpec, change_run, lock_run, read_run, tensor_budget
+from attnflow.db.runs import RunSpec, read_run, tensor_budget
 from attnflow.errors import RunConflictError
 from attnflow.producer.batching import Limits, group_by_length
 from attnflow.producer.corpus import Corpus
@@ -26,27 +27,74 @@ class Ingest:
         self._database, self._run, self._tokenizer = database, run, tokenizer
         self._batch_tokens = batch_tokens
 
-    def store(self, corpus: Corpus, on_window: Callable[[int], None]) -> None:
+    def store(
+        self, corpus: Corpus, on_window: Callable[[int], None], *, append: bool = False
+    ) -> None:
         """`on_window` is told how many sentences have been read."""
-        index = 0
-        for window in _windows(corpus.records()):
-            self._store_window(index, window)
+        part = self._place(corpus, append)
+        index = part.start
+        for window in windows(corpus.records()):
+            self._store_window(part, index, window)
             index += len(window)
-            on_window(index)
+            on_window(index - part.start)
         with self._database.write() as connection:
-            stored.lock_corpus(self._database, connection, self._run.id)
-            total = lock_run(connection, self._run.id).total
-            if total != index:
-                raise self._conflict(f"it has {total:,} sentences, and this one {index:,}")
-            change_run(connection, self._run.id, reading=False)
+            total = stored.end_part(self._database, connection, self._run.id, part, index)
+        if total is not None:
+            raise self._conflict(f"it has {total:,} sentences, and this one {index:,}")
 
-    def _store_window(self, start: int, window: Sequence[Record]) -> None:
+    def _place(self, corpus: Corpus, append: bool) -> Part:
+        """Where in the run the corpus begins. One that was given before goes where it went then."""
+        with self._database.read() as connection:
+            parts, run = (
+                stored.read_parts(connection, self._run.id),
+                read_run(connection, self._run.id),
+            )
+            known = next(
+                (part for part in parts if part.digest and part.digest == corpus.digest), None
+            )
+            if known or not append:
+                return known or Part(0, 0, corpus.digest)
+            if run.reading and run.total:
+                raise RunConflictError(
+                    f"The run {self._run.name} has not read all of its last corpus; repeat that "
+                    "command before you --append another."
+                )
+            after = Part(
+                run.total, stored.count_records(connection, self._run.id, run.total), corpus.digest
+            )
+        # A file that has grown brings only its new sentences.
+        grown = next(
+            (part for part in parts if self._goes_on_from(part.start, run.total, corpus)), after
+        )
+        part = grown._replace(digest=corpus.digest)
+        with self._database.write() as connection:
+            if not stored.reopen(self._database, connection, self._run.id, part, run.total):
+                raise RunConflictError(
+                    f"Another producer is adding to {self._run.name}; try again after it."
+                )
+        return part
+
+    def _goes_on_from(self, start: int, total: int, corpus: Corpus) -> bool:
+        """Whether the corpus begins with all of the run's sentences from `start`."""
+        for window in windows(corpus.records()):
+            with self._database.read() as connection:
+                known = stored.stored_fingerprints(
+                    connection, self._run.id, start, start + len(window)
+                )
+            if list(known) != [record.fingerprint for record in window[: len(known)]]:
+                return False
+            if (start := start + len(window)) >= total:
+                return True
+        return False
+
+    def _store_window(self, part: Part, start: int, window: Sequence[Record]) -> None:
         # This goes round again only if another producer of the same run got in first.
         while (known := self._count_known(start, window)) < len(window):
             start, window = start + known, window[known:]
             with self._database.read() as connection:
                 run, budget = read_run(connection, self._run.id), tensor_budget(connection)
-            if not run.reading and run.total == start:
+                parts = stored.read_parts(connection, self._run.id)
+            if run.total == start and not (run.reading and parts[-1:] in ([], [part])):
                 raise self._conflict(f"it has {run.total:,} sentences, and this one more")
             pieces = self._tokenizer.tokenize(window)
             lengths = {
@@ -55,9 +103,8 @@ class Ingest:
             groups = list(
                 group_by_length(lengths, Limits.of(self._run, self._batch_tokens, budget))
             )
-            if stored.add_sentences(
-                self._database, self._run, start, list(zip(window, pieces, strict=True)), groups
-            ):
+            sentences = list(zip(window, pieces, strict=True))
+            if stored.add_sentences(self._database, self._run, part, start, sentences, groups):
                 return
 
     def _count_known(self, start: int, window: Sequence[Record]) -> int:
@@ -77,11 +124,12 @@ class Ingest:
 
     def _conflict(self, difference: str) -> RunConflictError:
         return RunConflictError(
-            f"The run {self._run.name} has another corpus: {difference}. Choose another --name."
+            f"The run {self._run.name} has another corpus: {difference}. Choose another --name, "
+            "or --append."
         )
 
 
-def _windows(records: Iterator[Record]) -> Iterator[list[Record]]:
+def windows(records: Iterable[Record]) -> Iterator[list[Record]]:
     window: list[Record] = []
     characters = 0
     for record in records:

@@ -184,7 +184,7 @@ WEIGHTS = {
 
 
 def isolate():
-    """Start again in a new network namespace, if that is allowed. Returns whether this is in one."""
+    """Start again in a new network namespace, if allowed. Returns whether this is in one."""
     if os.environ.get("CHAOS_ISOLATED"):
         for command in (
             "link set lo up",
@@ -237,7 +237,8 @@ def main(faults, seed):
     for name, seconds in sorted(waits.items()):
         print(f"{name.replace('_', ' '):30} {len(seconds):5}  {max(seconds):10.1f} s")
     print(
-        f"{len(plan)} faults; {soak.checked + len(soak.runs)} runs, each row once and equal to `run`'s."
+        f"{len(plan)} faults; {soak.checked + len(soak.runs)} runs, each row once and "
+        "equal to `run`'s."
     )
 
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from attnflow.db import batches, presence
 from attnflow.db.database import Database
 from attnflow.db.results import write_predictions, write_results
-from attnflow.db.runs import RunSpec, read_run, resume_run
+from attnflow.db.runs import RunSpec, read_run, resume_run, tensor_budget
 from attnflow.errors import DatabaseError, RunStoppedError, SentenceError
 from attnflow.flow.warmup import warm_up
 from attnflow.machine import usable_cores
@@ -53,9 +53,13 @@ class LocalRunner:
         """Go once through the batches. Returns whether there were any."""
         commits: deque[Future[None]] = deque()
         found = False
+        with self._database.read() as connection:
+            budget = tensor_budget(connection)
         for batch in self._unfinished():
             found = True
             try:
+                if (size := self._run.tensor_bytes(batch.n_pairs)) > budget:
+                    raise SentenceError(batches.over_budget(size, budget))
                 tensors, predictions = stages.attend(self._model, self._run, batch)
             except SentenceError as error:
                 self._give_up(batch, str(error))

@@ -2,19 +2,25 @@
 
 import logging
 import os
-from typing import TYPE_CHECKING, Unpack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Unpack
 
-from attnflow.attention.hub import pin
+from attnflow.attention.hub import Pin, pin
 from attnflow.db.address import Address
 from attnflow.db.database import NAMING_LOCK, Database
 from attnflow.db.runs import RunSpec, create_run, find_run, resume_run
 from attnflow.db.status import Status, read_status
+from attnflow.errors import SettingsError
 from attnflow.figures.progress import Progress
 from attnflow.producer.batching import CLUSTER_BATCH_TOKENS, LOCAL_BATCH_TOKENS
-from attnflow.producer.corpus import Source, open_corpus
+from attnflow.producer.corpus import Corpus, Source, open_corpus
 from attnflow.producer.ingest import Ingest
 from attnflow.producer.naming import check_name, check_same_settings, default_name
-from attnflow.settings import DEFAULT_MODEL, Options, Settings, whole_number
+from attnflow.producer.preview import Preview, preview_corpus
+from attnflow.producer.reading import Reading, ReadingOptions
+from attnflow.settings import FIELD_TARGET, Options, Settings, whole_number
 from attnflow.sizes import parse_size
 from attnflow.stored import Run, settle_budget
 
@@ -24,59 +30,49 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class RunOptions(Options, total=False):
-    """The keywords of `run` and `submit`, beyond those of `analyze`."""
+class RunOptions(Options, ReadingOptions, total=False):
+    """The keywords of `run`, `submit` and `preview`; docs/commands.md explains each."""
 
+    model: str | os.PathLike[str] | None
+    name: str | None
+    append: bool
     store: str | None
     top_edges: int | None
+    batch_tokens: int | None
+    tensor_budget: int | str | None
 
 
 def run(
     corpus: Source,
     db: Address = None,
     *,
-    model: str | os.PathLike[str] = DEFAULT_MODEL,
-    name: str | None = None,
     device: str = "auto",
-    batch_tokens: int | None = None,
-    encoding: str | None = None,
     progress: bool | None = None,
     **options: Unpack[RunOptions],
 ) -> Run:
     """Store the flows of a corpus, computed on this machine. Called again, it resumes.
 
-    `corpus` is a path, a list of paths, or any iterable of strings or dicts. `progress` is shown
-    by default in a terminal or a notebook.
+    `corpus` is a path, a list of paths, a data frame, or any iterable of strings or dicts.
+    `progress` is shown by default in a terminal or a notebook.
     """
-    settings = Settings.from_options(model=model, **options)
-    check_name(name)
-    batch_tokens = whole_number(
-        "batch_tokens", LOCAL_BATCH_TOKENS if batch_tokens is None else batch_tokens
-    )
-    with Database(db) as database, open_corpus(corpus, encoding) as sentences:
-        database.check_writable()
-        pinned = pin(settings.model, settings.revision)
-
-        from attnflow.attention.tokenizer import Tokenizer
+    with prepare(corpus, db, dict(options), LOCAL_BATCH_TOKENS) as plan:
         from attnflow.attention.weights import load_model
         from attnflow.workers.local import LocalRunner
 
-        tokenizer = Tokenizer.load(pinned, settings)
-        network = load_model(pinned, device, settings.weights)
-        spec = _open_run(database, name or default_name(sentences, tokenizer.settings), tokenizer)
-        log.info("Run %s: %s on %s.", spec.name, spec.settings.model, network.device)
+        settings, database = plan.tokenizer.settings, plan.database
+        model = load_model(Pin.of(settings), device, settings.weights)
+        spec = plan.open_run()
+        log.info("Run %s: %s on %s.", spec.name, settings.model, model.device)
 
         def status() -> Status:
             with database.read() as connection:
                 return read_status(connection, spec.id)
 
         with Progress(progress) as shown:
-            Ingest(database, spec, tokenizer, batch_tokens).store(
-                sentences, lambda n: shown.reading(n, sentences.size)
-            )
+            plan.store(spec, shown, lambda: None)
             if status().pending:
                 shown.solving(status())
-                LocalRunner(database, spec, network).work(lambda: shown.solving(status()))
+                LocalRunner(database, spec, model).work(lambda: shown.solving(status()))
         return Run(database, spec)
 
 
@@ -85,11 +81,6 @@ def submit(
     db: Address = None,
     broker: str | None = None,
     *,
-    model: str | os.PathLike[str] = DEFAULT_MODEL,
-    name: str | None = None,
-    tensor_budget: int | str | None = None,
-    batch_tokens: int | None = None,
-    encoding: str | None = None,
     progress: bool | None = None,
     **options: Unpack[RunOptions],
 ) -> Run:
@@ -97,41 +88,97 @@ def submit(
     from attnflow.workers.broker import Broker
     from attnflow.workers.dispatcher import Dispatcher
 
-    settings = Settings.from_options(model=model, **options)
-    check_name(name)
-    batch_tokens = whole_number(
-        "batch_tokens", CLUSTER_BATCH_TOKENS if batch_tokens is None else batch_tokens
-    )
-    budget = None if tensor_budget is None else parse_size("--tensor-budget", tensor_budget)
     (redis := Broker(broker)).check()
-    with Database(db) as database, open_corpus(corpus, encoding) as sentences:
-        database.check_writable()
-        pinned = pin(settings.model, settings.revision)
-
-        from attnflow.attention.tokenizer import Tokenizer
-
-        tokenizer = Tokenizer.load(pinned, settings)
-        spec = _open_run(database, name or default_name(sentences, tokenizer.settings), tokenizer)
-        settle_budget(database, budget)
+    with (
+        prepare(corpus, db, dict(options), CLUSTER_BATCH_TOKENS) as plan,
+        Progress(progress) as shown,
+    ):
+        spec, database = plan.open_run(), plan.database
         dispatcher = Dispatcher(database, redis)
 
-        def on_window(count: int) -> None:
+        def enqueue() -> None:
             with database.write() as connection:
                 resume_run(connection, spec.id, on_cluster=True)
             dispatcher.dispatch()
-            shown.reading(count, sentences.size)
 
-        with Progress(progress) as shown:
-            Ingest(database, spec, tokenizer, batch_tokens).store(sentences, on_window)
+        plan.store(spec, shown, enqueue)
         return Run(database, spec, redis.address)
 
 
-def _open_run(database: Database, name: str, tokenizer: "Tokenizer") -> RunSpec:
-    settings, shape = tokenizer.settings, tokenizer.shape
-    with database.create().write() as connection:
-        database.backend.lock(connection, NAMING_LOCK, wait=True)
-        spec = find_run(connection, name) or create_run(
-            connection, name, settings, shape.n_layers, shape.n_heads
+def preview(corpus: Source, db: Address = None, **options: Unpack[RunOptions]) -> Preview:
+    """How `run` or `submit` would read a corpus, and the disk it would take. Stores nothing."""
+    with prepare(corpus, db, dict(options), LOCAL_BATCH_TOKENS, storing=False) as plan:
+        return preview_corpus(
+            plan.corpus, plan.tokenizer, plan.name, plan.database.backend.engine.name
         )
-    check_same_settings(spec, settings)
-    return spec
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A request that has passed every check that needs no writing."""
+
+    database: Database
+    corpus: Corpus
+    tokenizer: "Tokenizer"
+    name: str
+    append: bool
+    batch_tokens: int
+    budget: int | None
+
+    def open_run(self) -> RunSpec:
+        settings, shape = self.tokenizer.settings, self.tokenizer.shape
+        with self.database.create().write() as connection:
+            self.database.backend.lock(connection, NAMING_LOCK, wait=True)
+            spec = find_run(connection, self.name) or create_run(
+                connection, self.name, settings, shape.n_layers, shape.n_heads
+            )
+        check_same_settings(spec, settings)
+        settle_budget(self.database, self.budget)
+        return spec
+
+    def store(self, spec: RunSpec, shown: Progress, after_window: Callable[[], None]) -> None:
+        def on_window(count: int) -> None:
+            after_window()
+            shown.reading(count, self.corpus.size)
+
+        Ingest(self.database, spec, self.tokenizer, self.batch_tokens).store(
+            self.corpus, on_window, append=self.append
+        )
+
+
+@contextmanager
+def prepare(
+    source: Source, db: Address, options: dict[str, Any], batch_tokens: int, *, storing: bool = True
+) -> Iterator[Plan]:
+    """The quick checks come first, before transformers is imported."""
+    reading = Reading.take_from(options)
+    name, append = options.pop("name", None), bool(options.pop("append", False))
+    check_name(name)
+    if append and name is None:
+        raise SettingsError("--append needs the --name of the run to grow.")
+    if (wanted := options.pop("batch_tokens", None)) is not None:
+        batch_tokens = whole_number("batch_tokens", wanted)
+    if (budget := options.pop("tensor_budget", None)) is not None:
+        budget = parse_size("--tensor-budget", budget)
+    if reading.target_field and options.get("target") is None:
+        options["target"] = FIELD_TARGET
+    if bool(reading.target_field) != (options.get("target") == FIELD_TARGET):
+        raise SettingsError("Give --target, or --target-field NAME, but not both.")
+    settings = Settings.from_options(**options)
+    with Database(db) as database:
+        if storing:
+            database.check_writable()
+        with open_corpus(source, reading, streaming=name is not None and not append) as corpus:
+            pinned = pin(settings.model, settings.revision)
+            from attnflow.attention.tokenizer import Tokenizer
+
+            tokenizer = Tokenizer.load(pinned, settings)
+            yield Plan(
+                database,
+                corpus,
+                tokenizer,
+                name or default_name(corpus, tokenizer.settings),
+                append,
+                batch_tokens,
+                budget,
+            )

@@ -1,5 +1,6 @@
 """What passes between the stages: a sentence as read, as tokenized, in a batch, and solved."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -43,8 +44,18 @@ def text_fault(text: object) -> str | None:
     return None
 
 
-@dataclass(frozen=True)
-class Record:
+class Word(NamedTuple):
+    form: str
+    start: int
+    end: int
+    tags: str | None = None  # JSON
+
+
+# A word's index, or a span of characters.
+Target = int | tuple[int, int]
+
+
+class Record(NamedTuple):
     """One sentence of a corpus. With an `error` it is stored as failed."""
 
     text: str
@@ -55,18 +66,25 @@ class Record:
     external_id: str | None = None
     meta: str | None = None  # JSON
     error: str | None = None
+    second: int | None = None  # In a pair: where the second sentence starts, after a line break.
+    target: Target | None = None
+    words: tuple[Word, ...] | None = None  # A treebank's own.
 
-    @cached_property
+    @property
     def fingerprint(self) -> bytes:
         """What makes it the same sentence when a run resumes; where it was read from does not."""
-        content = ascii((self.text, self.field, self.external_id, self.meta, bool(self.error)))
-        return blake2b(content.encode(), digest_size=8).digest()
+        content = [self.text, self.field, self.external_id, self.meta, bool(self.error)]
+        return blake2b(
+            json.dumps([*content, self.second, self.target, self.words]).encode(), digest_size=8
+        ).digest()
 
 
 class Tokenized(NamedTuple):
     encoding: Encoding
     tokens: list[str]
     spans: list[tuple[int, int] | None]  # in characters; None for a token that the tokenizer adds
+    words: Sequence[Word]
+    word_indices: list[int | None]  # for each token
     truncated: bool
     error: str | None
 

@@ -156,7 +156,10 @@ def test_flower_beyond_loopback_demands_a_login(tmp_path, cli):
 
 
 def test_tls_works_and_checks_the_certificate(tmp_path, corpus, tiny, reference):
-    openssl = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test -addext"
+    openssl = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj "
+        "/CN=test -addext"
+    )
     subprocess.run(
         [*openssl.split(), "subjectAltName=IP:127.0.0.1"], check=True, capture_output=True
     )

@@ -148,5 +148,6 @@ def test_a_job_that_is_sent_again_and_again_is_reported_as_a_stall(desk_for, db)
         desk.do(patrol.take_messages, desk.job_ids())
     execute(db, "UPDATE attnflow_runs SET progressed_at = progressed_at - 130")
     assert desk.run.status().waiting_for == [
-        "Nothing has moved for 2 min. A job was sent 3 times and never claimed; see the workers' logs."
+        "Nothing has moved for 2 min. A job was sent 3 times and never claimed; see the "
+        "workers' logs."
     ]

@@ -7,6 +7,7 @@ import pytest
 from attnflow import CorpusError
 from attnflow.producer import decoding
 from attnflow.producer.corpus import open_corpus
+from attnflow.producer.reading import Reading
 
 LINES = ["A café in Zürich serves crème brûlée.", "“Why not?” she said – twice.", "The end."]
 TEXT = "\n".join(LINES) + "\n"
@@ -15,7 +16,7 @@ TEXT = "\n".join(LINES) + "\n"
 def read(tmp_path, data, **options):
     path = tmp_path / "corpus.txt"
     path.write_bytes(data)
-    with open_corpus(path, **options) as corpus:
+    with open_corpus(path, Reading(**options)) as corpus:
         return list(corpus.records())
 
 
@@ -90,4 +91,4 @@ def test_an_endless_line_is_refused_after_a_bounded_read():
             return b"a" * size
 
     with pytest.raises(CorpusError, match="line 1: a record is longer than the limit"):
-        list(decoding.read_lines(Endless(), "endless", None))
+        list(decoding.split_lines(decoding.decode(Endless(), "endless", Reading()), "endless"))

@@ -88,7 +88,10 @@ class Cluster:
 
     def start_worker(self, kind, concurrency=1):
         """Plain Celery, with `support.faults` in it."""
-        options = f"-Q attnflow.{kind} -c {concurrency} -n {kind}{next(_numbers)}@test --include support.faults"
+        options = (
+            f"-Q attnflow.{kind} -c {concurrency} -n {kind}{next(_numbers)}@test --include "
+            "support.faults"
+        )
         command = [
             sys.executable,
             "-m",
@@ -115,7 +118,7 @@ class Cluster:
 
     @contextmanager
     def holding(self, stage):
-        """Keeps jobs waiting in a stage. Gives a function that waits for one, and returns its pid."""
+        """Keeps jobs waiting in a stage. Gives a function that waits for one, for its pid."""
         for old in self.folder.glob(f"held-{stage}-*"):
             old.unlink()
         (self.folder / f"hold-{stage}").touch()

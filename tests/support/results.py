@@ -6,7 +6,7 @@ import attnflow
 from attnflow.db.database import Database
 from attnflow.db.query import query
 
-RESULT_VIEWS = ("tokens", "head_flows", "layer_flows", "token_flows", "edge_flows")
+RESULT_VIEWS = ("tokens", "words", "head_flows", "layer_flows", "token_flows", "edge_flows")
 
 
 def select(db, statement):

@@ -94,10 +94,10 @@ def test_a_run_of_other_mathematics_is_left_alone(tiny):
 def test_reading_that_was_interrupted_goes_on_where_it_stopped(db, tiny, monkeypatch):
     corpus, add = sentences(50), ingest.stored.add_sentences
 
-    def interrupted(database, run, start, *rest):
+    def interrupted(database, run, part, start, *rest):
         if start >= 14:
             raise KeyboardInterrupt
-        return add(database, run, start, *rest)
+        return add(database, run, part, start, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(ingest, "_WINDOW_RECORDS", 7)

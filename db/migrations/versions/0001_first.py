@@ -85,6 +85,7 @@ def _create_tables() -> None:
         sa.Column("version", sa.Text(), nullable=False),
         sa.Column("maths_version", sa.Integer(), nullable=False),
         sa.Column("on_cluster", sa.Boolean(), nullable=False),
+        sa.Column("parts", sa.Text(), nullable=False),
         sa.Column("reading", sa.Boolean(), nullable=False),
         sa.Column("cancelled", sa.Boolean(), nullable=False),
         sa.Column("total", sa.BigInteger(), nullable=False),
@@ -159,6 +160,19 @@ def _create_tables() -> None:
         sa.Column("is_special", sa.Boolean(), nullable=False),
         sa.Column("token", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("run_id", "sentence", "position"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "attnflow_words",
+        sa.Column("run_id", sa.Integer(), nullable=False),
+        sa.Column("sentence", sa.BigInteger(), nullable=False),
+        sa.Column("word_index", sa.Integer(), nullable=False),
+        sa.Column("char_start", sa.Integer(), nullable=False),
+        sa.Column("char_end", sa.Integer(), nullable=False),
+        sa.Column("n_tokens", sa.Integer(), nullable=False),
+        sa.Column("word", sa.Text(), nullable=False),
+        sa.Column("tags", sa.Text()),
+        sa.PrimaryKeyConstraint("run_id", "sentence", "word_index"),
         sqlite_with_rowid=False,
     )
     op.create_table(

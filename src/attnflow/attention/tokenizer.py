@@ -12,7 +12,8 @@ from attnflow.attention.hub import Pin, loading
 from attnflow.attention.shape import Shape, fit_to_model, read_shape
 from attnflow.errors import ModelError, SettingsError
 from attnflow.records import TOKEN, Encoding, Record, Tokenized
-from attnflow.settings import Settings
+from attnflow.settings import FIELD_TARGET, Settings
+from attnflow.words import assign_words, split_words, tokens_of
 
 _LONGEST_BY_DEFAULT = 512
 
@@ -48,56 +49,64 @@ class Tokenizer:
         return cls(backend, shape, replace(settings, model=pin.model, revision=pin.revision))
 
     def tokenize(self, records: Sequence[Record]) -> list[Tokenized]:
-        results = []
-        limit = self.settings.max_tokens
-        for record, pieces in zip(records, self._encode(records, None), strict=True):
-            if record.error:
-                results.append(Tokenized(np.zeros(0, TOKEN), [], [], False, record.error))
-                continue
-            truncated = limit is not None and len(pieces) > limit
-            if truncated:
-                (pieces,) = self._encode([record], limit)
-            results.append(self._describe(record, pieces, truncated))
-        return results
+        encoded = iter(self._encode([record for record in records if not record.error]))
+        return [
+            _failed(record.error) if record.error else self._describe(record, next(encoded))
+            for record in records
+        ]
 
-    def _encode(self, records: Sequence[Record], limit: int | None) -> list[Any]:
+    def _encode(self, records: Sequence[Record], limit: int | None = None) -> list[Any]:
         if not records:
             return []
+        texts = [
+            (r.text[: r.second - 1], r.text[r.second :]) if r.second else r.text for r in records
+        ]
         side, self._backend.truncation_side = self._backend.truncation_side, "right"
         try:
-            texts = [record.text for record in records]
             encoded = self._backend(texts, truncation=bool(limit), max_length=limit, verbose=False)
         finally:
             self._backend.truncation_side = side
         return list(encoded.encodings)
 
-    def _describe(self, record: Record, pieces: Any, truncated: bool) -> Tokenized:
-        ids, added = pieces.ids, pieces.special_tokens_mask
-        spans = [
-            None if is_added else _trim(record.text, *span)
-            for is_added, span in zip(added, pieces.offsets, strict=True)
-        ]
+    def _describe(self, record: Record, pieces: Any) -> Tokenized:
+        whole, limit = _spans(record, pieces), self.settings.max_tokens or len(pieces)
+        if truncated := len(pieces) > limit:
+            if record.second and limit < self._backend.num_special_tokens_to_add(pair=True) + 2:
+                return _failed("--max-tokens leaves no room for a pair")
+            (pieces,) = self._encode([record], limit)
+        ids, spans = pieces.ids, _spans(record, pieces) if truncated else whole
         tokens = [
             self._spelling(id_) or (record.text[slice(*span)] if span else "")
             for id_, span in zip(ids, spans, strict=True)
         ]
+        words = record.words or split_words(record.text)
         encoding = np.zeros(len(ids), TOKEN)
         encoding["id"] = ids
         if "token_type_ids" in self._backend.model_input_names:
             encoding["segment"] = pieces.type_ids
-        encoding["special"] = [a or id_ in self._special for a, id_ in zip(added, ids, strict=True)]
+        encoding["special"] = [
+            span is None or id_ in self._special for span, id_ in zip(spans, ids, strict=True)
+        ]
         encoding["mask"] = encoding["id"] == self._backend.mask_token_id
-        error = "the tokenizer finds no token in it" if all(added) else self._mark(encoding)
+        if record.target is not None:
+            encoding["target"] = tokens_of(record.target, spans, words)
+            # A part of the target would give a number that looks right.
+            encoding["target"] &= encoding["target"].sum() == sum(
+                tokens_of(record.target, whole, words)
+            )
+        error = self._mark(encoding, record) if any(spans) else "the tokenizer finds no token in it"
         if error and truncated:
             error += f" (it was cut to {len(ids)} tokens)"
-        return Tokenized(encoding, tokens, spans, truncated, error)
+        return Tokenized(
+            encoding, tokens, spans, words, assign_words(spans, words), truncated, error
+        )
 
     def _spell(self, token_id: int) -> str | None:
         """A token as people read it, or None for one that holds only part of a character."""
         text: str = self._backend.decode([token_id], clean_up_tokenization_spaces=False)
         return None if "\ufffd" in text or "\0" in text else text.strip() or text or " "
 
-    def _mark(self, encoding: Encoding) -> str | None:
+    def _mark(self, encoding: Encoding, record: Record) -> str | None:
         """Mark the kept tokens and the targets, or say why there are none."""
         drop, target = self.settings.drop, self.settings.target
         encoding["kept"] = ~encoding["special"] if drop == "special" else True
@@ -108,12 +117,18 @@ class Tokenizer:
             encoding["target"] = encoding["mask"]
         elif isinstance(target, int):
             encoding["target"][target : target + 1] = True
-        else:
+        elif target != FIELD_TARGET:
             encoding["target"][0 if target == "first" else -1] = True
         if not encoding["kept"].any():
             return f"--drop {drop} leaves it no token"
         if not encoding["target"].any():
-            wanted = self._backend.mask_token if target == "mask" else f"position {target}"
+            own = (
+                f"word {record.target}"
+                if isinstance(record.target, int)
+                else f"tokens in {record.target}"
+            )
+            names: dict[Any, str] = {"mask": self._backend.mask_token, FIELD_TARGET: own}
+            wanted = names.get(target, f"position {target}")
             return f"it has no {wanted} to be the target"
         encoding["target"] &= encoding["kept"]
         return None if encoding["target"].any() else f"--drop {drop} removes its target"
@@ -141,7 +156,7 @@ class Tokenizer:
         if isinstance(target, int) and limit and target >= limit:
             raise SettingsError(f"--target {target} lies past the limit of {limit} tokens.")
         if self.settings.drop == "special" and target in ("first", "last", 0):
-            (pieces,) = self._encode([Record("a")], None)
+            (pieces,) = self._encode([Record("a")])
             if pieces.special_tokens_mask[-1 if target == "last" else 0]:
                 raise SettingsError(
                     f"With {model}, --target {target} is a special token, which --drop special "
@@ -156,7 +171,16 @@ def _read_files(pin: Pin) -> tuple[Any, Shape]:
         return transformers.AutoTokenizer.from_pretrained(pin.model, **pin.arguments()), shape
 
 
-def _trim(text: str, start: int, end: int) -> tuple[int, int]:
-    """Leave out the space that byte-level tokenizers count into the next word."""
-    word = text[start:end].lstrip()
-    return (end - len(word), end) if word else (start, end)
+def _failed(error: str) -> Tokenized:
+    return Tokenized(np.zeros(0, TOKEN), [], [], [], [], False, error)
+
+
+def _spans(record: Record, pieces: Any) -> list[tuple[int, int] | None]:
+    spans: list[tuple[int, int] | None] = []
+    for sequence, (start, end) in zip(pieces.sequence_ids, pieces.offsets, strict=True):
+        if sequence and record.second:
+            start, end = start + record.second, end + record.second
+        # Byte-level tokenizers count a space into the next word.
+        length = len(record.text[start:end].lstrip()) or end - start
+        spans.append(None if sequence is None else (end - length, end))
+    return spans

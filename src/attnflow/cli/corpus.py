@@ -19,11 +19,13 @@ from attnflow.figures.status import describe
 @flow_options.flows
 @options.storage
 @options.reading
-def run(files: tuple[str, ...], db: str | None, **chosen: Any) -> Exit:
+def run(files: tuple[str, ...], db: str | None, dry_run: bool, **chosen: Any) -> Exit:
     """A corpus on this machine; no server needed.
 
     The same command again resumes its run, and redoes nothing. Prints the run's name.
     """
+    if dry_run:
+        return _rehearse(files, db, chosen)
     with resumable():
         finished = attnflow.run(list(map(Path, files)), db, progress=True, **chosen)
     click.echo(finished.name)
@@ -35,17 +37,23 @@ def run(files: tuple[str, ...], db: str | None, **chosen: Any) -> Exit:
 @click.option("--wait", is_flag=True, help="Return when the run is done, not when it is stored.")
 @options.timeout
 @options.servers
-@options.tensor_budget
 @flow_options.flows
 @options.storage
 @options.reading
 def submit(
-    files: tuple[str, ...], wait: bool, timeout: float | None, db: str | None, **chosen: Any
+    files: tuple[str, ...],
+    wait: bool,
+    timeout: float | None,
+    db: str | None,
+    dry_run: bool,
+    **chosen: Any,
 ) -> Exit:
     """A corpus to the cluster.
 
     Once it is stored, the run needs this process no more. Prints the run's name.
     """
+    if dry_run:
+        return _rehearse(files, db, chosen)
     with resumable():
         submitted = attnflow.submit(list(map(Path, files)), db, progress=True, **chosen)
     click.echo(submitted.name)
@@ -56,3 +64,13 @@ def submit(
     status = submitted.status()
     click.echo(describe(status), err=True)
     return Exit.SOME_FAILED if status.failed else Exit.DONE
+
+
+def _rehearse(files: tuple[str, ...], db: str | None, chosen: dict[str, Any]) -> Exit:
+    from attnflow.figures.preview import describe_preview
+    from attnflow.launch import preview
+
+    idle = ("device", "broker")
+    wanted = {name: value for name, value in chosen.items() if name not in idle}
+    click.echo(describe_preview(preview(list(map(Path, files)), db, **wanted)))
+    return Exit.DONE

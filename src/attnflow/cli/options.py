@@ -51,7 +51,7 @@ servers = together(db, broker)
 tensor_budget = option(
     "--tensor-budget",
     metavar="SIZE",
-    help="The most tensors in Redis, for all the database's runs from now on.  [at first: 1GiB]",
+    help="The most tensors between the stages, for all the database's runs from now on.  [at first: 1GiB]",
 )
 timeout = option(
     "--timeout", type=FloatRange(0), metavar="SECONDS", help="Give up waiting, with status 1."
@@ -65,6 +65,13 @@ model = option(
 )
 
 storage = together(
+    option(
+        "--target-field",
+        metavar="NAME",
+        help="Each sentence's target: a word's index, or START:END.",
+    ),
+    option("--append", is_flag=True, help="Add these sentences to the run --name."),
+    option("--dry-run", is_flag=True, help="Show how the corpus is read, and store nothing."),
     option("--name", help="The run's name.  [default: the file's stem and a hash]"),
     option(
         "--store",
@@ -78,8 +85,33 @@ storage = together(
         help="Store the K edges with most flow in each layer of each head.",
     ),
     option("--batch-tokens", type=int, metavar="N", help="The most tokens in a batch."),
+    tensor_budget,
 )
 
 reading = together(
-    option("--encoding", help="The files' text encoding.  [default: detected]"),
+    option(
+        "--format",
+        metavar="NAME",
+        help="text, csv, tsv, jsonl, json, parquet, xlsx or conllu.  [default: detected]",
+    ),
+    option(
+        "--text-field",
+        multiple=True,
+        metavar="NAME",
+        help="Repeat it for several sentences from each record.",
+    ),
+    option("--pair-field", metavar="NAME", help="The second sentence of a pair."),
+    option("--id-field", metavar="NAME", help="Stored as external_id.  [default: id]"),
+    option("--encoding", metavar="NAME", help="The files' text encoding.  [default: detected]"),
+    option(
+        "--delimiter", metavar="MARK|tab", help="What divides a table's cells.  [default: detected]"
+    ),
+    option("--quoting", metavar="csv|none", help="Whether quotes enclose cells, or are text."),
+    option(
+        "--header/--no-header", default=None, help="Without a header, columns are named 1, 2, ..."
+    ),
+    option("--sheet", metavar="NAME", help="A workbook's sheet."),
+    option("--limit", type=int, metavar="N", help="Take only the first N records."),
+    option("--sample", type=int, metavar="N", help="Take N records at random."),
+    option("--seed", type=int, metavar="S", help="For --sample.  [default: 0]"),
 )

@@ -21,7 +21,7 @@ def summarise(run: "Run", db: str | None) -> Exit:
     status = run.status()
     click.echo(describe(status), err=True)
     if status.done:
-        click.echo(f"A first query:\n  {printable(_first_query(run.name, db))}", err=True)
+        click.echo(f"A first query:\n  {printable(_first_query(run, db))}", err=True)
     return Exit.SOME_FAILED if status.failed else Exit.DONE
 
 
@@ -42,13 +42,20 @@ def _on_interrupt(message: str) -> Iterator[None]:
         raise click.Abort from None
 
 
-def _first_query(name: str, db: str | None) -> str:
+def _first_query(run: "Run", db: str | None) -> str:
     from attnflow.db.query import literal
 
-    query = (
-        "SELECT head, avg(max_flow / n_tokens) AS flow_per_token FROM head_flows "
-        f"WHERE run = {literal(name)} GROUP BY head ORDER BY head"
-    )
+    name = run.name
+    if run.settings["target"] == "all" or run.settings["store"] == "heads":
+        query = (
+            "SELECT head, avg(max_flow / n_tokens) AS flow_per_token FROM head_flows "
+            f"WHERE run = {literal(name)} GROUP BY head ORDER BY head"
+        )
+    else:  # To one target, every head's maximum flow is 1.
+        query = (
+            "SELECT position, token, avg(flow_share) AS share FROM token_flows WHERE run = "
+            f"{literal(name)} AND sentence = 0 AND level = 0 GROUP BY 1, 2 ORDER BY 1"
+        )
     quoted = shlex.quote(query) if any(mark in name for mark in '"$`\\!') else f'"{query}"'
     where = (
         ""

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from attnflow.figures.text import count, duration, printable
+from attnflow.figures.text import count, duration, place, printable
 
 if TYPE_CHECKING:
     from attnflow.db.status import Status
@@ -28,12 +28,8 @@ def describe(status: "Status") -> str:
         lines.append(f"  {count(status.truncated, 'sentence')} truncated at --max-tokens")
     lines += [f"  Waiting: {obstacle}" for obstacle in status.waiting_for]
     for failure in status.failures:
-        place = ", ".join(
-            filter(None, [failure.source, f"line {failure.line}" if failure.line else None])
-        )
-        lines.append(
-            f"  Sentence {failure.sentence}{f' ({place})' if place else ''} failed: {failure.error}"
-        )
+        where = place(failure.source, failure.line)
+        lines.append(f"  Sentence {failure.sentence}{where} failed: {failure.error}")
     if (more := status.failed - len(status.failures)) > 0:
         lines.append(f"  ... and {more:,} more; the view `sentences` gives each one's error")
     return "\n".join(map(printable, lines))

@@ -27,5 +27,14 @@ def duration(seconds: float) -> str:
     )
 
 
+def place(source: str | None, line: int | None) -> str:
+    """
+    >>> place("a.txt", 3), place(None, None)
+    (' (a.txt, line 3)', '')
+    """
+    parts = ", ".join(filter(None, [source, f"line {line}" if line else None]))
+    return f" ({parts})" if parts else ""
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,192 @@
+"""From a file's rows to sentences: which field is the text, the id and the target."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import date, time
+from decimal import Decimal
+from itertools import chain, islice
+from typing import Any
+
+from attnflow.errors import CorpusError
+from attnflow.producer.decoding import check_size
+from attnflow.producer.readers.row import Row
+from attnflow.producer.reading import PLAIN_TEXT_FIELDS, Reading
+from attnflow.records import UNSTORABLE, Record, Target, text_fault
+from attnflow.settings import flag
+
+# The fields of a file are those of its first rows, since one row may lack some.
+_SAMPLE_ROWS = 100
+_SPAN = re.compile(r"[\[(]?\s*([0-9]{1,9})\s*[-:,]\s*([0-9]{1,9})\s*[\])]?")
+
+
+def to_records(rows: Iterator[Row], source: str | None, reading: Reading) -> Iterator[list[Record]]:
+    """Each row's sentences. Their `record` is left for the caller to number."""
+    sample = list(islice(rows, _SAMPLE_ROWS))
+    if sample:
+        fields = _Fields(sample, source, reading)
+        yield from map(fields.records, chain(sample, rows))
+
+
+class _Fields:
+    def __init__(self, sample: Sequence[Row], source: str | None, reading: Reading) -> None:
+        self._source, self._label = source, source or "The corpus"
+        sound = [row for row in sample if not row.error]
+        if not sound and len(sample) > 1:
+            raise CorpusError(
+                f"{self._label}, line {sample[0].line}: {sample[0].error}; the next records "
+                "are no better. Check --format."
+            )
+        self._names = list(
+            dict.fromkeys(
+                str(name)
+                for row in sound
+                if isinstance(row.content, Mapping)
+                for name in row.content
+            )
+        )
+        self._pair = self._find("pair_field", reading.pair_field)
+        self._target = self._find("target_field", reading.target_field)
+        treebank = any(row.words for row in sound)
+        plain_ids = self._matches("sent_id" if treebank else "id") if len(self._names) > 1 else []
+        self._id = self._find("id_field", reading.id_field) or next(iter(plain_ids), None)
+        self._texts = [self._find("text_field", name) for name in reading.text_field] or [
+            self._plain_text()
+        ]
+        self._used = {*self._texts, self._pair, self._id}
+
+    def records(self, row: Row) -> list[Record]:
+        if row.error or not isinstance(row.content, Mapping):
+            return [self._record(row, None, {None: row.content}, None, None)]
+        fields = {str(name): _plain(value) for name, value in row.content.items()}
+        others = {
+            name: value.strip() if row.padded and isinstance(value, str) else value
+            for name, value in fields.items()
+            if name not in self._used and value is not None
+        }
+        identity = fields.get(self._id) if self._id else None
+        identity = identity if identity is None else _as_text(identity).strip()
+        return [self._record(row, name, fields, identity, others) for name in self._texts]
+
+    def _record(
+        self,
+        row: Row,
+        name: str | None,
+        fields: Mapping[Any, Any],
+        identity: str | None,
+        others: dict[str, Any] | None,
+    ) -> Record:
+        parts = [_plain(fields.get(key)) for key in ([name, self._pair] if self._pair else [name])]
+        indent = 0
+        if row.padded:  # A spreadsheet turns a sentence such as 2004 into a number.
+            parts = [part if part is None else _as_text(part) for part in parts]
+            indent = len(parts[0] or "") - len((parts[0] or "").lstrip())
+            parts = [part and part.strip() for part in parts]
+        error = row.error or next(filter(None, map(text_fault, parts)), None)
+        text = "\n".join("" if part is None else _as_text(part) for part in parts)
+        meta = json.dumps(others, ensure_ascii=False, separators=(",", ":")) if others else None
+        check_size(max(len(text), len(meta or ""), len(identity or "")), self._label, row.line)
+        if _is_unstorable([identity, others]):
+            error, identity, meta = (
+                error or "another of its fields holds a NUL, or is not valid text",
+                None,
+                None,
+            )
+        target = _parse_target(fields.get(self._target), indent) if self._target else None
+        if self._target and target is None:
+            error = error or f"its {self._target} is not a word's index or a span of characters"
+        return Record(
+            UNSTORABLE.sub("\ufffd", text),
+            source=self._source,
+            line=row.line,
+            field=name and UNSTORABLE.sub("\ufffd", name),
+            external_id=identity,
+            meta=meta,
+            error=error,
+            second=len(parts[0]) + 1 if self._pair and not error else None,
+            target=target,
+            words=row.words if name == "text" and not (self._pair or error) else None,
+        )
+
+    def _matches(self, name: str) -> list[str]:
+        alike = [
+            known for known in self._names if known.strip().casefold() == name.strip().casefold()
+        ]
+        return [known for known in alike if known.strip() == name] or alike
+
+    def _find(self, option: str, name: str | None) -> str | None:
+        if name is None:
+            return None
+        matches = self._matches(name)
+        if len(matches) != 1:
+            problem = "several fields" if matches else "no field"
+            raise CorpusError(
+                f"{self._label} has {problem} {name!r}; {self._listing()}. Check {flag(option)}."
+            )
+        return matches[0]
+
+    def _plain_text(self) -> str | None:
+        plain = [name for name in self._names if name.strip().casefold() in PLAIN_TEXT_FIELDS]
+        candidates = plain or [
+            name for name in self._names if name not in (self._pair, self._target)
+        ]
+        if len(candidates) > 1 or (self._names and not candidates):
+            raise CorpusError(
+                f"{self._label}: cannot tell which field is the text; {self._listing()}. Name "
+                "it with --text-field."
+            )
+        return next(iter(candidates), None)
+
+    def _listing(self) -> str:
+        names = ", ".join(repr(name.strip()[:40]) for name in self._names[:40])
+        return f"its fields are {names}" if names else "it holds bare text, with no fields"
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """A value as JSON can hold it. What is missing, not finite or binary is None."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float | Decimal):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, bytes) or type(value).__name__ in ("NAType", "NaTType") or depth > 50:
+        return None
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth + 1) for item in value]
+    if hasattr(value, "tolist"):  # NumPy and torch
+        return _plain(value.tolist(), depth + 1)
+    text = str(value)
+    return None if " at 0x" in text else text  # An address would make every run a new corpus.
+
+
+def _as_text(value: Any) -> str:
+    if (
+        isinstance(value, float) and value.is_integer()
+    ):  # pandas makes floats of a column with gaps.
+        return str(int(value))
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _is_unstorable(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    return (
+        any(map(_is_unstorable, value))
+        if isinstance(value, list)
+        else isinstance(value, str) and bool(UNSTORABLE.search(value))
+    )
+
+
+def _parse_target(value: Any, indent: int) -> Target | None:
+    if isinstance(value, dict):
+        value = [value.get("start"), value.get("end")]
+    text = _as_text(value).strip()
+    if match := re.fullmatch(r"([0-9]{1,9})(\.0)?", text):
+        return int(match[1])
+    if (match := _SPAN.fullmatch(text)) and indent <= int(match[1]) < int(match[2]):
+        return int(match[1]) - indent, int(match[2]) - indent
+    return None

@@ -1,0 +1,68 @@
+"""What a run would store, found without storing it."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from attnflow.producer.corpus import Corpus
+from attnflow.producer.ingest import windows
+from attnflow.records import Record, Tokenized
+
+if TYPE_CHECKING:
+    from attnflow.attention.tokenizer import Tokenizer
+
+_SHOWN = 5
+# Measured bytes on disk, indexes and slack included: for a number in an array, for a head's rows,
+# and for the row of a token or word.
+_BYTES = {"sqlite": (12.3, 110, 26), "postgresql": (4.4, 290, 100)}
+
+
+@dataclass
+class Preview:
+    name: str
+    first: list[tuple[Record, list[str]]] = field(default_factory=list)
+    """The first records, with their tokens."""
+    total: int = 0
+    truncated: int = 0
+    failed: int = 0
+    failures: list[Record] = field(default_factory=list)
+    """The first few."""
+    longest: Record | None = None
+    longest_tokens: int = 0
+    disk_bytes: int = 0
+
+
+def preview_corpus(corpus: Corpus, tokenizer: "Tokenizer", name: str, dialect: str) -> Preview:
+    found = Preview(name)
+    for window in windows(corpus.records()):
+        for record, pieces in zip(window, tokenizer.tokenize(window), strict=True):
+            found.total += 1
+            found.truncated += pieces.truncated
+            found.failed += bool(pieces.error)
+            found.disk_bytes += _disk_bytes(record, pieces, tokenizer, dialect)
+            if len(found.first) < _SHOWN:
+                found.first.append((record, pieces.tokens))
+            if pieces.error and len(found.failures) < _SHOWN:
+                found.failures.append(record._replace(error=pieces.error))
+            if len(pieces.tokens) > found.longest_tokens:
+                found.longest, found.longest_tokens = record, len(pieces.tokens)
+    return found
+
+
+def _disk_bytes(record: Record, pieces: Tokenized, tokenizer: "Tokenizer", dialect: str) -> int:
+    for_number, for_head, for_row = _BYTES[dialect]
+    settings, n_layers, length = tokenizer.settings, tokenizer.shape.n_layers, len(pieces.tokens)
+    texts = (record.text, record.meta, record.source, *(word.tags for word in pieces.words))
+    size = sum(map(len, filter(None, texts))) + pieces.encoding.nbytes
+    size += for_row * (3 + length + len(pieces.words))
+    numbers = 6 * n_layers
+    if settings.store != "heads":
+        numbers += 2 * (n_layers + 1) * length
+    if settings.store == "edges":
+        pairs = length * (length + 1) // 2 if tokenizer.shape.causal else length**2
+        # In JSON, positions are shorter than weights.
+        numbers += (
+            (3 if dialect == "sqlite" else 4) * n_layers * min(pairs, settings.top_edges or pairs)
+        )
+    return size + (
+        0 if pieces.error else round(len(tokenizer.heads) * (for_head + for_number * numbers))
+    )

@@ -1,0 +1,129 @@
+"""CSV and TSV, as spreadsheets, scripts and people write them.
+
+The standard sniffer takes a space for the delimiter of prose, and the standard reader lets one
+stray quote swallow the rows after it. So the delimiter is the one that yields the best header, and
+each quote is believed only if the record that it makes is well formed.
+"""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+
+from attnflow.errors import CorpusError
+from attnflow.producer.decoding import RECORD_LIMIT, check_size
+from attnflow.producer.readers.row import Row
+from attnflow.producer.readers.table import SAMPLE_ROWS, Cells, guess_header, read_table, width
+from attnflow.producer.reading import Reading
+
+_SAMPLE_LINES = 200
+_NO_DELIMITER = "\x1f"
+
+
+def read_delimited(
+    lines: Iterator[str], source: str, reading: Reading, usual: str
+) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * RECORD_LIMIT))
+    head = list(islice(lines, _SAMPLE_LINES))
+    delimiter = reading.delimiter
+    if head and (hint := re.fullmatch(r'"?sep=(.)"?[\r\n]+', head[0])):  # Excel's.
+        head[0], delimiter = "\n", delimiter or hint[1]
+    delimiter = delimiter or _choose_delimiter(head, source, reading, usual)
+    # A file called .tsv with a single column is still no CSV.
+    tabbed = delimiter == "\t" or (delimiter == _NO_DELIMITER and usual == "\t")
+    splitter = _Splitter(source, delimiter, reading.quoting or (None if tabbed else "csv"))
+    grid = splitter.split(chain(head, lines))
+    yield from read_table(list(islice(grid, SAMPLE_ROWS)), grid, source, reading)
+
+
+def _choose_delimiter(head: list[str], source: str, reading: Reading, usual: str) -> str:
+    guesses = {}
+    for delimiter in dict.fromkeys([usual, ",", ";", "\t", "|"]):
+        if sample := list(
+            islice(_Splitter(source, delimiter, reading.quoting or "csv").split(head), SAMPLE_ROWS)
+        ):
+            guesses[delimiter] = guess_header(sample, reading)
+    best = max(guesses, key=guesses.__getitem__, default=usual)
+    if not guesses or guesses[best].is_wide:
+        return best
+    header = [line for line in head if line.strip()][-guesses[best].earliness]
+    # With one column, a comma in a sentence is just a comma.
+    return best if best in header and guesses[best].names_the_text else _NO_DELIMITER
+
+
+class _Splitter:
+    def __init__(self, source: str, delimiter: str, quoting: str | None) -> None:
+        """A `quoting` of None weighs each quote, for a TSV: most have no quoting, but some do."""
+        self._source, self._delimiter, self._quoting = source, delimiter, quoting
+        self._width = 0  # Of the widest record so far.
+
+    def split(self, lines: Iterable[str]) -> Iterator[Cells]:
+        """The records that are not blank."""
+        source, ahead, number = iter(lines), deque[str](), 1
+        while line := (ahead.popleft() if ahead else next(source, "")):
+            values, used, error = self._split_plainly(line), [line], None
+            if self._quoting != "none" and any(
+                value.lstrip(" ").startswith('"') for value in values if '"' in value
+            ):
+                quoted = self._split_quoted(used, ahead, source)
+                if quoted is not None and self._believes(quoted, used, number):
+                    values = quoted
+                else:
+                    ahead.extendleft(reversed(used[1:]))
+                    used = [line]
+                    if self._quoting == "csv" and self._delimiter != _NO_DELIMITER:
+                        error = "a quote in it is not closed, or not doubled (see --quoting)"
+            if width(values):
+                self._width = self._width if error else max(self._width, len(values))
+                yield Cells(values, number, error)
+            number += len(used)
+
+    def _split_plainly(self, line: str) -> list[str]:
+        return line.rstrip("\r\n\x1a").split(self._delimiter)
+
+    def _split_quoted(
+        self, used: list[str], ahead: deque[str], source: Iterator[str]
+    ) -> list[str] | None:
+        """Read a record by the rules of CSV, adding to `used` the lines that it takes."""
+
+        def feed() -> Iterator[str]:
+            size = len(used[0])
+            # Space after a record's last quote is harmless.
+            yield used[0] if used[0].count('"') % 2 else used[0].rstrip(" \r\n\x1a")
+            while size <= RECORD_LIMIT and (line := ahead.popleft() if ahead else next(source, "")):
+                used.append(line)
+                size += len(line)
+                yield line
+
+        try:
+            return next(
+                csv.reader(feed(), delimiter=self._delimiter, strict=True, skipinitialspace=True)
+            )
+        except csv.Error:
+            return None
+
+    def _believes(self, quoted: list[str], used: list[str], number: int) -> bool:
+        check_size(sum(map(len, used)), self._source, number)
+        if self._quoting == "csv":
+            return True
+        if not self._width:  # A writer that quotes its header quotes everything.
+            self._quoting = (
+                "csv"
+                if len(used) == 1 and all(f'"{value}"' in used[0] for value in quoted if value)
+                else None
+            )
+            return self._quoting == "csv"
+        plain = [len(self._split_plainly(line)) for line in used if line.strip()]
+        if set(plain) != {self._width}:
+            return len(quoted) == self._width
+        if len(used) > 1 and self._width == 1:
+            raise CorpusError(
+                f"{self._source}, line {number}: cannot tell whether its quote joins {len(used)} "
+                "lines into one sentence. Give --quoting csv if so, or --quoting none."
+            )
+        # No writer would quote a cell that needs none, so such quotes are the sentence's own.
+        return len(used) == 1 and any(
+            '"' in value and '""' in cell
+            for value, cell in zip(quoted, self._split_plainly(used[0]), strict=False)
+        )

@@ -1,0 +1,134 @@
+"""JSON Lines, and JSON documents of any size."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from attnflow.errors import CorpusError
+from attnflow.producer.decoding import RECORD_LIMIT, check_size
+from attnflow.producer.readers.row import Row
+from attnflow.producer.reading import Reading
+
+_DECODER = json.JSONDecoder()
+_SPACE = re.compile(r"\s*")
+
+
+def read_json_lines(lines: Iterable[str]) -> Iterator[Row]:
+    for number, line in enumerate(lines, 1):
+        if text := line.strip().removesuffix("\x1a"):
+            try:
+                yield Row(json.loads(text), number)
+            except (ValueError, RecursionError) as error:
+                yield Row(
+                    text,
+                    number,
+                    f"it is not valid JSON: {getattr(error, 'msg', 'it is too large')}",
+                )
+
+
+def read_json(pieces: Iterator[str], source: str, reading: Reading) -> Iterator[Row]:
+    """A list of records; an object that holds one such list; or records one after another."""
+    document = _Document(pieces, source)
+    while mark := document.peek():
+        if mark == "[":
+            yield from document.items()
+        elif mark == "{" and not document.holds_record(reading.text_names):
+            yield from _unwrap(document, source)
+        else:
+            yield document.row()
+
+
+def _unwrap(document: "_Document", source: str) -> Iterator[Row]:
+    lists, keys = [], []
+    for _ in document.members("{", "}"):
+        keys.append(key := document.row().content)
+        document.expect(":")
+        if document.peek() != "[":
+            document.row()
+            continue
+        lists.append(key)
+        if len(lists) > 1:
+            raise CorpusError(
+                f"{source} holds several lists ({lists[0]!r}, {key!r}); save the records "
+                "as one list."
+            )
+        yield from document.items()
+    if not lists:
+        raise CorpusError(
+            f"{source} holds no list of records, only {', '.join(map(str, keys[:20]))}. "
+            "Name the text "
+            "with --text-field, or save it as a list (in pandas, orient='records')."
+        )
+
+
+class _Document:
+    """A window on a JSON text, which always holds a whole record if there is one."""
+
+    def __init__(self, pieces: Iterator[str], source: str) -> None:
+        self._pieces, self._source = pieces, source
+        self._text, self._at, self._line = "", 0, 1
+
+    def peek(self) -> str:
+        """The next mark that is not space, or nothing at the end."""
+        while True:
+            while (
+                len(self._text) - self._at <= RECORD_LIMIT
+                and (piece := next(self._pieces, None)) is not None
+            ):
+                self._text, self._at = self._text[self._at :] + piece, 0
+            start = self._at
+            self._advance(_SPACE.match(self._text, start).end())  # type: ignore[union-attr]
+            if self._at == start:
+                return self._text[start : start + 1]
+
+    def expect(self, mark: str) -> None:
+        if self.peek() != mark:
+            raise self._invalid(f"expected {mark!r}", self._at)
+        self._at += 1
+
+    def members(self, opening: str, closing: str) -> Iterator[None]:
+        """Stops at each member of a list or object, for the caller to read."""
+        self.expect(opening)
+        while self.peek() != closing:
+            yield
+            if self.peek() != closing:
+                self.expect(",")
+        self.expect(closing)
+
+    def items(self) -> Iterator[Row]:
+        return (self.row() for _ in self.members("[", "]"))
+
+    def row(self) -> Row:
+        self.peek()
+        line, start = self._line, self._at
+        try:
+            value, end = _DECODER.raw_decode(self._text, start)
+        except json.JSONDecodeError as error:
+            if error.msg.startswith("Unterminated") or error.pos > len(self._text) - 10:
+                check_size(len(self._text) - start, self._source, line)
+            raise self._invalid(error.msg, error.pos) from error
+        except (ValueError, RecursionError) as error:
+            raise self._invalid("a value is too large", start) from error
+        self._advance(end)
+        return Row(value, line)
+
+    def holds_record(self, text_names: set[str]) -> bool:
+        with suppress(ValueError, RecursionError):
+            fields = _DECODER.raw_decode(self._text, self._at)[0]
+            return any(
+                name.casefold() in text_names and isinstance(value, str)
+                for name, value in fields.items()
+            )
+        return False
+
+    def _advance(self, end: int) -> None:
+        self._line += self._text.count("\n", self._at, end)
+        self._at = end
+
+    def _invalid(self, why: str, at: int) -> CorpusError:
+        line = self._line + self._text.count("\n", self._at, at)
+        return CorpusError(
+            f"{self._source}, line {line}: not valid JSON ({why}). Mend it, or use JSON Lines "
+            "(--format jsonl), where a broken record fails alone."
+        )

@@ -1,0 +1,117 @@
+from pathlib import Path
+
+import pytest
+
+import attnflow
+from attnflow.launch import preview
+from attnflow.producer import ingest
+from support.corpora import sentences, write_corpus
+from support.models import TEXTS
+from support.results import assert_same_rows, select
+
+
+@pytest.fixture
+def add(db, tiny):
+    def to_run(corpus, **options):
+        rows = attnflow.run(corpus, db, model=tiny, name="grown", **options).to_pandas("sentences")
+        assert rows.sentence.tolist() == rows.record.tolist() == list(range(len(rows)))
+        assert set(rows.state) == {"done"}
+        return rows.text.tolist()
+
+    return to_run
+
+
+def test_append_keeps_indices_and_the_same_command_again_adds_nothing(add, db, tiny):
+    assert add(TEXTS[:2], append=True) == TEXTS[:2]
+    assert (
+        add(iter(TEXTS[2:4]), append=True)
+        == add(TEXTS[2:4], append=True)
+        == add(TEXTS[:2])
+        == TEXTS[:4]
+    )
+    assert add(TEXTS[2:5], append=True) == TEXTS[:5]
+    assert add(TEXTS, append=True) == TEXTS
+    assert_same_rows(attnflow.load("grown", db), attnflow.run(TEXTS, "whole.db", model=tiny))
+    assert add([TEXTS[0]], append=True) == [*TEXTS, TEXTS[0]]
+    assert select(db, "SELECT state FROM runs") == [("done",)]
+
+
+def test_a_pilot_grows_into_the_whole_run(add):
+    assert add(TEXTS, limit=2) == TEXTS[:2]
+    with pytest.raises(attnflow.RunConflictError, match="--append"):
+        add(TEXTS)
+    assert add(TEXTS, append=True) == TEXTS
+
+
+def test_an_interrupted_append_must_be_finished_first(add, monkeypatch):
+    add(TEXTS[:2])
+    with monkeypatch.context() as patch, pytest.raises(AttributeError):
+        patch.delattr(ingest.stored, "end_part")
+        add(TEXTS[2:4], append=True)
+    with pytest.raises(attnflow.RunConflictError, match="repeat that command"):
+        add(TEXTS[4:], append=True)
+    assert add(TEXTS[2:4], append=True) == TEXTS[:4]
+
+
+def test_broken_records_are_stored_as_failed_and_sql_groups_by_label(cli, db, tiny):
+    lines = [
+        '{"text": "Hi", "label": "a"}',
+        "{oops",
+        r'{"text": "\ud800\u0000"}',
+        '{"text": "Hi", "label": "a"}',
+    ]
+    assert cli("run", write_corpus(Path("a.jsonl"), lines), "--model", tiny, "--db", db).status == 3
+    assert select(db, "SELECT source, line FROM sentences WHERE state = 'failed' ORDER BY 2") == [
+        ("a.jsonl", 2),
+        ("a.jsonl", 3),
+    ]
+    by_label = (
+        "SELECT meta ->> 'label', count(*) FROM sentences JOIN head_flows USING (run, "
+        "sentence) GROUP BY 1"
+    )
+    assert select(db, by_label) == [("a", 8)]
+
+
+def test_a_dry_run_shows_the_reading_and_stores_nothing(cli, tiny):
+    write_corpus(
+        Path("a.csv"), ["id,text,label", "007,Dogs bark!,x", "8,,y", "9,The cat sat on the mat.,z"]
+    )
+    status, out, _ = cli("run", "a.csv", "--model", tiny, "--dry-run", "--max-tokens", 8)
+    assert (status, [path.name for path in Path().iterdir()]) == (0, ["a.csv"])
+    for part in (
+        "007",
+        "[CLS] Dogs bark ! [SEP]",
+        '{"label":"x"}',
+        "3 sentences: 1 would be truncated, 1 would fail",
+        "8 tokens (a.csv, line 4)",
+        "on disk",
+    ):
+        assert part in out
+
+
+@pytest.mark.parametrize("store", ["heads", "tokens", "edges"])
+def test_the_dry_runs_estimate_of_disk_is_near_the_truth(db, tiny, store):
+    def size():
+        if "://" in db:
+            return select(
+                db,
+                "SELECT sum(pg_total_relation_size(oid)) FROM pg_class WHERE relkind = 'r' "
+                "AND relname LIKE 'attnflow%'",
+            )[0][0]
+        return Path(db).stat().st_size
+
+    attnflow.run(["Hi"], db, model=tiny, store=store)
+    corpus, before = sentences(150 if store == "edges" else 600), size()
+    attnflow.run(corpus, db, model=tiny, store=store)
+    assert preview(corpus, db, model=tiny, store=store).disk_bytes == pytest.approx(
+        float(size() - before), rel=0.3
+    )
+
+
+def test_a_sentence_too_large_for_the_budget_fails_alone(tiny):
+    run = attnflow.run(["Hi", "cat " * 50, "Dogs bark!"], model=tiny, tensor_budget="50KB")
+    assert [(f.sentence, "--tensor-budget" in f.error) for f in run.status().failures] == [
+        (1, True)
+    ]
+    assert run.retry(tensor_budget="1MB") == 1
+    assert attnflow.run(["Hi", "cat " * 50, "Dogs bark!"], model=tiny).status().done == 3

@@ -1,0 +1,175 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import attnflow
+from support import oracles
+from support.reading import read, texts
+from support.results import select
+
+
+def treebank(*lines):
+    """Each line is a comment, blank, or `id form upos [misc]`."""
+
+    def spell(line):
+        if line.startswith("#") or not line:
+            return line
+        number, form, upos, misc = [*line.split(), "_"][:4]
+        return "\t".join(
+            [
+                number,
+                form,
+                "_",
+                upos,
+                "_",
+                "Number=Sing" if upos == "NOUN" else "_",
+                "0",
+                "_",
+                "_",
+                misc,
+            ]
+        )
+
+    return "\n".join(map(spell, lines)) + "\n"
+
+
+TREEBANK = treebank(
+    *("# sent_id = 01", "# genre = test", "# text = Dogs don't bark."),
+    *(
+        "1 Dogs NOUN",
+        "2-3 don't _",
+        "2 do AUX",
+        "3 n't PART",
+        "3.1 ghost VERB",
+        "4 bark VERB SpaceAfter=No",
+        "5 . PUNCT",
+        "",
+    ),
+    *("1-2 du _", "1 de ADP", "2 le DET", "3 猫 NOUN SpaceAfter=No", "4 坐 VERB"),
+)
+
+
+def test_a_treebank_gives_its_own_words_and_tags():
+    first, second = read("a.conllu", TREEBANK)
+    assert (first.text, first.external_id, first.meta) == (
+        "Dogs don't bark.",
+        "01",
+        '{"genre":"test"}',
+    )
+    assert [word[:3] for word in first.words] == [
+        ("Dogs", 0, 4),
+        ("do", 5, 7),
+        ("n't", 7, 10),
+        ("bark", 11, 15),
+        (".", 15, 16),
+    ]
+    assert json.loads(first.words[0].tags) == {
+        "id": 1,
+        "upos": "NOUN",
+        "feats": {"Number": "Sing"},
+        "head": 0,
+    }
+    assert (second.text, second.line) == ("du 猫坐", 12)
+    assert [word[:3] for word in second.words] == [
+        ("de", 0, 2),
+        ("le", 0, 2),
+        ("猫", 3, 4),
+        ("坐", 4, 5),
+    ]
+    assert texts(read("unnamed", TREEBANK.replace("\n", "\r\n"))) == [first.text, second.text]
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        treebank("# text = Cats", "1 Dogs NOUN"),
+        treebank("# text = A b", "1 A X"),
+        treebank("1 A X", "1 B X"),
+        "1\tA\n",
+        "# text = A\n",
+    ],
+)
+def test_a_broken_sentence_of_a_treebank_fails_alone(broken):
+    assert texts(read("a.conllu", f"{broken}\n{TREEBANK}")) == [None, "Dogs don't bark.", "du 猫坐"]
+
+
+def test_word_flows_sum_their_tokens_once_and_join_across_models(db, tiny, model_of):
+    Path("a.conllu").write_text(TREEBANK, encoding="utf-8")
+    runs = [
+        attnflow.run("a.conllu", db, model=model, heads=1) for model in (tiny, model_of("gpt2"))
+    ]
+    key, amounts = (
+        ["sentence", "level", "word_index"],
+        ["flow", "attention", "flow_share", "attention_share"],
+    )
+    for run in runs:
+        nodes = run.to_pandas("token_flows").merge(
+            run.to_pandas("tokens"), on=["sentence", "position"]
+        )
+        assert nodes[nodes.word_index.isna()].token_x.isin(["[CLS]", "[SEP]", " "]).all()
+        expected, found = nodes.groupby(key)[amounts].sum(min_count=1), run.to_pandas("word_flows")
+        np.testing.assert_allclose(
+            found[key + amounts].astype(float), expected.reset_index().astype(float), rtol=1e-6
+        )
+        assert found.n_tokens.tolist() == nodes.groupby(key).size().tolist()
+    words = [run.to_pandas("words").drop(columns=["run", "n_tokens"]) for run in runs]
+    assert words[0].equals(words[1])
+    by_tag = (
+        f"SELECT tags ->> 'upos', count(*) FROM word_flows WHERE run = '{runs[0].name}' AND "
+        "level = 0 GROUP BY 1"
+    )
+    assert dict(select(db, by_tag)) == {
+        "NOUN": 2,
+        "AUX": 1,
+        "PART": 1,
+        "VERB": 2,
+        "PUNCT": 1,
+        "ADP": 1,
+    }
+
+
+def test_each_sentence_has_its_own_target(tiny):
+    text = "The cats sat"  # [CLS] The cat ##s sat [SEP]
+    targets = [1, "2", [4, 7], "4:12", {"start": 0, "end": 3}, 3, "verb", None]
+    run = attnflow.run(
+        [{"text": text, "verb": target} for target in targets],
+        model=tiny,
+        target_field="verb",
+        heads=0,
+    )
+    ends = run.to_pandas("token_flows").query("level == 3 and flow > 0")
+    assert ends.groupby("sentence").position.agg(list).tolist() == [
+        [2, 3],
+        [4],
+        [2],
+        [2, 3, 4],
+        [1],
+    ]
+    assert [failure.sentence for failure in run.status().failures] == [5, 6, 7]
+
+
+def test_a_target_that_truncation_cuts_fails_its_sentence(tiny):
+    corpus = [{"text": "The cats sat", "at": word} for word in (0, 1, 2)]
+    status = attnflow.run(corpus, model=tiny, target_field="at", max_tokens=4).status()
+    assert [(failure.sentence, "cut to 4" in failure.error) for failure in status.failures] == [
+        (1, True),
+        (2, True),
+    ]
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+def test_a_pair_is_what_the_model_makes_of_two_sentences(model_of, family):
+    corpus = [{"premise": "The cat sat.", "hypothesis": "Dogs bark!"}, {"premise": "Alone"}]
+    run = attnflow.run(
+        corpus, model=model_of(family), text_field="premise", pair_field="hypothesis", heads=2
+    )
+    attention = oracles.plain_attention(model_of(family), "The cat sat.", "Dogs bark!")
+    assert run.to_pandas().max_flow.tolist() == pytest.approx(
+        [oracles.lp_value(attention[:, 2].mT)], rel=1e-5
+    )
+    text = run.to_pandas("sentences").text[0]
+    for token in run.to_pandas("tokens").dropna().itertuples():
+        assert text[int(token.char_start) : int(token.char_end)] == token.token
+    assert run.to_pandas("words").word.tolist() == ["The", "cat", "sat", ".", "Dogs", "bark", "!"]
