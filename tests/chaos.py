@@ -45,7 +45,7 @@ class Soak:
         self.reference = attnflow.run(
             self.corpus, cluster.folder / "reference.db", model=self.model
         )
-        self.workers = {kind: [self.start(kind)] for kind in ("gpu", "cpu")}
+        self.workers = {kind: self.start(kind) for kind in ("gpu", "cpu")}
         self.runs, self.checked = [], 0
 
     def start(self, kind):
@@ -55,6 +55,7 @@ class Soak:
 
     def keep_busy(self):
         """Check the runs that have ended, keep two going, and return the sentences done so far."""
+        assert all(worker.alive for worker in self.workers.values()), "A worker gave up"
         for run in [run for run in self.runs if run.status().state == "done"]:
             assert run.status().failed == 0, run.status()
             assert_same_rows(run, self.reference, ["head_flows", "token_flows"])
@@ -73,14 +74,14 @@ class Soak:
         time.sleep(self.rng.uniform(0.2, 3))
 
     def kill_gpu_worker(self, kind="gpu"):
-        self.workers[kind].pop().kill()
-        self.workers[kind].append(self.start(kind))
+        self.workers[kind].kill()
+        self.workers[kind] = self.start(kind)
 
     def kill_cpu_worker(self):
         self.kill_gpu_worker("cpu")
 
     def kill_pool_child(self):
-        worker = self.workers[self.rng.choice(["gpu", "cpu", "cpu"])][0]
+        worker = self.workers[self.rng.choice(["gpu", "cpu", "cpu"])]
 
         def pool():
             with suppress(psutil.Error):
@@ -91,7 +92,7 @@ class Soak:
         wait_until(pool)[0].kill()
 
     def pause_worker(self, seconds=2):
-        worker = self.workers[self.rng.choice(["gpu", "cpu"])][0]
+        worker = self.workers[self.rng.choice(["gpu", "cpu"])]
         worker.signal(signal.SIGSTOP)
         time.sleep(seconds)
         worker.signal(signal.SIGCONT)

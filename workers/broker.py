@@ -61,7 +61,8 @@ class Broker:
             broker_read_url=self._url,
             broker_write_url=self._url,
             broker_use_ssl=self._tls or None,
-            broker_transport_options=_TIMEOUTS,
+            # Leases stand in for acknowledgements, whose records a full Redis could not take.
+            broker_transport_options={**_TIMEOUTS, "ack_emulation": False},
             accept_content=["json"],
             task_serializer="json",
             task_ignore_result=True,

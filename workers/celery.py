@@ -13,6 +13,7 @@ from typing import Any
 
 from celery import bootsteps, signals
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
+from celery.worker.consumer import Consumer
 from celery.worker.request import Request
 from kombu import Queue
 
@@ -41,6 +42,9 @@ app.conf.update(
     worker_proc_alive_timeout=120,
     worker_lost_wait=1,
     worker_prefetch_multiplier=1,
+    worker_enable_prefetch_count_reduction=False,
+    worker_cancel_long_running_tasks_on_connection_loss=True,  # None is; this quiets a warning.
+    worker_consumer=f"{__name__}:_SturdyConsumer",
     worker_send_task_events=True,
     worker_redirect_stdouts=False,
     worker_log_format="%(asctime)s %(levelname)s %(message)s",
@@ -73,6 +77,15 @@ def _handle(kind: str, worker: str, database: str, message: Message) -> str:
     head = "" if message.head is None else f", head {message.head}"
     size = count(message.sentences, "sentence")
     return f"{message.run}, batch {message.batch}{head}, {size}: {answer}"
+
+
+class _SturdyConsumer(Consumer):
+    def on_connection_error_after_connected(self, error: Exception) -> None:
+        """kombu 5.7 can fail while it closes a broken connection, which would end the worker."""
+        try:
+            super().on_connection_error_after_connected(error)
+        except Exception:
+            log.debug("Could not close the broken connection.", exc_info=True)
 
 
 class _WatchedRequest(Request):

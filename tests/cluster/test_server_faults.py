@@ -45,6 +45,19 @@ def test_redis_is_restarted(cluster, midway, reference):
     cluster.assert_recovers(run, reference)
 
 
+def test_a_worker_that_holds_a_fetched_message_outlives_a_full_redis_that_restarts(
+    cluster, midway, reference
+):
+    def fill_and_restart():
+        cluster.redis.client.config_set("maxmemory", 1)
+        cluster.redis.client.client_kill_filter(_type="normal", skipme=True)
+        cluster.redis.stop()
+        cluster.redis.start()
+
+    cluster.assert_recovers(midway(fill_and_restart), reference)
+    assert cluster.workers["cpu"].alive
+
+
 def test_redis_resets_its_connections(cluster, midway, reference):
     def reset():
         for kind in ("normal", "pubsub"):

@@ -138,8 +138,11 @@ def test_a_folder_gives_its_corpus_files_in_order_and_repeats_keep_their_rows():
         Path("all", name).write_text(data)
     found = records("all")
     assert [(record.record, record.source, record.text) for record in found] == [
-        (0, "all/a.csv", "One"), (1, "all/b.txt", "Hi"), (2, "all/b.txt", "Hi"), (3, "all/sub/c.jsonl", "Last"),
-    ]  # fmt: skip
+        (0, "all/a.csv", "One"),
+        (1, "all/b.txt", "Hi"),
+        (2, "all/b.txt", "Hi"),
+        (3, "all/sub/c.jsonl", "Last"),
+    ]
     assert texts(records(["all/b.txt", Path("all/a.csv")])) == ["Hi", "Hi", "One"]
 
 
@@ -211,8 +214,11 @@ def test_several_text_fields_share_a_record_and_stay_together_in_a_pilot():
     options = {"text_field": ["good", "bad"], "id_field": "key"}
     found = records(pairs, limit=2, **options)
     assert [(r.record, r.field, r.text, r.external_id) for r in found] == [
-        (0, "good", "g0", "0"), (0, "bad", "b0", "0"), (1, "good", "g1", "1"), (1, "bad", "b1", "1"),
-    ]  # fmt: skip
+        (0, "good", "g0", "0"),
+        (0, "bad", "b0", "0"),
+        (1, "good", "g1", "1"),
+        (1, "bad", "b1", "1"),
+    ]
     sample = records(iter(pairs), sample=5, seed=1, **options)
     assert (
         sample == records(pairs, sample=5, seed=1, **options) != records(pairs, sample=5, **options)

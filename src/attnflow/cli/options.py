@@ -51,7 +51,7 @@ servers = together(db, broker)
 tensor_budget = option(
     "--tensor-budget",
     metavar="SIZE",
-    help="The most tensors between the stages, for all the database's runs from now on.  [at first: 1GiB]",
+    help="The most tensors between the stages, for all the database's runs.  [at first: 1GiB]",
 )
 timeout = option(
     "--timeout", type=FloatRange(0), metavar="SECONDS", help="Give up waiting, with status 1."
