@@ -48,7 +48,7 @@ def check_size(size: int, source: str | None, line: int | None) -> None:
     if size > RECORD_LIMIT:
         raise CorpusError(
             f"{source}, line {line}: a record is longer than the limit of {RECORD_LIMIT:,} "
-            "characters. Split it, or check that this is the right file and --format."
+            "characters. Split it, or check the file's quotes and --format."
         )
 
 

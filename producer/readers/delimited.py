@@ -70,6 +70,8 @@ class _Splitter:
                 if quoted is not None and self._believes(quoted, used, number):
                     values = quoted
                 else:
+                    if self._quoting == "csv" or len(self._split_plainly(used[-1])) != self._width:
+                        check_size(sum(map(len, used)), self._source, number)
                     ahead.extendleft(reversed(used[1:]))
                     used = [line]
                     if self._quoting == "csv" and self._delimiter != _NO_DELIMITER:

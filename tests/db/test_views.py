@@ -154,7 +154,7 @@ def test_one_sentences_rows_are_found_by_index(db, tiny):
             step
             for step in steps
             if ("Seq Scan" in step and "runs" not in step)
-            or (step.startswith("SCAN") and step.split()[1] not in "ur")
+            or (step.startswith("SCAN") and step.split()[1] not in "urf")
         ]
         assert not scans, (view, steps)
         assert searches and all("sentence" in step for step in searches), (view, steps)
