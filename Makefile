@@ -6,7 +6,7 @@ export CORPUS
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test lint wheel bench chaos
+.PHONY: install demo test lint wheel bench chaos case-study
 
 install: $(READY)
 
@@ -23,7 +23,7 @@ demo: $(READY)
 	  FROM head_flows WHERE run = '$$run' GROUP BY head ORDER BY head"
 
 test: $(READY)
-	$(BIN)/python tests/support/programs.py redis-server pg_ctl
+	$(BIN)/python tests/support/programs.py redis-server pg_ctl chromium
 	$(BIN)/python -c 'from attnflow.flow.warmup import warm_up; warm_up()'
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
@@ -37,8 +37,12 @@ wheel: $(READY)
 	bash .ci/try-wheel
 
 bench: $(READY)
+	$(BIN)/python tests/support/programs.py redis-server pg_ctl
 	$(BIN)/python -m benchmarks "$$CORPUS"
 
 chaos: $(READY)
 	$(BIN)/python tests/support/programs.py redis-server pg_ctl
 	$(BIN)/python tests/chaos.py --faults $(FAULTS) --seed $(SEED)
+
+case-study: $(READY)
+	$(BIN)/python examples/case_study.py "$$CORPUS" case-study

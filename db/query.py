@@ -41,10 +41,3 @@ def query(database: Database, statement: str) -> Iterator[Rows]:
 def literal(text: str) -> str:
     """Text as an SQL string, the same on both databases."""
     return "'" + text.replace("'", "''") + "'"
-
-
-def view_of_run(view: str, run: str) -> str:
-    """The query for one run's rows of a view."""
-    if view not in views.NAMES:
-        raise QueryError(f"There is no view {view!r}; the views are {', '.join(views.NAMES)}.")
-    return f"SELECT * FROM {view} WHERE run = {literal(run)} ORDER BY {views.ORDER[view]}"

@@ -11,7 +11,10 @@ from attnflow.db.address import Address
 from attnflow.db.database import Database
 from attnflow.db.obstacles import NO_WORKER
 from attnflow.db.presence import KINDS
-from attnflow.db.query import query, view_of_run
+from attnflow.db.frames import Frame, Numbers
+from attnflow.output import Place, form_of, replacing
+from importlib.util import find_spec
+from pathlib import Path
 from attnflow.db.runs import RunSpec, all_runs, read_run, require_run, tensor_budget
 from attnflow.db.status import Status, read_status
 from attnflow.errors import (
@@ -19,6 +22,7 @@ from attnflow.errors import (
     BrokerError,
     DatabaseUnavailableError,
     RunStoppedError,
+    SettingsError,
     WaitTimeoutError,
 )
 from attnflow.figures.progress import Progress
@@ -29,6 +33,7 @@ from attnflow.sizes import parse_size
 if TYPE_CHECKING:
     import pandas
 
+    from attnflow.analysis import Analysis
     from attnflow.workers.broker import Broker
 
 log = logging.getLogger(__name__)
@@ -106,14 +111,49 @@ class Run:
             control.delete_run(self._database.create(), self._spec.id)
             self._tell_cluster(on_cluster)
 
-    def to_pandas(self, view: str = "head_flows") -> "pandas.DataFrame":
-        """This run's rows of a view."""
-        try:
-            import pandas
-        except ImportError as error:
-            raise AttnflowError("to_pandas needs pandas; run `pip install pandas`.") from error
-        with self._database, query(self._database, view_of_run(view, self.name)) as rows:
-            return pandas.DataFrame(rows.each(), columns=rows.columns)
+    def to_pandas(self, view: str = "head_flows", *, head: Numbers = None, level: Numbers = None) -> "pandas.DataFrame":
+        """This run's rows of a view. `level` filters by layer in a view that has layers."""
+        from attnflow.export import to_pandas
+
+        if find_spec("pandas") is None:
+            raise AttnflowError("to_pandas needs pandas; run `pip install pandas`.")
+        with self._database:
+            return to_pandas(Frame(self._database, self._spec, view, head, level))
+
+    def export(self, path: Place, view: str | None = None, *, head: Numbers = None, level: Numbers = None, raw: bool = False) -> None:
+        """Write a view to a .parquet, .csv or .jsonl file, or the whole run to a new SQLite .db."""
+        from attnflow.db.extract import extract_run
+        from attnflow.export import write_view
+
+        form = form_of(path, ("parquet", "csv", "jsonl", "db"))
+        if form == "db" and any(choice is not None for choice in (view, head, level)):
+            raise SettingsError("A .db file takes the whole run; leave out --view, --head and --level.")
+        if form == "db" and Path(path).exists():
+            raise SettingsError(f"{path} already exists, and may hold other runs; choose a new name.")
+        with self._database, replacing(path) as draft:
+            if form == "db":
+                extract_run(self._database, self._spec.id, draft)
+            else:
+                write_view(Frame(self._database, self._spec, view or "head_flows", head, level), draft, form, raw=raw)
+
+    def report(self, path: Place) -> None:
+        """Write one HTML page about the run."""
+        from attnflow.db.survey import survey_run
+        from attnflow.figures.report import render_report
+
+        form_of(path, ("html", "htm"))
+        with self._database, replacing(path) as draft:
+            with self._database.read() as connection:
+                status = read_status(connection, self._spec.id)
+            survey = survey_run(self._database, self._spec, status.total, status.done)
+            draft.write_text(render_report(self._spec, status, survey), encoding="utf-8")
+
+    def analyze(self, sentence: int, *, device: str = "auto") -> "Analysis":
+        """One of its sentences. Edges that were not stored are computed again."""
+        from attnflow.recall import recall
+
+        with self._database:
+            return recall(self._database, self._spec, sentence, device)
 
     @cached_property
     def _broker(self) -> "Broker":

@@ -13,6 +13,7 @@ CONDA_PREFIX = Path("/var/tmp") / f"attnflow-test-programs-{os.geteuid()}"
 PACKAGES = {
     "redis-server": {"apt": "redis-server", "conda": "redis-server", "brew": "redis"},
     "pg_ctl": {"apt": "postgresql", "conda": "postgresql", "brew": "postgresql@17"},
+    "chromium": {"apt": "chromium", "brew": "chromium"},
     "docker-compose": {
         "conda": "docker-compose",
         "brew": "docker-compose",

@@ -1,0 +1,153 @@
+"""A sentence's picture: attention above flow, the network with its cut, and all the heads."""
+
+import io
+import logging
+from typing import TYPE_CHECKING, Any
+
+import matplotlib
+import numpy as np
+from matplotlib.collections import LineCollection
+from matplotlib.colors import PowerNorm
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.lines import Line2D
+
+from attnflow.arrays import Floats
+from attnflow.figures.fonts import choose_fonts
+from attnflow.figures.text import printable
+from attnflow.flow.measures import shares
+from attnflow.settings import head_name
+
+if TYPE_CHECKING:
+    from attnflow.analysis import Analysis
+
+log = logging.getLogger(__name__)
+
+FLOW, CUT, QUIET = "#2a6fb0", "#d1392b", "#9aa3ad"
+_LAYERS_IN_A_ROW = 6
+_MOST_CELLS = 64
+_MOST_EDGES = 250  # in each layer
+_LABEL_LENGTH = 14
+
+
+def draw(analysis: "Analysis", index: int, form: str) -> bytes:
+    """The picture of the head at `index`, as the bytes of a file."""
+    labels = [printable(token)[:_LABEL_LENGTH] for token in analysis.tokens]
+    title = printable(" ".join(analysis.text.split()))
+    title = title if len(title) <= 110 else title[:107] + "..."
+    families, missing = choose_fonts([*labels, title, analysis.settings.model])
+    note = ""
+    if missing:
+        note = "No installed font has some of these characters, shown as □; install one, such as Noto Sans CJK."
+        log.warning("%s", note)
+        boxes = dict.fromkeys(map(ord, missing), "□")
+        labels, title = [label.translate(boxes) for label in labels], title.translate(boxes)
+    style: Any = {"font.family": families, "font.size": 9, "text.parse_math": False, "text.usetex": False}
+    with matplotlib.rc_context(style):
+        figure = _compose(analysis, index, labels, f"{title}\n{note}".strip())
+        figure.savefig(out := io.BytesIO(), format=form, dpi=100)
+    return out.getvalue()
+
+
+def _compose(analysis: "Analysis", index: int, labels: list[str], title: str) -> Figure:
+    n_heads, n_layers, n_tokens, _ = analysis.attention.shape
+    heights = [4.6 * -(-n_layers // _LAYERS_IN_A_ROW), float(np.clip(1.4 + 0.2 * n_tokens, 3.4, 7.5)), 2.0 + 0.16 * n_heads]
+    figure = Figure(figsize=(14, sum(heights) + 0.8), layout="constrained")
+    settings = analysis.settings
+    solver = "the closest flow" if settings.solver == "closest" else "Dinic's flow"
+    figure.suptitle(f"{title}\n{printable(settings.model)}, {settings.direction}, {solver}", fontsize=12)
+    top, middle, bottom = figure.subfigures(3, height_ratios=heights)
+    _draw_matrices(top, analysis, index, labels)
+    _draw_network(middle, analysis, index, labels)
+    _draw_heads(bottom, analysis, labels)
+    return figure
+
+
+def _draw_matrices(panel: SubFigure, analysis: "Analysis", index: int, labels: list[str]) -> None:
+    """The paper's figures 2 and 3."""
+    n_layers, n_tokens = analysis.attention.shape[1], len(labels)
+    step = -(-n_tokens // _MOST_CELLS)
+    weights = "attention" if analysis.settings.weights == "attention" else "weights"
+    pairs = {weights: _pool(analysis.attention[index], step), "flow": _pool(analysis.edge_flows[index], step)}
+    norm = PowerNorm(0.5, 0, float(pairs[weights].max()) or 1)
+    columns = min(n_layers, _LAYERS_IN_A_ROW)
+    grid = panel.subplots(2 * -(-n_layers // columns), columns, squeeze=False)
+    ticks = _ticks(labels, 22, analysis.token_flows[index].sum(0))
+    edge = -(-n_tokens // step) * step - 0.5
+    for axes in grid.flat:
+        axes.set(visible=False, xticks=[], yticks=[])
+    for layer in range(n_layers):
+        for below, (name, matrices) in enumerate(pairs.items()):
+            axes = grid[2 * (layer // columns) + below, layer % columns]
+            image = axes.imshow(matrices[layer], norm=norm, extent=(-0.5, edge, edge, -0.5), interpolation="nearest")
+            axes.set_visible(True)
+            axes.set_title(f"layer {layer}: {name}", fontsize=9)
+            if below:
+                axes.set_xticks(*ticks, rotation=90, fontsize=7)
+            if layer % columns == 0:
+                axes.set_yticks(*ticks, fontsize=7)
+    panel.colorbar(image, ax=grid, shrink=min(1.0, 1.6 / len(grid)), pad=0.01, label="square-root scale")
+    pooled = f" Each cell is the largest of {step} x {step}." if step > 1 else ""
+    panel.suptitle(f"{head_name(analysis.heads[index]).capitalize()}: rows are queries, and columns keys.{pooled}")
+
+
+def _draw_network(panel: SubFigure, analysis: "Analysis", index: int, labels: list[str]) -> None:
+    flow, axes = analysis.flow, panel.subplots()
+    edges, side, nodes = flow.edges[index], flow.source_side[index], flow.nodes[index]
+    widest = float(edges.max()) or 1
+    for layer, matrix in enumerate(edges):
+        tails, heads = np.unravel_index(np.argsort(matrix, axis=None)[-_MOST_EDGES:], matrix.shape)
+        lines = [[(layer, tail), (layer + 1, head)] for tail, head in zip(tails, heads, strict=True)]
+        colours = np.where(side[layer, tails] & ~side[layer + 1, heads], CUT, FLOW).tolist()
+        axes.add_collection(LineCollection(lines, linewidths=7 * matrix[tails, heads] / widest, colors=colours, alpha=0.7))
+    levels, positions = np.indices(nodes.shape)
+    sizes = min(20, 300 / len(labels)) + 110 * nodes / (nodes.max() or 1)
+    axes.scatter(levels, positions, sizes, np.where(side, "#222222", "white").ravel(), edgecolors="#222222", linewidths=0.5, zorder=3)
+    axes.set_yticks(*_ticks(labels, 40, nodes.sum(0)), fontsize=8)
+    axes.set_xticks(range(len(nodes)))
+    axes.set(xlabel="level", ylim=(len(labels) * 1.01 - 0.5, -0.5 - len(labels) * 0.01))
+    axes.spines[:].set_visible(False)
+    dot: Any = {"marker": "o", "linestyle": "", "color": "#222222"}
+    keys = [
+        Line2D([], [], color=FLOW, linewidth=3, label="flow"),
+        Line2D([], [], color=CUT, linewidth=3, label="across the minimum cut"),
+        Line2D([], [], label="source side", **dot),
+        Line2D([], [], label="sink side", markerfacecolor="white", **dot),
+    ]
+    axes.legend(handles=keys, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
+    most = f" Each layer's {_MOST_EDGES} widest are drawn." if edges[0].size > _MOST_EDGES else ""
+    panel.suptitle(f"Its network: maximum flow {analysis.max_flow[index]:.4f}. Edges are as wide as their flow.{most}")
+
+
+def _draw_heads(panel: SubFigure, analysis: "Analysis", labels: list[str]) -> None:
+    values, inputs, cuts = panel.subplots(1, 3, sharey=True, width_ratios=[1, 3.2, 1.6])
+    rows = range(len(analysis.heads))
+    values.barh(rows, analysis.max_flow, color=FLOW)
+    values.set_yticks(rows, ["mean" if head < 0 else f"head {head}" for head in analysis.heads], fontsize=8)
+    values.set_title("maximum flow", fontsize=9)
+    first = np.nan_to_num(shares(analysis.token_flows[:, 0]))
+    image = inputs.imshow(first, aspect="auto", cmap="Blues", norm=PowerNorm(0.5, 0, float(first.max()) or 1), interpolation="nearest")
+    inputs.set_xticks(*_ticks(labels, 50, first.sum(0)), rotation=90, fontsize=7)
+    inputs.set_title("each token's share of level 0", fontsize=9)
+    panel.colorbar(image, ax=inputs, pad=0.01)
+    image = cuts.imshow(analysis.flow.cut_shares, aspect="auto", cmap="Reds", vmin=0, vmax=1, interpolation="nearest")
+    cuts.xaxis.get_major_locator().set_params(integer=True)
+    cuts.set_title("each layer's share of the cut", fontsize=9)
+    panel.colorbar(image, ax=cuts, pad=0.02)
+    panel.suptitle("All heads")
+
+
+def _pool(matrices: Floats, step: int) -> Floats:
+    """The largest of each block, so that one strong edge among thousands still shows."""
+    starts = np.arange(0, matrices.shape[-1], step)
+    return np.maximum.reduceat(np.maximum.reduceat(matrices, starts, axis=-1), starts, axis=-2)
+
+
+def _ticks(labels: list[str], most: int, weights: Floats) -> tuple[list[int], list[str]]:
+    """Every token if they fit; otherwise the heaviest that keep their distance, with positions."""
+    if len(labels) <= most:
+        return list(range(len(labels))), labels
+    chosen: list[int] = []
+    for position in np.argsort(-weights, kind="stable").tolist():
+        if all(abs(position - other) >= len(labels) / most for other in chosen):
+            chosen.append(position)
+    return sorted(chosen), [f"{labels[position]} {position}" for position in sorted(chosen)]

@@ -1,0 +1,43 @@
+"""A stored sentence, as an `Analysis`."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from attnflow.analysis import Analysis, cached_model, solve_sentence
+from attnflow.attention.hub import Pin
+from attnflow.db.database import Database
+from attnflow.db.runs import RunSpec
+from attnflow.db.sentence import StoredSentence, read_edges, read_sentence
+from attnflow.errors import AttnflowError
+from attnflow.flow.heads import HeadFlows
+from attnflow.flow.network import orient
+from attnflow.flow.solve import max_flow
+from attnflow.flow.warmup import warm_up
+from attnflow.settings import head_name
+
+
+def recall(database: Database, run: RunSpec, index: int, device: str) -> Analysis:
+    """From its stored edges if it has them all, which needs no model; else computed again."""
+    stored, settings = read_sentence(database, run, index), run.settings
+    if stored.max_flows and settings.store == "edges" and settings.top_edges is None:
+        return _from_edges(database, run, index, stored)
+    model = cached_model(Pin.of(settings), device, settings.weights)
+    analysis = solve_sentence(stored.text, stored.pieces, settings, model)
+    for head, value in zip(analysis.heads, analysis.max_flow, strict=True):
+        if not np.isclose(value, stored.max_flows.get(head, value), rtol=1e-3, atol=1e-4):
+            raise AttnflowError(
+                f"Computed again, {head_name(head)} has a flow of {value:.5f}, not the stored "
+                f"{stored.max_flows[head]:.5f}; use the versions of attnflow and transformers that made the run."
+            )
+    return analysis
+
+
+def _from_edges(database: Database, run: RunSpec, index: int, stored: StoredSentence) -> Analysis:
+    pieces, keys_first = stored.pieces, run.settings.keys_first
+    attention, flows = np.stack([read_edges(database, run, index, head, len(pieces.tokens)) for head in run.heads], axis=1)
+    warm_up()
+    cut, edges = max_flow(orient(attention, keys_first), pieces.encoding["target"]), orient(flows, keys_first)
+    nodes = np.concatenate([edges.sum(-1), edges[:, -1:].sum(-2)], axis=1)
+    heads = HeadFlows(attention, replace(cut, edges=edges, nodes=nodes), pieces.encoding[None], keys_first)
+    return Analysis(stored.text, pieces.tokens, pieces.truncated, run.heads, run.settings, heads)

@@ -1,0 +1,105 @@
+import io
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matplotlib import font_manager
+from matplotlib.collections import LineCollection
+from rich.console import Console
+
+import attnflow
+from attnflow.figures import plot
+from attnflow.figures.terminal import render
+from support.models import TEXTS, save_model
+from support.results import execute
+
+
+@pytest.mark.parametrize(("name", "mark"), [("a.png", b"\x89PNG"), ("a.SVG", b"<?xml"), ("a.pdf", b"%PDF")])
+def test_show_draws_each_format_and_dollars_stay_text(cli, tiny, name, mark):
+    assert cli("show", r"$\oops{$ and $x$", "--model", tiny, "--plot", name).status == 0
+    assert Path(name).read_bytes().startswith(mark)
+
+
+def test_the_picture_holds_the_heads_own_numbers_on_one_scale(tiny):
+    analysis = attnflow.analyze(TEXTS[1], tiny)
+    matrices, network, _ = plot._compose(analysis, 2, analysis.tokens, "").subfigs
+    images = {axes.get_title(): axes.images[0] for axes in matrices.axes if axes.images}
+    for layer in range(3):
+        assert (images[f"layer {layer}: attention"].get_array() == analysis.attention[2, layer]).all()
+        assert (images[f"layer {layer}: flow"].get_array() == analysis.edge_flows[2, layer]).all()
+    assert {(image.norm.vmin, image.norm.vmax) for image in images.values()} == {(0, analysis.attention[2].max())}
+    layers = [lines for lines in network.axes[0].collections if isinstance(lines, LineCollection)]
+    red = sum(lines.get_linewidths()[lines.get_colors()[:, 0] > 0.5].sum() for lines in layers)
+    assert red / sum(layers[0].get_linewidths()) == pytest.approx(1)  # The cut carries the whole flow.
+
+
+def test_characters_that_no_font_has_get_a_note(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(font_manager, "findSystemFonts", list)
+    attnflow.analyze("猫坐 cat", tiny).plot("a.svg")
+    assert "No installed font" in caplog.text and "No installed font" in Path("a.svg").read_text()
+
+
+def test_a_long_sentence_keeps_its_strongest_edge_and_few_labels():
+    matrix = np.zeros((1, 510, 510))
+    matrix[0, 509, 3] = 1
+    assert np.argwhere(plot._pool(matrix, 8)).tolist() == [[0, 63, 0]]
+    positions, labels = plot._ticks(["t"] * 510, 20, matrix[0].sum(0))
+    assert "t 3" in labels and len(positions) <= 21
+
+
+def test_a_notebook_gets_a_picture_and_escaped_tokens(model_of):
+    page = attnflow.analyze("<script>alert(1)</script> $x$", model_of("gpt2"))._repr_html_()
+    assert set(re.findall(r"<(\w*)", page)) == {"", "div", "p", "span", "img"}
+    assert "&lt;" in page and "data:image/png" in page
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_a_terminal_shades_tokens_unless_told_not_to_and_obeys_no_text(model_of, no_color):
+    analysis = attnflow.analyze("[bold] \x1b[2J cat", model_of("gpt2"))
+    console = Console(file=io.StringIO(), force_terminal=True, color_system="truecolor", _environ={"NO_COLOR": no_color})
+    for part in render(analysis, 0, 100):
+        console.print(part)
+    out = console.file.getvalue()
+    assert (len(set(re.findall(r"48;2;[\d;]+m", out))) > 2) == (not no_color)
+    assert "\\x1b" in out and "\x1b[2J" not in out
+
+
+@pytest.mark.parametrize("store", ["tokens", "edges"])
+def test_a_stored_sentence_comes_back_with_its_runs_settings(db, tmp_path, store):
+    folder, options = save_model(tmp_path / "model"), {"heads": "1,3", "drop": "special", "residual": 0.2, "target": 2}
+    expected = attnflow.analyze(TEXTS[2], folder, **options)
+    run = attnflow.run(TEXTS, db, model=folder, store=store, **options)
+    if store == "edges":
+        shutil.rmtree(folder)
+    found = run.analyze(2)
+    assert (found.tokens, found.heads) == (expected.tokens, (1, 3))
+    for name in ("attention", "edge_flows", "token_flows", "max_flow"):
+        np.testing.assert_allclose(getattr(found, name), getattr(expected, name), atol=1e-5)
+
+
+def test_a_stored_sentence_that_comes_out_differently_is_not_shown(cli, tiny):
+    attnflow.run(TEXTS, model=tiny, name="mine")
+    execute("attnflow.db", "UPDATE attnflow_heads SET max_flow = 2 * max_flow")
+    status, out, err = cli("show", "--run", "mine", "--sentence", 0)
+    assert (status, out, "not the stored" in err) == (1, "", True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "TEXT, or --run"),
+        ("--run mine", "--sentence"),
+        ("Hi --run mine --sentence 0", "TEXT, or --run"),
+        ("--run mine --sentence 2", "sentences 0 to 1"),
+        ("--run mine --sentence 1", "failed: it has no text"),
+        ("--run mine --sentence 0 --head 1", "no head 1"),
+        ("--run mine --sentence 0 --residual 0.5", "own settings"),
+        ("Hi --plot a.gif", "must end in"),
+    ],
+)
+def test_show_refuses_what_it_cannot_draw(cli, tiny, arguments, message):
+    attnflow.run(["Hi", ""], model=tiny, name="mine", heads=0)
+    status, _, err = cli("show", *arguments.split())
+    assert (status, message in err) == (2, True), err

@@ -1,0 +1,52 @@
+import re
+from pathlib import Path
+
+import click
+import pytest
+
+import attnflow
+from attnflow.cli import cli
+from attnflow.db import views
+from support.corpora import TREEBANK
+from support.results import select
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+
+
+def test_every_command_and_option_is_documented():
+    manual = "".join(PAGES.values())
+    for name, command in cli.commands.items():
+        flags = [option.secondary_opts or option.opts for option in command.params if isinstance(option, click.Option)]
+        assert f"attnflow {name}" in manual
+        assert [flag for flag, *_ in flags if not re.search(rf"{flag}\b", manual)] == []
+
+
+def test_every_link_leads_somewhere():
+    for path, text in PAGES.items():
+        for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+            assert (path.parent / link).exists(), (path, link)
+
+
+@pytest.fixture
+def runs(db, tiny, model_of):
+    Path("a.conllu").write_text(TREEBANK, encoding="utf-8")
+    attnflow.run("a.conllu", db, model=model_of("gpt2"), name="gpt")
+    attnflow.run([{"text": "Hi", "label": "pos"}, {"text": "Dogs bark!", "label": "neg"}, {}], db, model=tiny, name="reviews")
+    return attnflow.run("a.conllu", db, model=tiny, name="bert", top_edges=20)
+
+
+def test_every_query_of_the_cookbook_gives_rows(db, runs):
+    queries = re.findall(r"```sql\n(.*?)```", PAGES[ROOT / "docs/cookbook.md"], re.DOTALL)
+    answers = [select(db, query) for query in queries]
+    assert len(answers) == 10
+    assert all(answers) and all(None not in row for rows in answers[:9] for row in rows)
+    assert sum(share for _, share in answers[1]) == pytest.approx(1)
+    assert [row[:2] for row in answers[5]] == [("neg", 1), ("pos", 1)]
+
+
+def test_every_column_of_every_view_is_documented(tiny):
+    run, page = attnflow.run(["Hi"], model=tiny), PAGES[ROOT / "docs/views.md"]
+    for view in views.NAMES:
+        section = page.split(f"\n## {view}\n")[1].split("\n## ")[0]
+        assert [name for name in run.to_pandas(view) if f"`{name}`" not in f"`run` `sentence` {section}"] == []
