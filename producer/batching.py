@@ -1,9 +1,10 @@
 """Grouping sentences of like length into batches."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from attnflow.db.runs import RunSpec
+from attnflow.flow.scores.cost import count_solves
 
 # On one machine small batches keep progress smooth. On a cluster each head of a batch is a
 # message, and must be worth its delivery.
@@ -11,17 +12,29 @@ LOCAL_BATCH_TOKENS = 2048
 CLUSTER_BATCH_TOKENS = 8192
 # The model holds every head's attention for a batch at once, whichever heads are kept.
 _ATTENTION_BYTES = 128 << 20
+# A backward pass keeps every layer's activations, and a gradient beside each attention weight.
+_GRADIENT_FACTOR = 4
+# Scores solve a network many times over. This many edges, in all, are a few seconds of one core.
+_JOB_EDGES = 1 << 29
 
 
 class Limits(NamedTuple):
     tokens: int  # with padding
     pairs: int  # of query and key, with padding
+    # The part of one job's time that the scores of a sentence of so many tokens take.
+    effort: Callable[[int], float] = lambda n_tokens: 0.0
 
     @classmethod
     def of(cls, run: RunSpec, batch_tokens: int, tensor_budget: int) -> "Limits":
         """A quarter of the budget at most, so that both stages always have a batch to work on."""
         on_device = _ATTENTION_BYTES // (4 * run.n_layers * run.n_heads)
-        return cls(batch_tokens, min(on_device, tensor_budget // 4 // run.tensor_bytes(1)))
+        if run.settings.weights == "gradient":
+            on_device //= _GRADIENT_FACTOR
+
+        def effort(n_tokens: int) -> float:
+            return count_solves(run.settings, n_tokens) * run.n_layers * n_tokens**2 / _JOB_EDGES
+
+        return cls(batch_tokens, min(on_device, tensor_budget // 4 // run.tensor_bytes(1)), effort)
 
 
 def group_by_length(lengths: Mapping[int, int], limits: Limits) -> Iterator[list[int]]:
@@ -31,11 +44,15 @@ def group_by_length(lengths: Mapping[int, int], limits: Limits) -> Iterator[list
     [[1, 3], [2], [0]]
     """
     group: list[int] = []
+    effort = 0.0
     for key in sorted(lengths, key=lengths.__getitem__):
         tokens = (len(group) + 1) * lengths[key]
-        if group and (tokens > limits.tokens or tokens * lengths[key] > limits.pairs):
+        more = limits.effort(lengths[key])
+        full = tokens > limits.tokens or tokens * lengths[key] > limits.pairs or effort + more > 1
+        if group and full:
             yield group
-            group = []
+            group, effort = [], 0.0
         group.append(key)
+        effort += more
     if group:
         yield group

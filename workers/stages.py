@@ -8,6 +8,8 @@ from attnflow.arrays import Floats
 from attnflow.db.runs import RunSpec
 from attnflow.flow.heads import HeadFlows, solve_heads
 from attnflow.flow.measures import strongest_edges
+from attnflow.flow.scores.methods import score_heads
+from attnflow.predictors import unpredictable
 from attnflow.records import Attended, Batch, HeadResults
 from attnflow.settings import Settings
 
@@ -17,7 +19,13 @@ if TYPE_CHECKING:
 
 def attend(model: "Model", run: RunSpec, batch: Batch) -> Attended:
     """The attention stage: one flat tensor for each of the run's heads."""
-    return Attended(model.attend(batch.encodings, run.heads), {})
+    tensors, explanations = model.weigh(batch.encodings, run.heads, run.settings)
+    predictions = {
+        sentence: (explained.prediction, explained.probability)
+        for sentence, explained in zip(batch.sentences, explanations, strict=True)
+        if explained and np.isfinite(explained.probability)
+    }
+    return Attended(tensors, predictions)
 
 
 def solve(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
@@ -29,9 +37,14 @@ def solve(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
         count, length = encodings.shape
         stop = start + count * run.n_layers * length**2
         attention = tensor[start:stop].reshape(count, run.n_layers, length, length)
-        _add_rows(
-            results, list(sentences), solve_heads(attention, encodings, run.settings), run.settings
-        )
+        flows = solve_heads(attention, encodings, run.settings)
+        _add_rows(results, list(sentences), flows, run.settings)
+        for method, scores in score_heads(attention, flows, run.settings).items():
+            results.scores += [
+                (sentence, method, scores.series(n).astype(np.float32))
+                for n, sentence in enumerate(sentences)
+                if scores.targets is None or scores.targets[n].any()
+            ]
         start = stop
     return results
 
@@ -42,6 +55,9 @@ def _add_rows(
     """Rows of a failed sentence are written too, and deleted when its batch finishes."""
     results.failures |= {
         sentences[n]: f"head {results.head}: {why}" for n, why in flows.failures().items()
+    }
+    results.failures |= {
+        sentences[n]: why for n, why in unpredictable(flows.encodings, settings).items()
     }
     values = np.nan_to_num(flows.flow.value).tolist()
     bottlenecks = [None if layer < 0 else layer for layer in flows.flow.bottleneck_layer.tolist()]

@@ -25,6 +25,10 @@ from attnflow.version import VERSION as __version__
 if TYPE_CHECKING:
     from attnflow.analysis import Analysis, analyze
     from attnflow.db.status import Status
+    from attnflow.evaluation.evaluate import evaluate
+    from attnflow.evaluation.results import Evaluation
+    from attnflow.flow.scores.pairs import pair_flows
+    from attnflow.flow.scores.shapley import Shapley, shapley
     from attnflow.flow.solve import Flow, max_flow, max_flow_value
     from attnflow.launch import run, submit
     from attnflow.stored import Run, list_runs, load
@@ -33,6 +37,10 @@ if TYPE_CHECKING:
 _HOMES = {
     "analysis": ("Analysis", "analyze"),
     "db.status": ("Status",),
+    "evaluation.evaluate": ("evaluate",),
+    "evaluation.results": ("Evaluation",),
+    "flow.scores.pairs": ("pair_flows",),
+    "flow.scores.shapley": ("Shapley", "shapley"),
     "flow.solve": ("Flow", "max_flow", "max_flow_value"),
     "launch": ("run", "submit"),
     "stored": ("Run", "list_runs", "load"),
@@ -45,6 +53,7 @@ __all__ = [
     "CapacityError",
     "CorpusError",
     "DatabaseError",
+    "Evaluation",
     "Flow",
     "InputError",
     "ModelError",
@@ -54,17 +63,21 @@ __all__ = [
     "RunStoppedError",
     "SentenceError",
     "SettingsError",
+    "Shapley",
     "SolverError",
     "Status",
     "UnknownRunError",
     "WaitTimeoutError",
     "__version__",
     "analyze",
+    "evaluate",
     "list_runs",
     "load",
     "max_flow",
     "max_flow_value",
+    "pair_flows",
     "run",
+    "shapley",
     "submit",
 ]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Unpack
@@ -13,8 +13,10 @@ from attnflow.arrays import Bools, Floats
 from attnflow.attention.hub import Pin, pin
 from attnflow.errors import ModelError, SentenceError, SolverError
 from attnflow.flow.heads import LAYER_MEASURES, HeadFlows, solve_heads
+from attnflow.flow.scores.methods import Scores, score_heads
 from attnflow.flow.solve import Flow
 from attnflow.flow.warmup import warm_up
+from attnflow.predictors import unpredictable
 from attnflow.records import Record, Tokenized, text_fault
 from attnflow.settings import DEFAULT_MODEL, Options, Settings
 
@@ -33,6 +35,10 @@ class Analysis:
     heads: tuple[int, ...]
     settings: Settings
     flows: HeadFlows
+    scores: dict[str, Scores] = field(default_factory=dict)
+    """By method: `values` (H, T) or (H, T, target position), `errors` and `targets`."""
+    prediction: str | None = None
+    probability: float | None = None
 
     def __repr__(self) -> str:
         return f"<attnflow.Analysis of {len(self.tokens)} tokens, {len(self.heads)} heads>"
@@ -49,7 +55,7 @@ class Analysis:
 
     @property
     def attention(self) -> Floats:
-        """(H, L, query, key), after any drop and residual."""
+        """(H, L, query, key), after any gradients, drop and residual."""
         return self.flows.attention
 
     @property
@@ -83,6 +89,7 @@ class Analysis:
                 **dict(zip(LAYER_MEASURES, _plain(measures[index]), strict=True)),
                 "flow": _plain(self.token_flows[index]),
                 "attention": _plain(self.token_attention[index]),
+                "scores": self._score_rows(index),
             }
             for index, head in enumerate(self.heads)
         ]
@@ -91,9 +98,25 @@ class Analysis:
             "tokens": self.tokens,
             "is_special": self.is_special.tolist(),
             "truncated": self.truncated,
+            "prediction": self.prediction,
+            "probability": self.probability,
             "settings": self.settings.to_dict(),
             "heads": heads,
         }
+
+    def _score_rows(self, index: int) -> list[dict[str, Any]]:
+        return [
+            {
+                "method": method,
+                "position": int(position),
+                "token": self.tokens[int(position)],
+                "target": None if target is None else int(target),
+                "score": score,
+                "error": error,
+            }
+            for method, scores in self.scores.items()
+            for position, target, score, error in _plain(scores.series(index).T)
+        ]
 
 
 def analyze(
@@ -111,9 +134,7 @@ def analyze(
     """
     if fault := text_fault(text):
         raise SentenceError(f"Cannot analyse this text: {fault}.")
-    if isinstance(model, tuple) and len(model) == 2:
-        model, tokenizer = model
-    with _prepared(model, tokenizer, device, options) as (reader, network):
+    with prepared(model, tokenizer, device, options) as (reader, network):
         (pieces,) = reader.tokenize([Record(text)])
         if pieces.error:
             raise SentenceError(f"Cannot analyse this text: {pieces.error}.")
@@ -122,18 +143,29 @@ def analyze(
 
 def solve_sentence(text: str, pieces: Tokenized, settings: Settings, model: "Model") -> Analysis:
     heads, length = settings.head_ids(model.shape.n_heads), len(pieces.tokens)
-    attention = model.attend([pieces.encoding], heads).reshape(len(heads), -1, length, length)
+    encodings = pieces.encoding[None]
+    for reason in unpredictable(encodings, settings).values():
+        raise SentenceError(f"Cannot analyse this text: {reason}.")
+    tensors, (explanation,) = model.weigh([pieces.encoding], heads, settings)
+    weights = tensors.reshape(len(heads), -1, length, length)
     warm_up()
-    flows = solve_heads(attention, pieces.encoding[None], settings)
+    flows = solve_heads(weights, encodings, settings)
     for index, reason in flows.failures().items():
         raise SolverError(f"Head {heads[index]} has no flow: {reason}.")
-    return Analysis(text, pieces.tokens, pieces.truncated, heads, settings, flows)
+    scores = score_heads(weights, flows, settings)
+    predicted = (explanation.prediction, explanation.probability) if explanation else (None, None)
+    return Analysis(
+        text, pieces.tokens, pieces.truncated, heads, settings, flows, scores, *predicted
+    )
 
 
 @contextmanager
-def _prepared(
+def prepared(
     model: Any, tokenizer: Any, device: str, options: Options
 ) -> Iterator[tuple["Tokenizer", "Model"]]:
+    """A tokenizer with checked settings and a model ready to run, from `analyze`'s arguments."""
+    if isinstance(model, tuple) and len(model) == 2:
+        model, tokenizer = model
     if isinstance(model, str | PathLike):
         if tokenizer is not None:
             raise ModelError(
@@ -143,7 +175,7 @@ def _prepared(
         pinned = pin(settings.model, settings.revision)
         from attnflow.attention.tokenizer import Tokenizer
 
-        yield Tokenizer.load(pinned, settings), _load_model(pinned, device)
+        yield Tokenizer.load(pinned, settings), _load_model(pinned, device, settings.weights)
         return
     from attnflow.attention.tokenizer import Tokenizer
     from attnflow.attention.weights import borrow_model
@@ -151,17 +183,15 @@ def _prepared(
     settings = Settings.from_options(
         model=getattr(model, "name_or_path", "") or type(model).__name__, **options
     )
-    with borrow_model(model, settings.model) as network:
-        if tokenizer is None:
-            raise ModelError("A loaded model needs its tokenizer; pass `tokenizer=...` too.")
+    with borrow_model(model, settings.model, tokenizer, settings.weights) as network:
         yield Tokenizer(tokenizer, network.shape, settings), network
 
 
 @lru_cache(maxsize=1)
-def _load_model(pinned: Pin, device: str) -> "Model":
+def _load_model(pinned: Pin, device: str, weights: str) -> "Model":
     from attnflow.attention.weights import load_model
 
-    return load_model(pinned, device)
+    return load_model(pinned, device, weights)
 
 
 def _plain(array: Floats) -> Any:

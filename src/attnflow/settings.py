@@ -1,6 +1,6 @@
 """The options that decide a run's numbers, and what it stores."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from numbers import Integral, Real
 from os import PathLike, fspath
@@ -15,10 +15,26 @@ DIRECTIONS = ("key-to-query", "query-to-key")
 DROPS = ("none", "special", "first")
 TARGETS = ("all", "first", "last", "mask")
 FIELD_TARGET = "field"  # Each sentence brings its own; --target-field implies it.
+END_TARGET = "end"  # Until the model is known: then `last` in a decoder, and `first` otherwise.
+WEIGHTS = ("attention", "gradient")
+SOLVERS = ("closest", "dinic")
+CORRECTED_SCORES = ("pair-flow-corrected", "rollout-corrected")
+PAIR_SCORES = ("pair-flow", "rollout", *CORRECTED_SCORES)
+GRADIENT_SCORES = ("gradient-flow", "gradient-rollout")
+SCORES = ("shapley", "leave-one-out", "solo", *PAIR_SCORES, *GRADIENT_SCORES)
+DEFAULT_SAMPLES = 200
+LEAST_SAMPLES = 10
 STORES = ("heads", "tokens", "edges")
 PRESETS: dict[str, dict[str, Any]] = {
     "heads": {},
     "paper": {"direction": "query-to-key"},
+    "abnar": {
+        "heads": "mean",
+        "residual": 0.5,
+        "target": END_TARGET,
+        "scores": ("pair-flow", "rollout"),
+    },
+    "gradient": {"heads": "mean", "weights": "gradient", "scores": ("gradient-flow",)},
 }
 
 
@@ -33,11 +49,16 @@ class Options(TypedDict, total=False):
     drop: str | None
     residual: float | None
     target: str | int | None
+    weights: str | None
+    label: str | int | None
+    scores: str | Iterable[str] | None
+    samples: int | None
+    solver: str | None
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Checked options. `revision` and `max_tokens` are None until the model is known."""
+    """Checked options. The model settles `revision`, `max_tokens` and `predictor`."""
 
     model: str = DEFAULT_MODEL
     revision: str | None = None
@@ -48,6 +69,13 @@ class Settings:
     residual: float = 0.0
     target: str | int = "all"
     weights: str = "attention"
+    label: str | None = None
+    # With gradient weights, the positions that the model predicts from. No option: the model
+    # decides it.
+    predictor: str | None = None
+    scores: tuple[str, ...] = ()
+    samples: int = DEFAULT_SAMPLES
+    solver: str = "closest"
     store: str = "tokens"
     top_edges: int | None = None
 
@@ -57,7 +85,7 @@ class Settings:
         given = {name: value for name, value in options.items() if value is not None}
         preset = one_of("preset", given.pop("preset", "heads"), PRESETS)
         if unknown := sorted(given.keys() - _PARSERS.keys()):
-            known = ", ".join(["preset", *_PARSERS])
+            known = ", ".join(name for name in ("preset", *_PARSERS) if name != "predictor")
             raise SettingsError(f"There is no option {unknown[0]!r}; the options are {known}.")
         implied = {"store": "edges"} if "top_edges" in given else {}
         chosen = PRESETS[preset] | implied | given
@@ -67,6 +95,10 @@ class Settings:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+    def with_options(self, **options: Any) -> Self:
+        """A changed copy, checked again."""
+        return self.from_options(**self.to_dict() | options)
 
     @property
     def keys_first(self) -> bool:
@@ -91,6 +123,9 @@ class Settings:
         ]
 
     def _check_together(self) -> None:
+        self._check_scores()
+        if self.label is not None and self.weights != "gradient":
+            raise SettingsError("--label names the class to explain; add --weights gradient.")
         if not self.keys_first and self.target != "all":
             raise SettingsError(
                 "Query-to-key flow ends at the last layer's keys, where a target means nothing; "
@@ -102,6 +137,25 @@ class Settings:
             raise SettingsError(
                 "--top-edges stores edges; leave out --store, or use --store edges."
             )
+
+    def _check_scores(self) -> None:
+        for score in self.scores:
+            if score in PAIR_SCORES and not self.keys_first:
+                raise SettingsError(
+                    f"The score {score} follows information from the input, which query-to-key "
+                    "edges do not; use --direction key-to-query, or other --scores."
+                )
+            if score in GRADIENT_SCORES and self.weights != "gradient":
+                raise SettingsError(
+                    f"The score {score} needs gradients; use --weights gradient, or other --scores."
+                )
+        if "gradient-flow" in self.scores and self.solver != "closest":
+            raise SettingsError(
+                "The score gradient-flow is defined on the closest flow; leave out --solver, or "
+                "choose other --scores."
+            )
+        if self.samples != DEFAULT_SAMPLES and "shapley" not in self.scores:
+            raise SettingsError("--samples is for Shapley values; add --scores shapley.")
 
 
 def head_name(head: int) -> str:
@@ -158,11 +212,27 @@ def _residual(value: Any) -> float:
 
 def _target(value: Any) -> str | int:
     position = _natural(value)
-    if position is None and not (isinstance(value, str) and value in (*TARGETS, FIELD_TARGET)):
+    names = (*TARGETS, FIELD_TARGET, END_TARGET)
+    if position is None and not (isinstance(value, str) and value in names):
         raise SettingsError(
             f"--target is one of {', '.join(TARGETS)}, or a position from 0; not {value!r}."
         )
     return str(value) if position is None else position
+
+
+def _label(value: Any) -> str:
+    if not (isinstance(value, str) and value) and _natural(value) is None:
+        raise SettingsError(f"--label is the name or the number of a class; not {value!r}.")
+    return str(value)
+
+
+def some_of(name: str, value: Any, choices: Sequence[str]) -> tuple[str, ...]:
+    """A list or a comma-separated string, in the order of `choices`."""
+    parts = [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+    chosen = {
+        one_of(name, part, choices) for part in (parts if isinstance(parts, Iterable) else [parts])
+    }
+    return tuple(choice for choice in choices if choice in chosen)
 
 
 _PARSERS: Mapping[str, Any] = {
@@ -174,7 +244,12 @@ _PARSERS: Mapping[str, Any] = {
     "drop": lambda value: one_of("drop", value, DROPS),
     "residual": _residual,
     "target": _target,
-    "weights": lambda value: one_of("weights", value, ("attention",)),
+    "weights": lambda value: one_of("weights", value, WEIGHTS),
+    "label": _label,
+    "predictor": lambda value: one_of("predictor", value, (*TARGETS, "target")),
+    "scores": lambda value: () if str(value) == "none" else some_of("scores", value, SCORES),
+    "samples": lambda value: whole_number("samples", value, LEAST_SAMPLES),
+    "solver": lambda value: one_of("solver", value, SOLVERS),
     "store": lambda value: one_of("store", value, STORES),
     "top_edges": lambda value: whole_number("top_edges", value),
 }

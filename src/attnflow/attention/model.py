@@ -1,7 +1,7 @@
 """The forward pass: tokens in, every head's attention out."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +11,18 @@ from attnflow.attention.devices import release_memory
 from attnflow.attention.shape import Shape, self_attending
 from attnflow.errors import ModelError, SentenceError, first_line
 from attnflow.records import TOKEN, Encoding, same_length
-from attnflow.settings import MEAN_HEAD
+from attnflow.settings import MEAN_HEAD, Settings
 
 # A CPU gains nothing from passes larger than this, and loses by their padding.
 _CPU_PASS_TOKENS = 1024
+
+
+class Explanation(NamedTuple):
+    """What a sentence's backward pass gives besides the weights."""
+
+    prediction: str
+    probability: float
+    gradient_norms: Floats  # of each token's embedding
 
 
 class Model:
@@ -33,8 +41,18 @@ class Model:
         Raises `SentenceError` if these sentences may be to blame, as when memory runs out, and
         `ModelError` if the model or its device no longer works.
         """
+        return self._guarded(lambda: self._attend(encodings, heads))
+
+    def weigh(
+        self, encodings: Sequence[Encoding], heads: Sequence[int], settings: Settings
+    ) -> tuple[Floats, list[Explanation | None]]:
+        """The weights of a run's edges, laid out and raising as in `attend`: here, attention."""
+        assert settings.weights == "attention"
+        return self.attend(encodings, heads), [None] * len(encodings)
+
+    def _guarded(self, work: Callable[[], Floats]) -> Floats:
         try:
-            return self._attend(encodings, heads)
+            return work()
         except ModelError:
             raise
         except Exception as error:
@@ -42,7 +60,9 @@ class Model:
                 error, MemoryError | torch.OutOfMemoryError
             ) or "allocate" in str(error)
             reason = (
-                f"{self.device} ran out of memory"
+                str(error)
+                if isinstance(error, SentenceError)
+                else f"{self.device} ran out of memory"
                 if exhausted
                 else f"the model raised {type(error).__name__}: {first_line(error)}"
             )
@@ -51,13 +71,21 @@ class Model:
         self._probe()
         raise SentenceError(reason)
 
-    @torch.inference_mode()
     def _attend(self, encodings: Sequence[Encoding], heads: Sequence[int]) -> Floats:
+        return self._collect(encodings, heads, self._forward)
+
+    @torch.inference_mode()
+    def _collect(
+        self,
+        encodings: Sequence[Encoding],
+        heads: Sequence[int],
+        one_pass: Callable[[Sequence[Encoding]], Sequence[torch.Tensor]],
+    ) -> Floats:
         size = self.shape.n_layers * sum(len(encoding) ** 2 for encoding in encodings)
         out = torch.empty((len(heads), size), dtype=torch.float32, device=self.device)
         start = 0
         for together in self._passes(encodings):
-            layers = [self._choose(layer, heads) for layer in self._forward(together)]
+            layers = [self._choose(layer, heads) for layer in one_pass(together)]
             for rows in same_length(together):
                 length = len(together[rows.start])
                 block = torch.stack([layer[rows, :, :length, :length] for layer in layers], dim=2)
@@ -86,9 +114,13 @@ class Model:
 
     def _forward(self, encodings: Sequence[Encoding]) -> Sequence[torch.Tensor]:
         """Each layer's attention (sentence, head, query, key), padded on the right."""
+        inputs = self._inputs(encodings)
+        outputs = self._stack(**inputs, output_attentions=True, use_cache=False, return_dict=True)
+        return self._layers(outputs, encodings)
+
+    def _inputs(self, encodings: Sequence[Encoding]) -> dict[str, torch.Tensor]:
         lengths = np.array([len(encoding) for encoding in encodings])
-        longest = int(lengths.max())
-        present = np.arange(longest) < lengths[:, None]
+        present = np.arange(lengths.max()) < lengths[:, None]
         tokens = np.zeros(present.shape, TOKEN)
         tokens["id"] = getattr(self._embeddings, "padding_idx", None) or 0
         tokens[present] = np.frombuffer(b"".join(map(np.ndarray.tobytes, encodings)), TOKEN)
@@ -98,11 +130,13 @@ class Model:
         inputs = {"input_ids": tokens["id"], "attention_mask": present}
         if tokens["segment"].any() and getattr(self._stack.config, "type_vocab_size", 0) > 1:
             inputs["token_type_ids"] = tokens["segment"]
-        tensors = {
+        return {
             name: torch.from_numpy(value.astype(np.int64)).to(self.device)
             for name, value in inputs.items()
         }
-        outputs = self._stack(**tensors, output_attentions=True, use_cache=False, return_dict=True)
+
+    def _layers(self, outputs: Any, encodings: Sequence[Encoding]) -> Sequence[torch.Tensor]:
+        longest = max(map(len, encodings))
         layers = [
             layer for layer in getattr(outputs, "attentions", None) or () if layer is not None
         ]
@@ -118,11 +152,14 @@ class Model:
             "another --model."
         )
 
-    def _probe(self) -> bool:
-        """Try the model on two short inputs. Returns whether padding leaves attention unchanged."""
+    def _probe_tokens(self) -> Encoding:
         tokens = np.zeros(min(7, self.shape.positions or 7), TOKEN)
         tokens["id"] = np.linspace(0.3, 0.7, len(tokens)) * len(self._embeddings.weight)
-        heads = range(self.shape.n_heads)
+        return tokens
+
+    def _probe(self) -> bool:
+        """Try the model on two short inputs. Returns whether padding leaves attention unchanged."""
+        tokens, heads = self._probe_tokens(), range(self.shape.n_heads)
         try:
             alone, padded = (
                 self._attend([tokens[:3]], heads),

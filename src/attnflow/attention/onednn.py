@@ -1,6 +1,7 @@
 """Linear layers on oneDNN, in float32: on AMD processors, far faster than PyTorch's own."""
 
 import platform
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,18 +21,41 @@ class _PackedLinear(nn.Module):
         return outputs
 
 
-def pack_linear_layers(network: nn.Module) -> None:
+class _TwoWayLinear(nn.Module):
+    """A packed layer has no gradient. Its inputs' gradient is the packed layer of its transpose."""
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__()
+        self.ahead, self.back = _PackedLinear(weight, bias), _PackedLinear(weight.T, None)
+
+    def forward(self, inputs: torch.Tensor) -> Any:
+        return _TwoWay.apply(inputs, self)  # type: ignore[no-untyped-call]
+
+
+class _TwoWay(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: torch.Tensor, layer: _TwoWayLinear) -> torch.Tensor:
+        context.layer = layer
+        return layer.ahead.forward(inputs)
+
+    @staticmethod
+    def backward(context: Any, *slopes: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return context.layer.back.forward(slopes[0].contiguous()), None
+
+
+def pack_linear_layers(network: nn.Module, gradients: bool = False) -> None:
     """Swap a CPU network's linear layers in place, where this build of PyTorch can."""
     from transformers.pytorch_utils import Conv1D
 
     if not is_available():
         return
+    packed = _TwoWayLinear if gradients else _PackedLinear
     for parent in list(network.modules()):
         for name, child in parent.named_children():
             if type(child) is nn.Linear:
-                setattr(parent, name, _PackedLinear(child.weight, child.bias))
+                setattr(parent, name, packed(child.weight, child.bias))
             elif type(child) is Conv1D:  # GPT-2's linear layer, stored transposed.
-                setattr(parent, name, _PackedLinear(child.weight.T, child.bias))
+                setattr(parent, name, packed(child.weight.T, child.bias))
 
 
 def is_available() -> bool:

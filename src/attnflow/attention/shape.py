@@ -6,8 +6,9 @@ import torch
 import transformers
 
 from attnflow.attention.hub import Pin, loading
-from attnflow.errors import ModelError
-from attnflow.settings import Settings
+from attnflow.attention.task import Task, fit_to_task, require_task, task_of
+from attnflow.errors import ModelError, SettingsError
+from attnflow.settings import CORRECTED_SCORES, END_TARGET, Settings
 
 
 class Shape(NamedTuple):
@@ -15,6 +16,7 @@ class Shape(NamedTuple):
     n_heads: int
     positions: int | None  # the longest input, where the architecture has one
     causal: bool
+    task: Task | None
 
 
 def read_shape(pin: Pin) -> Shape:
@@ -27,6 +29,15 @@ def read_shape(pin: Pin) -> Shape:
 def fit_to_model(settings: Settings, shape: Shape) -> Settings:
     """Settle the settings that depend on the model, and refuse those that it cannot serve."""
     settings.head_ids(shape.n_heads)
+    if settings.target == END_TARGET:
+        settings = settings.with_options(target="last" if shape.causal else "first")
+    if not shape.causal and (corrected := [s for s in settings.scores if s in CORRECTED_SCORES]):
+        raise SettingsError(
+            f"The score {corrected[0]} is for decoders, and {settings.model} is none; "
+            "choose other --scores."
+        )
+    if settings.weights == "gradient":
+        return fit_to_task(settings, require_task(shape.task, settings.model))
     return settings
 
 
@@ -64,10 +75,11 @@ def shape_of(network: Any, name: str) -> Shape:
         table = getattr(getattr(stack, "embeddings", None), "position_embeddings", None)
         padding = getattr(table, "padding_idx", None)
         positions -= 0 if padding is None else padding + 1
-    return Shape(n_layers, n_heads, positions, _is_causal(config))
+    causal = is_causal(config)
+    return Shape(n_layers, n_heads, positions, causal, task_of(config, causal))
 
 
-def _is_causal(config: Any) -> bool:
+def is_causal(config: Any) -> bool:
     if config.is_encoder_decoder:
         return False
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:

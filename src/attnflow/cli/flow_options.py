@@ -5,8 +5,7 @@ from click import option
 from attnflow import settings
 from attnflow.cli.options import choices, model, together
 
-flows = together(
-    model,
+loading = together(
     option("--revision", help="A branch, tag or commit of the model."),
     option(
         "--max-tokens",
@@ -14,6 +13,10 @@ flows = together(
         metavar="N",
         help="Cut longer text.  [default: the model's limit, at most 512]",
     ),
+)
+flows = together(
+    model,
+    loading,
     option(
         "--preset",
         metavar=choices(settings.PRESETS),
@@ -31,5 +34,32 @@ flows = together(
         "--target",
         metavar=choices([*settings.TARGETS, "N"]),
         help="The last level's nodes that reach the sink.",
+    ),
+    option(
+        "--weights",
+        metavar=choices(settings.WEIGHTS),
+        help="Attention, or attention times the gradient of the model's prediction.",
+    ),
+    option(
+        "--label",
+        metavar="CLASS",
+        help="The class that gradients explain.  [default: the predicted one]",
+    ),
+    option(
+        "--scores",
+        metavar="A,B|none",
+        help=f"Numbers for each input token: {', '.join(settings.SCORES)}.",
+    ),
+    option(
+        "--samples",
+        type=int,
+        metavar="N",
+        help="Orders to draw for Shapley values above 12 tokens.  "
+        f"[default: {settings.DEFAULT_SAMPLES}]",
+    ),
+    option(
+        "--solver",
+        metavar=choices(settings.SOLVERS),
+        help="The flow closest to the attention, or the paper's: SciPy's Dinic.",
     ),
 )

@@ -28,14 +28,25 @@ def render(analysis: "Analysis", index: int, width: int) -> Iterator[RenderableT
     yield Text(
         printable(f"{settings.model}, {settings.direction}, {len(analysis.tokens)} tokens{cut}")
     )
+    if analysis.prediction is not None:
+        explained = f"; explaining {settings.label}" if settings.label else ""
+        yield Text(
+            printable(f"Prediction: {analysis.prediction} ({analysis.probability:.4f}){explained}")
+        )
     yield _heads_table(analysis)
     head = head_name(analysis.heads[index]).capitalize()
-    yield Text(f"{head}: each token's share of a level's raw attention and flow, in %")
+    raw = "raw attention" if settings.weights == "attention" else "gradient-weighted attention"
+    solver = "" if settings.solver == "closest" else "Dinic's "
+    yield Text(f"{head}: each token's share of a level's {raw} and {solver}flow, in %")
     tokens = [printable(token) for token in analysis.tokens]
     room = width - min(max(5, *map(cell_len, tokens)), _TOKEN_WIDTH) - 3
     n_levels, step = analysis.token_flows.shape[1], max(room // _LEVEL_WIDTH, 1)
     for start in range(0, n_levels, step):
         yield _levels_table(analysis, index, tokens, range(start, min(start + step, n_levels)))
+    if analysis.scores:
+        yield Text(f"{head}: each input token's scores; → gives the target's position")
+        for columns in _fitted(_score_columns(analysis, index), room):
+            yield _scores_table(tokens, columns)
 
 
 def _heads_table(analysis: "Analysis") -> Table:
@@ -72,6 +83,45 @@ def _levels_table(analysis: "Analysis", index: int, tokens: list[str], levels: r
         )
         table.add_row(Text(token), *cells)
     return table
+
+
+def _score_columns(analysis: "Analysis", index: int) -> Iterator[list[str]]:
+    """For each method and target, a heading and then a cell for each token."""
+    for method, scores in analysis.scores.items():
+        by_target = scores.series(index).T.reshape(-1, len(analysis.tokens), 4)
+        for rows in by_target:
+            target, sampled = rows[0, 1], (rows[:, 3] > 0).any()
+            yield [
+                method if np.isnan(target) else f"{method} →{target:.0f}",
+                *(_decimal(s) + (f" ± {_decimal(e)}" if sampled else "") for s, e in rows[:, 2:]),
+            ]
+
+
+def _fitted(columns: Iterator[list[str]], room: int) -> Iterator[list[list[str]]]:
+    """As many columns at a time as fit side by side."""
+    fitting: list[list[str]] = []
+    for column in columns:
+        if fitting and sum(max(map(len, cells)) + 2 for cells in (*fitting, column)) > room:
+            yield fitting
+            fitting = []
+        fitting.append(column)
+    yield fitting
+
+
+def _scores_table(tokens: list[str], columns: list[list[str]]) -> Table:
+    table = Table(
+        Column("token", max_width=_TOKEN_WIDTH, no_wrap=True),
+        *(Column(column[0], justify="right") for column in columns),
+        box=box.SIMPLE_HEAD,
+        padding=(0, 0, 0, 1),
+    )
+    for row, token in enumerate(tokens, 1):
+        table.add_row(Text(token), *(column[row] for column in columns))
+    return table
+
+
+def _decimal(score: float) -> str:
+    return "-" if np.isnan(score) else f"{score:.1e}" if 0 < score < 5e-5 else f"{score:.4f}"
 
 
 def _percent(share: float) -> str:

@@ -6,8 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from attnflow.arrays import Floats
+from attnflow.flow.dinic import try_dinic
 from attnflow.flow.measures import entropy, special_share
-from attnflow.flow.network import adjust, by_level, orient
+from attnflow.flow.network import adjust, by_level, orient, scale_layers
 from attnflow.flow.solve import UNPROVED, Flow, try_max_flow
 from attnflow.records import Encoding
 from attnflow.settings import Settings
@@ -72,6 +73,9 @@ class HeadFlows:
 def solve_heads(attention: Floats, encodings: Encoding, settings: Settings) -> HeadFlows:
     """Solve `attention` (N, L, query, key), for `encodings` of shape (N, T) or (1, T)."""
     with np.errstate(invalid="ignore"):  # NaN attention fails its network, below.
+        if settings.weights == "gradient":
+            attention = scale_layers(attention)
         weights = adjust(attention, encodings["kept"], settings.residual)
-    flow = try_max_flow(orient(weights, settings.keys_first), encodings["target"])
+    solver = try_dinic if settings.solver == "dinic" else try_max_flow
+    flow = solver(orient(weights, settings.keys_first), encodings["target"])
     return HeadFlows(weights, flow, encodings, settings.keys_first)

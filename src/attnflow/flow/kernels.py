@@ -8,7 +8,7 @@ from attnflow.flow.cut import find_source_side, measure_cut
 from attnflow.flow.interior import balance_surely
 from attnflow.flow.jit import entry, kernel
 from attnflow.flow.newton import balance_quickly
-from attnflow.flow.preflow import new_preflow, push_relabel
+from attnflow.flow.preflow import flood, new_preflow, push_relabel
 from attnflow.flow.rows import clear, row_sum
 from attnflow.flow.simd import LANES, greatest, load, maximum, splat, store, where
 
@@ -24,7 +24,8 @@ def solve_values(capacities: Floats, targets: Bools, values: Floats) -> None:
     """Fill `values` for networks (N, L, T, T), with NaN where the capacities are invalid."""
     state = new_preflow(capacities.shape[1], capacities.shape[2])
     for n in range(len(capacities)):
-        largest = _load(capacities[n], targets[n], state.capacity)
+        largest = load_network(capacities[n], targets[n], state.capacity)
+        flood(state)
         values[n] = push_relabel(state) if largest <= LARGEST_CAPACITY else np.nan
 
 
@@ -45,9 +46,10 @@ def solve_flows(
     side, through = np.zeros(state.excess.shape), np.zeros(state.excess.shape)
     for n in range(len(capacities)):
         values[n] = np.nan
-        largest = _load(capacities[n], targets[n], state.capacity)
+        largest = load_network(capacities[n], targets[n], state.capacity)
         if largest > LARGEST_CAPACITY:
             continue
+        flood(state)
         value = push_relabel(state)
         find_source_side(state, value, side)
         cut = measure_cut(state.capacity, side, cuts[n])
@@ -78,7 +80,7 @@ def _find_potentials(
 
 
 @kernel
-def _load(capacities: Floats, targets: Bools, padded: Floats) -> float:
+def load_network(capacities: Floats, targets: Bools, padded: Floats) -> float:
     """Copy a network in, closing the edges to ends that are no targets.
 
     Returns the largest capacity, or infinity if one is negative or NaN.

@@ -7,6 +7,17 @@ import numpy as np
 from attnflow.arrays import Bools, Floats
 
 
+def scale_layers(weights: Floats) -> Floats:
+    """Scale each layer to a sum of T, as attention has. An all-zero layer stays zero.
+
+    >>> scale_layers(np.array([[[3, 1], [0, 0]], [[0, 0], [0, 0]]])).tolist()
+    [[[1.5, 0.5], [0.0, 0.0]], [[0.0, 0.0], [0.0, 0.0]]]
+    """
+    wide = weights.astype(np.float64)
+    sums = wide.sum((-1, -2), keepdims=True)
+    return np.asarray(wide * (wide.shape[-1] / np.where(sums > 0, sums, 1)))
+
+
 def adjust(attention: Floats, kept: Bools, residual: float) -> Floats:
     """Drop tokens and add the residual to `attention[..., layer, query, key]`, in float64.
 

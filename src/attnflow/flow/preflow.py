@@ -54,8 +54,7 @@ def new_preflow(n_layers: int, n_tokens: int) -> Preflow:
 
 @entry
 def push_relabel(state: Preflow) -> float:
-    """Turn `state.capacity` into a maximum preflow, and return its value."""
-    _flood(state)
+    """Push on what has been fed until the preflow is a maximum one, and return its value."""
     while True:
         n_groups = find_groups(state.search)
         value = row_sum(state.excess[-1])
@@ -71,18 +70,21 @@ def push_relabel(state: Preflow) -> float:
 
 
 @kernel
-def _flood(state: Preflow) -> None:
-    """Fill the first layer from the source, and empty the others."""
+def flood(state: Preflow) -> None:
+    """Start afresh, with all of level 0 fed."""
+    empty(state)
+    for node in range(state.capacity.shape[1]):
+        feed(state, node)
+
+
+@kernel
+def empty(state: Preflow) -> None:
+    """Start afresh, with no node fed."""
     n_layers, n_tokens, width = state.capacity.shape
     search = state.search
     clear(state.excess)
     clear(search.roomy)
     clear(search.carrying)
-    for i in range(n_tokens):
-        for j in range(0, width, LANES):
-            capacity = load(state.capacity[0, i], j)
-            store(state.flow[0, i], j, capacity)
-            store(state.excess[1], j, load(state.excess[1], j) + capacity)
     for layer in range(1, n_layers):
         for i in range(n_tokens):
             for j in range(0, width, LANES):
@@ -91,6 +93,13 @@ def _flood(state: Preflow) -> None:
     for level in range(1, n_layers + 1):
         for i in range(n_tokens):
             bitsets.add_one(search.live[level], i)
+
+
+@kernel
+def feed(state: Preflow, node: int) -> None:
+    """Fill the edges from a node of level 0. This opens no path, so stranded nodes stay so."""
+    for j in range(0, state.capacity.shape[2], LANES):
+        store(state.excess[1], j, load(state.excess[1], j) + load(state.capacity[0, node], j))
 
 
 @kernel

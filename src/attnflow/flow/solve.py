@@ -54,10 +54,10 @@ def max_flow(capacities: ArrayLike, targets: ArrayLike | None = None) -> Flow:
     >>> flow.nodes.round(3).tolist()
     [[2.5, 0.5], [2.0, 1.0], [1.0, 2.0]]
     """
-    array = _as_networks(capacities)
+    array = as_networks(capacities)
     flow = try_max_flow(array, targets)
     if np.isnan(flow.value).any():
-        _check_numbers(array)
+        check_numbers(array)
         index = tuple(np.argwhere(np.isnan(flow.value))[0].tolist())
         network = f"Network {index}" if index else "This network"
         raise SolverError(f"{network}: {UNPROVED}. Please report its capacities.")
@@ -67,7 +67,7 @@ def max_flow(capacities: ArrayLike, targets: ArrayLike | None = None) -> Flow:
 def try_max_flow(capacities: Floats, targets: ArrayLike | None = None) -> Flow:
     """`max_flow` for callers that go on past a failure: such a network's value is NaN."""
     *stack, n_layers, n_tokens, _ = capacities.shape
-    networks, ends = _flatten(capacities, targets)
+    networks, ends = flatten(capacities, targets)
     levels = (len(networks), n_layers + 1, n_tokens)
     results: tuple[Any, ...] = (
         np.empty(len(networks)),
@@ -86,16 +86,16 @@ def max_flow_value(capacities: ArrayLike, targets: ArrayLike | None = None) -> A
     >>> max_flow_value(np.full((2, 6, 4, 4), 0.25)).tolist()
     [4.0, 4.0]
     """
-    array = _as_networks(capacities)
-    networks, ends = _flatten(array, targets)
+    array = as_networks(capacities)
+    networks, ends = flatten(array, targets)
     values = np.empty(len(networks))
     solve_values(networks, ends, values)
     if np.isnan(values).any():
-        _check_numbers(array)
+        check_numbers(array)
     return values.reshape(array.shape[:-3])[()]
 
 
-def _as_networks(capacities: ArrayLike) -> Floats:
+def as_networks(capacities: ArrayLike) -> Floats:
     try:
         array = np.asarray(capacities)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -113,7 +113,7 @@ def _as_networks(capacities: ArrayLike) -> Floats:
     return array
 
 
-def _flatten(capacities: Floats, targets: ArrayLike | None) -> tuple[Floats, Bools]:
+def flatten(capacities: Floats, targets: ArrayLike | None) -> tuple[Floats, Bools]:
     """The one layout that the kernels are compiled for."""
     *stack, n_layers, n_tokens, _ = capacities.shape
     networks = np.require(capacities, np.float64, ["C", "A", "W"]).reshape(
@@ -127,12 +127,13 @@ def _flatten(capacities: Floats, targets: ArrayLike | None) -> tuple[Floats, Boo
             np.copyto(ends, targets, casting="no")
         except (ValueError, TypeError) as error:
             raise CapacityError(
-                f"Targets must be a mask of booleans (not of positions), with the shape (..., {n_tokens})."
+                "Targets must be a mask of booleans (not of positions), with the shape "
+                f"(..., {n_tokens})."
             ) from error
     return networks, ends.reshape(-1, n_tokens)
 
 
-def _check_numbers(capacities: Floats) -> None:
+def check_numbers(capacities: Floats) -> None:
     wide = capacities.astype(np.float64)
     invalid = np.argwhere(~((wide >= 0) & (wide <= LARGEST_CAPACITY)))
     if len(invalid):

@@ -6,18 +6,20 @@ from functools import cache
 import numpy as np
 from numba.core import event
 
+from attnflow.flow.scores.game import coalition_values
 from attnflow.flow.solve import max_flow
 
 log = logging.getLogger(__name__)
 
 
 class _Notice(event.Listener):  # type: ignore[misc]
-    given = False
+    def __init__(self, message: str) -> None:
+        self._message, self._given = message, False
 
     def on_start(self, compilation: object) -> None:
-        if not self.given:
-            self.given = True
-            log.info("Compiling the solver. This takes half a minute, and is cached for next time.")
+        if not self._given:
+            self._given = True
+            log.info("%s, and is cached for next time.", self._message)
 
     def on_end(self, compilation: object) -> None:
         pass
@@ -25,5 +27,14 @@ class _Notice(event.Listener):  # type: ignore[misc]
 
 @cache
 def warm_up() -> None:
-    with event.install_listener("numba:compile", _Notice()):
+    notice = _Notice("Compiling the solver. This takes half a minute")
+    with event.install_listener("numba:compile", notice):
         max_flow(np.ones((1, 1, 1)))
+
+
+@cache
+def warm_up_scores() -> None:
+    """Apart from `warm_up`, so that only those who ask for scores wait for their kernel."""
+    notice = _Notice("Compiling the scores. This takes some seconds")
+    with event.install_listener("numba:compile", notice):
+        coalition_values(np.ones((1, 1, 1, 1)), np.ones((1, 1), bool), np.ones((1, 1), bool))

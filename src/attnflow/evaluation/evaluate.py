@@ -1,0 +1,124 @@
+"""A corpus through a classifier, every ranking and the masking test."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from attnflow.analysis import prepared
+from attnflow.arrays import Floats
+from attnflow.errors import CorpusError, ModelError, SentenceError, SettingsError
+from attnflow.evaluation.masking import Masked, measure
+from attnflow.evaluation.rankings import RANKINGS, Evidence
+from attnflow.evaluation.results import Evaluation
+from attnflow.figures.progress import Progress
+from attnflow.flow.warmup import warm_up
+from attnflow.producer.corpus import Source, open_corpus
+from attnflow.records import Encoding, Record
+from attnflow.settings import MEAN_HEAD, Options, Settings, some_of
+
+if TYPE_CHECKING:
+    from attnflow.attention.gradients import GradientModel
+
+# A sentence is masked in more ways than it has tokens; so many go to the model at once.
+_MASKED_TOKENS = 8192
+
+
+def evaluate(
+    corpus: Source,
+    model: Any,
+    *,
+    tokenizer: Any = None,
+    methods: str | Iterable[str] | None = None,
+    revision: str | None = None,
+    max_tokens: int | None = None,
+    device: str = "auto",
+    progress: bool | None = None,
+) -> Evaluation:
+    """How faithful each ranking of tokens is to a classifier, given as to `analyze`.
+
+    `corpus` is a path or an iterable of strings. `methods` are all the rankings by default.
+    """
+    names = list(RANKINGS if methods is None else some_of("methods", methods, list(RANKINGS)))
+    if not names:
+        raise SettingsError(f"--methods names at least one of {', '.join(RANKINGS)}.")
+    options: Options = {"weights": "gradient", "revision": revision, "max_tokens": max_tokens}
+    rows, failures = {}, {}
+    with (
+        _read(corpus) as (records, size),
+        prepared(model, tokenizer, device, options) as (reader, network),
+        _Progress(progress) as shown,
+    ):
+        trial = _Trial(cast("GradientModel", network), reader.settings, names)
+        warm_up()
+        for index, record in enumerate(records):
+            (pieces,) = reader.tokenize([record])
+            try:
+                if pieces.error:
+                    raise SentenceError(pieces.error)
+                rows[index] = trial.run(index, pieces.encoding)
+            except SentenceError as error:
+                failures[index] = str(error)
+            shown.evaluated(index + 1, size)
+    if not rows:
+        raise CorpusError(
+            f"No sentence could be evaluated; of the first, {next(iter(failures.values()))}."
+        )
+    measures = {name: np.array([row[name] for row in rows.values()]) for name in names}
+    return Evaluation(measures, list(rows), failures)
+
+
+@contextmanager
+def _read(source: Source) -> Iterator[tuple[Iterator[Record], int | None]]:
+    """A corpus's records, and their number if that is known."""
+    with open_corpus(source) as corpus:
+        yield corpus.records(), corpus.size
+
+
+class _Progress(Progress):
+    def evaluated(self, count: int, total: int | None) -> None:
+        of = f" of {total:,}" if total else ""
+        self._show(f"Evaluated: {count:,}{of} sentences", count, total)
+
+
+class _Trial:
+    def __init__(self, model: "GradientModel", settings: Settings, methods: Sequence[str]) -> None:
+        if not model.task.labels:
+            raise ModelError(
+                f"{model.name} is a language model; give --model a sequence classifier."
+            )
+        if model.mask_id is None:
+            raise ModelError(
+                f"{model.name} has no mask token to hide words with; choose another --model."
+            )
+        self._model, self._settings, self._methods = model, settings, methods
+
+    def run(self, index: int, encoding: Encoding) -> dict[str, tuple[float, float, float]]:
+        ordinary = np.flatnonzero(~encoding["special"])
+        if not len(ordinary):
+            raise SentenceError("it has only special tokens")
+        evidence = self._examine(index, encoding)
+        rankings = {name: RANKINGS[name](evidence)[ordinary] for name in self._methods}
+
+        def log_chances(maskings: list[Masked]) -> Floats:
+            variants = np.tile(encoding, (len(maskings), 1))
+            for variant, masked in zip(variants, maskings, strict=True):
+                variant["id"][ordinary[list(masked)]] = self._model.mask_id
+            parts = np.array_split(
+                variants, min(-(-variants.size // _MASKED_TOKENS), len(variants))
+            )
+            logs = np.concatenate([self._model.classify(list(part)) for part in parts])
+            if not np.isfinite(logs).all():
+                raise SentenceError("the model's output is NaN or infinite")
+            return logs[:, logs[maskings.index(frozenset())].argmax()]
+
+        return measure(rankings, log_chances)
+
+    def _examine(self, index: int, encoding: Encoding) -> Evidence:
+        shape = (-1, self._model.shape.n_layers, len(encoding), len(encoding))
+        attention = self._model.attend([encoding], range(self._model.shape.n_heads)).reshape(shape)
+        weights, (explained,) = self._model.weigh([encoding], [MEAN_HEAD], self._settings)
+        assert explained
+        norms = explained.gradient_norms
+        return Evidence(index, encoding, self._settings, attention, weights.reshape(shape), norms)

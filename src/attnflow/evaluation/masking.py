@@ -1,0 +1,62 @@
+"""Putting rankings to the test: what masking their top tokens does to the prediction."""
+
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
+
+import numpy as np
+from scipy.stats import rankdata
+
+from attnflow.arrays import Floats
+
+MEASURES = ("comprehensiveness", "sufficiency", "correlation")
+FRACTIONS = (0.1, 0.2, 0.5)
+
+# Which of a sentence's ordinary tokens are masked.
+Masked = frozenset[int]
+
+
+def measure(
+    rankings: Mapping[str, Floats], log_chances: Callable[[list[Masked]], Floats]
+) -> dict[str, tuple[float, float, float]]:
+    """Each ranking's `MEASURES` on one sentence, from the scores of its ordinary tokens.
+
+    `log_chances` gives the log-probability of the predicted class under each masking. It is
+    called once, with no masking twice.
+    """
+    everything = frozenset(range(len(next(iter(rankings.values())))))
+    singles = [frozenset([token]) for token in sorted(everything)]
+    tops = {name: _tops(scores) for name, scores in rankings.items()}
+    rests = {name: [everything - top for top in tops[name]] for name in rankings}
+    trials = list(dict.fromkeys(chain([frozenset()], singles, *tops.values(), *rests.values())))
+    logs = dict(zip(trials, log_chances(trials), strict=True))
+
+    def fall(maskings: Iterable[Masked]) -> float:
+        return float(np.mean(np.exp(logs[frozenset()]) - np.exp([logs[m] for m in maskings])))
+
+    harms = -np.array([logs[single] for single in singles])
+    return {
+        name: (fall(tops[name]), fall(rests[name]), _spearman(_as_stored(scores), harms))
+        for name, scores in rankings.items()
+    }
+
+
+def _tops(scores: Floats) -> list[Masked]:
+    """The top tokens at each of the fractions. Ties go to the earlier token.
+
+    >>> [sorted(top) for top in _tops(np.array([0.0, 1, 1, 0, 0, 0, 0, 2]))]
+    [[7], [1, 7], [0, 1, 2, 7]]
+    """
+    order = np.argsort(-_as_stored(scores), kind="stable").tolist()
+    return [frozenset(order[: max(1, round(part * len(order)))]) for part in FRACTIONS]
+
+
+def _as_stored(scores: Floats) -> Floats:
+    """Flows that fill the same cut are tied, and must not be ranked by their rounding errors."""
+    return scores.astype(np.float32)
+
+
+def _spearman(scores: Floats, harms: Floats) -> float:
+    """NaN if masking tells no tokens apart, and 0 if only the ranking does not."""
+    if np.ptp(harms) == 0:
+        return np.nan
+    return float(np.corrcoef(rankdata(scores), rankdata(harms))[0, 1]) if np.ptp(scores) else 0.0

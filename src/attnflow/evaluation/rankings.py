@@ -1,0 +1,72 @@
+"""The rankings under test. Each gives a sentence's tokens a score, and the highest comes first."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from attnflow.arrays import Floats
+from attnflow.errors import SentenceError
+from attnflow.flow.heads import HeadFlows, solve_heads
+from attnflow.flow.scores.methods import score_heads
+from attnflow.predictors import predictors
+from attnflow.records import Encoding
+from attnflow.settings import Settings
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """What the model shows of one sentence."""
+
+    index: int
+    encoding: Encoding
+    settings: Settings
+    attention: Floats  # (head, L, query, key)
+    weights: Floats  # (1, L, query, key): the mean of heads of G
+    gradient_norms: Floats
+
+    def solve(self, weights: Floats, settings: Settings) -> HeadFlows:
+        """The flows to the positions that predict, unless the settings' target is `all`."""
+        encoding = self.encoding.copy()
+        if settings.target != "all":
+            encoding["target"] = predictors(encoding, self.settings)
+        flows = solve_heads(weights, encoding[None], settings)
+        for reason in flows.failures().values():
+            raise SentenceError(reason)
+        return flows
+
+    def score(self, method: str, preset: str) -> Any:
+        """A score of the mean of heads, just as that preset stores it; summed over any targets."""
+        settings = Settings.from_options(
+            preset=preset, heads="mean", scores=method, predictor=self.settings.predictor
+        )
+        gradients = settings.weights == "gradient"
+        weights = self.weights if gradients else self.attention.mean(0, keepdims=True)
+        (scores,) = score_heads(weights, self.solve(weights, settings), settings).values()
+        values = scores.values[0]
+        return values if scores.targets is None else np.nansum(values[:, scores.targets[0]], -1)
+
+    def inputs(self, preset: str) -> Any:
+        """The flow through level 0, averaged over the heads."""
+        flows = self.solve(self.attention, Settings.from_options(preset=preset))
+        return flows.flow.nodes[:, 0].mean(0)
+
+    def last_attention(self) -> Any:
+        return self.attention[:, -1, predictors(self.encoding, self.settings)].mean((0, 1))
+
+
+RANKINGS: dict[str, Callable[[Evidence], Floats]] = {
+    "random": lambda e: np.random.default_rng(e.index).random(len(e.encoding)),
+    "last-layer-attention": Evidence.last_attention,
+    "gradient-norm": lambda e: e.gradient_norms,
+    "paper": lambda e: e.inputs("paper"),
+    "heads": lambda e: e.inputs("heads"),
+    "shapley": lambda e: e.score("shapley", "heads"),
+    "leave-one-out": lambda e: e.score("leave-one-out", "heads"),
+    "solo": lambda e: e.score("solo", "heads"),
+    "pair-flow": lambda e: e.score("pair-flow", "abnar"),
+    "rollout": lambda e: e.score("rollout", "abnar"),
+    "gradient-flow": lambda e: e.score("gradient-flow", "gradient"),
+    "gradient-rollout": lambda e: e.score("gradient-rollout", "gradient"),
+}

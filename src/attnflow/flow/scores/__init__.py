@@ -1,0 +1,1 @@
+"""One number for each input token: what it contributes to a flow."""

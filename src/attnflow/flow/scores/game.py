@@ -1,0 +1,67 @@
+"""The game behind the scores: `v(S)` is the maximum flow when only the inputs in `S` are fed.
+
+Feeding one more input leaves the last preflow valid, so a growing coalition is solved by pushing
+on the new excess alone. Every kernel of the scores must stay in this file: Numba watches an
+entry's own file, and `jit.py` only the folder above.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from attnflow.arrays import Bools, Floats
+from attnflow.flow.jit import entry, kernel
+from attnflow.flow.kernels import load_network
+from attnflow.flow.preflow import empty, feed, new_preflow, push_relabel
+from attnflow.flow.solve import as_networks, check_numbers, flatten
+
+
+def checked(capacities: ArrayLike, targets: ArrayLike | None) -> tuple[Floats, Bools, list[int]]:
+    """A caller's networks as (N, L, T, T), their targets (N, T), and their leading axes."""
+    array = as_networks(capacities)
+    check_numbers(array)
+    return *flatten(array, targets), list(array.shape[:-3])
+
+
+def coalition_values(networks: Floats, targets: Bools, coalitions: Bools) -> Floats:
+    """(N, K): `v` of each row of `coalitions` (K, T), for valid networks (N, L, T, T).
+
+    A coalition that contains the one before it costs a fraction of a solve.
+    """
+    values = np.empty((len(networks), len(coalitions)))
+    _play(*flatten(networks, targets), np.require(coalitions, np.bool_, ["C", "W"]), values)
+    return values
+
+
+def solo(networks: Floats, targets: Bools) -> Floats:
+    """(N, T): `v({i})`, the most that any maximum flow takes from each input."""
+    return coalition_values(networks, targets, np.eye(networks.shape[-1], dtype=np.bool_))
+
+
+def leave_one_out(networks: Floats, targets: Bools) -> Floats:
+    """(N, T): `v(all) - v(all but i)`, the least that any maximum flow takes from each input."""
+    n_tokens = networks.shape[-1]
+    values = coalition_values(networks, targets, np.eye(n_tokens + 1, n_tokens, -1) == 0)
+    return np.asarray(np.maximum(values[:, :1] - values[:, 1:], 0))
+
+
+@entry
+def _play(networks: Floats, targets: Bools, coalitions: Bools, values: Floats) -> None:
+    state = new_preflow(networks.shape[1], networks.shape[2])
+    for n in range(len(networks)):
+        load_network(networks[n], targets[n], state.capacity)
+        for k in range(len(coalitions)):
+            grows = k > 0 and _contains(coalitions[k], coalitions[k - 1])
+            if not grows:
+                empty(state)
+            for i in range(coalitions.shape[1]):
+                if coalitions[k, i] and not (grows and coalitions[k - 1, i]):
+                    feed(state, i)
+            values[n, k] = push_relabel(state)
+
+
+@kernel
+def _contains(larger: Bools, smaller: Bools) -> bool:
+    missing = False
+    for i in range(len(larger)):
+        missing |= smaller[i] and not larger[i]
+    return not missing
