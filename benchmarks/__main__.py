@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-NAMES = ("solver",)
+NAMES = ("solver", "scores")
 
 
 @click.command()

@@ -28,7 +28,7 @@ class Limits(NamedTuple):
     def of(cls, run: RunSpec, batch_tokens: int, tensor_budget: int) -> "Limits":
         """A quarter of the budget at most, so that both stages always have a batch to work on."""
         on_device = _ATTENTION_BYTES // (4 * run.n_layers * run.n_heads)
-        if run.settings.weights == "gradient":
+        if run.settings.weights != "attention":
             on_device //= _GRADIENT_FACTOR
 
         def effort(n_tokens: int) -> float:

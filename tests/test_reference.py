@@ -49,3 +49,29 @@ def test_the_same_values_come_out_in_sql_from_a_padded_batch(db):
     assert heads.query("sentence == 1").max_flow.to_numpy() == pytest.approx(QUERY_TO_KEY, abs=1e-5)
     stored = nodes.query("sentence == 1 and head == 0").flow.to_numpy()
     assert stored == pytest.approx(PAPER_HEAD_0.ravel(), abs=6e-5)
+
+
+def test_the_scores_of_the_game():
+    scores = attnflow.analyze(SENTENCE, heads=0, scores="shapley,leave-one-out,solo").scores
+    expected = numbers("""
+        0.7734 0.1137 0.0950 0.1425 0.1693 0.1209 0.3225
+        0.6815 0.0727 0.0520 0.0531 0.0775 0.0512 0.2424
+        1.1884 0.2939 0.2957 0.5449 0.5843 0.4391 0.6779
+    """)
+    assert np.array([s.values[0] for s in scores.values()]) == pytest.approx(expected, abs=6e-5)
+
+
+def test_abnar_and_zuidemas_own_code():
+    scores = attnflow.analyze(SENTENCE, preset="abnar").scores
+    expected = numbers("""
+        0.1794 0.1244 0.1266 0.1237 0.1260 0.1406 0.1794
+        0.3321 0.0302 0.0406 0.0318 0.0389 0.0900 0.4365
+    """)
+    ours = np.array([s.values[0, :, 0] for s in scores.values()])
+    assert ours == pytest.approx(expected, abs=6e-5)
+
+
+def test_the_papers_solver():
+    analysis = attnflow.analyze(SENTENCE, preset="paper", solver="dinic")
+    assert analysis.max_flow == pytest.approx(QUERY_TO_KEY, abs=1e-5)
+    assert analysis.token_flows[0, 0] == pytest.approx([1, 0.47, 0.07, 0, 0, 0, 0], abs=6e-3)

@@ -16,11 +16,17 @@ DROPS = ("none", "special", "first")
 TARGETS = ("all", "first", "last", "mask")
 FIELD_TARGET = "field"  # Each sentence brings its own; --target-field implies it.
 END_TARGET = "end"  # Until the model is known: then `last` in a decoder, and `first` otherwise.
-WEIGHTS = ("attention", "gradient")
+WEIGHTS = ("attention", "gradient", "signed")
 SOLVERS = ("closest", "dinic")
 CORRECTED_SCORES = ("pair-flow-corrected", "rollout-corrected")
 PAIR_SCORES = ("pair-flow", "rollout", *CORRECTED_SCORES)
-GRADIENT_SCORES = ("gradient-flow", "gradient-rollout")
+# The weights that each of these needs.
+GRADIENT_SCORES = {
+    "gradient-flow": "gradient",
+    "gradient-rollout": "gradient",
+    "net-flow": "signed",
+    "net-attention": "signed",
+}
 SCORES = ("shapley", "leave-one-out", "solo", *PAIR_SCORES, *GRADIENT_SCORES)
 DEFAULT_SAMPLES = 200
 LEAST_SAMPLES = 10
@@ -35,6 +41,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         "scores": ("pair-flow", "rollout"),
     },
     "gradient": {"heads": "mean", "weights": "gradient", "scores": ("gradient-flow",)},
+    "signed": {
+        "heads": "mean",
+        "weights": "signed",
+        "residual": 0.5,
+        "scores": ("net-flow", "net-attention"),
+    },
 }
 
 
@@ -124,7 +136,7 @@ class Settings:
 
     def _check_together(self) -> None:
         self._check_scores()
-        if self.label is not None and self.weights != "gradient":
+        if self.label is not None and self.weights == "attention":
             raise SettingsError("--label names the class to explain; add --weights gradient.")
         if not self.keys_first and self.target != "all":
             raise SettingsError(
@@ -145,15 +157,15 @@ class Settings:
                     f"The score {score} follows information from the input, which query-to-key "
                     "edges do not; use --direction key-to-query, or other --scores."
                 )
-            if score in GRADIENT_SCORES and self.weights != "gradient":
+            if (needed := GRADIENT_SCORES.get(score, self.weights)) != self.weights:
                 raise SettingsError(
-                    f"The score {score} needs gradients; use --weights gradient, or other --scores."
+                    f"The score {score} needs --weights {needed}; use that, or other --scores."
                 )
-        if "gradient-flow" in self.scores and self.solver != "closest":
-            raise SettingsError(
-                "The score gradient-flow is defined on the closest flow; leave out --solver, or "
-                "choose other --scores."
-            )
+            if score in ("gradient-flow", "net-flow") and self.solver != "closest":
+                raise SettingsError(
+                    f"The score {score} is defined on the closest flow; leave out --solver, or "
+                    "choose other --scores."
+                )
         if self.samples != DEFAULT_SAMPLES and "shapley" not in self.scores:
             raise SettingsError("--samples is for Shapley values; add --scores shapley.")
 

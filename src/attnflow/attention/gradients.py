@@ -1,7 +1,8 @@
 """The backward pass: attention weighted by what it does for the prediction.
 
 The weights are `G = relu(attention * d score / d attention)`, where the score is the logit of a
-class or a token less the log-sum-exp of the others: the log of its odds.
+class or a token less the log-sum-exp of the others: the log of its odds. Signed weights leave out
+the relu.
 """
 
 from collections.abc import Iterator, Sequence
@@ -78,7 +79,9 @@ class GradientModel(Model):
                 f"{self.name} does not predict from its {self.task.predictor} token, as attnflow "
                 "expects of it"
             )
-        layers = [(a.detach() * slope).relu() for a, slope in zip(attention, slopes, strict=True)]
+        layers = [a.detach() * slope for a, slope in zip(attention, slopes, strict=True)]
+        if settings.weights != "signed":
+            layers = [layer.relu_() for layer in layers]
         counts = np.ones(len(encodings), int) if self.task.kind == CLASSIFIER else marked.sum(-1)
         parts = torch.split(logits.detach(), counts.tolist())
         norms = to_inputs.norm(dim=-1).cpu().numpy()

@@ -36,7 +36,7 @@ def fit_to_model(settings: Settings, shape: Shape) -> Settings:
             f"The score {corrected[0]} is for decoders, and {settings.model} is none; "
             "choose other --scores."
         )
-    if settings.weights == "gradient":
+    if settings.weights != "attention":
         return fit_to_task(settings, require_task(shape.task, settings.model))
     return settings
 

@@ -19,8 +19,8 @@ from attnflow.errors import ModelError
 
 
 def load_model(pin: Pin, device: str = "auto", weights: str = "attention") -> Model:
-    """For gradient `weights`, this is a `GradientModel`."""
-    chosen, gradients = choose_device(device), weights == "gradient"
+    """For any `weights` but attention, this is a `GradientModel`."""
+    chosen, gradients = choose_device(device), weights != "attention"
     pin.verify()
     with loading(pin.model):
         config = transformers.AutoConfig.from_pretrained(pin.model, **pin.arguments())
@@ -61,7 +61,7 @@ def borrow_model(network: Any, name: str, tokenizer: Any, weights: str) -> Itera
         with loading(name):
             network.eval().set_attn_implementation("eager")
         shape = shape_of(network, name)
-        if weights == "gradient":
+        if weights != "attention":
             shape = shape._replace(task=_own_task(network, name))
             yield GradientModel(network, shape, name, tokenizer)
         else:

@@ -38,7 +38,7 @@ flows = together(
     option(
         "--weights",
         metavar=choices(settings.WEIGHTS),
-        help="Attention, or attention times the gradient of the model's prediction.",
+        help="Attention; or that times the prediction's gradient, cut off at 0 or signed.",
     ),
     option(
         "--label",

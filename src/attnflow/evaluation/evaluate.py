@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -118,7 +119,10 @@ class _Trial:
     def _examine(self, index: int, encoding: Encoding) -> Evidence:
         shape = (-1, self._model.shape.n_layers, len(encoding), len(encoding))
         attention = self._model.attend([encoding], range(self._model.shape.n_heads)).reshape(shape)
-        weights, (explained,) = self._model.weigh([encoding], [MEAN_HEAD], self._settings)
+        means = {"attention": attention.mean(0, keepdims=True)}
+        for weights in ("gradient", "signed"):
+            settings = replace(self._settings, weights=weights)
+            mean, (explained,) = self._model.weigh([encoding], [MEAN_HEAD], settings)
+            means[weights] = mean.reshape(shape)
         assert explained
-        norms = explained.gradient_norms
-        return Evidence(index, encoding, self._settings, attention, weights.reshape(shape), norms)
+        return Evidence(index, encoding, self._settings, attention, means, explained.gradient_norms)

@@ -23,7 +23,7 @@ class Evidence:
     encoding: Encoding
     settings: Settings
     attention: Floats  # (head, L, query, key)
-    weights: Floats  # (1, L, query, key): the mean of heads of G
+    means: dict[str, Floats]  # (1, L, query, key): the mean of heads, for each of the weights
     gradient_norms: Floats
 
     def solve(self, weights: Floats, settings: Settings) -> HeadFlows:
@@ -41,8 +41,7 @@ class Evidence:
         settings = Settings.from_options(
             preset=preset, heads="mean", scores=method, predictor=self.settings.predictor
         )
-        gradients = settings.weights == "gradient"
-        weights = self.weights if gradients else self.attention.mean(0, keepdims=True)
+        weights = self.means[settings.weights]
         (scores,) = score_heads(weights, self.solve(weights, settings), settings).values()
         values = scores.values[0]
         return values if scores.targets is None else np.nansum(values[:, scores.targets[0]], -1)
@@ -69,4 +68,6 @@ RANKINGS: dict[str, Callable[[Evidence], Floats]] = {
     "rollout": lambda e: e.score("rollout", "abnar"),
     "gradient-flow": lambda e: e.score("gradient-flow", "gradient"),
     "gradient-rollout": lambda e: e.score("gradient-rollout", "gradient"),
+    "net-flow": lambda e: e.score("net-flow", "signed"),
+    "net-attention": lambda e: e.score("net-attention", "signed"),
 }

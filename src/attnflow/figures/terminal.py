@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 
 _LEVEL_WIDTH = 11
 _TOKEN_WIDTH = 24
+_WEIGHTS = {
+    "attention": "raw attention",
+    "gradient": "gradient weights",
+    "signed": "positive weights",
+}
 
 
 def render(analysis: "Analysis", index: int, width: int) -> Iterator[RenderableType]:
@@ -35,7 +40,7 @@ def render(analysis: "Analysis", index: int, width: int) -> Iterator[RenderableT
         )
     yield _heads_table(analysis)
     head = head_name(analysis.heads[index]).capitalize()
-    raw = "raw attention" if settings.weights == "attention" else "gradient-weighted attention"
+    raw = _WEIGHTS[settings.weights]
     solver = "" if settings.solver == "closest" else "Dinic's "
     yield Text(f"{head}: each token's share of a level's {raw} and {solver}flow, in %")
     tokens = [printable(token) for token in analysis.tokens]
@@ -121,7 +126,7 @@ def _scores_table(tokens: list[str], columns: list[list[str]]) -> Table:
 
 
 def _decimal(score: float) -> str:
-    return "-" if np.isnan(score) else f"{score:.1e}" if 0 < score < 5e-5 else f"{score:.4f}"
+    return "-" if np.isnan(score) else f"{score:.1e}" if 0 < abs(score) < 5e-5 else f"{score:.4f}"
 
 
 def _percent(share: float) -> str:

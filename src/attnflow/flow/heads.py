@@ -1,6 +1,6 @@
 """The flows of attention heads: from `attention[..., layer, query, key]` to every measure."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from attnflow.arrays import Floats
 from attnflow.flow.dinic import try_dinic
 from attnflow.flow.measures import entropy, special_share
-from attnflow.flow.network import adjust, by_level, orient, scale_layers
+from attnflow.flow.network import adjust, by_level, orient, scale_layers, split_signs
 from attnflow.flow.solve import UNPROVED, Flow, try_max_flow
 from attnflow.records import Encoding
 from attnflow.settings import Settings
@@ -31,6 +31,8 @@ class HeadFlows:
     flow: Flow
     encodings: Encoding
     keys_first: bool
+    opposing: "HeadFlows | None" = None
+    """With signed weights, these are the positive ones' flows, and those the negative ones'."""
 
     @property
     def edge_flows(self) -> Floats:
@@ -62,7 +64,8 @@ class HeadFlows:
     def failures(self) -> dict[int, str]:
         """Why each network that has no flow has none."""
         invalid = "the model's attention is NaN, infinite or negative"
-        return {
+        opposing = self.opposing.failures() if self.opposing else {}
+        return opposing | {
             int(n): UNPROVED
             if (self.attention[n] >= 0).all() and np.isfinite(self.attention[n]).all()
             else invalid
@@ -72,10 +75,16 @@ class HeadFlows:
 
 def solve_heads(attention: Floats, encodings: Encoding, settings: Settings) -> HeadFlows:
     """Solve `attention` (N, L, query, key), for `encodings` of shape (N, T) or (1, T)."""
-    with np.errstate(invalid="ignore"):  # NaN attention fails its network, below.
-        if settings.weights == "gradient":
-            attention = scale_layers(attention)
-        weights = adjust(attention, encodings["kept"], settings.residual)
+    with np.errstate(invalid="ignore"):  # NaN attention fails its network.
+        if settings.weights == "signed":
+            helping, opposing = (_solve(w, encodings, settings) for w in split_signs(attention))
+            return replace(helping, opposing=opposing)
+        weights = scale_layers(attention) if settings.weights == "gradient" else attention
+        return _solve(weights, encodings, settings)
+
+
+def _solve(attention: Floats, encodings: Encoding, settings: Settings) -> HeadFlows:
+    weights = adjust(attention, encodings["kept"], settings.residual)
     solver = try_dinic if settings.solver == "dinic" else try_max_flow
     flow = solver(orient(weights, settings.keys_first), encodings["target"])
     return HeadFlows(weights, flow, encodings, settings.keys_first)

@@ -18,6 +18,18 @@ def scale_layers(weights: Floats) -> Floats:
     return np.asarray(wide * (wide.shape[-1] / np.where(sums > 0, sums, 1)))
 
 
+def split_signs(weights: Floats) -> tuple[Floats, Floats]:
+    """The positive and the negative weights, on one scale: their sizes sum to T a layer on average.
+
+    >>> [part.ravel().tolist() for part in split_signs(np.array([[[3]], [[-1]]]))]
+    [[1.5, 0.0], [0.0, 0.5]]
+    """
+    wide = weights.astype(np.float64)
+    means = abs(wide).sum(-1, keepdims=True).mean((-2, -3), keepdims=True)
+    wide /= np.where(means > 0, means, 1)
+    return np.maximum(wide, 0), np.maximum(-wide, 0)
+
+
 def adjust(attention: Floats, kept: Bools, residual: float) -> Floats:
     """Drop tokens and add the residual to `attention[..., layer, query, key]`, in float64.
 

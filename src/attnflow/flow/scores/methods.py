@@ -97,6 +97,12 @@ def _corrected(pairs: Floats, even: Floats) -> Floats:
     return _normalised(np.divide(pairs, even, out=np.zeros(pairs.shape), where=even > 0))
 
 
+def _throughput(flows: HeadFlows | None) -> Floats:
+    """(N, T): the flow through each position, summed over every level but the last."""
+    assert flows
+    return np.asarray(flows.flow.nodes[:, :-1].sum(1))
+
+
 def _gradient_rollout(stack: _Stack) -> Scores:
     layers = orient(stack.where_solved(stack.weights), True) + np.eye(stack.weights.shape[-1])
     return Scores(
@@ -116,6 +122,8 @@ _METHODS: dict[str, Callable[[_Stack], Scores]] = {
     "rollout-corrected": lambda s: s.by_target(
         _corrected(rollout(s.capacities), rollout(s.even_capacities))
     ),
-    "gradient-flow": lambda s: Scores(s.flows.flow.nodes[:, :-1].sum(1)),
+    "gradient-flow": lambda s: Scores(_throughput(s.flows)),
     "gradient-rollout": _gradient_rollout,
+    "net-flow": lambda s: Scores(_throughput(s.flows) - _throughput(s.flows.opposing)),
+    "net-attention": lambda s: Scores(s.where_solved(s.weights).sum((1, 2), dtype=np.float64)),
 }
