@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-NAMES = ("solver", "scores")
+NAMES = ("solver", "scores", "findings")
 
 
 @click.command()

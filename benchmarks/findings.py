@@ -27,7 +27,7 @@ def main(corpus: Path) -> None:
     _coverage([stack.mT for stack in heads if 11 <= stack.shape[-1] <= 12])
     _solvers(heads)
     _lengths(sample, heads)
-    _positions([line for line in lines if len(line.split()) >= _DECODER_TOKENS][:_SAMPLE])
+    _positions([line for line in lines if len(line.split()) >= _DECODER_TOKENS][: _SAMPLE // 2])
 
 
 def _dinic(networks: Floats) -> attnflow.Flow:

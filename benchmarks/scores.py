@@ -23,7 +23,7 @@ def main(corpus: Path) -> None:
     report(
         "Pair flows of preset abnar, per sentence",
         ["tokens", "to one target, ms", "networkx, ms", "x networkx", "to all targets, ms"],
-        [[n, *_pair_flows(texts(n, count), n)] for n, count in ((10, 5), (18, 5), (32, 2))],
+        [[n, *_pair_flows(texts(n, count), n)] for n, count in ((10, 5), (18, 3), (32, 1))],
     )
     report(
         "Shapley values, per head",

@@ -32,7 +32,9 @@ def plain_gradients(folder, task, text, positions, label=None, signed=False):
 
 
 def scaled(weights):
-    return weights * weights.shape[-1] / weights.sum((-1, -2), keepdims=True)
+    """A layer of zeros stays so."""
+    sums = weights.sum((-1, -2), keepdims=True)
+    return np.divide(weights * weights.shape[-1], sums, out=0 * weights, where=sums > 0)
 
 
 @pytest.fixture(scope="module")
@@ -175,7 +177,7 @@ def test_a_borrowed_model_is_explained_under_no_grad_and_left_as_it_was(classifi
     assert analysis.attention == pytest.approx(expected.attention, abs=1e-4)
     assert (model.training, model.config.to_dict()) == (True, before)
     assert all(weight.grad is None and weight.requires_grad for weight in model.parameters())
-    assert not any(module._forward_hooks for module in [model.get_input_embeddings()])
+    assert not model.get_input_embeddings()._forward_hooks
 
 
 @pytest.mark.cuda

@@ -61,8 +61,8 @@ def task_of(config: Any, causal: bool) -> Task | None:
 def require_task(task: Task | None, name: str) -> Task:
     if task is None:
         raise ModelError(
-            f"{name} has no trained head for gradients to explain; choose a classifier of one "
-            "label among several, or a masked or causal language model."
+            f"{name} has no trained head that gradients can explain; choose a single-label "
+            "classifier or a masked or causal language model, and no encoder-decoder."
         )
     return task
 
