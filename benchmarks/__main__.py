@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-NAMES = ("solver", "scores", "findings")
+NAMES = ("solver", "ingest", "queries", "scores", "findings")
 
 
 @click.command()

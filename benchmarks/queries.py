@@ -15,10 +15,13 @@ from benchmarks.common import race, read_corpus, report
 
 _STORED = 100_000
 _SOLVED = 500
+_ONE = "WHERE run = 'big' AND sentence = 54321"
 _QUERIES = {
-    "one sentence's token_flows": "SELECT * FROM token_flows WHERE run = 'big' AND sentence = 54321",
-    "one sentence's word_flows": "SELECT * FROM word_flows WHERE run = 'big' AND sentence = 54321",
-    "a summary of each head": "SELECT head, avg(max_flow / n_tokens) FROM head_flows WHERE run = 'big' GROUP BY 1",
+    "one sentence's token_flows": f"SELECT * FROM token_flows {_ONE}",
+    "one sentence's word_flows": f"SELECT * FROM word_flows {_ONE}",
+    "a summary of each head": (
+        "SELECT head, avg(max_flow / n_tokens) FROM head_flows WHERE run = 'big' GROUP BY 1"
+    ),
 }
 
 
@@ -34,7 +37,13 @@ def main(corpus: Path) -> None:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             if kind == "PostgreSQL":
                 stack.callback((server := PostgresServer()).remove)
-            columns.append(_measure(server.new_database() if kind == "PostgreSQL" else str(folder / "flows.db"), lines, folder))
+            columns.append(
+                _measure(
+                    server.new_database() if kind == "PostgreSQL" else str(folder / "flows.db"),
+                    lines,
+                    folder,
+                )
+            )
     rows = [[name, *(float(f"{column[name]:.3g}") for column in columns)] for name in columns[0]]
     report(f"{len(lines)} sentences, copied up to {_STORED:,}", ["", "SQLite", "PostgreSQL"], rows)
 
@@ -53,12 +62,24 @@ def _measure(db: str, lines: list[str], folder: Path) -> dict[str, float]:
         _analyse(database)
         scan = race({"": fetch("SELECT avg(flow_share), count(token) FROM token_flows")})[""]
         total = _multiply(database, len(lines))
-        found = {f"{name}, ms": 1000 * seconds for name, seconds in race({name: fetch(text) for name, text in _QUERIES.items()}).items()}
+        found = {
+            f"{name}, ms": 1000 * seconds
+            for name, seconds in race(
+                {name: fetch(text) for name, text in _QUERIES.items()}
+            ).items()
+        }
         found["a full scan of token_flows, ms for each sentence"] = 1000 * scan / len(lines)
-        size = fetch("SELECT pg_database_size(current_database())")()[0][0] if "://" in db else Path(db).stat().st_size
+        size = (
+            fetch("SELECT pg_database_size(current_database())")()[0][0]
+            if "://" in db
+            else Path(db).stat().st_size
+        )
     began = time.perf_counter()
     run.report(page := folder / "report.html")
-    found["the report, s"], found["the report, MB"] = time.perf_counter() - began, page.stat().st_size / 1e6
+    found["the report, s"], found["the report, MB"] = (
+        time.perf_counter() - began,
+        page.stat().st_size / 1e6,
+    )
     found["disk, KB for each sentence"] = size / total / 1000
     return found
 
@@ -68,9 +89,21 @@ def _multiply(database: Database, count: int) -> int:
     total = -(-_STORED // count) * count
     for offset in range(count, total, count):
         with database.write() as connection:
-            for table in (tables.sentences, tables.tokens, tables.words, tables.heads, tables.profiles):
-                columns = ", ".join(f"sentence + {offset}" if c.name == "sentence" else f'"{c.name}"' for c in table.c)
-                connection.exec_driver_sql(f"INSERT INTO {table.name} SELECT {columns} FROM {table.name} WHERE run_id = 1 AND sentence < {count}")
+            for table in (
+                tables.sentences,
+                tables.tokens,
+                tables.words,
+                tables.heads,
+                tables.profiles,
+            ):
+                columns = ", ".join(
+                    f"sentence + {offset}" if c.name == "sentence" else f'"{c.name}"'
+                    for c in table.c
+                )
+                connection.exec_driver_sql(
+                    f"INSERT INTO {table.name} SELECT {columns} FROM {table.name} WHERE "
+                    f"run_id = 1 AND sentence < {count}"
+                )
     with database.write() as connection:
         connection.exec_driver_sql(f"UPDATE attnflow_runs SET total = {total}, done = {total}")
     _analyse(database)

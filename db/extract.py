@@ -27,7 +27,9 @@ def extract_run(database: Database, run_id: int, path: Path) -> None:
                     copy.insert(writer, table, rows)
         copy.close()
         with copy.translating(), copy.backend.engine.connect() as connection:
-            connection.exec_driver_sql("PRAGMA journal_mode = DELETE")  # One file, readable anywhere.
+            connection.exec_driver_sql(
+                "PRAGMA journal_mode = DELETE"
+            )  # One file, readable anywhere.
 
 
 def _selections(run_id: int) -> Iterator[tuple[Table, Select[Any]]]:
@@ -36,17 +38,26 @@ def _selections(run_id: int) -> Iterator[tuple[Table, Select[Any]]]:
     for table in (tables.batches, sentences, tables.tokens, tables.words, *tables.RESULTS):
         statement = select(table).where(table.c.run_id == run_id).order_by(*table.primary_key)
         if table in tables.RESULTS:
-            same = (sentences.c.run_id == table.c.run_id) & (sentences.c.sentence == table.c.sentence)
+            same = (sentences.c.run_id == table.c.run_id) & (
+                sentences.c.sentence == table.c.sentence
+            )
             statement = statement.join(sentences, same).where(sentences.c.state == "done")
         yield table, statement
 
 
-def _read(connection: Connection, table: Table, statement: Select[Any]) -> Iterator[list[list[Any]]]:
+def _read(
+    connection: Connection, table: Table, statement: Select[Any]
+) -> Iterator[list[list[Any]]]:
     at_once = 12 if table in (tables.edges, tables.scores) else _ROWS_AT_ONCE  # Those may be huge.
     result = connection.execute(statement, execution_options={"yield_per": at_once})
     for rows in result.partitions():
         yield [
-            [_series(value) if isinstance(column.type, Series) else _AT_REST.get(column.name, value) for column, value in zip(table.c, row, strict=True)]
+            [
+                _series(value)
+                if isinstance(column.type, Series)
+                else _AT_REST.get(column.name, value)
+                for column, value in zip(table.c, row, strict=True)
+            ]
             for row in rows
         ]
 

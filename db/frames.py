@@ -28,7 +28,9 @@ Numbers = int | str | Iterable[int] | None
 
 
 class Frame:
-    def __init__(self, database: Database, run: RunSpec, view: str, heads: Numbers, levels: Numbers) -> None:
+    def __init__(
+        self, database: Database, run: RunSpec, view: str, heads: Numbers, levels: Numbers
+    ) -> None:
         """`levels` filters by layer in a view that has layers."""
         if view not in views.NAMES:
             raise QueryError(f"There is no view {view!r}; the views are {', '.join(views.NAMES)}.")
@@ -43,12 +45,18 @@ class Frame:
         """By column."""
         known = {name: kind for kind, names in _TYPES.items() for name in names.split()}
         with query(self.database, f"SELECT * FROM {self.view} LIMIT 0") as rows:
-            return {name: _EXCEPTIONS.get((self.view, name), known.get(name, str)) for name in rows.columns}
+            return {
+                name: _EXCEPTIONS.get((self.view, name), known.get(name, str))
+                for name in rows.columns
+            }
 
     def chunks(self) -> Iterator[list[Sequence[Any]]]:
         """Some thousands of rows at a time, as a list of columns."""
         for part in self._parts():
-            statement = f"SELECT * FROM {self.view} WHERE {self._filters}{part} ORDER BY {views.ORDER[self.view]}"
+            statement = (
+                f"SELECT * FROM {self.view} WHERE {self._filters}{part} ORDER BY "
+                f"{views.ORDER[self.view]}"
+            )
             with query(self.database, statement) as rows:
                 for chunk in rows.chunks:
                     yield list(map(_convert, zip(*chunk, strict=True), self.types.values()))
@@ -65,19 +73,26 @@ class Frame:
             total = read_run(connection, self.run.id).total
         # A list, not a range: a database carries an equality through joins and groupings.
         for start in range(0, total, _SENTENCES_AT_ONCE):
-            yield f" AND sentence IN ({', '.join(map(str, range(start, start + _SENTENCES_AT_ONCE)))})"
+            yield (
+                " AND sentence IN "
+                f"({', '.join(map(str, range(start, start + _SENTENCES_AT_ONCE)))})"
+            )
 
     def _filter(self, column: str, numbers: Numbers, present: Sequence[int]) -> list[int] | None:
         if numbers is None:
             return None
         if column not in self.types:
-            raise SettingsError(f"The view {self.view} has no {column} to filter by; choose another --view.")
+            raise SettingsError(
+                f"The view {self.view} has no {column} to filter by; choose another --view."
+            )
         parts = numbers.split(",") if isinstance(numbers, str) else numbers
         wanted = [str(part).strip() for part in (parts if isinstance(parts, Iterable) else [parts])]
         known = list(map(str, present))
         for part in wanted or ["at all"]:
             if part not in known:
-                raise SettingsError(f"The run has no {column} {part}; --{column} is from {', '.join(known)}.")
+                raise SettingsError(
+                    f"The run has no {column} {part}; --{column} is from {', '.join(known)}."
+                )
         self._filters += f" AND {column} IN ({', '.join(wanted)})"
         return list(map(int, wanted))
 

@@ -17,13 +17,22 @@ SENTENCE = "Isabel is pretty cool!"
 def main(corpus: str, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     for solver in ("closest", "dinic"):
-        attnflow.analyze(SENTENCE, preset="paper", solver=solver).plot(folder / f"isabel-{solver}.png")
+        attnflow.analyze(SENTENCE, preset="paper", solver=solver).plot(
+            folder / f"isabel-{solver}.png"
+        )
 
-    print("| Direction | Solver | Heads with flow more concentrated, by layer | Mean fall in entropy, nats |")
+    print(
+        "| Direction | Solver | Heads with flow more concentrated, by layer | Mean fall in "
+        "entropy, nats |"
+    )
     print("|---|---|---|---|")
     for direction, solver in product(("query-to-key", "key-to-query"), ("dinic", "closest")):
         default = (direction, solver) == ("key-to-query", "closest")
-        options = {"direction": direction, "solver": solver, "store": "tokens" if default else "heads"}
+        options = {
+            "direction": direction,
+            "solver": solver,
+            "store": "tokens" if default else "heads",
+        }
         run = attnflow.run(corpus, folder / "flows.db", **options)
         layers = run.to_pandas("layer_flows")
         fall = layers.attention_entropy - layers.flow_entropy

@@ -11,13 +11,19 @@ from support.corpora import TREEBANK
 from support.results import select
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {
+    path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
 
 
 def test_every_command_and_option_is_documented():
     manual = "".join(PAGES.values())
     for name, command in cli.commands.items():
-        flags = [option.secondary_opts or option.opts for option in command.params if isinstance(option, click.Option)]
+        flags = [
+            option.secondary_opts or option.opts
+            for option in command.params
+            if isinstance(option, click.Option)
+        ]
         assert f"attnflow {name}" in manual
         assert [flag for flag, *_ in flags if not re.search(rf"{flag}\b", manual)] == []
 
@@ -32,7 +38,12 @@ def test_every_link_leads_somewhere():
 def runs(db, tiny, model_of):
     Path("a.conllu").write_text(TREEBANK, encoding="utf-8")
     attnflow.run("a.conllu", db, model=model_of("gpt2"), name="gpt")
-    attnflow.run([{"text": "Hi", "label": "pos"}, {"text": "Dogs bark!", "label": "neg"}, {}], db, model=tiny, name="reviews")
+    attnflow.run(
+        [{"text": "Hi", "label": "pos"}, {"text": "Dogs bark!", "label": "neg"}, {}],
+        db,
+        model=tiny,
+        name="reviews",
+    )
     return attnflow.run("a.conllu", db, model=tiny, name="bert", top_edges=20)
 
 
@@ -49,4 +60,6 @@ def test_every_column_of_every_view_is_documented(tiny):
     run, page = attnflow.run(["Hi"], model=tiny), PAGES[ROOT / "docs/views.md"]
     for view in views.NAMES:
         section = page.split(f"\n## {view}\n")[1].split("\n## ")[0]
-        assert [name for name in run.to_pandas(view) if f"`{name}`" not in f"`run` `sentence` {section}"] == []
+        assert [
+            name for name in run.to_pandas(view) if f"`{name}`" not in f"`run` `sentence` {section}"
+        ] == []

@@ -28,17 +28,40 @@ def test_every_view_goes_to_typed_parquet_with_the_runs_settings(run, db):
         expected = select(db, f"SELECT * FROM {view} ORDER BY {views.ORDER[view]}")
         assert table.num_rows == len(expected) > 0
         assert view == "runs" or [tuple(row.values()) for row in table.to_pylist()] == expected
-        assert json.loads(table.schema.metadata[b"attnflow"])["settings"] == run.settings | {"scores": ["solo"]}
+        assert json.loads(table.schema.metadata[b"attnflow"])["settings"] == run.settings | {
+            "scores": ["solo"]
+        }
     run.export("out.parquet", "token_flows")
     types = {field.name: str(field.type) for field in pyarrow.parquet.read_schema("out.parquet")}
-    assert [types[name] for name in ("run", "level", "is_special", "attention")] == ["string", "int64", "bool", "double"]
+    assert [types[name] for name in ("run", "level", "is_special", "attention")] == [
+        "string",
+        "int64",
+        "bool",
+        "double",
+    ]
 
 
 def test_filters_keep_the_rows_of_some_heads_and_levels(cli, run, db):
     whole = run.to_pandas("token_flows")
     expected = whole[whole["head"].isin([0, 3]) & (whole.level == 2)].reset_index(drop=True)
     pd.testing.assert_frame_equal(run.to_pandas("token_flows", head=[0, 3], level=2), expected)
-    assert cli("export", "mine", "-o", "a.jsonl", "--view", "token_flows", "--head", "0,3", "--level", 2, "--db", db).status == 0
+    assert (
+        cli(
+            "export",
+            "mine",
+            "-o",
+            "a.jsonl",
+            "--view",
+            "token_flows",
+            "--head",
+            "0,3",
+            "--level",
+            2,
+            "--db",
+            db,
+        ).status
+        == 0
+    )
     pd.testing.assert_frame_equal(pd.read_json("a.jsonl", lines=True, precise_float=True), expected)
     assert set(run.to_pandas("layer_flows", level=1).layer) == {1}
 
@@ -47,7 +70,10 @@ def test_a_csv_is_safe_for_a_spreadsheet_unless_raw(run):
     for raw, encoding, formula in [(False, "utf-8-sig", "'=1+1"), (True, "utf-8", "=1+1")]:
         run.export("a.csv", "sentences", raw=raw)
         rows = list(csv.DictReader(Path("a.csv").read_text(encoding).splitlines()))
-        assert [(row["run"], row["external_id"], row["text"]) for row in rows[6::2]] == [("mine", "006", formula), ("mine", "008", "Café")]
+        assert [(row["run"], row["external_id"], row["text"]) for row in rows[6::2]] == [
+            ("mine", "006", formula),
+            ("mine", "008", "Café"),
+        ]
 
 
 def test_a_colleague_can_use_the_sqlite_file_with_every_view_and_command(cli, run, db, tiny):
@@ -58,7 +84,12 @@ def test_a_colleague_can_use_the_sqlite_file_with_every_view_and_command(cli, ru
     (copy,) = attnflow.list_runs("out/copy.db")
     assert_same_rows(copy, run, views.NAMES[1:])
     assert copy.status() == run.status()
-    for command in (["report", "mine", "-o", "a.html"], ["show", "--run", "mine", "--sentence", 1], ["export", "mine", "-o", "b.db"], ["delete", "mine"]):
+    for command in (
+        ["report", "mine", "-o", "a.html"],
+        ["show", "--run", "mine", "--sentence", 1],
+        ["export", "mine", "-o", "b.db"],
+        ["delete", "mine"],
+    ):
         assert cli(*command, "--db", "out/copy.db").status == 0
 
 
@@ -87,4 +118,8 @@ def test_an_unfinished_run_goes_on_in_its_copy(db, tiny, monkeypatch):
 def test_a_bad_export_writes_nothing(cli, tiny, arguments, message):
     attnflow.run(TEXTS[:1], model=tiny, name="mine")
     status, _, err = cli("export", "mine", *arguments.split())
-    assert (status, message in err, [path.name for path in Path().iterdir()]) == (2, True, ["attnflow.db"]), err
+    assert (status, message in err, [path.name for path in Path().iterdir()]) == (
+        2,
+        True,
+        ["attnflow.db"],
+    ), err

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from attnflow.flow.scores.pairs import pair_flows
     from attnflow.flow.scores.shapley import Shapley, shapley
     from attnflow.flow.solve import Flow, max_flow, max_flow_value
-    from attnflow.launch import run, submit
+    from attnflow.launch import preview, run, submit
     from attnflow.stored import Run, list_runs, load
 
 # Each is imported at its first use, so that `import attnflow` costs next to nothing.
@@ -42,7 +42,7 @@ _HOMES = {
     "flow.scores.pairs": ("pair_flows",),
     "flow.scores.shapley": ("Shapley", "shapley"),
     "flow.solve": ("Flow", "max_flow", "max_flow_value"),
-    "launch": ("run", "submit"),
+    "launch": ("preview", "run", "submit"),
     "stored": ("Run", "list_runs", "load"),
 }
 
@@ -76,6 +76,7 @@ __all__ = [
     "max_flow",
     "max_flow_value",
     "pair_flows",
+    "preview",
     "run",
     "shapley",
     "submit",

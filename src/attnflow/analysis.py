@@ -11,11 +11,12 @@ import numpy as np
 
 from attnflow.arrays import Bools, Floats
 from attnflow.attention.hub import Pin, pin
-from attnflow.errors import ModelError, SentenceError, SolverError
+from attnflow.errors import ModelError, SentenceError, SettingsError, SolverError
 from attnflow.flow.heads import LAYER_MEASURES, HeadFlows, solve_heads
 from attnflow.flow.scores.methods import Scores, score_heads
 from attnflow.flow.solve import Flow
 from attnflow.flow.warmup import warm_up
+from attnflow.output import PICTURE_FORMS, Place, form_of, replacing
 from attnflow.predictors import unpredictable
 from attnflow.records import Record, Tokenized, text_fault
 from attnflow.settings import DEFAULT_MODEL, Options, Settings
@@ -42,6 +43,27 @@ class Analysis:
 
     def __repr__(self) -> str:
         return f"<attnflow.Analysis of {len(self.tokens)} tokens, {len(self.heads)} heads>"
+
+    def _repr_html_(self) -> str:
+        from attnflow.figures.notebook import as_html
+
+        return as_html(self)
+
+    def index_of(self, head: int | None) -> int:
+        """Where a head is on the first axis; None is the first."""
+        if head is not None and head not in self.heads:
+            raise SettingsError(
+                f"There is no head {head} here; choose from {', '.join(map(str, self.heads))}."
+            )
+        return 0 if head is None else self.heads.index(head)
+
+    def plot(self, path: Place, head: int | None = None) -> None:
+        """Draw one head in detail, and all at a glance, to a .png, .svg or .pdf file."""
+        from attnflow.figures.plot import draw
+
+        picture = draw(self, self.index_of(head), form_of(path, PICTURE_FORMS))
+        with replacing(path) as draft:
+            draft.write_bytes(picture)
 
     @property
     def flow(self) -> Flow:
@@ -175,7 +197,7 @@ def prepared(
         pinned = pin(settings.model, settings.revision)
         from attnflow.attention.tokenizer import Tokenizer
 
-        yield Tokenizer.load(pinned, settings), _load_model(pinned, device, settings.weights)
+        yield Tokenizer.load(pinned, settings), cached_model(pinned, device, settings.weights)
         return
     from attnflow.attention.tokenizer import Tokenizer
     from attnflow.attention.weights import borrow_model
@@ -188,7 +210,7 @@ def prepared(
 
 
 @lru_cache(maxsize=1)
-def _load_model(pinned: Pin, device: str, weights: str) -> "Model":
+def cached_model(pinned: Pin, device: str, weights: str) -> "Model":
     from attnflow.attention.weights import load_model
 
     return load_model(pinned, device, weights)

@@ -18,7 +18,9 @@ def write_view(frame: Frame, path: Path, form: str, *, raw: bool) -> None:
         _write_parquet(frame, path)
         return
     # Without the mark, Excel reads a CSV as Windows-1252.
-    with path.open("w", encoding="utf-8-sig" if form == "csv" and not raw else "utf-8", newline="") as out:
+    with path.open(
+        "w", encoding="utf-8-sig" if form == "csv" and not raw else "utf-8", newline=""
+    ) as out:
         if form == "csv":
             write_csv(out, list(frame.types), frame.rows(), raw=raw)
         else:
@@ -48,14 +50,29 @@ def _write_parquet(frame: Frame, path: Path) -> None:
 
 def _provenance(frame: Frame) -> dict[str, Any]:
     filters = {"heads": frame.heads, "levels": frame.levels}
-    return {"run": frame.run.name, "view": frame.view, **filters, "settings": frame.run.settings.to_dict(), "exported_by": VERSION}
+    return {
+        "run": frame.run.name,
+        "view": frame.view,
+        **filters,
+        "settings": frame.run.settings.to_dict(),
+        "exported_by": VERSION,
+    }
 
 
 def _schema(frame: Frame) -> Any:
     import pyarrow as arrow
 
-    types = {int: arrow.int64(), float: arrow.float64(), bool: arrow.bool_(), str: arrow.string(), datetime: arrow.timestamp("us", "UTC")}
-    return arrow.schema([(name, types[kind]) for name, kind in frame.types.items()], {"attnflow": json.dumps(_provenance(frame))})
+    types = {
+        int: arrow.int64(),
+        float: arrow.float64(),
+        bool: arrow.bool_(),
+        str: arrow.string(),
+        datetime: arrow.timestamp("us", "UTC"),
+    }
+    return arrow.schema(
+        [(name, types[kind]) for name, kind in frame.types.items()],
+        {"attnflow": json.dumps(_provenance(frame))},
+    )
 
 
 def _batches(frame: Frame) -> Iterator[Any]:

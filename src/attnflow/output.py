@@ -8,6 +8,7 @@ from pathlib import Path
 
 from attnflow.errors import SettingsError
 
+PICTURE_FORMS = ("png", "svg", "pdf")
 Place = str | os.PathLike[str]
 
 
@@ -17,7 +18,9 @@ def form_of(path: Place, forms: Iterable[str]) -> str:
     if (form := target.suffix.lower().removeprefix(".")) not in forms:
         raise SettingsError(f"Cannot write {target}: its name must end in .{', .'.join(forms)}.")
     if target.is_dir() or not os.access(target.parent, os.W_OK) or not target.parent.is_dir():
-        raise SettingsError(f"Cannot write {target}; choose a file in a folder that exists and is writable.")
+        raise SettingsError(
+            f"Cannot write {target}; choose a file in a folder that exists and is writable."
+        )
     return form
 
 
@@ -30,4 +33,6 @@ def replacing(path: Place) -> Iterator[Path]:
             yield (draft := Path(folder, target.name))
             draft.replace(target)
     except OSError as error:
-        raise SettingsError(f"Cannot write {target}: {error.strerror or error}. Choose another place.") from error
+        raise SettingsError(
+            f"Cannot write {target}: {error.strerror or error}. Choose another place."
+        ) from error

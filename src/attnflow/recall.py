@@ -28,16 +28,24 @@ def recall(database: Database, run: RunSpec, index: int, device: str) -> Analysi
         if not np.isclose(value, stored.max_flows.get(head, value), rtol=1e-3, atol=1e-4):
             raise AttnflowError(
                 f"Computed again, {head_name(head)} has a flow of {value:.5f}, not the stored "
-                f"{stored.max_flows[head]:.5f}; use the versions of attnflow and transformers that made the run."
+                f"{stored.max_flows[head]:.5f}; use the versions of attnflow and transformers "
+                "that made the run."
             )
     return analysis
 
 
 def _from_edges(database: Database, run: RunSpec, index: int, stored: StoredSentence) -> Analysis:
     pieces, keys_first = stored.pieces, run.settings.keys_first
-    attention, flows = np.stack([read_edges(database, run, index, head, len(pieces.tokens)) for head in run.heads], axis=1)
+    attention, flows = np.stack(
+        [read_edges(database, run, index, head, len(pieces.tokens)) for head in run.heads], axis=1
+    )
     warm_up()
-    cut, edges = max_flow(orient(attention, keys_first), pieces.encoding["target"]), orient(flows, keys_first)
+    cut, edges = (
+        max_flow(orient(attention, keys_first), pieces.encoding["target"]),
+        orient(flows, keys_first),
+    )
     nodes = np.concatenate([edges.sum(-1), edges[:, -1:].sum(-2)], axis=1)
-    heads = HeadFlows(attention, replace(cut, edges=edges, nodes=nodes), pieces.encoding[None], keys_first)
+    heads = HeadFlows(
+        attention, replace(cut, edges=edges, nodes=nodes), pieces.encoding[None], keys_first
+    )
     return Analysis(stored.text, pieces.tokens, pieces.truncated, run.heads, run.settings, heads)

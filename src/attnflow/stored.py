@@ -4,17 +4,16 @@ import logging
 import time
 from dataclasses import replace
 from functools import cached_property, partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from attnflow.db import control
 from attnflow.db.address import Address
 from attnflow.db.database import Database
+from attnflow.db.frames import Frame, Numbers
 from attnflow.db.obstacles import NO_WORKER
 from attnflow.db.presence import KINDS
-from attnflow.db.frames import Frame, Numbers
-from attnflow.output import Place, form_of, replacing
-from importlib.util import find_spec
-from pathlib import Path
 from attnflow.db.runs import RunSpec, all_runs, read_run, require_run, tensor_budget
 from attnflow.db.status import Status, read_status
 from attnflow.errors import (
@@ -27,6 +26,7 @@ from attnflow.errors import (
 )
 from attnflow.figures.progress import Progress
 from attnflow.figures.status import pace
+from attnflow.output import Place, form_of, replacing
 from attnflow.producer.batching import LOCAL_BATCH_TOKENS, Limits, group_by_length
 from attnflow.sizes import parse_size
 
@@ -111,7 +111,9 @@ class Run:
             control.delete_run(self._database.create(), self._spec.id)
             self._tell_cluster(on_cluster)
 
-    def to_pandas(self, view: str = "head_flows", *, head: Numbers = None, level: Numbers = None) -> "pandas.DataFrame":
+    def to_pandas(
+        self, view: str = "head_flows", *, head: Numbers = None, level: Numbers = None
+    ) -> "pandas.DataFrame":
         """This run's rows of a view. `level` filters by layer in a view that has layers."""
         from attnflow.export import to_pandas
 
@@ -120,21 +122,38 @@ class Run:
         with self._database:
             return to_pandas(Frame(self._database, self._spec, view, head, level))
 
-    def export(self, path: Place, view: str | None = None, *, head: Numbers = None, level: Numbers = None, raw: bool = False) -> None:
+    def export(
+        self,
+        path: Place,
+        view: str | None = None,
+        *,
+        head: Numbers = None,
+        level: Numbers = None,
+        raw: bool = False,
+    ) -> None:
         """Write a view to a .parquet, .csv or .jsonl file, or the whole run to a new SQLite .db."""
         from attnflow.db.extract import extract_run
         from attnflow.export import write_view
 
         form = form_of(path, ("parquet", "csv", "jsonl", "db"))
         if form == "db" and any(choice is not None for choice in (view, head, level)):
-            raise SettingsError("A .db file takes the whole run; leave out --view, --head and --level.")
+            raise SettingsError(
+                "A .db file takes the whole run; leave out --view, --head and --level."
+            )
         if form == "db" and Path(path).exists():
-            raise SettingsError(f"{path} already exists, and may hold other runs; choose a new name.")
+            raise SettingsError(
+                f"{path} already exists, and may hold other runs; choose a new name."
+            )
         with self._database, replacing(path) as draft:
             if form == "db":
                 extract_run(self._database, self._spec.id, draft)
             else:
-                write_view(Frame(self._database, self._spec, view or "head_flows", head, level), draft, form, raw=raw)
+                write_view(
+                    Frame(self._database, self._spec, view or "head_flows", head, level),
+                    draft,
+                    form,
+                    raw=raw,
+                )
 
     def report(self, path: Place) -> None:
         """Write one HTML page about the run."""

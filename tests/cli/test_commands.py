@@ -81,17 +81,17 @@ def test_an_unknown_run_lists_the_known_ones(cli, tiny):
 
 
 def test_show_prints_attention_beside_flow(cli, tiny):
-    analysis = attnflow.analyze("Dogs bark!", tiny, heads=2)
+    analysis = attnflow.analyze("Dogs bark!", tiny)
     out = cli("show", "Dogs bark!", "--model", tiny, "--head", 2).out
     (row,) = [line.split() for line in out.splitlines() if "bark" in line]
     shares = (
-        analysis.token_attention[0, 0, 2] / 5,
-        analysis.token_flows[0, 0, 2] / analysis.max_flow[0],
+        analysis.token_attention[2, 0, 2] / 5,
+        analysis.token_flows[2, 0, 2] / analysis.max_flow[2],
     )
     assert row[1:3] == [f"{100 * share:.1f}" for share in shares]
-    assert f"{analysis.max_flow[0]:.5f}" in out
+    assert f"{analysis.max_flow[2]:.5f}" in out
     printed = json.loads(cli("show", "Dogs bark!", "--model", tiny, "--head", 2, "--json").out)
-    assert printed["heads"] == analysis.to_dict()["heads"]
+    assert printed["heads"] == analysis.to_dict()["heads"][2:3]
 
 
 def test_text_stays_text_in_a_terminal_and_a_spreadsheet(cli, db, tiny):

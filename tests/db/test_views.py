@@ -134,7 +134,9 @@ def test_results_of_a_sentence_that_is_not_done_are_hidden(db, tiny):
 
 
 def test_one_sentences_rows_are_found_by_index(db, tiny):
-    attnflow.run(sentences(1500, longest=6), db, model=tiny, name="many", top_edges=1, scores="solo")
+    attnflow.run(
+        sentences(1500, longest=6), db, model=tiny, name="many", top_edges=1, scores="solo"
+    )
     on_server = db.startswith("postgres")
     execute(db, "ANALYZE")
     for view in set(views.NAMES) - {"runs"}:

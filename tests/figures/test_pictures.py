@@ -16,7 +16,9 @@ from support.models import TEXTS, save_model
 from support.results import execute
 
 
-@pytest.mark.parametrize(("name", "mark"), [("a.png", b"\x89PNG"), ("a.SVG", b"<?xml"), ("a.pdf", b"%PDF")])
+@pytest.mark.parametrize(
+    ("name", "mark"), [("a.png", b"\x89PNG"), ("a.SVG", b"<?xml"), ("a.pdf", b"%PDF")]
+)
 def test_show_draws_each_format_and_dollars_stay_text(cli, tiny, name, mark):
     assert cli("show", r"$\oops{$ and $x$", "--model", tiny, "--plot", name).status == 0
     assert Path(name).read_bytes().startswith(mark)
@@ -27,12 +29,18 @@ def test_the_picture_holds_the_heads_own_numbers_on_one_scale(tiny):
     matrices, network, _ = plot._compose(analysis, 2, analysis.tokens, "").subfigs
     images = {axes.get_title(): axes.images[0] for axes in matrices.axes if axes.images}
     for layer in range(3):
-        assert (images[f"layer {layer}: attention"].get_array() == analysis.attention[2, layer]).all()
+        assert (
+            images[f"layer {layer}: attention"].get_array() == analysis.attention[2, layer]
+        ).all()
         assert (images[f"layer {layer}: flow"].get_array() == analysis.edge_flows[2, layer]).all()
-    assert {(image.norm.vmin, image.norm.vmax) for image in images.values()} == {(0, analysis.attention[2].max())}
+    assert {(image.norm.vmin, image.norm.vmax) for image in images.values()} == {
+        (0, analysis.attention[2].max())
+    }
     layers = [lines for lines in network.axes[0].collections if isinstance(lines, LineCollection)]
     red = sum(lines.get_linewidths()[lines.get_colors()[:, 0] > 0.5].sum() for lines in layers)
-    assert red / sum(layers[0].get_linewidths()) == pytest.approx(1)  # The cut carries the whole flow.
+    assert red / sum(layers[0].get_linewidths()) == pytest.approx(
+        1
+    )  # The cut carries the whole flow.
 
 
 def test_characters_that_no_font_has_get_a_note(tiny, monkeypatch, caplog):
@@ -58,7 +66,12 @@ def test_a_notebook_gets_a_picture_and_escaped_tokens(model_of):
 @pytest.mark.parametrize("no_color", ["", "1"])
 def test_a_terminal_shades_tokens_unless_told_not_to_and_obeys_no_text(model_of, no_color):
     analysis = attnflow.analyze("[bold] \x1b[2J cat", model_of("gpt2"))
-    console = Console(file=io.StringIO(), force_terminal=True, color_system="truecolor", _environ={"NO_COLOR": no_color})
+    console = Console(
+        file=io.StringIO(),
+        force_terminal=True,
+        color_system="truecolor",
+        _environ={"NO_COLOR": no_color},
+    )
     for part in render(analysis, 0, 100):
         console.print(part)
     out = console.file.getvalue()
@@ -68,7 +81,10 @@ def test_a_terminal_shades_tokens_unless_told_not_to_and_obeys_no_text(model_of,
 
 @pytest.mark.parametrize("store", ["tokens", "edges"])
 def test_a_stored_sentence_comes_back_with_its_runs_settings(db, tmp_path, store):
-    folder, options = save_model(tmp_path / "model"), {"heads": "1,3", "drop": "special", "residual": 0.2, "target": 2}
+    folder, options = (
+        save_model(tmp_path / "model"),
+        {"heads": "1,3", "drop": "special", "residual": 0.2, "target": 2},
+    )
     expected = attnflow.analyze(TEXTS[2], folder, **options)
     run = attnflow.run(TEXTS, db, model=folder, store=store, **options)
     if store == "edges":

@@ -21,19 +21,30 @@ def browser():
 
 
 def test_the_page_works_offline_in_a_browser_and_text_stays_text(browser, db, tiny):
-    run = attnflow.run([*TEXTS, ATTACK, ATTACK + "\0"], db, model=tiny, name="<b>mine", max_tokens=20)
+    run = attnflow.run(
+        [*TEXTS, ATTACK, ATTACK + "\0"], db, model=tiny, name="<b>mine", max_tokens=20
+    )
     run.report("report.html")
     page, events = browser.new_page(), []
     for event in ("pageerror", "dialog", "console"):
         page.on(event, lambda what: events.append(what))
-    page.on("request", lambda request: request.url.startswith("file:") or events.append(request.url))
+    page.on(
+        "request", lambda request: request.url.startswith("file:") or events.append(request.url)
+    )
     page.goto(Path("report.html").resolve().as_uri())
 
     assert page.title() == "<b>mine: attention flows"
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
     assert ATTACK in page.inner_text("#truncated") and "NUL" in page.inner_text("#failed")
-    heads = run.to_pandas().assign(share=lambda rows: rows.max_flow / rows.n_tokens).groupby("head").share.mean()
-    assert page.locator("#heads td:last-child").all_text_contents() == [f"{share:.4f}" for share in heads]
+    heads = (
+        run.to_pandas()
+        .assign(share=lambda rows: rows.max_flow / rows.n_tokens)
+        .groupby("head")
+        .share.mean()
+    )
+    assert page.locator("#heads td:last-child").all_text_contents() == [
+        f"{share:.4f}" for share in heads
+    ]
 
     for name, index in {"sentence": 2, "head": 3, "level": 1}.items():
         page.select_option(f"#{name}", index=index)
@@ -59,12 +70,22 @@ def take_survey(db, name):
 @pytest.mark.parametrize(("direction", "first"), [("key-to-query", 0), ("query-to-key", 1)])
 def test_the_aggregates_are_what_pandas_makes_of_the_views(db, tiny, direction, first):
     run = attnflow.run(TEXTS, db, model=tiny, direction=direction)
-    found, layers, nodes = take_survey(db, run.name), run.to_pandas("layer_flows"), run.to_pandas("token_flows")
+    found, layers, nodes = (
+        take_survey(db, run.name),
+        run.to_pandas("layer_flows"),
+        run.to_pandas("token_flows"),
+    )
     marks = nodes[nodes.token.isin(list(".,!"))].groupby("level").flow_share.sum() / 24
-    assert [row.flow_punctuation for row in found.by_layer] == pytest.approx(marks[first : first + 3].tolist())
+    assert [row.flow_punctuation for row in found.by_layer] == pytest.approx(
+        marks[first : first + 3].tolist()
+    )
     lower = (layers.flow_entropy < layers.attention_entropy).groupby(layers.layer).mean()
     assert [row.concentrated for row in found.by_layer] == pytest.approx(lower.tolist())
-    words = run.to_pandas("word_flows", level=first).groupby("word")[["flow_share", "attention_share"]].sum()
+    words = (
+        run.to_pandas("word_flows", level=first)
+        .groupby("word")[["flow_share", "attention_share"]]
+        .sum()
+    )
     ratios = words.flow_share / words.attention_share
     assert (found.gainers[0].word, found.losers[0].word) == (ratios.idxmax(), ratios.idxmin())
     assert found.gainers[0].ratio == pytest.approx(ratios.max())
@@ -76,7 +97,13 @@ def test_a_large_run_is_sampled_and_the_page_says_so(tiny, monkeypatch):
     assert "A random sample of 10 of the 200 sentences" in Path("report.html").read_text()
 
 
-@pytest.mark.parametrize(("corpus", "options", "said"), [(TEXTS, {"store": "heads", "heads": "mean"}, "kept no flows of tokens"), ([""], {}, "1 failed")])
+@pytest.mark.parametrize(
+    ("corpus", "options", "said"),
+    [
+        (TEXTS, {"store": "heads", "heads": "mean"}, "kept no flows of tokens"),
+        ([""], {}, "1 failed"),
+    ],
+)
 def test_a_run_with_little_to_show_still_gets_a_page(tiny, corpus, options, said):
     attnflow.run(corpus, model=tiny, **options).report("report.html")
     assert said in Path("report.html").read_text()

@@ -1,5 +1,6 @@
 """The command line: thin commands over the public API."""
 
+import io
 import logging
 import os
 import sys
@@ -49,6 +50,10 @@ class _Messages(logging.Handler):
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Data is UTF-8, whatever the locale.
+        sys.stdout.reconfigure(
+            encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace"
+        )
     logger = logging.getLogger("attnflow")
     logger.handlers, logger.propagate = [_Messages()], False
     logger.setLevel(logging.INFO)

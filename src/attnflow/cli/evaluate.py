@@ -20,6 +20,7 @@ from attnflow.figures.text import count, printable
 @click.option("--methods", metavar="A,B", help="The rankings to test.  [default: all]")
 @options.as_json
 @flow_options.loading
+@options.reading
 @options.device
 def evaluate(file: str, as_json: bool, **chosen: Any) -> Exit:
     """How faithful each ranking of tokens is to a classifier.

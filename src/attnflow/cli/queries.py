@@ -39,13 +39,29 @@ def sql(query: str, form: str, raw: bool, db: str | None) -> None:
 
 @click.command()
 @click.argument("run")
-@click.option("--output", "-o", required=True, metavar="FILE", help="Ending in .parquet, .csv, .jsonl or .db.")
-@click.option("--view", metavar="NAME", help="Not with a .db, which takes them all.  [default: head_flows]")
-@click.option("--head", multiple=True, metavar="N", help="Only these heads; repeat it, or give 0,3,7.")
-@click.option("--level", "--layer", multiple=True, metavar="N", help="Only these levels, or layers.")
+@click.option(
+    "--output", "-o", required=True, metavar="FILE", help="Ending in .parquet, .csv, .jsonl or .db."
+)
+@click.option(
+    "--view", metavar="NAME", help="Not with a .db, which takes them all.  [default: head_flows]"
+)
+@click.option(
+    "--head", multiple=True, metavar="N", help="Only these heads; repeat it, or give 0,3,7."
+)
+@click.option(
+    "--level", "--layer", multiple=True, metavar="N", help="Only these levels, or layers."
+)
 @click.option("--raw", is_flag=True, help="A CSV for programs, not for a spreadsheet.")
 @options.db
-def export(run: str, output: str, view: str | None, head: tuple[str, ...], level: tuple[str, ...], raw: bool, db: str | None) -> None:
+def export(
+    run: str,
+    output: str,
+    view: str | None,
+    head: tuple[str, ...],
+    level: tuple[str, ...],
+    raw: bool,
+    db: str | None,
+) -> None:
     """A view as Parquet, CSV or JSON Lines; or the whole run as a SQLite file."""
     chosen = {"head": ",".join(head) or None, "level": ",".join(level) or None}
     attnflow.load(run, db).export(output, view, raw=raw, **chosen)

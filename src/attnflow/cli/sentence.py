@@ -1,40 +1,69 @@
 """`attnflow show`."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 import attnflow
 from attnflow.cli import flow_options, options
 from attnflow.errors import SettingsError
+from attnflow.output import PICTURE_FORMS, form_of
+from attnflow.settings import flag
+
+if TYPE_CHECKING:
+    from attnflow.analysis import Analysis
 
 
 @click.command()
-@click.argument("text")
+@click.argument("text", required=False)
+@click.option("--run", metavar="RUN", help="In place of TEXT: a stored run, with --sentence.")
+@click.option("--sentence", type=int, metavar="N", help="The stored sentence's index, from 0.")
 @click.option(
-    "--head",
-    type=int,
-    metavar="N",
-    help="Show this head alone.  [default: all, and the first in detail]",
+    "--head", type=int, metavar="N", help="The head to show in detail.  [default: the first]"
 )
+@click.option("--plot", metavar="FILE", help="Also draw it, to a .png, .svg or .pdf.")
 @options.as_json
 @flow_options.flows
 @options.device
-def show(text: str, head: int | None, as_json: bool, **chosen: Any) -> None:
+@options.db
+def show(head: int | None, plot: str | None, as_json: bool, **chosen: Any) -> None:
     """One sentence, now: raw attention beside flow."""
     from rich.console import Console
 
     from attnflow.figures.terminal import render
 
-    if head is not None:
-        if chosen["heads"] is not None:
-            raise SettingsError("Give --head or --heads, not both.")
-        chosen["heads"] = head
-    analysis = attnflow.analyze(text, **chosen)
+    if plot is not None:
+        form_of(plot, PICTURE_FORMS)
+    analysis = _analyse(**chosen)
+    index = analysis.index_of(head)
+    if plot is not None:
+        analysis.plot(plot, head)
     if as_json:
-        click.echo(json.dumps(analysis.to_dict()))
+        printed = analysis.to_dict()
+        click.echo(
+            json.dumps(printed if head is None else printed | {"heads": [printed["heads"][index]]})
+        )
         return
     console = Console(highlight=False)
-    for part in render(analysis, 0, console.width):
+    for part in render(analysis, index, console.width):
         console.print(part)
+
+
+def _analyse(
+    text: str | None,
+    run: str | None,
+    sentence: int | None,
+    db: str | None,
+    device: str,
+    **settings: Any,
+) -> "Analysis":
+    if text is not None and run is None and sentence is None:
+        return attnflow.analyze(text, device=device, **settings)
+    if text is not None or run is None or sentence is None:
+        raise SettingsError("Give a TEXT, or --run RUN with --sentence N.")
+    for name in settings:
+        if click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT:
+            raise SettingsError(f"A stored run has its own settings; leave out {flag(name)}.")
+    return attnflow.load(run, db).analyze(sentence, device=device)

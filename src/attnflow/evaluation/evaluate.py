@@ -1,9 +1,8 @@
 """A corpus through a classifier, every ranking and the masking test."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import numpy as np
 
@@ -16,7 +15,8 @@ from attnflow.evaluation.results import Evaluation
 from attnflow.figures.progress import Progress
 from attnflow.flow.warmup import warm_up
 from attnflow.producer.corpus import Source, open_corpus
-from attnflow.records import Encoding, Record
+from attnflow.producer.reading import Reading, ReadingOptions
+from attnflow.records import Encoding
 from attnflow.settings import MEAN_HEAD, Options, Settings, some_of
 
 if TYPE_CHECKING:
@@ -36,24 +36,28 @@ def evaluate(
     max_tokens: int | None = None,
     device: str = "auto",
     progress: bool | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> Evaluation:
     """How faithful each ranking of tokens is to a classifier, given as to `analyze`.
 
-    `corpus` is a path or an iterable of strings. `methods` are all the rankings by default.
+    `corpus` is read as for `run`. `methods` are all the rankings by default.
     """
     names = list(RANKINGS if methods is None else some_of("methods", methods, list(RANKINGS)))
     if not names:
         raise SettingsError(f"--methods names at least one of {', '.join(RANKINGS)}.")
     options: Options = {"weights": "gradient", "revision": revision, "max_tokens": max_tokens}
+    how = Reading.take_from(others := dict(reading))
+    if others:
+        raise SettingsError(f"evaluate has no option {next(iter(others))!r}.")
     rows, failures = {}, {}
     with (
-        _read(corpus) as (records, size),
+        open_corpus(corpus, how) as sentences,
         prepared(model, tokenizer, device, options) as (reader, network),
         _Progress(progress) as shown,
     ):
         trial = _Trial(cast("GradientModel", network), reader.settings, names)
         warm_up()
-        for index, record in enumerate(records):
+        for index, record in enumerate(sentences.records()):
             (pieces,) = reader.tokenize([record])
             try:
                 if pieces.error:
@@ -61,20 +65,13 @@ def evaluate(
                 rows[index] = trial.run(index, pieces.encoding)
             except SentenceError as error:
                 failures[index] = str(error)
-            shown.evaluated(index + 1, size)
+            shown.evaluated(index + 1, sentences.size)
     if not rows:
         raise CorpusError(
             f"No sentence could be evaluated; of the first, {next(iter(failures.values()))}."
         )
     measures = {name: np.array([row[name] for row in rows.values()]) for name in names}
     return Evaluation(measures, list(rows), failures)
-
-
-@contextmanager
-def _read(source: Source) -> Iterator[tuple[Iterator[Record], int | None]]:
-    """A corpus's records, and their number if that is known."""
-    with open_corpus(source) as corpus:
-        yield corpus.records(), corpus.size
 
 
 class _Progress(Progress):

@@ -13,7 +13,9 @@ Series = Mapping[str, Sequence[float | None]]
 _COLOURS = (FLOW, CUT, QUIET)
 
 
-def chart(x: Sequence[float], series: Series, x_label: str, y_label: str, *, bars: bool = False) -> str:
+def chart(
+    x: Sequence[float], series: Series, x_label: str, y_label: str, *, bars: bool = False
+) -> str:
     """An SVG, as a data URL. A series of attention is the dashed twin of the one before."""
     with matplotlib.rc_context({"font.size": 10, "svg.hashsalt": "attnflow"}):
         figure = Figure(figsize=(5.2, 3), layout="constrained")
@@ -25,10 +27,18 @@ def chart(x: Sequence[float], series: Series, x_label: str, y_label: str, *, bar
             if bars:
                 axes.bar(x, heights, color=_COLOURS[colour])
             else:
-                axes.plot(x, heights, "--" if twin else "-", marker="o", markersize=3, color=_COLOURS[colour], label=name)
+                axes.plot(
+                    x,
+                    heights,
+                    "--" if twin else "-",
+                    marker="o",
+                    markersize=3,
+                    color=_COLOURS[colour],
+                    label=name,
+                )
         axes.set(xlabel=x_label, ylabel=y_label)
         axes.set_ylim(bottom=0)
-        axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+        axes.locator_params("x", integer=True, min_n_ticks=1)
         axes.spines[["top", "right"]].set_visible(False)
         if len(series) > 1:
             figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=9)

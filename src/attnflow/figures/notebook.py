@@ -20,12 +20,14 @@ def as_html(analysis: "Analysis") -> str:
     first = np.nan_to_num(shares(analysis.token_flows[0, 0]))
     spans = " ".join(
         f'<span title="{share:.1%}" style="padding: 2px; border-radius: 3px; '
-        f'background: rgba(42, 111, 176, {0.6 * np.sqrt(share / (first.max() or 1)):.2f})">{escape(printable(token))}</span>'
+        f'background: rgba(42, 111, 176, {0.6 * np.sqrt(share / (first.max() or 1)):.2f})">'
+        f"{escape(printable(token))}</span>"
         for token, share in zip(analysis.tokens, first, strict=True)
     )
     picture = b64encode(draw(analysis, 0, "png")).decode()
     return (
         '<div class="tex2jax_ignore mathjax_ignore">'
         f'<p style="line-height: 2">Flow at level 0, {head_name(analysis.heads[0])}: {spans}</p>'
-        f'<img alt="Attention, flow and the minimum cut" style="max-width: 100%" src="data:image/png;base64,{picture}"></div>'
+        f'<img alt="Attention, flow and the minimum cut" style="max-width: 100%" '
+        f'src="data:image/png;base64,{picture}"></div>'
     )

@@ -37,11 +37,19 @@ def draw(analysis: "Analysis", index: int, form: str) -> bytes:
     families, missing = choose_fonts([*labels, title, analysis.settings.model])
     note = ""
     if missing:
-        note = "No installed font has some of these characters, shown as □; install one, such as Noto Sans CJK."
+        note = (
+            "No installed font has some of these characters, shown as □; install one, such "
+            "as Noto Sans CJK."
+        )
         log.warning("%s", note)
         boxes = dict.fromkeys(map(ord, missing), "□")
         labels, title = [label.translate(boxes) for label in labels], title.translate(boxes)
-    style: Any = {"font.family": families, "font.size": 9, "text.parse_math": False, "text.usetex": False}
+    style: Any = {
+        "font.family": families,
+        "font.size": 9,
+        "text.parse_math": False,
+        "text.usetex": False,
+    }
     with matplotlib.rc_context(style):
         figure = _compose(analysis, index, labels, f"{title}\n{note}".strip())
         figure.savefig(out := io.BytesIO(), format=form, dpi=100)
@@ -50,12 +58,18 @@ def draw(analysis: "Analysis", index: int, form: str) -> bytes:
 
 def _compose(analysis: "Analysis", index: int, labels: list[str], title: str) -> Figure:
     n_heads, n_layers, n_tokens, _ = analysis.attention.shape
-    heights = [4.6 * -(-n_layers // _LAYERS_IN_A_ROW), float(np.clip(1.4 + 0.2 * n_tokens, 3.4, 7.5)), 2.0 + 0.16 * n_heads]
+    heights = [
+        4.6 * -(-n_layers // _LAYERS_IN_A_ROW),
+        float(np.clip(1.4 + 0.2 * n_tokens, 3.4, 7.5)),
+        2.0 + 0.16 * n_heads,
+    ]
     figure = Figure(figsize=(14, sum(heights) + 0.8), layout="constrained")
     settings = analysis.settings
     solver = "the closest flow" if settings.solver == "closest" else "Dinic's flow"
-    figure.suptitle(f"{title}\n{printable(settings.model)}, {settings.direction}, {solver}", fontsize=12)
-    top, middle, bottom = figure.subfigures(3, height_ratios=heights)
+    figure.suptitle(
+        f"{title}\n{printable(settings.model)}, {settings.direction}, {solver}", fontsize=12
+    )
+    top, middle, bottom = figure.subfigures(3, height_ratios=heights, squeeze=False).flat
     _draw_matrices(top, analysis, index, labels)
     _draw_network(middle, analysis, index, labels)
     _draw_heads(bottom, analysis, labels)
@@ -67,7 +81,10 @@ def _draw_matrices(panel: SubFigure, analysis: "Analysis", index: int, labels: l
     n_layers, n_tokens = analysis.attention.shape[1], len(labels)
     step = -(-n_tokens // _MOST_CELLS)
     weights = "attention" if analysis.settings.weights == "attention" else "weights"
-    pairs = {weights: _pool(analysis.attention[index], step), "flow": _pool(analysis.edge_flows[index], step)}
+    pairs = {
+        weights: _pool(analysis.attention[index], step),
+        "flow": _pool(analysis.edge_flows[index], step),
+    }
     norm = PowerNorm(0.5, 0, float(pairs[weights].max()) or 1)
     columns = min(n_layers, _LAYERS_IN_A_ROW)
     grid = panel.subplots(2 * -(-n_layers // columns), columns, squeeze=False)
@@ -78,16 +95,23 @@ def _draw_matrices(panel: SubFigure, analysis: "Analysis", index: int, labels: l
     for layer in range(n_layers):
         for below, (name, matrices) in enumerate(pairs.items()):
             axes = grid[2 * (layer // columns) + below, layer % columns]
-            image = axes.imshow(matrices[layer], norm=norm, extent=(-0.5, edge, edge, -0.5), interpolation="nearest")
+            image = axes.imshow(
+                matrices[layer], norm=norm, extent=(-0.5, edge, edge, -0.5), interpolation="nearest"
+            )
             axes.set_visible(True)
             axes.set_title(f"layer {layer}: {name}", fontsize=9)
             if below:
                 axes.set_xticks(*ticks, rotation=90, fontsize=7)
             if layer % columns == 0:
                 axes.set_yticks(*ticks, fontsize=7)
-    panel.colorbar(image, ax=grid, shrink=min(1.0, 1.6 / len(grid)), pad=0.01, label="square-root scale")
+    panel.colorbar(
+        image, ax=grid, shrink=min(1.0, 1.6 / len(grid)), pad=0.01, label="square-root scale"
+    )
     pooled = f" Each cell is the largest of {step} x {step}." if step > 1 else ""
-    panel.suptitle(f"{head_name(analysis.heads[index]).capitalize()}: rows are queries, and columns keys.{pooled}")
+    panel.suptitle(
+        f"{head_name(analysis.heads[index]).capitalize()}: rows are queries, and columns "
+        f"keys.{pooled}"
+    )
 
 
 def _draw_network(panel: SubFigure, analysis: "Analysis", index: int, labels: list[str]) -> None:
@@ -96,12 +120,26 @@ def _draw_network(panel: SubFigure, analysis: "Analysis", index: int, labels: li
     widest = float(edges.max()) or 1
     for layer, matrix in enumerate(edges):
         tails, heads = np.unravel_index(np.argsort(matrix, axis=None)[-_MOST_EDGES:], matrix.shape)
-        lines = [[(layer, tail), (layer + 1, head)] for tail, head in zip(tails, heads, strict=True)]
+        lines = [
+            [(layer, tail), (layer + 1, head)] for tail, head in zip(tails, heads, strict=True)
+        ]
         colours = np.where(side[layer, tails] & ~side[layer + 1, heads], CUT, FLOW).tolist()
-        axes.add_collection(LineCollection(lines, linewidths=7 * matrix[tails, heads] / widest, colors=colours, alpha=0.7))
+        axes.add_collection(
+            LineCollection(
+                lines, linewidths=7 * matrix[tails, heads] / widest, colors=colours, alpha=0.7
+            )
+        )
     levels, positions = np.indices(nodes.shape)
     sizes = min(20, 300 / len(labels)) + 110 * nodes / (nodes.max() or 1)
-    axes.scatter(levels, positions, sizes, np.where(side, "#222222", "white").ravel(), edgecolors="#222222", linewidths=0.5, zorder=3)
+    axes.scatter(
+        levels,
+        positions,
+        sizes,
+        np.where(side, "#222222", "white").ravel(),
+        edgecolors="#222222",
+        linewidths=0.5,
+        zorder=3,
+    )
     axes.set_yticks(*_ticks(labels, 40, nodes.sum(0)), fontsize=8)
     axes.set_xticks(range(len(nodes)))
     axes.set(xlabel="level", ylim=(len(labels) * 1.01 - 0.5, -0.5 - len(labels) * 0.01))
@@ -115,22 +153,40 @@ def _draw_network(panel: SubFigure, analysis: "Analysis", index: int, labels: li
     ]
     axes.legend(handles=keys, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
     most = f" Each layer's {_MOST_EDGES} widest are drawn." if edges[0].size > _MOST_EDGES else ""
-    panel.suptitle(f"Its network: maximum flow {analysis.max_flow[index]:.4f}. Edges are as wide as their flow.{most}")
+    panel.suptitle(
+        f"Its network: maximum flow {analysis.max_flow[index]:.4f}. Edges are as wide as "
+        f"their flow.{most}"
+    )
 
 
 def _draw_heads(panel: SubFigure, analysis: "Analysis", labels: list[str]) -> None:
     values, inputs, cuts = panel.subplots(1, 3, sharey=True, width_ratios=[1, 3.2, 1.6])
     rows = range(len(analysis.heads))
     values.barh(rows, analysis.max_flow, color=FLOW)
-    values.set_yticks(rows, ["mean" if head < 0 else f"head {head}" for head in analysis.heads], fontsize=8)
+    values.set_yticks(
+        rows, ["mean" if head < 0 else f"head {head}" for head in analysis.heads], fontsize=8
+    )
     values.set_title("maximum flow", fontsize=9)
     first = np.nan_to_num(shares(analysis.token_flows[:, 0]))
-    image = inputs.imshow(first, aspect="auto", cmap="Blues", norm=PowerNorm(0.5, 0, float(first.max()) or 1), interpolation="nearest")
+    image = inputs.imshow(
+        first,
+        aspect="auto",
+        cmap="Blues",
+        norm=PowerNorm(0.5, 0, float(first.max()) or 1),
+        interpolation="nearest",
+    )
     inputs.set_xticks(*_ticks(labels, 50, first.sum(0)), rotation=90, fontsize=7)
     inputs.set_title("each token's share of level 0", fontsize=9)
     panel.colorbar(image, ax=inputs, pad=0.01)
-    image = cuts.imshow(analysis.flow.cut_shares, aspect="auto", cmap="Reds", vmin=0, vmax=1, interpolation="nearest")
-    cuts.xaxis.get_major_locator().set_params(integer=True)
+    image = cuts.imshow(
+        analysis.flow.cut_shares,
+        aspect="auto",
+        cmap="Reds",
+        vmin=0,
+        vmax=1,
+        interpolation="nearest",
+    )
+    cuts.locator_params("x", integer=True, min_n_ticks=1)
     cuts.set_title("each layer's share of the cut", fontsize=9)
     panel.colorbar(image, ax=cuts, pad=0.02)
     panel.suptitle("All heads")

@@ -27,7 +27,12 @@ def render_report(run: "RunSpec", status: "Status", survey: "Survey") -> str:
     )
     environment.filters |= {"text": _text, "number": _number, "count": "{:,}".format}
     return environment.get_template("report.html").render(
-        run=run, status=status, survey=survey, charts=_charts(survey) if status.done else {}, place=place, version=VERSION
+        run=run,
+        status=status,
+        survey=survey,
+        charts=_charts(survey) if status.done else {},
+        place=place,
+        version=VERSION,
     )
 
 
@@ -37,15 +42,41 @@ def _charts(survey: "Survey") -> dict[str, str]:
 
     heads, lengths, layers = survey.by_head, survey.by_length, survey.by_layer
     numbers = column(layers, "layer")
-    kinds = {"special": "special tokens", **({"punctuation": "punctuation"} if survey.has_tokens else {})}
+    kinds = {
+        "special": "special tokens",
+        **({"punctuation": "punctuation"} if survey.has_tokens else {}),
+    }
     taken = {
-        f"{label}: {what}": column(layers, f"{what}_{kind}") for kind, label in kinds.items() for what in ("flow", "attention")
+        f"{label}: {what}": column(layers, f"{what}_{kind}")
+        for kind, label in kinds.items()
+        for what in ("flow", "attention")
     }
     return {
-        "heads": chart(column(heads, "key"), {"": column(heads, "flow_per_token")}, "head (-1 is the mean)" if heads[0].key < 0 else "head", "maximum flow per token", bars=True),
-        "lengths": chart(column(lengths, "key"), {"": column(lengths, "flow_per_token")}, "tokens in the sentence", "maximum flow per token"),
-        "cut": chart(numbers, {"": column(layers, "cut_share")}, "layer", "mean share of the cut", bars=True),
-        "entropy": chart(numbers, {"flow": column(layers, "flow_entropy"), "raw attention": column(layers, "attention_entropy")}, "layer", "mean entropy of the edges, nats"),
+        "heads": chart(
+            column(heads, "key"),
+            {"": column(heads, "flow_per_token")},
+            "head (-1 is the mean)" if heads[0].key < 0 else "head",
+            "maximum flow per token",
+            bars=True,
+        ),
+        "lengths": chart(
+            column(lengths, "key"),
+            {"": column(lengths, "flow_per_token")},
+            "tokens in the sentence",
+            "maximum flow per token",
+        ),
+        "cut": chart(
+            numbers, {"": column(layers, "cut_share")}, "layer", "mean share of the cut", bars=True
+        ),
+        "entropy": chart(
+            numbers,
+            {
+                "flow": column(layers, "flow_entropy"),
+                "raw attention": column(layers, "attention_entropy"),
+            },
+            "layer",
+            "mean entropy of the edges, nats",
+        ),
         "shares": chart(numbers, taken, "layer", "share of the layer, by key"),
     }
 

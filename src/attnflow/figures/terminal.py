@@ -81,12 +81,10 @@ def _levels_table(analysis: "Analysis", index: int, tokens: list[str], levels: r
     )
     for position, token in enumerate(tokens):
         cells = (
-            Text.assemble(
-                _percent(attention[level, position]), " ", _percent(flow[level, position])
-            )
+            Text.assemble(_shaded(attention[level, position]), " ", _shaded(flow[level, position]))
             for level in levels
         )
-        table.add_row(Text(token), *cells)
+        table.add_row(Text.assemble((token, _shade(flow[levels[0], position]))), *cells)
     return table
 
 
@@ -127,6 +125,17 @@ def _scores_table(tokens: list[str], columns: list[list[str]]) -> Table:
 
 def _decimal(score: float) -> str:
     return "-" if np.isnan(score) else f"{score:.1e}" if 0 < abs(score) < 5e-5 else f"{score:.4f}"
+
+
+def _shaded(share: float) -> tuple[str, str]:
+    return _percent(share), _shade(share)
+
+
+def _shade(share: float) -> str:
+    """From white to blue. Both colours are set, so that it reads on any background."""
+    depth = np.sqrt(np.clip(np.nan_to_num(share), 0, 1))
+    red, green, blue = (round(255 - (255 - full) * depth) for full in (42, 111, 176))
+    return f"{'#ffffff' if depth > 0.8 else '#000000'} on rgb({red},{green},{blue})"
 
 
 def _percent(share: float) -> str:

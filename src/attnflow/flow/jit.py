@@ -10,8 +10,9 @@ import numba
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_FINGERPRINT = hashlib.sha256(_SOURCES).hexdigest()[:12]
+_SOURCES = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+_KERNELS = b"".join(source for source in _SOURCES if b"flow.jit" in source or b"numba" in source)
+_FINGERPRINT = hashlib.sha256(_KERNELS).hexdigest()[:12]
 
 
 def kernel(function: Function) -> Function:

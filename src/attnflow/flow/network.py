@@ -40,12 +40,14 @@ def adjust(attention: Floats, kept: Bools, residual: float) -> Floats:
     [[[0.0, 0.0, 0.0], [0.0, 0.75, 0.25], [0.0, 0.25, 0.75]]]
     """
     weights = attention.astype(np.float64)
-    if not kept.all():
+    # A sentence that drops nothing must come out the same whatever shares its batch.
+    drops = np.expand_dims(~kept.all(-1), (-1, -2, -3))
+    if drops.any():
         weights *= kept[..., None, :, None] & kept[..., None, None, :]
-        sums = weights.sum(-1, keepdims=True)
-        # A sentence that drops nothing must come out the same whatever shares its batch.
-        drops = np.expand_dims(~kept.all(-1), (-1, -2, -3))
-        np.divide(weights, sums, out=weights, where=drops & (sums > 0))
+    sums = weights.sum(-1, keepdims=True)
+    # Two cuts often differ by one whole row each, and so tie. Unless rows sum to 1 exactly,
+    # float32's rounding would choose between them, and differently on each device.
+    weights /= np.where((sums > 0) & (drops | (abs(sums - 1) < 1e-5)), sums, 1)
     if residual:
         weights *= 1 - residual
         diagonal = np.arange(weights.shape[-1])
