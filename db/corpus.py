@@ -72,6 +72,18 @@ def stored_fingerprints(
     ).all()
 
 
+def sample_origins(
+    connection: Connection, run_id: int, total: int
+) -> set[tuple[str | None, bytes]]:
+    """The file and fingerprint of some thousands of the run's sentences, evenly spread."""
+    sentences = tables.sentences
+    spread = sentences.c.sentence.in_(range(0, total, 1 + total // 5000))
+    chosen = select(sentences.c.source, sentences.c.fingerprint).where(
+        sentences.c.run_id == run_id, spread, sentences.c.source.is_not(None)
+    )
+    return {(source, fingerprint) for source, fingerprint in connection.execute(chosen)}
+
+
 def stored_text(connection: Connection, run_id: int, index: int) -> str:
     return str(connection.scalar(_of_sentence(tables.sentences.c.text, run_id, index)))
 

@@ -23,6 +23,7 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _UNDECODED = re.compile(r"[\udc80-\udcff]")
 _DECODED = re.compile(r"[^\x00-\x7f\udc80-\udcff]")
+_OTHER_SCRIPT = r"[\u0370-\u06ff\u0e00-\u0e7f]"  # Greek to Arabic, and Thai
 # Curly quotes, dashes, the ellipsis, the euro and the pound: nearly all Windows code pages agree.
 _TYPOGRAPHY = bytes([0x80, 0x85, 0x91, 0x92, 0x93, 0x94, 0x96, 0x97, 0xA0, 0xA3])
 
@@ -123,6 +124,7 @@ def _require_western(sample: bytes, source: str) -> None:
     guesses = [
         guess for guess in chardet.detect_all(lines, ignore_threshold=True) if guess["encoding"]
     ]
+    guesses = [guess for guess in guesses if not _mixes_scripts(lines, str(guess["encoding"]))]
     for guess in guesses:
         close = guess["confidence"] >= 0.8 * guesses[0]["confidence"]
         if close and lines.decode(str(guess["encoding"]), errors="replace") == text:
@@ -133,6 +135,13 @@ def _require_western(sample: bytes, source: str) -> None:
         f"{_excerpt(lines.decode(name, errors='replace'))!r}. Name its --encoding, or save "
         "it as UTF-8."
     )
+
+
+def _mixes_scripts(data: bytes, encoding: str) -> bool:
+    """On a few accents chardet may guess Greek, and put a lone Greek letter in a Latin word."""
+    text = data.decode(encoding, errors="replace")
+    strays = re.findall(f"(?<=[A-Za-z]){_OTHER_SCRIPT}|{_OTHER_SCRIPT}(?=[A-Za-z])", text)
+    return 2 * len(strays) > len(re.findall(_OTHER_SCRIPT, text))
 
 
 def _excerpt(text: str) -> str:

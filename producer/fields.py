@@ -83,7 +83,9 @@ class _Fields:
             parts = [part if part is None else _as_text(part) for part in parts]
             indent = len(parts[0] or "") - len((parts[0] or "").lstrip())
             parts = [part and part.strip() for part in parts]
-        error = row.error or next(filter(None, map(text_fault, parts)), None)
+        error = row.error or text_fault(parts[0])
+        if not error and self._pair and (fault := text_fault(parts[1])):
+            error = f"in its {self._pair}, {fault}"
         text = "\n".join("" if part is None else _as_text(part) for part in parts)
         meta = json.dumps(others, ensure_ascii=False, separators=(",", ":")) if others else None
         check_size(max(len(text), len(meta or ""), len(identity or "")), self._label, row.line)
@@ -94,8 +96,13 @@ class _Fields:
                 None,
             )
         target = _parse_target(fields.get(self._target), indent) if self._target else None
-        if self._target and target is None:
-            error = error or f"its {self._target} is not a word's index or a span of characters"
+        if self._target and (
+            target is None or (isinstance(target, tuple) and target[1] > len(text))
+        ):
+            error = (
+                error
+                or f"its {self._target} is missing, or not a word's index or a span within its text"
+            )
         return Record(
             UNSTORABLE.sub("\ufffd", text),
             source=self._source,
@@ -120,10 +127,12 @@ class _Fields:
             return None
         matches = self._matches(name)
         if len(matches) != 1:
-            problem = "several fields" if matches else "no field"
-            raise CorpusError(
-                f"{self._label} has {problem} {name!r}; {self._listing()}. Check {flag(option)}."
+            problem, fix = (
+                ("several fields", "Rename one")
+                if matches
+                else ("no field", f"Check {flag(option)}")
             )
+            raise CorpusError(f"{self._label} has {problem} {name!r}; {self._listing()}. {fix}.")
         return matches[0]
 
     def _plain_text(self) -> str | None:

@@ -12,6 +12,7 @@ _SUFFIXES = {
     **{f".{name}": name for name in ("csv", "tsv", "jsonl", "json", "parquet", "xlsx", "conllu")},
     **{".txt": "text", ".text": "text", ".tab": "tsv", ".ndjson": "jsonl", ".pq": "parquet"},
 }
+_COLUMN = re.compile(r"([\w#-]+( [\w#-]+){0,2})?")
 _CONLLU_WORD = re.compile(r"1(-\d+)?(\t[^\t]+){9}")
 
 
@@ -35,14 +36,14 @@ def format_by_content(head: str, named: str | None, source: str, reading: Readin
         next((line.rstrip() for line in lines if not line.startswith("#")), "")
     ):
         return "conllu"
-    cells = [cell.strip(' "').casefold() for cell in re.split(r"[,;\t|]", lines[0])]
-    is_header = (
-        len(cells) > 1
-        and reading.text_names & {*cells}
-        and all(len(cell.split()) <= 3 for cell in cells)
-    )
-    if is_header or reading.text_field or reading.delimiter or not reading.header:
-        return "tsv" if "\t" in lines[0] else "csv"
+    table = "tsv" if "\t" in lines[0] else "csv"
+    if reading.text_field or reading.delimiter or not reading.header:
+        return table
+    # Prose has a space after its commas, and a header has none.
+    cells = [cell.strip('"').casefold() for cell in re.split(r"[,;\t|]", lines[0].rstrip())]
+    if len(cells) > 1 and reading.text_names & {*cells} and all(map(_COLUMN.fullmatch, cells)):
+        reading.warn(f"{source} begins with a header; reading it as a table (see --format).")
+        return table
     if len(lines) > 1 and all("\t" in line.strip() for line in lines[:-1] + lines[1:2]):
         raise CorpusError(
             f"{source} has tabs on every line. Give --format tsv if they divide columns, or "

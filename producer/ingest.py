@@ -1,5 +1,7 @@
 """Storing a corpus in a run, a window at a time. Run again, it goes on where it stopped."""
 
+import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -10,10 +12,13 @@ from attnflow.db.runs import RunSpec, read_run, tensor_budget
 from attnflow.errors import RunConflictError
 from attnflow.producer.batching import Limits, group_by_length
 from attnflow.producer.corpus import Corpus
+from attnflow.producer.files import STDIN, source_name
 from attnflow.records import Record
 
 if TYPE_CHECKING:
     from attnflow.attention.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 # Sentences are sorted into batches within a window, and a window is one transaction.
 _WINDOW_RECORDS = 4096
@@ -54,6 +59,8 @@ class Ingest:
             )
             if known or not append:
                 return known or Part(0, 0, corpus.digest)
+            if not run.total:
+                log.info("There was no run %s to append to; starting it.", self._run.name)
             if run.reading and run.total:
                 raise RunConflictError(
                     f"The run {self._run.name} has not read all of its last corpus; repeat that "
@@ -66,6 +73,8 @@ class Ingest:
         grown = next(
             (part for part in parts if self._goes_on_from(part.start, run.total, corpus)), after
         )
+        if grown is after:
+            self._refuse_repeats(corpus, run.total)
         part = grown._replace(digest=corpus.digest)
         with self._database.write() as connection:
             if not stored.reopen(self._database, connection, self._run.id, part, run.total):
@@ -73,6 +82,21 @@ class Ingest:
                     f"Another producer is adding to {self._run.name}; try again after it."
                 )
         return part
+
+    def _refuse_repeats(self, corpus: Corpus, total: int) -> None:
+        """A file that was edited, or was sampled for a pilot, would be in the run twice."""
+        with self._database.read() as connection:
+            sample = stored.sample_origins(connection, self._run.id, total)
+        repeated = sample.intersection(
+            (record.source, record.fingerprint) for record in corpus.records()
+        )
+        sampled = Counter(source for source, _ in sample)
+        for source, count in Counter(source for source, _ in repeated).items():
+            if source != source_name(STDIN) and 2 * count >= sampled[source]:
+                raise RunConflictError(
+                    f"The run {self._run.name} already has sentences of {source}, which --append "
+                    "would repeat. Append only what is new, or choose another --name."
+                )
 
     def _goes_on_from(self, start: int, total: int, corpus: Corpus) -> bool:
         """Whether the corpus begins with all of the run's sentences from `start`."""

@@ -27,7 +27,9 @@ def test_every_view_goes_to_typed_parquet_with_the_runs_settings(run, db):
         table = pyarrow.parquet.read_table("out.parquet")
         expected = select(db, f"SELECT * FROM {view} ORDER BY {views.ORDER[view]}")
         assert table.num_rows == len(expected) > 0
-        assert view == "runs" or [tuple(row.values()) for row in table.to_pylist()] == expected
+        if view != "runs":  # Its times are text in SQLite.
+            rows = [tuple(row.values()) for row in table.to_pylist()]
+            assert rows == [pytest.approx(row, rel=1e-14) for row in expected]
         assert json.loads(table.schema.metadata[b"attnflow"])["settings"] == run.settings | {
             "scores": ["solo"]
         }

@@ -59,8 +59,8 @@ def serve_flower(broker: Broker, address: str, port: int, login: str | None) -> 
         "read_only": True,
         "max_tasks": 20_000,
         "purge_offline_workers": 60,
-        "tasks_columns": "name,state,result,started,runtime,worker",
-        "logging": "warning",
+        "tasks_columns": "name,state,kwargs,result,received",
+        "logging": "error",
     }
     _start_celery(["flower", *(f"--{name}={value}" for name, value in options.items())])
 

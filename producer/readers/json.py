@@ -57,8 +57,8 @@ def _unwrap(document: "_Document", source: str) -> Iterator[Row]:
     if not lists:
         raise CorpusError(
             f"{source} holds no list of records, only {', '.join(map(str, keys[:20]))}. "
-            "Name the text "
-            "with --text-field, or save it as a list (in pandas, orient='records')."
+            "Save a list (in pandas, orient='records'), or name a lone record's text "
+            "with --text-field."
         )
 
 

@@ -37,7 +37,9 @@ def test_the_picture_holds_the_heads_own_numbers_on_one_scale(tiny):
         (0, analysis.attention[2].max())
     }
     layers = [lines for lines in network.axes[0].collections if isinstance(lines, LineCollection)]
-    red = sum(lines.get_linewidths()[lines.get_colors()[:, 0] > 0.5].sum() for lines in layers)
+    red = sum(
+        np.array(lines.get_linewidths())[lines.get_colors()[:, 0] > 0.5].sum() for lines in layers
+    )
     assert red / sum(layers[0].get_linewidths()) == pytest.approx(
         1
     )  # The cut carries the whole flow.

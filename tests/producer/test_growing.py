@@ -43,6 +43,21 @@ def test_a_pilot_grows_into_the_whole_run(add):
     assert add(TEXTS, append=True) == TEXTS
 
 
+@pytest.mark.parametrize(
+    ("pilot", "later"), [({"sample": 2, "seed": 1}, TEXTS), ({}, ["Mended", *TEXTS[1:], "New"])]
+)
+def test_append_refuses_to_repeat_a_file_that_was_sampled_or_edited(tiny, pilot, later):
+    first = attnflow.run(write_corpus(Path("a.txt"), TEXTS), model=tiny, name="mine", **pilot)
+    before = first.status()
+    with pytest.raises(attnflow.RunConflictError, match=r"already has sentences of a\.txt"):
+        attnflow.run(write_corpus(Path("a.txt"), later), model=tiny, name="mine", append=True)
+    assert first.status() == before
+    again = attnflow.run(
+        write_corpus(Path("a.txt"), ["All", "new"]), model=tiny, name="mine", append=True
+    )
+    assert again.status().done == before.done + 2
+
+
 def test_an_interrupted_append_must_be_finished_first(add, monkeypatch):
     add(TEXTS[:2])
     with monkeypatch.context() as patch, pytest.raises(AttributeError):

@@ -84,6 +84,16 @@ def test_a_broken_row_fails_alone_with_its_line():
     assert [record.line for record in found] == [2, 4, 5, 6, 7]
 
 
+def test_prose_that_begins_like_a_header_is_still_prose():
+    lines = ["Text, as they say, matters", "Yes, it does, sir", "Well, no, thanks"]
+    assert texts(read("a.txt", "\n".join(lines))) == lines
+
+
+def test_a_cell_that_says_text_is_no_header():
+    with pytest.raises(CorpusError, match="'content', 'kind'"):
+        read("a.csv", "content,kind\nHello,audio\nSecond,text\nThird,video\n")
+
+
 def test_one_column_keeps_its_commas():
     assert texts(read("a.csv", 'Sentence\nOne, two\nThree, four\n"Five, six"\n')) == [
         "One, two",
@@ -136,8 +146,8 @@ def test_what_is_ambiguous_names_the_flag_that_settles_it(name, data, flag, opti
 
 
 def test_two_text_columns_of_one_name_are_refused():
-    for options in ({}, {"text_field": "text"}):
-        with pytest.raises(CorpusError, match="--text-field"):
+    for options, advice in (({}, "--text-field"), ({"text_field": "text"}, "Rename one")):
+        with pytest.raises(CorpusError, match=advice):
             read("a.csv", "text,text\na,b\n", **options)
 
 

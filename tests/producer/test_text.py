@@ -67,6 +67,11 @@ def test_another_encoding_must_be_named(tmp_path, text, encoding):
     assert read(tmp_path, text.encode(encoding), encoding=encoding)[0].text == text
 
 
+@pytest.mark.parametrize("text", ["A café in Zürich.", "café “naïve” ok", "It’s £5"])
+def test_a_short_western_text_is_not_taken_for_greek(tmp_path, text):
+    assert read(tmp_path, text.encode("cp1252"))[0].text == text
+
+
 def test_a_stray_byte_or_nul_fails_its_line_alone(tmp_path):
     records = read(tmp_path, TEXT.encode() + b"caf\xe9\nnul\0here\n")
     assert [record.text for record in records] == [*LINES, "caf\ufffd", "nul\ufffdhere"]

@@ -92,7 +92,7 @@ def test_word_flows_sum_their_tokens_once_and_join_across_models(db, tiny, model
 
 def test_each_sentence_has_its_own_target(tiny):
     text = "The cats sat"  # [CLS] The cat ##s sat [SEP]
-    targets = [1, "2", [4, 7], "4:12", {"start": 0, "end": 3}, 3, "verb", None]
+    targets = [1, "2", [4, 7], "4:12", {"start": 0, "end": 3}, 3, "verb", None, "4:99"]
     run = attnflow.run(
         [{"text": text, "verb": target} for target in targets],
         model=tiny,
@@ -107,7 +107,7 @@ def test_each_sentence_has_its_own_target(tiny):
         [2, 3, 4],
         [1],
     ]
-    assert [failure.sentence for failure in run.status().failures] == [5, 6, 7]
+    assert [failure.sentence for failure in run.status().failures] == [5, 6, 7, 8]
 
 
 def test_a_target_that_truncation_cuts_fails_its_sentence(tiny):

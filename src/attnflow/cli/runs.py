@@ -74,7 +74,8 @@ def cancel(run: str, db: str | None, broker: str | None) -> None:
 def retry(run: str, tensor_budget: str | None, db: str | None, broker: str | None) -> None:
     """Try a run's failed sentences again, and resume it if it was cancelled."""
     resumed = attnflow.load(run, db, broker)
-    click.echo(f"Trying {count(resumed.retry(tensor_budget), 'failed sentence')} again.", err=True)
+    if retried := resumed.retry(tensor_budget):
+        click.echo(f"Trying {count(retried, 'failed sentence')} again.", err=True)
     after = resumed.status()
     click.echo(describe(after), err=True)
     if after.failed:

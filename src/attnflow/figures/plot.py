@@ -88,10 +88,10 @@ def _draw_matrices(panel: SubFigure, analysis: "Analysis", index: int, labels: l
     norm = PowerNorm(0.5, 0, float(pairs[weights].max()) or 1)
     columns = min(n_layers, _LAYERS_IN_A_ROW)
     grid = panel.subplots(2 * -(-n_layers // columns), columns, squeeze=False)
-    ticks = _ticks(labels, 22, analysis.token_flows[index].sum(0))
+    ticks = _ticks(labels, 20 if n_tokens <= 20 else 12, analysis.token_flows[index].sum(0))
     edge = -(-n_tokens // step) * step - 0.5
     for axes in grid.flat:
-        axes.set(visible=False, xticks=[], yticks=[])
+        axes.set(visible=False, frame_on=False, xticks=[], yticks=[])
     for layer in range(n_layers):
         for below, (name, matrices) in enumerate(pairs.items()):
             axes = grid[2 * (layer // columns) + below, layer % columns]
@@ -117,7 +117,7 @@ def _draw_matrices(panel: SubFigure, analysis: "Analysis", index: int, labels: l
 def _draw_network(panel: SubFigure, analysis: "Analysis", index: int, labels: list[str]) -> None:
     flow, axes = analysis.flow, panel.subplots()
     edges, side, nodes = flow.edges[index], flow.source_side[index], flow.nodes[index]
-    widest = float(edges.max()) or 1
+    widest, pen = float(edges.max()) or 1, min(7, 50 / len(labels) ** 0.5)
     for layer, matrix in enumerate(edges):
         tails, heads = np.unravel_index(np.argsort(matrix, axis=None)[-_MOST_EDGES:], matrix.shape)
         lines = [
@@ -126,11 +126,11 @@ def _draw_network(panel: SubFigure, analysis: "Analysis", index: int, labels: li
         colours = np.where(side[layer, tails] & ~side[layer + 1, heads], CUT, FLOW).tolist()
         axes.add_collection(
             LineCollection(
-                lines, linewidths=7 * matrix[tails, heads] / widest, colors=colours, alpha=0.7
+                lines, linewidths=pen * matrix[tails, heads] / widest, colors=colours, alpha=0.7
             )
         )
     levels, positions = np.indices(nodes.shape)
-    sizes = min(20, 300 / len(labels)) + 110 * nodes / (nodes.max() or 1)
+    sizes = min(20, 300 / len(labels)) + 2 * pen**2 * nodes / (nodes.max() or 1)
     axes.scatter(
         levels,
         positions,
@@ -176,6 +176,7 @@ def _draw_heads(panel: SubFigure, analysis: "Analysis", labels: list[str]) -> No
         interpolation="nearest",
     )
     inputs.set_xticks(*_ticks(labels, 50, first.sum(0)), rotation=90, fontsize=7)
+    inputs.set_frame_on(False)  # It would hide the first and last token of a long text.
     inputs.set_title("each token's share of level 0", fontsize=9)
     panel.colorbar(image, ax=inputs, pad=0.01)
     image = cuts.imshow(

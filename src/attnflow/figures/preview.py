@@ -37,7 +37,8 @@ def _lines(preview: "Preview") -> Iterator[str]:
         f"{preview.failed:,} would fail."
     )
     for record in preview.failures:
-        yield f"  Record {record.record}{place(record.source, record.line)}: {record.error}"
+        field = f", {record.field}" if record.field else ""
+        yield f"  Record {record.record}{field}{place(record.source, record.line)}: {record.error}"
     if longest := preview.longest:
         yield (
             f"The longest has {preview.longest_tokens:,} "
