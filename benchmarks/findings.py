@@ -25,6 +25,7 @@ def main(corpus: Path) -> None:
     print(f"{len(heads)} sentences")
     _misplaced([stack for stack in heads if 6 <= stack.shape[-1] <= 10])
     _coverage([stack.mT for stack in heads if 11 <= stack.shape[-1] <= 12])
+    _renumbered()
     _solvers(heads)
     _lengths(sample, heads)
     _positions([line for line in lines if len(line.split()) >= _DECODER_TOKENS][: _SAMPLE // 2])
@@ -66,6 +67,15 @@ def _coverage(stacks: list[Floats]) -> None:
         rows.append([target, samples, len(covered), round(float(np.mean(covered)), 3)])
     title = "Sampled Shapley values within 1.96 errors of the exact ones"
     report(title, ["target", "samples", "values", "covered"], rows)
+
+
+def _renumbered() -> None:
+    analysis = attnflow.analyze("Isabel is pretty cool!", heads=0, preset="paper")
+    solvers, rows = {"Dinic": _dinic, "closest": attnflow.max_flow}, []
+    for (name, solve), step in product(solvers.items(), (1, -1)):
+        inputs = solve(analysis.attention[..., ::step, ::step]).nodes[0, 0, ::step]
+        rows.append([name, "forwards" if step > 0 else "backwards", *inputs.round(2).tolist()])
+    report("The paper's sentence, head 0, level 0", ["solver", "numbered", *analysis.tokens], rows)
 
 
 def _solvers(heads: list[Floats]) -> None:

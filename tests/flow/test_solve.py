@@ -159,7 +159,8 @@ def test_a_flow_that_is_not_proved_is_not_returned(monkeypatch):
     monkeypatch.setattr(solve, "solve_flows", kernels.solve_flows.py_func)
     monkeypatch.setattr(kernels, "_find_potentials", lambda *arguments: None)
     for name in (
-        "_load",
+        "load_network",
+        "flood",
         "find_source_side",
         "measure_cut",
         "write_flow",
