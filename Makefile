@@ -25,7 +25,7 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python tests/support/programs.py redis-server pg_ctl chromium
 	$(BIN)/python -c 'from attnflow.flow.warmup import warm_up; warm_up()'
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: $(READY)
 	$(BIN)/ruff check .
