@@ -40,6 +40,16 @@ class Frame:
         depth = "layer" if "layer" in self.types else "level"
         self.levels = self._filter(depth, levels, range(run.n_layers + (depth == "level")))
 
+    @property
+    def missing_option(self) -> str | None:
+        """The option that the run would have needed to fill this view, if it lacked it."""
+        settings = self.run.settings
+        if self.view in ("token_flows", "word_flows") and settings.store == "heads":
+            return "--store tokens"
+        if self.view == "edge_flows" and settings.store != "edges":
+            return "--store edges"
+        return "--scores" if self.view == "token_scores" and not settings.scores else None
+
     @cached_property
     def types(self) -> dict[str, type]:
         """By column."""
@@ -88,8 +98,10 @@ class Frame:
         parts = numbers.split(",") if isinstance(numbers, str) else numbers
         wanted = [str(part).strip() for part in (parts if isinstance(parts, Iterable) else [parts])]
         known = list(map(str, present))
-        for part in wanted or ["at all"]:
+        for part in wanted or ["[]"]:
             if part not in known:
+                if known == ["-1"]:
+                    raise SettingsError("The run has only the mean of heads; leave out --head.")
                 raise SettingsError(
                     f"The run has no {column} {part}; --{column} is from {', '.join(known)}."
                 )

@@ -111,6 +111,7 @@ def test_an_unfinished_run_goes_on_in_its_copy(db, tiny, monkeypatch):
         ("-o attnflow.db", "already exists"),
         ("-o a.db --head 0", "whole run"),
         ("-o a.csv --view heads", "no view"),
+        ("-o a.csv --view token_scores", "a run with --scores"),
         ("-o a.csv --head 4", "no head 4"),
         ("-o a.csv --head x", "--head"),
         ("-o a.csv --level 0", "no level to filter"),

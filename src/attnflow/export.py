@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from attnflow.db.frames import Frame
+from attnflow.errors import SettingsError
 from attnflow.figures.tables import json_lines, write_csv
 from attnflow.version import VERSION
 
@@ -14,6 +15,10 @@ _ROW_GROUP = 250_000
 
 
 def write_view(frame: Frame, path: Path, form: str, *, raw: bool) -> None:
+    if option := frame.missing_option:
+        raise SettingsError(
+            f"The run {frame.run.name} has no {frame.view}; that takes a run with {option}."
+        )
     if form == "parquet":
         _write_parquet(frame, path)
         return

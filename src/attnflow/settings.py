@@ -117,6 +117,13 @@ class Settings:
         """Whether a layer's edges run from its keys to its queries."""
         return self.direction == "key-to-query"
 
+    @property
+    def capacity_name(self) -> str:
+        """What to call the capacities, beside the flow."""
+        if self.weights != "attention":
+            return "gradient weight" if self.weights == "gradient" else "positive weight"
+        return "adjusted attention" if self.residual or self.drop != "none" else "raw attention"
+
     def head_ids(self, n_heads: int) -> tuple[int, ...]:
         """The heads whose networks are solved, in a model with `n_heads`."""
         if isinstance(self.heads, str):

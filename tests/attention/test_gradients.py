@@ -158,6 +158,7 @@ def test_options_that_do_not_fit_the_task_are_refused(classifier, model_of):
     for model, options, fix in [
         (classifier, {"label": "fine"}, "one of bad, 2, good"),
         (classifier, {"label": 3}, "from 0 to 2"),
+        (classifier, {"target": "last"}, "no gradient reaches"),
         (classifier, {"drop": "special"}, "leave out --drop"),
         (model_of("gpt2", CAUSAL), {"label": 0}, "has no classes"),
     ]:

@@ -82,6 +82,16 @@ def fit_to_task(settings: Settings, task: Task) -> Settings:
             f"{settings.model} predicts from its first token, which --drop {settings.drop} "
             "removes; leave out --drop."
         )
+    elsewhere = settings.target == "last" or (
+        isinstance(settings.target, int) and settings.target > 0
+    )
+    if not settings.residual and (
+        elsewhere if task.predictor == "first" else settings.target == "first"
+    ):
+        raise SettingsError(
+            f"{settings.model} predicts from its {task.predictor} token, so no gradient reaches "
+            f"--target {settings.target}; leave it out, or add a --residual."
+        )
     label = settings.label
     if label is not None and task.labels.count(name := task.labels[task.class_number(label)]) == 1:
         label = name

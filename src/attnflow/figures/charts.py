@@ -7,25 +7,28 @@ from collections.abc import Mapping, Sequence
 import matplotlib
 from matplotlib.figure import Figure
 
-from attnflow.figures.plot import CUT, FLOW, QUIET
+from attnflow.figures.plot import CUT, FLOW
 
 Series = Mapping[str, Sequence[float | None]]
-_COLOURS = (FLOW, CUT, QUIET)
+_COLOURS = (FLOW, CUT)
 
 
 def chart(
     x: Sequence[float], series: Series, x_label: str, y_label: str, *, bars: bool = False
 ) -> str:
-    """An SVG, as a data URL. A series of attention is the dashed twin of the one before."""
+    """An SVG, as a data URL. Each flow's series is followed by its capacity's, drawn dashed."""
     with matplotlib.rc_context({"font.size": 10, "svg.hashsalt": "attnflow"}):
         figure = Figure(figsize=(5.2, 3), layout="constrained")
-        axes, colour = figure.subplots(), -1
-        for name, values in series.items():
-            twin = name.endswith("attention") and colour >= 0
-            colour += not twin
+        axes = figure.subplots()
+        axes.locator_params("x", integer=True, min_n_ticks=1)
+        for index, (name, values) in enumerate(series.items()):
+            colour, twin = divmod(index, 2)
             heights = [float("nan") if value is None else value for value in values]
             if bars:
-                axes.bar(x, heights, color=_COLOURS[colour])
+                axes.bar(x, heights, color=FLOW)
+                axes.set_xlim(min(x) - 1, max(x) + 1)
+                if min(x) < 0:
+                    axes.set_xticks(x, ["mean"])
             else:
                 axes.plot(
                     x,
@@ -38,7 +41,6 @@ def chart(
                 )
         axes.set(xlabel=x_label, ylabel=y_label)
         axes.set_ylim(bottom=0)
-        axes.locator_params("x", integer=True, min_n_ticks=1)
         axes.spines[["top", "right"]].set_visible(False)
         if len(series) > 1:
             figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=9)

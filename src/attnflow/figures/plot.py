@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-FLOW, CUT, QUIET = "#2a6fb0", "#d1392b", "#9aa3ad"
+FLOW, CUT = "#2a6fb0", "#d1392b"
 _LAYERS_IN_A_ROW = 6
 _MOST_CELLS = 64
 _MOST_EDGES = 250  # in each layer
@@ -34,7 +34,9 @@ def draw(analysis: "Analysis", index: int, form: str) -> bytes:
     labels = [printable(token)[:_LABEL_LENGTH] for token in analysis.tokens]
     title = printable(" ".join(analysis.text.split()))
     title = title if len(title) <= 110 else title[:107] + "..."
-    families, missing = choose_fonts([*labels, title, analysis.settings.model])
+    families, missing = choose_fonts(
+        [*labels, title, analysis.settings.model, printable(analysis.prediction or "")]
+    )
     note = ""
     if missing:
         note = (
@@ -66,9 +68,10 @@ def _compose(analysis: "Analysis", index: int, labels: list[str], title: str) ->
     figure = Figure(figsize=(14, sum(heights) + 0.8), layout="constrained")
     settings = analysis.settings
     solver = "the closest flow" if settings.solver == "closest" else "Dinic's flow"
-    figure.suptitle(
-        f"{title}\n{printable(settings.model)}, {settings.direction}, {solver}", fontsize=12
-    )
+    facts = [settings.model, settings.direction, f"{solver} of {settings.capacity_name}"]
+    if analysis.prediction is not None:
+        facts.append(f"predicts {analysis.prediction}, explains {settings.label or 'that'}")
+    figure.suptitle(f"{title}\n{printable(', '.join(facts))}", fontsize=12)
     top, middle, bottom = figure.subfigures(3, height_ratios=heights, squeeze=False).flat
     _draw_matrices(top, analysis, index, labels)
     _draw_network(middle, analysis, index, labels)

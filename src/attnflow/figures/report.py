@@ -30,13 +30,13 @@ def render_report(run: "RunSpec", status: "Status", survey: "Survey") -> str:
         run=run,
         status=status,
         survey=survey,
-        charts=_charts(survey) if status.done else {},
+        charts=_charts(survey, run.settings.capacity_name) if status.done else {},
         place=place,
         version=VERSION,
     )
 
 
-def _charts(survey: "Survey") -> dict[str, str]:
+def _charts(survey: "Survey", capacity: str) -> dict[str, str]:
     def column(rows: Sequence[Any], name: str) -> list[Any]:
         return [getattr(row, name) for row in rows]
 
@@ -47,15 +47,15 @@ def _charts(survey: "Survey") -> dict[str, str]:
         **({"punctuation": "punctuation"} if survey.has_tokens else {}),
     }
     taken = {
-        f"{label}: {what}": column(layers, f"{what}_{kind}")
+        f"{label}: {name}": column(layers, f"{what}_{kind}")
         for kind, label in kinds.items()
-        for what in ("flow", "attention")
+        for what, name in (("flow", "flow"), ("attention", capacity))
     }
     return {
         "heads": chart(
             column(heads, "key"),
             {"": column(heads, "flow_per_token")},
-            "head (-1 is the mean)" if heads[0].key < 0 else "head",
+            "head",
             "maximum flow per token",
             bars=True,
         ),
@@ -72,7 +72,7 @@ def _charts(survey: "Survey") -> dict[str, str]:
             numbers,
             {
                 "flow": column(layers, "flow_entropy"),
-                "raw attention": column(layers, "attention_entropy"),
+                capacity: column(layers, "attention_entropy"),
             },
             "layer",
             "mean entropy of the edges, nats",
@@ -82,7 +82,7 @@ def _charts(survey: "Survey") -> dict[str, str]:
 
 
 def _text(value: object) -> str:
-    text = printable(str(value))
+    text = printable(",".join(map(str, value)) if isinstance(value, tuple) else str(value))
     return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "..."
 
 

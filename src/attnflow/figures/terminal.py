@@ -19,11 +19,6 @@ if TYPE_CHECKING:
 
 _LEVEL_WIDTH = 11
 _TOKEN_WIDTH = 24
-_WEIGHTS = {
-    "attention": "raw attention",
-    "gradient": "gradient weights",
-    "signed": "positive weights",
-}
 
 
 def render(analysis: "Analysis", index: int, width: int) -> Iterator[RenderableType]:
@@ -40,7 +35,7 @@ def render(analysis: "Analysis", index: int, width: int) -> Iterator[RenderableT
         )
     yield _heads_table(analysis)
     head = head_name(analysis.heads[index]).capitalize()
-    raw = _WEIGHTS[settings.weights]
+    raw = settings.capacity_name
     solver = "" if settings.solver == "closest" else "Dinic's "
     yield Text(f"{head}: each token's share of a level's {raw} and {solver}flow, in %")
     tokens = [printable(token) for token in analysis.tokens]
@@ -49,7 +44,10 @@ def render(analysis: "Analysis", index: int, width: int) -> Iterator[RenderableT
     for start in range(0, n_levels, step):
         yield _levels_table(analysis, index, tokens, range(start, min(start + step, n_levels)))
     if analysis.scores:
-        yield Text(f"{head}: each input token's scores; → gives the target's position")
+        arrows = any(scores.targets is not None for scores in analysis.scores.values())
+        yield Text(
+            f"{head}: each input token's scores" + "; → gives the target's position" * arrows
+        )
         for columns in _fitted(_score_columns(analysis, index), room):
             yield _scores_table(tokens, columns)
 
