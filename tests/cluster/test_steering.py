@@ -39,6 +39,17 @@ def test_the_clusters_rows_are_those_of_run_for_several_runs_and_models(
     assert cluster.workers["gpu"].log.read_text().count("Loaded") == 2
 
 
+def test_gradients_scores_and_predictions_are_those_of_run(cluster, corpus, model_of):
+    model = model_of("bert", "AutoModelForSequenceClassification")
+    options = {"preset": "gradient", "scores": "gradient-flow,gradient-rollout,shapley"}
+    run = cluster.submit(corpus[:20], model, **options)
+    assert run.wait(180).done == 20
+    assert run.to_pandas("sentences").prediction.notna().all()
+    assert_same_rows(
+        run, attnflow.run(corpus[:20], model=model, **options), ["sentences", "token_scores"]
+    )
+
+
 def test_a_cpu_worker_never_imports_torch(cluster):
     def has_torch(worker):
         return any(
