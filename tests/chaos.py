@@ -31,6 +31,9 @@ from support.servers import PostgresServer, RedisServer, wait_until
 # The two ends of the one link between the soak's own namespaces, which lead nowhere else.
 HUB, OUTPOST = "192.0.2.1", "192.0.2.2"
 PAST_A_LEASE = 18
+# The same for the reference: one head of the corpus has two cuts within 3e-7 of each other, and the
+# rounding of other batches would choose the other.
+BATCH_TOKENS = 400
 
 
 def shell(command):
@@ -43,7 +46,10 @@ class Soak:
         self.model = save_model(cluster.folder / "model")
         self.corpus = sentences(300)
         self.reference = attnflow.run(
-            self.corpus, cluster.folder / "reference.db", model=self.model
+            self.corpus,
+            cluster.folder / "reference.db",
+            model=self.model,
+            batch_tokens=BATCH_TOKENS,
         )
         self.workers = {kind: self.start(kind) for kind in ("gpu", "cpu")}
         self.runs, self.checked = [], 0
@@ -62,7 +68,9 @@ class Soak:
             self.runs.remove(run)
             self.checked += 1
         while len(self.runs) < 2:
-            self.runs.append(self.cluster.submit(self.corpus, self.model, batch_tokens=400))
+            self.runs.append(
+                self.cluster.submit(self.corpus, self.model, batch_tokens=BATCH_TOKENS)
+            )
         return select(self.cluster.db, "SELECT sum(done) FROM runs")[0][0]
 
     def seconds_to_resume(self):
