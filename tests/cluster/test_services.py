@@ -49,6 +49,7 @@ def test_up_runs_everything_on_loopback_restarts_children_and_leaves_nothing(
         run = cluster.submit(corpus, tiny, name="watched")
         run.wait(240)
         assert_same_rows(run, reference)
+        assert select(cluster.db, "SELECT slots FROM attnflow_workers WHERE kind = 'gpu'") == [(1,)]
         assert up.says("attention runs on the CPU") or up.says("runs on mps")
 
         listeners = [
