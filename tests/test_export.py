@@ -28,8 +28,11 @@ def test_every_view_goes_to_typed_parquet_with_the_runs_settings(run, db):
         expected = select(db, f"SELECT * FROM {view} ORDER BY {views.ORDER[view]}")
         assert table.num_rows == len(expected) > 0
         if view != "runs":  # Its times are text in SQLite.
-            rows = [tuple(row.values()) for row in table.to_pylist()]
-            assert rows == [pytest.approx(row, rel=1e-14) for row in expected]
+            found = pd.DataFrame([tuple(row.values()) for row in table.to_pylist()])
+            # A word's sum has no fixed order, and so no fixed last digit.
+            pd.testing.assert_frame_equal(
+                found, pd.DataFrame(expected), check_dtype=False, rtol=1e-14, atol=0
+            )
         assert json.loads(table.schema.metadata[b"attnflow"])["settings"] == run.settings | {
             "scores": ["solo"]
         }
