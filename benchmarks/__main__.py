@@ -5,7 +5,17 @@ from pathlib import Path
 
 import click
 
-NAMES = ("solver", "ingest", "queries", "scores", "findings")
+NAMES = (
+    "solver",
+    "run",
+    "worker",
+    "growth",
+    "dispatcher",
+    "ingest",
+    "queries",
+    "scores",
+    "findings",
+)
 
 
 @click.command()

@@ -35,5 +35,12 @@ def race(runners: Mapping[str, Callable[[], object]], rounds: int = 3) -> dict[s
 
 def report(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     print(f"\n{title}")
-    write_table(sys.stdout, columns, iter(rows))
+    write_table(sys.stdout, columns, ([_rounded(value) for value in row] for row in rows))
     sys.stdout.flush()
+
+
+def _rounded(value: object) -> object:
+    """No timing deserves more than three digits."""
+    if not isinstance(value, float):
+        return "" if value is None else value
+    return round(value) if abs(value) >= 100 else float(f"{value:.3g}")

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from ortools.graph.python.max_flow import SimpleMaxFlow
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import maximum_flow
 
@@ -52,6 +51,8 @@ def scipy_dinic(network: Floats) -> Callable[[], float]:
 
 
 def or_tools(network: Floats) -> Callable[[], float]:
+    from ortools.graph.python.max_flow import SimpleMaxFlow  # The paper's way must not pay for it.
+
     graph, solver = whole_graph(network), SimpleMaxFlow()
     solver.add_arcs_with_capacity(graph.tails, graph.heads, graph.capacities.astype(np.int64))
 

@@ -1,21 +1,19 @@
-"""Queries and the report with 100,000 sentences stored, and the disk that they take."""
+"""Queries and the report with 100,000 sentences stored."""
 
-import sys
-import tempfile
-import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import attnflow
 from attnflow.db import tables
 from attnflow.db.database import Database
-from attnflow.db.query import query
 from benchmarks.common import race, read_corpus, report
+from benchmarks.processes import DATABASES, analyse, attnflow_command, empty_database, scratch
+from support.results import select
 
 _STORED = 100_000
 _SOLVED = 500
 _ONE = "WHERE run = 'big' AND sentence = 54321"
+_SCAN = "SELECT avg(flow_share), count(token) FROM token_flows"
 _QUERIES = {
     "one sentence's token_flows": f"SELECT * FROM token_flows {_ONE}",
     "one sentence's word_flows": f"SELECT * FROM word_flows {_ONE}",
@@ -26,65 +24,32 @@ _QUERIES = {
 
 
 def main(corpus: Path) -> None:
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    from support.servers import PostgresServer
-
     lines = read_corpus(corpus)
     lines = lines[:: max(len(lines) // _SOLVED, 1)][:_SOLVED]
-    columns = []
-    for kind in ("SQLite", "PostgreSQL"):
-        with ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            if kind == "PostgreSQL":
-                stack.callback((server := PostgresServer()).remove)
-            columns.append(
-                _measure(
-                    server.new_database() if kind == "PostgreSQL" else str(folder / "flows.db"),
-                    lines,
-                    folder,
-                )
-            )
-    rows = [[name, *(float(f"{column[name]:.3g}") for column in columns)] for name in columns[0]]
-    report(f"{len(lines)} sentences, copied up to {_STORED:,}", ["", "SQLite", "PostgreSQL"], rows)
+    columns = [_measure(kind, lines) for kind in DATABASES]
+    rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
+    report(f"{len(lines)} sentences, copied up to {_STORED:,}", ["", *DATABASES], rows)
 
 
-def _measure(db: str, lines: list[str], folder: Path) -> dict[str, float]:
-    run = attnflow.run(lines, db, name="big", progress=False)
-    with Database(db) as database:
-
-        def fetch(statement: str) -> Callable[[], list[tuple[object, ...]]]:
-            def rows() -> list[tuple[object, ...]]:
-                with query(database, statement) as result:
-                    return list(result.each())
-
-            return rows
-
-        _analyse(database)
-        scan = race({"": fetch("SELECT avg(flow_share), count(token) FROM token_flows")})[""]
-        total = _multiply(database, len(lines))
-        found = {
-            f"{name}, ms": 1000 * seconds
-            for name, seconds in race(
-                {name: fetch(text) for name, text in _QUERIES.items()}
-            ).items()
+def _measure(kind: str, lines: list[str]) -> dict[str, float]:
+    with empty_database(kind) as db, Database(db) as database, scratch() as folder:
+        attnflow.run(lines, db, name="big", progress=False)
+        analyse(database)
+        scan = race({"": partial(select, db, _SCAN)})[""]
+        _multiply(database, len(lines))
+        seconds = race({name: partial(select, db, text) for name, text in _QUERIES.items()})
+        page = folder / "report.html"
+        reported = attnflow_command("report", "big", "--db", db, "-o", page)
+        return {
+            **{f"{name}, ms": 1000 * value for name, value in seconds.items()},
+            "a full scan of token_flows, ms for each sentence": 1000 * scan / len(lines),
+            "the report, s": reported.seconds,
+            "the report, MB": page.stat().st_size / 1e6,
+            "the report, peak MiB": reported.peak_mib,
         }
-        found["a full scan of token_flows, ms for each sentence"] = 1000 * scan / len(lines)
-        size = (
-            fetch("SELECT pg_database_size(current_database())")()[0][0]
-            if "://" in db
-            else Path(db).stat().st_size
-        )
-    began = time.perf_counter()
-    run.report(page := folder / "report.html")
-    found["the report, s"], found["the report, MB"] = (
-        time.perf_counter() - began,
-        page.stat().st_size / 1e6,
-    )
-    found["disk, KB for each sentence"] = size / total / 1000
-    return found
 
 
-def _multiply(database: Database, count: int) -> int:
+def _multiply(database: Database, count: int) -> None:
     """Copy the run's rows under new indices. Solving them all would measure nothing more here."""
     total = -(-_STORED // count) * count
     for offset in range(count, total, count):
@@ -106,12 +71,4 @@ def _multiply(database: Database, count: int) -> int:
                 )
     with database.write() as connection:
         connection.exec_driver_sql(f"UPDATE attnflow_runs SET total = {total}, done = {total}")
-    _analyse(database)
-    return total
-
-
-def _analyse(database: Database) -> None:
-    """What PostgreSQL's autovacuum does by itself within a minute."""
-    with database.write() as connection:
-        if connection.dialect.name == "postgresql":
-            connection.exec_driver_sql("ANALYZE")
+    analyse(database)

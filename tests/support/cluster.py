@@ -79,7 +79,8 @@ class Cluster:
         if self._own_redis:
             self.redis.stop()
         logs = "".join(process.log.read_text() for process in self.processes)
-        print(logs[-20_000:])
+        if error[0] or "pytest" in sys.modules:
+            print(logs[-20_000:])
         assert PASSWORD not in logs
 
     def start(self, *command, **environment):

@@ -63,9 +63,9 @@ class RedisServer:
 class PostgresServer:
     """PostgreSQL refuses to run as root, so root runs it as nobody."""
 
-    def __init__(self, hosts=("127.0.0.1",)):
+    def __init__(self, hosts=("127.0.0.1",), durable=False):
         self.port = free_port()
-        self._hosts = ",".join(hosts)
+        self._hosts, self._durable = ",".join(hosts), durable
         self._programs = Path(find_program("pg_ctl")).parent
         self._folder = Path(tempfile.mkdtemp(prefix="attnflow-postgres-"))
         self._account = {}
@@ -92,7 +92,7 @@ class PostgresServer:
         self.start()
 
     def start(self):
-        options = f"-p {self.port} -h {self._hosts} -k '' -c fsync=off"
+        options = f"-p {self.port} -h {self._hosts} -k '' -c fsync={self._durable}"
         self._run("pg_ctl", "start", "--wait", "--log", "log", "-o", options)
 
     def stop(self, mode="immediate"):

@@ -1,0 +1,85 @@
+"""The dispatcher's and a job's queries, with 100 batches waiting and with 100,000."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from sqlalchemy import Connection
+
+from attnflow.db import admission, jobs, patrol, runs, tables
+from attnflow.db.database import Database
+from attnflow.db.status import read_status
+from attnflow.records import HeadResults
+from attnflow.settings import Settings
+from benchmarks.common import report
+from benchmarks.processes import DATABASES, analyse, empty_database
+
+_SIZES = (100, 100_000)
+_BATCHES_TIMED = 40
+
+
+def main(corpus: Path) -> None:
+    rows = []
+    for kind in DATABASES:
+        few, many = (_measure(kind, size) for size in _SIZES)
+        rows += [[kind, step, few[step], many[step], many[step] / few[step]] for step in few]
+    columns = ["", "", *(f"{size:,} batches" for size in _SIZES), "ratio"]
+    report("The dispatcher, median ms", columns, rows)
+
+
+def _measure(kind: str, size: int) -> dict[str, float]:
+    times: dict[str, list[float]] = defaultdict(list)
+    with empty_database(kind) as db, Database(db) as database:
+        long, _ = _add_run(database.create(), "long", size), _add_run(database, "short", 20)
+        analyse(database)
+
+        def timed(step: str, action: Callable[..., Any], *arguments: object) -> Any:
+            began = time.perf_counter()
+            with database.write() as connection:
+                result = action(connection, *arguments)
+            times[step].append(1000 * (time.perf_counter() - began))
+            return result
+
+        while len(times["commit"]) < 2 * _BATCHES_TIMED:
+            for message in timed("dispatch", _dispatch):
+                claim = timed("claim", jobs.claim, message.job, "bench")
+                timed("commit", _commit, database, claim)
+            timed("patrol", _patrol)
+            timed("status", read_status, long)
+    return {step: median(values) for step, values in times.items()}
+
+
+def _dispatch(connection: Connection) -> list[patrol.Message]:
+    admission.admit(connection)
+    return patrol.take_messages(connection)
+
+
+def _patrol(connection: Connection) -> None:
+    patrol.expire_leases(connection)
+    admission.withdraw_blocked(connection)
+    patrol.overdue_jobs(connection)
+
+
+def _commit(connection: Connection, database: Database, claim: jobs.Claim) -> None:
+    if claim.head is None:
+        assert jobs.hand_over(connection, claim, {})
+    else:
+        assert jobs.complete(database, connection, claim, HeadResults(claim.head))
+
+
+def _add_run(database: Database, name: str, size: int) -> int:
+    """A run of one head, whose batches have a sentence each."""
+    with database.write() as connection:
+        run = runs.create_run(connection, name, Settings(revision="none"), 1, 1).id
+        runs.change_run(connection, run, on_cluster=True, reading=False, total=size)
+        ids = range(run * _SIZES[-1], run * _SIZES[-1] + size)
+        database.insert(connection, tables.batches, [(n, run, 1, 4, False, False) for n in ids])
+        sentence = {"run_id": run, "state": "pending", "n_tokens": 1, "truncated": False}
+        sentence |= {"fingerprint": b"", "record": 0, "encoding": bytes(9), "text": "a"}
+        rows = (sentence | {"sentence": index, "batch_id": n} for index, n in enumerate(ids))
+        names = tables.sentences.c.keys()
+        database.insert(connection, tables.sentences, [tuple(map(r.get, names)) for r in rows])
+    return run

@@ -1,0 +1,47 @@
+"""The default model's forward pass, with nothing around it."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from attnflow.analysis import prepared
+from attnflow.arrays import Floats
+from attnflow.machine import usable_cores
+from attnflow.producer.batching import LOCAL_BATCH_TOKENS, Limits, group_by_length
+from attnflow.records import Encoding, Record
+from attnflow.settings import DEFAULT_MODEL
+from benchmarks.common import race
+
+
+def attention_of(lines: list[str]) -> tuple[list[Encoding], list[Floats]]:
+    """Each line's tokens, and its attention (head, L, query, key)."""
+    with prepared(DEFAULT_MODEL, None, "cpu", {}) as (tokenizer, model):
+        encodings = [pieces.encoding for pieces in tokenizer.tokenize(list(map(Record, lines)))]
+        attention = {}
+        for batch in _batches(encodings):
+            tensors = model.attend([encodings[n] for n in batch], tokenizer.heads)
+            ends = np.cumsum([model.shape.n_layers * len(encodings[n]) ** 2 for n in batch])
+            for n, heads in zip(batch, np.split(tensors, ends[:-1], axis=1), strict=True):
+                attention[n] = heads.reshape(len(heads), -1, len(encodings[n]), len(encodings[n]))
+    return encodings, [attention[n] for n in range(len(lines))]
+
+
+def fastest_forward_pass(lines: list[str]) -> float:
+    """Seconds, with the cores sharing each batch or taking one each, whichever is quicker."""
+    with prepared(DEFAULT_MODEL, None, "cpu", {}) as (tokenizer, model):
+        encodings = [pieces.encoding for pieces in tokenizer.tokenize(list(map(Record, lines)))]
+        batches = [[encodings[n] for n in batch] for batch in _batches(encodings)]
+
+        def attend(at_once: int) -> None:
+            torch.set_num_threads(usable_cores() // at_once)
+            with ThreadPoolExecutor(at_once) as pool:
+                list(pool.map(lambda batch: model.attend(batch, tokenizer.heads).size, batches))
+
+        ways = {"one each": lambda: attend(usable_cores()), "shared": lambda: attend(1)}
+        return min(race(ways, rounds=1).values())
+
+
+def _batches(encodings: list[Encoding]) -> list[list[int]]:
+    limits = Limits(LOCAL_BATCH_TOKENS, pairs=1 << 19)
+    return list(group_by_length(dict(enumerate(map(len, encodings))), limits))

@@ -1,0 +1,32 @@
+"""`attnflow run` on the corpus and on ten times as much, and the quick commands after it."""
+
+from pathlib import Path
+
+from benchmarks.common import read_corpus, report
+from benchmarks.processes import attnflow_command, scratch
+
+_TIMES = 10
+_QUERY = "SELECT head, avg(max_flow / n_tokens) FROM head_flows GROUP BY head"
+
+
+def main(corpus: Path) -> None:
+    lines, rows = read_corpus(corpus), []
+    with scratch() as folder:
+        for texts in (lines, lines * _TIMES):
+            (file := folder / "corpus.txt").write_text("\n".join(texts), encoding="utf-8")
+            db = folder / f"{len(texts)}.db"
+            finished = attnflow_command("run", file, "--db", db, "--device", "cpu")
+            disk = db.stat().st_size / len(texts) / 1000
+            rows.append([f"{len(texts):,}", finished.seconds, finished.peak_mib, disk])
+        commands = {
+            "--help": ["--help"],
+            "status": ["status", "--db", db],
+            "sql, a summary of each head": ["sql", _QUERY, "--db", db],
+        }
+        quick = [
+            [name, min(attnflow_command(*arguments).seconds for _ in range(3))]
+            for name, arguments in commands.items()
+        ]
+    rows.append(["ratio", *(b / a for a, b in zip(rows[0][1:], rows[1][1:], strict=True))])
+    report("run, into SQLite", ["sentences", "seconds", "peak MiB", "KB a sentence"], rows)
+    report(f"Commands, with {len(texts):,} sentences stored", ["", "seconds"], quick)

@@ -1,0 +1,93 @@
+"""One process of a CPU worker, fed as fast as it can eat, beside one thread of the solver alone."""
+
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+import attnflow
+from attnflow.arrays import Floats
+from attnflow.db.database import Database
+from attnflow.workers.broker import Broker
+from attnflow.workers.dispatcher import Dispatcher
+from benchmarks import ROOT
+from benchmarks.common import race, read_corpus, report
+from benchmarks.forward import attention_of
+from benchmarks.processes import empty_database, scratch
+from support.cluster import ATTNFLOW, Cluster
+from support.results import select
+
+_SENTENCES = 20_000
+
+
+def main(corpus: Path) -> None:
+    lines = read_corpus(corpus)
+    times = -(-_SENTENCES // len(lines))
+    encodings, attention = attention_of(lines)
+    stacks = _by_length(attention)
+    with empty_database("PostgreSQL") as db, scratch() as folder, Cluster(folder, db) as cluster:
+        names = (encoding["id"].tobytes().hex() for encoding in encodings)
+        tensors = (heads.reshape(len(heads), -1) for heads in attention)
+        np.savez(folder / "ready.npz", **dict(zip(names, tensors, strict=True)))
+        run = attnflow.submit(lines * times, db, cluster.redis.url, name="fed", progress=False)
+        run.cancel()
+        _start_workers(cluster, lines[0])
+
+        def solve() -> None:
+            for stack in stacks:
+                attnflow.max_flow(stack)
+
+        alone = [race({"": solve})[""]]
+        worker = _time_run(cluster, run) / times
+        alone.append(race({"": solve})[""])
+
+        first = select(
+            db,
+            f"SELECT max_flow FROM head_flows WHERE run = 'fed' AND sentence < {len(lines)} "
+            "ORDER BY sentence, head",
+        )
+        expected = np.hstack([attnflow.max_flow_value(heads.mT) for heads in attention])
+        np.testing.assert_allclose(np.ravel(first), expected, rtol=1e-6)
+        ((disk,),) = select(db, "SELECT pg_database_size(current_database())")
+    report(
+        f"A CPU worker, from Redis to PostgreSQL, {len(lines) * times:,} sentences",
+        ["", "figure"],
+        [
+            ["the solver alone, sentences a second", len(lines) / min(alone)],
+            ["the worker, sentences a second", len(lines) / worker],
+            ["x the solver's rate", min(alone) / worker],
+            ["tensors, KB a sentence", sum(a.nbytes for a in attention) / len(lines) / 1000],
+            ["PostgreSQL, KB a sentence", disk / len(lines) / times / 1000],
+        ],
+    )
+
+
+def _by_length(attention: list[Floats]) -> list[Floats]:
+    """The networks in the stacks that suit the solver best."""
+    alike = defaultdict(list)
+    for heads in attention:
+        alike[heads.shape[-1]].append(heads.mT)
+    return [
+        np.ascontiguousarray(sentences[start : start + 16])
+        for sentences in alike.values()
+        for start in range(0, len(sentences), 16)
+    ]
+
+
+def _start_workers(cluster: Cluster, text: str) -> None:
+    feeder = "worker -Q attnflow.gpu --include benchmarks.ready --without-mingle --without-gossip"
+    celery = [sys.executable, "-m", "celery", "-A", "attnflow.workers"]
+    cluster.start(*celery, *feeder.split(), PYTHONPATH=str(ROOT))
+    cluster.start(*ATTNFLOW, "worker", "cpu", "--concurrency", 1)
+    attnflow.submit([text], cluster.db, cluster.redis.url, progress=False).wait(600)
+
+
+def _time_run(cluster: Cluster, run: attnflow.Run) -> float:
+    began = time.perf_counter()
+    run.retry()
+    with Database(cluster.db) as database:
+        Dispatcher(database, Broker(cluster.redis.url)).dispatch()
+    assert run.wait(progress=False).failed == 0
+    return time.perf_counter() - began
