@@ -1,7 +1,11 @@
 import numpy as np
+import pytest
 
 from attnflow import max_flow
+from attnflow.flow.measures import entropy
 from attnflow.flow.network import adjust
+from support import oracles
+from support.networks import KINDS, random_network, softmax
 
 
 def test_float32_rounding_does_not_choose_between_cuts_that_tie():
@@ -11,10 +15,38 @@ def test_float32_rounding_does_not_choose_between_cuts_that_tie():
     near_even[:, 1] = np.eye(7)
     attention = near_even / near_even.sum(-1, keepdims=True)
     assert len({*max_flow(attention.mT).source_side[:, 1].sum(-1)}) > 1
-    flow = max_flow(adjust(attention, np.ones((1, 7), bool), 0).mT)
+    flow = max_flow(adjust(attention, np.ones((1, 7), bool), 0, keys_first=True).mT)
     assert (flow.cut_shares == [1, 0]).all()
 
 
 def test_rows_that_are_no_distribution_are_left_alone():
-    weights = np.array([[[0.5, 0.25], [0.0, 0.0]]])
-    assert (adjust(weights, np.ones(2, bool), 0) == weights).all()
+    weights = np.array([[[[0.5, 0.25], [0.0, 0.0]]]])
+    assert (adjust(weights, np.ones((1, 2), bool), 0, keys_first=False) == weights).all()
+
+
+@pytest.mark.parametrize("keys_first", [True, False])
+@pytest.mark.parametrize("n_tokens", [2, 4, 7, 33])
+def test_dropping_and_the_residual_follow_their_definitions(n_tokens, keys_first):
+    rng = np.random.default_rng(n_tokens)
+    attention = softmax(rng, 6 * 3, n_tokens, 3).reshape(6, 3, n_tokens, n_tokens)
+    kept = rng.random((6, n_tokens)) < 0.7
+    kept[0], kept[:, -1] = True, True
+    for weights, given, keep in zip(
+        adjust(attention, kept, 0.3, keys_first), attention, kept, strict=True
+    ):
+        rows = given.astype(float) * keep
+        rows = 0.7 * rows / rows.sum(-1, keepdims=True) + 0.3 * np.eye(n_tokens)
+        assert weights == pytest.approx(rows * keep[:, None], rel=1e-12, abs=0)
+
+
+@pytest.mark.parametrize("kind", sorted(set(KINDS) - {"all zero", "zeros", "ties"}))
+def test_entropy_is_that_of_numpys_logarithm(kind):
+    for seed in range(4):
+        layers = random_network(kind, seed)
+        expected = [oracles.entropy(layer.astype(float)) for layer in layers]
+        assert entropy(layers) == pytest.approx(expected, abs=1e-6)
+
+
+def test_one_edge_has_no_entropy_and_none_has_nan():
+    layers = np.array([np.diag([0.7, 0]), np.zeros((2, 2)), np.diag([np.nan, 1])])
+    np.testing.assert_allclose(entropy(layers), [0, np.nan, np.nan], rtol=0, atol=0)

@@ -102,6 +102,14 @@ def test_many_deep_peaked_networks_all_pass_the_check():
             assert flow.nodes.sum(-1) == pytest.approx(np.tile(flow.value[:, None], 31), rel=1e-6)
 
 
+@pytest.mark.parametrize("n_tokens", [*range(1, 10), 63, 64, 65, 128, 131])
+def test_every_width_is_solved_alike_in_float32_and_float64(n_tokens):
+    narrow = softmax(np.random.default_rng(n_tokens), 3, n_tokens, 4).mT
+    flow, wide = max_flow(narrow), narrow.astype(float)
+    assert_is_a_maximum_flow(wide, flow)
+    assert (flow.edges == max_flow(wide).edges).all()
+
+
 def test_a_stack_gives_what_each_network_gives_alone():
     stack = softmax(np.random.default_rng(1), 24, 5, 8).reshape(2, 3, 4, 5, 5)
     stack[0, 1] = 0
@@ -146,10 +154,10 @@ def test_the_check_catches_a_leak_a_shortfall_and_nan():
     def proved(flow, value=2.0):
         return kernels.is_proved(flow, value, 2.0, 2e-6, np.zeros((3, 4)))
 
-    good = np.zeros((2, 2, 4))
-    good[:, :, :2] = 0.5
+    good = np.zeros((2, 4, 4))
+    good[:, :2, :2] = 0.5
     leaky, spoiled = good.copy(), good.copy()
-    leaky[1, :, 0] += [1e-5, -1e-5]
+    leaky[1, :2, 0] += [1e-5, -1e-5]
     spoiled[1, 0, 0] = np.nan
     assert proved(good)
     assert not any([proved(leaky), proved(spoiled), proved(good * 0.99999), proved(good, 1.99999)])
@@ -159,13 +167,11 @@ def test_a_flow_that_is_not_proved_is_not_returned(monkeypatch):
     monkeypatch.setattr(solve, "solve_flows", kernels.solve_flows.py_func)
     monkeypatch.setattr(kernels, "_find_potentials", lambda *arguments: None)
     for name in (
-        "load_network",
         "flood",
         "find_source_side",
         "measure_cut",
         "write_flow",
         "_unpad",
-        "_reach_other_ends",
     ):
         monkeypatch.setattr(kernels, name, numba.njit(getattr(kernels, name).py_func))
     with pytest.raises(SolverError, match="could not prove"):

@@ -6,14 +6,17 @@ On the other, free edges it is `capacity * clip(p[tail] - p[head], 0, 1)`, for n
 that are zero on the first and last level. The task is to find potentials that balance every node.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from attnflow.arrays import Floats
+from attnflow.flow.cut import crossing
 from attnflow.flow.jit import entry, kernel
 from attnflow.flow.laplacian import Laplacian, new_laplacian
-from attnflow.flow.simd import LANES, load, maximum, minimum, splat, store, total, where
+from attnflow.flow.rows import add_to, clear, clip, inner, size_of
+from attnflow.flow.simd import LANES, load, splat, store, total, where
+from attnflow.flow.tiles import by_column, by_row, column_sums, load_tile, row_sums, store_tile
 
 
 class Balance(NamedTuple):
@@ -40,55 +43,58 @@ def new_balance(weight: Floats) -> Balance:
 @kernel
 def start_from_cut(state: Balance, capacity: Floats, side: Floats, unit: float) -> None:
     """Fix the edges across the cut, and start every free edge half full."""
-    n_layers, n_tokens, width = capacity.shape
+    n_layers, width, _ = capacity.shape
+    scale = min(1 / unit, 1e300)
+    clear(state.supply)
     for layer in range(n_layers):
-        heads = state.supply[layer + 1]
-        for j in range(0, width, LANES):
-            store(heads, j, 0.0)
-        for i in range(n_tokens):
-            sent = splat(0.0)
+        for i in range(0, width, LANES):
+            sent = by_row(0.0)
             for j in range(0, width, LANES):
-                amount = load(capacity[layer, i], j) / unit
-                crossing = side[layer, i] - load(side[layer + 1], j)
-                store(state.free[layer, i], j, where(crossing == 0.0, amount, 0.0))
-                full = where(crossing > 0.0, amount, 0.0)
-                store(heads, j, load(heads, j) + full)
+                amount, way = load_tile(capacity[layer], i, j) * scale, crossing(side, layer, i, j)
+                store_tile(state.free[layer], i, j, where(way == 0.0, amount, 0.0))
+                full = where(way > 0.0, amount, 0.0)
+                add_to(state.supply[layer + 1], j, column_sums(full))
                 sent += full
-            state.supply[layer, i] -= total(sent)
-            state.potential[layer, i] = (n_layers * (1 - side[layer, i]) - layer) / 2
+            add_to(state.supply[layer], i, 0.0 - row_sums(sent))
+            store(
+                state.potential[layer], i, ((1.0 - load(side[layer], i)) * n_layers - layer) * 0.5
+            )
+
+
+@kernel
+def drops(potential: Floats, layer: int, i: int, j: int) -> Any:
+    """The fall in potential along a tile of edges."""
+    return by_row(load(potential[layer], i)) - by_column(load(potential[layer + 1], j))
 
 
 @kernel
 def measure_imbalance(state: Balance) -> float:
     """Set each node's imbalance at the present potentials, and return the sum of their sizes."""
-    n_layers, n_tokens, width = state.free.shape
-    error = splat(0.0)
+    n_layers, width, _ = state.free.shape
+    for n in inner(state.supply):
+        store(state.imbalance, n, load(state.supply, n))
     for layer in range(n_layers):
-        tails, heads = state.imbalance[layer], state.imbalance[layer + 1]
         low = state.potential[layer + 1]
-        for j in range(0, width, LANES):
-            store(heads, j, load(state.supply[layer + 1], j))
-        for i in range(n_tokens):
-            free, high, sent = state.free[layer, i], state.potential[layer, i], splat(0.0)
+        for i in range(0, width, LANES):
+            high, sent = by_row(load(state.potential[layer], i)), by_row(0.0)
             for j in range(0, width, LANES):
-                flow = load(free, j) * minimum(maximum(high - load(low, j), 0.0), 1.0)
-                store(heads, j, load(heads, j) + flow)
+                flow = load_tile(state.free[layer], i, j) * clip(high - by_column(load(low, j)))
+                add_to(state.imbalance[layer + 1], j, column_sums(flow))
                 sent += flow
-            tails[i] -= total(sent)
-        if layer > 0:
-            for j in range(0, width, LANES):
-                error += maximum(load(tails, j), 0.0 - load(tails, j))
+            add_to(state.imbalance[layer], i, 0.0 - row_sums(sent))
+    error = splat(0.0)
+    for n in inner(state.imbalance):
+        error += size_of(load(state.imbalance, n))
     return float(total(error))
 
 
 @kernel
 def write_flow(potential: Floats, capacity: Floats, side: Floats, flow: Floats) -> None:
     """Set the edge array `flow` from the potentials and the cut."""
-    n_layers, n_tokens, width = capacity.shape
+    n_layers, width, _ = capacity.shape
     for layer in range(n_layers):
-        for i in range(n_tokens):
+        for i in range(0, width, LANES):
             for j in range(0, width, LANES):
-                crossing = side[layer, i] - load(side[layer + 1], j)
-                drop = potential[layer, i] - load(potential[layer + 1], j)
-                part = minimum(maximum(where(crossing == 0.0, drop, crossing), 0.0), 1.0)
-                store(flow[layer, i], j, load(capacity[layer, i], j) * part)
+                way = crossing(side, layer, i, j)
+                part = clip(where(way == 0.0, drops(potential, layer, i, j), way))
+                store_tile(flow[layer], i, j, load_tile(capacity[layer], i, j) * part)

@@ -6,7 +6,7 @@ from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 from attnflow.arrays import Ints
 from attnflow.flow.jit import kernel
-from attnflow.flow.simd import LANES, from_bits, to_bits
+from attnflow.flow.simd import LANES, from_bits, meet, to_bits
 
 WORD = 64
 
@@ -24,16 +24,28 @@ def add(nodes: Ints, start: int, mask: Any) -> None:
 
 
 @kernel
-def add_one(nodes: Ints, node: int) -> None:
-    nodes[node >> 6] |= 1 << (node & 63)
-
-
-@kernel
 def overlap(a: Ints, b: Ints) -> bool:
     shared = a[0] & b[0]
     for word in range(1, len(a)):
         shared |= a[word] & b[word]
     return bool(shared != 0)
+
+
+@kernel
+def meeting(sets: Ints, nodes: Ints, among: Ints, out: Ints) -> bool:
+    """Find which of `among` have a set that overlaps `nodes`. Returns whether any has.
+
+    `sets[word, node]` holds a set for each node.
+    """
+    anyone = 0
+    for word in range(len(out)):
+        found = 0
+        for other in range(len(nodes)):
+            for i in range(word * WORD, min(sets.shape[1], (word + 1) * WORD), LANES):
+                found |= to_bits(meet(sets[other], i, nodes[other])) << (i & 63)
+        out[word] = found & among[word]
+        anyone |= out[word]
+    return anyone != 0
 
 
 @kernel

@@ -4,11 +4,14 @@ Every minimum cut keeps the source and all stranded excess on its source side, a
 room leaves that side. So the smallest is what those nodes reach in a maximum preflow.
 """
 
+from typing import Any
+
 from attnflow.arrays import Floats
 from attnflow.flow.jit import kernel
 from attnflow.flow.preflow import DUST, Preflow
 from attnflow.flow.rows import clear
-from attnflow.flow.simd import LANES, load, maximum, minimum, splat, store, total, where
+from attnflow.flow.simd import LANES, load, maximum, minimum, some, splat, store, total, where
+from attnflow.flow.tiles import by_column, by_row, column_sums, load_tile, row_sums
 
 # Room or flow is rounding error when it is dust, and also below this part of its edge's capacity.
 _ROUNDING = 1e-9
@@ -17,11 +20,11 @@ _ROUNDING = 1e-9
 @kernel
 def find_source_side(state: Preflow, value: float, side: Floats) -> None:
     """Set `side`, a node array, to 1 on the source side and 0 on the sink side."""
-    n_layers, n_tokens, _ = state.capacity.shape
+    n_layers, width, _ = state.capacity.shape
     dust = DUST * value
     clear(side)
     for level in range(n_layers):
-        for i in range(n_tokens):
+        for i in range(width):
             side[level, i] = level == 0 or state.excess[level, i] > dust
     grown = True
     while grown:
@@ -35,43 +38,55 @@ def find_source_side(state: Preflow, value: float, side: Floats) -> None:
 @kernel
 def _reach_heads(state: Preflow, layer: int, dust: float, side: Floats) -> bool:
     heads, reached = side[layer + 1], splat(0.0)
-    for i in range(state.capacity.shape[1]):
-        if side[layer, i] == 1:
-            for j in range(0, len(heads), LANES):
-                capacity, old = load(state.capacity[layer, i], j), load(heads, j)
-                room = capacity - load(state.flow[layer, i], j)
-                new = maximum(old, where(room > minimum(capacity * _ROUNDING, dust), 1.0, 0.0))
-                store(heads, j, new)
-                reached += new - old
+    for i in range(0, len(heads), LANES):
+        tails = by_row(load(side[layer], i))
+        for j in range(0, len(heads), LANES):
+            capacity = load_tile(state.capacity[layer], i, j)
+            room = capacity - load_tile(state.flow[layer], i, j)
+            roomy = where(room > minimum(capacity * _ROUNDING, dust), tails, 0.0)
+            reached += _join(heads, j, column_sums(roomy))
     return bool(total(reached) > 0)
 
 
 @kernel
 def _reach_tails(state: Preflow, layer: int, dust: float, side: Floats) -> bool:
-    heads, grown = side[layer + 1], False
-    for i in range(state.capacity.shape[1]):
-        if side[layer, i] == 0:
-            reached = splat(0.0)
+    heads, reached = side[layer + 1], splat(0.0)
+    for i in range(0, len(heads), LANES):
+        if some(load(side[layer], i) == 0.0):
+            carrying = by_row(0.0)
             for j in range(0, len(heads), LANES):
-                rounding = minimum(load(state.capacity[layer, i], j) * _ROUNDING, dust)
-                reached += where(load(state.flow[layer, i], j) > rounding, load(heads, j), 0.0)
-            if total(reached) > 0:
-                side[layer, i] = 1.0
-                grown = True
-    return grown
+                rounding = minimum(load_tile(state.capacity[layer], i, j) * _ROUNDING, dust)
+                flows = load_tile(state.flow[layer], i, j) > rounding
+                carrying += where(flows, by_column(load(heads, j)), 0.0)
+            reached += _join(side[layer], i, row_sums(carrying))
+    return bool(total(reached) > 0)
+
+
+@kernel
+def _join(level: Floats, start: int, ways: Any) -> Any:
+    """Put the nodes that are reached in some ways on the source side. Gives 1 for each new one."""
+    old = load(level, start)
+    store(level, start, minimum(old + ways, 1.0))
+    return load(level, start) - old
+
+
+@kernel
+def crossing(side: Floats, layer: int, i: int, j: int) -> Any:
+    """For a tile of edges: 1 where they leave the source side, -1 where they enter it, else 0."""
+    return by_row(load(side[layer], i)) - by_column(load(side[layer + 1], j))
 
 
 @kernel
 def measure_cut(capacity: Floats, side: Floats, cut: Floats) -> float:
     """Set `cut` to the capacity that leaves the source side in each layer. Returns the sum."""
-    n_layers, n_tokens, width = capacity.shape
+    n_layers, width, _ = capacity.shape
     whole = 0.0
     for layer in range(n_layers):
-        crossing = splat(0.0)
-        for i in range(n_tokens):
+        leaving = by_row(0.0)
+        for i in range(0, width, LANES):
             for j in range(0, width, LANES):
-                leaves = load(side[layer + 1], j) < side[layer, i]
-                crossing += where(leaves, load(capacity[layer, i], j), 0.0)
-        cut[layer] = total(crossing)
+                leaves = maximum(crossing(side, layer, i, j), 0.0)
+                leaving += load_tile(capacity[layer], i, j) * leaves
+        cut[layer] = total(column_sums(leaving))
         whole += cut[layer]
     return whole

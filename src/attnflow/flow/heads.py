@@ -84,7 +84,7 @@ def solve_heads(attention: Floats, encodings: Encoding, settings: Settings) -> H
 
 
 def _solve(attention: Floats, encodings: Encoding, settings: Settings) -> HeadFlows:
-    weights = adjust(attention, encodings["kept"], settings.residual)
+    weights = adjust(attention, encodings["kept"], settings.residual, settings.keys_first)
     solver = try_dinic if settings.solver == "dinic" else try_max_flow
     flow = solver(orient(weights, settings.keys_first), encodings["target"])
     return HeadFlows(weights, flow, encodings, settings.keys_first)

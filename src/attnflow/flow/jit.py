@@ -1,6 +1,7 @@
 """How kernels are compiled and cached."""
 
 import hashlib
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,9 @@ import numba
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SOURCES = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-_KERNELS = b"".join(source for source in _SOURCES if b"flow.jit" in source or b"numba" in source)
+_KERNELS = b"".join(
+    source for source in _SOURCES if re.search(rb"flow.jit|flow.simd|numba", source)
+)
 _FINGERPRINT = hashlib.sha256(_KERNELS).hexdigest()[:12]
 
 

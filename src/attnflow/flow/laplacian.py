@@ -10,7 +10,9 @@ import numpy as np
 
 from attnflow.arrays import Floats
 from attnflow.flow.jit import entry, kernel
+from attnflow.flow.rows import add_to, inner
 from attnflow.flow.simd import LANES, load, splat, store, total
+from attnflow.flow.tiles import by_column, by_row, column_sums, load_tile, row_sums
 
 
 class Laplacian(NamedTuple):
@@ -35,18 +37,16 @@ def new_laplacian(weight: Floats) -> Laplacian:
 def dot(a: Floats, b: Floats) -> float:
     """The product of two node arrays over the inner levels."""
     lanes = splat(0.0)
-    for level in range(1, len(a) - 1):
-        for j in range(0, a.shape[1], LANES):
-            lanes += load(a[level], j) * load(b[level], j)
+    for n in inner(a):
+        lanes += load(a, n) * load(b, n)
     return float(total(lanes))
 
 
 @kernel
 def combine(out: Floats, a: Floats, factor: float, b: Floats) -> None:
     """`out = a + factor * b` on the inner levels."""
-    for level in range(1, len(out) - 1):
-        for j in range(0, out.shape[1], LANES):
-            store(out[level], j, load(a[level], j) + load(b[level], j) * factor)
+    for n in inner(out):
+        store(out, n, load(a, n) + load(b, n) * factor)
 
 
 @kernel
@@ -58,69 +58,64 @@ def solve_roughly(system: Laplacian, right: Floats, out: Floats, accuracy: float
     more than with Jacobi's preconditioner, and far fewer are needed.
     """
     _, _, degree, inverse, residual, direction, swept, product = system
-    for level in range(1, len(out) - 1):
-        for j in range(0, out.shape[1], LANES):
-            store(inverse[level], j, 1.0 / load(degree[level], j))
-            store(residual[level], j, load(right[level], j))
-            store(direction[level], j, 0.0)
-            store(out[level], j, 0.0)
+    for n in inner(out):
+        store(inverse, n, 1.0 / load(degree, n))
+        store(residual, n, load(right, n))
+        store(direction, n, 0.0)
+        store(out, n, 0.0)
     _sweep_forward(system, residual)
     size, previous = _residual_size(system), np.inf
     goal = size * accuracy**2
     for _ in range(10 + 4 * len(out)):
         if not size > goal:
             break
-        for level in range(1, len(out) - 1):
-            for j in range(0, out.shape[1], LANES):
-                scaled = load(degree[level], j) * load(residual[level], j)
-                store(direction[level], j, scaled + load(direction[level], j) * (size / previous))
+        for n in inner(out):
+            scaled = load(degree, n) * load(residual, n)
+            store(direction, n, scaled + load(direction, n) * (size / previous))
         _sweep_back(system)
         _sweep_forward(system, product)
         combine(product, product, 1.0, swept)
         curvature = dot(direction, product)
         if not curvature > 0:
             break
-        combine(out, out, size / curvature, swept)
-        combine(residual, residual, -size / curvature, product)
+        for n in inner(out):
+            add_to(out, n, load(swept, n) * (size / curvature))
+            add_to(residual, n, load(product, n) * (-size / curvature))
         size, previous = _residual_size(system), size
 
 
 @kernel
 def _residual_size(system: Laplacian) -> float:
     size = splat(0.0)
-    for level in range(1, len(system.weight)):
-        for j in range(0, system.weight.shape[2], LANES):
-            residual = load(system.residual[level], j)
-            size += residual * residual * load(system.degree[level], j)
+    for n in inner(system.residual):
+        size += load(system.residual, n) * load(system.residual, n) * load(system.degree, n)
     return float(total(size))
 
 
 @kernel
 def _sweep_back(system: Laplacian) -> None:
     """Solve the upper triangle for `swept`, and keep in `product` what the next level added."""
-    n_layers, n_tokens, width = system.weight.shape
+    n_layers, width, _ = system.weight.shape
     for level in range(n_layers - 1, 0, -1):
-        swept, product, heads = system.swept[level], system.product[level], system.swept[level + 1]
-        for i in range(n_tokens):
-            pull, weight = splat(0.0), system.weight[level, i]
-            if level + 1 < n_layers:
-                for j in range(0, width, LANES):
-                    pull += load(weight, j) * load(heads, j)
-            product[i] = -total(pull)
-        for j in range(0, width, LANES):
-            pulled = load(system.direction[level], j) - load(product, j)
-            store(swept, j, pulled * load(system.inverse[level], j))
+        heads = system.swept[level + 1]
+        for i in range(0, width, LANES):
+            pulls = by_row(0.0)
+            for j in range(0, width if level + 1 < n_layers else 0, LANES):
+                pulls += load_tile(system.weight[level], i, j) * by_column(load(heads, j))
+            pull, n = row_sums(pulls), level * width + i
+            store(system.product, n, 0.0 - pull)
+            store(system.swept, n, (load(system.direction, n) + pull) * load(system.inverse, n))
 
 
 @kernel
 def _sweep_forward(system: Laplacian, nodes: Floats) -> None:
     """Solve the lower triangle, in place."""
-    n_layers, n_tokens, width = system.weight.shape
+    n_layers, width, _ = system.weight.shape
     for level in range(1, n_layers):
-        weight, tails = system.weight[level - 1], nodes[level - 1]
+        heads = nodes[level]
+        for i in range(0, width if level > 1 else 0, LANES):
+            tails = by_row(load(nodes[level - 1], i))
+            for j in range(0, width, LANES):
+                add_to(heads, j, column_sums(load_tile(system.weight[level - 1], i, j) * tails))
         for j in range(0, width, LANES):
-            pull = load(nodes[level], j)
-            if level > 1:
-                for i in range(n_tokens):
-                    pull += load(weight[i], j) * tails[i]
-            store(nodes[level], j, pull * load(system.inverse[level], j))
+            store(heads, j, load(heads, j) * load(system.inverse[level], j))

@@ -5,7 +5,11 @@ Edge arrays here are `[..., layer, query, key]`, whichever way the flow runs.
 
 import numpy as np
 
-from attnflow.arrays import Bools, Floats
+from attnflow.arrays import Bools, Floats, read_only
+from attnflow.flow.jit import entry
+from attnflow.flow.logarithm import log
+from attnflow.flow.simd import LANES, load, load_some, splat, store, total
+from attnflow.flow.tiles import by_row, column_sums, load_tile
 
 
 def entropy(edges: Floats) -> Floats:
@@ -14,11 +18,28 @@ def entropy(edges: Floats) -> Floats:
     >>> round(float(entropy(np.full((2, 2), 3.0))), 4)
     1.3863
     """
-    flat = edges.reshape(*edges.shape[:-2], -1)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        shares = (flat / flat.sum(-1, keepdims=True)).astype(np.float32)
-    terms = np.log(np.maximum(shares, np.finfo(np.float32).tiny)) * shares
-    return np.asarray(0.0 - terms.sum(-1))
+    if not edges.flags.c_contiguous:  # The order of a layer's edges makes no difference.
+        edges = edges.mT
+    flat = read_only(edges.astype(np.float64, copy=False)).reshape(-1, edges.shape[-1] ** 2)
+    entropies = np.empty(len(flat))
+    _entropies(flat, entropies)
+    return entropies.reshape(edges.shape[:-2])
+
+
+@entry
+def _entropies(layers: Floats, out: Floats) -> None:
+    size = layers.shape[1]
+    padded = np.zeros((size // LANES + LANES, LANES))
+    for n in range(len(layers)):
+        sums, terms = splat(0.0), by_row(0.0)
+        for start in range(0, size, LANES):
+            store(padded, start, load_some(layers[n], start, size - start))
+            sums += load(padded, start)
+        scale = 1 / total(sums)
+        for row in range(0, -(-size // LANES), LANES):
+            parts = load_tile(padded, row, 0) * scale
+            terms += parts * log(parts)
+        out[n] = 0.0 - total(column_sums(terms))
 
 
 def shares(nodes: Floats) -> Floats:

@@ -1,10 +1,11 @@
 """From attention to a network's capacities."""
 
-from typing import Any
-
 import numpy as np
 
-from attnflow.arrays import Bools, Floats
+from attnflow.arrays import Bools, Floats, read_only
+from attnflow.flow.jit import entry, kernel
+from attnflow.flow.rows import row_sum
+from attnflow.flow.simd import LANES, load, load_some, splat, store, total
 
 
 def scale_layers(weights: Floats) -> Floats:
@@ -30,29 +31,51 @@ def split_signs(weights: Floats) -> tuple[Floats, Floats]:
     return np.maximum(wide, 0), np.maximum(-wide, 0)
 
 
-def adjust(attention: Floats, kept: Bools, residual: float) -> Floats:
-    """Drop tokens and add the residual to `attention[..., layer, query, key]`, in float64.
+def adjust(attention: Floats, kept: Bools, residual: float, keys_first: bool) -> Floats:
+    """Drop tokens and add the residual to `attention` (N, layer, query, key), in float64.
 
-    `kept` is (..., T). A dropped token keeps its position and loses all its edges.
+    `kept` is (N, T) or (1, T). A dropped token keeps its position and loses all its edges. In
+    memory the result already lies as `orient` will turn it.
 
-    >>> attention = np.array([[[0.5, 0.25, 0.25]] * 3])
-    >>> adjust(attention, np.array([False, True, True]), residual=0.5).tolist()
-    [[[0.0, 0.0, 0.0], [0.0, 0.75, 0.25], [0.0, 0.25, 0.75]]]
+    >>> attention = np.array([[[[0.5, 0.25, 0.25]] * 3]])
+    >>> adjust(attention, np.array([[False, True, True]]), 0.5, keys_first=True).tolist()
+    [[[[0.0, 0.0, 0.0], [0.0, 0.75, 0.25], [0.0, 0.25, 0.75]]]]
     """
-    weights = attention.astype(np.float64)
-    # A sentence that drops nothing must come out the same whatever shares its batch.
-    drops = np.expand_dims(~kept.all(-1), (-1, -2, -3))
-    if drops.any():
-        weights *= kept[..., None, :, None] & kept[..., None, None, :]
-    sums = weights.sum(-1, keepdims=True)
-    # Two cuts often differ by one whole row each, and so tie. Unless rows sum to 1 exactly,
-    # float32's rounding would choose between them, and differently on each device.
-    weights /= np.where((sums > 0) & (drops | (abs(sums - 1) < 1e-5)), sums, 1)
-    if residual:
-        weights *= 1 - residual
-        diagonal = np.arange(weights.shape[-1])
-        weights[..., diagonal, diagonal] += residual * kept[..., None, :]
-    return weights
+    weights, n_tokens = np.empty(attention.shape), kept.shape[-1]
+    factors = np.zeros((len(attention), n_tokens + LANES))
+    factors[:, :n_tokens] = kept
+    _adjust(read_only(attention), factors, float(residual), keys_first, weights)
+    return orient(weights, keys_first)
+
+
+@entry
+def _adjust(attention: Floats, kept: Floats, residual: float, turn: bool, out: Floats) -> None:
+    n_networks, n_layers, n_tokens, _ = attention.shape
+    rows, scales = np.empty((n_tokens, kept.shape[1])), np.empty(n_tokens)
+    for n in range(n_networks):
+        drops = row_sum(kept[n, :n_tokens]) < n_tokens
+        for layer in range(n_layers):
+            for i in range(n_tokens):
+                whole = _copy_row(attention[n, layer, i], kept[n], rows[i])
+                # Two cuts often differ by one whole row each, and so tie. Unless rows sum to 1
+                # exactly, float32's rounding would choose between them, differently on each device.
+                scaled = whole > 1e-300 and (drops or abs(whole - 1) < 1e-5)
+                scales[i] = kept[n, i] * (1 - residual) / (whole if scaled else 1.0)
+            result = out[n, layer]
+            for i in range(n_tokens):
+                for j in range(n_tokens):
+                    result[i, j] = rows[j, i] * scales[j] if turn else rows[i, j] * scales[i]
+                result[i, i] += residual * kept[n, i]
+
+
+@kernel
+def _copy_row(row: Floats, kept: Floats, out: Floats) -> float:
+    """Copy the weights of the kept keys, and return their sum."""
+    whole = splat(0.0)
+    for j in range(0, len(row), LANES):
+        store(out, j, load_some(row, j, len(row) - j) * load(kept, j))
+        whole += load(out, j)
+    return float(total(whole))
 
 
 def orient(edges: Floats, keys_first: bool) -> Floats:
@@ -62,5 +85,6 @@ def orient(edges: Floats, keys_first: bool) -> Floats:
 
 def by_level(keyed: Floats, keys_first: bool) -> Floats:
     """Move `[..., layer, key]` to the keys' levels. The level that holds no keys is NaN."""
-    padding: Any = [(0, 0)] * (keyed.ndim - 2) + [(0, 1) if keys_first else (1, 0), (0, 0)]
-    return np.pad(keyed, padding, constant_values=np.nan)
+    levels = np.full((*keyed.shape[:-2], keyed.shape[-2] + 1, keyed.shape[-1]), np.nan)
+    levels[..., slice(-1) if keys_first else slice(1, None), :] = keyed
+    return levels

@@ -10,7 +10,9 @@ import numpy as np
 from attnflow.flow.balance import Balance, measure_imbalance
 from attnflow.flow.jit import entry, kernel
 from attnflow.flow.laplacian import combine, dot, solve_roughly
-from attnflow.flow.simd import LANES, load, maximum, minimum, splat, store, total, where
+from attnflow.flow.rows import add_to, clip, inner, size_of
+from attnflow.flow.simd import LANES, load, maximum, store, where
+from attnflow.flow.tiles import by_column, by_row, column_sums, load_tile, row_sums, store_tile
 
 # No potential moves farther than this in a step.
 _REACH = 100.0
@@ -26,9 +28,15 @@ def balance_quickly(state: Balance, goal: float) -> bool:
             break
         _tie(state, error)
         _weigh(state, 0.01 * min(error, 1.0))
-        solve_roughly(state.system, state.imbalance, state.step, 0.1)
+        solve_roughly(state.system, state.imbalance, state.step, _accuracy(error, goal))
         error = _search_line(state, goal)
     return error <= goal
+
+
+@kernel
+def _accuracy(error: float, goal: float) -> float:
+    """Early steps change which edges are full, so their systems deserve only a rough solution."""
+    return 0.1 if error > 1e-3 else min(max(0.3 * goal / error, 0.01), 0.1)
 
 
 @kernel
@@ -38,31 +46,29 @@ def _tie(state: Balance, error: float) -> None:
     Otherwise rounding error on a node that hangs by an edge of 1e-40 would fling it to 1e30.
     """
     spread = error / state.imbalance.size
-    for level in range(1, len(state.free)):
-        for j in range(0, state.free.shape[2], LANES):
-            imbalance = load(state.imbalance[level], j)
-            size = maximum(imbalance, 0.0 - imbalance) + spread
-            store(state.system.tie[level], j, size * (1 / _REACH))
+    for n in inner(state.imbalance):
+        store(state.system.tie, n, (size_of(load(state.imbalance, n)) + spread) * (1 / _REACH))
 
 
 @kernel
 def _weigh(state: Balance, floor: float) -> None:
     """Set the Hessian. An empty or full edge counts by a small `floor`, to keep nodes joined."""
-    n_layers, n_tokens, width = state.free.shape
+    n_layers, width, _ = state.free.shape
+    weights, degree = state.system.weight, state.system.degree
+    for n in inner(degree):
+        store(degree, n, load(state.system.tie, n))
     for layer in range(n_layers):
-        tails, heads = state.system.degree[layer], state.system.degree[layer + 1]
         low = state.potential[layer + 1]
-        for j in range(0, width, LANES):
-            store(heads, j, load(state.system.tie[layer + 1], j))
-        for i in range(n_tokens):
-            free, high, degree = state.free[layer, i], state.potential[layer, i], splat(0.0)
+        for i in range(0, width, LANES):
+            high, sums = by_row(load(state.potential[layer], i)), by_row(0.0)
             for j in range(0, width, LANES):
-                drop = high - load(low, j)
-                weight = load(free, j) * where(minimum(drop, 1.0 - drop) < 0.0, floor, 1.0)
-                store(state.system.weight[layer, i], j, weight)
-                store(heads, j, load(heads, j) + weight)
-                degree += weight
-            tails[i] += total(degree)
+                drop = high - by_column(load(low, j))
+                stiffness = maximum(where(drop == clip(drop), 1.0, 0.0), floor)
+                weight = load_tile(state.free[layer], i, j) * stiffness
+                store_tile(weights[layer], i, j, weight)
+                add_to(degree[layer + 1], j, column_sums(weight))
+                sums += weight
+            add_to(degree[layer], i, row_sums(sums))
 
 
 @kernel

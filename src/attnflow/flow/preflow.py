@@ -9,30 +9,41 @@ A round costs O(L T^2), and real heads take about ten. A node that keeps any exc
 its admissible edges and is farther away in the next round, so the rounds always end.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from attnflow.arrays import Floats, Ints
 from attnflow.flow import bitsets
+from attnflow.flow.bitsets import WORD
 from attnflow.flow.jit import entry, kernel
-from attnflow.flow.rows import clear, row_sum
+from attnflow.flow.rows import add_to, clear, row_sum
 from attnflow.flow.search import AHEAD, BEHIND, LEVEL, Search, find_groups, new_search
-from attnflow.flow.simd import LANES, load, minimum, some, splat, store, total, where
+from attnflow.flow.simd import LANES, from_bits, load, minimum, some, store, to_bits, where
+from attnflow.flow.tiles import (
+    by_column,
+    by_row,
+    column_sums,
+    gather,
+    load_tile,
+    row_sums,
+    store_tile,
+)
 
 # Excess below this part of the value is rounding error.
 DUST = 1e-12
 
 
 class Preflow(NamedTuple):
-    """Edge arrays are (L, T, W) and node arrays (L + 1, W); W is T padded to whole vectors."""
+    """Edge arrays are (L, W, W) and node arrays (L + 1, W); W is T padded to whole vectors."""
 
     capacity: Floats
     flow: Floats
     excess: Floats
     search: Search
-    # Work space: one row, and two sets.
+    # Work space: a number for each column, one for each listed row, and two sets.
     parts: Floats
+    amounts: Floats
     pushing: Ints
     emptied: Ints
 
@@ -40,12 +51,13 @@ class Preflow(NamedTuple):
 @entry
 def new_preflow(n_layers: int, n_tokens: int) -> Preflow:
     width = -(-n_tokens // LANES) * LANES
-    search = new_search(n_layers, n_tokens)
+    search = new_search(n_layers, width)
     return Preflow(
-        np.zeros((n_layers, n_tokens, width)),
-        np.zeros((n_layers, n_tokens, width)),
+        np.zeros((n_layers, width, width)),
+        np.zeros((n_layers, width, width)),
         np.zeros((n_layers + 1, width)),
         search,
+        np.zeros(width),
         np.zeros(width),
         np.zeros_like(search.live[0]),
         np.zeros_like(search.live[0]),
@@ -55,6 +67,28 @@ def new_preflow(n_layers: int, n_tokens: int) -> Preflow:
 @entry
 def push_relabel(state: Preflow) -> float:
     """Push on what has been fed until the preflow is a maximum one, and return its value."""
+    if _has_sets_of_one_word(state):  # LLVM compiles this branch with no loops over words.
+        return _push_in_rounds(state)
+    return _push_in_rounds(state)
+
+
+@kernel
+def _has_sets_of_one_word(state: Preflow) -> bool:
+    roomy, carrying, live, _, members, unseen, _, found, _ = state.search
+    return (
+        roomy.shape[1] == 1
+        and carrying.shape[1] == 1
+        and live.shape[1] == 1
+        and members.shape[1] == 1
+        and unseen.shape[1] == 1
+        and len(found) == 1
+        and len(state.pushing) == 1
+        and len(state.emptied) == 1
+    )
+
+
+@kernel
+def _push_in_rounds(state: Preflow) -> float:
     while True:
         n_groups = find_groups(state.search)
         value = row_sum(state.excess[-1])
@@ -80,26 +114,28 @@ def flood(state: Preflow) -> None:
 @kernel
 def empty(state: Preflow) -> None:
     """Start afresh, with no node fed."""
-    n_layers, n_tokens, width = state.capacity.shape
+    n_layers, width, _ = state.capacity.shape
     search = state.search
     clear(state.excess)
-    clear(search.roomy)
     clear(search.carrying)
     for layer in range(1, n_layers):
-        for i in range(n_tokens):
-            for j in range(0, width, LANES):
-                store(state.flow[layer, i], j, 0.0)
-                bitsets.add(search.roomy[layer, i], j, load(state.capacity[layer, i], j) > 0.0)
+        for i in range(width):
+            for word in range(search.roomy.shape[1]):
+                roomy = 0
+                for j in range(word * WORD, min(width, (word + 1) * WORD), LANES):
+                    store(state.flow[layer, i], j, 0.0)
+                    roomy |= to_bits(load(state.capacity[layer, i], j) > 0.0) << (j & 63)
+                search.roomy[layer, word, i] = roomy
     for level in range(1, n_layers + 1):
-        for i in range(n_tokens):
-            bitsets.add_one(search.live[level], i)
+        for word in range(search.live.shape[1]):
+            search.live[level, word] = ~(-2 << (min(width - word * WORD, WORD) - 1))
 
 
 @kernel
 def feed(state: Preflow, node: int) -> None:
     """Fill the edges from a node of level 0. This opens no path, so stranded nodes stay so."""
     for j in range(0, state.capacity.shape[2], LANES):
-        store(state.excess[1], j, load(state.excess[1], j) + load(state.capacity[0, node], j))
+        add_to(state.excess[1], j, load(state.capacity[0, node], j))
 
 
 @kernel
@@ -123,65 +159,93 @@ def _find_pushing(state: Preflow, level: int, group: int) -> bool:
 
 
 @kernel
+def _list_rows(state: Preflow, sets: Ints, nodes: Ints, among: Ints) -> int:
+    """List those of `among` whose set overlaps `nodes`, and return their number.
+
+    The list is filled up to whole tiles with repeats of its last node.
+    """
+    listed = state.search.listed
+    if not bitsets.meeting(sets, nodes, among, state.search.found):
+        return 0
+    count = bitsets.list_nodes(state.search.found, listed)
+    for extra in range(LANES - 1):
+        listed[count + extra] = listed[count - 1]
+    return count
+
+
+@kernel
+def _tile_of(state: Preflow, index: int, count: int) -> Any:
+    """Four listed rows, and a vector that is 0 for the repeats among them and else 1."""
+    listed = state.search.listed
+    rows = (listed[index], listed[index + 1], listed[index + 2], listed[index + 3])
+    return rows, where(from_bits(~(-1 << min(count - index, LANES))), 1.0, 0.0)
+
+
+@kernel
 def _push_forward(state: Preflow, level: int, heads: Ints) -> None:
     """Push excess to a group of the next level."""
     search, excess, gained = state.search, state.excess[level], state.excess[level + 1]
+    capacity, flow, chosen = state.capacity[level], state.flow[level], state.parts
+    count = _list_rows(state, search.roomy[level], heads, state.pushing)
     start, stop = bitsets.span(heads)
-    chosen = state.parts
     for j in range(start, stop, LANES):
         store(chosen, j, where(bitsets.has(heads, j), 1.0, 0.0))
-    for index in range(bitsets.list_nodes(state.pushing, search.listed)):
+    for index in range(0, count, LANES):
+        (rows, real), rooms = _tile_of(state, index, count), by_row(0.0)
+        for j in range(start, stop, LANES):
+            room = load_tile(capacity, rows, j) - load_tile(flow, rows, j)
+            rooms += room * by_column(load(chosen, j))
+        store(state.amounts, index, row_sums(rooms))
+        part = by_row(minimum(gather(excess, rows) / row_sums(rooms), 1.0) * real)
+        for j in range(start, stop, LANES):
+            limit, old = load_tile(capacity, rows, j), load_tile(flow, rows, j)
+            pushed = (limit - old) * by_column(load(chosen, j)) * part
+            store_tile(flow, rows, j, minimum(old + pushed, limit))
+            add_to(gained, j, column_sums(pushed))
+    for index in range(count):
         i = search.listed[index]
-        roomy, carrying = search.roomy[level, i], search.carrying[level, i]
-        if not bitsets.overlap(roomy, heads):
-            continue
-        capacity, flow, rooms = state.capacity[level, i], state.flow[level, i], splat(0.0)
-        for j in range(start, stop, LANES):
-            rooms += (load(capacity, j) - load(flow, j)) * load(chosen, j)
-        room = total(rooms)
-        part = min(excess[i] / room, 1.0)
-        for j in range(start, stop, LANES):
-            limit, old = load(capacity, j), load(flow, j)
-            pushed = (limit - old) * load(chosen, j) * part
-            store(flow, j, minimum(old + pushed, limit))
-            store(gained, j, load(gained, j) + pushed)
-        excess[i] = max(excess[i] - room, 0.0)
+        filled = -int(excess[i] >= state.amounts[index])
+        excess[i] = max(excess[i] - state.amounts[index], 0.0)
         for word in range(len(heads)):
-            carrying[word] |= roomy[word] & heads[word]
-            roomy[word] &= ~heads[word] if part == 1 else -1
+            search.carrying[level, word, i] |= search.roomy[level, word, i] & heads[word]
+            search.roomy[level, word, i] &= ~(heads[word] & filled)
 
 
 @kernel
 def _push_back(state: Preflow, level: int, tails: Ints) -> None:
     """Return excess to a group of the level before, from all the pushing nodes at once."""
     search, excess, parts = state.search, state.excess[level], state.parts
-    flows, roomy, carrying = (
+    flow, roomy, carrying = (
         state.flow[level - 1],
         search.roomy[level - 1],
         search.carrying[level - 1],
     )
+    count = _list_rows(state, carrying, state.pushing, tails)
     start, stop = bitsets.span(state.pushing)
-    count = 0
-    for index in range(bitsets.list_nodes(tails, search.listed)):
-        search.listed[count] = search.listed[index]
-        count += bitsets.overlap(carrying[search.listed[index]], state.pushing)
+    for j in range(start, stop, LANES):
+        store(parts, j, 0.0)
+    for index in range(0, count, LANES):
+        rows, real = _tile_of(state, index, count)
+        for j in range(start, stop, LANES):
+            add_to(parts, j, column_sums(load_tile(flow, rows, j) * by_row(real)))
     clear(state.emptied)
     for j in range(start, stop, LANES):
-        received = splat(0.0)
-        for index in range(count):
-            received += load(flows[search.listed[index]], j)
-        pushing, held = bitsets.has(state.pushing, j), load(excess, j)
+        pushing, held, received = bitsets.has(state.pushing, j), load(excess, j), load(parts, j)
         part = where(pushing, where(held < received, held / received, 1.0), 0.0)
         store(parts, j, part)
         store(excess, j, held - where(pushing, minimum(held, received), 0.0))
         bitsets.add(state.emptied, j, part == 1.0)
-    for index in range(count):
-        i, gained = search.listed[index], splat(0.0)
+    for index in range(0, count, LANES):
+        (rows, _), gained = _tile_of(state, index, count), by_row(0.0)
         for j in range(start, stop, LANES):
-            returned = load(flows[i], j) * load(parts, j)
-            store(flows[i], j, load(flows[i], j) - returned)
+            old = load_tile(flow, rows, j)
+            returned = old * by_column(load(parts, j))
+            store_tile(flow, rows, j, old - returned)
             gained += returned
-        state.excess[level - 1, i] += total(gained)
+        store(state.amounts, index, row_sums(gained))
+    for index in range(count):
+        i = search.listed[index]
+        state.excess[level - 1, i] += state.amounts[index]
         for word in range(len(tails)):
-            roomy[i, word] |= carrying[i, word] & state.pushing[word]
-            carrying[i, word] &= ~state.emptied[word]
+            roomy[word, i] |= carrying[word, i] & state.pushing[word]
+            carrying[word, i] &= ~state.emptied[word]

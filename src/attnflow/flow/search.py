@@ -11,6 +11,7 @@ import numpy as np
 from attnflow.arrays import Ints
 from attnflow.flow import bitsets
 from attnflow.flow.jit import entry, kernel
+from attnflow.flow.simd import LANES
 
 # The columns of `Search.groups`. Ahead and behind are the groups one step nearer the sink, in the
 # next level and in the level before, or -1.
@@ -18,8 +19,8 @@ LEVEL, DISTANCE, AHEAD, BEHIND = range(4)
 
 
 class Search(NamedTuple):
-    roomy: Ints  # (L, T) sets
-    carrying: Ints  # (L, T) sets
+    roomy: Ints  # [layer, word, node]: a set for each node
+    carrying: Ints  # likewise
     live: Ints  # for each level, the set that can still reach the sink
     groups: Ints  # the nodes of one level and distance, nearest the sink first
     members: Ints  # for each group, its set
@@ -27,29 +28,29 @@ class Search(NamedTuple):
     unseen: Ints  # for each level, a set
     newest: Ints  # for each level, its last group
     found: Ints  # one set
-    listed: Ints  # up to T nodes
+    listed: Ints  # nodes
 
 
 @entry
-def new_search(n_layers: int, n_tokens: int) -> Search:
-    words, n_groups = -(-n_tokens // bitsets.WORD), n_layers * n_tokens + 1
+def new_search(n_layers: int, width: int) -> Search:
+    words, n_groups = -(-width // bitsets.WORD), n_layers * width + 1
     return Search(
-        np.zeros((n_layers, n_tokens, words), np.int64),
-        np.zeros((n_layers, n_tokens, words), np.int64),
+        np.zeros((n_layers, words, width), np.int64),
+        np.zeros((n_layers, words, width), np.int64),
         np.zeros((n_layers + 1, words), np.int64),
         np.zeros((n_groups, 4), np.int64),
         np.zeros((n_groups, words), np.int64),
         np.zeros((n_layers + 1, words), np.int64),
         np.zeros(n_layers + 1, np.int64),
         np.zeros(words, np.int64),
-        np.zeros(n_tokens, np.int64),
+        np.zeros(width + LANES, np.int64),
     )
 
 
 @kernel
 def find_groups(search: Search) -> int:
     """Group the nodes that reach the sink, and strand the rest for good. Returns the count."""
-    n_layers, _, words = search.roomy.shape
+    n_layers, words, _ = search.roomy.shape
     for level in range(n_layers):
         search.newest[level] = 0
         for word in range(words):
@@ -71,12 +72,7 @@ def find_groups(search: Search) -> int:
 @kernel
 def _find_tails(search: Search, level: int, heads: Ints) -> bool:
     """Find the unseen nodes of the level before that have room to send to a group."""
-    for word in range(len(heads)):
-        search.found[word] = 0
-    for index in range(bitsets.list_nodes(search.unseen[level - 1], search.listed)):
-        i = search.listed[index]
-        search.found[i >> 6] |= bitsets.overlap(search.roomy[level - 1, i], heads) << (i & 63)
-    return bitsets.overlap(search.found, search.found)
+    return bitsets.meeting(search.roomy[level - 1], heads, search.unseen[level - 1], search.found)
 
 
 @kernel
@@ -89,7 +85,7 @@ def _find_heads(search: Search, level: int, tails: Ints) -> bool:
     for word in range(len(tails)):
         heads = 0
         for index in range(count):
-            heads |= search.carrying[level, search.listed[index], word]
+            heads |= search.carrying[level, word, search.listed[index]]
         search.found[word] = heads & unseen[word]
     return bitsets.overlap(search.found, search.found)
 

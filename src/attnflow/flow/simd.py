@@ -1,12 +1,12 @@
-"""A vector of four float64 lanes, for use in kernels.
+"""Vectors of four float64 lanes, and tiles of four such rows, for use in kernels.
 
 A typical row has 17 numbers. LLVM's own vectorised loops work in strides of 16 and finish one
-number at a time, so kernels pad their rows to whole vectors and step through them with these.
+number at a time, so kernels pad their arrays to whole vectors and step through them with these.
 Sums have a fixed order, with no fast-math, so every processor gives the same result.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -15,86 +15,129 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 4
-_DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
-_FLAGS = ir.VectorType(ir.IntType(1), LANES)
 
 
 class _Lanes(types.Type):
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, element: Any, count: int) -> None:
+        self.count, self.in_llvm = count, ir.VectorType(element, count)
+        super().__init__(f"attnflow.{count}x{element}")
 
 
-_vector, _mask = _Lanes("attnflow.vector"), _Lanes("attnflow.mask")
+VECTOR, TILE = (_Lanes(ir.DoubleType(), count) for count in (LANES, LANES**2))
+_MASKS = {kind: _Lanes(ir.IntType(1), kind.count) for kind in (VECTOR, TILE)}
 
 
 @register_model(_Lanes)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, lanes: _Lanes) -> None:
-        super().__init__(manager, lanes, _DOUBLES if lanes == _vector else _FLAGS)
+        super().__init__(manager, lanes, lanes.in_llvm)
 
 
-def _lane(index: int) -> ir.Constant:
-    return ir.Constant(ir.IntType(32), index)
+def shuffle(builder: Any, lanes: Iterable[int], a: Any, b: Any = None) -> Any:
+    """LLVM's value with these lanes of `a` and then `b`."""
+    chosen = list(lanes)
+    return builder.shuffle_vector(a, b or a, ir.VectorType(ir.IntType(32), len(chosen))(chosen))
 
 
-def _vectors(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
-    """Operands as vectors: a scalar fills every lane."""
-    vectors = []
-    for kind, value in zip(kinds, values, strict=True):
-        if not isinstance(kind, _Lanes):
-            scalar, value = context.cast(builder, value, kind, types.float64), _DOUBLES(None)
-            for index in range(LANES):
-                value = builder.insert_element(value, scalar, _lane(index))
-        vectors.append(value)
-    return vectors
+def _repeat(builder: Any, scalar: Any, count: int) -> Any:
+    one = builder.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, ir.IntType(32)(0))
+    return shuffle(builder, [0] * count, one)
 
 
-def _address(context: Any, builder: Any, kind: Any, row: Any, start: Any) -> Any:
-    if (kind.dtype, kind.ndim, kind.layout) != (types.float64, 1, "C"):
-        raise TypeError(f"vectors live in contiguous float64 rows, not in {kind}")
-    data = context.make_array(kind)(context, builder, row).data
-    return builder.bitcast(cgutils.gep_inbounds(builder, data, start), _DOUBLES.as_pointer())
+def address(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> Any:
+    """LLVM's pointer to the vector from an array's flat index."""
+    if kind.layout != "C":
+        raise TypeError(f"vectors live in contiguous arrays, not in {kind}")
+    data = context.make_array(kind)(context, builder, array).data
+    lanes = ir.VectorType(context.get_data_type(kind.dtype), LANES)
+    return builder.bitcast(cgutils.gep_inbounds(builder, data, start), lanes.as_pointer())
 
 
 @intrinsic
-def load(typing: Any, row: Any, start: Any) -> Any:
-    """`row[start : start + LANES]`, with no bounds check."""
+def load(typing: Any, array: Any, start: Any) -> Any:
+    """`array.flat[start : start + LANES]`, with no bounds check."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, row, *values), align=8)
+        return builder.load(address(context, builder, array, *values), align=8)
 
-    return _vector(row, types.intp), emit
+    return VECTOR(array, types.intp), emit
 
 
 @intrinsic
-def store(typing: Any, row: Any, start: Any, vector: Any) -> Any:
-    """`row[start : start + LANES] = vector`, with no bounds check."""
+def load_some(typing: Any, array: Any, start: Any, count: Any) -> Any:
+    """`load` for an array with no padding, of float32 or float64: lanes past `count` are 0."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        (lanes,) = _vectors(context, builder, [vector], values[2:])
-        builder.store(lanes, _address(context, builder, row, *values[:2]), align=8)
+        pointer = address(context, builder, array, *values[:2])
+        lanes, stop = pointer.type.pointee, _repeat(builder, values[2], LANES)
+        wanted = builder.icmp_signed("<", stop.type(list(range(LANES))), stop)
+        arguments = [pointer, ir.IntType(32)(4), wanted, lanes(None)]
+        kind = ir.FunctionType(lanes, [argument.type for argument in arguments])
+        name = f"llvm.masked.load.v{LANES}f{array.dtype.bitwidth}"
+        loaded = builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+        return loaded if array.dtype == types.float64 else builder.fpext(loaded, VECTOR.in_llvm)
+
+    return VECTOR(array, types.intp, types.intp), emit
+
+
+@intrinsic
+def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
+    """`array.flat[start : start + LANES] = vector`, with no bounds check."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        (lanes,) = _operands(context, builder, [vector], values[2:])
+        builder.store(lanes, address(context, builder, array, *values[:2]), align=8)
         return context.get_dummy_value()
 
-    return types.none(row, types.intp, vector), emit
+    return types.none(array, types.intp, vector), emit
 
 
-def _unary(result: Any, build: Callable[..., Any]) -> Any:
+@intrinsic
+def meet(typing: Any, words: Any, start: Any, bits: Any) -> Any:
+    """Which of the vector of integers from `start` share a bit with `bits`, as a mask."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        loaded = builder.load(address(context, builder, words, *values[:2]), align=8)
+        shared = builder.and_(loaded, _repeat(builder, values[2], LANES))
+        return builder.icmp_unsigned("!=", shared, shared.type(None))
+
+    return _MASKS[VECTOR](words, types.intp, types.int64), emit
+
+
+def _widest(kinds: Iterable[Any]) -> _Lanes:
+    return TILE if any(getattr(kind, "count", 1) == TILE.count for kind in kinds) else VECTOR
+
+
+def _operands(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
+    """A scalar fills every lane."""
+    return [
+        value
+        if isinstance(kind, _Lanes)
+        else _repeat(
+            builder, context.cast(builder, value, kind, types.float64), _widest(kinds).count
+        )
+        for kind, value in zip(kinds, values, strict=True)
+    ]
+
+
+def unary(result: Any, build: Callable[..., Any]) -> Any:
     def typer(typing: Any, a: Any) -> Any:
         return result(a), _emitter(build)
 
     return intrinsic(typer)
 
 
-def _binary(result: Any, build: Callable[..., Any]) -> Any:
+def _binary(build: Callable[..., Any], *, mask: bool = False) -> Any:
     def typer(typing: Any, a: Any, b: Any) -> Any:
-        return result(a, b), _emitter(build)
+        kind = _widest((a, b))
+        return (_MASKS[kind] if mask else kind)(a, b), _emitter(build)
 
     return intrinsic(typer)
 
 
 def _emitter(build: Callable[..., Any]) -> Callable[..., Any]:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return build(builder, *_vectors(context, builder, signature.args, values))
+        return build(builder, *_operands(context, builder, signature.args, values))
 
     return emit
 
@@ -109,7 +152,7 @@ def _choose(symbol: str) -> Callable[..., Any]:
 
 def _fold(join: Callable[..., Any]) -> Callable[..., Any]:
     def build(builder: Any, vector: Any) -> Any:
-        a, b, c, d = (builder.extract_element(vector, _lane(index)) for index in range(LANES))
+        a, b, c, d = (builder.extract_element(vector, ir.IntType(32)(n)) for n in range(LANES))
         return join(builder, join(builder, a, c), join(builder, b, d))
 
     return build
@@ -118,7 +161,7 @@ def _fold(join: Callable[..., Any]) -> Callable[..., Any]:
 @intrinsic
 def where(typing: Any, mask: Any, a: Any, b: Any) -> Any:
     """Lanes of `a` where the mask holds, and of `b` elsewhere."""
-    return _vector(mask, a, b), _emitter(ir.IRBuilder.select)
+    return _widest([mask])(mask, a, b), _emitter(ir.IRBuilder.select)
 
 
 @intrinsic
@@ -126,22 +169,22 @@ def from_bits(typing: Any, bits: Any) -> Any:
     """The mask in an integer's lowest bits."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.bitcast(builder.trunc(values[0], ir.IntType(LANES)), _FLAGS)
+        return builder.bitcast(builder.trunc(values[0], ir.IntType(LANES)), _MASKS[VECTOR].in_llvm)
 
-    return _mask(types.int64), emit
+    return _MASKS[VECTOR](types.int64), emit
 
 
 def _to_bits(builder: Any, mask: Any) -> Any:
     return builder.zext(builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(64))
 
 
-to_bits = _unary(types.int64, _to_bits)
-splat = _unary(_vector, lambda builder, vector: vector)
-total = _unary(types.float64, _fold(ir.IRBuilder.fadd))
-greatest = _unary(types.float64, _fold(_choose(">")))
-some = _unary(types.boolean, _fold(ir.IRBuilder.or_))
-minimum = _binary(_vector, _choose("<"))
-maximum = _binary(_vector, _choose(">"))
+to_bits = unary(types.int64, _to_bits)
+splat = unary(VECTOR, lambda builder, vector: vector)
+total = unary(types.float64, _fold(ir.IRBuilder.fadd))
+greatest = unary(types.float64, _fold(_choose(">")))
+some = unary(types.boolean, _fold(ir.IRBuilder.or_))
+minimum = _binary(_choose("<"))
+maximum = _binary(_choose(">"))
 
 
 def _define(symbol: Any, operation: Any) -> None:
@@ -155,14 +198,14 @@ def _define(symbol: Any, operation: Any) -> None:
 
 
 for _symbols, _operation in {
-    (operator.add, operator.iadd): _binary(_vector, ir.IRBuilder.fadd),
-    (operator.sub, operator.isub): _binary(_vector, ir.IRBuilder.fsub),
-    (operator.mul, operator.imul): _binary(_vector, ir.IRBuilder.fmul),
-    (operator.truediv,): _binary(_vector, ir.IRBuilder.fdiv),
-    (operator.and_,): _binary(_mask, ir.IRBuilder.and_),
-    (operator.eq,): _binary(_mask, _compare("==")),
-    (operator.lt,): _binary(_mask, _compare("<")),
-    (operator.gt,): _binary(_mask, _compare(">")),
+    (operator.add, operator.iadd): _binary(ir.IRBuilder.fadd),
+    (operator.sub, operator.isub): _binary(ir.IRBuilder.fsub),
+    (operator.mul, operator.imul): _binary(ir.IRBuilder.fmul),
+    (operator.truediv,): _binary(ir.IRBuilder.fdiv),
+    (operator.and_,): _binary(ir.IRBuilder.and_, mask=True),
+    (operator.eq,): _binary(_compare("=="), mask=True),
+    (operator.lt,): _binary(_compare("<"), mask=True),
+    (operator.gt,): _binary(_compare(">"), mask=True),
 }.items():
     for _symbol in _symbols:
         _define(_symbol, _operation)

@@ -71,12 +71,15 @@ def try_max_flow(capacities: Floats, targets: ArrayLike | None = None) -> Flow:
     levels = (len(networks), n_layers + 1, n_tokens)
     results: tuple[Any, ...] = (
         np.empty(len(networks)),
-        np.zeros(networks.shape),
+        np.empty(networks.shape),
         np.zeros(levels),
         np.zeros(levels, np.bool_),
         np.zeros((len(networks), n_layers)),
     )
-    solve_flows(networks, ends, *results)
+    solve_flows(*_by_width(networks), ends, *results)
+    if not ends.all():  # An end that is no target takes no flow, so any edge to it has room.
+        side = results[3]
+        side[:, -1] |= ~ends & (side[:, -2, :, None] & (networks[:, -1] > 0)).any(1)
     return Flow(*(result.reshape((*stack, *result.shape[1:]))[()] for result in results))
 
 
@@ -89,7 +92,7 @@ def max_flow_value(capacities: ArrayLike, targets: ArrayLike | None = None) -> A
     array = as_networks(capacities)
     networks, ends = flatten(array, targets)
     values = np.empty(len(networks))
-    solve_values(networks, ends, values)
+    solve_values(*_by_width(networks), ends, values)
     if np.isnan(values).any():
         check_numbers(array)
     return values.reshape(array.shape[:-3])[()]
@@ -114,9 +117,10 @@ def as_networks(capacities: ArrayLike) -> Floats:
 
 
 def flatten(capacities: Floats, targets: ArrayLike | None) -> tuple[Floats, Bools]:
-    """The one layout that the kernels are compiled for."""
+    """As (N, L, T, T) and (N, T), in one block each."""
     *stack, n_layers, n_tokens, _ = capacities.shape
-    networks = np.require(capacities, np.float64, ["C", "A", "W"]).reshape(
+    kind = np.float32 if capacities.dtype == np.float32 else np.float64
+    networks = np.require(capacities, kind, ["C", "A", "W"]).reshape(
         -1, n_layers, n_tokens, n_tokens
     )
     ends = np.ones((*stack, n_tokens), np.bool_)
@@ -131,6 +135,13 @@ def flatten(capacities: Floats, targets: ArrayLike | None) -> tuple[Floats, Bool
                 f"(..., {n_tokens})."
             ) from error
     return networks, ends.reshape(-1, n_tokens)
+
+
+def _by_width(networks: Floats) -> tuple[Floats, Floats]:
+    """The kernels' `narrow` and `wide`."""
+    if networks.dtype == np.float32:
+        return networks, networks[:0].astype(np.float64)
+    return networks[:0].astype(np.float32), networks
 
 
 def check_numbers(capacities: Floats) -> None:

@@ -6,6 +6,8 @@ from functools import cache
 import numpy as np
 from numba.core import event
 
+from attnflow.flow.measures import entropy
+from attnflow.flow.network import adjust
 from attnflow.flow.scores.game import coalition_values
 from attnflow.flow.solve import max_flow
 
@@ -29,7 +31,8 @@ class _Notice(event.Listener):  # type: ignore[misc]
 def warm_up() -> None:
     notice = _Notice("Compiling the solver. This takes half a minute")
     with event.install_listener("numba:compile", notice):
-        max_flow(np.ones((1, 1, 1)))
+        network = adjust(np.ones((1, 1, 1, 1), np.float32), np.ones((1, 1), np.bool_), 0, True)
+        entropy(max_flow(network).edges)
 
 
 @cache

@@ -1,8 +1,7 @@
 """The game behind the scores: `v(S)` is the maximum flow when only the inputs in `S` are fed.
 
 Feeding one more input leaves the last preflow valid, so a growing coalition is solved by pushing
-on the new excess alone. Every kernel of the scores must stay in this file: Numba watches an
-entry's own file, and `jit.py` only the folder above.
+on the new excess alone.
 """
 
 import numpy as np
@@ -19,7 +18,7 @@ def checked(capacities: ArrayLike, targets: ArrayLike | None) -> tuple[Floats, B
     """A caller's networks as (N, L, T, T), their targets (N, T), and their leading axes."""
     array = as_networks(capacities)
     check_numbers(array)
-    return *flatten(array, targets), list(array.shape[:-3])
+    return *flatten(array.astype(np.float64, copy=False), targets), list(array.shape[:-3])
 
 
 def coalition_values(networks: Floats, targets: Bools, coalitions: Bools) -> Floats:
@@ -28,7 +27,11 @@ def coalition_values(networks: Floats, targets: Bools, coalitions: Bools) -> Flo
     A coalition that contains the one before it costs a fraction of a solve.
     """
     values = np.empty((len(networks), len(coalitions)))
-    _play(*flatten(networks, targets), np.require(coalitions, np.bool_, ["C", "W"]), values)
+    _play(
+        *flatten(networks.astype(np.float64, copy=False), targets),
+        np.require(coalitions, np.bool_, ["C", "W"]),
+        values,
+    )
     return values
 
 

@@ -67,7 +67,7 @@ class _Stack:
         """Those of a decoder whose every query attends evenly to itself and what came before."""
         allowed = np.tri(self.capacities.shape[-1])
         even = np.broadcast_to(allowed / allowed.sum(-1, keepdims=True), self.capacities.shape)
-        return orient(adjust(even, self.flows.encodings["kept"], self.settings.residual), True)
+        return adjust(even, self.flows.encodings["kept"], self.settings.residual, True).mT
 
     @cached_property
     def pair_flows(self) -> Floats:
