@@ -34,6 +34,20 @@ def test_batched_attention_is_what_transformers_gives_each_sentence_alone(model_
 
 
 @every_family
+def test_the_layers_after_the_last_attention_are_left_out(model_of, family):
+    stack = load_model(pin(model_of(family), None), "cpu")._stack
+    unused = [
+        name
+        for name, layer in stack.named_modules()
+        if type(layer).__name__ == "_Unused" and "pooler" not in name
+    ]
+    # The values, the output and the feed-forward; GPT-2 finds its values with its queries.
+    # ALBERT's layers are all one.
+    assert len(unused) == {"albert": 0, "gpt2": 3, "llama": 5, "sliding": 5}.get(family, 4)
+    assert all(".2." in name for name in unused)
+
+
+@every_family
 def test_a_sentences_flows_are_the_same_alone_and_in_a_batch(model_of, family):
     nodes = attnflow.run(TEXTS, model=model_of(family)).to_pandas("token_flows")
     for index, text in enumerate(TEXTS):

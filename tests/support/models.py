@@ -28,6 +28,7 @@ _BART = {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "decoder_layers": 1, "ini
 FAMILIES = {
     "bert": ("bert", "wordpiece", _SMALL),
     "distilbert": ("distilbert", "wordpiece", {**_SHAPED, "hidden_dim": 32}),
+    "albert": ("albert", "wordpiece", {**_SMALL, "embedding_size": 8}),
     "roberta": ("roberta", "bytes", _ROBERTA),
     "xlm-roberta": ("xlm-roberta", "unigram", _ROBERTA),
     "mpnet": ("mpnet", "bytes", _SMALL),

@@ -8,7 +8,9 @@ import torch
 
 from attnflow.arrays import Floats
 from attnflow.attention.devices import release_memory
+from attnflow.attention.onednn import pack_linear_layers
 from attnflow.attention.shape import Shape, self_attending
+from attnflow.attention.unused import drop_unused_layers
 from attnflow.errors import ModelError, SentenceError, first_line
 from attnflow.records import TOKEN, Encoding, same_length
 from attnflow.settings import MEAN_HEAD, Settings
@@ -49,6 +51,14 @@ class Model:
         """The weights of a run's edges, laid out and raising as in `attend`: here, attention."""
         assert settings.weights == "attention"
         return self.attend(encodings, heads), [None] * len(encodings)
+
+    def speed_up(self) -> None:
+        """Change the network for good, into one that gives only attention."""
+        probe, heads = [self._probe_tokens()], range(self.shape.n_heads)
+        drop_unused_layers(self._stack, lambda: self._attend(probe, heads))
+        if self.device.type == "cpu":
+            pack_linear_layers(self._stack)
+        self._probe()
 
     def _guarded(self, work: Callable[[], Floats]) -> Floats:
         try:

@@ -35,13 +35,15 @@ def load_model(pin: Pin, device: str = "auto", weights: str = "attention") -> Mo
         shape = shape_of(network, pin.model)
         _refuse_random_weights(pin.model, network, report["missing_keys"], gradients)
         used = (network if gradients else self_attending(network)).to(chosen).eval()
-        if chosen.type == "cpu":
-            pack_linear_layers(self_attending(network), gradients)
-        _copy_from_files(used, pin)
         if gradients:
+            if chosen.type == "cpu":
+                pack_linear_layers(self_attending(network), gradients=True)
             tokenizer = transformers.AutoTokenizer.from_pretrained(pin.model, **pin.arguments())
-            return GradientModel(network, shape, pin.model, tokenizer)
-        return Model(network, shape, pin.model)
+            model: Model = GradientModel(network, shape, pin.model, tokenizer)
+        else:
+            (model := Model(network, shape, pin.model)).speed_up()
+        _copy_from_files(used, pin)
+        return model
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """The command line: thin commands over the public API."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -50,6 +52,9 @@ class _Messages(logging.Handler):
 
 
 def main() -> NoReturn:
+    # Walking the objects of torch and transformers, as they load and at exit, took two seconds.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Data is UTF-8, whatever the locale.
         sys.stdout.reconfigure(
             encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace"
