@@ -63,6 +63,7 @@ def empty_database(kind: str) -> Iterator[str]:
 
 def analyse(database: Database) -> None:
     """What PostgreSQL's autovacuum does by itself within a minute."""
-    with database.write() as connection:
+    with database.backend.engine.connect() as connection:
         if connection.dialect.name == "postgresql":
-            connection.exec_driver_sql("ANALYZE")
+            connection.execution_options(isolation_level="AUTOCOMMIT")
+            connection.exec_driver_sql("VACUUM ANALYZE")

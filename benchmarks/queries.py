@@ -54,13 +54,7 @@ def _multiply(database: Database, count: int) -> None:
     total = -(-_STORED // count) * count
     for offset in range(count, total, count):
         with database.write() as connection:
-            for table in (
-                tables.sentences,
-                tables.tokens,
-                tables.words,
-                tables.heads,
-                tables.profiles,
-            ):
+            for table in (tables.sentences, tables.tokens, tables.words, tables.heads):
                 columns = ", ".join(
                     f"sentence + {offset}" if c.name == "sentence" else f'"{c.name}"'
                     for c in table.c

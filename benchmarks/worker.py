@@ -1,11 +1,16 @@
-"""One process of a CPU worker, fed as fast as it can eat, beside one thread of the solver alone."""
+"""A CPU worker on one core, fed as fast as it can eat, beside one thread of the solver alone."""
 
+import os
+import shutil
 import sys
 import time
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
+import psycopg
 
 import attnflow
 from attnflow.arrays import Floats
@@ -40,7 +45,9 @@ def main(corpus: Path) -> None:
                 attnflow.max_flow(stack)
 
         alone = [race({"": solve})[""]]
+        before = _cpu_seconds(cluster)
         worker = _time_run(cluster, run) / times
+        spent = {name: (now - before[name]) / times for name, now in _cpu_seconds(cluster).items()}
         alone.append(race({"": solve})[""])
 
         first = select(
@@ -58,6 +65,7 @@ def main(corpus: Path) -> None:
             ["the solver alone, sentences a second", len(lines) / min(alone)],
             ["the worker, sentences a second", len(lines) / worker],
             ["x the solver's rate", min(alone) / worker],
+            *([f"{name}, CPU ms a sentence", 1000 * s / len(lines)] for name, s in spent.items()),
             ["tensors, KB a sentence", sum(a.nbytes for a in attention) / len(lines) / 1000],
             ["PostgreSQL, KB a sentence", disk / len(lines) / times / 1000],
         ],
@@ -80,8 +88,25 @@ def _start_workers(cluster: Cluster, text: str) -> None:
     feeder = "worker -Q attnflow.gpu --include benchmarks.ready --without-mingle --without-gossip"
     celery = [sys.executable, "-m", "celery", "-A", "attnflow.workers"]
     cluster.start(*celery, *feeder.split(), PYTHONPATH=str(ROOT))
-    cluster.start(*ATTNFLOW, "worker", "cpu", "--concurrency", 1)
+    if shutil.which("taskset"):
+        cluster.start("taskset", "-c", max(os.sched_getaffinity(0)), *ATTNFLOW, "worker", "cpu")
+    else:
+        cluster.start(*ATTNFLOW, "worker", "cpu", "--concurrency", 1)
     attnflow.submit([text], cluster.db, cluster.redis.url, progress=False).wait(600)
+
+
+def _cpu_seconds(cluster: Cluster) -> dict[str, float]:
+    """What each part has used so far, with its child processes."""
+    with psycopg.connect(cluster.db) as connection:
+        postgres = psutil.Process(connection.info.backend_pid).ppid()
+    feeder, worker = (process.popen.pid for process in cluster.processes)
+    parts = {"the worker": worker, "the feeder": feeder, "Redis": cluster.redis.process.pid}
+    seconds = defaultdict(float)
+    for name, pid in {**parts, "PostgreSQL": postgres}.items():
+        for process in (parent := psutil.Process(pid), *parent.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                seconds[name] += sum(process.cpu_times()[:4])
+    return seconds
 
 
 def _time_run(cluster: Cluster, run: attnflow.Run) -> float:

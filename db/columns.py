@@ -1,7 +1,9 @@
 """Column types and SQL that differ between SQLite and PostgreSQL."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from sqlalchemy import BigInteger, Double, Integer
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
@@ -10,12 +12,19 @@ from sqlalchemy.types import UserDefinedType
 # SQLite counts up, and never reuses a key, only in a column that is called INTEGER.
 Id = BigInteger().with_variant(Integer(), "sqlite")
 
+# Rows, column by column: an array with an entry for each row, or one number or None for them all.
+Block = Sequence[Any]
+
+
+def count_rows(block: Block) -> int:
+    return next(len(column) for column in block if isinstance(column, np.ndarray))
+
 
 class Series(UserDefinedType[Any]):
     """A few columns of float32 of equal length, which a view unnests into rows.
 
-    PostgreSQL holds a real[] of shape (columns, length), with NaN for NULL. SQLite holds JSON of
-    shape (length, columns): it can walk an array quickly, but not index one.
+    PostgreSQL holds a real[] of shape (columns, length). SQLite holds JSON of shape (length,
+    columns): it can walk an array quickly, but not index one. Both store NaN as NULL.
     """
 
     cache_ok = True

@@ -10,6 +10,7 @@ from sqlalchemy.exc import DBAPIError
 
 from attnflow.db import schema, tables
 from attnflow.db.address import Address, find_backend
+from attnflow.db.columns import Block
 from attnflow.errors import DatabaseError, DatabaseUnavailableError, first_line
 
 _MIGRATION_LOCK, NAMING_LOCK, DISPATCH_LOCK = 1, 2, 3
@@ -86,6 +87,11 @@ class Database:
         """Insert many rows, whose values follow the table's columns, the fastest way there is."""
         if rows:
             self.backend.insert(connection, table, rows)
+
+    def insert_blocks(self, connection: Connection, table: Table, blocks: Sequence[Block]) -> None:
+        """`insert` for tables of numbers, with no Python step for each row."""
+        if blocks:
+            self.backend.insert_blocks(connection, table, blocks)
 
     @contextmanager
     def translating(self) -> Iterator[None]:

@@ -52,7 +52,10 @@ def run_of_waiting_job(connection: Connection, job_id: int) -> RunSpec | None:
     return None if row is None else RunSpec.from_row(row)
 
 
-def claim(connection: Connection, job_id: int, worker: str) -> Claim | None:
+def claim(
+    connection: Connection, job_id: int, worker: str, last: Claim | None = None
+) -> Claim | None:
+    """The worker's `last` claim spares reading the batch again for another of its heads."""
     values = {"token": jobs.c.token + 1, "worker": worker, "lease_until": Now() + LEASE_SECONDS}
     job = connection.execute(
         update(jobs).where(jobs.c.id == job_id, WAITING).values(values).returning(jobs)
@@ -67,9 +70,12 @@ def claim(connection: Connection, job_id: int, worker: str) -> Claim | None:
         suspect |= bool(
             connection.scalar(select(batches.c.suspect).where(batches.c.id == job.batch_id))
         )
-    return Claim(
-        job.id, job.token, job.head, tensors, batching.read_batch(connection, job.batch_id), suspect
+    batch = (
+        last.batch
+        if last and last.tensors == tensors
+        else batching.read_batch(connection, job.batch_id)
     )
+    return Claim(job.id, job.token, job.head, tensors, batch, suspect)
 
 
 def renew(connection: Connection, held: Claim) -> bool:

@@ -1,25 +1,22 @@
 """What is particular to PostgreSQL."""
 
 import re
-import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import psycopg
-from psycopg.adapt import Dumper
-from psycopg.pq import Format
 from psycopg.types.string import TextLoader
 from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, func, select
 
+from attnflow.db import binary
+from attnflow.db.columns import Block
 from attnflow.errors import QueryError
 
 _WRITER = "attnflow writer"
 
 _LOCK_SPACE = 0x4174_466C  # "AtFl"
-_REAL = psycopg.postgres.types["float4"]
-_ELEMENT = np.dtype([("size", ">i4"), ("value", ">f4")])
 # Without these, a connection to a host that has vanished would hang for a quarter of an hour.
 _TIMEOUTS = {
     "connect_timeout": 10,
@@ -83,14 +80,16 @@ class Postgres:
 
     def insert(self, connection: Connection, table: Table, rows: Sequence[Sequence[Any]]) -> None:
         """Insert many rows, whose values follow the table's columns."""
-        names = ", ".join(f'"{column.name}"' for column in table.c)
-        driver: Any = connection.connection.driver_connection
-        with driver.cursor().copy(
-            f"COPY {table.name} ({names}) FROM STDIN (FORMAT BINARY)"
-        ) as copy:
-            copy.set_types([column.type.compile(connection.dialect).lower() for column in table.c])
+        with _copy(connection, table) as copy:
+            copy.set_types(_types(connection, table))
             for row in rows:
                 copy.write_row(row)
+
+    def insert_blocks(self, connection: Connection, table: Table, blocks: Sequence[Block]) -> None:
+        types = _types(connection, table)
+        rows = [part for block in blocks for part in binary.copy_rows(block, types)]
+        with _copy(connection, table) as copy:
+            copy.write(b"".join([binary.COPY_START, *rows, binary.COPY_END]))
 
     @contextmanager
     def query(self, statement: str) -> Iterator[Any]:
@@ -129,18 +128,15 @@ class Postgres:
         return "Check the user's privileges, or choose another --db"
 
 
-class _SeriesDumper(Dumper):
-    """A two-dimensional array as a binary real[], with no Python step for each number."""
+def _copy(connection: Connection, table: Table) -> Any:
+    names = ", ".join(f'"{column.name}"' for column in table.c)
+    driver: Any = connection.connection.driver_connection
+    return driver.cursor().copy(f"COPY {table.name} ({names}) FROM STDIN (FORMAT BINARY)")
 
-    format = Format.BINARY
-    oid = _REAL.array_oid
 
-    def dump(self, obj: Any) -> bytes:
-        elements = np.empty(obj.shape, _ELEMENT)
-        elements["size"], elements["value"] = 4, obj
-        header = struct.pack(">7i", 2, 0, _REAL.oid, obj.shape[0], 1, obj.shape[1], 1)
-        return header + elements.tobytes()
+def _types(connection: Connection, table: Table) -> list[str]:
+    return [column.type.compile(connection.dialect).lower() for column in table.c]
 
 
 def _register_series(connection: Any, record: Any) -> None:
-    connection.adapters.register_dumper(np.ndarray, _SeriesDumper)
+    connection.adapters.register_dumper(np.ndarray, binary.SeriesDumper)

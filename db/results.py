@@ -13,21 +13,16 @@ def write_results(
     database: Database, connection: Connection, run_id: int, heads: Iterable[HeadResults]
 ) -> None:
     """Store heads of a locked batch. No view shows them until the batch is finished."""
-    values, profiles, edges, scores = [], [], [], []
+    profiles, edges, scores = [], [], []
     for results in heads:
         head = results.head
-        values += [
-            (run_id, sentence, head, layer, flow) for sentence, flow, layer in results.values
-        ]
-        profiles += [(run_id, sentence, head, *series) for sentence, *series in results.profiles]
+        profiles += [(run_id, sentences, head, *rest) for sentences, *rest in results.profiles]
         edges += [
             (run_id, sentence, head, layer, series) for sentence, layer, series in results.edges
         ]
         scores += [(run_id, sentence, head, *score) for sentence, *score in results.scores]
         batches.mark_failures(connection, run_id, results.failures)
-    # In key order, a sentence's heads share their pages.
-    database.insert(connection, tables.heads, sorted(values))
-    database.insert(connection, tables.profiles, sorted(profiles, key=lambda row: row[:3]))
+    database.insert_blocks(connection, tables.heads, profiles)
     database.insert(connection, tables.edges, edges)
     database.insert(connection, tables.scores, scores)
 

@@ -13,7 +13,7 @@ import numpy as np
 import orjson
 from sqlalchemy import URL, Connection, Engine, QueuePool, Table, create_engine
 
-from attnflow.db.columns import Series
+from attnflow.db.columns import Block, Series, count_rows
 from attnflow.errors import DatabaseError, QueryError
 from attnflow.machine import is_on_network
 
@@ -104,13 +104,16 @@ class Sqlite:
         series = {index for index, column in enumerate(table.c) if isinstance(column.type, Series)}
         if series:
             rows = [
-                [_as_json(value) if index in series else value for index, value in enumerate(row)]
+                [_as_json(v) if n in series and v is not None else v for n, v in enumerate(row)]
                 for row in rows
             ]
-        driver: Any = connection.connection.driver_connection
-        driver.executemany(
-            f"INSERT INTO {table.name} VALUES ({', '.join('?' * len(table.c))})", rows
-        )
+        _execute_many(connection, table, rows)
+
+    def insert_blocks(self, connection: Connection, table: Table, blocks: Sequence[Block]) -> None:
+        rows: list[tuple[Any, ...]] = []
+        for block in blocks:
+            rows += zip(*(_as_list(column, count_rows(block)) for column in block), strict=True)
+        _execute_many(connection, table, sorted(rows))  # So a sentence's heads share their pages.
 
     @contextmanager
     def query(self, statement: str) -> Iterator[Any]:
@@ -188,10 +191,21 @@ def _is_busy(error: BaseException) -> bool:
     return bool(getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY)
 
 
-def _as_json(series: Any) -> str | None:
-    if series is None:
-        return None
-    return orjson.dumps(np.ascontiguousarray(series.T), option=orjson.OPT_SERIALIZE_NUMPY).decode()
+def _execute_many(connection: Connection, table: Table, rows: Sequence[Sequence[Any]]) -> None:
+    driver: Any = connection.connection.driver_connection
+    driver.executemany(f"INSERT INTO {table.name} VALUES ({', '.join('?' * len(table.c))})", rows)
+
+
+def _as_list(column: Any, count: int) -> Any:
+    if not isinstance(column, np.ndarray):
+        return [column] * count
+    if column.ndim == 1:
+        return column.tolist()
+    return _as_json(column)[1:-1].replace("]],", "]] ").split()
+
+
+def _as_json(series: Any) -> str:
+    return orjson.dumps(np.ascontiguousarray(series.mT), option=orjson.OPT_SERIALIZE_NUMPY).decode()
 
 
 def _allow_reading(action: int, first: str | None, *rest: str | None) -> int:

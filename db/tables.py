@@ -10,6 +10,7 @@ from sqlalchemy import (
     Integer,
     LargeBinary,
     MetaData,
+    PrimaryKeyConstraint,
     Table,
     Text,
     text,
@@ -19,14 +20,17 @@ from attnflow.db.columns import Id, Series
 
 metadata = MetaData()
 
+# A 64-bit index would add a kilobyte to each sentence on PostgreSQL.
+MOST_SENTENCES = 2**31 - 1
 
-def _key(name: str, kind: type[Integer] = Integer) -> Column[int]:
-    return Column(name, kind, primary_key=True, autoincrement=False)
+
+def _key(name: str) -> Column[int]:
+    return Column(name, Integer, primary_key=True, autoincrement=False)
 
 
 def _sentence_key() -> tuple[Column[int], ...]:
     # Checking a foreign key on each of these rows would halve the speed of COPY.
-    return _key("run_id"), _key("sentence", BigInteger)
+    return _key("run_id"), _key("sentence")
 
 
 # One row: who this database is, and what its dispatcher may spend.
@@ -132,24 +136,20 @@ words = Table(
     sqlite_with_rowid=False,
 )
 
-# Narrow, so that a summary of a whole run reads little.
+_HEAD_KEY, _HEAD_NUMBERS = ["run_id", "sentence", "head"], ["bottleneck_layer", "max_flow"]
+
+# An index holds the two plain numbers as well, so that a summary of a whole run reads little.
 heads = Table(
     "attnflow_heads",
     metadata,
     *_sentence_key(),
     _key("head"),
-    Column("bottleneck_layer", Integer),
+    Column("bottleneck_layer", Integer, nullable=False),  # -1 at zero flow.
     Column("max_flow", Double, nullable=False),
-    sqlite_with_rowid=False,
-)
-
-profiles = Table(
-    "attnflow_profiles",
-    metadata,
-    *_sentence_key(),
-    _key("head"),
     Column("layers", Series, nullable=False),  # The five layer measures, then the total attention.
     Column("nodes", Series),  # Flow and attention, level by level.
+    PrimaryKeyConstraint(*_HEAD_KEY, postgresql_include=_HEAD_NUMBERS),
+    Index("attnflow_heads_summary", *_HEAD_KEY, *_HEAD_NUMBERS).ddl_if(dialect="sqlite"),
 )
 
 edges = Table(
@@ -170,7 +170,7 @@ scores = Table(
     Column("scores", Series, nullable=False),  # Position, target, score and error.
 )
 
-RESULTS = (heads, profiles, edges, scores)
+RESULTS = (heads, edges, scores)
 
 # Unfinished work only: a batch is deleted with its last result, so no query here slows as a run
 # goes on. Ids are never reused.

@@ -56,7 +56,7 @@ class _Postgres(_Sqlite):
         slices = ", ".join(f"{series}[{n}:{n}]" for n in numbers)
         names = ", ".join(f"c{n}" for n in numbers)
         join = f"CROSS JOIN LATERAL unnest({slices}) WITH ORDINALITY u({names}, n)"
-        columns = [f"CAST(NULLIF(u.c{n}, 'NaN') AS {self.real})" for n in numbers]
+        columns = [f"CAST(u.c{n} AS {self.real})" for n in numbers]
         return join, "CAST(u.n - 1 AS INTEGER)", columns
 
     def element(self, series: str, index: str, column: int) -> str:
@@ -83,8 +83,8 @@ def _queries(sql: _Sqlite) -> dict[str, str]:
     key = "r.name AS run, s.sentence"
     sentences = f"attnflow_runs r {sql.join('attnflow_sentences s', 's.run_id = r.id')}"
     done = f"{sentences} AND s.state = 'done'"
-    layers, layer, measures = sql.unnest("p.layers", 5)
-    nodes, node, (flow, attention) = sql.unnest("p.nodes", 2)
+    layers, layer, measures = sql.unnest("h.layers", 5)
+    nodes, node, (flow, attention) = sql.unnest("h.nodes", 2)
     edges, _, edge = sql.unnest("e.edges", 4)
     scores, _, score = sql.unnest("c.scores", 4)
     level = f"{node} / s.n_tokens"
@@ -93,9 +93,9 @@ def _queries(sql: _Sqlite) -> dict[str, str]:
         "flow": flow,
         "attention": attention,
         "flow_share": f"{flow} / NULLIF(h.max_flow, 0)",
-        "attention_share": f"{attention} / NULLIF({sql.element('p.layers', keyed_layer, 5)}, 0)",
+        "attention_share": f"{attention} / NULLIF({sql.element('h.layers', keyed_layer, 5)}, 0)",
     }
-    node_rows = f"""{done} {below("heads", "h")} {below("profiles", "p", "p.head = h.head")}
+    node_rows = f"""{done} {below("heads", "h")}
         {nodes} {below("tokens", "t", f"t.position = {node} % s.n_tokens")}"""
     same_word = "w.run_id = f.run_id AND w.sentence = f.sentence AND w.word_index = f.word_index"
     return {
@@ -121,25 +121,26 @@ def _queries(sql: _Sqlite) -> dict[str, str]:
                 CAST(w.tags AS {sql.json}) AS tags
             FROM {sentences} {below("words", "w")}""",
         "head_flows": f"""
-            SELECT {key}, h.head, s.n_tokens, h.max_flow, h.bottleneck_layer
+            SELECT {key}, h.head, s.n_tokens, h.max_flow,
+                NULLIF(h.bottleneck_layer, -1) AS bottleneck_layer
             FROM {done} {below("heads", "h")}""",
         "layer_flows": f"""
-            SELECT {key}, p.head, {layer} AS layer, {measures[0]} AS cut_share,
+            SELECT {key}, h.head, {layer} AS layer, {measures[0]} AS cut_share,
                 {measures[1]} AS flow_entropy, {measures[2]} AS attention_entropy,
                 {measures[3]} AS flow_special_share, {measures[4]} AS attention_special_share
-            FROM {done} {below("profiles", "p")} {layers}""",
+            FROM {done} {below("heads", "h")} {layers}""",
         "token_flows": f"""
-            SELECT {key}, p.head, {level} AS level, t.position, t.token, t.is_special,
+            SELECT {key}, h.head, {level} AS level, t.position, t.token, t.is_special,
                 {", ".join(f"{value} AS {name}" for name, value in amounts.items())}
             FROM {node_rows}""",
         "word_flows": f"""
             SELECT f.run, f.sentence, f.head, f.level, f.word_index, w.word, w.n_tokens,
                 CAST(w.tags AS {sql.json}) AS tags, {", ".join(f"f.{name}" for name in amounts)}
             FROM (
-                SELECT {key}, s.run_id, p.head, {level} AS level, t.word_index,
+                SELECT {key}, s.run_id, h.head, {level} AS level, t.word_index,
                     {", ".join(f"sum({value}) AS {name}" for name, value in amounts.items())}
                 FROM {node_rows} AND t.word_index IS NOT NULL
-                GROUP BY r.name, s.run_id, s.sentence, p.head, {level}, t.word_index
+                GROUP BY r.name, s.run_id, s.sentence, h.head, {level}, t.word_index
             ) f {sql.join("attnflow_words w", same_word)}""",
         "edge_flows": f"""
             SELECT {key}, e.head, e.layer, CAST({edge[0]} AS INTEGER) AS query_position,

@@ -9,7 +9,7 @@ from attnflow.flow.scores.cost import count_solves
 # On one machine small batches keep progress smooth. On a cluster each head of a batch is a
 # message, and must be worth its delivery.
 LOCAL_BATCH_TOKENS = 2048
-CLUSTER_BATCH_TOKENS = 8192
+CLUSTER_BATCH_TOKENS = 16384
 # The model holds every head's attention for a batch at once, whichever heads are kept.
 _ATTENTION_BYTES = 128 << 20
 # A backward pass keeps every layer's activations, and a gradient beside each attention weight.

@@ -9,6 +9,7 @@ from attnflow.db import corpus as stored
 from attnflow.db.corpus import Part
 from attnflow.db.database import Database
 from attnflow.db.runs import RunSpec, read_run, tensor_budget
+from attnflow.db.tables import MOST_SENTENCES
 from attnflow.errors import RunConflictError
 from attnflow.producer.batching import Limits, group_by_length
 from attnflow.producer.corpus import Corpus
@@ -39,6 +40,11 @@ class Ingest:
         part = self._place(corpus, append)
         index = part.start
         for window in windows(corpus.records()):
+            if index + len(window) > MOST_SENTENCES:
+                raise RunConflictError(
+                    f"A run holds at most {MOST_SENTENCES:,} sentences; divide the corpus among "
+                    "several runs."
+                )
             self._store_window(part, index, window)
             index += len(window)
             on_window(index - part.start)

@@ -6,6 +6,7 @@ late acknowledgements, retries, countdowns or result backend.
 """
 
 import logging
+import math
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import import_module
@@ -112,7 +113,9 @@ def max_flow(task: Any, database: str, **message: Any) -> str:
 def _choose_concurrency(conf: Any, options: dict[str, Any], **details: Any) -> None:
     """Celery's default is every core of the machine, however few of them this process may use."""
     queues = options.get("queues") or []
-    conf.worker_concurrency = 1 if list(queues) == [queue_name("gpu")] else usable_cores()
+    # A quarter of a CPU job is spent waiting for Redis and the database.
+    processes = math.ceil(usable_cores() * 4 / 3)
+    conf.worker_concurrency = 1 if list(queues) == [queue_name("gpu")] else processes
 
 
 class _Stewardship(bootsteps.StartStopStep):

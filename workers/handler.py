@@ -27,6 +27,7 @@ class Handler(ABC):
         self.name, self.database, self.broker = name, database, broker
         self.dispatcher = Dispatcher(database, broker)
         self._noted: set[int] = set()
+        self._last_claim: jobs.Claim | None = None
 
     @abstractmethod
     def prepare(self, run: RunSpec) -> bool:
@@ -48,9 +49,10 @@ class Handler(ABC):
         if run and not (run.maths_version == MATHS_VERSION and self.prepare(run)):
             return self._decline(message)
         with self.database.write() as connection:
-            claim = run and jobs.claim(connection, message.job, self.name)
+            claim = run and jobs.claim(connection, message.job, self.name, self._last_claim)
         if not (run and claim):
             return "skipped: taken, finished or withdrawn"
+        self._last_claim = claim
         return self.work(run, Lease(self.database, claim))
 
     def note(self, run_id: int, text: str | None, *, blocks: bool = False) -> None:

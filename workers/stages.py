@@ -10,7 +10,7 @@ from attnflow.flow.heads import HeadFlows, solve_heads
 from attnflow.flow.measures import strongest_edges
 from attnflow.flow.scores.methods import score_heads
 from attnflow.predictors import unpredictable
-from attnflow.records import Attended, Batch, HeadResults
+from attnflow.records import Attended, Batch, HeadResults, Profiles
 from attnflow.settings import Settings
 
 if TYPE_CHECKING:
@@ -59,17 +59,16 @@ def _add_rows(
     results.failures |= {
         sentences[n]: why for n, why in unpredictable(flows.encodings, settings).items()
     }
-    values = np.nan_to_num(flows.flow.value).tolist()
-    bottlenecks = [None if layer < 0 else layer for layer in flows.flow.bottleneck_layer.tolist()]
-    results.values += zip(sentences, values, bottlenecks, strict=True)
-
+    flow, series = flows.flow, None
     totals = flows.received.sum(-1)[:, None]
     layers = np.concatenate([flows.layer_measures(), totals], axis=1, dtype=np.float32)
-    nodes = np.stack([flows.flow.nodes, flows.node_attention], axis=1, dtype=np.float32)
-    series = (
-        [None] * len(sentences) if settings.store == "heads" else nodes.reshape(len(nodes), 2, -1)
+    if settings.store != "heads":
+        nodes = np.stack([flow.nodes, flows.node_attention], axis=1, dtype=np.float32)
+        series = nodes.reshape(len(nodes), 2, -1)
+    values = np.where(np.isnan(flow.value), 0, flow.value)
+    results.profiles.append(
+        Profiles(np.array(sentences), flow.bottleneck_layer, values, layers, series)
     )
-    results.profiles += zip(sentences, layers, series, strict=True)
 
     if settings.store == "edges":
         for sentence, attention, flow in zip(

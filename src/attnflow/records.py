@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from attnflow.arrays import Floats
+from attnflow.arrays import Floats, Ints
 
 # All that the workers need of a token. The database holds these bytes, so this is a format.
 TOKEN = np.dtype(
@@ -142,15 +142,22 @@ class Attended(NamedTuple):
     predictions: Predictions  # empty unless gradients weight the attention
 
 
+class Profiles(NamedTuple):
+    """One head's results for sentences of one length. The first axis follows `sentences`."""
+
+    sentences: Ints
+    bottleneck_layers: Ints  # -1 at zero flow
+    max_flows: Floats
+    layers: Floats  # a series each
+    nodes: Floats | None  # a series each, if they are stored
+
+
 @dataclass
 class HeadResults:
-    """One head's results for a batch, as rows. Each series is (columns, length), in float32."""
+    """One head's results for a batch. A series is (columns, length), in float32."""
 
     head: int
-    # sentence, max_flow, bottleneck_layer
-    values: list[tuple[int, float, int | None]] = field(default_factory=list)
-    # sentence, the series of its layers, the series of its nodes
-    profiles: list[tuple[int, Floats, Floats | None]] = field(default_factory=list)
+    profiles: list[Profiles] = field(default_factory=list)
     # sentence, layer, the series of its edges
     edges: list[tuple[int, int, Floats]] = field(default_factory=list)
     # sentence, method, the series of position, target, score and error; NaN for none

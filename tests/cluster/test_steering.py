@@ -119,7 +119,7 @@ def test_a_short_run_does_not_wait_for_a_long_one_and_delete_leaves_nothing(clus
     (run_id,) = select(cluster.db, f"SELECT id FROM attnflow_runs WHERE name = '{long.name}'")[0]
     assert command("delete", long.name).status == 0
     assert cluster.submit(["Birds sing."], tiny).wait(120).done == 1
-    for table in ("sentences", "tokens", "heads", "profiles", "batches"):
+    for table in ("sentences", "tokens", "heads", "batches"):
         assert select(
             cluster.db, f"SELECT count(*) FROM attnflow_{table} WHERE run_id = {run_id}"
         ) == [(0,)]

@@ -2,12 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import attnflow
 from attnflow.db import admission, jobs, patrol, presence
 from attnflow.db.database import Database
-from attnflow.records import HeadResults
+from attnflow.records import HeadResults, Profiles
 from support.cluster import Cluster
 from support.models import TEXTS
 from support.results import execute, select
@@ -41,7 +42,9 @@ class Desk:
         return self.do(jobs.claim, job, "tester")
 
     def complete(self, claim):
-        results = HeadResults(claim.head, [(index, 1.0, 0) for index in claim.batch.sentences])
+        ones = np.ones(len(claim.batch))
+        profiles = Profiles(np.array(claim.batch.sentences), 0, ones, ones[:, None, None], None)
+        results = HeadResults(claim.head, [profiles])
         return self.do(lambda connection: jobs.complete(self.database, connection, claim, results))
 
     def expire(self):

@@ -30,7 +30,9 @@ def test_the_migrations_make_the_tables_with_their_columns_in_order(db):
         context = MigrationContext.configure(
             connection, opts={"version_table": schema.VERSION_TABLE, "compare_type": False}
         )
-        assert compare_metadata(context, tables.metadata) == []
+        differences = [(how, what.name) for how, what in compare_metadata(context, tables.metadata)]
+        # Alembic does not see that this index is for SQLite alone.
+        assert differences == ([("add_index", "attnflow_heads_summary")] if "://" in db else [])
         for name, table in tables.metadata.tables.items():
             assert [
                 column["name"] for column in inspect(connection).get_columns(name)

@@ -130,3 +130,10 @@ def test_a_sentence_too_large_for_the_budget_fails_alone(tiny):
     ]
     assert run.retry(tensor_budget="1MB") == 1
     assert attnflow.run(["Hi", "cat " * 50, "Dogs bark!"], model=tiny).status().done == 3
+
+
+def test_a_run_that_would_outgrow_its_indices_is_refused(add, monkeypatch):
+    monkeypatch.setattr(ingest, "MOST_SENTENCES", 4)
+    assert add(TEXTS[:4]) == TEXTS[:4]
+    with pytest.raises(attnflow.RunConflictError, match="at most 4 sentences"):
+        add(TEXTS[4:], append=True)

@@ -10,6 +10,8 @@ from attnflow.db.columns import Id, Series
 revision = "0001"
 down_revision = None
 
+_HEAD_KEY, _HEAD_NUMBERS = ["run_id", "sentence", "head"], ["bottleneck_layer", "max_flow"]
+
 
 def upgrade() -> None:
     _create_tables()
@@ -18,12 +20,20 @@ def upgrade() -> None:
     if op.get_bind().dialect.name == "postgresql":
         # Floats hardly compress, and trying costs more than writing them.
         for table, column in [
-            ("attnflow_profiles", "layers"),
-            ("attnflow_profiles", "nodes"),
+            ("attnflow_heads", "layers"),
+            ("attnflow_heads", "nodes"),
             ("attnflow_edges", "edges"),
             ("attnflow_scores", "scores"),
         ]:
             op.execute(f"ALTER TABLE {table} ALTER {column} SET STORAGE EXTERNAL")
+        # A summary reads the index alone only where the table has been vacuumed. And a row of up
+        # to half a page takes less room in the table than in pieces beside it.
+        op.execute(
+            "ALTER TABLE attnflow_heads SET "
+            "(autovacuum_vacuum_insert_scale_factor = 0.01, toast_tuple_target = 4080)"
+        )
+    else:
+        op.create_index("attnflow_heads_summary", "attnflow_heads", _HEAD_KEY + _HEAD_NUMBERS)
 
 
 def _create_tables() -> None:
@@ -37,7 +47,7 @@ def _create_tables() -> None:
     op.create_table(
         "attnflow_edges",
         sa.Column("run_id", sa.Integer(), nullable=False),
-        sa.Column("sentence", sa.BigInteger(), nullable=False),
+        sa.Column("sentence", sa.Integer(), nullable=False),
         sa.Column("head", sa.Integer(), nullable=False),
         sa.Column("layer", sa.Integer(), nullable=False),
         sa.Column("edges", Series(), nullable=False),
@@ -46,12 +56,13 @@ def _create_tables() -> None:
     op.create_table(
         "attnflow_heads",
         sa.Column("run_id", sa.Integer(), nullable=False),
-        sa.Column("sentence", sa.BigInteger(), nullable=False),
+        sa.Column("sentence", sa.Integer(), nullable=False),
         sa.Column("head", sa.Integer(), nullable=False),
-        sa.Column("bottleneck_layer", sa.Integer()),
+        sa.Column("bottleneck_layer", sa.Integer(), nullable=False),
         sa.Column("max_flow", sa.Double(), nullable=False),
-        sa.PrimaryKeyConstraint("run_id", "sentence", "head"),
-        sqlite_with_rowid=False,
+        sa.Column("layers", Series(), nullable=False),
+        sa.Column("nodes", Series()),
+        sa.PrimaryKeyConstraint(*_HEAD_KEY, postgresql_include=_HEAD_NUMBERS),
     )
     op.create_table(
         "attnflow_notes",
@@ -62,15 +73,6 @@ def _create_tables() -> None:
         sa.Column("note", sa.Text(), nullable=False),
         sa.Column("noted_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("worker", "kind", "run_id"),
-    )
-    op.create_table(
-        "attnflow_profiles",
-        sa.Column("run_id", sa.Integer(), nullable=False),
-        sa.Column("sentence", sa.BigInteger(), nullable=False),
-        sa.Column("head", sa.Integer(), nullable=False),
-        sa.Column("layers", Series(), nullable=False),
-        sa.Column("nodes", Series()),
-        sa.PrimaryKeyConstraint("run_id", "sentence", "head"),
     )
     op.create_table(
         "attnflow_runs",
@@ -107,7 +109,7 @@ def _create_tables() -> None:
     op.create_table(
         "attnflow_scores",
         sa.Column("run_id", sa.Integer(), nullable=False),
-        sa.Column("sentence", sa.BigInteger(), nullable=False),
+        sa.Column("sentence", sa.Integer(), nullable=False),
         sa.Column("head", sa.Integer(), nullable=False),
         sa.Column("method", sa.Text(), nullable=False),
         sa.Column("scores", Series(), nullable=False),
@@ -116,7 +118,7 @@ def _create_tables() -> None:
     op.create_table(
         "attnflow_sentences",
         sa.Column("run_id", sa.Integer(), nullable=False),
-        sa.Column("sentence", sa.BigInteger(), nullable=False),
+        sa.Column("sentence", sa.Integer(), nullable=False),
         sa.Column("state", sa.Text(), nullable=False),
         sa.Column("n_tokens", sa.Integer(), nullable=False),
         sa.Column("truncated", sa.Boolean(), nullable=False),
@@ -152,7 +154,7 @@ def _create_tables() -> None:
     op.create_table(
         "attnflow_tokens",
         sa.Column("run_id", sa.Integer(), nullable=False),
-        sa.Column("sentence", sa.BigInteger(), nullable=False),
+        sa.Column("sentence", sa.Integer(), nullable=False),
         sa.Column("position", sa.Integer(), nullable=False),
         sa.Column("char_start", sa.Integer()),
         sa.Column("char_end", sa.Integer()),
@@ -165,7 +167,7 @@ def _create_tables() -> None:
     op.create_table(
         "attnflow_words",
         sa.Column("run_id", sa.Integer(), nullable=False),
-        sa.Column("sentence", sa.BigInteger(), nullable=False),
+        sa.Column("sentence", sa.Integer(), nullable=False),
         sa.Column("word_index", sa.Integer(), nullable=False),
         sa.Column("char_start", sa.Integer(), nullable=False),
         sa.Column("char_end", sa.Integer(), nullable=False),

@@ -15,7 +15,7 @@ _concurrency = click.option(
     "--concurrency",
     type=click.IntRange(1),
     metavar="N",
-    help="Processes.  [default: one for each core; 1 for a GPU]",
+    help="Processes.  [default: 4 for every 3 cores; 1 for a GPU]",
 )
 _flower = options.together(
     click.option(
