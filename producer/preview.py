@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _SHOWN = 5
 # Measured bytes on disk, indexes and slack included: for a number in an array, for a head's rows,
 # and for the row of a token or word.
-_BYTES = {"sqlite": (12.3, 110, 26), "postgresql": (4.4, 290, 100)}
+_BYTES = {"sqlite": (12.3, 110, 26), "postgresql": (4.2, 150, 90)}
 
 
 @dataclass

@@ -1,3 +1,5 @@
+import functools
+
 import numba
 import numpy as np
 import pytest
@@ -10,6 +12,18 @@ from support.networks import KINDS, random_network, softmax
 every_network = pytest.mark.parametrize(
     ("kind", "seed"), [(kind, seed) for kind in KINDS for seed in range(6)]
 )
+
+
+STEPS = (
+    "flood",
+    "find_source_side",
+    "measure_cut",
+    "start_from_cut",
+    "clear",
+    "write_flow",
+    "_unpad",
+)
+callable_from_python = functools.cache(lambda kernel: numba.njit(kernel.py_func))
 
 
 def assert_is_a_maximum_flow(capacities, flow, targets=None):
@@ -163,16 +177,25 @@ def test_the_check_catches_a_leak_a_shortfall_and_nan():
     assert not any([proved(leaky), proved(spoiled), proved(good * 0.99999), proved(good, 1.99999)])
 
 
-def test_a_flow_that_is_not_proved_is_not_returned(monkeypatch):
+def in_python(monkeypatch):
+    """Run the outer loop in Python, so that its steps can be swapped."""
     monkeypatch.setattr(solve, "solve_flows", kernels.solve_flows.py_func)
+    monkeypatch.setattr(kernels, "_find_potentials", kernels._find_potentials.py_func)
+    for name in STEPS:
+        monkeypatch.setattr(kernels, name, callable_from_python(getattr(kernels, name)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_sure_method_finds_the_flow_that_the_quick_one_does(kind, monkeypatch):
+    capacities = random_network(kind, 1)
+    quick = max_flow(capacities)
+    in_python(monkeypatch)
+    monkeypatch.setattr(kernels, "balance_quickly", lambda *arguments: False)
+    assert np.abs(max_flow(capacities).edges - quick.edges).max() <= 1e-6 * quick.value
+
+
+def test_a_flow_that_is_not_proved_is_not_returned(monkeypatch):
+    in_python(monkeypatch)
     monkeypatch.setattr(kernels, "_find_potentials", lambda *arguments: None)
-    for name in (
-        "flood",
-        "find_source_side",
-        "measure_cut",
-        "write_flow",
-        "_unpad",
-    ):
-        monkeypatch.setattr(kernels, name, numba.njit(getattr(kernels, name).py_func))
     with pytest.raises(SolverError, match="could not prove"):
         max_flow([[[3, 0], [1, 0]], [[2, 0], [0, 0]]])

@@ -20,23 +20,23 @@ class Band(NamedTuple):
 
 @entry
 def new_band(weight: Floats) -> Band:
-    n_layers, n_tokens, _ = weight.shape
-    n_nodes, reach = (n_layers - 1) * n_tokens, 2 * n_tokens + LANES
+    n_layers, width, _ = weight.shape
+    n_nodes, reach = (n_layers - 1) * width, 2 * width + LANES
     return Band(np.zeros((n_nodes, reach)), np.zeros(n_nodes + reach))
 
 
-@kernel
+@entry
 def solve_exactly(system: Laplacian, band: Band, right: Floats, out: Floats) -> None:
     """Eliminate the nodes in order, at a cost of O(L T^3).
 
     A pivot is found as the sum of its node's remaining weights (Grassmann, Taksar and Heyman
     1985). With no subtraction, it stays accurate when weights differ by forty powers of ten.
     """
-    n_tokens = system.weight.shape[1]
+    width = system.weight.shape[1]
     weights, values = band
     _fill_band(system, right, band)
     for node in range(len(weights)):
-        row, reach = weights[node], 2 * n_tokens - node % n_tokens
+        row, reach = weights[node], 2 * width - node % width
         pivot = splat(0.0)
         for gap in range(0, reach, LANES):
             pivot += load(row, gap)
@@ -51,22 +51,22 @@ def solve_exactly(system: Laplacian, band: Band, right: Floats, out: Floats) -> 
         row[0] = inverse
     for node in range(len(weights) - 1, -1, -1):
         pull = splat(0.0)
-        for gap in range(1, 2 * n_tokens, LANES):
+        for gap in range(1, 2 * width, LANES):
             pull += load(weights[node], gap) * load(values, node + gap)
         values[node] = (values[node] + total(pull)) * weights[node, 0]
-        out[1 + node // n_tokens, node % n_tokens] = values[node]
+        out[1 + node // width, node % width] = values[node]
 
 
 @kernel
 def _fill_band(system: Laplacian, right: Floats, band: Band) -> None:
-    n_layers, n_tokens, _ = system.weight.shape
+    n_layers, width, _ = system.weight.shape
     clear(band.weights)
     for level in range(1, n_layers):
-        for i in range(n_tokens):
-            node = (level - 1) * n_tokens + i
+        for i in range(width):
+            node = (level - 1) * width + i
             row, band.values[node] = band.weights[node], right[level, i]
             row[0] = system.tie[level, i]
-            for j in range(n_tokens):
+            for j in range(width):
                 if level == 1:
                     row[0] += system.weight[0, j, i]
-                row[n_tokens + j - i if level + 1 < n_layers else 0] += system.weight[level, i, j]
+                row[width + j - i if level + 1 < n_layers else 0] += system.weight[level, i, j]

@@ -80,13 +80,13 @@ def _linearise(state: Balance, edges: Edges, aim: float) -> None:
     Each potential is also pulled to zero, as strongly as the barrier is high. An edge that must
     end empty or full would otherwise drive potentials to 1e7, where they lose their digits.
     """
-    n_layers, n_tokens, width = state.free.shape
+    n_layers, width, _ = state.free.shape
     for layer in range(n_layers):
         heads, low = state.imbalance[layer + 1], state.potential[layer + 1]
         for j in range(0, width, LANES):
             store(state.system.tie[layer + 1], j, aim)
             store(heads, j, load(state.supply[layer + 1], j) - load(low, j) * aim)
-        for i in range(n_tokens):
+        for i in range(width):
             sent = splat(0.0)
             for j in range(0, width, LANES):
                 capacity = load(state.free[layer, i], j)
@@ -106,10 +106,10 @@ def _linearise(state: Balance, edges: Edges, aim: float) -> None:
 @kernel
 def _longest_step(state: Balance, edges: Edges, aim: float) -> float:
     """Complete each fill's change; return how much of it keeps all slacks and prices positive."""
-    n_layers, n_tokens, width = state.free.shape
+    n_layers, width, _ = state.free.shape
     worst = splat(0.99)
     for layer in range(n_layers):
-        for i in range(n_tokens):
+        for i in range(width):
             for j in range(0, width, LANES):
                 capacity = load(state.free[layer, i], j)
                 fill, room, empty_price, full_price = _edge(edges, layer, i, j)
@@ -127,10 +127,10 @@ def _longest_step(state: Balance, edges: Edges, aim: float) -> float:
 @kernel
 def _advance(state: Balance, edges: Edges, aim: float, length: float) -> float:
     """Take the step on every edge, and return the new barrier level."""
-    n_layers, n_tokens, width = state.free.shape
+    n_layers, width, _ = state.free.shape
     products = splat(0.0)
     for layer in range(n_layers):
-        for i in range(n_tokens):
+        for i in range(width):
             for j in range(0, width, LANES):
                 fill, room, empty_price, full_price = _edge(edges, layer, i, j)
                 change = load(edges.change[layer, i], j)

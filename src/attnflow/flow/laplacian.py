@@ -50,12 +50,14 @@ def combine(out: Floats, a: Floats, factor: float, b: Floats) -> None:
 
 
 @kernel
-def solve_roughly(system: Laplacian, right: Floats, out: Floats, accuracy: float) -> None:
+def solve_roughly(system: Laplacian, right: Floats, out: Floats, accuracy: float) -> bool:
     """Conjugate gradients, until the residual has shrunk to `accuracy` of its size.
 
     The preconditioner is a Gauss-Seidel sweep down the levels and one back up. With Eisenstat's
     (1981) rearrangement the two sweeps replace the product with the matrix, so a step costs no
     more than with Jacobi's preconditioner, and far fewer are needed.
+
+    Returns false if it has spent as long as an exact solve would take, and is not there yet.
     """
     _, _, degree, inverse, residual, direction, swept, product = system
     for n in inner(out):
@@ -66,7 +68,7 @@ def solve_roughly(system: Laplacian, right: Floats, out: Floats, accuracy: float
     _sweep_forward(system, residual)
     size, previous = _residual_size(system), np.inf
     goal = size * accuracy**2
-    for _ in range(10 + 4 * len(out)):
+    for _ in range(10 + out.shape[1]):
         if not size > goal:
             break
         for n in inner(out):
@@ -82,6 +84,7 @@ def solve_roughly(system: Laplacian, right: Floats, out: Floats, accuracy: float
             add_to(out, n, load(swept, n) * (size / curvature))
             add_to(residual, n, load(product, n) * (-size / curvature))
         size, previous = _residual_size(system), size
+    return size <= goal
 
 
 @kernel

@@ -2,12 +2,14 @@
 
 The imbalances are the gradient of a convex function of the potentials, and its Hessian is the
 Laplacian of the edges that are neither empty nor full. A step costs O(L T^2), and an encoder's
-head takes about ten. Deep, sharply peaked networks can stall; `interior.py` takes those.
+head takes about eight. On deep, sharply peaked networks conjugate gradients are slow, and the steps
+turn to exact solves, at O(L T^3). If those stall too, `interior.py` takes over.
 """
 
 import numpy as np
 
 from attnflow.flow.balance import Balance, measure_imbalance
+from attnflow.flow.elimination import new_band, solve_exactly
 from attnflow.flow.jit import entry, kernel
 from attnflow.flow.laplacian import combine, dot, solve_roughly
 from attnflow.flow.rows import add_to, clip, inner, size_of
@@ -16,19 +18,22 @@ from attnflow.flow.tiles import by_column, by_row, column_sums, load_tile, row_s
 
 # No potential moves farther than this in a step.
 _REACH = 100.0
+_STEPS = 100
 
 
 @entry
 def balance_quickly(state: Balance, goal: float) -> bool:
     """Move the potentials until the imbalances add up to `goal`. Returns whether they do."""
-    error = measure_imbalance(state)
-    # The sure method costs O(T^3) a step, so a larger network is worth more tries.
-    for _ in range(40 + state.free.shape[1]):
+    error, exactly, band = measure_imbalance(state), False, new_band(state.free[:1])
+    for _ in range(_STEPS):
         if error <= goal:
             break
         _tie(state, error)
-        _weigh(state, 0.01 * min(error, 1.0))
-        solve_roughly(state.system, state.imbalance, state.step, _accuracy(error, goal))
+        _weigh(state, (1e-3 if exactly else 1e-2) * min(error, 1.0))
+        if exactly:
+            solve_exactly(state.system, band, state.imbalance, state.step)
+        elif not solve_roughly(state.system, state.imbalance, state.step, _accuracy(error, goal)):
+            exactly, band = True, new_band(state.free)
         error = _search_line(state, goal)
     return error <= goal
 
