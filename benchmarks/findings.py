@@ -8,7 +8,7 @@ import numpy as np
 import attnflow
 from attnflow.arrays import Floats
 from attnflow.flow.dinic import try_dinic
-from attnflow.flow.measures import entropy, shares
+from attnflow.flow.measures import shares
 from attnflow.flow.scores.shapley import sampled_shapley
 from attnflow.settings import DIRECTIONS, PAIR_SCORES
 from benchmarks.common import read_corpus, report
@@ -26,13 +26,16 @@ def main(corpus: Path) -> None:
     _misplaced([stack for stack in heads if 6 <= stack.shape[-1] <= 10])
     _coverage([stack.mT for stack in heads if 11 <= stack.shape[-1] <= 12])
     _renumbered()
-    _solvers(heads)
+    _moved_by_renumbering(heads)
     _lengths(sample, heads)
     _positions([line for line in lines if len(line.split()) >= _DECODER_TOKENS][: _SAMPLE // 2])
 
 
 def _dinic(networks: Floats) -> attnflow.Flow:
     return try_dinic(networks, np.ones(networks.shape[-1], np.bool_))
+
+
+_SOLVERS = {"Dinic": _dinic, "closest": attnflow.max_flow}
 
 
 def _moved(one: Floats, other: Floats) -> Floats:
@@ -71,30 +74,22 @@ def _coverage(stacks: list[Floats]) -> None:
 
 def _renumbered() -> None:
     analysis = attnflow.analyze("Isabel is pretty cool!", heads=0, preset="paper")
-    solvers, rows = {"Dinic": _dinic, "closest": attnflow.max_flow}, []
-    for (name, solve), step in product(solvers.items(), (1, -1)):
+    rows = []
+    for (name, solve), step in product(_SOLVERS.items(), (1, -1)):
         inputs = solve(analysis.attention[..., ::step, ::step]).nodes[0, 0, ::step]
         rows.append([name, "forwards" if step > 0 else "backwards", *inputs.round(2).tolist()])
     report("The paper's sentence, head 0, level 0", ["solver", "numbered", *analysis.tokens], rows)
 
 
-def _solvers(heads: list[Floats]) -> None:
-    moved, sharper = [], []
-    for stack in heads:
-        flows = [_dinic(stack), attnflow.max_flow(stack)]
-        backwards = [solve(stack[..., ::-1, ::-1]) for solve in (_dinic, attnflow.max_flow)]
-        pairs = zip(flows, backwards, strict=True)
-        moved.append([_moved(a.nodes[:, 0], b.nodes[:, 0, ::-1]) for a, b in pairs])
-        sharper.append([entropy(flow.edges) < entropy(stack) for flow in flows])
-    figures = np.column_stack([np.mean(moved, axis=(0, 2)), np.mean(sharper, axis=(0, 2))])
-    report(
-        "Query-to-key: input flow moved by renumbering; heads with flow sharper than attention",
-        ["solver", "moved", *(f"layer {layer}" for layer in range(figures.shape[1] - 1))],
-        [
-            [name, *row]
-            for name, row in zip(("Dinic", "closest"), figures.round(2).tolist(), strict=True)
-        ],
-    )
+def _moved_by_renumbering(heads: list[Floats]) -> None:
+    rows = []
+    for name, solve in _SOLVERS.items():
+        moved = [
+            _moved(solve(stack).nodes[:, 0], solve(stack[..., ::-1, ::-1]).nodes[:, 0, ::-1])
+            for stack in heads
+        ]
+        rows.append([name, round(float(np.mean(moved)), 2)])
+    report("Query-to-key: input flow moved by renumbering", ["solver", "moved"], rows)
 
 
 def _lengths(lines: list[str], heads: list[Floats]) -> None:

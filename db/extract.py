@@ -27,9 +27,8 @@ def extract_run(database: Database, run_id: int, path: Path) -> None:
                     copy.insert(writer, table, rows)
         copy.close()
         with copy.translating(), copy.backend.engine.connect() as connection:
-            connection.exec_driver_sql(
-                "PRAGMA journal_mode = DELETE"
-            )  # One file, readable anywhere.
+            # One file, readable anywhere.
+            connection.exec_driver_sql("PRAGMA journal_mode = DELETE")
 
 
 def _selections(run_id: int) -> Iterator[tuple[Table, Select[Any]]]:

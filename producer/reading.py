@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict
 
+from attnflow.checks import flag, one_of, whole_number
 from attnflow.errors import SettingsError
-from attnflow.settings import flag, one_of, whole_number
 
 log = logging.getLogger(__name__)
 

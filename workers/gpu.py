@@ -92,10 +92,9 @@ class GpuHandler(Handler):
             with lease:
                 answer = self.recover(run, lease, error)
             if isinstance(error, ModelError) and model.device.type != "cpu":
+                # A broken GPU context lasts as long as its process; Celery starts another.
                 self.close()
-                os._exit(
-                    1
-                )  # A broken GPU context lasts as long as its process; Celery starts another.
+                os._exit(1)
             return answer
         self.close()
         self._upload = self._uploader.submit(self._deliver, run, lease, attended)

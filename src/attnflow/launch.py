@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
 from attnflow.attention.hub import Pin, pin
+from attnflow.checks import whole_number
 from attnflow.db.address import Address
 from attnflow.db.database import NAMING_LOCK, Database
 from attnflow.db.runs import RunSpec, create_run, find_run, resume_run
@@ -20,7 +21,7 @@ from attnflow.producer.ingest import Ingest
 from attnflow.producer.naming import check_name, check_same_settings, default_name
 from attnflow.producer.preview import Preview, preview_corpus
 from attnflow.producer.reading import Reading, ReadingOptions
-from attnflow.settings import FIELD_TARGET, Options, Settings, whole_number
+from attnflow.settings import FIELD_TARGET, Options, Settings
 from attnflow.sizes import parse_size
 from attnflow.stored import Run, settle_budget
 

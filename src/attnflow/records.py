@@ -103,7 +103,7 @@ class Batch:
     def __len__(self) -> int:
         return len(self.sentences)
 
-    @property
+    @cached_property
     def n_pairs(self) -> int:
         """The number of query-key pairs in one layer and head."""
         return sum(len(encoding) ** 2 for encoding in self.encodings)

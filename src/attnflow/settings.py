@@ -1,11 +1,11 @@
 """The options that decide a run's numbers, and what it stores."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields
-from numbers import Integral, Real
-from os import PathLike, fspath
+from numbers import Real
 from typing import Any, Self, TypedDict
 
+from attnflow.checks import flag, name_or_path, natural, one_of, some_of, whole_number
 from attnflow.errors import SettingsError
 
 DEFAULT_MODEL = "distilbert/distilbert-base-cased"
@@ -51,7 +51,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 class Options(TypedDict, total=False):
-    """The keywords of `analyze`, `run` and `submit`; docs/options.md explains each."""
+    """The keywords of `analyze`, `run` and `submit`; docs/commands.md explains each."""
 
     revision: str | None
     max_tokens: int | None
@@ -181,43 +181,11 @@ def head_name(head: int) -> str:
     return "the mean of heads" if head == MEAN_HEAD else f"head {head}"
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise SettingsError(f"{flag(name)} is one of {', '.join(choices)}; not {value!r}.")
-    return value
-
-
-def whole_number(name: str, value: Any, least: int = 1) -> int:
-    number = _natural(value)
-    if number is None or number < least:
-        raise SettingsError(f"{flag(name)} is a whole number from {least}; not {value!r}.")
-    return number
-
-
-def _natural(value: Any) -> int | None:
-    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 19:
-        return int(value)
-    if isinstance(value, Integral) and not isinstance(value, bool) and 0 <= int(value) < 2**63:
-        return int(value)
-    return None
-
-
-def _text(name: str, value: Any) -> str:
-    if not isinstance(value, str | PathLike) or not fspath(value):
-        shown = repr(value) if isinstance(value, str) else f"a {type(value).__name__}"
-        raise SettingsError(f"{flag(name)} is a name or a path; not {shown}.")
-    return str(fspath(value))
-
-
 def _heads(value: Any) -> str | tuple[int, ...]:
     if isinstance(value, str) and value in ("each", "mean"):
         return value
     parts = value.split(",") if isinstance(value, str) else value
-    heads = [_natural(part) for part in (parts if isinstance(parts, Iterable) else [parts])]
+    heads = [natural(part) for part in (parts if isinstance(parts, Iterable) else [parts])]
     if not heads or None in heads:
         raise SettingsError(f"--heads is each, mean or a list such as 0,3,7; not {value!r}.")
     return tuple(sorted({head for head in heads if head is not None}))
@@ -230,7 +198,7 @@ def _residual(value: Any) -> float:
 
 
 def _target(value: Any) -> str | int:
-    position = _natural(value)
+    position = natural(value)
     names = (*TARGETS, FIELD_TARGET, END_TARGET)
     if position is None and not (isinstance(value, str) and value in names):
         raise SettingsError(
@@ -240,23 +208,14 @@ def _target(value: Any) -> str | int:
 
 
 def _label(value: Any) -> str:
-    if not (isinstance(value, str) and value) and _natural(value) is None:
+    if not (isinstance(value, str) and value) and natural(value) is None:
         raise SettingsError(f"--label is the name or the number of a class; not {value!r}.")
     return str(value)
 
 
-def some_of(name: str, value: Any, choices: Sequence[str]) -> tuple[str, ...]:
-    """A list or a comma-separated string, in the order of `choices`."""
-    parts = [part.strip() for part in value.split(",")] if isinstance(value, str) else value
-    chosen = {
-        one_of(name, part, choices) for part in (parts if isinstance(parts, Iterable) else [parts])
-    }
-    return tuple(choice for choice in choices if choice in chosen)
-
-
 _PARSERS: Mapping[str, Any] = {
-    "model": lambda value: _text("model", value),
-    "revision": lambda value: _text("revision", value),
+    "model": lambda value: name_or_path("model", value),
+    "revision": lambda value: name_or_path("revision", value),
     "max_tokens": lambda value: whole_number("max_tokens", value),
     "heads": _heads,
     "direction": lambda value: one_of("direction", value, DIRECTIONS),

@@ -8,6 +8,7 @@ import numpy as np
 
 from attnflow.analysis import prepared
 from attnflow.arrays import Floats
+from attnflow.checks import some_of
 from attnflow.errors import CorpusError, ModelError, SentenceError, SettingsError
 from attnflow.evaluation.masking import Masked, measure
 from attnflow.evaluation.rankings import RANKINGS, Evidence
@@ -17,7 +18,7 @@ from attnflow.flow.warmup import warm_up
 from attnflow.producer.corpus import Source, open_corpus
 from attnflow.producer.reading import Reading, ReadingOptions
 from attnflow.records import Encoding
-from attnflow.settings import MEAN_HEAD, Options, Settings, some_of
+from attnflow.settings import MEAN_HEAD, Options, Settings
 
 if TYPE_CHECKING:
     from attnflow.attention.gradients import GradientModel

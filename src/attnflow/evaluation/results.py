@@ -7,8 +7,8 @@ import numpy as np
 from scipy.stats import t as student
 
 from attnflow.arrays import Floats
+from attnflow.checks import one_of
 from attnflow.evaluation.masking import MEASURES
-from attnflow.settings import one_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -6,7 +6,7 @@ On the other, free edges it is `capacity * clip(p[tail] - p[head], 0, 1)`, for n
 that are zero on the first and last level. The task is to find potentials that balance every node.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -56,15 +56,8 @@ def start_from_cut(state: Balance, capacity: Floats, side: Floats, unit: float) 
                 add_to(state.supply[layer + 1], j, column_sums(full))
                 sent += full
             add_to(state.supply[layer], i, 0.0 - row_sums(sent))
-            store(
-                state.potential[layer], i, ((1.0 - load(side[layer], i)) * n_layers - layer) * 0.5
-            )
-
-
-@kernel
-def drops(potential: Floats, layer: int, i: int, j: int) -> Any:
-    """The fall in potential along a tile of edges."""
-    return by_row(load(potential[layer], i)) - by_column(load(potential[layer + 1], j))
+            height = (1.0 - load(side[layer], i)) * n_layers - layer
+            store(state.potential[layer], i, height * 0.5)
 
 
 @kernel
@@ -96,5 +89,6 @@ def write_flow(potential: Floats, capacity: Floats, side: Floats, flow: Floats) 
         for i in range(0, width, LANES):
             for j in range(0, width, LANES):
                 way = crossing(side, layer, i, j)
-                part = clip(where(way == 0.0, drops(potential, layer, i, j), way))
+                drop = by_row(load(potential[layer], i)) - by_column(load(potential[layer + 1], j))
+                part = clip(where(way == 0.0, drop, way))
                 store_tile(flow[layer], i, j, load_tile(capacity[layer], i, j) * part)

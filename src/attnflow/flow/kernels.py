@@ -12,7 +12,8 @@ from attnflow.flow.cut import find_source_side, measure_cut
 from attnflow.flow.interior import balance_surely
 from attnflow.flow.jit import entry, kernel
 from attnflow.flow.newton import balance_quickly
-from attnflow.flow.preflow import flood, new_preflow, push_relabel
+from attnflow.flow.preflow import flood, new_preflow
+from attnflow.flow.rounds import push_relabel
 from attnflow.flow.rows import add_to, clear, row_sum, size_of
 from attnflow.flow.simd import LANES, greatest, load, load_some, maximum, splat, store, total, where
 from attnflow.flow.tiles import by_row, column_sums, load_tile, row_sums

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 from attnflow.arrays import Bools, Floats
 from attnflow.flow.jit import entry, kernel
 from attnflow.flow.kernels import load_network
-from attnflow.flow.preflow import empty, feed, new_preflow, push_relabel
+from attnflow.flow.preflow import empty, feed, new_preflow
+from attnflow.flow.rounds import push_relabel
 from attnflow.flow.solve import as_networks, check_numbers, flatten
 
 

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from attnflow.arrays import Bools, Floats, Ints
+from attnflow.checks import whole_number
 from attnflow.flow.scores.cost import EXACT_TOKENS
 from attnflow.flow.scores.game import checked, coalition_values, leave_one_out, solo
-from attnflow.settings import DEFAULT_SAMPLES, LEAST_SAMPLES, whole_number
+from attnflow.settings import DEFAULT_SAMPLES, LEAST_SAMPLES
 
 
 class Shapley(NamedTuple):

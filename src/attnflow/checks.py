@@ -1,0 +1,50 @@
+"""Checking one option's value, with an error that names its flag."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from os import PathLike, fspath
+from typing import Any
+
+from attnflow.errors import SettingsError
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise SettingsError(f"{flag(name)} is one of {', '.join(choices)}; not {value!r}.")
+    return value
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    number = natural(value)
+    if number is None or number < least:
+        raise SettingsError(f"{flag(name)} is a whole number from {least}; not {value!r}.")
+    return number
+
+
+def natural(value: Any) -> int | None:
+    """A whole number from 0, given as one or in digits; or None."""
+    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 19:
+        return int(value)
+    if isinstance(value, Integral) and not isinstance(value, bool) and 0 <= int(value) < 2**63:
+        return int(value)
+    return None
+
+
+def name_or_path(name: str, value: Any) -> str:
+    if not isinstance(value, str | PathLike) or not fspath(value):
+        shown = repr(value) if isinstance(value, str) else f"a {type(value).__name__}"
+        raise SettingsError(f"{flag(name)} is a name or a path; not {shown}.")
+    return str(fspath(value))
+
+
+def some_of(name: str, value: Any, choices: Sequence[str]) -> tuple[str, ...]:
+    """A list or a comma-separated string, in the order of `choices`."""
+    parts = [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+    chosen = {
+        one_of(name, part, choices) for part in (parts if isinstance(parts, Iterable) else [parts])
+    }
+    return tuple(choice for choice in choices if choice in chosen)
