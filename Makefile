@@ -38,7 +38,7 @@ wheel: $(READY)
 
 bench: $(READY)
 	$(BIN)/python tests/support/programs.py redis-server pg_ctl
-	$(BIN)/python -m benchmarks "$$CORPUS"
+	$(BIN)/python -m benchmarks "$$CORPUS" $(ONLY)
 
 chaos: $(READY)
 	$(BIN)/python tests/support/programs.py redis-server pg_ctl

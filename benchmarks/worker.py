@@ -1,5 +1,6 @@
 """A CPU worker on one core, fed as fast as it can eat, beside one thread of the solver alone."""
 
+import logging
 import os
 import shutil
 import sys
@@ -28,6 +29,7 @@ _SENTENCES = 20_000
 
 
 def main(corpus: Path) -> None:
+    logging.getLogger("attnflow").setLevel(logging.ERROR)  # It would say that it waits for workers.
     lines = read_corpus(corpus)
     times = -(-_SENTENCES // len(lines))
     encodings, attention = attention_of(lines)

@@ -4,11 +4,17 @@ from typing import Any
 
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
-from attnflow.arrays import Ints
+from attnflow.arrays import Floats, Ints
 from attnflow.flow.jit import kernel
-from attnflow.flow.simd import LANES, from_bits, meet, to_bits
+from attnflow.flow.simd import LANES, from_bits, load, meet, to_bits
 
 WORD = 64
+
+
+@kernel
+def starts(word: int, width: int) -> range:
+    """The starts of the vectors of nodes that a word covers."""
+    return range(word * WORD, min(width, (word + 1) * WORD), LANES)
 
 
 @kernel
@@ -41,8 +47,21 @@ def meeting(sets: Ints, nodes: Ints, among: Ints, out: Ints) -> bool:
     for word in range(len(out)):
         found = 0
         for other in range(len(nodes)):
-            for i in range(word * WORD, min(sets.shape[1], (word + 1) * WORD), LANES):
+            for i in starts(word, sets.shape[1]):
                 found |= to_bits(meet(sets[other], i, nodes[other])) << (i & 63)
+        out[word] = found & among[word]
+        anyone |= out[word]
+    return anyone != 0
+
+
+@kernel
+def above(amounts: Floats, least: float, among: Ints, out: Ints) -> bool:
+    """Find which of `among` have an amount above `least`. Returns whether any has."""
+    anyone = 0
+    for word in range(len(out)):
+        found = 0
+        for i in starts(word, len(amounts)):
+            found |= to_bits(load(amounts, i) > least) << (i & 63)
         out[word] = found & among[word]
         anyone |= out[word]
     return anyone != 0

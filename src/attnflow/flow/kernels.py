@@ -28,7 +28,7 @@ LARGEST_CAPACITY = 1e150
 @entry
 def solve_values(narrow: Floats, wide: Floats, targets: Bools, values: Floats) -> None:
     """Fill `values` for networks (N, L, T, T), with NaN where the capacities are invalid."""
-    state = new_preflow(wide.shape[1], wide.shape[2])
+    state = new_preflow(max(narrow.shape[1], wide.shape[1]), targets.shape[1])
     for n in range(len(values)):
         largest = _load_either(narrow, wide, n, targets[n], state.capacity)
         flood(state)
@@ -47,7 +47,7 @@ def solve_flows(
     cuts: Floats,
 ) -> None:
     """Fill in the closest flows, with a value of NaN where one is not proved right."""
-    _, n_layers, n_tokens, _ = wide.shape
+    _, n_layers, n_tokens, _ = edges.shape
     state = new_preflow(n_layers, n_tokens)
     balance = new_balance(state.flow)  # The preflow is spent once the cut is known.
     side, through = np.zeros(state.excess.shape), np.zeros(state.excess.shape)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from attnflow.arrays import Floats, Ints
-from attnflow.flow.bitsets import WORD
+from attnflow.flow.bitsets import WORD, starts
 from attnflow.flow.jit import entry, kernel
 from attnflow.flow.rows import add_to, clear
 from attnflow.flow.search import Search, new_search
@@ -64,7 +64,7 @@ def empty(state: Preflow) -> None:
         for i in range(width):
             for word in range(search.roomy.shape[1]):
                 roomy = 0
-                for j in range(word * WORD, min(width, (word + 1) * WORD), LANES):
+                for j in starts(word, width):
                     store(state.flow[layer, i], j, 0.0)
                     roomy |= to_bits(load(state.capacity[layer, i], j) > 0.0) << (j & 63)
                 search.roomy[layer, word, i] = roomy

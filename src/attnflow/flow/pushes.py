@@ -22,11 +22,7 @@ from attnflow.flow.tiles import (
 @kernel
 def find_pushing(state: Preflow, level: int, group: int) -> bool:
     """Set `state.pushing` to a group's nodes with excess. Returns whether there are any."""
-    excess, members = state.excess[level], state.search.members[group]
-    clear(state.pushing)
-    for j in range(0, len(excess), LANES):
-        bitsets.add(state.pushing, j, bitsets.has(members, j) & (load(excess, j) > 0.0))
-    return bitsets.overlap(state.pushing, members)
+    return bitsets.above(state.excess[level], 0.0, state.search.members[group], state.pushing)
 
 
 @kernel
@@ -58,6 +54,8 @@ def push_forward(state: Preflow, level: int, heads: Ints) -> None:
     search, excess, gained = state.search, state.excess[level], state.excess[level + 1]
     capacity, flow, chosen = state.capacity[level], state.flow[level], state.parts
     count = _list_rows(state, search.roomy[level], heads, state.pushing)
+    if count == 0:
+        return
     start, stop = bitsets.span(heads)
     for j in range(start, stop, LANES):
         store(chosen, j, where(bitsets.has(heads, j), 1.0, 0.0))
@@ -92,6 +90,8 @@ def push_back(state: Preflow, level: int, tails: Ints) -> None:
         search.carrying[level - 1],
     )
     count = _list_rows(state, carrying, state.pushing, tails)
+    if count == 0:
+        return
     start, stop = bitsets.span(state.pushing)
     for j in range(start, stop, LANES):
         store(parts, j, 0.0)

@@ -15,7 +15,6 @@ from attnflow.flow.preflow import DUST, Preflow
 from attnflow.flow.pushes import find_pushing, push_back, push_forward
 from attnflow.flow.rows import row_sum
 from attnflow.flow.search import AHEAD, BEHIND, LEVEL, find_groups
-from attnflow.flow.simd import LANES, load, some
 
 
 @entry
@@ -51,17 +50,17 @@ def _push_in_rounds(state: Preflow) -> float:
         for group in range(n_groups - 1, 0, -1):
             level = state.search.groups[group, LEVEL]
             ahead, behind = state.search.groups[group, AHEAD], state.search.groups[group, BEHIND]
-            if ahead >= 0 and find_pushing(state, level, group):
+            pushing = find_pushing(state, level, group)
+            if pushing and ahead >= 0:
                 push_forward(state, level, state.search.members[ahead])
-            if behind >= 0 and find_pushing(state, level, group):
+                pushing = behind >= 0 and find_pushing(state, level, group)
+            if pushing and behind >= 0:
                 push_back(state, level, state.search.members[behind])
 
 
 @kernel
 def _any_active(state: Preflow, dust: float) -> bool:
     for level in range(1, len(state.capacity)):
-        excess, live = state.excess[level], state.search.live[level]
-        for j in range(0, len(excess), LANES):
-            if some(bitsets.has(live, j) & (load(excess, j) > dust)):
-                return True
+        if bitsets.above(state.excess[level], dust, state.search.live[level], state.pushing):
+            return True
     return False

@@ -28,7 +28,7 @@ class Search(NamedTuple):
     unseen: Ints  # for each level, a set
     newest: Ints  # for each level, its last group
     found: Ints  # one set
-    listed: Ints  # nodes
+    listed: Ints  # nodes, unsigned so that Numba does not look for negative indices
 
 
 @entry
@@ -43,7 +43,7 @@ def new_search(n_layers: int, width: int) -> Search:
         np.zeros((n_layers + 1, words), np.int64),
         np.zeros(n_layers + 1, np.int64),
         np.zeros(words, np.int64),
-        np.zeros(width + LANES, np.int64),
+        np.zeros(width + LANES, np.uint64),
     )
 
 

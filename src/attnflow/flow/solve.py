@@ -11,6 +11,7 @@ from attnflow.errors import CapacityError, SolverError
 from attnflow.flow.kernels import LARGEST_CAPACITY, solve_flows, solve_values
 
 UNPROVED = "the solver could not prove its flow right to 1e-6, so it gives none"
+_NO_NARROW, _NO_WIDE = (np.empty((0, 0, 0, 0), kind) for kind in (np.float32, np.float64))
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,10 +120,10 @@ def as_networks(capacities: ArrayLike) -> Floats:
 def flatten(capacities: Floats, targets: ArrayLike | None) -> tuple[Floats, Bools]:
     """As (N, L, T, T) and (N, T), in one block each."""
     *stack, n_layers, n_tokens, _ = capacities.shape
-    kind = np.float32 if capacities.dtype == np.float32 else np.float64
-    networks = np.require(capacities, kind, ["C", "A", "W"]).reshape(
-        -1, n_layers, n_tokens, n_tokens
-    )
+    kind: Any = np.float32 if capacities.dtype == np.float32 else np.float64
+    networks = np.ascontiguousarray(capacities, kind).reshape(-1, n_layers, n_tokens, n_tokens)
+    if not networks.flags.behaved:  # Numba would compile read-only or unaligned arrays apart.
+        networks = networks.copy()
     ends = np.ones((*stack, n_tokens), np.bool_)
     if targets is not None:
         try:
@@ -140,8 +141,8 @@ def flatten(capacities: Floats, targets: ArrayLike | None) -> tuple[Floats, Bool
 def _by_width(networks: Floats) -> tuple[Floats, Floats]:
     """The kernels' `narrow` and `wide`."""
     if networks.dtype == np.float32:
-        return networks, networks[:0].astype(np.float64)
-    return networks[:0].astype(np.float32), networks
+        return networks, _NO_WIDE
+    return _NO_NARROW, networks
 
 
 def check_numbers(capacities: Floats) -> None:
