@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +32,12 @@ def race(runners: Mapping[str, Callable[[], object]], rounds: int = 3) -> dict[s
             runner()
             best[name] = min(best[name], time.perf_counter() - began)
     return best
+
+
+def with_ratio(rows: list[list[Any]]) -> list[list[Any]]:
+    """Two rows, and below them the second's figures over the first's."""
+    small, large = (row[1:] for row in rows)
+    return [*rows, ["ratio", *(b / a for a, b in zip(small, large, strict=True))]]
 
 
 def report(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.common import read_corpus, report
+from benchmarks.common import read_corpus, report, with_ratio
 from benchmarks.processes import attnflow_command, scratch
 
 _TIMES = 10
@@ -27,6 +27,6 @@ def main(corpus: Path) -> None:
             [name, min(attnflow_command(*arguments).seconds for _ in range(3))]
             for name, arguments in commands.items()
         ]
-    rows.append(["ratio", *(b / a for a, b in zip(rows[0][1:], rows[1][1:], strict=True))])
-    report("run, into SQLite", ["sentences", "seconds", "peak MiB", "KB a sentence"], rows)
+    columns = ["sentences", "seconds", "peak MiB", "KB a sentence"]
+    report("run, into SQLite, start-up included", columns, with_ratio(rows))
     report(f"Commands, with {len(texts):,} sentences stored", ["", "seconds"], quick)

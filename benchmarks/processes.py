@@ -1,10 +1,8 @@
 """Real commands and servers. The servers are those of the tests, but write through to the disk."""
 
-import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,17 +23,14 @@ class Finished(NamedTuple):
 
 def python(*arguments: object) -> Finished:
     """Run a module to its end, start-up included."""
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        began = time.perf_counter()
-        command = [sys.executable, "-m", *map(str, arguments)]
-        process = subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=errors)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - began, status
-        output.seek(0), errors.seek(0)
-        if status:
-            raise SystemExit(f"{' '.join(command)} failed:\n{errors.read()[-2000:]}")
-        peak = usage.ru_maxrss >> (20 if sys.platform == "darwin" else 10)
-        return Finished(seconds, peak, output.read())
+    command = [sys.executable, "-m", *map(str, arguments)]
+    timed = [sys.executable, "-m", "benchmarks.timed", *command]
+    done = subprocess.run(timed, cwd=ROOT, capture_output=True, encoding="utf-8")
+    if done.returncode:
+        raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
+    output, _, figures = done.stdout.rstrip().rpartition("\n")
+    seconds, peak = figures.split()
+    return Finished(float(seconds), int(peak), output)
 
 
 def attnflow_command(*arguments: object) -> Finished:

@@ -3,12 +3,14 @@
 from functools import partial
 from pathlib import Path
 
+from sqlalchemy import insert, select
+
 import attnflow
 from attnflow.db import tables
 from attnflow.db.database import Database
 from benchmarks.common import race, read_corpus, report
 from benchmarks.processes import DATABASES, analyse, attnflow_command, empty_database, scratch
-from support.results import select
+from support.results import select as fetch
 
 _STORED = 100_000
 _SOLVED = 500
@@ -35,9 +37,9 @@ def _measure(kind: str, lines: list[str]) -> dict[str, float]:
     with empty_database(kind) as db, Database(db) as database, scratch() as folder:
         attnflow.run(lines, db, name="big", progress=False)
         analyse(database)
-        scan = race({"": partial(select, db, _SCAN)})[""]
+        scan = race({"": partial(fetch, db, _SCAN)})[""]
         _multiply(database, len(lines))
-        seconds = race({name: partial(select, db, text) for name, text in _QUERIES.items()})
+        seconds = race({name: partial(fetch, db, text) for name, text in _QUERIES.items()})
         page = folder / "report.html"
         reported = attnflow_command("report", "big", "--db", db, "-o", page)
         return {
@@ -55,14 +57,9 @@ def _multiply(database: Database, count: int) -> None:
     for offset in range(count, total, count):
         with database.write() as connection:
             for table in (tables.sentences, tables.tokens, tables.words, tables.heads):
-                columns = ", ".join(
-                    f"sentence + {offset}" if c.name == "sentence" else f'"{c.name}"'
-                    for c in table.c
-                )
-                connection.exec_driver_sql(
-                    f"INSERT INTO {table.name} SELECT {columns} FROM {table.name} WHERE "
-                    f"run_id = 1 AND sentence < {count}"
-                )
+                moved = (c + offset if c.name == "sentence" else c for c in table.c)
+                rows = select(*moved).where(table.c.run_id == 1, table.c.sentence < count)
+                connection.execute(insert(table).from_select(table.c.keys(), rows))
     with database.write() as connection:
         connection.exec_driver_sql(f"UPDATE attnflow_runs SET total = {total}, done = {total}")
     analyse(database)

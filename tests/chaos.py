@@ -76,7 +76,10 @@ class Soak:
     def seconds_to_resume(self):
         began, before = time.monotonic(), self.keep_busy()
         wait_until(lambda: time.sleep(0.2) or self.keep_busy() > before, 60, "work to resume")
-        return time.monotonic() - began
+        seconds = time.monotonic() - began
+        # A worker refuses to start while a server is down, so the next fault waits for it.
+        wait_until(lambda: all(worker.says(" serves ") for worker in self.workers.values()))
+        return seconds
 
     def outage(self):
         time.sleep(self.rng.uniform(0.2, 3))
