@@ -13,8 +13,9 @@ from attnflow.arrays import Floats
 from attnflow.figures.tables import write_table
 
 
-def read_corpus(path: Path) -> list[str]:
-    return [line for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
+def write_corpus(path: Path, lines: Sequence[str]) -> Path:
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return path
 
 
 def real_heads(text: str, max_tokens: int | None = None) -> Floats:
@@ -37,7 +38,7 @@ def race(runners: Mapping[str, Callable[[], object]], rounds: int = 3) -> dict[s
 def with_ratio(rows: list[list[Any]]) -> list[list[Any]]:
     """Two rows, and below them the second's figures over the first's."""
     small, large = (row[1:] for row in rows)
-    return [*rows, ["ratio", *(b / a for a, b in zip(small, large, strict=True))]]
+    return [*rows, ["larger / smaller", *(b / a for a, b in zip(small, large, strict=True))]]
 
 
 def report(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

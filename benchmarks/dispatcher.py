@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -21,13 +20,13 @@ _SIZES = (100, 100_000)
 _BATCHES_TIMED = 40
 
 
-def main(corpus: Path) -> None:
+def main(lines: list[str]) -> None:
     rows = []
     for kind in DATABASES:
         few, many = (_measure(kind, size) for size in _SIZES)
         rows += [[kind, step, few[step], many[step], many[step] / few[step]] for step in few]
-    columns = ["", "", *(f"{size:,} batches" for size in _SIZES), "ratio"]
-    report("The dispatcher, median ms", columns, rows)
+    columns = ["database", "step", *(f"{size:,} batches" for size in _SIZES), "larger / smaller"]
+    report("The dispatcher, on made-up batches: median ms", columns, rows)
 
 
 def _measure(kind: str, size: int) -> dict[str, float]:

@@ -1,7 +1,6 @@
 """The figures in docs/scores.md that are not timings: what flows do and do not show."""
 
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 
@@ -11,15 +10,14 @@ from attnflow.flow.dinic import try_dinic
 from attnflow.flow.measures import shares
 from attnflow.flow.scores.shapley import sampled_shapley
 from attnflow.settings import DIRECTIONS, PAIR_SCORES
-from benchmarks.common import read_corpus, report
+from benchmarks.common import report
 
 _SAMPLE = 100
 _DECODER = "distilbert/distilgpt2"
 _DECODER_TOKENS = 16
 
 
-def main(corpus: Path) -> None:
-    lines = read_corpus(corpus)
+def main(lines: list[str]) -> None:
     sample = lines[:: -(-len(lines) // _SAMPLE)]
     heads = [attnflow.analyze(line, max_tokens=64).attention for line in sample]
     print(f"{len(heads)} sentences")

@@ -1,19 +1,17 @@
 """`attnflow run` on the corpus and on ten times as much, and the quick commands after it."""
 
-from pathlib import Path
-
-from benchmarks.common import read_corpus, report, with_ratio
+from benchmarks.common import report, with_ratio, write_corpus
 from benchmarks.processes import attnflow_command, scratch
 
 _TIMES = 10
 _QUERY = "SELECT head, avg(max_flow / n_tokens) FROM head_flows GROUP BY head"
 
 
-def main(corpus: Path) -> None:
-    lines, rows = read_corpus(corpus), []
+def main(lines: list[str]) -> None:
+    rows = []
     with scratch() as folder:
         for texts in (lines, lines * _TIMES):
-            (file := folder / "corpus.txt").write_text("\n".join(texts), encoding="utf-8")
+            file = write_corpus(folder / "corpus.txt", texts)
             db = folder / f"{len(texts)}.db"
             finished = attnflow_command("run", file, "--db", db, "--device", "cpu")
             disk = db.stat().st_size / len(texts) / 1000
@@ -29,4 +27,4 @@ def main(corpus: Path) -> None:
         ]
     columns = ["sentences", "seconds", "peak MiB", "KB a sentence"]
     report("run, into SQLite, start-up included", columns, with_ratio(rows))
-    report(f"Commands, with {len(texts):,} sentences stored", ["", "seconds"], quick)
+    report(f"Commands, with {len(texts):,} sentences stored", ["command", "seconds"], quick)

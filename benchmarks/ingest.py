@@ -10,14 +10,14 @@ from attnflow.figures.progress import Progress
 from attnflow.launch import prepare
 from attnflow.producer.batching import CLUSTER_BATCH_TOKENS
 from attnflow.stored import Run
-from benchmarks.common import read_corpus, report, with_ratio
+from benchmarks.common import report, with_ratio
 from benchmarks.processes import python, scratch
 
 _SIZES = (100_000, 1_000_000)
 
 
-def main(corpus: Path) -> None:
-    lines, rows = read_corpus(corpus), []
+def main(lines: list[str]) -> None:
+    rows = []
     for size in _SIZES:
         with scratch() as folder:
             with (path := folder / "corpus.jsonl").open("w") as file:

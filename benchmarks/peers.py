@@ -24,24 +24,20 @@ class Graph(NamedTuple):
 
 def whole_graph(network: Floats) -> Graph:
     n_layers, n_tokens, _ = network.shape
-    scale = 2**30 / float(network.sum((1, 2)).max())
+    # No level passes more than its nodes' narrower sides do. The tighter this bound on the value,
+    # the more digits the small capacities keep.
+    sent, received = network.sum(2, dtype=float), network.sum(1, dtype=float)
+    scale = 2**30 / np.minimum(received[:-1], sent[1:]).sum(1).min()
+    whole = np.minimum(np.rint(network.ravel().astype(float) * scale), _UNLIMITED)
     layer, tail, head = np.indices(network.shape).reshape(3, -1)
     level, sink = np.arange(n_tokens), (n_layers + 1) * n_tokens + 1
-    return Graph(
-        np.concatenate([0 * level, 1 + layer * n_tokens + tail, sink - 1 - level]).astype(np.int32),
-        np.concatenate([1 + level, 1 + (layer + 1) * n_tokens + head, 0 * level + sink]).astype(
-            np.int32
-        ),
-        np.concatenate(
-            [
-                0 * level + _UNLIMITED,
-                np.rint(network.ravel().astype(float) * scale),
-                0 * level + _UNLIMITED,
-            ]
-        ).astype(np.int32),
-        sink,
-        scale,
+    ends = np.full(n_tokens, _UNLIMITED)
+    edges = (
+        (0 * level, 1 + layer * n_tokens + tail, sink - 1 - level),
+        (1 + level, 1 + (layer + 1) * n_tokens + head, 0 * level + sink),
+        (ends, whole, ends),
     )
+    return Graph(*(np.concatenate(parts).astype(np.int32) for parts in edges), sink, scale)
 
 
 def scipy_dinic(network: Floats) -> Callable[[], float]:

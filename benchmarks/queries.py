@@ -1,14 +1,13 @@
 """Queries and the report with 100,000 sentences stored."""
 
 from functools import partial
-from pathlib import Path
 
 from sqlalchemy import insert, select
 
 import attnflow
 from attnflow.db import tables
 from attnflow.db.database import Database
-from benchmarks.common import race, read_corpus, report
+from benchmarks.common import race, report
 from benchmarks.processes import DATABASES, analyse, attnflow_command, empty_database, scratch
 from support.results import select as fetch
 
@@ -25,8 +24,7 @@ _QUERIES = {
 }
 
 
-def main(corpus: Path) -> None:
-    lines = read_corpus(corpus)
+def main(lines: list[str]) -> None:
     lines = lines[:: max(len(lines) // _SOLVED, 1)][:_SOLVED]
     columns = [_measure(kind, lines) for kind in DATABASES]
     rows = [[name, *(column[name] for column in columns)] for name in columns[0]]

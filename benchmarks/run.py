@@ -9,7 +9,7 @@ import numpy as np
 
 import attnflow
 from attnflow.settings import DEFAULT_MODEL
-from benchmarks.common import read_corpus, report
+from benchmarks.common import report, write_corpus
 from benchmarks.forward import fastest_forward_pass
 from benchmarks.processes import attnflow_command, python, scratch
 from support.cluster import ATTNFLOW, Cluster
@@ -19,10 +19,10 @@ from support.servers import free_port
 _ROUNDS = 2
 
 
-def main(corpus: Path) -> None:
-    lines = read_corpus(corpus)
+def main(lines: list[str]) -> None:
     with scratch() as folder, _cluster(folder) as cluster:
-        (one := folder / "one.txt").write_text("Start up.\n")
+        one = write_corpus(folder / "one.txt", ["Start up."])
+        corpus = write_corpus(folder / "corpus.txt", lines)
         ways = {
             "run": ["run", "--db", folder / "run.db", "--device", "cpu"],
             "cluster": ["submit", "--db", cluster.db, "--broker", cluster.redis.url, "--wait"],
@@ -53,7 +53,7 @@ def main(corpus: Path) -> None:
     ]
     report(
         f"{len(lines):,} sentences into SQLite",
-        ["", "seconds", "sentences a second", "beside", "x its rate"],
+        ["way", "seconds", "sentences a second", "beside", "times as fast"],
         [
             [name, seconds, len(lines) / seconds, peer, its and its / seconds]
             for name, seconds, peer, its in rows

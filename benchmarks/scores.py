@@ -1,20 +1,17 @@
 """Pair flows beside the networkx loop that they replace, and what Shapley values cost."""
 
-from pathlib import Path
-
 import networkx as nx
 import numpy as np
 from networkx.algorithms.flow import edmonds_karp
 
 import attnflow
 from attnflow.arrays import Floats
-from benchmarks.common import race, read_corpus, real_heads, report
+from benchmarks.common import race, real_heads, report
 
 _REPEATS = 100  # Ours is too quick to time once.
 
 
-def main(corpus: Path) -> None:
-    lines = read_corpus(corpus)
+def main(lines: list[str]) -> None:
 
     def texts(n_tokens: int, count: int) -> list[str]:
         starts = range(0, len(lines), -(-len(lines) // count))

@@ -1,19 +1,16 @@
 """The solver beside SciPy's and OR-Tools', on real heads, one thread each."""
 
-from pathlib import Path
-
 import numpy as np
 
 import attnflow
 from attnflow.arrays import Floats
 from benchmarks import peers
-from benchmarks.common import race, read_corpus, real_heads, report
+from benchmarks.common import race, real_heads, report
 
 _SAMPLE = 200
 
 
-def main(corpus: Path) -> None:
-    lines = read_corpus(corpus)
+def main(lines: list[str]) -> None:
     cases = {"the corpus": [real_heads(line) for line in lines[:: -(-len(lines) // _SAMPLE)]]}
     for n_tokens, n_texts in ((32, 10), (128, 3), (512, 1)):
         starts = range(0, len(lines), -(-len(lines) // n_texts))
@@ -29,7 +26,7 @@ def main(corpus: Path) -> None:
         "x OR-Tools",
     ]
     report(
-        "The solver, per head",
+        "The solver, per head: its time, and how many times as fast as each peer's arbitrary flow",
         columns,
         [[name, *_compare(stacks)] for name, stacks in cases.items()],
     )

@@ -7,7 +7,6 @@ import sys
 import time
 from collections import defaultdict
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -19,7 +18,7 @@ from attnflow.db.database import Database
 from attnflow.workers.broker import Broker
 from attnflow.workers.dispatcher import Dispatcher
 from benchmarks import ROOT
-from benchmarks.common import race, read_corpus, report
+from benchmarks.common import race, report
 from benchmarks.forward import attention_of
 from benchmarks.processes import empty_database, scratch
 from support.cluster import ATTNFLOW, Cluster
@@ -28,9 +27,8 @@ from support.results import select
 _SENTENCES = 20_000
 
 
-def main(corpus: Path) -> None:
+def main(lines: list[str]) -> None:
     logging.getLogger("attnflow").setLevel(logging.ERROR)  # It would say that it waits for workers.
-    lines = read_corpus(corpus)
     times = -(-_SENTENCES // len(lines))
     encodings, attention = attention_of(lines)
     stacks = _by_length(attention)
@@ -66,7 +64,7 @@ def main(corpus: Path) -> None:
         [
             ["the solver alone, sentences a second", len(lines) / min(alone)],
             ["the worker, sentences a second", len(lines) / worker],
-            ["x the solver's rate", min(alone) / worker],
+            ["the worker's rate / the solver's", min(alone) / worker],
             *([f"{name}, CPU ms a sentence", 1000 * s / len(lines)] for name, s in spent.items()),
             ["tensors, KB a sentence", sum(a.nbytes for a in attention) / len(lines) / 1000],
             ["PostgreSQL, KB a sentence", disk / len(lines) / times / 1000],

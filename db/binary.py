@@ -14,7 +14,7 @@ from attnflow.db.columns import Block, count_rows
 COPY_START, COPY_END = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
 
 _REAL = psycopg.postgres.types["float4"]
-_NUMBERS = {"integer": ">i4", "double precision": ">f8"}
+_NUMBERS = {"integer": ">i4", "bigint": ">i8", "double precision": ">f8"}
 _NULL = -1  # in place of a size
 
 
@@ -55,7 +55,7 @@ def _field(column: Any, kind: str, count: int) -> Ints:
     """For each row, the field's size and then its value, in 32-bit words."""
     if column is None:
         return np.full((count, 1), _NULL, np.int32)
-    if kind not in _NUMBERS:
+    if kind == "real[]":
         return _series(column)
     values = np.full(count, column, _NUMBERS[kind])
     words = np.full((count, 1 + values.itemsize // 4), values.itemsize, np.int32)

@@ -20,7 +20,7 @@ ORDER = {
 NAMES = tuple(ORDER)
 
 
-class _Sqlite:
+class _SqliteSpelling:
     """The pieces of a view that each database spells in its own way."""
 
     real, json = "REAL", "TEXT"
@@ -41,7 +41,7 @@ class _Sqlite:
         return f"json_extract({series}, '$[' || max({index}, 0) || '][{column}]')"
 
 
-class _Postgres(_Sqlite):
+class _PostgresSpelling(_SqliteSpelling):
     # A sum of `real` would itself be kept in `real`.
     real, json = "double precision", "jsonb"
 
@@ -64,7 +64,8 @@ class _Postgres(_Sqlite):
 
 
 def create_views(connection: Connection) -> None:
-    queries = _queries(_Postgres() if connection.dialect.name == "postgresql" else _Sqlite())
+    on_server = connection.dialect.name == "postgresql"
+    queries = _queries(_PostgresSpelling() if on_server else _SqliteSpelling())
     for name in NAMES:
         statement = f"CREATE VIEW {name} AS {queries[name]}"
         connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
@@ -75,7 +76,7 @@ def drop_views(connection: Connection) -> None:
         connection.exec_driver_sql(f"DROP VIEW IF EXISTS {name}")
 
 
-def _queries(sql: _Sqlite) -> dict[str, str]:
+def _queries(sql: _SqliteSpelling) -> dict[str, str]:
     def below(table: str, alias: str, also: str = "") -> str:
         on = f"{alias}.run_id = s.run_id AND {alias}.sentence = s.sentence"
         return sql.join(f"attnflow_{table} {alias}", f"{on} AND {also}" if also else on)

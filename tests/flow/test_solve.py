@@ -15,6 +15,7 @@ every_network = pytest.mark.parametrize(
 
 
 STEPS = (
+    "_shrink",
     "flood",
     "find_source_side",
     "measure_cut",
@@ -104,6 +105,28 @@ def test_a_value_far_below_the_largest_capacity_keeps_its_digits():
     capacities = softmax(np.random.default_rng(0), 5, 6).astype(float)
     capacities[2] *= 1e-40
     assert max_flow(capacities).value == pytest.approx(capacities[2].sum(), rel=1e-9, abs=0)
+
+
+@pytest.mark.parametrize("vast", [2**31 - 1, 1e12, 2**63 - 1, 1e100])
+@pytest.mark.parametrize("share", [0.02, 0.3])
+def test_edges_that_are_as_good_as_unlimited_still_give_the_closest_flow(vast, share):
+    rng = np.random.default_rng(0)
+    for _ in range(25):
+        ordinary, unlimited = rng.random((4, 5, 5)), rng.random((4, 5, 5)) < share
+        unlimited[rng.integers(4)] = False
+        capacities, tame = (np.where(unlimited, size, ordinary) for size in (vast, 1e6))
+        flow, expected = max_flow(capacities), max_flow(tame)
+        assert flow.value == max_flow_value(capacities) == pytest.approx(oracles.lp_value(tame))
+        assert (flow.source_side == expected.source_side).all()
+        assert np.abs(flow.edges - expected.edges).max() <= 1e-4 * flow.value
+
+
+def test_a_flow_far_below_most_capacities_is_still_conserved_and_the_closest():
+    capacities = softmax(np.random.default_rng(0), 5, 6).astype(float)
+    slight, vanishing = (
+        max_flow(capacities * np.c_[[1, 1, s, 1, 1]][..., None]) for s in (1e-6, 1e-40)
+    )
+    assert vanishing.nodes * 1e40 == pytest.approx(slight.nodes * 1e6, abs=1e-3)
 
 
 def test_many_deep_peaked_networks_all_pass_the_check():

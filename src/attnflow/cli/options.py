@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from click import FloatRange, option
 
 from attnflow import settings
+from attnflow.producer.reading import FORMATS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -92,7 +93,7 @@ reading = together(
     option(
         "--format",
         metavar="NAME",
-        help="text, csv, tsv, jsonl, json, parquet, xlsx or conllu.  [default: detected]",
+        help=f"{', '.join(FORMATS)}.  [default: detected]",
     ),
     option(
         "--text-field",

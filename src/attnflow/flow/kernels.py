@@ -1,4 +1,4 @@
-"""The loops over a stack of networks, and the check that every closest flow must pass.
+"""The loops over a stack of networks.
 
 A stack comes as `narrow` in float32 or as `wide` in float64, with the other one empty. So neither
 is converted first, and the solver is compiled only once.
@@ -13,16 +13,25 @@ from attnflow.flow.interior import balance_surely
 from attnflow.flow.jit import entry, kernel
 from attnflow.flow.newton import balance_quickly
 from attnflow.flow.preflow import flood, new_preflow
+from attnflow.flow.proof import TOLERANCE_OF_CUT, TOLERANCE_OF_LARGEST, is_proved
 from attnflow.flow.rounds import push_relabel
-from attnflow.flow.rows import add_to, clear, row_sum, size_of
-from attnflow.flow.simd import LANES, greatest, load, load_some, maximum, splat, store, total, where
-from attnflow.flow.tiles import by_row, column_sums, load_tile, row_sums
+from attnflow.flow.rows import clear
+from attnflow.flow.simd import (
+    LANES,
+    greatest,
+    load,
+    load_some,
+    maximum,
+    minimum,
+    splat,
+    store,
+    where,
+)
 
-# A result may be off by this part of the cut's capacity, or of the largest capacity.
-TOLERANCE_OF_CUT = 1e-6
-TOLERANCE_OF_LARGEST = 1e-11
 # Above this, sums of capacities could overflow.
 LARGEST_CAPACITY = 1e150
+# In units of the flow's value: the most that a capacity counts for, and the least that is shrunk.
+_MOST, _AMPLE = 1e7, 1e4
 
 
 @entry
@@ -62,6 +71,7 @@ def solve_flows(
         find_source_side(state, value, side)
         cut = measure_cut(state.capacity, side, cuts[n])
         if value > 0:
+            largest = _shrink(state.capacity, value, largest)
             _find_potentials(balance, state.capacity, side, value, largest)
         else:
             clear(balance.potential)
@@ -70,6 +80,21 @@ def solve_flows(
         if is_proved(state.flow, value, cut, tolerance, through):
             values[n] = value
         _unpad(state.flow, through, side, edges[n], nodes[n], source_side[n])
+
+
+@kernel
+def _shrink(capacity: Floats, value: float, largest: float) -> float:
+    """Bring vast capacities down, in proportion, and return the largest.
+
+    Potentials have too few digits to steer a flow of 1 through an edge of 1e12. Such an edge is
+    never full, so the maximum flows stay the same.
+    """
+    if largest <= _MOST * value:
+        return largest
+    for n in range(0, capacity.size, LANES):
+        old = load(capacity, n)
+        store(capacity, n, maximum(minimum(old, _AMPLE * value), old * (_MOST * value / largest)))
+    return _MOST * value
 
 
 @entry
@@ -113,29 +138,6 @@ def load_network(capacities: Floats, targets: Bools, padded: Floats) -> float:
             for i in range(n_tokens):
                 padded[-1, i, j] = 0.0
     return float(greatest(largest))
-
-
-@entry
-def is_proved(flow: Floats, value: float, cut: float, tolerance: float, through: Floats) -> bool:
-    """Whether a flow is conserved and as large as the cut. Sets each node's throughput.
-
-    `write_flow` gives the flow its form and keeps it within capacity, so one that passes is the
-    closest maximum flow. This reads the flow alone, and trusts nothing from the solver.
-    """
-    n_layers, width, _ = flow.shape
-    clear(through)
-    leaks = splat(0.0)
-    for layer in range(n_layers):
-        for i in range(0, width, LANES):
-            leaving = by_row(0.0)
-            for j in range(0, width, LANES):
-                add_to(through[layer + 1], j, column_sums(load_tile(flow[layer], i, j)))
-                leaving += load_tile(flow[layer], i, j)
-            if layer > 0:
-                leaks += size_of(load(through[layer], i) - row_sums(leaving))
-            store(through[layer], i, row_sums(leaving))
-    leak, sent = float(total(leaks)), row_sum(through[0])
-    return leak <= tolerance and abs(sent - cut) <= tolerance and abs(value - cut) <= tolerance
 
 
 @kernel
