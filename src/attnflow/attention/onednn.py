@@ -1,10 +1,16 @@
 """Linear layers on oneDNN, in float32: on AMD processors, far faster than PyTorch's own."""
 
+import os
 import platform
 from typing import Any
 
 import torch
 from torch import nn
+
+# oneDNN and PyTorch keep the code for 1,024 shapes, which takes 500 MB, and nearly every pass has
+# shapes of its own. Both read these at their first use.
+for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_variable, "32")
 
 
 class _PackedLinear(nn.Module):
