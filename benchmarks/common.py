@@ -3,7 +3,6 @@
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,10 @@ from attnflow.arrays import Floats
 from attnflow.figures.tables import write_table
 
 
-def write_corpus(path: Path, lines: Sequence[str]) -> Path:
-    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-    return path
+def long_texts(lines: list[str], n_tokens: int, count: int) -> list[str]:
+    """Texts of at least so many tokens, from evenly spread places in the corpus."""
+    starts = range(0, len(lines), -(-len(lines) // count))
+    return [" ".join((lines[start:] + lines * n_tokens)[:n_tokens]) for start in starts]
 
 
 def real_heads(text: str, max_tokens: int | None = None) -> Floats:

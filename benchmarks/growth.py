@@ -1,7 +1,8 @@
 """`attnflow run` on the corpus and on ten times as much, and the quick commands after it."""
 
-from benchmarks.common import report, with_ratio, write_corpus
+from benchmarks.common import report, with_ratio
 from benchmarks.processes import attnflow_command, scratch
+from support.corpora import write_corpus
 
 _TIMES = 10
 _QUERY = "SELECT head, avg(max_flow / n_tokens) FROM head_flows GROUP BY head"

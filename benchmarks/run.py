@@ -9,10 +9,11 @@ import numpy as np
 
 import attnflow
 from attnflow.settings import DEFAULT_MODEL
-from benchmarks.common import report, write_corpus
+from benchmarks.common import report
 from benchmarks.forward import fastest_forward_pass
 from benchmarks.processes import attnflow_command, python, scratch
 from support.cluster import ATTNFLOW, Cluster
+from support.corpora import write_corpus
 from support.results import assert_same_rows
 from support.servers import free_port
 

@@ -6,26 +6,25 @@ from networkx.algorithms.flow import edmonds_karp
 
 import attnflow
 from attnflow.arrays import Floats
-from benchmarks.common import race, real_heads, report
+from benchmarks.common import long_texts, race, real_heads, report
 
 _REPEATS = 100  # Ours is too quick to time once.
 
 
 def main(lines: list[str]) -> None:
 
-    def texts(n_tokens: int, count: int) -> list[str]:
-        starts = range(0, len(lines), -(-len(lines) // count))
-        return [" ".join((lines[start:] + lines * n_tokens)[:n_tokens]) for start in starts]
-
     report(
         "Pair flows of preset abnar, per sentence",
         ["tokens", "to one target, ms", "networkx, ms", "x networkx", "to all targets, ms"],
-        [[n, *_pair_flows(texts(n, count), n)] for n, count in ((10, 5), (18, 3), (32, 1))],
+        [
+            [n, *_pair_flows(long_texts(lines, n, count), n)]
+            for n, count in ((10, 5), (18, 3), (32, 1))
+        ],
     )
     report(
         "Shapley values, per head",
         ["tokens", "ms", "in maximum flows"],
-        [[n, *_shapley(real_heads(texts(n, 1)[0], n))] for n in (8, 12, 18, 32, 64)],
+        [[n, *_shapley(real_heads(long_texts(lines, n, 1)[0], n))] for n in (8, 12, 18, 32, 64)],
     )
 
 

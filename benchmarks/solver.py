@@ -5,7 +5,7 @@ import numpy as np
 import attnflow
 from attnflow.arrays import Floats
 from benchmarks import peers
-from benchmarks.common import race, real_heads, report
+from benchmarks.common import long_texts, race, real_heads, report
 
 _SAMPLE = 200
 
@@ -13,8 +13,7 @@ _SAMPLE = 200
 def main(lines: list[str]) -> None:
     cases = {"the corpus": [real_heads(line) for line in lines[:: -(-len(lines) // _SAMPLE)]]}
     for n_tokens, n_texts in ((32, 10), (128, 3), (512, 1)):
-        starts = range(0, len(lines), -(-len(lines) // n_texts))
-        texts = [" ".join((lines[start:] + lines * n_tokens)[:n_tokens]) for start in starts]
+        texts = long_texts(lines, n_tokens, n_texts)
         cases[f"{n_tokens} tokens"] = [real_heads(text, n_tokens) for text in texts]
     columns = [
         "heads of",

@@ -173,9 +173,8 @@ def _plain(value: Any, depth: int = 0) -> Any:
 
 
 def _as_text(value: Any) -> str:
-    if (
-        isinstance(value, float) and value.is_integer()
-    ):  # pandas makes floats of a column with gaps.
+    # pandas makes floats of a column with gaps.
+    if isinstance(value, float) and value.is_integer():
         return str(int(value))
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 

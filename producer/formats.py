@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 
 from attnflow.errors import CorpusError
-from attnflow.producer.reading import Reading
+from attnflow.producer.reading import FORMATS, Reading
 
 COMPRESSIONS = (".gz", ".bz2", ".xz")
 _SUFFIXES = {
-    **{f".{name}": name for name in ("csv", "tsv", "jsonl", "json", "parquet", "xlsx", "conllu")},
-    **{".txt": "text", ".text": "text", ".tab": "tsv", ".ndjson": "jsonl", ".pq": "parquet"},
+    **{f".{name}": name for name in FORMATS},
+    **{".txt": "text", ".tab": "tsv", ".ndjson": "jsonl", ".pq": "parquet"},
 }
 _COLUMN = re.compile(r"([\w#-]+( [\w#-]+){0,2})?")
 _CONLLU_WORD = re.compile(r"1(-\d+)?(\t[^\t]+){9}")

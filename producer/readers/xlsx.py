@@ -69,9 +69,7 @@ def _grid(sheet: Any) -> Iterator[Cells]:
 
 
 def _shown(cell: Any) -> Any:
-    if (
-        cell.data_type == "e"
-    ):  # Such as #NAME?, which is what Excel makes of a text that starts with =.
+    if cell.data_type == "e":  # Such as #NAME?, which Excel makes of a text that starts with =.
         return None
     if isinstance(cell.value, str):  # Excel writes control characters as _x000D_.
         return re.sub(r"_x(00[01][0-9A-F])_", lambda code: chr(int(code[1], 16)), cell.value)

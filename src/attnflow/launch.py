@@ -140,7 +140,7 @@ class Plan:
     def store(self, spec: RunSpec, shown: Progress, after_window: Callable[[], None]) -> None:
         def on_window(count: int) -> None:
             after_window()
-            shown.reading(count, self.corpus.size)
+            shown.counting("Reading", count, self.corpus.size)
 
         Ingest(self.database, spec, self.tokenizer, self.batch_tokens).store(
             self.corpus, on_window, append=self.append

@@ -12,7 +12,7 @@ from attnflow.db.sentence import StoredSentence, read_edges, read_sentence
 from attnflow.errors import AttnflowError
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.network import orient
-from attnflow.flow.solve import max_flow
+from attnflow.flow.solve import max_flow, node_flows
 from attnflow.flow.warmup import warm_up
 from attnflow.settings import head_name
 
@@ -40,12 +40,8 @@ def _from_edges(database: Database, run: RunSpec, index: int, stored: StoredSent
         [read_edges(database, run, index, head, len(pieces.tokens)) for head in run.heads], axis=1
     )
     warm_up()
-    cut, edges = (
-        max_flow(orient(attention, keys_first), pieces.encoding["target"]),
-        orient(flows, keys_first),
-    )
-    nodes = np.concatenate([edges.sum(-1), edges[:, -1:].sum(-2)], axis=1)
-    heads = HeadFlows(
-        attention, replace(cut, edges=edges, nodes=nodes), pieces.encoding[None], keys_first
-    )
+    edges = orient(flows, keys_first)
+    solved = max_flow(orient(attention, keys_first), pieces.encoding["target"])
+    flow = replace(solved, edges=edges, nodes=node_flows(edges))
+    heads = HeadFlows(attention, flow, pieces.encoding[None], keys_first)
     return Analysis(stored.text, pieces.tokens, pieces.truncated, run.heads, run.settings, heads)

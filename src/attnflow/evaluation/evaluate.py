@@ -54,7 +54,7 @@ def evaluate(
     with (
         open_corpus(corpus, how) as sentences,
         prepared(model, tokenizer, device, options) as (reader, network),
-        _Progress(progress) as shown,
+        Progress(progress) as shown,
     ):
         trial = _Trial(cast("GradientModel", network), reader.settings, names)
         warm_up()
@@ -66,19 +66,13 @@ def evaluate(
                 rows[index] = trial.run(index, pieces.encoding)
             except SentenceError as error:
                 failures[index] = str(error)
-            shown.evaluated(index + 1, sentences.size)
+            shown.counting("Evaluated", index + 1, sentences.size)
     if not rows:
         raise CorpusError(
             f"No sentence could be evaluated; of the first, {next(iter(failures.values()))}."
         )
     measures = {name: np.array([row[name] for row in rows.values()]) for name in names}
     return Evaluation(measures, list(rows), failures)
-
-
-class _Progress(Progress):
-    def evaluated(self, count: int, total: int | None) -> None:
-        of = f" of {total:,}" if total else ""
-        self._show(f"Evaluated: {count:,}{of} sentences", count, total)
 
 
 class _Trial:

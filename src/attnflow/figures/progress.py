@@ -44,8 +44,8 @@ class Progress:
         if not self._bar.disable:
             self._bar.stop()
 
-    def reading(self, count: int, total: int | None) -> None:
-        self._show(f"Reading: {count:,}{f' of {total:,}' if total else ''} sentences", count, total)
+    def counting(self, doing: str, count: int, total: int | None) -> None:
+        self._show(f"{doing}: {count:,}{f' of {total:,}' if total else ''} sentences", count, total)
 
     def solving(self, status: "Status") -> None:
         self._show(pace(status), status.done + status.failed, status.total)

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from attnflow.arrays import Bools, Floats
-from attnflow.flow.solve import Flow, try_max_flow
+from attnflow.flow.solve import Flow, node_flows, try_max_flow
 
 _VALUE_BITS = 30
 _UNLIMITED = 2**31 - 1
@@ -28,7 +28,7 @@ def try_dinic(capacities: Floats, targets: Bools) -> Flow:
         edges[n] = np.ldexp(_whole_flow(whole, ends[n]), -bits)
         # Rounding moves each capacity by half a unit at most.
         proved[n] = abs(edges[n, 0].sum() - exact.value[n]) <= np.ldexp(float(whole.size), -bits)
-    nodes = np.concatenate([edges.sum(-1), edges[:, -1:].sum(-2)], axis=1)
+    nodes = node_flows(edges)
     value = np.where(proved, nodes[:, 0].sum(-1), np.nan)
     return replace(exact, value=value, edges=edges, nodes=nodes)
 

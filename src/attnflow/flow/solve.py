@@ -43,6 +43,11 @@ class Flow:
         return np.where(largest[..., 0] > 0, layer, -1)[()]
 
 
+def node_flows(edges: Floats) -> Floats:
+    """(N, L + 1, T): the flow through each node, for edges (N, L, T, T) from elsewhere."""
+    return np.concatenate([edges.sum(-1), edges[:, -1:].sum(-2)], axis=1)
+
+
 def max_flow(capacities: ArrayLike, targets: ArrayLike | None = None) -> Flow:
     """Of all maximum flows, the one closest to the capacities, with its minimum cut.
 
