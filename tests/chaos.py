@@ -31,8 +31,6 @@ from support.servers import PostgresServer, RedisServer, wait_until
 # The two ends of the one link between the soak's own namespaces, which lead nowhere else.
 HUB, OUTPOST = "192.0.2.1", "192.0.2.2"
 PAST_A_LEASE = 18
-# The same for the reference: one head of the corpus has two cuts within 3e-7 of each other, and the
-# rounding of other batches would choose the other.
 BATCH_TOKENS = 400
 
 
@@ -46,10 +44,7 @@ class Soak:
         self.model = save_model(cluster.folder / "model")
         self.corpus = sentences(300)
         self.reference = attnflow.run(
-            self.corpus,
-            cluster.folder / "reference.db",
-            model=self.model,
-            batch_tokens=BATCH_TOKENS,
+            self.corpus, cluster.folder / "reference.db", model=self.model
         )
         self.workers = {kind: self.start(kind) for kind in ("gpu", "cpu")}
         self.runs, self.checked = [], 0

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import linprog
+from scipy.optimize import linprog, milp
 
 TIGHT = {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10}
 
@@ -84,3 +84,35 @@ def plain_attention(folder, text, pair=None):
 def entropy(weights):
     shares = weights[weights > 0] / weights.sum()
     return -(shares * np.log(shares)).sum()
+
+
+def has_cut(capacities, targets, by_layer, tolerance):
+    """Whether some cut has this capacity in each layer, by an integer programme.
+
+    The unknowns are a flag for each node on the source side, then one for each edge that leaves it.
+    """
+    n_layers, n_tokens, _ = capacities.shape
+    weights = capacities.astype(float)
+    weights[-1][:, ~targets] = 0
+    layer, tail, head = np.nonzero(weights)
+    n_nodes, edge = (n_layers + 1) * n_tokens, np.arange(len(layer))
+
+    def picking(columns):
+        return sparse.csr_array((np.ones(len(edge)), (edge, columns)), (len(edge), size))
+
+    size = n_nodes + len(edge)
+    tails, heads = picking(layer * n_tokens + tail), picking((layer + 1) * n_tokens + head)
+    leaves = picking(n_nodes + edge)
+    amounts = sparse.csr_array((weights[layer, tail, head], (layer, n_nodes + edge)))
+    amounts.resize(n_layers, size)
+    low, high = np.zeros(size), np.ones(size)
+    low[:n_tokens], high[n_nodes - n_tokens : n_nodes] = 1, 0
+    constraints = [
+        (leaves - tails, -1, 0),
+        (leaves + heads, 0, 1),
+        (leaves - tails + heads, 0, 2),
+        (amounts, by_layer - tolerance, by_layer + tolerance),
+    ]
+    whole = np.arange(size) < n_nodes
+    cost = amounts.sum(0)
+    return milp(cost, constraints=constraints, integrality=whole, bounds=(low, high)).success

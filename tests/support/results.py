@@ -1,12 +1,17 @@
 """Reading and comparing what a run has stored."""
 
+import numpy as np
 import pandas as pd
 
 import attnflow
 from attnflow.db.database import Database
 from attnflow.db.query import query
+from support import oracles
 
 RESULT_VIEWS = ("tokens", "words", "head_flows", "layer_flows", "token_flows", "edge_flows")
+_HEAD = ["sentence", "head"]
+_CUT_COLUMNS = {"head_flows": "bottleneck_layer", "layer_flows": "cut_share"}
+_CLOSE, _ROUNDING = 1e-4, 3e-6
 
 
 def select(db, statement):
@@ -30,8 +35,43 @@ def count_done(db):
 
 
 def assert_same_rows(run, reference, views=RESULT_VIEWS):
+    """The cuts of two runs may differ, but only where both are minimal."""
+    tied = _tied_heads(run, reference) if _CUT_COLUMNS.keys() & set(views) else []
     for view in views:
         found, expected = (each.to_pandas(view).drop(columns="run") for each in (run, reference))
+        for frame in (found, expected) if view in _CUT_COLUMNS else ():
+            frame.loc[frame.set_index(_HEAD).index.isin(tied), _CUT_COLUMNS[view]] = 0
         pd.testing.assert_frame_equal(
-            found, expected, check_dtype=False, rtol=0, atol=1e-4, obj=view
+            found, expected, check_dtype=False, rtol=0, atol=_CLOSE, obj=view
         )
+
+
+def _tied_heads(run, reference):
+    """The sentence and head of each network whose cut differs between the runs."""
+    cuts = [_cuts(each) for each in (run, reference)]
+    assert cuts[0].index.equals(cuts[1].index), "The runs hold different heads"
+    tied = cuts[0].index[~np.isclose(*cuts, rtol=0, atol=_CLOSE, equal_nan=True).all(1)].tolist()
+    for sentence, head in tied:
+        analysis = reference.analyze(sentence, device="cpu")
+        for cut in cuts:
+            *shares, bottleneck = cut.loc[sentence, head]
+            assert_minimal(analysis, head, np.array(shares))
+            assert shares[int(bottleneck)] == max(shares)
+    return tied
+
+
+def assert_minimal(analysis, head, shares):
+    """Some cut has these shares, and is no larger than a flow that a linear programme finds."""
+    attention = analysis.attention[analysis.index_of(head)]
+    capacities = attention.mT if analysis.settings.keys_first else attention
+    targets = analysis.flows.encodings["target"][0]
+    value = oracles.lp_value(capacities, targets)
+    assert abs(shares.sum() - 1) < _ROUNDING
+    assert oracles.has_cut(capacities, targets, shares * value, _ROUNDING * value), (
+        f"No minimum cut of head {head} of {analysis.text!r} has the shares {shares}"
+    )
+
+
+def _cuts(run):
+    shares = run.to_pandas("layer_flows").pivot(index=_HEAD, columns="layer", values="cut_share")
+    return shares.join(run.to_pandas("head_flows").set_index(_HEAD).bottleneck_layer)
