@@ -1,0 +1,50 @@
+"""A database that a release wrote opens whole, and its unfinished runs can be finished."""
+
+import hashlib
+import sys
+from pathlib import Path
+
+import pytest
+
+import attnflow
+from support.cluster import Cluster
+from support.releases import FORMATS, MODELS, RUNS, VIEWS, assert_shows, restore
+from support.results import assert_same_rows
+
+UNFINISHED = [(name, how) for name in list(RUNS)[1:] for how in ("interrupted", "submitted")]
+
+
+@pytest.fixture(params=FORMATS)
+def released_rows(request, db):
+    return restore(request.param, db)
+
+
+def test_every_view_shows_the_same_rows_before_and_after_a_writer_opens_it(db, released_rows):
+    assert_shows(db, released_rows)
+    assert attnflow.load("treebank", db).retry() == 0
+    assert_shows(db, released_rows)
+
+
+def test_the_command_that_began_a_run_finishes_it(db, released_rows):
+    for name, how in UNFINISHED:
+        corpus, model, options = RUNS[name]
+        assert attnflow.load(f"{name}-{how}", db).status().pending
+        run = attnflow.run(corpus, db, name=f"{name}-{how}", model=MODELS / model, **options)
+        assert run.status().state == "done"
+        assert_same_rows(run, attnflow.load(name, db), VIEWS[1:])
+
+
+@pytest.mark.parametrize("release", FORMATS)
+def test_workers_finish_what_a_release_submitted(release, postgres, tmp_path):
+    restore(release, db := postgres.new_database())
+    with Cluster(tmp_path, db) as cluster:
+        cluster.start_worker("gpu")
+        cluster.start(sys.executable, "-m", "attnflow", "worker", "cpu", "--concurrency", 1)
+        for name in list(RUNS)[1:]:
+            (run := attnflow.load(f"{name}-submitted", db, cluster.redis.url)).wait(240)
+            assert_same_rows(run, attnflow.load(name, db), VIEWS[1:])
+
+
+def test_a_released_migration_is_never_edited():
+    script = Path(attnflow.__file__).parent / "db/migrations/versions/0001_first.py"
+    assert hashlib.sha256(script.read_bytes()).hexdigest()[:16] == "b3180d6b50905739"

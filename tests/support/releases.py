@@ -1,0 +1,89 @@
+"""The databases that released versions wrote, and what those versions showed of them."""
+
+import json
+import lzma
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import psycopg
+
+FOLDER = Path(__file__).parents[1] / "release"
+FORMATS = sorted(path.name for path in FOLDER.glob("format-*"))
+MODELS = FOLDER / "models"
+WRITTEN_IN = Path("/tmp/attnflow-release")  # Where the models lay then.
+VIEWS = (
+    *("runs", "sentences", "tokens", "words", "head_flows", "layer_flows", "token_flows"),
+    *("word_flows", "edge_flows", "token_scores"),
+)
+
+_TEXTS = ["Dogs bark!", "Birds sing.", "The cat sat.", "Hi", "The mat sat on the cat.", "cat 猫"]
+_REVIEWS = [
+    *({"id": f"0{n}", "text": text, "reply": "Hi", "stars": n} for n, text in enumerate(_TEXTS)),
+    {"id": "broken", "text": None, "reply": "Hi"},
+]
+# name: corpus, model, options. All but the first are also there unfinished, in two ways.
+RUNS = {
+    "treebank": ("treebank.conllu", "bert", {"store": "edges", "scores": "shapley,rollout"}),
+    "reviews": (_REVIEWS, "bert", {"preset": "signed", "pair_field": "reply", "max_tokens": 9}),
+    "decoder": (_TEXTS, "gpt2", {"preset": "abnar", "top_edges": 3, "drop": "special"}),
+    "next-word": (_TEXTS, "gpt2", {"preset": "signed", "target": "all"}),
+}
+
+
+def shown_rows(db):
+    """By view, as `attnflow sql` gives them. PostgreSQL's times are in UTC."""
+    script = """if True:
+        import sys
+        from attnflow.cli import main
+        db, *views = sys.argv[1:]
+        for view in views:
+            sys.argv[1:] = ["sql", f"SELECT * FROM {view}", "--format", "json", "--db", db]
+            try:
+                main()
+            except SystemExit as stop:
+                assert not stop.code
+                print("\\0")
+    """
+    command = [sys.executable, "-c", "import os; os.environ['PGTZ'] = 'UTC'\n" + script, db, *VIEWS]
+    answers = subprocess.check_output(command, text=True).split("\0")[:-1]
+    return dict(zip(VIEWS, map(json.loads, answers), strict=True))
+
+
+def restore(release, db):
+    """Fill an empty database as the release did. Returns the rows that it showed."""
+    kind = "postgres" if "://" in db else "sqlite"
+    data = lzma.decompress((FOLDER / release / f"{kind}.xz").read_bytes())
+    here = str(MODELS)
+    moved = ", ".join(
+        f"{c} = replace({c}, '{WRITTEN_IN}', '{here}')" for c in ("model", "settings")
+    )
+    if kind == "sqlite":
+        Path(db).write_bytes(data)
+        with closing(sqlite3.connect(db, isolation_level=None)) as connection:
+            connection.execute(f"UPDATE attnflow_runs SET {moved}")
+    else:
+        with psycopg.connect(db, autocommit=True) as connection:
+            connection.execute(data)
+            connection.execute(f"UPDATE public.attnflow_runs SET {moved}")
+    rows = lzma.decompress((FOLDER / release / f"{kind}-rows.json.xz").read_bytes()).decode()
+    return json.loads(rows.replace(str(WRITTEN_IN), here))
+
+
+def assert_shows(db, released):
+    """Each view has the released rows, and the released columns first and in their order."""
+    for view, rows in shown_rows(db).items():
+        columns = list(released[view][0])
+        assert list(rows[0])[: len(columns)] == columns
+        found, expected = (
+            sorted(json.dumps([_rounded(row[name]) for name in columns]) for row in each)
+            for each in (rows, released[view])
+        )
+        assert found == expected, view
+
+
+def _rounded(value):
+    """A sum's last bit depends on its order, which is the database's choice."""
+    return float(f"{value:.11g}") if isinstance(value, float) else value
