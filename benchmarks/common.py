@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import attnflow
-from attnflow.arrays import Floats
+from attnflow.core.arrays import Floats
 from attnflow.figures.tables import write_table
 
 

@@ -8,11 +8,13 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from attnflow.db import admission, jobs, patrol, runs, tables
+from attnflow.core.records import HeadResults
+from attnflow.core.settings import Settings
+from attnflow.db import runs
 from attnflow.db.database import Database
-from attnflow.db.status import read_status
-from attnflow.records import HeadResults
-from attnflow.settings import Settings
+from attnflow.db.queue import admission, jobs, patrol
+from attnflow.db.read.status import read_status
+from attnflow.db.schema import tables
 from benchmarks.common import report
 from benchmarks.processes import DATABASES, analyse, empty_database
 

@@ -5,11 +5,11 @@ from itertools import product
 import numpy as np
 
 import attnflow
-from attnflow.arrays import Floats
+from attnflow.core.arrays import Floats
+from attnflow.core.settings import DIRECTIONS, PAIR_SCORES
 from attnflow.flow.dinic import try_dinic
 from attnflow.flow.measures import shares
 from attnflow.flow.scores.shapley import sampled_shapley
-from attnflow.settings import DIRECTIONS, PAIR_SCORES
 from benchmarks.common import report
 
 _SAMPLE = 100

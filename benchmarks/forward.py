@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from attnflow.analysis import prepared
-from attnflow.arrays import Floats
-from attnflow.machine import usable_cores
+from attnflow.api.analysis import prepared
+from attnflow.core.arrays import Floats
+from attnflow.core.records import Encoding, Record
+from attnflow.core.settings import DEFAULT_MODEL
+from attnflow.helpers.machine import usable_cores
 from attnflow.producer.batching import LOCAL_BATCH_TOKENS, Limits, group_by_length
-from attnflow.records import Encoding, Record
-from attnflow.settings import DEFAULT_MODEL
 from benchmarks.common import race
 
 
@@ -21,7 +21,7 @@ def attention_of(lines: list[str]) -> tuple[list[Encoding], list[Floats]]:
         attention = {}
         for batch in _batches(encodings):
             tensors = model.attend([encodings[n] for n in batch], tokenizer.heads)
-            ends = np.cumsum([model.shape.n_layers * len(encodings[n]) ** 2 for n in batch])
+            ends = np.cumsum([model.info.n_layers * len(encodings[n]) ** 2 for n in batch])
             for n, heads in zip(batch, np.split(tensors, ends[:-1], axis=1), strict=True):
                 attention[n] = heads.reshape(len(heads), -1, len(encodings[n]), len(encodings[n]))
     return encodings, [attention[n] for n in range(len(lines))]

@@ -6,10 +6,10 @@ import sys
 import time
 from pathlib import Path
 
+from attnflow.api.launch import prepare
+from attnflow.api.run import Run
 from attnflow.figures.progress import Progress
-from attnflow.launch import prepare
 from attnflow.producer.batching import CLUSTER_BATCH_TOKENS
-from attnflow.stored import Run
 from benchmarks.common import report, with_ratio
 from benchmarks.processes import python, scratch
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import maximum_flow
 
-from attnflow.arrays import Floats, Ints
+from attnflow.core.arrays import Floats, Ints
 
 _UNLIMITED = 2**31 - 1
 

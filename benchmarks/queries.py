@@ -5,8 +5,8 @@ from functools import partial
 from sqlalchemy import insert, select
 
 import attnflow
-from attnflow.db import tables
 from attnflow.db.database import Database
+from attnflow.db.schema import tables
 from benchmarks.common import race, report
 from benchmarks.processes import DATABASES, analyse, attnflow_command, empty_database, scratch
 from support.results import select as fetch

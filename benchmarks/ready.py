@@ -7,8 +7,8 @@ from functools import cache
 
 import numpy as np
 
-from attnflow.arrays import Floats
-from attnflow.records import Attended, Batch
+from attnflow.core.arrays import Floats
+from attnflow.core.records import Attended, Batch
 from attnflow.workers import stages
 
 

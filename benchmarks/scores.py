@@ -5,7 +5,7 @@ import numpy as np
 from networkx.algorithms.flow import edmonds_karp
 
 import attnflow
-from attnflow.arrays import Floats
+from attnflow.core.arrays import Floats
 from benchmarks.common import long_texts, race, real_heads, report
 
 _REPEATS = 100  # Ours is too quick to time once.

@@ -3,7 +3,7 @@
 import numpy as np
 
 import attnflow
-from attnflow.arrays import Floats
+from attnflow.core.arrays import Floats
 from benchmarks import peers
 from benchmarks.common import long_texts, race, real_heads, report
 

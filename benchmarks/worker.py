@@ -13,10 +13,10 @@ import psutil
 import psycopg
 
 import attnflow
-from attnflow.arrays import Floats
+from attnflow.core.arrays import Floats
 from attnflow.db.database import Database
-from attnflow.workers.broker import Broker
-from attnflow.workers.dispatcher import Dispatcher
+from attnflow.workers.cluster.broker import Broker
+from attnflow.workers.cluster.dispatcher import Dispatcher
 from benchmarks import ROOT
 from benchmarks.common import race, report
 from benchmarks.forward import attention_of

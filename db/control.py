@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from sqlalchemy import Connection, delete, select, update
 
-from attnflow.db import tables
-from attnflow.db.admission import admitted_batches
-from attnflow.db.batches import add_batch, withdraw
-from attnflow.db.corpus import lock_corpus
 from attnflow.db.database import DISPATCH_LOCK, Database
+from attnflow.db.ingest import lock_corpus
+from attnflow.db.queue.admission import admitted_batches
+from attnflow.db.queue.batches import add_batch, withdraw
 from attnflow.db.runs import RunSpec, change_run, lock_run, resume_run
-from attnflow.db.tables import FAILED, batches, runs, sentences
+from attnflow.db.schema import tables
+from attnflow.db.schema.tables import FAILED, batches, runs, sentences
 
 Grouper = Callable[[Mapping[int, int]], Iterable[Sequence[int]]]
 _RETRIED_AT_ONCE = 4096

@@ -8,9 +8,9 @@ from typing import Any, Self
 from sqlalchemy import Connection, Table, select
 from sqlalchemy.exc import DBAPIError
 
-from attnflow.db import schema, tables
-from attnflow.db.address import Address, find_backend
+from attnflow.db.backends.address import Address, find_backend
 from attnflow.db.columns import Block
+from attnflow.db.schema import formats, tables
 from attnflow.errors import DatabaseError, DatabaseUnavailableError, first_line
 
 _MIGRATION_LOCK, NAMING_LOCK, DISPATCH_LOCK = 1, 2, 3
@@ -37,7 +37,7 @@ class Database:
         if not self.backend.exists():
             return None
         with self.read() as connection:
-            return schema.identify(connection, self.label)
+            return formats.identify(connection, self.label)
 
     def open(self) -> Self:
         """Make sure that it can be read as it is. Readers never migrate."""
@@ -47,7 +47,7 @@ class Database:
                 f"There is no attnflow database at {self.label}; start one with `attnflow run`, "
                 "or point --db at yours."
             )
-        if revision != schema.REVISIONS[-1]:
+        if revision != formats.REVISIONS[-1]:
             raise DatabaseError(
                 f"{self.label} is from an older attnflow; any command that writes, such as "
                 "`attnflow run`, upgrades it."
@@ -65,11 +65,11 @@ class Database:
         self.backend.check_writable()
         with self.translating():
             self.backend.prepare_for_writing()
-        if revision != schema.REVISIONS[-1]:
-            schema.load_migrations()
+        if revision != formats.REVISIONS[-1]:
+            formats.load_migrations()
             with self.write() as connection:
                 self.backend.lock(connection, _MIGRATION_LOCK, wait=True)
-                schema.upgrade(connection, self.label)
+                formats.upgrade(connection, self.label)
         return self
 
     @cached_property

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 from sqlalchemy import Connection, bindparam, update
 
-from attnflow.db import batches, tables
+from attnflow.core.records import HeadResults, Predictions
 from attnflow.db.database import Database
-from attnflow.records import HeadResults, Predictions
+from attnflow.db.queue import batches
+from attnflow.db.schema import tables
 
 
 def write_results(

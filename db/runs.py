@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from sqlalchemy import Connection, Row, case, func, insert, select, update
 
+from attnflow.core.settings import Settings
 from attnflow.db.columns import Now
-from attnflow.db.tables import cluster, runs
+from attnflow.db.schema.tables import cluster, runs
 from attnflow.errors import RunStoppedError, UnknownRunError
-from attnflow.settings import Settings
 from attnflow.version import MATHS_VERSION, VERSION
 
 # The present rate is an average over about this many seconds.

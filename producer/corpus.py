@@ -12,13 +12,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
+from attnflow.core.records import Record, Word
 from attnflow.errors import CorpusError
-from attnflow.producer import files
 from attnflow.producer.fields import to_records
-from attnflow.producer.formats import format_by_name
+from attnflow.producer.options import Reading
+from attnflow.producer.readers import files
+from attnflow.producer.readers.formats import format_by_name
 from attnflow.producer.readers.memory import read_object
-from attnflow.producer.reading import Reading
-from attnflow.records import Record, Word
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 Records: TypeAlias = Callable[[], Iterator[Record]]
@@ -69,12 +69,12 @@ def open_corpus(
     records = chain([first], records)
     with ExitStack() as stack:
         if repeatable and not options.sample:
-            yield _survey(stem, records, read)
+            yield _count_and_hash(stem, records, read)
         elif streaming:
             yield Corpus(stem, lambda: records)
         else:
             spool = stack.enter_context(tempfile.TemporaryFile("w+"))
-            yield _survey(stem, _spooling(records, spool), lambda: _replay(spool))
+            yield _count_and_hash(stem, _spooling(records, spool), lambda: _replay(spool))
 
 
 def _as_paths(source: Source) -> list[Path] | None:
@@ -125,7 +125,7 @@ def _sample(
     return sorted(kept, key=lambda row: row[0])
 
 
-def _survey(stem: str, records: Iterator[Record], again: Records) -> Corpus:
+def _count_and_hash(stem: str, records: Iterator[Record], again: Records) -> Corpus:
     digest, size = hashlib.sha256(), 0
     for record in records:
         digest.update(record.fingerprint)

@@ -9,12 +9,12 @@ from decimal import Decimal
 from itertools import chain, islice
 from typing import Any
 
-from attnflow.checks import flag
+from attnflow.core.records import UNSTORABLE, Record, Target, text_fault
 from attnflow.errors import CorpusError
-from attnflow.producer.decoding import check_size
+from attnflow.helpers.checks import flag
+from attnflow.producer.options import PLAIN_TEXT_FIELDS, Reading
+from attnflow.producer.readers.decoding import check_size
 from attnflow.producer.readers.row import Row
-from attnflow.producer.reading import PLAIN_TEXT_FIELDS, Reading
-from attnflow.records import UNSTORABLE, Record, Target, text_fault
 
 # The fields of a file are those of its first rows, since one row may lack some.
 _SAMPLE_ROWS = 100

@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from attnflow.db import corpus as stored
-from attnflow.db.corpus import Part
+from attnflow.core.records import Record
+from attnflow.db import ingest as store
 from attnflow.db.database import Database
+from attnflow.db.ingest import Part
 from attnflow.db.runs import RunSpec, read_run, tensor_budget
-from attnflow.db.tables import MOST_SENTENCES
+from attnflow.db.schema.tables import MOST_SENTENCES
 from attnflow.errors import RunConflictError
 from attnflow.producer.batching import Limits, group_by_length
 from attnflow.producer.corpus import Corpus
-from attnflow.producer.files import STDIN, source_name
-from attnflow.records import Record
+from attnflow.producer.readers.files import STDIN, source_name
 
 if TYPE_CHECKING:
     from attnflow.attention.tokenizer import Tokenizer
@@ -49,7 +49,7 @@ class Ingest:
             index += len(window)
             on_window(index - part.start)
         with self._database.write() as connection:
-            total = stored.end_part(self._database, connection, self._run.id, part, index)
+            total = store.end_part(self._database, connection, self._run.id, part, index)
         if total is not None:
             raise self._conflict(f"it has {total:,} sentences, and this one {index:,}")
 
@@ -57,7 +57,7 @@ class Ingest:
         """Where in the run the corpus begins. One that was given before goes where it went then."""
         with self._database.read() as connection:
             parts, run = (
-                stored.read_parts(connection, self._run.id),
+                store.read_parts(connection, self._run.id),
                 read_run(connection, self._run.id),
             )
             known = next(
@@ -73,7 +73,7 @@ class Ingest:
                     "command before you --append another."
                 )
             after = Part(
-                run.total, stored.count_records(connection, self._run.id, run.total), corpus.digest
+                run.total, store.count_records(connection, self._run.id, run.total), corpus.digest
             )
         # A file that has grown brings only its new sentences.
         grown = next(
@@ -83,7 +83,7 @@ class Ingest:
             self._refuse_repeats(corpus, run.total)
         part = grown._replace(digest=corpus.digest)
         with self._database.write() as connection:
-            if not stored.reopen(self._database, connection, self._run.id, part, run.total):
+            if not store.reopen(self._database, connection, self._run.id, part, run.total):
                 raise RunConflictError(
                     f"Another producer is adding to {self._run.name}; try again after it."
                 )
@@ -92,7 +92,7 @@ class Ingest:
     def _refuse_repeats(self, corpus: Corpus, total: int) -> None:
         """A file that was edited, or was sampled for a pilot, would be in the run twice."""
         with self._database.read() as connection:
-            sample = stored.sample_origins(connection, self._run.id, total)
+            sample = store.sample_origins(connection, self._run.id, total)
         repeated = sample.intersection(
             (record.source, record.fingerprint) for record in corpus.records()
         )
@@ -108,7 +108,7 @@ class Ingest:
         """Whether the corpus begins with all of the run's sentences from `start`."""
         for window in windows(corpus.records()):
             with self._database.read() as connection:
-                known = stored.stored_fingerprints(
+                known = store.stored_fingerprints(
                     connection, self._run.id, start, start + len(window)
                 )
             if list(known) != [record.fingerprint for record in window[: len(known)]]:
@@ -123,7 +123,7 @@ class Ingest:
             start, window = start + known, window[known:]
             with self._database.read() as connection:
                 run, budget = read_run(connection, self._run.id), tensor_budget(connection)
-                parts = stored.read_parts(connection, self._run.id)
+                parts = store.read_parts(connection, self._run.id)
             if run.total == start and not (run.reading and parts[-1:] in ([], [part])):
                 raise self._conflict(f"it has {run.total:,} sentences, and this one more")
             pieces = self._tokenizer.tokenize(window)
@@ -134,16 +134,16 @@ class Ingest:
                 group_by_length(lengths, Limits.of(self._run, self._batch_tokens, budget))
             )
             sentences = list(zip(window, pieces, strict=True))
-            if stored.add_sentences(self._database, self._run, part, start, sentences, groups):
+            if store.add_sentences(self._database, self._run, part, start, sentences, groups):
                 return
 
     def _count_known(self, start: int, window: Sequence[Record]) -> int:
         """How many of the window's first sentences are stored already. They must be the same."""
         with self._database.read() as connection:
-            known = stored.stored_fingerprints(connection, self._run.id, start, start + len(window))
+            known = store.stored_fingerprints(connection, self._run.id, start, start + len(window))
             for index, (fingerprint, record) in enumerate(zip(known, window, strict=False), start):
                 if fingerprint != record.fingerprint:
-                    text = stored.stored_text(connection, self._run.id, index)
+                    text = store.stored_text(connection, self._run.id, index)
                     differs = (
                         "has other fields"
                         if text == record.text

@@ -4,10 +4,10 @@ import hashlib
 import json
 import re
 
+from attnflow.core.settings import Settings
 from attnflow.db.runs import RunSpec
 from attnflow.errors import RunConflictError, SettingsError
 from attnflow.producer.corpus import Corpus
-from attnflow.settings import Settings
 from attnflow.version import MATHS_VERSION
 
 _LONGEST_NAME = 200

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from attnflow.core.records import Record, Tokenized
 from attnflow.producer.corpus import Corpus
 from attnflow.producer.ingest import windows
-from attnflow.records import Record, Tokenized
 
 if TYPE_CHECKING:
     from attnflow.attention.tokenizer import Tokenizer
@@ -50,7 +50,7 @@ def preview_corpus(corpus: Corpus, tokenizer: "Tokenizer", name: str, dialect: s
 
 def _disk_bytes(record: Record, pieces: Tokenized, tokenizer: "Tokenizer", dialect: str) -> int:
     for_number, for_head, for_row = _BYTES[dialect]
-    settings, n_layers, length = tokenizer.settings, tokenizer.shape.n_layers, len(pieces.tokens)
+    settings, n_layers, length = tokenizer.settings, tokenizer.info.n_layers, len(pieces.tokens)
     texts = (record.text, record.meta, record.source, *(word.tags for word in pieces.words))
     size = sum(map(len, filter(None, texts))) + pieces.encoding.nbytes
     size += for_row * (3 + length + len(pieces.words))
@@ -58,7 +58,7 @@ def _disk_bytes(record: Record, pieces: Tokenized, tokenizer: "Tokenizer", diale
     if settings.store != "heads":
         numbers += 2 * (n_layers + 1) * length
     if settings.store == "edges":
-        pairs = length * (length + 1) // 2 if tokenizer.shape.causal else length**2
+        pairs = length * (length + 1) // 2 if tokenizer.info.causal else length**2
         # In JSON, positions are shorter than weights.
         numbers += (
             (3 if dialect == "sqlite" else 4) * n_layers * min(pairs, settings.top_edges or pairs)

@@ -13,6 +13,11 @@ from support.servers import PostgresServer
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_collection_modifyitems(items):
+    """The tests of workers mostly wait, so they go first, beside those that compute."""
+    items.sort(key=lambda item: not item.nodeid.startswith("tests/workers/"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         import torch

@@ -6,7 +6,7 @@ import pytest
 
 import attnflow
 from attnflow.cli import cli
-from attnflow.db import views
+from attnflow.db.schema import views
 from support.corpora import TREEBANK
 from support.results import select
 

@@ -19,14 +19,14 @@ from celery.worker.request import Request
 from kombu import Queue
 
 from attnflow.db.database import Database
-from attnflow.db.patrol import Message
-from attnflow.db.presence import KINDS
+from attnflow.db.queue.patrol import Message
+from attnflow.db.queue.presence import KINDS
 from attnflow.errors import AttnflowError
-from attnflow.figures.text import count
-from attnflow.machine import usable_cores
-from attnflow.workers.broker import TASKS, Broker, queue_name
-from attnflow.workers.handler import Handler
-from attnflow.workers.steward import Steward
+from attnflow.helpers.machine import usable_cores
+from attnflow.helpers.text import count
+from attnflow.workers.cluster.broker import TASKS, Broker, queue_name
+from attnflow.workers.cluster.handler import Handler
+from attnflow.workers.cluster.main_process import MainProcess
 
 log = logging.getLogger(__name__)
 logging.getLogger("attnflow").setLevel(logging.INFO)
@@ -56,13 +56,13 @@ app.conf.update(
 
 # How the main process tells its pool which queues it serves.
 _KINDS_VARIABLE = "ATTNFLOW_WORKER_KINDS"
-_stewards: list[Steward] = []
+_mains: list[MainProcess] = []
 _warm_ups: dict[str, Future[None]] = {}
 _handlers: dict[str, Handler] = {}
 
 
 def _handler_class(kind: str) -> Any:
-    return getattr(import_module(f"attnflow.workers.{kind}"), f"{kind.capitalize()}Handler")
+    return getattr(import_module(f"attnflow.workers.cluster.{kind}"), f"{kind.capitalize()}Handler")
 
 
 def _handle(kind: str, worker: str, database: str, message: Message) -> str:
@@ -94,8 +94,8 @@ class _WatchedRequest(Request):
 
     def on_failure(self, exc_info: Any, *arguments: Any, **options: Any) -> Any:
         if issubclass(exc_info.type, WorkerLostError | TimeLimitExceeded):
-            for steward in _stewards:
-                steward.abandoned_jobs.put(self.kwargs["job"])
+            for main in _mains:
+                main.abandoned_jobs.put(self.kwargs["job"])
         return super().on_failure(exc_info, *arguments, **options)
 
 
@@ -118,21 +118,21 @@ def _choose_concurrency(conf: Any, options: dict[str, Any], **details: Any) -> N
     conf.worker_concurrency = 1 if list(queues) == [queue_name("gpu")] else processes
 
 
-class _Stewardship(bootsteps.StartStopStep):
-    def create(self, worker: Any) -> Steward:
+class _MainProcessStep(bootsteps.StartStopStep):
+    def create(self, worker: Any) -> MainProcess:
         database, queues = Database().create(), worker.app.amqp.queues
         kinds = [kind for kind in KINDS if queue_name(kind) in queues.consume_from]
         for kind in kinds:
             queues.select_add(queue_name(kind, database.uuid))
         os.environ[_KINDS_VARIABLE] = " ".join(kinds)
-        _stewards.append(Steward(worker.hostname, kinds, worker.concurrency, database, _broker))
-        return _stewards[-1]
+        _mains.append(MainProcess(worker.hostname, kinds, worker.concurrency, database, _broker))
+        return _mains[-1]
 
     def terminate(self, worker: Any) -> None:
         self.stop(worker)
 
 
-app.steps["worker"].add(_Stewardship)
+app.steps["worker"].add(_MainProcessStep)
 
 
 @signals.worker_process_init.connect

@@ -13,14 +13,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from attnflow.db import batches, presence
+from attnflow.core.records import Batch, HeadResults, Predictions
 from attnflow.db.database import Database
+from attnflow.db.queue import batches, presence
 from attnflow.db.results import write_predictions, write_results
 from attnflow.db.runs import RunSpec, read_run, resume_run, tensor_budget
 from attnflow.errors import DatabaseError, RunStoppedError, SentenceError
 from attnflow.flow.warmup import warm_up
-from attnflow.machine import usable_cores
-from attnflow.records import Batch, HeadResults, Predictions
+from attnflow.helpers.machine import usable_cores
 from attnflow.workers import stages
 from attnflow.workers.heartbeat import Heartbeat
 

@@ -4,14 +4,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from attnflow.arrays import Floats
+from attnflow.core.arrays import Floats
+from attnflow.core.predictors import unpredictable
+from attnflow.core.records import Attended, Batch, HeadResults, Profiles
+from attnflow.core.settings import Settings
 from attnflow.db.runs import RunSpec
 from attnflow.flow.heads import HeadFlows, solve_heads
 from attnflow.flow.measures import strongest_edges
 from attnflow.flow.scores.methods import score_heads
-from attnflow.predictors import unpredictable
-from attnflow.records import Attended, Batch, HeadResults, Profiles
-from attnflow.settings import Settings
 
 if TYPE_CHECKING:
     from attnflow.attention.model import Model

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from attnflow.producer.decoding import check_size
+from attnflow.core.records import UNSTORABLE, Word
+from attnflow.producer.readers.decoding import check_size
 from attnflow.producer.readers.row import Row
-from attnflow.records import UNSTORABLE, Word
 
 _COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _ID = re.compile(r"([0-9]{1,9})(?:([-.])([0-9]{1,9}))?")

@@ -12,10 +12,10 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 from attnflow.errors import CorpusError
-from attnflow.producer.decoding import RECORD_LIMIT, check_size
+from attnflow.producer.options import Reading
+from attnflow.producer.readers.decoding import RECORD_LIMIT, check_size
 from attnflow.producer.readers.row import Row
 from attnflow.producer.readers.table import SAMPLE_ROWS, Cells, guess_header, read_table, width
-from attnflow.producer.reading import Reading
 
 _SAMPLE_LINES = 200
 _NO_DELIMITER = "\x1f"

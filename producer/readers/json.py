@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from attnflow.errors import CorpusError
-from attnflow.producer.decoding import RECORD_LIMIT, check_size
+from attnflow.producer.options import Reading
+from attnflow.producer.readers.decoding import RECORD_LIMIT, check_size
 from attnflow.producer.readers.row import Row
-from attnflow.producer.reading import Reading
 
 _DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"\s*")

@@ -7,8 +7,8 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from attnflow.errors import CorpusError
+from attnflow.producer.options import Reading
 from attnflow.producer.readers.row import Row
-from attnflow.producer.reading import Reading
 
 SAMPLE_ROWS = 60
 _TITLE_ROWS = 20

@@ -10,10 +10,10 @@ from typing import Any, BinaryIO
 import openpyxl
 
 from attnflow.errors import CorpusError, first_line
+from attnflow.helpers.sizes import format_size
+from attnflow.producer.options import Reading
 from attnflow.producer.readers.row import Row
 from attnflow.producer.readers.table import SAMPLE_ROWS, Cells, guess_header, read_table, width
-from attnflow.producer.reading import Reading
-from attnflow.sizes import format_size
 
 # A workbook's text is held in memory, so what it unpacks to is limited.
 _LARGEST_UNPACKED = 512 << 20

@@ -1,6 +1,6 @@
 """The versions that a run records."""
 
-VERSION = "0.1.0"
+VERSION = __version__ = "0.1.0"
 
 # Raise this when a change would give a stored run other numbers. Workers and `run` leave a run
 # of another version alone, so that no run mixes two kinds of mathematics.

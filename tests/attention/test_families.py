@@ -3,10 +3,10 @@ import pytest
 
 import attnflow
 from attnflow.attention.hub import pin
+from attnflow.attention.loading import load_model
 from attnflow.attention.tokenizer import Tokenizer
-from attnflow.attention.weights import load_model
-from attnflow.records import Record
-from attnflow.settings import Settings
+from attnflow.core.records import Record
+from attnflow.core.settings import Settings
 from support import oracles
 from support.models import DECODERS, FAMILIES, TEXTS
 
@@ -62,7 +62,7 @@ def test_only_a_decoder_has_no_edge_whose_key_follows_its_query(model_of, family
     edges = attnflow.run(TEXTS[:3], model=model_of(family), store="edges").to_pandas("edge_flows")
     behind = edges.query_position - edges.key_position
     assert (
-        (behind.min() == 0) == (family in DECODERS) == load_tokenizer(model_of(family)).shape.causal
+        (behind.min() == 0) == (family in DECODERS) == load_tokenizer(model_of(family)).info.causal
     )
     assert (behind.max() == 3) == (family == "sliding")
 

@@ -8,7 +8,7 @@ from transformers import BertModel
 import attnflow
 from attnflow.attention import devices
 from attnflow.attention.hub import pin
-from attnflow.attention.weights import load_model
+from attnflow.attention.loading import load_model
 from support.models import TEXTS, save_model
 from support.results import assert_same_rows
 

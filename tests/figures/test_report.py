@@ -4,8 +4,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import attnflow
-from attnflow.db import survey
 from attnflow.db.database import Database
+from attnflow.db.read import report_data
 from attnflow.db.runs import require_run
 from support.corpora import sentences
 from support.models import TEXTS
@@ -59,19 +59,19 @@ def test_the_page_works_offline_in_a_browser_and_text_stays_text(browser, db, ti
     assert events == []
 
 
-def take_survey(db, name):
+def gather(db, name):
     status = attnflow.load(name, db).status()
     with Database(db) as database:
         with database.read() as connection:
             spec = require_run(connection, name)
-        return survey.survey_run(database, spec, status.total, status.done)
+        return report_data.gather(database, spec, status.total, status.done)
 
 
 @pytest.mark.parametrize(("direction", "first"), [("key-to-query", 0), ("query-to-key", 1)])
 def test_the_aggregates_are_what_pandas_makes_of_the_views(db, tiny, direction, first):
     run = attnflow.run(TEXTS, db, model=tiny, direction=direction)
     found, layers, nodes = (
-        take_survey(db, run.name),
+        gather(db, run.name),
         run.to_pandas("layer_flows"),
         run.to_pandas("token_flows"),
     )
@@ -92,7 +92,7 @@ def test_the_aggregates_are_what_pandas_makes_of_the_views(db, tiny, direction, 
 
 
 def test_a_large_run_is_sampled_and_the_page_says_so(tiny, monkeypatch):
-    monkeypatch.setattr(survey, "_SAMPLE_SENTENCES", 10)
+    monkeypatch.setattr(report_data, "_SAMPLE_SENTENCES", 10)
     attnflow.run(sentences(200), model=tiny).report("report.html")
     assert "A random sample of 10 of the 200 sentences" in Path("report.html").read_text()
 

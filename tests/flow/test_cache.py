@@ -7,7 +7,7 @@ from pathlib import Path
 import attnflow
 
 SCRIPT = """
-from attnflow.flow.search import new_search
+from attnflow.flow.maxflow.search import new_search
 new_search(1, 1)
 print(sum(new_search.stats.cache_hits.values()), new_search.py_func.__code__.co_filename)
 """
@@ -35,10 +35,10 @@ def test_a_read_only_install_caches_where_it_can_and_never_serves_stale_code(tmp
         Path(attnflow.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__")
     )
     # A file in a folder's place stops even root, who ignores permissions.
-    (package / "flow" / "__pycache__").touch()
+    (package / "flow" / "maxflow" / "__pycache__").touch()
     (tmp_path / "no-home").touch()
     assert hits(tmp_path, tmp_path / "no-home") == 0
     assert [hits(tmp_path, tmp_path / "home") for _ in range(2)] == [0, 1]
-    with (package / "flow" / "bitsets.py").open("a") as other_file:
+    with (package / "flow" / "simd" / "rows.py").open("a") as other_file:
         other_file.write("# changed\n")
     assert hits(tmp_path, tmp_path / "home") == 0

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import attnflow
-from attnflow.launch import preview
+from attnflow.api.launch import preview
 from attnflow.producer import ingest
 from support.corpora import sentences, write_corpus
 from support.models import TEXTS
@@ -61,7 +61,7 @@ def test_append_refuses_to_repeat_a_file_that_was_sampled_or_edited(tiny, pilot,
 def test_an_interrupted_append_must_be_finished_first(add, monkeypatch):
     add(TEXTS[:2])
     with monkeypatch.context() as patch, pytest.raises(AttributeError):
-        patch.delattr(ingest.stored, "end_part")
+        patch.delattr(ingest.store, "end_part")
         add(TEXTS[2:4], append=True)
     with pytest.raises(attnflow.RunConflictError, match="repeat that command"):
         add(TEXTS[4:], append=True)

@@ -9,7 +9,8 @@ import signal
 import time
 from pathlib import Path
 
-from attnflow.workers import stages, tensors
+from attnflow.workers import stages
+from attnflow.workers.cluster import tensors
 
 
 def _pause(stage):

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from attnflow.producer.corpus import open_corpus
-from attnflow.producer.reading import Reading
+from attnflow.producer.options import Reading
 
 
 def records(source, **options):

@@ -5,7 +5,7 @@ import pandas as pd
 
 import attnflow
 from attnflow.db.database import Database
-from attnflow.db.query import query
+from attnflow.db.read.query import query
 from support import oracles
 
 RESULT_VIEWS = ("tokens", "words", "head_flows", "layer_flows", "token_flows", "edge_flows")

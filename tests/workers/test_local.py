@@ -92,7 +92,7 @@ def test_a_run_of_other_mathematics_is_left_alone(tiny):
 
 
 def test_reading_that_was_interrupted_goes_on_where_it_stopped(db, tiny, monkeypatch):
-    corpus, add = sentences(50), ingest.stored.add_sentences
+    corpus, add = sentences(50), ingest.store.add_sentences
 
     def interrupted(database, run, part, start, *rest):
         if start >= 14:
@@ -101,7 +101,7 @@ def test_reading_that_was_interrupted_goes_on_where_it_stopped(db, tiny, monkeyp
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(ingest, "_WINDOW_RECORDS", 7)
-        patch.setattr(ingest.stored, "add_sentences", interrupted)
+        patch.setattr(ingest.store, "add_sentences", interrupted)
         attnflow.run(corpus, db, model=tiny)
     assert select(db, "SELECT state, total FROM runs") == [("reading", 14)]
     assert_same_rows(

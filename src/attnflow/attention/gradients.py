@@ -12,23 +12,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from attnflow.arrays import Floats
 from attnflow.attention.model import Explanation, Model
-from attnflow.attention.shape import Shape
+from attnflow.attention.model_info import ModelInfo
 from attnflow.attention.task import CLASSIFIER, fit_to_task, require_task
+from attnflow.core.arrays import Floats
+from attnflow.core.predictors import predictors
+from attnflow.core.records import UNSTORABLE, Encoding
+from attnflow.core.settings import MEAN_HEAD, Settings
 from attnflow.errors import ModelError, SentenceError, first_line
-from attnflow.predictors import predictors
-from attnflow.records import UNSTORABLE, Encoding
-from attnflow.settings import MEAN_HEAD, Settings
 
 
 class GradientModel(Model):
     """A network with its trained head."""
 
-    def __init__(self, network: Any, shape: Shape, name: str, tokenizer: Any) -> None:
-        super().__init__(network, shape, name)
+    def __init__(self, network: Any, info: ModelInfo, name: str, tokenizer: Any) -> None:
+        super().__init__(network, info, name)
         self._network, self._tokenizer = network, tokenizer
-        self.task = require_task(shape.task, name)
+        self.task = require_task(info.task, name)
         self.mask_id: int | None = tokenizer.mask_token_id
         # These read the last token, or all of them, and would find that among the padding.
         self._pads &= self.task.kind != CLASSIFIER or self.task.predictor == "first"

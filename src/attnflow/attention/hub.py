@@ -9,8 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from attnflow.core.settings import Settings
 from attnflow.errors import AttnflowError, ModelError, first_line
-from attnflow.settings import Settings
 
 _FOLDER_REVISION = "sha256:"
 _MODEL_FILES = (

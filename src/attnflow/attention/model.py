@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from attnflow.arrays import Floats
 from attnflow.attention.devices import release_memory
-from attnflow.attention.onednn import pack_linear_layers
-from attnflow.attention.shape import Shape, self_attending
-from attnflow.attention.unused import drop_unused_layers
+from attnflow.attention.model_info import ModelInfo, self_attending
+from attnflow.attention.speedups.onednn import pack_linear_layers
+from attnflow.attention.speedups.unused import drop_unused_layers
+from attnflow.core.arrays import Floats
+from attnflow.core.records import TOKEN, Encoding, same_length
+from attnflow.core.settings import MEAN_HEAD, Settings
 from attnflow.errors import ModelError, SentenceError, first_line
-from attnflow.records import TOKEN, Encoding, same_length
-from attnflow.settings import MEAN_HEAD, Settings
 
 # A CPU gains nothing from passes larger than this, and loses by their padding.
 _CPU_PASS_TOKENS = 1024
@@ -30,8 +30,8 @@ class Explanation(NamedTuple):
 class Model:
     """A network in evaluation mode, in float32, with eager attention."""
 
-    def __init__(self, network: Any, shape: Shape, name: str) -> None:
-        self._stack, self.shape, self.name = self_attending(network), shape, name
+    def __init__(self, network: Any, info: ModelInfo, name: str) -> None:
+        self._stack, self.info, self.name = self_attending(network), info, name
         self._embeddings = self._stack.get_input_embeddings()
         self.device: torch.device = self._embeddings.weight.device
         self._pads = True
@@ -54,7 +54,7 @@ class Model:
 
     def speed_up(self) -> None:
         """Change the network for good, into one that gives only attention."""
-        probe, heads = [self._probe_tokens()], range(self.shape.n_heads)
+        probe, heads = [self._probe_tokens()], range(self.info.n_heads)
         drop_unused_layers(self._stack, lambda: self._attend(probe, heads))
         if self.device.type == "cpu":
             pack_linear_layers(self._stack)
@@ -91,7 +91,7 @@ class Model:
         heads: Sequence[int],
         one_pass: Callable[[Sequence[Encoding]], Sequence[torch.Tensor]],
     ) -> Floats:
-        size = self.shape.n_layers * sum(len(encoding) ** 2 for encoding in encodings)
+        size = self.info.n_layers * sum(len(encoding) ** 2 for encoding in encodings)
         out = torch.empty((len(heads), size), dtype=torch.float32, device=self.device)
         start = 0
         for together in self._passes(encodings):
@@ -107,7 +107,7 @@ class Model:
     def _choose(self, layer: torch.Tensor, heads: Sequence[int]) -> torch.Tensor:
         if tuple(heads) == (MEAN_HEAD,):
             return layer.mean(1, keepdim=True)
-        return layer if len(heads) == self.shape.n_heads else layer[:, list(heads)]
+        return layer if len(heads) == self.info.n_heads else layer[:, list(heads)]
 
     def _passes(self, encodings: Sequence[Encoding]) -> Iterator[Sequence[Encoding]]:
         start = 0
@@ -150,9 +150,9 @@ class Model:
         layers = [
             layer for layer in getattr(outputs, "attentions", None) or () if layer is not None
         ]
-        expected = (len(encodings), self.shape.n_heads, longest, longest)
-        if len(layers) != self.shape.n_layers:
-            problem = f"attention for {len(layers)} of its {self.shape.n_layers} layers"
+        expected = (len(encodings), self.info.n_heads, longest, longest)
+        if len(layers) != self.info.n_layers:
+            problem = f"attention for {len(layers)} of its {self.info.n_layers} layers"
         elif odd := [tuple(layer.shape) for layer in layers if layer.shape != expected]:
             problem = f"attention of shape {odd[0]}, not {expected}"
         else:
@@ -163,13 +163,13 @@ class Model:
         )
 
     def _probe_tokens(self) -> Encoding:
-        tokens = np.zeros(min(7, self.shape.positions or 7), TOKEN)
+        tokens = np.zeros(min(7, self.info.positions or 7), TOKEN)
         tokens["id"] = np.linspace(0.3, 0.7, len(tokens)) * len(self._embeddings.weight)
         return tokens
 
     def _probe(self) -> bool:
         """Try the model on two short inputs. Returns whether padding leaves attention unchanged."""
-        tokens, heads = self._probe_tokens(), range(self.shape.n_heads)
+        tokens, heads = self._probe_tokens(), range(self.info.n_heads)
         try:
             alone, padded = (
                 self._attend([tokens[:3]], heads),

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import transformers
 
+from attnflow.core.settings import Settings
 from attnflow.errors import ModelError, SettingsError
-from attnflow.settings import Settings
 
 CLASSIFIER, MASKED, CAUSAL = "classifier", "masked", "causal"
 _SINGLE_LABEL = "single_label_classification"

@@ -9,11 +9,11 @@ import numpy as np
 import transformers
 
 from attnflow.attention.hub import Pin, loading
-from attnflow.attention.shape import Shape, fit_to_model, read_shape
+from attnflow.attention.model_info import ModelInfo, fit_to_model, read_info
+from attnflow.core.records import TOKEN, Encoding, Record, Tokenized
+from attnflow.core.settings import FIELD_TARGET, Settings
+from attnflow.core.words import assign_words, split_words, tokens_of
 from attnflow.errors import ModelError, SettingsError
-from attnflow.records import TOKEN, Encoding, Record, Tokenized
-from attnflow.settings import FIELD_TARGET, Settings
-from attnflow.words import assign_words, split_words, tokens_of
 
 _LONGEST_BY_DEFAULT = 512
 
@@ -21,7 +21,7 @@ _LONGEST_BY_DEFAULT = 512
 class Tokenizer:
     """A model's tokenizer, bound to settings that it has checked and completed."""
 
-    def __init__(self, backend: Any, shape: Shape, settings: Settings) -> None:
+    def __init__(self, backend: Any, info: ModelInfo, settings: Settings) -> None:
         if not getattr(backend, "is_fast", False):
             raise ModelError(
                 f"The tokenizer of {settings.model} gives no character offsets; choose a model "
@@ -38,15 +38,15 @@ class Tokenizer:
         if backend.unk_token_id not in (backend.eos_token_id, backend.bos_token_id):
             self._special.discard(backend.unk_token_id)
         self._spelling = cache(self._spell)
-        self.shape = shape
-        self.settings = replace(fit_to_model(settings, shape), max_tokens=self._limit(settings))
-        self.heads = self.settings.head_ids(shape.n_heads)
+        self.info = info
+        self.settings = replace(fit_to_model(settings, info), max_tokens=self._limit(settings))
+        self.heads = self.settings.head_ids(info.n_heads)
         self._check_target()
 
     @classmethod
     def load(cls, pin: Pin, settings: Settings) -> Self:
-        backend, shape = _read_files(pin)
-        return cls(backend, shape, replace(settings, model=pin.model, revision=pin.revision))
+        backend, info = _read_files(pin)
+        return cls(backend, info, replace(settings, model=pin.model, revision=pin.revision))
 
     def tokenize(self, records: Sequence[Record]) -> list[Tokenized]:
         encoded = iter(self._encode([record for record in records if not record.error]))
@@ -134,7 +134,7 @@ class Tokenizer:
         return None if encoding["target"].any() else f"--drop {drop} removes its target"
 
     def _limit(self, settings: Settings) -> int:
-        wanted, positions = settings.max_tokens, self.shape.positions
+        wanted, positions = settings.max_tokens, self.info.positions
         if wanted is None:
             limit = min(_LONGEST_BY_DEFAULT, self._backend.model_max_length)
             return int(min(limit, positions or limit))
@@ -165,10 +165,10 @@ class Tokenizer:
 
 
 @lru_cache(maxsize=2)
-def _read_files(pin: Pin) -> tuple[Any, Shape]:
-    shape = read_shape(pin)
+def _read_files(pin: Pin) -> tuple[Any, ModelInfo]:
+    info = read_info(pin)
     with loading(pin.model):
-        return transformers.AutoTokenizer.from_pretrained(pin.model, **pin.arguments()), shape
+        return transformers.AutoTokenizer.from_pretrained(pin.model, **pin.arguments()), info
 
 
 def _failed(error: str) -> Tokenized:

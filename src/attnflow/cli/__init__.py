@@ -10,10 +10,10 @@ from typing import NoReturn
 
 import click
 
-from attnflow.cli import corpus, evaluate, queries, runs, sentence, services
+from attnflow.cli import evaluate, launch, queries, runs, sentence, services
 from attnflow.cli.exits import Exit
 from attnflow.errors import AttnflowError, InputError
-from attnflow.figures.text import printable
+from attnflow.helpers.text import printable
 from attnflow.version import VERSION
 
 
@@ -38,7 +38,7 @@ def cli() -> None:
     """Attention flows of every head, for a whole corpus, in SQL."""
 
 
-for _module in (sentence, corpus, services, runs, queries, evaluate):
+for _module in (sentence, launch, services, runs, queries, evaluate):
     for _command in vars(_module).values():
         if isinstance(_command, click.Command):
             cli.add_command(_command)

@@ -11,7 +11,7 @@ import attnflow
 from attnflow.cli import flow_options, options
 from attnflow.cli.exits import Exit
 from attnflow.figures.tables import write_table
-from attnflow.figures.text import count, printable
+from attnflow.helpers.text import count, printable
 
 
 @click.command()

@@ -2,8 +2,8 @@
 
 from click import option
 
-from attnflow import settings
 from attnflow.cli.options import choices, model, together
+from attnflow.core import settings
 
 loading = together(
     option("--revision", help="A branch, tag or commit of the model."),

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from click import FloatRange, option
 
-from attnflow import settings
-from attnflow.producer.reading import FORMATS
+from attnflow.core import settings
+from attnflow.producer.options import FORMATS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

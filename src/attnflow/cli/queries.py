@@ -6,7 +6,7 @@ import click
 
 import attnflow
 from attnflow.cli import options
-from attnflow.figures.text import printable
+from attnflow.helpers.text import printable
 
 
 @click.command()
@@ -24,8 +24,8 @@ from attnflow.figures.text import printable
 @options.db
 def sql(query: str, form: str, raw: bool, db: str | None) -> None:
     """Run a read-only QUERY on the views."""
-    from attnflow.db import query as queries
     from attnflow.db.database import Database
+    from attnflow.db.read import query as queries
     from attnflow.figures import tables
 
     with Database(db) as database, queries.query(database.open(), query) as rows:

@@ -7,13 +7,13 @@ import click
 from click.core import ParameterSource
 
 import attnflow
-from attnflow.checks import flag
 from attnflow.cli import flow_options, options
 from attnflow.errors import SettingsError
-from attnflow.output import PICTURE_FORMS, form_of
+from attnflow.helpers.atomic import PICTURE_FORMS, form_of
+from attnflow.helpers.checks import flag
 
 if TYPE_CHECKING:
-    from attnflow.analysis import Analysis
+    from attnflow.api.analysis import Analysis
 
 
 @click.command()

@@ -9,7 +9,7 @@ import click
 
 from attnflow.cli import options
 from attnflow.cli.exits import Exit
-from attnflow.figures.text import printable
+from attnflow.helpers.text import printable
 
 _concurrency = click.option(
     "--concurrency",
@@ -45,8 +45,8 @@ _flower = options.together(
 @options.servers
 def worker(broker: str | None, **chosen: Any) -> None:
     """A Celery worker: gpu computes attention, cpu solves flows."""
-    from attnflow.workers.broker import Broker
-    from attnflow.workers.services import serve_worker
+    from attnflow.workers.cluster.broker import Broker
+    from attnflow.workers.processes.services import serve_worker
 
     serve_worker(broker=Broker(broker), **chosen)
 
@@ -57,8 +57,8 @@ def worker(broker: str | None, **chosen: Any) -> None:
 @options.broker
 def monitor(port: int, address: str, quiet: bool, broker: str | None) -> None:
     """Flower, to watch the workers, queues and tasks."""
-    from attnflow.workers.broker import Broker
-    from attnflow.workers.services import check_flower, flower_url, serve_flower
+    from attnflow.workers.cluster.broker import Broker
+    from attnflow.workers.processes.services import check_flower, flower_url, serve_flower
 
     check_flower(address, port, _login())
     (redis := Broker(broker)).check()
@@ -74,8 +74,8 @@ def monitor(port: int, address: str, quiet: bool, broker: str | None) -> None:
 @options.servers
 def up(db: str | None, broker: str | None, **chosen: Any) -> None:
     """Redis, both workers and Flower on this machine, until Ctrl-C."""
-    from attnflow.workers.broker import Broker
-    from attnflow.workers.up import serve_all
+    from attnflow.workers.cluster.broker import Broker
+    from attnflow.workers.processes.up import serve_all
 
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
@@ -97,7 +97,7 @@ def up(db: str | None, broker: str | None, **chosen: Any) -> None:
 @options.servers
 def doctor(as_json: bool, **chosen: Any) -> Exit:
     """Check the database, broker, workers, device and model, and name each fix."""
-    from attnflow.doctor import examine
+    from attnflow.api.doctor import examine
 
     findings = []
     for finding in examine(**chosen):
@@ -111,6 +111,6 @@ def doctor(as_json: bool, **chosen: Any) -> Exit:
 
 
 def _login() -> str | None:
-    from attnflow.workers.services import LOGIN_VARIABLE
+    from attnflow.workers.processes.services import LOGIN_VARIABLE
 
     return os.environ.get(LOGIN_VARIABLE) or None

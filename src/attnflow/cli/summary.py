@@ -10,11 +10,11 @@ import click
 
 from attnflow.cli.exits import Exit
 from attnflow.figures.status import describe
-from attnflow.figures.text import printable
-from attnflow.urls import redact
+from attnflow.helpers.text import printable
+from attnflow.helpers.urls import redact
 
 if TYPE_CHECKING:
-    from attnflow.stored import Run
+    from attnflow.api.run import Run
 
 
 def summarise(run: "Run", db: str | None) -> Exit:
@@ -43,7 +43,7 @@ def _on_interrupt(message: str) -> Iterator[None]:
 
 
 def _first_query(run: "Run", db: str | None) -> str:
-    from attnflow.db.query import literal
+    from attnflow.db.read.query import literal
 
     name = run.name
     if run.settings["target"] == "all" or run.settings["store"] == "heads":

@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import numpy as np
 
-from attnflow.analysis import prepared
-from attnflow.arrays import Floats
-from attnflow.checks import some_of
+from attnflow.api.analysis import prepared
+from attnflow.core.arrays import Floats
+from attnflow.core.records import Encoding
+from attnflow.core.settings import MEAN_HEAD, Options, Settings
 from attnflow.errors import CorpusError, ModelError, SentenceError, SettingsError
 from attnflow.evaluation.masking import Masked, measure
 from attnflow.evaluation.rankings import RANKINGS, Evidence
 from attnflow.evaluation.results import Evaluation
 from attnflow.figures.progress import Progress
 from attnflow.flow.warmup import warm_up
+from attnflow.helpers.checks import some_of
 from attnflow.producer.corpus import Source, open_corpus
-from attnflow.producer.reading import Reading, ReadingOptions
-from attnflow.records import Encoding
-from attnflow.settings import MEAN_HEAD, Options, Settings
+from attnflow.producer.options import Reading, ReadingOptions
 
 if TYPE_CHECKING:
     from attnflow.attention.gradients import GradientModel
@@ -109,8 +109,8 @@ class _Trial:
         return measure(rankings, log_chances)
 
     def _examine(self, index: int, encoding: Encoding) -> Evidence:
-        shape = (-1, self._model.shape.n_layers, len(encoding), len(encoding))
-        attention = self._model.attend([encoding], range(self._model.shape.n_heads)).reshape(shape)
+        shape = (-1, self._model.info.n_layers, len(encoding), len(encoding))
+        attention = self._model.attend([encoding], range(self._model.info.n_heads)).reshape(shape)
         means = {"attention": attention.mean(0, keepdims=True)}
         for weights in ("gradient", "signed"):
             settings = replace(self._settings, weights=weights)

@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 from scipy.stats import rankdata
 
-from attnflow.arrays import Floats
+from attnflow.core.arrays import Floats
 
 MEASURES = ("comprehensiveness", "sufficiency", "correlation")
 FRACTIONS = (0.1, 0.2, 0.5)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from attnflow.arrays import Floats
+from attnflow.core.arrays import Floats
+from attnflow.core.predictors import predictors
+from attnflow.core.records import Encoding
+from attnflow.core.settings import Settings
 from attnflow.errors import SentenceError
 from attnflow.flow.heads import HeadFlows, solve_heads
 from attnflow.flow.scores.methods import score_heads
-from attnflow.predictors import predictors
-from attnflow.records import Encoding
-from attnflow.settings import Settings
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from scipy.stats import t as student
 
-from attnflow.arrays import Floats
-from attnflow.checks import one_of
+from attnflow.core.arrays import Floats
 from attnflow.evaluation.masking import MEASURES
+from attnflow.helpers.checks import one_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from attnflow.core.settings import head_name
 from attnflow.figures.plot import draw
-from attnflow.figures.text import printable
 from attnflow.flow.measures import shares
-from attnflow.settings import head_name
+from attnflow.helpers.text import printable
 
 if TYPE_CHECKING:
-    from attnflow.analysis import Analysis
+    from attnflow.api.analysis import Analysis
 
 
 def as_html(analysis: "Analysis") -> str:

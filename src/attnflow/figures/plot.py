@@ -11,14 +11,14 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 
-from attnflow.arrays import Floats
+from attnflow.core.arrays import Floats
+from attnflow.core.settings import head_name
 from attnflow.figures.fonts import choose_fonts
-from attnflow.figures.text import printable
 from attnflow.flow.measures import shares
-from attnflow.settings import head_name
+from attnflow.helpers.text import printable
 
 if TYPE_CHECKING:
-    from attnflow.analysis import Analysis
+    from attnflow.api.analysis import Analysis
 
 log = logging.getLogger(__name__)
 

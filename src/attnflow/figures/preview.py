@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from attnflow.figures.text import count, place, printable
-from attnflow.sizes import format_size
+from attnflow.helpers.sizes import format_size
+from attnflow.helpers.text import count, place, printable
 
 if TYPE_CHECKING:
     from attnflow.producer.preview import Preview

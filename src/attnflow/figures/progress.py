@@ -10,7 +10,7 @@ from rich.console import Console
 from attnflow.figures.status import pace
 
 if TYPE_CHECKING:
-    from attnflow.db.status import Status
+    from attnflow.db.read.status import Status
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Progress:
         )
         self._task = self._bar.add_task("Starting", total=None)
         self._logged = time.monotonic()
-        self._obstacles: list[str] = []
+        self._reasons: list[str] = []
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -50,12 +50,12 @@ class Progress:
     def solving(self, status: "Status") -> None:
         self._show(pace(status), status.done + status.failed, status.total)
 
-    def waiting_for(self, obstacles: list[str]) -> None:
-        """Say each new obstacle once, whether or not progress is shown."""
-        for obstacle in obstacles:
-            if obstacle not in self._obstacles:
-                log.warning("Waiting: %s", obstacle)
-        self._obstacles = obstacles
+    def waiting_for(self, reasons: list[str]) -> None:
+        """Say each new reason once, whether or not progress is shown."""
+        for reason in reasons:
+            if reason not in self._reasons:
+                log.warning("Waiting: %s", reason)
+        self._reasons = reasons
 
     def _show(self, text: str, completed: int, total: int | None) -> None:
         self._bar.update(self._task, description=text, completed=completed, total=total)

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from attnflow.figures.charts import chart
-from attnflow.figures.text import place, printable
+from attnflow.helpers.text import place, printable
 from attnflow.version import VERSION
 
 if TYPE_CHECKING:
+    from attnflow.db.read.report_data import ReportData
+    from attnflow.db.read.status import Status
     from attnflow.db.runs import RunSpec
-    from attnflow.db.status import Status
-    from attnflow.db.survey import Survey
 
 _LONGEST_TEXT = 300
 
 
-def render_report(run: "RunSpec", status: "Status", survey: "Survey") -> str:
+def render_report(run: "RunSpec", status: "Status", data: "ReportData") -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("attnflow.figures"),
         autoescape=True,
@@ -29,22 +29,22 @@ def render_report(run: "RunSpec", status: "Status", survey: "Survey") -> str:
     return environment.get_template("report.html").render(
         run=run,
         status=status,
-        survey=survey,
-        charts=_charts(survey, run.settings.capacity_name) if status.done else {},
+        data=data,
+        charts=_charts(data, run.settings.capacity_name) if status.done else {},
         place=place,
         version=VERSION,
     )
 
 
-def _charts(survey: "Survey", capacity: str) -> dict[str, str]:
+def _charts(data: "ReportData", capacity: str) -> dict[str, str]:
     def column(rows: Sequence[Any], name: str) -> list[Any]:
         return [getattr(row, name) for row in rows]
 
-    heads, lengths, layers = survey.by_head, survey.by_length, survey.by_layer
+    heads, lengths, layers = data.by_head, data.by_length, data.by_layer
     numbers = column(layers, "layer")
     kinds = {
         "special": "special tokens",
-        **({"punctuation": "punctuation"} if survey.has_tokens else {}),
+        **({"punctuation": "punctuation"} if data.has_tokens else {}),
     }
     taken = {
         f"{label}: {name}": column(layers, f"{what}_{kind}")

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from attnflow.figures.text import count, duration, place, printable
+from attnflow.helpers.text import count, duration, place, printable
 
 if TYPE_CHECKING:
-    from attnflow.db.status import Status
+    from attnflow.db.read.status import Status
 
 
 def pace(status: "Status") -> str:
@@ -26,7 +26,7 @@ def describe(status: "Status") -> str:
     lines = [f"{status.run} ({status.model}): {status.state}, {pace(status)}"]
     if status.truncated:
         lines.append(f"  {count(status.truncated, 'sentence')} truncated at --max-tokens")
-    lines += [f"  Waiting: {obstacle}" for obstacle in status.waiting_for]
+    lines += [f"  Waiting: {reason}" for reason in status.waiting_for]
     for failure in status.failures:
         where = place(failure.source, failure.line)
         lines.append(f"  Sentence {failure.sentence}{where} failed: {failure.error}")

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from rich.cells import cell_len
 
-from attnflow.figures.text import count, printable
+from attnflow.helpers.text import count, printable
 
 log = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from attnflow.figures.text import printable
+from attnflow.core.settings import head_name
 from attnflow.flow.measures import shares
-from attnflow.settings import head_name
+from attnflow.helpers.text import printable
 
 if TYPE_CHECKING:
-    from attnflow.analysis import Analysis
+    from attnflow.api.analysis import Analysis
 
 _LEVEL_WIDTH = 11
 _TOKEN_WIDTH = 24

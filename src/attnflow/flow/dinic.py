@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from attnflow.arrays import Bools, Floats
+from attnflow.core.arrays import Bools, Floats
 from attnflow.flow.solve import Flow, node_flows, try_max_flow
 
 _VALUE_BITS = 30

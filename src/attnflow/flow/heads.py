@@ -5,13 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
-from attnflow.arrays import Floats
+from attnflow.core.arrays import Floats
+from attnflow.core.records import Encoding
+from attnflow.core.settings import Settings
 from attnflow.flow.dinic import try_dinic
 from attnflow.flow.measures import entropy, special_share
 from attnflow.flow.network import adjust, by_level, orient, scale_layers, split_signs
 from attnflow.flow.solve import UNPROVED, Flow, try_max_flow
-from attnflow.records import Encoding
-from attnflow.settings import Settings
 
 LAYER_MEASURES = (
     "cut_share",

@@ -1,7 +1,6 @@
 """How kernels are compiled and cached."""
 
 import hashlib
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,11 +10,9 @@ import numba
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# Any file of this package may hold a kernel, or a constant that one has compiled in.
 _SOURCES = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-_KERNELS = b"".join(
-    source for source in _SOURCES if re.search(rb"flow.jit|flow.simd|numba", source)
-)
-_FINGERPRINT = hashlib.sha256(_KERNELS).hexdigest()[:12]
+_FINGERPRINT = hashlib.sha256(b"".join(_SOURCES)).hexdigest()[:12]
 
 
 def kernel(function: Function) -> Function:

@@ -6,17 +6,17 @@ is converted first, and the solver is compiled only once.
 
 import numpy as np
 
-from attnflow.arrays import Bools, Floats
-from attnflow.flow.balance import Balance, new_balance, start_from_cut, write_flow
-from attnflow.flow.cut import find_source_side, measure_cut
-from attnflow.flow.interior import balance_surely
+from attnflow.core.arrays import Bools, Floats
+from attnflow.flow.closest.balance import Balance, new_balance, start_from_cut, write_flow
+from attnflow.flow.closest.interior import balance_surely
+from attnflow.flow.closest.newton import balance_quickly
+from attnflow.flow.closest.proof import TOLERANCE_OF_CUT, TOLERANCE_OF_LARGEST, is_proved
 from attnflow.flow.jit import entry, kernel
-from attnflow.flow.newton import balance_quickly
-from attnflow.flow.preflow import flood, new_preflow
-from attnflow.flow.proof import TOLERANCE_OF_CUT, TOLERANCE_OF_LARGEST, is_proved
-from attnflow.flow.rounds import push_relabel
-from attnflow.flow.rows import clear
-from attnflow.flow.simd import (
+from attnflow.flow.maxflow.cut import find_source_side, measure_cut
+from attnflow.flow.maxflow.preflow import flood, new_preflow
+from attnflow.flow.maxflow.rounds import push_relabel
+from attnflow.flow.simd.rows import clear
+from attnflow.flow.simd.vectors import (
     LANES,
     greatest,
     load,

@@ -5,11 +5,11 @@ Edge arrays here are `[..., layer, query, key]`, whichever way the flow runs.
 
 import numpy as np
 
-from attnflow.arrays import Bools, Floats, read_only
+from attnflow.core.arrays import Bools, Floats, read_only
 from attnflow.flow.jit import entry
-from attnflow.flow.logarithm import log
-from attnflow.flow.simd import LANES, load, load_some, splat, store, total
-from attnflow.flow.tiles import by_row, column_sums, load_tile
+from attnflow.flow.simd.logarithm import log
+from attnflow.flow.simd.tiles import by_row, column_sums, load_tile
+from attnflow.flow.simd.vectors import LANES, load, load_some, splat, store, total
 
 
 def entropy(edges: Floats) -> Floats:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from attnflow.arrays import Bools, Floats, read_only
+from attnflow.core.arrays import Bools, Floats, read_only
 from attnflow.flow.jit import entry, kernel
-from attnflow.flow.rows import row_sum
-from attnflow.flow.simd import LANES, load, load_some, splat, store, total
+from attnflow.flow.simd.rows import row_sum
+from attnflow.flow.simd.vectors import LANES, load, load_some, splat, store, total
 
 
 def scale_layers(weights: Floats) -> Floats:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from attnflow.arrays import Bools, Floats
+from attnflow.core.arrays import Bools, Floats
 from attnflow.errors import CapacityError, SolverError
 from attnflow.flow.kernels import LARGEST_CAPACITY, solve_flows, solve_values
 

@@ -1,6 +1,6 @@
 """What scores cost. The producer reads this, and must not need the compiler."""
 
-from attnflow.settings import Settings
+from attnflow.core.settings import Settings
 
 # Shapley values are exact up to this length.
 EXACT_TOKENS = 12

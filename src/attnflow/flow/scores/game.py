@@ -7,11 +7,11 @@ on the new excess alone.
 import numpy as np
 from numpy.typing import ArrayLike
 
-from attnflow.arrays import Bools, Floats
+from attnflow.core.arrays import Bools, Floats
 from attnflow.flow.jit import entry, kernel
 from attnflow.flow.kernels import load_network
-from attnflow.flow.preflow import empty, feed, new_preflow
-from attnflow.flow.rounds import push_relabel
+from attnflow.flow.maxflow.preflow import empty, feed, new_preflow
+from attnflow.flow.maxflow.rounds import push_relabel
 from attnflow.flow.solve import as_networks, check_numbers, flatten
 
 

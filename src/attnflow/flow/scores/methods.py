@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnflow.arrays import Bools, Floats
+from attnflow.core.arrays import Bools, Floats
+from attnflow.core.predictors import predictors
+from attnflow.core.settings import Settings
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.network import adjust, orient
 from attnflow.flow.scores.cost import count_solves
@@ -15,8 +17,6 @@ from attnflow.flow.scores.game import leave_one_out, solo
 from attnflow.flow.scores.pairs import pair_flows, rollout
 from attnflow.flow.scores.shapley import shapley
 from attnflow.flow.warmup import warm_up_scores
-from attnflow.predictors import predictors
-from attnflow.settings import Settings
 
 
 class Scores(NamedTuple):

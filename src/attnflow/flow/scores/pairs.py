@@ -5,7 +5,7 @@ from functools import reduce
 import numpy as np
 from numpy.typing import ArrayLike
 
-from attnflow.arrays import Floats
+from attnflow.core.arrays import Floats
 from attnflow.flow.scores.game import checked, solo
 
 

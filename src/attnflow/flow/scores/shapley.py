@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from attnflow.arrays import Bools, Floats, Ints
-from attnflow.checks import whole_number
+from attnflow.core.arrays import Bools, Floats, Ints
+from attnflow.core.settings import DEFAULT_SAMPLES, LEAST_SAMPLES
 from attnflow.flow.scores.cost import EXACT_TOKENS
 from attnflow.flow.scores.game import checked, coalition_values, leave_one_out, solo
-from attnflow.settings import DEFAULT_SAMPLES, LEAST_SAMPLES
+from attnflow.helpers.checks import whole_number
 
 
 class Shapley(NamedTuple):

@@ -1,0 +1,76 @@
+"""PostgreSQL's binary formats, written from whole arrays with no Python step for each number."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import psycopg
+from psycopg.adapt import Dumper
+from psycopg.pq import Format
+
+from attnflow.core.arrays import Floats, Ints
+from attnflow.db.columns import Block, count_rows
+
+COPY_START, COPY_END = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
+
+_REAL = psycopg.postgres.types["float4"]
+_NUMBERS = {"integer": ">i4", "bigint": ">i8", "double precision": ">f8"}
+_NULL = -1  # in place of a size
+
+
+class SeriesDumper(Dumper):
+    """A two-dimensional array as a real[]."""
+
+    format = Format.BINARY
+    oid = _REAL.array_oid
+
+    def dump(self, obj: Any) -> bytes:
+        return _series(obj[None])[0, 1:].astype(">i4").tobytes()
+
+
+def copy_rows(block: Block, types: Sequence[str]) -> Iterator[bytes]:
+    """The block's part of a COPY stream, in an order of its own."""
+    for rows in _alike(block):
+        part = [column[rows] if isinstance(column, np.ndarray) else column for column in block]
+        count = count_rows(part)
+        fields = [_field(column, kind, count) for column, kind in zip(part, types, strict=True)]
+        size = sum(field.shape[1] for field in fields)
+        encoded = np.empty(count, [("n_fields", ">i2"), ("words", ">i4", size)])
+        encoded["n_fields"], encoded["words"] = len(fields), np.concatenate(fields, axis=1)
+        yield encoded.tobytes()
+
+
+def _alike(block: Block) -> Iterator[Ints]:
+    """Groups of rows whose series lack the same numbers. A NULL takes less room than a number."""
+    series = [column for column in block if np.ndim(column) == 3]
+    missing = np.concatenate([np.isnan(each).reshape(len(each), -1) for each in series], axis=1)
+    rows = np.arange(len(missing))
+    while len(rows):
+        same = (missing[rows] == missing[rows[0]]).all(1)
+        yield rows[same]
+        rows = rows[~same]
+
+
+def _field(column: Any, kind: str, count: int) -> Ints:
+    """For each row, the field's size and then its value, in 32-bit words."""
+    if column is None:
+        return np.full((count, 1), _NULL, np.int32)
+    if kind == "real[]":
+        return _series(column)
+    values = np.full(count, column, _NUMBERS[kind])
+    words = np.full((count, 1 + values.itemsize // 4), values.itemsize, np.int32)
+    words[:, 1:] = values.view(">i4").reshape(count, -1)
+    return words
+
+
+def _series(series: Floats) -> Ints:
+    count, n_columns, length = series.shape
+    numbers = series.astype(np.float32, copy=False).reshape(count, -1)
+    present = ~np.isnan(numbers[0])
+    header = (2, 0, _REAL.oid, n_columns, 1, length, 1)
+    ends = len(header) + np.cumsum(1 + present)
+    layout = np.full(ends[-1] + 1, _NULL, np.int32)
+    layout[: 1 + len(header)], layout[ends[present] - 1] = (4 * ends[-1], *header), 4
+    words = np.tile(layout, (count, 1))
+    words[:, ends[present]] = numbers.view(np.int32)[:, present]
+    return words

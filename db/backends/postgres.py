@@ -1,0 +1,142 @@
+"""What is particular to PostgreSQL."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import psycopg
+from psycopg.types.string import TextLoader
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, func, select
+
+from attnflow.db.backends import binary
+from attnflow.db.columns import Block
+from attnflow.errors import QueryError
+
+_WRITER = "attnflow writer"
+
+_LOCK_SPACE = 0x4174_466C  # "AtFl"
+# Without these, a connection to a host that has vanished would hang for a quarter of an hour.
+_TIMEOUTS = {
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "keepalives_interval": 3,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 20_000,
+}
+
+
+class Postgres:
+    """A database on a server."""
+
+    errors: tuple[type[Exception], ...] = (psycopg.Error,)
+
+    def __init__(self, url: URL, label: str) -> None:
+        self.label = label
+        self.address = url.render_as_string(hide_password=False)
+        timeouts = {name: value for name, value in _TIMEOUTS.items() if name not in url.query}
+        self.engine: Engine = create_engine(
+            url.set(drivername="postgresql+psycopg"),
+            connect_args={**timeouts, "client_encoding": "utf8", "application_name": "attnflow"},
+            pool_pre_ping=True,
+            pool_size=2,
+            max_overflow=-1,
+            hide_parameters=True,
+            isolation_level="READ COMMITTED",
+        )
+        event.listen(self.engine, "connect", _register_series)
+
+    def exists(self) -> bool:
+        return True
+
+    def check_writable(self) -> None:
+        """The server will say."""
+
+    def prepare_for_writing(self) -> None:
+        """Nothing is needed."""
+
+    def begin(self, connection: Connection, *, writing: bool) -> None:
+        if writing:  # A frozen writer loses its locks, and the patrol knows it by name.
+            connection.exec_driver_sql(
+                "SELECT set_config('idle_in_transaction_session_timeout', '10s', true), "
+                f"set_config('application_name', '{_WRITER}', true)"
+            )
+
+    def lock(self, connection: Connection, purpose: int, *, wait: bool) -> bool:
+        """Take a lock that lasts until the transaction ends."""
+        take = func.pg_advisory_xact_lock if wait else func.pg_try_advisory_xact_lock
+        return connection.scalar(select(take(_LOCK_SPACE, purpose))) is not False
+
+    def evict_frozen_writers(self, connection: Connection) -> None:
+        """End sessions that fell silent in mid-statement, where no timeout applies."""
+        connection.exec_driver_sql(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+            "WHERE datname = current_database() AND usename = current_user "
+            f"AND application_name = '{_WRITER}' AND state = 'active' "
+            "AND wait_event IN ('ClientRead', 'ClientWrite') "
+            "AND query_start < now() - interval '30s'"
+        )
+
+    def insert(self, connection: Connection, table: Table, rows: Sequence[Sequence[Any]]) -> None:
+        """Insert many rows, whose values follow the table's columns."""
+        with _copy(connection, table) as copy:
+            copy.set_types(_types(connection, table))
+            for row in rows:
+                copy.write_row(row)
+
+    def insert_blocks(self, connection: Connection, table: Table, blocks: Sequence[Block]) -> None:
+        types = _types(connection, table)
+        rows = [part for block in blocks for part in binary.copy_rows(block, types)]
+        with _copy(connection, table) as copy:
+            copy.write(b"".join([binary.COPY_START, *rows, binary.COPY_END]))
+
+    @contextmanager
+    def query(self, statement: str) -> Iterator[Any]:
+        """A cursor over a user's statement, in a transaction that can only read."""
+        pooled = self.engine.raw_connection()
+        connection: Any = pooled.driver_connection
+        pooled.detach()
+        try:
+            connection.read_only = True
+            for kind in ("json", "jsonb"):  # As text, like SQLite's.
+                connection.adapters.register_loader(kind, TextLoader)
+            # A cursor on the server streams, and takes nothing but one SELECT. Binary results
+            # likewise rule out a second statement.
+            if re.match(r"\s*explain\b", statement, re.IGNORECASE):
+                yield connection.execute(statement, binary=True)
+            elif re.match(
+                r"\s*(insert|update|delete|drop|create|alter|truncate|copy)\b",
+                statement,
+                re.IGNORECASE,
+            ):
+                raise QueryError("A query can only read; use SELECT.")
+            else:
+                with connection.cursor("attnflow") as cursor:
+                    yield cursor.execute(statement)
+        finally:
+            connection.close()
+
+    def is_passing(self, error: BaseException) -> bool:
+        """Whether trying again later may help."""
+        ended = psycopg.InterfaceError | psycopg.errors.IdleInTransactionSessionTimeout
+        return isinstance(error, psycopg.OperationalError | ended)
+
+    def advise(self, error: BaseException) -> str:
+        if self.is_passing(error):
+            return "Check that the server is up, and the address and password in --db"
+        return "Check the user's privileges, or choose another --db"
+
+
+def _copy(connection: Connection, table: Table) -> Any:
+    names = ", ".join(f'"{column.name}"' for column in table.c)
+    driver: Any = connection.connection.driver_connection
+    return driver.cursor().copy(f"COPY {table.name} ({names}) FROM STDIN (FORMAT BINARY)")
+
+
+def _types(connection: Connection, table: Table) -> list[str]:
+    return [column.type.compile(connection.dialect).lower() for column in table.c]
+
+
+def _register_series(connection: Any, record: Any) -> None:
+    connection.adapters.register_dumper(np.ndarray, binary.SeriesDumper)

@@ -1,0 +1,218 @@
+"""What is particular to SQLite."""
+
+import logging
+import os
+import sqlite3
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+from sqlalchemy import URL, Connection, Engine, QueuePool, Table, create_engine
+
+from attnflow.db.columns import Block, Series, count_rows
+from attnflow.errors import DatabaseError, QueryError
+from attnflow.helpers.machine import is_on_network
+
+log = logging.getLogger(__name__)
+
+_LOCK_SECONDS = 120
+_READS = {
+    sqlite3.SQLITE_SELECT,
+    sqlite3.SQLITE_READ,
+    sqlite3.SQLITE_FUNCTION,
+    sqlite3.SQLITE_RECURSIVE,
+}
+_READING_PRAGMAS = {"table_info", "table_xinfo", "table_list", "integrity_check", "quick_check"}
+
+
+class Sqlite:
+    """A database in one file."""
+
+    errors: tuple[type[Exception], ...] = (sqlite3.Error,)
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self.label = str(path)
+        self.address = str(self.path)
+        self.engine: Engine = create_engine(
+            URL.create("sqlite"), creator=self._connect, poolclass=QueuePool, max_overflow=-1
+        )
+
+    def exists(self) -> bool:
+        """Whether there is anything to open. Refuses what could only be harmed by opening it."""
+        try:
+            size = self.path.stat().st_size
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError as error:
+            raise DatabaseError(f"Cannot open {self.label}: {error.strerror}.") from error
+        # SQLite would take a file of one byte for an empty database, and overwrite it.
+        if not self.path.is_file() or size == 1:
+            raise DatabaseError(f"{self.label} is not a database file; choose another --db.")
+        return True
+
+    def check_writable(self) -> None:
+        folder = self.path.parent
+        if not folder.is_dir():
+            raise DatabaseError(
+                f"Cannot create {self.label}: there is no folder {folder}. Make it, or choose "
+                "another --db."
+            )
+        for path in (folder, self.path):
+            if path.exists() and not os.access(path, os.W_OK):
+                raise DatabaseError(
+                    f"Cannot write to {self.label}: {path} is read-only. Change its permissions, "
+                    "or choose another --db."
+                )
+
+    def prepare_for_writing(self) -> None:
+        """Choose the journal. A write-ahead log needs memory that all its users share."""
+        shared = is_on_network(self.path)
+        self.engine.dispose()  # Leaving WAL mode takes the file to itself.
+        with closing(self._connect()) as connection:
+            if not shared:
+                _patiently(connection, "PRAGMA journal_mode = WAL", self.label)
+                return
+            connection.execute("PRAGMA busy_timeout = 2000")
+            with suppress(sqlite3.OperationalError):
+                connection.execute("PRAGMA journal_mode = DELETE")
+            if connection.execute("PRAGMA journal_mode").fetchone() == ("wal",):
+                raise DatabaseError(
+                    f"{self.label} is on a network file system, and cannot leave WAL mode; close "
+                    "whatever has it open, or move it to a local disk."
+                )
+
+    def begin(self, connection: Connection, *, writing: bool) -> None:
+        # A writer that took its lock only at its first write would act on stale reads.
+        driver: Any = connection.connection.driver_connection
+        _patiently(driver, "BEGIN IMMEDIATE" if writing else "BEGIN", self.label)
+        driver.execute(f"PRAGMA busy_timeout = {_LOCK_SECONDS * 1000}")
+
+    def lock(self, connection: Connection, purpose: int, *, wait: bool) -> bool:
+        """A writer already has the file to itself."""
+        return True
+
+    def evict_frozen_writers(self, connection: Connection) -> None:
+        """Nothing can take a file's lock from its holder."""
+
+    def insert(self, connection: Connection, table: Table, rows: Sequence[Sequence[Any]]) -> None:
+        """Insert many rows, whose values follow the table's columns."""
+        series = {index for index, column in enumerate(table.c) if isinstance(column.type, Series)}
+        if series:
+            rows = [
+                [_as_json(v) if n in series and v is not None else v for n, v in enumerate(row)]
+                for row in rows
+            ]
+        _execute_many(connection, table, rows)
+
+    def insert_blocks(self, connection: Connection, table: Table, blocks: Sequence[Block]) -> None:
+        rows: list[tuple[Any, ...]] = []
+        for block in blocks:
+            rows += zip(*(_as_list(column, count_rows(block)) for column in block), strict=True)
+        _execute_many(connection, table, sorted(rows))  # So a sentence's heads share their pages.
+
+    @contextmanager
+    def query(self, statement: str) -> Iterator[Any]:
+        """A cursor over a user's statement, on a connection that can only read."""
+        connection = self._connect()
+        try:
+            connection.execute("PRAGMA query_only = ON")
+            connection.set_authorizer(_allow_reading)
+            # Returning to Python now and then lets Ctrl-C end a long query.
+            connection.set_progress_handler(lambda: 0, 100_000)
+            yield connection.execute(statement)
+        except sqlite3.Error as error:
+            code = getattr(error, "sqlite_errorcode", None)
+            if code == sqlite3.SQLITE_INTERRUPT:
+                raise KeyboardInterrupt from None
+            if code in (sqlite3.SQLITE_AUTH, sqlite3.SQLITE_READONLY):
+                raise QueryError("A query can only read; use SELECT.") from error
+            raise
+        finally:
+            connection.close()
+
+    def is_passing(self, error: BaseException) -> bool:
+        """Whether trying again later may help."""
+        return _is_busy(error)
+
+    def advise(self, error: BaseException) -> str:
+        if _is_busy(error):
+            return "Another process is holding it, and may be frozen; resume or end that one"
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
+            return "It was left untouched; choose another --db"
+        return "Check its permissions and the free space, or choose another --db"
+
+    def _connect(self) -> sqlite3.Connection:
+        # A file in WAL mode cannot be read without a companion file beside it, unless it is
+        # known not to change.
+        frozen = not os.access(self.path.parent, os.W_OK) and not any(
+            Path(f"{self.path}{suffix}").exists() for suffix in ("-wal", "-journal")
+        )
+        connection = sqlite3.connect(
+            self.path.as_uri() + ("?immutable=1" if frozen else ""),
+            uri=True,
+            timeout=_LOCK_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+        try:
+            connection.execute("PRAGMA page_size = 16384")  # Only a new file takes it.
+            connection.execute("PRAGMA foreign_keys = ON")
+            if connection.execute("PRAGMA journal_mode").fetchone() == ("wal",):
+                connection.execute("PRAGMA synchronous = NORMAL")
+        except sqlite3.Error:
+            connection.close()
+            raise
+        return connection
+
+
+def _patiently(connection: sqlite3.Connection, statement: str, label: str) -> Any:
+    """Wait for a lock in short spells, between which Ctrl-C is heard."""
+    connection.execute("PRAGMA busy_timeout = 20")
+    began, warned = time.monotonic(), False
+    while True:
+        try:
+            return connection.execute(statement).fetchone()
+        except sqlite3.OperationalError as error:
+            waited = time.monotonic() - began
+            if not _is_busy(error) or waited > _LOCK_SECONDS:
+                raise
+            if waited > 10 and not warned:
+                warned = True
+                log.warning("Waiting for another process that is writing to %s.", label)
+            time.sleep(0.002)
+
+
+def _is_busy(error: BaseException) -> bool:
+    return bool(getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY)
+
+
+def _execute_many(connection: Connection, table: Table, rows: Sequence[Sequence[Any]]) -> None:
+    driver: Any = connection.connection.driver_connection
+    driver.executemany(f"INSERT INTO {table.name} VALUES ({', '.join('?' * len(table.c))})", rows)
+
+
+def _as_list(column: Any, count: int) -> Any:
+    if not isinstance(column, np.ndarray):
+        return [column] * count
+    if column.ndim == 1:
+        return column.tolist()
+    return _as_json(column)[1:-1].replace("]],", "]] ").split()
+
+
+def _as_json(series: Any) -> str:
+    return orjson.dumps(np.ascontiguousarray(series.mT), option=orjson.OPT_SERIALIZE_NUMPY).decode()
+
+
+def _allow_reading(action: int, first: str | None, *rest: str | None) -> int:
+    allowed = (
+        action in _READS
+        or (action == sqlite3.SQLITE_PRAGMA and first in _READING_PRAGMAS)
+        # Older releases report this when they first meet json_each; query_only still holds.
+        or (action == sqlite3.SQLITE_UPDATE and first == "sqlite_master")
+    )
+    return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY

@@ -1,0 +1,1 @@
+"""Unfinished work: batches, their jobs, and the workers that claim them."""

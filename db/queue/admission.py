@@ -1,0 +1,101 @@
+"""Which batches go to the workers next. The caller holds the dispatch lock."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Row, distinct, exists, func, select, update
+
+from attnflow.db.queue import batches as batching
+from attnflow.db.queue import presence
+from attnflow.db.queue.jobs import IS_GPU_JOB, WAITING, add_jobs
+from attnflow.db.runs import ACTIVE, RunSpec, tensor_budget
+from attnflow.db.schema.tables import batches, jobs, runs
+
+_LARGEST_REDIS_VALUE = 512 << 20
+
+
+def admit(connection: Connection) -> None:
+    """Admit batches while their tensors fit the budget. Runs take turns.
+
+    The queues are kept short as well, with just enough to keep every worker busy: a queue is
+    first come, first served, so whatever is in it goes ahead of a run that is submitted later.
+    """
+    crew = presence.read_crew(connection)
+    waiting = select(
+        func.count().filter(IS_GPU_JOB), func.count(distinct(jobs.c.batch_id)).filter(~IS_GPU_JOB)
+    )
+    for_gpu, for_cpu = connection.execute(waiting.where(WAITING)).one()
+    places = 2 * max(crew.slots("gpu"), 1) - for_gpu
+    if places <= 0 or for_cpu >= 4 + crew.slots("cpu"):
+        return
+    budget = tensor_budget(connection)
+    spent = connection.scalar(select(func.sum(batches.c.tensor_bytes)).where(_admitted(True))) or 0
+    active = connection.execute(select(runs).where(ACTIVE).order_by(runs.c.turn, runs.c.id)).all()
+    turn = max((row.turn for row in active), default=0)
+    line = [RunSpec.from_row(row) for row in active if not crew.blocked_kinds(row)]
+    while line and places > 0:
+        run = line.pop(0)
+        batch = _next_batch(connection, run.id)
+        if batch is None:
+            continue
+        if batch.tensor_bytes > min(budget, _LARGEST_REDIS_VALUE * len(run.heads)):
+            _refuse(connection, run, batch, budget)
+        elif spent + batch.tensor_bytes > budget:
+            return  # It keeps its turn, or small batches could starve a large one.
+        else:
+            spent, places, turn = spent + batch.tensor_bytes, places - 1, turn + 1
+            connection.execute(
+                update(batches).where(batches.c.id == batch.id).values(admitted=True)
+            )
+            add_jobs(connection, batch.id, run.heads)
+            connection.execute(update(runs).where(runs.c.id == run.id).values(turn=turn))
+        line.append(run)
+
+
+def withdraw_blocked(connection: Connection) -> bool:
+    """Take back the batches that no live worker can serve. Returns whether there were any."""
+    crew, found = presence.read_crew(connection), False
+    for run in connection.execute(select(runs).where(ACTIVE)).all():
+        if kinds := crew.blocked_kinds(run):
+            mine = jobs.c.batch_id == batches.c.id
+            stuck = ~exists().where(mine, jobs.c.lease_until.is_not(None))
+            if "cpu" not in kinds:
+                stuck &= exists().where(mine, IS_GPU_JOB)
+            for batch in admitted_batches(connection, run.id, stuck, wait=False):
+                batching.withdraw(connection, batch)
+                found = True
+    return found
+
+
+def admitted_batches(
+    connection: Connection, run_id: int, *conditions: Any, wait: bool
+) -> Sequence[Row[Any]]:
+    """Locked. Unless `wait`, those that another holds are left out."""
+    statement = select(batches).where(_admitted(True), batches.c.run_id == run_id, *conditions)
+    return connection.execute(
+        statement.order_by(batches.c.id).with_for_update(skip_locked=not wait)
+    ).all()
+
+
+def _admitted(value: bool) -> Any:
+    return batches.c.admitted == value
+
+
+def _next_batch(connection: Connection, run_id: int) -> Row[Any] | None:
+    statement = select(batches).where(_admitted(False), batches.c.run_id == run_id)
+    return connection.execute(
+        statement.order_by(batches.c.id).limit(1).with_for_update(skip_locked=True)
+    ).first()
+
+
+def _refuse(connection: Connection, run: RunSpec, batch: Row[Any], budget: int) -> None:
+    if batch.n_sentences > 1:
+        batching.split(connection, run, batch)
+    elif batch.tensor_bytes > budget:
+        batching.fail(connection, batch, batching.over_budget(batch.tensor_bytes, budget))
+    else:
+        batching.fail(
+            connection,
+            batch,
+            "one head's tensor is more than Redis holds in a key; lower --max-tokens",
+        )

@@ -1,0 +1,143 @@
+"""Batches: made, read, split and finished.
+
+Whoever changes a batch, its jobs, its sentences or their results locks the batch's row first.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from sqlalchemy import Connection, Row, bindparam, case, delete, insert, select, update
+
+from attnflow.core.records import TOKEN, Batch
+from attnflow.db.runs import RunSpec, count_progress
+from attnflow.db.schema.tables import RESULTS, batches, jobs, sentences
+from attnflow.helpers.sizes import format_size
+
+# A batch that fails is split so many ways, to corner one bad sentence in a few rounds.
+_SPLIT_WAYS = 8
+
+
+def add_batch(
+    connection: Connection, run: RunSpec, lengths: Sequence[int], *, suspect: bool = False
+) -> int:
+    """Make a batch for sentences of these lengths. The caller points them at the id returned."""
+    values = {
+        "run_id": run.id,
+        "n_sentences": len(lengths),
+        "tensor_bytes": run.tensor_bytes(sum(length**2 for length in lengths)),
+        "admitted": False,
+        "suspect": suspect,
+    }
+    return int(connection.execute(insert(batches).returning(batches.c.id), values).scalar_one())
+
+
+def next_batch_id(connection: Connection, run_id: int, after: int) -> int | None:
+    """The run's first unfinished batch past an id; those that no worker has come first."""
+    for admitted in (False, True):
+        mine = (
+            (batches.c.admitted == admitted) & (batches.c.run_id == run_id) & (batches.c.id > after)
+        )
+        if found := connection.scalar(
+            select(batches.c.id).where(mine).order_by(batches.c.id).limit(1)
+        ):
+            return int(found)
+    return None
+
+
+def read_batch(connection: Connection, batch_id: int) -> Batch:
+    """It is empty once the batch is finished or split."""
+    statement = select(sentences.c.sentence, sentences.c.encoding).where(
+        sentences.c.batch_id == batch_id
+    )
+    rows = connection.execute(statement.order_by(sentences.c.n_tokens, sentences.c.sentence)).all()
+    return Batch(batch_id, [row[0] for row in rows], [np.frombuffer(row[1], TOKEN) for row in rows])
+
+
+def lock_batch(connection: Connection, batch_id: int, *, wait: bool = True) -> Row[Any] | None:
+    """None if the batch is gone, or if another holds it and `wait` is false."""
+    statement = select(batches).where(batches.c.id == batch_id)
+    return connection.execute(statement.with_for_update(skip_locked=not wait)).first()
+
+
+def withdraw(connection: Connection, batch: Row[Any]) -> None:
+    """Take a locked batch back from the workers: void its jobs, and forget its finished heads."""
+    if batch.admitted:
+        connection.execute(delete(jobs).where(jobs.c.batch_id == batch.id))
+        _delete_results(connection, batch.run_id, _members(connection, batch.id))
+        marked = (sentences.c.batch_id == batch.id) & sentences.c.error.is_not(None)
+        connection.execute(update(sentences).where(marked).values(error=None))
+        connection.execute(update(batches).where(batches.c.id == batch.id).values(admitted=False))
+
+
+def split(connection: Connection, run: RunSpec, batch: Row[Any]) -> None:
+    """Replace a locked batch by smaller ones."""
+    withdraw(connection, batch)
+    members = read_batch(connection, batch.id)
+    size = -(-len(members) // _SPLIT_WAYS)
+    for start in range(0, len(members), size):
+        lengths = [len(encoding) for encoding in members.encodings[start : start + size]]
+        part = add_batch(connection, run, lengths, suspect=True)
+        chosen = (sentences.c.run_id == run.id) & sentences.c.sentence.in_(
+            members.sentences[start : start + size]
+        )
+        connection.execute(update(sentences).where(chosen).values(batch_id=part))
+    connection.execute(delete(batches).where(batches.c.id == batch.id))
+
+
+def fail(connection: Connection, batch: Row[Any], reason: str) -> None:
+    """Finish a locked batch with all its sentences failed."""
+    withdraw(connection, batch)
+    mark_failures(connection, batch.run_id, dict.fromkeys(_members(connection, batch.id), reason))
+    finish(connection, batch)
+
+
+def over_budget(tensor_bytes: int, budget: int) -> str:
+    """The reason given to a sentence that is too large by itself."""
+    return (
+        f"its tensors take {format_size(tensor_bytes)}, more than the whole budget of "
+        f"{format_size(budget)}; raise it with `attnflow retry --tensor-budget`"
+    )
+
+
+def mark_failures(connection: Connection, run_id: int, reasons: Mapping[int, str]) -> None:
+    """Have sentences fail when their batch finishes. The first reason given stands."""
+    if reasons:
+        this = (sentences.c.run_id == run_id) & (sentences.c.sentence == bindparam("index"))
+        statement = (
+            update(sentences)
+            .where(this, sentences.c.error.is_(None))
+            .values(error=bindparam("reason"))
+        )
+        connection.execute(
+            statement, [{"index": index, "reason": reason} for index, reason in reasons.items()]
+        )
+
+
+def finish(connection: Connection, batch: Row[Any]) -> None:
+    """Publish a locked batch whose heads are all stored: its sentences are done, or failed."""
+    state = case((sentences.c.error.is_(None), "done"), else_="failed")
+    statement = (
+        update(sentences).where(sentences.c.batch_id == batch.id).values(state=state, batch_id=None)
+    )
+    rows = connection.execute(
+        statement.returning(*sentences.c["sentence", "state", "n_tokens"])
+    ).all()
+    failed = [row.sentence for row in rows if row.state == "failed"]
+    _delete_results(connection, batch.run_id, failed)
+    connection.execute(delete(batches).where(batches.c.id == batch.id))
+    n_tokens = sum(row.n_tokens for row in rows)
+    count_progress(connection, batch.run_id, len(rows) - len(failed), len(failed), n_tokens)
+
+
+def _members(connection: Connection, batch_id: int) -> Sequence[int]:
+    return connection.scalars(
+        select(sentences.c.sentence).where(sentences.c.batch_id == batch_id)
+    ).all()
+
+
+def _delete_results(connection: Connection, run_id: int, indices: Sequence[int]) -> None:
+    for table in RESULTS if indices else ():
+        connection.execute(
+            delete(table).where(table.c.run_id == run_id, table.c.sentence.in_(indices))
+        )

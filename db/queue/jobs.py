@@ -1,0 +1,196 @@
+"""Claims on jobs.
+
+A claim raises the job's token. Whatever its holder later does is done in a transaction that checks
+the token, so a holder that is late, or a message that comes twice, changes nothing.
+"""
+
+import secrets
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Row, delete, exists, insert, select, update
+
+from attnflow.core.records import Batch, HeadResults, Predictions
+from attnflow.db.columns import Now
+from attnflow.db.database import Database
+from attnflow.db.queue import batches as batching
+from attnflow.db.results import write_predictions, write_results
+from attnflow.db.runs import RunSpec, read_run
+from attnflow.db.schema.formats import LEASE_SECONDS
+from attnflow.db.schema.tables import batches, jobs, runs
+
+_FAILURES_ALONE = 3
+_UNCLAIMED = jobs.c.lease_until.is_(None)
+WAITING = _UNCLAIMED & jobs.c.send_at.is_not(None)
+IS_GPU_JOB = jobs.c.head.is_(None)
+
+
+class Claim(NamedTuple):
+    job_id: int
+    token: int
+    head: int | None
+    tensors: str
+    batch: Batch
+    suspect: bool  # It has failed before, whole or as part of a larger batch.
+
+
+def add_jobs(connection: Connection, batch_id: int, heads: tuple[int, ...] = ()) -> None:
+    """Add a batch's GPU job, and CPU jobs that wait for its tensors."""
+    fresh = {"batch_id": batch_id, "token": 0, "sends": 0, "failures": 0}
+    rows = [
+        {**fresh, "head": None, "send_at": 0},
+        *({**fresh, "head": head, "send_at": None} for head in heads),
+    ]
+    connection.execute(insert(jobs), rows)
+
+
+def run_of_waiting_job(connection: Connection, job_id: int) -> RunSpec | None:
+    """None if the job is finished, void or taken."""
+    statement = (
+        select(runs).select_from(jobs.join(batches).join(runs)).where(jobs.c.id == job_id, WAITING)
+    )
+    row = connection.execute(statement).first()
+    return None if row is None else RunSpec.from_row(row)
+
+
+def claim(
+    connection: Connection, job_id: int, worker: str, last: Claim | None = None
+) -> Claim | None:
+    """The worker's `last` claim spares reading the batch again for another of its heads."""
+    values = {"token": jobs.c.token + 1, "worker": worker, "lease_until": Now() + LEASE_SECONDS}
+    job = connection.execute(
+        update(jobs).where(jobs.c.id == job_id, WAITING).values(values).returning(jobs)
+    ).first()
+    if job is None:
+        return None
+    tensors, suspect = job.tensors, job.failures > 0
+    if job.head is None:
+        # The random part tells apart copies of a database, which share its UUID and its tokens.
+        tensors = f"{job.id}.{job.token}.{secrets.token_hex(4)}"
+        connection.execute(update(jobs).where(jobs.c.id == job_id).values(tensors=tensors))
+        suspect |= bool(
+            connection.scalar(select(batches.c.suspect).where(batches.c.id == job.batch_id))
+        )
+    batch = (
+        last.batch
+        if last and last.tensors == tensors
+        else batching.read_batch(connection, job.batch_id)
+    )
+    return Claim(job.id, job.token, job.head, tensors, batch, suspect)
+
+
+def renew(connection: Connection, held: Claim) -> bool:
+    """Returns whether the claim still holds."""
+    return (
+        connection.execute(
+            update(jobs).where(_is(held)).values(lease_until=Now() + LEASE_SECONDS)
+        ).rowcount
+        > 0
+    )
+
+
+def pass_on(connection: Connection, job_id: int) -> None:
+    """Have a waiting job's message sent again now, for another worker to take."""
+    connection.execute(update(jobs).where(jobs.c.id == job_id, WAITING).values(sends=0, send_at=0))
+
+
+def end_lease(connection: Connection, job_id: int, worker: str) -> None:
+    """Its process is known to be dead, so there is no need to wait for the lease to run out."""
+    mine = (jobs.c.id == job_id) & (jobs.c.worker == worker) & ~_UNCLAIMED
+    connection.execute(update(jobs).where(mine).values(lease_until=0))
+
+
+def hand_over(connection: Connection, held: Claim, predictions: Predictions) -> bool:
+    """Finish a GPU job: its tensors are up, and the batch's CPU jobs may start."""
+    batch = batching.lock_batch(connection, held.batch.id)
+    if not (batch and _remove(connection, held)):
+        return False
+    write_predictions(connection, batch.run_id, predictions)
+    connection.execute(
+        update(jobs)
+        .where(jobs.c.batch_id == held.batch.id)
+        .values(tensors=held.tensors, send_at=0, sends=0)
+    )
+    return True
+
+
+def complete(database: Database, connection: Connection, held: Claim, results: HeadResults) -> bool:
+    """Finish a CPU job, and with the last one its batch."""
+    # Without the batch's lock, two last heads would each leave the finish to the other.
+    batch = batching.lock_batch(connection, held.batch.id)
+    if not (batch and _remove(connection, held)):
+        return False
+    write_results(database, connection, batch.run_id, [results])
+    if not connection.scalar(select(exists().where(jobs.c.batch_id == batch.id))):
+        batching.finish(connection, batch)
+    return True
+
+
+def recompute(connection: Connection, held: Claim) -> None:
+    """A tensor is missing: the batch's unfinished heads wait for a new GPU job. Nothing counts."""
+    if batching.lock_batch(connection, held.batch.id) and _lock(connection, held):
+        waiting = {"token": jobs.c.token + 1, "tensors": None, "lease_until": None, "send_at": None}
+        connection.execute(update(jobs).where(jobs.c.batch_id == held.batch.id).values(waiting))
+        add_jobs(connection, held.batch.id)
+
+
+def release(connection: Connection, held: Claim) -> None:
+    """Give a job back, through no fault of its own."""
+    if job := _lock(connection, held):
+        _requeue(connection, job, job.failures)
+
+
+def report_failure(connection: Connection, held: Claim, reason: str) -> None:
+    if (batch := batching.lock_batch(connection, held.batch.id)) and (
+        job := _lock(connection, held)
+    ):
+        count_failure(connection, batch, job, reason, certain=True)
+
+
+def count_failure(
+    connection: Connection, batch: Row[Any], job: Row[Any], reason: str, *, certain: bool
+) -> None:
+    """Try a locked job again, split its batch, or fail its one sentence.
+
+    A worker that vanished was most likely stopped from outside, so unless the failure is `certain`
+    to be the batch's, it gets one more try whole. Failures count for each job, not for the batch:
+    one killed worker may hold several heads of it.
+    """
+    if batch.n_sentences > 1 and (certain or batch.suspect or job.failures > 0):
+        batching.split(connection, RunSpec.from_row(read_run(connection, batch.run_id)), batch)
+    elif job.failures + 1 >= _FAILURES_ALONE:
+        batching.fail(connection, batch, f"{reason} (tried {_FAILURES_ALONE} times alone)")
+    else:
+        _requeue(connection, job, job.failures + 1)
+
+
+def needed_tensors(connection: Connection) -> set[tuple[str, int | None]]:
+    """The tensors and head of each job that has them; a GPU job's head is None, for all."""
+    rows = connection.execute(
+        select(jobs.c.tensors, jobs.c.head).where(jobs.c.tensors.is_not(None))
+    )
+    return {(tensors, head) for tensors, head in rows}
+
+
+def _requeue(connection: Connection, job: Row[Any], failures: int) -> None:
+    """The next patrol sends it again."""
+    tensors = None if job.head is None else job.tensors
+    values = {
+        "token": job.token + 1,
+        "lease_until": None,
+        "send_at": 0,
+        "tensors": tensors,
+        "failures": failures,
+    }
+    connection.execute(update(jobs).where(jobs.c.id == job.id).values(values))
+
+
+def _is(held: Claim) -> Any:
+    return (jobs.c.id == held.job_id) & (jobs.c.token == held.token)
+
+
+def _lock(connection: Connection, held: Claim) -> Row[Any] | None:
+    return connection.execute(select(jobs).where(_is(held)).with_for_update()).first()
+
+
+def _remove(connection: Connection, held: Claim) -> bool:
+    return connection.execute(delete(jobs).where(_is(held))).rowcount > 0

@@ -1,0 +1,96 @@
+"""Noticing what went wrong with no word: dead workers and lost messages.
+
+The caller holds the dispatch lock. Rows that a worker holds are skipped, never waited for.
+"""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, select, update
+
+from attnflow.db.columns import Now
+from attnflow.db.queue.batches import lock_batch
+from attnflow.db.queue.jobs import WAITING, count_failure
+from attnflow.db.schema.formats import LEASE_SECONDS
+from attnflow.db.schema.tables import batches, cluster, jobs, runs
+
+PATROL_SECONDS = 1.0
+# A message that is neither in its queue nor claimed this long after it was sent is lost.
+_DELIVERY_SECONDS = 10.0
+_OUTAGE_SECONDS = LEASE_SECONDS / 2
+
+
+class Message(NamedTuple):
+    """The job's id says it all; the rest is for people who read Flower."""
+
+    job: int
+    run: str
+    batch: int
+    head: int | None
+    sentences: int
+
+
+def begin_patrol(connection: Connection) -> bool:
+    """Returns whether a patrol is due: every worker offers one, and one is enough."""
+    since = connection.execute(select(Now() - cluster.c.patrolled_at)).scalar_one()
+    if 0 <= since < PATROL_SECONDS / 2:
+        return False
+    connection.execute(update(cluster).values(patrolled_at=Now()))
+    if since > _OUTAGE_SECONDS:
+        # If nobody could patrol, nobody could renew a lease either. Give them time to.
+        grace = Now() + LEASE_SECONDS * 2 / 3
+        connection.execute(
+            update(jobs)
+            .where(_free(jobs.c.lease_until.between(1, grace)))
+            .values(lease_until=grace)
+        )
+    return True
+
+
+def expire_leases(connection: Connection) -> bool:
+    """Count each expired lease against its job. Returns whether there were any."""
+    expired = select(jobs).where(jobs.c.lease_until < Now())
+    found = connection.execute(expired).all()
+    for seen in found:
+        if batch := lock_batch(connection, seen.batch_id, wait=False):
+            this = expired.where(jobs.c.id == seen.id).with_for_update(skip_locked=True)
+            if job := connection.execute(this).first():
+                stage = (
+                    "computing its attention" if job.head is None else f"solving head {job.head}"
+                )
+                count_failure(
+                    connection, batch, job, f"its worker died or hung while {stage}", certain=False
+                )
+    return bool(found)
+
+
+def overdue_jobs(connection: Connection) -> set[int]:
+    """The jobs that were sent a while ago, and that nobody has claimed."""
+    return set(
+        connection.scalars(
+            select(jobs.c.id).where(WAITING, jobs.c.sends > 0, jobs.c.send_at <= Now())
+        )
+    )
+
+
+def take_messages(connection: Connection, lost: Collection[int] = ()) -> list[Message]:
+    """The messages of new jobs, and of the `lost` ones. The caller sends them after committing."""
+    due = _free(
+        WAITING & ((jobs.c.sends == 0) | jobs.c.id.in_(lost) if lost else jobs.c.sends == 0)
+    )
+    sent = update(jobs).where(due).values(sends=jobs.c.sends + 1, send_at=Now() + _DELIVERY_SECONDS)
+    ids = connection.scalars(sent.returning(jobs.c.id)).all()
+    if not ids:
+        return []
+    described = select(jobs.c.id, runs.c.name, batches.c.id, jobs.c.head, batches.c.n_sentences)
+    rows = connection.execute(
+        described.select_from(jobs.join(batches).join(runs))
+        .where(jobs.c.id.in_(ids))
+        .order_by(jobs.c.id)
+    )
+    return [Message(*row) for row in rows]
+
+
+def _free(condition: Any) -> Any:
+    """The jobs that meet a condition and that nobody else has locked."""
+    return jobs.c.id.in_(select(jobs.c.id).where(condition).with_for_update(skip_locked=True))

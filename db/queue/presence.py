@@ -1,0 +1,93 @@
+"""Which workers are alive, and what they have to say."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Row, Table, delete, select
+
+from attnflow.db.columns import Now
+from attnflow.db.schema.formats import LEASE_SECONDS
+from attnflow.db.schema.tables import notes, workers
+from attnflow.version import MATHS_VERSION, VERSION
+
+KINDS = ("gpu", "cpu")
+EVERY_RUN = 0
+# A worker that could not serve a run is left in peace this long, and then tries again.
+BLOCKED_SECONDS = 20.0
+
+
+class Crew(NamedTuple):
+    """The live workers, and their notes."""
+
+    workers: Sequence[Row[Any]]
+    notes: Sequence[Row[Any]]
+
+    def of_kind(self, kind: str) -> list[Row[Any]]:
+        return [worker for worker in self.workers if worker.kind == kind]
+
+    def slots(self, kind: str) -> int:
+        return sum(worker.slots for worker in self.of_kind(kind))
+
+    def blocked_kinds(self, run: Row[Any]) -> list[str]:
+        """The kinds that have workers, of which none can serve this run now."""
+        unable = {
+            (n.worker, n.kind)
+            for n in self.notes
+            if n.run_id == run.id and n.blocks and n.age < BLOCKED_SECONDS
+        }
+        able = {
+            w.kind
+            for w in self.workers
+            if w.maths_version == run.maths_version and (w.name, w.kind) not in unable
+        }
+        return [kind for kind in KINDS if self.of_kind(kind) and kind not in able]
+
+
+def read_crew(connection: Connection) -> Crew:
+    alive = workers.c.seen_at > Now() - LEASE_SECONDS
+    author = (workers.c.name == notes.c.worker) & (workers.c.kind == notes.c.kind)
+    noted = (
+        select(notes, (Now() - notes.c.noted_at).label("age")).join(workers, author).where(alive)
+    )
+    return Crew(
+        connection.execute(select(workers).where(alive).order_by(workers.c.name)).all(),
+        connection.execute(noted.order_by(notes.c.worker)).all(),
+    )
+
+
+def announce(connection: Connection, name: str, kind: str, slots: int, **details: Any) -> None:
+    """Say that a worker is alive. It must say so again within a lease."""
+    values = {"slots": slots, "seen_at": Now(), "version": VERSION, "maths_version": MATHS_VERSION}
+    _put(connection, workers, {"name": name, "kind": kind}, values | details)
+
+
+def depart(connection: Connection, name: str) -> None:
+    """Remove a worker, and with it any that died long ago."""
+    connection.execute(
+        delete(workers).where((workers.c.name == name) | (workers.c.seen_at < Now() - 3600))
+    )
+    connection.execute(delete(notes).where(notes.c.worker.not_in(select(workers.c.name))))
+
+
+def leave_note(
+    connection: Connection,
+    worker: str,
+    kind: str,
+    run_id: int,
+    note: str | None,
+    *,
+    blocks: bool = False,
+) -> None:
+    """Replace what a worker has to say about a run. A note that `blocks` keeps the run from it."""
+    key = {"worker": worker, "kind": kind, "run_id": run_id}
+    if note is None:
+        connection.execute(delete(notes).filter_by(**key))
+    else:
+        _put(connection, notes, key, {"note": note, "blocks": blocks, "noted_at": Now()})
+
+
+def _put(connection: Connection, table: Table, key: dict[str, Any], values: dict[str, Any]) -> None:
+    dialect = import_module(f"sqlalchemy.dialects.{connection.dialect.name}")
+    statement = dialect.insert(table).values(key | values)
+    connection.execute(statement.on_conflict_do_update(index_elements=list(key), set_=values))

@@ -1,0 +1,1 @@
+"""Reading runs back: their status, rows and summaries."""

@@ -1,0 +1,67 @@
+"""Copying one run into a SQLite file of its own."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sqlalchemy import Connection, Select, Table, select
+
+from attnflow.db.columns import Series
+from attnflow.db.database import Database
+from attnflow.db.schema import tables
+
+_ROWS_AT_ONCE = 500
+# The copy belongs to no cluster. An unfinished run goes on there with `attnflow run`.
+_AT_REST = {"on_cluster": False, "admitted": False}
+
+
+def extract_run(database: Database, run_id: int, path: Path) -> None:
+    with Database(path) as copy:
+        with copy.create().write() as writer, database.read() as reader:
+            if reader.dialect.name == "postgresql":  # One moment of a run that may be going on.
+                reader.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            for table, statement in _selections(run_id):
+                for rows in _read(reader, table, statement):
+                    copy.insert(writer, table, rows)
+        copy.close()
+        with copy.translating(), copy.backend.engine.connect() as connection:
+            # One file, readable anywhere.
+            connection.exec_driver_sql("PRAGMA journal_mode = DELETE")
+
+
+def _selections(run_id: int) -> Iterator[tuple[Table, Select[Any]]]:
+    yield tables.runs, select(tables.runs).where(tables.runs.c.id == run_id)
+    sentences = tables.sentences
+    for table in (tables.batches, sentences, tables.tokens, tables.words, *tables.RESULTS):
+        statement = select(table).where(table.c.run_id == run_id).order_by(*table.primary_key)
+        if table in tables.RESULTS:
+            same = (sentences.c.run_id == table.c.run_id) & (
+                sentences.c.sentence == table.c.sentence
+            )
+            statement = statement.join(sentences, same).where(sentences.c.state == "done")
+        yield table, statement
+
+
+def _read(
+    connection: Connection, table: Table, statement: Select[Any]
+) -> Iterator[list[list[Any]]]:
+    at_once = 12 if table in (tables.edges, tables.scores) else _ROWS_AT_ONCE  # Those may be huge.
+    result = connection.execute(statement, execution_options={"yield_per": at_once})
+    for rows in result.partitions():
+        yield [
+            [
+                _series(value)
+                if isinstance(column.type, Series)
+                else _AT_REST.get(column.name, value)
+                for column, value in zip(table.c, row, strict=True)
+            ]
+            for row in rows
+        ]
+
+
+def _series(value: Any) -> Any:
+    if isinstance(value, str):
+        return np.array(json.loads(value), np.float32).T
+    return None if value is None else np.array(value, np.float32)

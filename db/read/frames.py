@@ -1,0 +1,119 @@
+"""One run's rows of a view, in order and with the same types from either database."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+
+from attnflow.db.database import Database
+from attnflow.db.read.query import literal, query
+from attnflow.db.runs import RunSpec, read_run
+from attnflow.db.schema import views
+from attnflow.errors import QueryError, SettingsError
+
+# Each query takes so many sentences, so none sorts much or holds the database for long.
+_SENTENCES_AT_ONCE = 200
+_TYPES = {
+    int: "n_layers n_heads total done failed sentence line record n_tokens position char_start "
+    "char_end word_index head bottleneck_layer layer level query_position key_position target",
+    float: "probability max_flow cut_share flow_entropy attention_entropy flow_special_share "
+    "attention_special_share flow attention flow_share attention_share score",
+    bool: "is_special truncated",
+    datetime: "created_at updated_at finished_at",
+}
+_EXCEPTIONS = {("runs", "truncated"): int, ("token_scores", "error"): float}
+
+
+Numbers = int | str | Iterable[int] | None
+
+
+class Frame:
+    def __init__(
+        self, database: Database, run: RunSpec, view: str, heads: Numbers, levels: Numbers
+    ) -> None:
+        """`levels` filters by layer in a view that has layers."""
+        if view not in views.NAMES:
+            raise QueryError(f"There is no view {view!r}; the views are {', '.join(views.NAMES)}.")
+        self.database, self.run, self.view = database, run, view
+        self._filters = f"run = {literal(run.name)}"
+        self.heads = self._filter("head", heads, run.heads)
+        depth = "layer" if "layer" in self.types else "level"
+        self.levels = self._filter(depth, levels, range(run.n_layers + (depth == "level")))
+
+    @property
+    def missing_option(self) -> str | None:
+        """The option that the run would have needed to fill this view, if it lacked it."""
+        settings = self.run.settings
+        if self.view in ("token_flows", "word_flows") and settings.store == "heads":
+            return "--store tokens"
+        if self.view == "edge_flows" and settings.store != "edges":
+            return "--store edges"
+        return "--scores" if self.view == "token_scores" and not settings.scores else None
+
+    @cached_property
+    def types(self) -> dict[str, type]:
+        """By column."""
+        known = {name: kind for kind, names in _TYPES.items() for name in names.split()}
+        with query(self.database, f"SELECT * FROM {self.view} LIMIT 0") as rows:
+            return {
+                name: _EXCEPTIONS.get((self.view, name), known.get(name, str))
+                for name in rows.columns
+            }
+
+    def chunks(self) -> Iterator[list[Sequence[Any]]]:
+        """Some thousands of rows at a time, as a list of columns."""
+        for part in self._parts():
+            statement = (
+                f"SELECT * FROM {self.view} WHERE {self._filters}{part} ORDER BY "
+                f"{views.ORDER[self.view]}"
+            )
+            with query(self.database, statement) as rows:
+                for chunk in rows.chunks:
+                    yield list(map(_convert, zip(*chunk, strict=True), self.types.values()))
+
+    def rows(self) -> Iterator[Sequence[Any]]:
+        for columns in self.chunks():
+            yield from zip(*columns, strict=True)
+
+    def _parts(self) -> Iterator[str]:
+        if self.view == "runs":
+            yield ""
+            return
+        with self.database.read() as connection:
+            total = read_run(connection, self.run.id).total
+        # A list, not a range: a database carries an equality through joins and groupings.
+        for start in range(0, total, _SENTENCES_AT_ONCE):
+            yield (
+                " AND sentence IN "
+                f"({', '.join(map(str, range(start, start + _SENTENCES_AT_ONCE)))})"
+            )
+
+    def _filter(self, column: str, numbers: Numbers, present: Sequence[int]) -> list[int] | None:
+        if numbers is None:
+            return None
+        if column not in self.types:
+            raise SettingsError(
+                f"The view {self.view} has no {column} to filter by; choose another --view."
+            )
+        parts = numbers.split(",") if isinstance(numbers, str) else numbers
+        wanted = [str(part).strip() for part in (parts if isinstance(parts, Iterable) else [parts])]
+        known = list(map(str, present))
+        for part in wanted or ["[]"]:
+            if part not in known:
+                if known == ["-1"]:
+                    raise SettingsError("The run has only the mean of heads; leave out --head.")
+                raise SettingsError(
+                    f"The run has no {column} {part}; --{column} is from {', '.join(known)}."
+                )
+        self._filters += f" AND {column} IN ({', '.join(wanted)})"
+        return list(map(int, wanted))
+
+
+def _convert(values: Sequence[Any], kind: type) -> Sequence[Any]:
+    if kind is bool:
+        return list(map(bool, values))
+    return [value and _as_utc(value) for value in values] if kind is datetime else values
+
+
+def _as_utc(value: str | datetime) -> datetime:
+    return datetime.fromisoformat(value + "Z") if isinstance(value, str) else value.astimezone(UTC)

@@ -1,0 +1,43 @@
+"""Users' queries: read-only, and streamed."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from attnflow.db.database import Database
+from attnflow.db.schema import views
+from attnflow.errors import QueryError, first_line
+
+_CHUNK_ROWS = 10_000
+
+
+class Rows(NamedTuple):
+    columns: list[str]
+    chunks: Iterator[Sequence[tuple[Any, ...]]]
+
+    def each(self) -> Iterator[tuple[Any, ...]]:
+        for chunk in self.chunks:
+            yield from chunk
+
+
+@contextmanager
+def query(database: Database, statement: str) -> Iterator[Rows]:
+    if not statement.strip():
+        raise QueryError(f"The query is empty; select from {', '.join(views.NAMES)}.")
+    with database.translating():
+        try:
+            with database.backend.query(statement) as cursor:
+                columns = [column[0] for column in cursor.description or ()]
+                yield Rows(columns, iter(lambda: cursor.fetchmany(_CHUNK_ROWS), []))
+        except database.backend.errors as error:
+            if database.backend.is_passing(error):
+                raise
+            cause = first_line(error)
+            lost = "no such table" in cause or "relation" in cause
+            hint = f" The views are {', '.join(views.NAMES)}." if lost else ""
+            raise QueryError(f"The query failed: {cause}.{hint}") from error
+
+
+def literal(text: str) -> str:
+    """Text as an SQL string, the same on both databases."""
+    return "'" + text.replace("'", "''") + "'"

@@ -1,0 +1,61 @@
+"""Reading one stored sentence back."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from sqlalchemy import select
+
+from attnflow.core.arrays import Floats
+from attnflow.core.records import TOKEN, Tokenized
+from attnflow.db.database import Database
+from attnflow.db.read.query import literal, query
+from attnflow.db.runs import RunSpec, read_run
+from attnflow.db.schema import tables, views
+from attnflow.errors import SentenceError
+
+
+class StoredSentence(NamedTuple):
+    text: str
+    pieces: Tokenized  # without spans and words
+    max_flows: dict[int, float]  # by head; empty while it is pending
+
+
+def read_sentence(database: Database, run: RunSpec, index: int) -> StoredSentence:
+    sentences = tables.sentences
+    with database.read() as connection:
+        total = read_run(connection, run.id).total
+        if not (isinstance(index, int | np.integer) and 0 <= index < total):
+            raise SentenceError(
+                f"The run {run.name} has sentences 0 to {total - 1:,}; not {index!r}."
+            )
+        row = connection.execute(
+            select(sentences).filter_by(run_id=run.id, sentence=int(index))
+        ).one()
+    if row.state == "failed":
+        raise SentenceError(f"Sentence {index} of {run.name} failed: {row.error}.")
+    tokens = [token for (token,) in _select(database, run, index, "tokens", "token")]
+    pieces = Tokenized(np.frombuffer(row.encoding, TOKEN), tokens, [], [], [], row.truncated, None)
+    return StoredSentence(
+        row.text, pieces, dict(_select(database, run, index, "head_flows", "head, max_flow"))
+    )
+
+
+def read_edges(database: Database, run: RunSpec, index: int, head: int, n_tokens: int) -> Floats:
+    """A head's stored attention and flow: (2, layer, query, key)."""
+    columns = "layer, query_position, key_position, attention, flow"
+    rows = np.array(
+        _select(database, run, index, "edge_flows", columns, f"AND head = {head}")
+    ).reshape(-1, 5)
+    edges = np.zeros((2, run.n_layers, n_tokens, n_tokens))
+    edges[:, *rows[:, :3].T.astype(int)] = rows[:, 3:].T
+    return edges
+
+
+def _select(
+    database: Database, run: RunSpec, index: int, view: str, columns: str, also: str = ""
+) -> list[Any]:
+    where = f"run = {literal(run.name)} AND sentence = {int(index)} {also}"
+    with query(
+        database, f"SELECT {columns} FROM {view} WHERE {where} ORDER BY {views.ORDER[view]}"
+    ) as rows:
+        return list(rows.each())

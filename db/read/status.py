@@ -1,0 +1,83 @@
+"""How far a run has come, and what it is waiting for."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from sqlalchemy import Connection, Row, select
+
+from attnflow.db.read.waiting_for import waiting_for
+from attnflow.db.runs import read_run
+from attnflow.db.schema.tables import FAILED, sentences
+
+_FAILURES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Failure:
+    sentence: int
+    source: str | None
+    line: int | None
+    error: str
+
+
+@dataclass(frozen=True)
+class Status:
+    run: str
+    model: str
+    state: str
+    """reading, running, done or cancelled"""
+    total: int
+    done: int
+    failed: int
+    pending: int
+    truncated: int
+    rate: float | None
+    """Sentences a second, over about the last minute of work."""
+    seconds_left: float | None
+    waiting_for: list[str]
+    """Whatever keeps the run from moving, each with its remedy."""
+    failures: list[Failure]
+    """The first few; the view `sentences` has them all."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def read_status(connection: Connection, run_id: int) -> Status:
+    run = read_run(connection, run_id)
+    state = _state(run)
+    reasons = waiting_for(connection, run) if state in ("reading", "running") else []
+    paced = run.recent_seconds > 0 and run.recent_tokens > 0
+    moving = paced and state == "running" and not reasons
+    return Status(
+        run=run.name,
+        model=run.model,
+        state=state,
+        total=run.total,
+        done=run.done,
+        failed=run.failed,
+        pending=run.total - run.done - run.failed,
+        truncated=run.truncated,
+        rate=run.recent_sentences / run.recent_seconds if paced else None,
+        # By tokens, since batches come shortest first.
+        seconds_left=run.tokens_left * run.recent_seconds / run.recent_tokens if moving else None,
+        waiting_for=reasons,
+        failures=_failures(connection, run_id) if run.failed else [],
+    )
+
+
+def _state(run: Row[Any]) -> str:
+    if run.finished_at is not None:
+        return "done"
+    return "cancelled" if run.cancelled else "reading" if run.reading else "running"
+
+
+def _failures(connection: Connection, run_id: int) -> list[Failure]:
+    # The state is written out, or the planner could not tell that the partial index applies.
+    failed = select(*sentences.c["sentence", "source", "line", "error"]).where(
+        sentences.c.run_id == run_id, FAILED
+    )
+    return [
+        Failure(*row)
+        for row in connection.execute(failed.order_by(sentences.c.sentence).limit(_FAILURES_SHOWN))
+    ]

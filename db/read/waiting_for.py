@@ -1,0 +1,61 @@
+"""Why an unfinished run is not moving, in words that name the remedy."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from sqlalchemy import Connection, Row, func, select
+
+from attnflow.db.queue.jobs import WAITING
+from attnflow.db.queue.presence import EVERY_RUN, KINDS, Crew, read_crew
+from attnflow.db.schema.tables import batches, jobs
+
+NO_WORKER = "No {kind} worker is serving this database; start `attnflow worker {kind}`."
+_STALL_SECONDS = 60
+
+
+def waiting_for(connection: Connection, run: Row[Any]) -> list[str]:
+    crew = read_crew(connection)
+    if any(worker.run_id == run.id for worker in crew.workers):
+        return []
+    if not run.on_cluster:
+        return ["No process is working on it; the same `attnflow run` command resumes it."]
+    return [*_of_workers(crew, run)] or [*_of_stall(connection, crew, run)]
+
+
+def _of_workers(crew: Crew, run: Row[Any]) -> Iterator[str]:
+    for kind in KINDS:
+        if not crew.of_kind(kind):
+            yield NO_WORKER.format(kind=kind)
+        for worker in crew.of_kind(kind):
+            if worker.maths_version != run.maths_version:
+                yield (
+                    f"{worker.name} runs attnflow {worker.version}, whose mathematics differs from "
+                    f"this run's; start a {kind} worker of attnflow {run.version}."
+                )
+    for note in crew.notes:
+        if note.run_id in (run.id, EVERY_RUN):
+            yield f"{note.worker}: {note.note}"
+
+
+def _of_stall(connection: Connection, crew: Crew, run: Row[Any]) -> Iterator[str]:
+    # In whole minutes, so that `wait` repeats itself no more often than that.
+    minutes = int((run.now - run.progressed_at) // _STALL_SECONDS)
+    if minutes < 1:
+        return
+    if run.reading and run.done + run.failed == run.total:
+        yield "All that was read is done. If its `attnflow submit` has stopped, give it again."
+        return
+    counts = select(func.count(jobs.c.lease_until), func.max(jobs.c.sends).filter(WAITING))
+    working, sends = connection.execute(
+        counts.join(batches).where(batches.c.run_id == run.id)
+    ).one()
+    brokers = sorted({worker.broker for worker in crew.workers if worker.broker})
+    if len(brokers) > 1:
+        cause = f"The workers name different brokers ({', '.join(brokers)}); they must share one."
+    elif working:
+        cause = f"Workers are still on {working} of its jobs."
+    elif sends and sends > 1:
+        cause = f"A job was sent {sends} times and never claimed; see the workers' logs."
+    else:
+        cause = "Its jobs wait behind other work; `attnflow doctor` checks the rest."
+    yield f"Nothing has moved for {minutes} min. {cause}"

@@ -1,0 +1,160 @@
+"""From a path to rows: folders, compression, and which reader a file needs."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from attnflow.errors import CorpusError, first_line
+from attnflow.producer.options import Reading
+from attnflow.producer.readers.conllu import read_conllu
+from attnflow.producer.readers.decoding import decode, split_lines
+from attnflow.producer.readers.delimited import read_delimited
+from attnflow.producer.readers.formats import COMPRESSIONS, format_by_content, format_by_name
+from attnflow.producer.readers.json import read_json, read_json_lines
+from attnflow.producer.readers.row import Row
+from attnflow.producer.readers.text import read_text
+
+STDIN = Path("-")
+
+_OPENERS: dict[bytes, Any] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+_BINARY_FORMATS = {b"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx"}
+_NOT_A_CORPUS = re.compile(r"(readme|licen[cs]e|changelog)\b|~\$", re.IGNORECASE)
+
+
+def list_files(paths: Sequence[Path], reading: Reading) -> list[Path]:
+    """Each folder gives way to the corpus files in and below it, in order of name."""
+    files = []
+    for path in paths:
+        if path == STDIN or not path.is_dir():
+            files.append(path)
+            continue
+        inside = [file for file in sorted(path.rglob("*")) if file.is_file()]
+        visible = [
+            file
+            for file in inside
+            if not any(part.startswith(".") for part in file.relative_to(path).parts)
+        ]
+        chosen = [file for file in visible if _belongs(file, reading)]
+        if not chosen:
+            raise CorpusError(
+                f"The folder {path} has no corpus files; name the files, or their --format."
+            )
+        if skipped := [file.name for file in sorted({*visible} - {*chosen})]:
+            reading.warn(
+                f"{path}: skipping {', '.join(skipped[:5])}{' and others' * (len(skipped) > 5)}."
+            )
+        files += chosen
+    return files
+
+
+def stem(path: Path) -> str:
+    if path == STDIN:
+        return "stdin"
+    return Path(path.stem).stem if path.suffix.lower() in COMPRESSIONS else path.absolute().stem
+
+
+def source_name(path: Path) -> str:
+    return "<stdin>" if path == STDIN else str(path).encode(errors="replace").decode()
+
+
+def read_file(path: Path, reading: Reading) -> Iterator[Row]:
+    source = source_name(path)
+    try:
+        with ExitStack() as stack:
+            stream: Any = (
+                sys.stdin.buffer if path == STDIN else stack.enter_context(path.open("rb"))
+            )
+            head, stream = _peek(stream)
+            opener = next(
+                (opener for mark, opener in _OPENERS.items() if re.match(mark, head)), None
+            )
+            if opener:
+                head, stream = _peek(stack.enter_context(opener(stream)))
+            marked = next(
+                (name for mark, name in _BINARY_FORMATS.items() if head.startswith(mark)), None
+            )
+            kind = marked or reading.format or format_by_name(path)
+            if kind not in _BINARY_FORMATS.values():
+                yield from _read_textual(stream, kind, source, reading)
+                return
+            if path != STDIN and path.is_file() and not opener:
+                whole: Any = stack.enter_context(path.open("rb"))
+            else:  # These formats are read from their end.
+                shutil.copyfileobj(stream, whole := stack.enter_context(tempfile.TemporaryFile()))
+            yield from _read_binary(whole, kind, source, reading)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise CorpusError(
+            f"Cannot read {source}: {cause}. Check the path, and that the file is whole."
+        ) from error
+
+
+def _belongs(file: Path, reading: Reading) -> bool:
+    named = format_by_name(file)
+    wanted = named in (reading.format, None, "text") if reading.format else named is not None
+    return wanted and not _NOT_A_CORPUS.match(file.name)
+
+
+def _read_binary(
+    stream: BinaryIO, kind: str | None, source: str, reading: Reading
+) -> Iterator[Row]:
+    if kind == "parquet":
+        from attnflow.producer.readers.parquet import read_parquet
+
+        return read_parquet(stream, source)
+    from attnflow.producer.readers.xlsx import read_xlsx
+
+    return read_xlsx(stream, source, reading)
+
+
+def _read_textual(
+    stream: BinaryIO, kind: str | None, source: str, reading: Reading
+) -> Iterator[Row]:
+    pieces = decode(stream, source, reading)
+    head = next(pieces)
+    pieces = chain([head], pieces)
+    lines = split_lines(pieces, source)
+    match format_by_content(head, kind, source, reading):
+        case "json":
+            return read_json(pieces, source, reading)
+        case "jsonl":
+            return read_json_lines(lines)
+        case "conllu":
+            return read_conllu(lines, source)
+        case "csv" | "tsv" as table:
+            return read_delimited(lines, source, reading, "," if table == "csv" else "\t")
+    return read_text(lines)
+
+
+def _peek(stream: BinaryIO) -> tuple[bytes, Any]:
+    """A stream's first bytes, and the stream whole. A pipe's own `peek` may give fewer."""
+    head = stream.read(16)
+    return head, io.BufferedReader(_Rejoined(head, stream))
+
+
+class _Rejoined(io.RawIOBase):
+    def __init__(self, head: bytes, rest: BinaryIO) -> None:
+        self._head, self._rest = io.BytesIO(head), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)

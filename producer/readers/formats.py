@@ -1,0 +1,68 @@
+"""Telling a file's format, by its name and then by its first lines."""
+
+import json
+import re
+from pathlib import Path
+
+from attnflow.errors import CorpusError
+from attnflow.producer.options import FORMATS, Reading
+
+COMPRESSIONS = (".gz", ".bz2", ".xz")
+_SUFFIXES = {
+    **{f".{name}": name for name in FORMATS},
+    **{".txt": "text", ".tab": "tsv", ".ndjson": "jsonl", ".pq": "parquet"},
+}
+_COLUMN = re.compile(r"([\w#-]+( [\w#-]+){0,2})?")
+_CONLLU_WORD = re.compile(r"1(-\d+)?(\t[^\t]+){9}")
+
+
+def format_by_name(path: Path) -> str | None:
+    name = Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path
+    return _SUFFIXES.get(name.suffix.lower())
+
+
+def format_by_content(head: str, named: str | None, source: str, reading: Reading) -> str:
+    """The format of a text that begins so. Names mislead: Excel saves tables as .txt."""
+    if reading.format:
+        return reading.format
+    lines = [line for line in re.split(r"[\r\n]+", head[:100_000]) if line.strip()][:50]
+    if named in ("json", "jsonl"):
+        return _json_layout(lines, named)
+    if named not in (None, "text") or not lines:
+        return named or "text"
+    if re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^"\n]*"\s*[,\]]', head):
+        return _json_layout(lines, "jsonl")
+    if _CONLLU_WORD.fullmatch(
+        next((line.rstrip() for line in lines if not line.startswith("#")), "")
+    ):
+        return "conllu"
+    table = "tsv" if "\t" in lines[0] else "csv"
+    if reading.text_field or reading.delimiter or not reading.header:
+        return table
+    # Prose has a space after its commas, and a header has none.
+    cells = [cell.strip('"').casefold() for cell in re.split(r"[,;\t|]", lines[0].rstrip())]
+    if len(cells) > 1 and reading.text_names & {*cells} and all(map(_COLUMN.fullmatch, cells)):
+        reading.warn(f"{source} begins with a header; reading it as a table (see --format).")
+        return table
+    if len(lines) > 1 and all("\t" in line.strip() for line in lines[:-1] + lines[1:2]):
+        raise CorpusError(
+            f"{source} has tabs on every line. Give --format tsv if they divide columns, or "
+            "--format text if each line is one sentence."
+        )
+    return "text"
+
+
+def _json_layout(lines: list[str], named: str) -> str:
+    """One record on each line, or one document?"""
+    first = lines[0].strip() if lines else ""
+    if first == "{" or re.match(r'\[\s*($|[{"\]])', first):
+        return "json"
+    return "jsonl" if len(lines) > 1 and _is_json(first) else named
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""What the top-level names do: one sentence, a corpus, a stored run."""

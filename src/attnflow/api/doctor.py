@@ -1,0 +1,130 @@
+"""Checking each part that a run needs."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from attnflow.attention.hub import pin
+from attnflow.core.settings import Settings
+from attnflow.db.backends.address import Address
+from attnflow.db.database import Database
+from attnflow.db.queue.presence import read_crew
+from attnflow.db.read.waiting_for import NO_WORKER
+from attnflow.db.runs import tensor_budget
+from attnflow.db.schema import formats
+from attnflow.errors import AttnflowError, BrokerError
+from attnflow.helpers.sizes import format_size
+from attnflow.version import MATHS_VERSION
+from attnflow.workers.cluster.broker import Broker
+from attnflow.workers.cluster.tensors import memory
+
+
+class Finding(NamedTuple):
+    part: str
+    ok: bool
+    detail: str
+
+
+def examine(db: Address, broker: str | None, model: str, device: str) -> Iterator[Finding]:
+    """Changes nothing. A part whose check needs another part that failed is not checked."""
+    patient = _Patient(db, broker, model, device)
+    checks: dict[str, tuple[Callable[[], str], str | None]] = {
+        "database": (patient.database, None),
+        "schema": (patient.schema, "database"),
+        "broker": (patient.broker, None),
+        "gpu workers": (lambda: patient.workers("gpu"), "schema"),
+        "cpu workers": (lambda: patient.workers("cpu"), "schema"),
+        "device": (patient.device, None),
+        "model": (patient.model, "device"),
+    }
+    passed: set[str | None] = {None}
+    for part, (check, needs) in checks.items():
+        try:
+            finding = (
+                Finding(part, True, check())
+                if needs in passed
+                else Finding(part, False, f"Mend the {needs} first.")
+            )
+        except AttnflowError as error:
+            finding = Finding(part, False, str(error))
+        if finding.ok:
+            passed.add(part)
+        yield finding
+
+
+class _Patient:
+    """Each method describes a healthy part, or raises an error that names the fix."""
+
+    def __init__(self, db: Address, broker: str | None, model: str, device: str) -> None:
+        self._db, self._broker, self._model, self._device = db, broker, model, device
+        self._uuid, self._budget = "", 0
+
+    def database(self) -> str:
+        with Database(self._db) as database:
+            database.check_writable()
+            return database.label
+
+    def schema(self) -> str:
+        with Database(self._db) as database:
+            if database.format() is None:
+                return "none yet; the first run or worker creates it"
+            with database.open().read() as connection:
+                self._budget = tensor_budget(connection)
+            self._uuid = database.uuid
+        return f"format {formats.REVISIONS[-1]}, tensor budget {format_size(self._budget)}"
+
+    def broker(self) -> str:
+        broker = Broker(self._broker)
+        broker.check()
+        with broker.translating():
+            _, limit = memory(broker)
+        if 0 < limit < 1.5 * self._budget:
+            raise BrokerError(
+                f"Redis may use {format_size(limit)}, too little for the tensor budget; raise its "
+                f"maxmemory to {format_size(1.5 * self._budget)}, or lower --tensor-budget."
+            )
+        return broker.label
+
+    def workers(self, kind: str) -> str:
+        workers: list[Any] = []
+        troubles = []
+        if self._uuid:
+            with Database(self._db) as database, database.read() as connection:
+                crew = read_crew(connection)
+            workers = crew.of_kind(kind)
+            troubles = [
+                f"{note.worker}: {note.note}"
+                for note in crew.notes
+                if note.kind == kind and note.blocks
+            ]
+        if not workers:
+            troubles += [
+                NO_WORKER.format(kind=kind),
+                *Broker(self._broker).explain_absence(self._uuid, [kind], quietly=True),
+            ]
+        troubles += [
+            f"{worker.name} has other mathematics ({worker.version}); install this version there."
+            for worker in workers
+            if worker.maths_version != MATHS_VERSION
+        ]
+        if troubles:
+            raise AttnflowError(" ".join(troubles))
+        return ", ".join(f"{worker.name} x {worker.slots}" for worker in workers)
+
+    def device(self) -> str:
+        from attnflow.attention.devices import choose_device
+
+        chosen = choose_device(self._device)
+        return (
+            "cpu (PyTorch sees no GPU here)"
+            if (chosen.type, self._device) == ("cpu", "auto")
+            else str(chosen)
+        )
+
+    def model(self) -> str:
+        from attnflow.attention.loading import load_model
+        from attnflow.attention.tokenizer import Tokenizer
+
+        pinned = pin(self._model, None)
+        Tokenizer.load(pinned, Settings())
+        info = load_model(pinned, self._device).info
+        return f"{pinned.model} has {info.n_layers} layers of {info.n_heads} heads"

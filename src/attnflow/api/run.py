@@ -1,0 +1,226 @@
+"""A run in a database, as Python sees it."""
+
+import logging
+import time
+from dataclasses import replace
+from functools import cached_property, partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from attnflow.db import control
+from attnflow.db.backends.address import Address
+from attnflow.db.database import Database
+from attnflow.db.queue.presence import KINDS
+from attnflow.db.read.frames import Frame, Numbers
+from attnflow.db.read.status import Status, read_status
+from attnflow.db.read.waiting_for import NO_WORKER
+from attnflow.db.runs import RunSpec, all_runs, read_run, require_run, tensor_budget
+from attnflow.errors import (
+    AttnflowError,
+    BrokerError,
+    DatabaseUnavailableError,
+    RunStoppedError,
+    SettingsError,
+    WaitTimeoutError,
+)
+from attnflow.figures.progress import Progress
+from attnflow.figures.status import pace
+from attnflow.helpers.atomic import Place, form_of, replacing
+from attnflow.helpers.sizes import parse_size
+from attnflow.producer.batching import LOCAL_BATCH_TOKENS, Limits, group_by_length
+
+if TYPE_CHECKING:
+    import pandas
+
+    from attnflow.api.analysis import Analysis
+    from attnflow.workers.cluster.broker import Broker
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.25
+
+
+class Run:
+    """A stored run. It keeps no connection open."""
+
+    def __init__(self, database: Database, spec: RunSpec, broker: str | None = None) -> None:
+        self._database, self._spec, self._broker_url = database, spec, broker
+
+    def __repr__(self) -> str:
+        return f"<attnflow.Run {self.name!r} in {self._database.label}>"
+
+    @property
+    def name(self) -> str:
+        return self._spec.name
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self._spec.settings.to_dict()
+
+    def status(self) -> Status:
+        with self._database:
+            return self._status()
+
+    def wait(self, timeout: float | None = None, *, progress: bool | None = None) -> Status:
+        """Wait until the run is done, saying meanwhile whatever holds it up."""
+        began = time.monotonic()
+        with self._database, Progress(progress) as shown:
+            while True:
+                try:
+                    status = self._status()
+                except DatabaseUnavailableError as error:
+                    reasons, state = [str(error)], "out of reach"
+                else:
+                    if status.state == "done":
+                        return status
+                    if status.state == "cancelled":
+                        raise RunStoppedError(
+                            f"The run {self.name} was cancelled; `attnflow retry` resumes it."
+                        )
+                    shown.solving(status)
+                    reasons, state = status.waiting_for, f"at {pace(status)}"
+                shown.waiting_for(reasons)
+                if timeout is not None and time.monotonic() - began >= timeout:
+                    raise WaitTimeoutError(
+                        " ".join([f"After {timeout:g} s, {self.name} is {state}.", *reasons])
+                    )
+                time.sleep(_POLL_SECONDS)
+
+    def cancel(self) -> None:
+        """Stop the work. What is done stays, and `retry` resumes the rest."""
+        with self._database:
+            control.cancel(self._database.create(), self._spec.id)
+            self._tell_cluster(self._on_cluster())
+
+    def retry(self, tensor_budget: int | str | None = None) -> int:
+        """Resume the run, and try its failed sentences again. Returns how many those are."""
+        with self._database:
+            budget = settle_budget(self._database.create(), tensor_budget)
+            group = partial(
+                group_by_length, limits=Limits.of(self._spec, LOCAL_BATCH_TOKENS, budget)
+            )
+            count = control.retry(self._database, self._spec, group)
+            self._tell_cluster(self._on_cluster())
+        return count
+
+    def delete(self) -> None:
+        """Remove the run and all its results, for good."""
+        with self._database:
+            on_cluster = self._on_cluster()
+            control.delete_run(self._database.create(), self._spec.id)
+            self._tell_cluster(on_cluster)
+
+    def to_pandas(
+        self, view: str = "head_flows", *, head: Numbers = None, level: Numbers = None
+    ) -> "pandas.DataFrame":
+        """This run's rows of a view. `level` filters by layer in a view that has layers."""
+        from attnflow.api.export import to_pandas
+
+        if find_spec("pandas") is None:
+            raise AttnflowError("to_pandas needs pandas; run `pip install pandas`.")
+        with self._database:
+            return to_pandas(Frame(self._database, self._spec, view, head, level))
+
+    def export(
+        self,
+        path: Place,
+        view: str | None = None,
+        *,
+        head: Numbers = None,
+        level: Numbers = None,
+        raw: bool = False,
+    ) -> None:
+        """Write a view to a .parquet, .csv or .jsonl file, or the whole run to a new SQLite .db."""
+        from attnflow.api.export import write_view
+        from attnflow.db.read.extract import extract_run
+
+        form = form_of(path, ("parquet", "csv", "jsonl", "db"))
+        if form == "db" and any(choice is not None for choice in (view, head, level)):
+            raise SettingsError(
+                "A .db file takes the whole run; leave out --view, --head and --level."
+            )
+        if form == "db" and Path(path).exists():
+            raise SettingsError(
+                f"{path} already exists, and may hold other runs; choose a new name."
+            )
+        with self._database, replacing(path) as draft:
+            if form == "db":
+                extract_run(self._database, self._spec.id, draft)
+            else:
+                write_view(
+                    Frame(self._database, self._spec, view or "head_flows", head, level),
+                    draft,
+                    form,
+                    raw=raw,
+                )
+
+    def report(self, path: Place) -> None:
+        """Write one HTML page about the run."""
+        from attnflow.db.read.report_data import gather
+        from attnflow.figures.report import render_report
+
+        form_of(path, ("html", "htm"))
+        with self._database, replacing(path) as draft:
+            with self._database.read() as connection:
+                status = read_status(connection, self._spec.id)
+            data = gather(self._database, self._spec, status.total, status.done)
+            draft.write_text(render_report(self._spec, status, data), encoding="utf-8")
+
+    def analyze(self, sentence: int, *, device: str = "auto") -> "Analysis":
+        """One of its sentences. Edges that were not stored are computed again."""
+        from attnflow.api.stored_analysis import stored_analysis
+
+        with self._database:
+            return stored_analysis(self._database, self._spec, sentence, device)
+
+    @cached_property
+    def _broker(self) -> "Broker":
+        from attnflow.workers.cluster.broker import Broker
+
+        return Broker(self._broker_url)
+
+    def _status(self) -> Status:
+        with self._database.read() as connection:
+            status = read_status(connection, self._spec.id)
+        if absent := [kind for kind in KINDS if NO_WORKER.format(kind=kind) in status.waiting_for]:
+            more = self._broker.explain_absence(self._database.uuid, absent)
+            return replace(status, waiting_for=status.waiting_for + more)
+        return status
+
+    def _on_cluster(self) -> bool:
+        with self._database.read() as connection:
+            return bool(read_run(connection, self._spec.id).on_cluster)
+
+    def _tell_cluster(self, on_cluster: bool) -> None:
+        """Free the tensors at once. New jobs are left to the workers, who know their own broker."""
+        from attnflow.workers.cluster.dispatcher import Dispatcher
+
+        try:
+            if on_cluster:
+                Dispatcher(self._database, self._broker).sweep()
+        except BrokerError:
+            log.info(
+                "Redis does not answer at %s; the workers will free its tensors.",
+                self._broker.label,
+            )
+
+
+def load(name: str, db: Address = None, broker: str | None = None) -> Run:
+    """A run that is stored in `db`, a path or a URL."""
+    with Database(db) as database, database.open().read() as connection:
+        return Run(database, require_run(connection, name), broker)
+
+
+def list_runs(db: Address = None, broker: str | None = None) -> list[Run]:
+    """All the runs in `db`, oldest first."""
+    with Database(db) as database, database.open().read() as connection:
+        return [Run(database, spec, broker) for spec in all_runs(connection)]
+
+
+def settle_budget(database: Database, wanted: int | str | None) -> int:
+    """The database's tensor budget, after changing it if another is `wanted`."""
+    with database.write() as connection:
+        if wanted is not None:
+            control.set_tensor_budget(connection, parse_size("--tensor-budget", wanted))
+        return tensor_budget(connection)

@@ -1,0 +1,47 @@
+"""A stored sentence, as an `Analysis`."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from attnflow.api.analysis import Analysis, cached_model, solve_sentence
+from attnflow.attention.hub import Pin
+from attnflow.core.settings import head_name
+from attnflow.db.database import Database
+from attnflow.db.read.sentence import StoredSentence, read_edges, read_sentence
+from attnflow.db.runs import RunSpec
+from attnflow.errors import AttnflowError
+from attnflow.flow.heads import HeadFlows
+from attnflow.flow.network import orient
+from attnflow.flow.solve import max_flow, node_flows
+from attnflow.flow.warmup import warm_up
+
+
+def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -> Analysis:
+    """From its stored edges if it has them all, which needs no model; else computed again."""
+    stored, settings = read_sentence(database, run, index), run.settings
+    if stored.max_flows and settings.store == "edges" and settings.top_edges is None:
+        return _from_edges(database, run, index, stored)
+    model = cached_model(Pin.of(settings), device, settings.weights)
+    analysis = solve_sentence(stored.text, stored.pieces, settings, model)
+    for head, value in zip(analysis.heads, analysis.max_flow, strict=True):
+        if not np.isclose(value, stored.max_flows.get(head, value), rtol=1e-3, atol=1e-4):
+            raise AttnflowError(
+                f"Computed again, {head_name(head)} has a flow of {value:.5f}, not the stored "
+                f"{stored.max_flows[head]:.5f}; use the versions of attnflow and transformers "
+                "that made the run."
+            )
+    return analysis
+
+
+def _from_edges(database: Database, run: RunSpec, index: int, stored: StoredSentence) -> Analysis:
+    pieces, keys_first = stored.pieces, run.settings.keys_first
+    attention, flows = np.stack(
+        [read_edges(database, run, index, head, len(pieces.tokens)) for head in run.heads], axis=1
+    )
+    warm_up()
+    edges = orient(flows, keys_first)
+    solved = max_flow(orient(attention, keys_first), pieces.encoding["target"])
+    flow = replace(solved, edges=edges, nodes=node_flows(edges))
+    heads = HeadFlows(attention, flow, pieces.encoding[None], keys_first)
+    return Analysis(stored.text, pieces.tokens, pieces.truncated, run.heads, run.settings, heads)

@@ -1,0 +1,87 @@
+"""What can be known of a model without its weights."""
+
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from attnflow.attention.hub import Pin, loading
+from attnflow.attention.task import Task, fit_to_task, require_task, task_of
+from attnflow.core.settings import CORRECTED_SCORES, END_TARGET, Settings
+from attnflow.errors import ModelError, SettingsError
+
+
+class ModelInfo(NamedTuple):
+    n_layers: int
+    n_heads: int
+    positions: int | None  # the longest input, where the architecture has one
+    causal: bool
+    task: Task | None
+
+
+def read_info(pin: Pin) -> ModelInfo:
+    with loading(pin.model), torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(pin.model, **pin.arguments())
+        network = network_class(config).from_config(config, trust_remote_code=False)
+    return info_of(network, pin.model)
+
+
+def fit_to_model(settings: Settings, info: ModelInfo) -> Settings:
+    """Settle the settings that depend on the model, and refuse those that it cannot serve."""
+    settings.head_ids(info.n_heads)
+    if settings.target == END_TARGET:
+        settings = settings.with_options(target="last" if info.causal else "first")
+    if not info.causal and (corrected := [s for s in settings.scores if s in CORRECTED_SCORES]):
+        raise SettingsError(
+            f"The score {corrected[0]} is for decoders, and {settings.model} is none; "
+            "choose other --scores."
+        )
+    if settings.weights != "attention":
+        return fit_to_task(settings, require_task(info.task, settings.model))
+    return settings
+
+
+def network_class(config: Any) -> Any:
+    """T5 and its kin have a class for the encoder alone, which spares loading the decoder."""
+    if type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING and hasattr(
+        config, "num_decoder_layers"
+    ):
+        return transformers.AutoModelForTextEncoding
+    return transformers.AutoModel
+
+
+def self_attending(network: Any) -> Any:
+    """The part of a network whose layers attend to the input: no task head, and no decoder."""
+    if network.config.is_encoder_decoder:
+        return network.get_encoder()
+    return network.base_model
+
+
+def info_of(network: Any, name: str) -> ModelInfo:
+    config, stack = network.config, self_attending(network)
+    n_layers = getattr(config, "num_hidden_layers", None)
+    n_heads = getattr(config, "num_attention_heads", None)
+    if stack.main_input_name != "input_ids" or not (
+        isinstance(n_layers, int) and isinstance(n_heads, int)
+    ):
+        raise ModelError(
+            f"{name} is a {config.model_type} model, not one stack of attention layers over text; "
+            "choose another --model."
+        )
+    positions = getattr(config, "max_position_embeddings", None)
+    if not isinstance(positions, int) or positions <= 0:
+        positions = None
+    else:  # RoBERTa and its kin number positions from just past the padding's.
+        table = getattr(getattr(stack, "embeddings", None), "position_embeddings", None)
+        padding = getattr(table, "padding_idx", None)
+        positions -= 0 if padding is None else padding + 1
+    causal = is_causal(config)
+    return ModelInfo(n_layers, n_heads, positions, causal, task_of(config, causal))
+
+
+def is_causal(config: Any) -> bool:
+    if config.is_encoder_decoder:
+        return False
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        return bool(getattr(config, "is_decoder", False))
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING

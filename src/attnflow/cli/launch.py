@@ -1,0 +1,76 @@
+"""The commands that take a corpus: `run` and `submit`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import attnflow
+from attnflow.cli import flow_options, options
+from attnflow.cli.exits import Exit
+from attnflow.cli.summary import resumable, summarise, waiting
+from attnflow.figures.status import describe
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@options.db
+@options.device
+@flow_options.flows
+@options.storage
+@options.reading
+def run(files: tuple[str, ...], db: str | None, dry_run: bool, **chosen: Any) -> Exit:
+    """A corpus on this machine; no server needed.
+
+    The same command again resumes its run, and redoes nothing. Prints the run's name.
+    """
+    if dry_run:
+        return _rehearse(files, db, chosen)
+    with resumable():
+        finished = attnflow.run(list(map(Path, files)), db, progress=True, **chosen)
+    click.echo(finished.name)
+    return summarise(finished, db)
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@click.option("--wait", is_flag=True, help="Return when the run is done, not when it is stored.")
+@options.timeout
+@options.servers
+@flow_options.flows
+@options.storage
+@options.reading
+def submit(
+    files: tuple[str, ...],
+    wait: bool,
+    timeout: float | None,
+    db: str | None,
+    dry_run: bool,
+    **chosen: Any,
+) -> Exit:
+    """A corpus to the cluster.
+
+    Once it is stored, the run needs this process no more. Prints the run's name.
+    """
+    if dry_run:
+        return _rehearse(files, db, chosen)
+    with resumable():
+        submitted = attnflow.submit(list(map(Path, files)), db, progress=True, **chosen)
+    click.echo(submitted.name)
+    if wait or timeout is not None:
+        with waiting():
+            submitted.wait(timeout, progress=True)
+        return summarise(submitted, db)
+    status = submitted.status()
+    click.echo(describe(status), err=True)
+    return Exit.SOME_FAILED if status.failed else Exit.DONE
+
+
+def _rehearse(files: tuple[str, ...], db: str | None, chosen: dict[str, Any]) -> Exit:
+    from attnflow.api.launch import preview
+    from attnflow.figures.preview import describe_preview
+
+    idle = ("device", "broker")
+    wanted = {name: value for name, value in chosen.items() if name not in idle}
+    click.echo(describe_preview(preview(list(map(Path, files)), db, **wanted)))
+    return Exit.DONE

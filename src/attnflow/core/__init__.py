@@ -1,0 +1,1 @@
+"""The settings and records that every stage shares."""

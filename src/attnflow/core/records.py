@@ -1,0 +1,165 @@
+"""What passes between the stages: a sentence as read, as tokenized, in a batch, and solved."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from hashlib import blake2b
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnflow.core.arrays import Floats, Ints
+
+# All that the workers need of a token. The database holds these bytes, so this is a format.
+TOKEN = np.dtype(
+    [
+        ("id", "<i4"),
+        ("segment", "u1"),
+        ("special", "?"),
+        ("mask", "?"),
+        ("kept", "?"),
+        ("target", "?"),
+    ]
+)
+Encoding = NDArray[np.void]
+
+
+UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
+
+
+def text_fault(text: object) -> str | None:
+    """Why this cannot be a sentence, if it cannot."""
+    if text is None or (isinstance(text, str) and not text.strip()):
+        return "it has no text"
+    if not isinstance(text, str):
+        return f"its text is of type {type(text).__name__}, not a string"
+    if "\0" in text:
+        return "it holds a NUL character"
+    if UNSTORABLE.search(text):
+        return "it holds a lone surrogate, or bytes that are not in its encoding (see --encoding)"
+    return None
+
+
+class Word(NamedTuple):
+    form: str
+    start: int
+    end: int
+    tags: str | None = None  # JSON
+
+
+# A word's index, or a span of characters.
+Target = int | tuple[int, int]
+
+
+class Record(NamedTuple):
+    """One sentence of a corpus. With an `error` it is stored as failed."""
+
+    text: str
+    source: str | None = None
+    line: int | None = None
+    record: int = 0
+    field: str | None = None
+    external_id: str | None = None
+    meta: str | None = None  # JSON
+    error: str | None = None
+    second: int | None = None  # In a pair: where the second sentence starts, after a line break.
+    target: Target | None = None
+    words: tuple[Word, ...] | None = None  # A treebank's own.
+
+    @property
+    def fingerprint(self) -> bytes:
+        """What makes it the same sentence when a run resumes; where it was read from does not."""
+        content = [self.text, self.field, self.external_id, self.meta, bool(self.error)]
+        return blake2b(
+            json.dumps([*content, self.second, self.target, self.words]).encode(), digest_size=8
+        ).digest()
+
+
+class Tokenized(NamedTuple):
+    encoding: Encoding
+    tokens: list[str]
+    spans: list[tuple[int, int] | None]  # in characters; None for a token that the tokenizer adds
+    words: Sequence[Word]
+    word_indices: list[int | None]  # for each token
+    truncated: bool
+    error: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Sentences of one run, ordered by length and then by index.
+
+    A head's tensor for a batch is flat float32: each sentence's `[layer, query, key]` in turn.
+    """
+
+    id: int
+    sentences: Sequence[int]
+    encodings: Sequence[Encoding]
+
+    def __len__(self) -> int:
+        return len(self.sentences)
+
+    @cached_property
+    def n_pairs(self) -> int:
+        """The number of query-key pairs in one layer and head."""
+        return sum(len(encoding) ** 2 for encoding in self.encodings)
+
+    @cached_property
+    def blocks(self) -> list[tuple[Sequence[int], Encoding]]:
+        """The sentences of each length, with their encodings stacked."""
+        return [
+            (self.sentences[part], _stack(self.encodings[part]))
+            for part in same_length(self.encodings)
+        ]
+
+
+def same_length(encodings: Sequence[Encoding]) -> Iterator[slice]:
+    """The stretches of equal length in a list ordered by length."""
+    start = 0
+    for _, group in groupby(map(len, encodings)):
+        stop = start + sum(1 for _ in group)
+        yield slice(start, stop)
+        start = stop
+
+
+def _stack(encodings: Sequence[Encoding]) -> Encoding:
+    # np.stack would compare the fields of every pair of structured types.
+    return np.frombuffer(b"".join(map(np.ndarray.tobytes, encodings)), TOKEN).reshape(
+        len(encodings), -1
+    )
+
+
+# By sentence: the predicted class or token, and its probability.
+Predictions = dict[int, tuple[str, float]]
+
+
+class Attended(NamedTuple):
+    tensors: Floats  # a row for each of the run's heads
+    predictions: Predictions  # empty unless gradients weight the attention
+
+
+class Profiles(NamedTuple):
+    """One head's results for sentences of one length. The first axis follows `sentences`."""
+
+    sentences: Ints
+    bottleneck_layers: Ints  # -1 at zero flow
+    max_flows: Floats
+    layers: Floats  # a series each
+    nodes: Floats | None  # a series each, if they are stored
+
+
+@dataclass
+class HeadResults:
+    """One head's results for a batch. A series is (columns, length), in float32."""
+
+    head: int
+    profiles: list[Profiles] = field(default_factory=list)
+    # sentence, layer, the series of its edges
+    edges: list[tuple[int, int, Floats]] = field(default_factory=list)
+    # sentence, method, the series of position, target, score and error; NaN for none
+    scores: list[tuple[int, str, Floats]] = field(default_factory=list)
+    failures: dict[int, str] = field(default_factory=dict)

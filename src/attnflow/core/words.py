@@ -1,0 +1,57 @@
+"""Words, which are the same for every model, and the tokens that belong to them."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+
+import regex
+
+from attnflow.core.records import Target, Word
+
+_BOUNDARY = regex.compile(r"\b", regex.WORD | regex.V1)
+
+
+def split_words(text: str) -> list[Word]:
+    """Divide at Unicode's word boundaries (UAX 29). Punctuation counts; space does not.
+
+    >>> [word.form for word in split_words("Don't pay $4.50, 猫!")]
+    ["Don't", 'pay', '$', '4.50', ',', '猫', '!']
+    """
+    words, start = [], 0
+    for part in _BOUNDARY.split(text):
+        if form := part.strip():
+            offset = start + part.index(form)
+            words.append(Word(form, offset, offset + len(form)))
+        start += len(part)
+    return words
+
+
+def assign_words(
+    spans: Sequence[tuple[int, int] | None], words: Sequence[Word]
+) -> list[int | None]:
+    """For each token, the word that it overlaps most; the earlier on a tie.
+
+    >>> assign_words([None, (0, 3), (3, 4), (4, 5)], [Word("do", 0, 2), Word("n't", 2, 5)])
+    [None, 0, 1, 1]
+    """
+    ends = [word.end for word in words]
+    owners: list[int | None] = []
+    for span in spans:
+        owner, most = None, 0
+        if span:
+            index = bisect_right(ends, span[0])
+            while index < len(words) and words[index].start < span[1]:
+                overlap = min(span[1], ends[index]) - max(span[0], words[index].start)
+                if overlap > most:
+                    owner, most = index, overlap
+                index += 1
+        owners.append(owner)
+    return owners
+
+
+def tokens_of(
+    target: Target, spans: Sequence[tuple[int, int] | None], words: Sequence[Word]
+) -> list[bool]:
+    """Which tokens belong to a word, or overlap a span of characters."""
+    if isinstance(target, int):
+        return [owner == target for owner in assign_words(spans, words)]
+    return [span is not None and span[0] < target[1] and target[0] < span[1] for span in spans]

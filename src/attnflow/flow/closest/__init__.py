@@ -1,0 +1,1 @@
+"""Of all maximum flows, the one closest to the capacities."""

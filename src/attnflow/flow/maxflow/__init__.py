@@ -1,0 +1,1 @@
+"""The maximum flow's value and its minimum cut, by push-relabel."""

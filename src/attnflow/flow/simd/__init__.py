@@ -1,0 +1,1 @@
+"""Vectors, and the tiles and rows of them that kernels work on."""

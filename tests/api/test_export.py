@@ -1,0 +1,132 @@
+import csv
+import json
+from pathlib import Path
+
+import pandas as pd
+import pyarrow.parquet
+import pytest
+
+import attnflow
+from attnflow.db.read import frames
+from attnflow.db.schema import views
+from attnflow.workers import stages
+from support.models import TEXTS
+from support.results import assert_same_rows, select
+
+CORPUS = [{"text": text, "id": f"00{n}"} for n, text in enumerate([*TEXTS, "=1+1", "", "Café"])]
+
+
+@pytest.fixture
+def run(db, tiny, monkeypatch):
+    monkeypatch.setattr(frames, "_SENTENCES_AT_ONCE", 4)
+    return attnflow.run(CORPUS, db, model=tiny, name="mine", top_edges=2, scores="solo")
+
+
+def test_every_view_goes_to_typed_parquet_with_the_runs_settings(run, db):
+    for view in views.NAMES:
+        run.export("out.parquet", view)
+        table = pyarrow.parquet.read_table("out.parquet")
+        expected = select(db, f"SELECT * FROM {view} ORDER BY {views.ORDER[view]}")
+        assert table.num_rows == len(expected) > 0
+        if view != "runs":  # Its times are text in SQLite.
+            found = pd.DataFrame([tuple(row.values()) for row in table.to_pylist()])
+            # A word's sum has no fixed order, and so no fixed last digit.
+            pd.testing.assert_frame_equal(
+                found, pd.DataFrame(expected), check_dtype=False, rtol=1e-14, atol=0
+            )
+        assert json.loads(table.schema.metadata[b"attnflow"])["settings"] == run.settings | {
+            "scores": ["solo"]
+        }
+    run.export("out.parquet", "token_flows")
+    types = {field.name: str(field.type) for field in pyarrow.parquet.read_schema("out.parquet")}
+    assert [types[name] for name in ("run", "level", "is_special", "attention")] == [
+        "string",
+        "int64",
+        "bool",
+        "double",
+    ]
+
+
+def test_filters_keep_the_rows_of_some_heads_and_levels(cli, run, db):
+    whole = run.to_pandas("token_flows")
+    expected = whole[whole["head"].isin([0, 3]) & (whole.level == 2)].reset_index(drop=True)
+    pd.testing.assert_frame_equal(run.to_pandas("token_flows", head=[0, 3], level=2), expected)
+    assert (
+        cli(
+            "export",
+            "mine",
+            "-o",
+            "a.jsonl",
+            "--view",
+            "token_flows",
+            "--head",
+            "0,3",
+            "--level",
+            2,
+            "--db",
+            db,
+        ).status
+        == 0
+    )
+    pd.testing.assert_frame_equal(pd.read_json("a.jsonl", lines=True, precise_float=True), expected)
+    assert set(run.to_pandas("layer_flows", level=1).layer) == {1}
+
+
+def test_a_csv_is_safe_for_a_spreadsheet_unless_raw(run):
+    for raw, encoding, formula in [(False, "utf-8-sig", "'=1+1"), (True, "utf-8", "=1+1")]:
+        run.export("a.csv", "sentences", raw=raw)
+        rows = list(csv.DictReader(Path("a.csv").read_text(encoding).splitlines()))
+        assert [(row["run"], row["external_id"], row["text"]) for row in rows[6::2]] == [
+            ("mine", "006", formula),
+            ("mine", "008", "Café"),
+        ]
+
+
+def test_a_colleague_can_use_the_sqlite_file_with_every_view_and_command(cli, run, db, tiny):
+    attnflow.run(TEXTS, db, model=tiny, name="private")
+    Path("out").mkdir()
+    assert cli("export", "mine", "-o", "out/copy.db", "--db", db).status == 0
+    assert [path.name for path in Path("out").iterdir()] == ["copy.db"]
+    (copy,) = attnflow.list_runs("out/copy.db")
+    assert_same_rows(copy, run, views.NAMES[1:])
+    assert copy.status() == run.status()
+    for command in (
+        ["report", "mine", "-o", "a.html"],
+        ["show", "--run", "mine", "--sentence", 1],
+        ["export", "mine", "-o", "b.db"],
+        ["delete", "mine"],
+    ):
+        assert cli(*command, "--db", "out/copy.db").status == 0
+
+
+def test_an_unfinished_run_goes_on_in_its_copy(db, tiny, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(AttributeError):
+        patch.delattr(stages, "attend")
+        attnflow.run(TEXTS, db, model=tiny, name="half")
+    attnflow.load("half", db).export("copy.db")
+    assert attnflow.run(TEXTS, "copy.db", model=tiny, name="half").status().done == 6
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("-o a.xlsx", "must end in"),
+        ("-o nowhere/a.csv", "folder that exists"),
+        ("-o attnflow.db", "already exists"),
+        ("-o a.db --head 0", "whole run"),
+        ("-o a.csv --view heads", "no view"),
+        ("-o a.csv --view token_scores", "a run with --scores"),
+        ("-o a.csv --head 4", "no head 4"),
+        ("-o a.csv --head x", "--head"),
+        ("-o a.csv --level 0", "no level to filter"),
+        ("-o a.csv --view token_flows --level 4", "no level 4"),
+    ],
+)
+def test_a_bad_export_writes_nothing(cli, tiny, arguments, message):
+    attnflow.run(TEXTS[:1], model=tiny, name="mine")
+    status, _, err = cli("export", "mine", *arguments.split())
+    assert (status, message in err, [path.name for path in Path().iterdir()]) == (
+        2,
+        True,
+        ["attnflow.db"],
+    ), err

@@ -1,0 +1,156 @@
+"""The cluster's rules, one transaction at a time."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import attnflow
+from attnflow.core.records import HeadResults, Profiles
+from attnflow.db.database import Database
+from attnflow.db.queue import admission, jobs, patrol, presence
+from support.cluster import Cluster
+from support.models import TEXTS
+from support.results import execute, select
+
+
+class Desk:
+    """A submitted run of one batch, whose GPU job is done."""
+
+    def __init__(self, database, run):
+        self.database, self.run = database, run
+        self.hand_over()
+
+    def do(self, action, *arguments):
+        with self.database.write() as connection:
+            return action(connection, *arguments)
+
+    def job_ids(self, which="head IS NOT NULL"):
+        return [
+            row[0]
+            for row in select(
+                self.database.backend.address,
+                f"SELECT id FROM attnflow_jobs WHERE {which} ORDER BY id",
+            )
+        ]
+
+    def hand_over(self):
+        for job in self.job_ids("head IS NULL"):
+            assert self.do(jobs.hand_over, self.claim(job), {})
+
+    def claim(self, job):
+        return self.do(jobs.claim, job, "tester")
+
+    def complete(self, claim):
+        ones = np.ones(len(claim.batch))
+        profiles = Profiles(np.array(claim.batch.sentences), 0, ones, ones[:, None, None], None)
+        results = HeadResults(claim.head, [profiles])
+        return self.do(lambda connection: jobs.complete(self.database, connection, claim, results))
+
+    def expire(self):
+        execute(
+            self.database.backend.address,
+            "UPDATE attnflow_jobs SET lease_until = 5 WHERE lease_until IS NOT NULL",
+        )
+        self.do(patrol.expire_leases)
+
+
+@pytest.fixture
+def desk_for(db, tmp_path, tiny):
+    with Cluster(tmp_path, db) as cluster, Database(db) as database:
+        yield lambda texts: Desk(database, cluster.submit(texts, tiny))
+
+
+def test_a_job_has_one_holder_and_a_late_one_writes_nothing(desk_for):
+    desk = desk_for(TEXTS)
+    job = desk.job_ids()[0]
+    late = desk.claim(job)
+    assert desk.claim(job) is None
+    desk.expire()
+    current = desk.claim(job)
+    assert [
+        desk.do(jobs.renew, late),
+        desk.complete(late),
+        desk.complete(current),
+        desk.complete(current),
+    ] == [False, False, True, False]
+    assert desk.run.to_pandas().empty
+
+
+def test_last_heads_that_commit_together_finish_the_batch_once(desk_for):
+    desk = desk_for(TEXTS)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(desk.complete, [desk.claim(job) for job in desk.job_ids()]))
+    assert (desk.run.status().state, desk.run.status().done, len(desk.run.to_pandas())) == (
+        "done",
+        6,
+        24,
+    )
+
+
+def test_a_split_retires_the_parents_claims_and_rows(desk_for, db):
+    desk = desk_for(TEXTS)
+    finished, failing, running, _ = (desk.claim(job) for job in desk.job_ids())
+    desk.complete(finished)
+    desk.do(jobs.report_failure, failing, "out of memory")
+    assert not desk.complete(running)
+    assert select(db, "SELECT count(*) FROM attnflow_heads") == [(0,)]
+    assert select(db, f"SELECT count(*) FROM attnflow_batches WHERE id > {running.batch.id}") == [
+        (6,)
+    ]
+
+
+def test_only_three_failures_alone_fail_a_sentence_however_many_heads_died(desk_for):
+    desk = desk_for(TEXTS[:1])
+    for failed in (0, 0, 1):
+        assert all(desk.claim(job) for job in desk.job_ids())
+        desk.expire()
+        assert desk.run.status().failed == failed
+
+
+def test_missing_tensors_and_lost_connections_never_count(desk_for):
+    desk = desk_for(TEXTS[:1])
+    assert desk.complete(desk.claim(desk.job_ids()[0]))
+    for _ in range(4):
+        desk.do(jobs.release, desk.claim(desk.job_ids()[0]))
+        desk.do(jobs.recompute, desk.claim(desk.job_ids()[0]))
+        assert desk.claim(desk.job_ids()[0]) is None
+        desk.hand_over()
+    assert [desk.complete(desk.claim(job)) for job in desk.job_ids()] == [True] * 3
+    assert desk.run.status().done == 1
+
+
+def test_an_outage_of_the_database_expires_no_lease(desk_for, db):
+    desk = desk_for(TEXTS)
+    claim = desk.claim(desk.job_ids()[0])
+    execute(db, "UPDATE attnflow_jobs SET lease_until = lease_until - 100")
+    assert desk.do(patrol.begin_patrol)
+    assert not desk.do(patrol.expire_leases)
+    assert desk.complete(claim)
+
+
+def test_cancel_voids_claims_and_nothing_is_admitted_until_retry(desk_for):
+    desk = desk_for(TEXTS)
+    claim = desk.claim(desk.job_ids()[0])
+    desk.run.cancel()
+    desk.do(admission.admit)
+    assert (desk.complete(claim), desk.job_ids()) == (False, [])
+    with pytest.raises(attnflow.RunStoppedError, match="cancelled"):
+        desk.run.wait()
+    desk.run.retry()
+    desk.do(admission.admit)
+    assert min(desk.job_ids()) > claim.job_id
+
+
+def test_a_job_that_is_sent_again_and_again_is_reported_as_a_stall(desk_for, db):
+    desk = desk_for(TEXTS)
+    for kind in ("gpu", "cpu"):
+        desk.do(presence.announce, kind, kind, 1)
+    assert desk.run.status().waiting_for == []
+    for _ in range(3):
+        desk.do(patrol.take_messages, desk.job_ids())
+    execute(db, "UPDATE attnflow_runs SET progressed_at = progressed_at - 130")
+    assert desk.run.status().waiting_for == [
+        "Nothing has moved for 2 min. A job was sent 3 times and never claimed; see the "
+        "workers' logs."
+    ]

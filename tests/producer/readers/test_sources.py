@@ -1,0 +1,246 @@
+import bz2
+import datetime
+import gzip
+import io
+import json
+import lzma
+import sys
+import tracemalloc
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from attnflow import CorpusError, SettingsError
+from attnflow.producer.readers import decoding
+from support.reading import read, records, texts
+
+ROWS = [{"id": "007", "text": "Hello", "label": 1}, {"id": "8", "text": "Crème", "label": 0}]
+LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
+
+
+def as_rows(found):
+    return [
+        {"id": record.external_id, "text": record.text, **json.loads(record.meta)}
+        for record in found
+    ]
+
+
+def saved(method):
+    getattr(pd.DataFrame(ROWS), method)(buffer := io.BytesIO(), index=False)
+    return buffer.getvalue()
+
+
+FILES = {
+    "a.jsonl": LINES.encode(),
+    "lines.json": LINES.encode(),
+    "a.json": json.dumps(ROWS, indent=1).encode(),
+    "list.jsonl": json.dumps(ROWS).encode(),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS, "by": {"a": []}}, indent=1).encode(),
+    "joined.json": "".join(json.dumps(row, indent=1) for row in ROWS).encode(),
+    "a.parquet": saved("to_parquet"),
+    "a.xlsx": saved("to_excel"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize(
+    ("suffix", "pack"),
+    [("", bytes), (".gz", gzip.compress), (".bz2", bz2.compress), (".xz", lzma.compress)],
+)
+def test_every_format_reads_the_same_plain_or_compressed(name, suffix, pack):
+    assert as_rows(read(name + suffix, pack(FILES[name]))) == ROWS
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet", "a.xlsx"])
+def test_standard_input_is_known_by_its_content(monkeypatch, name):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(FILES[name]))))
+    found = records("-")
+    assert (as_rows(found), found[0].source) == (ROWS, "<stdin>")
+
+
+def test_a_json_list_longer_than_the_window_is_streamed_with_its_lines():
+    rows = [f"sentence {n} " + "x" * 200 for n in range(12_000)]
+    found = read("a.json", json.dumps(rows, indent=0))
+    assert (texts(found), found[-1].line) == (rows, 12_001)
+
+
+def test_broken_records_fail_alone_with_their_place():
+    lines = [
+        '{"label": 1}',
+        '{"text": "Fine"}',
+        "{oops",
+        r'{"text": "a\u0000b"}',
+        r'{"text": "\ud800"}',
+    ]
+    lines += [
+        '{"text": 5}',
+        r'{"text": "ok", "note": "\u0000"}',
+        "[" * 5000,
+        '{"text": "Fine", "x": NaN}',
+    ]
+    found = read("a.jsonl", "\n".join(lines))
+    assert texts(found) == [None, "Fine", *[None] * 6, "Fine"]
+    assert [(record.source, record.line, record.meta) for record in found[1:]] == [
+        ("a.jsonl", n, None) for n in range(2, 10)
+    ]
+    assert "".join(record.text for record in found).encode().count(0) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.json", '[{"text": "a"},\n{"text": oops}]', "line 2: not valid JSON"),
+        ("a.json", '[{"text": "a"}', "not valid JSON"),
+        ("a.json", '{"train": ["a"], "test": ["b"]}', "several lists"),
+        ("a.json", '{"text": {"0": "a"}}', "orient='records'"),
+        ("a.jsonl", "just\nwords\n", "--format"),
+        ("a.parquet", "just words", "as Parquet"),
+        ("a.xlsx", "just words", "as an xlsx"),
+        ("a.txt.gz", gzip.compress(b"cut short\n" * 999)[:-9], "the file is whole"),
+        ("a.png", b"\x89PNG\r\n\x1a\n" + np.random.default_rng(0).bytes(4000), "not a text file"),
+    ],
+    ids=range(9),
+)
+def test_a_file_that_cannot_be_read_is_refused(name, data, message):
+    with pytest.raises(CorpusError, match=message):
+        read(name, data)
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("a.txt.gz", b""),
+        ("a.csv.gz", b'id,text\n1,"'),
+        ("a.json.gz", b'["'),
+        ("a.conllu.gz", b"# "),
+    ],
+)
+def test_a_compressed_endless_line_is_refused_in_bounded_memory(name, start):
+    Path(name).write_bytes(gzip.compress(start) + gzip.compress(b"a" * 2**22) * 500)
+    tracemalloc.start()
+    try:
+        with pytest.raises(CorpusError, match="longer than the limit"):
+            records(name)
+        assert tracemalloc.get_traced_memory()[1] < 16 * decoding.RECORD_LIMIT
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_folder_gives_its_corpus_files_in_order_and_repeats_keep_their_rows():
+    Path("all/sub/.git").mkdir(parents=True)
+    files = {"b.txt": "Hi\nHi\n", "a.csv": "Sentence,n\nOne,1\n", "sub/c.jsonl": '"Last"\n'}
+    for name, data in (
+        files | dict.fromkeys(["README.txt", "x.png", "sub/.git/d.txt"], "No")
+    ).items():
+        Path("all", name).write_text(data)
+    found = records("all")
+    assert [(record.record, record.source, record.text) for record in found] == [
+        (0, "all/a.csv", "One"),
+        (1, "all/b.txt", "Hi"),
+        (2, "all/b.txt", "Hi"),
+        (3, "all/sub/c.jsonl", "Last"),
+    ]
+    assert texts(records(["all/b.txt", Path("all/a.csv")])) == ["Hi", "Hi", "One"]
+
+
+def test_python_objects():
+    class Dataset:  # All that attnflow uses of a Hugging Face dataset.
+        def __len__(self):
+            return 2
+
+        def __iter__(self):
+            return iter(ROWS)
+
+    for corpus in (
+        ROWS,
+        iter(ROWS),
+        pd.DataFrame(ROWS),
+        pd.DataFrame(ROWS).set_index("id"),
+        Dataset(),
+    ):
+        assert as_rows(records(corpus)) == ROWS
+    for corpus in (
+        ("a", "b"),
+        pd.Series(["a", "b"]),
+        np.array(["a", "b"]),
+        io.StringIO("a\n\nb\n"),
+        ["a\n", "b\n"],
+    ):
+        assert texts(records(corpus)) == ["a", "b"]
+    assert texts(records(["See notes.txt", None, 3, float("nan")])) == [
+        "See notes.txt",
+        None,
+        None,
+        None,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("corpus", "message"),
+    [
+        ({"train": []}, "pass one split"),
+        ([], "empty"),
+        (7, "not int"),
+        ("The cat sat.", "in a list"),
+        (["gone.txt"], "No such file"),
+    ],
+)
+def test_what_is_no_corpus_is_refused(corpus, message):
+    with pytest.raises(CorpusError, match=message):
+        records(corpus)
+
+
+def test_meta_keeps_json_types_and_drops_what_json_lacks():
+    fields = {
+        "n": np.int64(3),
+        "ok": True,
+        "when": datetime.date(2020, 1, 2),
+        "list": np.array([0.5, np.inf]),
+    }
+    (record,) = records(
+        [{"text": "a", "id": 7.0, "gap": pd.NA, "blob": b"x", "thing": object(), **fields}]
+    )
+    assert (record.external_id, json.loads(record.meta)) == (
+        "7",
+        {"n": 3, "ok": True, "when": "2020-01-02", "list": [0.5, None]},
+    )
+
+
+def test_several_text_fields_share_a_record_and_stay_together_in_a_pilot():
+    pairs = [{"good": f"g{n}", "bad": f"b{n}", "key": n} for n in range(50)]
+    options = {"text_field": ["good", "bad"], "id_field": "key"}
+    found = records(pairs, limit=2, **options)
+    assert [(r.record, r.field, r.text, r.external_id) for r in found] == [
+        (0, "good", "g0", "0"),
+        (0, "bad", "b0", "0"),
+        (1, "good", "g1", "1"),
+        (1, "bad", "b1", "1"),
+    ]
+    sample = records(iter(pairs), sample=5, seed=1, **options)
+    assert (
+        sample == records(pairs, sample=5, seed=1, **options) != records(pairs, sample=5, **options)
+    )
+    assert texts(sample) == [
+        f"{kind}{n}" for n in sorted({r.record for r in sample}) for kind in "gb"
+    ]
+    assert len(sample) == 10
+
+
+def test_a_sample_is_uniform_and_a_limit_ends_an_endless_stream():
+    drawn = Counter(
+        r.text for seed in range(600) for r in records(list("abcdef"), sample=2, seed=seed)
+    )
+    assert all(160 < drawn[letter] < 240 for letter in "abcdef")
+    assert len(records(iter(lambda: "again", None), limit=3)) == 3
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"limit": 0}, {"seed": 1}, {"format": "docx"}, {"delimiter": "ab"}, {"encoding": "zip"}],
+)
+def test_bad_reading_options_are_refused(options):
+    with pytest.raises(SettingsError, match=f"--{next(iter(options))}"):
+        records(["a"], **options)

@@ -1,0 +1,179 @@
+"""Redis, which carries messages and tensors, and may lose any of them."""
+
+import json
+import os
+import re
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qsl, urlsplit
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from attnflow.db.queue.patrol import Message
+from attnflow.db.queue.presence import KINDS
+from attnflow.db.schema.formats import LEASE_SECONDS
+from attnflow.errors import BrokerError, first_line
+from attnflow.helpers.urls import has_stray_password, redact
+
+if TYPE_CHECKING:
+    from celery import Celery
+
+DEFAULT_BROKER = "redis://127.0.0.1:6379/0"
+TASKS = {"gpu": "attnflow.attention", "cpu": "attnflow.max_flow"}
+_TIMEOUTS: dict[str, Any] = {
+    "socket_timeout": 10,
+    "socket_connect_timeout": 5,
+    "socket_keepalive": True,
+}
+_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs")
+_ROLL = "attnflow:workers"
+
+
+def queue_name(kind: str, database: str | None = None) -> str:
+    """The queue that all workers of a kind share, or the one for a single database's."""
+    return f"attnflow.{kind}.{database[:8]}" if database else f"attnflow.{kind}"
+
+
+class Broker:
+    """Making one checks the address, and connects to nothing."""
+
+    def __init__(self, url: str | None = None) -> None:
+        self.address = url or os.environ.get("ATTNFLOW_BROKER") or DEFAULT_BROKER
+        self.label = redact(self.address)
+        self._url, self._tls = _parse(self.address)
+        # One more try replaces a connection that Redis has dropped.
+        self.redis = redis.Redis.from_url(
+            self._url, retry=Retry(NoBackoff(), 1), **_TIMEOUTS, **self._tls
+        )
+
+    @cached_property
+    def app(self) -> "Celery":
+        from celery import Celery
+
+        app = Celery("attnflow", set_as_current=False)
+        app.conf.update(
+            # Unlike broker_url, these yield to no CELERY_BROKER_URL meant for another project.
+            broker_read_url=self._url,
+            broker_write_url=self._url,
+            broker_use_ssl=self._tls or None,
+            # Leases stand in for acknowledgements, whose records a full Redis could not take.
+            broker_transport_options={**_TIMEOUTS, "ack_emulation": False},
+            accept_content=["json"],
+            task_serializer="json",
+            task_ignore_result=True,
+            task_publish_retry_policy={"max_retries": 1, "interval_start": 0},
+        )
+        return app
+
+    @contextmanager
+    def translating(self) -> Iterator[None]:
+        """Turn the clients' errors into ours."""
+        from kombu.exceptions import OperationalError
+
+        try:
+            yield
+        except (redis.RedisError, OperationalError, OSError) as error:
+            full = "maxmemory" in str(error)
+            advice = (
+                "Raise its maxmemory, or lower --tensor-budget"
+                if full
+                else (
+                    "Start it (`attnflow up` does), or check the address and password in --broker"
+                )
+            )
+            raise BrokerError(
+                f"Cannot use Redis at {self.label}: {first_line(error)}. {advice}."
+            ) from error
+
+    def check(self) -> None:
+        with self.translating():
+            self.redis.ping()
+
+    def send(self, database: str, messages: list[Message], *, private: bool = False) -> None:
+        if not messages:
+            return
+        with self.translating(), self.app.producer_or_acquire() as producer:
+            for message in messages:
+                kind = "gpu" if message.head is None else "cpu"
+                shown = {
+                    name: value
+                    for name, value in message._asdict().items()
+                    if value is not None and name != "job"
+                }
+                self.app.send_task(
+                    TASKS[kind],
+                    kwargs={"database": database, **message._asdict()},
+                    kwargsrepr=repr(shown),
+                    queue=queue_name(kind, database if private else None),
+                    headers={"attnflow_job": f"{database}:{message.job}"},
+                    producer=producer,
+                )
+
+    def queued_jobs(self, database: str) -> set[int]:
+        """The database's jobs whose messages lie in a queue."""
+        with self.translating():
+            pipeline = self.redis.pipeline()
+            for kind in KINDS:
+                pipeline.lrange(queue_name(kind), 0, -1)
+                pipeline.lrange(queue_name(kind, database), 0, -1)
+            envelopes = [envelope for queue in pipeline.execute() for envelope in queue]
+        mark = re.compile(rb'"%b:(\d+)"' % database.encode())
+        return {int(match[1]) for match in map(mark.search, envelopes) if match}
+
+    def enrol(self, worker: str, kind: str, database: str, label: str) -> None:
+        """Say which database a worker serves, for those who wait in vain on another."""
+        with self.translating():
+            self.redis.set(
+                f"{_ROLL}:{kind}:{worker}",
+                json.dumps([worker, kind, database, label]),
+                ex=int(LEASE_SECONDS),
+            )
+
+    def explain_absence(
+        self, database: str, kinds: list[str], *, quietly: bool = False
+    ) -> list[str]:
+        """Why a database may have no workers of these kinds, as far as Redis can tell."""
+        try:
+            with self.translating():
+                keys = sorted(self.redis.scan_iter(f"{_ROLL}:*", count=1000))
+                entries: Any = self.redis.mget(keys) if keys else []
+        except BrokerError as error:
+            return [] if quietly else [str(error)]
+        return [
+            f"{worker} uses another database ({label}); restart it with this --db."
+            for worker, kind, uuid, label in map(json.loads, filter(None, entries))
+            if kind in kinds and uuid != database
+        ]
+
+
+def _parse(address: str) -> tuple[str, dict[str, Any]]:
+    """The URL without its query, and the TLS options. Certificates are checked by default."""
+    try:
+        parts = urlsplit(address)
+        valid = parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0
+        valid = valid and re.fullmatch(r"(/\d*)?", parts.path) and not has_stray_password(address)
+    except ValueError:
+        valid = False
+    if not valid:
+        raise BrokerError(
+            "--broker is not a valid URL. Write redis://:password@host:6379/0, or rediss:// for "
+            "TLS, and percent-encode any of @ / ? # in the password."
+        )
+    options: dict[str, Any] = dict(parse_qsl(parts.query))
+    checking = options.get("ssl_cert_reqs", "required").upper().removeprefix("CERT_")
+    if options.keys() - set(_TLS_OPTIONS if parts.scheme == "rediss" else ()) or checking not in (
+        "REQUIRED",
+        "NONE",
+    ):
+        raise BrokerError(f"Only a rediss:// --broker takes options: {', '.join(_TLS_OPTIONS)}.")
+    if parts.scheme == "rediss":
+        options |= {
+            "ssl_cert_reqs": ssl.VerifyMode[f"CERT_{checking}"],
+            "ssl_check_hostname": checking == "REQUIRED",
+        }
+    return parts._replace(query="").geturl(), options

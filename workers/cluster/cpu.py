@@ -1,0 +1,49 @@
+"""A CPU worker's job: one head of one batch, from Redis to the database."""
+
+from functools import partial
+
+from attnflow.db.queue import jobs
+from attnflow.db.runs import RunSpec
+from attnflow.flow.warmup import warm_up
+from attnflow.workers import stages
+from attnflow.workers.cluster.handler import Handler
+from attnflow.workers.cluster.lease import Lease
+
+
+class CpuHandler(Handler):
+    kind = "cpu"
+
+    @staticmethod
+    def warm_up() -> None:
+        warm_up()
+
+    def prepare(self, run: RunSpec) -> bool:
+        return True
+
+    def work(self, run: RunSpec, lease: Lease) -> str:
+        with lease:
+            try:
+                return self._solve(run, lease)
+            except Exception as error:
+                return self.recover(run, lease, error)
+
+    def _solve(self, run: RunSpec, lease: Lease) -> str:
+        batch, name, head = lease.claim.batch, lease.claim.tensors, lease.claim.head
+        assert head is not None
+        tensor = self.dispatcher.tensors.get(name, head, run.n_layers * batch.n_pairs)
+        if tensor is None:
+            lease.settle(jobs.recompute)
+            self.dispatcher.dispatch(sweep=True)
+            return "its tensor is missing, and will be computed again"
+        results = stages.solve(run, batch, head, tensor)
+        # Deleted first, since the commit may free these bytes in the budget, or end the run.
+        self.dispatcher.tensors.discard(name, [head])
+        if not lease.settle(partial(jobs.complete, self.database, results=results)):
+            return "dropped: the job was withdrawn meanwhile"
+        self.note(run.id, None)
+        self.dispatcher.dispatch()
+        return (
+            f"flows stored, but {len(results.failures)} failed"
+            if results.failures
+            else "flows stored"
+        )

@@ -1,0 +1,56 @@
+"""The dispatcher: no process of its own. Every worker runs it after a job, and on a timer."""
+
+from contextlib import suppress
+
+from attnflow.db.database import DISPATCH_LOCK, Database
+from attnflow.db.queue import admission, jobs, patrol
+from attnflow.errors import BrokerError, DatabaseUnavailableError
+from attnflow.workers.cluster.broker import Broker
+from attnflow.workers.cluster.tensors import Tensors
+
+
+class Dispatcher:
+    def __init__(self, database: Database, broker: Broker) -> None:
+        self._database, self._broker = database, broker
+        self.tensors = Tensors(broker, database.uuid)
+
+    def dispatch(self, *, sweep: bool = False) -> None:
+        """Admit what fits, and send new jobs. If this fails, the next patrol makes up for it.
+
+        `sweep` first deletes the tensors of jobs just voided, before their bytes are spent again.
+        """
+        with suppress(BrokerError, DatabaseUnavailableError):
+            if sweep:
+                self.sweep()
+            with self._database.write() as connection:
+                if self._database.backend.lock(connection, DISPATCH_LOCK, wait=False):
+                    admission.admit(connection)
+                messages = patrol.take_messages(connection)
+            self._broker.send(self._database.uuid, messages)
+
+    def patrol(self) -> None:
+        """Requeue dead workers' jobs, resend lost messages, and dispatch."""
+        with self._database.write() as connection:
+            self._database.backend.evict_frozen_writers(connection)
+            if not (
+                self._database.backend.lock(connection, DISPATCH_LOCK, wait=False)
+                and patrol.begin_patrol(connection)
+            ):
+                return
+            voided = patrol.expire_leases(connection) | admission.withdraw_blocked(connection)
+            lost = patrol.overdue_jobs(connection)
+        # Redis is asked between transactions, so that a slow one holds no lock.
+        if voided:
+            self.sweep()
+        if lost := lost and lost - self._broker.queued_jobs(self._database.uuid):
+            with self._database.write() as connection:
+                messages = patrol.take_messages(connection, lost)
+            self._broker.send(self._database.uuid, messages)
+        self.dispatch()
+
+    def sweep(self) -> None:
+        def read_needed() -> set[tuple[str, int | None]]:
+            with self._database.read() as connection:
+                return jobs.needed_tensors(connection)
+
+        self.tensors.sweep(read_needed)

@@ -1,0 +1,89 @@
+"""What GPU and CPU workers do alike with a message."""
+
+import logging
+import time
+from abc import ABC, abstractmethod
+from functools import partial
+
+from attnflow.db.database import Database
+from attnflow.db.queue import jobs, presence
+from attnflow.db.queue.patrol import Message
+from attnflow.db.runs import RunSpec
+from attnflow.errors import BrokerError, DatabaseError, SentenceError, first_line
+from attnflow.version import MATHS_VERSION
+from attnflow.workers.cluster.broker import Broker
+from attnflow.workers.cluster.dispatcher import Dispatcher
+from attnflow.workers.cluster.lease import Lease
+
+log = logging.getLogger(__name__)
+
+
+class Handler(ABC):
+    """One for each kind of job in each pool process. Its answers are shown in Flower."""
+
+    kind: str
+
+    def __init__(self, name: str, database: Database, broker: Broker) -> None:
+        self.name, self.database, self.broker = name, database, broker
+        self.dispatcher = Dispatcher(database, broker)
+        self._noted: set[int] = set()
+        self._last_claim: jobs.Claim | None = None
+
+    @abstractmethod
+    def prepare(self, run: RunSpec) -> bool:
+        """Do what is slow and is no sentence's fault, before any claim. False declines the job."""
+
+    @abstractmethod
+    def work(self, run: RunSpec, lease: Lease) -> str:
+        """Do the job, and end the lease."""
+
+    def close(self) -> None:  # noqa: B027
+        """Finish whatever is still under way."""
+
+    def handle(self, database: str, message: Message) -> str:
+        if database != self.database.uuid:
+            self.broker.send(database, [message], private=True)
+            return "passed on to the workers of another database"
+        with self.database.read() as connection:
+            run = jobs.run_of_waiting_job(connection, message.job)
+        if run and not (run.maths_version == MATHS_VERSION and self.prepare(run)):
+            return self._decline(message)
+        with self.database.write() as connection:
+            claim = run and jobs.claim(connection, message.job, self.name, self._last_claim)
+        if not (run and claim):
+            return "skipped: taken, finished or withdrawn"
+        self._last_claim = claim
+        return self.work(run, Lease(self.database, claim))
+
+    def note(self, run_id: int, text: str | None, *, blocks: bool = False) -> None:
+        """Tell `status` something about a run, or with None take it back."""
+        if text is not None or run_id in self._noted:
+            with self.database.write() as connection:
+                presence.leave_note(connection, self.name, self.kind, run_id, text, blocks=blocks)
+            (self._noted.discard if text is None else self._noted.add)(run_id)
+
+    def recover(self, run: RunSpec, lease: Lease, error: Exception) -> str:
+        """Give back a job that went wrong. It counts as a failure unless a server is to blame."""
+        if isinstance(error, BrokerError | DatabaseError):
+            log.warning("%s", error)
+            lease.settle(jobs.release)
+            self.note(run.id, str(error))
+            return f"given back: {error}"
+        if isinstance(error, SentenceError):
+            reason = str(error)
+        elif isinstance(error, MemoryError):
+            reason = "its worker ran out of memory"
+        else:
+            reason = f"its worker raised {type(error).__name__}: {first_line(error)}"
+            log.error("Batch %d of %s failed.", lease.claim.batch.id, run.name, exc_info=error)
+        lease.settle(partial(jobs.report_failure, reason=reason))
+        self.dispatcher.dispatch(sweep=True)
+        # An error's message could quote the corpus, which must stay out of Flower.
+        return f"failed ({type(error).__name__}); `attnflow status` says if a sentence is given up"
+
+    def _decline(self, message: Message) -> str:
+        time.sleep(0.5)  # Or this worker would snatch the job back before any other could.
+        with self.database.write() as connection:
+            jobs.pass_on(connection, message.job)
+        self.dispatcher.dispatch()
+        return "declined; `attnflow status` says why"

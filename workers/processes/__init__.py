@@ -1,0 +1,1 @@
+"""Starting the workers, Redis and Flower, and keeping them running."""

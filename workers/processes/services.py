@@ -1,0 +1,104 @@
+"""Becoming a worker, or Flower."""
+
+import ipaddress
+import logging
+import os
+import socket
+
+from attnflow.db.database import Database
+from attnflow.errors import SettingsError
+from attnflow.workers.cluster.broker import Broker, queue_name
+
+LOGIN_VARIABLE = "ATTNFLOW_FLOWER_LOGIN"
+
+
+def serve_worker(
+    kind: str,
+    db: str | None,
+    broker: Broker,
+    device: str,
+    concurrency: int | None,
+    name: str | None,
+) -> None:
+    """Work until stopped. SIGTERM or Ctrl-C lets the jobs in hand finish."""
+    if kind == "gpu" and device not in ("auto", "cpu"):
+        from attnflow.attention.devices import choose_device
+
+        choose_device(device)
+    broker.check()
+    with Database(db) as database:
+        database.create()
+    # In the environment, which other users cannot read, and which the pool inherits.
+    os.environ.update(
+        ATTNFLOW_DB=database.backend.address, ATTNFLOW_BROKER=broker.address, ATTNFLOW_DEVICE=device
+    )
+    arguments = [
+        "worker",
+        "--queues",
+        queue_name(kind),
+        "--hostname",
+        f"{name or f'{kind}-{os.getpid()}'}@%h",
+    ]
+    arguments += ["--concurrency", str(concurrency)] if concurrency else []
+    _start_celery([*arguments, "--without-mingle", "--without-gossip"])
+
+
+def serve_flower(broker: Broker, address: str, port: int, login: str | None) -> None:
+    """Flower, which only watches: it cannot start, revoke or shut down anything.
+
+    The caller has made `check_flower`.
+    """
+    os.environ["ATTNFLOW_BROKER"] = broker.address
+    os.environ.update(
+        {"FLOWER_BASIC_AUTH": login} if login else {"FLOWER_UNAUTHENTICATED_API": "true"}
+    )
+    options = {
+        "address": address,
+        "port": port,
+        "conf": os.devnull,  # Not a flowerconfig.py that happens to lie in this folder.
+        "read_only": True,
+        "max_tasks": 20_000,
+        "purge_offline_workers": 60,
+        "tasks_columns": "name,state,kwargs,result,received",
+        "logging": "error",
+    }
+    _start_celery(["flower", *(f"--{name}={value}" for name, value in options.items())])
+
+
+def check_flower(address: str, port: int, login: str | None) -> None:
+    if login is not None and ("," in login or not all(login.partition(":"))):
+        raise SettingsError(f"{LOGIN_VARIABLE} is user:password, with both parts and no comma.")
+    if login is None and not is_loopback(address):
+        raise SettingsError(
+            f"Flower on {address or 'every address'} would be open to others; set "
+            f"{LOGIN_VARIABLE}=user:password."
+        )
+    try:
+        socket.create_server(
+            (address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+        ).close()
+    except OSError as error:
+        raise SettingsError(
+            f"Flower cannot listen on {address}:{port}: {os.strerror(error.errno or 0)}. "
+            "Choose another --port or --address."
+        ) from error
+
+
+def flower_url(address: str, port: int) -> str:
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _start_celery(arguments: list[str]) -> None:
+    from attnflow.workers.celery import app
+
+    logger = logging.getLogger("attnflow")
+    logger.handlers, logger.propagate = [], True  # A service's log has times, in Celery's format.
+    if status := app.start(["--quiet", *arguments]):
+        raise SystemExit(status)

@@ -1,0 +1,128 @@
+"""The whole cluster on this machine."""
+
+import logging
+import os
+import shutil
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import NoReturn
+from urllib.parse import unquote, urlsplit
+
+from attnflow.db.database import Database
+from attnflow.errors import BrokerError
+from attnflow.workers.cluster.broker import Broker
+from attnflow.workers.processes.services import (
+    LOGIN_VARIABLE,
+    check_flower,
+    flower_url,
+    is_loopback,
+)
+from attnflow.workers.processes.supervisor import Child, Supervisor
+
+log = logging.getLogger(__name__)
+
+
+def serve_all(
+    db: str | None,
+    broker: Broker,
+    *,
+    device: str,
+    concurrency: int | None,
+    address: str,
+    port: int,
+    login: str | None,
+    on_ready: Callable[[str], None],
+) -> NoReturn:
+    """Run until interrupted. `on_ready` is given Flower's address, once it answers there."""
+    check_flower(address, port, login)
+    with Database(db) as database, Supervisor() as supervisor:
+        database.check_writable()
+        devices = _devices(device)
+        _ensure_redis(broker, supervisor)
+        database.create().close()
+        environment = {
+            **os.environ,
+            "ATTNFLOW_DB": database.backend.address,
+            "ATTNFLOW_BROKER": broker.address,
+        }
+        environment |= {LOGIN_VARIABLE: login} if login else {}
+        commands = {
+            f"The GPU worker on {each}": [
+                "worker",
+                "gpu",
+                "--device",
+                each,
+                "--name",
+                f"gpu-{index}-{os.getpid()}",
+            ]
+            for index, each in enumerate(devices)
+        }
+        commands["The CPU worker"] = ["worker", "cpu", "--name", f"cpu-{os.getpid()}"]
+        commands["The CPU worker"] += ["--concurrency", str(concurrency)] if concurrency else []
+        commands["Flower"] = ["monitor", "--quiet", "--address", address, "--port", str(port)]
+        supervisor.stages.append(children := [])
+        for name, arguments in commands.items():
+            children.append(
+                Child(name, [sys.executable, "-m", "attnflow", *arguments], environment)
+            )
+        ready = False
+        while True:
+            supervisor.tend()
+            if not ready and (ready := _listens(address, port)):
+                on_ready(flower_url(address, port))
+            time.sleep(0.2)
+
+
+def _devices(device: str) -> list[str]:
+    """Every GPU, or else the one worker that will say where it runs."""
+    if device == "cpu":
+        return [device]
+    from attnflow.attention.devices import available_devices, choose_device
+
+    if device != "auto":
+        return [str(choose_device(device))]
+    return [name for name in available_devices() if name != "cpu"] or [device]
+
+
+def _ensure_redis(broker: Broker, supervisor: Supervisor) -> None:
+    parts = urlsplit(broker.address)
+    host, port = parts.hostname or "", parts.port or 6379
+    if parts.scheme != "redis" or not is_loopback(host) or _listens(host, port):
+        broker.check()
+        return
+    program = shutil.which("redis-server") or shutil.which("valkey-server")
+    if program is None:
+        raise BrokerError(
+            f"Nothing answers at {broker.label}, and redis-server is not installed; install it "
+            "with apt, conda or brew, or point --broker at a Redis."
+        )
+    # On standard input, to keep the password out of the list of processes.
+    settings = [
+        f"bind {host.replace('localhost', '127.0.0.1')}",
+        f"port {port}",
+        'save ""',
+        f"logfile {os.devnull}",
+    ]
+    settings.append(f"dbfilename attnflow-{os.getpid()}-unused.rdb")
+    if parts.password:
+        settings.append(
+            'requirepass "'
+            + "".join(f"\\x{byte:02x}" for byte in unquote(parts.password).encode())
+            + '"'
+        )
+    redis = Child("Redis", [program, "-"], os.environ, "\n".join(settings) + "\n")
+    supervisor.stages.append([redis])
+    while redis.process.poll() is None and not _listens(host, port):
+        time.sleep(0.05)
+    broker.check()
+    log.info("Started Redis at %s.", broker.label)
+
+
+def _listens(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), timeout=2).close()
+    except OSError:
+        return False
+    return True
