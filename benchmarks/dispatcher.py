@@ -77,10 +77,11 @@ def _add_run(database: Database, name: str, size: int) -> int:
         run = runs.create_run(connection, name, Settings(revision="none"), 1, 1).id
         runs.change_run(connection, run, on_cluster=True, reading=False, total=size)
         ids = range(run * _SIZES[-1], run * _SIZES[-1] + size)
-        database.insert(connection, tables.batches, [(n, run, 1, 4, False, False) for n in ids])
+        batch = {"run_id": run, "n_sentences": 1, "tensor_bytes": 4}
+        batch |= {"admitted": False, "suspect": False}
+        database.insert(connection, tables.batches, [batch | {"id": n} for n in ids])
         sentence = {"run_id": run, "state": "pending", "n_tokens": 1, "truncated": False}
         sentence |= {"fingerprint": b"", "record": 0, "encoding": bytes(9), "text": "a"}
         rows = (sentence | {"sentence": index, "batch_id": n} for index, n in enumerate(ids))
-        names = tables.sentences.c.keys()
-        database.insert(connection, tables.sentences, [tuple(map(r.get, names)) for r in rows])
+        database.insert(connection, tables.sentences, list(rows))
     return run

@@ -6,7 +6,8 @@ import numpy as np
 
 import attnflow
 from attnflow.core.arrays import Floats
-from attnflow.core.settings import DIRECTIONS, PAIR_SCORES
+from attnflow.core.scores import SCORES
+from attnflow.core.settings import DIRECTIONS
 from attnflow.flow.dinic import try_dinic
 from attnflow.flow.measures import shares
 from attnflow.flow.scores.shapley import sampled_shapley
@@ -15,6 +16,8 @@ from benchmarks.common import report
 _SAMPLE = 100
 _DECODER = "distilbert/distilgpt2"
 _DECODER_TOKENS = 16
+
+PAIR_SCORES = [name for name, score in SCORES.items() if score.needs_keys_first]
 
 
 def main(lines: list[str]) -> None:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from attnflow.api.analysis import prepared
+from attnflow.attention.prepared import prepared
 from attnflow.core.arrays import Floats
 from attnflow.core.records import Encoding, Record
 from attnflow.core.settings import DEFAULT_MODEL

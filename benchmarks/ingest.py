@@ -30,7 +30,7 @@ def main(lines: list[str]) -> None:
 
 
 def _ingest(path: Path, size: int) -> float:
-    with prepare(["Load the tokenizer."], None, {}, CLUSTER_BATCH_TOKENS, storing=False):
+    with prepare(["Load the tokenizer."], None, {}, CLUSTER_BATCH_TOKENS, writing=False):
         began = time.perf_counter()
     with prepare(path, path.with_suffix(".db"), {}, CLUSTER_BATCH_TOKENS) as plan:
         plan.store(spec := plan.open_run(), Progress(shown=False), lambda: None)

@@ -1,10 +1,10 @@
 """Column types and SQL that differ between SQLite and PostgreSQL."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from sqlalchemy import BigInteger, Double, Integer
+from sqlalchemy import BigInteger, Column, Double, Integer
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import UserDefinedType
@@ -12,12 +12,21 @@ from sqlalchemy.types import UserDefinedType
 # SQLite counts up, and never reuses a key, only in a column that is called INTEGER.
 Id = BigInteger().with_variant(Integer(), "sqlite")
 
+Row = Mapping[str, Any]
 # Rows, column by column: an array with an entry for each row, or one number or None for them all.
-Block = Sequence[Any]
+Block = Mapping[str, Any]
+# How a backend gets either: some of a table's columns, and values in their order.
+Columns = Sequence[Column[Any]]
+Tuples = Iterable[Sequence[Any]]
 
 
-def count_rows(block: Block) -> int:
-    return next(len(column) for column in block if isinstance(column, np.ndarray))
+def count_rows(columns: Iterable[Any]) -> int:
+    return next(len(column) for column in columns if isinstance(column, np.ndarray))
+
+
+def listed(columns: Columns) -> str:
+    names = ", ".join(f'"{column.name}"' for column in columns)
+    return f"{columns[0].table.name} ({names})"
 
 
 class Series(UserDefinedType[Any]):

@@ -1,16 +1,17 @@
 """An open database, and its transactions."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, Self
 
 from sqlalchemy import Connection, Table, select
 from sqlalchemy.exc import DBAPIError
 
 from attnflow.db.backends.address import Address, find_backend
-from attnflow.db.columns import Block
-from attnflow.db.schema import formats, tables
+from attnflow.db.columns import Block, Row
+from attnflow.db.schema import formats, stand_ins, tables
 from attnflow.errors import DatabaseError, DatabaseUnavailableError, first_line
 
 _MIGRATION_LOCK, NAMING_LOCK, DISPATCH_LOCK = 1, 2, 3
@@ -22,6 +23,7 @@ class Database:
     def __init__(self, db: Address = None) -> None:
         self.backend = find_backend(db)
         self.label = self.backend.label
+        self._older = False
 
     def __enter__(self) -> Self:
         return self
@@ -40,18 +42,14 @@ class Database:
             return formats.identify(connection, self.label)
 
     def open(self) -> Self:
-        """Make sure that it can be read as it is. Readers never migrate."""
+        """Make it ready for reading. Readers never migrate: an older format is read in place."""
         revision = self.format()
         if revision is None:
             raise DatabaseError(
                 f"There is no attnflow database at {self.label}; start one with `attnflow run`, "
                 "or point --db at yours."
             )
-        if revision != formats.REVISIONS[-1]:
-            raise DatabaseError(
-                f"{self.label} is from an older attnflow; any command that writes, such as "
-                "`attnflow run`, upgrades it."
-            )
+        self._older = revision != formats.REVISIONS[-1]
         return self
 
     def check_writable(self) -> None:
@@ -70,6 +68,7 @@ class Database:
             with self.write() as connection:
                 self.backend.lock(connection, _MIGRATION_LOCK, wait=True)
                 formats.upgrade(connection, self.label)
+        self._older = False
         return self
 
     @cached_property
@@ -77,21 +76,45 @@ class Database:
         with self.read() as connection:
             return str(connection.scalar(select(tables.cluster.c.uuid)))
 
-    def read(self) -> AbstractContextManager[Connection]:
-        return self._transaction(writing=False)
+    @contextmanager
+    def read(self, *, snapshot: bool = False) -> Iterator[Connection]:
+        """With `snapshot`, all its statements see one moment. It ends in a rollback."""
+        with self.translating(), self.backend.engine.connect() as connection:
+            self.backend.begin_reading(connection, snapshot=snapshot)
+            for statement in stand_ins.for_tables(connection) if self._older else ():
+                connection.exec_driver_sql(statement)
+            yield connection
 
-    def write(self) -> AbstractContextManager[Connection]:
-        return self._transaction(writing=True)
+    @contextmanager
+    def write(self) -> Iterator[Connection]:
+        with self.translating(), self.backend.engine.begin() as connection:
+            self.backend.begin_writing(connection)
+            yield connection
 
-    def insert(self, connection: Connection, table: Table, rows: Sequence[Sequence[Any]]) -> None:
-        """Insert many rows, whose values follow the table's columns, the fastest way there is."""
+    @contextmanager
+    def query(self, statement: str) -> Iterator[Any]:
+        """A cursor over a user's statement on the views, which can only read."""
+        first = []
+        if self._older:
+            with self.backend.engine.connect() as connection:
+                first = stand_ins.for_views(connection)
+        with self.backend.query(statement, first) as cursor:
+            yield cursor
+
+    def insert(self, connection: Connection, table: Table, rows: Sequence[Row]) -> None:
+        """Insert many rows that name the same columns, the fastest way there is."""
         if rows:
-            self.backend.insert(connection, table, rows)
+            self.backend.insert(
+                connection, list(table.c[*rows[0]]), map(itemgetter(*rows[0]), rows)
+            )
 
     def insert_blocks(self, connection: Connection, table: Table, blocks: Sequence[Block]) -> None:
         """`insert` for tables of numbers, with no Python step for each row."""
         if blocks:
-            self.backend.insert_blocks(connection, table, blocks)
+            names = sorted(blocks[0], key=table.c.keys().index)
+            self.backend.insert_blocks(
+                connection, list(table.c[*names]), map(itemgetter(*names), blocks)
+            )
 
     @contextmanager
     def translating(self) -> Iterator[None]:
@@ -108,12 +131,6 @@ class Database:
             raise kind(
                 f"Cannot use the database {self.label}: {first_line(cause)}. {advice}."
             ) from cause
-
-    @contextmanager
-    def _transaction(self, *, writing: bool) -> Iterator[Connection]:
-        with self.translating(), self.backend.engine.begin() as connection:
-            self.backend.begin(connection, writing=writing)
-            yield connection
 
 
 def _follows_interrupt(error: BaseException | None) -> bool:

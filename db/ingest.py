@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, select
 
 from attnflow.core.records import Record, Tokenized
+from attnflow.db.columns import Row
 from attnflow.db.database import Database
 from attnflow.db.queue.batches import add_batch
 from attnflow.db.runs import RunSpec, change_run, lock_run, read_run
 from attnflow.db.schema import tables
 
 _PRODUCER_LOCKS = 1000
+_FROM_RECORD = [column.name for column in tables.sentences.c if hasattr(Record, column.name)]
 
 
 class Part(NamedTuple):
@@ -118,7 +120,8 @@ def add_sentences(
             lengths = [len(sentences[offset][1].tokens) for offset in group]
             batch_ids |= dict.fromkeys(group, add_batch(connection, run, lengths))
         rows = [
-            (run.id, start + offset, *_sentence_row(part, batch_ids.get(offset), *sentence))
+            {"run_id": run.id, "sentence": start + offset, "batch_id": batch_ids.get(offset)}
+            | _sentence_row(part, *sentence)
             for offset, sentence in enumerate(sentences)
         ]
         database.insert(connection, tables.sentences, rows)
@@ -138,35 +141,46 @@ def add_sentences(
 
 
 def _of_sentence(column: Any, run_id: int, index: int) -> Any:
-    return select(column).where(
-        tables.sentences.c.run_id == run_id, tables.sentences.c.sentence == index
-    )
+    return select(column).filter_by(run_id=run_id, sentence=index)
 
 
-def _sentence_row(
-    part: Part, batch_id: int | None, record: Record, pieces: Tokenized
-) -> tuple[object, ...]:
-    return (
-        *("failed" if pieces.error else "pending", len(pieces.tokens), pieces.truncated, batch_id),
-        *(pieces.error, None, None, record.fingerprint, record.external_id, record.source),
-        *(record.line, part.first_record + record.record, record.field),
-        *(None if pieces.error else pieces.encoding.tobytes(), record.text, record.meta),
-    )
+def _sentence_row(part: Part, record: Record, pieces: Tokenized) -> dict[str, Any]:
+    """A column with the name of one of the record's fields takes that."""
+    return {name: getattr(record, name) for name in _FROM_RECORD} | {
+        "record": part.first_record + record.record,
+        "state": "failed" if pieces.error else "pending",
+        "error": pieces.error,
+        "n_tokens": len(pieces.tokens),
+        "truncated": pieces.truncated,
+        "encoding": None if pieces.error else pieces.encoding.tobytes(),
+    }
 
 
-def _token_rows(run_id: int, index: int, pieces: Tokenized) -> Iterator[tuple[object, ...]]:
-    columns = zip(
-        pieces.spans,
-        pieces.word_indices,
-        pieces.encoding["special"].tolist(),
-        pieces.tokens,
-        strict=True,
-    )
-    for position, (span, *rest) in enumerate(columns):
-        yield (run_id, index, position, *(span or (None, None)), *rest)
+def _token_rows(run_id: int, index: int, pieces: Tokenized) -> Iterator[Row]:
+    for position, is_special in enumerate(pieces.encoding["special"].tolist()):
+        start, end = pieces.spans[position] or (None, None)
+        yield {
+            "run_id": run_id,
+            "sentence": index,
+            "position": position,
+            "char_start": start,
+            "char_end": end,
+            "word_index": pieces.word_indices[position],
+            "is_special": is_special,
+            "token": pieces.tokens[position],
+        }
 
 
-def _word_rows(run_id: int, index: int, pieces: Tokenized) -> Iterator[tuple[object, ...]]:
+def _word_rows(run_id: int, index: int, pieces: Tokenized) -> Iterator[Row]:
     counts = Counter(pieces.word_indices)
     for number, word in enumerate(pieces.words):
-        yield (run_id, index, number, word.start, word.end, counts[number], word.form, word.tags)
+        yield {
+            "run_id": run_id,
+            "sentence": index,
+            "word_index": number,
+            "char_start": word.start,
+            "char_end": word.end,
+            "n_tokens": counts[number],
+            "word": word.form,
+            "tags": word.tags,
+        }

@@ -1,12 +1,12 @@
 """The one writer of results, for `run` and for the cluster."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from sqlalchemy import Connection, bindparam, update
 
 from attnflow.core.records import HeadResults, Predictions
 from attnflow.db.database import Database
-from attnflow.db.queue import batches
 from attnflow.db.schema import tables
 
 
@@ -16,24 +16,31 @@ def write_results(
     """Store heads of a locked batch. No view shows them until the batch is finished."""
     profiles, edges, scores = [], [], []
     for results in heads:
-        head = results.head
-        profiles += [(run_id, sentences, head, *rest) for sentences, *rest in results.profiles]
-        edges += [
-            (run_id, sentence, head, layer, series) for sentence, layer, series in results.edges
-        ]
-        scores += [(run_id, sentence, head, *score) for sentence, *score in results.scores]
-        batches.mark_failures(connection, run_id, results.failures)
+        key = {"run_id": run_id, "head": results.head}
+        profiles += [key | block for block in results.profiles]
+        edges += [key | row for row in results.edges]
+        scores += [key | row for row in results.scores]
+        mark_failures(connection, run_id, results.failures)
     database.insert_blocks(connection, tables.heads, profiles)
     database.insert(connection, tables.edges, edges)
     database.insert(connection, tables.scores, scores)
 
 
 def write_predictions(connection: Connection, run_id: int, predictions: Predictions) -> None:
-    if predictions:
-        sentences = tables.sentences
-        this = (sentences.c.run_id == run_id) & (sentences.c.sentence == bindparam("index"))
-        rows = [
-            {"index": index, "prediction": label, "probability": chance}
-            for index, (label, chance) in predictions.items()
-        ]
-        connection.execute(update(sentences).where(this), rows)
+    rows = [
+        {"index": index, "prediction": label, "probability": chance}
+        for index, (label, chance) in predictions.items()
+    ]
+    _update_sentences(connection, run_id, rows)
+
+
+def mark_failures(connection: Connection, run_id: int, reasons: Mapping[int, str]) -> None:
+    """Have sentences fail when their batch finishes. The first reason given stands."""
+    rows = [{"index": index, "error": reason} for index, reason in reasons.items()]
+    _update_sentences(connection, run_id, rows, tables.sentences.c.error.is_(None))
+
+
+def _update_sentences(connection: Connection, run_id: int, rows: list[Any], *only: Any) -> None:
+    if rows:
+        these = update(tables.sentences).filter_by(run_id=run_id, sentence=bindparam("index"))
+        connection.execute(these.where(*only), rows)

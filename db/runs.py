@@ -45,12 +45,8 @@ class RunSpec:
 
 
 def find_run(connection: Connection, name: str) -> RunSpec | None:
-    row = (
-        connection.execute(select(runs).where(runs.c.name == name)).first()
-        if name.isprintable()
-        else None
-    )
-    return None if row is None else RunSpec.from_row(row)
+    row = name.isprintable() and connection.execute(select(runs).filter_by(name=name)).first()
+    return RunSpec.from_row(row) if row else None
 
 
 def all_runs(connection: Connection) -> list[RunSpec]:
@@ -123,14 +119,8 @@ def change_run(connection: Connection, run_id: int, **values: Any) -> None:
 
 def resume_run(connection: Connection, run_id: int, *, on_cluster: bool) -> None:
     """Take up a run again. The time that it lay idle does not count against its rate."""
-    values = {
-        "cancelled": False,
-        "on_cluster": runs.c.on_cluster | on_cluster,
-        "progressed_at": Now(),
-    }
-    connection.execute(
-        update(runs).where(runs.c.id == run_id, runs.c.finished_at.is_(None)).values(values)
-    )
+    this = update(runs).filter_by(id=run_id, finished_at=None).values(progressed_at=Now())
+    connection.execute(this.values(cancelled=False, on_cluster=runs.c.on_cluster | on_cluster))
 
 
 def count_progress(

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from attnflow.db.runs import RunSpec
-from attnflow.flow.scores.cost import count_solves
 
 # On one machine small batches keep progress smooth. On a cluster each head of a batch is a
 # message, and must be worth its delivery.
@@ -12,8 +11,6 @@ LOCAL_BATCH_TOKENS = 2048
 CLUSTER_BATCH_TOKENS = 16384
 # The model holds every head's attention for a batch at once, whichever heads are kept.
 _ATTENTION_BYTES = 128 << 20
-# A backward pass keeps every layer's activations, and a gradient beside each attention weight.
-_GRADIENT_FACTOR = 4
 # Scores solve a network many times over. This many edges, in all, are a few seconds of one core.
 _JOB_EDGES = 1 << 29
 
@@ -28,11 +25,10 @@ class Limits(NamedTuple):
     def of(cls, run: RunSpec, batch_tokens: int, tensor_budget: int) -> "Limits":
         """A quarter of the budget at most, so that both stages always have a batch to work on."""
         on_device = _ATTENTION_BYTES // (4 * run.n_layers * run.n_heads)
-        if run.settings.weights != "attention":
-            on_device //= _GRADIENT_FACTOR
+        on_device //= run.settings.weighting.memory
 
         def effort(n_tokens: int) -> float:
-            return count_solves(run.settings, n_tokens) * run.n_layers * n_tokens**2 / _JOB_EDGES
+            return run.settings.count_solves(n_tokens) * run.n_layers * n_tokens**2 / _JOB_EDGES
 
         return cls(batch_tokens, min(on_device, tensor_budget // 4 // run.tensor_bytes(1)), effort)
 

@@ -38,14 +38,8 @@ class _Fields:
                 f"{self._label}, line {sample[0].line}: {sample[0].error}; the next records "
                 "are no better. Check --format."
             )
-        self._names = list(
-            dict.fromkeys(
-                str(name)
-                for row in sound
-                if isinstance(row.content, Mapping)
-                for name in row.content
-            )
-        )
+        keyed = (row.content for row in sound if isinstance(row.content, Mapping))
+        self._names = list(dict.fromkeys(map(str, chain.from_iterable(keyed))))
         self._pair = self._find("pair_field", reading.pair_field)
         self._target = self._find("target_field", reading.target_field)
         treebank = any(row.words for row in sound)
@@ -90,18 +84,13 @@ class _Fields:
         meta = json.dumps(others, ensure_ascii=False, separators=(",", ":")) if others else None
         check_size(max(len(text), len(meta or ""), len(identity or "")), self._label, row.line)
         if _is_unstorable([identity, others]):
-            error, identity, meta = (
-                error or "another of its fields holds a NUL, or is not valid text",
-                None,
-                None,
-            )
+            error = error or "another of its fields holds a NUL, or is not valid text"
+            identity = meta = None
         target = _parse_target(fields.get(self._target), indent) if self._target else None
-        if self._target and (
-            target is None or (isinstance(target, tuple) and target[1] > len(text))
-        ):
+        lost = target is None or (isinstance(target, tuple) and target[1] > len(text))
+        if self._target and lost and not error:
             error = (
-                error
-                or f"its {self._target} is missing, or not a word's index or a span within its text"
+                f"its {self._target} is missing, or not a word's index or a span within its text"
             )
         return Record(
             UNSTORABLE.sub("\ufffd", text),
@@ -127,11 +116,8 @@ class _Fields:
             return None
         matches = self._matches(name)
         if len(matches) != 1:
-            problem, fix = (
-                ("several fields", "Rename one")
-                if matches
-                else ("no field", f"Check {flag(option)}")
-            )
+            problem = "several fields" if matches else "no field"
+            fix = "Rename one" if matches else f"Check {flag(option)}"
             raise CorpusError(f"{self._label} has {problem} {name!r}; {self._listing()}. {fix}.")
         return matches[0]
 
@@ -182,11 +168,9 @@ def _as_text(value: Any) -> str:
 def _is_unstorable(value: Any) -> bool:
     if isinstance(value, dict):
         value = [*value, *value.values()]
-    return (
-        any(map(_is_unstorable, value))
-        if isinstance(value, list)
-        else isinstance(value, str) and bool(UNSTORABLE.search(value))
-    )
+    if isinstance(value, list):
+        return any(map(_is_unstorable, value))
+    return isinstance(value, str) and bool(UNSTORABLE.search(value))
 
 
 def _parse_target(value: Any, indent: int) -> Target | None:

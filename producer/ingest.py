@@ -56,13 +56,9 @@ class Ingest:
     def _place(self, corpus: Corpus, append: bool) -> Part:
         """Where in the run the corpus begins. One that was given before goes where it went then."""
         with self._database.read() as connection:
-            parts, run = (
-                store.read_parts(connection, self._run.id),
-                read_run(connection, self._run.id),
-            )
-            known = next(
-                (part for part in parts if part.digest and part.digest == corpus.digest), None
-            )
+            parts = store.read_parts(connection, self._run.id)
+            run = read_run(connection, self._run.id)
+            known = next((p for p in parts if p.digest and p.digest == corpus.digest), None)
             if known or not append:
                 return known or Part(0, 0, corpus.digest)
             if not run.total:
@@ -127,12 +123,9 @@ class Ingest:
             if run.total == start and not (run.reading and parts[-1:] in ([], [part])):
                 raise self._conflict(f"it has {run.total:,} sentences, and this one more")
             pieces = self._tokenizer.tokenize(window)
-            lengths = {
-                offset: len(piece.tokens) for offset, piece in enumerate(pieces) if not piece.error
-            }
-            groups = list(
-                group_by_length(lengths, Limits.of(self._run, self._batch_tokens, budget))
-            )
+            lengths = {n: len(piece.tokens) for n, piece in enumerate(pieces) if not piece.error}
+            limits = Limits.of(self._run, self._batch_tokens, budget)
+            groups = list(group_by_length(lengths, limits))
             sentences = list(zip(window, pieces, strict=True))
             if store.add_sentences(self._database, self._run, part, start, sentences, groups):
                 return

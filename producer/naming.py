@@ -6,20 +6,9 @@ import re
 
 from attnflow.core.settings import Settings
 from attnflow.db.runs import RunSpec
-from attnflow.errors import RunConflictError, SettingsError
+from attnflow.errors import RunConflictError
 from attnflow.producer.corpus import Corpus
 from attnflow.version import MATHS_VERSION
-
-_LONGEST_NAME = 200
-
-
-def check_name(name: str | None) -> None:
-    if name is None:
-        return
-    if not (isinstance(name, str) and name.isprintable() and name == name.strip()):
-        raise SettingsError(f"--name is printable text with no space at either end; not {name!r}.")
-    if not 0 < len(name) <= _LONGEST_NAME:
-        raise SettingsError(f"--name has 1 to {_LONGEST_NAME} characters; not {len(name)}.")
 
 
 def default_name(corpus: Corpus, settings: Settings) -> str:

@@ -1,63 +1,98 @@
-"""The options that say how a corpus is read."""
+"""The options that say how a corpus is read, and where it goes."""
 
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Self, TypedDict
+from functools import partial
+from typing import Any, Self
 
+from attnflow.core.options import choice, number, option, switch, take
 from attnflow.errors import SettingsError
-from attnflow.helpers.checks import flag, one_of, whole_number
+from attnflow.helpers.checks import flag, one_of
+from attnflow.helpers.sizes import parse_size
 
 log = logging.getLogger(__name__)
 
 FORMATS = ("text", "csv", "tsv", "jsonl", "json", "parquet", "xlsx", "conllu")
-QUOTINGS = ("csv", "none")
 PLAIN_TEXT_FIELDS = ("text", "sentence")
+_LONGEST_NAME = 200
 
 
-class ReadingOptions(TypedDict, total=False):
-    """docs/corpora.md explains each."""
+def _name(help: str) -> Any:
+    return option(None, lambda _, value: str(value), help, metavar="NAME")
 
-    format: str | None
-    text_field: str | Iterable[str] | None
-    pair_field: str | None
-    id_field: str | None
-    target_field: str | None
-    encoding: str | None
-    delimiter: str | None
-    quoting: str | None
-    header: bool | None
-    sheet: str | None
-    limit: int | None
-    sample: int | None
-    seed: int | None
+
+def _names(name: str, value: Any) -> tuple[str, ...]:
+    names = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return tuple(dict.fromkeys(map(str, names)))
+
+
+def _delimiter(name: str, value: Any) -> str:
+    value = {"tab": "\t", "\\t": "\t"}.get(value, value)
+    if not isinstance(value, str) or len(value) != 1 or value in '"\r\n':
+        raise SettingsError(f"--delimiter is one character, or tab; not {value!r}.")
+    return value
+
+
+def _encoding(name: str, value: Any) -> str:
+    try:
+        b"\0\0\0\0".decode(value)
+    except (LookupError, ValueError, TypeError) as error:
+        raise SettingsError(
+            f"--encoding is a name such as utf-8 or cp1252; not {value!r}."
+        ) from error
+    return str(value)
+
+
+def _run_name(name: str, value: Any) -> str:
+    if not (isinstance(value, str) and value.isprintable() and value == value.strip()):
+        raise SettingsError(f"--name is printable text with no space at either end; not {value!r}.")
+    if not 0 < len(value) <= _LONGEST_NAME:
+        raise SettingsError(f"--name has 1 to {_LONGEST_NAME} characters; not {len(value)}.")
+    return value
 
 
 @dataclass
 class Reading:
-    format: str | None = None
-    text_field: tuple[str, ...] = ()
-    pair_field: str | None = None
-    id_field: str | None = None
-    target_field: str | None = None
-    encoding: str | None = None
-    delimiter: str | None = None
-    quoting: str | None = None
-    header: bool = True
-    sheet: str | None = None
-    limit: int | None = None
-    sample: int | None = None
-    seed: int = 0
+    format: str | None = option(
+        None,
+        partial(one_of, choices=FORMATS),
+        f"{', '.join(FORMATS)}.  [default: detected]",
+        metavar="NAME",
+    )
+    text_field: tuple[str, ...] = option(
+        (),
+        _names,
+        "Repeat it for several sentences from each record.",
+        multiple=True,
+        metavar="NAME",
+    )
+    pair_field: str | None = _name("The second sentence of a pair.")
+    id_field: str | None = _name("Stored as external_id.  [default: id]")
+    target_field: str | None = _name("Each sentence's target: a word's index, or START:END.")
+    encoding: str | None = option(
+        None, _encoding, "The files' text encoding.  [default: detected]", metavar="NAME"
+    )
+    delimiter: str | None = option(
+        None, _delimiter, "What divides a table's cells.  [default: detected]", metavar="MARK|tab"
+    )
+    quoting: str | None = choice(
+        None, ("csv", "none"), "Whether quotes enclose cells, or are text."
+    )
+    header: bool = switch(True, "Without a header, columns are named 1, 2, ...")
+    sheet: str | None = _name("A workbook's sheet.")
+    limit: int | None = number(None, "Take only the first N records.")
+    sample: int | None = number(None, "Take N records at random.")
+    seed: int = number(0, "For --sample.  [default: 0]", least=0, metavar="S")
     _warned: set[str] = field(default_factory=set, init=False)
 
     @classmethod
     def take_from(cls, options: dict[str, Any]) -> Self:
         """Check the reading options among others, and remove them."""
-        taken = {name: options.pop(name, None) for name in ReadingOptions.__annotations__}
-        given = {name: value for name, value in taken.items() if value is not None}
+        given = take(cls, options)
         if "seed" in given and "sample" not in given:
             raise SettingsError("--seed chooses a sample; give --sample N too.")
-        return cls(**{name: _check(name, value) for name, value in given.items()})
+        return cls(**given)
 
     @property
     def text_names(self) -> set[str]:
@@ -71,28 +106,20 @@ class Reading:
             log.warning("%s", message)
 
 
-def _check(name: str, value: Any) -> Any:
-    match name:
-        case "format":
-            return one_of(name, value, FORMATS)
-        case "quoting":
-            return one_of(name, value, QUOTINGS)
-        case "limit" | "sample" | "seed":
-            return whole_number(name, value, least=0 if name == "seed" else 1)
-        case "header":
-            return bool(value)
-        case "text_field":
-            names = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-            return tuple(dict.fromkeys(map(str, names)))
-        case "delimiter":
-            value = {"tab": "\t", "\\t": "\t"}.get(value, value)
-            if not isinstance(value, str) or len(value) != 1 or value in '"\r\n':
-                raise SettingsError(f"--delimiter is one character, or tab; not {value!r}.")
-        case "encoding":
-            try:
-                b"\0\0\0\0".decode(value)
-            except (LookupError, ValueError, TypeError) as error:
-                raise SettingsError(
-                    f"{flag(name)} is a name such as utf-8 or cp1252; not {value!r}."
-                ) from error
-    return str(value)
+@dataclass(frozen=True)
+class Storing:
+    name: str | None = option(
+        None, _run_name, "The run's name.  [default: the file's stem and a hash]"
+    )
+    append: bool = switch(False, "Add these sentences to the run --name.")
+    batch_tokens: int | None = number(None, "The most tokens in a batch.")
+    tensor_budget: int | None = option(
+        None,
+        lambda name, value: parse_size(flag(name), value),
+        "The most tensors between the stages, for all the database's runs.  [at first: 1GiB]",
+        metavar="SIZE",
+    )
+
+    def __post_init__(self) -> None:
+        if self.append and self.name is None:
+            raise SettingsError("--append needs the --name of the run to grow.")

@@ -9,16 +9,17 @@ import os
 import socket
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
+from attnflow.core.failures import sentence_fault
 from attnflow.core.records import Batch, HeadResults, Predictions
 from attnflow.db.database import Database
 from attnflow.db.queue import batches, presence
 from attnflow.db.results import write_predictions, write_results
 from attnflow.db.runs import RunSpec, read_run, resume_run, tensor_budget
-from attnflow.errors import DatabaseError, RunStoppedError, SentenceError
+from attnflow.errors import DatabaseError, ModelError, RunStoppedError
 from attnflow.flow.warmup import warm_up
 from attnflow.helpers.machine import usable_cores
 from attnflow.workers import stages
@@ -57,12 +58,17 @@ class LocalRunner:
             budget = tensor_budget(connection)
         for batch in self._unfinished():
             found = True
+            if (size := self._run.tensor_bytes(batch.n_pairs)) > budget:
+                with self._database.write() as connection:
+                    if row := batches.lock_batch(connection, batch.id):
+                        batches.refuse(
+                            connection, self._run, row, batches.over_budget(size, budget)
+                        )
+                continue
             try:
-                if (size := self._run.tensor_bytes(batch.n_pairs)) > budget:
-                    raise SentenceError(batches.over_budget(size, budget))
                 tensors, predictions = stages.attend(self._model, self._run, batch)
-            except SentenceError as error:
-                self._give_up(batch, str(error))
+            except Exception as error:
+                self._report(batch, error)
                 continue
             heads = [
                 solvers.submit(stages.solve, self._run, batch, head, tensor)
@@ -97,8 +103,10 @@ class LocalRunner:
     ) -> None:
         try:
             results = [head.result() for head in heads]
-        except MemoryError:
-            self._give_up(batch, "the solver ran out of memory")
+        except CancelledError:
+            return
+        except Exception as error:
+            self._report(batch, error)
             return
         with self._database.write() as connection:
             if row := batches.lock_batch(connection, batch.id):
@@ -108,14 +116,13 @@ class LocalRunner:
                 batches.finish(connection, row)
         on_batch()
 
-    def _give_up(self, batch: Batch, reason: str) -> None:
-        """Try a batch again in parts; a sentence that fails alone has failed."""
-        with self._database.write() as connection:
-            row = batches.lock_batch(connection, batch.id)
-            if row and len(batch) > 1:
-                batches.split(connection, self._run, row)
-            elif row:
-                batches.fail(connection, row, reason)
+    def _report(self, batch: Batch, error: Exception) -> None:
+        """The next sweep tries it again, in parts. A model that no longer works ends the sweeps."""
+        if reason := sentence_fault(error):
+            with self._database.write() as connection:
+                batches.report_failure(connection, batch.id, reason)
+        if not reason or isinstance(error, ModelError):
+            raise error
 
     @contextmanager
     def _present(self) -> Iterator[None]:

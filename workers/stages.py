@@ -1,17 +1,17 @@
 """The two stages of the one pipeline. `run` and the cluster both call these."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from attnflow.core.arrays import Floats
-from attnflow.core.predictors import unpredictable
-from attnflow.core.records import Attended, Batch, HeadResults, Profiles
+from attnflow.core.records import LAYER_SERIES, NODE_SERIES, Attended, Batch, HeadResults
 from attnflow.core.settings import Settings
 from attnflow.db.runs import RunSpec
-from attnflow.flow.heads import HeadFlows, solve_heads
+from attnflow.flow.heads import HeadFlows
 from attnflow.flow.measures import strongest_edges
-from attnflow.flow.scores.methods import score_heads
+from attnflow.flow.stage import solve_stack
 
 if TYPE_CHECKING:
     from attnflow.attention.model import Model
@@ -37,44 +37,42 @@ def solve(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
         count, length = encodings.shape
         stop = start + count * run.n_layers * length**2
         attention = tensor[start:stop].reshape(count, run.n_layers, length, length)
-        flows = solve_heads(attention, encodings, run.settings)
-        _add_rows(results, list(sentences), flows, run.settings)
-        for method, scores in score_heads(attention, flows, run.settings).items():
-            results.scores += [
-                (sentence, method, scores.series(n).astype(np.float32))
-                for n, sentence in enumerate(sentences)
-                if scores.targets is None or scores.targets[n].any()
-            ]
+        flows, scores, failures = solve_stack(attention, encodings, [head] * count, run.settings)
+        # Rows of a failed sentence are written too, and deleted when its batch finishes.
+        results.failures |= {sentences[n]: str(error) for n, error in failures.items()}
+        results.profiles.append({"sentence": np.array(sentences), **_profiles(flows, run.settings)})
+        if run.settings.store == "edges":
+            results.edges += _edges(sentences, flows, run.settings.top_edges)
+        results.scores += [
+            {"sentence": sentence, "method": method, "scores": each.series(n).astype(np.float32)}
+            for method, each in scores.items()
+            for n, sentence in enumerate(sentences)
+            if each.targets is None or each.targets[n].any()
+        ]
         start = stop
     return results
 
 
-def _add_rows(
-    results: HeadResults, sentences: list[int], flows: HeadFlows, settings: Settings
-) -> None:
-    """Rows of a failed sentence are written too, and deleted when its batch finishes."""
-    results.failures |= {
-        sentences[n]: f"head {results.head}: {why}" for n, why in flows.failures().items()
-    }
-    results.failures |= {
-        sentences[n]: why for n, why in unpredictable(flows.encodings, settings).items()
-    }
-    flow, series = flows.flow, None
-    totals = flows.received.sum(-1)[:, None]
-    layers = np.concatenate([flows.layer_measures(), totals], axis=1, dtype=np.float32)
-    if settings.store != "heads":
-        nodes = np.stack([flow.nodes, flows.node_attention], axis=1, dtype=np.float32)
-        series = nodes.reshape(len(nodes), 2, -1)
-    values = np.where(np.isnan(flow.value), 0, flow.value)
-    results.profiles.append(
-        Profiles(np.array(sentences), flow.bottleneck_layer, values, layers, series)
-    )
+def _profiles(flows: HeadFlows, settings: Settings) -> dict[str, Any]:
+    def series(columns: Iterable[Floats]) -> Floats:
+        stacked = np.stack(list(columns), axis=1, dtype=np.float32)
+        return stacked.reshape(*stacked.shape[:2], -1)
 
-    if settings.store == "edges":
-        for sentence, attention, flow in zip(
-            sentences, flows.attention, flows.edge_flows, strict=True
-        ):
-            for layer in range(len(attention)):
-                edges = strongest_edges(attention[layer], flow[layer], settings.top_edges)
-                if edges.size:
-                    results.edges.append((sentence, layer, edges))
+    flow, keeps_nodes = flows.flow, settings.store != "heads"
+    nodes = {"flow": flow.nodes, "attention": flows.node_attention}
+    return {
+        "bottleneck_layer": flow.bottleneck_layer,
+        "max_flow": np.where(np.isnan(flow.value), 0, flow.value),
+        "layers": series(getattr(flows, name)() for name in LAYER_SERIES),
+        "nodes": series(nodes[name] for name in NODE_SERIES) if keeps_nodes else None,
+    }
+
+
+def _edges(sentences: Sequence[int], flows: HeadFlows, most: int | None) -> list[dict[str, Any]]:
+    return [
+        {"sentence": sentences[n], "layer": layer, "edges": edges}
+        for n, layer in np.ndindex(flows.attention.shape[:2])
+        if (
+            edges := strongest_edges(flows.attention[n, layer], flows.edge_flows[n, layer], most)
+        ).size
+    ]

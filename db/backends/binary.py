@@ -9,7 +9,7 @@ from psycopg.adapt import Dumper
 from psycopg.pq import Format
 
 from attnflow.core.arrays import Floats, Ints
-from attnflow.db.columns import Block, count_rows
+from attnflow.db.columns import count_rows
 
 COPY_START, COPY_END = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
 
@@ -28,7 +28,7 @@ class SeriesDumper(Dumper):
         return _series(obj[None])[0, 1:].astype(">i4").tobytes()
 
 
-def copy_rows(block: Block, types: Sequence[str]) -> Iterator[bytes]:
+def copy_rows(block: Sequence[Any], types: Sequence[str]) -> Iterator[bytes]:
     """The block's part of a COPY stream, in an order of its own."""
     for rows in _alike(block):
         part = [column[rows] if isinstance(column, np.ndarray) else column for column in block]
@@ -40,7 +40,7 @@ def copy_rows(block: Block, types: Sequence[str]) -> Iterator[bytes]:
         yield encoded.tobytes()
 
 
-def _alike(block: Block) -> Iterator[Ints]:
+def _alike(block: Sequence[Any]) -> Iterator[Ints]:
     """Groups of rows whose series lack the same numbers. A NULL takes less room than a number."""
     series = [column for column in block if np.ndim(column) == 3]
     missing = np.concatenate([np.isnan(each).reshape(len(each), -1) for each in series], axis=1)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import psycopg
 from psycopg.types.string import TextLoader
-from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, func, select
+from sqlalchemy import URL, Connection, Engine, create_engine, event, func, select
 
 from attnflow.db.backends import binary
-from attnflow.db.columns import Block
+from attnflow.db.columns import Columns, Tuples, listed
 from attnflow.errors import QueryError
 
 _WRITER = "attnflow writer"
@@ -56,12 +56,16 @@ class Postgres:
     def prepare_for_writing(self) -> None:
         """Nothing is needed."""
 
-    def begin(self, connection: Connection, *, writing: bool) -> None:
-        if writing:  # A frozen writer loses its locks, and the patrol knows it by name.
-            connection.exec_driver_sql(
-                "SELECT set_config('idle_in_transaction_session_timeout', '10s', true), "
-                f"set_config('application_name', '{_WRITER}', true)"
-            )
+    def begin_reading(self, connection: Connection, *, snapshot: bool) -> None:
+        if snapshot:
+            connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+
+    def begin_writing(self, connection: Connection) -> None:
+        """A frozen writer loses its locks, and the patrol knows it by name."""
+        connection.exec_driver_sql(
+            "SELECT set_config('idle_in_transaction_session_timeout', '10s', true), "
+            f"set_config('application_name', '{_WRITER}', true)"
+        )
 
     def lock(self, connection: Connection, purpose: int, *, wait: bool) -> bool:
         """Take a lock that lasts until the transaction ends."""
@@ -78,27 +82,26 @@ class Postgres:
             "AND query_start < now() - interval '30s'"
         )
 
-    def insert(self, connection: Connection, table: Table, rows: Sequence[Sequence[Any]]) -> None:
-        """Insert many rows, whose values follow the table's columns."""
-        with _copy(connection, table) as copy:
-            copy.set_types(_types(connection, table))
+    def insert(self, connection: Connection, columns: Columns, rows: Tuples) -> None:
+        with _copy(connection, columns) as copy:
+            copy.set_types(_types(connection, columns))
             for row in rows:
                 copy.write_row(row)
 
-    def insert_blocks(self, connection: Connection, table: Table, blocks: Sequence[Block]) -> None:
-        types = _types(connection, table)
+    def insert_blocks(self, connection: Connection, columns: Columns, blocks: Tuples) -> None:
+        types = _types(connection, columns)
         rows = [part for block in blocks for part in binary.copy_rows(block, types)]
-        with _copy(connection, table) as copy:
+        with _copy(connection, columns) as copy:
             copy.write(b"".join([binary.COPY_START, *rows, binary.COPY_END]))
 
     @contextmanager
-    def query(self, statement: str) -> Iterator[Any]:
-        """A cursor over a user's statement, in a transaction that can only read."""
+    def query(self, statement: str, first: Sequence[str]) -> Iterator[Any]:
         pooled = self.engine.raw_connection()
         connection: Any = pooled.driver_connection
         pooled.detach()
         try:
-            connection.read_only = True
+            for preparation in [*first, "SET TRANSACTION READ ONLY"]:
+                connection.execute(preparation)
             for kind in ("json", "jsonb"):  # As text, like SQLite's.
                 connection.adapters.register_loader(kind, TextLoader)
             # A cursor on the server streams, and takes nothing but one SELECT. Binary results
@@ -128,14 +131,13 @@ class Postgres:
         return "Check the user's privileges, or choose another --db"
 
 
-def _copy(connection: Connection, table: Table) -> Any:
-    names = ", ".join(f'"{column.name}"' for column in table.c)
+def _copy(connection: Connection, columns: Columns) -> Any:
     driver: Any = connection.connection.driver_connection
-    return driver.cursor().copy(f"COPY {table.name} ({names}) FROM STDIN (FORMAT BINARY)")
+    return driver.cursor().copy(f"COPY {listed(columns)} FROM STDIN (FORMAT BINARY)")
 
 
-def _types(connection: Connection, table: Table) -> list[str]:
-    return [column.type.compile(connection.dialect).lower() for column in table.c]
+def _types(connection: Connection, columns: Columns) -> list[str]:
+    return [column.type.compile(connection.dialect).lower() for column in columns]
 
 
 def _register_series(connection: Any, record: Any) -> None:

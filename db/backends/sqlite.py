@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 import orjson
-from sqlalchemy import URL, Connection, Engine, QueuePool, Table, create_engine
+from sqlalchemy import URL, Connection, Engine, QueuePool, create_engine
 
-from attnflow.db.columns import Block, Series, count_rows
+from attnflow.db.columns import Columns, Series, Tuples, count_rows, listed
 from attnflow.errors import DatabaseError, QueryError
 from attnflow.helpers.machine import is_on_network
 
@@ -86,11 +86,12 @@ class Sqlite:
                     "whatever has it open, or move it to a local disk."
                 )
 
-    def begin(self, connection: Connection, *, writing: bool) -> None:
+    def begin_reading(self, connection: Connection, *, snapshot: bool) -> None:
+        self._begin(connection, "BEGIN")
+
+    def begin_writing(self, connection: Connection) -> None:
         # A writer that took its lock only at its first write would act on stale reads.
-        driver: Any = connection.connection.driver_connection
-        _patiently(driver, "BEGIN IMMEDIATE" if writing else "BEGIN", self.label)
-        driver.execute(f"PRAGMA busy_timeout = {_LOCK_SECONDS * 1000}")
+        self._begin(connection, "BEGIN IMMEDIATE")
 
     def lock(self, connection: Connection, purpose: int, *, wait: bool) -> bool:
         """A writer already has the file to itself."""
@@ -99,27 +100,27 @@ class Sqlite:
     def evict_frozen_writers(self, connection: Connection) -> None:
         """Nothing can take a file's lock from its holder."""
 
-    def insert(self, connection: Connection, table: Table, rows: Sequence[Sequence[Any]]) -> None:
-        """Insert many rows, whose values follow the table's columns."""
-        series = {index for index, column in enumerate(table.c) if isinstance(column.type, Series)}
+    def insert(self, connection: Connection, columns: Columns, rows: Tuples) -> None:
+        series = {n for n, column in enumerate(columns) if isinstance(column.type, Series)}
         if series:
-            rows = [
+            rows = (
                 [_as_json(v) if n in series and v is not None else v for n, v in enumerate(row)]
                 for row in rows
-            ]
-        _execute_many(connection, table, rows)
+            )
+        _execute_many(connection, columns, rows)
 
-    def insert_blocks(self, connection: Connection, table: Table, blocks: Sequence[Block]) -> None:
+    def insert_blocks(self, connection: Connection, columns: Columns, blocks: Tuples) -> None:
         rows: list[tuple[Any, ...]] = []
         for block in blocks:
             rows += zip(*(_as_list(column, count_rows(block)) for column in block), strict=True)
-        _execute_many(connection, table, sorted(rows))  # So a sentence's heads share their pages.
+        _execute_many(connection, columns, sorted(rows))  # So a sentence's heads share their pages.
 
     @contextmanager
-    def query(self, statement: str) -> Iterator[Any]:
-        """A cursor over a user's statement, on a connection that can only read."""
+    def query(self, statement: str, first: Sequence[str]) -> Iterator[Any]:
         connection = self._connect()
         try:
+            for preparation in first:
+                connection.execute(preparation)
             connection.execute("PRAGMA query_only = ON")
             connection.set_authorizer(_allow_reading)
             # Returning to Python now and then lets Ctrl-C end a long query.
@@ -145,6 +146,11 @@ class Sqlite:
         if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
             return "It was left untouched; choose another --db"
         return "Check its permissions and the free space, or choose another --db"
+
+    def _begin(self, connection: Connection, statement: str) -> None:
+        driver: Any = connection.connection.driver_connection
+        _patiently(driver, statement, self.label)
+        driver.execute(f"PRAGMA busy_timeout = {_LOCK_SECONDS * 1000}")
 
     def _connect(self) -> sqlite3.Connection:
         # A file in WAL mode cannot be read without a companion file beside it, unless it is
@@ -191,9 +197,11 @@ def _is_busy(error: BaseException) -> bool:
     return bool(getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY)
 
 
-def _execute_many(connection: Connection, table: Table, rows: Sequence[Sequence[Any]]) -> None:
+def _execute_many(connection: Connection, columns: Columns, rows: Tuples) -> None:
     driver: Any = connection.connection.driver_connection
-    driver.executemany(f"INSERT INTO {table.name} VALUES ({', '.join('?' * len(table.c))})", rows)
+    driver.executemany(
+        f"INSERT INTO {listed(columns)} VALUES ({', '.join('?' * len(columns))})", rows
+    )
 
 
 def _as_list(column: Any, count: int) -> Any:

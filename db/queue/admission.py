@@ -38,8 +38,13 @@ def admit(connection: Connection) -> None:
         batch = _next_batch(connection, run.id)
         if batch is None:
             continue
-        if batch.tensor_bytes > min(budget, _LARGEST_REDIS_VALUE * len(run.heads)):
-            _refuse(connection, run, batch, budget)
+        if batch.tensor_bytes > budget:
+            batching.refuse(
+                connection, run, batch, batching.over_budget(batch.tensor_bytes, budget)
+            )
+        elif batch.tensor_bytes > _LARGEST_REDIS_VALUE * len(run.heads):
+            reason = "one head's tensor is more than Redis holds in a key; lower --max-tokens"
+            batching.refuse(connection, run, batch, reason)
         elif spent + batch.tensor_bytes > budget:
             return  # It keeps its turn, or small batches could starve a large one.
         else:
@@ -86,16 +91,3 @@ def _next_batch(connection: Connection, run_id: int) -> Row[Any] | None:
     return connection.execute(
         statement.order_by(batches.c.id).limit(1).with_for_update(skip_locked=True)
     ).first()
-
-
-def _refuse(connection: Connection, run: RunSpec, batch: Row[Any], budget: int) -> None:
-    if batch.n_sentences > 1:
-        batching.split(connection, run, batch)
-    elif batch.tensor_bytes > budget:
-        batching.fail(connection, batch, batching.over_budget(batch.tensor_bytes, budget))
-    else:
-        batching.fail(
-            connection,
-            batch,
-            "one head's tensor is more than Redis holds in a key; lower --max-tokens",
-        )

@@ -3,19 +3,20 @@
 Whoever changes a batch, its jobs, its sentences or their results locks the batch's row first.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from sqlalchemy import Connection, Row, bindparam, case, delete, insert, select, update
+from sqlalchemy import Connection, Row, case, delete, insert, select, update
 
-from attnflow.core.records import TOKEN, Batch
-from attnflow.db.runs import RunSpec, count_progress
+from attnflow.core.records import Batch, stored_encoding
+from attnflow.db.results import mark_failures
+from attnflow.db.runs import RunSpec, count_progress, read_run
 from attnflow.db.schema.tables import RESULTS, batches, jobs, sentences
 from attnflow.helpers.sizes import format_size
 
 # A batch that fails is split so many ways, to corner one bad sentence in a few rounds.
 _SPLIT_WAYS = 8
+_FAILURES_ALONE = 3
 
 
 def add_batch(
@@ -47,11 +48,11 @@ def next_batch_id(connection: Connection, run_id: int, after: int) -> int | None
 
 def read_batch(connection: Connection, batch_id: int) -> Batch:
     """It is empty once the batch is finished or split."""
-    statement = select(sentences.c.sentence, sentences.c.encoding).where(
-        sentences.c.batch_id == batch_id
+    statement = select(*sentences.c["sentence", "encoding", "n_tokens"]).filter_by(
+        batch_id=batch_id
     )
     rows = connection.execute(statement.order_by(sentences.c.n_tokens, sentences.c.sentence)).all()
-    return Batch(batch_id, [row[0] for row in rows], [np.frombuffer(row[1], TOKEN) for row in rows])
+    return Batch(batch_id, [row[0] for row in rows], [stored_encoding(*row[1:]) for row in rows])
 
 
 def lock_batch(connection: Connection, batch_id: int, *, wait: bool = True) -> Row[Any] | None:
@@ -85,8 +86,31 @@ def split(connection: Connection, run: RunSpec, batch: Row[Any]) -> None:
     connection.execute(delete(batches).where(batches.c.id == batch.id))
 
 
-def fail(connection: Connection, batch: Row[Any], reason: str) -> None:
-    """Finish a locked batch with all its sentences failed."""
+def count_failure(connection: Connection, batch: Row[Any], before: int, reason: str) -> bool:
+    """Split a locked batch that went wrong, or fail its one sentence if it has often enough
+    `before`. Returns whether it is to be tried again instead.
+    """
+    if batch.n_sentences == 1 and before + 1 < _FAILURES_ALONE:
+        return True
+    run = RunSpec.from_row(read_run(connection, batch.run_id))
+    refuse(connection, run, batch, f"{reason} (tried {_FAILURES_ALONE} times alone)")
+    return False
+
+
+def report_failure(connection: Connection, batch_id: int, reason: str) -> None:
+    """`count_failure` for a batch that `run` has tried, with no job to keep the count."""
+    batch = lock_batch(connection, batch_id)
+    if batch and count_failure(connection, batch, batch.failures, reason):
+        connection.execute(
+            update(batches).filter_by(id=batch_id).values(failures=batch.failures + 1)
+        )
+
+
+def refuse(connection: Connection, run: RunSpec, batch: Row[Any], reason: str) -> None:
+    """Split a locked batch that cannot be done, or fail its one sentence."""
+    if batch.n_sentences > 1:
+        split(connection, run, batch)
+        return
     withdraw(connection, batch)
     mark_failures(connection, batch.run_id, dict.fromkeys(_members(connection, batch.id), reason))
     finish(connection, batch)
@@ -98,20 +122,6 @@ def over_budget(tensor_bytes: int, budget: int) -> str:
         f"its tensors take {format_size(tensor_bytes)}, more than the whole budget of "
         f"{format_size(budget)}; raise it with `attnflow retry --tensor-budget`"
     )
-
-
-def mark_failures(connection: Connection, run_id: int, reasons: Mapping[int, str]) -> None:
-    """Have sentences fail when their batch finishes. The first reason given stands."""
-    if reasons:
-        this = (sentences.c.run_id == run_id) & (sentences.c.sentence == bindparam("index"))
-        statement = (
-            update(sentences)
-            .where(this, sentences.c.error.is_(None))
-            .values(error=bindparam("reason"))
-        )
-        connection.execute(
-            statement, [{"index": index, "reason": reason} for index, reason in reasons.items()]
-        )
 
 
 def finish(connection: Connection, batch: Row[Any]) -> None:

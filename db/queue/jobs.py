@@ -14,11 +14,10 @@ from attnflow.db.columns import Now
 from attnflow.db.database import Database
 from attnflow.db.queue import batches as batching
 from attnflow.db.results import write_predictions, write_results
-from attnflow.db.runs import RunSpec, read_run
+from attnflow.db.runs import RunSpec
 from attnflow.db.schema.formats import LEASE_SECONDS
 from attnflow.db.schema.tables import batches, jobs, runs
 
-_FAILURES_ALONE = 3
 _UNCLAIMED = jobs.c.lease_until.is_(None)
 WAITING = _UNCLAIMED & jobs.c.send_at.is_not(None)
 IS_GPU_JOB = jobs.c.head.is_(None)
@@ -70,22 +69,15 @@ def claim(
         suspect |= bool(
             connection.scalar(select(batches.c.suspect).where(batches.c.id == job.batch_id))
         )
-    batch = (
-        last.batch
-        if last and last.tensors == tensors
-        else batching.read_batch(connection, job.batch_id)
-    )
+    same = last and last.tensors == tensors and last.batch
+    batch = same or batching.read_batch(connection, job.batch_id)
     return Claim(job.id, job.token, job.head, tensors, batch, suspect)
 
 
 def renew(connection: Connection, held: Claim) -> bool:
     """Returns whether the claim still holds."""
-    return (
-        connection.execute(
-            update(jobs).where(_is(held)).values(lease_until=Now() + LEASE_SECONDS)
-        ).rowcount
-        > 0
-    )
+    renewal = update(jobs).where(_is(held)).values(lease_until=Now() + LEASE_SECONDS)
+    return connection.execute(renewal).rowcount > 0
 
 
 def pass_on(connection: Connection, job_id: int) -> None:
@@ -140,9 +132,8 @@ def release(connection: Connection, held: Claim) -> None:
 
 
 def report_failure(connection: Connection, held: Claim, reason: str) -> None:
-    if (batch := batching.lock_batch(connection, held.batch.id)) and (
-        job := _lock(connection, held)
-    ):
+    batch = batching.lock_batch(connection, held.batch.id)
+    if batch and (job := _lock(connection, held)):
         count_failure(connection, batch, job, reason, certain=True)
 
 
@@ -155,11 +146,8 @@ def count_failure(
     to be the batch's, it gets one more try whole. Failures count for each job, not for the batch:
     one killed worker may hold several heads of it.
     """
-    if batch.n_sentences > 1 and (certain or batch.suspect or job.failures > 0):
-        batching.split(connection, RunSpec.from_row(read_run(connection, batch.run_id)), batch)
-    elif job.failures + 1 >= _FAILURES_ALONE:
-        batching.fail(connection, batch, f"{reason} (tried {_FAILURES_ALONE} times alone)")
-    else:
+    spared = batch.n_sentences > 1 and not (certain or batch.suspect or job.failures > 0)
+    if spared or batching.count_failure(connection, batch, job.failures, reason):
         _requeue(connection, job, job.failures + 1)
 
 
@@ -174,14 +162,8 @@ def needed_tensors(connection: Connection) -> set[tuple[str, int | None]]:
 def _requeue(connection: Connection, job: Row[Any], failures: int) -> None:
     """The next patrol sends it again."""
     tensors = None if job.head is None else job.tensors
-    values = {
-        "token": job.token + 1,
-        "lease_until": None,
-        "send_at": 0,
-        "tensors": tensors,
-        "failures": failures,
-    }
-    connection.execute(update(jobs).where(jobs.c.id == job.id).values(values))
+    values = {"token": job.token + 1, "lease_until": None, "send_at": 0, "failures": failures}
+    connection.execute(update(jobs).filter_by(id=job.id).values(**values, tensors=tensors))
 
 
 def _is(held: Claim) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from sqlalchemy import Connection, Select, Table, select
 
-from attnflow.db.columns import Series
+from attnflow.db.columns import Row, Series
 from attnflow.db.database import Database
 from attnflow.db.schema import tables
 
@@ -19,9 +19,7 @@ _AT_REST = {"on_cluster": False, "admitted": False}
 
 def extract_run(database: Database, run_id: int, path: Path) -> None:
     with Database(path) as copy:
-        with copy.create().write() as writer, database.read() as reader:
-            if reader.dialect.name == "postgresql":  # One moment of a run that may be going on.
-                reader.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        with copy.create().write() as writer, database.read(snapshot=True) as reader:
             for table, statement in _selections(run_id):
                 for rows in _read(reader, table, statement):
                     copy.insert(writer, table, rows)
@@ -44,19 +42,17 @@ def _selections(run_id: int) -> Iterator[tuple[Table, Select[Any]]]:
         yield table, statement
 
 
-def _read(
-    connection: Connection, table: Table, statement: Select[Any]
-) -> Iterator[list[list[Any]]]:
+def _read(connection: Connection, table: Table, statement: Select[Any]) -> Iterator[list[Row]]:
     at_once = 12 if table in (tables.edges, tables.scores) else _ROWS_AT_ONCE  # Those may be huge.
     result = connection.execute(statement, execution_options={"yield_per": at_once})
     for rows in result.partitions():
         yield [
-            [
-                _series(value)
+            {
+                column.name: _series(value)
                 if isinstance(column.type, Series)
                 else _AT_REST.get(column.name, value)
                 for column, value in zip(table.c, row, strict=True)
-            ]
+            }
             for row in rows
         ]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from functools import cached_property
 from typing import Any
 
 from attnflow.db.database import Database
@@ -13,16 +12,6 @@ from attnflow.errors import QueryError, SettingsError
 
 # Each query takes so many sentences, so none sorts much or holds the database for long.
 _SENTENCES_AT_ONCE = 200
-_TYPES = {
-    int: "n_layers n_heads total done failed sentence line record n_tokens position char_start "
-    "char_end word_index head bottleneck_layer layer level query_position key_position target",
-    float: "probability max_flow cut_share flow_entropy attention_entropy flow_special_share "
-    "attention_special_share flow attention flow_share attention_share score",
-    bool: "is_special truncated",
-    datetime: "created_at updated_at finished_at",
-}
-_EXCEPTIONS = {("runs", "truncated"): int, ("token_scores", "error"): float}
-
 
 Numbers = int | str | Iterable[int] | None
 
@@ -35,6 +24,7 @@ class Frame:
         if view not in views.NAMES:
             raise QueryError(f"There is no view {view!r}; the views are {', '.join(views.NAMES)}.")
         self.database, self.run, self.view = database, run, view
+        self.types = {name: kind for name, (_, kind) in views.VIEWS[view].columns.items()}
         self._filters = f"run = {literal(run.name)}"
         self.heads = self._filter("head", heads, run.heads)
         depth = "layer" if "layer" in self.types else "level"
@@ -50,23 +40,11 @@ class Frame:
             return "--store edges"
         return "--scores" if self.view == "token_scores" and not settings.scores else None
 
-    @cached_property
-    def types(self) -> dict[str, type]:
-        """By column."""
-        known = {name: kind for kind, names in _TYPES.items() for name in names.split()}
-        with query(self.database, f"SELECT * FROM {self.view} LIMIT 0") as rows:
-            return {
-                name: _EXCEPTIONS.get((self.view, name), known.get(name, str))
-                for name in rows.columns
-            }
-
     def chunks(self) -> Iterator[list[Sequence[Any]]]:
         """Some thousands of rows at a time, as a list of columns."""
         for part in self._parts():
-            statement = (
-                f"SELECT * FROM {self.view} WHERE {self._filters}{part} ORDER BY "
-                f"{views.ORDER[self.view]}"
-            )
+            order = views.VIEWS[self.view].order
+            statement = f"SELECT * FROM {self.view} WHERE {self._filters}{part} ORDER BY {order}"
             with query(self.database, statement) as rows:
                 for chunk in rows.chunks:
                     yield list(map(_convert, zip(*chunk, strict=True), self.types.values()))
@@ -83,10 +61,8 @@ class Frame:
             total = read_run(connection, self.run.id).total
         # A list, not a range: a database carries an equality through joins and groupings.
         for start in range(0, total, _SENTENCES_AT_ONCE):
-            yield (
-                " AND sentence IN "
-                f"({', '.join(map(str, range(start, start + _SENTENCES_AT_ONCE)))})"
-            )
+            indices = range(start, start + _SENTENCES_AT_ONCE)
+            yield f" AND sentence IN ({', '.join(map(str, indices))})"
 
     def _filter(self, column: str, numbers: Numbers, present: Sequence[int]) -> list[int] | None:
         if numbers is None:

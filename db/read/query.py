@@ -26,16 +26,15 @@ def query(database: Database, statement: str) -> Iterator[Rows]:
         raise QueryError(f"The query is empty; select from {', '.join(views.NAMES)}.")
     with database.translating():
         try:
-            with database.backend.query(statement) as cursor:
+            with database.query(statement) as cursor:
                 columns = [column[0] for column in cursor.description or ()]
                 yield Rows(columns, iter(lambda: cursor.fetchmany(_CHUNK_ROWS), []))
         except database.backend.errors as error:
             if database.backend.is_passing(error):
                 raise
-            cause = first_line(error)
-            lost = "no such table" in cause or "relation" in cause
-            hint = f" The views are {', '.join(views.NAMES)}." if lost else ""
-            raise QueryError(f"The query failed: {cause}.{hint}") from error
+            raise QueryError(
+                f"The query failed: {first_line(error)}. The views are {', '.join(views.NAMES)}."
+            ) from error
 
 
 def literal(text: str) -> str:

@@ -46,20 +46,15 @@ class _Gatherer:
         self._mine = f"run = {literal(run.name)}"
 
     def gather(self, total: int, done: int) -> ReportData:
-        found = ReportData(
-            self._run.settings.store != "heads",
-            self._listed("state = 'failed'"),
-            self._listed("truncated"),
-        )
+        failed, truncated = self._listed("state = 'failed'"), self._listed("truncated")
+        found = ReportData(self._run.settings.store != "heads", failed, truncated)
         if not done:
             return found
         drawn = self._draw(total, done)
         sample = self._within(drawn, _SAMPLE_SENTENCES, _SAMPLE_NODES) or drawn[:1]
         found.sample_size = len(sample)
-        found.by_head, found.by_length = (
-            self._flow_per_token("head"),
-            self._flow_per_token("n_tokens"),
-        )
+        found.by_head = self._flow_per_token("head")
+        found.by_length = self._flow_per_token("n_tokens")
         found.by_layer = self._layers(sample)
         if found.has_tokens:
             self._add_punctuation(found.by_layer, sample)

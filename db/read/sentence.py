@@ -6,7 +6,7 @@ import numpy as np
 from sqlalchemy import select
 
 from attnflow.core.arrays import Floats
-from attnflow.core.records import TOKEN, Tokenized
+from attnflow.core.records import Tokenized, stored_encoding
 from attnflow.db.database import Database
 from attnflow.db.read.query import literal, query
 from attnflow.db.runs import RunSpec, read_run
@@ -34,7 +34,8 @@ def read_sentence(database: Database, run: RunSpec, index: int) -> StoredSentenc
     if row.state == "failed":
         raise SentenceError(f"Sentence {index} of {run.name} failed: {row.error}.")
     tokens = [token for (token,) in _select(database, run, index, "tokens", "token")]
-    pieces = Tokenized(np.frombuffer(row.encoding, TOKEN), tokens, [], [], [], row.truncated, None)
+    encoding = stored_encoding(row.encoding, row.n_tokens)
+    pieces = Tokenized(encoding, tokens, [], [], [], row.truncated, None)
     return StoredSentence(
         row.text, pieces, dict(_select(database, run, index, "head_flows", "head, max_flow"))
     )
@@ -56,6 +57,6 @@ def _select(
 ) -> list[Any]:
     where = f"run = {literal(run.name)} AND sentence = {int(index)} {also}"
     with query(
-        database, f"SELECT {columns} FROM {view} WHERE {where} ORDER BY {views.ORDER[view]}"
+        database, f"SELECT {columns} FROM {view} WHERE {where} ORDER BY {views.VIEWS[view].order}"
     ) as rows:
         return list(rows.each())

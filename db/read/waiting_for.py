@@ -22,6 +22,12 @@ def waiting_for(connection: Connection, run: Row[Any]) -> list[str]:
     return [*_of_workers(crew, run)] or [*_of_stall(connection, crew, run)]
 
 
+def missing_workers(connection: Connection, run: Row[Any]) -> list[str]:
+    """The kinds of worker that a run on the cluster lacks."""
+    crew = read_crew(connection)
+    return [kind for kind in KINDS if run.on_cluster and not crew.of_kind(kind)]
+
+
 def _of_workers(crew: Crew, run: Row[Any]) -> Iterator[str]:
     for kind in KINDS:
         if not crew.of_kind(kind):

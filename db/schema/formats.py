@@ -10,7 +10,7 @@ from attnflow.db.schema import tables, views
 from attnflow.errors import DatabaseError
 
 # Oldest first. They are listed here so that reading a database needs no Alembic.
-REVISIONS = ("0001",)
+REVISIONS = ("0001", "0002")
 VERSION_TABLE = "attnflow_version"
 # A worker that has not been heard from for this long is gone, and so is its lease.
 LEASE_SECONDS = 15.0
@@ -57,7 +57,6 @@ def upgrade(connection: Connection, label: str) -> None:
         return
     if revision is not None:
         _refuse_while_in_use(connection, label)
-        views.drop_views(connection)
     elif connection.dialect.name == "postgresql":
         _require_unicode(connection, label)
     config = Config(attributes={"connection": connection})

@@ -1,4 +1,7 @@
-"""The private tables behind the views. A change here needs a migration."""
+"""The private tables behind the views. A change here needs a migration.
+
+A new column of `sentences`, `tokens`, `words` or `heads` also ends its view, unless it is hidden.
+"""
 
 from sqlalchemy import (
     BigInteger,
@@ -19,6 +22,7 @@ from sqlalchemy import (
 from attnflow.db.columns import Id, Series
 
 metadata = MetaData()
+HIDDEN, JSON = {"hidden": True}, {"json": True}
 
 # A 64-bit index would add a kilobyte to each sentence on PostgreSQL.
 MOST_SENTENCES = 2**31 - 1
@@ -52,7 +56,7 @@ runs = Table(
     Column("n_layers", Integer, nullable=False),
     Column("n_heads", Integer, nullable=False),
     Column("direction", Text, nullable=False),
-    Column("settings", Text, nullable=False),
+    Column("settings", Text, nullable=False, info=JSON),
     Column("version", Text, nullable=False),
     Column("maths_version", Integer, nullable=False),
     Column("on_cluster", Boolean, nullable=False),  # Whether the dispatcher admits its batches.
@@ -85,19 +89,19 @@ sentences = Table(
     Column("state", Text, nullable=False),
     Column("n_tokens", Integer, nullable=False),
     Column("truncated", Boolean, nullable=False),
-    Column("batch_id", BigInteger),  # While it is pending.
+    Column("batch_id", BigInteger, info=HIDDEN),  # While it is pending.
     Column("error", Text),  # On a pending sentence: a head has failed, and so will the sentence.
     Column("prediction", Text),
     Column("probability", Double),
-    Column("fingerprint", LargeBinary, nullable=False),
+    Column("fingerprint", LargeBinary, nullable=False, info=HIDDEN),
     Column("external_id", Text),
     Column("source", Text),
     Column("line", BigInteger),
     Column("record", BigInteger, nullable=False),
     Column("field", Text),
-    Column("encoding", LargeBinary),  # NULL where it can never be solved.
+    Column("encoding", LargeBinary, info=HIDDEN),  # NULL where it can never be solved.
     Column("text", Text, nullable=False),
-    Column("meta", Text),
+    Column("meta", Text, info=JSON),
     Index(
         "attnflow_sentences_batch", "batch_id", sqlite_where=_IN_BATCH, postgresql_where=_IN_BATCH
     ),
@@ -132,7 +136,7 @@ words = Table(
     Column("char_end", Integer, nullable=False),
     Column("n_tokens", Integer, nullable=False),
     Column("word", Text, nullable=False),
-    Column("tags", Text),
+    Column("tags", Text, info=JSON),
     sqlite_with_rowid=False,
 )
 
@@ -146,8 +150,8 @@ heads = Table(
     _key("head"),
     Column("bottleneck_layer", Integer, nullable=False),  # -1 at zero flow.
     Column("max_flow", Double, nullable=False),
-    Column("layers", Series, nullable=False),  # The five layer measures, then the total attention.
-    Column("nodes", Series),  # Flow and attention, level by level.
+    Column("layers", Series, nullable=False, info=HIDDEN),
+    Column("nodes", Series, info=HIDDEN),  # Level by level.
     PrimaryKeyConstraint(*_HEAD_KEY, postgresql_include=_HEAD_NUMBERS),
     Index("attnflow_heads_summary", *_HEAD_KEY, *_HEAD_NUMBERS).ddl_if(dialect="sqlite"),
 )
@@ -158,7 +162,7 @@ edges = Table(
     *_sentence_key(),
     _key("head"),
     _key("layer"),
-    Column("edges", Series, nullable=False),  # Query, key, attention and flow.
+    Column("edges", Series, nullable=False),
 )
 
 scores = Table(
@@ -167,7 +171,7 @@ scores = Table(
     *_sentence_key(),
     _key("head"),
     Column("method", Text, primary_key=True),
-    Column("scores", Series, nullable=False),  # Position, target, score and error.
+    Column("scores", Series, nullable=False),
 )
 
 RESULTS = (heads, edges, scores)
@@ -183,6 +187,7 @@ batches = Table(
     Column("tensor_bytes", BigInteger, nullable=False),
     Column("admitted", Boolean, nullable=False),
     Column("suspect", Boolean, nullable=False),  # It is a part of a batch that failed.
+    Column("failures", Integer, nullable=False, server_default="0"),  # Under `run`.
     Index("attnflow_batches_next", "admitted", "run_id", "id"),
     sqlite_autoincrement=True,
 )

@@ -1,156 +1,177 @@
-"""The public views. They are dropped before any migration, and made anew after it."""
+"""The public views, made anew after any migration. One gains columns only at its end."""
 
-from collections.abc import Sequence
+from datetime import datetime
+from typing import NamedTuple
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Table
 
-# Each view, with the columns that identify its rows within a run.
-ORDER = {
-    "runs": "run",
-    "sentences": "sentence",
-    "tokens": "sentence, position",
-    "words": "sentence, word_index",
-    "head_flows": "sentence, head",
-    "layer_flows": "sentence, head, layer",
-    "token_flows": "sentence, head, level, position",
-    "word_flows": "sentence, head, level, word_index",
-    "edge_flows": "sentence, head, layer, query_position, key_position",
-    "token_scores": "sentence, head, method, target, position",
-}
-NAMES = tuple(ORDER)
+from attnflow.core.records import (
+    EDGE_SERIES,
+    LAYER_MEASURES,
+    LAYER_SERIES,
+    NODE_SERIES,
+    SCORE_SERIES,
+)
+from attnflow.db.schema import tables
+from attnflow.db.schema.spelling import PostgresSpelling, SqliteSpelling
 
-
-class _SqliteSpelling:
-    """The pieces of a view that each database spells in its own way."""
-
-    real, json = "REAL", "TEXT"
-
-    def time(self, seconds: str) -> str:
-        return f"datetime({seconds}, 'unixepoch')"
-
-    def join(self, table: str, on: str) -> str:
-        # CROSS fixes the order: from the run down, each step on a primary key.
-        return f"CROSS JOIN {table} ON {on}"
-
-    def unnest(self, series: str, n_columns: int) -> tuple[str, str, Sequence[str]]:
-        """The join that gives a series' rows, each row's index, and its columns."""
-        columns = [f"json_extract(u.value, '$[{column}]')" for column in range(n_columns)]
-        return f"CROSS JOIN json_each({series}) u", "u.key", columns
-
-    def element(self, series: str, index: str, column: int) -> str:
-        return f"json_extract({series}, '$[' || max({index}, 0) || '][{column}]')"
+# By name: a column's SQL, and its type in an export.
+Shown = dict[str, tuple[str, type]]
 
 
-class _PostgresSpelling(_SqliteSpelling):
-    # A sum of `real` would itself be kept in `real`.
-    real, json = "double precision", "jsonb"
-
-    def time(self, seconds: str) -> str:
-        return f"to_timestamp({seconds})"
-
-    def join(self, table: str, on: str) -> str:
-        return f"JOIN {table} ON {on}"
-
-    def unnest(self, series: str, n_columns: int) -> tuple[str, str, Sequence[str]]:
-        numbers = range(1, n_columns + 1)
-        slices = ", ".join(f"{series}[{n}:{n}]" for n in numbers)
-        names = ", ".join(f"c{n}" for n in numbers)
-        join = f"CROSS JOIN LATERAL unnest({slices}) WITH ORDINALITY u({names}, n)"
-        columns = [f"CAST(u.c{n} AS {self.real})" for n in numbers]
-        return join, "CAST(u.n - 1 AS INTEGER)", columns
-
-    def element(self, series: str, index: str, column: int) -> str:
-        return f"{series}[{column + 1}][{index} + 1]"
+class View(NamedTuple):
+    order: str  # The columns that identify its rows within a run.
+    columns: Shown
+    source: str
 
 
 def create_views(connection: Connection) -> None:
+    # On a server, dropping a view would lose its grants, and users' own views would forbid it.
     on_server = connection.dialect.name == "postgresql"
-    queries = _queries(_PostgresSpelling() if on_server else _SqliteSpelling())
-    for name in NAMES:
-        statement = f"CREATE VIEW {name} AS {queries[name]}"
+    verb = "CREATE OR REPLACE" if on_server else "CREATE"
+    for name, statement in statements(connection.dialect.name, verb).items():
+        if not on_server:
+            connection.exec_driver_sql(f"DROP VIEW IF EXISTS {name}")
         connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
 
 
-def drop_views(connection: Connection) -> None:
-    for name in reversed(NAMES):
-        connection.exec_driver_sql(f"DROP VIEW IF EXISTS {name}")
+def statements(dialect: str, verb: str) -> dict[str, str]:
+    views = _views(PostgresSpelling()) if dialect == "postgresql" else VIEWS
+    return {
+        name: f"{verb} VIEW {name} AS SELECT {_listed(view.columns)} FROM {view.source}"
+        for name, view in views.items()
+    }
 
 
-def _queries(sql: _SqliteSpelling) -> dict[str, str]:
+def _listed(columns: Shown) -> str:
+    return ", ".join(f"{value} AS {name}" for name, (value, _) in columns.items())
+
+
+def _views(sql: SqliteSpelling) -> dict[str, View]:
+    def some(table: Table, alias: str, names: str) -> Shown:
+        return {
+            c.name: (
+                f"CAST({alias}.{c.name} AS {sql.json})"
+                if "json" in c.info
+                else f"{alias}.{c.name}",
+                c.type.python_type,
+            )
+            for c in map(table.c.__getitem__, names.split())
+        }
+
+    def whole(table: Table, alias: str, first: str) -> Shown:
+        shown = (c.name for c in table.c if "hidden" not in c.info and not c.primary_key)
+        return some(table, alias, " ".join([first, *shown]))
+
+    def numbers(columns: dict[str, str], *integers: str) -> Shown:
+        return {
+            name: (f"CAST({value} AS INTEGER)", int) if name in integers else (value, float)
+            for name, value in columns.items()
+        }
+
     def below(table: str, alias: str, also: str = "") -> str:
         on = f"{alias}.run_id = s.run_id AND {alias}.sentence = s.sentence"
         return sql.join(f"attnflow_{table} {alias}", f"{on} AND {also}" if also else on)
 
-    key = "r.name AS run, s.sentence"
+    key: Shown = {"run": ("r.name", str), "sentence": ("s.sentence", int)}
+    head: Shown = key | {"head": ("h.head", int)}
     sentences = f"attnflow_runs r {sql.join('attnflow_sentences s', 's.run_id = r.id')}"
     done = f"{sentences} AND s.state = 'done'"
-    layers, layer, measures = sql.unnest("h.layers", 5)
-    nodes, node, (flow, attention) = sql.unnest("h.nodes", 2)
-    edges, _, edge = sql.unnest("e.edges", 4)
-    scores, _, score = sql.unnest("c.scores", 4)
+    layers, layer, measures = sql.unnest("h.layers", LAYER_SERIES)
+    nodes, node, amounts = sql.unnest("h.nodes", NODE_SERIES)
+    edges, _, edge = sql.unnest("h.edges", EDGE_SERIES)
+    scores, _, score = sql.unnest("h.scores", SCORE_SERIES)
+    scored = f"t.position = CAST({score.pop('position')} AS INTEGER)"
     level = f"{node} / s.n_tokens"
     keyed_layer = f"{level} - CASE r.direction WHEN 'key-to-query' THEN 0 ELSE 1 END"
-    amounts = {
-        "flow": flow,
-        "attention": attention,
-        "flow_share": f"{flow} / NULLIF(h.max_flow, 0)",
-        "attention_share": f"{attention} / NULLIF({sql.element('h.layers', keyed_layer, 5)}, 0)",
-    }
+    total = sql.element("h.layers", keyed_layer, LAYER_SERIES.index("attention_total"))
+    amounts["flow_share"] = f"{amounts['flow']} / NULLIF(h.max_flow, 0)"
+    amounts["attention_share"] = f"{amounts['attention']} / NULLIF({total}, 0)"
+    at_level: Shown = head | {"level": (level, int)}
     node_rows = f"""{done} {below("heads", "h")}
         {nodes} {below("tokens", "t", f"t.position = {node} % s.n_tokens")}"""
+    sums = numbers({name: f"sum({value})" for name, value in amounts.items()})
     same_word = "w.run_id = f.run_id AND w.sentence = f.sentence AND w.word_index = f.word_index"
+    state = """CASE WHEN finished_at IS NOT NULL THEN 'done' WHEN cancelled THEN 'cancelled'
+        WHEN reading THEN 'reading' ELSE 'running' END"""
+    times = {
+        "created_at": "created_at",
+        "updated_at": "progressed_at",
+        "finished_at": "finished_at",
+    }
+    first = "external_id text source line record field n_tokens truncated state error meta"
     return {
-        "runs": f"""
-            SELECT name AS run, model, revision, n_layers, n_heads, direction,
-                CAST(settings AS {sql.json}) AS settings,
-                CASE WHEN finished_at IS NOT NULL THEN 'done' WHEN cancelled THEN 'cancelled'
-                    WHEN reading THEN 'reading' ELSE 'running' END AS state,
-                total, done, failed, truncated,
-                {sql.time("created_at")} AS created_at, {sql.time("progressed_at")} AS updated_at,
-                {sql.time("finished_at")} AS finished_at, version
-            FROM attnflow_runs""",
-        "sentences": f"""
-            SELECT {key}, s.external_id, s.text, s.source, s.line, s.record, s.field, s.n_tokens,
-                s.truncated, s.state, CASE s.state WHEN 'failed' THEN s.error END AS error,
-                CAST(s.meta AS {sql.json}) AS meta, s.prediction, s.probability
-            FROM {sentences}""",
-        "tokens": f"""
-            SELECT {key}, t.position, t.token, t.is_special, t.char_start, t.char_end, t.word_index
-            FROM {sentences} {below("tokens", "t")}""",
-        "words": f"""
-            SELECT {key}, w.word_index, w.word, w.char_start, w.char_end, w.n_tokens,
-                CAST(w.tags AS {sql.json}) AS tags
-            FROM {sentences} {below("words", "w")}""",
-        "head_flows": f"""
-            SELECT {key}, h.head, s.n_tokens, h.max_flow,
-                NULLIF(h.bottleneck_layer, -1) AS bottleneck_layer
-            FROM {done} {below("heads", "h")}""",
-        "layer_flows": f"""
-            SELECT {key}, h.head, {layer} AS layer, {measures[0]} AS cut_share,
-                {measures[1]} AS flow_entropy, {measures[2]} AS attention_entropy,
-                {measures[3]} AS flow_special_share, {measures[4]} AS attention_special_share
-            FROM {done} {below("heads", "h")} {layers}""",
-        "token_flows": f"""
-            SELECT {key}, h.head, {level} AS level, t.position, t.token, t.is_special,
-                {", ".join(f"{value} AS {name}" for name, value in amounts.items())}
-            FROM {node_rows}""",
-        "word_flows": f"""
-            SELECT f.run, f.sentence, f.head, f.level, f.word_index, w.word, w.n_tokens,
-                CAST(w.tags AS {sql.json}) AS tags, {", ".join(f"f.{name}" for name in amounts)}
-            FROM (
-                SELECT {key}, s.run_id, h.head, {level} AS level, t.word_index,
-                    {", ".join(f"sum({value}) AS {name}" for name, value in amounts.items())}
+        "runs": View(
+            "run",
+            {"run": key["run"]}
+            | some(tables.runs, "r", "model revision n_layers n_heads direction settings")
+            | {"state": (state, str)}
+            | some(tables.runs, "r", "total done failed truncated")
+            | {name: (sql.time(column), datetime) for name, column in times.items()}
+            | some(tables.runs, "r", "version"),
+            "attnflow_runs r",
+        ),
+        "sentences": View(
+            "sentence",
+            key
+            | whole(tables.sentences, "s", first)
+            | {"error": ("CASE s.state WHEN 'failed' THEN s.error END", str)},
+            sentences,
+        ),
+        "tokens": View(
+            "sentence, position",
+            key | whole(tables.tokens, "t", "position token is_special"),
+            f"{sentences} {below('tokens', 't')}",
+        ),
+        "words": View(
+            "sentence, word_index",
+            key | whole(tables.words, "w", "word_index word"),
+            f"{sentences} {below('words', 'w')}",
+        ),
+        "head_flows": View(
+            "sentence, head",
+            head
+            | some(tables.sentences, "s", "n_tokens")
+            | whole(tables.heads, "h", "max_flow")
+            | {"bottleneck_layer": ("NULLIF(h.bottleneck_layer, -1)", int)},
+            f"{done} {below('heads', 'h')}",
+        ),
+        "layer_flows": View(
+            "sentence, head, layer",
+            head | {"layer": (layer, int)} | numbers({n: measures[n] for n in LAYER_MEASURES}),
+            f"{done} {below('heads', 'h')} {layers}",
+        ),
+        "token_flows": View(
+            "sentence, head, level, position",
+            at_level | some(tables.tokens, "t", "position token is_special") | numbers(amounts),
+            node_rows,
+        ),
+        "word_flows": View(
+            "sentence, head, level, word_index",
+            {name: (f"f.{name}", kind) for name, (_, kind) in at_level.items()}
+            | some(tables.words, "f", "word_index")
+            | some(tables.words, "w", "word n_tokens tags")
+            | numbers({name: f"f.{name}" for name in amounts}),
+            f"""(SELECT s.run_id, t.word_index, {_listed(at_level | sums)}
                 FROM {node_rows} AND t.word_index IS NOT NULL
                 GROUP BY r.name, s.run_id, s.sentence, h.head, {level}, t.word_index
             ) f {sql.join("attnflow_words w", same_word)}""",
-        "edge_flows": f"""
-            SELECT {key}, e.head, e.layer, CAST({edge[0]} AS INTEGER) AS query_position,
-                CAST({edge[1]} AS INTEGER) AS key_position, {edge[2]} AS attention,
-                {edge[3]} AS flow
-            FROM {done} {below("edges", "e")} {edges}""",
-        "token_scores": f"""
-            SELECT {key}, c.head, t.position, t.token, c.method,
-                CAST({score[1]} AS INTEGER) AS target, {score[2]} AS score, {score[3]} AS error
-            FROM {done} {below("scores", "c")} {scores}
-                {below("tokens", "t", f"t.position = CAST({score[0]} AS INTEGER)")}""",
+        ),
+        "edge_flows": View(
+            "sentence, head, layer, query_position, key_position",
+            head | {"layer": ("h.layer", int)} | numbers(edge, "query_position", "key_position"),
+            f"{done} {below('edges', 'h')} {edges}",
+        ),
+        "token_scores": View(
+            "sentence, head, method, target, position",
+            head
+            | some(tables.tokens, "t", "position token")
+            | some(tables.scores, "h", "method")
+            | numbers(score, "target"),
+            f"{done} {below('scores', 'h')} {scores} {below('tokens', 't', scored)}",
+        ),
     }
+
+
+VIEWS = _views(SqliteSpelling())
+NAMES = tuple(VIEWS)

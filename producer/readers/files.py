@@ -32,7 +32,7 @@ _OPENERS: dict[bytes, Any] = {
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
 }
-_BINARY_FORMATS = {b"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx"}
+_BINARY_FORMATS = {rb"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx"}
 _NOT_A_CORPUS = re.compile(r"(readme|licen[cs]e|changelog)\b|~\$", re.IGNORECASE)
 
 
@@ -44,20 +44,15 @@ def list_files(paths: Sequence[Path], reading: Reading) -> list[Path]:
             files.append(path)
             continue
         inside = [file for file in sorted(path.rglob("*")) if file.is_file()]
-        visible = [
-            file
-            for file in inside
-            if not any(part.startswith(".") for part in file.relative_to(path).parts)
-        ]
+        visible = [file for file in inside if "/." not in f"/{file.relative_to(path).as_posix()}"]
         chosen = [file for file in visible if _belongs(file, reading)]
         if not chosen:
             raise CorpusError(
                 f"The folder {path} has no corpus files; name the files, or their --format."
             )
         if skipped := [file.name for file in sorted({*visible} - {*chosen})]:
-            reading.warn(
-                f"{path}: skipping {', '.join(skipped[:5])}{' and others' * (len(skipped) > 5)}."
-            )
+            others = " and others" * (len(skipped) > 5)
+            reading.warn(f"{path}: skipping {', '.join(skipped[:5])}{others}.")
         files += chosen
     return files
 
@@ -76,24 +71,19 @@ def read_file(path: Path, reading: Reading) -> Iterator[Row]:
     source = source_name(path)
     try:
         with ExitStack() as stack:
-            stream: Any = (
+            source_file = (
                 sys.stdin.buffer if path == STDIN else stack.enter_context(path.open("rb"))
             )
-            head, stream = _peek(stream)
-            opener = next(
-                (opener for mark, opener in _OPENERS.items() if re.match(mark, head)), None
-            )
+            stream, opener = _recognised(source_file, _OPENERS, stack)
             if opener:
-                head, stream = _peek(stack.enter_context(opener(stream)))
-            marked = next(
-                (name for mark, name in _BINARY_FORMATS.items() if head.startswith(mark)), None
-            )
+                stream = stack.enter_context(opener(stream))
+            stream, marked = _recognised(stream, _BINARY_FORMATS, stack)
             kind = marked or reading.format or format_by_name(path)
             if kind not in _BINARY_FORMATS.values():
                 yield from _read_textual(stream, kind, source, reading)
                 return
             if path != STDIN and path.is_file() and not opener:
-                whole: Any = stack.enter_context(path.open("rb"))
+                whole: Any = stream
             else:  # These formats are read from their end.
                 shutil.copyfileobj(stream, whole := stack.enter_context(tempfile.TemporaryFile()))
             yield from _read_binary(whole, kind, source, reading)
@@ -126,7 +116,7 @@ def _read_textual(
     stream: BinaryIO, kind: str | None, source: str, reading: Reading
 ) -> Iterator[Row]:
     pieces = decode(stream, source, reading)
-    head = next(pieces)
+    head = next(pieces, "").removeprefix("\ufeff")
     pieces = chain([head], pieces)
     lines = split_lines(pieces, source)
     match format_by_content(head, kind, source, reading):
@@ -141,20 +131,9 @@ def _read_textual(
     return read_text(lines)
 
 
-def _peek(stream: BinaryIO) -> tuple[bytes, Any]:
-    """A stream's first bytes, and the stream whole. A pipe's own `peek` may give fewer."""
-    head = stream.read(16)
-    return head, io.BufferedReader(_Rejoined(head, stream))
-
-
-class _Rejoined(io.RawIOBase):
-    def __init__(self, head: bytes, rest: BinaryIO) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
+def _recognised(stream: Any, marks: dict[bytes, Any], stack: ExitStack) -> tuple[Any, Any]:
+    """The stream whole, and what its first bytes mean. A pipe's own `peek` may give too few."""
+    buffered = io.BufferedReader(stream)
+    stack.callback(buffered.detach)
+    head = buffered.peek()
+    return buffered, next((what for mark, what in marks.items() if re.match(mark, head)), None)

@@ -20,11 +20,8 @@ def read_json_lines(lines: Iterable[str]) -> Iterator[Row]:
             try:
                 yield Row(json.loads(text), number)
             except (ValueError, RecursionError) as error:
-                yield Row(
-                    text,
-                    number,
-                    f"it is not valid JSON: {getattr(error, 'msg', 'it is too large')}",
-                )
+                why = getattr(error, "msg", "it is too large")
+                yield Row(text, number, f"it is not valid JSON: {why}")
 
 
 def read_json(pieces: Iterator[str], source: str, reading: Reading) -> Iterator[Row]:

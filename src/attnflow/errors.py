@@ -29,6 +29,10 @@ class ModelError(InputError):
     """A model cannot be found or loaded, or does not return usable attention."""
 
 
+class NoRoomError(ModelError):
+    """A model does not fit in its device's memory."""
+
+
 class DatabaseError(InputError):
     """A database cannot be opened or written, or is not one that this release may touch."""
 

@@ -1,6 +1,7 @@
 import csv
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pandas as pd
 import pyarrow.parquet
@@ -26,7 +27,7 @@ def test_every_view_goes_to_typed_parquet_with_the_runs_settings(run, db):
     for view in views.NAMES:
         run.export("out.parquet", view)
         table = pyarrow.parquet.read_table("out.parquet")
-        expected = select(db, f"SELECT * FROM {view} ORDER BY {views.ORDER[view]}")
+        expected = select(db, f"SELECT * FROM {view} ORDER BY {views.VIEWS[view].order}")
         assert table.num_rows == len(expected) > 0
         if view != "runs":  # Its times are text in SQLite.
             found = pd.DataFrame([tuple(row.values()) for row in table.to_pylist()])
@@ -100,8 +101,8 @@ def test_a_colleague_can_use_the_sqlite_file_with_every_view_and_command(cli, ru
 
 
 def test_an_unfinished_run_goes_on_in_its_copy(db, tiny, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(AttributeError):
-        patch.delattr(stages, "attend")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(stages, "attend", Mock(side_effect=KeyboardInterrupt))
         attnflow.run(TEXTS, db, model=tiny, name="half")
     attnflow.load("half", db).export("copy.db")
     assert attnflow.run(TEXTS, "copy.db", model=tiny, name="half").status().done == 6

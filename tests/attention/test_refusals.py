@@ -102,7 +102,7 @@ def test_a_sentence_that_exhausts_memory_fails_alone(tiny, monkeypatch):
     status = attnflow.run(TEXTS * 3, model=tiny, device="cpu").status()
     assert (status.state, status.done) == ("done", 15)
     assert [(f.sentence, f.error) for f in status.failures] == [
-        (i, "cpu ran out of memory") for i in (2, 8, 14)
+        (i, "cpu ran out of memory (tried 3 times alone)") for i in (2, 8, 14)
     ]
 
 

@@ -1,5 +1,7 @@
 """Reading and comparing what a run has stored."""
 
+import json
+
 import numpy as np
 import pandas as pd
 
@@ -38,12 +40,20 @@ def assert_same_rows(run, reference, views=RESULT_VIEWS):
     """The cuts of two runs may differ, but only where both are minimal."""
     tied = _tied_heads(run, reference) if _CUT_COLUMNS.keys() & set(views) else []
     for view in views:
-        found, expected = (each.to_pandas(view).drop(columns="run") for each in (run, reference))
+        found, expected = (_rows(each, view) for each in (run, reference))
         for frame in (found, expected) if view in _CUT_COLUMNS else ():
             frame.loc[frame.set_index(_HEAD).index.isin(tied), _CUT_COLUMNS[view]] = 0
         pd.testing.assert_frame_equal(
             found, expected, check_dtype=False, rtol=0, atol=_CLOSE, obj=view
         )
+
+
+def _rows(run, view):
+    """Each database spaces and orders JSON in its own way."""
+    rows = run.to_pandas(view).drop(columns="run")
+    for name in {"meta", "tags"} & {*rows}:
+        rows[name] = rows[name].map(json.loads, na_action="ignore")
+    return rows
 
 
 def _tied_heads(run, reference):

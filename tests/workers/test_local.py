@@ -120,3 +120,25 @@ def test_two_processes_on_one_run_never_double_a_row(db, tiny, monkeypatch):
     monkeypatch.setattr(stages, "attend", overtaken)
     run = attnflow.run(corpus, db, model=tiny, batch_tokens=100)
     assert (run.status().done, len(run.to_pandas())) == (60, 240)
+
+
+@pytest.mark.parametrize("error", [MemoryError(), ZeroDivisionError("a bug")])
+def test_a_sentence_that_breaks_the_solver_fails_alone_on_its_third_try(
+    db, tiny, monkeypatch, error
+):
+    solve, alone = stages.solve, []
+
+    def breaking(run, batch, head, tensor):
+        if 4 in batch.sentences:
+            alone.append(len(batch) == 1)
+            raise error
+        return solve(run, batch, head, tensor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(stages, "solve", breaking)
+        run = attnflow.run(TEXTS, db, model=tiny, heads=0)
+    (failure,) = run.status().failures
+    assert (failure.sentence, run.status().done, alone) == (4, 5, [False, True, True, True])
+    assert ("out of memory" if type(error) is MemoryError else "a bug") in failure.error
+    assert run.retry() == 1
+    assert attnflow.run(TEXTS, db, model=tiny, heads=0).status().done == 6

@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import redis
 from redis.backoff import NoBackoff
+from redis.exceptions import OutOfMemoryError
 from redis.retry import Retry
 
 from attnflow.db.queue.patrol import Message
@@ -78,14 +79,9 @@ class Broker:
         try:
             yield
         except (redis.RedisError, OperationalError, OSError) as error:
-            full = "maxmemory" in str(error)
-            advice = (
-                "Raise its maxmemory, or lower --tensor-budget"
-                if full
-                else (
-                    "Start it (`attnflow up` does), or check the address and password in --broker"
-                )
-            )
+            full = any(isinstance(e, OutOfMemoryError) for e in (error, error.__cause__))
+            advice = "Start it (`attnflow up` does), or check the address and password in --broker"
+            advice = "Raise its maxmemory, or lower --tensor-budget" if full else advice
             raise BrokerError(
                 f"Cannot use Redis at {self.label}: {first_line(error)}. {advice}."
             ) from error
@@ -100,11 +96,7 @@ class Broker:
         with self.translating(), self.app.producer_or_acquire() as producer:
             for message in messages:
                 kind = "gpu" if message.head is None else "cpu"
-                shown = {
-                    name: value
-                    for name, value in message._asdict().items()
-                    if value is not None and name != "job"
-                }
+                shown = {k: v for k, v in message._asdict().items() if v is not None and k != "job"}
                 self.app.send_task(
                     TASKS[kind],
                     kwargs={"database": database, **message._asdict()},
@@ -128,11 +120,8 @@ class Broker:
     def enrol(self, worker: str, kind: str, database: str, label: str) -> None:
         """Say which database a worker serves, for those who wait in vain on another."""
         with self.translating():
-            self.redis.set(
-                f"{_ROLL}:{kind}:{worker}",
-                json.dumps([worker, kind, database, label]),
-                ex=int(LEASE_SECONDS),
-            )
+            entry = json.dumps([worker, kind, database, label])
+            self.redis.set(f"{_ROLL}:{kind}:{worker}", entry, ex=int(LEASE_SECONDS))
 
     def explain_absence(
         self, database: str, kinds: list[str], *, quietly: bool = False
@@ -166,10 +155,8 @@ def _parse(address: str) -> tuple[str, dict[str, Any]]:
         )
     options: dict[str, Any] = dict(parse_qsl(parts.query))
     checking = options.get("ssl_cert_reqs", "required").upper().removeprefix("CERT_")
-    if options.keys() - set(_TLS_OPTIONS if parts.scheme == "rediss" else ()) or checking not in (
-        "REQUIRED",
-        "NONE",
-    ):
+    unknown = options.keys() - set(_TLS_OPTIONS if parts.scheme == "rediss" else ())
+    if unknown or checking not in ("REQUIRED", "NONE"):
         raise BrokerError(f"Only a rediss:// --broker takes options: {', '.join(_TLS_OPTIONS)}.")
     if parts.scheme == "rediss":
         options |= {

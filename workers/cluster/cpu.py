@@ -42,8 +42,4 @@ class CpuHandler(Handler):
             return "dropped: the job was withdrawn meanwhile"
         self.note(run.id, None)
         self.dispatcher.dispatch()
-        return (
-            f"flows stored, but {len(results.failures)} failed"
-            if results.failures
-            else "flows stored"
-        )
+        return "flows stored" + f", but {len(results.failures)} failed" * bool(results.failures)

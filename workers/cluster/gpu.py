@@ -15,7 +15,7 @@ from attnflow.db.database import Database
 from attnflow.db.queue import jobs
 from attnflow.db.queue.presence import BLOCKED_SECONDS
 from attnflow.db.runs import RunSpec
-from attnflow.errors import BrokerError, InputError, ModelError
+from attnflow.errors import BrokerError, InputError, ModelError, NoRoomError
 from attnflow.helpers.sizes import format_size
 from attnflow.workers import stages
 from attnflow.workers.cluster.broker import Broker
@@ -37,11 +37,11 @@ class _Wanted(NamedTuple):
     """Gradients need a model loaded with its task head."""
 
     pin: Pin
-    weights: str
+    gradients: bool
 
     @classmethod
     def by(cls, run: RunSpec) -> "_Wanted":
-        return cls(Pin.of(run.settings), run.settings.weights)
+        return cls(Pin.of(run.settings), run.settings.weighting.explains)
 
 
 def _device_name() -> str:
@@ -117,12 +117,12 @@ class GpuHandler(Handler):
             while len(self._models) > kept:
                 del self._models[next(iter(self._models))]
             try:
-                self._models[wanted] = load_model(wanted.pin, _device_name(), wanted.weights)
+                self._models[wanted] = load_model(wanted.pin, _device_name(), wanted.gradients)
                 log.info("Loaded %s on %s.", wanted.pin.model, self._models[wanted].device)
                 return ""
             except InputError as error:
-                refusal = str(error)
-            if not self._models or "memory" not in refusal:
+                refusal, crowded = str(error), isinstance(error, NoRoomError)
+            if not (self._models and crowded):
                 break
         log.warning("%s", refusal)
         return refusal

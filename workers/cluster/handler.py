@@ -5,11 +5,11 @@ import time
 from abc import ABC, abstractmethod
 from functools import partial
 
+from attnflow.core.failures import sentence_fault
 from attnflow.db.database import Database
 from attnflow.db.queue import jobs, presence
 from attnflow.db.queue.patrol import Message
 from attnflow.db.runs import RunSpec
-from attnflow.errors import BrokerError, DatabaseError, SentenceError, first_line
 from attnflow.version import MATHS_VERSION
 from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.dispatcher import Dispatcher
@@ -64,18 +64,11 @@ class Handler(ABC):
 
     def recover(self, run: RunSpec, lease: Lease, error: Exception) -> str:
         """Give back a job that went wrong. It counts as a failure unless a server is to blame."""
-        if isinstance(error, BrokerError | DatabaseError):
+        if (reason := sentence_fault(error)) is None:
             log.warning("%s", error)
             lease.settle(jobs.release)
             self.note(run.id, str(error))
             return f"given back: {error}"
-        if isinstance(error, SentenceError):
-            reason = str(error)
-        elif isinstance(error, MemoryError):
-            reason = "its worker ran out of memory"
-        else:
-            reason = f"its worker raised {type(error).__name__}: {first_line(error)}"
-            log.error("Batch %d of %s failed.", lease.claim.batch.id, run.name, exc_info=error)
         lease.settle(partial(jobs.report_failure, reason=reason))
         self.dispatcher.dispatch(sweep=True)
         # An error's message could quote the corpus, which must stay out of Flower.

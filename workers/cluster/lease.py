@@ -3,10 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Self, TypeVar
-
-if TYPE_CHECKING:
-    from sqlalchemy import Connection
+from typing import Any, Self, TypeVar
 
 from attnflow.db.database import Database
 from attnflow.db.queue import jobs
@@ -35,7 +32,7 @@ class Lease:
         with self._database.write() as connection:
             return jobs.renew(connection, self.claim)
 
-    def settle(self, action: Callable[["Connection", jobs.Claim], Result]) -> Result:
+    def settle(self, action: Callable[[Any, jobs.Claim], Result]) -> Result:
         """Act on the claim in one transaction, waiting out a database that is down.
 
         If a commit went through unheard, the repeat finds the claim gone and does nothing.

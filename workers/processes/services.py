@@ -32,13 +32,8 @@ def serve_worker(
     os.environ.update(
         ATTNFLOW_DB=database.backend.address, ATTNFLOW_BROKER=broker.address, ATTNFLOW_DEVICE=device
     )
-    arguments = [
-        "worker",
-        "--queues",
-        queue_name(kind),
-        "--hostname",
-        f"{name or f'{kind}-{os.getpid()}'}@%h",
-    ]
+    name = name or f"{kind}-{os.getpid()}"
+    arguments = ["worker", "--queues", queue_name(kind), "--hostname", f"{name}@%h"]
     arguments += ["--concurrency", str(concurrency)] if concurrency else []
     _start_celery([*arguments, "--without-mingle", "--without-gossip"])
 

@@ -42,31 +42,19 @@ def serve_all(
         devices = _devices(device)
         _ensure_redis(broker, supervisor)
         database.create().close()
-        environment = {
-            **os.environ,
-            "ATTNFLOW_DB": database.backend.address,
-            "ATTNFLOW_BROKER": broker.address,
-        }
-        environment |= {LOGIN_VARIABLE: login} if login else {}
+        servers = {"ATTNFLOW_DB": database.backend.address, "ATTNFLOW_BROKER": broker.address}
+        environment = os.environ | servers | ({LOGIN_VARIABLE: login} if login else {})
         commands = {
-            f"The GPU worker on {each}": [
-                "worker",
-                "gpu",
-                "--device",
-                each,
-                "--name",
-                f"gpu-{index}-{os.getpid()}",
-            ]
-            for index, each in enumerate(devices)
+            f"The GPU worker on {each}": f"worker gpu --device {each} --name gpu-{n}-{os.getpid()}"
+            for n, each in enumerate(devices)
         }
-        commands["The CPU worker"] = ["worker", "cpu", "--name", f"cpu-{os.getpid()}"]
-        commands["The CPU worker"] += ["--concurrency", str(concurrency)] if concurrency else []
-        commands["Flower"] = ["monitor", "--quiet", "--address", address, "--port", str(port)]
+        processes = f"--concurrency {concurrency}" if concurrency else ""
+        commands["The CPU worker"] = f"worker cpu --name cpu-{os.getpid()} {processes}"
+        commands["Flower"] = f"monitor --quiet --address={address} --port {port}"
         supervisor.stages.append(children := [])
         for name, arguments in commands.items():
-            children.append(
-                Child(name, [sys.executable, "-m", "attnflow", *arguments], environment)
-            )
+            command = [sys.executable, "-m", "attnflow", *arguments.split()]
+            children.append(Child(name, command, environment))
         ready = False
         while True:
             supervisor.tend()
@@ -99,20 +87,16 @@ def _ensure_redis(broker: Broker, supervisor: Supervisor) -> None:
             "with apt, conda or brew, or point --broker at a Redis."
         )
     # On standard input, to keep the password out of the list of processes.
-    settings = [
-        f"bind {host.replace('localhost', '127.0.0.1')}",
-        f"port {port}",
-        'save ""',
-        f"logfile {os.devnull}",
-    ]
-    settings.append(f"dbfilename attnflow-{os.getpid()}-unused.rdb")
-    if parts.password:
-        settings.append(
-            'requirepass "'
-            + "".join(f"\\x{byte:02x}" for byte in unquote(parts.password).encode())
-            + '"'
-        )
-    redis = Child("Redis", [program, "-"], os.environ, "\n".join(settings) + "\n")
+    password = "".join(f"\\x{byte:02x}" for byte in unquote(parts.password or "").encode())
+    settings = f"""
+        bind {host.replace("localhost", "127.0.0.1")}
+        port {port}
+        save ""
+        logfile {os.devnull}
+        dbfilename attnflow-{os.getpid()}-unused.rdb
+        requirepass "{password}"
+    """
+    redis = Child("Redis", [program, "-"], os.environ, settings)
     supervisor.stages.append([redis])
     while redis.process.poll() is None and not _listens(host, port):
         time.sleep(0.05)

@@ -10,7 +10,6 @@ from attnflow.db.database import Database
 from attnflow.db.queue.presence import read_crew
 from attnflow.db.read.waiting_for import NO_WORKER
 from attnflow.db.runs import tensor_budget
-from attnflow.db.schema import formats
 from attnflow.errors import AttnflowError, BrokerError
 from attnflow.helpers.sizes import format_size
 from attnflow.version import MATHS_VERSION
@@ -24,7 +23,7 @@ class Finding(NamedTuple):
     detail: str
 
 
-def examine(db: Address, broker: str | None, model: str, device: str) -> Iterator[Finding]:
+def examine(db: Address, broker: str | None, model: str | None, device: str) -> Iterator[Finding]:
     """Changes nothing. A part whose check needs another part that failed is not checked."""
     patient = _Patient(db, broker, model, device)
     checks: dict[str, tuple[Callable[[], str], str | None]] = {
@@ -39,11 +38,8 @@ def examine(db: Address, broker: str | None, model: str, device: str) -> Iterato
     passed: set[str | None] = {None}
     for part, (check, needs) in checks.items():
         try:
-            finding = (
-                Finding(part, True, check())
-                if needs in passed
-                else Finding(part, False, f"Mend the {needs} first.")
-            )
+            ready = needs in passed
+            finding = Finding(part, ready, check() if ready else f"Mend the {needs} first.")
         except AttnflowError as error:
             finding = Finding(part, False, str(error))
         if finding.ok:
@@ -54,7 +50,7 @@ def examine(db: Address, broker: str | None, model: str, device: str) -> Iterato
 class _Patient:
     """Each method describes a healthy part, or raises an error that names the fix."""
 
-    def __init__(self, db: Address, broker: str | None, model: str, device: str) -> None:
+    def __init__(self, db: Address, broker: str | None, model: str | None, device: str) -> None:
         self._db, self._broker, self._model, self._device = db, broker, model, device
         self._uuid, self._budget = "", 0
 
@@ -65,12 +61,12 @@ class _Patient:
 
     def schema(self) -> str:
         with Database(self._db) as database:
-            if database.format() is None:
+            if (revision := database.format()) is None:
                 return "none yet; the first run or worker creates it"
             with database.open().read() as connection:
                 self._budget = tensor_budget(connection)
             self._uuid = database.uuid
-        return f"format {formats.REVISIONS[-1]}, tensor budget {format_size(self._budget)}"
+        return f"format {revision}, tensor budget {format_size(self._budget)}"
 
     def broker(self) -> str:
         broker = Broker(self._broker)
@@ -91,11 +87,7 @@ class _Patient:
             with Database(self._db) as database, database.read() as connection:
                 crew = read_crew(connection)
             workers = crew.of_kind(kind)
-            troubles = [
-                f"{note.worker}: {note.note}"
-                for note in crew.notes
-                if note.kind == kind and note.blocks
-            ]
+            troubles = [f"{n.worker}: {n.note}" for n in crew.notes if n.kind == kind and n.blocks]
         if not workers:
             troubles += [
                 NO_WORKER.format(kind=kind),
@@ -124,7 +116,7 @@ class _Patient:
         from attnflow.attention.loading import load_model
         from attnflow.attention.tokenizer import Tokenizer
 
-        pinned = pin(self._model, None)
+        pinned = pin(Settings.from_options(model=self._model).model, None)
         Tokenizer.load(pinned, Settings())
         info = load_model(pinned, self._device).info
         return f"{pinned.model} has {info.n_layers} layers of {info.n_heads} heads"

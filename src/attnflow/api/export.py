@@ -6,6 +6,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import pyarrow
+import pyarrow.parquet
+
 from attnflow.db.read.frames import Frame
 from attnflow.errors import SettingsError
 from attnflow.figures.tables import json_lines, write_csv
@@ -23,9 +26,8 @@ def write_view(frame: Frame, path: Path, form: str, *, raw: bool) -> None:
         _write_parquet(frame, path)
         return
     # Without the mark, Excel reads a CSV as Windows-1252.
-    with path.open(
-        "w", encoding="utf-8-sig" if form == "csv" and not raw else "utf-8", newline=""
-    ) as out:
+    encoding = "utf-8-sig" if form == "csv" and not raw else "utf-8"
+    with path.open("w", encoding=encoding, newline="") as out:
         if form == "csv":
             write_csv(out, list(frame.types), frame.rows(), raw=raw)
         else:
@@ -33,16 +35,12 @@ def write_view(frame: Frame, path: Path, form: str, *, raw: bool) -> None:
 
 
 def to_pandas(frame: Frame) -> Any:
-    import pyarrow
-
     table = pyarrow.Table.from_batches(_batches(frame), _schema(frame)).to_pandas()
     table.attrs["attnflow"] = _provenance(frame)
     return table
 
 
 def _write_parquet(frame: Frame, path: Path) -> None:
-    import pyarrow.parquet
-
     schema, group = _schema(frame), []
     with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd") as writer:
         for batch in _batches(frame):
@@ -54,34 +52,22 @@ def _write_parquet(frame: Frame, path: Path) -> None:
 
 
 def _provenance(frame: Frame) -> dict[str, Any]:
-    filters = {"heads": frame.heads, "levels": frame.levels}
-    return {
-        "run": frame.run.name,
-        "view": frame.view,
-        **filters,
-        "settings": frame.run.settings.to_dict(),
-        "exported_by": VERSION,
-    }
+    what = {"run": frame.run.name, "view": frame.view, "heads": frame.heads, "levels": frame.levels}
+    return what | {"settings": frame.run.settings.to_dict(), "exported_by": VERSION}
 
 
 def _schema(frame: Frame) -> Any:
-    import pyarrow as arrow
-
     types = {
-        int: arrow.int64(),
-        float: arrow.float64(),
-        bool: arrow.bool_(),
-        str: arrow.string(),
-        datetime: arrow.timestamp("us", "UTC"),
+        int: pyarrow.int64(),
+        float: pyarrow.float64(),
+        bool: pyarrow.bool_(),
+        str: pyarrow.string(),
+        datetime: pyarrow.timestamp("us", "UTC"),
     }
-    return arrow.schema(
-        [(name, types[kind]) for name, kind in frame.types.items()],
-        {"attnflow": json.dumps(_provenance(frame))},
-    )
+    columns = [(name, types[kind]) for name, kind in frame.types.items()]
+    return pyarrow.schema(columns, {"attnflow": json.dumps(_provenance(frame))})
 
 
 def _batches(frame: Frame) -> Iterator[Any]:
-    import pyarrow
-
     schema = _schema(frame)
     return (pyarrow.record_batch(columns, schema=schema) for columns in frame.chunks())

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 from attnflow.db import control
 from attnflow.db.backends.address import Address
 from attnflow.db.database import Database
-from attnflow.db.queue.presence import KINDS
+from attnflow.db.read.extract import extract_run
 from attnflow.db.read.frames import Frame, Numbers
+from attnflow.db.read.report_data import gather
 from attnflow.db.read.status import Status, read_status
-from attnflow.db.read.waiting_for import NO_WORKER
+from attnflow.db.read.waiting_for import missing_workers
 from attnflow.db.runs import RunSpec, all_runs, read_run, require_run, tensor_budget
 from attnflow.errors import (
     AttnflowError,
@@ -97,10 +98,10 @@ class Run:
         """Resume the run, and try its failed sentences again. Returns how many those are."""
         with self._database:
             budget = settle_budget(self._database.create(), tensor_budget)
-            group = partial(
-                group_by_length, limits=Limits.of(self._spec, LOCAL_BATCH_TOKENS, budget)
+            limits = Limits.of(self._spec, LOCAL_BATCH_TOKENS, budget)
+            count = control.retry(
+                self._database, self._spec, partial(group_by_length, limits=limits)
             )
-            count = control.retry(self._database, self._spec, group)
             self._tell_cluster(self._on_cluster())
         return count
 
@@ -133,7 +134,6 @@ class Run:
     ) -> None:
         """Write a view to a .parquet, .csv or .jsonl file, or the whole run to a new SQLite .db."""
         from attnflow.api.export import write_view
-        from attnflow.db.read.extract import extract_run
 
         form = form_of(path, ("parquet", "csv", "jsonl", "db"))
         if form == "db" and any(choice is not None for choice in (view, head, level)):
@@ -148,16 +148,11 @@ class Run:
             if form == "db":
                 extract_run(self._database, self._spec.id, draft)
             else:
-                write_view(
-                    Frame(self._database, self._spec, view or "head_flows", head, level),
-                    draft,
-                    form,
-                    raw=raw,
-                )
+                frame = Frame(self._database, self._spec, view or "head_flows", head, level)
+                write_view(frame, draft, form, raw=raw)
 
     def report(self, path: Place) -> None:
         """Write one HTML page about the run."""
-        from attnflow.db.read.report_data import gather
         from attnflow.figures.report import render_report
 
         form_of(path, ("html", "htm"))
@@ -183,7 +178,8 @@ class Run:
     def _status(self) -> Status:
         with self._database.read() as connection:
             status = read_status(connection, self._spec.id)
-        if absent := [kind for kind in KINDS if NO_WORKER.format(kind=kind) in status.waiting_for]:
+            absent = missing_workers(connection, read_run(connection, self._spec.id))
+        if absent and status.waiting_for:
             more = self._broker.explain_absence(self._database.uuid, absent)
             return replace(status, waiting_for=status.waiting_for + more)
         return status
@@ -200,10 +196,8 @@ class Run:
             if on_cluster:
                 Dispatcher(self._database, self._broker).sweep()
         except BrokerError:
-            log.info(
-                "Redis does not answer at %s; the workers will free its tensors.",
-                self._broker.label,
-            )
+            where = self._broker.label
+            log.info("Redis does not answer at %s; the workers will free its tensors.", where)
 
 
 def load(name: str, db: Address = None, broker: str | None = None) -> Run:

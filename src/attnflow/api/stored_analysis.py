@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from attnflow.api.analysis import Analysis, cached_model, solve_sentence
+from attnflow.api.analysis import Analysis, solve_sentence
 from attnflow.attention.hub import Pin
+from attnflow.attention.prepared import cached_model
 from attnflow.core.settings import head_name
 from attnflow.db.database import Database
 from attnflow.db.read.sentence import StoredSentence, read_edges, read_sentence
@@ -22,7 +23,7 @@ def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -
     stored, settings = read_sentence(database, run, index), run.settings
     if stored.max_flows and settings.store == "edges" and settings.top_edges is None:
         return _from_edges(database, run, index, stored)
-    model = cached_model(Pin.of(settings), device, settings.weights)
+    model = cached_model(Pin.of(settings), device, settings.weighting.explains)
     analysis = solve_sentence(stored.text, stored.pieces, settings, model)
     for head, value in zip(analysis.heads, analysis.max_flow, strict=True):
         if not np.isclose(value, stored.max_flows.get(head, value), rtol=1e-3, atol=1e-4):

@@ -80,7 +80,7 @@ class GradientModel(Model):
                 "expects of it"
             )
         layers = [a.detach() * slope for a, slope in zip(attention, slopes, strict=True)]
-        if settings.weights != "signed":
+        if not settings.weighting.signed:
             layers = [layer.relu_() for layer in layers]
         counts = np.ones(len(encodings), int) if self.task.kind == CLASSIFIER else marked.sum(-1)
         parts = torch.split(logits.detach(), counts.tolist())

@@ -12,18 +12,24 @@ from attnflow.attention.devices import choose_device
 from attnflow.attention.gradients import GradientModel
 from attnflow.attention.hub import Pin, loading
 from attnflow.attention.model import Model
-from attnflow.attention.model_info import info_of, is_causal, network_class, self_attending
+from attnflow.attention.model_info import (
+    info_of,
+    is_causal,
+    network_class,
+    read_config,
+    self_attending,
+)
 from attnflow.attention.speedups.onednn import pack_linear_layers
 from attnflow.attention.task import Task, require_task, task_of
 from attnflow.errors import ModelError
 
 
-def load_model(pin: Pin, device: str = "auto", weights: str = "attention") -> Model:
-    """For any `weights` but attention, this is a `GradientModel`."""
-    chosen, gradients = choose_device(device), weights != "attention"
+def load_model(pin: Pin, device: str = "auto", gradients: bool = False) -> Model:
+    """With `gradients`, this is a `GradientModel`."""
+    chosen = choose_device(device)
     pin.verify()
     with loading(pin.model):
-        config = transformers.AutoConfig.from_pretrained(pin.model, **pin.arguments())
+        config = read_config(pin)
         task = require_task(task_of(config, is_causal(config)), pin.model) if gradients else None
         network, report = (task.network_class if task else network_class(config)).from_pretrained(
             pin.model,
@@ -47,7 +53,7 @@ def load_model(pin: Pin, device: str = "auto", weights: str = "attention") -> Mo
 
 
 @contextmanager
-def borrow_model(network: Any, name: str, tokenizer: Any, weights: str) -> Iterator[Model]:
+def borrow_model(network: Any, name: str, tokenizer: Any, gradients: bool) -> Iterator[Model]:
     """Use a model that the caller loaded, where it is, and leave it as it was."""
     if not isinstance(network, transformers.PreTrainedModel):
         raise ModelError(
@@ -63,7 +69,7 @@ def borrow_model(network: Any, name: str, tokenizer: Any, weights: str) -> Itera
         with loading(name):
             network.eval().set_attn_implementation("eager")
         info = info_of(network, name)
-        if weights != "attention":
+        if gradients:
             info = info._replace(task=_own_task(network, name))
             yield GradientModel(network, info, name, tokenizer)
         else:

@@ -13,7 +13,7 @@ from attnflow.attention.speedups.unused import drop_unused_layers
 from attnflow.core.arrays import Floats
 from attnflow.core.records import TOKEN, Encoding, same_length
 from attnflow.core.settings import MEAN_HEAD, Settings
-from attnflow.errors import ModelError, SentenceError, first_line
+from attnflow.errors import AttnflowError, ModelError, SentenceError, first_line
 
 # A CPU gains nothing from passes larger than this, and loses by their padding.
 _CPU_PASS_TOKENS = 1024
@@ -49,7 +49,7 @@ class Model:
         self, encodings: Sequence[Encoding], heads: Sequence[int], settings: Settings
     ) -> tuple[Floats, list[Explanation | None]]:
         """The weights of a run's edges, laid out and raising as in `attend`: here, attention."""
-        assert settings.weights == "attention"
+        assert not settings.weighting.explains
         return self.attend(encodings, heads), [None] * len(encodings)
 
     def speed_up(self) -> None:
@@ -63,19 +63,13 @@ class Model:
     def _guarded(self, work: Callable[[], Floats]) -> Floats:
         try:
             return work()
-        except ModelError:
-            raise
         except Exception as error:
-            exhausted = isinstance(
-                error, MemoryError | torch.OutOfMemoryError
-            ) or "allocate" in str(error)
-            reason = (
-                str(error)
-                if isinstance(error, SentenceError)
-                else f"{self.device} ran out of memory"
-                if exhausted
-                else f"the model raised {type(error).__name__}: {first_line(error)}"
-            )
+            if isinstance(error, MemoryError | torch.OutOfMemoryError):
+                reason = f"{self.device} ran out of memory"
+            elif isinstance(error, AttnflowError):
+                reason = first_line(error)
+            else:
+                reason = f"the model raised {type(error).__name__}: {first_line(error)}"
         # Out here, the traceback no longer holds the tensors.
         release_memory(self.device)
         self._probe()

@@ -7,7 +7,8 @@ import transformers
 
 from attnflow.attention.hub import Pin, loading
 from attnflow.attention.task import Task, fit_to_task, require_task, task_of
-from attnflow.core.settings import CORRECTED_SCORES, END_TARGET, Settings
+from attnflow.core.scores import SCORES
+from attnflow.core.settings import END_TARGET, Settings
 from attnflow.errors import ModelError, SettingsError
 
 
@@ -19,9 +20,18 @@ class ModelInfo(NamedTuple):
     task: Task | None
 
 
+def read_config(pin: Pin) -> Any:
+    saved, _ = transformers.PreTrainedConfig.get_config_dict(pin.model, **pin.arguments())
+    if "auto_map" in saved and saved.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise ModelError(
+            f"{pin.model} needs code of its own, which attnflow never runs; choose another --model."
+        )
+    return transformers.AutoConfig.from_pretrained(pin.model, **pin.arguments())
+
+
 def read_info(pin: Pin) -> ModelInfo:
     with loading(pin.model), torch.device("meta"):
-        config = transformers.AutoConfig.from_pretrained(pin.model, **pin.arguments())
+        config = read_config(pin)
         network = network_class(config).from_config(config, trust_remote_code=False)
     return info_of(network, pin.model)
 
@@ -31,12 +41,12 @@ def fit_to_model(settings: Settings, info: ModelInfo) -> Settings:
     settings.head_ids(info.n_heads)
     if settings.target == END_TARGET:
         settings = settings.with_options(target="last" if info.causal else "first")
-    if not info.causal and (corrected := [s for s in settings.scores if s in CORRECTED_SCORES]):
+    if not info.causal and (corrected := [s for s in settings.scores if SCORES[s].needs_decoder]):
         raise SettingsError(
             f"The score {corrected[0]} is for decoders, and {settings.model} is none; "
             "choose other --scores."
         )
-    if settings.weights != "attention":
+    if settings.weighting.explains:
         return fit_to_task(settings, require_task(info.task, settings.model))
     return settings
 

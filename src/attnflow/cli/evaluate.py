@@ -8,10 +8,12 @@ from typing import Any
 import click
 
 import attnflow
-from attnflow.cli import flow_options, options
+from attnflow.cli import options
 from attnflow.cli.exits import Exit
+from attnflow.core.settings import Settings
 from attnflow.figures.tables import write_table
 from attnflow.helpers.text import count, printable
+from attnflow.producer.options import Reading
 
 
 @click.command()
@@ -19,8 +21,8 @@ from attnflow.helpers.text import count, printable
 @click.option("--model", required=True, metavar="ID|FOLDER", help="A sequence classifier.")
 @click.option("--methods", metavar="A,B", help="The rankings to test.  [default: all]")
 @options.as_json
-@flow_options.loading
-@options.reading
+@options.declared(Settings, "revision", "max_tokens")
+@options.declared(Reading, but=["target_field"])
 @options.device
 def evaluate(file: str, as_json: bool, **chosen: Any) -> Exit:
     """How faithful each ranking of tokens is to a classifier.

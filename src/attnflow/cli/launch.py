@@ -6,9 +6,10 @@ from typing import Any
 import click
 
 import attnflow
-from attnflow.cli import flow_options, options
+from attnflow.cli import options
 from attnflow.cli.exits import Exit
 from attnflow.cli.summary import resumable, summarise, waiting
+from attnflow.figures.preview import describe_preview
 from attnflow.figures.status import describe
 
 
@@ -16,9 +17,8 @@ from attnflow.figures.status import describe
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
 @options.db
 @options.device
-@flow_options.flows
-@options.storage
-@options.reading
+@options.flows
+@options.corpus
 def run(files: tuple[str, ...], db: str | None, dry_run: bool, **chosen: Any) -> Exit:
     """A corpus on this machine; no server needed.
 
@@ -37,9 +37,8 @@ def run(files: tuple[str, ...], db: str | None, dry_run: bool, **chosen: Any) ->
 @click.option("--wait", is_flag=True, help="Return when the run is done, not when it is stored.")
 @options.timeout
 @options.servers
-@flow_options.flows
-@options.storage
-@options.reading
+@options.flows
+@options.corpus
 def submit(
     files: tuple[str, ...],
     wait: bool,
@@ -67,10 +66,7 @@ def submit(
 
 
 def _rehearse(files: tuple[str, ...], db: str | None, chosen: dict[str, Any]) -> Exit:
-    from attnflow.api.launch import preview
-    from attnflow.figures.preview import describe_preview
-
     idle = ("device", "broker")
     wanted = {name: value for name, value in chosen.items() if name not in idle}
-    click.echo(describe_preview(preview(list(map(Path, files)), db, **wanted)))
+    click.echo(describe_preview(attnflow.preview(list(map(Path, files)), db, **wanted)))
     return Exit.DONE

@@ -4,10 +4,10 @@ import json
 from typing import TYPE_CHECKING, Any
 
 import click
-from click.core import ParameterSource
 
 import attnflow
-from attnflow.cli import flow_options, options
+from attnflow.cli import options
+from attnflow.core.settings import DEFAULT_MODEL
 from attnflow.errors import SettingsError
 from attnflow.helpers.atomic import PICTURE_FORMS, form_of
 from attnflow.helpers.checks import flag
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 )
 @click.option("--plot", metavar="FILE", help="Also draw it, to a .png, .svg or .pdf.")
 @options.as_json
-@flow_options.flows
+@options.flows
 @options.device
 @options.db
 def show(head: int | None, plot: str | None, as_json: bool, **chosen: Any) -> None:
@@ -60,10 +60,13 @@ def _analyse(
     **settings: Any,
 ) -> "Analysis":
     if text is not None and run is None and sentence is None:
-        return attnflow.analyze(text, device=device, **settings)
+        model = settings.pop("model")
+        return attnflow.analyze(
+            text, DEFAULT_MODEL if model is None else model, device=device, **settings
+        )
     if text is not None or run is None or sentence is None:
         raise SettingsError("Give a TEXT, or --run RUN with --sentence N.")
-    for name in settings:
-        if click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT:
+    for name, value in settings.items():
+        if value is not None:
             raise SettingsError(f"A stored run has its own settings; leave out {flag(name)}.")
     return attnflow.load(run, db).analyze(sentence, device=device)

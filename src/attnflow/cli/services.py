@@ -3,12 +3,14 @@
 import json
 import os
 import signal
+from functools import partial
 from typing import Any
 
 import click
 
 from attnflow.cli import options
 from attnflow.cli.exits import Exit
+from attnflow.core.settings import Settings
 from attnflow.helpers.text import printable
 
 _concurrency = click.option(
@@ -81,17 +83,12 @@ def up(db: str | None, broker: str | None, **chosen: Any) -> None:
         signal.signal(stop, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
         signal.signal(signal.SIGHUP, signal.default_int_handler)
-    serve_all(
-        db,
-        Broker(broker),
-        login=_login(),
-        on_ready=lambda url: click.echo(f"Flower: {url}"),
-        **chosen,
-    )
+    announce = partial(print, "Flower:", flush=True)
+    serve_all(db, Broker(broker), login=_login(), on_ready=announce, **chosen)
 
 
 @click.command()
-@options.model
+@options.declared(Settings, "model")
 @options.device
 @options.as_json
 @options.servers

@@ -19,7 +19,7 @@ def predictors(encodings: Encoding, settings: Settings) -> Bools:
 
 def unpredictable(encodings: Encoding, settings: Settings) -> dict[int, str]:
     """Why each of the sentences (N, T) that has no prediction to explain has none."""
-    if settings.weights == "attention":
+    if not settings.weighting.explains:
         return {}
     flags = predictors(encodings, settings)
     return {

@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from attnflow.core.arrays import Floats, Ints
+from attnflow.core.arrays import Floats
 
-# All that the workers need of a token. The database holds these bytes, so this is a format.
+# All that the workers need of a token. The database holds these bytes, so this is a format: a new
+# field goes at the end, and its 0 must mean what tokens without it meant.
 TOKEN = np.dtype(
     [
         ("id", "<i4"),
@@ -27,8 +28,24 @@ TOKEN = np.dtype(
 )
 Encoding = NDArray[np.void]
 
+# The columns of each stored series. These are formats too: a new one goes at the end. A layer's
+# are the names of `HeadFlows`' methods.
+LAYER_SERIES = (
+    *("cut_share", "flow_entropy", "attention_entropy"),
+    *("flow_special_share", "attention_special_share", "attention_total"),
+)
+LAYER_MEASURES = tuple(name for name in LAYER_SERIES if name != "attention_total")
+NODE_SERIES = ("flow", "attention")
+EDGE_SERIES = ("query_position", "key_position", "attention", "flow")
+SCORE_SERIES = ("position", "target", "score", "error")
 
 UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
+
+
+def stored_encoding(data: bytes, n_tokens: int) -> Encoding:
+    """A token's width tells which fields it was stored with. Those added since are 0."""
+    stored = np.frombuffer(data, f"V{len(data) // n_tokens}")
+    return stored.astype(f"V{TOKEN.itemsize}", copy=False).view(TOKEN)
 
 
 def text_fault(text: object) -> str | None:
@@ -142,24 +159,13 @@ class Attended(NamedTuple):
     predictions: Predictions  # empty unless gradients weight the attention
 
 
-class Profiles(NamedTuple):
-    """One head's results for sentences of one length. The first axis follows `sentences`."""
-
-    sentences: Ints
-    bottleneck_layers: Ints  # -1 at zero flow
-    max_flows: Floats
-    layers: Floats  # a series each
-    nodes: Floats | None  # a series each, if they are stored
-
-
 @dataclass
 class HeadResults:
-    """One head's results for a batch. A series is (columns, length), in float32."""
+    """One head's results for a batch, by column. A series is (columns, length), in float32."""
 
     head: int
-    profiles: list[Profiles] = field(default_factory=list)
-    # sentence, layer, the series of its edges
-    edges: list[tuple[int, int, Floats]] = field(default_factory=list)
-    # sentence, method, the series of position, target, score and error; NaN for none
-    scores: list[tuple[int, str, Floats]] = field(default_factory=list)
+    # For the sentences of each length: an array with an entry for each.
+    profiles: list[dict[str, Any]] = field(default_factory=list)
+    edges: list[dict[str, Any]] = field(default_factory=list)
+    scores: list[dict[str, Any]] = field(default_factory=list)
     failures: dict[int, str] = field(default_factory=dict)

@@ -1,36 +1,24 @@
 """The options that decide a run's numbers, and what it stores."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from numbers import Real
-from typing import Any, Self, TypedDict
+from typing import Any, Self
 
+from attnflow.core.options import choice, flags_of, number, option, take
+from attnflow.core.scores import DEFAULT_SAMPLES, LEAST_SAMPLES, SCORES
+from attnflow.core.weightings import WEIGHTINGS, Weighting
 from attnflow.errors import SettingsError
-from attnflow.helpers.checks import flag, name_or_path, natural, one_of, some_of, whole_number
+from attnflow.helpers.checks import flag, name_or_path, natural, one_of, some_of
 
 DEFAULT_MODEL = "distilbert/distilbert-base-cased"
 MEAN_HEAD = -1
 
 DIRECTIONS = ("key-to-query", "query-to-key")
-DROPS = ("none", "special", "first")
 TARGETS = ("all", "first", "last", "mask")
 FIELD_TARGET = "field"  # Each sentence brings its own; --target-field implies it.
 END_TARGET = "end"  # Until the model is known: then `last` in a decoder, and `first` otherwise.
-WEIGHTS = ("attention", "gradient", "signed")
-SOLVERS = ("closest", "dinic")
-CORRECTED_SCORES = ("pair-flow-corrected", "rollout-corrected")
-PAIR_SCORES = ("pair-flow", "rollout", *CORRECTED_SCORES)
-# The weights that each of these needs.
-GRADIENT_SCORES = {
-    "gradient-flow": "gradient",
-    "gradient-rollout": "gradient",
-    "net-flow": "signed",
-    "net-attention": "signed",
-}
-SCORES = ("shapley", "leave-one-out", "solo", *PAIR_SCORES, *GRADIENT_SCORES)
-DEFAULT_SAMPLES = 200
-LEAST_SAMPLES = 10
-STORES = ("heads", "tokens", "edges")
 PRESETS: dict[str, dict[str, Any]] = {
     "heads": {},
     "paper": {"direction": "query-to-key"},
@@ -50,58 +38,118 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-class Options(TypedDict, total=False):
-    """The keywords of `analyze`, `run` and `submit`; docs/commands.md explains each."""
+def _heads(name: str, value: Any) -> str | tuple[int, ...]:
+    if isinstance(value, str) and value in ("each", "mean"):
+        return value
+    parts = value.split(",") if isinstance(value, str) else value
+    heads = [natural(part) for part in (parts if isinstance(parts, Iterable) else [parts])]
+    if not heads or None in heads:
+        raise SettingsError(f"--heads is each, mean or a list such as 0,3,7; not {value!r}.")
+    return tuple(sorted({head for head in heads if head is not None}))
 
-    revision: str | None
-    max_tokens: int | None
-    preset: str | None
-    heads: str | int | Iterable[int] | None
-    direction: str | None
-    drop: str | None
-    residual: float | None
-    target: str | int | None
-    weights: str | None
-    label: str | int | None
-    scores: str | Iterable[str] | None
-    samples: int | None
-    solver: str | None
+
+def _residual(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise SettingsError(f"--residual is a number from 0 to 1; not {value!r}.")
+    return abs(float(value))
+
+
+def _target(name: str, value: Any) -> str | int:
+    position = natural(value)
+    names = (*TARGETS, FIELD_TARGET, END_TARGET)
+    if position is None and not (isinstance(value, str) and value in names):
+        raise SettingsError(
+            f"--target is one of {', '.join(TARGETS)}, or a position from 0; not {value!r}."
+        )
+    return str(value) if position is None else position
+
+
+def _label(name: str, value: Any) -> str:
+    if not (isinstance(value, str) and value) and natural(value) is None:
+        raise SettingsError(f"--label is the name or the number of a class; not {value!r}.")
+    return str(value)
+
+
+def _scores(name: str, value: Any) -> tuple[str, ...]:
+    return () if str(value) == "none" else some_of(name, value, list(SCORES))
 
 
 @dataclass(frozen=True)
 class Settings:
     """Checked options. The model settles `revision`, `max_tokens` and `predictor`."""
 
-    model: str = DEFAULT_MODEL
-    revision: str | None = None
-    max_tokens: int | None = None
-    heads: str | tuple[int, ...] = "each"
-    direction: str = "key-to-query"
-    drop: str = "none"
-    residual: float = 0.0
-    target: str | int = "all"
-    weights: str = "attention"
-    label: str | None = None
-    # With gradient weights, the positions that the model predicts from. No option: the model
-    # decides it.
-    predictor: str | None = None
-    scores: tuple[str, ...] = ()
-    samples: int = DEFAULT_SAMPLES
-    solver: str = "closest"
-    store: str = "tokens"
-    top_edges: int | None = None
+    model: str = option(
+        DEFAULT_MODEL,
+        name_or_path,
+        f"A Hugging Face model.  [default: {DEFAULT_MODEL}]",
+        metavar="ID|FOLDER",
+    )
+    revision: str | None = option(None, name_or_path, "A branch, tag or commit of the model.")
+    max_tokens: int | None = number(
+        None, "Cut longer text.  [default: the model's limit, at most 512]"
+    )
+    heads: str | tuple[int, ...] = option(
+        "each",
+        _heads,
+        "A network for each head, for their mean, or for some.",
+        metavar="each|mean|0,3,7",
+    )
+    direction: str = choice("key-to-query", DIRECTIONS, "Which way the edges point.")
+    drop: str = choice(
+        "none", ("none", "special", "first"), "Remove these tokens, and renormalise."
+    )
+    residual: float = option(
+        0.0, _residual, "Use (1 - R) * attention + R * identity.", type=float, metavar="R"
+    )
+    target: str | int = option(
+        "all",
+        _target,
+        "The last level's nodes that reach the sink.",
+        metavar="|".join([*TARGETS, "N"]),
+    )
+    weights: str = choice(
+        "attention",
+        WEIGHTINGS,
+        "Attention; or that times the prediction's gradient, cut off at 0 or signed.",
+    )
+    label: str | None = option(
+        None,
+        _label,
+        "The class that gradients explain.  [default: the predicted one]",
+        metavar="CLASS",
+    )
+    # With weights that explain a prediction, the positions that the model predicts from.
+    predictor: str | None = option(None, partial(one_of, choices=(*TARGETS, "target")))
+    scores: tuple[str, ...] = option(
+        (), _scores, f"Numbers for each input token: {', '.join(SCORES)}.", metavar="A,B|none"
+    )
+    samples: int = number(
+        DEFAULT_SAMPLES,
+        f"Orders to draw for Shapley values above 12 tokens.  [default: {DEFAULT_SAMPLES}]",
+        LEAST_SAMPLES,
+    )
+    solver: str = choice(
+        "closest",
+        ("closest", "dinic"),
+        "The flow closest to the attention, or the paper's: SciPy's Dinic.",
+    )
+    store: str = choice(
+        "tokens", ("heads", "tokens", "edges"), "The finest detail to keep.  [default: tokens]"
+    )
+    top_edges: int | None = number(
+        None, "Store the K edges with most flow in each layer of each head.", metavar="K"
+    )
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:
         """Options that are None take the preset's value, or the default."""
         given = {name: value for name, value in options.items() if value is not None}
         preset = one_of("preset", given.pop("preset", "heads"), PRESETS)
-        if unknown := sorted(given.keys() - _PARSERS.keys()):
-            known = ", ".join(name for name in ("preset", *_PARSERS) if name != "predictor")
-            raise SettingsError(f"There is no option {unknown[0]!r}; the options are {known}.")
         implied = {"store": "edges"} if "top_edges" in given else {}
-        chosen = PRESETS[preset] | implied | given
-        settings = cls(**{name: _PARSERS[name](value) for name, value in chosen.items()})
+        settings = cls(**take(cls, chosen := PRESETS[preset] | implied | given))
+        if chosen:
+            known = ", ".join(["preset", *flags_of(cls)])
+            raise SettingsError(f"There is no option {min(chosen)!r}; the options are {known}.")
         settings._check_together()
         return settings
 
@@ -118,11 +166,19 @@ class Settings:
         return self.direction == "key-to-query"
 
     @property
+    def weighting(self) -> Weighting:
+        return WEIGHTINGS[self.weights]
+
+    @property
     def capacity_name(self) -> str:
         """What to call the capacities, beside the flow."""
-        if self.weights != "attention":
-            return "gradient weight" if self.weights == "gradient" else "positive weight"
-        return "adjusted attention" if self.residual or self.drop != "none" else "raw attention"
+        state = "adjusted " if self.residual or self.drop != "none" else "raw "
+        return ("" if self.weighting.explains else state) + self.weighting.label
+
+    def count_solves(self, n_tokens: int) -> int:
+        """About how many maximum flows the scores of one network take."""
+        n_targets = n_tokens if self.target == "all" else 1
+        return sum(SCORES[name].solves(n_tokens, n_targets, self.samples) for name in self.scores)
 
     def head_ids(self, n_heads: int) -> tuple[int, ...]:
         """The heads whose networks are solved, in a model with `n_heads`."""
@@ -143,7 +199,7 @@ class Settings:
 
     def _check_together(self) -> None:
         self._check_scores()
-        if self.label is not None and self.weights == "attention":
+        if self.label is not None and not self.weighting.explains:
             raise SettingsError("--label names the class to explain; add --weights gradient.")
         if not self.keys_first and self.target != "all":
             raise SettingsError(
@@ -159,16 +215,16 @@ class Settings:
 
     def _check_scores(self) -> None:
         for score in self.scores:
-            if score in PAIR_SCORES and not self.keys_first:
+            if SCORES[score].needs_keys_first and not self.keys_first:
                 raise SettingsError(
                     f"The score {score} follows information from the input, which query-to-key "
                     "edges do not; use --direction key-to-query, or other --scores."
                 )
-            if (needed := GRADIENT_SCORES.get(score, self.weights)) != self.weights:
+            if (needed := SCORES[score].weights or self.weights) != self.weights:
                 raise SettingsError(
                     f"The score {score} needs --weights {needed}; use that, or other --scores."
                 )
-            if score in ("gradient-flow", "net-flow") and self.solver != "closest":
+            if SCORES[score].needs_closest_flow and self.solver != "closest":
                 raise SettingsError(
                     f"The score {score} is defined on the closest flow; leave out --solver, or "
                     "choose other --scores."
@@ -179,55 +235,3 @@ class Settings:
 
 def head_name(head: int) -> str:
     return "the mean of heads" if head == MEAN_HEAD else f"head {head}"
-
-
-def _heads(value: Any) -> str | tuple[int, ...]:
-    if isinstance(value, str) and value in ("each", "mean"):
-        return value
-    parts = value.split(",") if isinstance(value, str) else value
-    heads = [natural(part) for part in (parts if isinstance(parts, Iterable) else [parts])]
-    if not heads or None in heads:
-        raise SettingsError(f"--heads is each, mean or a list such as 0,3,7; not {value!r}.")
-    return tuple(sorted({head for head in heads if head is not None}))
-
-
-def _residual(value: Any) -> float:
-    if not isinstance(value, Real) or not 0 <= float(value) <= 1:
-        raise SettingsError(f"--residual is a number from 0 to 1; not {value!r}.")
-    return abs(float(value))
-
-
-def _target(value: Any) -> str | int:
-    position = natural(value)
-    names = (*TARGETS, FIELD_TARGET, END_TARGET)
-    if position is None and not (isinstance(value, str) and value in names):
-        raise SettingsError(
-            f"--target is one of {', '.join(TARGETS)}, or a position from 0; not {value!r}."
-        )
-    return str(value) if position is None else position
-
-
-def _label(value: Any) -> str:
-    if not (isinstance(value, str) and value) and natural(value) is None:
-        raise SettingsError(f"--label is the name or the number of a class; not {value!r}.")
-    return str(value)
-
-
-_PARSERS: Mapping[str, Any] = {
-    "model": lambda value: name_or_path("model", value),
-    "revision": lambda value: name_or_path("revision", value),
-    "max_tokens": lambda value: whole_number("max_tokens", value),
-    "heads": _heads,
-    "direction": lambda value: one_of("direction", value, DIRECTIONS),
-    "drop": lambda value: one_of("drop", value, DROPS),
-    "residual": _residual,
-    "target": _target,
-    "weights": lambda value: one_of("weights", value, WEIGHTS),
-    "label": _label,
-    "predictor": lambda value: one_of("predictor", value, (*TARGETS, "target")),
-    "scores": lambda value: () if str(value) == "none" else some_of("scores", value, SCORES),
-    "samples": lambda value: whole_number("samples", value, LEAST_SAMPLES),
-    "solver": lambda value: one_of("solver", value, SOLVERS),
-    "store": lambda value: one_of("store", value, STORES),
-    "top_edges": lambda value: whole_number("top_edges", value),
-}

@@ -2,23 +2,24 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Unpack, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from attnflow.api.analysis import prepared
+from attnflow.attention.prepared import prepared
 from attnflow.core.arrays import Floats
+from attnflow.core.failures import sentence_fault
 from attnflow.core.records import Encoding
-from attnflow.core.settings import MEAN_HEAD, Options, Settings
+from attnflow.core.settings import MEAN_HEAD, Settings
+from attnflow.core.weightings import WEIGHTINGS
 from attnflow.errors import CorpusError, ModelError, SentenceError, SettingsError
 from attnflow.evaluation.masking import Masked, measure
 from attnflow.evaluation.rankings import RANKINGS, Evidence
 from attnflow.evaluation.results import Evaluation
 from attnflow.figures.progress import Progress
-from attnflow.flow.warmup import warm_up
 from attnflow.helpers.checks import some_of
 from attnflow.producer.corpus import Source, open_corpus
-from attnflow.producer.options import Reading, ReadingOptions
+from attnflow.producer.options import Reading
 
 if TYPE_CHECKING:
     from attnflow.attention.gradients import GradientModel
@@ -37,7 +38,7 @@ def evaluate(
     max_tokens: int | None = None,
     device: str = "auto",
     progress: bool | None = None,
-    **reading: Unpack[ReadingOptions],
+    **reading: Any,
 ) -> Evaluation:
     """How faithful each ranking of tokens is to a classifier, given as to `analyze`.
 
@@ -46,7 +47,7 @@ def evaluate(
     names = list(RANKINGS if methods is None else some_of("methods", methods, list(RANKINGS)))
     if not names:
         raise SettingsError(f"--methods names at least one of {', '.join(RANKINGS)}.")
-    options: Options = {"weights": "gradient", "revision": revision, "max_tokens": max_tokens}
+    options = {"weights": "gradient", "revision": revision, "max_tokens": max_tokens}
     how = Reading.take_from(others := dict(reading))
     if others:
         raise SettingsError(f"evaluate has no option {next(iter(others))!r}.")
@@ -57,15 +58,16 @@ def evaluate(
         Progress(progress) as shown,
     ):
         trial = _Trial(cast("GradientModel", network), reader.settings, names)
-        warm_up()
         for index, record in enumerate(sentences.records()):
             (pieces,) = reader.tokenize([record])
             try:
                 if pieces.error:
                     raise SentenceError(pieces.error)
                 rows[index] = trial.run(index, pieces.encoding)
-            except SentenceError as error:
-                failures[index] = str(error)
+            except ModelError:
+                raise
+            except Exception as error:
+                failures[index] = str(sentence_fault(error))
             shown.counting("Evaluated", index + 1, sentences.size)
     if not rows:
         raise CorpusError(
@@ -112,7 +114,7 @@ class _Trial:
         shape = (-1, self._model.info.n_layers, len(encoding), len(encoding))
         attention = self._model.attend([encoding], range(self._model.info.n_heads)).reshape(shape)
         means = {"attention": attention.mean(0, keepdims=True)}
-        for weights in ("gradient", "signed"):
+        for weights in (name for name, each in WEIGHTINGS.items() if each.explains):
             settings = replace(self._settings, weights=weights)
             mean, (explained,) = self._model.weigh([encoding], [MEAN_HEAD], settings)
             means[weights] = mean.reshape(shape)

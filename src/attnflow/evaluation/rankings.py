@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,9 @@ import numpy as np
 from attnflow.core.arrays import Floats
 from attnflow.core.predictors import predictors
 from attnflow.core.records import Encoding
+from attnflow.core.scores import SCORES
 from attnflow.core.settings import Settings
-from attnflow.errors import SentenceError
-from attnflow.flow.heads import HeadFlows, solve_heads
-from attnflow.flow.scores.methods import score_heads
+from attnflow.flow.stage import Solved, solve_stack
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,29 +26,26 @@ class Evidence:
     means: dict[str, Floats]  # (1, L, query, key): the mean of heads, for each of the weights
     gradient_norms: Floats
 
-    def solve(self, weights: Floats, settings: Settings) -> HeadFlows:
+    def solve(self, weights: Floats, settings: Settings) -> Solved:
         """The flows to the positions that predict, unless the settings' target is `all`."""
         encoding = self.encoding.copy()
         if settings.target != "all":
             encoding["target"] = predictors(encoding, self.settings)
-        flows = solve_heads(weights, encoding[None], settings)
-        for reason in flows.failures().values():
-            raise SentenceError(reason)
-        return flows
+        heads = settings.head_ids(len(weights))
+        return solve_stack(weights, encoding[None], heads, settings).checked()
 
     def score(self, method: str, preset: str) -> Any:
         """A score of the mean of heads, just as that preset stores it; summed over any targets."""
         settings = Settings.from_options(
             preset=preset, heads="mean", scores=method, predictor=self.settings.predictor
         )
-        weights = self.means[settings.weights]
-        (scores,) = score_heads(weights, self.solve(weights, settings), settings).values()
+        scores = self.solve(self.means[settings.weights], settings).scores[method]
         values = scores.values[0]
         return values if scores.targets is None else np.nansum(values[:, scores.targets[0]], -1)
 
     def inputs(self, preset: str) -> Any:
         """The flow through level 0, averaged over the heads."""
-        flows = self.solve(self.attention, Settings.from_options(preset=preset))
+        flows = self.solve(self.attention, Settings.from_options(preset=preset)).flows
         return flows.flow.nodes[:, 0].mean(0)
 
     def last_attention(self) -> Any:
@@ -61,13 +58,9 @@ RANKINGS: dict[str, Callable[[Evidence], Floats]] = {
     "gradient-norm": lambda e: e.gradient_norms,
     "paper": lambda e: e.inputs("paper"),
     "heads": lambda e: e.inputs("heads"),
-    "shapley": lambda e: e.score("shapley", "heads"),
-    "leave-one-out": lambda e: e.score("leave-one-out", "heads"),
-    "solo": lambda e: e.score("solo", "heads"),
-    "pair-flow": lambda e: e.score("pair-flow", "abnar"),
-    "rollout": lambda e: e.score("rollout", "abnar"),
-    "gradient-flow": lambda e: e.score("gradient-flow", "gradient"),
-    "gradient-rollout": lambda e: e.score("gradient-rollout", "gradient"),
-    "net-flow": lambda e: e.score("net-flow", "signed"),
-    "net-attention": lambda e: e.score("net-attention", "signed"),
+    **{
+        name: partial(Evidence.score, method=name, preset=score.preset)
+        for name, score in SCORES.items()
+        if score.preset
+    },
 }

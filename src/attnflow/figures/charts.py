@@ -30,15 +30,8 @@ def chart(
                 if min(x) < 0:
                     axes.set_xticks(x, ["mean"])
             else:
-                axes.plot(
-                    x,
-                    heights,
-                    "--" if twin else "-",
-                    marker="o",
-                    markersize=3,
-                    color=_COLOURS[colour],
-                    label=name,
-                )
+                style = "o--" if twin else "o-"
+                axes.plot(x, heights, style, markersize=3, color=_COLOURS[colour], label=name)
         axes.set(xlabel=x_label, ylabel=y_label)
         axes.set_ylim(bottom=0)
         axes.spines[["top", "right"]].set_visible(False)

@@ -2,20 +2,17 @@
 
 from base64 import b64encode
 from html import escape
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from attnflow.core.settings import head_name
 from attnflow.figures.plot import draw
 from attnflow.flow.measures import shares
+from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
 
-if TYPE_CHECKING:
-    from attnflow.api.analysis import Analysis
 
-
-def as_html(analysis: "Analysis") -> str:
+def as_html(analysis: SentenceFlows) -> str:
     """The ignore classes keep Jupyter from typesetting a text's dollars as mathematics."""
     first = np.nan_to_num(shares(analysis.token_flows[0, 0]))
     spans = " ".join(

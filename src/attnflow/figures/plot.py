@@ -2,7 +2,7 @@
 
 import io
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -15,10 +15,8 @@ from attnflow.core.arrays import Floats
 from attnflow.core.settings import head_name
 from attnflow.figures.fonts import choose_fonts
 from attnflow.flow.measures import shares
+from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
-
-if TYPE_CHECKING:
-    from attnflow.api.analysis import Analysis
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +27,7 @@ _MOST_EDGES = 250  # in each layer
 _LABEL_LENGTH = 14
 
 
-def draw(analysis: "Analysis", index: int, form: str) -> bytes:
+def draw(analysis: SentenceFlows, index: int, form: str) -> bytes:
     """The picture of the head at `index`, as the bytes of a file."""
     labels = [printable(token)[:_LABEL_LENGTH] for token in analysis.tokens]
     title = printable(" ".join(analysis.text.split()))
@@ -58,7 +56,7 @@ def draw(analysis: "Analysis", index: int, form: str) -> bytes:
     return out.getvalue()
 
 
-def _compose(analysis: "Analysis", index: int, labels: list[str], title: str) -> Figure:
+def _compose(analysis: SentenceFlows, index: int, labels: list[str], title: str) -> Figure:
     n_heads, n_layers, n_tokens, _ = analysis.attention.shape
     heights = [
         4.6 * -(-n_layers // _LAYERS_IN_A_ROW),
@@ -79,11 +77,13 @@ def _compose(analysis: "Analysis", index: int, labels: list[str], title: str) ->
     return figure
 
 
-def _draw_matrices(panel: SubFigure, analysis: "Analysis", index: int, labels: list[str]) -> None:
+def _draw_matrices(
+    panel: SubFigure, analysis: SentenceFlows, index: int, labels: list[str]
+) -> None:
     """The paper's figures 2 and 3."""
     n_layers, n_tokens = analysis.attention.shape[1], len(labels)
     step = -(-n_tokens // _MOST_CELLS)
-    weights = "attention" if analysis.settings.weights == "attention" else "weights"
+    weights = "weights" if analysis.settings.weighting.explains else "attention"
     pairs = {
         weights: _pool(analysis.attention[index], step),
         "flow": _pool(analysis.edge_flows[index], step),
@@ -117,7 +117,7 @@ def _draw_matrices(panel: SubFigure, analysis: "Analysis", index: int, labels: l
     )
 
 
-def _draw_network(panel: SubFigure, analysis: "Analysis", index: int, labels: list[str]) -> None:
+def _draw_network(panel: SubFigure, analysis: SentenceFlows, index: int, labels: list[str]) -> None:
     flow, axes = analysis.flow, panel.subplots()
     edges, side, nodes = flow.edges[index], flow.source_side[index], flow.nodes[index]
     widest, pen = float(edges.max()) or 1, min(7, 50 / len(labels) ** 0.5)
@@ -127,22 +127,12 @@ def _draw_network(panel: SubFigure, analysis: "Analysis", index: int, labels: li
             [(layer, tail), (layer + 1, head)] for tail, head in zip(tails, heads, strict=True)
         ]
         colours = np.where(side[layer, tails] & ~side[layer + 1, heads], CUT, FLOW).tolist()
-        axes.add_collection(
-            LineCollection(
-                lines, linewidths=pen * matrix[tails, heads] / widest, colors=colours, alpha=0.7
-            )
-        )
+        widths = pen * matrix[tails, heads] / widest
+        axes.add_collection(LineCollection(lines, linewidths=widths, colors=colours, alpha=0.7))
     levels, positions = np.indices(nodes.shape)
     sizes = min(20, 300 / len(labels)) + 2 * pen**2 * nodes / (nodes.max() or 1)
-    axes.scatter(
-        levels,
-        positions,
-        sizes,
-        np.where(side, "#222222", "white").ravel(),
-        edgecolors="#222222",
-        linewidths=0.5,
-        zorder=3,
-    )
+    fills = np.where(side, "#222222", "white").ravel()
+    axes.scatter(levels, positions, sizes, fills, edgecolors="#222222", linewidths=0.5, zorder=3)
     axes.set_yticks(*_ticks(labels, 40, nodes.sum(0)), fontsize=8)
     axes.set_xticks(range(len(nodes)))
     axes.set(xlabel="level", ylim=(len(labels) * 1.01 - 0.5, -0.5 - len(labels) * 0.01))
@@ -162,7 +152,7 @@ def _draw_network(panel: SubFigure, analysis: "Analysis", index: int, labels: li
     )
 
 
-def _draw_heads(panel: SubFigure, analysis: "Analysis", labels: list[str]) -> None:
+def _draw_heads(panel: SubFigure, analysis: SentenceFlows, labels: list[str]) -> None:
     values, inputs, cuts = panel.subplots(1, 3, sharey=True, width_ratios=[1, 3.2, 1.6])
     rows = range(len(analysis.heads))
     values.barh(rows, analysis.max_flow, color=FLOW)
@@ -171,25 +161,14 @@ def _draw_heads(panel: SubFigure, analysis: "Analysis", labels: list[str]) -> No
     )
     values.set_title("maximum flow", fontsize=9)
     first = np.nan_to_num(shares(analysis.token_flows[:, 0]))
-    image = inputs.imshow(
-        first,
-        aspect="auto",
-        cmap="Blues",
-        norm=PowerNorm(0.5, 0, float(first.max()) or 1),
-        interpolation="nearest",
-    )
+    cells: Any = {"aspect": "auto", "interpolation": "nearest"}
+    norm = PowerNorm(0.5, 0, float(first.max()) or 1)
+    image = inputs.imshow(first, cmap="Blues", norm=norm, **cells)
     inputs.set_xticks(*_ticks(labels, 50, first.sum(0)), rotation=90, fontsize=7)
     inputs.set_frame_on(False)  # It would hide the first and last token of a long text.
     inputs.set_title("each token's share of level 0", fontsize=9)
     panel.colorbar(image, ax=inputs, pad=0.01)
-    image = cuts.imshow(
-        analysis.flow.cut_shares,
-        aspect="auto",
-        cmap="Reds",
-        vmin=0,
-        vmax=1,
-        interpolation="nearest",
-    )
+    image = cuts.imshow(analysis.flow.cut_shares, cmap="Reds", vmin=0, vmax=1, **cells)
     cuts.locator_params("x", integer=True, min_n_ticks=1)
     cuts.set_title("each layer's share of the cut", fontsize=9)
     panel.colorbar(image, ax=cuts, pad=0.02)

@@ -1,23 +1,21 @@
 """A run's report: one HTML page that needs no network."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 
+from attnflow.db.read.report_data import ReportData
+from attnflow.db.read.status import Status
+from attnflow.db.runs import RunSpec
 from attnflow.figures.charts import chart
 from attnflow.helpers.text import place, printable
 from attnflow.version import VERSION
 
-if TYPE_CHECKING:
-    from attnflow.db.read.report_data import ReportData
-    from attnflow.db.read.status import Status
-    from attnflow.db.runs import RunSpec
-
 _LONGEST_TEXT = 300
 
 
-def render_report(run: "RunSpec", status: "Status", data: "ReportData") -> str:
+def render_report(run: RunSpec, status: Status, data: ReportData) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("attnflow.figures"),
         autoescape=True,
@@ -36,48 +34,31 @@ def render_report(run: "RunSpec", status: "Status", data: "ReportData") -> str:
     )
 
 
-def _charts(data: "ReportData", capacity: str) -> dict[str, str]:
-    def column(rows: Sequence[Any], name: str) -> list[Any]:
-        return [getattr(row, name) for row in rows]
+def _charts(data: ReportData, capacity: str) -> dict[str, str]:
+    def draw(
+        rows: Sequence[Any], x: str, series: dict[str, str], *labels: str, bars: bool = False
+    ) -> str:
+        heights = {label: [getattr(row, name) for row in rows] for label, name in series.items()}
+        return chart([getattr(row, x) for row in rows], heights, *labels, bars=bars)
 
-    heads, lengths, layers = data.by_head, data.by_length, data.by_layer
-    numbers = column(layers, "layer")
-    kinds = {
-        "special": "special tokens",
-        **({"punctuation": "punctuation"} if data.has_tokens else {}),
-    }
+    kinds = {"special": "special tokens"} | (
+        {"punctuation": "punctuation"} if data.has_tokens else {}
+    )
     taken = {
-        f"{label}: {name}": column(layers, f"{what}_{kind}")
+        f"{label}: {name}": f"{what}_{kind}"
         for kind, label in kinds.items()
         for what, name in (("flow", "flow"), ("attention", capacity))
     }
+    flow, per_token, layers = {"": "flow_per_token"}, "maximum flow per token", data.by_layer
+    entropies = {"flow": "flow_entropy", capacity: "attention_entropy"}
     return {
-        "heads": chart(
-            column(heads, "key"),
-            {"": column(heads, "flow_per_token")},
-            "head",
-            "maximum flow per token",
-            bars=True,
+        "heads": draw(data.by_head, "key", flow, "head", per_token, bars=True),
+        "lengths": draw(data.by_length, "key", flow, "tokens in the sentence", per_token),
+        "cut": draw(
+            layers, "layer", {"": "cut_share"}, "layer", "mean share of the cut", bars=True
         ),
-        "lengths": chart(
-            column(lengths, "key"),
-            {"": column(lengths, "flow_per_token")},
-            "tokens in the sentence",
-            "maximum flow per token",
-        ),
-        "cut": chart(
-            numbers, {"": column(layers, "cut_share")}, "layer", "mean share of the cut", bars=True
-        ),
-        "entropy": chart(
-            numbers,
-            {
-                "flow": column(layers, "flow_entropy"),
-                capacity: column(layers, "attention_entropy"),
-            },
-            "layer",
-            "mean entropy of the edges, nats",
-        ),
-        "shares": chart(numbers, taken, "layer", "share of the layer, by key"),
+        "entropy": draw(layers, "layer", entropies, "layer", "mean entropy of the edges, nats"),
+        "shares": draw(layers, "layer", taken, "layer", "share of the layer, by key"),
     }
 
 

@@ -59,10 +59,8 @@ def write_csv(
 
     csv.writer(out).writerows(map(guard, row) for row in chain([columns], rows))
     if guarded:
-        log.warning(
-            "Put ' before %s that a spreadsheet would run; --raw leaves them.",
-            count(guarded, "cell"),
-        )
+        cells = count(guarded, "cell")
+        log.warning("Put ' before %s that a spreadsheet would run; --raw leaves them.", cells)
 
 
 def write_json(out: TextIO, columns: Sequence[str], rows: Iterable[Row]) -> None:
@@ -76,13 +74,8 @@ def write_json(out: TextIO, columns: Sequence[str], rows: Iterable[Row]) -> None
 def json_lines(columns: Sequence[str], rows: Iterable[Row]) -> Iterator[str]:
     names: list[str] = []
     for name in columns:  # A second `flow` must not overwrite the first.
-        names.append(
-            next(
-                n
-                for n in chain([name], (f"{name}_{k}" for k in range(2, len(columns) + 2)))
-                if n not in names
-            )
-        )
+        numbered = (f"{name}_{k}" for k in range(2, len(columns) + 2))
+        names.append(next(n for n in chain([name], numbered) if n not in names))
     for row in rows:
         yield json.dumps(dict(zip(names, map(_plain, row), strict=True)), default=str)
 

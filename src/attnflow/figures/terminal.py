@@ -1,7 +1,6 @@
 """One sentence's flows in a terminal."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 from rich import box
@@ -12,16 +11,14 @@ from rich.text import Text
 
 from attnflow.core.settings import head_name
 from attnflow.flow.measures import shares
+from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
-
-if TYPE_CHECKING:
-    from attnflow.api.analysis import Analysis
 
 _LEVEL_WIDTH = 11
 _TOKEN_WIDTH = 24
 
 
-def render(analysis: "Analysis", index: int, width: int) -> Iterator[RenderableType]:
+def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[RenderableType]:
     """Every head's value, then the head at `index` token by token."""
     settings = analysis.settings
     cut = ", truncated" if analysis.truncated else ""
@@ -52,7 +49,7 @@ def render(analysis: "Analysis", index: int, width: int) -> Iterator[RenderableT
             yield _scores_table(tokens, columns)
 
 
-def _heads_table(analysis: "Analysis") -> Table:
+def _heads_table(analysis: SentenceFlows) -> Table:
     names = ("head", "max flow", "per token", "bottleneck layer", "its share of the cut")
     table = Table(*(Column(name, justify="right") for name in names), box=box.SIMPLE_HEAD)
     flow = analysis.flow
@@ -60,23 +57,20 @@ def _heads_table(analysis: "Analysis") -> Table:
         analysis.heads, flow.value, flow.bottleneck_layer, flow.cut_shares, strict=True
     ):
         bottleneck = (str(layer), f"{cut[layer]:.0%}") if layer >= 0 else ("", "")
-        table.add_row(
-            "mean" if head < 0 else str(head),
-            f"{value:.5f}",
-            f"{value / len(analysis.tokens):.4f}",
-            *bottleneck,
-        )
+        name = "mean" if head < 0 else str(head)
+        table.add_row(name, f"{value:.5f}", f"{value / len(analysis.tokens):.4f}", *bottleneck)
     return table
 
 
-def _levels_table(analysis: "Analysis", index: int, tokens: list[str], levels: range) -> Table:
+def _token_table(headings: Iterator[str]) -> Table:
+    tokens = Column("token", max_width=_TOKEN_WIDTH, no_wrap=True)
+    columns = (Column(heading, justify="right") for heading in headings)
+    return Table(tokens, *columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+
+
+def _levels_table(analysis: SentenceFlows, index: int, tokens: list[str], levels: range) -> Table:
     attention, flow = shares(analysis.token_attention[index]), shares(analysis.token_flows[index])
-    table = Table(
-        Column("token", max_width=_TOKEN_WIDTH, no_wrap=True),
-        *(Column(f"level {level}\nattn flow", justify="right") for level in levels),
-        box=box.SIMPLE_HEAD,
-        padding=(0, 0, 0, 1),
-    )
+    table = _token_table(f"level {level}\nattn flow" for level in levels)
     for position, token in enumerate(tokens):
         cells = (
             Text.assemble(_shaded(attention[level, position]), " ", _shaded(flow[level, position]))
@@ -86,7 +80,7 @@ def _levels_table(analysis: "Analysis", index: int, tokens: list[str], levels: r
     return table
 
 
-def _score_columns(analysis: "Analysis", index: int) -> Iterator[list[str]]:
+def _score_columns(analysis: SentenceFlows, index: int) -> Iterator[list[str]]:
     """For each method and target, a heading and then a cell for each token."""
     for method, scores in analysis.scores.items():
         by_target = scores.series(index).T.reshape(-1, len(analysis.tokens), 4)
@@ -110,12 +104,7 @@ def _fitted(columns: Iterator[list[str]], room: int) -> Iterator[list[list[str]]
 
 
 def _scores_table(tokens: list[str], columns: list[list[str]]) -> Table:
-    table = Table(
-        Column("token", max_width=_TOKEN_WIDTH, no_wrap=True),
-        *(Column(column[0], justify="right") for column in columns),
-        box=box.SIMPLE_HEAD,
-        padding=(0, 0, 0, 1),
-    )
+    table = _token_table(column[0] for column in columns)
     for row, token in enumerate(tokens, 1):
         table.add_row(Text(token), *(column[row] for column in columns))
     return table

@@ -8,18 +8,11 @@ import numpy as np
 from attnflow.core.arrays import Floats
 from attnflow.core.records import Encoding
 from attnflow.core.settings import Settings
+from attnflow.flow import weightings
 from attnflow.flow.dinic import try_dinic
 from attnflow.flow.measures import entropy, special_share
-from attnflow.flow.network import adjust, by_level, orient, scale_layers, split_signs
+from attnflow.flow.network import adjust, by_level, orient
 from attnflow.flow.solve import UNPROVED, Flow, try_max_flow
-
-LAYER_MEASURES = (
-    "cut_share",
-    "flow_entropy",
-    "attention_entropy",
-    "flow_special_share",
-    "attention_special_share",
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,17 +42,26 @@ class HeadFlows:
         """(N, L + 1, T): `received` by level, NaN on the level that holds no keys."""
         return by_level(self.received, self.keys_first)
 
-    def layer_measures(self) -> Floats:
-        """(N, 5, L), in the order of `LAYER_MEASURES`."""
-        special, nodes = self.encodings["special"], self.flow.nodes
-        measures = [
-            self.flow.cut_shares,
-            entropy(self.flow.edges),
-            entropy(self.attention),
-            special_share(nodes[:, :-1] if self.keys_first else nodes[:, 1:], special),
-            special_share(self.received, special),
-        ]
-        return np.stack(measures, axis=1)
+    # The layer measures, each (N, L).
+
+    def cut_share(self) -> Floats:
+        return self.flow.cut_shares
+
+    def flow_entropy(self) -> Floats:
+        return entropy(self.flow.edges)
+
+    def attention_entropy(self) -> Floats:
+        return entropy(self.attention)
+
+    def flow_special_share(self) -> Floats:
+        keys = self.flow.nodes[:, :-1] if self.keys_first else self.flow.nodes[:, 1:]
+        return special_share(keys, self.encodings["special"])
+
+    def attention_special_share(self) -> Floats:
+        return special_share(self.received, self.encodings["special"])
+
+    def attention_total(self) -> Floats:
+        return np.asarray(self.received.sum(-1))
 
     def failures(self) -> dict[int, str]:
         """Why each network that has no flow has none."""
@@ -76,11 +78,9 @@ class HeadFlows:
 def solve_heads(attention: Floats, encodings: Encoding, settings: Settings) -> HeadFlows:
     """Solve `attention` (N, L, query, key), for `encodings` of shape (N, T) or (1, T)."""
     with np.errstate(invalid="ignore"):  # NaN attention fails its network.
-        if settings.weights == "signed":
-            helping, opposing = (_solve(w, encodings, settings) for w in split_signs(attention))
-            return replace(helping, opposing=opposing)
-        weights = scale_layers(attention) if settings.weights == "gradient" else attention
-        return _solve(weights, encodings, settings)
+        networks = getattr(weightings, settings.weights)(attention)
+        helping, *opposing = (_solve(each, encodings, settings) for each in networks)
+    return replace(helping, opposing=opposing[0]) if opposing else helping
 
 
 def _solve(attention: Floats, encodings: Encoding, settings: Settings) -> HeadFlows:

@@ -55,7 +55,7 @@ def special_share(keyed: Floats, special: Bools) -> Floats:
 
 
 def strongest_edges(attention: Floats, flow: Floats, most: int | None) -> Floats:
-    """Rows of query, key, attention and flow: a layer's edges, or the `most` with most flow.
+    """The `EDGE_SERIES` of a layer's edges, or of the `most` with most flow.
 
     A pair with no attention is no edge. Ties go to the earlier query, then the earlier key.
     """

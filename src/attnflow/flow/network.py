@@ -8,29 +8,6 @@ from attnflow.flow.simd.rows import row_sum
 from attnflow.flow.simd.vectors import LANES, load, load_some, splat, store, total
 
 
-def scale_layers(weights: Floats) -> Floats:
-    """Scale each layer to a sum of T, as attention has. An all-zero layer stays zero.
-
-    >>> scale_layers(np.array([[[3, 1], [0, 0]], [[0, 0], [0, 0]]])).tolist()
-    [[[1.5, 0.5], [0.0, 0.0]], [[0.0, 0.0], [0.0, 0.0]]]
-    """
-    wide = weights.astype(np.float64)
-    sums = wide.sum((-1, -2), keepdims=True)
-    return np.asarray(wide * (wide.shape[-1] / np.where(sums > 0, sums, 1)))
-
-
-def split_signs(weights: Floats) -> tuple[Floats, Floats]:
-    """The positive and the negative weights, on one scale: their sizes sum to T a layer on average.
-
-    >>> [part.ravel().tolist() for part in split_signs(np.array([[[3]], [[-1]]]))]
-    [[1.5, 0.0], [0.0, 0.5]]
-    """
-    wide = weights.astype(np.float64)
-    means = abs(wide).sum(-1, keepdims=True).mean((-2, -3), keepdims=True)
-    wide /= np.where(means > 0, means, 1)
-    return np.maximum(wide, 0), np.maximum(-wide, 0)
-
-
 def adjust(attention: Floats, kept: Bools, residual: float, keys_first: bool) -> Floats:
     """Drop tokens and add the residual to `attention` (N, layer, query, key), in float64.
 

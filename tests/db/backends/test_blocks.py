@@ -8,6 +8,11 @@ from attnflow.db.schema import tables
 from support.results import select
 
 
+def by_name(values):
+    """Backwards, since the order must not matter."""
+    return dict(reversed(list(zip(tables.heads.c.keys(), values, strict=True))))
+
+
 @pytest.mark.parametrize("with_nodes", [True, False])
 def test_a_block_is_stored_as_its_rows_would_be_whatever_they_lack(db, with_nodes):
     rng = np.random.default_rng(0)
@@ -29,8 +34,8 @@ def test_a_block_is_stored_as_its_rows_would_be_whatever_they_lack(db, with_node
         for n in range(40)
     ]
     with Database(db) as database, database.create().write() as connection:
-        database.insert_blocks(connection, tables.heads, [(1, *block)])
-        database.insert(connection, tables.heads, rows)
+        database.insert_blocks(connection, tables.heads, [by_name((1, *block))])
+        database.insert(connection, tables.heads, list(map(by_name, rows)))
     columns = "sentence, head, bottleneck_layer, max_flow, layers, nodes"
     by_block, by_row = (
         select(db, f"SELECT {columns} FROM attnflow_heads WHERE run_id = {run} ORDER BY sentence")

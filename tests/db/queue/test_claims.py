@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import attnflow
-from attnflow.core.records import HeadResults, Profiles
+from attnflow.core.records import HeadResults
 from attnflow.db.database import Database
 from attnflow.db.queue import admission, jobs, patrol, presence
 from support.cluster import Cluster
@@ -43,7 +43,8 @@ class Desk:
 
     def complete(self, claim):
         ones = np.ones(len(claim.batch))
-        profiles = Profiles(np.array(claim.batch.sentences), 0, ones, ones[:, None, None], None)
+        profiles = {"sentence": np.array(claim.batch.sentences), "bottleneck_layer": 0}
+        profiles |= {"max_flow": ones, "layers": ones[:, None, None]}
         results = HeadResults(claim.head, [profiles])
         return self.do(lambda connection: jobs.complete(self.database, connection, claim, results))
 

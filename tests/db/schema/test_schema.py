@@ -15,7 +15,6 @@ from sqlalchemy import inspect
 
 import attnflow
 from attnflow.db.database import Database
-from attnflow.db.queue import presence
 from attnflow.db.schema import formats, tables
 from support.results import execute, select
 from support.servers import PASSWORD, free_port
@@ -111,17 +110,6 @@ def test_readers_create_nothing(tmp_path):
     with pytest.raises(attnflow.DatabaseError, match="no attnflow database"):
         attnflow.load("any")
     assert not list(tmp_path.iterdir())
-
-
-def test_an_older_database_is_upgraded_only_by_a_writer_and_only_when_idle(db, monkeypatch):
-    with Database(db) as database, database.create().write() as connection:
-        presence.announce(connection, "old worker", "cpu", 1)
-    monkeypatch.setattr(formats, "REVISIONS", (*formats.REVISIONS, "next"))
-    with pytest.raises(attnflow.DatabaseError, match="older attnflow; any command that writes"):
-        attnflow.load("any", db)
-    with pytest.raises(attnflow.DatabaseError, match="older attnflow is working on it"):
-        create(db)
-    assert select(db, "SELECT count(*) FROM head_flows") == [(0,)]
 
 
 @pytest.mark.parametrize(

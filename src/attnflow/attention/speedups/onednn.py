@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 # oneDNN and PyTorch keep the code for 1,024 shapes, which takes 500 MB, and nearly every pass has
 # shapes of its own. Both read these at their first use.
@@ -51,8 +52,6 @@ class _TwoWay(torch.autograd.Function):
 
 def pack_linear_layers(network: nn.Module, gradients: bool = False) -> None:
     """Swap a CPU network's linear layers in place, where this build of PyTorch can."""
-    from transformers.pytorch_utils import Conv1D
-
     if not is_available():
         return
     packed = _TwoWayLinear if gradients else _PackedLinear

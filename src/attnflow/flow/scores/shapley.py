@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from attnflow.core.arrays import Bools, Floats, Ints
-from attnflow.core.settings import DEFAULT_SAMPLES, LEAST_SAMPLES
-from attnflow.flow.scores.cost import EXACT_TOKENS
+from attnflow.core.scores import DEFAULT_SAMPLES, EXACT_TOKENS, LEAST_SAMPLES
 from attnflow.flow.scores.game import checked, coalition_values, leave_one_out, solo
 from attnflow.helpers.checks import whole_number
 

@@ -1,0 +1,12 @@
+"""Format 2. It touches no stored flow, so its time and space do not grow with them."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0002"
+down_revision = "0001"
+
+
+def upgrade() -> None:
+    failures = sa.Column("failures", sa.Integer(), nullable=False, server_default="0")
+    op.add_column("attnflow_batches", failures)

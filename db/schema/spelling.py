@@ -1,0 +1,44 @@
+"""The pieces of a view that each database spells in its own way."""
+
+from collections.abc import Sequence
+
+
+class SqliteSpelling:
+    real, json = "REAL", "TEXT"
+
+    def time(self, seconds: str) -> str:
+        return f"datetime({seconds}, 'unixepoch')"
+
+    def join(self, table: str, on: str) -> str:
+        # CROSS fixes the order: from the run down, each step on a primary key.
+        return f"CROSS JOIN {table} ON {on}"
+
+    def unnest(self, series: str, names: Sequence[str]) -> tuple[str, str, dict[str, str]]:
+        """The join that gives a series' rows, each row's index, and its columns."""
+        columns = {name: f"json_extract(u.value, '$[{n}]')" for n, name in enumerate(names)}
+        return f"CROSS JOIN json_each({series}) u", "u.key", columns
+
+    def element(self, series: str, index: str, column: int) -> str:
+        return f"json_extract({series}, '$[' || max({index}, 0) || '][{column}]')"
+
+
+class PostgresSpelling(SqliteSpelling):
+    # A sum of `real` would itself be kept in `real`.
+    real, json = "double precision", "jsonb"
+
+    def time(self, seconds: str) -> str:
+        return f"to_timestamp({seconds})"
+
+    def join(self, table: str, on: str) -> str:
+        return f"JOIN {table} ON {on}"
+
+    def unnest(self, series: str, names: Sequence[str]) -> tuple[str, str, dict[str, str]]:
+        numbers = range(1, len(names) + 1)
+        slices = ", ".join(f"{series}[{n}:{n}]" for n in numbers)
+        aliases = ", ".join(f"c{n}" for n in numbers)
+        join = f"CROSS JOIN LATERAL unnest({slices}) WITH ORDINALITY u({aliases}, n)"
+        columns = {name: f"CAST(u.c{n} AS {self.real})" for n, name in enumerate(names, 1)}
+        return join, "CAST(u.n - 1 AS INTEGER)", columns
+
+    def element(self, series: str, index: str, column: int) -> str:
+        return f"{series}[{column + 1}][{index} + 1]"

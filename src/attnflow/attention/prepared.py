@@ -1,0 +1,53 @@
+"""A model and its tokenizer for one call. The quick checks come before torch is imported."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+from attnflow.attention.hub import Pin, pin
+from attnflow.core.settings import Settings
+from attnflow.errors import ModelError
+
+if TYPE_CHECKING:
+    from attnflow.attention.model import Model
+    from attnflow.attention.tokenizer import Tokenizer
+
+
+@contextmanager
+def prepared(
+    model: Any, tokenizer: Any, device: str, options: dict[str, Any]
+) -> Iterator[tuple["Tokenizer", "Model"]]:
+    """A tokenizer with checked settings and a model ready to run, from `analyze`'s arguments."""
+    if isinstance(model, tuple) and len(model) == 2:
+        model, tokenizer = model
+    if isinstance(model, str | PathLike):
+        if tokenizer is not None:
+            raise ModelError(
+                "A model given by name brings its own tokenizer; leave out `tokenizer`."
+            )
+        settings = Settings.from_options(model=model, **options)
+        pinned = pin(settings.model, settings.revision)
+        from attnflow.attention.tokenizer import Tokenizer
+
+        yield (
+            Tokenizer.load(pinned, settings),
+            cached_model(pinned, device, settings.weighting.explains),
+        )
+        return
+    from attnflow.attention.loading import borrow_model
+    from attnflow.attention.tokenizer import Tokenizer
+
+    settings = Settings.from_options(
+        model=getattr(model, "name_or_path", "") or type(model).__name__, **options
+    )
+    with borrow_model(model, settings.model, tokenizer, settings.weighting.explains) as network:
+        yield Tokenizer(tokenizer, network.info, settings), network
+
+
+@lru_cache(maxsize=1)
+def cached_model(pinned: Pin, device: str, explains: bool) -> "Model":
+    from attnflow.attention.loading import load_model
+
+    return load_model(pinned, device, explains)

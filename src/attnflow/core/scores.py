@@ -1,0 +1,41 @@
+"""What each score needs and costs. Its function, of the same name, is in `flow/scores/methods.py`.
+
+The two lie apart because the producer and `--help` must not wait for the compiler.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+# Shapley values are exact up to this length, and sampled above it.
+EXACT_TOKENS = 12
+DEFAULT_SAMPLES, LEAST_SAMPLES = 200, 10
+
+
+class Score(NamedTuple):
+    solves: Callable[[int, int, int], int]  # The flows it solves, by tokens, targets and samples.
+    preset: str | None  # `evaluate` ranks by it under this one.
+    weights: str | None = None
+    needs_keys_first: bool = False
+    needs_closest_flow: bool = False
+    needs_decoder: bool = False
+
+
+def _none(tokens: int, targets: int, samples: int) -> int:
+    return 0
+
+
+SCORES = {
+    "shapley": Score(lambda n, _, samples: 2**n if n <= EXACT_TOKENS else samples * n, "heads"),
+    "leave-one-out": Score(lambda n, *_: n, "heads"),
+    "solo": Score(lambda n, *_: n, "heads"),
+    "pair-flow": Score(lambda n, targets, _: n * targets, "abnar", needs_keys_first=True),
+    "rollout": Score(_none, "abnar", needs_keys_first=True),
+    "pair-flow-corrected": Score(
+        lambda n, targets, _: 2 * n * targets, None, needs_keys_first=True, needs_decoder=True
+    ),
+    "rollout-corrected": Score(_none, None, needs_keys_first=True, needs_decoder=True),
+    "gradient-flow": Score(_none, "gradient", "gradient", needs_closest_flow=True),
+    "gradient-rollout": Score(_none, "gradient", "gradient"),
+    "net-flow": Score(_none, "signed", "signed", needs_closest_flow=True),
+    "net-attention": Score(_none, "signed", "signed"),
+}

@@ -1,0 +1,72 @@
+"""What a score is computed from, and what it gives."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from attnflow.core.arrays import Bools, Floats
+from attnflow.core.settings import Settings
+from attnflow.flow.heads import HeadFlows
+from attnflow.flow.network import adjust, orient
+from attnflow.flow.scores import pairs
+
+
+class Scores(NamedTuple):
+    """One method's scores for a stack of networks."""
+
+    values: Floats
+    """(N, token); or (N, token, target position) for a method that has `targets`."""
+    errors: Floats | None = None
+    targets: Bools | None = None
+    """(N, T): the target positions whose columns were computed."""
+
+    def series(self, n: int) -> Floats:
+        """(4, rows): network `n`'s `SCORE_SERIES`, with NaN for none."""
+        positions = np.arange(self.values.shape[1])
+        if self.targets is None:
+            errors = np.nan if self.errors is None else self.errors[n]
+            columns = np.broadcast_arrays(positions, np.nan, self.values[n], errors)
+        else:
+            targets = np.flatnonzero(self.targets[n])
+            values = self.values[n].T[targets]
+            columns = np.broadcast_arrays(positions, targets[:, None], values, np.nan)
+        return np.reshape(columns, (4, -1))
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """A network that has no flow is scored as an empty one; its sentence fails."""
+
+    weights: Floats  # as the model gave them
+    flows: HeadFlows
+    settings: Settings
+
+    @cached_property
+    def capacities(self) -> Floats:
+        return orient(self.where_solved(self.flows.attention), self.flows.keys_first)
+
+    @cached_property
+    def even_capacities(self) -> Floats:
+        """Those of a decoder whose every query attends evenly to itself and what came before."""
+        allowed = np.tri(self.capacities.shape[-1])
+        even = np.broadcast_to(allowed / allowed.sum(-1, keepdims=True), self.capacities.shape)
+        return adjust(even, self.flows.encodings["kept"], self.settings.residual, True).mT
+
+    @cached_property
+    def pair_flows(self) -> Floats:
+        return pairs.pair_flows(self.capacities, self.targets)
+
+    @property
+    def targets(self) -> Bools:
+        return self.for_each(self.flows.encodings["target"])
+
+    def for_each(self, flags: Bools) -> Bools:
+        return np.broadcast_to(flags, (len(self.weights), flags.shape[-1]))
+
+    def where_solved(self, edges: Floats) -> Floats:
+        return np.where(np.isnan(self.flows.flow.value)[:, None, None, None], 0.0, edges)
+
+    def by_target(self, values: Floats) -> Scores:
+        return Scores(values, targets=self.targets)

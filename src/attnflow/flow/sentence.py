@@ -1,0 +1,118 @@
+"""One sentence's flows, as figures draw them and Python shows them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from attnflow.core.arrays import Bools, Floats
+from attnflow.core.records import LAYER_MEASURES
+from attnflow.core.settings import Settings
+from attnflow.errors import SettingsError
+from attnflow.flow.heads import HeadFlows
+from attnflow.flow.scores.stack import Scores
+from attnflow.flow.solve import Flow
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SentenceFlows:
+    """A sentence's flows. The first axis of every array follows `heads`."""
+
+    text: str
+    tokens: list[str]
+    truncated: bool
+    heads: tuple[int, ...]
+    settings: Settings
+    flows: HeadFlows
+    scores: dict[str, Scores] = field(default_factory=dict)
+    """By method: `values` (H, T) or (H, T, target position), `errors` and `targets`."""
+    prediction: str | None = None
+    probability: float | None = None
+
+    def index_of(self, head: int | None) -> int:
+        """Where a head is on the first axis; None is the first."""
+        if head is not None and head not in self.heads:
+            raise SettingsError(
+                f"There is no head {head} here; choose from {', '.join(map(str, self.heads))}."
+            )
+        return 0 if head is None else self.heads.index(head)
+
+    @property
+    def flow(self) -> Flow:
+        """Values, nodes and cuts. Its edges are `[tail, head]`, as the solver has them."""
+        return self.flows.flow
+
+    @property
+    def max_flow(self) -> Floats:
+        """(H,)"""
+        return np.asarray(self.flow.value)
+
+    @property
+    def attention(self) -> Floats:
+        """(H, L, query, key), after any gradients, drop and residual."""
+        return self.flows.attention
+
+    @property
+    def edge_flows(self) -> Floats:
+        """(H, L, query, key)"""
+        return self.flows.edge_flows
+
+    @property
+    def token_flows(self) -> Floats:
+        """(H, L + 1, T): the flow through each node."""
+        return self.flow.nodes
+
+    @property
+    def token_attention(self) -> Floats:
+        """(H, L + 1, T): the attention that each node receives as a key; NaN where it is none."""
+        return self.flows.node_attention
+
+    @property
+    def is_special(self) -> Bools:
+        """(T,)"""
+        return np.asarray(self.flows.encodings["special"][0])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain lists and numbers, under the names of the SQL columns. NaN becomes None."""
+        measures = {name: _plain(getattr(self.flows, name)()) for name in LAYER_MEASURES}
+        bottlenecks = self.flow.bottleneck_layer.tolist()
+        heads = [
+            {
+                "head": head,
+                "max_flow": float(self.max_flow[index]),
+                "bottleneck_layer": None if bottlenecks[index] < 0 else bottlenecks[index],
+                **{name: values[index] for name, values in measures.items()},
+                "flow": _plain(self.token_flows[index]),
+                "attention": _plain(self.token_attention[index]),
+                "scores": self._score_rows(index),
+            }
+            for index, head in enumerate(self.heads)
+        ]
+        return {
+            "text": self.text,
+            "tokens": self.tokens,
+            "is_special": self.is_special.tolist(),
+            "truncated": self.truncated,
+            "prediction": self.prediction,
+            "probability": self.probability,
+            "settings": self.settings.to_dict(),
+            "heads": heads,
+        }
+
+    def _score_rows(self, index: int) -> list[dict[str, Any]]:
+        return [
+            {
+                "method": method,
+                "position": int(position),
+                "token": self.tokens[int(position)],
+                "target": None if target is None else int(target),
+                "score": score,
+                "error": error,
+            }
+            for method, scores in self.scores.items()
+            for position, target, score, error in _plain(scores.series(index).T)
+        ]
+
+
+def _plain(array: Floats) -> Any:
+    return np.where(np.isnan(array), None, array.astype(object)).tolist()  # type: ignore[call-overload]

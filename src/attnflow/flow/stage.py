@@ -1,0 +1,44 @@
+"""From the model's weights to flows and scores. `show`, `run`, workers and `evaluate` call this."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from attnflow.core.arrays import Floats
+from attnflow.core.predictors import unpredictable
+from attnflow.core.records import Encoding
+from attnflow.core.settings import Settings
+from attnflow.errors import AttnflowError, SentenceError, SolverError
+from attnflow.flow.heads import HeadFlows, solve_heads
+from attnflow.flow.scores import methods
+from attnflow.flow.scores.stack import Scores, Stack
+from attnflow.flow.warmup import warm_up, warm_up_scores
+
+
+class Solved(NamedTuple):
+    flows: HeadFlows
+    scores: dict[str, Scores]
+    failures: dict[int, AttnflowError]  # by network
+
+    def checked(self) -> Self:
+        """For the heads of one sentence, which fails if any of them does."""
+        for failure in self.failures.values():
+            raise failure
+        return self
+
+
+def solve_stack(
+    weights: Floats, encodings: Encoding, heads: Sequence[int], settings: Settings
+) -> Solved:
+    """`weights` is (N, L, query, key), `encodings` (N, T) or (1, T), and `heads` has N entries."""
+    warm_up()
+    if settings.count_solves(1):
+        warm_up_scores()
+    flows = solve_heads(weights, encodings, settings)
+    stack = Stack(weights, flows, settings)
+    scores = {name: getattr(methods, name.replace("-", "_"))(stack) for name in settings.scores}
+    failures: dict[int, AttnflowError] = {
+        n: SentenceError(why) for n, why in unpredictable(encodings, settings).items()
+    }
+    for n, why in flows.failures().items():
+        failures.setdefault(n, SolverError(f"head {heads[n]}: {why}"))
+    return Solved(flows, scores, failures)

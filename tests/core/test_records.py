@@ -1,0 +1,39 @@
+"""The stored formats that no migration describes."""
+
+import numpy as np
+
+from attnflow.core import records
+from attnflow.core.records import TOKEN, Record, stored_encoding
+from attnflow.core.settings import Settings
+from attnflow.producer.corpus import Corpus
+from attnflow.producer.naming import default_name
+
+RELEASED = ["id", "segment", "special", "mask", "kept", "target"]
+BYTES = bytes.fromhex("04030201 07 01 00 00 00  05000000 00 00 01 00 00  06000000 00 00 00 01 00")
+TOKENS = [(0x01020304, 7, 1, 0, 0, 0), (5, 0, 0, 1, 0, 0), (6, 0, 0, 0, 1, 0)]
+
+
+def test_a_token_keeps_the_bytes_of_the_first_release():
+    assert stored_encoding(BYTES, 3)[RELEASED].tolist() == TOKENS
+    assert [TOKEN.fields[name][1] for name in RELEASED] == [0, 4, 5, 6, 7, 8]
+
+
+def test_a_field_added_later_is_zero_in_older_tokens(monkeypatch):
+    monkeypatch.setattr(records, "TOKEN", wider := np.dtype([*TOKEN.descr, ("later", "<i2")]))
+    older = stored_encoding(BYTES, 3)
+    assert (older[RELEASED].tolist(), older["later"].tolist()) == (TOKENS, [0, 0, 0])
+    (newer := np.array(older, wider))["later"] = 300
+    assert stored_encoding(newer.tobytes(), 3).tolist() == newer.tolist()
+
+
+def test_a_series_keeps_its_released_columns_in_their_places():
+    assert records.LAYER_SERIES[:6] == (
+        *("cut_share", "flow_entropy", "attention_entropy"),
+        *("flow_special_share", "attention_special_share", "attention_total"),
+    )
+
+
+def test_the_same_command_still_finds_the_run_that_the_first_release_named():
+    digest = Record("Dogs bark!", external_id="7", target=(0, 4)).fingerprint.hex()
+    settings = Settings.from_options(revision="abc", preset="abnar", target="last")
+    assert default_name(Corpus("pets", list, 1, digest), settings) == "pets-f5a32869"
