@@ -8,7 +8,6 @@ from pathlib import Path
 
 from attnflow.api.launch import prepare
 from attnflow.api.run import Run
-from attnflow.figures.progress import Progress
 from attnflow.producer.batching import CLUSTER_BATCH_TOKENS
 from benchmarks.common import report, with_ratio
 from benchmarks.processes import python, scratch
@@ -33,7 +32,7 @@ def _ingest(path: Path, size: int) -> float:
     with prepare(["Load the tokenizer."], None, {}, CLUSTER_BATCH_TOKENS, writing=False):
         began = time.perf_counter()
     with prepare(path, path.with_suffix(".db"), {}, CLUSTER_BATCH_TOKENS) as plan:
-        plan.store(spec := plan.open_run(), Progress(shown=False), lambda: None)
+        plan.store(spec := plan.open_run())
         assert Run(plan.database, spec).status().pending == size
     return time.perf_counter() - began
 

@@ -40,7 +40,7 @@ def retry(database: Database, run: RunSpec, group: Grouper) -> int:
             rows = connection.execute(failed.order_by(sentences.c.sentence).limit(_RETRIED_AT_ONCE))
             lengths = {row.sentence: row.n_tokens for row in rows}
             if not lengths:
-                resume_run(connection, run.id, on_cluster=False)
+                resume_run(connection, run.id)
                 return count
             for indices in group(lengths):
                 batch_id = add_batch(

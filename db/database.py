@@ -1,20 +1,26 @@
 """An open database, and its transactions."""
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from operator import itemgetter
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from sqlalchemy import Connection, Table, select
 from sqlalchemy.exc import DBAPIError
 
+from attnflow.core.patience import outlast
 from attnflow.db.backends.address import Address, find_backend
 from attnflow.db.columns import Block, Row
 from attnflow.db.schema import formats, stand_ins, tables
 from attnflow.errors import DatabaseError, DatabaseUnavailableError, first_line
 
+log = logging.getLogger(__name__)
+
 _MIGRATION_LOCK, NAMING_LOCK, DISPATCH_LOCK = 1, 2, 3
+_PATIENCE_SECONDS = 600
+Result = TypeVar("Result")
 
 
 class Database:
@@ -68,6 +74,8 @@ class Database:
             with self.write() as connection:
                 self.backend.lock(connection, _MIGRATION_LOCK, wait=True)
                 formats.upgrade(connection, self.label)
+            if revision is not None:
+                log.warning("Upgraded %s; an older attnflow can no longer use it.", self.label)
         self._older = False
         return self
 
@@ -81,8 +89,8 @@ class Database:
         """With `snapshot`, all its statements see one moment. It ends in a rollback."""
         with self.translating(), self.backend.engine.connect() as connection:
             self.backend.begin_reading(connection, snapshot=snapshot)
-            for statement in stand_ins.for_tables(connection) if self._older else ():
-                connection.exec_driver_sql(statement)
+            if self._older:
+                self.backend.stand_in(connection, stand_ins.for_tables(connection))
             yield connection
 
     @contextmanager
@@ -91,14 +99,29 @@ class Database:
             self.backend.begin_writing(connection)
             yield connection
 
+    def patiently(self, work: Callable[[], Result]) -> Result:
+        """Do work that may be repeated, waiting out a database that is down."""
+        return outlast(DatabaseUnavailableError, _PATIENCE_SECONDS, work)
+
+    def transact(
+        self, action: Callable[..., Result], *arguments: Any, write: bool = True
+    ) -> Result:
+        """Call `action(connection, *arguments)` in a transaction, `patiently`."""
+
+        def attempt() -> Result:
+            with self.write() if write else self.read() as connection:
+                return action(connection, *arguments)
+
+        return self.patiently(attempt)
+
     @contextmanager
     def query(self, statement: str) -> Iterator[Any]:
         """A cursor over a user's statement on the views, which can only read."""
-        first = []
+        older = {}
         if self._older:
             with self.backend.engine.connect() as connection:
-                first = stand_ins.for_views(connection)
-        with self.backend.query(statement, first) as cursor:
+                older = stand_ins.for_views(connection)
+        with self.backend.query(statement, older) as cursor:
             yield cursor
 
     def insert(self, connection: Connection, table: Table, rows: Sequence[Row]) -> None:

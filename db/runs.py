@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,13 +11,13 @@ from sqlalchemy import Connection, Row, case, func, insert, select, update
 from attnflow.core.settings import Settings
 from attnflow.db.columns import Now
 from attnflow.db.schema.tables import cluster, runs
-from attnflow.errors import RunStoppedError, UnknownRunError
+from attnflow.errors import RunStoppedError, SettingsError, UnknownRunError, first_line
 from attnflow.version import MATHS_VERSION, VERSION
 
 # The present rate is an average over about this many seconds.
 _MEMORY_SECONDS = 60.0
 
-ACTIVE = runs.c.on_cluster & ~runs.c.cancelled & runs.c.finished_at.is_(None)
+_ACTIVE = runs.c.on_cluster & ~runs.c.cancelled & runs.c.finished_at.is_(None)
 
 
 @dataclass(frozen=True)
@@ -25,15 +26,29 @@ class RunSpec:
 
     id: int
     name: str
-    settings: Settings
+    stored: Settings | dict[str, Any]  # As they were stored, if this version does not know them.
     n_layers: int
     n_heads: int
     maths_version: int
+    refusal: str | None = None  # Then this says so.
 
     @classmethod
     def from_row(cls, row: Row[Any]) -> Self:
-        settings = Settings.from_options(**json.loads(row.settings))
-        return cls(row.id, row.name, settings, row.n_layers, row.n_heads, row.maths_version)
+        stored, refusal = json.loads(row.settings), None
+        try:
+            stored = Settings.from_options(**stored)
+        except SettingsError as error:
+            refusal = (
+                f"The run {row.name} needs a newer attnflow than {VERSION}; upgrade. "
+                f"{first_line(error).partition('; ')[0]}."
+            )
+        return cls(row.id, row.name, stored, row.n_layers, row.n_heads, row.maths_version, refusal)
+
+    @property
+    def settings(self) -> Settings:
+        if not isinstance(self.stored, Settings):
+            raise SettingsError(self.refusal)
+        return self.stored
 
     @property
     def heads(self) -> tuple[int, ...]:
@@ -62,7 +77,12 @@ def require_run(connection: Connection, name: str) -> RunSpec:
 
 
 def create_run(
-    connection: Connection, name: str, settings: Settings, n_layers: int, n_heads: int
+    connection: Connection,
+    name: str,
+    settings: Settings,
+    n_layers: int,
+    n_heads: int,
+    caveat: str | None = None,
 ) -> RunSpec:
     counts = ("total", "done", "failed", "truncated", "tokens_left", "turn")
     rates = ("recent_sentences", "recent_tokens", "recent_seconds")
@@ -72,6 +92,7 @@ def create_run(
         revision=settings.revision,
         n_layers=n_layers,
         n_heads=n_heads,
+        caveat=caveat,
         direction=settings.direction,
         settings=json.dumps(settings.to_dict()),
         version=VERSION,
@@ -84,7 +105,8 @@ def create_run(
         progressed_at=Now(),
         **dict.fromkeys(counts + rates, 0),
     )
-    return RunSpec.from_row(connection.execute(statement.returning(runs)).one())
+    connection.execute(statement)
+    return require_run(connection, name)
 
 
 def lock_run(connection: Connection, run_id: int) -> Row[Any]:
@@ -117,10 +139,20 @@ def change_run(connection: Connection, run_id: int, **values: Any) -> None:
     connection.execute(this.values(finished_at=finished_at))
 
 
-def resume_run(connection: Connection, run_id: int, *, on_cluster: bool) -> None:
+def resume_run(connection: Connection, run_id: int, *, on_cluster: bool = False) -> None:
     """Take up a run again. The time that it lay idle does not count against its rate."""
     this = update(runs).filter_by(id=run_id, finished_at=None).values(progressed_at=Now())
     connection.execute(this.values(cancelled=False, on_cluster=runs.c.on_cluster | on_cluster))
+
+
+def check_not_cancelled(connection: Connection, run_id: int) -> None:
+    if (run := read_run(connection, run_id)).cancelled:
+        raise RunStoppedError(f"The run {run.name} was cancelled; the same command resumes it.")
+
+
+def active_runs(connection: Connection) -> Sequence[Row[Any]]:
+    """Those that the cluster is to work on, in the order of their turns."""
+    return connection.execute(select(runs).where(_ACTIVE).order_by(runs.c.turn, runs.c.id)).all()
 
 
 def count_progress(

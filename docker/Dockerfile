@@ -1,5 +1,8 @@
 FROM python:3.11-slim
 
+# On CUDA, PyTorch sends some operations to Triton, which compiles a little C.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -r /var/lib/apt/lists
 RUN useradd --create-home --uid 1000 attnflow && install --directory --owner attnflow /cache
 
 COPY . /src

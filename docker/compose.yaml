@@ -2,12 +2,13 @@
 name: attnflow
 
 x-attnflow: &attnflow
-  image: attnflow
+  # With no image name, each service gets a tag of its own, and parallel builds cannot collide.
   build:
     context: ..
     dockerfile: docker/Dockerfile
   init: true
   environment:
+    ATTNFLOW_WAIT: "600"
     ATTNFLOW_DB: postgresql://attnflow:${POSTGRES_PASSWORD:?set it in docker/.env}@postgres:5432/attnflow
     ATTNFLOW_BROKER: redis://:${REDIS_PASSWORD:?set it in docker/.env}@redis:6379/0
     HF_TOKEN: ${HF_TOKEN:-}

@@ -10,14 +10,27 @@
 #SBATCH --mem=16G
 #SBATCH --time=04:00:00
 #SBATCH --requeue
-#SBATCH --signal=B:TERM@120
-set -euo pipefail
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@120
+set -uo pipefail
 : "${ATTNFLOW_DB:?name the database}" "${ATTNFLOW_BROKER:?name the broker}"
 
-# One core feeds the GPU, and the others solve.
-OMP_NUM_THREADS=1 attnflow worker gpu &
-attnflow worker cpu --concurrency "$((SLURM_CPUS_PER_TASK - 1))" &
+stop_workers() {
+  trap '' TERM USR1
+  kill "${workers[@]}" 2>/dev/null
+  wait
+}
+workers=()
+trap 'stop_workers; exit 0' TERM # scancel
+trap 'stop_workers; scontrol requeue "$SLURM_JOB_ID"; exit' USR1 # The time limit is near.
 
-# Near the time limit, let both finish their jobs. A harder end costs only those jobs.
-trap 'kill $(jobs -p); wait' TERM
-wait
+# One core feeds the GPU, and the others solve. A GPU that cannot be used ends the job.
+OMP_NUM_THREADS=1 attnflow worker gpu --wait 600 --device "${ATTNFLOW_DEVICE:-cuda}" &
+workers+=($!)
+attnflow worker cpu --wait 600 --concurrency "$((SLURM_CPUS_PER_TASK > 1 ? SLURM_CPUS_PER_TASK - 1 : 1))" &
+workers+=($!)
+
+wait -n
+echo "A worker ended with status $?; giving the node back." >&2
+stop_workers
+exit 1

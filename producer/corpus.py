@@ -47,19 +47,16 @@ def open_corpus(
     if paths is None:
         label, stem, repeatable = "The corpus", "corpus", isinstance(source, Sized)
     else:
-        label, stem, paths = (
-            files.source_name(paths[0]),
-            files.stem(paths[0]),
-            files.list_files(paths, options),
-        )
-        repeatable = all(path != files.STDIN and path.is_file() for path in paths)
+        label, stem = files.source_name(paths[0]), files.stem(paths[0])
+        found = files.list_files(paths, options)
+        repeatable = all(path != files.STDIN and path.is_file() for path, _ in found)
 
     def read() -> Iterator[Record]:
         if paths is None:
             return _select(to_records(read_object(source), None, options), options)
         each = (
-            to_records(files.read_file(path, options), files.source_name(path), options)
-            for path in paths
+            to_records(files.read_file(path, options), files.source_name(path), options, shared)
+            for path, shared in found
         )
         return _select(chain.from_iterable(each), options)
 
@@ -104,12 +101,19 @@ def _is_path(item: object) -> bool:
 
 def _select(rows: Iterator[list[Record]], reading: Reading) -> Iterator[Record]:
     """Number the rows, then apply --limit and --sample to them."""
-    numbered: Iterable[tuple[int, list[Record]]] = islice(enumerate(rows), reading.limit)
+    numbered: Iterable[tuple[int, list[Record]]] = islice(_numbered(rows, reading), reading.limit)
     if reading.sample:
         numbered = _sample(numbered, reading.sample, reading.seed)
     for number, records in numbered:
         for record in records:
             yield record._replace(record=number)
+
+
+def _numbered(rows: Iterator[list[Record]], reading: Reading) -> Iterator[tuple[int, list[Record]]]:
+    for number, row in enumerate(rows):
+        if number % 4096 == 4095:
+            reading.watcher(f"Reading: {number + 1:,} records so far")
+        yield number, row
 
 
 def _sample(

@@ -3,13 +3,15 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import date, time
 from decimal import Decimal
 from itertools import chain, islice
 from typing import Any
 
 from attnflow.core.records import UNSTORABLE, Record, Target, text_fault
+from attnflow.core.words import split_words
 from attnflow.errors import CorpusError
 from attnflow.helpers.checks import flag
 from attnflow.producer.options import PLAIN_TEXT_FIELDS, Reading
@@ -18,20 +20,32 @@ from attnflow.producer.readers.row import Row
 
 # The fields of a file are those of its first rows, since one row may lack some.
 _SAMPLE_ROWS = 100
+_DEEPEST, _TOO_DEEP = 50, "<nested too deeply>"
 _SPAN = re.compile(r"[\[(]?\s*([0-9]{1,9})\s*[-:,]\s*([0-9]{1,9})\s*[\])]?")
 
 
-def to_records(rows: Iterator[Row], source: str | None, reading: Reading) -> Iterator[list[Record]]:
-    """Each row's sentences. Their `record` is left for the caller to number."""
+def to_records(
+    rows: Iterator[Row],
+    source: str | None,
+    reading: Reading,
+    shared: Mapping[str, Any] | None = None,
+) -> Iterator[list[Record]]:
+    """Each row's sentences. Their `record` is left for the caller to number.
+
+    `shared` are fields that every row has besides its own.
+    """
     sample = list(islice(rows, _SAMPLE_ROWS))
     if sample:
-        fields = _Fields(sample, source, reading)
+        fields = _Fields(sample, source, reading, shared or {})
         yield from map(fields.records, chain(sample, rows))
 
 
 class _Fields:
-    def __init__(self, sample: Sequence[Row], source: str | None, reading: Reading) -> None:
+    def __init__(
+        self, sample: Sequence[Row], source: str | None, reading: Reading, shared: Mapping[str, Any]
+    ) -> None:
         self._source, self._label = source, source or "The corpus"
+        self._reading, self._shared = reading, shared
         sound = [row for row in sample if not row.error]
         if not sound and len(sample) > 1:
             raise CorpusError(
@@ -40,20 +54,30 @@ class _Fields:
             )
         keyed = (row.content for row in sound if isinstance(row.content, Mapping))
         self._names = list(dict.fromkeys(map(str, chain.from_iterable(keyed))))
+        self._own = list(self._names)
+        self._names += [name for name in shared if name not in self._own]
         self._pair = self._find("pair_field", reading.pair_field)
         self._target = self._find("target_field", reading.target_field)
         treebank = any(row.words for row in sound)
-        plain_ids = self._matches("sent_id" if treebank else "id") if len(self._names) > 1 else []
+        plain_ids = self._matches("sent_id" if treebank else "id") if len(self._own) > 1 else []
         self._id = self._find("id_field", reading.id_field) or next(iter(plain_ids), None)
         self._texts = [self._find("text_field", name) for name in reading.text_field] or [
             self._plain_text()
         ]
         self._used = {*self._texts, self._pair, self._id}
+        if self._pair and self._target and not reading.target_in:
+            reading.warn(
+                f"{self._target} counts from the start of the first text. If it counts from "
+                f"{self._pair}, give --target-in second; --dry-run shows the targets."
+            )
 
     def records(self, row: Row) -> list[Record]:
         if row.error or not isinstance(row.content, Mapping):
-            return [self._record(row, None, {None: row.content}, None, None)]
-        fields = {str(name): _plain(value) for name, value in row.content.items()}
+            return [self._record(row, None, {None: self._decoded(row.content)}, None, None)]
+        fields = {**self._shared, **{str(name): value for name, value in row.content.items()}}
+        for name, value in fields.items():
+            is_text = name in self._texts or name == self._pair
+            fields[name] = self._plain(self._decoded(value) if is_text else value)
         others = {
             name: value.strip() if row.padded and isinstance(value, str) else value
             for name, value in fields.items()
@@ -71,11 +95,14 @@ class _Fields:
         identity: str | None,
         others: dict[str, Any] | None,
     ) -> Record:
-        parts = [_plain(fields.get(key)) for key in ([name, self._pair] if self._pair else [name])]
-        indent = 0
+        parts = [
+            self._plain(fields.get(key)) for key in ([name, self._pair] if self._pair else [name])
+        ]
+        indent, in_second = 0, self._reading.target_in == "second"
         if row.padded:  # A spreadsheet turns a sentence such as 2004 into a number.
             parts = [part if part is None else _as_text(part) for part in parts]
-            indent = len(parts[0] or "") - len((parts[0] or "").lstrip())
+            counted = parts[in_second] or ""
+            indent = len(counted) - len(counted.lstrip())
             parts = [part and part.strip() for part in parts]
         error = row.error or text_fault(parts[0])
         if not error and self._pair and (fault := text_fault(parts[1])):
@@ -87,6 +114,8 @@ class _Fields:
             error = error or "another of its fields holds a NUL, or is not valid text"
             identity = meta = None
         target = _parse_target(fields.get(self._target), indent) if self._target else None
+        if in_second and target is not None and not error:
+            target = _after(parts[0], target)
         lost = target is None or (isinstance(target, tuple) and target[1] > len(text))
         if self._target and lost and not error:
             error = (
@@ -105,6 +134,23 @@ class _Fields:
             words=row.words if name == "text" and not (self._pair or error) else None,
         )
 
+    def _decoded(self, value: Any) -> Any:
+        """Older writers of Parquet store text as bare bytes."""
+        if isinstance(value, bytes):
+            with suppress(UnicodeError):
+                return value.decode(self._reading.encoding or "utf-8", "surrogateescape")
+        return value
+
+    def _plain(self, value: Any) -> Any:
+        return _plain(value, self._too_deep)
+
+    def _too_deep(self) -> str:
+        self._reading.warn(
+            f"{self._label} nests fields over {_DEEPEST} deep; what lies below is stored as "
+            f"{_TOO_DEEP!r}."
+        )
+        return _TOO_DEEP
+
     def _matches(self, name: str) -> list[str]:
         alike = [
             known for known in self._names if known.strip().casefold() == name.strip().casefold()
@@ -122,10 +168,8 @@ class _Fields:
         return matches[0]
 
     def _plain_text(self) -> str | None:
-        plain = [name for name in self._names if name.strip().casefold() in PLAIN_TEXT_FIELDS]
-        candidates = plain or [
-            name for name in self._names if name not in (self._pair, self._target)
-        ]
+        plain = [name for name in self._own if name.strip().casefold() in PLAIN_TEXT_FIELDS]
+        candidates = plain or [name for name in self._own if name not in (self._pair, self._target)]
         if len(candidates) > 1 or (self._names and not candidates):
             raise CorpusError(
                 f"{self._label}: cannot tell which field is the text; {self._listing()}. Name "
@@ -138,22 +182,24 @@ class _Fields:
         return f"its fields are {names}" if names else "it holds bare text, with no fields"
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def _plain(value: Any, too_deep: Callable[[], str], depth: int = 0) -> Any:
     """A value as JSON can hold it. What is missing, not finite or binary is None."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float | Decimal):
         return float(value) if math.isfinite(value) else None
-    if isinstance(value, bytes) or type(value).__name__ in ("NAType", "NaTType") or depth > 50:
+    if isinstance(value, bytes) or type(value).__name__ in ("NAType", "NaTType"):
         return None
+    if depth > _DEEPEST:
+        return too_deep()
     if isinstance(value, date | time):
         return value.isoformat()
     if isinstance(value, Mapping):
-        return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+        return {str(key): _plain(item, too_deep, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, depth + 1) for item in value]
+        return [_plain(item, too_deep, depth + 1) for item in value]
     if hasattr(value, "tolist"):  # NumPy and torch
-        return _plain(value.tolist(), depth + 1)
+        return _plain(value.tolist(), too_deep, depth + 1)
     text = str(value)
     return None if " at 0x" in text else text  # An address would make every run a new corpus.
 
@@ -171,6 +217,13 @@ def _is_unstorable(value: Any) -> bool:
     if isinstance(value, list):
         return any(map(_is_unstorable, value))
     return isinstance(value, str) and bool(UNSTORABLE.search(value))
+
+
+def _after(first: str, target: Target) -> Target:
+    """A target in the second text of a pair, counted from the start of the first."""
+    if isinstance(target, int):
+        return target + len(split_words(first))
+    return target[0] + len(first) + 1, target[1] + len(first) + 1
 
 
 def _parse_target(value: Any, indent: int) -> Target | None:

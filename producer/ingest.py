@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from attnflow.core.records import Record
@@ -37,7 +38,7 @@ class Ingest:
         self, corpus: Corpus, on_window: Callable[[int], None], *, append: bool = False
     ) -> None:
         """`on_window` is told how many sentences have been read."""
-        part = self._place(corpus, append)
+        part = self._database.patiently(partial(self._place, corpus, append))
         index = part.start
         for window in windows(corpus.records()):
             if index + len(window) > MOST_SENTENCES:
@@ -45,11 +46,12 @@ class Ingest:
                     f"A run holds at most {MOST_SENTENCES:,} sentences; divide the corpus among "
                     "several runs."
                 )
-            self._store_window(part, index, window)
+            self._database.patiently(partial(self._store_window, part, index, window))
             index += len(window)
             on_window(index - part.start)
-        with self._database.write() as connection:
-            total = store.end_part(self._database, connection, self._run.id, part, index)
+        total = self._database.transact(
+            partial(store.end_part, self._database), self._run.id, part, index
+        )
         if total is not None:
             raise self._conflict(f"it has {total:,} sentences, and this one {index:,}")
 

@@ -8,7 +8,7 @@ from attnflow.core.settings import Settings
 from attnflow.db.runs import RunSpec
 from attnflow.errors import RunConflictError
 from attnflow.producer.corpus import Corpus
-from attnflow.version import MATHS_VERSION
+from attnflow.version import MATHS_VERSION, knows_maths
 
 
 def default_name(corpus: Corpus, settings: Settings) -> str:
@@ -16,13 +16,15 @@ def default_name(corpus: Corpus, settings: Settings) -> str:
     # Options at their defaults are left out, so that a new option renames no run.
     defaults = Settings().to_dict()
     chosen = {name: value for name, value in settings.to_dict().items() if value != defaults[name]}
-    identity = json.dumps([corpus.digest, chosen, MATHS_VERSION], sort_keys=True)
+    # Likewise, new mathematics renames only the runs whose numbers it may change.
+    maths = 2 if settings.drop == "special" and settings.weighting.explains else 1
+    identity = json.dumps([corpus.digest, chosen, maths], sort_keys=True)
     stem = re.sub(r"[^\w.-]+", "_", corpus.stem).strip("-._")[:60] or "corpus"
     return f"{stem}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
 
 
 def check_same_settings(run: RunSpec, settings: Settings) -> None:
-    if run.maths_version != MATHS_VERSION:
+    if not knows_maths(run.maths_version):
         raise RunConflictError(
             f"The run {run.name} was begun with version {run.maths_version} of attnflow's "
             f"mathematics, and this is version {MATHS_VERSION}; choose another --name."

@@ -1,7 +1,7 @@
 """The options that say how a corpus is read, and where it goes."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -70,6 +70,9 @@ class Reading:
     pair_field: str | None = _name("The second sentence of a pair.")
     id_field: str | None = _name("Stored as external_id.  [default: id]")
     target_field: str | None = _name("Each sentence's target: a word's index, or START:END.")
+    target_in: str | None = choice(
+        None, ("first", "second"), "The text of a pair that targets count from.  [default: first]"
+    )
     encoding: str | None = option(
         None, _encoding, "The files' text encoding.  [default: detected]", metavar="NAME"
     )
@@ -84,6 +87,7 @@ class Reading:
     limit: int | None = number(None, "Take only the first N records.")
     sample: int | None = number(None, "Take N records at random.")
     seed: int = number(0, "For --sample.  [default: 0]", least=0, metavar="S")
+    watcher: Callable[[str], None] = lambda progress: None  # Told how far a file has been read.
     _warned: set[str] = field(default_factory=set, init=False)
 
     @classmethod
@@ -92,6 +96,8 @@ class Reading:
         given = take(cls, options)
         if "seed" in given and "sample" not in given:
             raise SettingsError("--seed chooses a sample; give --sample N too.")
+        if "target_in" in given and not given.keys() >= {"pair_field", "target_field"}:
+            raise SettingsError("--target-in is for a --target-field beside a --pair-field.")
         return cls(**given)
 
     @property

@@ -1,5 +1,6 @@
 """What a run would store, found without storing it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -29,9 +30,17 @@ class Preview:
     longest: Record | None = None
     longest_tokens: int = 0
     disk_bytes: int = 0
+    targets: list[str | None] = field(default_factory=list)
+    """For each of the first records, the text that its flow ends at; None for all of it."""
 
 
-def preview_corpus(corpus: Corpus, tokenizer: "Tokenizer", name: str, dialect: str) -> Preview:
+def preview_corpus(
+    corpus: Corpus,
+    tokenizer: "Tokenizer",
+    name: str,
+    dialect: str,
+    counting: Callable[[str, int, int | None], None],
+) -> Preview:
     found = Preview(name)
     for window in windows(corpus.records()):
         for record, pieces in zip(window, tokenizer.tokenize(window), strict=True):
@@ -41,11 +50,22 @@ def preview_corpus(corpus: Corpus, tokenizer: "Tokenizer", name: str, dialect: s
             found.disk_bytes += _disk_bytes(record, pieces, tokenizer, dialect)
             if len(found.first) < _SHOWN:
                 found.first.append((record, pieces.tokens))
+                aimed = tokenizer.settings.target != "all" and not pieces.error
+                found.targets.append(_target_text(record, pieces) if aimed else None)
             if pieces.error and len(found.failures) < _SHOWN:
                 found.failures.append(record._replace(error=pieces.error))
             if len(pieces.tokens) > found.longest_tokens:
                 found.longest, found.longest_tokens = record, len(pieces.tokens)
+        counting("Tried", found.total, corpus.size)
     return found
+
+
+def _target_text(record: Record, pieces: Tokenized) -> str:
+    positions = pieces.encoding["target"].nonzero()[0]
+    spans = [span for position in positions if (span := pieces.spans[position])]
+    if len(spans) == len(positions) == positions[-1] - positions[0] + 1:
+        return record.text[spans[0][0] : spans[-1][1]]
+    return " ".join(pieces.tokens[position] for position in positions)
 
 
 def _disk_bytes(record: Record, pieces: Tokenized, tokenizer: "Tokenizer", dialect: str) -> int:

@@ -25,7 +25,7 @@ import attnflow
 from support.cluster import ATTNFLOW, Cluster
 from support.corpora import sentences
 from support.models import save_model
-from support.results import assert_same_rows, select
+from support.results import EVERYTHING, assert_same_rows, select
 from support.servers import PostgresServer, RedisServer, wait_until
 
 # The two ends of the one link between the soak's own namespaces, which lead nowhere else.
@@ -42,16 +42,16 @@ class Soak:
     def __init__(self, cluster, postgres, rng):
         self.cluster, self.postgres, self.redis, self.rng = cluster, postgres, cluster.redis, rng
         self.model = save_model(cluster.folder / "model")
-        self.corpus = sentences(300)
+        self.corpus = sentences(300, longest=12)
         self.reference = attnflow.run(
-            self.corpus, cluster.folder / "reference.db", model=self.model
+            self.corpus, cluster.folder / "reference.db", model=self.model, **EVERYTHING
         )
         self.workers = {kind: self.start(kind) for kind in ("gpu", "cpu")}
         self.runs, self.checked = [], 0
 
     def start(self, kind):
         return self.cluster.start(
-            *ATTNFLOW, "worker", kind, "--concurrency", 1 if kind == "gpu" else 2
+            *ATTNFLOW, "worker", kind, "--wait", 60, "--concurrency", 1 if kind == "gpu" else 2
         )
 
     def keep_busy(self):
@@ -59,22 +59,21 @@ class Soak:
         assert all(worker.alive for worker in self.workers.values()), "A worker gave up"
         for run in [run for run in self.runs if run.status().state == "done"]:
             assert run.status().failed == 0, run.status()
-            assert_same_rows(run, self.reference, ["head_flows", "token_flows"])
+            assert_same_rows(run, self.reference)
             self.runs.remove(run)
             self.checked += 1
         while len(self.runs) < 2:
             self.runs.append(
-                self.cluster.submit(self.corpus, self.model, batch_tokens=BATCH_TOKENS)
+                self.cluster.submit(
+                    self.corpus, self.model, batch_tokens=BATCH_TOKENS, **EVERYTHING
+                )
             )
         return select(self.cluster.db, "SELECT sum(done) FROM runs")[0][0]
 
     def seconds_to_resume(self):
         began, before = time.monotonic(), self.keep_busy()
         wait_until(lambda: time.sleep(0.2) or self.keep_busy() > before, 60, "work to resume")
-        seconds = time.monotonic() - began
-        # A worker refuses to start while a server is down, so the next fault waits for it.
-        wait_until(lambda: all(worker.says(" serves ") for worker in self.workers.values()))
-        return seconds
+        return time.monotonic() - began
 
     def outage(self):
         time.sleep(self.rng.uniform(0.2, 3))

@@ -1,8 +1,8 @@
 """The Celery app, as `celery -A attnflow.workers` finds it.
 
-It is configured by `ATTNFLOW_DB`, `ATTNFLOW_BROKER` and `ATTNFLOW_DEVICE`. Celery delivers, runs
-the pools and sends events. What must not be lost is kept in the database instead, so there are no
-late acknowledgements, retries, countdowns or result backend.
+It is configured by `ATTNFLOW_DB`, `ATTNFLOW_BROKER`, `ATTNFLOW_DEVICE` and `ATTNFLOW_WAIT`. Celery
+delivers, runs the pools and sends events. What must not be lost is kept in the database
+instead, so there are no late acknowledgements, retries, countdowns or result backend.
 """
 
 import logging
@@ -18,10 +18,11 @@ from celery.worker.consumer import Consumer
 from celery.worker.request import Request
 from kombu import Queue
 
+from attnflow.core.patience import outlast
 from attnflow.db.database import Database
 from attnflow.db.queue.patrol import Message
 from attnflow.db.queue.presence import KINDS
-from attnflow.errors import AttnflowError
+from attnflow.errors import AttnflowError, DatabaseUnavailableError
 from attnflow.helpers.machine import usable_cores
 from attnflow.helpers.text import count
 from attnflow.workers.cluster.broker import TASKS, Broker, queue_name
@@ -120,7 +121,10 @@ def _choose_concurrency(conf: Any, options: dict[str, Any], **details: Any) -> N
 
 class _MainProcessStep(bootsteps.StartStopStep):
     def create(self, worker: Any) -> MainProcess:
-        database, queues = Database().create(), worker.app.amqp.queues
+        database, queues = Database(), worker.app.amqp.queues
+        outlast(
+            DatabaseUnavailableError, float(os.environ.get("ATTNFLOW_WAIT") or 0), database.create
+        )
         kinds = [kind for kind in KINDS if queue_name(kind) in queues.consume_from]
         for kind in kinds:
             queues.select_add(queue_name(kind, database.uuid))
@@ -133,6 +137,12 @@ class _MainProcessStep(bootsteps.StartStopStep):
 
 
 app.steps["worker"].add(_MainProcessStep)
+
+
+@signals.worker_shutting_down.connect
+def _wind_down(**details: Any) -> None:
+    for main in _mains:
+        main.wind_down()
 
 
 @signals.worker_process_init.connect

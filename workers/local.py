@@ -8,19 +8,22 @@ run resumes at once, and two processes on one run may repeat work but never a ro
 import os
 import socket
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from attnflow.core.failures import sentence_fault
+from attnflow.core.halt import Halt, Halted
 from attnflow.core.records import Batch, HeadResults, Predictions
 from attnflow.db.database import Database
 from attnflow.db.queue import batches, presence
+from attnflow.db.read.status import Status, read_status
 from attnflow.db.results import write_predictions, write_results
-from attnflow.db.runs import RunSpec, read_run, resume_run, tensor_budget
+from attnflow.db.runs import RunSpec, check_not_cancelled, tensor_budget
 from attnflow.errors import DatabaseError, ModelError, RunStoppedError
-from attnflow.flow.warmup import warm_up
+from attnflow.flow.stage import warm_up_for
 from attnflow.helpers.machine import usable_cores
 from attnflow.workers import stages
 from attnflow.workers.heartbeat import Heartbeat
@@ -33,48 +36,51 @@ _IN_FLIGHT = 3
 
 
 class LocalRunner:
-    def __init__(self, database: Database, run: RunSpec, model: "Model") -> None:
-        self._database, self._run, self._model = database, run, model
+    def __init__(
+        self, database: Database, run: RunSpec, model: "Model", show: Callable[[Status], None]
+    ) -> None:
+        self._database, self._run, self._model, self._show = database, run, model, show
+        self._name = f"run@{socket.gethostname()}:{os.getpid()}:{run.id}"
+        self._halt, self._stopped = Halt(), ""
+        self._under_way: dict[Batch, list[Future[HeadResults]]] = {}
 
-    def work(self, on_batch: Callable[[], None]) -> None:
+    def work(self) -> None:
         """Solve every unfinished batch."""
-        with self._present(), ExitStack() as pools:
-            warm_up()
-            with self._database.write() as connection:
-                resume_run(connection, self._run.id, on_cluster=False)
+        with ExitStack() as stack:
+            # Being present lets `status` see this process, and keeps migrations away.
+            self._database.patiently(self._beat)
+            stack.callback(self._depart)
+            stack.enter_context(Heartbeat(self._beat))
+            warm_up_for(self._run.settings)
             writer, solvers = ThreadPoolExecutor(1), ThreadPoolExecutor(usable_cores())
             for pool in (writer, solvers):
-                pools.callback(pool.shutdown, cancel_futures=True)
-            while self._sweep(solvers, writer, on_batch):
-                pass
+                stack.callback(pool.shutdown, cancel_futures=True)
+            stack.callback(self._halt.set)
+            try:
+                while self._halt.run(self._sweep, solvers, writer):
+                    pass
+            except Halted:
+                raise RunStoppedError(self._stopped) from None
 
-    def _sweep(
-        self, solvers: ThreadPoolExecutor, writer: ThreadPoolExecutor, on_batch: Callable[[], None]
-    ) -> bool:
+    def _sweep(self, solvers: ThreadPoolExecutor, writer: ThreadPoolExecutor) -> bool:
         """Go once through the batches. Returns whether there were any."""
         commits: deque[Future[None]] = deque()
-        found = False
-        with self._database.read() as connection:
-            budget = tensor_budget(connection)
+        found, budget = False, self._database.transact(tensor_budget, write=False)
         for batch in self._unfinished():
             found = True
             if (size := self._run.tensor_bytes(batch.n_pairs)) > budget:
-                with self._database.write() as connection:
-                    if row := batches.lock_batch(connection, batch.id):
-                        batches.refuse(
-                            connection, self._run, row, batches.over_budget(size, budget)
-                        )
+                self._database.transact(self._refuse, batch, batches.over_budget(size, budget))
                 continue
             try:
                 tensors, predictions = stages.attend(self._model, self._run, batch)
             except Exception as error:
                 self._report(batch, error)
                 continue
-            heads = [
-                solvers.submit(stages.solve, self._run, batch, head, tensor)
+            self._under_way[batch] = [
+                solvers.submit(self._halt.run, stages.solve, self._run, batch, head, tensor)
                 for head, tensor in zip(self._run.heads, tensors, strict=True)
             ]
-            commits.append(writer.submit(self._commit, batch, heads, predictions, on_batch))
+            commits.append(writer.submit(self._halt.run, self._commit, batch, predictions))
             while commits and (commits[0].done() or len(commits) >= _IN_FLIGHT):
                 commits.popleft().result()
         for commit in commits:
@@ -82,61 +88,68 @@ class LocalRunner:
         return found
 
     def _unfinished(self) -> Iterator[Batch]:
-        last: int | None = 0
-        while last is not None:
-            with self._database.read() as connection:
-                if read_run(connection, self._run.id).cancelled:
-                    raise RunStoppedError(
-                        f"The run {self._run.name} was cancelled; the same command resumes it."
-                    )
-                last = batches.next_batch_id(connection, self._run.id, last)
-                batch = None if last is None else batches.read_batch(connection, last)
+        def following(connection: Any, last: int) -> Batch | None:
+            check_not_cancelled(connection, self._run.id)
+            found = batches.next_batch_id(connection, self._run.id, last)
+            return None if found is None else batches.read_batch(connection, found)
+
+        last = 0
+        while (batch := self._database.transact(following, last, write=False)) is not None:
+            last = batch.id
             if batch:
                 yield batch
 
-    def _commit(
-        self,
-        batch: Batch,
-        heads: Sequence[Future[HeadResults]],
-        predictions: Predictions,
-        on_batch: Callable[[], None],
-    ) -> None:
+    def _commit(self, batch: Batch, predictions: Predictions) -> None:
         try:
-            results = [head.result() for head in heads]
-        except CancelledError:
-            return
+            results = [head.result() for head in self._under_way[batch]]
         except Exception as error:
+            self._halt.check()
             self._report(batch, error)
-            return
-        with self._database.write() as connection:
-            if row := batches.lock_batch(connection, batch.id):
-                batches.withdraw(connection, row)
-                write_results(self._database, connection, self._run.id, results)
-                write_predictions(connection, self._run.id, predictions)
-                batches.finish(connection, row)
-        on_batch()
+        else:
+            self._database.transact(self._store, batch, results, predictions)
+        del self._under_way[batch]
+        self._database.patiently(self._show_progress)
+
+    def _store(
+        self, connection: Any, batch: Batch, results: list[HeadResults], predictions: Predictions
+    ) -> None:
+        if row := batches.lock_batch(connection, batch.id):
+            batches.withdraw(connection, row)
+            write_results(self._database, connection, self._run.id, results)
+            write_predictions(connection, self._run.id, predictions)
+            batches.finish(connection, row)
+
+    def _refuse(self, connection: Any, batch: Batch, reason: str) -> None:
+        if row := batches.lock_batch(connection, batch.id):
+            batches.refuse(connection, self._run, row, reason)
 
     def _report(self, batch: Batch, error: Exception) -> None:
         """The next sweep tries it again, in parts. A model that no longer works ends the sweeps."""
         if reason := sentence_fault(error):
-            with self._database.write() as connection:
-                batches.report_failure(connection, batch.id, reason)
-        if not reason or isinstance(error, ModelError):
+            self._database.transact(batches.report_failure, batch.id, reason)
+        if isinstance(error, ModelError):
+            raise RunStoppedError(f"{error} The same command resumes the run.") from error
+        if not reason:
             raise error
 
-    @contextmanager
-    def _present(self) -> Iterator[None]:
-        """Let `status` see this process, and keep migrations off the database meanwhile."""
-        name = f"run@{socket.gethostname()}:{os.getpid()}:{self._run.id}"
+    def _beat(self) -> None:
+        with self._database.write() as connection:
+            presence.announce(connection, self._name, "local", usable_cores(), run_id=self._run.id)
+            try:
+                check_not_cancelled(connection, self._run.id)
+            except RunStoppedError as error:
+                self._stopped = str(error)
+                self._halt.set()
+                return
+        self._show_progress()
 
-        def announce() -> None:
-            with self._database.write() as connection:
-                presence.announce(connection, name, "local", usable_cores(), run_id=self._run.id)
+    def _show_progress(self) -> None:
+        with self._database.read() as connection:
+            status = read_status(connection, self._run.id)
+        under_way = list(self._under_way.items())
+        solved = sum(len(batch) * head.done() for batch, heads in under_way for head in heads)
+        self._show(replace(status, heads_solved=solved))
 
-        announce()
-        try:
-            with Heartbeat(announce):
-                yield
-        finally:
-            with suppress(DatabaseError), self._database.write() as connection:
-                presence.depart(connection, name)
+    def _depart(self) -> None:
+        with suppress(DatabaseError), self._database.write() as connection:
+            presence.depart(connection, self._name)

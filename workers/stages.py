@@ -37,7 +37,9 @@ def solve(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
         count, length = encodings.shape
         stop = start + count * run.n_layers * length**2
         attention = tensor[start:stop].reshape(count, run.n_layers, length, length)
-        flows, scores, failures = solve_stack(attention, encodings, [head] * count, run.settings)
+        flows, scores, failures = solve_stack(
+            attention, encodings, [head] * count, run.settings, run.maths_version
+        )
         # Rows of a failed sentence are written too, and deleted when its batch finishes.
         results.failures |= {sentences[n]: str(error) for n, error in failures.items()}
         results.profiles.append({"sentence": np.array(sentences), **_profiles(flows, run.settings)})

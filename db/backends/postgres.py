@@ -1,7 +1,7 @@
 """What is particular to PostgreSQL."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -45,7 +45,7 @@ class Postgres:
             hide_parameters=True,
             isolation_level="READ COMMITTED",
         )
-        event.listen(self.engine, "connect", _register_series)
+        event.listen(self.engine, "connect", _set_up)
 
     def exists(self) -> bool:
         return True
@@ -66,6 +66,13 @@ class Postgres:
             "SELECT set_config('idle_in_transaction_session_timeout', '10s', true), "
             f"set_config('application_name', '{_WRITER}', true)"
         )
+
+    def stand_in(self, connection: Connection, queries: Mapping[str, str]) -> None:
+        """Let queries take the place of these names. Temporary views would need privileges."""
+
+        @event.listens_for(connection, "before_cursor_execute", retval=True)
+        def rewrite(_: Any, cursor: Any, statement: str, values: Any, *rest: Any) -> Any:
+            return _with(queries, statement), values
 
     def lock(self, connection: Connection, purpose: int, *, wait: bool) -> bool:
         """Take a lock that lasts until the transaction ends."""
@@ -95,13 +102,12 @@ class Postgres:
             copy.write(b"".join([binary.COPY_START, *rows, binary.COPY_END]))
 
     @contextmanager
-    def query(self, statement: str, first: Sequence[str]) -> Iterator[Any]:
+    def query(self, statement: str, stand_ins: Mapping[str, str]) -> Iterator[Any]:
         pooled = self.engine.raw_connection()
         connection: Any = pooled.driver_connection
         pooled.detach()
         try:
-            for preparation in [*first, "SET TRANSACTION READ ONLY"]:
-                connection.execute(preparation)
+            connection.read_only = True
             for kind in ("json", "jsonb"):  # As text, like SQLite's.
                 connection.adapters.register_loader(kind, TextLoader)
             # A cursor on the server streams, and takes nothing but one SELECT. Binary results
@@ -116,7 +122,7 @@ class Postgres:
                 raise QueryError("A query can only read; use SELECT.")
             else:
                 with connection.cursor("attnflow") as cursor:
-                    yield cursor.execute(statement)
+                    yield cursor.execute(_with(stand_ins, statement))
         finally:
             connection.close()
 
@@ -131,6 +137,14 @@ class Postgres:
         return "Check the user's privileges, or choose another --db"
 
 
+def _with(stand_ins: Mapping[str, str], statement: str) -> str:
+    if not stand_ins:
+        return statement
+    named = ", ".join(f"{name} AS NOT MATERIALIZED ({query})" for name, query in stand_ins.items())
+    inner = re.sub(r";[\s;]*(--[^'\n]*\s*)*$", "", statement)
+    return f"WITH {named} SELECT * FROM ({inner}\n) AS answer"
+
+
 def _copy(connection: Connection, columns: Columns) -> Any:
     driver: Any = connection.connection.driver_connection
     return driver.cursor().copy(f"COPY {listed(columns)} FROM STDIN (FORMAT BINARY)")
@@ -140,5 +154,10 @@ def _types(connection: Connection, columns: Columns) -> list[str]:
     return [column.type.compile(connection.dialect).lower() for column in columns]
 
 
-def _register_series(connection: Any, record: Any) -> None:
+def _set_up(connection: Any, record: Any) -> None:
     connection.adapters.register_dumper(np.ndarray, binary.SeriesDumper)
+    # A pooler such as PgBouncer answers with a process id of its own. It may lend each transaction
+    # another server, which would not know the statements prepared on the last.
+    if connection.execute("SELECT pg_backend_pid()").fetchone() != (connection.info.backend_pid,):
+        connection.prepare_threshold = None
+    connection.rollback()

@@ -4,7 +4,7 @@ import logging
 import os
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from attnflow.helpers.machine import is_on_network
 
 log = logging.getLogger(__name__)
 
+_OLDEST = (3, 34)  # As in RHEL 9. It has no RETURNING, so no statement here may.
 _LOCK_SECONDS = 120
 _READS = {
     sqlite3.SQLITE_SELECT,
@@ -35,6 +36,11 @@ class Sqlite:
     errors: tuple[type[Exception], ...] = (sqlite3.Error,)
 
     def __init__(self, path: Path) -> None:
+        if sqlite3.sqlite_version_info < _OLDEST:
+            raise DatabaseError(
+                f"This Python has SQLite {sqlite3.sqlite_version}, and attnflow needs 3.34 or "
+                "later; use a Python from conda-forge or uv, or give --db a PostgreSQL URL."
+            )
         self.path = path.resolve()
         self.label = str(path)
         self.address = str(self.path)
@@ -93,6 +99,10 @@ class Sqlite:
         # A writer that took its lock only at its first write would act on stale reads.
         self._begin(connection, "BEGIN IMMEDIATE")
 
+    def stand_in(self, connection: Connection, queries: Mapping[str, str]) -> None:
+        """Let queries take the place of these names until the transaction is rolled back."""
+        _stand_in(connection.connection.driver_connection, queries)
+
     def lock(self, connection: Connection, purpose: int, *, wait: bool) -> bool:
         """A writer already has the file to itself."""
         return True
@@ -116,11 +126,10 @@ class Sqlite:
         _execute_many(connection, columns, sorted(rows))  # So a sentence's heads share their pages.
 
     @contextmanager
-    def query(self, statement: str, first: Sequence[str]) -> Iterator[Any]:
+    def query(self, statement: str, stand_ins: Mapping[str, str]) -> Iterator[Any]:
         connection = self._connect()
         try:
-            for preparation in first:
-                connection.execute(preparation)
+            _stand_in(connection, stand_ins)
             connection.execute("PRAGMA query_only = ON")
             connection.set_authorizer(_allow_reading)
             # Returning to Python now and then lets Ctrl-C end a long query.
@@ -132,6 +141,11 @@ class Sqlite:
                 raise KeyboardInterrupt from None
             if code in (sqlite3.SQLITE_AUTH, sqlite3.SQLITE_READONLY):
                 raise QueryError("A query can only read; use SELECT.") from error
+            if "->" in statement and sqlite3.sqlite_version_info < (3, 38):
+                raise QueryError(
+                    f"The query failed: {error}. SQLite {sqlite3.sqlite_version} has no ->>; "
+                    "write json_extract(meta, '$.name')."
+                ) from error
             raise
         finally:
             connection.close()
@@ -191,6 +205,11 @@ def _patiently(connection: sqlite3.Connection, statement: str, label: str) -> An
                 warned = True
                 log.warning("Waiting for another process that is writing to %s.", label)
             time.sleep(0.002)
+
+
+def _stand_in(connection: Any, queries: Mapping[str, str]) -> None:
+    for name, query in queries.items():
+        connection.execute(f"CREATE TEMP VIEW {name} AS {query}")
 
 
 def _is_busy(error: BaseException) -> bool:

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Row, distinct, exists, func, select, update
 from attnflow.db.queue import batches as batching
 from attnflow.db.queue import presence
 from attnflow.db.queue.jobs import IS_GPU_JOB, WAITING, add_jobs
-from attnflow.db.runs import ACTIVE, RunSpec, tensor_budget
+from attnflow.db.runs import RunSpec, active_runs, tensor_budget
 from attnflow.db.schema.tables import batches, jobs, runs
 
 _LARGEST_REDIS_VALUE = 512 << 20
@@ -30,9 +30,10 @@ def admit(connection: Connection) -> None:
         return
     budget = tensor_budget(connection)
     spent = connection.scalar(select(func.sum(batches.c.tensor_bytes)).where(_admitted(True))) or 0
-    active = connection.execute(select(runs).where(ACTIVE).order_by(runs.c.turn, runs.c.id)).all()
+    active = active_runs(connection)
     turn = max((row.turn for row in active), default=0)
     line = [RunSpec.from_row(row) for row in active if not crew.blocked_kinds(row)]
+    line = [run for run in line if not run.refusal]  # A newer worker's dispatcher admits those.
     while line and places > 0:
         run = line.pop(0)
         batch = _next_batch(connection, run.id)
@@ -60,7 +61,7 @@ def admit(connection: Connection) -> None:
 def withdraw_blocked(connection: Connection) -> bool:
     """Take back the batches that no live worker can serve. Returns whether there were any."""
     crew, found = presence.read_crew(connection), False
-    for run in connection.execute(select(runs).where(ACTIVE)).all():
+    for run in active_runs(connection):
         if kinds := crew.blocked_kinds(run):
             mine = jobs.c.batch_id == batches.c.id
             stuck = ~exists().where(mine, jobs.c.lease_until.is_not(None))

@@ -30,7 +30,7 @@ def add_batch(
         "admitted": False,
         "suspect": suspect,
     }
-    return int(connection.execute(insert(batches).returning(batches.c.id), values).scalar_one())
+    return int(connection.execute(insert(batches), values).inserted_primary_key[0])  # type: ignore[index]
 
 
 def next_batch_id(connection: Connection, run_id: int, after: int) -> int | None:
@@ -93,6 +93,8 @@ def count_failure(connection: Connection, batch: Row[Any], before: int, reason: 
     if batch.n_sentences == 1 and before + 1 < _FAILURES_ALONE:
         return True
     run = RunSpec.from_row(read_run(connection, batch.run_id))
+    if run.refusal:  # Only a newer worker can split it.
+        return True
     refuse(connection, run, batch, f"{reason} (tried {_FAILURES_ALONE} times alone)")
     return False
 
@@ -127,13 +129,12 @@ def over_budget(tensor_bytes: int, budget: int) -> str:
 def finish(connection: Connection, batch: Row[Any]) -> None:
     """Publish a locked batch whose heads are all stored: its sentences are done, or failed."""
     state = case((sentences.c.error.is_(None), "done"), else_="failed")
-    statement = (
-        update(sentences).where(sentences.c.batch_id == batch.id).values(state=state, batch_id=None)
+    members = select(*sentences.c["sentence", "error", "n_tokens"]).filter_by(batch_id=batch.id)
+    rows = connection.execute(members).all()
+    connection.execute(
+        update(sentences).filter_by(batch_id=batch.id).values(state=state, batch_id=None)
     )
-    rows = connection.execute(
-        statement.returning(*sentences.c["sentence", "state", "n_tokens"])
-    ).all()
-    failed = [row.sentence for row in rows if row.state == "failed"]
+    failed = [row.sentence for row in rows if row.error is not None]
     _delete_results(connection, batch.run_id, failed)
     connection.execute(delete(batches).where(batches.c.id == batch.id))
     n_tokens = sum(row.n_tokens for row in rows)

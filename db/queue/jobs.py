@@ -56,11 +56,11 @@ def claim(
 ) -> Claim | None:
     """The worker's `last` claim spares reading the batch again for another of its heads."""
     values = {"token": jobs.c.token + 1, "worker": worker, "lease_until": Now() + LEASE_SECONDS}
-    job = connection.execute(
-        update(jobs).where(jobs.c.id == job_id, WAITING).values(values).returning(jobs)
-    ).first()
-    if job is None:
+    if not connection.execute(
+        update(jobs).where(jobs.c.id == job_id, WAITING).values(values)
+    ).rowcount:
         return None
+    job = connection.execute(select(jobs).filter_by(id=job_id)).one()
     tensors, suspect = job.tensors, job.failures > 0
     if job.head is None:
         # The random part tells apart copies of a database, which share its UUID and its tokens.
@@ -112,17 +112,34 @@ def complete(database: Database, connection: Connection, held: Claim, results: H
     if not (batch and _remove(connection, held)):
         return False
     write_results(database, connection, batch.run_id, [results])
-    if not connection.scalar(select(exists().where(jobs.c.batch_id == batch.id))):
+    unfinished = (
+        update(batches).filter_by(id=batch.id).where(exists().where(jobs.c.batch_id == batch.id))
+    )
+    if not connection.execute(unfinished.values(moved_at=Now())).rowcount:
         batching.finish(connection, batch)
     return True
 
 
-def recompute(connection: Connection, held: Claim) -> None:
-    """A tensor is missing: the batch's unfinished heads wait for a new GPU job. Nothing counts."""
-    if batching.lock_batch(connection, held.batch.id) and _lock(connection, held):
+def recompute(connection: Connection, held: Claim, fault: str | None = None) -> None:
+    """The batch's unfinished heads wait for a new GPU job. A lost tensor counts against nothing,
+    but one with a `fault` does, or it might be computed again for ever.
+    """
+    batch = batching.lock_batch(connection, held.batch.id)
+    if batch and (job := _lock(connection, held)):
+        if fault and not count_failure(connection, batch, job, fault, certain=False):
+            return
         waiting = {"token": jobs.c.token + 1, "tensors": None, "lease_until": None, "send_at": None}
         connection.execute(update(jobs).where(jobs.c.batch_id == held.batch.id).values(waiting))
         add_jobs(connection, held.batch.id)
+
+
+def release_all(connection: Connection, worker: str) -> None:
+    """Take a worker's jobs from it, through no fault of theirs."""
+    held = (
+        select(jobs).where(jobs.c.worker == worker, ~_UNCLAIMED).with_for_update(skip_locked=True)
+    )
+    for job in connection.execute(held).all():
+        _requeue(connection, job, job.failures)
 
 
 def release(connection: Connection, held: Claim) -> None:
@@ -139,16 +156,17 @@ def report_failure(connection: Connection, held: Claim, reason: str) -> None:
 
 def count_failure(
     connection: Connection, batch: Row[Any], job: Row[Any], reason: str, *, certain: bool
-) -> None:
-    """Try a locked job again, split its batch, or fail its one sentence.
+) -> bool:
+    """Try a locked job again, split its batch, or fail its one sentence. True for the first.
 
     A worker that vanished was most likely stopped from outside, so unless the failure is `certain`
     to be the batch's, it gets one more try whole. Failures count for each job, not for the batch:
     one killed worker may hold several heads of it.
     """
     spared = batch.n_sentences > 1 and not (certain or batch.suspect or job.failures > 0)
-    if spared or batching.count_failure(connection, batch, job.failures, reason):
+    if again := spared or batching.count_failure(connection, batch, job.failures, reason):
         _requeue(connection, job, job.failures + 1)
+    return again
 
 
 def needed_tensors(connection: Connection) -> set[tuple[str, int | None]]:

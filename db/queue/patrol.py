@@ -75,20 +75,16 @@ def overdue_jobs(connection: Connection) -> set[int]:
 
 def take_messages(connection: Connection, lost: Collection[int] = ()) -> list[Message]:
     """The messages of new jobs, and of the `lost` ones. The caller sends them after committing."""
-    due = _free(
-        WAITING & ((jobs.c.sends == 0) | jobs.c.id.in_(lost) if lost else jobs.c.sends == 0)
-    )
-    sent = update(jobs).where(due).values(sends=jobs.c.sends + 1, send_at=Now() + _DELIVERY_SECONDS)
-    ids = connection.scalars(sent.returning(jobs.c.id)).all()
-    if not ids:
-        return []
+    due = (jobs.c.sends == 0) | jobs.c.id.in_(lost) if lost else jobs.c.sends == 0
     described = select(jobs.c.id, runs.c.name, batches.c.id, jobs.c.head, batches.c.n_sentences)
+    described = described.select_from(jobs.join(batches).join(runs)).where(WAITING, due)
     rows = connection.execute(
-        described.select_from(jobs.join(batches).join(runs))
-        .where(jobs.c.id.in_(ids))
-        .order_by(jobs.c.id)
+        described.order_by(jobs.c.id).with_for_update(of=jobs, skip_locked=True)
     )
-    return [Message(*row) for row in rows]
+    if messages := [Message(*row) for row in rows]:
+        sent = update(jobs).where(jobs.c.id.in_([message.job for message in messages]))
+        connection.execute(sent.values(sends=jobs.c.sends + 1, send_at=Now() + _DELIVERY_SECONDS))
+    return messages
 
 
 def _free(condition: Any) -> Any:

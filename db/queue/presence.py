@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Row, Table, delete, select
 from attnflow.db.columns import Now
 from attnflow.db.schema.formats import LEASE_SECONDS
 from attnflow.db.schema.tables import notes, workers
-from attnflow.version import MATHS_VERSION, VERSION
+from attnflow.version import MATHS_VERSION, VERSION, knows_maths
 
 KINDS = ("gpu", "cpu")
 EVERY_RUN = 0
@@ -39,7 +39,7 @@ class Crew(NamedTuple):
         able = {
             w.kind
             for w in self.workers
-            if w.maths_version == run.maths_version and (w.name, w.kind) not in unable
+            if knows_maths(run.maths_version, w.maths_version) and (w.name, w.kind) not in unable
         }
         return [kind for kind in KINDS if self.of_kind(kind) and kind not in able]
 

@@ -6,7 +6,7 @@ import numpy as np
 from sqlalchemy import select
 
 from attnflow.core.arrays import Floats
-from attnflow.core.records import Tokenized, stored_encoding
+from attnflow.core.records import SCORE_SERIES, Tokenized, stored_encoding
 from attnflow.db.database import Database
 from attnflow.db.read.query import literal, query
 from attnflow.db.runs import RunSpec, read_run
@@ -18,6 +18,8 @@ class StoredSentence(NamedTuple):
     text: str
     pieces: Tokenized  # without spans and words
     max_flows: dict[int, float]  # by head; empty while it is pending
+    prediction: str | None
+    probability: float | None
 
 
 def read_sentence(database: Database, run: RunSpec, index: int) -> StoredSentence:
@@ -36,9 +38,15 @@ def read_sentence(database: Database, run: RunSpec, index: int) -> StoredSentenc
     tokens = [token for (token,) in _select(database, run, index, "tokens", "token")]
     encoding = stored_encoding(row.encoding, row.n_tokens)
     pieces = Tokenized(encoding, tokens, [], [], [], row.truncated, None)
-    return StoredSentence(
-        row.text, pieces, dict(_select(database, run, index, "head_flows", "head, max_flow"))
-    )
+    max_flows = dict(_select(database, run, index, "head_flows", "head, max_flow"))
+    return StoredSentence(row.text, pieces, max_flows, row.prediction, row.probability)
+
+
+def read_scores(database: Database, run: RunSpec, index: int, head: int, method: str) -> Floats:
+    """A head's stored `SCORE_SERIES` for one method."""
+    which = f"AND head = {head} AND method = {literal(method)}"
+    rows = _select(database, run, index, "token_scores", ", ".join(SCORE_SERIES), which)
+    return np.array(rows, float).T
 
 
 def read_edges(database: Database, run: RunSpec, index: int, head: int, n_tokens: int) -> Floats:

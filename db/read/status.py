@@ -3,11 +3,11 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import Connection, Row, func, select
 
 from attnflow.db.read.waiting_for import waiting_for
-from attnflow.db.runs import read_run
-from attnflow.db.schema.tables import FAILED, sentences
+from attnflow.db.runs import RunSpec, read_run
+from attnflow.db.schema.tables import FAILED, batches, jobs, sentences
 
 _FAILURES_SHOWN = 5
 
@@ -38,6 +38,10 @@ class Status:
     """Whatever keeps the run from moving, each with its remedy."""
     failures: list[Failure]
     """The first few; the view `sentences` has them all."""
+    heads_solved: int = 0
+    """So far, in the sentences that are under way."""
+    caveat: str | None = None
+    """What the run's flows leave out of its model."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -63,6 +67,8 @@ def read_status(connection: Connection, run_id: int) -> Status:
         seconds_left=run.tokens_left * run.recent_seconds / run.recent_tokens if moving else None,
         waiting_for=reasons,
         failures=_failures(connection, run_id) if run.failed else [],
+        heads_solved=_heads_solved(connection, run),
+        caveat=run.caveat,
     )
 
 
@@ -70,6 +76,14 @@ def _state(run: Row[Any]) -> str:
     if run.finished_at is not None:
         return "done"
     return "cancelled" if run.cancelled else "reading" if run.reading else "running"
+
+
+def _heads_solved(connection: Connection, run: Row[Any]) -> int:
+    left = select(func.count(jobs.c.head)).where(jobs.c.batch_id == batches.c.id).scalar_subquery()
+    under_way = select(batches.c.n_sentences, left).filter_by(admitted=True, run_id=run.id)
+    if not (rows := connection.execute(under_way).all()) or (spec := RunSpec.from_row(run)).refusal:
+        return 0
+    return sum(n_sentences * (len(spec.heads) - n_left) for n_sentences, n_left in rows)
 
 
 def _failures(connection: Connection, run_id: int) -> list[Failure]:

@@ -8,6 +8,7 @@ from sqlalchemy import Connection, Row, func, select
 from attnflow.db.queue.jobs import WAITING
 from attnflow.db.queue.presence import EVERY_RUN, KINDS, Crew, read_crew
 from attnflow.db.schema.tables import batches, jobs
+from attnflow.version import knows_maths
 
 NO_WORKER = "No {kind} worker is serving this database; start `attnflow worker {kind}`."
 _STALL_SECONDS = 60
@@ -33,7 +34,7 @@ def _of_workers(crew: Crew, run: Row[Any]) -> Iterator[str]:
         if not crew.of_kind(kind):
             yield NO_WORKER.format(kind=kind)
         for worker in crew.of_kind(kind):
-            if worker.maths_version != run.maths_version:
+            if not knows_maths(run.maths_version, worker.maths_version):
                 yield (
                     f"{worker.name} runs attnflow {worker.version}, whose mathematics differs from "
                     f"this run's; start a {kind} worker of attnflow {run.version}."
@@ -45,7 +46,10 @@ def _of_workers(crew: Crew, run: Row[Any]) -> Iterator[str]:
 
 def _of_stall(connection: Connection, crew: Crew, run: Row[Any]) -> Iterator[str]:
     # In whole minutes, so that `wait` repeats itself no more often than that.
-    minutes = int((run.now - run.progressed_at) // _STALL_SECONDS)
+    moved = select(func.max(batches.c.moved_at)).filter_by(admitted=True, run_id=run.id)
+    minutes = int(
+        (run.now - max(run.progressed_at, connection.scalar(moved) or 0)) // _STALL_SECONDS
+    )
     if minutes < 1:
         return
     if run.reading and run.done + run.failed == run.total:

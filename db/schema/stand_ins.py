@@ -1,7 +1,6 @@
-"""Reading an older format in place: temporary views show it as the present one.
+"""Reading an older format in place: queries stand in for the tables and views that have changed.
 
-They last for one transaction, and change nothing in the database. A column that it lacks shows its
-default, and a table that it lacks is empty.
+A column that it lacks shows its default, and a table that it lacks is empty.
 """
 
 from sqlalchemy import Connection, inspect
@@ -10,8 +9,8 @@ from sqlalchemy.engine import ObjectKind
 from attnflow.db.schema import tables, views
 
 
-def for_tables(connection: Connection) -> list[str]:
-    found, statements = _columns(connection, list(tables.metadata.tables)), []
+def for_tables(connection: Connection) -> dict[str, str]:
+    found, queries = _columns(connection, list(tables.metadata.tables)), {}
     for name, table in tables.metadata.tables.items():
         present = found.get(name, set())
         if not present >= {*table.c.keys()}:
@@ -25,16 +24,17 @@ def for_tables(connection: Connection) -> list[str]:
             # SQLite looks a name up at each use, and would find the stand-in itself.
             schema = "main." if connection.dialect.name == "sqlite" else ""
             source = f"FROM {schema}{name}" if present else "WHERE 1 = 0"
-            statements.append(f"CREATE TEMP VIEW {name} AS SELECT {columns} {source}")
-    return statements
+            queries[name] = f"SELECT {columns} {source}"
+    return queries
 
 
-def for_views(connection: Connection) -> list[str]:
-    """None if its own views will do, since a reader may have the right to nothing else."""
+def for_views(connection: Connection) -> dict[str, str]:
     found = _columns(connection, list(views.NAMES))
-    wanted = views.statements(connection.dialect.name, "CREATE TEMP")
-    lacking = [wanted[name] for name in wanted if found.get(name) != {*views.VIEWS[name].columns}]
-    return lacking and for_tables(connection) + lacking
+    return for_tables(connection) | {
+        name: query
+        for name, query in views.queries(connection.dialect.name).items()
+        if found.get(name) != {*views.VIEWS[name].columns}
+    }
 
 
 def _columns(connection: Connection, names: list[str]) -> dict[str, set[str]]:

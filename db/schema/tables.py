@@ -76,6 +76,7 @@ runs = Table(
     Column("created_at", Double, nullable=False),
     Column("progressed_at", Double, nullable=False),
     Column("finished_at", Double),
+    Column("caveat", Text),  # What its flows leave out of the model.
     sqlite_autoincrement=True,
 )
 
@@ -188,6 +189,7 @@ batches = Table(
     Column("admitted", Boolean, nullable=False),
     Column("suspect", Boolean, nullable=False),  # It is a part of a batch that failed.
     Column("failures", Integer, nullable=False, server_default="0"),  # Under `run`.
+    Column("moved_at", Double),  # When a worker last stored one of its heads.
     Index("attnflow_batches_next", "admitted", "run_id", "id"),
     sqlite_autoincrement=True,
 )

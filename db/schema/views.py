@@ -28,19 +28,16 @@ class View(NamedTuple):
 def create_views(connection: Connection) -> None:
     # On a server, dropping a view would lose its grants, and users' own views would forbid it.
     on_server = connection.dialect.name == "postgresql"
-    verb = "CREATE OR REPLACE" if on_server else "CREATE"
-    for name, statement in statements(connection.dialect.name, verb).items():
+    for name, query in queries(connection.dialect.name).items():
         if not on_server:
             connection.exec_driver_sql(f"DROP VIEW IF EXISTS {name}")
+        statement = f"CREATE {'OR REPLACE' * on_server} VIEW {name} AS {query}"
         connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
 
 
-def statements(dialect: str, verb: str) -> dict[str, str]:
+def queries(dialect: str) -> dict[str, str]:
     views = _views(PostgresSpelling()) if dialect == "postgresql" else VIEWS
-    return {
-        name: f"{verb} VIEW {name} AS SELECT {_listed(view.columns)} FROM {view.source}"
-        for name, view in views.items()
-    }
+    return {name: f"SELECT {_listed(v.columns)} FROM {v.source}" for name, v in views.items()}
 
 
 def _listed(columns: Shown) -> str:
@@ -108,7 +105,7 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
             | {"state": (state, str)}
             | some(tables.runs, "r", "total done failed truncated")
             | {name: (sql.time(column), datetime) for name, column in times.items()}
-            | some(tables.runs, "r", "version"),
+            | some(tables.runs, "r", "version caveat"),
             "attnflow_runs r",
         ),
         "sentences": View(

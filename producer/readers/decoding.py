@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import BinaryIO
@@ -9,26 +10,17 @@ from typing import BinaryIO
 import chardet
 
 from attnflow.errors import CorpusError
+from attnflow.helpers.sizes import format_size
+from attnflow.helpers.text import printable
 from attnflow.producer.options import Reading
 
 RECORD_LIMIT = 1 << 20  # characters
 _CHUNK = 1 << 18
-# Among all of chardet's encodings, some rare one fits any short text best.
-_CANDIDATES = (
-    *(
-        "utf-8",
-        "utf-16",
-        "utf-16-le",
-        "utf-16-be",
-        "utf-32",
-        "cp1250",
-        "cp1251",
-        "cp1252",
-        "cp1253",
-    ),
-    *("cp1254", "cp1255", "cp1256", "cp1257", "cp1258", "cp850", "cp874", "mac-roman", "koi8-r"),
-    *("gb18030", "big5", "shift_jis", "euc-jp", "euc-kr"),
-)
+_CONTROL = re.compile(rb"[\0-\x08\x0e-\x19\x1c-\x1f]")
+# On a few lone accents, some other script always fits best.
+_LATIN = ("cp1250", "cp1252", "cp1254", "cp1257", "cp850", "cp852", "iso8859-2", "mac-roman")
+# Curly quotes, dashes, the ellipsis, the euro and the pound: nearly all Windows code pages agree.
+_TYPOGRAPHY = b"\x80\x85\x91\x92\x93\x94\x96\x97\xa0\xa3"
 
 
 def split_lines(pieces: Iterator[str], source: str) -> Iterator[str]:
@@ -55,9 +47,9 @@ def check_size(size: int, source: str | None, line: int | None) -> None:
 
 def decode(stream: BinaryIO, source: str, reading: Reading) -> Iterator[str]:
     """The text, in pieces. Bytes that cannot be decoded become lone surrogates."""
-    chunks = iter(lambda: stream.read(_CHUNK), b"")
+    chunks = _chunks(stream, source, reading)
     for chunk in chunks:
-        if not reading.encoding and chunk.isascii() and b"\0" not in chunk:
+        if not reading.encoding and chunk.isascii() and not _CONTROL.search(chunk):
             yield chunk.decode()  # It tells nothing of the encoding.
             continue
         sample = chunk + next(chunks, b"")
@@ -74,27 +66,42 @@ def decode(stream: BinaryIO, source: str, reading: Reading) -> Iterator[str]:
             ) from error
 
 
+def _chunks(stream: BinaryIO, source: str, reading: Reading) -> Iterator[bytes]:
+    size = 0
+    while chunk := stream.read(_CHUNK):
+        size += len(chunk)
+        reading.watcher(f"Reading {printable(source)}: {format_size(size)} so far")
+        yield chunk
+
+
 def _detect(sample: bytes, source: str, reading: Reading) -> str:
     """Unicode, or Windows-1252 if it is about as likely as any. Other guesses are often wrong."""
     lines = b"\n".join(line for line in sample.splitlines() if not line.isascii())
+    evidence = sample if _CONTROL.search(sample) else lines
+    sparse = evidence is lines and not re.search(rb"[\x80-\xff]{3}|^\xff\xfe|^\xfe\xff", lines)
     guesses = chardet.detect_all(
-        sample if b"\0" in sample else lines, ignore_threshold=True, include_encodings=_CANDIDATES
+        evidence, ignore_threshold=True, include_encodings=("utf-8", *_LATIN) if sparse else None
     )
-    best, bar = str(guesses[0]["encoding"]).lower(), 0.8 * guesses[0]["confidence"]
-    if best.startswith(("utf-16", "utf-32")):
+    best, valid = str(guesses[0]["encoding"]).lower(), _are_utf8(lines)
+    if best.startswith(("utf-16", "utf-32", "utf-8-sig")):
         return best
-    if 2 * sum(valid := _are_utf8(lines)) >= len(valid):
+    if best == "none" and not (valid and all(valid)):
+        raise CorpusError(f"{source} is not a text file; name its --format or --encoding.")
+    if best == "utf-8" or 4 * sum(valid) >= len(valid):
         return "utf-8"
-    readings = (
-        lines.decode(g["encoding"], "replace")
-        for g in guesses
-        if g["encoding"] and g["confidence"] >= bar
+    text, bar = lines.decode("cp1252", "replace"), 0.8 * guesses[0]["confidence"]
+    likely = (
+        lines.decode(str(g["encoding"]), "replace") for g in guesses if g["confidence"] >= bar
     )
-    if lines.decode("cp1252", "replace") in readings:
-        reading.warn(f"{source} is not UTF-8; reading it as Windows-1252 (see --encoding).")
+    if lines.translate(None, _TYPOGRAPHY).isascii() or text in likely:
+        reading.warn(
+            f"{source} is not UTF-8; reading it as Windows-1252: {text[:50]!r} (see --encoding)."
+        )
         return "cp1252"
-    kind = f"is not UTF-8, and may be {best}" if guesses[0]["encoding"] else "is not a text file"
-    raise CorpusError(f"{source} {kind}; name its --encoding or --format, or save it as UTF-8.")
+    raise CorpusError(
+        f"{source} is not UTF-8. As cp1252 it reads {text[:50]!r}, and as {best} "
+        f"{lines.decode(best, 'replace')[:50]!r}. Name its --encoding, or save it as UTF-8."
+    )
 
 
 def _are_utf8(data: bytes) -> list[bool]:

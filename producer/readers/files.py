@@ -14,6 +14,7 @@ from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
+from urllib.parse import unquote
 
 from attnflow.errors import CorpusError, first_line
 from attnflow.producer.options import Reading
@@ -27,21 +28,32 @@ from attnflow.producer.readers.text import read_text
 
 STDIN = Path("-")
 
+
+def _open_zstandard(stream: BinaryIO) -> Any:
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(stream, "zstd")
+
+
 _OPENERS: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstandard,
 }
 _BINARY_FORMATS = {rb"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx"}
 _NOT_A_CORPUS = re.compile(r"(readme|licen[cs]e|changelog)\b|~\$", re.IGNORECASE)
 
 
-def list_files(paths: Sequence[Path], reading: Reading) -> list[Path]:
-    """Each folder gives way to the corpus files in and below it, in order of name."""
-    files = []
+def list_files(paths: Sequence[Path], reading: Reading) -> list[tuple[Path, dict[str, Any]]]:
+    """Each folder gives way to the corpus files in and below it, in order of name.
+
+    Each file comes with the fields that its place gives to all its rows.
+    """
+    files: list[tuple[Path, dict[str, Any]]] = []
     for path in paths:
         if path == STDIN or not path.is_dir():
-            files.append(path)
+            files.append((path, {}))
             continue
         inside = [file for file in sorted(path.rglob("*")) if file.is_file()]
         visible = [file for file in inside if "/." not in f"/{file.relative_to(path).as_posix()}"]
@@ -53,7 +65,7 @@ def list_files(paths: Sequence[Path], reading: Reading) -> list[Path]:
         if skipped := [file.name for file in sorted({*visible} - {*chosen})]:
             others = " and others" * (len(skipped) > 5)
             reading.warn(f"{path}: skipping {', '.join(skipped[:5])}{others}.")
-        files += chosen
+        files += [(file, _partition(file.relative_to(path))) for file in chosen]
     return files
 
 
@@ -92,6 +104,21 @@ def read_file(path: Path, reading: Reading) -> Iterator[Row]:
         raise CorpusError(
             f"Cannot read {source}: {cause}. Check the path, and that the file is whole."
         ) from error
+
+
+def _partition(place: Path) -> dict[str, Any]:
+    """Parquet's writers move a partitioning column out of the files, into their folders' names.
+
+    >>> _partition(Path("lang=pt%20BR/year=2020/code=007/part-0.parquet"))
+    {'lang': 'pt BR', 'year': 2020, 'code': '007'}
+    """
+    folders = place.parent.parts if format_by_name(place) == "parquet" else ()
+    pairs = (map(unquote, name.split("=", 1)) for name in folders if "=" in name)
+    return {
+        key: int(value) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value) else value
+        for key, value in pairs
+        if value != "__HIVE_DEFAULT_PARTITION__"
+    }
 
 
 def _belongs(file: Path, reading: Reading) -> bool:
@@ -134,6 +161,6 @@ def _read_textual(
 def _recognised(stream: Any, marks: dict[bytes, Any], stack: ExitStack) -> tuple[Any, Any]:
     """The stream whole, and what its first bytes mean. A pipe's own `peek` may give too few."""
     buffered = io.BufferedReader(stream)
-    stack.callback(buffered.detach)
+    stack.callback(lambda: buffered.closed or buffered.detach())
     head = buffered.peek()
     return buffered, next((what for mark, what in marks.items() if re.match(mark, head)), None)

@@ -7,7 +7,7 @@ from pathlib import Path
 from attnflow.errors import CorpusError
 from attnflow.producer.options import FORMATS, Reading
 
-COMPRESSIONS = (".gz", ".bz2", ".xz")
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 _SUFFIXES = {
     **{f".{name}": name for name in FORMATS},
     **{".txt": "text", ".tab": "tsv", ".ndjson": "jsonl", ".pq": "parquet"},

@@ -33,6 +33,10 @@ class NoRoomError(ModelError):
     """A model does not fit in its device's memory."""
 
 
+class DeviceError(ModelError):
+    """A GPU has failed, and works again only in a new process."""
+
+
 class DatabaseError(InputError):
     """A database cannot be opened or written, or is not one that this release may touch."""
 
@@ -43,6 +47,10 @@ class DatabaseUnavailableError(DatabaseError):
 
 class BrokerError(InputError):
     """Redis cannot be reached, refuses the password, or is full."""
+
+
+class BrokerUnavailableError(BrokerError):
+    """Redis is down or full. Trying again later may help."""
 
 
 class QueryError(InputError):

@@ -3,9 +3,10 @@ import pytest
 import torch
 
 import attnflow
+from support.cluster import Cluster
 from support.corpora import sentences
 from support.models import FAMILIES, TEXTS, save_model
-from support.results import assert_same_rows
+from support.results import EVERYTHING, assert_same_rows
 
 pytestmark = pytest.mark.cuda
 
@@ -47,3 +48,27 @@ def test_a_batch_that_exhausts_the_gpu_is_split_and_finishes(tmp_path):
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert torch.cuda.memory_stats()["num_ooms"] > before
     assert (status.done, status.failed) == (40, 0)
+
+
+def test_tf32_and_autocast_change_no_flow(tmp_path):
+    model = save_model(tmp_path / "model", hidden_size=256, initializer_range=0.1)
+    expected = attnflow.analyze(TEXTS[2], model, device="cpu").attention
+    torch.set_float32_matmul_precision("high")
+    try:
+        with torch.autocast("cuda"):
+            found = attnflow.analyze(TEXTS[2], model, device="cuda").attention
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    np.testing.assert_allclose(found, expected, rtol=0, atol=2e-5)
+
+
+def test_a_worker_outlives_a_real_device_side_assert(tmp_path, tiny):
+    corpus = sentences(40)
+    with Cluster(tmp_path, tmp_path / "flows.db") as cluster:
+        cluster.environment["ATTNFLOW_DEVICE"] = "cuda"
+        cluster.warm_up(tiny)
+        (tmp_path / "break-device").touch()
+        run = cluster.submit(corpus, tiny, **EVERYTHING)
+        cluster.assert_finishes(run, attnflow.run(corpus, model=tiny, device="cpu", **EVERYTHING))
+        assert cluster.workers["gpu"].says("no longer works in this process")

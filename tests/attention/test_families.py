@@ -3,7 +3,7 @@ import pytest
 
 import attnflow
 from attnflow.attention.hub import pin
-from attnflow.attention.loading import load_model
+from attnflow.attention.loading import Checkpoint
 from attnflow.attention.tokenizer import Tokenizer
 from attnflow.core.records import Record
 from attnflow.core.settings import Settings
@@ -22,7 +22,7 @@ def test_batched_attention_is_what_transformers_gives_each_sentence_alone(model_
     folder = model_of(family)
     tokenized = load_tokenizer(folder).tokenize([Record(text) for text in TEXTS])
     order = sorted(range(len(TEXTS)), key=lambda index: len(tokenized[index].tokens))
-    tensors = load_model(pin(folder, None), "cpu").attend(
+    tensors = Checkpoint(pin(folder, None), "cpu").attention.attend(
         [tokenized[i].encoding for i in order], [0, 3]
     )
     alone = [oracles.plain_attention(folder, TEXTS[index]) for index in order]
@@ -35,7 +35,7 @@ def test_batched_attention_is_what_transformers_gives_each_sentence_alone(model_
 
 @every_family
 def test_the_layers_after_the_last_attention_are_left_out(model_of, family):
-    stack = load_model(pin(model_of(family), None), "cpu")._stack
+    stack = Checkpoint(pin(model_of(family), None), "cpu").attention._stack
     unused = [
         name
         for name, layer in stack.named_modules()

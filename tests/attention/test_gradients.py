@@ -27,7 +27,8 @@ def plain_gradients(folder, task, text, positions, label=None, signed=False):
     weights = (torch.cat(outputs.attentions) * torch.cat(slopes)).detach().double().numpy()
     weights = weights if signed else np.maximum(weights, 0)
     spell = model.config.id2label.get if task == CLASSIFIER else tokenizer.decode
-    prediction = " ".join(spell(number).strip() for number in best.tolist())
+    names = ((n, spell(n).strip()) for n in best.tolist())
+    prediction = " ".join(f"<token {n}>" if "\ufffd" in name else name for n, name in names)
     return weights, prediction, chances.max(-1).values.prod().item()
 
 

@@ -8,7 +8,7 @@ from transformers import BertModel
 import attnflow
 from attnflow.attention import devices
 from attnflow.attention.hub import pin
-from attnflow.attention.loading import load_model
+from attnflow.attention.loading import Checkpoint
 from support.models import TEXTS, save_model
 from support.results import assert_same_rows
 
@@ -114,7 +114,7 @@ def test_a_folder_that_changed_is_noticed(tmp_path):
     with pytest.raises(attnflow.RunConflictError, match="--revision sha256:"):
         attnflow.run(TEXTS, model=folder, name="first")
     with pytest.raises(attnflow.ModelError, match="have changed"):
-        load_model(pinned)
+        Checkpoint(pinned)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """Loaded into test workers with `--include`, so that a fault can strike in the middle of a job.
 
 A file in the worker's folder sets each one off: `hold-STAGE` keeps jobs waiting while it exists,
-and `poison-STAGE` holds a sentence's index and how it fails.
+and `poison-STAGE` holds a sentence's index and how it fails. `break-device` breaks the model's
+device once, for the life of that process, and `spoil-tensors` cuts each tensor short.
 """
 
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from attnflow.workers import stages
 from attnflow.workers.cluster import tensors
+from support.devices import break_device
 
 
 def _pause(stage):
@@ -33,6 +35,9 @@ def _strike(stage, batch):
 
 def _attend(model, run, batch, attend=stages.attend):
     _strike("gpu", batch)
+    if Path("break-device").exists():
+        Path("break-device").unlink()
+        break_device(model.device)
     return attend(model, run, batch)
 
 
@@ -41,8 +46,8 @@ def _solve(run, batch, head, tensor, solve=stages.solve):
     return solve(run, batch, head, tensor)
 
 
-def _put(*arguments, put=tensors.Tensors.put):
-    put(*arguments)
+def _put(self, name, heads, rows, put=tensors.Tensors.put):
+    put(self, name, heads, rows[:, 1:].copy() if Path("spoil-tensors").exists() else rows)
     _pause("upload")
 
 

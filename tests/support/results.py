@@ -8,9 +8,12 @@ import pandas as pd
 import attnflow
 from attnflow.db.database import Database
 from attnflow.db.read.query import query
+from attnflow.db.schema import views
 from support import oracles
 
-RESULT_VIEWS = ("tokens", "words", "head_flows", "layer_flows", "token_flows", "edge_flows")
+RESULT_VIEWS = views.NAMES[1:]
+# The options that fill every view.
+EVERYTHING = {"store": "edges", "scores": "solo,leave-one-out"}
 _HEAD = ["sentence", "head"]
 _CUT_COLUMNS = {"head_flows": "bottleneck_layer", "layer_flows": "cut_share"}
 _CLOSE, _ROUNDING = 1e-4, 3e-6

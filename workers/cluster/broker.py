@@ -5,20 +5,20 @@ import os
 import re
 import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlsplit
 
 import redis
 from redis.backoff import NoBackoff
-from redis.exceptions import OutOfMemoryError
+from redis.exceptions import AuthenticationError, OutOfMemoryError
 from redis.retry import Retry
 
 from attnflow.db.queue.patrol import Message
 from attnflow.db.queue.presence import KINDS
 from attnflow.db.schema.formats import LEASE_SECONDS
-from attnflow.errors import BrokerError, first_line
+from attnflow.errors import BrokerError, BrokerUnavailableError, first_line
 from attnflow.helpers.urls import has_stray_password, redact
 
 if TYPE_CHECKING:
@@ -82,13 +82,25 @@ class Broker:
             full = any(isinstance(e, OutOfMemoryError) for e in (error, error.__cause__))
             advice = "Start it (`attnflow up` does), or check the address and password in --broker"
             advice = "Raise its maxmemory, or lower --tensor-budget" if full else advice
-            raise BrokerError(
+            kind = BrokerError if isinstance(error, AuthenticationError) else BrokerUnavailableError
+            raise kind(
                 f"Cannot use Redis at {self.label}: {first_line(error)}. {advice}."
             ) from error
 
     def check(self) -> None:
         with self.translating():
             self.redis.ping()
+        if self.info("cluster").get("cluster_enabled"):
+            raise BrokerError(
+                f"Redis at {self.label} is in cluster mode, where Celery cannot read its queues; "
+                "give --broker a Redis that stands alone."
+            )
+
+    def info(self, section: str) -> dict[str, Any]:
+        """Empty if Redis will not say."""
+        with self.translating(), suppress(redis.ResponseError):
+            return self.redis.info(section)
+        return {}
 
     def send(self, database: str, messages: list[Message], *, private: bool = False) -> None:
         if not messages:
@@ -122,6 +134,10 @@ class Broker:
         with self.translating():
             entry = json.dumps([worker, kind, database, label])
             self.redis.set(f"{_ROLL}:{kind}:{worker}", entry, ex=int(LEASE_SECONDS))
+
+    def is_enrolled(self, worker: str, kind: str) -> bool:
+        with self.translating():
+            return bool(self.redis.exists(f"{_ROLL}:{kind}:{worker}"))
 
     def explain_absence(
         self, database: str, kinds: list[str], *, quietly: bool = False

@@ -4,48 +4,28 @@ import logging
 import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NoReturn
 
-from attnflow.attention.hub import Pin
 from attnflow.core.arrays import Floats
-from attnflow.core.records import Attended
+from attnflow.core.records import Attended, Batch
 from attnflow.db.database import Database
 from attnflow.db.queue import jobs
 from attnflow.db.queue.presence import BLOCKED_SECONDS
 from attnflow.db.runs import RunSpec
-from attnflow.errors import BrokerError, InputError, ModelError, NoRoomError
+from attnflow.errors import BrokerError, DeviceError, InputError, ModelError, SentenceError
 from attnflow.helpers.sizes import format_size
 from attnflow.workers import stages
 from attnflow.workers.cluster.broker import Broker
+from attnflow.workers.cluster.checkpoints import Checkpoints, device_name
 from attnflow.workers.cluster.handler import Handler
 from attnflow.workers.cluster.lease import Lease
 from attnflow.workers.cluster.tensors import memory
 
-if TYPE_CHECKING:
-    from attnflow.attention.model import Model
-
 log = logging.getLogger(__name__)
 
-# Runs take turns, so a worker that kept one model would reload for every batch.
-_MODELS_KEPT = 3
 _UPLOAD_SECONDS = 10.0
-
-
-class _Wanted(NamedTuple):
-    """Gradients need a model loaded with its task head."""
-
-    pin: Pin
-    gradients: bool
-
-    @classmethod
-    def by(cls, run: RunSpec) -> "_Wanted":
-        return cls(Pin.of(run.settings), run.settings.weighting.explains)
-
-
-def _device_name() -> str:
-    return os.environ.get("ATTNFLOW_DEVICE") or "auto"
 
 
 class GpuHandler(Handler):
@@ -53,55 +33,64 @@ class GpuHandler(Handler):
 
     def __init__(self, name: str, database: Database, broker: Broker) -> None:
         super().__init__(name, database, broker)
-        self._models: dict[_Wanted, Model] = {}  # The last used comes last.
-        self._refusals: dict[_Wanted, tuple[float, str]] = {}
+        self._checkpoints = Checkpoints()
+        self._refusals: dict[int, tuple[float, str]] = {}  # By run: when, and why.
         self._uploader = ThreadPoolExecutor(1)
         self._upload: Future[None] | None = None
 
     @staticmethod
     def warm_up() -> None:
-        from attnflow.attention.devices import choose_device
+        from attnflow.attention.devices import choose_device, cuda_trouble
 
-        device = choose_device(_device_name())
-        fallback = device.type == "cpu" and _device_name() == "auto"
-        log.info(
-            "No GPU found: attention runs on the CPU."
-            if fallback
-            else f"Attention runs on {device}."
-        )
+        device = choose_device(device_name())
+        if (device.type, device_name()) != ("cpu", "auto"):
+            log.info("Attention runs on %s.", device)
+        elif not cuda_trouble():
+            log.info("No GPU found: attention runs on the CPU.")
 
     def prepare(self, run: RunSpec) -> bool:
-        wanted = _Wanted.by(run)
-        since, refusal = self._refusals.get(wanted, (0.0, ""))
-        if wanted in self._models:
-            self._models[wanted] = self._models.pop(wanted)
-            return True
+        since, refusal = self._refusals.pop(run.id, (0.0, ""))
+        loads = not self._checkpoints.holds(run.settings)
         if not refusal or time.monotonic() - since > BLOCKED_SECONDS:
-            if not refusal:
-                self.note(run.id, f"loading {wanted.pin.model}")
-            refusal = self._load(wanted)
-            self._refusals[wanted] = (time.monotonic(), refusal)
-        self.note(run.id, refusal or None, blocks=True)
-        return not refusal
+            if loads and not refusal:
+                self.note(run.id, f"loading {run.settings.model}")
+            try:
+                self._checkpoints.model_for(run.settings)
+            except InputError as error:
+                log.warning("%s", error)
+                since, refusal = time.monotonic(), str(error)
+                if isinstance(error, DeviceError):
+                    self.note(run.id, refusal, blocks=True)
+                    self._restart()
+            else:
+                if loads or refusal:
+                    self.note(run.id, None)
+                return True
+        self._refusals[run.id] = (since, refusal)
+        self.note(run.id, refusal, blocks=True)
+        return False
 
     def work(self, run: RunSpec, lease: Lease) -> str:
-        model = self._models[_Wanted.by(run)]
-        try:
-            attended = stages.attend(model, run, lease.claim.batch)
-        except Exception as error:
-            with lease:
-                answer = self.recover(run, lease, error)
-            if isinstance(error, ModelError) and model.device.type != "cpu":
-                # A broken GPU context lasts as long as its process; Celery starts another.
-                self.close()
-                os._exit(1)
-            return answer
+        with ExitStack() as unless_attended:
+            unless_attended.enter_context(lease)
+            try:
+                attended = lease.halt.run(self._attend, run, lease.claim.batch)
+            except ModelError as error:
+                log.warning("%s", error)
+                try:
+                    self.recover(run, lease, error)
+                finally:
+                    self._restart()
+            except Exception as error:
+                return self.recover(run, lease, error)
+            unless_attended.pop_all()
         self.close()
         self._upload = self._uploader.submit(self._deliver, run, lease, attended)
         # If the next batch kills this process, one that has failed before must not be blamed.
         if lease.claim.suspect:
             self.close()
-        return f"{format_size(attended.tensors.nbytes)} of attention from {model.device}"
+        device = self._checkpoints.model_for(run.settings).device
+        return f"{format_size(attended.tensors.nbytes)} of attention from {device}"
 
     def close(self) -> None:
         """Wait for the last upload, which runs beside the next forward pass."""
@@ -109,23 +98,20 @@ class GpuHandler(Handler):
             log.warning("%s", error)
         self._upload = None
 
-    def _load(self, wanted: _Wanted) -> str:
-        """Returns why the model would not load, or nothing."""
-        from attnflow.attention.loading import load_model
+    def _attend(self, run: RunSpec, batch: Batch) -> Attended:
+        """No sentence is blamed for memory while other models take some."""
+        model = self._checkpoints.model_for(run.settings)
+        try:
+            return stages.attend(model, run, batch)
+        except (SentenceError, MemoryError):
+            if not self._checkpoints.make_room(run.settings):
+                raise
+        return stages.attend(model, run, batch)
 
-        for kept in (_MODELS_KEPT - 1, 0):
-            while len(self._models) > kept:
-                del self._models[next(iter(self._models))]
-            try:
-                self._models[wanted] = load_model(wanted.pin, _device_name(), wanted.gradients)
-                log.info("Loaded %s on %s.", wanted.pin.model, self._models[wanted].device)
-                return ""
-            except InputError as error:
-                refusal, crowded = str(error), isinstance(error, NoRoomError)
-            if not (self._models and crowded):
-                break
-        log.warning("%s", refusal)
-        return refusal
+    def _restart(self) -> NoReturn:
+        """A broken GPU context lasts as long as its process; Celery starts another."""
+        self.close()
+        os._exit(1)
 
     def _deliver(self, run: RunSpec, lease: Lease, attended: Attended) -> None:
         hand_over = partial(jobs.hand_over, predictions=attended.predictions)

@@ -6,11 +6,12 @@ from abc import ABC, abstractmethod
 from functools import partial
 
 from attnflow.core.failures import sentence_fault
+from attnflow.core.halt import Halted
 from attnflow.db.database import Database
 from attnflow.db.queue import jobs, presence
 from attnflow.db.queue.patrol import Message
 from attnflow.db.runs import RunSpec
-from attnflow.version import MATHS_VERSION
+from attnflow.version import knows_maths
 from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.dispatcher import Dispatcher
 from attnflow.workers.cluster.lease import Lease
@@ -26,7 +27,7 @@ class Handler(ABC):
     def __init__(self, name: str, database: Database, broker: Broker) -> None:
         self.name, self.database, self.broker = name, database, broker
         self.dispatcher = Dispatcher(database, broker)
-        self._noted: set[int] = set()
+        self._clear: set[int] = set()  # Not at first: the process before may have left a note.
         self._last_claim: jobs.Claim | None = None
 
     @abstractmethod
@@ -46,21 +47,24 @@ class Handler(ABC):
             return "passed on to the workers of another database"
         with self.database.read() as connection:
             run = jobs.run_of_waiting_job(connection, message.job)
-        if run and not (run.maths_version == MATHS_VERSION and self.prepare(run)):
+        if run and (run.refusal or not (knows_maths(run.maths_version) and self.prepare(run))):
             return self._decline(message)
         with self.database.write() as connection:
             claim = run and jobs.claim(connection, message.job, self.name, self._last_claim)
         if not (run and claim):
             return "skipped: taken, finished or withdrawn"
         self._last_claim = claim
-        return self.work(run, Lease(self.database, claim))
+        try:
+            return self.work(run, Lease(self.database, claim))
+        except Halted:
+            return "dropped: the job was withdrawn meanwhile"
 
     def note(self, run_id: int, text: str | None, *, blocks: bool = False) -> None:
         """Tell `status` something about a run, or with None take it back."""
-        if text is not None or run_id in self._noted:
+        if text is not None or run_id not in self._clear:
             with self.database.write() as connection:
                 presence.leave_note(connection, self.name, self.kind, run_id, text, blocks=blocks)
-            (self._noted.discard if text is None else self._noted.add)(run_id)
+            (self._clear.add if text is None else self._clear.discard)(run_id)
 
     def recover(self, run: RunSpec, lease: Lease, error: Exception) -> str:
         """Give back a job that went wrong. It counts as a failure unless a server is to blame."""

@@ -1,19 +1,33 @@
 """What a worker's main process does beside its pool: it keeps the worker known, and patrols."""
 
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from queue import SimpleQueue
+from threading import Timer
 
+import psutil
+
+from attnflow.core.patience import outlast
 from attnflow.db.database import Database
 from attnflow.db.queue import jobs, presence
 from attnflow.db.queue.patrol import PATROL_SECONDS
-from attnflow.errors import BrokerError, DatabaseError
+from attnflow.db.runs import RunSpec, active_runs
+from attnflow.errors import (
+    BrokerError,
+    BrokerUnavailableError,
+    DatabaseError,
+    DatabaseUnavailableError,
+)
 from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.dispatcher import Dispatcher
 from attnflow.workers.heartbeat import Heartbeat
 
 log = logging.getLogger(__name__)
+
+# After SIGTERM: how long the jobs in hand may go on, and how long the worker may.
+_FINISH_SECONDS, STOP_SECONDS = 10, 20
 
 
 class MainProcess:
@@ -36,6 +50,8 @@ class MainProcess:
         with self._database.write() as connection:
             presence.depart(connection, self._name)  # Notes left by an earlier worker of this name.
         self._announce()
+        with suppress(BrokerError):
+            self._tend_redis()
         for beat in self._beats:
             beat.start()
         log.info("%s serves %s from %s.", self._name, self._database.label, self._broker.label)
@@ -46,13 +62,29 @@ class MainProcess:
         with suppress(DatabaseError), self._database.write() as connection:
             presence.depart(connection, self._name)
 
+    def wind_down(self) -> None:
+        """Bound a warm shutdown: long jobs are given back, which halts them, and then all ends."""
+        for seconds, action in ((_FINISH_SECONDS, self._give_back), (STOP_SECONDS, _exit_now)):
+            timer = Timer(seconds, action)
+            timer.daemon = True
+            timer.start()
+
+    def _give_back(self) -> None:
+        with suppress(DatabaseError), self._database.write() as connection:
+            jobs.release_all(connection, self._name)
+
     def _announce(self) -> None:
         with self._database.write() as connection:
+            unknown = [run for run in map(RunSpec.from_row, active_runs(connection)) if run.refusal]
             for kind in self._kinds:
                 presence.announce(
                     connection, self._name, kind, self._slots, broker=self._broker.label
                 )
                 presence.leave_note(connection, self._name, kind, presence.EVERY_RUN, self._trouble)
+                for run in unknown:
+                    presence.leave_note(
+                        connection, self._name, kind, run.id, run.refusal, blocks=True
+                    )
 
     def _patrol(self) -> None:
         while not self.abandoned_jobs.empty():
@@ -69,3 +101,19 @@ class MainProcess:
         except BrokerError as error:
             self._trouble = str(error)
             raise
+
+
+def await_servers(database: Database, broker: Broker, seconds: float) -> None:
+    def reach() -> None:
+        broker.check()
+        database.create()
+
+    passing = BrokerUnavailableError | DatabaseUnavailableError
+    outlast(passing, seconds, reach)
+
+
+def _exit_now() -> None:
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+    os._exit(1)

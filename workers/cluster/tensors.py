@@ -6,10 +6,7 @@ every later check, so none may ever be found under another's name.
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any
-
-import numpy as np
-import redis
+from typing import cast
 
 from attnflow.core.arrays import Floats
 from attnflow.errors import BrokerError
@@ -32,11 +29,9 @@ class Tensors:
                     self._key(name, head), tensor.data.cast("B"), ex=_EXPIRY_SECONDS
                 )
 
-    def get(self, name: str, head: int, size: int) -> Floats | None:
-        """None if it is missing, or does not hold `size` numbers."""
+    def get(self, name: str, head: int) -> bytes | None:
         with self._broker.translating():
-            data: Any = self._broker.redis.get(self._key(name, head))
-        return np.frombuffer(data, "<f4") if data is not None and len(data) == 4 * size else None
+            return cast(bytes | None, self._broker.redis.get(self._key(name, head)))
 
     def discard(self, name: str, heads: Iterable[int]) -> None:
         """If Redis cannot be reached, a later sweep will do it."""
@@ -72,8 +67,5 @@ class Tensors:
 
 def memory(broker: Broker) -> tuple[int, int]:
     """The bytes that Redis uses, and its limit; 0 if it has none, or will not say."""
-    try:
-        info: Any = broker.redis.info("memory")
-    except redis.ResponseError:
-        return 0, 0
+    info = broker.info("memory")
     return info.get("used_memory", 0), info.get("maxmemory", 0)

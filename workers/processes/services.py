@@ -8,6 +8,7 @@ import socket
 from attnflow.db.database import Database
 from attnflow.errors import SettingsError
 from attnflow.workers.cluster.broker import Broker, queue_name
+from attnflow.workers.cluster.main_process import await_servers
 
 LOGIN_VARIABLE = "ATTNFLOW_FLOWER_LOGIN"
 
@@ -19,15 +20,15 @@ def serve_worker(
     device: str,
     concurrency: int | None,
     name: str | None,
+    wait: float,
 ) -> None:
-    """Work until stopped. SIGTERM or Ctrl-C lets the jobs in hand finish."""
+    """Work until stopped. SIGTERM or Ctrl-C gives the jobs in hand some seconds to finish."""
     if kind == "gpu" and device not in ("auto", "cpu"):
         from attnflow.attention.devices import choose_device
 
         choose_device(device)
-    broker.check()
     with Database(db) as database:
-        database.create()
+        await_servers(database, broker, wait)
     # In the environment, which other users cannot read, and which the pool inherits.
     os.environ.update(
         ATTNFLOW_DB=database.backend.address, ATTNFLOW_BROKER=broker.address, ATTNFLOW_DEVICE=device

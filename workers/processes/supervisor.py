@@ -11,9 +11,11 @@ from typing import Self
 
 from celery.platforms import set_pdeathsig
 
+from attnflow.workers.cluster.main_process import STOP_SECONDS
+
 log = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 10
+_GRACE_SECONDS = STOP_SECONDS + 1
 _LONGEST_PAUSE_SECONDS = 15
 
 

@@ -10,3 +10,5 @@ down_revision = "0001"
 def upgrade() -> None:
     failures = sa.Column("failures", sa.Integer(), nullable=False, server_default="0")
     op.add_column("attnflow_batches", failures)
+    op.add_column("attnflow_batches", sa.Column("moved_at", sa.Double()))
+    op.add_column("attnflow_runs", sa.Column("caveat", sa.Text()))

@@ -9,6 +9,7 @@ from attnflow.errors import SentenceError, SolverError
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.flow.stage import solve_stack
 from attnflow.helpers.atomic import PICTURE_FORMS, Place, form_of, replacing
+from attnflow.version import MATHS_VERSION
 
 if TYPE_CHECKING:
     from attnflow.attention.model import Model
@@ -54,14 +55,17 @@ def analyze(
         return solve_sentence(text, pieces, reader.settings, network)
 
 
-def solve_sentence(text: str, pieces: Tokenized, settings: Settings, model: "Model") -> Analysis:
+def solve_sentence(
+    text: str, pieces: Tokenized, settings: Settings, model: "Model", maths: int = MATHS_VERSION
+) -> Analysis:
     heads, length = settings.head_ids(model.info.n_heads), len(pieces.tokens)
     try:
         if pieces.error:
             raise SentenceError(pieces.error)
         tensors, (explanation,) = model.weigh([pieces.encoding], heads, settings)
         weights = tensors.reshape(len(heads), -1, length, length)
-        flows, scores, _ = solve_stack(weights, pieces.encoding[None], heads, settings).checked()
+        solved = solve_stack(weights, pieces.encoding[None], heads, settings, maths)
+        flows, scores, _ = solved.checked()
     except (SentenceError, SolverError) as error:
         raise type(error)(f"Cannot analyse this text: {error}.") from None
     predicted = (explanation.prediction, explanation.probability) if explanation else (None, None)

@@ -1,6 +1,8 @@
 """Checking each part that a run needs."""
 
+import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from attnflow.attention.hub import pin
@@ -15,6 +17,7 @@ from attnflow.helpers.sizes import format_size
 from attnflow.version import MATHS_VERSION
 from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.tensors import memory
+from attnflow.workers.heartbeat import BEAT_SECONDS
 
 
 class Finding(NamedTuple):
@@ -98,25 +101,38 @@ class _Patient:
             for worker in workers
             if worker.maths_version != MATHS_VERSION
         ]
+        troubles += self._on_other_brokers(workers)
         if troubles:
             raise AttnflowError(" ".join(troubles))
         return ", ".join(f"{worker.name} x {worker.slots}" for worker in workers)
 
-    def device(self) -> str:
-        from attnflow.attention.devices import choose_device
+    def _on_other_brokers(self, workers: list[Any]) -> list[str]:
+        """By their marks in Redis: one server may have many addresses, and one address many."""
+        broker = Broker(self._broker)
+        with suppress(BrokerError):
+            for pause in (0, BEAT_SECONDS + 1):  # A Redis that has just restarted has no marks.
+                time.sleep(pause * bool(workers))
+                workers = [w for w in workers if not broker.is_enrolled(w.name, w.kind)]
+            return [
+                f"{w.name} uses another Redis ({w.broker}); give every worker the same --broker."
+                for w in workers
+            ]
+        return []
 
+    def device(self) -> str:
+        from attnflow.attention.devices import choose_device, cuda_trouble
+
+        if self._device == "auto" and (trouble := cuda_trouble()):
+            raise AttnflowError(trouble)
         chosen = choose_device(self._device)
-        return (
-            "cpu (PyTorch sees no GPU here)"
-            if (chosen.type, self._device) == ("cpu", "auto")
-            else str(chosen)
-        )
+        fallen = (chosen.type, self._device) == ("cpu", "auto")
+        return "cpu (PyTorch sees no GPU here)" if fallen else str(chosen)
 
     def model(self) -> str:
-        from attnflow.attention.loading import load_model
+        from attnflow.attention.loading import Checkpoint
         from attnflow.attention.tokenizer import Tokenizer
 
         pinned = pin(Settings.from_options(model=self._model).model, None)
         Tokenizer.load(pinned, Settings())
-        info = load_model(pinned, self._device).info
+        info = Checkpoint(pinned, self._device).attention.info
         return f"{pinned.model} has {info.n_layers} layers of {info.n_heads} heads"

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from attnflow.api.run import Run, settle_budget
@@ -12,8 +13,16 @@ from attnflow.core.options import take
 from attnflow.core.settings import FIELD_TARGET, Settings
 from attnflow.db.backends.address import Address
 from attnflow.db.database import NAMING_LOCK, Database
-from attnflow.db.read.status import Status, read_status
-from attnflow.db.runs import RunSpec, create_run, find_run, resume_run
+from attnflow.db.read.status import read_status
+from attnflow.db.runs import (
+    RunSpec,
+    check_not_cancelled,
+    create_run,
+    find_run,
+    lock_run,
+    read_run,
+    resume_run,
+)
 from attnflow.errors import SettingsError
 from attnflow.figures.progress import Progress
 from attnflow.producer.batching import CLUSTER_BATCH_TOKENS, LOCAL_BATCH_TOKENS
@@ -42,24 +51,17 @@ def run(
     `corpus` is a path, a list of paths, a data frame, or any iterable of strings or dicts.
     `progress` is shown by default in a terminal or a notebook.
     """
-    with prepare(corpus, db, dict(options), LOCAL_BATCH_TOKENS) as plan:
-        from attnflow.attention.loading import load_model
+    with prepare(corpus, db, dict(options), LOCAL_BATCH_TOKENS, progress) as plan:
+        from attnflow.attention.loading import Checkpoint
         from attnflow.workers.local import LocalRunner
 
         settings, database = plan.tokenizer.settings, plan.database
-        model = load_model(Pin.of(settings), device, settings.weighting.explains)
+        model = Checkpoint(Pin.of(settings), device).for_weights(settings)
         spec = plan.open_run()
         log.info("Run %s: %s on %s.", spec.name, settings.model, model.device)
-
-        def status() -> Status:
-            with database.read() as connection:
-                return read_status(connection, spec.id)
-
-        with Progress(progress) as shown:
-            plan.store(spec, shown, lambda: None)
-            if status().pending:
-                shown.solving(status())
-                LocalRunner(database, spec, model).work(lambda: shown.solving(status()))
+        plan.store(spec)
+        if database.transact(read_status, spec.id, write=False).pending:
+            LocalRunner(database, spec, model, plan.shown.solving).work()
         return Run(database, spec)
 
 
@@ -76,28 +78,19 @@ def submit(
     from attnflow.workers.cluster.dispatcher import Dispatcher
 
     (redis := Broker(broker)).check()
-    with (
-        prepare(corpus, db, dict(options), CLUSTER_BATCH_TOKENS) as plan,
-        Progress(progress) as shown,
-    ):
+    with prepare(corpus, db, dict(options), CLUSTER_BATCH_TOKENS, progress) as plan:
         spec, database = plan.open_run(), plan.database
-        dispatcher = Dispatcher(database, redis)
-
-        def enqueue() -> None:
-            with database.write() as connection:
-                resume_run(connection, spec.id, on_cluster=True)
-            dispatcher.dispatch()
-
-        plan.store(spec, shown, enqueue)
+        plan.store(spec, database.patiently(partial(Dispatcher, database, redis)).dispatch)
         return Run(database, spec, redis.address)
 
 
-def preview(corpus: Source, db: Address = None, **options: Any) -> Preview:
+def preview(
+    corpus: Source, db: Address = None, *, progress: bool | None = None, **options: Any
+) -> Preview:
     """How `run` or `submit` would read a corpus, and the disk it would take. Stores nothing."""
-    with prepare(corpus, db, dict(options), LOCAL_BATCH_TOKENS, writing=False) as plan:
-        return preview_corpus(
-            plan.corpus, plan.tokenizer, plan.name, plan.database.backend.engine.name
-        )
+    with prepare(corpus, db, dict(options), LOCAL_BATCH_TOKENS, progress, writing=False) as plan:
+        dialect, counting = plan.database.backend.engine.name, plan.shown.counting
+        return preview_corpus(plan.corpus, plan.tokenizer, plan.name, dialect, counting)
 
 
 @dataclass(frozen=True)
@@ -110,22 +103,44 @@ class Plan:
     name: str
     storing: Storing
     batch_tokens: int
+    shown: Progress
 
     def open_run(self) -> RunSpec:
         settings, info = self.tokenizer.settings, self.tokenizer.info
+        exists = self.database.format() is not None
+        if known := exists and self.database.open().transact(find_run, self.name, write=False):
+            check_same_settings(known, settings)  # Before an upgrade, which cannot be undone.
         with self.database.create().write() as connection:
             self.database.backend.lock(connection, NAMING_LOCK, wait=True)
             spec = find_run(connection, self.name) or create_run(
-                connection, self.name, settings, info.n_layers, info.n_heads
+                connection, self.name, settings, info.n_layers, info.n_heads, info.caveat
             )
         check_same_settings(spec, settings)
         settle_budget(self.database, self.storing.tensor_budget)
         return spec
 
-    def store(self, spec: RunSpec, shown: Progress, after_window: Callable[[], None]) -> None:
+    def store(self, spec: RunSpec, dispatch: Callable[[], None] | None = None) -> None:
+        """The first window takes up the run, since until then the corpus may yet be refused.
+
+        That undoes a `cancel` from before this command, and no other.
+        """
+        resumed = False
+        forgiven = self.database.transact(read_run, spec.id, write=False).cancelled
+
+        def go_on(connection: Any) -> None:
+            lock_run(connection, spec.id)
+            if resumed or not forgiven:
+                check_not_cancelled(connection, spec.id)
+            if not resumed:
+                resume_run(connection, spec.id, on_cluster=dispatch is not None)
+
         def on_window(count: int) -> None:
-            after_window()
-            shown.counting("Reading", count, self.corpus.size)
+            nonlocal resumed
+            self.database.transact(go_on)
+            resumed = True
+            if dispatch:
+                dispatch()
+            self.shown.counting("Reading", count, self.corpus.size)
 
         Ingest(self.database, spec, self.tokenizer, self.batch_tokens).store(
             self.corpus, on_window, append=self.storing.append
@@ -134,7 +149,13 @@ class Plan:
 
 @contextmanager
 def prepare(
-    source: Source, db: Address, options: dict[str, Any], batch_tokens: int, *, writing: bool = True
+    source: Source,
+    db: Address,
+    options: dict[str, Any],
+    batch_tokens: int,
+    progress: bool | None = None,
+    *,
+    writing: bool = True,
 ) -> Iterator[Plan]:
     """The quick checks come first, before transformers is imported."""
     reading, storing = Reading.take_from(options), Storing(**take(Storing, options))
@@ -144,7 +165,8 @@ def prepare(
         raise SettingsError("Give --target, or --target-field NAME, but not both.")
     settings = Settings.from_options(**options)
     streaming = storing.name is not None and not storing.append
-    with Database(db) as database:
+    with Database(db) as database, Progress(progress) as shown:
+        reading.watcher = shown.scanning
         if writing:
             database.check_writable()
         with open_corpus(source, reading, streaming=streaming) as corpus:
@@ -153,6 +175,5 @@ def prepare(
 
             tokenizer = Tokenizer.load(pinned, settings)
             name = storing.name or default_name(corpus, tokenizer.settings)
-            yield Plan(
-                database, corpus, tokenizer, name, storing, storing.batch_tokens or batch_tokens
-            )
+            batch_tokens = storing.batch_tokens or batch_tokens
+            yield Plan(database, corpus, tokenizer, name, storing, batch_tokens, shown)

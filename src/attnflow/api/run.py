@@ -57,7 +57,8 @@ class Run:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self._spec.settings.to_dict()
+        stored = self._spec.stored
+        return dict(stored) if isinstance(stored, dict) else stored.to_dict()
 
     def status(self) -> Status:
         with self._database:

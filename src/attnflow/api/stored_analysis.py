@@ -6,14 +6,15 @@ import numpy as np
 
 from attnflow.api.analysis import Analysis, solve_sentence
 from attnflow.attention.hub import Pin
-from attnflow.attention.prepared import cached_model
+from attnflow.attention.prepared import cached_checkpoint
 from attnflow.core.settings import head_name
 from attnflow.db.database import Database
-from attnflow.db.read.sentence import StoredSentence, read_edges, read_sentence
+from attnflow.db.read.sentence import StoredSentence, read_edges, read_scores, read_sentence
 from attnflow.db.runs import RunSpec
 from attnflow.errors import AttnflowError
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.network import orient
+from attnflow.flow.scores.stack import Scores
 from attnflow.flow.solve import max_flow, node_flows
 from attnflow.flow.warmup import warm_up
 
@@ -23,8 +24,8 @@ def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -
     stored, settings = read_sentence(database, run, index), run.settings
     if stored.max_flows and settings.store == "edges" and settings.top_edges is None:
         return _from_edges(database, run, index, stored)
-    model = cached_model(Pin.of(settings), device, settings.weighting.explains)
-    analysis = solve_sentence(stored.text, stored.pieces, settings, model)
+    model = cached_checkpoint(Pin.of(settings), device).for_weights(settings)
+    analysis = solve_sentence(stored.text, stored.pieces, settings, model, run.maths_version)
     for head, value in zip(analysis.heads, analysis.max_flow, strict=True):
         if not np.isclose(value, stored.max_flows.get(head, value), rtol=1e-3, atol=1e-4):
             raise AttnflowError(
@@ -45,4 +46,12 @@ def _from_edges(database: Database, run: RunSpec, index: int, stored: StoredSent
     solved = max_flow(orient(attention, keys_first), pieces.encoding["target"])
     flow = replace(solved, edges=edges, nodes=node_flows(edges))
     heads = HeadFlows(attention, flow, pieces.encoding[None], keys_first)
-    return Analysis(stored.text, pieces.tokens, pieces.truncated, run.heads, run.settings, heads)
+    scores = {
+        name: Scores.from_series(
+            [read_scores(database, run, index, head, name) for head in run.heads],
+            len(pieces.tokens),
+        )
+        for name in run.settings.scores
+    }
+    about = (stored.text, pieces.tokens, pieces.truncated, run.heads, run.settings)
+    return Analysis(*about, heads, scores, stored.prediction, stored.probability)

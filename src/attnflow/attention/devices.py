@@ -1,37 +1,112 @@
-"""Choosing where a model runs."""
+"""Choosing where a model runs, and keeping that device sound."""
 
+import gc
+import logging
+import os
 import re
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from attnflow.errors import SettingsError
+from attnflow.errors import SettingsError, first_line
+
+log = logging.getLogger(__name__)
+
+_DRIVER = Path("/dev/nvidiactl")
+_OLDER_WHEEL = (
+    "`pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126`"
+)
 
 
 def choose_device(name: str) -> torch.device:
     """`auto` is CUDA, then MPS, then the CPU. A device that is named must exist."""
-    if name == "auto":
-        return torch.device(available_devices()[0])
-    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", str(name)):
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", str(name)):
         raise SettingsError(f"--device is auto, cpu, cuda, cuda:N or mps; not {name!r}.")
+    if name == "cpu":
+        return torch.device(name)
     devices = available_devices()
-    wanted = "cuda:0" if str(name) == "cuda" else str(name)
+    wanted = {"auto": devices[0], "cuda": "cuda:0"}.get(str(name), str(name))
     if wanted not in devices:
+        trouble = wanted != "mps" and cuda_trouble()
         raise SettingsError(
             f"PyTorch sees no device {name} here; choose from {', '.join(devices)}."
+            + f" {trouble}" * bool(trouble)
         )
+    if wanted == "cpu" and (trouble := cuda_trouble()):
+        _warn_once(f"{trouble} Until then, attention runs on the CPU.")
     return torch.device(wanted)
 
 
 def available_devices() -> list[str]:
     """Best first."""
-    gpus = (
-        [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-        if torch.cuda.is_available()
-        else []
-    )
+    with warnings.catch_warnings(action="ignore"):  # `cuda_trouble` says it better.
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        gpus = [f"cuda:{index}" for index in range(count) if not _too_old(index)]
     return [*gpus, *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
 
 
+def cuda_trouble() -> str | None:
+    """Why PyTorch cannot use an NVIDIA GPU that is there, and the fix."""
+    build = f"PyTorch {torch.__version__}"
+    if torch.version.cuda is None:
+        if _DRIVER.exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+            return f"There is an NVIDIA GPU, but {build} is built without CUDA; run {_OLDER_WHEEL}."
+        return None
+    with warnings.catch_warnings(action="ignore"):
+        count = torch.cuda.device_count()  # From the driver's own list, which needs no CUDA.
+        try:
+            if count:
+                torch.cuda.init()  # type: ignore[no-untyped-call]
+            old = [torch.cuda.get_device_name(n) for n in range(count) if _too_old(n)]
+        except RuntimeError as error:
+            return (
+                f"{build}, built for CUDA {torch.version.cuda}, cannot start the GPU "
+                f"({first_line(error).split('. ')[0]}). If the driver is older than that, update "
+                f"it, or run {_OLDER_WHEEL}."
+            )
+    return f"The {old[0]} is too old for {build}; run {_OLDER_WHEEL}." if old else None
+
+
+def _too_old(index: int) -> bool:
+    built = re.findall(r"(?:sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    oldest = min(((int(major), int(minor)) for major, minor in built), default=None)
+    return oldest is not None and torch.cuda.get_device_capability(index) < oldest
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
 def release_memory(device: torch.device) -> None:
+    gc.collect()
     if device.type != "cpu":
-        getattr(torch, device.type).empty_cache()
+        with suppress(RuntimeError):  # A broken GPU refuses even this.
+            getattr(torch, device.type).empty_cache()
+
+
+def is_broken(device: torch.device) -> bool:
+    """After some errors a GPU fails every call, for as long as the process lives."""
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        return not isinstance(error, torch.OutOfMemoryError)
+    return False
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """The caller, or an NVIDIA image, may have let float32 products round to 10 bits or fewer."""
+    backends: Any = torch.backends
+    with ExitStack() as stack:
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        for part in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul):
+            if part.fp32_precision not in ("none", "ieee"):
+                stack.callback(setattr, part, "fp32_precision", part.fp32_precision)
+                part.fp32_precision = "ieee"
+        yield

@@ -14,6 +14,7 @@ import torch
 
 from attnflow.attention.model import Explanation, Model
 from attnflow.attention.model_info import ModelInfo
+from attnflow.attention.spelling import Spelling
 from attnflow.attention.task import CLASSIFIER, fit_to_task, require_task
 from attnflow.core.arrays import Floats
 from attnflow.core.predictors import predictors
@@ -27,7 +28,7 @@ class GradientModel(Model):
 
     def __init__(self, network: Any, info: ModelInfo, name: str, tokenizer: Any) -> None:
         super().__init__(network, info, name)
-        self._network, self._tokenizer = network, tokenizer
+        self._network, self._spelling = network, Spelling(tokenizer)
         self.task = require_task(info.task, name)
         self.mask_id: int | None = tokenizer.mask_token_id
         # These read the last token, or all of them, and would find that among the padding.
@@ -142,8 +143,7 @@ class GradientModel(Model):
     def _name(self, number: int) -> str:
         if self.task.kind == CLASSIFIER:
             return self.task.labels[number]
-        text: str = self._tokenizer.decode([number], clean_up_tokenization_spaces=False)
-        return text.strip() or text or f"token {number}"
+        return self._spelling.name(number)
 
     def _probe_gradients(self) -> None:
         tokens = self._probe_tokens()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from attnflow.core.settings import Settings
-from attnflow.errors import AttnflowError, ModelError, NoRoomError, first_line
+from attnflow.errors import AttnflowError, ModelError, first_line
 
 _FOLDER_REVISION = "sha256:"
 _MODEL_FILES = (
@@ -64,7 +64,6 @@ def pin(model: str, revision: str | None) -> Pin:
 @contextmanager
 def loading(model: str) -> Iterator[None]:
     """Silence transformers' advice, and turn whatever it raises into one line."""
-    import torch
     from transformers.utils import logging as chatter
 
     level, bars = chatter.get_verbosity(), chatter.is_progress_bar_enabled()
@@ -75,10 +74,7 @@ def loading(model: str) -> Iterator[None]:
     except AttnflowError:
         raise
     except Exception as error:
-        kind = (
-            NoRoomError if isinstance(error, MemoryError | torch.OutOfMemoryError) else ModelError
-        )
-        raise kind(
+        raise ModelError(
             f"Cannot load {model}: {first_line(error)}. Check its files, or choose another --model."
         ) from error
     finally:

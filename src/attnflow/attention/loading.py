@@ -3,53 +3,89 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
 
-from attnflow.attention.devices import choose_device
+from attnflow.attention.devices import choose_device, is_broken
 from attnflow.attention.gradients import GradientModel
 from attnflow.attention.hub import Pin, loading
 from attnflow.attention.model import Model
 from attnflow.attention.model_info import (
     info_of,
-    is_causal,
     network_class,
     read_config,
     self_attending,
 )
-from attnflow.attention.speedups.onednn import pack_linear_layers
 from attnflow.attention.task import Task, require_task, task_of
-from attnflow.errors import ModelError
+from attnflow.core.settings import Settings
+from attnflow.errors import DeviceError, ModelError, NoRoomError, first_line
 
 
-def load_model(pin: Pin, device: str = "auto", gradients: bool = False) -> Model:
-    """With `gradients`, this is a `GradientModel`."""
-    chosen = choose_device(device)
-    pin.verify()
-    with loading(pin.model):
-        config = read_config(pin)
-        task = require_task(task_of(config, is_causal(config)), pin.model) if gradients else None
-        network, report = (task.network_class if task else network_class(config)).from_pretrained(
-            pin.model,
-            attn_implementation="eager",
-            dtype=torch.float32,
-            output_loading_info=True,
-            **pin.arguments(),
-        )
-        info = info_of(network, pin.model)
-        _refuse_random_weights(pin.model, network, report["missing_keys"], gradients)
-        used = (network if gradients else self_attending(network)).to(chosen).eval()
-        if gradients:
-            if chosen.type == "cpu":
-                pack_linear_layers(self_attending(network), gradients=True)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(pin.model, **pin.arguments())
-            model: Model = GradientModel(network, info, pin.model, tokenizer)
-        else:
-            (model := Model(network, info, pin.model)).speed_up()
-        _copy_from_files(used, pin)
-        return model
+class Checkpoint:
+    """A model that is loaded once, and serves every weighting. Its task head stays off the device
+    until gradients need it.
+    """
+
+    def __init__(self, pin: Pin, device: str = "auto") -> None:
+        self._pin, self.device = pin, choose_device(device)
+        pin.verify()
+        with self._loading():
+            config = read_config(pin)
+            kind = task.network_class if (task := task_of(config)) else network_class(config)
+            self._network, report = kind.from_pretrained(
+                pin.model,
+                attn_implementation="eager",
+                dtype=torch.float32,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **pin.arguments(),
+            )
+            self._random = {
+                *report["missing_keys"],
+                *(key for key, *_ in report["mismatched_keys"]),
+            }
+            _refuse_random_weights(pin.model, self._network, self._random)
+            self_attending(self._network.eval()).to(self.device)
+            self.attention = Model(self._network, info_of(self._network, pin.model), pin.model)
+            self.attention.speed_up()
+            _copy_from_files(self._network, pin)
+
+    def for_weights(self, settings: Settings) -> Model:
+        return self._gradients if settings.weighting.explains else self.attention
+
+    @cached_property
+    def _gradients(self) -> GradientModel:
+        name, info = self._pin.model, self.attention.info
+        require_task(info.task, name)
+        if self._random:
+            raise ModelError(
+                f"{name} has no trained head: its files lack {min(self._random)}, which would be "
+                "random. Choose another --model, or --weights attention."
+            )
+        with self._loading():
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **self._pin.arguments())
+            return GradientModel(self._network.to(self.device), info, name, tokenizer)
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        """Blame the device, not the model's files, where it is at fault."""
+        try:
+            with loading(self._pin.model):
+                yield
+        except ModelError as error:
+            if isinstance(error.__cause__, MemoryError | torch.OutOfMemoryError):
+                raise NoRoomError(
+                    f"{self._pin.model} does not fit in the free memory of {self.device}; free "
+                    "some, or choose another --device."
+                ) from None
+            if is_broken(self.device):
+                raise DeviceError(
+                    f"{self.device} does not work: {first_line(error.__cause__ or error)}."
+                ) from None
+            raise
 
 
 @contextmanager
@@ -84,7 +120,7 @@ def _own_task(network: Any, name: str) -> Task:
     """A head other than the one that the checkpoint was saved with has been made up at random."""
     config, loaded = copy.copy(network.config), type(network).__name__
     config.architectures = config.architectures or [loaded]
-    task = require_task(task_of(config, is_causal(config)), name)
+    task = require_task(task_of(config), name)
     if not isinstance(network, task.network_class):
         raise ModelError(
             f"{name} was saved as a {config.architectures[0]}, so as a {loaded} it has no trained "
@@ -93,16 +129,11 @@ def _own_task(network: Any, name: str) -> Task:
     return task
 
 
-def _refuse_random_weights(name: str, network: Any, missing: set[str], with_head: bool) -> None:
+def _refuse_random_weights(name: str, network: Any, missing: set[str]) -> None:
     """transformers fills in missing weights at random, and only warns."""
     used = {id(weight) for weight in self_attending(network).parameters()}
     weights = dict(network.named_parameters(remove_duplicate=False))
     needed = sorted(key for key in missing if id(weights.get(key)) in used and "pooler" not in key)
-    if with_head and missing and not needed:
-        raise ModelError(
-            f"{name} has no trained head: its files lack {min(missing)}, which would be random. "
-            "Choose another --model, or --weights attention."
-        )
     if needed:
         raise ModelError(
             f"The files of {name} lack {len(needed)} of its weights, such as {needed[0]}, which "

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from attnflow.attention.devices import release_memory
+from attnflow.attention.devices import full_precision, is_broken, release_memory
 from attnflow.attention.model_info import ModelInfo, self_attending
 from attnflow.attention.speedups.onednn import pack_linear_layers
-from attnflow.attention.speedups.unused import drop_unused_layers
+from attnflow.attention.speedups.unused import attention_only, drop_unused_layers
 from attnflow.core.arrays import Floats
+from attnflow.core.halt import check_halt
 from attnflow.core.records import TOKEN, Encoding, same_length
 from attnflow.core.settings import MEAN_HEAD, Settings
-from attnflow.errors import AttnflowError, ModelError, SentenceError, first_line
+from attnflow.errors import AttnflowError, DeviceError, ModelError, SentenceError, first_line
 
 # A CPU gains nothing from passes larger than this, and loses by their padding.
 _CPU_PASS_TOKENS = 1024
@@ -53,7 +54,10 @@ class Model:
         return self.attend(encodings, heads), [None] * len(encodings)
 
     def speed_up(self) -> None:
-        """Change the network for good, into one that gives only attention."""
+        """Change the network for good. It gives the same attention, outputs and gradients."""
+        for layers in self._stack.modules():
+            for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
+                layer.register_forward_pre_hook(check_halt)
         probe, heads = [self._probe_tokens()], range(self.info.n_heads)
         drop_unused_layers(self._stack, lambda: self._attend(probe, heads))
         if self.device.type == "cpu":
@@ -62,7 +66,8 @@ class Model:
 
     def _guarded(self, work: Callable[[], Floats]) -> Floats:
         try:
-            return work()
+            with full_precision(self.device):
+                return work()
         except Exception as error:
             if isinstance(error, MemoryError | torch.OutOfMemoryError):
                 reason = f"{self.device} ran out of memory"
@@ -72,6 +77,8 @@ class Model:
                 reason = f"the model raised {type(error).__name__}: {first_line(error)}"
         # Out here, the traceback no longer holds the tensors.
         release_memory(self.device)
+        if is_broken(self.device):
+            raise DeviceError(f"{self.device} no longer works in this process: {reason}.")
         self._probe()
         raise SentenceError(reason)
 
@@ -119,7 +126,10 @@ class Model:
     def _forward(self, encodings: Sequence[Encoding]) -> Sequence[torch.Tensor]:
         """Each layer's attention (sentence, head, query, key), padded on the right."""
         inputs = self._inputs(encodings)
-        outputs = self._stack(**inputs, output_attentions=True, use_cache=False, return_dict=True)
+        with attention_only():
+            outputs = self._stack(
+                **inputs, output_attentions=True, use_cache=False, return_dict=True
+            )
         return self._layers(outputs, encodings)
 
     def _inputs(self, encodings: Sequence[Encoding]) -> dict[str, torch.Tensor]:
@@ -165,10 +175,9 @@ class Model:
         """Try the model on two short inputs. Returns whether padding leaves attention unchanged."""
         tokens, heads = self._probe_tokens(), range(self.info.n_heads)
         try:
-            alone, padded = (
-                self._attend([tokens[:3]], heads),
-                self._attend([tokens[:3], tokens], heads),
-            )
+            with full_precision(self.device):
+                alone = self._attend([tokens[:3]], heads)
+                padded = self._attend([tokens[:3], tokens], heads)
         except ModelError:
             raise
         except Exception as error:

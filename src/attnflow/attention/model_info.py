@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from attnflow.attention.causality import fill_with_zeros, is_causal
 from attnflow.attention.hub import Pin, loading
-from attnflow.attention.task import Task, fit_to_task, require_task, task_of
+from attnflow.attention.task import Task, fit_to_task, is_listed_as_decoder, require_task, task_of
 from attnflow.core.scores import SCORES
 from attnflow.core.settings import END_TARGET, Settings
 from attnflow.errors import ModelError, SettingsError
@@ -18,6 +19,8 @@ class ModelInfo(NamedTuple):
     positions: int | None  # the longest input, where the architecture has one
     causal: bool
     task: Task | None
+    end: str  # The target where the model gathers a text: `first` or `last`.
+    caveat: str | None  # What its flows leave out.
 
 
 def read_config(pin: Pin) -> Any:
@@ -30,17 +33,21 @@ def read_config(pin: Pin) -> Any:
 
 
 def read_info(pin: Pin) -> ModelInfo:
-    with loading(pin.model), torch.device("meta"):
+    with loading(pin.model), torch.random.fork_rng([]):
         config = read_config(pin)
-        network = network_class(config).from_config(config, trust_remote_code=False)
-    return info_of(network, pin.model)
+        with torch.device("meta"):
+            network = network_class(config).from_config(
+                config, trust_remote_code=False, attn_implementation="eager", dtype=torch.float32
+            )
+        fill_with_zeros(network.eval())
+        return info_of(network, pin.model)
 
 
 def fit_to_model(settings: Settings, info: ModelInfo) -> Settings:
     """Settle the settings that depend on the model, and refuse those that it cannot serve."""
     settings.head_ids(info.n_heads)
     if settings.target == END_TARGET:
-        settings = settings.with_options(target="last" if info.causal else "first")
+        settings = settings.with_options(target=info.end)
     if not info.causal and (corrected := [s for s in settings.scores if SCORES[s].needs_decoder]):
         raise SettingsError(
             f"The score {corrected[0]} is for decoders, and {settings.model} is none; "
@@ -85,13 +92,9 @@ def info_of(network: Any, name: str) -> ModelInfo:
         table = getattr(getattr(stack, "embeddings", None), "position_embeddings", None)
         padding = getattr(table, "padding_idx", None)
         positions -= 0 if padding is None else padding + 1
-    causal = is_causal(config)
-    return ModelInfo(n_layers, n_heads, positions, causal, task_of(config, causal))
-
-
-def is_causal(config: Any) -> bool:
-    if config.is_encoder_decoder:
-        return False
-    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
-        return bool(getattr(config, "is_decoder", False))
-    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    causal = is_causal(stack)
+    causal = is_listed_as_decoder(config) if causal is None else causal
+    end = "last" if causal or getattr(config, "summary_type", None) == "last" else "first"
+    caveat = "Only its encoder runs: these are not the flows into what it writes."
+    caveats = caveat if config.is_encoder_decoder else None
+    return ModelInfo(n_layers, n_heads, positions, causal, task_of(config), end, caveats)

@@ -11,6 +11,7 @@ from attnflow.core.settings import Settings
 from attnflow.errors import ModelError
 
 if TYPE_CHECKING:
+    from attnflow.attention.loading import Checkpoint
     from attnflow.attention.model import Model
     from attnflow.attention.tokenizer import Tokenizer
 
@@ -31,10 +32,8 @@ def prepared(
         pinned = pin(settings.model, settings.revision)
         from attnflow.attention.tokenizer import Tokenizer
 
-        yield (
-            Tokenizer.load(pinned, settings),
-            cached_model(pinned, device, settings.weighting.explains),
-        )
+        reader = Tokenizer.load(pinned, settings)
+        yield reader, cached_checkpoint(pinned, device).for_weights(settings)
         return
     from attnflow.attention.loading import borrow_model
     from attnflow.attention.tokenizer import Tokenizer
@@ -47,7 +46,7 @@ def prepared(
 
 
 @lru_cache(maxsize=1)
-def cached_model(pinned: Pin, device: str, explains: bool) -> "Model":
-    from attnflow.attention.loading import load_model
+def cached_checkpoint(pinned: Pin, device: str) -> "Checkpoint":
+    from attnflow.attention.loading import Checkpoint
 
-    return load_model(pinned, device, explains)
+    return Checkpoint(pinned, device)

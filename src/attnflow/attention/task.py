@@ -31,10 +31,20 @@ class Task(NamedTuple):
         )
 
 
-def task_of(config: Any, causal: bool) -> Task | None:
+def is_listed_as_decoder(config: Any) -> bool:
+    """Such a model predicts from its last token, whatever it attends to."""
+    if config.is_encoder_decoder:
+        return False
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        return bool(getattr(config, "is_decoder", False))
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def task_of(config: Any) -> Task | None:
     """The head that a checkpoint says it was saved with, if it is one that we can explain."""
     if config.is_encoder_decoder:
         return None
+    causal = is_listed_as_decoder(config)
     saved: Sequence[str] = config.architectures or ()
     classifier: Any = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
     if classifier and classifier.__name__ in saved:
@@ -69,6 +79,7 @@ def require_task(task: Task | None, name: str) -> Task:
 
 def fit_to_task(settings: Settings, task: Task) -> Settings:
     """Settle where the prediction is made, and spell a named class in one way."""
+    settings = settings.predicting_from(task.predictor)
     if task.kind != CLASSIFIER:
         if settings.label is not None:
             raise SettingsError(

@@ -1,8 +1,9 @@
 """Text to tokens, with the positions that a run's settings drop and drain."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -10,10 +11,13 @@ import transformers
 
 from attnflow.attention.hub import Pin, loading
 from attnflow.attention.model_info import ModelInfo, fit_to_model, read_info
+from attnflow.attention.spelling import Spelling
 from attnflow.core.records import TOKEN, Encoding, Record, Tokenized
 from attnflow.core.settings import FIELD_TARGET, Settings
 from attnflow.core.words import assign_words, split_words, tokens_of
 from attnflow.errors import ModelError, SettingsError
+
+log = logging.getLogger(__name__)
 
 _LONGEST_BY_DEFAULT = 512
 
@@ -37,11 +41,14 @@ class Tokenizer:
         self._special = set(backend.all_special_ids) - {backend.mask_token_id}
         if backend.unk_token_id not in (backend.eos_token_id, backend.bos_token_id):
             self._special.discard(backend.unk_token_id)
-        self._spelling = cache(self._spell)
+        self._spelling = Spelling(backend)
         self.info = info
         self.settings = replace(fit_to_model(settings, info), max_tokens=self._limit(settings))
         self.heads = self.settings.head_ids(info.n_heads)
         self._check_target()
+        self._warned = False
+        if info.caveat:
+            log.warning("%s: %s", settings.model, info.caveat)
 
     @classmethod
     def load(cls, pin: Pin, settings: Settings) -> Self:
@@ -63,7 +70,13 @@ class Tokenizer:
         ]
         side, self._backend.truncation_side = self._backend.truncation_side, "right"
         try:
-            encoded = self._backend(texts, truncation=bool(limit), max_length=limit, verbose=False)
+            encoded = self._backend(
+                texts,
+                add_special_tokens=self.settings.special_tokens,
+                truncation=bool(limit),
+                max_length=limit,
+                verbose=False,
+            )
         finally:
             self._backend.truncation_side = side
         return list(encoded.encodings)
@@ -71,14 +84,15 @@ class Tokenizer:
     def _describe(self, record: Record, pieces: Any) -> Tokenized:
         whole, limit = _spans(record, pieces), self.settings.max_tokens or len(pieces)
         if truncated := len(pieces) > limit:
-            if record.second and limit < self._backend.num_special_tokens_to_add(pair=True) + 2:
+            if record.second and limit < self._n_added(self.settings, pair=True) + 2:
                 return _failed("--max-tokens leaves no room for a pair")
             (pieces,) = self._encode([record], limit)
         ids, spans = pieces.ids, _spans(record, pieces) if truncated else whole
         tokens = [
-            self._spelling(id_) or (record.text[slice(*span)] if span else "")
+            self._spelling[id_] or (record.text[slice(*span)] if span else "")
             for id_, span in zip(ids, spans, strict=True)
         ]
+        self._warn_of_doubles(ids, spans, tokens)
         words = record.words or split_words(record.text)
         encoding = np.zeros(len(ids), TOKEN)
         encoding["id"] = ids
@@ -101,10 +115,19 @@ class Tokenizer:
             encoding, tokens, spans, words, assign_words(spans, words), truncated, error
         )
 
-    def _spell(self, token_id: int) -> str | None:
-        """A token as people read it, or None for one that holds only part of a character."""
-        text: str = self._backend.decode([token_id], clean_up_tokenization_spaces=False)
-        return None if "\ufffd" in text or "\0" in text else text.strip() or text or " "
+    def _warn_of_doubles(self, ids: list[int], spans: list[Any], tokens: list[str]) -> None:
+        """A text that was templated already has the tokens that the tokenizer adds."""
+        for added, typed in ((0, 1), (-1, -2)) if len(ids) > 1 and not self._warned else ():
+            if ids[added] == ids[typed] and spans[added] is None and spans[typed]:
+                self._warned = True
+                log.warning(
+                    "A text has %s, and the tokenizer adds another; --no-special-tokens adds none.",
+                    tokens[added],
+                )
+                return
+
+    def _n_added(self, settings: Settings, *, pair: bool = False) -> int:
+        return int(settings.special_tokens and self._backend.num_special_tokens_to_add(pair))
 
     def _mark(self, encoding: Encoding, record: Record) -> str | None:
         """Mark the kept tokens and the targets, or say why there are none."""
@@ -142,7 +165,7 @@ class Tokenizer:
             raise SettingsError(
                 f"{settings.model} takes at most {positions} tokens; lower --max-tokens."
             )
-        if wanted <= (added := self._backend.num_special_tokens_to_add()):
+        if wanted <= (added := self._n_added(settings)):
             raise SettingsError(
                 f"{settings.model} adds {added} tokens of its own; --max-tokens must be more."
             )

@@ -68,5 +68,7 @@ def submit(
 def _rehearse(files: tuple[str, ...], db: str | None, chosen: dict[str, Any]) -> Exit:
     idle = ("device", "broker")
     wanted = {name: value for name, value in chosen.items() if name not in idle}
-    click.echo(describe_preview(attnflow.preview(list(map(Path, files)), db, **wanted)))
+    click.echo(
+        describe_preview(attnflow.preview(list(map(Path, files)), db, progress=True, **wanted))
+    )
     return Exit.DONE

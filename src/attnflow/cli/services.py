@@ -42,6 +42,15 @@ _flower = options.together(
 @click.option(
     "--name", help="Its name in Flower, before the @.  [default: the kind and process id]"
 )
+@click.option(
+    "--wait",
+    type=click.FloatRange(0),
+    default=0,
+    envvar="ATTNFLOW_WAIT",
+    show_envvar=True,
+    metavar="SECONDS",
+    help="Wait so long for Redis and the database to come up.",
+)
 @options.device
 @_concurrency
 @options.servers

@@ -2,7 +2,12 @@
 
 import logging
 
-from attnflow.errors import BrokerError, DatabaseError, SentenceError, SolverError, first_line
+from attnflow.errors import (
+    AttnflowError,
+    BrokerError,
+    DatabaseError,
+    first_line,
+)
 
 log = logging.getLogger(__name__)
 
@@ -11,8 +16,8 @@ def sentence_fault(error: Exception) -> str | None:
     """The reason to give a sentence that meets this error alone; None if a server is to blame."""
     if isinstance(error, BrokerError | DatabaseError):
         return None
-    if isinstance(error, SentenceError | SolverError):
-        return str(error)
+    if isinstance(error, AttnflowError):
+        return str(error).rstrip(".")
     if isinstance(error, MemoryError):
         return "its worker ran out of memory"
     reason = f"its worker raised {type(error).__name__}: {first_line(error)}"

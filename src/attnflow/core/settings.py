@@ -1,12 +1,12 @@
 """The options that decide a run's numbers, and what it stores."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from numbers import Real
 from typing import Any, Self
 
-from attnflow.core.options import choice, flags_of, number, option, take
+from attnflow.core.options import choice, flags_of, number, option, switch, take
 from attnflow.core.scores import DEFAULT_SAMPLES, LEAST_SAMPLES, SCORES
 from attnflow.core.weightings import WEIGHTINGS, Weighting
 from attnflow.errors import SettingsError
@@ -19,6 +19,10 @@ DIRECTIONS = ("key-to-query", "query-to-key")
 TARGETS = ("all", "first", "last", "mask")
 FIELD_TARGET = "field"  # Each sentence brings its own; --target-field implies it.
 END_TARGET = "end"  # Until the model is known: then `last` in a decoder, and `first` otherwise.
+# The default where a prediction is explained beside a residual. Until the model is known: then
+# `last` if it predicts from there, and `all` otherwise. In a decoder, each position before the last
+# would send its residual straight to the sink, and drown what explains the prediction.
+PREDICTING_TARGET = "predicting"
 PRESETS: dict[str, dict[str, Any]] = {
     "heads": {},
     "paper": {"direction": "query-to-key"},
@@ -56,7 +60,7 @@ def _residual(name: str, value: Any) -> float:
 
 def _target(name: str, value: Any) -> str | int:
     position = natural(value)
-    names = (*TARGETS, FIELD_TARGET, END_TARGET)
+    names = (*TARGETS, FIELD_TARGET, END_TARGET, PREDICTING_TARGET)
     if position is None and not (isinstance(value, str) and value in names):
         raise SettingsError(
             f"--target is one of {', '.join(TARGETS)}, or a position from 0; not {value!r}."
@@ -139,6 +143,10 @@ class Settings:
     top_edges: int | None = number(
         None, "Store the K edges with most flow in each layer of each head.", metavar="K"
     )
+    special_tokens: bool = switch(
+        True,
+        "Whether the tokenizer adds its own, such as [CLS] or a start token.  [default: it does]",
+    )
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:
@@ -150,6 +158,9 @@ class Settings:
         if chosen:
             known = ", ".join(["preset", *flags_of(cls)])
             raise SettingsError(f"There is no option {min(chosen)!r}; the options are {known}.")
+        aimless = "target" not in PRESETS[preset] | given and settings.keys_first
+        if aimless and settings.weighting.explains and settings.residual:
+            settings = replace(settings, target=PREDICTING_TARGET)
         settings._check_together()
         return settings
 
@@ -159,6 +170,12 @@ class Settings:
     def with_options(self, **options: Any) -> Self:
         """A changed copy, checked again."""
         return self.from_options(**self.to_dict() | options)
+
+    def predicting_from(self, predictor: str) -> Self:
+        """With the default target settled, for a model that predicts from these positions."""
+        if self.target != PREDICTING_TARGET:
+            return self
+        return self.with_options(target="last" if predictor == "last" else "all")
 
     @property
     def keys_first(self) -> bool:

@@ -36,6 +36,7 @@ def evaluate(
     methods: str | Iterable[str] | None = None,
     revision: str | None = None,
     max_tokens: int | None = None,
+    special_tokens: bool | None = None,
     device: str = "auto",
     progress: bool | None = None,
     **reading: Any,
@@ -47,15 +48,20 @@ def evaluate(
     names = list(RANKINGS if methods is None else some_of("methods", methods, list(RANKINGS)))
     if not names:
         raise SettingsError(f"--methods names at least one of {', '.join(RANKINGS)}.")
-    options = {"weights": "gradient", "revision": revision, "max_tokens": max_tokens}
+    options: dict[str, Any] = {
+        "weights": "gradient",
+        "revision": revision,
+        "max_tokens": max_tokens,
+    }
+    options["special_tokens"] = special_tokens
     how = Reading.take_from(others := dict(reading))
     if others:
         raise SettingsError(f"evaluate has no option {next(iter(others))!r}.")
     rows, failures = {}, {}
     with (
-        open_corpus(corpus, how) as sentences,
-        prepared(model, tokenizer, device, options) as (reader, network),
         Progress(progress) as shown,
+        open_corpus(corpus, replace(how, watcher=shown.scanning)) as sentences,
+        prepared(model, tokenizer, device, options) as (reader, network),
     ):
         trial = _Trial(cast("GradientModel", network), reader.settings, names)
         for index, record in enumerate(sentences.records()):

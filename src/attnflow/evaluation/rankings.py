@@ -38,7 +38,7 @@ class Evidence:
         """A score of the mean of heads, just as that preset stores it; summed over any targets."""
         settings = Settings.from_options(
             preset=preset, heads="mean", scores=method, predictor=self.settings.predictor
-        )
+        ).predicting_from(str(self.settings.predictor))
         scores = self.solve(self.means[settings.weights], settings).scores[method]
         values = scores.values[0]
         return values if scores.targets is None else np.nansum(values[:, scores.targets[0]], -1)

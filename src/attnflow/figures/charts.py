@@ -11,27 +11,27 @@ from attnflow.figures.plot import CUT, FLOW
 
 Series = Mapping[str, Sequence[float | None]]
 _COLOURS = (FLOW, CUT)
+_MOST_TICKS = 12
 
 
 def chart(
-    x: Sequence[float], series: Series, x_label: str, y_label: str, *, bars: bool = False
+    x: Sequence[int], series: Series, x_label: str, y_label: str, *, bars: bool = False
 ) -> str:
     """An SVG, as a data URL. Each flow's series is followed by its capacity's, drawn dashed."""
     with matplotlib.rc_context({"font.size": 10, "svg.hashsalt": "attnflow"}):
         figure = Figure(figsize=(5.2, 3), layout="constrained")
         axes = figure.subplots()
-        axes.locator_params("x", integer=True, min_n_ticks=1)
         for index, (name, values) in enumerate(series.items()):
             colour, twin = divmod(index, 2)
             heights = [float("nan") if value is None else value for value in values]
             if bars:
                 axes.bar(x, heights, color=FLOW)
-                axes.set_xlim(min(x) - 1, max(x) + 1)
-                if min(x) < 0:
-                    axes.set_xticks(x, ["mean"])
             else:
                 style = "o--" if twin else "o-"
                 axes.plot(x, heights, style, markersize=3, color=_COLOURS[colour], label=name)
+        ticks = _ticks(x)
+        axes.set_xticks(ticks, ["mean" if tick < 0 else str(tick) for tick in ticks])
+        axes.set_xlim(min(x) - 0.6, max(x) + 0.6)
         axes.set(xlabel=x_label, ylabel=y_label)
         axes.set_ylim(bottom=0)
         axes.spines[["top", "right"]].set_visible(False)
@@ -39,3 +39,16 @@ def chart(
             figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=9)
         figure.savefig(out := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + b64encode(out.getvalue()).decode()
+
+
+def _ticks(x: Sequence[int]) -> list[int]:
+    """Only numbers that exist, about evenly spread.
+
+    >>> _ticks(range(6)), _ticks([0, 3, 7]), _ticks(range(30))
+    ([0, 1, 2, 3, 4, 5], [0, 3, 7], [0, 3, 6, 9, 12, 15, 18, 21, 24, 27])
+    """
+    ticks = [x[0]]
+    for number in x:
+        if number - ticks[-1] > (x[-1] - x[0]) / _MOST_TICKS:
+            ticks.append(number)
+    return ticks

@@ -27,7 +27,7 @@ def _lines(preview: "Preview") -> Iterator[str]:
             "id": record.external_id,
             "text": record.text,
             "tokens": " ".join(tokens) or None,
-            "target": record.target,
+            "target": preview.targets[index],
             "meta": record.meta,
         }
         yield from (f"  {name:7}{value}" for name, value in shown.items() if value is not None)

@@ -33,7 +33,7 @@ class Progress:
             disable=not (self._shown and watched),
         )
         self._task = self._bar.add_task("Starting", total=None)
-        self._logged = time.monotonic()
+        self._logged = self._counted = time.monotonic()
         self._reasons: list[str] = []
 
     def __enter__(self) -> Self:
@@ -45,7 +45,13 @@ class Progress:
             self._bar.stop()
 
     def counting(self, doing: str, count: int, total: int | None) -> None:
+        self._counted = time.monotonic()
         self._show(f"{doing}: {count:,}{f' of {total:,}' if total else ''} sentences", count, total)
+
+    def scanning(self, text: str) -> None:
+        """How far a file has been read. It yields to anything better that is being shown."""
+        if time.monotonic() - self._counted > 2:
+            self._show(text, 0, None)
 
     def solving(self, status: "Status") -> None:
         self._show(pace(status), status.done + status.failed, status.total)

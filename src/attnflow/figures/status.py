@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 def pace(status: "Status") -> str:
     """As in '1,200 of 2,001 sentences, 85 a second, 9s left'."""
     parts = [f"{status.done:,} of {count(status.total, 'sentence')}"]
+    if status.heads_solved:
+        parts.append(f"{count(status.heads_solved, 'head')} of others solved")
     if status.failed:
         parts.append(f"{status.failed:,} failed")
     if status.rate and not status.waiting_for:
@@ -24,6 +26,8 @@ def pace(status: "Status") -> str:
 
 def describe(status: "Status") -> str:
     lines = [f"{status.run} ({status.model}): {status.state}, {pace(status)}"]
+    if status.caveat:
+        lines.append(f"  {status.caveat}")
     if status.truncated:
         lines.append(f"  {count(status.truncated, 'sentence')} truncated at --max-tokens")
     lines += [f"  Waiting: {reason}" for reason in status.waiting_for]

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from attnflow.core.arrays import Bools, Floats
+from attnflow.core.halt import check_halt
 from attnflow.flow.solve import Flow, node_flows, try_max_flow
 
 _VALUE_BITS = 30
@@ -22,6 +23,7 @@ def try_dinic(capacities: Floats, targets: Bools) -> Flow:
     ends = np.broadcast_to(targets, exact.nodes[:, 0].shape)
     edges, proved = np.zeros(capacities.shape), ~np.isnan(exact.value)
     for n in np.flatnonzero(exact.value > 0):
+        check_halt()
         bits = _VALUE_BITS - np.frexp(exact.value[n])[1]
         with np.errstate(over="ignore"):
             whole = np.minimum(np.rint(np.ldexp(capacities[n], bits)), _UNLIMITED)

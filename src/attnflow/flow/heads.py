@@ -75,16 +75,19 @@ class HeadFlows:
         }
 
 
-def solve_heads(attention: Floats, encodings: Encoding, settings: Settings) -> HeadFlows:
+def solve_heads(
+    attention: Floats, encodings: Encoding, settings: Settings, maths: int
+) -> HeadFlows:
     """Solve `attention` (N, L, query, key), for `encodings` of shape (N, T) or (1, T)."""
+    rescale = settings.drop != "none" and maths > 1
     with np.errstate(invalid="ignore"):  # NaN attention fails its network.
         networks = getattr(weightings, settings.weights)(attention)
-        helping, *opposing = (_solve(each, encodings, settings) for each in networks)
+        helping, *opposing = (_solve(each, encodings, settings, rescale) for each in networks)
     return replace(helping, opposing=opposing[0]) if opposing else helping
 
 
-def _solve(attention: Floats, encodings: Encoding, settings: Settings) -> HeadFlows:
-    weights = adjust(attention, encodings["kept"], settings.residual, settings.keys_first)
+def _solve(attention: Floats, encodings: Encoding, settings: Settings, rescale: bool) -> HeadFlows:
+    weights = adjust(attention, encodings["kept"], settings.residual, settings.keys_first, rescale)
     solver = try_dinic if settings.solver == "dinic" else try_max_flow
     flow = solver(orient(weights, settings.keys_first), encodings["target"])
     return HeadFlows(weights, flow, encodings, settings.keys_first)

@@ -6,7 +6,7 @@ is converted first, and the solver is compiled only once.
 
 import numpy as np
 
-from attnflow.core.arrays import Bools, Floats
+from attnflow.core.arrays import Bools, Floats, Ints
 from attnflow.flow.closest.balance import Balance, new_balance, start_from_cut, write_flow
 from attnflow.flow.closest.interior import balance_surely
 from attnflow.flow.closest.newton import balance_quickly
@@ -35,13 +35,13 @@ _MOST, _AMPLE = 1e7, 1e4
 
 
 @entry
-def solve_values(narrow: Floats, wide: Floats, targets: Bools, values: Floats) -> None:
+def solve_values(narrow: Floats, wide: Floats, targets: Bools, values: Floats, halt: Ints) -> None:
     """Fill `values` for networks (N, L, T, T), with NaN where the capacities are invalid."""
     state = new_preflow(max(narrow.shape[1], wide.shape[1]), targets.shape[1])
     for n in range(len(values)):
         largest = _load_either(narrow, wide, n, targets[n], state.capacity)
         flood(state)
-        values[n] = push_relabel(state) if largest <= LARGEST_CAPACITY else np.nan
+        values[n] = push_relabel(state, halt) if largest <= LARGEST_CAPACITY else np.nan
 
 
 @entry
@@ -54,11 +54,12 @@ def solve_flows(
     nodes: Floats,
     source_side: Bools,
     cuts: Floats,
+    halt: Ints,
 ) -> None:
     """Fill in the closest flows, with a value of NaN where one is not proved right."""
     _, n_layers, n_tokens, _ = edges.shape
     state = new_preflow(n_layers, n_tokens)
-    balance = new_balance(state.flow)  # The preflow is spent once the cut is known.
+    balance = new_balance(state.flow, halt)  # The preflow is spent once the cut is known.
     side, through = np.zeros(state.excess.shape), np.zeros(state.excess.shape)
     for n in range(len(values)):
         values[n] = np.nan
@@ -67,7 +68,9 @@ def solve_flows(
             clear(edges[n])
             continue
         flood(state)
-        value = push_relabel(state)
+        value = push_relabel(state, halt)
+        if halt[0]:
+            return
         find_source_side(state, value, side)
         cut = measure_cut(state.capacity, side, cuts[n])
         if value > 0:
@@ -105,7 +108,7 @@ def _find_potentials(
     unit = max(value, largest * (TOLERANCE_OF_LARGEST / TOLERANCE_OF_CUT))
     for sure in (False, True):
         start_from_cut(balance, capacity, side, unit)
-        if sure:
+        if sure and not balance.system.halt[0]:
             balance_surely(balance, TOLERANCE_OF_CUT / 10)
         elif balance_quickly(balance, TOLERANCE_OF_CUT / 10):
             return

@@ -8,11 +8,14 @@ from attnflow.flow.simd.rows import row_sum
 from attnflow.flow.simd.vectors import LANES, load, load_some, splat, store, total
 
 
-def adjust(attention: Floats, kept: Bools, residual: float, keys_first: bool) -> Floats:
+def adjust(
+    attention: Floats, kept: Bools, residual: float, keys_first: bool, rescale: bool = False
+) -> Floats:
     """Drop tokens and add the residual to `attention` (N, layer, query, key), in float64.
 
-    `kept` is (N, T) or (1, T). A dropped token keeps its position and loses all its edges. In
-    memory the result already lies as `orient` will turn it.
+    `kept` is (N, T) or (1, T). A dropped token keeps its position and loses all its edges, and
+    the rows are then scaled to a sum of 1; with `rescale`, they always are. In memory the result
+    already lies as `orient` will turn it.
 
     >>> attention = np.array([[[[0.5, 0.25, 0.25]] * 3]])
     >>> adjust(attention, np.array([[False, True, True]]), 0.5, keys_first=True).tolist()
@@ -21,16 +24,18 @@ def adjust(attention: Floats, kept: Bools, residual: float, keys_first: bool) ->
     weights, n_tokens = np.empty(attention.shape), kept.shape[-1]
     factors = np.zeros((len(attention), n_tokens + LANES))
     factors[:, :n_tokens] = kept
-    _adjust(read_only(attention), factors, float(residual), keys_first, weights)
+    _adjust(read_only(attention), factors, float(residual), keys_first, rescale, weights)
     return orient(weights, keys_first)
 
 
 @entry
-def _adjust(attention: Floats, kept: Floats, residual: float, turn: bool, out: Floats) -> None:
+def _adjust(
+    attention: Floats, kept: Floats, residual: float, turn: bool, rescale: bool, out: Floats
+) -> None:
     n_networks, n_layers, n_tokens, _ = attention.shape
     rows, scales = np.empty((n_tokens, kept.shape[1])), np.empty(n_tokens)
     for n in range(n_networks):
-        drops = row_sum(kept[n, :n_tokens]) < n_tokens
+        drops = rescale or row_sum(kept[n, :n_tokens]) < n_tokens
         for layer in range(n_layers):
             for i in range(n_tokens):
                 whole = _copy_row(attention[n, layer, i], kept[n], rows[i])

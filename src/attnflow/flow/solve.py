@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from attnflow.core.arrays import Bools, Floats
+from attnflow.core.halt import run_kernel
 from attnflow.errors import CapacityError, SolverError
 from attnflow.flow.kernels import LARGEST_CAPACITY, solve_flows, solve_values
 
 UNPROVED = "the solver could not prove its flow right to 1e-6, so it gives none"
+SLOW_EDGES = 1 << 20  # Solving fewer is over in a moment.
 _NO_NARROW, _NO_WIDE = (np.empty((0, 0, 0, 0), kind) for kind in (np.float32, np.float64))
 
 
@@ -82,7 +84,7 @@ def try_max_flow(capacities: Floats, targets: ArrayLike | None = None) -> Flow:
         np.zeros(levels, np.bool_),
         np.zeros((len(networks), n_layers)),
     )
-    solve_flows(*_by_width(networks), ends, *results)
+    run_kernel(solve_flows, *_by_width(networks), ends, *results, slow=networks.size > SLOW_EDGES)
     if not ends.all():  # An end that is no target takes no flow, so any edge to it has room.
         side = results[3]
         side[:, -1] |= ~ends & (side[:, -2, :, None] & (networks[:, -1] > 0)).any(1)
@@ -98,7 +100,7 @@ def max_flow_value(capacities: ArrayLike, targets: ArrayLike | None = None) -> A
     array = as_networks(capacities)
     networks, ends = flatten(array, targets)
     values = np.empty(len(networks))
-    solve_values(*_by_width(networks), ends, values)
+    run_kernel(solve_values, *_by_width(networks), ends, values, slow=networks.size > SLOW_EDGES)
     if np.isnan(values).any():
         check_numbers(array)
     return values.reshape(array.shape[:-3])[()]

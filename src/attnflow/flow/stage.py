@@ -12,6 +12,7 @@ from attnflow.flow.heads import HeadFlows, solve_heads
 from attnflow.flow.scores import methods
 from attnflow.flow.scores.stack import Scores, Stack
 from attnflow.flow.warmup import warm_up, warm_up_scores
+from attnflow.version import MATHS_VERSION
 
 
 class Solved(NamedTuple):
@@ -26,14 +27,22 @@ class Solved(NamedTuple):
         return self
 
 
-def solve_stack(
-    weights: Floats, encodings: Encoding, heads: Sequence[int], settings: Settings
-) -> Solved:
-    """`weights` is (N, L, query, key), `encodings` (N, T) or (1, T), and `heads` has N entries."""
+def warm_up_for(settings: Settings) -> None:
     warm_up()
     if settings.count_solves(1):
         warm_up_scores()
-    flows = solve_heads(weights, encodings, settings)
+
+
+def solve_stack(
+    weights: Floats,
+    encodings: Encoding,
+    heads: Sequence[int],
+    settings: Settings,
+    maths: int = MATHS_VERSION,
+) -> Solved:
+    """`weights` is (N, L, query, key), `encodings` (N, T) or (1, T), and `heads` has N entries."""
+    warm_up_for(settings)
+    flows = solve_heads(weights, encodings, settings, maths)
     stack = Stack(weights, flows, settings)
     scores = {name: getattr(methods, name.replace("-", "_"))(stack) for name in settings.scores}
     failures: dict[int, AttnflowError] = {

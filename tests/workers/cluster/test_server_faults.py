@@ -1,7 +1,7 @@
 import pytest
 
 from support.cluster import Cluster
-from support.results import select
+from support.results import EVERYTHING, select
 from support.servers import PostgresServer, wait_until
 
 
@@ -25,7 +25,7 @@ def midway(cluster, corpus, tiny):
 
     def strike(fault):
         with cluster.holding("cpu") as held:
-            run = cluster.submit(corpus, tiny)
+            run = cluster.submit(corpus, tiny, **EVERYTHING)
             held()
             wait_until(lambda: cluster.redis.client.llen("attnflow.cpu") > 4)
             fault()
@@ -100,11 +100,11 @@ def test_a_tensor_of_the_wrong_length_is_computed_again(cluster, midway, referen
 
 def test_two_databases_share_one_redis(cluster, corpus, tiny, reference, tmp_path):
     with Cluster(tmp_path, tmp_path / "other.db", cluster.redis) as other:
-        theirs = other.submit(corpus[::-1], tiny)
+        theirs = other.submit(corpus[::-1], tiny, **EVERYTHING)
         wait_until(lambda: "uses another database" in str(theirs.status().waiting_for))
         other.start_worker("gpu"), other.start_worker("cpu")
         wait_until(lambda: theirs.status().done, 240)
-        runs = cluster.submit(corpus, tiny), other.submit(corpus, tiny)
+        runs = cluster.submit(corpus, tiny, **EVERYTHING), other.submit(corpus, tiny)
         assert (theirs.wait(120).done, runs[1].wait(120).done) == (100, 100)
         cluster.assert_finishes(runs[0], reference)
         other.assert_finishes(runs[1], reference)

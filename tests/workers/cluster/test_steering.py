@@ -8,7 +8,7 @@ import attnflow
 from support.cluster import ATTNFLOW, Cluster
 from support.corpora import sentences, write_corpus
 from support.models import save_model
-from support.results import assert_same_rows, execute, select
+from support.results import EVERYTHING, assert_same_rows, execute, select
 from support.servers import PASSWORD, wait_until
 
 
@@ -65,7 +65,7 @@ def test_an_upload_overlaps_the_next_forward_pass(cluster, corpus, tiny, referen
     seen = cluster.folder / "seen-gpu"
     seen.write_text("")
     with cluster.holding("upload") as held:
-        run = cluster.submit(corpus, tiny)
+        run = cluster.submit(corpus, tiny, **EVERYTHING)
         held()
         wait_until(lambda: len(set(seen.read_text().split())) == 2)
     cluster.assert_finishes(run, reference)
@@ -76,7 +76,7 @@ def test_tensors_keep_to_the_budget_and_go_when_the_run_is_cancelled(
 ):
     budget = 200_000
     with cluster.holding("cpu") as held:
-        run = cluster.submit(corpus, tiny, tensor_budget=budget, batch_tokens=8192)
+        run = cluster.submit(corpus, tiny, tensor_budget=budget, batch_tokens=8192, **EVERYTHING)
         held()
         wait_until(
             lambda: (
@@ -132,7 +132,7 @@ def test_a_model_that_will_not_load_is_named_and_holds_up_no_other_run(
 ):
     folder = save_model(tmp_path / "model", seed=3)
     with cluster.holding("gpu") as held:
-        other = cluster.submit(corpus, tiny)
+        other = cluster.submit(corpus, tiny, **EVERYTHING)
         held()
         blocked = cluster.submit(corpus, folder)
         shutil.move(folder, tmp_path / "aside")
@@ -181,7 +181,7 @@ def test_a_producer_killed_while_reading_resumes(cluster, command, tiny, tmp_pat
 
 
 def test_watch_ends_with_the_run(cluster, command, corpus, tiny):
-    run = cluster.submit(corpus, tiny)
+    run = cluster.submit(corpus, tiny, **EVERYTHING)
     assert (
         json.loads(command("status", run.name, "--watch", "--json").out.splitlines()[-1])["done"]
         == 100

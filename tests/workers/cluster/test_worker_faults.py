@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from support.cluster import Cluster
-from support.results import assert_same_rows, select
+from support.results import EVERYTHING, assert_same_rows, select
 from support.servers import wait_until
 
 
@@ -17,7 +17,7 @@ def cluster(tmp_path_factory, postgres, tiny):
 @pytest.mark.parametrize(("kind", "stage"), [("gpu", "upload"), ("cpu", "cpu")])
 def test_a_worker_is_killed(cluster, corpus, tiny, reference, kind, stage):
     with cluster.holding(stage) as held:
-        run = cluster.submit(corpus, tiny)
+        run = cluster.submit(corpus, tiny, **EVERYTHING)
         held()
         cluster.workers[kind].kill()
     cluster.start_worker(kind)
@@ -26,7 +26,7 @@ def test_a_worker_is_killed(cluster, corpus, tiny, reference, kind, stage):
 
 def test_a_pool_child_is_killed(cluster, corpus, tiny, reference):
     with cluster.holding("cpu") as held:
-        run = cluster.submit(corpus, tiny)
+        run = cluster.submit(corpus, tiny, **EVERYTHING)
         os.kill(held(), signal.SIGKILL)
     cluster.assert_recovers(run, reference)
     assert cluster.workers["cpu"].alive
@@ -37,7 +37,7 @@ def test_a_worker_paused_past_its_lease_writes_nothing_when_it_wakes(
 ):
     sleeper = cluster.workers["cpu"]
     with cluster.holding("cpu") as held:
-        run = cluster.submit(corpus, tiny)
+        run = cluster.submit(corpus, tiny, **EVERYTHING)
         held()
         sleeper.signal(signal.SIGSTOP)
     stand_in = cluster.start_worker("cpu")
@@ -46,7 +46,7 @@ def test_a_worker_paused_past_its_lease_writes_nothing_when_it_wakes(
     assert stand_in.popen.wait(60) == 0
     cluster.workers["cpu"] = sleeper
     sleeper.signal(signal.SIGCONT)
-    cluster.assert_finishes(cluster.submit(corpus, tiny), reference)
+    cluster.assert_finishes(cluster.submit(corpus, tiny, **EVERYTHING), reference)
     assert_same_rows(run, reference)
 
 

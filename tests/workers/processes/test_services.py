@@ -11,7 +11,7 @@ import pytest
 
 import attnflow
 from support.cluster import ATTNFLOW, Cluster
-from support.results import assert_same_rows, select
+from support.results import EVERYTHING, assert_same_rows, select
 from support.servers import PASSWORD, RedisServer, free_port, wait_until
 
 
@@ -46,7 +46,7 @@ def test_up_runs_everything_on_loopback_restarts_children_and_leaves_nothing(
             CUDA_VISIBLE_DEVICES="",
         )
         wait_until(lambda: up.says(f"Flower: http://127.0.0.1:{port}"), 180)
-        run = cluster.submit(corpus, tiny, name="watched")
+        run = cluster.submit(corpus, tiny, name="watched", **EVERYTHING)
         run.wait(240)
         assert_same_rows(run, reference)
         assert select(cluster.db, "SELECT slots FROM attnflow_workers WHERE kind = 'gpu'") == [(1,)]
@@ -116,7 +116,7 @@ def test_five_workers_start_together_on_an_empty_database(tmp_path, db, corpus, 
             for kind in ["gpu", *["cpu"] * 4]
         ]
         wait_until(lambda: all(worker.says(" serves ") for worker in workers), 180)
-        run = cluster.submit(corpus, tiny)
+        run = cluster.submit(corpus, tiny, **EVERYTHING)
         run.wait(240)
         cluster.assert_finishes(run, reference)
         assert select(db, "SELECT count(*) FROM attnflow_workers") == [(5,)]
@@ -126,13 +126,13 @@ def test_with_no_worker_status_and_wait_say_so_and_run_can_finish_the_job(
     tmp_path, cli, corpus, tiny, reference
 ):
     with Cluster(tmp_path, tmp_path / "flows.db") as cluster:
-        run = cluster.submit(corpus, tiny)
+        run = cluster.submit(corpus, tiny, **EVERYTHING)
         for arguments in (["status", run.name], ["wait", run.name, "--timeout", 0]):
             said = "".join(cli(*arguments, "--db", cluster.db, "--broker", cluster.redis.url)[1:])
             assert "start `attnflow worker gpu`" in said and "start `attnflow worker cpu`" in said
         (message, *_) = map(json.loads, cluster.redis.client.lrange("attnflow.gpu", 0, -1))
         assert message["content-type"] == "application/json"
-        attnflow.run(corpus, cluster.db, model=tiny, name=run.name)
+        attnflow.run(corpus, cluster.db, model=tiny, name=run.name, **EVERYTHING)
         cluster.assert_finishes(run, reference)
 
 
@@ -175,7 +175,9 @@ def test_tls_works_and_checks_the_certificate(tmp_path, corpus, tiny, reference)
         with pytest.raises(attnflow.BrokerError, match="certificate"):
             attnflow.submit(corpus, broker=untrusted, model=tiny)
         with Cluster(tmp_path, tmp_path / "flows.db", redis) as cluster:
-            cluster.warm_up(tiny).assert_finishes(cluster.submit(corpus, tiny), reference)
+            cluster.warm_up(tiny).assert_finishes(
+                cluster.submit(corpus, tiny, **EVERYTHING), reference
+            )
     finally:
         redis.stop()
 

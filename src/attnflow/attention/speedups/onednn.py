@@ -2,6 +2,7 @@
 
 import os
 import platform
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,45 +23,38 @@ class _PackedLinear(nn.Module):
         self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous())
         self.bias = None if bias is None else bias.detach().clone()
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        linear = torch.ops.mkldnn._linear_pointwise
-        outputs: torch.Tensor = linear(inputs, self.weight, self.bias, "none", [], "")
-        return outputs
-
-
-class _TwoWayLinear(nn.Module):
-    """A packed layer has no gradient. Its inputs' gradient is the packed layer of its transpose."""
-
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        super().__init__()
-        self.ahead, self.back = _PackedLinear(weight, bias), _PackedLinear(weight.T, None)
+    @cached_property
+    def transposed(self) -> "_PackedLinear":
+        """A packed layer has no gradient. Its inputs' gradient is the layer of its transpose."""
+        return _PackedLinear(self.weight.to_dense().T, None)
 
     def forward(self, inputs: torch.Tensor) -> Any:
-        return _TwoWay.apply(inputs, self)  # type: ignore[no-untyped-call]
+        if inputs.requires_grad and torch.is_grad_enabled():
+            return _TwoWay.apply(inputs, self)  # type: ignore[no-untyped-call]
+        return torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
 
 
 class _TwoWay(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, inputs: torch.Tensor, layer: _TwoWayLinear) -> torch.Tensor:
+    def forward(context: Any, inputs: torch.Tensor, layer: _PackedLinear) -> Any:
         context.layer = layer
-        return layer.ahead.forward(inputs)
+        return layer.forward(inputs)
 
     @staticmethod
     def backward(context: Any, *slopes: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return context.layer.back.forward(slopes[0].contiguous()), None
+        return context.layer.transposed.forward(slopes[0].contiguous()), None
 
 
-def pack_linear_layers(network: nn.Module, gradients: bool = False) -> None:
+def pack_linear_layers(network: nn.Module) -> None:
     """Swap a CPU network's linear layers in place, where this build of PyTorch can."""
     if not is_available():
         return
-    packed = _TwoWayLinear if gradients else _PackedLinear
     for parent in list(network.modules()):
         for name, child in parent.named_children():
             if type(child) is nn.Linear:
-                setattr(parent, name, packed(child.weight, child.bias))
+                setattr(parent, name, _PackedLinear(child.weight, child.bias))
             elif type(child) is Conv1D:  # GPT-2's linear layer, stored transposed.
-                setattr(parent, name, packed(child.weight.T, child.bias))
+                setattr(parent, name, _PackedLinear(child.weight.T, child.bias))
 
 
 def is_available() -> bool:

@@ -1,7 +1,8 @@
 """Leaving out the work that comes after the last attention: a seventh of DistilBERT's."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -12,20 +13,37 @@ from transformers.pytorch_utils import Conv1D
 
 from attnflow.core.arrays import Floats
 
+_attention_only = ContextVar("attention_only", default=False)
+
+
+@contextmanager
+def attention_only() -> Iterator[None]:
+    token = _attention_only.set(True)
+    try:
+        yield
+    finally:
+        _attention_only.reset(token)
+
 
 class _Unused(nn.Module):
     """It gives NaN, so if any attention did depend on it, that sentence would fail in the open."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, layer: nn.Module, width: int) -> None:
         super().__init__()
-        self.width, self.weight = width, torch.empty(0)  # T5 asks for the weight's type.
+        self.layer, self.width = layer, width
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return inputs.new_full((*inputs.shape[:-1], self.width), torch.nan)
+    @property
+    def weight(self) -> Any:  # T5 asks for its type.
+        return self.layer.weight
+
+    def forward(self, inputs: torch.Tensor) -> Any:
+        if _attention_only.get():
+            return inputs.new_full((*inputs.shape[:-1], self.width), torch.nan)
+        return self.layer(inputs)
 
 
 def drop_unused_layers(network: nn.Module, attend: Callable[[], Floats]) -> None:
-    """Replace linear layers, from the last one called, for as long as `attend` gives the same."""
+    """Have `attention_only` skip linear layers, from the last, while `attend` gives the same."""
     called: list[tuple[str, int]] = []
 
     def note(name: str, layer: nn.Module, inputs: Any, outputs: torch.Tensor) -> None:
@@ -38,7 +56,7 @@ def drop_unused_layers(network: nn.Module, attend: Callable[[], Floats]) -> None
         expected = attend()
     for name, width in reversed(called):
         layer = network.get_submodule(name)
-        network.set_submodule(name, _Unused(width))
+        network.set_submodule(name, _Unused(layer, width))
         with suppress(Exception):
             if np.array_equal(attend(), expected):
                 continue

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnflow.core.arrays import Floats
+from attnflow.core.arrays import Floats, Ints
 from attnflow.flow.closest.laplacian import Laplacian, new_laplacian
 from attnflow.flow.jit import entry, kernel
 from attnflow.flow.maxflow.cut import crossing
@@ -33,10 +33,10 @@ class Balance(NamedTuple):
 
 
 @entry
-def new_balance(weight: Floats) -> Balance:
+def new_balance(weight: Floats, halt: Ints) -> Balance:
     """Work space for networks of the shape of `weight`, an edge array that it overwrites."""
     nodes = np.zeros((5, weight.shape[0] + 1, weight.shape[2]))
-    free, system = np.zeros(weight.shape), new_laplacian(weight)
+    free, system = np.zeros(weight.shape), new_laplacian(weight, halt)
     return Balance(free, nodes[0], nodes[1], nodes[2], nodes[3], nodes[4], system)
 
 

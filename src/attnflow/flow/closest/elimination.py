@@ -8,7 +8,7 @@ from attnflow.core.arrays import Floats
 from attnflow.flow.closest.laplacian import Laplacian
 from attnflow.flow.jit import entry, kernel
 from attnflow.flow.simd.rows import clear
-from attnflow.flow.simd.vectors import LANES, load, splat, store, total
+from attnflow.flow.simd.vectors import LANES, is_set, load, splat, store, total
 
 
 class Band(NamedTuple):
@@ -36,6 +36,8 @@ def solve_exactly(system: Laplacian, band: Band, right: Floats, out: Floats) -> 
     weights, values = band
     _fill_band(system, right, band)
     for node in range(len(weights)):
+        if is_set(system.halt):
+            return
         row, reach = weights[node], 2 * width - node % width
         pivot = splat(0.0)
         for gap in range(0, reach, LANES):

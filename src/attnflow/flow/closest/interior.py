@@ -16,7 +16,17 @@ from attnflow.flow.closest.balance import Balance, measure_imbalance
 from attnflow.flow.closest.elimination import new_band, solve_exactly
 from attnflow.flow.closest.laplacian import combine
 from attnflow.flow.jit import entry, kernel
-from attnflow.flow.simd.vectors import LANES, greatest, load, maximum, splat, store, total, where
+from attnflow.flow.simd.vectors import (
+    LANES,
+    greatest,
+    is_set,
+    load,
+    maximum,
+    splat,
+    store,
+    total,
+    where,
+)
 
 _STEPS = 400
 # Edges below this part of the value are left out of the steps; they cannot unbalance a node.
@@ -41,7 +51,7 @@ def balance_surely(state: Balance, goal: float) -> None:
     band = new_band(state.free)
     barrier, length = _start(state, edges), 0.5
     for _ in range(_STEPS):
-        if not measure_imbalance(state) > goal:
+        if is_set(state.system.halt) or not measure_imbalance(state) > goal:
             return
         aim = barrier * min(max((1 - length) ** 2, 0.1), 0.5)
         _linearise(state, edges, aim)

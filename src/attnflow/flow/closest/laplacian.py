@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnflow.core.arrays import Floats
+from attnflow.core.arrays import Floats, Ints
 from attnflow.flow.jit import entry, kernel
 from attnflow.flow.simd.rows import add_to, inner
 from attnflow.flow.simd.tiles import by_column, by_row, column_sums, load_tile, row_sums
-from attnflow.flow.simd.vectors import LANES, load, splat, store, total
+from attnflow.flow.simd.vectors import LANES, is_set, load, splat, store, total
 
 
 class Laplacian(NamedTuple):
@@ -25,12 +25,15 @@ class Laplacian(NamedTuple):
     direction: Floats
     swept: Floats
     product: Floats
+    halt: Ints  # Once it is set, every method gives up.
 
 
 @entry
-def new_laplacian(weight: Floats) -> Laplacian:
+def new_laplacian(weight: Floats, halt: Ints) -> Laplacian:
     nodes = np.zeros((7, weight.shape[0] + 1, weight.shape[2]))
-    return Laplacian(weight, nodes[0], nodes[1], nodes[2], nodes[3], nodes[4], nodes[5], nodes[6])
+    return Laplacian(
+        weight, nodes[0], nodes[1], nodes[2], nodes[3], nodes[4], nodes[5], nodes[6], halt
+    )
 
 
 @kernel
@@ -59,7 +62,7 @@ def solve_roughly(system: Laplacian, right: Floats, out: Floats, accuracy: float
 
     Returns false if it has spent as long as an exact solve would take, and is not there yet.
     """
-    _, _, degree, inverse, residual, direction, swept, product = system
+    _, _, degree, inverse, residual, direction, swept, product, halt = system
     for n in inner(out):
         store(inverse, n, 1.0 / load(degree, n))
         store(residual, n, load(right, n))
@@ -69,7 +72,7 @@ def solve_roughly(system: Laplacian, right: Floats, out: Floats, accuracy: float
     size, previous = _residual_size(system), np.inf
     goal = size * accuracy**2
     for _ in range(10 + out.shape[1]):
-        if not size > goal:
+        if is_set(halt) or not size > goal:
             break
         for n in inner(out):
             scaled = load(degree, n) * load(residual, n)

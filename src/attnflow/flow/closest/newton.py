@@ -14,7 +14,7 @@ from attnflow.flow.closest.laplacian import combine, dot, solve_roughly
 from attnflow.flow.jit import entry, kernel
 from attnflow.flow.simd.rows import add_to, clip, inner, size_of
 from attnflow.flow.simd.tiles import by_column, by_row, column_sums, load_tile, row_sums, store_tile
-from attnflow.flow.simd.vectors import LANES, load, maximum, store, where
+from attnflow.flow.simd.vectors import LANES, is_set, load, maximum, store, where
 
 # No potential moves farther than this in a step.
 _REACH = 100.0
@@ -26,7 +26,7 @@ def balance_quickly(state: Balance, goal: float) -> bool:
     """Move the potentials until the imbalances add up to `goal`. Returns whether they do."""
     error, exactly, band = measure_imbalance(state), False, new_band(state.free[:1])
     for _ in range(_STEPS):
-        if error <= goal:
+        if error <= goal or is_set(state.system.halt):
             break
         _tie(state, error)
         _weigh(state, (1e-3 if exactly else 1e-2) * min(error, 1.0))
@@ -87,7 +87,7 @@ def _search_line(state: Balance, goal: float) -> float:
         combine(state.potential, state.start, length, state.step)
         error = measure_imbalance(state)
         slope = dot(state.imbalance, state.step)
-        if abs(slope) <= initial / 2 or error <= goal:
+        if abs(slope) <= initial / 2 or error <= goal or is_set(state.system.halt):
             break
         if slope > 0:
             low, low_slope = length, slope

@@ -9,20 +9,22 @@ A round costs O(L T^2), and real heads take 8 to 16. A node that keeps any exces
 its admissible edges and is farther away in the next round, so the rounds always end.
 """
 
+from attnflow.core.arrays import Ints
 from attnflow.flow.jit import entry, kernel
 from attnflow.flow.maxflow import bitsets
 from attnflow.flow.maxflow.preflow import DUST, Preflow
 from attnflow.flow.maxflow.pushes import find_pushing, push_back, push_forward
 from attnflow.flow.maxflow.search import AHEAD, BEHIND, LEVEL, find_groups
 from attnflow.flow.simd.rows import row_sum
+from attnflow.flow.simd.vectors import is_set
 
 
 @entry
-def push_relabel(state: Preflow) -> float:
+def push_relabel(state: Preflow, halt: Ints) -> float:
     """Push on what has been fed until the preflow is a maximum one, and return its value."""
     if _has_sets_of_one_word(state):  # LLVM compiles this branch with no loops over words.
-        return _push_in_rounds(state)
-    return _push_in_rounds(state)
+        return _push_in_rounds(state, halt)
+    return _push_in_rounds(state, halt)
 
 
 @kernel
@@ -41,11 +43,11 @@ def _has_sets_of_one_word(state: Preflow) -> bool:
 
 
 @kernel
-def _push_in_rounds(state: Preflow) -> float:
+def _push_in_rounds(state: Preflow, halt: Ints) -> float:
     while True:
         n_groups = find_groups(state.search)
         value = row_sum(state.excess[-1])
-        if not _any_active(state, DUST * value):
+        if is_set(halt) or not _any_active(state, DUST * value):
             return value
         for group in range(n_groups - 1, 0, -1):
             level = state.search.groups[group, LEVEL]

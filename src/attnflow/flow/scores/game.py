@@ -7,12 +7,13 @@ on the new excess alone.
 import numpy as np
 from numpy.typing import ArrayLike
 
-from attnflow.core.arrays import Bools, Floats
+from attnflow.core.arrays import Bools, Floats, Ints
+from attnflow.core.halt import run_kernel
 from attnflow.flow.jit import entry, kernel
 from attnflow.flow.kernels import load_network
 from attnflow.flow.maxflow.preflow import empty, feed, new_preflow
 from attnflow.flow.maxflow.rounds import push_relabel
-from attnflow.flow.solve import as_networks, check_numbers, flatten
+from attnflow.flow.solve import SLOW_EDGES, as_networks, check_numbers, flatten
 
 
 def checked(capacities: ArrayLike, targets: ArrayLike | None) -> tuple[Floats, Bools, list[int]]:
@@ -28,11 +29,9 @@ def coalition_values(networks: Floats, targets: Bools, coalitions: Bools) -> Flo
     A coalition that contains the one before it costs a fraction of a solve.
     """
     values = np.empty((len(networks), len(coalitions)))
-    _play(
-        *flatten(networks.astype(np.float64, copy=False), targets),
-        np.require(coalitions, np.bool_, ["C", "W"]),
-        values,
-    )
+    stack = flatten(networks.astype(np.float64, copy=False), targets)
+    slow = networks.size * len(coalitions) > 16 * SLOW_EDGES
+    run_kernel(_play, *stack, np.require(coalitions, np.bool_, ["C", "W"]), values, slow=slow)
     return values
 
 
@@ -49,7 +48,7 @@ def leave_one_out(networks: Floats, targets: Bools) -> Floats:
 
 
 @entry
-def _play(networks: Floats, targets: Bools, coalitions: Bools, values: Floats) -> None:
+def _play(networks: Floats, targets: Bools, coalitions: Bools, values: Floats, halt: Ints) -> None:
     state = new_preflow(networks.shape[1], networks.shape[2])
     for n in range(len(networks)):
         load_network(networks[n], targets[n], state.capacity)
@@ -60,7 +59,9 @@ def _play(networks: Floats, targets: Bools, coalitions: Bools, values: Floats) -
             for i in range(coalitions.shape[1]):
                 if coalitions[k, i] and not (grows and coalitions[k - 1, i]):
                     feed(state, i)
-            values[n, k] = push_relabel(state)
+            values[n, k] = push_relabel(state, halt)
+            if halt[0]:
+                return
 
 
 @kernel

@@ -1,8 +1,9 @@
 """What a score is computed from, and what it gives."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -21,6 +22,19 @@ class Scores(NamedTuple):
     errors: Floats | None = None
     targets: Bools | None = None
     """(N, T): the target positions whose columns were computed."""
+
+    @classmethod
+    def from_series(cls, networks: Sequence[Floats], n_tokens: int) -> Self:
+        """`series` undone, for networks of one sentence. Columns that are no targets are NaN."""
+        _, targets, values, errors = np.stack(networks, axis=1).reshape(
+            4, len(networks), -1, n_tokens
+        )
+        if np.isnan(targets).all():
+            return cls(values[:, 0], None if np.isnan(errors).all() else errors[:, 0])
+        marked = np.isin(np.arange(n_tokens), targets)
+        pairs = np.full((len(networks), n_tokens, n_tokens), np.nan)
+        pairs[..., marked] = values.mT
+        return cls(pairs, targets=np.tile(marked, (len(networks), 1)))
 
     def series(self, n: int) -> Floats:
         """(4, rows): network `n`'s `SCORE_SERIES`, with NaN for none."""

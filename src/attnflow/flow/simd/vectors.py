@@ -93,6 +93,18 @@ def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def is_set(typing: Any, flag: Any) -> Any:
+    """`flag[0] != 0`, read afresh each time, since another thread sets it."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data = context.make_array(flag)(context, builder, values[0]).data
+        word = builder.load_atomic(data, "monotonic", 8)
+        return builder.icmp_unsigned("!=", word, word.type(0))
+
+    return types.boolean(flag), emit
+
+
+@intrinsic
 def meet(typing: Any, words: Any, start: Any, bits: Any) -> Any:
     """Which of the vector of integers from `start` share a bit with `bits`, as a mask."""
 

@@ -1,0 +1,50 @@
+"""Whether a model hides later tokens, found by running it as far as its first attention.
+
+Its class does not say: XLNet is listed with the decoders, and Gemma may be either.
+"""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+_TOKENS = 5
+
+
+class _Seen(Exception):
+    """Carries the attention out, and spares the rest of the pass."""
+
+
+class _FirstAttention(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        attends = getattr(func, "__name__", "") == "softmax" and result.ndim > 2
+        if attends and result.shape[-2] == _TOKENS <= result.shape[-1]:
+            raise _Seen(result[..., :_TOKENS])
+        return result
+
+
+def is_causal(stack: Any) -> bool | None:
+    """None if it shows no attention in this way."""
+    embeddings = stack.get_input_embeddings().weight
+    ids = torch.full((1, _TOKENS), len(embeddings) // 2, device=embeddings.device)
+    try:
+        with torch.inference_mode(), _FirstAttention():
+            stack(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+    except _Seen as seen:
+        return not seen.args[0].triu(1).any()
+    except Exception:  # The model's own probe will say what is wrong with it, if anything is.
+        return None
+    return None
+
+
+def fill_with_zeros(network: Any) -> None:
+    """Let a network on the meta device run, with weights that take no memory."""
+    for module in network.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    network.initialize_weights()  # Only the buffers, such as a mask, are there to be set.
+    for module in network.modules():
+        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+            zeros = torch.zeros((), dtype=weight.dtype, device="cpu").expand(weight.shape)
+            setattr(module, name, torch.nn.Parameter(zeros, requires_grad=False))
