@@ -11,7 +11,7 @@ READY := .venv/.installed
 install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "attnflow needs Python 3.11 or later; name one, as in: make PYTHON=python3.12")'
+	@$(PYTHON) .ci/check-platform.py
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@
@@ -23,7 +23,7 @@ demo: $(READY)
 	  FROM head_flows WHERE run = '$$run' GROUP BY head ORDER BY head"
 
 test: $(READY)
-	$(BIN)/python tests/support/programs.py redis-server pg_ctl chromium
+	$(BIN)/python tests/support/programs.py redis-server pg_ctl pgbouncer chromium
 	$(BIN)/python -c 'from attnflow.flow.warmup import warm_up; warm_up()'
 	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 

@@ -8,6 +8,7 @@ instead, so there are no late acknowledgements, retries, countdowns or result ba
 import logging
 import math
 import os
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import import_module
 from typing import Any
@@ -17,6 +18,7 @@ from celery.exceptions import TimeLimitExceeded, WorkerLostError
 from celery.worker.consumer import Consumer
 from celery.worker.request import Request
 from kombu import Queue
+from redis.exceptions import OutOfMemoryError
 
 from attnflow.core.patience import outlast
 from attnflow.db.database import Database
@@ -88,6 +90,27 @@ class _SturdyConsumer(Consumer):
             super().on_connection_error_after_connected(error)
         except Exception:
             log.debug("Could not close the broken connection.", exc_info=True)
+        if isinstance(error, OutOfMemoryError):
+            log.warning("Redis at %s is full; waiting for room under its maxmemory.", _broker.label)
+        time.sleep(1)  # A full Redis connects at once and then refuses, over and over.
+
+
+class _OnceAMinute(logging.Filter):
+    """A server that is down or full would fill the log with the same warning."""
+
+    def __init__(self) -> None:
+        self._said: dict[object, float] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno != logging.WARNING:
+            return True
+        record.exc_info, now = None, time.monotonic()
+        self._said = {text: then for text, then in self._said.items() if now - then < 60}
+        return self._said.setdefault(record.getMessage(), now) is now
+
+
+for _name in (__name__, "celery.worker.consumer.consumer"):
+    logging.getLogger(_name).addFilter(_OnceAMinute())
 
 
 class _WatchedRequest(Request):

@@ -9,6 +9,7 @@ import transformers
 import attnflow
 from attnflow import ModelError, SentenceError, SettingsError
 from support.models import TEXTS, save_model
+from support.results import assert_same_rows
 
 CLASSIFIER = "AutoModelForSequenceClassification"
 MASKED, CAUSAL = "AutoModelForMaskedLM", "AutoModelForCausalLM"
@@ -180,6 +181,46 @@ def test_a_borrowed_model_is_explained_under_no_grad_and_left_as_it_was(classifi
     assert (model.training, model.config.to_dict()) == (True, before)
     assert all(weight.grad is None and weight.requires_grad for weight in model.parameters())
     assert not model.get_input_embeddings()._forward_hooks
+
+
+@pytest.mark.parametrize("task", [CAUSAL, CLASSIFIER])
+def test_on_a_decoder_a_residual_leads_only_to_the_position_that_predicts(model_of, task):
+    folder = model_of("gpt2", task)
+    mean = plain_gradients(folder, task, TEXTS[0], [6], signed=True)[0].mean(1)
+    weights = mean * 3 * 7 / abs(mean).sum()
+    for target, ends in [(None, np.arange(7) == 6), ("all", None)]:
+        helping, opposing = (
+            attnflow.max_flow((np.maximum(part, 0) + np.eye(7)).mT / 2, ends).nodes[:-1].sum(0)
+            for part in (weights, -weights)
+        )
+        found = attnflow.analyze(TEXTS[0], folder, preset="signed", target=target)
+        assert found.scores["net-flow"].values[0] == pytest.approx(helping - opposing, abs=1e-3)
+    assert (
+        attnflow.analyze(TEXTS[0], folder, preset="gradient", residual=0.2).settings.target
+        == "last"
+    )
+    # With no residual, only that position has any flow to give.
+    default, aimed = (attnflow.analyze(TEXTS[0], folder, **BOTH, target=t) for t in (None, "last"))
+    assert default.token_flows == pytest.approx(aimed.token_flows, abs=1e-6)
+
+
+@pytest.mark.parametrize("weights", ["gradient", "signed"])
+def test_drop_gives_a_sentence_that_loses_no_token_the_same_scale(model_of, weights):
+    options = {"model": model_of("gpt2", CAUSAL), "weights": weights, "drop": "special"}
+    for text in (TEXTS[0], "<|endoftext|>" + TEXTS[0]):
+        sums = attnflow.analyze(text, **options).attention.sum(-1)
+        assert sums[sums > 0] == pytest.approx(1)
+
+
+def test_a_run_that_began_with_the_older_scale_is_finished_with_it(model_of, monkeypatch):
+    options = {"model": model_of("gpt2", CAUSAL), "weights": "gradient", "name": "old"}
+    with monkeypatch.context() as patch:
+        patch.setattr("attnflow.db.runs.MATHS_VERSION", 1)
+        attnflow.run(TEXTS[:1], **options, drop="special")
+    older = attnflow.run(TEXTS[1:], **options, drop="special", append=True)
+    unscaled = attnflow.run(TEXTS, **options | {"name": "new"})
+    assert_same_rows(older, unscaled, ["token_flows"])
+    assert older.analyze(1).max_flow == pytest.approx(unscaled.analyze(1).max_flow)
 
 
 @pytest.mark.cuda

@@ -97,6 +97,19 @@ def test_a_stored_sentence_comes_back_with_its_runs_settings(db, tmp_path, store
         np.testing.assert_allclose(getattr(found, name), getattr(expected, name), atol=1e-5)
 
 
+def test_stored_edges_come_back_with_the_scores_and_the_prediction(db, model_of):
+    model = model_of("bert", "AutoModelForMaskedLM")
+    options = {"weights": "signed", "heads": "0,2"}
+    options |= {"scores": "shapley,net-flow,rollout", "target": "mask", "residual": 0.5}
+    text = "[MASK] cat [MASK] " + TEXTS[2]
+    found = attnflow.run([text], db, model=model, store="edges", **options).analyze(0).to_dict()
+    expected = attnflow.analyze(text, model, **options).to_dict()
+    assert found["prediction"] == expected["prediction"] is not None
+    assert found["probability"] == pytest.approx(expected["probability"])
+    for mine, theirs in zip(found["heads"], expected["heads"], strict=True):
+        assert mine["scores"] == [pytest.approx(row, abs=1e-5) for row in theirs["scores"]]
+
+
 def test_a_stored_sentence_that_comes_out_differently_is_not_shown(cli, tiny):
     attnflow.run(TEXTS, model=tiny, name="mine")
     execute("attnflow.db", "UPDATE attnflow_heads SET max_flow = 2 * max_flow")

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 from playwright.sync_api import sync_playwright
 
 import attnflow
@@ -107,3 +108,18 @@ def test_a_large_run_is_sampled_and_the_page_says_so(tiny, monkeypatch):
 def test_a_run_with_little_to_show_still_gets_a_page(tiny, corpus, options, said):
     attnflow.run(corpus, model=tiny, **options).report("report.html")
     assert said in Path("report.html").read_text()
+
+
+def test_the_charts_label_only_heads_and_layers_that_exist(tiny, monkeypatch):
+    labelled, save = {}, Figure.savefig
+
+    def noting(figure, *arguments, **options):
+        (axes,) = figure.axes
+        labelled.setdefault(axes.get_xlabel(), set()).update(
+            t.get_text() for t in axes.get_xticklabels()
+        )
+        save(figure, *arguments, **options)
+
+    monkeypatch.setattr(Figure, "savefig", noting)
+    attnflow.run(TEXTS, model=tiny, heads="0,3").report("report.html")
+    assert (labelled["head"], labelled["layer"]) == ({"0", "3"}, {"0", "1", "2"})

@@ -133,3 +133,16 @@ def test_a_pair_is_what_the_model_makes_of_two_sentences(model_of, family):
     for token in run.to_pandas("tokens").dropna().itertuples():
         assert text[int(token.char_start) : int(token.char_end)] == token.token
     assert run.to_pandas("words").word.tolist() == ["The", "cat", "sat", ".", "Dogs", "bark", "!"]
+
+
+@pytest.mark.parametrize("answer", ["4:7", 1])
+def test_a_target_may_count_from_the_second_text(cli, tiny, answer):
+    Path("a.csv").write_text(f"text,context,ans\nDogs bark?,The cat sat.,{answer}\n")
+    command = ["run", "a.csv", "--model", tiny, "--pair-field", "context", "--target-field", "ans"]
+    unsaid, second = cli(*command, "--dry-run"), cli(*command, "--dry-run", "--target-in", "second")
+    assert "target bark\n" in unsaid.out and "give --target-in second" in unsaid.err
+    assert "target cat\n" in second.out and second.err == ""
+    run = attnflow.load(cli(*command, "--target-in", "second").out.strip())
+    ends = run.to_pandas("token_flows", head=0, level=3)
+    assert ends[ends.flow > 0].token.tolist() == ["cat"]
+    assert cli(*command[:4], "--target-in", "second").status == 2

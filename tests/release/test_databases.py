@@ -9,7 +9,7 @@ import pytest
 import attnflow
 from support.cluster import Cluster
 from support.releases import FORMATS, MODELS, RUNS, VIEWS, assert_shows, restore
-from support.results import assert_same_rows
+from support.results import assert_same_rows, execute
 
 UNFINISHED = [(name, how) for name in list(RUNS)[1:] for how in ("interrupted", "submitted")]
 
@@ -17,6 +17,13 @@ UNFINISHED = [(name, how) for name in list(RUNS)[1:] for how in ("interrupted", 
 @pytest.fixture(params=FORMATS)
 def released_rows(request, db):
     return restore(request.param, db)
+
+
+def assert_finished_alike(run, name, db):
+    """Format 1 stored a predicted part of a character as U+FFFD, where its id now stands."""
+    parts = "substr(prediction, 1, 7) = '<token '"
+    execute(db, f"UPDATE attnflow_sentences SET prediction = '\ufffd' WHERE {parts}")
+    assert_same_rows(run, attnflow.load(name, db), VIEWS[1:])
 
 
 def test_every_view_shows_the_same_rows_before_and_after_a_writer_opens_it(db, released_rows):
@@ -31,7 +38,7 @@ def test_the_command_that_began_a_run_finishes_it(db, released_rows):
         assert attnflow.load(f"{name}-{how}", db).status().pending
         run = attnflow.run(corpus, db, name=f"{name}-{how}", model=MODELS / model, **options)
         assert run.status().state == "done"
-        assert_same_rows(run, attnflow.load(name, db), VIEWS[1:])
+        assert_finished_alike(run, name, db)
 
 
 @pytest.mark.parametrize("release", FORMATS)
@@ -42,7 +49,7 @@ def test_workers_finish_what_a_release_submitted(release, postgres, tmp_path):
         cluster.start(sys.executable, "-m", "attnflow", "worker", "cpu", "--concurrency", 1)
         for name in list(RUNS)[1:]:
             (run := attnflow.load(f"{name}-submitted", db, cluster.redis.url)).wait(240)
-            assert_same_rows(run, attnflow.load(name, db), VIEWS[1:])
+            assert_finished_alike(run, name, db)
 
 
 def test_a_released_migration_is_never_edited():

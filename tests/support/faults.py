@@ -10,6 +10,7 @@ import signal
 import time
 from pathlib import Path
 
+from attnflow.core.halt import check_halt
 from attnflow.workers import stages
 from attnflow.workers.cluster import tensors
 from support.devices import break_device
@@ -19,6 +20,8 @@ def _pause(stage):
     while Path(f"hold-{stage}").exists():
         Path(f"held-{stage}-{os.getpid()}").touch()
         time.sleep(0.05)
+        if Path("heed-halt").exists():  # As a long solve does.
+            check_halt()
 
 
 def _strike(stage, batch):

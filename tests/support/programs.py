@@ -13,6 +13,7 @@ CONDA_PREFIX = Path("/var/tmp") / f"attnflow-test-programs-{os.geteuid()}"
 PACKAGES = {
     "redis-server": {"apt": "redis-server", "conda": "redis-server", "brew": "redis"},
     "pg_ctl": {"apt": "postgresql", "conda": "postgresql", "brew": "postgresql@17"},
+    "pgbouncer": {"apt": "pgbouncer", "brew": "pgbouncer"},
     "chromium": {"apt": "chromium", "brew": "chromium"},
     "docker-compose": {
         "conda": "docker-compose",
@@ -26,6 +27,7 @@ def _locate(name):
     folders = [
         *sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True),
         *os.get_exec_path(),
+        "/usr/sbin",
         *(
             path
             for root in ("/opt/homebrew", "/usr/local")

@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import time
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
@@ -22,6 +23,11 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def wait_until(condition, seconds=60, what=None):
@@ -110,6 +116,24 @@ class PostgresServer:
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
         return self.url(name)
+
+    @contextmanager
+    def pooled(self, db):
+        """A database's address through PgBouncer, which lends each transaction any server."""
+        port = free_port()
+        (self._folder / "users").write_text(f'"tester" "{PASSWORD}"\n')
+        (self._folder / "pooler.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.port}\n[pgbouncer]\n"
+            f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_file = users\n"
+            "auth_type = scram-sha-256\npool_mode = transaction\nserver_round_robin = 1\n"
+        )
+        command = [find_program("pgbouncer"), "--quiet", "pooler.ini"]
+        with subprocess.Popen(command, cwd=self._folder, **self._account) as pooler:
+            try:
+                wait_until(lambda: _listens(port))
+                yield db.replace(f":{self.port}/", f":{port}/")
+            finally:
+                pooler.kill()
 
     def _run(self, program, *arguments):
         command = [self._programs / program, "-D", "data", *arguments]

@@ -1,16 +1,23 @@
 import signal
 import subprocess
 import sys
+import time
+from functools import partial
+from threading import Thread
 
 import pytest
 
 import attnflow
+from attnflow.core.halt import check_halt
+from attnflow.figures.progress import Progress
+from attnflow.figures.status import pace
 from attnflow.producer import ingest
 from attnflow.workers import stages
+from support.cluster import Cluster
 from support.corpora import sentences, write_corpus
 from support.models import TEXTS
 from support.results import assert_same_rows, count_done, execute, select
-from support.servers import wait_until
+from support.servers import PostgresServer, wait_until
 
 
 def test_a_run_resumes_after_ctrl_c_and_kill_with_nothing_lost_or_doubled(db, tiny, tmp_path):
@@ -142,3 +149,81 @@ def test_a_sentence_that_breaks_the_solver_fails_alone_on_its_third_try(
     assert ("out of memory" if type(error) is MemoryError else "a bug") in failure.error
     assert run.retry() == 1
     assert attnflow.run(TEXTS, db, model=tiny, heads=0).status().done == 6
+
+
+def after_windows(monkeypatch, count, action):
+    """Do something once, when so many windows of 7 sentences are stored."""
+    add, done = ingest.store.add_sentences, []
+
+    def adding(*arguments):
+        stored = add(*arguments)
+        done.append(stored)
+        if len(done) == count:
+            action()
+        return stored
+
+    monkeypatch.setattr(ingest, "_WINDOW_RECORDS", 7)
+    monkeypatch.setattr(ingest.store, "add_sentences", adding)
+
+
+@pytest.mark.parametrize("windows", [1, 3, 8])
+@pytest.mark.parametrize("launch", ["run", "submit"])
+def test_a_cancel_while_reading_holds_until_the_command_is_given_again(
+    tmp_path, tiny, monkeypatch, launch, windows
+):
+    with Cluster(tmp_path, "attnflow.db") as cluster:
+        monkeypatch.setenv("ATTNFLOW_BROKER", cluster.redis.url)
+        start = partial(getattr(attnflow, launch), sentences(50), model=tiny, name="mine")
+        after_windows(monkeypatch, windows, lambda: attnflow.load("mine").cancel())
+        with pytest.raises(attnflow.RunStoppedError, match="cancelled"):
+            start()
+        assert select(None, "SELECT state, total, done FROM runs") == [
+            ("cancelled", min(7 * windows, 50), 0)
+        ]
+        status = start().status()
+        assert (status.state, status.total) == ("done" if launch == "run" else "running", 50)
+
+
+def test_cancel_halts_the_solves_under_way_and_progress_counts_heads(tiny, monkeypatch):
+    solve, shown = stages.solve, []
+
+    def slow(run, batch, head, tensor):
+        while head == 3:
+            check_halt(), time.sleep(0.05)
+        return solve(run, batch, head, tensor)
+
+    def watching(self, status):
+        shown.append(pace(status))
+        if status.heads_solved == 6:
+            attnflow.load("mine").cancel()
+
+    monkeypatch.setattr(stages, "solve", slow), monkeypatch.setattr(Progress, "solving", watching)
+    with pytest.raises(attnflow.RunStoppedError, match="cancelled"):
+        attnflow.run(TEXTS[:2], model=tiny, name="mine")
+    assert shown[-1] == "0 of 2 sentences, 6 heads of others solved"
+
+
+@pytest.mark.parametrize("when", ["reading", "solving"])
+def test_a_run_outlasts_a_restart_of_postgres(tiny, monkeypatch, caplog, when):
+    server, attend, corpus = PostgresServer(), stages.attend, sentences(50)
+
+    def restart():
+        server.stop()
+        Thread(
+            target=lambda: (wait_until(lambda: "Trying again" in caplog.text), server.start())
+        ).start()
+
+    def attending(*arguments):
+        monkeypatch.setattr(stages, "attend", attend), restart()
+        return attend(*arguments)
+
+    if when == "reading":
+        after_windows(monkeypatch, 2, restart)
+    else:
+        monkeypatch.setattr(stages, "attend", attending)
+    try:
+        run = attnflow.run(iter(corpus), server.new_database(), model=tiny, name="mine")
+        assert "Trying again" in caplog.text
+        assert_same_rows(run, attnflow.run(corpus, "reference.db", model=tiny))
+    finally:
+        server.remove()

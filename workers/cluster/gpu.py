@@ -14,7 +14,7 @@ from attnflow.db.database import Database
 from attnflow.db.queue import jobs
 from attnflow.db.queue.presence import BLOCKED_SECONDS
 from attnflow.db.runs import RunSpec
-from attnflow.errors import BrokerError, DeviceError, InputError, ModelError, SentenceError
+from attnflow.errors import BrokerError, DeviceError, InputError, ModelError
 from attnflow.helpers.sizes import format_size
 from attnflow.workers import stages
 from attnflow.workers.cluster.broker import Broker
@@ -103,7 +103,9 @@ class GpuHandler(Handler):
         model = self._checkpoints.model_for(run.settings)
         try:
             return stages.attend(model, run, batch)
-        except (SentenceError, MemoryError):
+        except DeviceError:
+            raise
+        except (InputError, MemoryError):
             if not self._checkpoints.make_room(run.settings):
                 raise
         return stages.attend(model, run, batch)

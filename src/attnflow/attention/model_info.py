@@ -96,5 +96,7 @@ def info_of(network: Any, name: str) -> ModelInfo:
     causal = is_listed_as_decoder(config) if causal is None else causal
     end = "last" if causal or getattr(config, "summary_type", None) == "last" else "first"
     caveat = "Only its encoder runs: these are not the flows into what it writes."
-    caveats = caveat if config.is_encoder_decoder else None
+    # T5's encoder, once loaded alone, no longer says that it has a decoder.
+    writes = config.is_encoder_decoder or hasattr(config, "num_decoder_layers")
+    caveats = caveat if writes else None
     return ModelInfo(n_layers, n_heads, positions, causal, task_of(config), end, caveats)

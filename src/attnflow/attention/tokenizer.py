@@ -92,7 +92,6 @@ class Tokenizer:
             self._spelling[id_] or (record.text[slice(*span)] if span else "")
             for id_, span in zip(ids, spans, strict=True)
         ]
-        self._warn_of_doubles(ids, spans, tokens)
         words = record.words or split_words(record.text)
         encoding = np.zeros(len(ids), TOKEN)
         encoding["id"] = ids
@@ -101,6 +100,8 @@ class Tokenizer:
         encoding["special"] = [
             span is None or id_ in self._special for span, id_ in zip(spans, ids, strict=True)
         ]
+        if not (self._warned or encoding["special"].all()):
+            self._warn_of_doubles(ids, spans, tokens)
         encoding["mask"] = encoding["id"] == self._backend.mask_token_id
         if record.target is not None:
             encoding["target"] = tokens_of(record.target, spans, words)
@@ -117,7 +118,7 @@ class Tokenizer:
 
     def _warn_of_doubles(self, ids: list[int], spans: list[Any], tokens: list[str]) -> None:
         """A text that was templated already has the tokens that the tokenizer adds."""
-        for added, typed in ((0, 1), (-1, -2)) if len(ids) > 1 and not self._warned else ():
+        for added, typed in ((0, 1), (-1, -2)) if len(ids) > 1 else ():
             if ids[added] == ids[typed] and spans[added] is None and spans[typed]:
                 self._warned = True
                 log.warning(

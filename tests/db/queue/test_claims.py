@@ -155,3 +155,13 @@ def test_a_job_that_is_sent_again_and_again_is_reported_as_a_stall(desk_for, db)
         "Nothing has moved for 2 min. A job was sent 3 times and never claimed; see the "
         "workers' logs."
     ]
+
+
+def test_a_run_whose_heads_are_being_stored_is_not_called_stalled(desk_for, db):
+    desk = desk_for(TEXTS[:2])
+    for kind in ("gpu", "cpu"):
+        desk.do(presence.announce, kind, kind, 1)
+    execute(db, "UPDATE attnflow_runs SET progressed_at = progressed_at - 130")
+    assert "Nothing has moved" in desk.run.status().waiting_for[0]
+    desk.complete(desk.claim(desk.job_ids()[0]))
+    assert (desk.run.status().waiting_for, desk.run.status().heads_solved) == ([], 2)

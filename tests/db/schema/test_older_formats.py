@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import psycopg
@@ -14,7 +15,7 @@ import attnflow
 from attnflow.db.database import Database
 from attnflow.db.queue import presence
 from attnflow.db.schema import formats, tables, views
-from support.releases import VIEWS, assert_shows, restore
+from support.releases import MODELS, VIEWS, assert_shows, restore
 from support.results import assert_same_rows, execute, select
 
 
@@ -85,6 +86,13 @@ def test_what_a_later_format_adds_reads_as_empty(db, released_rows, monkeypatch)
     assert (list(rows)[-1], len(rows), rows.stars.count()) == ("stars", 7, 0)
     with Database(db) as database, database.open().query("SELECT step FROM answers") as cursor:
         assert cursor.fetchall() == []
+
+
+def test_a_refused_command_does_not_upgrade_it(cli, db, released_rows):
+    Path("a.txt").write_text("Hi")
+    command = ("run", "a.txt", "--db", db, "--model", MODELS / "bert", "--name")
+    assert (cli(*command, "reviews").status, format_of(db)) == (2, "0001")
+    assert "Upgraded" in cli(*command, "another").err
 
 
 def test_it_is_not_upgraded_under_a_working_release(db, released_rows):

@@ -4,16 +4,21 @@ import gzip
 import io
 import json
 import lzma
+import subprocess
 import sys
 import tracemalloc
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from attnflow import CorpusError, SettingsError
+from attnflow.figures import progress
 from attnflow.producer.readers import decoding
 from support.reading import read, records, texts
 
@@ -33,6 +38,10 @@ def saved(method):
     return buffer.getvalue()
 
 
+def zstandard(data):
+    return pyarrow.compress(data, "zstd", asbytes=True)
+
+
 FILES = {
     "a.jsonl": LINES.encode(),
     "lines.json": LINES.encode(),
@@ -48,7 +57,13 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize(
     ("suffix", "pack"),
-    [("", bytes), (".gz", gzip.compress), (".bz2", bz2.compress), (".xz", lzma.compress)],
+    [
+        ("", bytes),
+        (".gz", gzip.compress),
+        (".bz2", bz2.compress),
+        (".xz", lzma.compress),
+        (".zst", zstandard),
+    ],
 )
 def test_every_format_reads_the_same_plain_or_compressed(name, suffix, pack):
     assert as_rows(read(name + suffix, pack(FILES[name]))) == ROWS
@@ -100,9 +115,10 @@ def test_broken_records_fail_alone_with_their_place():
         ("a.parquet", "just words", "as Parquet"),
         ("a.xlsx", "just words", "as an xlsx"),
         ("a.txt.gz", gzip.compress(b"cut short\n" * 999)[:-9], "the file is whole"),
+        ("a.txt.zst", zstandard(b"cut short\n" * 999)[:-3], "the file is whole"),
         ("a.png", b"\x89PNG\r\n\x1a\n" + np.random.default_rng(0).bytes(4000), "not a text file"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_file_that_cannot_be_read_is_refused(name, data, message):
     with pytest.raises(CorpusError, match=message):
@@ -244,3 +260,62 @@ def test_a_sample_is_uniform_and_a_limit_ends_an_endless_stream():
 def test_bad_reading_options_are_refused(options):
     with pytest.raises(SettingsError, match=f"--{next(iter(options))}"):
         records(["a"], **options)
+
+
+def test_a_partitioned_parquet_folder_keeps_its_partitions():
+    rows = [
+        {"words": "Oi", "lang": "pt BR", "year": 2020},
+        {"words": "Hi", "lang": "en", "year": 7},
+    ]
+    pd.DataFrame(rows).to_parquet("all", partition_cols=["lang", "year"])
+    found = records("all")
+    assert [{"words": r.text, **json.loads(r.meta)} for r in found] == rows[::-1]
+    assert [r.external_id for r in records("all", id_field="lang")] == ["en", "pt BR"]
+
+
+def test_nanoseconds_read_the_same_without_pandas():
+    moment = pyarrow.timestamp("ns", "UTC")
+    nested = pyarrow.list_(pyarrow.struct([("at", pyarrow.timestamp("ns"))]))
+    columns = {
+        "text": ["a", "b"],
+        "when": pyarrow.array([1_600_000_000_000_000_001, 0], moment),
+        "nested": pyarrow.array([[{"at": -1}], None], nested),
+    }
+    pyarrow.parquet.write_table(pyarrow.table(columns), "a.parquet")
+    script = """if True:
+        import sys
+        class NoPandas:
+            def find_spec(name, *rest):
+                if name == "pandas":
+                    raise ModuleNotFoundError(name)
+        sys.meta_path.insert(0, NoPandas)
+        from attnflow.producer.corpus import open_corpus
+        with open_corpus("a.parquet") as corpus:
+            print(*(record.meta for record in corpus.records()), sep="\\n")
+    """
+    metas = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    assert metas == [record.meta for record in records("a.parquet")]
+    assert json.loads(metas[0]) == {
+        "when": "2020-09-13T12:26:40.000000001+00:00",
+        "nested": [{"at": "1969-12-31T23:59:59.999999999"}],
+    }
+
+
+def test_text_in_a_binary_column_is_text():
+    table = pyarrow.table({"text": ["Crème".encode(), b"Cr\xe8me"], "reply": [b"Oui", b"Non"]})
+    pyarrow.parquet.write_table(table, "a.parquet")
+    assert texts(found := records("a.parquet", pair_field="reply")) == ["Crème\nOui", None]
+    assert "--encoding" in found[1].error
+    assert texts(records("a.parquet", encoding="cp1252"))[1] == "Crème"
+
+
+def test_fields_that_are_nested_too_deeply_are_flagged(caplog):
+    (record,) = read("a.jsonl", f'{{"text": "a", "tree": {"[" * 60}1{"]" * 60}}}')
+    assert "<nested too deeply>" in record.meta and "a.jsonl nests fields" in caplog.text
+
+
+def test_a_file_that_gives_no_sentence_for_long_shows_how_far_it_is_read(cli, monkeypatch, tiny):
+    Path("a.txt.gz").write_bytes(gzip.compress(b"\n" * (1 << 20)))
+    clock = iter(range(0, 10**6, 4))
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    assert "Reading a.txt.gz: 1 MiB so far" in cli("run", "a.txt.gz", "--model", tiny).err

@@ -1,6 +1,6 @@
 import pytest
 
-from support.cluster import Cluster
+from support.cluster import ATTNFLOW, Cluster
 from support.results import EVERYTHING, select
 from support.servers import PostgresServer, wait_until
 
@@ -69,8 +69,10 @@ def test_redis_resets_its_connections(cluster, midway, reference):
 def test_redis_is_full(cluster, midway, reference):
     run = midway(lambda: cluster.redis.client.config_set("maxmemory", 1))
     wait_until(lambda: "maxmemory" in str(run.status().waiting_for))
+    wait_until(lambda: cluster.workers["gpu"].says("maxmemory"))
     cluster.redis.client.config_set("maxmemory", 0)
     cluster.assert_recovers(run, reference)
+    assert not any(worker.says("Traceback") for worker in cluster.workers.values())
 
 
 def test_postgres_is_restarted(cluster, server, midway, reference):
@@ -104,8 +106,25 @@ def test_two_databases_share_one_redis(cluster, corpus, tiny, reference, tmp_pat
         wait_until(lambda: "uses another database" in str(theirs.status().waiting_for))
         other.start_worker("gpu"), other.start_worker("cpu")
         wait_until(lambda: theirs.status().done, 240)
-        runs = cluster.submit(corpus, tiny, **EVERYTHING), other.submit(corpus, tiny)
+        runs = cluster.submit(corpus, tiny, **EVERYTHING), other.submit(corpus, tiny, **EVERYTHING)
         assert (theirs.wait(120).done, runs[1].wait(120).done) == (100, 100)
         cluster.assert_finishes(runs[0], reference)
         other.assert_finishes(runs[1], reference)
         assert select(other.db, "SELECT count(*) FROM runs") == [(2,)]
+
+
+def test_a_worker_can_wait_for_servers_that_are_late_or_full(tmp_path):
+    server = PostgresServer()
+    with Cluster(tmp_path, server.new_database()) as late:
+        late.redis.stop(), server.stop()
+        worker = late.start(*ATTNFLOW, "worker", "cpu", "--concurrency", 1, "--wait", 120)
+        wait_until(lambda: worker.says("Trying again"))
+        late.redis.start(), late.redis.client.config_set("maxmemory", 1), server.start()
+        wait_until(lambda: worker.says(" serves "))
+        wait_until(
+            lambda: (
+                late.redis.client.info("errorstats").get("errorstat_OOM", {}).get("count", 0) > 8
+            )
+        )
+        assert (worker.log.read_text().count("is full"), worker.says("Traceback")) == (1, False)
+    server.remove()

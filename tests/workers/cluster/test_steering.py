@@ -9,7 +9,7 @@ from support.cluster import ATTNFLOW, Cluster
 from support.corpora import sentences, write_corpus
 from support.models import save_model
 from support.results import EVERYTHING, assert_same_rows, execute, select
-from support.servers import PASSWORD, wait_until
+from support.servers import PASSWORD, RedisServer, free_port, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +48,41 @@ def test_gradients_scores_and_predictions_are_those_of_run(cluster, corpus, mode
     assert_same_rows(
         run, attnflow.run(corpus[:20], model=model, **options), ["sentences", "token_scores"]
     )
+
+
+def test_one_load_serves_every_preset(cluster, model_of):
+    model = model_of("gpt2", "AutoModelForCausalLM")
+    for preset in ("heads", "signed", "abnar", "gradient"):
+        assert cluster.submit(["Dogs bark!"], model, preset=preset).wait(120).done == 1
+    assert cluster.workers["gpu"].log.read_text().count(f"Loaded {model}") == 1
+
+
+def test_cancel_frees_a_worker_from_a_long_solve(cluster, tiny):
+    (cluster.folder / "heed-halt").touch()
+    with cluster.holding("cpu") as held:
+        long = cluster.submit(["Hi"], tiny, heads=0)
+        held()
+        long.cancel()
+        seen = (cluster.folder / "seen-cpu").read_text()
+        following = cluster.submit(["Dogs bark!"], tiny, heads=0)
+        wait_until(lambda: (cluster.folder / "seen-cpu").read_text() != seen, what="the next job")
+    (cluster.folder / "heed-halt").unlink()
+    assert (following.wait(60).done, long.status().done, long.status().failed) == (1, 0, 0)
+
+
+def test_only_the_run_with_an_unknown_option_waits(cluster, command, tiny):
+    with cluster.holding("gpu") as held:
+        first = cluster.submit(["Hi"], tiny)
+        held()
+        name = cluster.submit(["Dogs bark!"], tiny).name
+        later = "json_set(settings, '$.colour', 'red')"
+        execute(cluster.db, f"UPDATE attnflow_runs SET settings = {later} WHERE name = '{name}'")
+    assert (first.wait(120).done, cluster.submit(["Birds sing."], tiny).wait(120).done) == (1, 1)
+    (run,) = (run for run in attnflow.list_runs(cluster.db) if run.name == name)
+    wait_until(lambda: "no option 'colour'" in command("status").out)
+    assert (run.status().done, run.status().failed, run.settings["colour"]) == (0, 0, "red")
+    assert "needs a newer attnflow" in command("retry", name).err
+    run.delete()
 
 
 def test_a_cpu_worker_never_imports_torch(cluster):
@@ -196,6 +231,24 @@ def test_doctor_passes_a_healthy_cluster_and_names_each_fix_for_a_sick_one(cli, 
     }
     assert (status, list(findings)) == (1, ["broker", "gpu workers", "cpu workers", "model"])
     assert "start `attnflow worker cpu`" in findings["cpu workers"]
+
+
+def test_doctor_sees_workers_on_another_redis_and_a_redis_in_cluster_mode(
+    cli, cluster, tiny, tmp_path
+):
+    def failures(*options):
+        redis = RedisServer(*options)
+        try:
+            out = cli(
+                "doctor", "--model", tiny, "--json", "--db", cluster.db, "--broker", redis.url
+            ).out
+        finally:
+            redis.stop()
+        return {each["part"]: each["detail"] for each in json.loads(out) if not each["ok"]}
+
+    assert "uses another Redis" in failures()["gpu workers"]
+    sharded = ("--cluster-enabled", "yes", "--cluster-config-file", tmp_path / "nodes.conf")
+    assert "cluster mode" in failures(*sharded, "--cluster-port", str(free_port()))["broker"]
 
 
 def test_no_password_reaches_the_database(cluster):

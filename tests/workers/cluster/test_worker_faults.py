@@ -81,3 +81,35 @@ def test_a_poisonous_sentence_fails_alone_until_it_is_retried(
     assert select(cluster.db, f"SELECT count(error) FROM sentences WHERE run = '{run.name}'") == [
         (0,)
     ]
+
+
+def test_a_broken_device_restarts_its_process_and_blames_no_sentence(
+    cluster, corpus, tiny, reference
+):
+    (cluster.folder / "break-device").touch()
+    cluster.assert_finishes(cluster.submit(corpus, tiny, **EVERYTHING), reference)
+    assert cluster.workers["gpu"].says("no longer works in this process")
+
+
+def test_a_tensor_that_is_always_the_wrong_size_is_given_up(cluster, tiny):
+    (spoil := cluster.folder / "spoil-tensors").touch()
+    try:
+        status = cluster.submit(["Hi", "Dogs bark!"], tiny, heads=0).wait(120)
+    finally:
+        spoil.unlink()
+    assert [f.error for f in status.failures] == [
+        f"its tensor had {12 * n * n - 4} bytes, not {12 * n * n} (tried 3 times alone)"
+        for n in (3, 5)
+    ]
+
+
+def test_sigterm_takes_back_a_job_that_would_not_end(cluster, tiny):
+    (cluster.folder / "heed-halt").touch()
+    with cluster.holding("cpu") as held:
+        run = cluster.submit(["Hi"], tiny, heads=0)
+        held()
+        cluster.workers["cpu"].popen.terminate()
+        assert cluster.workers["cpu"].popen.wait(60) == 0
+    assert select(cluster.db, "SELECT failures, lease_until FROM attnflow_jobs") == [(0, None)]
+    cluster.start_worker("cpu")
+    assert run.wait(120).done == 1

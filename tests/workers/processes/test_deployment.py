@@ -3,11 +3,14 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
+import pytest
 import yaml
 
 from support.cluster import ATTNFLOW, Cluster
@@ -72,18 +75,33 @@ def test_the_compose_services_run_a_corpus_and_pass_their_health_checks(tmp_path
     assert select(db, "SELECT count(*) FROM head_flows") == [(24 * 4,)]
 
 
-def test_the_slurm_script_starts_both_workers_and_stops_them_on_its_signal(tmp_path):
+def test_no_two_services_build_one_tag():
+    services = yaml.safe_load(COMPOSE)["services"].values()
+    assert [s["image"] for s in services if "build" in s and "image" in s] == []
+
+
+@pytest.mark.parametrize(
+    ("end", "status", "requeued"),
+    [("scancel", 0, False), ("time limit", 0, True), ("death", 1, False)],
+)
+def test_the_slurm_script_starts_both_workers_and_stops_them(tmp_path, end, status, requeued):
+    (scontrol := tmp_path / "scontrol").write_text('#!/bin/sh\necho "scontrol $*"\n')
+    scontrol.chmod(0o755)
     with Cluster(tmp_path, tmp_path / "flows.db") as cluster:
         job = cluster.start(
             shutil.which("bash"),
             ROOT / "examples" / "workers.sbatch",
-            PATH=PATH,
+            PATH=f"{tmp_path}{os.pathsep}{PATH}",
             SLURM_CPUS_PER_TASK="2",
+            SLURM_JOB_ID="77",
         )
         wait_until(
             lambda: job.log.read_text().count(" serves ") == 2 and job.says("Attention runs on"),
             120,
         )
-        job.popen.terminate()
-        job.popen.wait(90)
+        if end == "death":
+            psutil.Process(job.popen.pid).children()[0].terminate()
+        else:
+            job.popen.send_signal(signal.SIGTERM if end == "scancel" else signal.SIGUSR1)
+        assert (job.popen.wait(90), job.says("scontrol requeue 77")) == (status, requeued)
         assert select(cluster.db, "SELECT count(*) FROM attnflow_workers") == [(0,)]

@@ -1,0 +1,45 @@
+"""Other models make room before a model or a sentence is blamed for memory."""
+
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import BertModel
+
+from attnflow.attention.hub import pin
+from attnflow.core.settings import Settings
+from attnflow.workers.cluster.checkpoints import Checkpoints
+from attnflow.workers.cluster.gpu import GpuHandler
+
+
+@pytest.fixture
+def crowded(model_of, tiny, monkeypatch):
+    """A device on which a BERT runs only once a GPT-2 has gone, from the moment of the call."""
+    gpt2, bert = (Settings(*pin(folder, None)) for folder in (model_of("gpt2"), tiny))
+    checkpoints, forward = Checkpoints(), BertModel.forward
+    other = weakref.ref(checkpoints.model_for(gpt2)._stack)
+
+    def needing_room(self, **inputs):
+        if other():
+            raise torch.OutOfMemoryError
+        return forward(self, **inputs)
+
+    return checkpoints, bert, lambda: monkeypatch.setattr(BertModel, "forward", needing_room)
+
+
+def test_for_a_model(crowded):
+    checkpoints, bert, crowd = crowded
+    crowd()
+    assert checkpoints.model_for(bert).info.n_heads == 4
+    assert not checkpoints.make_room(bert)
+
+
+def test_for_a_sentence(crowded):
+    checkpoints, bert, crowd = crowded
+    model = checkpoints.model_for(bert)
+    run = SimpleNamespace(settings=bert, heads=[0])
+    batch = SimpleNamespace(sentences=[0], encodings=[model._probe_tokens()])
+    crowd()
+    handler = SimpleNamespace(_checkpoints=checkpoints)
+    assert GpuHandler._attend(handler, run, batch).tensors.shape == (1, 3 * 7 * 7)
