@@ -6,7 +6,7 @@ export CORPUS
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test lint wheel bench chaos case-study
+.PHONY: install demo test lint wheel bench gpu-check chaos case-study
 
 install: $(READY)
 
@@ -39,6 +39,9 @@ wheel: $(READY)
 bench: $(READY)
 	$(BIN)/python tests/support/programs.py redis-server pg_ctl
 	$(BIN)/python -m benchmarks "$$CORPUS" $(ONLY)
+
+gpu-check: $(READY)
+	$(BIN)/python -m attnflow.gpu_check
 
 chaos: $(READY)
 	$(BIN)/python tests/support/programs.py redis-server pg_ctl

@@ -17,6 +17,7 @@ NAMES = (
     "ingest",
     "queries",
     "scores",
+    "dtypes",
     "findings",
 )
 # With fewer, the noise in a command's start-up would drown its work.

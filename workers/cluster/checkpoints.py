@@ -2,7 +2,7 @@
 
 import logging
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from attnflow.attention.hub import Pin
 from attnflow.core.settings import Settings
@@ -22,40 +22,49 @@ def device_name() -> str:
     return os.environ.get("ATTNFLOW_DEVICE") or "auto"
 
 
+class _Key(NamedTuple):
+    pin: Pin
+    dtype: str
+
+    @classmethod
+    def of(cls, settings: Settings) -> "_Key":
+        return cls(Pin.of(settings), settings.dtype)
+
+
 class Checkpoints:
     def __init__(self) -> None:
-        self._loaded: dict[Pin, Checkpoint] = {}  # The last used comes last.
+        self._loaded: dict[_Key, Checkpoint] = {}  # The last used comes last.
 
     def holds(self, settings: Settings) -> bool:
-        return Pin.of(settings) in self._loaded
+        return _Key.of(settings) in self._loaded
 
     def model_for(self, settings: Settings) -> "Model":
         try:
-            return self._checkpoint(Pin.of(settings)).for_weights(settings)
+            return self._checkpoint(_Key.of(settings)).for_weights(settings)
         except NoRoomError:
-            if not self._loaded.keys() - {Pin.of(settings)}:
+            if not self._loaded.keys() - {_Key.of(settings)}:
                 raise
         self.make_room(settings)
         return self.model_for(settings)
 
     def make_room(self, settings: Settings) -> bool:
         """Unload every model but these settings'. Returns whether there were any."""
-        return self._unload([pin for pin in self._loaded if pin != Pin.of(settings)])
+        return self._unload([key for key in self._loaded if key != _Key.of(settings)])
 
-    def _checkpoint(self, pin: Pin) -> "Checkpoint":
+    def _checkpoint(self, key: _Key) -> "Checkpoint":
         from attnflow.attention.loading import Checkpoint
 
-        if pin not in self._loaded:
+        if key not in self._loaded:
             self._unload(list(self._loaded)[: 1 - _KEPT])
-            self._loaded[pin] = Checkpoint(pin, device_name())
-            log.info("Loaded %s on %s.", pin.model, self._loaded[pin].device)
-        self._loaded[pin] = self._loaded.pop(pin)
-        return self._loaded[pin]
+            self._loaded[key] = Checkpoint(key.pin, device_name(), key.dtype)
+            log.info("Loaded %s on %s.", key.pin.model, self._loaded[key].device)
+        self._loaded[key] = self._loaded.pop(key)
+        return self._loaded[key]
 
-    def _unload(self, pins: list[Pin]) -> bool:
+    def _unload(self, keys: list[_Key]) -> bool:
         from attnflow.attention.devices import release_memory
 
-        for pin in pins:
-            device = self._loaded.pop(pin).device
+        for key in keys:
+            device = self._loaded.pop(key).device
             release_memory(device)
-        return bool(pins)
+        return bool(keys)

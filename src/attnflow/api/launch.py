@@ -56,7 +56,7 @@ def run(
         from attnflow.workers.local import LocalRunner
 
         settings, database = plan.tokenizer.settings, plan.database
-        model = Checkpoint(Pin.of(settings), device).for_weights(settings)
+        model = Checkpoint(Pin.of(settings), device, settings.dtype).for_weights(settings)
         spec = plan.open_run()
         log.info("Run %s: %s on %s.", spec.name, settings.model, model.device)
         plan.store(spec)

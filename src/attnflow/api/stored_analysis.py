@@ -7,7 +7,7 @@ import numpy as np
 from attnflow.api.analysis import Analysis, solve_sentence
 from attnflow.attention.hub import Pin
 from attnflow.attention.prepared import cached_checkpoint
-from attnflow.core.settings import head_name
+from attnflow.core.settings import DTYPES, head_name
 from attnflow.db.database import Database
 from attnflow.db.read.sentence import StoredSentence, read_edges, read_scores, read_sentence
 from attnflow.db.runs import RunSpec
@@ -24,10 +24,11 @@ def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -
     stored, settings = read_sentence(database, run, index), run.settings
     if stored.max_flows and settings.store == "edges" and settings.top_edges is None:
         return _from_edges(database, run, index, stored)
-    model = cached_checkpoint(Pin.of(settings), device).for_weights(settings)
+    model = cached_checkpoint(Pin.of(settings), device, settings.dtype).for_weights(settings)
     analysis = solve_sentence(stored.text, stored.pieces, settings, model, run.maths_version)
+    tolerance = max(1e-3, 32 * DTYPES[settings.dtype])  # Another batch or device rounds otherwise.
     for head, value in zip(analysis.heads, analysis.max_flow, strict=True):
-        if not np.isclose(value, stored.max_flows.get(head, value), rtol=1e-3, atol=1e-4):
+        if not np.isclose(value, stored.max_flows.get(head, value), rtol=tolerance, atol=1e-4):
             raise AttnflowError(
                 f"Computed again, {head_name(head)} has a flow of {value:.5f}, not the stored "
                 f"{stored.max_flows[head]:.5f}; use the versions of attnflow and transformers "

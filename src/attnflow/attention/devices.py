@@ -90,6 +90,14 @@ def release_memory(device: torch.device) -> None:
             getattr(torch, device.type).empty_cache()
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Only CUDA's allocator raises the error of that name."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError)
+        and bool(re.search("DefaultCPUAllocator|MPS backend out of memory", str(error)))
+    )
+
+
 def is_broken(device: torch.device) -> bool:
     """After some errors a GPU fails every call, for as long as the process lives."""
     try:

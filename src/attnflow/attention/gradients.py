@@ -73,19 +73,19 @@ class GradientModel(Model):
             if settings.label is not None:
                 chosen = torch.full_like(chosen, self.task.class_number(settings.label))
             # No sentence sees another, so the sum's gradient holds each one's own.
-            score = _log_odds(logits, chosen).sum()
+            score = _log_odds(logits.float(), chosen).sum()
             *slopes, to_inputs = torch.autograd.grad(score, [*attention, embedded])
         if (slopes[-1].abs().amax((1, 3))[~predicting] > 0).any():
             raise SentenceError(
                 f"{self.name} does not predict from its {self.task.predictor} token, as attnflow "
                 "expects of it"
             )
-        layers = [a.detach() * slope for a, slope in zip(attention, slopes, strict=True)]
+        layers = [a.detach().float() * slope for a, slope in zip(attention, slopes, strict=True)]
         if not settings.weighting.signed:
             layers = [layer.relu_() for layer in layers]
         counts = np.ones(len(encodings), int) if self.task.kind == CLASSIFIER else marked.sum(-1)
-        parts = torch.split(logits.detach(), counts.tolist())
-        norms = to_inputs.norm(dim=-1).cpu().numpy()
+        parts = torch.split(logits.detach().float(), counts.tolist())
+        norms = to_inputs.float().norm(dim=-1).cpu().numpy()
         return layers, [
             self._describe(part, norm[: len(encoding)]) if len(part) else None
             for part, norm, encoding in zip(parts, norms, encodings, strict=True)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from attnflow.attention.devices import choose_device, is_broken
+from attnflow.attention.devices import choose_device, is_broken, is_out_of_memory
 from attnflow.attention.gradients import GradientModel
 from attnflow.attention.hub import Pin, loading
 from attnflow.attention.model import Model
@@ -29,7 +29,7 @@ class Checkpoint:
     until gradients need it.
     """
 
-    def __init__(self, pin: Pin, device: str = "auto") -> None:
+    def __init__(self, pin: Pin, device: str = "auto", dtype: str = "float32") -> None:
         self._pin, self.device = pin, choose_device(device)
         pin.verify()
         with self._loading():
@@ -38,7 +38,7 @@ class Checkpoint:
             self._network, report = kind.from_pretrained(
                 pin.model,
                 attn_implementation="eager",
-                dtype=torch.float32,
+                dtype=getattr(torch, dtype),
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 **pin.arguments(),
@@ -49,7 +49,8 @@ class Checkpoint:
             }
             _refuse_random_weights(pin.model, self._network, self._random)
             self_attending(self._network.eval()).to(self.device)
-            self.attention = Model(self._network, info_of(self._network, pin.model), pin.model)
+            info = info_of(self._network, pin.model)
+            self.attention = Model(self._network, info, pin.model)
             self.attention.speed_up()
             _copy_from_files(self._network, pin)
 
@@ -76,10 +77,10 @@ class Checkpoint:
             with loading(self._pin.model):
                 yield
         except ModelError as error:
-            if isinstance(error.__cause__, MemoryError | torch.OutOfMemoryError):
+            if is_out_of_memory(error.__cause__):
                 raise NoRoomError(
                     f"{self._pin.model} does not fit in the free memory of {self.device}; free "
-                    "some, or choose another --device."
+                    "some, or choose another --device or --dtype."
                 ) from None
             if is_broken(self.device):
                 raise DeviceError(
@@ -89,7 +90,7 @@ class Checkpoint:
 
 
 @contextmanager
-def borrow_model(network: Any, name: str, tokenizer: Any, gradients: bool) -> Iterator[Model]:
+def borrow_model(network: Any, tokenizer: Any, settings: Settings) -> Iterator[Model]:
     """Use a model that the caller loaded, where it is, and leave it as it was."""
     if not isinstance(network, transformers.PreTrainedModel):
         raise ModelError(
@@ -97,15 +98,14 @@ def borrow_model(network: Any, name: str, tokenizer: Any, gradients: bool) -> It
         )
     if tokenizer is None:
         raise ModelError("A loaded model needs its tokenizer; pass `tokenizer=...` too.")
-    if any(parameter.dtype != torch.float32 for parameter in network.parameters()):
-        network = torch.nn.Module.float(copy.deepcopy(network))
+    name, network = settings.model, _in_dtype(network, getattr(torch, settings.dtype))
     modes = {module: module.training for module in network.modules()}
     implementation = network.config._attn_implementation
     try:
         with loading(name):
             network.eval().set_attn_implementation("eager")
         info = info_of(network, name)
-        if gradients:
+        if settings.weighting.explains:
             info = info._replace(task=_own_task(network, name))
             yield GradientModel(network, info, name, tokenizer)
         else:
@@ -114,6 +114,20 @@ def borrow_model(network: Any, name: str, tokenizer: Any, gradients: bool) -> It
         network.set_attn_implementation(implementation)
         for module, training in modes.items():
             module.training = training
+
+
+def _in_dtype(network: Any, dtype: torch.dtype) -> Any:
+    """The network itself if it is in that type, and otherwise a copy that is."""
+    found = {weight.dtype for weight in network.parameters()}
+    if dtype in found and found <= {dtype, torch.float32}:  # Some layers are kept wide on purpose.
+        return network
+    network = copy.deepcopy(network)
+    if dtype == torch.float32:
+        return torch.nn.Module.float(network)
+    # The buffers stay wide, as they do in loading: rounded rotary frequencies would move positions.
+    for weight in network.parameters():
+        weight.data = weight.data.to(dtype)
+    return network
 
 
 def _own_task(network: Any, name: str) -> Task:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from attnflow.attention.devices import full_precision, is_broken, release_memory
+from attnflow.attention.devices import full_precision, is_broken, is_out_of_memory, release_memory
 from attnflow.attention.model_info import ModelInfo, self_attending
 from attnflow.attention.speedups.onednn import pack_linear_layers
 from attnflow.attention.speedups.unused import attention_only, drop_unused_layers
@@ -29,12 +29,13 @@ class Explanation(NamedTuple):
 
 
 class Model:
-    """A network in evaluation mode, in float32, with eager attention."""
+    """A network in evaluation mode, with eager attention. What it gives is in float32."""
 
     def __init__(self, network: Any, info: ModelInfo, name: str) -> None:
         self._stack, self.info, self.name = self_attending(network), info, name
         self._embeddings = self._stack.get_input_embeddings()
         self.device: torch.device = self._embeddings.weight.device
+        self.dtype: torch.dtype = self._embeddings.weight.dtype
         self._pads = True
         self._pads = self._probe()
 
@@ -60,7 +61,7 @@ class Model:
                 layer.register_forward_pre_hook(check_halt)
         probe, heads = [self._probe_tokens()], range(self.info.n_heads)
         drop_unused_layers(self._stack, lambda: self._attend(probe, heads))
-        if self.device.type == "cpu":
+        if self.device.type == "cpu" and self.dtype == torch.float32:
             pack_linear_layers(self._stack)
         self._probe()
 
@@ -69,7 +70,7 @@ class Model:
             with full_precision(self.device):
                 return work()
         except Exception as error:
-            if isinstance(error, MemoryError | torch.OutOfMemoryError):
+            if is_out_of_memory(error):
                 reason = f"{self.device} ran out of memory"
             elif isinstance(error, AttnflowError):
                 reason = first_line(error)
@@ -130,7 +131,7 @@ class Model:
             outputs = self._stack(
                 **inputs, output_attentions=True, use_cache=False, return_dict=True
             )
-        return self._layers(outputs, encodings)
+        return [_widen(layer) for layer in self._layers(outputs, encodings)]
 
     def _inputs(self, encodings: Sequence[Encoding]) -> dict[str, torch.Tensor]:
         lengths = np.array([len(encoding) for encoding in encodings])
@@ -190,4 +191,16 @@ class Model:
             raise ModelError(
                 f"{self.name} returns attention that is not a distribution; choose another --model."
             )
-        return bool(np.allclose(alone, padded[:, : alone.shape[1]], rtol=0, atol=2e-5))
+        rounding = max(2e-5, 4 * torch.finfo(self.dtype).eps)
+        return bool(np.allclose(alone, padded[:, : alone.shape[1]], rtol=0, atol=rounding))
+
+
+def _widen(attention: torch.Tensor) -> torch.Tensor:
+    """In float32. A row that rounding took off a sum of 1 is scaled back to it, or else the
+    rounding would choose between cuts that tie.
+    """
+    if attention.dtype == torch.float32:
+        return attention
+    wide = attention.float()
+    sums = wide.sum(-1, keepdim=True)
+    return wide.div_(sums.where((sums - 1).abs() <= torch.finfo(attention.dtype).eps, 1))

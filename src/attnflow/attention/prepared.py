@@ -33,7 +33,7 @@ def prepared(
         from attnflow.attention.tokenizer import Tokenizer
 
         reader = Tokenizer.load(pinned, settings)
-        yield reader, cached_checkpoint(pinned, device).for_weights(settings)
+        yield reader, cached_checkpoint(pinned, device, settings.dtype).for_weights(settings)
         return
     from attnflow.attention.loading import borrow_model
     from attnflow.attention.tokenizer import Tokenizer
@@ -41,12 +41,12 @@ def prepared(
     settings = Settings.from_options(
         model=getattr(model, "name_or_path", "") or type(model).__name__, **options
     )
-    with borrow_model(model, settings.model, tokenizer, settings.weighting.explains) as network:
+    with borrow_model(model, tokenizer, settings) as network:
         yield Tokenizer(tokenizer, network.info, settings), network
 
 
 @lru_cache(maxsize=1)
-def cached_checkpoint(pinned: Pin, device: str) -> "Checkpoint":
+def cached_checkpoint(pinned: Pin, device: str, dtype: str) -> "Checkpoint":
     from attnflow.attention.loading import Checkpoint
 
-    return Checkpoint(pinned, device)
+    return Checkpoint(pinned, device, dtype)

@@ -15,6 +15,8 @@ from attnflow.helpers.checks import flag, name_or_path, natural, one_of, some_of
 DEFAULT_MODEL = "distilbert/distilbert-base-cased"
 MEAN_HEAD = -1
 
+# Each type that a model may run in, with the gap between 1 and the next number.
+DTYPES = {"float32": 2.0**-23, "bfloat16": 2.0**-7, "float16": 2.0**-10}
 DIRECTIONS = ("key-to-query", "query-to-key")
 TARGETS = ("all", "first", "last", "mask")
 FIELD_TARGET = "field"  # Each sentence brings its own; --target-field implies it.
@@ -89,6 +91,7 @@ class Settings:
         metavar="ID|FOLDER",
     )
     revision: str | None = option(None, name_or_path, "A branch, tag or commit of the model.")
+    dtype: str = choice("float32", DTYPES, "The model's precision.  [default: float32]")
     max_tokens: int | None = number(
         None, "Cut longer text.  [default: the model's limit, at most 512]"
     )

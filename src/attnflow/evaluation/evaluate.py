@@ -35,6 +35,7 @@ def evaluate(
     tokenizer: Any = None,
     methods: str | Iterable[str] | None = None,
     revision: str | None = None,
+    dtype: str | None = None,
     max_tokens: int | None = None,
     special_tokens: bool | None = None,
     device: str = "auto",
@@ -51,9 +52,10 @@ def evaluate(
     options: dict[str, Any] = {
         "weights": "gradient",
         "revision": revision,
+        "dtype": dtype,
         "max_tokens": max_tokens,
+        "special_tokens": special_tokens,
     }
-    options["special_tokens"] = special_tokens
     how = Reading.take_from(others := dict(reading))
     if others:
         raise SettingsError(f"evaluate has no option {next(iter(others))!r}.")

@@ -1,0 +1,1 @@
+"""What `gpu_check` needs of torch and transformers."""

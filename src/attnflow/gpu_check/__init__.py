@@ -1,0 +1,4 @@
+"""`python -m attnflow.gpu_check`: whether a device gives the CPU's numbers, and how fast.
+
+It needs no network, and no library but torch, transformers, NumPy, SciPy and Numba.
+"""

@@ -1,0 +1,153 @@
+"""The checks. To add one, write a generator of findings, and list it at the end."""
+
+import time
+from collections.abc import Callable, Iterator
+from itertools import product
+
+import numpy as np
+
+from attnflow.attention.model import Model
+from attnflow.attention.task import fit_to_task, require_task
+from attnflow.attention.trials import conditions
+from attnflow.attention.trials.random_models import plain_attention, random_sentences
+from attnflow.core.arrays import Floats
+from attnflow.core.records import Encoding
+from attnflow.core.settings import DTYPES, MEAN_HEAD, Settings
+from attnflow.errors import SentenceError
+from attnflow.flow.stage import solve_stack
+from attnflow.gpu_check.bench import FULL_SIZE, SMALL, Bench, Finding
+from attnflow.helpers.sizes import format_size
+
+# They go in one pass, so most are padded.
+_SENTENCES = random_sentences([3, 9, 9, 24, 61])
+# The most that each type may differ from the CPU's float32, as a part of the whole.
+_ALLOWED = {"float32": 2e-5, "bfloat16": 0.05, "float16": 0.01}
+
+
+def agreement(bench: Bench) -> Iterator[Finding]:
+    """Every head's attention and maximum flow, in each type, beside plain transformers'."""
+    for name in SMALL:
+        expected = plain_attention(bench.pin(name), _SENTENCES)
+        for dtype in DTYPES:
+            found = _weights(bench.load(name, dtype).attention, Settings())
+            yield _compare(f"{name}, {dtype}", found, expected, Settings(), _ALLOWED[dtype])
+
+
+def gradients(bench: Bench) -> Iterator[Finding]:
+    """Signed gradient weights and their flows, in each type, beside the CPU's."""
+    for name in SMALL:
+        reference = bench.load(name, device="cpu")
+        task = require_task(reference.attention.info.task, name)
+        settings = fit_to_task(Settings.from_options(preset="signed", scores="none"), task)
+        model = reference.for_weights(settings)
+        expected, predicted = _weights(model, settings), _predictions(model, settings)
+        for dtype in DTYPES:
+            model = bench.load(name, dtype).for_weights(settings)
+            found = _weights(model, settings)
+            # Where rounding tips a near tie between two words, another prediction is explained.
+            same = np.flatnonzero(np.equal(_predictions(model, settings), predicted))
+            ours, theirs = ([each[n] for n in same] for each in (found, expected))
+            subject = f"{name}, {dtype}, {len(same)} of {len(found)} predictions the same"
+            finding = _compare(subject, ours, theirs, settings, 10 * _ALLOWED[dtype])
+            yield finding._replace(passed=finding.passed and 2 * len(same) > len(found))
+
+
+def precision(bench: Bench) -> Iterator[Finding]:
+    """The caller's TF32 and autocast must not reach the model."""
+    model, expected = bench.load("bert").attention, plain_attention(bench.pin("bert"), _SENTENCES)
+    with conditions.careless_precision(bench.device):
+        found = _weights(model, Settings())
+    yield _compare("under TF32 and autocast", found, expected, Settings(), _ALLOWED["float32"])
+
+
+def memory(bench: Bench) -> Iterator[Finding]:
+    """A batch that does not fit must say so, free what it took, and leave the model working."""
+    checkpoint, too_many = bench.load("llama"), random_sentences([1024] * 32)
+    for settings in (Settings(), Settings(weights="signed", predictor="last")):
+        model, said = checkpoint.for_weights(settings), "the batch fitted"
+        expected, held = _weights(model, settings), conditions.memory_in_use(bench.device)
+        with conditions.scarce_memory(bench.device, 128 << 20):
+            try:
+                model.weigh(too_many, [MEAN_HEAD], settings)
+            except SentenceError as error:
+                said = str(error)
+            kept = conditions.memory_in_use(bench.device) - held
+            error_after = _difference(_weights(model, settings), expected)
+        yield Finding(
+            f"{settings.weights} weights",
+            f"{said}; {kept:,} bytes stayed taken; the next batch was off by {error_after:.1e}",
+            "out of memory" in said and kept <= 0 and error_after <= _ALLOWED["float32"],
+        )
+
+
+def speed(bench: Bench) -> Iterator[Finding]:
+    """The attention stage, from tokens to tensors in the host's memory. A CPU gets small work."""
+    on_cpu = bench.device.type == "cpu"
+    short = random_sentences([32] * (4 if on_cpu else 128))
+    long = random_sentences([128 if on_cpu else 2048])
+    for name, dtype in product(["llama"] if on_cpu else FULL_SIZE, DTYPES):
+        model = bench.load(name, dtype).attention
+        rate = len(short) / _seconds(model, short, list(range(model.info.n_heads)))
+        conditions.take_peak_memory(bench.device)
+        seconds = _seconds(model, long, [MEAN_HEAD])
+        peak = conditions.take_peak_memory(bench.device)
+        yield Finding(
+            f"{name}, {dtype}",
+            f"{rate:,.0f} sentences a second (32 tokens, each head); {1000 * seconds:,.0f} ms"
+            + f" and {format_size(peak)}" * bool(peak)
+            + f" for {len(long[0]):,} tokens (mean)",
+        )
+
+
+def _seconds(model: Model, sentences: list[Encoding], heads: list[int]) -> float:
+    times = []
+    for _ in range(4):
+        began = time.perf_counter()
+        model.attend(sentences, heads)
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def _weights(model: Model, settings: Settings) -> list[Floats]:
+    """Each sentence's (head, layer, query, key)."""
+    heads = settings.head_ids(model.info.n_heads)
+    tensors, _ = model.weigh(_SENTENCES, heads, settings)
+    ends = np.cumsum([model.info.n_layers * len(tokens) ** 2 for tokens in _SENTENCES])
+    return [
+        part.reshape(len(heads), -1, len(tokens), len(tokens))
+        for part, tokens in zip(np.split(tensors, ends[:-1], axis=1), _SENTENCES, strict=True)
+    ]
+
+
+def _predictions(model: Model, settings: Settings) -> list[str]:
+    _, explanations = model.weigh(_SENTENCES, [MEAN_HEAD], settings)
+    return [each.prediction if each else "" for each in explanations]
+
+
+def _max_flows(weights: Floats, settings: Settings) -> Floats:
+    (tokens,) = random_sentences([weights.shape[-1]])
+    solved = solve_stack(weights, tokens[None], range(len(weights)), settings)
+    return np.asarray(solved.checked().flows.flow.value)
+
+
+def _difference(found: list[Floats], expected: list[Floats]) -> float:
+    """In the worst sentence, as a part of the whole. NaN if any is."""
+    pairs = zip(found, expected, strict=True)
+    return float(np.max([abs(a - b).sum() / abs(b).sum() for a, b in pairs]))
+
+
+def _compare(
+    subject: str, found: list[Floats], expected: list[Floats], settings: Settings, allowed: float
+) -> Finding:
+    weights = _difference(found, expected)
+    flows = _difference(*([_max_flows(w, settings) for w in each] for each in (found, expected)))
+    return Finding(
+        subject,
+        f"weights off by {weights:.1e}, maximum flows by {flows:.1e} (allowed: {allowed:.0e})",
+        weights <= allowed and flows <= allowed,
+    )
+
+
+CHECKS: dict[str, Callable[[Bench], Iterator[Finding]]] = {
+    check.__name__: check for check in (agreement, gradients, precision, memory, speed)
+}
