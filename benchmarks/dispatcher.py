@@ -8,6 +8,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from attnflow.core.layout import Layout
 from attnflow.core.records import HeadResults
 from attnflow.core.settings import Settings
 from attnflow.db import runs
@@ -74,7 +75,7 @@ def _commit(connection: Connection, database: Database, claim: jobs.Claim) -> No
 def _add_run(database: Database, name: str, size: int) -> int:
     """A run of one head, whose batches have a sentence each."""
     with database.write() as connection:
-        run = runs.create_run(connection, name, Settings(revision="none"), 1, 1).id
+        run = runs.create_run(connection, name, Settings(revision="none"), Layout(1), 1).id
         runs.change_run(connection, run, on_cluster=True, reading=False, total=size)
         ids = range(run * _SIZES[-1], run * _SIZES[-1] + size)
         batch = {"run_id": run, "n_sentences": 1, "tensor_bytes": 4}

@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import torch
 
 from attnflow.attention.prepared import prepared
@@ -20,10 +19,9 @@ def attention_of(lines: list[str]) -> tuple[list[Encoding], list[Floats]]:
         encodings = [pieces.encoding for pieces in tokenizer.tokenize(list(map(Record, lines)))]
         attention = {}
         for batch in _batches(encodings):
-            tensors = model.attend([encodings[n] for n in batch], tokenizer.heads)
-            ends = np.cumsum([model.info.n_layers * len(encodings[n]) ** 2 for n in batch])
-            for n, heads in zip(batch, np.split(tensors, ends[:-1], axis=1), strict=True):
-                attention[n] = heads.reshape(len(heads), -1, len(encodings[n]), len(encodings[n]))
+            together = [encodings[n] for n in batch]
+            tensors = model.attend(together, tokenizer.heads)
+            attention |= dict(zip(batch, model.sentences(tensors, together), strict=True))
     return encodings, [attention[n] for n in range(len(lines))]
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from sqlalchemy import Connection, Row, case, func, insert, select, update
 
+from attnflow.core.layout import Layout
 from attnflow.core.settings import Settings
 from attnflow.db.columns import Now
 from attnflow.db.schema.tables import cluster, runs
@@ -31,6 +32,7 @@ class RunSpec:
     n_heads: int
     maths_version: int
     refusal: str | None = None  # Then this says so.
+    triangular: bool = False
 
     @classmethod
     def from_row(cls, row: Row[Any]) -> Self:
@@ -42,7 +44,10 @@ class RunSpec:
                 f"The run {row.name} needs a newer attnflow than {VERSION}; upgrade. "
                 f"{first_line(error).partition('; ')[0]}."
             )
-        return cls(row.id, row.name, stored, row.n_layers, row.n_heads, row.maths_version, refusal)
+        sizes = (row.n_layers, row.n_heads)
+        return cls(
+            row.id, row.name, stored, *sizes, row.maths_version, refusal, bool(row.triangular)
+        )
 
     @property
     def settings(self) -> Settings:
@@ -54,9 +59,13 @@ class RunSpec:
     def heads(self) -> tuple[int, ...]:
         return self.settings.head_ids(self.n_heads)
 
-    def tensor_bytes(self, n_pairs: int) -> int:
-        """What travels from the attention stage to the solver, for so many query-key pairs."""
-        return 4 * self.n_layers * len(self.heads) * n_pairs
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.n_layers, self.triangular)
+
+    def tensor_bytes(self, lengths: Sequence[int]) -> int:
+        """What travels from the attention stage to the solver, for sentences of these lengths."""
+        return len(self.heads) * self.layout.n_bytes(lengths)
 
 
 def find_run(connection: Connection, name: str) -> RunSpec | None:
@@ -80,7 +89,7 @@ def create_run(
     connection: Connection,
     name: str,
     settings: Settings,
-    n_layers: int,
+    layout: Layout,
     n_heads: int,
     caveat: str | None = None,
 ) -> RunSpec:
@@ -90,7 +99,8 @@ def create_run(
         name=name,
         model=settings.model,
         revision=settings.revision,
-        n_layers=n_layers,
+        n_layers=layout.n_layers,
+        triangular=layout.triangular,
         n_heads=n_heads,
         caveat=caveat,
         direction=settings.direction,

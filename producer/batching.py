@@ -9,7 +9,7 @@ from attnflow.db.runs import RunSpec
 # message, and must be worth its delivery.
 LOCAL_BATCH_TOKENS = 2048
 CLUSTER_BATCH_TOKENS = 16384
-# The model holds every head's attention for a batch at once, whichever heads are kept.
+# Of every head's attention for a batch. A backward pass holds that, whichever heads are kept.
 _ATTENTION_BYTES = 128 << 20
 # Scores solve a network many times over. This many edges, in all, are a few seconds of one core.
 _JOB_EDGES = 1 << 29
@@ -24,13 +24,15 @@ class Limits(NamedTuple):
     @classmethod
     def of(cls, run: RunSpec, batch_tokens: int, tensor_budget: int) -> "Limits":
         """A quarter of the budget at most, so that both stages always have a batch to work on."""
-        on_device = _ATTENTION_BYTES // (4 * run.n_layers * run.n_heads)
+        for_pair = run.layout.n_bytes([1])  # As if every matrix were whole.
+        on_device = _ATTENTION_BYTES // (for_pair * run.n_heads)
         on_device //= run.settings.weighting.memory
 
         def effort(n_tokens: int) -> float:
             return run.settings.count_solves(n_tokens) * run.n_layers * n_tokens**2 / _JOB_EDGES
 
-        return cls(batch_tokens, min(on_device, tensor_budget // 4 // run.tensor_bytes(1)), effort)
+        in_budget = tensor_budget // 4 // run.tensor_bytes([1])
+        return cls(batch_tokens, min(on_device, in_budget), effort)
 
 
 def group_by_length(lengths: Mapping[int, int], limits: Limits) -> Iterator[list[int]]:

@@ -78,7 +78,7 @@ def _disk_bytes(record: Record, pieces: Tokenized, tokenizer: "Tokenizer", diale
     if settings.store != "heads":
         numbers += 2 * (n_layers + 1) * length
     if settings.store == "edges":
-        pairs = length * (length + 1) // 2 if tokenizer.info.causal else length**2
+        pairs = tokenizer.info.layout.n_pairs(length)
         # In JSON, positions are shorter than weights.
         numbers += (
             (3 if dialect == "sqlite" else 4) * n_layers * min(pairs, settings.top_edges or pairs)

@@ -68,7 +68,7 @@ class LocalRunner:
         found, budget = False, self._database.transact(tensor_budget, write=False)
         for batch in self._unfinished():
             found = True
-            if (size := self._run.tensor_bytes(batch.n_pairs)) > budget:
+            if (size := self._run.tensor_bytes(batch.lengths)) > budget:
                 self._database.transact(self._refuse, batch, batches.over_budget(size, budget))
                 continue
             try:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def attend(model: "Model", run: RunSpec, batch: Batch) -> Attended:
     """The attention stage: one flat tensor for each of the run's heads."""
-    tensors, explanations = model.weigh(batch.encodings, run.heads, run.settings)
+    tensors, explanations = model.weigh(batch.encodings, run.heads, run.settings, run.layout)
     predictions = {
         sentence: (explained.prediction, explained.probability)
         for sentence, explained in zip(batch.sentences, explanations, strict=True)
@@ -30,13 +30,10 @@ def attend(model: "Model", run: RunSpec, batch: Batch) -> Attended:
 
 def solve(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
     """The flow stage: one head's tensor, to the rows that are stored for it."""
-    if tensor.shape != (run.n_layers * batch.n_pairs,):
-        raise ValueError(f"A tensor of {tensor.size} numbers is not batch {batch.id}'s.")
-    results, start = HeadResults(head), 0
-    for sentences, encodings in batch.blocks:
+    results, blocks = HeadResults(head), run.layout.blocks(tensor, batch.encodings)
+    for (sentences, encodings), (_, block) in zip(batch.blocks, blocks, strict=True):
         count, length = encodings.shape
-        stop = start + count * run.n_layers * length**2
-        attention = tensor[start:stop].reshape(count, run.n_layers, length, length)
+        attention = run.layout.unpack(block, length)
         flows, scores, failures = solve_stack(
             attention, encodings, [head] * count, run.settings, run.maths_version
         )
@@ -51,7 +48,6 @@ def solve(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
             for n, sentence in enumerate(sentences)
             if each.targets is None or each.targets[n].any()
         ]
-        start = stop
     return results
 
 

@@ -26,7 +26,7 @@ def add_batch(
     values = {
         "run_id": run.id,
         "n_sentences": len(lengths),
-        "tensor_bytes": run.tensor_bytes(sum(length**2 for length in lengths)),
+        "tensor_bytes": run.tensor_bytes(lengths),
         "admitted": False,
         "suspect": suspect,
     }
@@ -77,7 +77,7 @@ def split(connection: Connection, run: RunSpec, batch: Row[Any]) -> None:
     members = read_batch(connection, batch.id)
     size = -(-len(members) // _SPLIT_WAYS)
     for start in range(0, len(members), size):
-        lengths = [len(encoding) for encoding in members.encodings[start : start + size]]
+        lengths = members.lengths[start : start + size]
         part = add_batch(connection, run, lengths, suspect=True)
         chosen = (sentences.c.run_id == run.id) & sentences.c.sentence.in_(
             members.sentences[start : start + size]

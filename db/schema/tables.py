@@ -77,6 +77,7 @@ runs = Table(
     Column("progressed_at", Double, nullable=False),
     Column("finished_at", Double),
     Column("caveat", Text),  # What its flows leave out of the model.
+    Column("triangular", Boolean),  # Of its `Layout`. NULL in a run that format 1 began.
     sqlite_autoincrement=True,
 )
 

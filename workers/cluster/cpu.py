@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from attnflow.core.layout import NUMBER
 from attnflow.db.queue import jobs
 from attnflow.db.runs import RunSpec
 from attnflow.flow.warmup import warm_up
@@ -32,13 +33,13 @@ class CpuHandler(Handler):
     def _solve(self, run: RunSpec, lease: Lease) -> str:
         batch, name, head = lease.claim.batch, lease.claim.tensors, lease.claim.head
         assert head is not None
-        data, size = self.dispatcher.tensors.get(name, head), 4 * run.n_layers * batch.n_pairs
+        data, size = self.dispatcher.tensors.get(name, head), run.layout.n_bytes(batch.lengths)
         if data is None or len(data) != size:
             fault = data is not None and f"its tensor had {len(data):,} bytes, not {size:,}"
             lease.settle(partial(jobs.recompute, fault=fault or None))
             self.dispatcher.dispatch(sweep=True)
             return f"{fault or 'its tensor is missing'}, and will be computed again"
-        results = lease.halt.run(stages.solve, run, batch, head, np.frombuffer(data, "<f4"))
+        results = lease.halt.run(stages.solve, run, batch, head, np.frombuffer(data, NUMBER))
         # Deleted first, since the commit may free these bytes in the budget, or end the run.
         self.dispatcher.tensors.discard(name, [head])
         if not lease.settle(partial(jobs.complete, self.database, results=results)):

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import cast
 
 from attnflow.core.arrays import Floats
+from attnflow.core.layout import NUMBER
 from attnflow.errors import BrokerError
 from attnflow.helpers.sizes import format_size
 from attnflow.workers.cluster.broker import Broker
@@ -24,7 +25,7 @@ class Tensors:
     def put(self, name: str, heads: Sequence[int], tensors: Floats) -> None:
         with self._broker.translating():
             self._check_room(tensors.nbytes)
-            for head, tensor in zip(heads, tensors.astype("<f4", copy=False), strict=True):
+            for head, tensor in zip(heads, tensors.astype(NUMBER, copy=False), strict=True):
                 self._broker.redis.set(
                     self._key(name, head), tensor.data.cast("B"), ex=_EXPIRY_SECONDS
                 )

@@ -58,12 +58,12 @@ def analyze(
 def solve_sentence(
     text: str, pieces: Tokenized, settings: Settings, model: "Model", maths: int = MATHS_VERSION
 ) -> Analysis:
-    heads, length = settings.head_ids(model.info.n_heads), len(pieces.tokens)
+    heads = settings.head_ids(model.info.n_heads)
     try:
         if pieces.error:
             raise SentenceError(pieces.error)
         tensors, (explanation,) = model.weigh([pieces.encoding], heads, settings)
-        weights = tensors.reshape(len(heads), -1, length, length)
+        (weights,) = model.sentences(tensors, [pieces.encoding])
         solved = solve_stack(weights, pieces.encoding[None], heads, settings, maths)
         flows, scores, _ = solved.checked()
     except (SentenceError, SolverError) as error:

@@ -113,7 +113,7 @@ class Plan:
         with self.database.create().write() as connection:
             self.database.backend.lock(connection, NAMING_LOCK, wait=True)
             spec = find_run(connection, self.name) or create_run(
-                connection, self.name, settings, info.n_layers, info.n_heads, info.caveat
+                connection, self.name, settings, info.layout, info.n_heads, info.caveat
             )
         check_same_settings(spec, settings)
         settle_budget(self.database, self.storing.tensor_budget)

@@ -7,16 +7,19 @@ the relu.
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from attnflow.attention.collector import Collector
 from attnflow.attention.model import Explanation, Model
 from attnflow.attention.model_info import ModelInfo
 from attnflow.attention.spelling import Spelling
 from attnflow.attention.task import CLASSIFIER, fit_to_task, require_task
 from attnflow.core.arrays import Floats
+from attnflow.core.layout import Layout
 from attnflow.core.predictors import predictors
 from attnflow.core.records import UNSTORABLE, Encoding
 from attnflow.core.settings import MEAN_HEAD, Settings
@@ -36,17 +39,17 @@ class GradientModel(Model):
         self._probe_gradients()
 
     def weigh(
-        self, encodings: Sequence[Encoding], heads: Sequence[int], settings: Settings
+        self,
+        encodings: Sequence[Encoding],
+        heads: Sequence[int],
+        settings: Settings,
+        layout: Layout | None = None,
     ) -> tuple[Floats, list[Explanation | None]]:
         """Unscaled G. A sentence with nothing to predict has zeros."""
         explanations: list[Explanation | None] = []
-
-        def one_pass(together: Sequence[Encoding]) -> Sequence[torch.Tensor]:
-            layers, explained = self._backward(together, settings)
-            explanations.extend(explained)
-            return layers
-
-        return self._guarded(lambda: self._collect(encodings, heads, one_pass)), explanations
+        one_pass = partial(self._backward, settings, explanations)
+        tensors = self._guarded(lambda: self._collect(encodings, heads, layout, one_pass))
+        return tensors, explanations
 
     def classify(self, encodings: Sequence[Encoding]) -> Floats:
         """(sentence, class): a classifier's log-probabilities. `encodings` go by length."""
@@ -61,35 +64,48 @@ class GradientModel(Model):
             return torch.cat(logits).double().log_softmax(-1).numpy()
 
     def _backward(
-        self, encodings: Sequence[Encoding], settings: Settings
-    ) -> tuple[list[torch.Tensor], list[Explanation | None]]:
+        self,
+        settings: Settings,
+        explanations: list[Explanation | None],
+        encodings: Sequence[Encoding],
+        collector: Collector,
+    ) -> None:
         marked = np.zeros((len(encodings), len(encodings[-1])), np.bool_)
         for flags, encoding in zip(marked, encodings, strict=True):
             flags[: len(encoding)] = predictors(encoding, settings)
-        with torch.inference_mode(False), torch.enable_grad():
-            predicting = torch.from_numpy(marked).to(self.device)
+        predicting = torch.from_numpy(marked)
+
+        def take(layer: int, attention: torch.Tensor, slope: torch.Tensor) -> None:
+            """As the backward pass reaches a layer, so that no gradient is kept."""
+            if layer == self.info.n_layers - 1:
+                self._check_predictors(slope, predicting)
+            weights = attention.float() * slope
+            collector.add(layer, weights if settings.weighting.signed else weights.relu_())
+
+        with torch.enable_grad():
             logits, attention, embedded = self._trace(encodings, predicting)
             chosen = logits.argmax(-1)
             if settings.label is not None:
                 chosen = torch.full_like(chosen, self.task.class_number(settings.label))
             # No sentence sees another, so the sum's gradient holds each one's own.
             score = _log_odds(logits.float(), chosen).sum()
-            *slopes, to_inputs = torch.autograd.grad(score, [*attention, embedded])
-        if (slopes[-1].abs().amax((1, 3))[~predicting] > 0).any():
+            for layer, each in enumerate(attention):
+                each.register_hook(partial(take, layer, each.detach()))  # type: ignore[no-untyped-call]
+            (to_inputs,) = torch.autograd.grad(score, [embedded])
+        counts = np.ones(len(encodings), int) if self.task.kind == CLASSIFIER else marked.sum(-1)
+        parts = torch.split(logits.detach().float(), counts.tolist())
+        norms = to_inputs.float().norm(dim=-1).cpu().numpy()
+        explanations += [
+            self._describe(part, norm[: len(encoding)]) if len(part) else None
+            for part, norm, encoding in zip(parts, norms, encodings, strict=True)
+        ]
+
+    def _check_predictors(self, last_slope: torch.Tensor, predicting: torch.Tensor) -> None:
+        if (last_slope.abs().amax((1, 3)).cpu()[~predicting] > 0).any():
             raise SentenceError(
                 f"{self.name} does not predict from its {self.task.predictor} token, as attnflow "
                 "expects of it"
             )
-        layers = [a.detach().float() * slope for a, slope in zip(attention, slopes, strict=True)]
-        if not settings.weighting.signed:
-            layers = [layer.relu_() for layer in layers]
-        counts = np.ones(len(encodings), int) if self.task.kind == CLASSIFIER else marked.sum(-1)
-        parts = torch.split(logits.detach().float(), counts.tolist())
-        norms = to_inputs.float().norm(dim=-1).cpu().numpy()
-        return layers, [
-            self._describe(part, norm[: len(encoding)]) if len(part) else None
-            for part, norm, encoding in zip(parts, norms, encodings, strict=True)
-        ]
 
     def _trace(
         self, encodings: Sequence[Encoding], predicting: torch.Tensor
@@ -150,7 +166,7 @@ class GradientModel(Model):
         tokens["mask"][-1] = True
         settings = fit_to_task(Settings(self.name, weights="gradient"), self.task)
         try:
-            self._collect([tokens], [MEAN_HEAD], lambda one: self._backward(one, settings)[0])
+            self._collect([tokens], [MEAN_HEAD], None, partial(self._backward, settings, []))
         except ModelError:
             raise
         except Exception as error:

@@ -1,19 +1,24 @@
 """The forward pass: tokens in, every head's attention out."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from itertools import count
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 
+from attnflow.attention.collector import Collector
 from attnflow.attention.devices import full_precision, is_broken, is_out_of_memory, release_memory
 from attnflow.attention.model_info import ModelInfo, self_attending
 from attnflow.attention.speedups.onednn import pack_linear_layers
 from attnflow.attention.speedups.unused import attention_only, drop_unused_layers
+from attnflow.attention.taps import Taps, find_taps, tapping
 from attnflow.core.arrays import Floats
 from attnflow.core.halt import check_halt
-from attnflow.core.records import TOKEN, Encoding, same_length
-from attnflow.core.settings import MEAN_HEAD, Settings
+from attnflow.core.layout import Layout
+from attnflow.core.records import TOKEN, Encoding
+from attnflow.core.settings import Settings
 from attnflow.errors import AttnflowError, DeviceError, ModelError, SentenceError, first_line
 
 # A CPU gains nothing from passes larger than this, and loses by their padding.
@@ -36,23 +41,34 @@ class Model:
         self._embeddings = self._stack.get_input_embeddings()
         self.device: torch.device = self._embeddings.weight.device
         self.dtype: torch.dtype = self._embeddings.weight.dtype
-        self._pads = True
+        self._pads, self._taps = True, Taps()
         self._pads = self._probe()
+        self._tap_layers()
 
-    def attend(self, encodings: Sequence[Encoding], heads: Sequence[int]) -> Floats:
-        """A row for each head, laid out as `Batch` says. `encodings` are ordered by length.
+    def attend(
+        self, encodings: Sequence[Encoding], heads: Sequence[int], layout: Layout | None = None
+    ) -> Floats:
+        """A row for each head, by default with whole matrices. `encodings` are ordered by length.
 
         Raises `SentenceError` if these sentences may be to blame, as when memory runs out, and
         `ModelError` if the model or its device no longer works.
         """
-        return self._guarded(lambda: self._attend(encodings, heads))
+        return self._guarded(lambda: self._attend(encodings, heads, layout))
 
     def weigh(
-        self, encodings: Sequence[Encoding], heads: Sequence[int], settings: Settings
+        self,
+        encodings: Sequence[Encoding],
+        heads: Sequence[int],
+        settings: Settings,
+        layout: Layout | None = None,
     ) -> tuple[Floats, list[Explanation | None]]:
         """The weights of a run's edges, laid out and raising as in `attend`: here, attention."""
         assert not settings.weighting.explains
-        return self.attend(encodings, heads), [None] * len(encodings)
+        return self.attend(encodings, heads, layout), [None] * len(encodings)
+
+    def sentences(self, tensors: Floats, encodings: Sequence[Encoding]) -> list[Floats]:
+        """Each sentence's (head, layer, query, key), from tensors in the default layout."""
+        return Layout(self.info.n_layers).sentences(tensors, encodings)
 
     def speed_up(self) -> None:
         """Change the network for good. It gives the same attention, outputs and gradients."""
@@ -83,33 +99,26 @@ class Model:
         self._probe()
         raise SentenceError(reason)
 
-    def _attend(self, encodings: Sequence[Encoding], heads: Sequence[int]) -> Floats:
-        return self._collect(encodings, heads, self._forward)
+    def _attend(
+        self, encodings: Sequence[Encoding], heads: Sequence[int], layout: Layout | None = None
+    ) -> Floats:
+        return self._collect(encodings, heads, layout, self._forward)
 
-    @torch.inference_mode()
+    @torch.inference_mode(False)  # A backward pass could not write to a tensor made in that mode.
     def _collect(
         self,
         encodings: Sequence[Encoding],
         heads: Sequence[int],
-        one_pass: Callable[[Sequence[Encoding]], Sequence[torch.Tensor]],
+        layout: Layout | None,
+        one_pass: Callable[[Sequence[Encoding], Collector], None],
     ) -> Floats:
-        size = self.info.n_layers * sum(len(encoding) ** 2 for encoding in encodings)
-        out = torch.empty((len(heads), size), dtype=torch.float32, device=self.device)
-        start = 0
-        for together in self._passes(encodings):
-            layers = [self._choose(layer, heads) for layer in one_pass(together)]
-            for rows in same_length(together):
-                length = len(together[rows.start])
-                block = torch.stack([layer[rows, :, :length, :length] for layer in layers], dim=2)
-                stop = start + block[:, 0].numel()
-                out[:, start:stop] = block.flatten(2).transpose(0, 1).flatten(1)
-                start = stop
+        layout, passes = layout or Layout(self.info.n_layers), list(self._passes(encodings))
+        sizes = [layout.size([len(each) for each in together]) for together in passes]
+        out = torch.empty((len(heads), sum(sizes)), dtype=torch.float32, device=self.device)
+        for together, part in zip(passes, torch.split(out, sizes, dim=1), strict=True):
+            one_pass(together, collector := Collector(part, together, heads, layout))
+            collector.check()
         return out.cpu().numpy()
-
-    def _choose(self, layer: torch.Tensor, heads: Sequence[int]) -> torch.Tensor:
-        if tuple(heads) == (MEAN_HEAD,):
-            return layer.mean(1, keepdim=True)
-        return layer if len(heads) == self.info.n_heads else layer[:, list(heads)]
 
     def _passes(self, encodings: Sequence[Encoding]) -> Iterator[Sequence[Encoding]]:
         start = 0
@@ -124,14 +133,28 @@ class Model:
                 start = index
         yield encodings[start:]
 
-    def _forward(self, encodings: Sequence[Encoding]) -> Sequence[torch.Tensor]:
+    @torch.inference_mode()
+    def _forward(self, encodings: Sequence[Encoding], collector: Collector) -> None:
+        numbers = count()
+
+        def take(attention: torch.Tensor) -> None:
+            self._check_shape(attention, encodings)
+            collector.add(next(numbers), _widen(attention))
+
+        with tapping(self._taps, take):
+            layers = self._run(encodings)
+        for attention in () if self._taps else layers:
+            take(attention)
+
+    @torch.inference_mode()
+    def _run(self, encodings: Sequence[Encoding]) -> Sequence[torch.Tensor]:
         """Each layer's attention (sentence, head, query, key), padded on the right."""
         inputs = self._inputs(encodings)
         with attention_only():
             outputs = self._stack(
                 **inputs, output_attentions=True, use_cache=False, return_dict=True
             )
-        return [_widen(layer) for layer in self._layers(outputs, encodings)]
+        return self._layers(outputs, encodings)
 
     def _inputs(self, encodings: Sequence[Encoding]) -> dict[str, torch.Tensor]:
         lengths = np.array([len(encoding) for encoding in encodings])
@@ -151,21 +174,39 @@ class Model:
         }
 
     def _layers(self, outputs: Any, encodings: Sequence[Encoding]) -> Sequence[torch.Tensor]:
-        longest = max(map(len, encodings))
         layers = [
             layer for layer in getattr(outputs, "attentions", None) or () if layer is not None
         ]
-        expected = (len(encodings), self.info.n_heads, longest, longest)
         if len(layers) != self.info.n_layers:
-            problem = f"attention for {len(layers)} of its {self.info.n_layers} layers"
-        elif odd := [tuple(layer.shape) for layer in layers if layer.shape != expected]:
-            problem = f"attention of shape {odd[0]}, not {expected}"
-        else:
-            return layers
+            self._refuse(f"attention for {len(layers)} of its {self.info.n_layers} layers")
+        for layer in layers:
+            self._check_shape(layer, encodings)
+        return layers
+
+    def _check_shape(self, attention: torch.Tensor, encodings: Sequence[Encoding]) -> None:
+        longest = len(encodings[-1])
+        if attention.shape != (expected := (len(encodings), self.info.n_heads, longest, longest)):
+            self._refuse(f"attention of shape {tuple(attention.shape)}, not {expected}")
+
+    def _refuse(self, problem: str) -> NoReturn:
         raise ModelError(
             f"{self.name} returns {problem}. Flows need every layer's T x T attention; choose "
             "another --model."
         )
+
+    def _tap_layers(self) -> None:
+        """Unless that changes the attention, as it would if one layer read another's."""
+        probe, heads = [self._probe_tokens()], range(self.info.n_heads)
+        expected = self._attend(probe, heads)
+        self._taps = find_taps(self._stack, lambda: self._run(probe))
+        with suppress(Exception):
+            if np.allclose(self._attend(probe, heads), expected, rtol=0, atol=self._rounding):
+                return
+        self._taps = {}
+
+    @property
+    def _rounding(self) -> float:
+        return max(2e-5, 4 * torch.finfo(self.dtype).eps)
 
     def _probe_tokens(self) -> Encoding:
         tokens = np.zeros(min(7, self.info.positions or 7), TOKEN)
@@ -191,8 +232,7 @@ class Model:
             raise ModelError(
                 f"{self.name} returns attention that is not a distribution; choose another --model."
             )
-        rounding = max(2e-5, 4 * torch.finfo(self.dtype).eps)
-        return bool(np.allclose(alone, padded[:, : alone.shape[1]], rtol=0, atol=rounding))
+        return bool(np.allclose(alone, padded[:, : alone.shape[1]], rtol=0, atol=self._rounding))
 
 
 def _widen(attention: torch.Tensor) -> torch.Tensor:

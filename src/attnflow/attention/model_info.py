@@ -8,6 +8,7 @@ import transformers
 from attnflow.attention.causality import fill_with_zeros, is_causal
 from attnflow.attention.hub import Pin, loading
 from attnflow.attention.task import Task, fit_to_task, is_listed_as_decoder, require_task, task_of
+from attnflow.core.layout import Layout
 from attnflow.core.scores import SCORES
 from attnflow.core.settings import END_TARGET, Settings
 from attnflow.errors import ModelError, SettingsError
@@ -21,6 +22,7 @@ class ModelInfo(NamedTuple):
     task: Task | None
     end: str  # The target where the model gathers a text: `first` or `last`.
     caveat: str | None  # What its flows leave out.
+    layout: Layout  # Of a new run's tensors.
 
 
 def read_config(pin: Pin) -> Any:
@@ -92,11 +94,12 @@ def info_of(network: Any, name: str) -> ModelInfo:
         table = getattr(getattr(stack, "embeddings", None), "position_embeddings", None)
         padding = getattr(table, "padding_idx", None)
         positions -= 0 if padding is None else padding + 1
-    causal = is_causal(stack)
-    causal = is_listed_as_decoder(config) if causal is None else causal
+    seen_causal = is_causal(stack)
+    causal = is_listed_as_decoder(config) if seen_causal is None else seen_causal
+    layout = Layout(n_layers, triangular=bool(seen_causal))
     end = "last" if causal or getattr(config, "summary_type", None) == "last" else "first"
     caveat = "Only its encoder runs: these are not the flows into what it writes."
     # T5's encoder, once loaded alone, no longer says that it has a decoder.
     writes = config.is_encoder_decoder or hasattr(config, "num_decoder_layers")
     caveats = caveat if writes else None
-    return ModelInfo(n_layers, n_heads, positions, causal, task_of(config), end, caveats)
+    return ModelInfo(n_layers, n_heads, positions, causal, task_of(config), end, caveats, layout)

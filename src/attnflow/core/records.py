@@ -108,10 +108,7 @@ class Tokenized(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Sentences of one run, ordered by length and then by index.
-
-    A head's tensor for a batch is flat float32: each sentence's `[layer, query, key]` in turn.
-    """
+    """Sentences of one run, ordered by length and then by index. `Layout` gives their tensors."""
 
     id: int
     sentences: Sequence[int]
@@ -121,9 +118,8 @@ class Batch:
         return len(self.sentences)
 
     @cached_property
-    def n_pairs(self) -> int:
-        """The number of query-key pairs in one layer and head."""
-        return sum(len(encoding) ** 2 for encoding in self.encodings)
+    def lengths(self) -> list[int]:
+        return [len(encoding) for encoding in self.encodings]
 
     @cached_property
     def blocks(self) -> list[tuple[Sequence[int], Encoding]]:

@@ -119,12 +119,12 @@ class _Trial:
         return measure(rankings, log_chances)
 
     def _examine(self, index: int, encoding: Encoding) -> Evidence:
-        shape = (-1, self._model.info.n_layers, len(encoding), len(encoding))
-        attention = self._model.attend([encoding], range(self._model.info.n_heads)).reshape(shape)
+        model, alone = self._model, [encoding]
+        (attention,) = model.sentences(model.attend(alone, range(model.info.n_heads)), alone)
         means = {"attention": attention.mean(0, keepdims=True)}
         for weights in (name for name, each in WEIGHTINGS.items() if each.explains):
             settings = replace(self._settings, weights=weights)
-            mean, (explained,) = self._model.weigh([encoding], [MEAN_HEAD], settings)
-            means[weights] = mean.reshape(shape)
+            mean, (explained,) = model.weigh(alone, [MEAN_HEAD], settings)
+            (means[weights],) = model.sentences(mean, alone)
         assert explained
         return Evidence(index, encoding, self._settings, attention, means, explained.gradient_norms)

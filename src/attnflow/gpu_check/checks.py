@@ -103,7 +103,7 @@ def _seconds(model: Model, sentences: list[Encoding], heads: list[int]) -> float
     times = []
     for _ in range(4):
         began = time.perf_counter()
-        model.attend(sentences, heads)
+        model.attend(sentences, heads, model.info.layout)
         times.append(time.perf_counter() - began)
     return min(times)
 
@@ -111,12 +111,8 @@ def _seconds(model: Model, sentences: list[Encoding], heads: list[int]) -> float
 def _weights(model: Model, settings: Settings) -> list[Floats]:
     """Each sentence's (head, layer, query, key)."""
     heads = settings.head_ids(model.info.n_heads)
-    tensors, _ = model.weigh(_SENTENCES, heads, settings)
-    ends = np.cumsum([model.info.n_layers * len(tokens) ** 2 for tokens in _SENTENCES])
-    return [
-        part.reshape(len(heads), -1, len(tokens), len(tokens))
-        for part, tokens in zip(np.split(tensors, ends[:-1], axis=1), _SENTENCES, strict=True)
-    ]
+    tensors, _ = model.weigh(_SENTENCES, heads, settings, model.info.layout)
+    return model.info.layout.sentences(tensors, _SENTENCES)
 
 
 def _predictions(model: Model, settings: Settings) -> list[str]:
