@@ -92,6 +92,7 @@ def create_run(
     layout: Layout,
     n_heads: int,
     caveat: str | None = None,
+    layers: Sequence[int] | None = None,
 ) -> RunSpec:
     counts = ("total", "done", "failed", "truncated", "tokens_left", "turn")
     rates = ("recent_sentences", "recent_tokens", "recent_seconds")
@@ -103,6 +104,7 @@ def create_run(
         triangular=layout.triangular,
         n_heads=n_heads,
         caveat=caveat,
+        attention_layers=layers and json.dumps(layers),
         direction=settings.direction,
         settings=json.dumps(settings.to_dict()),
         version=VERSION,

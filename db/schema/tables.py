@@ -78,6 +78,7 @@ runs = Table(
     Column("finished_at", Double),
     Column("caveat", Text),  # What its flows leave out of the model.
     Column("triangular", Boolean),  # Of its `Layout`. NULL in a run that format 1 began.
+    Column("attention_layers", Text, info=JSON),  # In a hybrid; NULL where all layers attend.
     sqlite_autoincrement=True,
 )
 

@@ -105,7 +105,7 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
             | {"state": (state, str)}
             | some(tables.runs, "r", "total done failed truncated")
             | {name: (sql.time(column), datetime) for name, column in times.items()}
-            | some(tables.runs, "r", "version caveat"),
+            | some(tables.runs, "r", "version caveat attention_layers"),
             "attnflow_runs r",
         ),
         "sentences": View(

@@ -43,6 +43,12 @@ def test_a_run_records_its_type_and_is_never_resumed_in_another(cli, tiny, db, d
         attnflow.run(TEXTS, db, model=tiny, name=half.name)
 
 
+def test_float16_with_a_drop_gets_a_warning(cli, tiny):
+    for dtype, drop in (("float16", "first"), ("float16", "none"), ("bfloat16", "first")):
+        said = cli("show", "Hi", "--model", tiny, "--dtype", dtype, "--drop", drop).err
+        assert ("bfloat16 keeps it" in said) == ((dtype, drop) == ("float16", "first"))
+
+
 def test_a_worker_keeps_a_model_apart_for_each_type(tiny):
     loaded, revision = Checkpoints(), pin(tiny, None).revision
     for dtype in ("bfloat16", "float32", "bfloat16"):

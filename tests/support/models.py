@@ -42,6 +42,20 @@ FAMILIES = {
     ),
     "bart": ("bart", "bytes", {**_SHAPED, **_BART, "decoder_attention_heads": 2}),
 }
+_HYBRID = {**_GROUPED, "num_hidden_layers": 5}
+_KINDS = ["other", "full_attention", "other", "full_attention", "other"]
+_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1}
+# In each, only layers 1 and 3 have an attention matrix.
+HYBRIDS = {
+    "lfm2": {**_HYBRID, "layer_types": [kind.replace("other", "conv") for kind in _KINDS]},
+    "jamba": {**_HYBRID, **_EXPERTS, "attn_layer_period": 2, "attn_layer_offset": 1}
+    | {"expert_layer_offset": 0, "mamba_d_state": 4},
+    "qwen3_next": {**_HYBRID, **_EXPERTS, "head_dim": 8}
+    | {"layer_types": [kind.replace("other", "linear_attention") for kind in _KINDS]}
+    | dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 8)
+    | dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 4)
+    | dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+}
 DECODERS = ("gpt2", "llama", "sliding")
 
 
@@ -117,7 +131,7 @@ def save_model(folder, family="bert", seed=0, task="AutoModel", edit=None, **cha
     import torch
     import transformers
 
-    model_type, kind, sizes = FAMILIES[family]
+    model_type, kind, sizes = FAMILIES.get(family) or (family, "bare bytes", HYBRIDS[family])
     tokenizer = make_tokenizer(kind)
     ids = {
         f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "bos", "eos")

@@ -81,6 +81,28 @@ def plain_attention(folder, text, pair=None):
         return torch.cat(model(**inputs, output_attentions=True).attentions).double().numpy()
 
 
+def attention_of(model, tokenizer, text):
+    """(head, layer, query, key), from a loaded model's own call."""
+    import torch
+
+    with torch.no_grad():
+        ids = tokenizer(text, return_tensors="pt").input_ids
+        layers = model.eval()(input_ids=ids, output_attentions=True, use_cache=False).attentions
+    return torch.cat(layers).transpose(0, 1).double().numpy()
+
+
+def signed_weights_of(model, tokenizer, text):
+    """(head, layer, query, key): attention times its slope, for the last row of logits."""
+    import torch
+
+    ids = tokenizer(text, return_tensors="pt").input_ids
+    model.eval().requires_grad_()
+    outputs = model(input_ids=ids, output_attentions=True, use_cache=False)
+    chance = outputs.logits.flatten(0, -2)[-1].double().softmax(-1).max()
+    slopes = torch.autograd.grad((chance / (1 - chance)).log(), outputs.attentions)
+    return (torch.cat(outputs.attentions) * torch.cat(slopes)).detach().transpose(0, 1).numpy()
+
+
 def entropy(weights):
     shares = weights[weights > 0] / weights.sum()
     return -(shares * np.log(shares)).sum()

@@ -40,10 +40,10 @@ class GpuHandler(Handler):
 
     @staticmethod
     def warm_up() -> None:
-        from attnflow.attention.devices import choose_device, cuda_trouble
+        from attnflow.attention.devices import choose_devices, cuda_trouble
 
-        device = choose_device(device_name())
-        if (device.type, device_name()) != ("cpu", "auto"):
+        device = ",".join(map(str, choose_devices(device_name())))
+        if (device, device_name()) != ("cpu", "auto"):
             log.info("Attention runs on %s.", device)
         elif not cuda_trouble():
             log.info("No GPU found: attention runs on the CPU.")

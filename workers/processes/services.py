@@ -24,9 +24,9 @@ def serve_worker(
 ) -> None:
     """Work until stopped. SIGTERM or Ctrl-C gives the jobs in hand some seconds to finish."""
     if kind == "gpu" and device not in ("auto", "cpu"):
-        from attnflow.attention.devices import choose_device
+        from attnflow.attention.devices import choose_devices
 
-        choose_device(device)
+        choose_devices(device)
     with Database(db) as database:
         await_servers(database, broker, wait)
     # In the environment, which other users cannot read, and which the pool inherits.

@@ -67,10 +67,10 @@ def _devices(device: str) -> list[str]:
     """Every GPU, or else the one worker that will say where it runs."""
     if device == "cpu":
         return [device]
-    from attnflow.attention.devices import available_devices, choose_device
+    from attnflow.attention.devices import available_devices, choose_devices
 
     if device != "auto":
-        return [str(choose_device(device))]
+        return [",".join(map(str, choose_devices(device)))]
     return [name for name in available_devices() if name != "cpu"] or [device]
 
 

@@ -13,3 +13,4 @@ def upgrade() -> None:
     op.add_column("attnflow_batches", sa.Column("moved_at", sa.Double()))
     op.add_column("attnflow_runs", sa.Column("caveat", sa.Text()))
     op.add_column("attnflow_runs", sa.Column("triangular", sa.Boolean()))
+    op.add_column("attnflow_runs", sa.Column("attention_layers", sa.Text()))

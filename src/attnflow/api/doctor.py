@@ -120,13 +120,13 @@ class _Patient:
         return []
 
     def device(self) -> str:
-        from attnflow.attention.devices import choose_device, cuda_trouble
+        from attnflow.attention.devices import choose_devices, cuda_trouble
 
         if self._device == "auto" and (trouble := cuda_trouble()):
             raise AttnflowError(trouble)
-        chosen = choose_device(self._device)
-        fallen = (chosen.type, self._device) == ("cpu", "auto")
-        return "cpu (PyTorch sees no GPU here)" if fallen else str(chosen)
+        chosen = ",".join(map(str, choose_devices(self._device)))
+        fallen = (chosen, self._device) == ("cpu", "auto")
+        return "cpu (PyTorch sees no GPU here)" if fallen else chosen
 
     def model(self) -> str:
         from attnflow.attention.loading import Checkpoint

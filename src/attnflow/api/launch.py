@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from attnflow.api.run import Run, settle_budget
-from attnflow.attention.hub import Pin, pin
+from attnflow.attention.hub import Pin, pin_for
 from attnflow.core.options import take
 from attnflow.core.settings import FIELD_TARGET, Settings
 from attnflow.db.backends.address import Address
@@ -113,7 +113,7 @@ class Plan:
         with self.database.create().write() as connection:
             self.database.backend.lock(connection, NAMING_LOCK, wait=True)
             spec = find_run(connection, self.name) or create_run(
-                connection, self.name, settings, info.layout, info.n_heads, info.caveat
+                connection, self.name, settings, info.layout, info.n_heads, info.caveat, info.layers
             )
         check_same_settings(spec, settings)
         settle_budget(self.database, self.storing.tensor_budget)
@@ -170,7 +170,7 @@ def prepare(
         if writing:
             database.check_writable()
         with open_corpus(source, reading, streaming=streaming) as corpus:
-            pinned = pin(settings.model, settings.revision)
+            pinned = pin_for(settings)
             from attnflow.attention.tokenizer import Tokenizer
 
             tokenizer = Tokenizer.load(pinned, settings)

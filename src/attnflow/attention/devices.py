@@ -1,5 +1,6 @@
 """Choosing where a model runs, and keeping that device sound."""
 
+import ctypes
 import gc
 import logging
 import os
@@ -8,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,27 @@ _DRIVER = Path("/dev/nvidiactl")
 _OLDER_WHEEL = (
     "`pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126`"
 )
+
+
+def choose_devices(names: str) -> list[torch.device]:
+    """One device, or several GPUs with commas between, to spread a model over."""
+    devices = [choose_device(name.strip()) for name in str(names).split(",")]
+    if len(devices) > 1:
+        if len({device for device in devices if device.type == "cuda"}) < len(devices):
+            raise SettingsError(
+                f"A model is spread over different GPUs, as in cuda:0,cuda:1; not {names!r}."
+            )
+        if find_spec("accelerate") is None:
+            raise SettingsError("To spread a model over GPUs, run `pip install accelerate`.")
+    return devices
+
+
+def spread_over(devices: list[torch.device]) -> dict[str, Any]:
+    """The keywords for `from_pretrained` to share a model's layers evenly among several GPUs."""
+    if len(devices) == 1:
+        return {}
+    free = {device.index: torch.cuda.mem_get_info(device)[0] for device in devices}
+    return {"device_map": "balanced", "max_memory": free}
 
 
 def choose_device(name: str) -> torch.device:
@@ -88,6 +111,12 @@ def release_memory(device: torch.device) -> None:
     if device.type != "cpu":
         with suppress(RuntimeError):  # A broken GPU refuses even this.
             getattr(torch, device.type).empty_cache()
+
+
+def trim_heap() -> None:
+    """glibc keeps what loading a model has freed: 380 MiB for SmolLM2-135M."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

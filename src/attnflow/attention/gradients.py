@@ -74,10 +74,11 @@ class GradientModel(Model):
         for flags, encoding in zip(marked, encodings, strict=True):
             flags[: len(encoding)] = predictors(encoding, settings)
         predicting = torch.from_numpy(marked)
+        last_to_mix = None if self.info.hybrid else self.info.n_layers - 1
 
         def take(layer: int, attention: torch.Tensor, slope: torch.Tensor) -> None:
             """As the backward pass reaches a layer, so that no gradient is kept."""
-            if layer == self.info.n_layers - 1:
+            if layer == last_to_mix:
                 self._check_predictors(slope, predicting)
             weights = attention.float() * slope
             collector.add(layer, weights if settings.weighting.signed else weights.relu_())

@@ -9,14 +9,22 @@ from typing import Any
 import torch
 import transformers
 
-from attnflow.attention.devices import choose_device, is_broken, is_out_of_memory
+from attnflow.attention.adapters import Adapter
+from attnflow.attention.devices import (
+    choose_devices,
+    is_broken,
+    is_out_of_memory,
+    spread_over,
+    trim_heap,
+)
 from attnflow.attention.gradients import GradientModel
-from attnflow.attention.hub import Pin, loading
+from attnflow.attention.hub import Pin, loading, require_lora
 from attnflow.attention.model import Model
 from attnflow.attention.model_info import (
     info_of,
     network_class,
     read_config,
+    read_tokenizer,
     self_attending,
 )
 from attnflow.attention.task import Task, require_task, task_of
@@ -30,29 +38,17 @@ class Checkpoint:
     """
 
     def __init__(self, pin: Pin, device: str = "auto", dtype: str = "float32") -> None:
-        self._pin, self.device = pin, choose_device(device)
+        self._pin, self._devices = pin, choose_devices(device)
+        self.device = self._devices[0]
         pin.verify()
         with self._loading():
-            config = read_config(pin)
-            kind = task.network_class if (task := task_of(config)) else network_class(config)
-            self._network, report = kind.from_pretrained(
-                pin.model,
-                attn_implementation="eager",
-                dtype=getattr(torch, dtype),
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-                **pin.arguments(),
-            )
-            self._random = {
-                *report["missing_keys"],
-                *(key for key, *_ in report["mismatched_keys"]),
-            }
-            _refuse_random_weights(pin.model, self._network, self._random)
-            self_attending(self._network.eval()).to(self.device)
+            self._network, self._random = _load(pin, dtype, self._devices)
+            self._place(self_attending(self._network.eval()))
             info = info_of(self._network, pin.model)
             self.attention = Model(self._network, info, pin.model)
             self.attention.speed_up()
             _copy_from_files(self._network, pin)
+        trim_heap()
 
     def for_weights(self, settings: Settings) -> Model:
         return self._gradients if settings.weighting.explains else self.attention
@@ -67,8 +63,14 @@ class Checkpoint:
                 "random. Choose another --model, or --weights attention."
             )
         with self._loading():
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **self._pin.arguments())
-            return GradientModel(self._network.to(self.device), info, name, tokenizer)
+            self._place(self._network)
+            return GradientModel(self._network, info, name, read_tokenizer(self._pin))
+
+    def _place(self, part: Any) -> None:
+        if len(self._devices) == 1:
+            part.to(self.device)
+        elif any(weight.is_meta for weight in part.parameters()):  # It was left on the disk.
+            raise MemoryError
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
@@ -77,21 +79,53 @@ class Checkpoint:
             with loading(self._pin.model):
                 yield
         except ModelError as error:
+            names = ",".join(map(str, self._devices))
             if is_out_of_memory(error.__cause__):
                 raise NoRoomError(
-                    f"{self._pin.model} does not fit in the free memory of {self.device}; free "
+                    f"{self._pin.model} does not fit in the free memory of {names}; free "
                     "some, or choose another --device or --dtype."
                 ) from None
-            if is_broken(self.device):
+            if any(map(is_broken, self._devices)):
                 raise DeviceError(
-                    f"{self.device} does not work: {first_line(error.__cause__ or error)}."
+                    f"{names} does not work: {first_line(error.__cause__ or error)}."
                 ) from None
             raise
+
+
+def _load(pin: Pin, dtype: str, devices: list[torch.device]) -> tuple[Any, set[str]]:
+    """A network with any trained head, and the names of the weights that no file supplied."""
+    config, files, adapter = read_config(pin), pin.base or pin, pin.base and Adapter(pin)
+    kind = task.network_class if (task := task_of(config)) else network_class(config)
+    if adapter:  # Its weights are named after their places in this very class.
+        kind = getattr(transformers, config.architectures[0])
+    network, report = kind.from_pretrained(
+        files.model,
+        config=config,
+        attn_implementation="eager",
+        dtype=getattr(torch, dtype),
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        **spread_over(devices),
+        **files.arguments(),
+    )
+    if getattr(network, "peft_config", None):
+        raise ModelError(f"{files.model} holds an adapter that was not pinned; start a new run.")
+    random = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    random -= {*adapter.weights} if adapter else set()
+    _refuse_random_weights(files.model, network, random)
+    if adapter:
+        adapter.attach(network)
+    return network, random
 
 
 @contextmanager
 def borrow_model(network: Any, tokenizer: Any, settings: Settings) -> Iterator[Model]:
     """Use a model that the caller loaded, where it is, and leave it as it was."""
+    if settings.base_model or settings.base_revision:
+        raise ModelError("A loaded model has its base already; leave out `base_model`.")
+    if lora := getattr(network, "active_peft_config", None):
+        require_lora(lora.to_dict(), settings.model)
+        network = network.get_base_model()  # The adapter's layers are within it.
     if not isinstance(network, transformers.PreTrainedModel):
         raise ModelError(
             f"A model is a Hub id, a folder or a loaded model; not a {type(network).__name__}."
@@ -157,8 +191,8 @@ def _refuse_random_weights(name: str, network: Any, missing: set[str]) -> None:
 
 def _copy_from_files(network: Any, pin: Pin) -> None:
     """Weights may be mapped from their files, and would change if a folder were saved over."""
-    if pin.is_folder:
+    if (pin.base or pin).is_folder:
         for weight in network.parameters():
             if weight.device.type == "cpu":
                 weight.data = weight.data.clone()
-        pin.verify()
+    pin.verify()

@@ -40,6 +40,7 @@ class Model:
         self._stack, self.info, self.name = self_attending(network), info, name
         self._embeddings = self._stack.get_input_embeddings()
         self.device: torch.device = self._embeddings.weight.device
+        self._devices = {weight.device for weight in self._stack.parameters() if not weight.is_meta}
         self.dtype: torch.dtype = self._embeddings.weight.dtype
         self._pads, self._taps = True, Taps()
         self._pads = self._probe()
@@ -78,7 +79,7 @@ class Model:
         probe, heads = [self._probe_tokens()], range(self.info.n_heads)
         drop_unused_layers(self._stack, lambda: self._attend(probe, heads))
         if self.device.type == "cpu" and self.dtype == torch.float32:
-            pack_linear_layers(self._stack)
+            pack_linear_layers(self._stack, lambda: self._attend(probe, heads))
         self._probe()
 
     def _guarded(self, work: Callable[[], Floats]) -> Floats:
@@ -94,7 +95,7 @@ class Model:
                 reason = f"the model raised {type(error).__name__}: {first_line(error)}"
         # Out here, the traceback no longer holds the tensors.
         release_memory(self.device)
-        if is_broken(self.device):
+        if any(map(is_broken, self._devices)):
             raise DeviceError(f"{self.device} no longer works in this process: {reason}.")
         self._probe()
         raise SentenceError(reason)

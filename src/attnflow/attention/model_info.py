@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from attnflow.attention.adapters import Adapter
 from attnflow.attention.causality import fill_with_zeros, is_causal
 from attnflow.attention.hub import Pin, loading
+from attnflow.attention.hybrids import attention_layers, hybrid_caveat
 from attnflow.attention.task import Task, fit_to_task, is_listed_as_decoder, require_task, task_of
 from attnflow.core.layout import Layout
 from attnflow.core.scores import SCORES
@@ -15,7 +17,7 @@ from attnflow.errors import ModelError, SettingsError
 
 
 class ModelInfo(NamedTuple):
-    n_layers: int
+    n_layers: int  # with an attention matrix
     n_heads: int
     positions: int | None  # the longest input, where the architecture has one
     causal: bool
@@ -23,9 +25,15 @@ class ModelInfo(NamedTuple):
     end: str  # The target where the model gathers a text: `first` or `last`.
     caveat: str | None  # What its flows leave out.
     layout: Layout  # Of a new run's tensors.
+    hybrid: bool  # It also mixes tokens by other means than attention.
+    layers: tuple[int, ...] | None  # The numbers of those with a matrix, unless that is all.
 
 
 def read_config(pin: Pin) -> Any:
+    if pin.base:
+        config = read_config(pin._replace(base=None) if pin.file("config.json") else pin.base)
+        Adapter(pin).fit(config)
+        return config
     saved, _ = transformers.PreTrainedConfig.get_config_dict(pin.model, **pin.arguments())
     if "auto_map" in saved and saved.get("model_type") not in transformers.CONFIG_MAPPING:
         raise ModelError(
@@ -34,12 +42,24 @@ def read_config(pin: Pin) -> Any:
     return transformers.AutoConfig.from_pretrained(pin.model, **pin.arguments())
 
 
+def read_tokenizer(pin: Pin) -> Any:
+    """An adapter has its base's, unless it brings its own."""
+    if pin.base and not (pin.file("tokenizer_config.json") or pin.file("tokenizer.json")):
+        pin = pin.base
+    config = {"config": read_config(pin)} if pin.base else {}
+    return transformers.AutoTokenizer.from_pretrained(pin.model, **config, **pin.arguments())
+
+
 def read_info(pin: Pin) -> ModelInfo:
     with loading(pin.model), torch.random.fork_rng([]):
         config = read_config(pin)
         with torch.device("meta"):
             network = network_class(config).from_config(
-                config, trust_remote_code=False, attn_implementation="eager", dtype=torch.float32
+                config,
+                trust_remote_code=False,
+                attn_implementation="eager",
+                experts_implementation="eager",  # The grouped kind refuses weights with no memory.
+                dtype=torch.float32,
             )
         fill_with_zeros(network.eval())
         return info_of(network, pin.model)
@@ -77,14 +97,14 @@ def self_attending(network: Any) -> Any:
 
 
 def info_of(network: Any, name: str) -> ModelInfo:
-    config, stack = network.config, self_attending(network)
-    n_layers = getattr(config, "num_hidden_layers", None)
+    whole, stack = network.config, self_attending(network)
+    config = text_config(whole)
+    depth = getattr(config, "num_hidden_layers", None)
     n_heads = getattr(config, "num_attention_heads", None)
-    if stack.main_input_name != "input_ids" or not (
-        isinstance(n_layers, int) and isinstance(n_heads, int)
-    ):
+    layers = attention_layers(config) if isinstance(depth, int) else ()
+    if stack.main_input_name != "input_ids" or not (layers and isinstance(n_heads, int)):
         raise ModelError(
-            f"{name} is a {config.model_type} model, not one stack of attention layers over text; "
+            f"{name} is a {whole.model_type} model, not one stack of attention layers over text; "
             "choose another --model."
         )
     positions = getattr(config, "max_position_embeddings", None)
@@ -95,11 +115,34 @@ def info_of(network: Any, name: str) -> ModelInfo:
         padding = getattr(table, "padding_idx", None)
         positions -= 0 if padding is None else padding + 1
     seen_causal = is_causal(stack)
-    causal = is_listed_as_decoder(config) if seen_causal is None else seen_causal
-    layout = Layout(n_layers, triangular=bool(seen_causal))
+    causal = is_listed_as_decoder(whole) if seen_causal is None else seen_causal
+    layout = Layout(len(layers), triangular=bool(seen_causal))
     end = "last" if causal or getattr(config, "summary_type", None) == "last" else "first"
-    caveat = "Only its encoder runs: these are not the flows into what it writes."
+    return ModelInfo(
+        n_layers=len(layers),
+        n_heads=n_heads,
+        positions=positions,
+        causal=causal,
+        task=task_of(whole),
+        end=end,
+        caveat=_caveat(whole),
+        layout=layout,
+        hybrid=hybrid_caveat(config) is not None,
+        layers=None if len(layers) == depth else layers,
+    )
+
+
+def text_config(config: Any) -> Any:
+    """Of a multimodal model, the part that describes its language model."""
+    return getattr(config, "text_config", None) or config
+
+
+def _caveat(config: Any) -> str | None:
     # T5's encoder, once loaded alone, no longer says that it has a decoder.
     writes = config.is_encoder_decoder or hasattr(config, "num_decoder_layers")
-    caveats = caveat if writes else None
-    return ModelInfo(n_layers, n_heads, positions, causal, task_of(config), end, caveats, layout)
+    caveats = [
+        writes and "Only its encoder runs: these are not the flows into what it writes.",
+        text_config(config) is not config and "Only its text side runs, with no image or sound.",
+        hybrid_caveat(text_config(config)),
+    ]
+    return " ".join(caveat for caveat in caveats if caveat) or None

@@ -6,7 +6,7 @@ from functools import lru_cache
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
-from attnflow.attention.hub import Pin, pin
+from attnflow.attention.hub import Pin, pin_for
 from attnflow.core.settings import Settings
 from attnflow.errors import ModelError
 
@@ -29,7 +29,7 @@ def prepared(
                 "A model given by name brings its own tokenizer; leave out `tokenizer`."
             )
         settings = Settings.from_options(model=model, **options)
-        pinned = pin(settings.model, settings.revision)
+        pinned = pin_for(settings)
         from attnflow.attention.tokenizer import Tokenizer
 
         reader = Tokenizer.load(pinned, settings)

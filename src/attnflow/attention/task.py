@@ -37,7 +37,13 @@ def is_listed_as_decoder(config: Any) -> bool:
         return False
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
         return bool(getattr(config, "is_decoder", False))
-    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return _language_model(config) is not None
+
+
+def _language_model(config: Any) -> Any:
+    """The class with a head for the next token. A multimodal one may also have one for text."""
+    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    return whole or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
 
 
 def task_of(config: Any) -> Task | None:
@@ -56,12 +62,8 @@ def task_of(config: Any) -> Task | None:
         return Task(
             CLASSIFIER, classifier, "all" if pooled else "last" if causal else "first", labels
         )
-    models = (
-        transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        if causal
-        else transformers.MODEL_FOR_MASKED_LM_MAPPING
-    )
-    model: Any = models.get(type(config), None)
+    masked: Any = transformers.MODEL_FOR_MASKED_LM_MAPPING.get(type(config), None)
+    model = _language_model(config) if causal else masked
     # Older checkpoints name no class, or the one for pretraining. Loading checks the weights.
     if model and (not saved or model.__name__ in saved or saved[0].endswith("ForPreTraining")):
         return Task(CAUSAL, model, "last", ()) if causal else Task(MASKED, model, "mask", ())

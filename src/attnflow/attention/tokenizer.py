@@ -7,10 +7,9 @@ from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
-import transformers
 
 from attnflow.attention.hub import Pin, loading
-from attnflow.attention.model_info import ModelInfo, fit_to_model, read_info
+from attnflow.attention.model_info import ModelInfo, fit_to_model, read_info, read_tokenizer
 from attnflow.attention.spelling import Spelling
 from attnflow.core.records import TOKEN, Encoding, Record, Tokenized
 from attnflow.core.settings import FIELD_TARGET, Settings
@@ -49,11 +48,16 @@ class Tokenizer:
         self._warned = False
         if info.caveat:
             log.warning("%s: %s", settings.model, info.caveat)
+        if settings.dtype == "float16" and settings.drop != "none":
+            log.warning(
+                "float16 rounds attention below 3e-8 to 0, and that may be all that --drop leaves "
+                "of a row; --dtype bfloat16 keeps it."
+            )
 
     @classmethod
     def load(cls, pin: Pin, settings: Settings) -> Self:
         backend, info = _read_files(pin)
-        return cls(backend, info, replace(settings, model=pin.model, revision=pin.revision))
+        return cls(backend, info, pin.record_in(settings))
 
     def tokenize(self, records: Sequence[Record]) -> list[Tokenized]:
         encoded = iter(self._encode([record for record in records if not record.error]))
@@ -192,7 +196,7 @@ class Tokenizer:
 def _read_files(pin: Pin) -> tuple[Any, ModelInfo]:
     info = read_info(pin)
     with loading(pin.model):
-        return transformers.AutoTokenizer.from_pretrained(pin.model, **pin.arguments()), info
+        return read_tokenizer(pin), info
 
 
 def _failed(error: str) -> Tokenized:

@@ -21,7 +21,8 @@ from attnflow.producer.options import Reading
 @click.option("--model", required=True, metavar="ID|FOLDER", help="A sequence classifier.")
 @click.option("--methods", metavar="A,B", help="The rankings to test.  [default: all]")
 @options.as_json
-@options.declared(Settings, "revision", "dtype", "max_tokens", "special_tokens")
+@options.declared(Settings, "revision", "base_model", "base_revision")
+@options.declared(Settings, "dtype", "max_tokens", "special_tokens")
 @options.declared(Reading, but=["target_field", "target_in"])
 @options.device
 def evaluate(file: str, as_json: bool, **chosen: Any) -> Exit:

@@ -46,7 +46,7 @@ device = option(
     envvar="ATTNFLOW_DEVICE",
     show_envvar=True,
     metavar="auto|cpu|cuda:N|mps",
-    help="Where the model runs.  [default: CUDA, then MPS, then CPU]",
+    help="Where the model runs; cuda:0,cuda:1 spreads it.  [default: CUDA, then MPS, then CPU]",
 )
 as_json = option("--json", "as_json", is_flag=True, help="Print JSON.")
 

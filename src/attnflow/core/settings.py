@@ -82,7 +82,7 @@ def _scores(name: str, value: Any) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Settings:
-    """Checked options. The model settles `revision`, `max_tokens` and `predictor`."""
+    """Checked options. The model settles the revisions, its base, `max_tokens` and `predictor`."""
 
     model: str = option(
         DEFAULT_MODEL,
@@ -91,6 +91,13 @@ class Settings:
         metavar="ID|FOLDER",
     )
     revision: str | None = option(None, name_or_path, "A branch, tag or commit of the model.")
+    base_model: str | None = option(
+        None,
+        name_or_path,
+        "The model under a LoRA adapter.  [default: the one that it names]",
+        metavar="ID|FOLDER",
+    )
+    base_revision: str | None = option(None, name_or_path, "A branch, tag or commit of that.")
     dtype: str = choice("float32", DTYPES, "The model's precision.  [default: float32]")
     max_tokens: int | None = number(
         None, "Cut longer text.  [default: the model's limit, at most 512]"

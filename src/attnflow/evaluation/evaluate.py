@@ -35,6 +35,8 @@ def evaluate(
     tokenizer: Any = None,
     methods: str | Iterable[str] | None = None,
     revision: str | None = None,
+    base_model: str | None = None,
+    base_revision: str | None = None,
     dtype: str | None = None,
     max_tokens: int | None = None,
     special_tokens: bool | None = None,
@@ -52,6 +54,8 @@ def evaluate(
     options: dict[str, Any] = {
         "weights": "gradient",
         "revision": revision,
+        "base_model": base_model,
+        "base_revision": base_revision,
         "dtype": dtype,
         "max_tokens": max_tokens,
         "special_tokens": special_tokens,

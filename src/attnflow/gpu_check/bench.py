@@ -1,7 +1,7 @@
 """The device under test, and the models that the checks put on it."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attnflow.attention.devices import choose_device
 from attnflow.attention.hub import Pin
@@ -9,11 +9,12 @@ from attnflow.attention.loading import Checkpoint
 from attnflow.attention.trials.conditions import describe
 from attnflow.attention.trials.random_models import Shape, save_random_model
 
-_GROUPED = {"num_key_value_heads": 2}
+_GROUPED: dict[str, Any] = {"num_key_value_heads": 2}
 SMALL = {
     "bert": Shape("bert", "SequenceClassification", 3, 4, 128, 256),
     "gpt2": Shape("gpt2", "CausalLM", 3, 4, 128, 256),
     "llama": Shape("llama", "CausalLM", 3, 4, 128, 256, _GROUPED),
+    "lfm2": Shape("lfm2", "CausalLM", 4, 4, 128, 256, _GROUPED | {"full_attn_idxs": [1, 2]}),
 }
 # The layers of DistilBERT and of SmolLM2-135M.
 FULL_SIZE = {

@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from attnflow.attention.model import Model
-from attnflow.attention.task import fit_to_task, require_task
+from attnflow.attention.task import require_task
 from attnflow.attention.trials import conditions
 from attnflow.attention.trials.random_models import plain_attention, random_sentences
 from attnflow.core.arrays import Floats
@@ -38,7 +38,7 @@ def gradients(bench: Bench) -> Iterator[Finding]:
     for name in SMALL:
         reference = bench.load(name, device="cpu")
         task = require_task(reference.attention.info.task, name)
-        settings = fit_to_task(Settings.from_options(preset="signed", scores="none"), task)
+        settings = Settings(weights="signed", residual=0.5, predictor=task.predictor)
         model = reference.for_weights(settings)
         expected, predicted = _weights(model, settings), _predictions(model, settings)
         for dtype in DTYPES:
@@ -48,7 +48,7 @@ def gradients(bench: Bench) -> Iterator[Finding]:
             same = np.flatnonzero(np.equal(_predictions(model, settings), predicted))
             ours, theirs = ([each[n] for n in same] for each in (found, expected))
             subject = f"{name}, {dtype}, {len(same)} of {len(found)} predictions the same"
-            finding = _compare(subject, ours, theirs, settings, 10 * _ALLOWED[dtype])
+            finding = _compare(subject, ours, theirs, settings, 4 * _ALLOWED[dtype])
             yield finding._replace(passed=finding.passed and 2 * len(same) > len(found))
 
 

@@ -2,11 +2,13 @@
 
 import os
 import platform
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 # oneDNN and PyTorch keep the code for 1,024 shapes, which takes 500 MB, and nearly every pass has
@@ -45,16 +47,31 @@ class _TwoWay(torch.autograd.Function):
         return context.layer.transposed.forward(slopes[0].contiguous()), None
 
 
-def pack_linear_layers(network: nn.Module) -> None:
+class _OtherUses(TorchFunctionMode):
+    """Notes the weights that go into anything but a linear layer's own product, as in Mamba."""
+
+    def __init__(self) -> None:
+        self.weights: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and func not in (nn.functional.linear, torch.addmm):
+            self.weights |= {id(each) for each in args if isinstance(each, nn.Parameter)}
+        return result
+
+
+def pack_linear_layers(network: nn.Module, run: Callable[[], object]) -> None:
     """Swap a CPU network's linear layers in place, where this build of PyTorch can."""
     if not is_available():
         return
+    with (other_uses := _OtherUses()):
+        run()
     for parent in list(network.modules()):
         for name, child in parent.named_children():
-            if type(child) is nn.Linear:
-                setattr(parent, name, _PackedLinear(child.weight, child.bias))
-            elif type(child) is Conv1D:  # GPT-2's linear layer, stored transposed.
-                setattr(parent, name, _PackedLinear(child.weight.T, child.bias))
+            if type(child) in (nn.Linear, Conv1D) and id(child.weight) not in other_uses.weights:
+                layer: Any = child  # GPT-2's Conv1D is a linear layer, stored transposed.
+                weight = layer.weight.T if type(layer) is Conv1D else layer.weight
+                setattr(parent, name, _PackedLinear(weight, layer.bias))
 
 
 def is_available() -> bool:

@@ -1,0 +1,33 @@
+"""Models in which some layers mix tokens by other means: convolution, recurrence, a state space."""
+
+from typing import Any
+
+# transformers' names for kinds of layer. `Model` refuses one whose attention belies this list.
+_NO_MATRIX = {"linear_attention", "conv", "mamba", "recurrent", "mlp", "moe"}
+_BOTH = "hybrid"
+
+
+def attention_layers(config: Any) -> tuple[int, ...]:
+    """The layers that have a T x T attention matrix."""
+    return tuple(n for n, kind in enumerate(_kinds(config)) if kind not in _NO_MATRIX)
+
+
+def hybrid_caveat(config: Any) -> str | None:
+    kinds, seen = _kinds(config), attention_layers(config)
+    if len(seen) < len(kinds):
+        return (
+            f"Only {len(seen)} of its {len(kinds)} layers have an attention matrix: "
+            f"{', '.join(map(str, seen))}, here numbered from 0. The flow cannot see what the "
+            "others carry between tokens, so a cut need not be a bottleneck of the model."
+        )
+    if any(kind.startswith(_BOTH) for kind in kinds):
+        return (
+            "Its layers also mix tokens beside their attention. The flow cannot see that, so a cut "
+            "need not be a bottleneck of the model."
+        )
+    return None
+
+
+def _kinds(config: Any) -> list[str]:
+    kinds = [*(getattr(config, "layer_types", None) or ())]
+    return kinds if len(kinds) == config.num_hidden_layers else [""] * config.num_hidden_layers
