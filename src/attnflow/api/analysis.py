@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from attnflow.attention.prepared import prepared
+from attnflow.core import first_token
 from attnflow.core.records import Record, Tokenized, text_fault
 from attnflow.core.settings import DEFAULT_MODEL, Settings
 from attnflow.errors import SentenceError, SolverError
@@ -68,6 +69,8 @@ def solve_sentence(
         flows, scores, _ = solved.checked()
     except (SentenceError, SolverError) as error:
         raise type(error)(f"Cannot analyse this text: {error}.") from None
+    if model.info.causal and len(pieces.tokens) >= first_token.LEAST_TOKENS:
+        first_token.tell_if_soaked(settings, flows.flow.value.tolist())
     predicted = (explanation.prediction, explanation.probability) if explanation else (None, None)
     return Analysis(
         text, pieces.tokens, pieces.truncated, heads, settings, flows, scores, *predicted

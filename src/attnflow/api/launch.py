@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from attnflow.api.run import Run, settle_budget
+from attnflow.api.run import Run, look_at_flows, settle_budget
 from attnflow.attention.hub import Pin, pin_for
 from attnflow.core.options import take
 from attnflow.core.settings import FIELD_TARGET, Settings
@@ -62,6 +62,7 @@ def run(
         plan.store(spec)
         if database.transact(read_status, spec.id, write=False).pending:
             LocalRunner(database, spec, model, plan.shown.solving).work()
+        look_at_flows(database, spec)
         return Run(database, spec)
 
 

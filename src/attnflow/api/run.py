@@ -8,12 +8,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from attnflow.core import first_token
 from attnflow.db import control
 from attnflow.db.backends.address import Address
 from attnflow.db.database import Database
 from attnflow.db.read.extract import extract_run
 from attnflow.db.read.frames import Frame, Numbers
 from attnflow.db.read.report_data import gather
+from attnflow.db.read.sample import first_max_flows
 from attnflow.db.read.status import Status, read_status
 from attnflow.db.read.waiting_for import missing_workers
 from attnflow.db.runs import RunSpec, all_runs, read_run, require_run, tensor_budget
@@ -75,6 +77,7 @@ class Run:
                     reasons, state = [str(error)], "out of reach"
                 else:
                     if status.state == "done":
+                        look_at_flows(self._database, self._spec)
                         return status
                     if status.state == "cancelled":
                         raise RunStoppedError(
@@ -211,6 +214,13 @@ def list_runs(db: Address = None, broker: str | None = None) -> list[Run]:
     """All the runs in `db`, oldest first."""
     with Database(db) as database, database.open().read() as connection:
         return [Run(database, spec, broker) for spec in all_runs(connection)]
+
+
+def look_at_flows(database: Database, run: RunSpec) -> None:
+    """Say what the user of a finished run should know about its numbers."""
+    if run.triangular and not run.refusal and first_token.may_be_soaked(run.settings):
+        flows = database.transact(first_max_flows, run.id, first_token.LEAST_TOKENS, write=False)
+        first_token.tell_if_soaked(run.settings, flows)
 
 
 def settle_budget(database: Database, wanted: int | str | None) -> int:

@@ -1,0 +1,61 @@
+import pytest
+
+import attnflow
+from attnflow.core import first_token
+from support.models import TEXTS, save_model
+
+LONG, ADVICE = TEXTS[2], "--drop first"
+
+
+@pytest.fixture(autouse=True)
+def _nothing_said_yet(monkeypatch):
+    monkeypatch.setattr(first_token, "_told", set())
+
+
+def gpt2_with_a_sink(folder, strength):
+    def edit(model, tokenizer):
+        """One feature marks the first position. It is every key, and every query is constant."""
+        model.wpe.weight[0, 0] = 1000
+        for layer in model.h:
+            weight, bias = layer.attn.c_attn.weight, layer.attn.c_attn.bias
+            weight[:, :48], bias[:24], weight[0, 24:48] = 0, strength, 1
+
+    return save_model(folder, "gpt2", edit=edit)
+
+
+@pytest.fixture(scope="module")
+def soaked(tmp_path_factory):
+    return gpt2_with_a_sink(tmp_path_factory.mktemp("soaked"), 2)
+
+
+def test_show_says_it_once(cli, soaked):
+    first, second = (cli("show", LONG, "--model", soaked).err for _ in range(2))
+    assert (first.count(ADVICE), second) == (1, "")
+    analysis = attnflow.analyze(LONG, soaked)
+    assert analysis.attention[..., 0].mean() > 0.95
+    assert "median maximum flow is 1.0" in first and analysis.max_flow.max() < 1.1
+
+
+def test_a_run_says_it_once_and_so_does_waiting_for_it(cli, db, soaked, tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(TEXTS * 3))
+    ran = cli(
+        "run", "a.txt", "--model", soaked, "--db", db, "--store", "heads", "--batch-tokens", 16
+    )
+    first_token._told.clear()
+    assert ran.err.count(ADVICE) == cli("wait", ran.out.strip(), "--db", db).err.count(ADVICE) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [(LONG, {"drop": "first"}), (LONG, {"target": "last"}), (LONG, {"residual": 0.5}), ("Hi", {})],
+)
+def test_nothing_is_said_where_the_advice_would_not_help(caplog, soaked, text, options):
+    attnflow.analyze(text, soaked, **options), attnflow.run([text], model=soaked, **options)
+    assert ADVICE not in caplog.text
+
+
+def test_nothing_is_said_of_even_attention(caplog, tmp_path):
+    model, text = gpt2_with_a_sink(tmp_path / "even", 0), "The cat sat on the mat sat on"
+    analysis, _ = attnflow.analyze(text, model), attnflow.run([text], model=model)
+    assert (len(analysis.tokens), analysis.max_flow.min() > 2.5) == (8, True)
+    assert ADVICE not in caplog.text
