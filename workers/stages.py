@@ -32,10 +32,8 @@ def solve(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
     """The flow stage: one head's tensor, to the rows that are stored for it."""
     results, blocks = HeadResults(head), run.layout.blocks(tensor, batch.encodings)
     for (sentences, encodings), (_, block) in zip(batch.blocks, blocks, strict=True):
-        count, length = encodings.shape
-        attention = run.layout.unpack(block, length)
         flows, scores, failures = solve_stack(
-            attention, encodings, [head] * count, run.settings, run.maths_version
+            block, encodings, [head] * len(block), run.settings, run.maths_version
         )
         # Rows of a failed sentence are written too, and deleted when its batch finishes.
         results.failures |= {sentences[n]: str(error) for n, error in failures.items()}

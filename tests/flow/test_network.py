@@ -50,3 +50,14 @@ def test_entropy_is_that_of_numpys_logarithm(kind):
 def test_one_edge_has_no_entropy_and_none_has_nan():
     layers = np.array([np.diag([0.7, 0]), np.zeros((2, 2)), np.diag([np.nan, 1])])
     np.testing.assert_allclose(entropy(layers), [0, np.nan, np.nan], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("keys_first", [True, False])
+@pytest.mark.parametrize("n_tokens", [1, 2, 8, 19])
+def test_triangles_give_the_capacities_of_their_matrices(n_tokens, keys_first):
+    rng, allowed = np.random.default_rng(n_tokens), np.tri(n_tokens, dtype=bool)
+    whole = np.stack([softmax(rng, 3, n_tokens, allowed=allowed) for _ in range(2)])
+    options = (rng.random((2, n_tokens)) < 0.8, 0.25, keys_first)
+    assert (adjust(whole[..., allowed], *options) == adjust(whole, *options)).all()
+    with pytest.raises(ValueError, match="no shape"):
+        adjust(whole[..., allowed][..., 1:], *options)

@@ -59,13 +59,13 @@ def analyze(
 def solve_sentence(
     text: str, pieces: Tokenized, settings: Settings, model: "Model", maths: int = MATHS_VERSION
 ) -> Analysis:
-    heads = settings.head_ids(model.info.n_heads)
+    heads, layout = settings.head_ids(model.info.n_heads), model.info.layout
     try:
         if pieces.error:
             raise SentenceError(pieces.error)
-        tensors, (explanation,) = model.weigh([pieces.encoding], heads, settings)
-        (weights,) = model.sentences(tensors, [pieces.encoding])
-        solved = solve_stack(weights, pieces.encoding[None], heads, settings, maths)
+        tensors, (explanation,) = model.weigh([pieces.encoding], heads, settings, layout)
+        ((_, block),) = layout.blocks(tensors, [pieces.encoding])
+        solved = solve_stack(block[:, 0], pieces.encoding[None], heads, settings, maths)
         flows, scores, _ = solved.checked()
     except (SentenceError, SolverError) as error:
         raise type(error)(f"Cannot analyse this text: {error}.") from None

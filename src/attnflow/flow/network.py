@@ -15,16 +15,21 @@ def adjust(
 
     `kept` is (N, T) or (1, T). A dropped token keeps its position and loses all its edges, and
     the rows are then scaled to a sum of 1; with `rescale`, they always are. In memory the result
-    already lies as `orient` will turn it.
+    already lies as `orient` will turn it. `attention` may also be a block (N, layer, pair) of a
+    `Layout`, which spares a long text's triangles from being unpacked.
 
     >>> attention = np.array([[[[0.5, 0.25, 0.25]] * 3]])
     >>> adjust(attention, np.array([[False, True, True]]), 0.5, keys_first=True).tolist()
     [[[[0.0, 0.0, 0.0], [0.0, 0.75, 0.25], [0.0, 0.25, 0.75]]]]
     """
-    weights, n_tokens = np.empty(attention.shape), kept.shape[-1]
+    stack, n_tokens = attention.shape[:2], kept.shape[-1]
+    pairs = read_only(attention).reshape(*stack, -1)
+    if pairs.shape[-1] not in (n_tokens**2, n_tokens * (n_tokens + 1) // 2):
+        raise ValueError(f"{attention.shape} is no shape for the attention of {n_tokens} tokens.")
+    weights = np.empty((*stack, n_tokens, n_tokens))
     factors = np.zeros((len(attention), n_tokens + LANES))
     factors[:, :n_tokens] = kept
-    _adjust(read_only(attention), factors, float(residual), keys_first, rescale, weights)
+    _adjust(pairs, factors, float(residual), keys_first, rescale, weights)
     return orient(weights, keys_first)
 
 
@@ -32,13 +37,17 @@ def adjust(
 def _adjust(
     attention: Floats, kept: Floats, residual: float, turn: bool, rescale: bool, out: Floats
 ) -> None:
-    n_networks, n_layers, n_tokens, _ = attention.shape
-    rows, scales = np.empty((n_tokens, kept.shape[1])), np.empty(n_tokens)
+    n_networks, n_layers, n_tokens, _ = out.shape
+    triangular = attention.shape[-1] < n_tokens**2
+    rows, scales = np.zeros((n_tokens, kept.shape[1])), np.empty(n_tokens)
     for n in range(n_networks):
         drops = rescale or row_sum(kept[n, :n_tokens]) < n_tokens
         for layer in range(n_layers):
             for i in range(n_tokens):
-                whole = _copy_row(attention[n, layer, i], kept[n], rows[i])
+                first, n_keys = (
+                    (i * (i + 1) // 2, i + 1) if triangular else (i * n_tokens, n_tokens)
+                )
+                whole = _copy_row(attention[n, layer, first : first + n_keys], kept[n], rows[i])
                 # Two cuts often differ by one whole row each, and so tie. Unless rows sum to 1
                 # exactly, float32's rounding would choose between them, differently on each device.
                 scaled = whole > 1e-300 and (drops or abs(whole - 1) < 1e-5)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from attnflow.core.arrays import Floats
+from attnflow.core.layout import Layout
 from attnflow.core.predictors import unpredictable
 from attnflow.core.records import Encoding
 from attnflow.core.settings import Settings
@@ -40,8 +41,14 @@ def solve_stack(
     settings: Settings,
     maths: int = MATHS_VERSION,
 ) -> Solved:
-    """`weights` is (N, L, query, key), `encodings` (N, T) or (1, T), and `heads` has N entries."""
+    """`weights` is (N, L, query, key), or a block (N, L, pair) of a `Layout`. `encodings` is
+    (N, T) or (1, T), and `heads` has N entries.
+    """
     warm_up_for(settings)
+    if weights.ndim == 3 and settings.weighting.explains:  # Its scaling and scores need matrices.
+        _, n_layers, n_pairs = weights.shape
+        length = encodings.shape[-1]
+        weights = Layout(n_layers, triangular=n_pairs < length**2).unpack(weights, length)
     flows = solve_heads(weights, encodings, settings, maths)
     stack = Stack(weights, flows, settings)
     scores = {name: getattr(methods, name.replace("-", "_"))(stack) for name in settings.scores}

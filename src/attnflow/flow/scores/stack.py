@@ -53,7 +53,7 @@ class Scores(NamedTuple):
 class Stack:
     """A network that has no flow is scored as an empty one; its sentence fails."""
 
-    weights: Floats  # as the model gave them
+    weights: Floats  # as the model gave them; plain attention may still be packed
     flows: HeadFlows
     settings: Settings
 
