@@ -15,14 +15,13 @@ every_network = pytest.mark.parametrize(
 
 
 STEPS = (
-    "_shrink",
-    "flood",
+    "_push",
     "find_source_side",
-    "measure_cut",
-    "start_from_cut",
-    "clear",
+    "fix_cut",
+    "start_evenly",
+    "start_half_full",
     "write_flow",
-    "_unpad",
+    "is_proved",
 )
 callable_from_python = functools.cache(lambda kernel: numba.njit(kernel.py_func))
 
@@ -189,7 +188,7 @@ def test_bad_targets_are_refused(targets):
 
 def test_the_check_catches_a_leak_a_shortfall_and_nan():
     def proved(flow, value=2.0):
-        return kernels.is_proved(flow, value, 2.0, 2e-6, np.zeros((3, 4)))
+        return callable_from_python(kernels.is_proved)(flow, value, 2.0, 2e-6, np.zeros((3, 4)))
 
     good = np.zeros((2, 4, 4))
     good[:, :2, :2] = 0.5

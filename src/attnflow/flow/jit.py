@@ -13,15 +13,26 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Any file of this package may hold a kernel, or a constant that one has compiled in.
 _SOURCES = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 _FINGERPRINT = hashlib.sha256(b"".join(_SOURCES)).hexdigest()[:12]
+_INNER = {
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "_nrt": False,
+}
 
 
 def kernel(function: Function) -> Function:
-    """Compile a function that only other kernels call, and that allocates nothing.
+    """Compile a function that only compiled code calls, and that allocates nothing.
 
-    Without Numba's runtime, arrays pass between kernels with no reference counting.
+    Without Numba's runtime, arrays pass between kernels with no reference counting. So a kernel
+    must never return an array to an `entry`, which would free it.
     """
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return cast(Function, numba.njit(error_model="numpy", forceinline=True, **options)(function))
+    return cast(Function, numba.njit(forceinline=True, **_INNER)(function))
+
+
+def routine(function: Function) -> Function:
+    """A `kernel` that is too large to be copied into each caller."""
+    return cast(Function, numba.njit(**_INNER)(function))
 
 
 def entry(function: Function) -> Function:

@@ -1,47 +1,35 @@
 """The loops over a stack of networks.
 
-A stack comes as `narrow` in float32 or as `wide` in float64, with the other one empty. So neither
-is converted first, and the solver is compiled only once.
+A stack comes as `narrow` in float32 or as `wide` in float64, with the other one empty, so that the
+solver is compiled only once. A wide network is read where it lies.
 """
 
 import numpy as np
 
 from attnflow.core.arrays import Bools, Floats, Ints
-from attnflow.flow.closest.balance import Balance, new_balance, start_from_cut, write_flow
+from attnflow.flow.closest.balance import MOST, Balance, fix_cut, new_balance, write_flow
 from attnflow.flow.closest.interior import balance_surely
 from attnflow.flow.closest.newton import balance_quickly
 from attnflow.flow.closest.proof import TOLERANCE_OF_CUT, TOLERANCE_OF_LARGEST, is_proved
-from attnflow.flow.jit import entry, kernel
-from attnflow.flow.maxflow.cut import find_source_side, measure_cut
-from attnflow.flow.maxflow.preflow import flood, new_preflow
+from attnflow.flow.closest.start import start_evenly, start_half_full
+from attnflow.flow.jit import entry, routine
+from attnflow.flow.maxflow.cut import find_source_side
+from attnflow.flow.maxflow.preflow import Preflow, flood, new_preflow, on_network, survey
 from attnflow.flow.maxflow.rounds import push_relabel
 from attnflow.flow.simd.rows import clear
-from attnflow.flow.simd.vectors import (
-    LANES,
-    greatest,
-    load,
-    load_some,
-    maximum,
-    minimum,
-    splat,
-    store,
-    where,
-)
 
 # Above this, sums of capacities could overflow.
 LARGEST_CAPACITY = 1e150
-# In units of the flow's value: the most that a capacity counts for, and the least that is shrunk.
-_MOST, _AMPLE = 1e7, 1e4
 
 
 @entry
 def solve_values(narrow: Floats, wide: Floats, targets: Bools, values: Floats, halt: Ints) -> None:
     """Fill `values` for networks (N, L, T, T), with NaN where the capacities are invalid."""
-    state = new_preflow(max(narrow.shape[1], wide.shape[1]), targets.shape[1])
+    widened = np.empty(narrow.shape[1:])
+    spare = new_preflow(np.empty(narrow.shape[1:] if len(narrow) else wide.shape[1:]))
     for n in range(len(values)):
-        largest = _load_either(narrow, wide, n, targets[n], state.capacity)
-        flood(state)
-        values[n] = push_relabel(state, halt) if largest <= LARGEST_CAPACITY else np.nan
+        state = on_network(spare, _network(narrow, wide, n, widened))
+        values[n], _ = _push(state, targets[n], halt)
 
 
 @entry
@@ -49,6 +37,7 @@ def solve_flows(
     narrow: Floats,
     wide: Floats,
     targets: Bools,
+    scratch: Floats,
     values: Floats,
     edges: Floats,
     nodes: Floats,
@@ -56,101 +45,62 @@ def solve_flows(
     cuts: Floats,
     halt: Ints,
 ) -> None:
-    """Fill in the closest flows, with a value of NaN where one is not proved right."""
+    """Fill in the closest flows, with a value of NaN where one is not proved right.
+
+    `scratch` is flat, with room for a padded network. It may overlap the last network's `edges`.
+    """
     _, n_layers, n_tokens, _ = edges.shape
-    state = new_preflow(n_layers, n_tokens)
-    balance = new_balance(state.flow, halt)  # The preflow is spent once the cut is known.
-    side, through = np.zeros(state.excess.shape), np.zeros(state.excess.shape)
+    spare = new_preflow(scratch[: n_layers * n_tokens**2].reshape(edges.shape[1:]))
+    side, through = np.zeros_like(spare.excess), np.zeros_like(spare.excess)
+    balance = new_balance(n_layers, len(spare.ends), scratch, halt)  # The preflow is spent by then.
+    widened = np.empty(narrow.shape[1:])
     for n in range(len(values)):
-        values[n] = np.nan
-        largest = _load_either(narrow, wide, n, targets[n], state.capacity)
-        if largest > LARGEST_CAPACITY:
-            clear(edges[n])
-            continue
-        flood(state)
-        value = push_relabel(state, halt)
+        capacity, values[n] = _network(narrow, wide, n, widened), np.nan
+        state = on_network(spare, capacity)
+        value, largest = _push(state, targets[n], halt)
         if halt[0]:
             return
+        if np.isnan(value):
+            clear(edges[n])
+            continue
         find_source_side(state, value, side)
-        cut = measure_cut(state.capacity, side, cuts[n])
+        unit = max(value, min(largest, MOST * value) * (TOLERANCE_OF_LARGEST / TOLERANCE_OF_CUT))
         if value > 0:
-            largest = _shrink(state.capacity, value, largest)
-            _find_potentials(balance, state.capacity, side, value, largest)
-        else:
-            clear(balance.potential)
-        write_flow(balance.potential, state.capacity, side, state.flow)
-        tolerance = max(TOLERANCE_OF_CUT * cut, TOLERANCE_OF_LARGEST * largest)
-        if is_proved(state.flow, value, cut, tolerance, through):
+            fix_cut(balance, capacity, side, value, largest, unit)
+            _find_potentials(balance, side)
+        cut = write_flow(capacity, side, balance.potential, value, largest, edges[n], cuts[n])
+        if is_proved(edges[n], value, cut, TOLERANCE_OF_CUT * unit, through):
             values[n] = value
-        _unpad(state.flow, through, side, edges[n], nodes[n], source_side[n])
-
-
-@kernel
-def _shrink(capacity: Floats, value: float, largest: float) -> float:
-    """Bring vast capacities down, in proportion, and return the largest.
-
-    Potentials have too few digits to steer a flow of 1 through an edge of 1e12. Such an edge is
-    never full, so the maximum flows stay the same.
-    """
-    if largest <= _MOST * value:
-        return largest
-    for n in range(0, capacity.size, LANES):
-        old = load(capacity, n)
-        store(capacity, n, maximum(minimum(old, _AMPLE * value), old * (_MOST * value / largest)))
-    return _MOST * value
-
-
-@entry
-def _find_potentials(
-    balance: Balance, capacity: Floats, side: Floats, value: float, largest: float
-) -> None:
-    """Aim ten times closer than the check demands."""
-    unit = max(value, largest * (TOLERANCE_OF_LARGEST / TOLERANCE_OF_CUT))
-    for sure in (False, True):
-        start_from_cut(balance, capacity, side, unit)
-        if sure and not balance.system.halt[0]:
-            balance_surely(balance, TOLERANCE_OF_CUT / 10)
-        elif balance_quickly(balance, TOLERANCE_OF_CUT / 10):
-            return
-
-
-@entry
-def _load_either(narrow: Floats, wide: Floats, n: int, targets: Bools, padded: Floats) -> float:
-    if len(narrow):
-        return load_network(narrow[n], targets, padded)
-    return load_network(wide[n], targets, padded)
-
-
-@kernel
-def load_network(capacities: Floats, targets: Bools, padded: Floats) -> float:
-    """Copy a network in, closing the edges to ends that are no targets.
-
-    Returns the largest capacity, or infinity if one is negative or NaN.
-    """
-    n_layers, n_tokens, _ = capacities.shape
-    largest = splat(0.0)
-    for layer in range(n_layers):
-        for i in range(n_tokens):
-            for j in range(0, n_tokens, LANES):
-                capacity = load_some(capacities[layer, i], j, n_tokens - j)
-                store(padded[layer, i], j, capacity)
-                valid = maximum(capacity, 0.0) == capacity
-                largest = maximum(largest, where(valid, capacity, np.inf))
-    for j in range(n_tokens):
-        if not targets[j]:
+        for level in range(n_layers + 1):
             for i in range(n_tokens):
-                padded[-1, i, j] = 0.0
-    return float(greatest(largest))
+                nodes[n, level, i] = through[level, i]
+                source_side[n, level, i] = side[level, i] == 1
 
 
-@kernel
-def _unpad(
-    flow: Floats, through: Floats, side: Floats, edges: Floats, nodes: Floats, source_side: Bools
-) -> None:
-    n_layers, n_tokens, _ = edges.shape
-    for level in range(n_layers + 1):
-        for i in range(n_tokens):
-            nodes[level, i], source_side[level, i] = through[level, i], side[level, i] == 1
-            if level < n_layers:
-                for j in range(n_tokens):
-                    edges[level, i, j] = flow[level, i, j]
+@entry
+def _network(narrow: Floats, wide: Floats, n: int, widened: Floats) -> Floats:
+    if len(wide):
+        return np.asarray(wide[n])
+    given = narrow[n]
+    for index in range(given.size):
+        widened.flat[index] = given.flat[index]
+    return widened
+
+
+@routine
+def _push(state: Preflow, targets: Bools, halt: Ints) -> tuple[float, float]:
+    """Find a maximum preflow. Returns its value or NaN, and the largest capacity."""
+    largest = survey(state, targets)
+    if largest > LARGEST_CAPACITY:
+        return np.nan, largest
+    flood(state)
+    return push_relabel(state, halt), largest
+
+
+@entry
+def _find_potentials(balance: Balance, side: Floats) -> None:
+    """Aim ten times closer than the check demands."""
+    start_evenly(balance, side)
+    if not balance_quickly(balance, TOLERANCE_OF_CUT / 10) and not balance.system.halt[0]:
+        start_half_full(balance, side)
+        balance_surely(balance, TOLERANCE_OF_CUT / 10)

@@ -8,7 +8,7 @@ import numpy as np
 from attnflow.core.arrays import Bools, Floats, read_only
 from attnflow.flow.jit import entry
 from attnflow.flow.simd.logarithm import log
-from attnflow.flow.simd.tiles import by_row, column_sums, load_tile
+from attnflow.flow.simd.tiles import CELLS, by_row, column_sums, load_tile
 from attnflow.flow.simd.vectors import LANES, load, load_some, splat, store, total
 
 
@@ -29,15 +29,15 @@ def entropy(edges: Floats) -> Floats:
 @entry
 def _entropies(layers: Floats, out: Floats) -> None:
     size = layers.shape[1]
-    padded = np.zeros((size // LANES + LANES, LANES))
+    padded = np.zeros((-(-size // CELLS), CELLS))
     for n in range(len(layers)):
         sums, terms = splat(0.0), by_row(0.0)
         for start in range(0, size, LANES):
             store(padded, start, load_some(layers[n], start, size - start))
             sums += load(padded, start)
         scale = 1 / total(sums)
-        for row in range(0, -(-size // LANES), LANES):
-            parts = load_tile(padded, row, 0) * scale
+        for index in range(len(padded)):
+            parts = load_tile(padded, index) * scale
             terms += parts * log(parts)
         out[n] = 0.0 - total(column_sums(terms))
 

@@ -1,5 +1,6 @@
 """Maximum flows of layered networks: the checked front of the kernels."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from attnflow.core.arrays import Bools, Floats
 from attnflow.core.halt import run_kernel
 from attnflow.errors import CapacityError, SolverError
 from attnflow.flow.kernels import LARGEST_CAPACITY, solve_flows, solve_values
+from attnflow.flow.simd.vectors import LANES
 
 UNPROVED = "the solver could not prove its flow right to 1e-6, so it gives none"
 SLOW_EDGES = 1 << 20  # Solving fewer is over in a moment.
@@ -64,7 +66,7 @@ def max_flow(capacities: ArrayLike, targets: ArrayLike | None = None) -> Flow:
     """
     array = as_networks(capacities)
     flow = try_max_flow(array, targets)
-    if np.isnan(flow.value).any():
+    if _any_nan(flow.value):
         check_numbers(array)
         index = tuple(np.argwhere(np.isnan(flow.value))[0].tolist())
         network = f"Network {index}" if index else "This network"
@@ -77,18 +79,29 @@ def try_max_flow(capacities: Floats, targets: ArrayLike | None = None) -> Flow:
     *stack, n_layers, n_tokens, _ = capacities.shape
     networks, ends = flatten(capacities, targets)
     levels = (len(networks), n_layers + 1, n_tokens)
+    edges, scratch = _edges_and_scratch(*networks.shape)
     results: tuple[Any, ...] = (
         np.empty(len(networks)),
-        np.empty(networks.shape),
+        edges,
         np.zeros(levels),
         np.zeros(levels, np.bool_),
         np.zeros((len(networks), n_layers)),
     )
-    run_kernel(solve_flows, *_by_width(networks), ends, *results, slow=networks.size > SLOW_EDGES)
-    if not ends.all():  # An end that is no target takes no flow, so any edge to it has room.
+    slow = networks.size > SLOW_EDGES
+    run_kernel(solve_flows, *_by_width(networks), ends, scratch, *results, slow=slow)
+    if targets is not None and not ends.all():
+        # An end that is no target takes no flow, so any edge to it has room.
         side = results[3]
         side[:, -1] |= ~ends & (side[:, -2, :, None] & (networks[:, -1] > 0)).any(1)
     return Flow(*(result.reshape((*stack, *result.shape[1:]))[()] for result in results))
+
+
+def _edges_and_scratch(count: int, n_layers: int, *layer: int) -> tuple[Floats, Floats]:
+    """The solver works where the last flow will be written, which spares a long text a third."""
+    size, width = n_layers * math.prod(layer), -(-layer[0] // LANES) * LANES
+    last = max(count - 1, 0) * size
+    memory = np.empty(last + n_layers * width**2)
+    return memory[: count * size].reshape(count, n_layers, *layer), memory[last:]
 
 
 def max_flow_value(capacities: ArrayLike, targets: ArrayLike | None = None) -> Any:
@@ -101,9 +114,14 @@ def max_flow_value(capacities: ArrayLike, targets: ArrayLike | None = None) -> A
     networks, ends = flatten(array, targets)
     values = np.empty(len(networks))
     run_kernel(solve_values, *_by_width(networks), ends, values, slow=networks.size > SLOW_EDGES)
-    if np.isnan(values).any():
+    if _any_nan(values):
         check_numbers(array)
     return values.reshape(array.shape[:-3])[()]
+
+
+def _any_nan(values: Any) -> bool:
+    """Quicker than NumPy for a sentence's few heads."""
+    return math.isnan(sum(values.ravel().tolist()))
 
 
 def as_networks(capacities: ArrayLike) -> Floats:
@@ -131,7 +149,8 @@ def flatten(capacities: Floats, targets: ArrayLike | None) -> tuple[Floats, Bool
     networks = np.ascontiguousarray(capacities, kind).reshape(-1, n_layers, n_tokens, n_tokens)
     if not networks.flags.behaved:  # Numba would compile read-only or unaligned arrays apart.
         networks = networks.copy()
-    ends = np.ones((*stack, n_tokens), np.bool_)
+    ends = np.empty((*stack, n_tokens), np.bool_)
+    ends.fill(True)
     if targets is not None:
         try:
             if np.shape(targets)[-1:] != (n_tokens,):

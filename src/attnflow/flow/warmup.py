@@ -29,7 +29,7 @@ class _Notice(event.Listener):  # type: ignore[misc]
 
 @cache
 def warm_up() -> None:
-    notice = _Notice("Compiling the solver. This takes half a minute")
+    notice = _Notice("Compiling the solver. This takes under a minute")
     with event.install_listener("numba:compile", notice):
         network = adjust(np.ones((1, 1, 1, 1), np.float32), np.ones((1, 1), np.bool_), 0, True)
         entropy(max_flow(network).edges)

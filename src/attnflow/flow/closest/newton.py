@@ -1,47 +1,48 @@
 """The quick way to the closest flow's potentials: semismooth Newton steps.
 
 The imbalances are the gradient of a convex function of the potentials, and its Hessian is the
-Laplacian of the edges that are neither empty nor full. A step costs O(L T^2), and an encoder's
-head takes about eight. On deep, sharply peaked networks conjugate gradients are slow, and the steps
-turn to exact solves, at O(L T^3). If those stall too, `interior.py` takes over.
+Laplacian of the edges that are neither empty nor full. An encoder's head takes about seven steps,
+and a deep decoder's about twenty. If they stall, `interior.py` takes over.
 """
 
 import numpy as np
 
 from attnflow.flow.closest.balance import Balance, measure_imbalance
-from attnflow.flow.closest.elimination import new_band, solve_exactly
-from attnflow.flow.closest.laplacian import combine, dot, solve_roughly
-from attnflow.flow.jit import entry, kernel
-from attnflow.flow.simd.rows import add_to, clip, inner, size_of
-from attnflow.flow.simd.tiles import by_column, by_row, column_sums, load_tile, row_sums, store_tile
-from attnflow.flow.simd.vectors import LANES, is_set, load, maximum, store, where
+from attnflow.flow.closest.conjugate import FINE, SWEEPS, solve
+from attnflow.flow.closest.laplacian import combine, dot
+from attnflow.flow.jit import kernel, routine
+from attnflow.flow.simd.rows import inner, size_of
+from attnflow.flow.simd.vectors import is_set, load, store
 
 # No potential moves farther than this in a step.
-_REACH = 100.0
-_STEPS = 100
+_REACH = 8.0
+# The few networks that outlast the rough steps get a truer Hessian, solved more accurately.
+_ROUGH_STEPS, _STEPS = 35, 300
+_ROUGH_FLOOR, _FLOOR = 3e-4, 1e-6
+_ACCURACY = 1e-4
 
 
-@entry
+@routine
 def balance_quickly(state: Balance, goal: float) -> bool:
     """Move the potentials until the imbalances add up to `goal`. Returns whether they do."""
-    error, exactly, band = measure_imbalance(state), False, new_band(state.free[:1])
-    for _ in range(_STEPS):
-        if error <= goal or is_set(state.system.halt):
+    system, threshold = state.system, SWEEPS
+    error = measure_imbalance(state, _ROUGH_FLOOR)
+    for step in range(_STEPS):
+        if error <= goal or is_set(system.halt):
             break
+        floor, accuracy = _ROUGH_FLOOR, _rough_accuracy(error, goal)
+        if step >= _ROUGH_STEPS:
+            floor, accuracy, threshold = _FLOOR, _ACCURACY, min(threshold, FINE)
         _tie(state, error)
-        _weigh(state, (1e-3 if exactly else 1e-2) * min(error, 1.0))
-        if exactly:
-            solve_exactly(state.system, band, state.imbalance, state.step)
-        elif not solve_roughly(state.system, state.imbalance, state.step, _accuracy(error, goal)):
-            exactly, band = True, new_band(state.free)
-        error = _search_line(state, goal)
+        threshold = solve(system, state.work, state.imbalance, state.step, accuracy, threshold)
+        error = _search_line(state, goal, floor * min(error, 1.0))
     return error <= goal
 
 
 @kernel
-def _accuracy(error: float, goal: float) -> float:
+def _rough_accuracy(error: float, goal: float) -> float:
     """Early steps change which edges are full, so their systems deserve only a rough solution."""
-    return 0.1 if error > 1e-3 else min(max(0.3 * goal / error, 0.01), 0.1)
+    return 0.05 if error > 1e-3 else min(max(0.3 * goal / error, 0.003), 0.3)
 
 
 @kernel
@@ -50,34 +51,13 @@ def _tie(state: Balance, error: float) -> None:
 
     Otherwise rounding error on a node that hangs by an edge of 1e-40 would fling it to 1e30.
     """
-    spread = error / state.imbalance.size
+    spread = 0.3 * error / state.imbalance.size
     for n in inner(state.imbalance):
         store(state.system.tie, n, (size_of(load(state.imbalance, n)) + spread) * (1 / _REACH))
 
 
 @kernel
-def _weigh(state: Balance, floor: float) -> None:
-    """Set the Hessian. An empty or full edge counts by a small `floor`, to keep nodes joined."""
-    n_layers, width, _ = state.free.shape
-    weights, degree = state.system.weight, state.system.degree
-    for n in inner(degree):
-        store(degree, n, load(state.system.tie, n))
-    for layer in range(n_layers):
-        low = state.potential[layer + 1]
-        for i in range(0, width, LANES):
-            high, sums = by_row(load(state.potential[layer], i)), by_row(0.0)
-            for j in range(0, width, LANES):
-                drop = high - by_column(load(low, j))
-                stiffness = maximum(where(drop == clip(drop), 1.0, 0.0), floor)
-                weight = load_tile(state.free[layer], i, j) * stiffness
-                store_tile(weights[layer], i, j, weight)
-                add_to(degree[layer + 1], j, column_sums(weight))
-                sums += weight
-            add_to(degree[layer], i, row_sums(sums))
-
-
-@kernel
-def _search_line(state: Balance, goal: float) -> float:
+def _search_line(state: Balance, goal: float, floor: float) -> float:
     """Move along the step until the slope has halved in size. Returns the error there."""
     combine(state.start, state.potential, 0.0, state.potential)
     initial = dot(state.imbalance, state.step)
@@ -85,7 +65,7 @@ def _search_line(state: Balance, goal: float) -> float:
     length, error = 1.0, np.inf
     for _ in range(20):
         combine(state.potential, state.start, length, state.step)
-        error = measure_imbalance(state)
+        error = measure_imbalance(state, floor)
         slope = dot(state.imbalance, state.step)
         if abs(slope) <= initial / 2 or error <= goal or is_set(state.system.halt):
             break

@@ -1,12 +1,11 @@
 """Sets of one level's nodes, as rows of 64-bit words, for use in kernels."""
 
-from typing import Any
-
-from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
+from numba import int64, uint64
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from attnflow.core.arrays import Floats, Ints
 from attnflow.flow.jit import kernel
-from attnflow.flow.simd.vectors import LANES, from_bits, load, meet, to_bits
+from attnflow.flow.simd.vectors import LANES, load, meet, to_bits
 
 WORD = 64
 
@@ -18,15 +17,9 @@ def starts(word: int, width: int) -> range:
 
 
 @kernel
-def has(nodes: Ints, start: int) -> Any:
-    """Which of the vector of nodes from `start` are in the set, as a mask."""
-    return from_bits(nodes[start >> 6] >> (start & 63))
-
-
-@kernel
-def add(nodes: Ints, start: int, mask: Any) -> None:
-    """Add those of the vector of nodes from `start` where a mask holds."""
-    nodes[start >> 6] |= to_bits(mask) << (start & 63)
+def rotate(word: int, first: int) -> int:
+    """The bits turned in a circle, so that the `first` comes lowest."""
+    return int(int64(uint64(word) >> uint64(first) | uint64(word) << uint64(-first & 63)))
 
 
 @kernel
@@ -78,15 +71,3 @@ def list_nodes(nodes: Ints, out: Ints) -> int:
             bits &= bits - 1
             count += 1
     return count
-
-
-@kernel
-def span(nodes: Ints) -> tuple[int, int]:
-    """The start and stop of the whole vectors that cover a set."""
-    start = stop = 0
-    for word in range(len(nodes)):
-        if nodes[word]:
-            if stop == 0:
-                start = word * WORD + (trailing_zeros(nodes[word]) & -LANES)
-            stop = (word + 1) * WORD - leading_zeros(nodes[word])
-    return start, stop

@@ -4,45 +4,75 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnflow.core.arrays import Floats, Ints
+from attnflow.core.arrays import Bools, Floats, Ints
 from attnflow.flow.jit import entry, kernel
+from attnflow.flow.maxflow import bitsets
 from attnflow.flow.maxflow.bitsets import WORD, starts
 from attnflow.flow.maxflow.search import Search, new_search
-from attnflow.flow.simd.rows import add_to, clear
-from attnflow.flow.simd.vectors import LANES, load, store, to_bits
+from attnflow.flow.simd.rows import add_to, clear, padded
+from attnflow.flow.simd.vectors import (
+    LANES,
+    greatest,
+    load,
+    load_some,
+    maximum,
+    splat,
+    to_bits,
+    total,
+    where,
+)
 
 # Excess below this part of the value is rounding error.
 DUST = 1e-12
 
 
 class Preflow(NamedTuple):
-    """Edge arrays are (L, W, W) and node arrays (L + 1, W); W is T padded to whole vectors."""
+    """Edge arrays are (L, T, T). Node arrays are (L + 1, W), where W is T in whole vectors."""
 
-    capacity: Floats
-    flow: Floats
+    capacity: Floats  # only read
+    flow: Floats  # never cleared: an entry counts only while `search.carrying` has its edge
     excess: Floats
+    ends: Floats  # 1 for each target in the last level
+    edges: Ints  # [layer, word, node]: the set that a node has any capacity to
     search: Search
-    # Work space: a number for each column, one for each listed row, and two sets.
-    parts: Floats
-    amounts: Floats
-    pushing: Ints
-    emptied: Ints
+    pushing: Ints  # work space: a set
 
 
 @entry
-def new_preflow(n_layers: int, n_tokens: int) -> Preflow:
-    width = -(-n_tokens // LANES) * LANES
+def new_preflow(flow: Floats) -> Preflow:
+    """Work space for `on_network`, around an edge array that it will overwrite."""
+    n_layers, width = len(flow), padded(flow.shape[1])
     search = new_search(n_layers, width)
-    return Preflow(
-        np.zeros((n_layers, width, width)),
-        np.zeros((n_layers, width, width)),
-        np.zeros((n_layers + 1, width)),
-        search,
-        np.zeros(width),
-        np.zeros(width),
-        np.zeros_like(search.live[0]),
-        np.zeros_like(search.live[0]),
-    )
+    excess, edges = np.zeros((n_layers + 1, width)), np.zeros_like(search.roomy)
+    return Preflow(flow, flow, excess, np.zeros(width), edges, search, np.zeros_like(search.found))
+
+
+@entry
+def on_network(spare: Preflow, capacity: Floats) -> Preflow:
+    """`survey` comes next."""
+    return Preflow(capacity, *spare[1:])
+
+
+@kernel
+def survey(state: Preflow, targets: Bools) -> float:
+    """Note the edges and ends. Returns the largest capacity: infinity if one is negative or NaN."""
+    capacity, _, _, ends, edges, _, _ = state
+    n_layers, n_tokens, _ = capacity.shape
+    largest = splat(0.0)
+    for layer in range(n_layers):
+        for i in range(n_tokens):
+            most = splat(0.0)
+            for word in range(edges.shape[1]):
+                heads = 0
+                for j in starts(word, n_tokens):
+                    amount = load_some(capacity[layer, i], j, n_tokens - j)
+                    heads |= to_bits(amount > 0.0) << (j & 63)
+                    most = maximum(most, where(amount >= 0.0, amount, np.inf))
+                edges[layer, word, i] = heads
+            largest = maximum(largest, most)
+    for j in range(n_tokens):
+        ends[j] = targets[j]
+    return float(greatest(largest))
 
 
 @kernel
@@ -56,25 +86,29 @@ def flood(state: Preflow) -> None:
 @kernel
 def empty(state: Preflow) -> None:
     """Start afresh, with no node fed."""
-    n_layers, width, _ = state.capacity.shape
     search = state.search
     clear(state.excess)
     clear(search.carrying)
-    for layer in range(1, n_layers):
-        for i in range(width):
-            for word in range(search.roomy.shape[1]):
-                roomy = 0
-                for j in starts(word, width):
-                    store(state.flow[layer, i], j, 0.0)
-                    roomy |= to_bits(load(state.capacity[layer, i], j) > 0.0) << (j & 63)
-                search.roomy[layer, word, i] = roomy
-    for level in range(1, n_layers + 1):
+    for index in range(state.edges.size):
+        search.roomy.flat[index] = state.edges.flat[index]
+    for level in range(1, len(search.live)):
         for word in range(search.live.shape[1]):
-            search.live[level, word] = ~(-2 << (min(width - word * WORD, WORD) - 1))
+            search.live[level, word] = ~(-2 << (min(state.flow.shape[1] - word * WORD, WORD) - 1))
+    bitsets.above(state.ends, 0.0, search.live[-1], search.live[-1])
 
 
 @kernel
 def feed(state: Preflow, node: int) -> None:
     """Fill the edges from a node of level 0. This opens no path, so stranded nodes stay so."""
-    for j in range(0, state.capacity.shape[2], LANES):
-        add_to(state.excess[1], j, load(state.capacity[0, node], j))
+    row = state.capacity[0, node]
+    for j in range(0, len(row), LANES):
+        add_to(state.excess[1], j, load_some(row, j, len(row) - j))
+
+
+@kernel
+def drained(state: Preflow) -> float:
+    """What has reached the targets."""
+    lanes = splat(0.0)
+    for j in range(0, len(state.ends), LANES):
+        lanes += load(state.excess[-1], j) * load(state.ends, j)
+    return float(total(lanes))

@@ -1,25 +1,23 @@
 """The value of a maximum flow, by push-relabel (Goldberg and Tarjan 1988) in rounds.
 
 A round groups the nodes by level and by distance to the sink, then lets the groups push, the
-farthest first. A node spreads its excess over all its admissible edges in proportion to their
-room, so every push is an operation on a whole row. Excess that cannot reach the sink stays where
-it is: neither the value nor the cut needs it returned.
+farthest first. Excess that cannot reach the sink stays where it is: neither the value nor the cut
+needs it returned.
 
-A round costs O(L T^2), and real heads take 8 to 16. A node that keeps any excess has used up
-its admissible edges and is farther away in the next round, so the rounds always end.
+A round costs O(L T^2) at most, and real heads take 4 to 16. A node that keeps any excess has used
+up its admissible edges and is farther away in the next round, so the rounds always end.
 """
 
 from attnflow.core.arrays import Ints
-from attnflow.flow.jit import entry, kernel
+from attnflow.flow.jit import kernel, routine
 from attnflow.flow.maxflow import bitsets
-from attnflow.flow.maxflow.preflow import DUST, Preflow
+from attnflow.flow.maxflow.preflow import DUST, Preflow, drained
 from attnflow.flow.maxflow.pushes import find_pushing, push_back, push_forward
 from attnflow.flow.maxflow.search import AHEAD, BEHIND, LEVEL, find_groups
-from attnflow.flow.simd.rows import row_sum
 from attnflow.flow.simd.vectors import is_set
 
 
-@entry
+@routine
 def push_relabel(state: Preflow, halt: Ints) -> float:
     """Push on what has been fed until the preflow is a maximum one, and return its value."""
     if _has_sets_of_one_word(state):  # LLVM compiles this branch with no loops over words.
@@ -38,7 +36,6 @@ def _has_sets_of_one_word(state: Preflow) -> bool:
         and unseen.shape[1] == 1
         and len(found) == 1
         and len(state.pushing) == 1
-        and len(state.emptied) == 1
     )
 
 
@@ -46,7 +43,7 @@ def _has_sets_of_one_word(state: Preflow) -> bool:
 def _push_in_rounds(state: Preflow, halt: Ints) -> float:
     while True:
         n_groups = find_groups(state.search)
-        value = row_sum(state.excess[-1])
+        value = drained(state)
         if is_set(halt) or not _any_active(state, DUST * value):
             return value
         for group in range(n_groups - 1, 0, -1):

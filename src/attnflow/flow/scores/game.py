@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike
 from attnflow.core.arrays import Bools, Floats, Ints
 from attnflow.core.halt import run_kernel
 from attnflow.flow.jit import entry, kernel
-from attnflow.flow.kernels import load_network
-from attnflow.flow.maxflow.preflow import empty, feed, new_preflow
+from attnflow.flow.maxflow.preflow import empty, feed, new_preflow, on_network, survey
 from attnflow.flow.maxflow.rounds import push_relabel
 from attnflow.flow.solve import SLOW_EDGES, as_networks, check_numbers, flatten
 
@@ -49,9 +48,10 @@ def leave_one_out(networks: Floats, targets: Bools) -> Floats:
 
 @entry
 def _play(networks: Floats, targets: Bools, coalitions: Bools, values: Floats, halt: Ints) -> None:
-    state = new_preflow(networks.shape[1], networks.shape[2])
+    spare = new_preflow(np.empty(networks.shape[1:]))
     for n in range(len(networks)):
-        load_network(networks[n], targets[n], state.capacity)
+        state = on_network(spare, networks[n])
+        survey(state, targets[n])
         for k in range(len(coalitions)):
             grows = k > 0 and _contains(coalitions[k], coalitions[k - 1])
             if not grows:

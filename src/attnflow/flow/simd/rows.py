@@ -8,6 +8,12 @@ from attnflow.flow.simd.vectors import LANES, load, maximum, minimum, splat, sto
 
 
 @kernel
+def padded(count: int) -> int:
+    """Rounded up to whole vectors."""
+    return -(-count // LANES) * LANES
+
+
+@kernel
 def clear(array: Floats | Ints) -> None:
     """`array[:] = 0`, which takes Numba far longer to compile."""
     for index in range(array.size):

@@ -1,29 +1,34 @@
-"""Four rows of an edge matrix at a time, for use in kernels.
+"""Four rows by four columns of an edge matrix, for use in kernels.
 
 A tile takes the arithmetic of a vector. One sum serves four rows, and so does one turn of a loop.
-Its `rows` are four from an index, or any four in a tuple.
+An array of tiles has the shape (N, CELLS).
 """
 
 from typing import Any
 
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
-from attnflow.flow.simd.vectors import LANES, TILE, VECTOR, address, shuffle, unary
+from attnflow.core.arrays import Floats
+from attnflow.flow.jit import kernel
+from attnflow.flow.simd.vectors import (
+    LANES,
+    TILE,
+    VECTOR,
+    address,
+    convert,
+    lanes_of,
+    load_some,
+    shuffle,
+    unary,
+)
 
-_CELLS = range(LANES**2)
+CELLS = LANES**2
+_CELLS = range(CELLS)
 
 
-def _addresses(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
-    matrix, rows, column = values[:3]
-    width = builder.extract_value(context.make_array(kinds[0])(context, builder, matrix).shape, 1)
-    if isinstance(kinds[1], types.Integer):
-        rows = [builder.add(rows, rows.type(offset)) for offset in range(LANES)]
-    else:
-        rows = cgutils.unpack_tuple(builder, rows)
-    starts = (builder.add(builder.mul(row, width), column) for row in rows)
-    return [address(context, builder, kinds[0], matrix, start) for start in starts]
+def _address(context: Any, builder: Any, kind: Any, tiles: Any, index: Any) -> Any:
+    return address(context, builder, kind, tiles, builder.mul(index, index.type(CELLS)), CELLS)
 
 
 def _split(builder: Any, tile: Any) -> list[Any]:
@@ -31,44 +36,51 @@ def _split(builder: Any, tile: Any) -> list[Any]:
 
 
 @intrinsic
-def load_tile(typing: Any, matrix: Any, rows: Any, column: Any) -> Any:
-    """`matrix[rows, column : column + LANES]`, with no bounds check."""
+def load_tile(typing: Any, tiles: Any, index: Any) -> Any:
+    """`tiles[index]`, with no bounds check."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        pointers = _addresses(context, builder, signature.args, values)
-        a, b, c, d = (builder.load(pointer, align=8) for pointer in pointers)
-        half = _CELLS[: 2 * LANES]
-        return shuffle(builder, _CELLS, shuffle(builder, half, a, b), shuffle(builder, half, c, d))
+        return builder.load(_address(context, builder, tiles, *values), align=4)
 
-    return TILE(matrix, rows, types.intp), emit
+    return lanes_of(tiles, CELLS)(tiles, types.intp), emit
 
 
 @intrinsic
-def store_tile(typing: Any, matrix: Any, rows: Any, column: Any, tile: Any) -> Any:
-    """Where a row is named twice, the first stands."""
+def store_tile(typing: Any, tiles: Any, index: Any, tile: Any) -> Any:
+    """`tiles[index] = tile`, with no bounds check."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        pointers = _addresses(context, builder, signature.args, values)
-        for row, pointer in reversed([*zip(_split(builder, values[3]), pointers, strict=True)]):
-            builder.store(row, pointer, align=8)
+        cells = convert(context, builder, values[2], tile, lanes_of(tiles, CELLS))
+        builder.store(cells, _address(context, builder, tiles, *values[:2]), align=4)
         return context.get_dummy_value()
 
-    return types.none(matrix, rows, types.intp, TILE), emit
+    return types.none(tiles, types.intp, tile), emit
 
 
 @intrinsic
-def gather(typing: Any, array: Any, rows: Any) -> Any:
-    """The vector `array[rows]`, with no bounds check."""
+def _from_rows(typing: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, rows: Any) -> Any:
+        halves = (shuffle(builder, range(2 * LANES), *pair) for pair in (rows[:2], rows[2:]))
+        return shuffle(builder, _CELLS, *halves)
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        data = context.make_array(array)(context, builder, values[0]).data
-        vector = VECTOR.in_llvm(None)
-        for lane, row in enumerate(cgutils.unpack_tuple(builder, values[1])):
-            number = builder.load(cgutils.gep_inbounds(builder, data, row))
-            vector = builder.insert_element(vector, number, row.type(lane))
-        return vector
+    return TILE(VECTOR, VECTOR, VECTOR, VECTOR), emit
 
-    return VECTOR(array, rows), emit
+
+@kernel
+def read_tile(matrix: Floats, i: int, j: int) -> Any:
+    """From `[i, j]` of a square matrix with no padding. Cells beyond it are 0."""
+    return _from_rows(
+        _read_row(matrix, i, j),
+        _read_row(matrix, i + 1, j),
+        _read_row(matrix, i + 2, j),
+        _read_row(matrix, i + 3, j),
+    )
+
+
+@kernel
+def _read_row(matrix: Floats, i: int, j: int) -> Any:
+    size = len(matrix)
+    return load_some(matrix, min(i, size - 1) * size + j, size - j if i < size else 0)
 
 
 def _row_sums(builder: Any, tile: Any) -> Any:
@@ -86,7 +98,7 @@ def _column_sums(builder: Any, tile: Any) -> Any:
 
 
 # From a vector with a number for each row, or for each column; or from one number for all.
-by_row = unary(TILE, lambda builder, v: shuffle(builder, (n // LANES for n in _CELLS), v))
-by_column = unary(TILE, lambda builder, v: shuffle(builder, (n % LANES for n in _CELLS), v))
-row_sums = unary(VECTOR, _row_sums)
-column_sums = unary(VECTOR, _column_sums)
+by_row = unary(CELLS, lambda builder, v: shuffle(builder, (n // LANES for n in _CELLS), v))
+by_column = unary(CELLS, lambda builder, v: shuffle(builder, (n % LANES for n in _CELLS), v))
+row_sums = unary(LANES, _row_sums)
+column_sums = unary(LANES, _column_sums)

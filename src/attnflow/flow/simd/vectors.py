@@ -1,8 +1,10 @@
-"""Vectors of four float64 lanes, and tiles of four such rows, for use in kernels.
+"""Vectors of four lanes, and tiles of four such rows, for use in kernels.
 
 A typical row has 17 numbers. LLVM's own vectorised loops work in strides of 16 and finish one
 number at a time, so kernels pad their arrays to whole vectors and step through them with these.
 Sums have a fixed order, with no fast-math, so every processor gives the same result.
+
+Lanes are float32 if all that went into them were; a plain number takes its partner's precision.
 """
 
 import operator
@@ -19,12 +21,16 @@ LANES = 4
 
 class _Lanes(types.Type):
     def __init__(self, element: Any, count: int) -> None:
-        self.count, self.in_llvm = count, ir.VectorType(element, count)
+        self.element, self.count, self.in_llvm = element, count, ir.VectorType(element, count)
         super().__init__(f"attnflow.{count}x{element}")
 
 
-VECTOR, TILE = (_Lanes(ir.DoubleType(), count) for count in (LANES, LANES**2))
-_MASKS = {kind: _Lanes(ir.IntType(1), kind.count) for kind in (VECTOR, TILE)}
+_BIT, _SINGLE, _DOUBLE = ir.IntType(1), ir.FloatType(), ir.DoubleType()
+VECTOR, TILE = (_Lanes(_DOUBLE, count) for count in (LANES, LANES**2))
+
+
+def lanes_of(array: Any, count: int) -> _Lanes:
+    return _Lanes(_SINGLE if array.dtype == types.float32 else _DOUBLE, count)
 
 
 @register_model(_Lanes)
@@ -44,12 +50,14 @@ def _repeat(builder: Any, scalar: Any, count: int) -> Any:
     return shuffle(builder, [0] * count, one)
 
 
-def address(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> Any:
-    """LLVM's pointer to the vector from an array's flat index."""
+def address(
+    context: Any, builder: Any, kind: Any, array: Any, start: Any, count: int = LANES
+) -> Any:
+    """LLVM's pointer to `count` numbers from an array's flat index."""
     if kind.layout != "C":
         raise TypeError(f"vectors live in contiguous arrays, not in {kind}")
     data = context.make_array(kind)(context, builder, array).data
-    lanes = ir.VectorType(context.get_data_type(kind.dtype), LANES)
+    lanes = ir.VectorType(context.get_data_type(kind.dtype), count)
     return builder.bitcast(cgutils.gep_inbounds(builder, data, start), lanes.as_pointer())
 
 
@@ -58,9 +66,19 @@ def load(typing: Any, array: Any, start: Any) -> Any:
     """`array.flat[start : start + LANES]`, with no bounds check."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(address(context, builder, array, *values), align=8)
+        return builder.load(address(context, builder, array, *values), align=4)
 
-    return VECTOR(array, types.intp), emit
+    return lanes_of(array, LANES)(array, types.intp), emit
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    stop = _repeat(builder, count, LANES)
+    return builder.icmp_signed("<", stop.type(list(range(LANES))), stop)
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
 @intrinsic
@@ -69,15 +87,25 @@ def load_some(typing: Any, array: Any, start: Any, count: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pointer = address(context, builder, array, *values[:2])
-        lanes, stop = pointer.type.pointee, _repeat(builder, values[2], LANES)
-        wanted = builder.icmp_signed("<", stop.type(list(range(LANES))), stop)
-        arguments = [pointer, ir.IntType(32)(4), wanted, lanes(None)]
-        kind = ir.FunctionType(lanes, [argument.type for argument in arguments])
+        lanes, wanted = pointer.type.pointee, _first_lanes(builder, values[2])
         name = f"llvm.masked.load.v{LANES}f{array.dtype.bitwidth}"
-        loaded = builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+        loaded = _call(builder, name, lanes, pointer, ir.IntType(32)(4), wanted, lanes(None))
         return loaded if array.dtype == types.float64 else builder.fpext(loaded, VECTOR.in_llvm)
 
     return VECTOR(array, types.intp, types.intp), emit
+
+
+@intrinsic
+def store_some(typing: Any, array: Any, start: Any, count: Any, vector: Any) -> Any:
+    """`store` of the first `count` lanes. It is slow on some processors."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer = address(context, builder, array, *values[:2])
+        name, wanted = f"llvm.masked.store.v{LANES}f64", _first_lanes(builder, values[2])
+        _call(builder, name, ir.VoidType(), values[3], pointer, ir.IntType(32)(8), wanted)
+        return context.get_dummy_value()
+
+    return types.none(array, types.intp, types.intp, VECTOR), emit
 
 
 @intrinsic
@@ -85,8 +113,8 @@ def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
     """`array.flat[start : start + LANES] = vector`, with no bounds check."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        (lanes,) = _operands(context, builder, [vector], values[2:])
-        builder.store(lanes, address(context, builder, array, *values[:2]), align=8)
+        lanes = convert(context, builder, values[2], vector, lanes_of(array, LANES))
+        builder.store(lanes, address(context, builder, array, *values[:2]), align=4)
         return context.get_dummy_value()
 
     return types.none(array, types.intp, vector), emit
@@ -113,43 +141,48 @@ def meet(typing: Any, words: Any, start: Any, bits: Any) -> Any:
         shared = builder.and_(loaded, _repeat(builder, values[2], LANES))
         return builder.icmp_unsigned("!=", shared, shared.type(None))
 
-    return _MASKS[VECTOR](words, types.intp, types.int64), emit
+    return _Lanes(_BIT, LANES)(words, types.intp, types.int64), emit
 
 
-def _widest(kinds: Iterable[Any]) -> _Lanes:
-    return TILE if any(getattr(kind, "count", 1) == TILE.count for kind in kinds) else VECTOR
+def _common(kinds: Iterable[Any]) -> _Lanes:
+    """The lanes that operands are brought to."""
+    lanes = [kind for kind in kinds if isinstance(kind, _Lanes)]
+    single = {kind.element for kind in lanes} - {_BIT} == {_SINGLE}
+    return _Lanes(_SINGLE if single else _DOUBLE, max([LANES, *(kind.count for kind in lanes)]))
 
 
-def _operands(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
-    """A scalar fills every lane."""
-    return [
-        value
-        if isinstance(kind, _Lanes)
-        else _repeat(
-            builder, context.cast(builder, value, kind, types.float64), _widest(kinds).count
-        )
-        for kind, value in zip(kinds, values, strict=True)
-    ]
+def convert(context: Any, builder: Any, value: Any, kind: Any, to: _Lanes) -> Any:
+    """A number fills every lane, and a mask stays as it is."""
+    if not isinstance(kind, _Lanes):
+        number = types.float32 if to.element == _SINGLE else types.float64
+        return _repeat(builder, context.cast(builder, value, kind, number), to.count)
+    if kind.element in (_BIT, to.element):
+        return value
+    return (builder.fptrunc if to.element == _SINGLE else builder.fpext)(value, to.in_llvm)
 
 
 def unary(result: Any, build: Callable[..., Any]) -> Any:
+    """`result` is a type, or a number of lanes of the operand's precision."""
+
     def typer(typing: Any, a: Any) -> Any:
-        return result(a), _emitter(build)
+        kind = _Lanes(_common([a]).element, result) if isinstance(result, int) else result
+        return kind(a), _emitter(build)
 
     return intrinsic(typer)
 
 
 def _binary(build: Callable[..., Any], *, mask: bool = False) -> Any:
     def typer(typing: Any, a: Any, b: Any) -> Any:
-        kind = _widest((a, b))
-        return (_MASKS[kind] if mask else kind)(a, b), _emitter(build)
+        kind = _common((a, b))
+        return (_Lanes(_BIT, kind.count) if mask else kind)(a, b), _emitter(build)
 
     return intrinsic(typer)
 
 
 def _emitter(build: Callable[..., Any]) -> Callable[..., Any]:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return build(builder, *_operands(context, builder, signature.args, values))
+        operands, to = zip(values, signature.args, strict=True), _common(signature.args)
+        return build(builder, *(convert(context, builder, *each, to) for each in operands))
 
     return emit
 
@@ -163,9 +196,12 @@ def _choose(symbol: str) -> Callable[..., Any]:
 
 
 def _fold(join: Callable[..., Any]) -> Callable[..., Any]:
-    def build(builder: Any, vector: Any) -> Any:
-        a, b, c, d = (builder.extract_element(vector, ir.IntType(32)(n)) for n in range(LANES))
-        return join(builder, join(builder, a, c), join(builder, b, d))
+    def build(builder: Any, lanes: Any) -> Any:
+        while (count := lanes.type.count) > 1:
+            halves = (range(count // 2), range(count // 2, count))
+            lanes = join(builder, *(shuffle(builder, half, lanes) for half in halves))
+        number = builder.extract_element(lanes, ir.IntType(32)(0))
+        return builder.fpext(number, _DOUBLE)
 
     return build
 
@@ -173,28 +209,18 @@ def _fold(join: Callable[..., Any]) -> Callable[..., Any]:
 @intrinsic
 def where(typing: Any, mask: Any, a: Any, b: Any) -> Any:
     """Lanes of `a` where the mask holds, and of `b` elsewhere."""
-    return _widest([mask])(mask, a, b), _emitter(ir.IRBuilder.select)
-
-
-@intrinsic
-def from_bits(typing: Any, bits: Any) -> Any:
-    """The mask in an integer's lowest bits."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.bitcast(builder.trunc(values[0], ir.IntType(LANES)), _MASKS[VECTOR].in_llvm)
-
-    return _MASKS[VECTOR](types.int64), emit
+    return _common([mask, a, b])(mask, a, b), _emitter(ir.IRBuilder.select)
 
 
 def _to_bits(builder: Any, mask: Any) -> Any:
-    return builder.zext(builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(64))
+    return builder.zext(builder.bitcast(mask, ir.IntType(mask.type.count)), ir.IntType(64))
 
 
 to_bits = unary(types.int64, _to_bits)
-splat = unary(VECTOR, lambda builder, vector: vector)
+splat = unary(LANES, lambda builder, vector: vector)
+single = unary(_Lanes(_SINGLE, LANES), lambda b, v: b.fptrunc(v, ir.VectorType(_SINGLE, LANES)))
 total = unary(types.float64, _fold(ir.IRBuilder.fadd))
 greatest = unary(types.float64, _fold(_choose(">")))
-some = unary(types.boolean, _fold(ir.IRBuilder.or_))
 minimum = _binary(_choose("<"))
 maximum = _binary(_choose(">"))
 
@@ -218,6 +244,7 @@ for _symbols, _operation in {
     (operator.eq,): _binary(_compare("=="), mask=True),
     (operator.lt,): _binary(_compare("<"), mask=True),
     (operator.gt,): _binary(_compare(">"), mask=True),
+    (operator.ge,): _binary(_compare(">="), mask=True),
 }.items():
     for _symbol in _symbols:
         _define(_symbol, _operation)
