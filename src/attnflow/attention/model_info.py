@@ -102,7 +102,9 @@ def info_of(network: Any, name: str) -> ModelInfo:
     depth = getattr(config, "num_hidden_layers", None)
     n_heads = getattr(config, "num_attention_heads", None)
     layers = attention_layers(config) if isinstance(depth, int) else ()
-    if stack.main_input_name != "input_ids" or not (layers and isinstance(n_heads, int)):
+    # CLIP and its kin are two stacks side by side, and do not run without an image.
+    reads_text = stack.main_input_name == "input_ids" and not hasattr(stack, "get_text_features")
+    if not (reads_text and layers and isinstance(n_heads, int)):
         raise ModelError(
             f"{name} is a {whole.model_type} model, not one stack of attention layers over text; "
             "choose another --model."

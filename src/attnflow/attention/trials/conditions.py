@@ -21,6 +21,7 @@ def describe(device: torch.device) -> str:
 
 def memory_in_use(device: torch.device) -> int:
     """The bytes of live tensors; 0 where the device does not count them."""
+    release_memory(device)
     return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
 
@@ -29,6 +30,7 @@ def take_peak_memory(device: torch.device) -> int:
     if device.type != "cuda":
         return 0
     peak = torch.cuda.max_memory_allocated(device)
+    release_memory(device)
     torch.cuda.reset_peak_memory_stats(device)
     return peak
 
