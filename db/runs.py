@@ -60,12 +60,16 @@ class RunSpec:
         return self.settings.head_ids(self.n_heads)
 
     @property
+    def weighed_heads(self) -> tuple[int, ...]:
+        return self.settings.weighed_heads(self.n_heads)
+
+    @property
     def layout(self) -> Layout:
         return Layout(self.n_layers, self.triangular)
 
     def tensor_bytes(self, lengths: Sequence[int]) -> int:
         """What travels from the attention stage to the solver, for sentences of these lengths."""
-        return len(self.heads) * self.layout.n_bytes(lengths)
+        return len(self.weighed_heads) * self.layout.n_bytes(lengths)
 
 
 def find_run(connection: Connection, name: str) -> RunSpec | None:

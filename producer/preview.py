@@ -74,7 +74,7 @@ def _disk_bytes(record: Record, pieces: Tokenized, tokenizer: "Tokenizer", diale
     texts = (record.text, record.meta, record.source, *(word.tags for word in pieces.words))
     size = sum(map(len, filter(None, texts))) + pieces.encoding.nbytes
     size += for_row * (3 + length + len(pieces.words))
-    numbers = 6 * n_layers
+    numbers = n_layers * (6 + 3 * tokenizer.info.n_heads * settings.joint)
     if settings.store != "heads":
         numbers += 2 * (n_layers + 1) * length
     if settings.store == "edges":

@@ -18,20 +18,24 @@ if TYPE_CHECKING:
 
 
 def attend(model: "Model", run: RunSpec, batch: Batch) -> Attended:
-    """The attention stage: one flat tensor for each of the run's heads."""
-    tensors, explanations = model.weigh(batch.encodings, run.heads, run.settings, run.layout)
+    """The attention stage: one flat tensor for each of the run's heads. A joint one holds all."""
+    tensors, explanations = model.weigh(
+        batch.encodings, run.weighed_heads, run.settings, run.layout
+    )
     predictions = {
         sentence: (explained.prediction, explained.probability)
         for sentence, explained in zip(batch.sentences, explanations, strict=True)
         if explained and np.isfinite(explained.probability)
     }
-    return Attended(tensors, predictions)
+    return Attended(tensors.reshape(len(run.heads), -1), predictions)
 
 
 def solve(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
     """The flow stage: one head's tensor, to the rows that are stored for it."""
-    results, blocks = HeadResults(head), run.layout.blocks(tensor, batch.encodings)
-    for (sentences, encodings), (_, block) in zip(batch.blocks, blocks, strict=True):
+    real_heads = tensor.reshape(run.n_heads if run.settings.joint else 1, -1)
+    results, blocks = HeadResults(head), run.layout.blocks(real_heads, batch.encodings)
+    for (sentences, encodings), (_, by_head) in zip(batch.blocks, blocks, strict=True):
+        block = by_head.swapaxes(0, 1) if run.settings.joint else by_head[0]
         flows, scores, failures = solve_stack(
             block, encodings, [head] * len(block), run.settings, run.maths_version
         )
@@ -61,6 +65,7 @@ def _profiles(flows: HeadFlows, settings: Settings) -> dict[str, Any]:
         "max_flow": np.where(np.isnan(flow.value), 0, flow.value),
         "layers": series(getattr(flows, name)() for name in LAYER_SERIES),
         "nodes": series(nodes[name] for name in NODE_SERIES) if keeps_nodes else None,
+        "layer_heads": series(flows.layer_heads) if flows.layer_heads else None,
     }
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from attnflow.core.settings import MEAN_HEAD
 from attnflow.db.database import Database
 from attnflow.db.read.query import literal, query
 from attnflow.db.runs import RunSpec, read_run
@@ -26,7 +27,9 @@ class Frame:
         self.database, self.run, self.view = database, run, view
         self.types = {name: kind for name, (_, kind) in views.VIEWS[view].columns.items()}
         self._filters = f"run = {literal(run.name)}"
-        self.heads = self._filter("head", heads, run.heads)
+        self.heads = self._filter(
+            "head", heads, range(run.n_heads) if view == "layer_head_flows" else run.heads
+        )
         depth = "layer" if "layer" in self.types else "level"
         self.levels = self._filter(depth, levels, range(run.n_layers + (depth == "level")))
 
@@ -38,6 +41,8 @@ class Frame:
             return "--store tokens"
         if self.view == "edge_flows" and settings.store != "edges":
             return "--store edges"
+        if self.view == "layer_head_flows" and not settings.joint:
+            return "--heads joint"
         return "--scores" if self.view == "token_scores" and not settings.scores else None
 
     def chunks(self) -> Iterator[list[Sequence[Any]]]:
@@ -77,7 +82,8 @@ class Frame:
         for part in wanted or ["[]"]:
             if part not in known:
                 if known == ["-1"]:
-                    raise SettingsError("The run has only the mean of heads; leave out --head.")
+                    name = self.run.settings.head_name(MEAN_HEAD)
+                    raise SettingsError(f"This view has only {name}; leave out --head.")
                 raise SettingsError(
                     f"The run has no {column} {part}; --{column} is from {', '.join(known)}."
                 )

@@ -30,6 +30,7 @@ class ReportData:
     by_head: Rows = field(default_factory=list)
     by_length: Rows = field(default_factory=list)
     by_layer: Rows = field(default_factory=list)
+    by_real_head: Rows = field(default_factory=list)
     least_occurrences: int = 0
     gainers: Rows = field(default_factory=list)
     losers: Rows = field(default_factory=list)
@@ -56,6 +57,8 @@ class _Gatherer:
         found.by_head = self._flow_per_token("head")
         found.by_length = self._flow_per_token("n_tokens")
         found.by_layer = self._layers(sample)
+        if self._run.settings.joint:
+            found.by_real_head = self._real_heads(sample)
         if found.has_tokens:
             self._add_punctuation(found.by_layer, sample)
             found.least_occurrences = min(1 + len(sample) // 100, 10)
@@ -124,6 +127,15 @@ class _Gatherer:
                 avg(flow_special_share) AS flow_special,
                 avg(attention_special_share) AS attention_special
             FROM layer_flows WHERE {self._among(sample)} GROUP BY 1 ORDER BY 1""")
+
+    def _real_heads(self, sample: Rows) -> Rows:
+        among = self._among(sample)
+        return self._select(f"""
+            SELECT layer, head, avg(flow / NULLIF(max_flow, 0)) AS flow_share,
+                avg(cut_share) AS cut_share
+            FROM (SELECT sentence, max_flow FROM head_flows WHERE {among}) whole
+            JOIN (SELECT * FROM layer_head_flows WHERE {among}) parts USING (sentence)
+            GROUP BY 1, 2 ORDER BY 1, 2""")
 
     def _add_punctuation(self, layers: Rows, sample: Rows) -> None:
         tokens = self._select(f"SELECT DISTINCT token FROM tokens WHERE {self._among(sample)}")

@@ -6,7 +6,7 @@ import numpy as np
 from sqlalchemy import select
 
 from attnflow.core.arrays import Floats
-from attnflow.core.records import SCORE_SERIES, Tokenized, stored_encoding
+from attnflow.core.records import LAYER_HEAD_SERIES, SCORE_SERIES, Tokenized, stored_encoding
 from attnflow.db.database import Database
 from attnflow.db.read.query import literal, query
 from attnflow.db.runs import RunSpec, read_run
@@ -20,12 +20,14 @@ class StoredSentence(NamedTuple):
     max_flows: dict[int, float]  # by head; empty while it is pending
     prediction: str | None
     probability: float | None
+    caveat: str | None
 
 
 def read_sentence(database: Database, run: RunSpec, index: int) -> StoredSentence:
     sentences = tables.sentences
     with database.read() as connection:
-        total = read_run(connection, run.id).total
+        about = read_run(connection, run.id)
+        total = about.total
         if not (isinstance(index, int | np.integer) and 0 <= index < total):
             raise SentenceError(
                 f"The run {run.name} has sentences 0 to {total - 1:,}; not {index!r}."
@@ -39,7 +41,9 @@ def read_sentence(database: Database, run: RunSpec, index: int) -> StoredSentenc
     encoding = stored_encoding(row.encoding, row.n_tokens)
     pieces = Tokenized(encoding, tokens, [], [], [], row.truncated, None)
     max_flows = dict(_select(database, run, index, "head_flows", "head, max_flow"))
-    return StoredSentence(row.text, pieces, max_flows, row.prediction, row.probability)
+    return StoredSentence(
+        row.text, pieces, max_flows, row.prediction, row.probability, about.caveat
+    )
 
 
 def read_scores(database: Database, run: RunSpec, index: int, head: int, method: str) -> Floats:
@@ -47,6 +51,12 @@ def read_scores(database: Database, run: RunSpec, index: int, head: int, method:
     which = f"AND head = {head} AND method = {literal(method)}"
     rows = _select(database, run, index, "token_scores", ", ".join(SCORE_SERIES), which)
     return np.array(rows, float).T
+
+
+def read_layer_heads(database: Database, run: RunSpec, index: int) -> Floats:
+    """A joint network's stored `LAYER_HEAD_SERIES`: (3, layer, head)."""
+    rows = _select(database, run, index, "layer_head_flows", ", ".join(LAYER_HEAD_SERIES))
+    return np.array(rows, float).T.reshape(-1, run.n_layers, run.n_heads)
 
 
 def read_edges(database: Database, run: RunSpec, index: int, head: int, n_tokens: int) -> Floats:

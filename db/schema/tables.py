@@ -155,6 +155,7 @@ heads = Table(
     Column("max_flow", Double, nullable=False),
     Column("layers", Series, nullable=False, info=HIDDEN),
     Column("nodes", Series, info=HIDDEN),  # Level by level.
+    Column("layer_heads", Series, info=HIDDEN),  # Of a joint network, layer by layer.
     PrimaryKeyConstraint(*_HEAD_KEY, postgresql_include=_HEAD_NUMBERS),
     Index("attnflow_heads_summary", *_HEAD_KEY, *_HEAD_NUMBERS).ddl_if(dialect="sqlite"),
 )

@@ -7,6 +7,7 @@ from sqlalchemy import Connection, Table
 
 from attnflow.core.records import (
     EDGE_SERIES,
+    LAYER_HEAD_SERIES,
     LAYER_MEASURES,
     LAYER_SERIES,
     NODE_SERIES,
@@ -76,6 +77,7 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
     done = f"{sentences} AND s.state = 'done'"
     layers, layer, measures = sql.unnest("h.layers", LAYER_SERIES)
     nodes, node, amounts = sql.unnest("h.nodes", NODE_SERIES)
+    real_heads, real_head, parts = sql.unnest("h.layer_heads", LAYER_HEAD_SERIES)
     edges, _, edge = sql.unnest("h.edges", EDGE_SERIES)
     scores, _, score = sql.unnest("h.scores", SCORE_SERIES)
     scored = f"t.position = CAST({score.pop('position')} AS INTEGER)"
@@ -166,6 +168,16 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
             | some(tables.scores, "h", "method")
             | numbers(score, "target"),
             f"{done} {below('scores', 'h')} {scores} {below('tokens', 't', scored)}",
+        ),
+        "layer_head_flows": View(
+            "sentence, layer, head",
+            key
+            | {
+                "layer": (f"{real_head} / r.n_heads", int),
+                "head": (f"{real_head} % r.n_heads", int),
+            }
+            | numbers(parts),
+            f"{done} {below('heads', 'h')} {real_heads}",
         ),
     }
 

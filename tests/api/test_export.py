@@ -23,7 +23,9 @@ def run(db, tiny, monkeypatch):
     return attnflow.run(CORPUS, db, model=tiny, name="mine", top_edges=2, scores="solo")
 
 
-def test_every_view_goes_to_typed_parquet_with_the_runs_settings(run, db):
+def test_every_view_goes_to_typed_parquet_with_the_runs_settings(db, tiny, monkeypatch):
+    monkeypatch.setattr(frames, "_SENTENCES_AT_ONCE", 4)
+    run = attnflow.run(CORPUS, db, model=tiny, top_edges=2, scores="solo", heads="joint")
     for view in views.NAMES:
         run.export("out.parquet", view)
         table = pyarrow.parquet.read_table("out.parquet")

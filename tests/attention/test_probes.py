@@ -72,7 +72,10 @@ def test_doubled_special_tokens_are_pointed_out_and_can_be_avoided(cli, model_of
 def test_an_encoder_decoder_says_that_only_its_encoder_ran(cli, model_of, family, said):
     run = attnflow.run(TEXTS[:1], model=model_of(family))
     run.report("a.html")
+    run.analyze(0).plot("a.svg")
     for text in (
+        Path("a.svg").read_text(),
+        cli("show", "Hi", "--model", model_of(family), "--json").out,
         cli("show", "Hi", "--model", model_of(family)).err,
         cli("status").out,
         Path("a.html").read_text(),

@@ -60,6 +60,27 @@ def test_the_page_works_offline_in_a_browser_and_text_stays_text(browser, db, ti
     assert events == []
 
 
+def test_a_joint_run_gets_maps_of_its_real_heads(browser, db, tiny):
+    run = attnflow.run(TEXTS, db, model=tiny, heads="joint")
+    run.report("report.html")
+    page = browser.new_page()
+    page.goto(Path("report.html").resolve().as_uri())
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 7
+    assert page.locator("#head option").all_text_contents() == ["joint"]
+    rows = run.to_pandas("layer_head_flows")
+    rows["share"] = rows.flow / rows.groupby(["sentence", "layer"]).flow.transform("sum")
+    means = rows.groupby(["layer", "head"])[["share", "cut_share"]].mean().to_numpy()
+    shown = page.locator("#real-heads td:nth-child(n+3)").all_text_contents()
+    assert [float(cell[:-1]) / 100 for cell in shown] == pytest.approx(means.ravel(), abs=6e-5)
+
+
+@pytest.mark.parametrize(("weights", "warned"), [("attention", True), ("signed", False)])
+def test_only_plain_attention_is_said_to_flow_1_to_a_target(model_of, weights, warned):
+    model = model_of("gpt2", "AutoModelForCausalLM")
+    attnflow.run(TEXTS, model=model, weights=weights, target="last").report("report.html")
+    assert ("a maximum flow of 1" in Path("report.html").read_text()) == warned
+
+
 def gather(db, name):
     status = attnflow.load(name, db).status()
     with Database(db) as database:

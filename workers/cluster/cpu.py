@@ -33,7 +33,8 @@ class CpuHandler(Handler):
     def _solve(self, run: RunSpec, lease: Lease) -> str:
         batch, name, head = lease.claim.batch, lease.claim.tensors, lease.claim.head
         assert head is not None
-        data, size = self.dispatcher.tensors.get(name, head), run.layout.n_bytes(batch.lengths)
+        data = self.dispatcher.tensors.get(name, head)
+        size = run.tensor_bytes(batch.lengths) // len(run.heads)
         if data is None or len(data) != size:
             fault = data is not None and f"its tensor had {len(data):,} bytes, not {size:,}"
             lease.settle(partial(jobs.recompute, fault=fault or None))

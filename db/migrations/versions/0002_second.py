@@ -3,6 +3,8 @@
 import sqlalchemy as sa
 from alembic import op
 
+from attnflow.db.columns import Series
+
 revision = "0002"
 down_revision = "0001"
 
@@ -14,3 +16,4 @@ def upgrade() -> None:
     op.add_column("attnflow_runs", sa.Column("caveat", sa.Text()))
     op.add_column("attnflow_runs", sa.Column("triangular", sa.Boolean()))
     op.add_column("attnflow_runs", sa.Column("attention_layers", sa.Text()))
+    op.add_column("attnflow_heads", sa.Column("layer_heads", Series()))

@@ -63,15 +63,16 @@ def solve_sentence(
     try:
         if pieces.error:
             raise SentenceError(pieces.error)
-        tensors, (explanation,) = model.weigh([pieces.encoding], heads, settings, layout)
+        weighed = settings.weighed_heads(model.info.n_heads)
+        tensors, (explanation,) = model.weigh([pieces.encoding], weighed, settings, layout)
         ((_, block),) = layout.blocks(tensors, [pieces.encoding])
-        solved = solve_stack(block[:, 0], pieces.encoding[None], heads, settings, maths)
+        weights = block.swapaxes(0, 1) if settings.joint else block[:, 0]
+        solved = solve_stack(weights, pieces.encoding[None], heads, settings, maths)
         flows, scores, _ = solved.checked()
     except (SentenceError, SolverError) as error:
         raise type(error)(f"Cannot analyse this text: {error}.") from None
     if model.info.causal and len(pieces.tokens) >= first_token.LEAST_TOKENS:
         first_token.tell_if_soaked(settings, flows.flow.value.tolist())
-    predicted = (explanation.prediction, explanation.probability) if explanation else (None, None)
-    return Analysis(
-        text, pieces.tokens, pieces.truncated, heads, settings, flows, scores, *predicted
-    )
+    prediction, probability, *_ = explanation or (None, None)
+    about = (text, pieces.tokens, pieces.truncated, heads, settings)
+    return Analysis(*about, flows, scores, prediction, probability, model.info.caveat)

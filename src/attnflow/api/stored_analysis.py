@@ -7,12 +7,19 @@ import numpy as np
 from attnflow.api.analysis import Analysis, solve_sentence
 from attnflow.attention.hub import Pin
 from attnflow.attention.prepared import cached_checkpoint
-from attnflow.core.settings import DTYPES, head_name
+from attnflow.core.settings import DTYPES
 from attnflow.db.database import Database
-from attnflow.db.read.sentence import StoredSentence, read_edges, read_scores, read_sentence
+from attnflow.db.read.sentence import (
+    StoredSentence,
+    read_edges,
+    read_layer_heads,
+    read_scores,
+    read_sentence,
+)
 from attnflow.db.runs import RunSpec
 from attnflow.errors import AttnflowError
 from attnflow.flow.heads import HeadFlows
+from attnflow.flow.joint import LayerHeads
 from attnflow.flow.network import orient
 from attnflow.flow.scores.stack import Scores
 from attnflow.flow.solve import max_flow, node_flows
@@ -30,9 +37,9 @@ def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -
     for head, value in zip(analysis.heads, analysis.max_flow, strict=True):
         if not np.isclose(value, stored.max_flows.get(head, value), rtol=tolerance, atol=1e-4):
             raise AttnflowError(
-                f"Computed again, {head_name(head)} has a flow of {value:.5f}, not the stored "
-                f"{stored.max_flows[head]:.5f}; use the versions of attnflow and transformers "
-                "that made the run."
+                f"Computed again, {settings.head_name(head)} has a flow of {value:.5f}, not the "
+                f"stored {stored.max_flows[head]:.5f}; use the versions of attnflow and "
+                "transformers that made the run."
             )
     return analysis
 
@@ -47,6 +54,9 @@ def _from_edges(database: Database, run: RunSpec, index: int, stored: StoredSent
     solved = max_flow(orient(attention, keys_first), pieces.encoding["target"])
     flow = replace(solved, edges=edges, nodes=node_flows(edges))
     heads = HeadFlows(attention, flow, pieces.encoding[None], keys_first)
+    if run.settings.joint:
+        shared = LayerHeads(*read_layer_heads(database, run, index)[:, None])
+        heads = replace(heads, layer_heads=shared)
     scores = {
         name: Scores.from_series(
             [read_scores(database, run, index, head, name) for head in run.heads],
@@ -55,4 +65,4 @@ def _from_edges(database: Database, run: RunSpec, index: int, stored: StoredSent
         for name in run.settings.scores
     }
     about = (stored.text, pieces.tokens, pieces.truncated, run.heads, run.settings)
-    return Analysis(*about, heads, scores, stored.prediction, stored.probability)
+    return Analysis(*about, heads, scores, stored.prediction, stored.probability, stored.caveat)

@@ -35,6 +35,7 @@ LAYER_SERIES = (
     *("flow_special_share", "attention_special_share", "attention_total"),
 )
 LAYER_MEASURES = tuple(name for name in LAYER_SERIES if name != "attention_total")
+LAYER_HEAD_SERIES = ("attention", "flow", "cut_share")
 NODE_SERIES = ("flow", "attention")
 EDGE_SERIES = ("query_position", "key_position", "attention", "flow")
 SCORE_SERIES = ("position", "target", "score", "error")

@@ -45,12 +45,12 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def _heads(name: str, value: Any) -> str | tuple[int, ...]:
-    if isinstance(value, str) and value in ("each", "mean"):
+    if isinstance(value, str) and value in ("each", "mean", "joint"):
         return value
     parts = value.split(",") if isinstance(value, str) else value
     heads = [natural(part) for part in (parts if isinstance(parts, Iterable) else [parts])]
     if not heads or None in heads:
-        raise SettingsError(f"--heads is each, mean or a list such as 0,3,7; not {value!r}.")
+        raise SettingsError(f"--heads is each, mean, joint or a list such as 0,3,7; not {value!r}.")
     return tuple(sorted({head for head in heads if head is not None}))
 
 
@@ -105,8 +105,8 @@ class Settings:
     heads: str | tuple[int, ...] = option(
         "each",
         _heads,
-        "A network for each head, for their mean, or for some.",
-        metavar="each|mean|0,3,7",
+        "A network for each head, for their mean, for all in parallel, or for some.",
+        metavar="each|mean|joint|0,3,7",
     )
     direction: str = choice("key-to-query", DIRECTIONS, "Which way the edges point.")
     drop: str = choice(
@@ -193,6 +193,11 @@ class Settings:
         return self.direction == "key-to-query"
 
     @property
+    def joint(self) -> bool:
+        """Whether the real heads are the parallel edges of one network."""
+        return self.heads == "joint"
+
+    @property
     def weighting(self) -> Weighting:
         return WEIGHTINGS[self.weights]
 
@@ -217,6 +222,19 @@ class Settings:
             )
         return self.heads
 
+    def weighed_heads(self, n_heads: int) -> tuple[int, ...]:
+        """The heads whose weights those networks are made of."""
+        return tuple(range(n_heads)) if self.joint else self.head_ids(n_heads)
+
+    def head_name(self, head: int) -> str:
+        if head != MEAN_HEAD:
+            return f"head {head}"
+        return "the joint network" if self.joint else "the mean of heads"
+
+    def head_label(self, head: int) -> str:
+        """For a table or an axis."""
+        return str(self.heads if head == MEAN_HEAD else head)
+
     def differences(self, other: Self) -> list[str]:
         """How these settings differ from others, as 'residual 0.0, not 0.5'."""
         pairs = ((f.name, getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
@@ -235,6 +253,11 @@ class Settings:
             )
         if self.drop == "first" and self.target in ("first", 0):
             raise SettingsError("--drop first removes the target; choose another --target.")
+        if self.joint and self.solver != "closest":
+            raise SettingsError(
+                "Only the closest flow says how parallel heads share an edge; leave out --solver, "
+                "or use --heads mean."
+            )
         if self.top_edges is not None and self.store != "edges":
             raise SettingsError(
                 "--top-edges stores edges; leave out --store, or use --store edges."
@@ -258,7 +281,3 @@ class Settings:
                 )
         if self.samples != DEFAULT_SAMPLES and "shapley" not in self.scores:
             raise SettingsError("--samples is for Shapley values; add --scores shapley.")
-
-
-def head_name(head: int) -> str:
-    return "the mean of heads" if head == MEAN_HEAD else f"head {head}"

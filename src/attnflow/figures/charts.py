@@ -2,9 +2,10 @@
 
 import io
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from attnflow.figures.plot import CUT, FLOW
@@ -15,12 +16,17 @@ _MOST_TICKS = 12
 
 
 def chart(
-    x: Sequence[int], series: Series, x_label: str, y_label: str, *, bars: bool = False
+    x: Sequence[int],
+    series: Series,
+    x_label: str,
+    y_label: str,
+    *,
+    bars: bool = False,
+    name_tick: Callable[[int], str] = str,
 ) -> str:
-    """An SVG, as a data URL. Each flow's series is followed by its capacity's, drawn dashed."""
-    with matplotlib.rc_context({"font.size": 10, "svg.hashsalt": "attnflow"}):
-        figure = Figure(figsize=(5.2, 3), layout="constrained")
-        axes = figure.subplots()
+    """Each flow's series is followed by its capacity's, drawn dashed."""
+
+    def draw(axes: Axes) -> None:
         for index, (name, values) in enumerate(series.items()):
             colour, twin = divmod(index, 2)
             heights = [float("nan") if value is None else value for value in values]
@@ -28,15 +34,32 @@ def chart(
                 axes.bar(x, heights, color=FLOW)
             else:
                 style = "o--" if twin else "o-"
-                axes.plot(x, heights, style, markersize=3, color=_COLOURS[colour], label=name)
+                axes.plot(
+                    x,
+                    heights,
+                    style,
+                    markersize=3,
+                    color=_COLOURS[colour],
+                    label=name,
+                    clip_on=False,
+                )
         ticks = _ticks(x)
-        axes.set_xticks(ticks, ["mean" if tick < 0 else str(tick) for tick in ticks])
+        axes.set_xticks(ticks, map(name_tick, ticks))
         axes.set_xlim(min(x) - 0.6, max(x) + 0.6)
         axes.set(xlabel=x_label, ylabel=y_label)
         axes.set_ylim(bottom=0)
         axes.spines[["top", "right"]].set_visible(False)
         if len(series) > 1:
-            figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=9)
+            axes.figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=9)
+
+    return as_svg(draw)
+
+
+def as_svg(draw: Callable[[Axes], None]) -> str:
+    """A data URL."""
+    with matplotlib.rc_context({"font.size": 10, "svg.hashsalt": "attnflow"}):
+        figure = Figure(figsize=(5.2, 3), layout="constrained")
+        draw(figure.subplots())
         figure.savefig(out := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + b64encode(out.getvalue()).decode()
 

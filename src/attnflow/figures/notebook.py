@@ -5,7 +5,6 @@ from html import escape
 
 import numpy as np
 
-from attnflow.core.settings import head_name
 from attnflow.figures.plot import draw
 from attnflow.flow.measures import shares
 from attnflow.flow.sentence import SentenceFlows
@@ -21,10 +20,11 @@ def as_html(analysis: SentenceFlows) -> str:
         f"{escape(printable(token))}</span>"
         for token, share in zip(analysis.tokens, first, strict=True)
     )
+    name = analysis.settings.head_name(analysis.heads[0])
     picture = b64encode(draw(analysis, 0, "png")).decode()
     return (
         '<div class="tex2jax_ignore mathjax_ignore">'
-        f'<p style="line-height: 2">Flow at level 0, {head_name(analysis.heads[0])}: {spans}</p>'
+        f'<p style="line-height: 2">Flow at level 0, {name}: {spans}</p>'
         f'<img alt="Attention, flow and the minimum cut" style="max-width: 100%" '
         f'src="data:image/png;base64,{picture}"></div>'
     )

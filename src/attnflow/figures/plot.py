@@ -2,6 +2,7 @@
 
 import io
 import logging
+import textwrap
 from typing import Any
 
 import matplotlib
@@ -12,8 +13,8 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 
 from attnflow.core.arrays import Floats
-from attnflow.core.settings import head_name
 from attnflow.figures.fonts import choose_fonts
+from attnflow.figures.maps import COLOURS, draw_map
 from attnflow.flow.measures import shares
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
@@ -32,9 +33,8 @@ def draw(analysis: SentenceFlows, index: int, form: str) -> bytes:
     labels = [printable(token)[:_LABEL_LENGTH] for token in analysis.tokens]
     title = printable(" ".join(analysis.text.split()))
     title = title if len(title) <= 110 else title[:107] + "..."
-    families, missing = choose_fonts(
-        [*labels, title, analysis.settings.model, printable(analysis.prediction or "")]
-    )
+    title = "\n".join([title, _facts(analysis), *textwrap.wrap(analysis.caveat or "", 140)])
+    families, missing = choose_fonts([*labels, *title.splitlines()])
     note = ""
     if missing:
         note = (
@@ -56,6 +56,15 @@ def draw(analysis: SentenceFlows, index: int, form: str) -> bytes:
     return out.getvalue()
 
 
+def _facts(analysis: SentenceFlows) -> str:
+    settings = analysis.settings
+    solver = "the closest flow" if settings.solver == "closest" else "Dinic's flow"
+    facts = [settings.model, settings.direction, f"{solver} of {settings.capacity_name}"]
+    if analysis.prediction is not None:
+        facts.append(f"predicts {analysis.prediction}, explains {settings.label or 'that'}")
+    return printable(", ".join(facts))
+
+
 def _compose(analysis: SentenceFlows, index: int, labels: list[str], title: str) -> Figure:
     n_heads, n_layers, n_tokens, _ = analysis.attention.shape
     heights = [
@@ -63,17 +72,22 @@ def _compose(analysis: SentenceFlows, index: int, labels: list[str], title: str)
         float(np.clip(1.4 + 0.2 * n_tokens, 3.4, 7.5)),
         2.0 + 0.16 * n_heads,
     ]
+    if maps := analysis.real_head_shares():
+        heights.append(1.4 + 0.2 * min(next(iter(maps.values())).shape[1], 24))
     figure = Figure(figsize=(14, sum(heights) + 0.8), layout="constrained")
-    settings = analysis.settings
-    solver = "the closest flow" if settings.solver == "closest" else "Dinic's flow"
-    facts = [settings.model, settings.direction, f"{solver} of {settings.capacity_name}"]
-    if analysis.prediction is not None:
-        facts.append(f"predicts {analysis.prediction}, explains {settings.label or 'that'}")
-    figure.suptitle(f"{title}\n{printable(', '.join(facts))}", fontsize=12)
-    top, middle, bottom = figure.subfigures(3, height_ratios=heights, squeeze=False).flat
+    figure.suptitle(title, fontsize=12)
+    top, middle, bottom, *more = figure.subfigures(
+        len(heights), height_ratios=heights, squeeze=False
+    ).flat
     _draw_matrices(top, analysis, index, labels)
     _draw_network(middle, analysis, index, labels)
     _draw_heads(bottom, analysis, labels)
+    for panel in more:
+        panel.suptitle("Each real head")
+        for axes, title, colours in zip(
+            panel.subplots(1, 2, squeeze=False).flat, maps, COLOURS, strict=True
+        ):
+            draw_map(axes, maps[title], title, colours)
     return figure
 
 
@@ -110,11 +124,9 @@ def _draw_matrices(
     panel.colorbar(
         image, ax=grid, shrink=min(1.0, 1.6 / len(grid)), pad=0.01, label="square-root scale"
     )
+    name = analysis.settings.head_name(analysis.heads[index])
     pooled = f" Each cell is the largest of {step} x {step}." if step > 1 else ""
-    panel.suptitle(
-        f"{head_name(analysis.heads[index]).capitalize()}: rows are queries, and columns "
-        f"keys.{pooled}"
-    )
+    panel.suptitle(f"{name.capitalize()}: rows are queries, and columns keys.{pooled}")
 
 
 def _draw_network(panel: SubFigure, analysis: SentenceFlows, index: int, labels: list[str]) -> None:
@@ -157,7 +169,9 @@ def _draw_heads(panel: SubFigure, analysis: SentenceFlows, labels: list[str]) ->
     rows = range(len(analysis.heads))
     values.barh(rows, analysis.max_flow, color=FLOW)
     values.set_yticks(
-        rows, ["mean" if head < 0 else f"head {head}" for head in analysis.heads], fontsize=8
+        rows,
+        ["head " * (head >= 0) + analysis.settings.head_label(head) for head in analysis.heads],
+        fontsize=8,
     )
     values.set_title("maximum flow", fontsize=9)
     first = np.nan_to_num(shares(analysis.token_flows[:, 0]))
@@ -172,7 +186,7 @@ def _draw_heads(panel: SubFigure, analysis: SentenceFlows, labels: list[str]) ->
     cuts.locator_params("x", integer=True, min_n_ticks=1)
     cuts.set_title("each layer's share of the cut", fontsize=9)
     panel.colorbar(image, ax=cuts, pad=0.02)
-    panel.suptitle("All heads")
+    panel.suptitle("The whole network" if analysis.settings.joint else "All heads")
 
 
 def _pool(matrices: Floats, step: int) -> Floats:

@@ -1,14 +1,18 @@
 """A run's report: one HTML page that needs no network."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jinja2
+import numpy as np
 
+from attnflow.core.settings import Settings
 from attnflow.db.read.report_data import ReportData
 from attnflow.db.read.status import Status
 from attnflow.db.runs import RunSpec
-from attnflow.figures.charts import chart
+from attnflow.figures.charts import as_svg, chart
+from attnflow.figures.maps import COLOURS, draw_map
 from attnflow.helpers.text import place, printable
 from attnflow.version import VERSION
 
@@ -28,19 +32,19 @@ def render_report(run: RunSpec, status: Status, data: ReportData) -> str:
         run=run,
         status=status,
         data=data,
-        charts=_charts(data, run.settings.capacity_name) if status.done else {},
+        charts=_charts(data, run.settings) | _maps(data, run) if status.done else {},
+        head_labels=[run.settings.head_label(head) for head in run.heads],
         place=place,
         version=VERSION,
     )
 
 
-def _charts(data: ReportData, capacity: str) -> dict[str, str]:
-    def draw(
-        rows: Sequence[Any], x: str, series: dict[str, str], *labels: str, bars: bool = False
-    ) -> str:
+def _charts(data: ReportData, settings: Settings) -> dict[str, str]:
+    def draw(rows: Sequence[Any], x: str, series: dict[str, str], *labels: str, **how: Any) -> str:
         heights = {label: [getattr(row, name) for row in rows] for label, name in series.items()}
-        return chart([getattr(row, x) for row in rows], heights, *labels, bars=bars)
+        return chart([getattr(row, x) for row in rows], heights, *labels, **how)
 
+    capacity = settings.capacity_name
     kinds = {"special": "special tokens"} | (
         {"punctuation": "punctuation"} if data.has_tokens else {}
     )
@@ -52,7 +56,9 @@ def _charts(data: ReportData, capacity: str) -> dict[str, str]:
     flow, per_token, layers = {"": "flow_per_token"}, "maximum flow per token", data.by_layer
     entropies = {"flow": "flow_entropy", capacity: "attention_entropy"}
     return {
-        "heads": draw(data.by_head, "key", flow, "head", per_token, bars=True),
+        "heads": draw(
+            data.by_head, "key", flow, "head", per_token, bars=True, name_tick=settings.head_label
+        ),
         "lengths": draw(data.by_length, "key", flow, "tokens in the sentence", per_token),
         "cut": draw(
             layers, "layer", {"": "cut_share"}, "layer", "mean share of the cut", bars=True
@@ -60,6 +66,16 @@ def _charts(data: ReportData, capacity: str) -> dict[str, str]:
         "entropy": draw(layers, "layer", entropies, "layer", "mean entropy of the edges, nats"),
         "shares": draw(layers, "layer", taken, "layer", "share of the layer, by key"),
     }
+
+
+def _maps(data: ReportData, run: RunSpec) -> dict[str, str]:
+    titles = {"flow_share": "mean share of its layer's flow", "cut_share": "mean share of the cut"}
+    maps = {}
+    for (name, title), colours in zip(titles.items(), COLOURS, strict=True):
+        if shares := [getattr(row, name) for row in data.by_real_head]:
+            grid = np.array(shares, float).reshape(run.n_layers, run.n_heads)
+            maps[name] = as_svg(partial(draw_map, shares=grid, title=title, colours=colours))
+    return maps
 
 
 def _text(value: object) -> str:

@@ -9,7 +9,7 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from attnflow.core.settings import head_name
+from attnflow.core.arrays import Floats
 from attnflow.flow.measures import shares
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
@@ -31,7 +31,8 @@ def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[Renderab
             printable(f"Prediction: {analysis.prediction} ({analysis.probability:.4f}){explained}")
         )
     yield _heads_table(analysis)
-    head = head_name(analysis.heads[index]).capitalize()
+    yield from _real_heads(analysis, width)
+    head = settings.head_name(analysis.heads[index]).capitalize()
     raw = settings.capacity_name
     solver = "" if settings.solver == "closest" else "Dinic's "
     yield Text(f"{head}: each token's share of a level's {raw} and {solver}flow, in %")
@@ -57,8 +58,28 @@ def _heads_table(analysis: SentenceFlows) -> Table:
         analysis.heads, flow.value, flow.bottleneck_layer, flow.cut_shares, strict=True
     ):
         bottleneck = (str(layer), f"{cut[layer]:.0%}") if layer >= 0 else ("", "")
-        name = "mean" if head < 0 else str(head)
+        name = analysis.settings.head_label(head)
         table.add_row(name, f"{value:.5f}", f"{value / len(analysis.tokens):.4f}", *bottleneck)
+    return table
+
+
+def _real_heads(analysis: SentenceFlows, width: int) -> Iterator[RenderableType]:
+    step = max((width - 8) // 5, 1)
+    for title, parts in analysis.real_head_shares().items():
+        yield Text(f"Each real head's {title}, in %")
+        for start in range(0, parts.shape[1], step):
+            yield _map_table(parts, range(start, min(start + step, parts.shape[1])))
+
+
+def _map_table(parts: Floats, heads: range) -> Table:
+    """Shaded in proportion to the largest."""
+    names = ("\nlayer", *(f"head\n{head}" for head in heads))
+    columns = (Column(name, justify="right") for name in names)
+    table = Table(*columns, box=box.SIMPLE_HEAD, padding=0)
+    largest = float(np.nan_to_num(parts).max()) or 1
+    for layer, row in enumerate(parts[:, heads]):
+        cells = (Text(_percent(part), _shade((part / largest) ** 2)) for part in row)
+        table.add_row(str(layer), *cells)
     return table
 
 

@@ -10,6 +10,7 @@ from attnflow.core.records import Encoding
 from attnflow.core.settings import Settings
 from attnflow.flow import weightings
 from attnflow.flow.dinic import try_dinic
+from attnflow.flow.joint import LayerHeads, share_out
 from attnflow.flow.measures import entropy, special_share
 from attnflow.flow.network import adjust, by_level, orient
 from attnflow.flow.solve import UNPROVED, Flow, try_max_flow
@@ -26,6 +27,8 @@ class HeadFlows:
     keys_first: bool
     opposing: "HeadFlows | None" = None
     """With signed weights, these are the positive ones' flows, and those the negative ones'."""
+    layer_heads: LayerHeads | None = None
+    """In a joint network, each real head's part: (N, L, head)."""
 
     @property
     def edge_flows(self) -> Floats:
@@ -75,14 +78,24 @@ class HeadFlows:
         }
 
 
-def solve_heads(
-    attention: Floats, encodings: Encoding, settings: Settings, maths: int
-) -> HeadFlows:
-    """Solve `attention` (N, L, query, key), for `encodings` of shape (N, T) or (1, T)."""
+def solve_heads(weights: Floats, encodings: Encoding, settings: Settings, maths: int) -> HeadFlows:
+    """Solve `weights` (N, L, query, key), for `encodings` of shape (N, T) or (1, T).
+
+    A joint network's are (N, head, L, query, key).
+    """
     rescale = settings.drop != "none" and maths > 1
     with np.errstate(invalid="ignore"):  # NaN attention fails its network.
-        networks = getattr(weightings, settings.weights)(attention)
+        signed = settings.weighting.signed
+        sides = [np.maximum(weights, 0), np.maximum(-weights, 0)] if signed else [weights]
+        merged = [side.mean(1, np.float64) for side in sides] if settings.joint else sides
+        networks = getattr(weightings, settings.weights)(*merged)
         helping, *opposing = (_solve(each, encodings, settings, rescale) for each in networks)
+        if settings.joint:
+            residuals = settings.residual * encodings["kept"]
+            shared = share_out(
+                sides[0], helping.attention, residuals, helping.flow, settings.keys_first
+            )
+            helping = replace(helping, layer_heads=shared)
     return replace(helping, opposing=opposing[0]) if opposing else helping
 
 

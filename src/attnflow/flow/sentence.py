@@ -7,9 +7,10 @@ import numpy as np
 
 from attnflow.core.arrays import Bools, Floats
 from attnflow.core.records import LAYER_MEASURES
-from attnflow.core.settings import Settings
+from attnflow.core.settings import MEAN_HEAD, Settings
 from attnflow.errors import SettingsError
 from attnflow.flow.heads import HeadFlows
+from attnflow.flow.joint import LayerHeads
 from attnflow.flow.scores.stack import Scores
 from attnflow.flow.solve import Flow
 
@@ -28,10 +29,15 @@ class SentenceFlows:
     """By method: `values` (H, T) or (H, T, target position), `errors` and `targets`."""
     prediction: str | None = None
     probability: float | None = None
+    caveat: str | None = None
+    """What the flows leave out of the model."""
 
     def index_of(self, head: int | None) -> int:
         """Where a head is on the first axis; None is the first."""
         if head is not None and head not in self.heads:
+            if self.heads == (MEAN_HEAD,):
+                name = self.settings.head_name(MEAN_HEAD)
+                raise SettingsError(f"There is no head {head} here, only {name}; leave out --head.")
             raise SettingsError(
                 f"There is no head {head} here; choose from {', '.join(map(str, self.heads))}."
             )
@@ -68,13 +74,28 @@ class SentenceFlows:
         return self.flows.node_attention
 
     @property
+    def layer_head_flows(self) -> LayerHeads | None:
+        """In a joint network: each real head's `attention`, `flow` and `cut_share`, (L, head)."""
+        shared = self.flows.layer_heads
+        return None if shared is None else LayerHeads(*(part[0] for part in shared))
+
+    @property
     def is_special(self) -> Bools:
         """(T,)"""
         return np.asarray(self.flows.encodings["special"][0])
 
+    def real_head_shares(self) -> dict[str, Floats]:
+        """The maps (L, head) that figures draw of a joint network, by title."""
+        if (shared := self.layer_head_flows) is None:
+            return {}
+        with np.errstate(invalid="ignore"):
+            flow = shared.flow / self.max_flow[0]
+        return {"share of its layer's flow": flow, "share of the cut": shared.cut_share}
+
     def to_dict(self) -> dict[str, Any]:
         """Plain lists and numbers, under the names of the SQL columns. NaN becomes None."""
         measures = {name: _plain(getattr(self.flows, name)()) for name in LAYER_MEASURES}
+        shared = self.layer_head_flows
         bottlenecks = self.flow.bottleneck_layer.tolist()
         heads = [
             {
@@ -97,6 +118,9 @@ class SentenceFlows:
             "probability": self.probability,
             "settings": self.settings.to_dict(),
             "heads": heads,
+            "layer_head_flows": shared
+            and {name: _plain(getattr(shared, name)) for name in shared._fields},
+            "caveat": self.caveat,
         }
 
     def _score_rows(self, index: int) -> list[dict[str, Any]]:

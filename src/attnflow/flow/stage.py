@@ -41,20 +41,21 @@ def solve_stack(
     settings: Settings,
     maths: int = MATHS_VERSION,
 ) -> Solved:
-    """`weights` is (N, L, query, key), or a block (N, L, pair) of a `Layout`. `encodings` is
-    (N, T) or (1, T), and `heads` has N entries.
+    """`weights` is (N, L, query, key), or a block (N, L, pair) of a `Layout`; a joint network has
+    an axis of real heads before L. `encodings` is (N, T) or (1, T), and `heads` has N entries.
     """
     warm_up_for(settings)
-    if weights.ndim == 3 and settings.weighting.explains:  # Its scaling and scores need matrices.
-        _, n_layers, n_pairs = weights.shape
+    packed = weights.ndim == 3 + settings.joint
+    if packed and settings.weighting.explains:  # Its scaling and scores need matrices.
+        n_layers, n_pairs = weights.shape[-2:]
         length = encodings.shape[-1]
         weights = Layout(n_layers, triangular=n_pairs < length**2).unpack(weights, length)
     flows = solve_heads(weights, encodings, settings, maths)
-    stack = Stack(weights, flows, settings)
+    stack = Stack(weights.mean(1) if settings.joint else weights, flows, settings)
     scores = {name: getattr(methods, name.replace("-", "_"))(stack) for name in settings.scores}
     failures: dict[int, AttnflowError] = {
         n: SentenceError(why) for n, why in unpredictable(encodings, settings).items()
     }
     for n, why in flows.failures().items():
-        failures.setdefault(n, SolverError(f"head {heads[n]}: {why}"))
+        failures.setdefault(n, SolverError(f"{settings.head_name(heads[n])}: {why}"))
     return Solved(flows, scores, failures)

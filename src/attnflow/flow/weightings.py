@@ -1,6 +1,6 @@
 """From the model's weights to capacities: a function for each record in `core/weightings.py`.
 
-Each gives the network that is stored, and then any second one that opposes it.
+Each scales the network that is stored; a signed one also gets, and gives, the one that opposes it.
 """
 
 import numpy as np
@@ -23,13 +23,13 @@ def gradient(weights: Floats) -> list[Floats]:
     return [wide * (wide.shape[-1] / np.where(sums > 0, sums, 1))]
 
 
-def signed(weights: Floats) -> list[Floats]:
-    """The positive and the negative weights, on one scale: their sizes sum to T a layer on average.
+def signed(helping: Floats, opposing: Floats) -> list[Floats]:
+    """Both on one scale: together they sum to T a layer on average.
 
-    >>> [part.ravel().tolist() for part in signed(np.array([[[3]], [[-1]]]))]
+    >>> parts = signed(np.array([[[3]], [[0]]]), np.array([[[0]], [[1]]]))
+    >>> [part.ravel().tolist() for part in parts]
     [[1.5, 0.0], [0.0, 0.5]]
     """
-    wide = weights.astype(np.float64)
-    means = abs(wide).sum(-1, keepdims=True).mean((-2, -3), keepdims=True)
-    wide /= np.where(means > 0, means, 1)
-    return [np.maximum(wide, 0), np.maximum(-wide, 0)]
+    sizes = np.add(helping, opposing, dtype=np.float64)
+    means = sizes.sum(-1, keepdims=True).mean((-2, -3), keepdims=True)
+    return [part / np.where(means > 0, means, 1) for part in (helping, opposing)]

@@ -106,6 +106,13 @@ def test_an_upload_overlaps_the_next_forward_pass(cluster, corpus, tiny, referen
     cluster.assert_finishes(run, reference)
 
 
+def test_real_heads_travel_together_and_give_what_one_machine_does(cluster, corpus, model_of):
+    model, options = model_of("gpt2"), {"heads": "joint", "residual": 0.2}
+    alone = attnflow.run(corpus, "alone.db", model=model, **options)
+    assert not alone.to_pandas("layer_head_flows").empty
+    cluster.assert_finishes(cluster.submit(corpus, model, **options), alone)
+
+
 def test_tensors_keep_to_the_budget_and_go_when_the_run_is_cancelled(
     cluster, command, corpus, tiny, reference
 ):

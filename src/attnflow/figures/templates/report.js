@@ -1,7 +1,7 @@
 const { heads, levels, sentences } = JSON.parse(document.getElementById("examples").textContent);
 const choices = {
   sentence: sentences.map(({ sentence, text }) => `${sentence}: ${text}`),
-  head: heads.map((head) => (head < 0 ? "mean" : head)),
+  head: heads,
   level: [...Array(levels).keys()],
 };
 const chosen = (name) => document.getElementById(name).selectedIndex;
