@@ -9,6 +9,7 @@ import numpy as np
 
 import attnflow
 from attnflow.core.arrays import Floats
+from attnflow.core.settings import DEFAULT_MODEL
 from attnflow.figures.tables import write_table
 
 
@@ -18,9 +19,9 @@ def long_texts(lines: list[str], n_tokens: int, count: int) -> list[str]:
     return [" ".join((lines[start:] + lines * n_tokens)[:n_tokens]) for start in starts]
 
 
-def real_heads(text: str, max_tokens: int | None = None) -> Floats:
-    """The default model's key-to-query networks for a text: (head, L, T, T), in float32."""
-    attention = attnflow.analyze(text, max_tokens=max_tokens, device="cpu").attention
+def real_heads(text: str, max_tokens: int | None = None, model: str = DEFAULT_MODEL) -> Floats:
+    """A model's key-to-query networks for a text: (head, L, T, T), in float32."""
+    attention = attnflow.analyze(text, model, max_tokens=max_tokens, device="cpu").attention
     return np.ascontiguousarray(attention.swapaxes(-1, -2), np.float32)
 
 

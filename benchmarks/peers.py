@@ -13,7 +13,7 @@ _UNLIMITED = 2**31 - 1
 
 
 class Graph(NamedTuple):
-    """The paper's equation 6, in whole numbers that cannot overflow 32 bits."""
+    """The paper's equation 6, in whole numbers that cannot overflow 32 bits. No edge is empty."""
 
     tails: Ints
     heads: Ints
@@ -37,7 +37,8 @@ def whole_graph(network: Floats) -> Graph:
         (1 + level, 1 + (layer + 1) * n_tokens + head, 0 * level + sink),
         (ends, whole, ends),
     )
-    return Graph(*(np.concatenate(parts).astype(np.int32) for parts in edges), sink, scale)
+    tails, heads, capacities = (np.concatenate(parts).astype(np.int32) for parts in edges)
+    return Graph(*(part[capacities > 0] for part in (tails, heads, capacities)), sink, scale)
 
 
 def scipy_dinic(network: Floats) -> Callable[[], float]:

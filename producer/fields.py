@@ -76,8 +76,9 @@ class _Fields:
             return [self._record(row, None, {None: self._decoded(row.content)}, None, None)]
         fields = {**self._shared, **{str(name): value for name, value in row.content.items()}}
         for name, value in fields.items():
-            is_text = name in self._texts or name == self._pair
-            fields[name] = self._plain(self._decoded(value) if is_text else value)
+            if isinstance(value, bytes):
+                value = self._from_binary(name, value)
+            fields[name] = self._plain(value)
         others = {
             name: value.strip() if row.padded and isinstance(value, str) else value
             for name, value in fields.items()
@@ -134,6 +135,14 @@ class _Fields:
             words=row.words if name == "text" and not (self._pair or error) else None,
         )
 
+    def _from_binary(self, name: str, value: bytes) -> Any:
+        """An id that is no text, such as a UUID, is written in hexadecimal."""
+        if name not in self._used:
+            self._reading.warn(f"{self._label}: leaving out the binary field {name[:40]!r}.")
+            return None
+        decoded = self._decoded(value)
+        return value.hex() if name == self._id and text_fault(decoded) else decoded
+
     def _decoded(self, value: Any) -> Any:
         """Older writers of Parquet store text as bare bytes."""
         if isinstance(value, bytes):
@@ -170,7 +179,7 @@ class _Fields:
     def _plain_text(self) -> str | None:
         plain = [name for name in self._own if name.strip().casefold() in PLAIN_TEXT_FIELDS]
         candidates = plain or [name for name in self._own if name not in (self._pair, self._target)]
-        if len(candidates) > 1 or (self._names and not candidates):
+        if len(candidates) > 1 or (self._own and not candidates):
             raise CorpusError(
                 f"{self._label}: cannot tell which field is the text; {self._listing()}. Name "
                 "it with --text-field."

@@ -42,6 +42,9 @@ _OPENERS: dict[bytes, Any] = {
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstandard,
 }
 _BINARY_FORMATS = {rb"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx"}
+# Where Spark and Delta Lake keep unfinished files and their logs.
+_NOT_DATA = {"_temporary", "_spark_metadata", "_delta_log"}
+_PARTITIONED = ("parquet", "json", "jsonl", "csv", "tsv")
 _NOT_A_CORPUS = re.compile(r"(readme|licen[cs]e|changelog)\b|~\$", re.IGNORECASE)
 
 
@@ -57,12 +60,12 @@ def list_files(paths: Sequence[Path], reading: Reading) -> list[tuple[Path, dict
             continue
         inside = [file for file in sorted(path.rglob("*")) if file.is_file()]
         visible = [file for file in inside if "/." not in f"/{file.relative_to(path).as_posix()}"]
-        chosen = [file for file in visible if _belongs(file, reading)]
+        chosen = [file for file in visible if _belongs(file.relative_to(path), reading)]
         if not chosen:
             raise CorpusError(
                 f"The folder {path} has no corpus files; name the files, or their --format."
             )
-        if skipped := [file.name for file in sorted({*visible} - {*chosen})]:
+        if skipped := [str(file.relative_to(path)) for file in sorted({*visible} - {*chosen})]:
             others = " and others" * (len(skipped) > 5)
             reading.warn(f"{path}: skipping {', '.join(skipped[:5])}{others}.")
         files += [(file, _partition(file.relative_to(path))) for file in chosen]
@@ -101,18 +104,19 @@ def read_file(path: Path, reading: Reading) -> Iterator[Row]:
             yield from _read_binary(whole, kind, source, reading)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
-        raise CorpusError(
-            f"Cannot read {source}: {cause}. Check the path, and that the file is whole."
-        ) from error
+        fix = "Check the path, and that the file is whole"
+        if "Frame requires too much memory" in cause:
+            fix = "Zstandard's window may be 128 MiB at most; unpack it with `zstd -d --long=31`"
+        raise CorpusError(f"Cannot read {source}: {cause}. {fix}.") from error
 
 
 def _partition(place: Path) -> dict[str, Any]:
-    """Parquet's writers move a partitioning column out of the files, into their folders' names.
+    """Writers of tables move a partitioning column out of the files, into their folders' names.
 
     >>> _partition(Path("lang=pt%20BR/year=2020/code=007/part-0.parquet"))
     {'lang': 'pt BR', 'year': 2020, 'code': '007'}
     """
-    folders = place.parent.parts if format_by_name(place) == "parquet" else ()
+    folders = place.parent.parts if format_by_name(place) in _PARTITIONED else ()
     pairs = (map(unquote, name.split("=", 1)) for name in folders if "=" in name)
     return {
         key: int(value) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value) else value
@@ -124,7 +128,7 @@ def _partition(place: Path) -> dict[str, Any]:
 def _belongs(file: Path, reading: Reading) -> bool:
     named = format_by_name(file)
     wanted = named in (reading.format, None, "text") if reading.format else named is not None
-    return wanted and not _NOT_A_CORPUS.match(file.name)
+    return wanted and not _NOT_A_CORPUS.match(file.name) and _NOT_DATA.isdisjoint(file.parts)
 
 
 def _read_binary(

@@ -32,7 +32,7 @@ def read_parquet(stream: BinaryIO, source: str) -> Iterator[Row]:
 def _rows(batch: Any) -> Any:
     try:
         return batch.to_pylist()
-    except ValueError:  # Without pandas, Python has no type for nanoseconds.
+    except (ValueError, OverflowError):  # Python has no nanoseconds, and no year after 9999.
         return list(map(_value, batch.to_struct_array()))
 
 
@@ -40,11 +40,13 @@ def _value(scalar: Any) -> Any:
     """A time with nanoseconds becomes the ISO text that it would by way of pandas."""
     try:
         return scalar.as_py()
-    except ValueError:
+    except (ValueError, OverflowError) as error:
         if isinstance(scalar, pyarrow.StructScalar):
             return {name: _value(field) for name, field in scalar.items()}
         if isinstance(scalar, pyarrow.ListScalar):
             return list(map(_value, scalar.values))
+        if isinstance(error, OverflowError):
+            return None
     micros, nanos = divmod(scalar.value, 1000)
     if isinstance(scalar, pyarrow.DurationScalar):
         whole, part = divmod(scalar.value, 10**9)

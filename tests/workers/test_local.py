@@ -200,7 +200,7 @@ def test_cancel_halts_the_solves_under_way_and_progress_counts_heads(tiny, monke
     monkeypatch.setattr(stages, "solve", slow), monkeypatch.setattr(Progress, "solving", watching)
     with pytest.raises(attnflow.RunStoppedError, match="cancelled"):
         attnflow.run(TEXTS[:2], model=tiny, name="mine")
-    assert shown[-1] == "0 of 2 sentences, 6 heads of others solved"
+    assert shown[-1] == "0 of 2 sentences, 6 heads solved in the rest"
 
 
 @pytest.mark.parametrize("when", ["reading", "solving"])

@@ -12,7 +12,7 @@ def pace(status: "Status") -> str:
     """As in '1,200 of 2,001 sentences, 85 a second, 9s left'."""
     parts = [f"{status.done:,} of {count(status.total, 'sentence')}"]
     if status.heads_solved:
-        parts.append(f"{count(status.heads_solved, 'head')} of others solved")
+        parts.append(f"{count(status.heads_solved, 'head')} solved in the rest")
     if status.failed:
         parts.append(f"{status.failed:,} failed")
     if status.rate and not status.waiting_for:

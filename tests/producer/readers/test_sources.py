@@ -309,6 +309,41 @@ def test_text_in_a_binary_column_is_text():
     assert texts(records("a.parquet", encoding="cp1252"))[1] == "Crème"
 
 
+def test_a_binary_id_is_kept_and_other_binary_fields_are_named(caplog):
+    columns = {"text": [b"a", b"b"], "id": [b"s1", b"\xff\x00"], "label": [b"x", b"y"]}
+    pyarrow.parquet.write_table(pyarrow.table(columns), "a.parquet")
+    assert [(r.external_id, r.meta) for r in records("a.parquet")] == [("s1", None), ("ff00", None)]
+    assert caplog.text.count("leaving out the binary field 'label'") == 1
+
+
+def test_a_date_that_python_cannot_hold_is_left_out():
+    when = pyarrow.array([2**62, 0], pyarrow.timestamp("us"))
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a", "b"], "when": when}), "a.parquet")
+    assert [r.meta for r in records("a.parquet")] == [None, '{"when":"1970-01-01T00:00:00"}']
+
+
+def test_sparks_folders_give_their_partitions_and_not_their_unfinished_files(caplog):
+    parts = {
+        "lang=en/a.jsonl": '{"text": "one"}',
+        "lang=fr/a.csv": "text\ndeux",
+        "lang=it/bare.jsonl": '"tre"',
+        "_temporary/0/a.jsonl": '{"text": "unfinished"}',
+    }
+    for name, content in parts.items():
+        Path("all", name).parent.mkdir(parents=True)
+        Path("all", name).write_text(content)
+    found = [(r.text, r.meta) for r in records("all")]
+    assert found == [("one", '{"lang":"en"}'), ("deux", '{"lang":"fr"}'), ("tre", None)]
+    assert "skipping _temporary/0/a.jsonl" in caplog.text
+
+
+def test_too_wide_a_zstandard_window_is_not_called_damage():
+    window_of_2_gib, one_letter = b"\x28\xb5\x2f\xfd\x00\xa8", b"\x09\x00\x00a"
+    Path("a.txt.zst").write_bytes(window_of_2_gib + one_letter)
+    with pytest.raises(CorpusError, match="zstd -d --long=31"):
+        records("a.txt.zst")
+
+
 def test_fields_that_are_nested_too_deeply_are_flagged(caplog):
     (record,) = read("a.jsonl", f'{{"text": "a", "tree": {"[" * 60}1{"]" * 60}}}')
     assert "<nested too deeply>" in record.meta and "a.jsonl nests fields" in caplog.text
