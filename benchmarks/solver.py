@@ -1,6 +1,7 @@
 """The solver beside SciPy's and OR-Tools', on real heads, one thread each."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -31,28 +32,25 @@ def main(lines: list[str]) -> None:
 
 
 def _compare(stacks: list[Floats]) -> list[float]:
-    seconds, alone = zip(*map(_time, stacks), strict=True)
-    value, closest, scipy, or_tools = np.sum(seconds, 0) / sum(map(len, stacks))
-    ours, theirs = np.concatenate(alone).T
-    row = [each for own in (value, closest) for each in (own * 1e6, scipy / own, or_tools / own)]
-    return [*row, ours.max() * 1e6, (ours / theirs).max()]
-
-
-def _time(stack: Floats) -> tuple[list[float], list[list[float]]]:
-    """Each solver's seconds for a text's heads; and the closest flow's and SciPy's for each one."""
-    scipy, or_tools = ([peer(n) for n in stack] for peer in (peers.scipy_dinic, peers.or_tools))
+    """Our solvers are called once for each text, with all its heads."""
+    networks = [network for stack in stacks for network in stack]
+    scipy, or_tools = ([peer(n) for n in networks] for peer in (peers.scipy_dinic, peers.or_tools))
     runners = {
-        "value": lambda: attnflow.max_flow_value(stack),
-        "closest": lambda: attnflow.max_flow(stack).value,
+        "value": lambda: [attnflow.max_flow_value(stack) for stack in stacks],
+        "closest": lambda: [attnflow.max_flow(stack).value for stack in stacks],
         "scipy": lambda: [solve() for solve in scipy],
         "or-tools": lambda: [solve() for solve in or_tools],
     }
-    value, *others = (runner() for runner in runners.values())
+    value, *others = (np.hstack(runner()) for runner in runners.values())
     for other in others:  # The peers round their capacities.
         np.testing.assert_allclose(other, value, rtol=1e-4)
-    rounds = 3 if stack.size < 1e7 else 1
-    alone = [
-        [*race({"closest": partial(attnflow.max_flow, network), "scipy": peer}, rounds).values()]
-        for network, peer in zip(stack, scipy, strict=True)
-    ]
-    return [*race(runners, rounds).values()], alone
+    rounds = 5 if networks[0].size < 1e5 else 2
+    *own, by_scipy, by_or_tools = (s / len(networks) for s in race(runners, rounds).values())
+    row = [each for mean in own for each in (mean * 1e6, by_scipy / mean, by_or_tools / mean)]
+    ours, theirs = np.transpose([*map(_alone, networks, scipy)])
+    return [*row, ours.max() * 1e6, (ours / theirs).max()]
+
+
+def _alone(network: Floats, scipy: Callable[[], float]) -> list[float]:
+    runners = {"closest": partial(attnflow.max_flow, network), "scipy": scipy}
+    return [*race(runners, 3 if network.size < 1e5 else 1).values()]

@@ -33,6 +33,8 @@ class Preflow(NamedTuple):
     flow: Floats  # never cleared: an entry counts only while `search.carrying` has its edge
     excess: Floats
     ends: Floats  # 1 for each target in the last level
+    # No flow comes back through the last layer, so each tail's edges to the targets count as one.
+    outlets: Floats  # their capacity; what has passed is the last level's `excess`
     edges: Ints  # [layer, word, node]: the set that a node has any capacity to
     search: Search
     pushing: Ints  # work space: a set
@@ -44,7 +46,8 @@ def new_preflow(flow: Floats) -> Preflow:
     n_layers, width = len(flow), padded(flow.shape[1])
     search = new_search(n_layers, width)
     excess, edges = np.zeros((n_layers + 1, width)), np.zeros_like(search.roomy)
-    return Preflow(flow, flow, excess, np.zeros(width), edges, search, np.zeros_like(search.found))
+    ends, outlets = np.zeros(width), np.zeros(width)
+    return Preflow(flow, flow, excess, ends, outlets, edges, search, np.zeros_like(search.found))
 
 
 @entry
@@ -56,7 +59,7 @@ def on_network(spare: Preflow, capacity: Floats) -> Preflow:
 @kernel
 def survey(state: Preflow, targets: Bools) -> float:
     """Note the edges and ends. Returns the largest capacity: infinity if one is negative or NaN."""
-    capacity, _, _, ends, edges, _, _ = state
+    capacity, _, _, ends, outlets, edges, _, _ = state
     n_layers, n_tokens, _ = capacity.shape
     largest = splat(0.0)
     for layer in range(n_layers):
@@ -72,6 +75,11 @@ def survey(state: Preflow, targets: Bools) -> float:
             largest = maximum(largest, most)
     for j in range(n_tokens):
         ends[j] = targets[j]
+    for i in range(n_tokens):
+        outlet = splat(0.0)
+        for j in range(0, n_tokens, LANES):
+            outlet += load_some(capacity[-1, i], j, n_tokens - j) * load(ends, j)
+        outlets[i] = total(outlet)
     return float(greatest(largest))
 
 
@@ -101,14 +109,8 @@ def empty(state: Preflow) -> None:
 def feed(state: Preflow, node: int) -> None:
     """Fill the edges from a node of level 0. This opens no path, so stranded nodes stay so."""
     row = state.capacity[0, node]
+    if len(state.capacity) == 1:
+        state.excess[1, node] = state.outlets[node]
+        return
     for j in range(0, len(row), LANES):
         add_to(state.excess[1], j, load_some(row, j, len(row) - j))
-
-
-@kernel
-def drained(state: Preflow) -> float:
-    """What has reached the targets."""
-    lanes = splat(0.0)
-    for j in range(0, len(state.ends), LANES):
-        lanes += load(state.excess[-1], j) * load(state.ends, j)
-    return float(total(lanes))

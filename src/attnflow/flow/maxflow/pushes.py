@@ -21,6 +21,20 @@ def find_pushing(state: Preflow, level: int, group: int) -> bool:
 
 
 @kernel
+def drain(state: Preflow) -> None:
+    """Push excess through the last layer."""
+    excess, passed, roomy = state.excess[-2], state.excess[-1], state.search.roomy[-1]
+    for index in range(bitsets.list_nodes(state.pushing, state.search.listed)):
+        i = state.search.listed[index]
+        room = state.outlets[i] - passed[i]
+        full = excess[i] >= room
+        passed[i] = state.outlets[i] if full else min(passed[i] + excess[i], state.outlets[i])
+        excess[i] = max(excess[i] - room, 0.0)
+        for word in range(len(roomy)):
+            roomy[word, i] *= not full
+
+
+@kernel
 def push_forward(state: Preflow, level: int, heads: Ints) -> None:
     """Push excess to a group of the next level."""
     excess, words = state.excess[level], len(heads)

@@ -11,9 +11,10 @@ up its admissible edges and is farther away in the next round, so the rounds alw
 from attnflow.core.arrays import Ints
 from attnflow.flow.jit import kernel, routine
 from attnflow.flow.maxflow import bitsets
-from attnflow.flow.maxflow.preflow import DUST, Preflow, drained
-from attnflow.flow.maxflow.pushes import find_pushing, push_back, push_forward
+from attnflow.flow.maxflow.preflow import DUST, Preflow
+from attnflow.flow.maxflow.pushes import drain, find_pushing, push_back, push_forward
 from attnflow.flow.maxflow.search import AHEAD, BEHIND, LEVEL, find_groups
+from attnflow.flow.simd.rows import row_sum
 from attnflow.flow.simd.vectors import is_set
 
 
@@ -43,7 +44,7 @@ def _has_sets_of_one_word(state: Preflow) -> bool:
 def _push_in_rounds(state: Preflow, halt: Ints) -> float:
     while True:
         n_groups = find_groups(state.search)
-        value = drained(state)
+        value = row_sum(state.excess[-1])
         if is_set(halt) or not _any_active(state, DUST * value):
             return value
         for group in range(n_groups - 1, 0, -1):
@@ -51,7 +52,10 @@ def _push_in_rounds(state: Preflow, halt: Ints) -> float:
             ahead, behind = state.search.groups[group, AHEAD], state.search.groups[group, BEHIND]
             pushing = find_pushing(state, level, group)
             if pushing and ahead >= 0:
-                push_forward(state, level, state.search.members[ahead])
+                if ahead == 0:
+                    drain(state)
+                else:
+                    push_forward(state, level, state.search.members[ahead])
                 pushing = behind >= 0 and find_pushing(state, level, group)
             if pushing and behind >= 0:
                 push_back(state, level, state.search.members[behind])
