@@ -32,7 +32,10 @@ def save_adapter(base, task=CAUSAL, loading=None, words=(), **options):
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
         tokenizer.save_pretrained("adapter")
     options = {"task_type": "CAUSAL_LM", "target_modules": "all-linear"} | options
-    adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **options))
+    config = peft.LoraConfig(**{"r": 2, "init_lora_weights": False} | options)
+    adapted = peft.get_peft_model(model, config)
+    for weight in adapted.parameters():  # As training would.
+        weight.data += 0.1 * weight.requires_grad * torch.randn_like(weight)
     adapted.save_pretrained("adapter")
     return adapted, tokenizer
 
@@ -49,6 +52,8 @@ def change_adapter(**changes):
         ("gpt2", CAUSAL, {}),
         ("llama", CAUSAL, {"use_dora": True}),
         ("llama", CAUSAL, {"words": ["much longer"]}),
+        ("llama", CAUSAL, {"words": ["much longer"], "modules_to_save": ["embed_tokens"]}),
+        ("llama", CAUSAL, {"init_lora_weights": "pissa"}),
         ("llama", CAUSAL, {"task": "AutoModel", "task_type": None}),
         (
             "bert",
@@ -145,6 +150,8 @@ def other_base(**changes):
         (lambda: change_adapter(task_type="FEATURE_EXTRACTION"), "does not fit"),
         (lambda: change_adapter(peft_type="PREFIX_TUNING"), "reads only LoRA"),
         (lambda: change_adapter(alora_invocation_tokens=[1]), "activated LoRA"),
+        (lambda: change_adapter(init_lora_weights="pissa_niter_4"), "cannot be repeated"),
+        (lambda: change_adapter(init_lora_weights="loftq"), "Save the merged model"),
         (lambda: change_adapter(base_model_name_or_path=None), "names none"),
         (lambda: change_adapter(base_model_name_or_path="adapter"), "an adapter too"),
         (lambda: Path("adapter/adapter_config.json").write_text("{"), "Cannot read"),

@@ -40,7 +40,7 @@ def assert_flows_and_gradients_are_the_models_own(folder, task):
 def test_a_hybrids_flows_are_those_of_its_attention_layers(model_of, family):
     run = assert_flows_and_gradients_are_the_models_own(model_of(family, CAUSAL), CAUSAL)
     assert set(run.to_pandas("layer_flows").layer) == {0, 1}
-    assert "Only 2 of its 5 layers have an attention matrix: 1, 3" in run.status().caveat
+    assert "in only 2 of its 5 layers (1, 3)" in run.status().caveat
 
 
 def test_the_attention_layers_are_recorded_and_exported(cli, db, model_of, tiny):

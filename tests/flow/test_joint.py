@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoTokenizer
 import attnflow
 from attnflow.core.records import TOKEN
 from attnflow.core.settings import Settings
+from attnflow.figures.real_heads import how_to_read
 from attnflow.flow.stage import solve_stack
 from support.models import TEXTS
 from support.networks import softmax
@@ -121,6 +122,22 @@ def test_show_prints_the_maps_and_gives_them_as_json(cli, tiny):
     rows = [line.split() for line in cli(*command, "--plot", "maps.png").out.splitlines()]
     for layer, flows in enumerate(shared.flow):
         assert [str(layer), *(f"{100 * flow / flows.sum():.1f}" for flow in flows)] in rows
+
+
+@pytest.mark.parametrize(
+    ("options", "layer", "said"),
+    [
+        ({}, 0, "layer 0 always tie"),
+        ({"direction": "query-to-key"}, -1, "the last layer always tie"),
+        ({"target": "last"}, -1, "so do those of the last layer"),
+        ({"drop": "special"}, 0, None),
+    ],
+)
+def test_the_maps_say_which_ties_are_forced(tiny, options, layer, said):
+    analysis = attnflow.analyze(TEXTS[2], tiny, heads="joint", **options)
+    note = how_to_read(analysis.settings)
+    assert (np.ptp(analysis.layer_head_flows.flow[layer]) < 1e-5) == bool(said)
+    assert said in note if said else not note
 
 
 def test_dinic_cannot_share_an_edge_out():

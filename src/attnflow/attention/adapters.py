@@ -23,11 +23,21 @@ _CLASSES = {
     "QUESTION_ANS": "MODEL_FOR_QUESTION_ANSWERING_MAPPING",
 }
 _HEADS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
+# Starts that leave the base alone, or change it in the same way each time.
+_REPEATABLE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora", "pissa", "olora")
+# With a larger vocabulary, peft saves a replaced module's weights under these names as well.
+_COPIES = (".modules_to_save.", ".original_module.")
 
 
 class Adapter:
     def __init__(self, pin: Pin) -> None:
         self._pin, self._saved = pin, read_adapter_config(pin)
+        if (start := str(self._saved.get("init_lora_weights", True))).lower() not in _REPEATABLE:
+            raise ModelError(
+                f"The adapter {pin.model} began as {start[:40]!r}, which may have changed its base "
+                "in a way that cannot be repeated. Save the merged model, or save the adapter with "
+                "peft's path_initial_model_for_weight_conversion."
+            )
 
     def fit(self, config: Any) -> None:
         """Make the base's configuration that of the model which the adapter was trained in."""
@@ -72,7 +82,8 @@ class Adapter:
                 self._refuse(str(error).strip().rpartition("\n")[2].strip(" \t."))
         # peft only warns of these, and the adapter would then do nothing, or a part of its work.
         lacking = [name for name in result.missing_keys if ".lora_" in name]
-        if strays := [*result.unexpected_keys, *lacking]:
+        extra = [name for name in result.unexpected_keys if not any(c in name for c in _COPIES)]
+        if strays := [*extra, *lacking]:
             self._refuse(f"only one of them has {strays[0].removeprefix(_PREFIX)}")
 
     def _refuse(self, reason: str) -> NoReturn:

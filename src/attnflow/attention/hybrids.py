@@ -16,9 +16,10 @@ def hybrid_caveat(config: Any) -> str | None:
     kinds, seen = _kinds(config), attention_layers(config)
     if len(seen) < len(kinds):
         return (
-            f"Only {len(seen)} of its {len(kinds)} layers have an attention matrix: "
-            f"{', '.join(map(str, seen))}, here numbered from 0. The flow cannot see what the "
-            "others carry between tokens, so a cut need not be a bottleneck of the model."
+            f"An attention matrix is in only {len(seen)} of its {len(kinds)} layers "
+            f"({', '.join(map(str, seen))}), and those are numbered anew from 0 here. The flow "
+            "cannot see what the others carry between tokens, so a cut need not be a bottleneck "
+            "of the model."
         )
     if any(kind.startswith(_BOTH) for kind in kinds):
         return (

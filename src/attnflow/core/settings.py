@@ -207,6 +207,11 @@ class Settings:
         state = "adjusted " if self.residual or self.drop != "none" else "raw "
         return ("" if self.weighting.explains else state) + self.weighting.label
 
+    @property
+    def model_name(self) -> str:
+        """For a heading."""
+        return self.model if self.dtype == "float32" else f"{self.model} in {self.dtype}"
+
     def count_solves(self, n_tokens: int) -> int:
         """About how many maximum flows the scores of one network take."""
         n_targets = n_tokens if self.target == "all" else 1

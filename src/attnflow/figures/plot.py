@@ -15,6 +15,7 @@ from matplotlib.lines import Line2D
 from attnflow.core.arrays import Floats
 from attnflow.figures.fonts import choose_fonts
 from attnflow.figures.maps import COLOURS, draw_map
+from attnflow.figures.real_heads import head_maps, how_to_read
 from attnflow.flow.measures import shares
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
@@ -59,7 +60,7 @@ def draw(analysis: SentenceFlows, index: int, form: str) -> bytes:
 def _facts(analysis: SentenceFlows) -> str:
     settings = analysis.settings
     solver = "the closest flow" if settings.solver == "closest" else "Dinic's flow"
-    facts = [settings.model, settings.direction, f"{solver} of {settings.capacity_name}"]
+    facts = [settings.model_name, settings.direction, f"{solver} of {settings.capacity_name}"]
     if analysis.prediction is not None:
         facts.append(f"predicts {analysis.prediction}, explains {settings.label or 'that'}")
     return printable(", ".join(facts))
@@ -72,7 +73,7 @@ def _compose(analysis: SentenceFlows, index: int, labels: list[str], title: str)
         float(np.clip(1.4 + 0.2 * n_tokens, 3.4, 7.5)),
         2.0 + 0.16 * n_heads,
     ]
-    if maps := analysis.real_head_shares():
+    if maps := head_maps(analysis):
         heights.append(1.4 + 0.2 * min(next(iter(maps.values())).shape[1], 24))
     figure = Figure(figsize=(14, sum(heights) + 0.8), layout="constrained")
     figure.suptitle(title, fontsize=12)
@@ -83,7 +84,7 @@ def _compose(analysis: SentenceFlows, index: int, labels: list[str], title: str)
     _draw_network(middle, analysis, index, labels)
     _draw_heads(bottom, analysis, labels)
     for panel in more:
-        panel.suptitle("Each real head")
+        panel.suptitle(f"Each real head\n{how_to_read(analysis.settings)}".strip())
         for axes, title, colours in zip(
             panel.subplots(1, 2, squeeze=False).flat, maps, COLOURS, strict=True
         ):

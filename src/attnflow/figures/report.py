@@ -13,6 +13,7 @@ from attnflow.db.read.status import Status
 from attnflow.db.runs import RunSpec
 from attnflow.figures.charts import as_svg, chart
 from attnflow.figures.maps import COLOURS, draw_map
+from attnflow.figures.real_heads import how_to_read
 from attnflow.helpers.text import place, printable
 from attnflow.version import VERSION
 
@@ -34,6 +35,7 @@ def render_report(run: RunSpec, status: Status, data: ReportData) -> str:
         data=data,
         charts=_charts(data, run.settings) | _maps(data, run) if status.done else {},
         head_labels=[run.settings.head_label(head) for head in run.heads],
+        how_to_read=how_to_read,
         place=place,
         version=VERSION,
     )

@@ -10,6 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from attnflow.core.arrays import Floats
+from attnflow.figures.real_heads import head_maps, how_to_read
 from attnflow.flow.measures import shares
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
@@ -23,7 +24,9 @@ def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[Renderab
     settings = analysis.settings
     cut = ", truncated" if analysis.truncated else ""
     yield Text(
-        printable(f"{settings.model}, {settings.direction}, {len(analysis.tokens)} tokens{cut}")
+        printable(
+            f"{settings.model_name}, {settings.direction}, {len(analysis.tokens)} tokens{cut}"
+        )
     )
     if analysis.prediction is not None:
         explained = f"; explaining {settings.label}" if settings.label else ""
@@ -65,10 +68,12 @@ def _heads_table(analysis: SentenceFlows) -> Table:
 
 def _real_heads(analysis: SentenceFlows, width: int) -> Iterator[RenderableType]:
     step = max((width - 8) // 5, 1)
-    for title, parts in analysis.real_head_shares().items():
+    for title, parts in head_maps(analysis).items():
         yield Text(f"Each real head's {title}, in %")
         for start in range(0, parts.shape[1], step):
             yield _map_table(parts, range(start, min(start + step, parts.shape[1])))
+    if analysis.settings.joint and (note := how_to_read(analysis.settings)):
+        yield Text(note + "\n")
 
 
 def _map_table(parts: Floats, heads: range) -> Table:

@@ -84,14 +84,6 @@ class SentenceFlows:
         """(T,)"""
         return np.asarray(self.flows.encodings["special"][0])
 
-    def real_head_shares(self) -> dict[str, Floats]:
-        """The maps (L, head) that figures draw of a joint network, by title."""
-        if (shared := self.layer_head_flows) is None:
-            return {}
-        with np.errstate(invalid="ignore"):
-            flow = shared.flow / self.max_flow[0]
-        return {"share of its layer's flow": flow, "share of the cut": shared.cut_share}
-
     def to_dict(self) -> dict[str, Any]:
         """Plain lists and numbers, under the names of the SQL columns. NaN becomes None."""
         measures = {name: _plain(getattr(self.flows, name)()) for name in LAYER_MEASURES}

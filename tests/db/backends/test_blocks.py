@@ -10,7 +10,8 @@ from support.results import select
 
 def by_name(values):
     """Backwards, since the order must not matter."""
-    return dict(reversed(list(zip(tables.heads.c.keys(), values, strict=True))))
+    names = ["run_id", "sentence", "head", "bottleneck_layer", "max_flow", "layers", "nodes"]
+    return dict(reversed(list(zip(names, values, strict=True))))
 
 
 @pytest.mark.parametrize("with_nodes", [True, False])

@@ -38,7 +38,7 @@ def test_for_a_model(crowded):
 def test_for_a_sentence(crowded):
     checkpoints, bert, crowd = crowded
     model = checkpoints.model_for(bert)
-    run = SimpleNamespace(settings=bert, heads=[0], layout=model.info.layout)
+    run = SimpleNamespace(settings=bert, heads=[0], weighed_heads=[0], layout=model.info.layout)
     batch = SimpleNamespace(sentences=[0], encodings=[model._probe_tokens()])
     crowd()
     handler = SimpleNamespace(_checkpoints=checkpoints)

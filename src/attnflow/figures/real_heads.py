@@ -1,0 +1,27 @@
+"""What every figure of a joint network's real heads shows, and says."""
+
+import numpy as np
+
+from attnflow.core.arrays import Floats
+from attnflow.core.settings import Settings
+from attnflow.flow.sentence import SentenceFlows
+
+
+def head_maps(analysis: SentenceFlows) -> dict[str, Floats]:
+    """Each (layer, head), by title. There are none unless the network is joint."""
+    if (shared := analysis.layer_head_flows) is None:
+        return {}
+    with np.errstate(invalid="ignore"):
+        flow = shared.flow / analysis.max_flow[0]
+    return {"share of its layer's flow": flow, "share of the cut": shared.cut_share}
+
+
+def how_to_read(settings: Settings) -> str:
+    """What in the maps is no finding."""
+    notes = ["The residual takes the rest of the flow and of the cut."] * bool(settings.residual)
+    if not settings.weighting.explains and settings.drop == "none":
+        tied = "layer 0" if settings.keys_first else "the last layer"
+        notes.append(f"Every head's rows sum to 1, so the heads of {tied} always tie.")
+        if settings.target != "all":
+            notes.append("To a single target, so do those of the last layer and of the cut.")
+    return " ".join(notes)
