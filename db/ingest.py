@@ -153,6 +153,7 @@ def _sentence_row(part: Part, record: Record, pieces: Tokenized) -> dict[str, An
         "n_tokens": len(pieces.tokens),
         "truncated": pieces.truncated,
         "encoding": None if pieces.error else pieces.encoding.tobytes(),
+        "objective": pieces.objective.to_json(),
     }
 
 

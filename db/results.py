@@ -27,10 +27,7 @@ def write_results(
 
 
 def write_predictions(connection: Connection, run_id: int, predictions: Predictions) -> None:
-    rows = [
-        {"index": index, "prediction": label, "probability": chance}
-        for index, (label, chance) in predictions.items()
-    ]
+    rows = [{"index": index, **each._asdict()} for index, each in predictions.items()]
     _update_sentences(connection, run_id, rows)
 
 

@@ -65,7 +65,7 @@ class RunSpec:
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.n_layers, self.triangular)
+        return Layout(self.n_layers, self.triangular).of(self.settings.weighting)
 
     def tensor_bytes(self, lengths: Sequence[int]) -> int:
         """What travels from the attention stage to the solver, for sentences of these lengths."""

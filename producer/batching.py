@@ -24,7 +24,9 @@ class Limits(NamedTuple):
     @classmethod
     def of(cls, run: RunSpec, batch_tokens: int, tensor_budget: int) -> "Limits":
         """A quarter of the budget at most, so that both stages always have a batch to work on."""
-        for_pair = run.layout.n_bytes([1])  # As if every matrix were whole.
+        for_pair = run.layout._replace(conserved=False).n_bytes(
+            [1]
+        )  # As if every matrix were whole.
         on_device = _ATTENTION_BYTES // (for_pair * run.n_heads)
         on_device //= run.settings.weighting.memory
 

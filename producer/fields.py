@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, time
@@ -17,11 +16,12 @@ from attnflow.helpers.checks import flag
 from attnflow.producer.options import PLAIN_TEXT_FIELDS, Reading
 from attnflow.producer.readers.decoding import check_size
 from attnflow.producer.readers.row import Row
+from attnflow.producer.targets import TARGET_FORMS, fits, only_place, parse_target
 
 # The fields of a file are those of its first rows, since one row may lack some.
 _SAMPLE_ROWS = 100
 _DEEPEST, _TOO_DEEP = 50, "<nested too deeply>"
-_SPAN = re.compile(r"[\[(]?\s*([0-9]{1,9})\s*[-:,]\s*([0-9]{1,9})\s*[\])]?")
+_TYPED = ("label", "versus", "evidence")  # What a record takes from a field, as it stands.
 
 
 def to_records(
@@ -58,6 +58,10 @@ class _Fields:
         self._names += [name for name in shared if name not in self._own]
         self._pair = self._find("pair_field", reading.pair_field)
         self._target = self._find("target_field", reading.target_field)
+        typed = {name: getattr(reading, f"{name}_field") for name in _TYPED}
+        self._typed = {
+            name: self._find(f"{name}_field", field) for name, field in typed.items() if field
+        }
         treebank = any(row.words for row in sound)
         plain_ids = self._matches("sent_id" if treebank else "id") if len(self._own) > 1 else []
         self._id = self._find("id_field", reading.id_field) or next(iter(plain_ids), None)
@@ -114,14 +118,20 @@ class _Fields:
         if _is_unstorable([identity, others]):
             error = error or "another of its fields holds a NUL, or is not valid text"
             identity = meta = None
-        target = _parse_target(fields.get(self._target), indent) if self._target else None
-        if in_second and target is not None and not error:
-            target = _after(parts[0], target)
-        lost = target is None or (isinstance(target, tuple) and target[1] > len(text))
-        if self._target and lost and not error:
-            error = (
-                f"its {self._target} is missing, or not a word's index or a span within its text"
-            )
+        target = None
+        if self._target:
+            given = _as_typed(fields.get(self._target))
+            target = parse_target(given, indent)
+            if in_second and target is not None and not error:
+                target = _after(parts[0], target)
+            if target is None and not error:
+                target = only_place(given, text, in_second * (len(parts[0]) + 1))
+            if (target is None or not fits(target, text)) and not error:
+                error = f"its {self._target} is missing, or not {TARGET_FORMS}"
+        typed = {key: _as_typed(fields.get(name)) for key, name in self._typed.items()}
+        for key, value in typed.items():
+            if not value and not error:
+                error = f"its {self._typed[key]} is missing"
         return Record(
             UNSTORABLE.sub("\ufffd", text),
             source=self._source,
@@ -133,6 +143,7 @@ class _Fields:
             second=len(parts[0]) + 1 if self._pair and not error else None,
             target=target,
             words=row.words if name == "text" and not (self._pair or error) else None,
+            **({} if error else typed),
         )
 
     def _from_binary(self, name: str, value: bytes) -> Any:
@@ -178,7 +189,8 @@ class _Fields:
 
     def _plain_text(self) -> str | None:
         plain = [name for name in self._own if name.strip().casefold() in PLAIN_TEXT_FIELDS]
-        candidates = plain or [name for name in self._own if name not in (self._pair, self._target)]
+        taken = (self._pair, self._target, *self._typed.values())
+        candidates = plain or [name for name in self._own if name not in taken]
         if len(candidates) > 1 or (self._own and not candidates):
             raise CorpusError(
                 f"{self._label}: cannot tell which field is the text; {self._listing()}. Name "
@@ -235,12 +247,8 @@ def _after(first: str, target: Target) -> Target:
     return target[0] + len(first) + 1, target[1] + len(first) + 1
 
 
-def _parse_target(value: Any, indent: int) -> Target | None:
+def _as_typed(value: Any) -> str:
+    """A cell that holds a word, a number or a span; empty if it is missing."""
     if isinstance(value, dict):
         value = [value.get("start"), value.get("end")]
-    text = _as_text(value).strip()
-    if match := re.fullmatch(r"([0-9]{1,9})(\.0)?", text):
-        return int(match[1])
-    if (match := _SPAN.fullmatch(text)) and indent <= int(match[1]) < int(match[2]):
-        return int(match[1]) - indent, int(match[2]) - indent
-    return None
+    return "" if value is None else _as_text(value).strip(" ")

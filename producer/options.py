@@ -4,12 +4,16 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from attnflow.core.options import choice, number, option, switch, take
+from attnflow.core.settings import FIELD_TARGET, Settings
 from attnflow.errors import SettingsError
 from attnflow.helpers.checks import flag, one_of
 from attnflow.helpers.sizes import parse_size
+
+if TYPE_CHECKING:
+    from attnflow.attention.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +73,9 @@ class Reading:
     )
     pair_field: str | None = _name("The second sentence of a pair.")
     id_field: str | None = _name("Stored as external_id.  [default: id]")
-    target_field: str | None = _name("Each sentence's target: a word's index, or START:END.")
+    target_field: str | None = _name("Each sentence's target: a word, its index, or START:END.")
+    label_field: str | None = _name("Each sentence's --label.")
+    versus_field: str | None = _name("Each sentence's --versus.")
     target_in: str | None = choice(
         None, ("first", "second"), "The text of a pair that targets count from.  [default: first]"
     )
@@ -87,6 +93,7 @@ class Reading:
     limit: int | None = number(None, "Take only the first N records.")
     sample: int | None = number(None, "Take N records at random.")
     seed: int = number(0, "For --sample.  [default: 0]", least=0, metavar="S")
+    evidence_field: str | None = None  # `evaluate`'s own.
     watcher: Callable[[str], None] = lambda progress: None  # Told how far a file has been read.
     _warned: set[str] = field(default_factory=set, init=False)
 
@@ -99,6 +106,27 @@ class Reading:
         if "target_in" in given and not given.keys() >= {"pair_field", "target_field"}:
             raise SettingsError("--target-in is for a --target-field beside a --pair-field.")
         return cls(**given)
+
+    def aiming(self, options: dict[str, Any]) -> dict[str, Any]:
+        """A run's options, with the target that a --target-field implies."""
+        if self.target_field and options.get("target") is None:
+            return options | {"target": FIELD_TARGET}
+        if bool(self.target_field) != (options.get("target") == FIELD_TARGET):
+            raise SettingsError("Give --target, or --target-field NAME, but not both.")
+        return options
+
+    def check_labels(self, settings: Settings) -> None:
+        settings.require_explaining(label_field=self.label_field, versus_field=self.versus_field)
+        for name in ("label", "versus"):
+            if getattr(settings, name) and getattr(self, f"{name}_field"):
+                raise SettingsError(f"Give --{name}, or --{name}-field NAME, but not both.")
+
+    def check_pairs(self, tokenizer: "Tokenizer") -> None:
+        if tokenizer.needs_pairs and not self.pair_field:
+            raise SettingsError(
+                f"{tokenizer.settings.model} answers a question from a context; give the question "
+                "as --text-field, and the context as --pair-field."
+            )
 
     @property
     def text_names(self) -> set[str]:

@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 def attend(model: "Model", run: RunSpec, batch: Batch) -> Attended:
     """The attention stage: one flat tensor for each of the run's heads. A joint one holds all."""
     tensors, explanations = model.weigh(
-        batch.encodings, run.weighed_heads, run.settings, run.layout
+        batch.encodings, run.weighed_heads, run.settings, run.layout, batch.objectives
     )
     predictions = {
-        sentence: (explained.prediction, explained.probability)
+        sentence: explained.prediction
         for sentence, explained in zip(batch.sentences, explanations, strict=True)
-        if explained and np.isfinite(explained.probability)
+        if explained and np.isfinite(explained.prediction.explained_score)
     }
     return Attended(tensors.reshape(len(run.heads), -1), predictions)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, case, delete, insert, select, update
 
+from attnflow.core.objective import Objective
 from attnflow.core.records import Batch, stored_encoding
 from attnflow.db.results import mark_failures
 from attnflow.db.runs import RunSpec, count_progress, read_run
@@ -48,11 +49,12 @@ def next_batch_id(connection: Connection, run_id: int, after: int) -> int | None
 
 def read_batch(connection: Connection, batch_id: int) -> Batch:
     """It is empty once the batch is finished or split."""
-    statement = select(*sentences.c["sentence", "encoding", "n_tokens"]).filter_by(
-        batch_id=batch_id
-    )
+    columns = sentences.c["sentence", "encoding", "n_tokens", "objective"]
+    statement = select(*columns).filter_by(batch_id=batch_id)
     rows = connection.execute(statement.order_by(sentences.c.n_tokens, sentences.c.sentence)).all()
-    return Batch(batch_id, [row[0] for row in rows], [stored_encoding(*row[1:]) for row in rows])
+    encodings = [stored_encoding(*row[1:3]) for row in rows]
+    objectives = [Objective.from_json(row[3]) for row in rows]
+    return Batch(batch_id, [row[0] for row in rows], encodings, objectives)
 
 
 def lock_batch(connection: Connection, batch_id: int, *, wait: bool = True) -> Row[Any] | None:

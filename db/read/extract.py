@@ -32,7 +32,8 @@ def extract_run(database: Database, run_id: int, path: Path) -> None:
 def _selections(run_id: int) -> Iterator[tuple[Table, Select[Any]]]:
     yield tables.runs, select(tables.runs).where(tables.runs.c.id == run_id)
     sentences = tables.sentences
-    for table in (tables.batches, sentences, tables.tokens, tables.words, *tables.RESULTS):
+    texts = (sentences, tables.tokens, tables.words)
+    for table in (tables.batches, *texts, *tables.RESULTS, tables.knockouts):
         statement = select(table).where(table.c.run_id == run_id).order_by(*table.primary_key)
         if table in tables.RESULTS:
             same = (sentences.c.run_id == table.c.run_id) & (

@@ -13,6 +13,7 @@ from attnflow.errors import QueryError, SettingsError
 
 # Each query takes so many sentences, so none sorts much or holds the database for long.
 _SENTENCES_AT_ONCE = 200
+_OF_REAL_HEADS = ("layer_head_flows", "knockouts")
 
 Numbers = int | str | Iterable[int] | None
 
@@ -28,7 +29,7 @@ class Frame:
         self.types = {name: kind for name, (_, kind) in views.VIEWS[view].columns.items()}
         self._filters = f"run = {literal(run.name)}"
         self.heads = self._filter(
-            "head", heads, range(run.n_heads) if view == "layer_head_flows" else run.heads
+            "head", heads, range(run.n_heads) if view in _OF_REAL_HEADS else run.heads
         )
         depth = "layer" if "layer" in self.types else "level"
         self.levels = self._filter(depth, levels, range(run.n_layers + (depth == "level")))
@@ -43,7 +44,8 @@ class Frame:
             return "--store edges"
         if self.view == "layer_head_flows" and not settings.joint:
             return "--heads joint"
-        return "--scores" if self.view == "token_scores" and not settings.scores else None
+        scored = self.view in ("token_scores", "word_scores")
+        return "--scores" if scored and not settings.scores else None
 
     def chunks(self) -> Iterator[list[Sequence[Any]]]:
         """Some thousands of rows at a time, as a list of columns."""

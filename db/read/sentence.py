@@ -6,7 +6,8 @@ import numpy as np
 from sqlalchemy import select
 
 from attnflow.core.arrays import Floats
-from attnflow.core.records import LAYER_HEAD_SERIES, SCORE_SERIES, Tokenized, stored_encoding
+from attnflow.core.objective import Objective, Prediction
+from attnflow.core.records import LAYER_HEAD_SERIES, SCORE_SERIES, Tokenized, Word, stored_encoding
 from attnflow.db.database import Database
 from attnflow.db.read.query import literal, query
 from attnflow.db.runs import RunSpec, read_run
@@ -16,10 +17,9 @@ from attnflow.errors import SentenceError
 
 class StoredSentence(NamedTuple):
     text: str
-    pieces: Tokenized  # without spans and words
+    pieces: Tokenized  # without spans
     max_flows: dict[int, float]  # by head; empty while it is pending
-    prediction: str | None
-    probability: float | None
+    prediction: Prediction  # Its fields are None where nothing was explained.
     caveat: str | None
 
 
@@ -37,13 +37,14 @@ def read_sentence(database: Database, run: RunSpec, index: int) -> StoredSentenc
         ).one()
     if row.state == "failed":
         raise SentenceError(f"Sentence {index} of {run.name} failed: {row.error}.")
-    tokens = [token for (token,) in _select(database, run, index, "tokens", "token")]
+    tokens, owners = zip(*_select(database, run, index, "tokens", "token, word_index"), strict=True)
+    spans = _select(database, run, index, "words", "word, char_start, char_end")
+    words, objective = [Word(*each) for each in spans], Objective.from_json(row.objective)
     encoding = stored_encoding(row.encoding, row.n_tokens)
-    pieces = Tokenized(encoding, tokens, [], [], [], row.truncated, None)
+    pieces = Tokenized(encoding, [*tokens], [], words, [*owners], row.truncated, None, objective)
     max_flows = dict(_select(database, run, index, "head_flows", "head, max_flow"))
-    return StoredSentence(
-        row.text, pieces, max_flows, row.prediction, row.probability, about.caveat
-    )
+    prediction = Prediction(*(getattr(row, name) for name in Prediction._fields))
+    return StoredSentence(row.text, pieces, max_flows, prediction, about.caveat)
 
 
 def read_scores(database: Database, run: RunSpec, index: int, head: int, method: str) -> Floats:

@@ -105,6 +105,11 @@ sentences = Table(
     Column("encoding", LargeBinary, info=HIDDEN),  # NULL where it can never be solved.
     Column("text", Text, nullable=False),
     Column("meta", Text, info=JSON),
+    Column("objective", Text, info=HIDDEN),
+    # Not `label` and `score`: users' queries have those names for their own fields and for scores.
+    Column("explained", Text),
+    Column("explained_versus", Text),
+    Column("explained_score", Double),
     Index(
         "attnflow_sentences_batch", "batch_id", sqlite_where=_IN_BATCH, postgresql_where=_IN_BATCH
     ),
@@ -179,6 +184,21 @@ scores = Table(
 )
 
 RESULTS = (heads, edges, scores)
+
+# A sentence's removals of one kind are stored together, or not at all.
+knockouts = Table(
+    "attnflow_knockouts",
+    metadata,
+    *_sentence_key(),
+    Column("what", Text, primary_key=True),
+    _key("rank"),
+    Column("layer", Integer),
+    Column("head", Integer),
+    Column("n_edges", BigInteger, nullable=False),
+    Column("effect", Double, nullable=False),
+    Column("control", Double, nullable=False),
+    Column("top", Integer, info=HIDDEN),  # How many were asked for.
+)
 
 # Unfinished work only: a batch is deleted with its last result, so no query here slows as a run
 # goes on. Ids are never reused.

@@ -71,6 +71,18 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
         on = f"{alias}.run_id = s.run_id AND {alias}.sentence = s.sentence"
         return sql.join(f"attnflow_{table} {alias}", f"{on} AND {also}" if also else on)
 
+    def by_word(token_rows: str, keys: Shown, amounts: Shown) -> str:
+        """The amounts of each word's tokens summed, as `f`, beside the word, `w`."""
+        sums = {name: (f"sum({value})", kind) for name, (value, kind) in amounts.items()}
+        same = "w.run_id = f.run_id AND w.sentence = f.sentence AND w.word_index = f.word_index"
+        return f"""(SELECT s.run_id, t.word_index, {_listed(keys | sums)}
+            FROM {token_rows} AND t.word_index IS NOT NULL
+            GROUP BY s.run_id, {", ".join(value for value, _ in keys.values())}, t.word_index
+        ) f {sql.join("attnflow_words w", same)}"""
+
+    def outer(columns: Shown) -> Shown:
+        return {name: (f"f.{name}", kind) for name, (_, kind) in columns.items()}
+
     key: Shown = {"run": ("r.name", str), "sentence": ("s.sentence", int)}
     head: Shown = key | {"head": ("h.head", int)}
     sentences = f"attnflow_runs r {sql.join('attnflow_sentences s', 's.run_id = r.id')}"
@@ -89,8 +101,6 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
     at_level: Shown = head | {"level": (level, int)}
     node_rows = f"""{done} {below("heads", "h")}
         {nodes} {below("tokens", "t", f"t.position = {node} % s.n_tokens")}"""
-    sums = numbers({name: f"sum({value})" for name, value in amounts.items()})
-    same_word = "w.run_id = f.run_id AND w.sentence = f.sentence AND w.word_index = f.word_index"
     state = """CASE WHEN finished_at IS NOT NULL THEN 'done' WHEN cancelled THEN 'cancelled'
         WHEN reading THEN 'reading' ELSE 'running' END"""
     times = {
@@ -98,6 +108,10 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
         "updated_at": "progressed_at",
         "finished_at": "finished_at",
     }
+    score_rows = f"{done} {below('scores', 'h')} {scores} {below('tokens', 't', scored)}"
+    method = (
+        head | some(tables.scores, "h", "method") | numbers({"target": score["target"]}, "target")
+    )
     first = "external_id text source line record field n_tokens truncated state error meta"
     return {
         "runs": View(
@@ -147,14 +161,11 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
         ),
         "word_flows": View(
             "sentence, head, level, word_index",
-            {name: (f"f.{name}", kind) for name, (_, kind) in at_level.items()}
+            outer(at_level)
             | some(tables.words, "f", "word_index")
             | some(tables.words, "w", "word n_tokens tags")
             | numbers({name: f"f.{name}" for name in amounts}),
-            f"""(SELECT s.run_id, t.word_index, {_listed(at_level | sums)}
-                FROM {node_rows} AND t.word_index IS NOT NULL
-                GROUP BY r.name, s.run_id, s.sentence, h.head, {level}, t.word_index
-            ) f {sql.join("attnflow_words w", same_word)}""",
+            by_word(node_rows, at_level, numbers(amounts)),
         ),
         "edge_flows": View(
             "sentence, head, layer, query_position, key_position",
@@ -167,7 +178,7 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
             | some(tables.tokens, "t", "position token")
             | some(tables.scores, "h", "method")
             | numbers(score, "target"),
-            f"{done} {below('scores', 'h')} {scores} {below('tokens', 't', scored)}",
+            score_rows,
         ),
         "layer_head_flows": View(
             "sentence, layer, head",
@@ -178,6 +189,19 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
             }
             | numbers(parts),
             f"{done} {below('heads', 'h')} {real_heads}",
+        ),
+        "word_scores": View(
+            "sentence, head, method, target, word_index",
+            outer(head)
+            | some(tables.words, "w", "word_index word tags")
+            | outer(method)
+            | numbers({"score": "f.score"}),
+            by_word(score_rows, method, numbers({"score": score["score"]})),
+        ),
+        "knockouts": View(
+            "sentence, what, rank",
+            key | whole(tables.knockouts, "k", "what rank"),
+            f"{sentences} {below('knockouts', 'k')}",
         ),
     }
 

@@ -1,5 +1,7 @@
 from .api.analysis import Analysis as Analysis
+from .api.analysis import Knockout as Knockout
 from .api.analysis import analyze as analyze
+from .api.knockout import Knockouts as Knockouts
 from .api.launch import preview as preview
 from .api.launch import run as run
 from .api.launch import submit as submit

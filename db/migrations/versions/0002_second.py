@@ -17,3 +17,19 @@ def upgrade() -> None:
     op.add_column("attnflow_runs", sa.Column("triangular", sa.Boolean()))
     op.add_column("attnflow_runs", sa.Column("attention_layers", sa.Text()))
     op.add_column("attnflow_heads", sa.Column("layer_heads", Series()))
+    for name in ("objective", "explained", "explained_versus"):
+        op.add_column("attnflow_sentences", sa.Column(name, sa.Text()))
+    op.add_column("attnflow_sentences", sa.Column("explained_score", sa.Double()))
+    op.create_table(
+        "attnflow_knockouts",
+        sa.Column("run_id", sa.Integer(), primary_key=True, autoincrement=False),
+        sa.Column("sentence", sa.Integer(), primary_key=True, autoincrement=False),
+        sa.Column("what", sa.Text(), primary_key=True),
+        sa.Column("rank", sa.Integer(), primary_key=True, autoincrement=False),
+        sa.Column("layer", sa.Integer()),
+        sa.Column("head", sa.Integer()),
+        sa.Column("n_edges", sa.BigInteger(), nullable=False),
+        sa.Column("effect", sa.Double(), nullable=False),
+        sa.Column("control", sa.Double(), nullable=False),
+        sa.Column("top", sa.Integer()),
+    )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from attnflow.api.run import Run, look_at_flows, settle_budget
 from attnflow.attention.hub import Pin, pin_for
 from attnflow.core.options import take
-from attnflow.core.settings import FIELD_TARGET, Settings
+from attnflow.core.settings import Settings
 from attnflow.db.backends.address import Address
 from attnflow.db.database import NAMING_LOCK, Database
 from attnflow.db.read.status import read_status
@@ -23,7 +23,6 @@ from attnflow.db.runs import (
     read_run,
     resume_run,
 )
-from attnflow.errors import SettingsError
 from attnflow.figures.progress import Progress
 from attnflow.producer.batching import CLUSTER_BATCH_TOKENS, LOCAL_BATCH_TOKENS
 from attnflow.producer.corpus import Corpus, Source, open_corpus
@@ -160,11 +159,8 @@ def prepare(
 ) -> Iterator[Plan]:
     """The quick checks come first, before transformers is imported."""
     reading, storing = Reading.take_from(options), Storing(**take(Storing, options))
-    if reading.target_field and options.get("target") is None:
-        options["target"] = FIELD_TARGET
-    if bool(reading.target_field) != (options.get("target") == FIELD_TARGET):
-        raise SettingsError("Give --target, or --target-field NAME, but not both.")
-    settings = Settings.from_options(**options)
+    settings = Settings.from_options(**reading.aiming(options))
+    reading.check_labels(settings)
     streaming = storing.name is not None and not storing.append
     with Database(db) as database, Progress(progress) as shown:
         reading.watcher = shown.scanning
@@ -175,6 +171,7 @@ def prepare(
             from attnflow.attention.tokenizer import Tokenizer
 
             tokenizer = Tokenizer.load(pinned, settings)
+            reading.check_pairs(tokenizer)
             name = storing.name or default_name(corpus, tokenizer.settings)
             batch_tokens = storing.batch_tokens or batch_tokens
             yield Plan(database, corpus, tokenizer, name, storing, batch_tokens, shown)

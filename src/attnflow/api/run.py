@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     import pandas
 
     from attnflow.api.analysis import Analysis
+    from attnflow.api.knockout import Knockouts
     from attnflow.workers.cluster.broker import Broker
 
 log = logging.getLogger(__name__)
@@ -172,6 +173,26 @@ class Run:
 
         with self._database:
             return stored_analysis(self._database, self._spec, sentence, device)
+
+    def knockout(
+        self,
+        what: str = "route",
+        *,
+        top: int | None = None,
+        sample: int | None = None,
+        seed: int = 0,
+        replace: bool = False,
+        device: str = "auto",
+        progress: bool | None = None,
+    ) -> "Knockouts":
+        """Remove each sentence's `route`, `cut` or `heads` from the model, and store what that
+        does. Called again, it resumes.
+        """
+        from attnflow.api.knockout import knock_out
+
+        choice: dict[str, Any] = {"top": top, "sample": sample, "seed": seed, "replace": replace}
+        with self._database as database:
+            return knock_out(database, self._spec, what, device=device, progress=progress, **choice)
 
     @cached_property
     def _broker(self) -> "Broker":

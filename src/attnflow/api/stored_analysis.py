@@ -5,9 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from attnflow.api.analysis import Analysis, solve_sentence
-from attnflow.attention.hub import Pin
-from attnflow.attention.prepared import cached_checkpoint
-from attnflow.core.settings import DTYPES
+from attnflow.attention.prepared import Origin
+from attnflow.core.settings import DTYPES, Settings
 from attnflow.db.database import Database
 from attnflow.db.read.sentence import (
     StoredSentence,
@@ -29,10 +28,16 @@ from attnflow.flow.warmup import warm_up
 def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -> Analysis:
     """From its stored edges if it has them all, which needs no model; else computed again."""
     stored, settings = read_sentence(database, run, index), run.settings
-    if stored.max_flows and settings.store == "edges" and settings.top_edges is None:
-        return _from_edges(database, run, index, stored)
-    model = cached_checkpoint(Pin.of(settings), device, settings.dtype).for_weights(settings)
-    analysis = solve_sentence(stored.text, stored.pieces, settings, model, run.maths_version)
+    # Relevance's negative edges, and its residual's part of an edge, are not stored.
+    whole = settings.store == "edges" and settings.top_edges is None
+    if stored.max_flows and whole and not settings.weighting.conserved:
+        return _from_edges(database, run, index, stored, Origin(device))
+    return solve_again(stored, settings, Origin(device), run.maths_version)
+
+
+def solve_again(stored: StoredSentence, settings: Settings, origin: Origin, maths: int) -> Analysis:
+    with origin.open(settings) as model:
+        analysis = solve_sentence(stored.text, stored.pieces, settings, model, origin, maths)
     tolerance = max(1e-3, 32 * DTYPES[settings.dtype])  # Another batch or device rounds otherwise.
     for head, value in zip(analysis.heads, analysis.max_flow, strict=True):
         if not np.isclose(value, stored.max_flows.get(head, value), rtol=tolerance, atol=1e-4):
@@ -44,8 +49,10 @@ def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -
     return analysis
 
 
-def _from_edges(database: Database, run: RunSpec, index: int, stored: StoredSentence) -> Analysis:
-    pieces, keys_first = stored.pieces, run.settings.keys_first
+def _from_edges(
+    database: Database, run: RunSpec, index: int, stored: StoredSentence, origin: Origin
+) -> Analysis:
+    pieces, settings, keys_first = stored.pieces, run.settings, run.settings.keys_first
     attention, flows = np.stack(
         [read_edges(database, run, index, head, len(pieces.tokens)) for head in run.heads], axis=1
     )
@@ -53,8 +60,9 @@ def _from_edges(database: Database, run: RunSpec, index: int, stored: StoredSent
     edges = orient(flows, keys_first)
     solved = max_flow(orient(attention, keys_first), pieces.encoding["target"])
     flow = replace(solved, edges=edges, nodes=node_flows(edges))
-    heads = HeadFlows(attention, flow, pieces.encoding[None], keys_first)
-    if run.settings.joint:
+    residuals = np.broadcast_to(settings.residual * pieces.encoding["kept"], attention.shape[:3])
+    heads = HeadFlows(attention, flow, pieces.encoding[None], keys_first, residuals)
+    if settings.joint:
         shared = LayerHeads(*read_layer_heads(database, run, index)[:, None])
         heads = replace(heads, layer_heads=shared)
     scores = {
@@ -62,7 +70,17 @@ def _from_edges(database: Database, run: RunSpec, index: int, stored: StoredSent
             [read_scores(database, run, index, head, name) for head in run.heads],
             len(pieces.tokens),
         )
-        for name in run.settings.scores
+        for name in settings.scores
     }
-    about = (stored.text, pieces.tokens, pieces.truncated, run.heads, run.settings)
-    return Analysis(*about, heads, scores, stored.prediction, stored.probability, stored.caveat)
+    return Analysis.of(
+        stored.text,
+        pieces,
+        settings,
+        heads=run.heads,
+        flows=heads,
+        scores=scores,
+        caveat=stored.caveat,
+        causal=run.triangular,
+        origin=origin,
+        **stored.prediction._asdict(),
+    )

@@ -16,7 +16,7 @@ class Collector:
     def __init__(
         self, out: torch.Tensor, encodings: Sequence[Encoding], heads: Sequence[int], layout: Layout
     ) -> None:
-        self._heads, self._device = list(heads), out.device
+        self._heads, self._device, self._layout = list(heads), out.device, layout
         self._blocks = [
             (rows, len(encodings[rows.start]), block)
             for rows, block in layout.blocks(out, encodings)
@@ -29,11 +29,16 @@ class Collector:
         self._missing = set(range(layout.n_layers))
         self._looks_ahead = torch.zeros((), dtype=torch.bool, device=out.device)
 
-    def add(self, layer: int, weights: torch.Tensor) -> None:
-        """`weights` is float32 (sentence, head, query, key), padded on the right."""
+    def add(self, layer: int, weights: torch.Tensor, residuals: torch.Tensor | None = None) -> None:
+        """`weights` is float32 (sentence, head, query, key), padded on the right. A conserved
+        layout also takes `residuals` (sentence, position).
+        """
         chosen = self._choose(weights).to(self._device).transpose(0, 1)
         for rows, length, block in self._blocks:
             squares, place = chosen[:, rows, :length, :length], block[:, :, layer]
+            if residuals is not None:
+                place[..., -length:].copy_(residuals[rows, :length])
+                place = place[..., :-length]
             if self._triangle is None:
                 place.unflatten(-1, (length, length)).copy_(squares)
                 continue
@@ -52,5 +57,5 @@ class Collector:
 
     def _choose(self, weights: torch.Tensor) -> torch.Tensor:
         if self._heads == [MEAN_HEAD]:
-            return weights.mean(1, keepdim=True)
+            return (torch.sum if self._layout.conserved else torch.mean)(weights, 1, keepdim=True)
         return weights if self._heads == [*range(weights.shape[1])] else weights[:, self._heads]

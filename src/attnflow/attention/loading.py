@@ -17,7 +17,7 @@ from attnflow.attention.devices import (
     spread_over,
     trim_heap,
 )
-from attnflow.attention.gradients import GradientModel
+from attnflow.attention.explaining.model import GradientModel
 from attnflow.attention.hub import Pin, loading, require_lora
 from attnflow.attention.model import Model
 from attnflow.attention.model_info import (
@@ -43,7 +43,7 @@ class Checkpoint:
         pin.verify()
         with self._loading():
             self._network, self._random = _load(pin, dtype, self._devices)
-            self._place(self_attending(self._network.eval()))
+            self._place(self_attending(self._network.eval().requires_grad_(False)))
             info = info_of(self._network, pin.model)
             self.attention = Model(self._network, info, pin.model)
             self.attention.speed_up()
@@ -51,7 +51,10 @@ class Checkpoint:
         trim_heap()
 
     def for_weights(self, settings: Settings) -> Model:
-        return self._gradients if settings.weighting.explains else self.attention
+        if not settings.weighting.explains:
+            return self.attention
+        self._gradients.prove(settings)
+        return self._gradients
 
     @cached_property
     def _gradients(self) -> GradientModel:
@@ -134,20 +137,24 @@ def borrow_model(network: Any, tokenizer: Any, settings: Settings) -> Iterator[M
         raise ModelError("A loaded model needs its tokenizer; pass `tokenizer=...` too.")
     name, network = settings.model, _in_dtype(network, getattr(torch, settings.dtype))
     modes = {module: module.training for module in network.modules()}
+    learning = [weight for weight in network.parameters() if weight.requires_grad]
     implementation = network.config._attn_implementation
     try:
         with loading(name):
-            network.eval().set_attn_implementation("eager")
+            network.eval().requires_grad_(False).set_attn_implementation("eager")
         info = info_of(network, name)
         if settings.weighting.explains:
             info = info._replace(task=_own_task(network, name))
-            yield GradientModel(network, info, name, tokenizer)
+            (model := GradientModel(network, info, name, tokenizer)).prove(settings)
+            yield model
         else:
             yield Model(network, info, name)
     finally:
         network.set_attn_implementation(implementation)
         for module, training in modes.items():
             module.training = training
+        for weight in learning:
+            weight.requires_grad_()
 
 
 def _in_dtype(network: Any, dtype: torch.dtype) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from attnflow.attention.taps import Taps, find_taps, tapping
 from attnflow.core.arrays import Floats
 from attnflow.core.halt import check_halt
 from attnflow.core.layout import Layout
+from attnflow.core.objective import Objective, Prediction
 from attnflow.core.records import TOKEN, Encoding
 from attnflow.core.settings import Settings
 from attnflow.errors import AttnflowError, DeviceError, ModelError, SentenceError, first_line
@@ -24,12 +25,14 @@ from attnflow.errors import AttnflowError, DeviceError, ModelError, SentenceErro
 # A CPU gains nothing from passes larger than this, and loses by their padding.
 _CPU_PASS_TOKENS = 1024
 
+Result = TypeVar("Result")
+
 
 class Explanation(NamedTuple):
     """What a sentence's backward pass gives besides the weights."""
 
-    prediction: str
-    probability: float
+    prediction: Prediction
+    objective: Objective  # with its label settled
     gradient_norms: Floats  # of each token's embedding
 
 
@@ -38,10 +41,10 @@ class Model:
 
     def __init__(self, network: Any, info: ModelInfo, name: str) -> None:
         self._stack, self.info, self.name = self_attending(network), info, name
-        self._embeddings = self._stack.get_input_embeddings()
-        self.device: torch.device = self._embeddings.weight.device
+        self.embeddings = self._stack.get_input_embeddings()
+        self.device: torch.device = self.embeddings.weight.device
         self._devices = {weight.device for weight in self._stack.parameters() if not weight.is_meta}
-        self.dtype: torch.dtype = self._embeddings.weight.dtype
+        self.dtype: torch.dtype = self.embeddings.weight.dtype
         self._pads, self._taps = True, Taps()
         self._pads = self._probe()
         self._tap_layers()
@@ -54,7 +57,7 @@ class Model:
         Raises `SentenceError` if these sentences may be to blame, as when memory runs out, and
         `ModelError` if the model or its device no longer works.
         """
-        return self._guarded(lambda: self._attend(encodings, heads, layout))
+        return self.guarded(lambda: self._attend(encodings, heads, layout))
 
     def weigh(
         self,
@@ -62,6 +65,7 @@ class Model:
         heads: Sequence[int],
         settings: Settings,
         layout: Layout | None = None,
+        objectives: Sequence[Objective] = (),
     ) -> tuple[Floats, list[Explanation | None]]:
         """The weights of a run's edges, laid out and raising as in `attend`: here, attention."""
         assert not settings.weighting.explains
@@ -82,7 +86,8 @@ class Model:
             pack_linear_layers(self._stack, lambda: self._attend(probe, heads))
         self._probe()
 
-    def _guarded(self, work: Callable[[], Floats]) -> Floats:
+    def guarded(self, work: Callable[[], Result]) -> Result:
+        """Do work with the network, at full precision, and raise as `attend` does."""
         try:
             with full_precision(self.device):
                 return work()
@@ -161,10 +166,10 @@ class Model:
         lengths = np.array([len(encoding) for encoding in encodings])
         present = np.arange(lengths.max()) < lengths[:, None]
         tokens = np.zeros(present.shape, TOKEN)
-        tokens["id"] = getattr(self._embeddings, "padding_idx", None) or 0
+        tokens["id"] = getattr(self.embeddings, "padding_idx", None) or 0
         tokens[present] = np.frombuffer(b"".join(map(np.ndarray.tobytes, encodings)), TOKEN)
         # On a GPU, an index out of range would break the device for every later sentence.
-        if tokens["id"].max() >= len(self._embeddings.weight):
+        if tokens["id"].max() >= len(self.embeddings.weight):
             raise IndexError("the tokenizer knows tokens that the model does not")
         inputs = {"input_ids": tokens["id"], "attention_mask": present}
         if tokens["segment"].any() and getattr(self._stack.config, "type_vocab_size", 0) > 1:
@@ -185,7 +190,7 @@ class Model:
         return layers
 
     def _check_shape(self, attention: torch.Tensor, encodings: Sequence[Encoding]) -> None:
-        longest = len(encodings[-1])
+        longest = max(map(len, encodings))
         if attention.shape != (expected := (len(encodings), self.info.n_heads, longest, longest)):
             self._refuse(f"attention of shape {tuple(attention.shape)}, not {expected}")
 
@@ -211,7 +216,7 @@ class Model:
 
     def _probe_tokens(self) -> Encoding:
         tokens = np.zeros(min(7, self.info.positions or 7), TOKEN)
-        tokens["id"] = np.linspace(0.3, 0.7, len(tokens)) * len(self._embeddings.weight)
+        tokens["id"] = np.linspace(0.3, 0.7, len(tokens)) * len(self.embeddings.weight)
         return tokens
 
     def _probe(self) -> bool:

@@ -1,19 +1,58 @@
 """A model and its tokenizer for one call. The quick checks come before torch is imported."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import lru_cache
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 from attnflow.attention.hub import Pin, pin_for
+from attnflow.core.objective import Objective
+from attnflow.core.records import Encoding
 from attnflow.core.settings import Settings
 from attnflow.errors import ModelError
 
 if TYPE_CHECKING:
+    from attnflow.attention.explaining.experiments import Experiments
+    from attnflow.attention.explaining.model import GradientModel
     from attnflow.attention.loading import Checkpoint
     from attnflow.attention.model import Model
     from attnflow.attention.tokenizer import Tokenizer
+
+
+class Origin(NamedTuple):
+    """Where a sentence's model can be had again: by its settings' pin, or from the caller."""
+
+    device: str = "auto"
+    loaded: tuple[Any, Any] | None = None  # a model and its tokenizer
+
+    @classmethod
+    def of(cls, model: Any, tokenizer: Any, device: str) -> Self:
+        model, tokenizer = _apart(model, tokenizer)
+        return cls(device, None if isinstance(model, str | PathLike) else (model, tokenizer))
+
+    def open(self, settings: Settings) -> AbstractContextManager["Model"]:
+        from attnflow.attention.loading import borrow_model
+
+        if self.loaded:
+            return borrow_model(*self.loaded, settings)
+        checkpoint = cached_checkpoint(Pin.of(settings), self.device, settings.dtype)
+        return nullcontext(checkpoint.for_weights(settings))
+
+    @contextmanager
+    def experiments(
+        self, encoding: Encoding, objective: Objective, settings: Settings
+    ) -> Iterator["Experiments"]:
+        """Under plain attention, which explains nothing, they are on the model's own prediction."""
+        from attnflow.attention.explaining.experiments import Experiments
+        from attnflow.attention.task import own_prediction
+
+        explains = settings.weighting.explains
+        with self.open(settings if explains else replace(settings, weights="gradient")) as opened:
+            model = cast("GradientModel", opened)
+            asked = settings if explains else own_prediction(settings, model.task)
+            yield Experiments(model, encoding, objective, asked)
 
 
 @contextmanager
@@ -21,8 +60,7 @@ def prepared(
     model: Any, tokenizer: Any, device: str, options: dict[str, Any]
 ) -> Iterator[tuple["Tokenizer", "Model"]]:
     """A tokenizer with checked settings and a model ready to run, from `analyze`'s arguments."""
-    if isinstance(model, tuple) and len(model) == 2:
-        model, tokenizer = model
+    model, tokenizer = _apart(model, tokenizer)
     if isinstance(model, str | PathLike):
         if tokenizer is not None:
             raise ModelError(
@@ -43,6 +81,10 @@ def prepared(
     )
     with borrow_model(model, tokenizer, settings) as network:
         yield Tokenizer(tokenizer, network.info, settings), network
+
+
+def _apart(model: Any, tokenizer: Any) -> tuple[Any, Any]:
+    return model if isinstance(model, tuple) and len(model) == 2 else (model, tokenizer)
 
 
 @lru_cache(maxsize=1)

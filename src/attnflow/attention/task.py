@@ -1,6 +1,7 @@
 """What a model was trained to predict, which is what its gradients explain."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import transformers
@@ -8,26 +9,43 @@ import transformers
 from attnflow.core.settings import Settings
 from attnflow.errors import ModelError, SettingsError
 
-CLASSIFIER, MASKED, CAUSAL = "classifier", "masked", "causal"
-_SINGLE_LABEL = "single_label_classification"
+CLASSIFIER, MULTI_LABEL, REGRESSION = "classifier", "multi-label", "regression"
+TAGGER, ANSWER, MASKED, CAUSAL = "tagger", "answer", "masked", "causal"
+_PROBLEMS = {"multi_label_classification": MULTI_LABEL, "regression": REGRESSION}
 
 
 class Task(NamedTuple):
     kind: str
     network_class: Any
     predictor: str  # as in `Settings`, unless a target names another
-    labels: tuple[str, ...]  # a classifier's
+    labels: tuple[str, ...] = ()  # of its classes, tags or outputs
 
-    def class_number(self, label: str) -> int:
+    @property
+    def pooled(self) -> bool:
+        """Whether it makes one prediction for the whole text."""
+        return self.kind in (CLASSIFIER, MULTI_LABEL, REGRESSION)
+
+    @property
+    def exclusive(self) -> bool:
+        """Whether its outputs compete in a softmax."""
+        return self.kind not in (MULTI_LABEL, REGRESSION)
+
+    @property
+    def writes(self) -> bool:
+        """Whether it predicts tokens."""
+        return self.kind in (MASKED, CAUSAL)
+
+    def class_number(self, label: str, called: str = "--label") -> int:
         """A name counts before a number: a class may be called "1"."""
-        if self.labels.count(label) == 1:
-            return self.labels.index(label)
-        if label.isdecimal() and int(label) < len(self.labels):
+        for spell in (str, str.casefold):
+            if (names := [*map(spell, self.labels)]).count(spell(label)) == 1:
+                return names.index(spell(label))
+        if label.isdecimal() and int(label[:18]) < len(self.labels):
             return int(label)
         listed = ", ".join(self.labels[:12]) + (", ..." if len(self.labels) > 12 else "")
         raise SettingsError(
-            f"--label is one of {listed}, or a number from 0 to {len(self.labels) - 1}; "
-            f"not {label!r}."
+            f"{called} is one of {listed}, or a number from 0 to {len(self.labels) - 1}; "
+            f"not {label[:60]!r}."
         )
 
 
@@ -52,29 +70,36 @@ def task_of(config: Any) -> Task | None:
         return None
     causal = is_listed_as_decoder(config)
     saved: Sequence[str] = config.architectures or ()
-    classifier: Any = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
-    if classifier and classifier.__name__ in saved:
-        # A regression, or a set of independent labels, has no one class to set against the rest.
-        if config.num_labels < 2 or config.problem_type not in (None, _SINGLE_LABEL):
-            return None
-        labels = tuple(str(config.id2label[number]) for number in range(config.num_labels))
-        pooled = getattr(config, "classifier_pooling", None) == "mean"
-        return Task(
-            CLASSIFIER, classifier, "all" if pooled else "last" if causal else "first", labels
-        )
+
+    def saved_as(classes: Any) -> Any:
+        found = classes.get(type(config), None)
+        return found if found and found.__name__ in saved else None
+
+    def labels() -> tuple[str, ...]:
+        return tuple(str(config.id2label[number]) for number in range(config.num_labels))
+
+    if model := saved_as(transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING):
+        kind = _PROBLEMS.get(config.problem_type, CLASSIFIER if len(labels()) > 1 else REGRESSION)
+        mean = getattr(config, "classifier_pooling", None) == "mean"
+        return Task(kind, model, "all" if mean else "last" if causal else "first", labels())
+    if model := saved_as(transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING):
+        return Task(TAGGER, model, "target", labels())
+    if model := saved_as(transformers.MODEL_FOR_QUESTION_ANSWERING_MAPPING):
+        return Task(ANSWER, model, "all")
     masked: Any = transformers.MODEL_FOR_MASKED_LM_MAPPING.get(type(config), None)
     model = _language_model(config) if causal else masked
     # Older checkpoints name no class, or the one for pretraining. Loading checks the weights.
     if model and (not saved or model.__name__ in saved or saved[0].endswith("ForPreTraining")):
-        return Task(CAUSAL, model, "last", ()) if causal else Task(MASKED, model, "mask", ())
+        return Task(CAUSAL, model, "last") if causal else Task(MASKED, model, "mask")
     return None
 
 
 def require_task(task: Task | None, name: str) -> Task:
     if task is None:
         raise ModelError(
-            f"{name} has no trained head that gradients can explain; choose a single-label "
-            "classifier or a masked or causal language model, and no encoder-decoder."
+            f"{name} has no trained head whose prediction can be explained; choose a model for "
+            "classes, tags, scores or extractive answers, or a masked or causal language model, "
+            "and no encoder-decoder."
         )
     return task
 
@@ -82,14 +107,34 @@ def require_task(task: Task | None, name: str) -> Task:
 def fit_to_task(settings: Settings, task: Task) -> Settings:
     """Settle where the prediction is made, and spell a named class in one way."""
     settings = settings.predicting_from(task.predictor)
-    if task.kind != CLASSIFIER:
-        if settings.label is not None:
-            raise SettingsError(
-                f"{settings.model} is a language model, and has no classes; leave out --label."
-            )
-        return settings.with_options(
-            predictor=task.predictor if settings.target == "all" else "target"
+    if task.kind == TAGGER and settings.target == "all":
+        raise SettingsError(
+            f"{settings.model} tags every word; say which to explain, with --word in `show`, "
+            "--target-field for a corpus, or --target N for a position."
         )
+    if task.pooled:
+        _check_pooling(settings, task)
+    aimed = settings.target != "all" and (task.writes or task.kind == TAGGER)
+    named = {"label": settings.label, "versus": settings.versus}
+    for option, label in named.items():
+        if label is not None and task.labels:
+            name = task.labels[task.class_number(label, f"--{option}")]
+            named[option] = name if task.labels.count(name) == 1 else label
+    return settings.with_options(predictor="target" if aimed else task.predictor, **named)
+
+
+def own_prediction(settings: Settings, task: Task) -> Settings:
+    """What settings with plain attention would explain, had they gradients."""
+    if task.kind in (TAGGER, ANSWER):
+        raise SettingsError(
+            f"These flows do not say which prediction of {settings.model} is meant; make them "
+            "with --preset explain."
+        )
+    aimed = task.writes and settings.target not in ("all", "first", "last")
+    return replace(settings, predictor="target" if aimed else task.predictor)
+
+
+def _check_pooling(settings: Settings, task: Task) -> None:
     if task.predictor == "first" and settings.drop != "none":
         raise SettingsError(
             f"{settings.model} predicts from its first token, which --drop {settings.drop} "
@@ -103,9 +148,6 @@ def fit_to_task(settings: Settings, task: Task) -> Settings:
     ):
         raise SettingsError(
             f"{settings.model} predicts from its {task.predictor} token, so no gradient reaches "
-            f"--target {settings.target}; leave it out, or add a --residual."
+            f"--target {settings.target}; leave it out"
+            + ("." if settings.weighting.conserved else ", or add a --residual.")
         )
-    label = settings.label
-    if label is not None and task.labels.count(name := task.labels[task.class_number(label)]) == 1:
-        label = name
-    return settings.with_options(predictor=task.predictor, label=label)

@@ -9,12 +9,14 @@ from typing import Any, Self
 import numpy as np
 
 from attnflow.attention.hub import Pin, loading
+from attnflow.attention.labels import Labels
 from attnflow.attention.model_info import ModelInfo, fit_to_model, read_info, read_tokenizer
 from attnflow.attention.spelling import Spelling
+from attnflow.attention.task import ANSWER, TAGGER
 from attnflow.core.records import TOKEN, Encoding, Record, Tokenized
 from attnflow.core.settings import FIELD_TARGET, Settings
 from attnflow.core.words import assign_words, split_words, tokens_of
-from attnflow.errors import ModelError, SettingsError
+from attnflow.errors import ModelError, SentenceError, SettingsError
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,11 @@ class Tokenizer:
         self.settings = replace(fit_to_model(settings, info), max_tokens=self._limit(settings))
         self.heads = self.settings.head_ids(info.n_heads)
         self._check_target()
+        self._task = info.task if settings.weighting.explains else None
+        unknown = None if backend.unk_token_id in self._special else backend.unk_token_id
+        self._labels = self._task and Labels(
+            self._task, self.settings, self._whole, unknown, info.positions
+        )
         self._warned = False
         if info.caveat:
             log.warning("%s: %s", settings.model, info.caveat)
@@ -58,6 +65,10 @@ class Tokenizer:
     def load(cls, pin: Pin, settings: Settings) -> Self:
         backend, info = _read_files(pin)
         return cls(backend, info, pin.record_in(settings))
+
+    @property
+    def needs_pairs(self) -> bool:
+        return self._task is not None and self._task.kind == ANSWER
 
     def tokenize(self, records: Sequence[Record]) -> list[Tokenized]:
         encoded = iter(self._encode([record for record in records if not record.error]))
@@ -84,6 +95,10 @@ class Tokenizer:
         finally:
             self._backend.truncation_side = side
         return list(encoded.encodings)
+
+    def _whole(self, record: Record) -> tuple[list[int], list[Any]]:
+        (pieces,) = self._encode([record])
+        return pieces.ids, _spans(record, pieces)
 
     def _describe(self, record: Record, pieces: Any) -> Tokenized:
         whole, limit = _spans(record, pieces), self.settings.max_tokens or len(pieces)
@@ -116,9 +131,20 @@ class Tokenizer:
         error = self._mark(encoding, record) if any(spans) else "the tokenizer finds no token in it"
         if error and truncated:
             error += f" (it was cut to {len(ids)} tokens)"
-        return Tokenized(
-            encoding, tokens, spans, words, assign_words(spans, words), truncated, error
-        )
+        owners = assign_words(spans, words)
+        found = Tokenized(encoding, tokens, spans, words, owners, truncated, error)
+        return found if error else self._aim(record, found)
+
+    def _aim(self, record: Record, pieces: Tokenized) -> Tokenized:
+        """Say what is explained in it."""
+        if self._task and self._task.kind == TAGGER:  # A word's tag is its first token's.
+            marked, owners = pieces.encoding["target"], np.array(pieces.word_indices)
+            marked[1:] &= ~(marked[:-1] & (owners[1:] == owners[:-1]))
+        try:
+            objective = self._labels.objective(record, pieces) if self._labels else pieces.objective
+        except SentenceError as error:
+            return pieces._replace(error=str(error))
+        return pieces._replace(objective=objective)
 
     def _warn_of_doubles(self, ids: list[int], spans: list[Any], tokens: list[str]) -> None:
         """A text that was templated already has the tokens that the tokenizer adds."""

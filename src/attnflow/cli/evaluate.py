@@ -1,4 +1,4 @@
-"""`attnflow evaluate`."""
+"""The commands that test explanations on the model: `evaluate` and `knockout`."""
 
 import json
 import sys
@@ -10,46 +10,117 @@ import click
 import attnflow
 from attnflow.cli import options
 from attnflow.cli.exits import Exit
+from attnflow.cli.summary import resumable
+from attnflow.core.removal import KNOCKOUTS
 from attnflow.core.settings import Settings
 from attnflow.figures.tables import write_table
+from attnflow.helpers.checks import one_of
+from attnflow.helpers.intervals import Estimate
 from attnflow.helpers.text import count, printable
 from attnflow.producer.options import Reading
+
+_LISTED_HEADS = 10
+
+
+@click.command()
+@click.argument("run")
+@click.option(
+    "--what",
+    default="route",
+    metavar="|".join(KNOCKOUTS),
+    help="The edges with most flow, the minimum cut, or real heads in turn.  [default: route]",
+)
+@click.option(
+    "--top",
+    type=int,
+    metavar="N",
+    help="How many.  [default: {route} edges, or {heads} heads]".format(**KNOCKOUTS),
+)
+@click.option("--sample", type=int, metavar="N", help="Only N sentences, at random.")
+@click.option("--seed", type=int, default=0, metavar="S", help="For --sample.  [default: 0]")
+@click.option("--replace", is_flag=True, help="Drop the stored knockouts of this kind.")
+@options.as_json
+@options.device
+@options.db
+def knockout(run: str, as_json: bool, db: str | None, **chosen: Any) -> Exit:
+    """Remove what a run found, and store what that does to the model.
+
+    The effect is the fall in the explained score. The control is the fall from as many random edges
+    of the same layers, or from a random head. The same command again resumes.
+    """
+    from attnflow.api.knockout import MEASURES
+
+    with resumable():
+        found = attnflow.load(run, db).knockout(progress=True, **chosen)
+    rows = found.to_list()
+    if as_json:
+        click.echo(json.dumps(rows))
+    else:
+        cells = (
+            [
+                row["what"] if row["head"] is None else "layer {layer}, head {head}".format(**row),
+                row["sentences"],
+                round(row["n_edges"], 1),
+                *(str(Estimate.in_row(row, name)) for name in MEASURES),
+            ]
+            for row in rows[: 1 + _LISTED_HEADS]
+        )
+        write_table(sys.stdout, ["removed", "sentences", "edges", *MEASURES], cells)
+        click.echo(
+            "Mean falls in the explained score, with 95% confidence intervals. Each removal is in "
+            "the view knockouts.",
+            err=True,
+        )
+    return _left_out(found.failures)
 
 
 @click.command()
 @click.argument("file")
-@click.option("--model", required=True, metavar="ID|FOLDER", help="A sequence classifier.")
+@click.option("--model", required=True, metavar="ID|FOLDER", help="A model with a trained head.")
 @click.option("--methods", metavar="A,B", help="The rankings to test.  [default: all]")
+@click.option("--against", metavar="METHOD", help="Give the paired differences from this one.")
+@click.option(
+    "--evidence-field", metavar="NAME", help="The word that decides; adds its reciprocal rank."
+)
 @options.as_json
 @options.declared(Settings, "revision", "base_model", "base_revision")
-@options.declared(Settings, "dtype", "max_tokens", "special_tokens")
-@options.declared(Reading, but=["target_field", "target_in"])
+@options.declared(Settings, "dtype", "max_tokens", "special_tokens", "target", "label", "versus")
+@options.declared(Reading)
 @options.device
-def evaluate(file: str, as_json: bool, **chosen: Any) -> Exit:
-    """How faithful each ranking of tokens is to a classifier.
+def evaluate(file: str, as_json: bool, against: str | None, **chosen: Any) -> Exit:
+    """How faithful each ranking of tokens is to a model.
 
-    Comprehensiveness is the fall in the predicted class's probability when a ranking's top tokens
-    are masked: higher is better. Sufficiency is the fall when all the others are: lower is better.
-    Correlation is Spearman's, with the falls from masking one token at a time.
+    Comprehensiveness is the fall in the model's confidence when a ranking's top tokens are hidden:
+    higher is better. Sufficiency is the fall when all the others are: lower is better. Correlation
+    is Spearman's, with the falls from hiding one token at a time.
     """
-    from attnflow.evaluation.masking import MEASURES
+    from attnflow.evaluation.rankings import RANKINGS
 
+    if against is not None:
+        one_of("against", against, RANKINGS)
+        chosen["methods"] = chosen["methods"] and f"{chosen['methods']},{against}"
     evaluation = attnflow.evaluate(Path(file), progress=True, **chosen)
-    rows = evaluation.to_list()
+    rows, names = evaluation.to_list(against), evaluation.names
     if as_json:
         click.echo(json.dumps(rows))
     else:
-        cells = ([row["method"], *(_cell(row, name) for name in MEASURES)] for row in rows)
-        write_table(sys.stdout, ["method", *MEASURES], cells)
+        cells = (
+            [row["method"], *(str(Estimate.in_row(row, name)) for name in names), _passes(row)]
+            for row in rows
+        )
+        write_table(sys.stdout, ["method", *names, "passes"], cells)
         sentences = count(len(evaluation.sentences), "sentence")
-        click.echo(f"Means of {sentences}, with 95% confidence intervals.", err=True)
-    for index, reason in evaluation.failures.items():
+        less = f", less those of {against}" if against else ""
+        click.echo(f"Means of {sentences}{less}, with 95% confidence intervals.", err=True)
+    return _left_out(evaluation.failures)
+
+
+def _passes(row: dict[str, Any]) -> str:
+    back = f" + {row['backward_passes']:.3g} back" if row["backward_passes"] else ""
+    return f"{row['passes']:.3g}{back}"
+
+
+def _left_out(failures: dict[int, str]) -> Exit:
+    for index, reason in failures.items():
         click.echo(printable(f"Sentence {index} is left out: {reason}."), err=True)
-    return Exit.SOME_FAILED if evaluation.failures else Exit.DONE
-
-
-def _cell(row: dict[str, Any], name: str) -> str:
-    mean, interval = row[name], row[f"{name}_interval"]
-    if mean is None:
-        return "-"
-    return f"{mean:6.3f}" + (f" ± {interval[1] - mean:.3f}" if interval else "")
+    return Exit.SOME_FAILED if failures else Exit.DONE

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("text", required=False)
+@click.option("--pair", metavar="TEXT", help="The second text, such as a question's context.")
+@click.option("--word", metavar="WORD", help="The target: a word, its index, or START:END.")
 @click.option("--run", metavar="RUN", help="In place of TEXT: a stored run, with --sentence.")
 @click.option("--sentence", type=int, metavar="N", help="The stored sentence's index, from 0.")
 @click.option(
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 @options.device
 @options.db
 def show(head: int | None, plot: str | None, as_json: bool, **chosen: Any) -> None:
-    """One sentence, now: raw attention beside flow."""
+    """One sentence, now: attention beside flow, or why the model predicts what it does."""
     from rich.console import Console
 
     from attnflow.figures.terminal import render

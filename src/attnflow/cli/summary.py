@@ -46,7 +46,13 @@ def _first_query(run: "Run", db: str | None) -> str:
     from attnflow.db.read.query import literal
 
     name = run.name
-    if run.settings["target"] == "all" or run.settings["store"] == "heads":
+    if "relevance" in run.settings["scores"]:
+        query = (
+            "SELECT word, sum(score) AS relevance FROM word_scores WHERE run = "
+            f"{literal(name)} AND sentence = 0 AND method = 'relevance' GROUP BY word_index, word "
+            "ORDER BY word_index"
+        )
+    elif run.settings["target"] == "all" or run.settings["store"] == "heads":
         query = (
             "SELECT head, avg(max_flow / n_tokens) AS flow_per_token FROM head_flows "
             f"WHERE run = {literal(name)} GROUP BY head ORDER BY head"

@@ -1,12 +1,13 @@
 """How the weights of a batch lie in memory, and on their way between the stages."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from attnflow.core.arrays import Floats
 from attnflow.core.records import Encoding, same_length
+from attnflow.core.weightings import Weighting
 
 NUMBER = np.dtype("<f4")
 
@@ -22,14 +23,23 @@ class Layout(NamedTuple):
 
     n_layers: int
     triangular: bool = False  # A query has only the keys up to itself; later ones weigh 0.
+    # The weights are parts of one score. So heads add up, and each layer's pairs are followed by
+    # the residual stream's part at each position.
+    conserved: bool = False
+
+    def of(self, weighting: Weighting) -> Self:
+        return self._replace(conserved=weighting.conserved)
 
     def n_pairs(self, length: int) -> int:
-        """The numbers in one layer of a sentence."""
         return length * (length + 1) // 2 if self.triangular else length**2
+
+    def width(self, length: int) -> int:
+        """The numbers in one layer of a sentence."""
+        return self.n_pairs(length) + length * self.conserved
 
     def size(self, lengths: Sequence[int]) -> int:
         """The numbers in one head's tensor."""
-        return self.n_layers * sum(map(self.n_pairs, lengths))
+        return self.n_layers * sum(map(self.width, lengths))
 
     def n_bytes(self, lengths: Sequence[int]) -> int:
         return NUMBER.itemsize * self.size(lengths)
@@ -43,7 +53,7 @@ class Layout(NamedTuple):
             raise ValueError(f"These sentences have {size} numbers, not {tensor.shape[-1]}.")
         start = 0
         for rows in same_length(encodings):
-            count, pairs = rows.stop - rows.start, self.n_pairs(len(encodings[rows.start]))
+            count, pairs = rows.stop - rows.start, self.width(len(encodings[rows.start]))
             stop = start + count * self.n_layers * pairs
             yield rows, tensor[..., start:stop].reshape(*tensor.shape[:-1], count, -1, pairs)
             start = stop
@@ -52,7 +62,7 @@ class Layout(NamedTuple):
         """From (..., pair) to (..., query, key)."""
         shape = (*block.shape[:-1], length, length)
         if not self.triangular:
-            return block.reshape(shape)
+            return block[..., : length**2].reshape(shape)
         squares = np.zeros(shape, block.dtype)
         for query in range(length):
             start = self.n_pairs(query)

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnflow.core.arrays import Floats
+from attnflow.core.objective import Objective, Prediction
 
 # All that the workers need of a token. The database holds these bytes, so this is a format: a new
 # field goes at the end, and its 0 must mean what tokens without it meant.
@@ -87,14 +88,17 @@ class Record(NamedTuple):
     second: int | None = None  # In a pair: where the second sentence starts, after a line break.
     target: Target | None = None
     words: tuple[Word, ...] | None = None  # A treebank's own.
+    label: str | None = None  # As typed: what to explain, and what to compare it with.
+    versus: str | None = None
+    evidence: str | None = None  # For `evaluate`, which stores nothing: the words that decide.
 
     @property
     def fingerprint(self) -> bytes:
         """What makes it the same sentence when a run resumes; where it was read from does not."""
-        content = [self.text, self.field, self.external_id, self.meta, bool(self.error)]
-        return blake2b(
-            json.dumps([*content, self.second, self.target, self.words]).encode(), digest_size=8
-        ).digest()
+        content: list[Any] = [self.text, self.field, self.external_id, self.meta, bool(self.error)]
+        content += [self.second, self.target, self.words]
+        content += [self.label, self.versus] if self.label or self.versus else []
+        return blake2b(json.dumps(content).encode(), digest_size=8).digest()
 
 
 class Tokenized(NamedTuple):
@@ -105,6 +109,7 @@ class Tokenized(NamedTuple):
     word_indices: list[int | None]  # for each token
     truncated: bool
     error: str | None
+    objective: Objective = Objective()
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +119,7 @@ class Batch:
     id: int
     sentences: Sequence[int]
     encodings: Sequence[Encoding]
+    objectives: Sequence[Objective] = ()
 
     def __len__(self) -> int:
         return len(self.sentences)
@@ -147,8 +153,7 @@ def _stack(encodings: Sequence[Encoding]) -> Encoding:
     )
 
 
-# By sentence: the predicted class or token, and its probability.
-Predictions = dict[int, tuple[str, float]]
+Predictions = dict[int, Prediction]  # by sentence
 
 
 class Attended(NamedTuple):

@@ -18,6 +18,7 @@ class Score(NamedTuple):
     needs_keys_first: bool = False
     needs_closest_flow: bool = False
     needs_decoder: bool = False
+    signed: bool = False  # It tells what speaks for the prediction from what speaks against.
 
 
 def _none(tokens: int, targets: int, samples: int) -> int:
@@ -36,6 +37,8 @@ SCORES = {
     "rollout-corrected": Score(_none, None, needs_keys_first=True, needs_decoder=True),
     "gradient-flow": Score(_none, "gradient", "gradient", needs_closest_flow=True),
     "gradient-rollout": Score(_none, "gradient", "gradient"),
-    "net-flow": Score(_none, "signed", "signed", needs_closest_flow=True),
-    "net-attention": Score(_none, "signed", "signed"),
+    "net-flow": Score(_none, "signed", "signed", needs_closest_flow=True, signed=True),
+    "net-attention": Score(_none, "signed", "signed", signed=True),
+    "relevance": Score(_none, "explain", "relevance", signed=True),
+    "relevance-flow": Score(_none, "explain", "relevance", needs_closest_flow=True, signed=True),
 }

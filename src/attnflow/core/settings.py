@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any, Self
 
 from attnflow.core.options import choice, flags_of, number, option, switch, take
+from attnflow.core.records import UNSTORABLE
 from attnflow.core.scores import DEFAULT_SAMPLES, LEAST_SAMPLES, SCORES
 from attnflow.core.weightings import WEIGHTINGS, Weighting
 from attnflow.errors import SettingsError
@@ -41,6 +42,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "residual": 0.5,
         "scores": ("net-flow", "net-attention"),
     },
+    "explain": {"heads": "mean", "weights": "relevance", "scores": ("relevance", "relevance-flow")},
 }
 
 
@@ -71,8 +73,11 @@ def _target(name: str, value: Any) -> str | int:
 
 
 def _label(name: str, value: Any) -> str:
-    if not (isinstance(value, str) and value) and natural(value) is None:
-        raise SettingsError(f"--label is the name or the number of a class; not {value!r}.")
+    typed = isinstance(value, str) and value and not UNSTORABLE.search(value)
+    if not typed and natural(value) is None:
+        raise SettingsError(
+            f"{flag(name)} is a word, or the name or the number of a class; not {value!r}."
+        )
     return str(value)
 
 
@@ -124,13 +129,14 @@ class Settings:
     weights: str = choice(
         "attention",
         WEIGHTINGS,
-        "Attention; or that times the prediction's gradient, cut off at 0 or signed.",
+        "Attention; that times the prediction's gradient, cut off at 0 or signed; or each edge's "
+        "part of the prediction.",
     )
     label: str | None = option(
         None,
         _label,
-        "The class that gradients explain.  [default: the predicted one]",
-        metavar="CLASS",
+        "The class, word or answer to explain.  [default: the predicted one]",
+        metavar="TEXT",
     )
     # With weights that explain a prediction, the positions that the model predicts from.
     predictor: str | None = option(None, partial(one_of, choices=(*TARGETS, "target")))
@@ -156,6 +162,9 @@ class Settings:
     special_tokens: bool = switch(
         True,
         "Whether the tokenizer adds its own, such as [CLS] or a start token.  [default: it does]",
+    )
+    versus: str | None = option(
+        None, _label, "What to compare the label with.  [default: all else]", metavar="TEXT"
     )
 
     @classmethod
@@ -202,6 +211,11 @@ class Settings:
         return WEIGHTINGS[self.weights]
 
     @property
+    def signed_score(self) -> str | None:
+        """The score that a text is shaded by."""
+        return next((name for name in self.scores if SCORES[name].signed), None)
+
+    @property
     def capacity_name(self) -> str:
         """What to call the capacities, beside the flow."""
         state = "adjusted " if self.residual or self.drop != "none" else "raw "
@@ -234,7 +248,8 @@ class Settings:
     def head_name(self, head: int) -> str:
         if head != MEAN_HEAD:
             return f"head {head}"
-        return "the joint network" if self.joint else "the mean of heads"
+        merged = "the sum of heads" if self.weighting.conserved else "the mean of heads"
+        return "the joint network" if self.joint else merged
 
     def head_label(self, head: int) -> str:
         """For a table or an axis."""
@@ -247,10 +262,18 @@ class Settings:
             f"{flag(name)} {mine}, not {theirs}" for name, mine, theirs in pairs if mine != theirs
         ]
 
+    def require_explaining(self, **given: Any) -> None:
+        """Refuse options that say what to explain, if nothing is explained."""
+        for name, value in given.items():
+            if value is not None and not self.weighting.explains:
+                raise SettingsError(
+                    f"{flag(name)} says what to explain; add --preset explain, or --weights "
+                    "gradient."
+                )
+
     def _check_together(self) -> None:
         self._check_scores()
-        if self.label is not None and not self.weighting.explains:
-            raise SettingsError("--label names the class to explain; add --weights gradient.")
+        self._check_explaining()
         if not self.keys_first and self.target != "all":
             raise SettingsError(
                 "Query-to-key flow ends at the last layer's keys, where a target means nothing; "
@@ -266,6 +289,17 @@ class Settings:
         if self.top_edges is not None and self.store != "edges":
             raise SettingsError(
                 "--top-edges stores edges; leave out --store, or use --store edges."
+            )
+
+    def _check_explaining(self) -> None:
+        self.require_explaining(label=self.label, versus=self.versus)
+        if self.label is not None and self.label == self.versus:
+            raise SettingsError(f"--label and --versus are both {self.label!r}; change either.")
+        if self.weighting.conserved and self.residual:
+            raise SettingsError("Relevance has the residual's true share; leave out --residual.")
+        if self.weighting.conserved and not self.keys_first:
+            raise SettingsError(
+                "Relevance flows from the input to the prediction; use --direction key-to-query."
             )
 
     def _check_scores(self) -> None:

@@ -8,6 +8,7 @@ class Weighting(NamedTuple):
     memory: int  # On the device, in multiples of the attention's own size.
     explains: bool  # It comes from a backward pass through a prediction.
     signed: bool = False  # Negative weights count.
+    conserved: bool = False  # They are parts of the score, beside the residual stream's own.
 
 
 # A backward pass keeps every layer's activations, and a gradient beside each attention weight.
@@ -15,4 +16,5 @@ WEIGHTINGS = {
     "attention": Weighting("attention", 1, explains=False),
     "gradient": Weighting("gradient weight", 4, explains=True),
     "signed": Weighting("positive weight", 4, explains=True, signed=True),
+    "relevance": Weighting("positive relevance", 4, explains=True, signed=True, conserved=True),
 }

@@ -3,8 +3,10 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 
+import numpy as np
 import regex
 
+from attnflow.core.arrays import Floats
 from attnflow.core.records import Target, Word
 
 _BOUNDARY = regex.compile(r"\b", regex.WORD | regex.V1)
@@ -23,6 +25,20 @@ def split_words(text: str) -> list[Word]:
             words.append(Word(form, offset, offset + len(form)))
         start += len(part)
     return words
+
+
+def occurrences(phrase: str, text: str, start: int = 0) -> list[tuple[int, int]]:
+    """Where a phrase stands as whole words: as typed or, failing that, in any letter case.
+
+    >>> occurrences("the", "The theatre, the end"), occurrences("tom", "Tom's")
+    ([(13, 16)], [(0, 3)])
+    """
+    edge = r"(?:(?w:\b)|\b)"  # Unicode's boundaries part Chinese; the plain ones part "Tom's".
+    pattern = edge + r"\s+".join(map(regex.escape, phrase.split())) + edge
+    for case in (0, regex.IGNORECASE) if phrase.strip() else ():
+        if found := [match.span() for match in regex.finditer(pattern, text, case, pos=start)]:
+            return found
+    return []
 
 
 def assign_words(
@@ -46,6 +62,19 @@ def assign_words(
                 index += 1
         owners.append(owner)
     return owners
+
+
+def sum_by_word(values: Floats, owners: Sequence[int | None], n_words: int) -> Floats:
+    """From (..., token) to (..., word). NaN for a word that has no token.
+
+    >>> sum_by_word(np.array([9.0, 1, 2]), [None, 0, 0], 2).tolist()
+    [3.0, nan]
+    """
+    words = np.array([n_words if owner is None else owner for owner in owners])
+    sums = np.zeros((n_words + 1, *values.shape[:-1]))
+    np.add.at(sums, words, np.moveaxis(values, -1, 0))
+    sums[np.bincount(words, minlength=n_words + 1) == 0] = np.nan
+    return np.moveaxis(sums[:-1], 0, -1)
 
 
 def tokens_of(

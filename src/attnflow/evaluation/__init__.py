@@ -1,1 +1,1 @@
-"""How faithful each ranking of tokens is to a classifier."""
+"""How faithful each ranking of tokens is to a model."""

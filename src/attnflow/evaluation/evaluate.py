@@ -1,6 +1,7 @@
-"""A corpus through a classifier, every ranking and the masking test."""
+"""A corpus through a model, every ranking and the tests of them."""
 
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
@@ -9,12 +10,12 @@ import numpy as np
 from attnflow.attention.prepared import prepared
 from attnflow.core.arrays import Floats
 from attnflow.core.failures import sentence_fault
-from attnflow.core.records import Encoding
-from attnflow.core.settings import MEAN_HEAD, Settings
-from attnflow.core.weightings import WEIGHTINGS
-from attnflow.errors import CorpusError, ModelError, SentenceError, SettingsError
+from attnflow.core.records import Record
+from attnflow.core.settings import Settings
+from attnflow.errors import CorpusError, DeviceError, ModelError, SentenceError, SettingsError
+from attnflow.evaluation.gold import gold_words, reciprocal_rank
 from attnflow.evaluation.masking import Masked, measure
-from attnflow.evaluation.rankings import RANKINGS, Evidence
+from attnflow.evaluation.rankings import RANKINGS, Case
 from attnflow.evaluation.results import Evaluation
 from attnflow.figures.progress import Progress
 from attnflow.helpers.checks import some_of
@@ -22,10 +23,15 @@ from attnflow.producer.corpus import Source, open_corpus
 from attnflow.producer.options import Reading
 
 if TYPE_CHECKING:
-    from attnflow.attention.gradients import GradientModel
+    from attnflow.attention.explaining.model import GradientModel
 
-# A sentence is masked in more ways than it has tokens; so many go to the model at once.
-_MASKED_TOKENS = 8192
+log = logging.getLogger(__name__)
+
+# Those of a run's settings that say which prediction of which model is meant.
+SETTINGS = (
+    *("revision", "base_model", "base_revision", "dtype", "max_tokens", "special_tokens"),
+    *("target", "label", "versus"),
+)
 
 
 def evaluate(
@@ -34,101 +40,91 @@ def evaluate(
     *,
     tokenizer: Any = None,
     methods: str | Iterable[str] | None = None,
-    revision: str | None = None,
-    base_model: str | None = None,
-    base_revision: str | None = None,
-    dtype: str | None = None,
-    max_tokens: int | None = None,
-    special_tokens: bool | None = None,
+    evidence_field: str | None = None,
     device: str = "auto",
     progress: bool | None = None,
-    **reading: Any,
+    **options: Any,
 ) -> Evaluation:
-    """How faithful each ranking of tokens is to a classifier, given as to `analyze`.
+    """How faithful each ranking of tokens is to a model, given as to `analyze`.
 
-    `corpus` is read as for `run`. `methods` are all the rankings by default.
+    `corpus` is read as for `run`, with its options. `methods` are by default all the rankings that
+    suit the model. `evidence_field` holds the word that decides each prediction.
     """
     names = list(RANKINGS if methods is None else some_of("methods", methods, list(RANKINGS)))
     if not names:
         raise SettingsError(f"--methods names at least one of {', '.join(RANKINGS)}.")
-    options: dict[str, Any] = {
-        "weights": "gradient",
-        "revision": revision,
-        "base_model": base_model,
-        "base_revision": base_revision,
-        "dtype": dtype,
-        "max_tokens": max_tokens,
-        "special_tokens": special_tokens,
-    }
-    how = Reading.take_from(others := dict(reading))
-    if others:
-        raise SettingsError(f"evaluate has no option {next(iter(others))!r}.")
-    rows, failures = {}, {}
-    with (
-        Progress(progress) as shown,
-        open_corpus(corpus, replace(how, watcher=shown.scanning)) as sentences,
-        prepared(model, tokenizer, device, options) as (reader, network),
-    ):
-        trial = _Trial(cast("GradientModel", network), reader.settings, names)
-        for index, record in enumerate(sentences.records()):
-            (pieces,) = reader.tokenize([record])
-            try:
-                if pieces.error:
-                    raise SentenceError(pieces.error)
-                rows[index] = trial.run(index, pieces.encoding)
-            except ModelError:
-                raise
-            except Exception as error:
-                failures[index] = str(sentence_fault(error))
-            shown.counting("Evaluated", index + 1, sentences.size)
+    chosen = {name: options.pop(name, None) for name in SETTINGS} | {"weights": "gradient"}
+    reading = Reading.take_from(options)
+    if options:
+        raise SettingsError(f"evaluate has no option {next(iter(options))!r}.")
+    chosen = reading.aiming(chosen)
+    reading.check_labels(Settings.from_options(**chosen))
+    rows, sizes, failures = {}, [], {}
+    with Progress(progress) as shown:
+        reading = replace(reading, watcher=shown.scanning, evidence_field=evidence_field)
+        with (
+            open_corpus(corpus, reading) as sentences,
+            prepared(model, tokenizer, device, chosen) as (reader, network),
+        ):
+            reading.check_pairs(reader)
+            for index, record in enumerate(sentences.records()):
+                (pieces,) = reader.tokenize([record])
+                case = Case(index, pieces, reader.settings, cast("GradientModel", network))
+                try:
+                    _check(case)
+                    if not rows:
+                        names = [name for name in names if _suits(name, case, methods is None)]
+                    rows[index] = _measures(case, record, names)
+                    sizes.append(len(case.ordinary))
+                except ModelError:
+                    raise
+                except Exception as error:
+                    failures[index] = str(sentence_fault(error))
+                shown.counting("Evaluated", index + 1, sentences.size)
     if not rows:
         raise CorpusError(
             f"No sentence could be evaluated; of the first, {next(iter(failures.values()))}."
         )
     measures = {name: np.array([row[name] for row in rows.values()]) for name in names}
-    return Evaluation(measures, list(rows), failures)
+    passes = {name: np.mean([*map(RANKINGS[name].passes, sizes)], 0) for name in names}
+    return Evaluation(measures, list(rows), failures, passes)
 
 
-class _Trial:
-    def __init__(self, model: "GradientModel", settings: Settings, methods: Sequence[str]) -> None:
-        if not model.task.labels:
-            raise ModelError(
-                f"{model.name} is a language model; give --model a sequence classifier."
-            )
-        if model.mask_id is None:
-            raise ModelError(
-                f"{model.name} has no mask token to hide words with; choose another --model."
-            )
-        self._model, self._settings, self._methods = model, settings, methods
+def _check(case: Case) -> None:
+    if case.pieces.error:
+        raise SentenceError(case.pieces.error)
+    if not len(case.ordinary):
+        raise SentenceError("it has only special tokens")
+    assert case.experiments  # It raises if the model cannot answer for this sentence.
 
-    def run(self, index: int, encoding: Encoding) -> dict[str, tuple[float, float, float]]:
-        ordinary = np.flatnonzero(~encoding["special"])
-        if not len(ordinary):
-            raise SentenceError("it has only special tokens")
-        evidence = self._examine(index, encoding)
-        rankings = {name: RANKINGS[name](evidence)[ordinary] for name in self._methods}
 
-        def log_chances(maskings: list[Masked]) -> Floats:
-            variants = np.tile(encoding, (len(maskings), 1))
-            for variant, masked in zip(variants, maskings, strict=True):
-                variant["id"][ordinary[list(masked)]] = self._model.mask_id
-            parts = np.array_split(
-                variants, min(-(-variants.size // _MASKED_TOKENS), len(variants))
-            )
-            logs = np.concatenate([self._model.classify(list(part)) for part in parts])
-            if not np.isfinite(logs).all():
-                raise SentenceError("the model's output is NaN or infinite")
-            return logs[:, logs[maskings.index(frozenset())].argmax()]
+def _suits(name: str, case: Case, optional: bool) -> bool:
+    try:
+        if not RANKINGS[name].general:
+            RANKINGS[name].rank(case)
+    except DeviceError:
+        raise
+    except (ModelError, SentenceError) as error:
+        reason = str(error).split(". Choose")[0]
+        if not optional:
+            raise ModelError(f"{reason}; leave {name} out of --methods.") from None
+        log.warning("Leaving out %s: %s.", name, reason)
+        return False
+    return True
 
-        return measure(rankings, log_chances)
 
-    def _examine(self, index: int, encoding: Encoding) -> Evidence:
-        model, alone = self._model, [encoding]
-        (attention,) = model.sentences(model.attend(alone, range(model.info.n_heads)), alone)
-        means = {"attention": attention.mean(0, keepdims=True)}
-        for weights in (name for name, each in WEIGHTINGS.items() if each.explains):
-            settings = replace(self._settings, weights=weights)
-            mean, (explained,) = model.weigh(alone, [MEAN_HEAD], settings)
-            (means[weights],) = model.sentences(mean, alone)
-        assert explained
-        return Evidence(index, encoding, self._settings, attention, means, explained.gradient_norms)
+def _measures(case: Case, record: Record, names: list[str]) -> dict[str, tuple[float, ...]]:
+    gold = gold_words(record, case.pieces) if record.evidence else None
+    rankings = {name: RANKINGS[name].rank(case)[case.ordinary] for name in names}
+
+    def confidences(maskings: list[Masked]) -> Floats:
+        shown = np.ones((len(maskings), len(case.pieces.encoding)))
+        for variant, masked in zip(shown, maskings, strict=True):
+            variant[case.ordinary[list(masked)]] = 0
+        return case.experiments.hiding(shown)[1]
+
+    measures: dict[str, tuple[float, ...]] = dict(measure(rankings, confidences))
+    if gold is not None:
+        for name, scores in rankings.items():
+            measures[name] += (reciprocal_rank(scores, case.ordinary, case.pieces, gold),)
+    return measures

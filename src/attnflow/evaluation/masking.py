@@ -16,37 +16,42 @@ Masked = frozenset[int]
 
 
 def measure(
-    rankings: Mapping[str, Floats], log_chances: Callable[[list[Masked]], Floats]
+    rankings: Mapping[str, Floats], confidences: Callable[[list[Masked]], Floats]
 ) -> dict[str, tuple[float, float, float]]:
     """Each ranking's `MEASURES` on one sentence, from the scores of its ordinary tokens.
 
-    `log_chances` gives the log-probability of the predicted class under each masking. It is
-    called once, with no masking twice.
+    `confidences` gives the model's confidence in the label under each masking. It is called once,
+    with no masking twice.
     """
     everything = frozenset(range(len(next(iter(rankings.values())))))
     singles = [frozenset([token]) for token in sorted(everything)]
     tops = {name: _tops(scores) for name, scores in rankings.items()}
     rests = {name: [everything - top for top in tops[name]] for name in rankings}
     trials = list(dict.fromkeys(chain([frozenset()], singles, *tops.values(), *rests.values())))
-    logs = dict(zip(trials, log_chances(trials), strict=True))
+    found = dict(zip(trials, confidences(trials), strict=True))
 
     def fall(maskings: Iterable[Masked]) -> float:
-        return float(np.mean(np.exp(logs[frozenset()]) - np.exp([logs[m] for m in maskings])))
+        return float(found[frozenset()] - np.mean([found[masked] for masked in maskings]))
 
-    harms = -np.array([logs[single] for single in singles])
+    harms = -np.array([found[single] for single in singles])
     return {
         name: (fall(tops[name]), fall(rests[name]), _spearman(_as_stored(scores), harms))
         for name, scores in rankings.items()
     }
 
 
+def highest_first(scores: Floats) -> list[int]:
+    """Ties go to the earlier."""
+    return list(np.argsort(-_as_stored(scores), kind="stable").tolist())
+
+
 def _tops(scores: Floats) -> list[Masked]:
-    """The top tokens at each of the fractions. Ties go to the earlier token.
+    """The top tokens at each of the fractions.
 
     >>> [sorted(top) for top in _tops(np.array([0.0, 1, 1, 0, 0, 0, 0, 2]))]
     [[7], [1, 7], [0, 1, 2, 7]]
     """
-    order = np.argsort(-_as_stored(scores), kind="stable").tolist()
+    order = highest_first(scores)
     return [frozenset(order[: max(1, round(part * len(order)))]) for part in FRACTIONS]
 
 

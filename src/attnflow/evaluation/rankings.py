@@ -1,36 +1,76 @@
 """The rankings under test. Each gives a sentence's tokens a score, and the highest comes first."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from attnflow.core.arrays import Floats
 from attnflow.core.predictors import predictors
-from attnflow.core.records import Encoding
+from attnflow.core.records import Tokenized
 from attnflow.core.scores import SCORES
-from attnflow.core.settings import Settings
+from attnflow.core.settings import MEAN_HEAD, PRESETS, Settings
+from attnflow.core.weightings import WEIGHTINGS
 from attnflow.flow.stage import Solved, solve_stack
+
+if TYPE_CHECKING:
+    from attnflow.attention.explaining.experiments import Experiments
+    from attnflow.attention.explaining.model import GradientModel
+
+STEPS = 16  # of integrated gradients
 
 
 @dataclass(frozen=True, eq=False)
-class Evidence:
-    """What the model shows of one sentence."""
+class Case:
+    """One sentence, and what the model shows of it. Nothing is computed until it is needed."""
 
     index: int
-    encoding: Encoding
+    pieces: Tokenized
     settings: Settings
-    attention: Floats  # (head, L, query, key)
-    means: dict[str, Floats]  # (1, L, query, key): the mean of heads, for each of the weights
-    gradient_norms: Floats
+    model: "GradientModel"
+    _weighed: dict[str, tuple[Floats, Any]] = field(default_factory=dict)
+
+    @cached_property
+    def experiments(self) -> "Experiments":
+        from attnflow.attention.explaining.experiments import Experiments
+
+        return Experiments(self.model, self.pieces.encoding, self.pieces.objective, self.settings)
+
+    @cached_property
+    def ordinary(self) -> Any:
+        """The positions that are ranked, and may be hidden."""
+        encoding = self.pieces.encoding
+        gaps = encoding["mask"] & predictors(encoding, self.settings) & self.model.task.writes
+        return np.flatnonzero(~encoding["special"] & ~gaps)
+
+    @cached_property
+    def attention(self) -> Floats:
+        """(head, L, query, key)"""
+        model, alone = self.model, [self.pieces.encoding]
+        return model.sentences(model.attend(alone, range(model.info.n_heads)), alone)[0]
+
+    def weigh(self, weights: str) -> tuple[Floats, Any]:
+        """The network of all heads, as a run has it, and any explanation."""
+        if not WEIGHTINGS[weights].explains:
+            return self.attention.mean(0, keepdims=True), None
+        if weights not in self._weighed:
+            settings, alone = replace(self.settings, weights=weights), [self.pieces.encoding]
+            layout = self.model.info.layout.of(settings.weighting)
+            self.model.prove(settings)
+            tensors, (explained,) = self.model.weigh(
+                alone, [MEAN_HEAD], settings, layout, [self.experiments.question.objective]
+            )
+            self._weighed[weights] = next(layout.blocks(tensors, alone))[1][:, 0], explained
+        return self._weighed[weights]
 
     def solve(self, weights: Floats, settings: Settings) -> Solved:
         """The flows to the positions that predict, unless the settings' target is `all`."""
-        encoding = self.encoding.copy()
-        if settings.target != "all":
-            encoding["target"] = predictors(encoding, self.settings)
+        encoding = self.pieces.encoding.copy()
+        encoding["target"] = predictors(encoding, self.settings)
+        if self.settings.predictor != "target":
+            encoding["target"] |= settings.target == "all"
         heads = settings.head_ids(len(weights))
         return solve_stack(weights, encoding[None], heads, settings).checked()
 
@@ -39,7 +79,7 @@ class Evidence:
         settings = Settings.from_options(
             preset=preset, heads="mean", scores=method, predictor=self.settings.predictor
         ).predicting_from(str(self.settings.predictor))
-        scores = self.solve(self.means[settings.weights], settings).scores[method]
+        scores = self.solve(self.weigh(settings.weights)[0], settings).scores[method]
         values = scores.values[0]
         return values if scores.targets is None else np.nansum(values[:, scores.targets[0]], -1)
 
@@ -49,18 +89,55 @@ class Evidence:
         return flows.flow.nodes[:, 0].mean(0)
 
     def last_attention(self) -> Any:
-        return self.attention[:, -1, predictors(self.encoding, self.settings)].mean((0, 1))
+        return self.attention[:, -1, predictors(self.pieces.encoding, self.settings)].mean((0, 1))
+
+    def integrated_gradients(self) -> Any:
+        """From all ordinary tokens hidden to none, by Gauss-Legendre quadrature."""
+        points, weights = np.polynomial.legendre.leggauss(STEPS)
+        shown = np.ones((STEPS, len(self.pieces.encoding)))
+        shown[:, self.ordinary] = (points[:, None] + 1) / 2
+        return weights / 2 @ self.experiments.slopes(shown)
+
+    def occlusion(self) -> Any:
+        """The fall in the score when that token alone is hidden."""
+        falls = np.zeros(len(self.pieces.encoding))
+        scores, _ = self.experiments.hiding(1 - np.eye(len(falls))[self.ordinary])
+        falls[self.ordinary] = self.experiments.intact.explained_score - scores
+        return falls
+
+    def alti(self) -> Any:
+        from attnflow.attention.explaining.alti import alti
+
+        question = self.experiments.question
+        return alti(self.model, question)[question.sentence.predicting].sum(0)
 
 
-RANKINGS: dict[str, Callable[[Evidence], Floats]] = {
-    "random": lambda e: np.random.default_rng(e.index).random(len(e.encoding)),
-    "last-layer-attention": Evidence.last_attention,
-    "gradient-norm": lambda e: e.gradient_norms,
-    "paper": lambda e: e.inputs("paper"),
-    "heads": lambda e: e.inputs("heads"),
-    **{
-        name: partial(Evidence.score, method=name, preset=score.preset)
-        for name, score in SCORES.items()
-        if score.preset
-    },
+class Ranking(NamedTuple):
+    rank: Callable[[Case], Floats]
+    # By the number of ordinary tokens: how often the text goes through the model, and back.
+    passes: Callable[[int], tuple[int, int]] = lambda n: (1, 0)
+    general: bool = True  # It suits every model.
+
+
+def _of_score(name: str, preset: str) -> Ranking:
+    weighting = WEIGHTINGS[PRESETS[preset].get("weights", "attention")]
+    rank = partial(Case.score, method=name, preset=preset)
+    return Ranking(rank, lambda n: (1, int(weighting.explains)), not weighting.conserved)
+
+
+RANKINGS: dict[str, Ranking] = {
+    "random": Ranking(
+        lambda case: np.random.default_rng(case.index).random(len(case.pieces.encoding)),
+        lambda n: (0, 0),
+    ),
+    "last-layer-attention": Ranking(Case.last_attention),
+    "gradient-norm": Ranking(
+        lambda case: case.weigh("gradient")[1].gradient_norms, lambda n: (1, 1)
+    ),
+    "paper": Ranking(lambda case: case.inputs("paper")),
+    "heads": Ranking(lambda case: case.inputs("heads")),
+    **{name: _of_score(name, score.preset) for name, score in SCORES.items() if score.preset},
+    "integrated-gradients": Ranking(Case.integrated_gradients, lambda n: (STEPS, STEPS)),
+    "occlusion": Ranking(Case.occlusion, lambda n: (n + 1, 0)),
+    "alti": Ranking(Case.alti, general=False),
 }

@@ -1,27 +1,32 @@
 """The measures of every sentence, and their means with confidence intervals."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
-from scipy.stats import t as student
 
 from attnflow.core.arrays import Floats
 from attnflow.evaluation.masking import MEASURES
 from attnflow.helpers.checks import one_of
+from attnflow.helpers.intervals import Estimate
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
     measures: dict[str, Floats]
-    """By method: (sentence, 3), its comprehensiveness, sufficiency and correlation."""
+    """By method: (sentence, measure), under `names`."""
     sentences: list[int]
     """The index in the corpus of each of those sentences."""
     failures: dict[int, str]
     """Why each other sentence is left out."""
+    passes: dict[str, Floats] = field(default_factory=dict)
+    """By method: how often a sentence goes through the model, and back, on average."""
 
     def __repr__(self) -> str:
         return f"<attnflow.Evaluation of {len(self.sentences)} sentences>"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Comprehensiveness, sufficiency, correlation and, with evidence, the reciprocal rank."""
+        return (*MEASURES, "reciprocal_rank")[: next(iter(self.measures.values())).shape[1]]
 
     def to_list(self, against: str | None = None) -> list[dict[str, Any]]:
         """For each method, its means and their 95% intervals; None where there are too few.
@@ -32,21 +37,8 @@ class Evaluation:
         rows = []
         for method, values in self.measures.items():
             row: dict[str, Any] = {"method": method, "sentences": len(self.sentences)}
-            for name, column in zip(MEASURES, (values - base).T, strict=True):
-                row[name], row[f"{name}_interval"] = _estimate(column[~np.isnan(column)])
-            rows.append(row)
+            for name, column in zip(self.names, (values - base).T, strict=True):
+                row |= Estimate.of(column).named(name)
+            costs = map(float, self.passes.get(method, ()))
+            rows.append(row | dict(zip(("passes", "backward_passes"), costs, strict=False)))
         return rows
-
-
-def _estimate(values: Floats) -> tuple[float | None, list[float] | None]:
-    """The mean, and Student's interval for it.
-
-    >>> mean, interval = _estimate(np.array([1.0, 2, 3]))
-    >>> mean, np.round(interval, 3).tolist()
-    (2.0, [-0.484, 4.484])
-    """
-    if len(values) < 2:
-        return (float(values[0]) if len(values) else None), None
-    mean = float(values.mean())
-    reach = float(student.ppf(0.975, len(values) - 1) * values.std(ddof=1) / np.sqrt(len(values)))
-    return mean, [mean - reach, mean + reach]

@@ -6,10 +6,12 @@ import numpy as np
 from rich import box
 from rich.cells import cell_len
 from rich.console import RenderableType
+from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
 from attnflow.core.arrays import Floats
+from attnflow.figures.explanation import Piece, route_lines, shaded_text, sides, verdict
 from attnflow.figures.real_heads import head_maps, how_to_read
 from attnflow.flow.measures import shares
 from attnflow.flow.sentence import SentenceFlows
@@ -17,6 +19,8 @@ from attnflow.helpers.text import printable
 
 _LEVEL_WIDTH = 11
 _TOKEN_WIDTH = 24
+_BAR_WIDTH = 10
+_LISTED_WORDS = 6
 
 
 def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[RenderableType]:
@@ -29,10 +33,11 @@ def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[Renderab
         )
     )
     if analysis.prediction is not None:
-        explained = f"; explaining {settings.label}" if settings.label else ""
-        yield Text(
-            printable(f"Prediction: {analysis.prediction} ({analysis.probability:.4f}){explained}")
-        )
+        yield Text(printable(verdict(analysis)))
+    yield from _explanation(analysis, index)
+    if settings.weighting.conserved:
+        yield from _relevance(analysis, index, width)
+        return
     yield _heads_table(analysis)
     yield from _real_heads(analysis, width)
     head = settings.head_name(analysis.heads[index]).capitalize()
@@ -40,17 +45,58 @@ def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[Renderab
     solver = "" if settings.solver == "closest" else "Dinic's "
     yield Text(f"{head}: each token's share of a level's {raw} and {solver}flow, in %")
     tokens = [printable(token) for token in analysis.tokens]
-    room = width - min(max(5, *map(cell_len, tokens)), _TOKEN_WIDTH) - 3
+    room = _room(tokens, width)
     n_levels, step = analysis.token_flows.shape[1], max(room // _LEVEL_WIDTH, 1)
     for start in range(0, n_levels, step):
         yield _levels_table(analysis, index, tokens, range(start, min(start + step, n_levels)))
+    yield from _scores(analysis, index, width)
+
+
+def _explanation(analysis: SentenceFlows, index: int) -> Iterator[RenderableType]:
+    if pieces := shaded_text(analysis, index):
+        marked = (
+            (printable(piece.text), "" if piece.score is None else f"#000000 on {piece.colour}")
+            for piece in pieces
+        )
+        yield Padding(Text.assemble(*marked), (1, 2), expand=False)
+        # In words too: a pipe or a screen reader has no colours.
+        for side, sign in zip(sides(analysis), (1, -1), strict=True):
+            words = sorted(
+                (piece for piece in pieces if sign * (piece.score or 0) > 0),
+                key=lambda piece: -piece.depth,
+            )
+            listed = ", ".join(f"{word.text} {word.score:+.2g}" for word in words[:_LISTED_WORDS])
+            key = (printable(side), f"#000000 on {Piece('', sign, 1).colour}")
+            yield Text.assemble("  ", key, printable(f": {listed or 'no word'}"))
+    if analysis.prediction is not None and (routes := route_lines(analysis, index)):
+        name = analysis.settings.head_name(analysis.heads[index])
+        yield Text(f"\nThe route in {name}: shares of the flow, with ─layer→ of each move")
+        for share, line in routes:
+            bar = "█" * max(1, round(_BAR_WIDTH * share / routes[0][0]))
+            yield Text(printable(f"  {share:5.1%} {bar:{_BAR_WIDTH}} {line}"))
+
+
+def _relevance(analysis: SentenceFlows, index: int, width: int) -> Iterator[RenderableType]:
+    """With no table of levels: `--json` and `--plot` have those."""
+    yield _heads_table(analysis) if len(analysis.heads) > 1 else Text()
+    yield from _real_heads(analysis, width)
+    yield from _scores(analysis, index, width)
+
+
+def _scores(analysis: SentenceFlows, index: int, width: int) -> Iterator[RenderableType]:
     if analysis.scores:
+        head = analysis.settings.head_name(analysis.heads[index]).capitalize()
         arrows = any(scores.targets is not None for scores in analysis.scores.values())
         yield Text(
             f"{head}: each input token's scores" + "; → gives the target's position" * arrows
         )
-        for columns in _fitted(_score_columns(analysis, index), room):
+        tokens = [printable(token) for token in analysis.tokens]
+        for columns in _fitted(_score_columns(analysis, index), _room(tokens, width)):
             yield _scores_table(tokens, columns)
+
+
+def _room(tokens: list[str], width: int) -> int:
+    return width - min(max(5, *map(cell_len, tokens)), _TOKEN_WIDTH) - 3
 
 
 def _heads_table(analysis: SentenceFlows) -> Table:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from attnflow.flow import weightings
 from attnflow.flow.dinic import try_dinic
 from attnflow.flow.joint import LayerHeads, share_out
 from attnflow.flow.measures import entropy, special_share
-from attnflow.flow.network import adjust, by_level, orient
+from attnflow.flow.network import add_residuals, adjust, by_level, orient
 from attnflow.flow.solve import UNPROVED, Flow, try_max_flow
 
 
@@ -25,6 +26,8 @@ class HeadFlows:
     flow: Flow
     encodings: Encoding
     keys_first: bool
+    residuals: Floats
+    """(N, L, T): the residual's part of the capacity from each position to itself."""
     opposing: "HeadFlows | None" = None
     """With signed weights, these are the positive ones' flows, and those the negative ones'."""
     layer_heads: LayerHeads | None = None
@@ -34,6 +37,14 @@ class HeadFlows:
     def edge_flows(self) -> Floats:
         """(N, L, query, key)"""
         return orient(self.flow.edges, self.keys_first)
+
+    def attended_flows(self, layers: slice = slice(None)) -> Floats:
+        """(N, L, query, key): `edge_flows`, less the residual's part."""
+        flows = self.edge_flows[:, layers].copy()
+        whole = np.einsum("nlii->nli", self.attention[:, layers])
+        own = np.maximum(whole - self.residuals[:, layers], 0)
+        np.einsum("nlii->nli", flows)[...] *= own / np.where(whole > 0, whole, 1)
+        return flows
 
     @cached_property
     def received(self) -> Floats:
@@ -78,29 +89,51 @@ class HeadFlows:
         }
 
 
-def solve_heads(weights: Floats, encodings: Encoding, settings: Settings, maths: int) -> HeadFlows:
+def solve_heads(
+    weights: Floats,
+    encodings: Encoding,
+    settings: Settings,
+    maths: int,
+    residuals: Floats | None = None,
+) -> HeadFlows:
     """Solve `weights` (N, L, query, key), for `encodings` of shape (N, T) or (1, T).
 
-    A joint network's are (N, head, L, query, key).
+    A joint network's are (N, head, L, query, key). Conserved ones bring `residuals` (N, L, T).
     """
+    kept, signs = encodings["kept"], (1, -1) if settings.weighting.signed else (1,)
     rescale = settings.drop != "none" and maths > 1
     with np.errstate(invalid="ignore"):  # NaN attention fails its network.
-        signed = settings.weighting.signed
-        sides = [np.maximum(weights, 0), np.maximum(-weights, 0)] if signed else [weights]
-        merged = [side.mean(1, np.float64) for side in sides] if settings.joint else sides
-        networks = getattr(weightings, settings.weights)(*merged)
-        helping, *opposing = (_solve(each, encodings, settings, rescale) for each in networks)
+        sides = [np.maximum(sign * weights, 0) for sign in signs] if signs[1:] else [weights]
+        merged = [merge_heads(side, settings, np.float64) for side in sides]
+        networks = []
+        scaled = getattr(weightings, settings.weights)(*merged)
+        for sign, edges in zip(signs, scaled, strict=True):
+            if residuals is None:
+                own = settings.residual * kept[:, None]
+                capacities = adjust(edges, kept, settings.residual, settings.keys_first, rescale)
+            else:
+                own = np.maximum(sign * residuals, 0) * kept[:, None]
+                capacities = add_residuals(edges, kept, own)
+            networks.append(_solve(capacities, own, encodings, settings))
+        helping, *opposing = networks
         if settings.joint:
-            residuals = settings.residual * encodings["kept"]
             shared = share_out(
-                sides[0], helping.attention, residuals, helping.flow, settings.keys_first
+                sides[0], helping.attention, helping.residuals, helping.flow, settings.keys_first
             )
             helping = replace(helping, layer_heads=shared)
     return replace(helping, opposing=opposing[0]) if opposing else helping
 
 
-def _solve(attention: Floats, encodings: Encoding, settings: Settings, rescale: bool) -> HeadFlows:
-    weights = adjust(attention, encodings["kept"], settings.residual, settings.keys_first, rescale)
+def merge_heads(weights: Floats, settings: Settings, dtype: Any = None) -> Floats:
+    """A joint network's real heads as one. Other weights stay as they are."""
+    merge = np.sum if settings.weighting.conserved else np.mean
+    return np.asarray(merge(weights, 1, dtype)) if settings.joint else weights
+
+
+def _solve(
+    capacities: Floats, residuals: Floats, encodings: Encoding, settings: Settings
+) -> HeadFlows:
     solver = try_dinic if settings.solver == "dinic" else try_max_flow
-    flow = solver(orient(weights, settings.keys_first), encodings["target"])
-    return HeadFlows(weights, flow, encodings, settings.keys_first)
+    flow = solver(orient(capacities, settings.keys_first), encodings["target"])
+    residuals = np.broadcast_to(residuals, capacities.shape[:3])
+    return HeadFlows(capacities, flow, encodings, settings.keys_first, residuals)

@@ -29,14 +29,14 @@ def share_out(
 ) -> LayerHeads:
     """`parts` (N, head, L, ...) weigh each head's edges, as matrices or as a block of a `Layout`.
 
-    `capacities` (N, L, query, key) are those of the network solved, with `residuals` (N, T) added.
+    `capacities` (N, L, query, key) are the solved network's, with `residuals` (N, L, T) added.
     """
     (n_networks, n_heads, n_layers), n_tokens = parts.shape[:3], capacities.shape[-1]
     pairs: Bools = np.tri(n_tokens, dtype=np.bool_) | (parts[0, 0, 0].size == n_tokens**2)
     shared = np.empty((3, n_networks, n_layers, n_heads))
     for layer in range(n_layers):
         whole = capacities[:, layer]
-        own = np.maximum(whole - residuals[:, None] * np.eye(n_tokens), 0)
+        own = np.maximum(whole - residuals[:, layer, None] * np.eye(n_tokens), 0)
         fill = _ratio(orient(flow.edges[:, layer], keys_first), whole)
         leaving = flow.source_side[:, layer, :, None] & ~flow.source_side[:, layer + 1, None]
         cut = np.where(leaving.mT if keys_first else leaving, own, 0)

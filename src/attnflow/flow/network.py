@@ -33,6 +33,19 @@ def adjust(
     return orient(weights, keys_first)
 
 
+def add_residuals(edges: Floats, kept: Bools, residuals: Floats) -> Floats:
+    """`adjust` for parts of a score, which keep their size: `residuals` is (N, layer, T).
+
+    >>> add_residuals(np.ones((1, 1, 2, 2)), np.array([[False, True]]), np.array([[[0, 3.0]]]))
+    array([[[[0., 0.],
+             [0., 4.]]]])
+    """
+    pairs = kept[:, None, :, None] & kept[:, None, None]
+    turned = np.multiply(edges.mT, pairs, dtype=np.float64, order="C")
+    np.einsum("nlii->nli", turned)[...] += residuals
+    return turned.mT
+
+
 @entry
 def _adjust(
     attention: Floats, kept: Floats, residual: float, turn: bool, rescale: bool, out: Floats

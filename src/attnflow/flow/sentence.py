@@ -1,16 +1,21 @@
 """One sentence's flows, as figures draw them and Python shows them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from attnflow.core.arrays import Bools, Floats
-from attnflow.core.records import LAYER_MEASURES
+from attnflow.core.objective import Prediction
+from attnflow.core.records import LAYER_MEASURES, Word
 from attnflow.core.settings import MEAN_HEAD, Settings
+from attnflow.core.words import sum_by_word
 from attnflow.errors import SettingsError
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.joint import LayerHeads
+from attnflow.flow.routes import Route, strongest_routes
 from attnflow.flow.scores.stack import Scores
 from attnflow.flow.solve import Flow
 
@@ -31,6 +36,14 @@ class SentenceFlows:
     probability: float | None = None
     caveat: str | None = None
     """What the flows leave out of the model."""
+    explained: str | None = None
+    """The class, word or answer that is explained, against `explained_versus` or else all."""
+    explained_versus: str | None = None
+    explained_score: float | None = None
+    words: Sequence[Word] = ()
+    word_indices: Sequence[int | None] = ()
+    """Each token's word."""
+    causal: bool = False
 
     def index_of(self, head: int | None) -> int:
         """Where a head is on the first axis; None is the first."""
@@ -84,11 +97,33 @@ class SentenceFlows:
         """(T,)"""
         return np.asarray(self.flows.encodings["special"][0])
 
+    @property
+    def signed_weights(self) -> Floats | None:
+        """(H, L, query, key): `attention`, less the capacities of the network that opposes it."""
+        return (
+            None if self.flows.opposing is None else self.attention - self.flows.opposing.attention
+        )
+
+    @property
+    def word_scores(self) -> dict[str, Floats]:
+        """By method: (H, word), or (H, word, target position). NaN for a word with no token."""
+        owners, n_words = self.word_indices, len(self.words)
+        return {
+            method: sum_by_word(scores.values.swapaxes(1, -1), owners, n_words).swapaxes(1, -1)
+            for method, scores in self.scores.items()
+        }
+
+    def routes(self, most: int = 5, head: int | None = None) -> list[Route]:
+        """The paths of tokens that carry most of a head's flow, the largest first."""
+        idles = self.causal and self.settings.weighting.conserved
+        return strongest_routes(self.flow.edges[self.index_of(head)], most, causal=idles)
+
     def to_dict(self) -> dict[str, Any]:
         """Plain lists and numbers, under the names of the SQL columns. NaN becomes None."""
         measures = {name: _plain(getattr(self.flows, name)()) for name in LAYER_MEASURES}
         shared = self.layer_head_flows
         bottlenecks = self.flow.bottleneck_layer.tolist()
+        explains = self.settings.weighting.explains
         heads = [
             {
                 "head": head,
@@ -98,6 +133,8 @@ class SentenceFlows:
                 "flow": _plain(self.token_flows[index]),
                 "attention": _plain(self.token_attention[index]),
                 "scores": self._score_rows(index),
+                "word_scores": self._word_rows(index),
+                "routes": [route._asdict() for route in self.routes(head=head)] if explains else [],
             }
             for index, head in enumerate(self.heads)
         ]
@@ -106,8 +143,7 @@ class SentenceFlows:
             "tokens": self.tokens,
             "is_special": self.is_special.tolist(),
             "truncated": self.truncated,
-            "prediction": self.prediction,
-            "probability": self.probability,
+            **{name: getattr(self, name) for name in Prediction._fields},
             "settings": self.settings.to_dict(),
             "heads": heads,
             "layer_head_flows": shared
@@ -128,6 +164,19 @@ class SentenceFlows:
             for method, scores in self.scores.items()
             for position, target, score, error in _plain(scores.series(index).T)
         ]
+
+    def _word_rows(self, index: int) -> list[dict[str, Any]]:
+        rows = []
+        for method, sums in self.word_scores.items():
+            marked = self.scores[method].targets
+            targets = [None] if marked is None else np.flatnonzero(marked[index]).tolist()
+            for target, number in product(targets, sorted({*self.word_indices} - {None})):  # type: ignore[type-var]
+                score = sums[index, number] if target is None else sums[index, number, target]
+                word = {"word_index": number, "word": self.words[number].form}  # type: ignore[index]
+                rows.append(
+                    {"method": method, **word, "target": target, "score": _plain(np.array(score))}
+                )
+        return rows
 
 
 def _plain(array: Floats) -> Any:

@@ -9,7 +9,7 @@ from attnflow.core.predictors import unpredictable
 from attnflow.core.records import Encoding
 from attnflow.core.settings import Settings
 from attnflow.errors import AttnflowError, SentenceError, SolverError
-from attnflow.flow.heads import HeadFlows, solve_heads
+from attnflow.flow.heads import HeadFlows, merge_heads, solve_heads
 from attnflow.flow.scores import methods
 from attnflow.flow.scores.stack import Scores, Stack
 from attnflow.flow.warmup import warm_up, warm_up_scores
@@ -43,15 +43,19 @@ def solve_stack(
 ) -> Solved:
     """`weights` is (N, L, query, key), or a block (N, L, pair) of a `Layout`; a joint network has
     an axis of real heads before L. `encodings` is (N, T) or (1, T), and `heads` has N entries.
+    Conserved weights come only as a block.
     """
     warm_up_for(settings)
+    length, residuals = encodings.shape[-1], None
+    if settings.weighting.conserved:
+        weights, residuals = weights[..., :-length], weights[..., -length:]
+        residuals = residuals[:, 0] if settings.joint else residuals
     packed = weights.ndim == 3 + settings.joint
+    triangular = packed and weights.shape[-1] < length**2
     if packed and settings.weighting.explains:  # Its scaling and scores need matrices.
-        n_layers, n_pairs = weights.shape[-2:]
-        length = encodings.shape[-1]
-        weights = Layout(n_layers, triangular=n_pairs < length**2).unpack(weights, length)
-    flows = solve_heads(weights, encodings, settings, maths)
-    stack = Stack(weights.mean(1) if settings.joint else weights, flows, settings)
+        weights = Layout(weights.shape[-2], triangular).unpack(weights, length)
+    flows = solve_heads(weights, encodings, settings, maths, residuals)
+    stack = Stack(merge_heads(weights, settings), flows, settings, triangular)
     scores = {name: getattr(methods, name.replace("-", "_"))(stack) for name in settings.scores}
     failures: dict[int, AttnflowError] = {
         n: SentenceError(why) for n, why in unpredictable(encodings, settings).items()

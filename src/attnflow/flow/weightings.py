@@ -33,3 +33,8 @@ def signed(helping: Floats, opposing: Floats) -> list[Floats]:
     sizes = np.add(helping, opposing, dtype=np.float64)
     means = sizes.sum(-1, keepdims=True).mean((-2, -3), keepdims=True)
     return [part / np.where(means > 0, means, 1) for part in (helping, opposing)]
+
+
+def relevance(helping: Floats, opposing: Floats) -> list[Floats]:
+    """In the units of the score."""
+    return [helping, opposing]

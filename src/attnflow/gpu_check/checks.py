@@ -117,7 +117,7 @@ def _weights(model: Model, settings: Settings) -> list[Floats]:
 
 def _predictions(model: Model, settings: Settings) -> list[str]:
     _, explanations = model.weigh(_SENTENCES, [MEAN_HEAD], settings)
-    return [each.prediction if each else "" for each in explanations]
+    return [each.prediction.prediction if each else "" for each in explanations]
 
 
 def _max_flows(weights: Floats, settings: Settings) -> Floats:

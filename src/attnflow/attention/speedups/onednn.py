@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, wrap_torch_function
 from transformers.pytorch_utils import Conv1D
 
 # oneDNN and PyTorch keep the code for 1,024 shapes, which takes 500 MB, and nearly every pass has
@@ -32,8 +32,14 @@ class _PackedLinear(nn.Module):
 
     def forward(self, inputs: torch.Tensor) -> Any:
         if inputs.requires_grad and torch.is_grad_enabled():
-            return _TwoWay.apply(inputs, self)  # type: ignore[no-untyped-call]
+            return packed_linear(inputs, self, self.bias)
         return torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
+
+
+@wrap_torch_function(lambda inputs, layer, bias: (inputs,))
+def packed_linear(inputs: torch.Tensor, layer: _PackedLinear, bias: torch.Tensor | None) -> Any:
+    """A `TorchFunctionMode` sees it, and its bias, as it sees `linear`."""
+    return _TwoWay.apply(inputs, layer)  # type: ignore[no-untyped-call]
 
 
 class _TwoWay(torch.autograd.Function):

@@ -58,6 +58,30 @@ def net_attention(stack: Stack) -> Scores:
     return Scores(stack.where_solved(stack.weights).sum((1, 2), dtype=np.float64))
 
 
+def relevance(stack: Stack) -> Scores:
+    kept = stack.flows.encodings["kept"]
+    edges = stack.where_solved(stack.weights)
+    layers = np.einsum("nlqk,nq->nlk", edges, stack.for_each(kept), dtype=np.float64)
+    return Scores(_but_the_sink(stack, layers.sum(1), layers[:, 0]) * kept)
+
+
+def relevance_flow(stack: Stack) -> Scores:
+    helping, opposing = stack.flows, stack.flows.opposing
+    assert opposing
+    first = (helping.attended_flows(slice(1)) - opposing.attended_flows(slice(1))).sum((1, 2))
+    fed = helping.flow.nodes[:, 0] - opposing.flow.nodes[:, 0]
+    return Scores(_but_the_sink(stack, fed, first))
+
+
+def _but_the_sink(stack: Stack, whole: Floats, first_layer: Floats) -> Floats:
+    """Past layer 0, a decoder's first position is where idle attention goes, and says much the
+    same whatever its word.
+    """
+    if stack.causal:
+        whole[:, 0] = first_layer[:, 0]
+    return whole
+
+
 def _normalised(values: Floats) -> Floats:
     """Each token's part of its target's sum; NaN if nothing reaches that target."""
     with np.errstate(invalid="ignore"):

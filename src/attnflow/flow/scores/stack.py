@@ -56,6 +56,7 @@ class Stack:
     weights: Floats  # as the model gave them; plain attention may still be packed
     flows: HeadFlows
     settings: Settings
+    causal: bool
 
     @cached_property
     def capacities(self) -> Floats:

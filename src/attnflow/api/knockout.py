@@ -1,0 +1,147 @@
+"""Testing a run's findings on the model."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from attnflow.api.analysis import solve_sentence
+from attnflow.api.stored_analysis import solve_again
+from attnflow.attention.prepared import Origin
+from attnflow.core.failures import sentence_fault
+from attnflow.core.removal import KNOCKOUTS
+from attnflow.db import knockouts as store
+from attnflow.db.columns import Row
+from attnflow.db.database import Database
+from attnflow.db.read.sentence import read_sentence
+from attnflow.db.runs import RunSpec
+from attnflow.errors import ModelError, SentenceError, SettingsError
+from attnflow.figures.progress import Progress
+from attnflow.flow.removals import trials
+from attnflow.helpers.checks import one_of, whole_number
+from attnflow.helpers.intervals import Estimate
+
+MEASURES = ("effect", "control", "difference")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Knockouts:
+    """All that a run has stored of one kind."""
+
+    what: str
+    removals: Any
+    """(6, removal): sentence, layer, head, n_edges, effect and control."""
+    failures: dict[int, str]
+    """Why each sentence that was tried in this call is left out."""
+
+    def __repr__(self) -> str:
+        return f"<attnflow.Knockouts of {self.removals.shape[1]} removals: {self.what}>"
+
+    def to_list(self) -> list[dict[str, Any]]:
+        """Means over sentences, with 95% intervals: of all removals, then of each head's, those
+        that were removed most often first.
+        """
+        rows = [self._row(slice(None), None, None)]
+        if self.what == "heads":
+            places = self.removals[1:3].T.astype(int)
+            heads, counts = np.unique(places, axis=0, return_counts=True)
+            for head in heads[np.argsort(-counts, kind="stable")]:
+                rows.append(self._row((places == head).all(1), *head.tolist()))
+        return rows
+
+    def _row(self, chosen: Any, layer: int | None, head: int | None) -> dict[str, Any]:
+        sentences, _, _, *columns = self.removals[:, chosen]
+        _, groups, sizes = np.unique(sentences, return_inverse=True, return_counts=True)
+        n_edges, effect, control = (np.bincount(groups, column) / sizes for column in columns)
+        row = {"what": self.what, "layer": layer, "head": head, "sentences": len(sizes)}
+        row["n_edges"] = Estimate.of(n_edges).mean  # type: ignore[assignment]
+        for name, values in zip(MEASURES, (effect, control, effect - control), strict=True):
+            row |= Estimate.of(values).named(name)
+        return row
+
+
+def knock_out(
+    database: Database,
+    run: RunSpec,
+    what: str,
+    *,
+    top: int | None,
+    sample: int | None,
+    seed: int,
+    replace: bool,
+    device: str,
+    progress: bool | None,
+) -> Knockouts:
+    top = _top(one_of("what", what, KNOCKOUTS), top)
+    chosen = _choose(database, run, sample, seed)
+    database.check_writable()
+    with Progress(progress) as shown:
+        known = set()
+        if not replace:
+            known = database.transact(store.knocked_out, run, what, top, write=False)
+        failures = {}
+        for number, index in enumerate(chosen, 1):
+            if index not in known:
+                try:
+                    rows = _test(database, run, index, what, top, Origin(device))
+                except (ModelError, SettingsError):
+                    raise
+                except Exception as error:
+                    if not (reason := sentence_fault(error)):
+                        raise
+                    failures[index] = reason.removeprefix("Cannot analyse this text: ")
+                else:
+                    if not known:  # Only now is it worth an upgrade, or the loss of the old ones.
+                        database.create()
+                        if replace:
+                            database.transact(store.forget_knockouts, run.id, what)
+                    database.transact(store.add_knockouts, run, index, what, top, rows)
+                    known.add(index)
+            shown.counting("Knocked out", number, len(chosen))
+    if not known:
+        raise SentenceError(
+            f"No sentence could be tested; of the first, {next(iter(failures.values()))}."
+        )
+    return Knockouts(
+        what, database.transact(store.read_knockouts, run.id, what, write=False), failures
+    )
+
+
+def _top(what: str, top: int | None) -> int | None:
+    if top is None:
+        return KNOCKOUTS[what]
+    if KNOCKOUTS[what] is None:
+        raise SettingsError(f"--what {what} is removed whole; leave out --top.")
+    return whole_number("top", top)
+
+
+def _choose(database: Database, run: RunSpec, sample: int | None, seed: int) -> list[int]:
+    """A larger sample holds the smaller, even after the run has grown."""
+    done = np.array(database.transact(store.done_sentences, run.id, write=False), int)
+    if not len(done):
+        raise SettingsError(f"The run {run.name} has no finished sentence; see `attnflow status`.")
+    if sample is not None:
+        lots = np.random.default_rng(whole_number("seed", seed, 0)).random(done[-1] + 1)
+        done = np.sort(done[np.argsort(lots[done])[: whole_number("sample", sample)]])
+    return list(done.tolist())
+
+
+def _test(
+    database: Database, run: RunSpec, index: int, what: str, top: int | None, origin: Origin
+) -> list[Row]:
+    stored, settings = read_sentence(database, run, index), replace(run.settings, scores=())
+    if what == "heads" and not settings.joint:
+        settings = replace(settings, heads="joint", solver="closest")
+        with origin.open(settings) as model:
+            found = solve_sentence(
+                stored.text, stored.pieces, settings, model, origin, run.maths_version
+            )
+    else:
+        found = solve_again(stored, settings, origin, run.maths_version)
+    tried = trials(found, what, top, seed=index)
+    falls = found.remove([side for trial in tried for side in (trial.removal, trial.control)])
+    return [
+        {"layer": trial.layer, "head": trial.head, "n_edges": trial.n_edges}
+        | {"effect": effect.effect, "control": control.effect}
+        for trial, effect, control in zip(tried, falls[::2], falls[1::2], strict=True)
+    ]

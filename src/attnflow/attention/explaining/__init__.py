@@ -1,0 +1,1 @@
+"""A model with its head: what its prediction rests on, and experiments that test it."""

@@ -1,0 +1,125 @@
+"""What a sentence's score would be with tokens hidden, or with attention removed."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from attnflow.attention.explaining.model import GradientModel
+from attnflow.attention.explaining.rows import Rows
+from attnflow.core.arrays import Floats
+from attnflow.core.objective import Objective, Prediction
+from attnflow.core.records import Encoding
+from attnflow.core.removal import EVERY_HEAD, Removal
+from attnflow.core.settings import Settings
+from attnflow.errors import SentenceError
+
+_PASS_TOKENS = 2048
+
+
+class Experiments:
+    """On one sentence. Whatever is changed, the label stays that of the sentence as it is.
+
+    In `shown` (variant, position), 1 is a token itself, and 0 the mask token in its place or, in a
+    model with none, the mean of all embeddings.
+    """
+
+    def __init__(
+        self, model: GradientModel, encoding: Encoding, objective: Objective, settings: Settings
+    ) -> None:
+        self._model, self.question = model, model.ask(encoding, objective, settings)
+        if not self.question.sentence.predicting.any():
+            raise SentenceError("it has no mask token for the model to predict")
+        (self.intact,) = self.without([Removal()])
+
+    def without(self, removals: Sequence[Removal]) -> list[Prediction]:
+        """After each removal. It comes after the softmax, and the rest is not renormalised."""
+
+        def one_pass(rows: Rows, chosen: Sequence[Removal]) -> list[Prediction]:
+            with _Removing(self._model, rows, chosen) as removing:
+                outputs = self._model.trace(rows).outputs
+            removing.check()
+            return list(map(self.question.describe, outputs))
+
+        found = self._in_passes(one_pass, removals)
+        _require_finite([each.explained_score for each in found])
+        return found
+
+    def hiding(self, shown: Floats) -> tuple[Floats, Floats]:
+        """Each variant's score and confidence."""
+
+        def one_pass(rows: Rows, part: Floats) -> list[Any]:
+            outputs = self._model.trace(
+                rows, partial(self._blend, rows, torch.tensor(part))
+            ).outputs
+            return [(self.question.score(each), self.question.confidence(each)) for each in outputs]
+
+        scores, confidences = _require_finite(self._in_passes(one_pass, shown)).T
+        return scores, confidences
+
+    def slopes(self, shown: Floats) -> Floats:
+        """(variant, position): the score's gradient by `shown`."""
+
+        @torch.enable_grad()
+        def one_pass(rows: Rows, part: Floats) -> Any:
+            amounts = torch.tensor(part, requires_grad=True)
+            outputs = self._model.trace(rows, partial(self._blend, rows, amounts)).outputs
+            score = torch.stack(list(map(self.question.score, outputs))).sum()
+            return torch.autograd.grad(score, amounts)[0].numpy()
+
+        return _require_finite(self._in_passes(one_pass, shown))
+
+    def _in_passes(self, one_pass: Callable[[Rows, Any], Any], variants: Any) -> list[Any]:
+        step = max(1, _PASS_TOKENS // sum(len(row.encoding) for row in self.question.rows))
+        parts = (variants[start : start + step] for start in range(0, len(variants), step))
+        with torch.inference_mode(False), torch.no_grad():
+            passes = (partial(one_pass, Rows([self.question] * len(part)), part) for part in parts)
+            return list(chain.from_iterable(map(self._model.guarded, passes)))
+
+    def _blend(self, rows: Rows, shown: Tensor, embedded: Tensor) -> Tensor:
+        amounts = shown[rows.sentences].take_along_dim(rows.places, -1).where(rows.own, 1)
+        blank = self._model.blank.expand_as(embedded)
+        return torch.lerp(blank, embedded.detach(), amounts[..., None].float().to(embedded))
+
+
+class _Removing(TorchFunctionMode):
+    def __init__(self, model: GradientModel, rows: Rows, removals: Sequence[Removal]) -> None:
+        super().__init__()
+        self._model, self._rows, self._removals, self._layer = model, rows, removals, 0
+
+    def check(self) -> None:
+        if self._layer != self._model.info.n_layers:
+            raise SentenceError("the model's attention is no plain softmax, and cannot be removed")
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        rows = self._rows
+        if getattr(func, "__name__", "") == "softmax" and self._model.is_attention(rows, result):
+            weights = result.view(len(rows.encodings), -1, *result.shape[-2:])[..., : rows.width]
+            for row, sentence in enumerate(rows.sentences):
+                self._remove(weights[row], row, self._removals[sentence])
+            self._layer += 1
+        return result
+
+    def _remove(self, weights: Tensor, row: int, removal: Removal) -> None:
+        """`weights` is (head, query, key)."""
+        edges, heads = (part[part[:, 0] == self._layer, 1:] for part in removal)
+        weights[heads[:, 0].tolist()] = 0
+        if len(edges):
+            places = self._rows.places[row].numpy()
+            marked = np.zeros((len(weights) + 1, places[-1] + 1, places[-1] + 1), np.bool_)
+            marked[*edges.T] = True
+            spread = (marked[:EVERY_HEAD] | marked[EVERY_HEAD])[:, places[:, None], places]
+            removed = torch.from_numpy(spread) & self._rows.own[row]
+            weights.masked_fill_(removed.to(weights.device), 0)
+
+
+def _require_finite(values: Any) -> Floats:
+    if not np.isfinite(found := np.array(values, float)).all():
+        raise SentenceError("the model's output is NaN or infinite")
+    return found

@@ -1,0 +1,42 @@
+"""What is explained in a sentence, and what the model says of it."""
+
+import json
+from typing import NamedTuple, Self
+
+
+class Choice(NamedTuple):
+    """One of the things that a model can say."""
+
+    name: str
+    # A class for each prediction; or a word's tokens; or an answer's first and last position.
+    ids: tuple[int, ...]
+
+
+class Objective(NamedTuple):
+    """The database holds it as JSON, so this is a format: a new field goes at the end."""
+
+    label: Choice | None = None  # None is the model's own choice.
+    versus: Choice | None = None  # None is everything else.
+    # For an extractive answer: each token's text with the space before it; None outside a context.
+    context: tuple[str | None, ...] = ()
+
+    def to_json(self) -> str | None:
+        return json.dumps(self, separators=(",", ":")) if any(self) else None
+
+    @classmethod
+    def from_json(cls, text: str | None) -> Self:
+        if text is None:
+            return cls()
+        *choices, context = json.loads(text)
+        label, versus = (each and Choice(each[0], tuple(each[1])) for each in choices)
+        return cls(label, versus, tuple(context))
+
+
+class Prediction(NamedTuple):
+    """Under the names of its columns in `sentences`."""
+
+    prediction: str
+    probability: float | None  # A regression has none.
+    explained: str
+    explained_versus: str | None
+    explained_score: float

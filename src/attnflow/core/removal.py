@@ -1,0 +1,15 @@
+"""Attention that a knockout sets to zero."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+EVERY_HEAD = -1
+# What a run can knock out, each with how many by default. A cut is removed whole.
+KNOCKOUTS = {"route": 10, "cut": None, "heads": 5}
+
+
+class Removal(NamedTuple):
+    edges: NDArray[np.int64] = np.empty((0, 4), np.int64)  # rows of layer, head, query, key
+    heads: NDArray[np.int64] = np.empty((0, 2), np.int64)  # rows of layer, head

@@ -1,0 +1,33 @@
+"""Putting rankings to the test: how high they place the word that is known to decide."""
+
+import numpy as np
+
+from attnflow.core.arrays import Bools, Floats
+from attnflow.core.records import Record, Tokenized
+from attnflow.core.words import occurrences, sum_by_word, tokens_of
+from attnflow.errors import SentenceError
+from attnflow.evaluation.masking import highest_first
+from attnflow.producer.targets import parse_target
+
+
+def gold_words(record: Record, pieces: Tokenized) -> Bools:
+    """Its evidence is a word's index, a span, or words as typed, wherever they stand."""
+    assert record.evidence
+    place = parse_target(record.evidence)
+    spans = [(word.start, word.end) for word in pieces.words]
+    gold = np.zeros(len(spans), np.bool_)
+    for each in occurrences(record.evidence, record.text) if place is None else [place]:
+        gold |= tokens_of(each, spans, pieces.words)
+    if not gold.any():
+        raise SentenceError(f"its evidence, {record.evidence[:60]!r}, is not in its text")
+    return gold
+
+
+def reciprocal_rank(scores: Floats, positions: Floats, pieces: Tokenized, gold: Bools) -> float:
+    """Of the best-placed gold word. `scores` are of the tokens at `positions`; words sum them."""
+    owners = [pieces.word_indices[int(position)] for position in positions]
+    sums = sum_by_word(scores, owners, len(gold))
+    ranked = gold[~np.isnan(sums)][highest_first(sums[~np.isnan(sums)])]
+    if not ranked.any():
+        raise SentenceError("its evidence is not among the tokens that the model saw")
+    return 1 / (1 + int(ranked.argmax()))

@@ -1,0 +1,80 @@
+"""What every figure of an explanation shows: the prediction, the shaded text and the routes."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from attnflow.flow.sentence import SentenceFlows
+
+# Orange and blue differ in every common kind of colour blindness, and black reads on both.
+FOR, AGAINST = (241, 143, 1), (86, 160, 230)
+
+
+class Piece(NamedTuple):
+    """A word with its score, or what lies between two words."""
+
+    text: str
+    score: float | None = None
+    depth: float = 0.0  # The score's size, beside the text's largest.
+
+    @property
+    def colour(self) -> str:
+        full = FOR if (self.score or 0) > 0 else AGAINST
+        return "#" + "".join(f"{round(255 - (255 - part) * self.depth):02x}" for part in full)
+
+
+def shade(text: str, words: Iterable[tuple[int, int, float | None]]) -> list[Piece]:
+    """`words` are spans with their scores. The text ends at the last that has one.
+
+    >>> [(p.text, p.colour) for p in shade("so dull", [(0, 2, -1.0), (3, 7, 2.0)])]
+    [('so', '#aad0f2'), (' ', '#ffffff'), ('dull', '#f18f01')]
+    """
+    scored = [(a, b, score) for a, b, score in words if score is not None and not np.isnan(score)]
+    largest, pieces, done = max((abs(score) for *_, score in scored), default=0) or 1, [], 0
+    for start, end, score in scored:
+        pieces += [Piece(text[done:start])] * (start > done)
+        pieces.append(Piece(text[max(start, done) : end], score, abs(score) / largest))
+        done = max(done, end)
+    return pieces + [Piece(" ...")] * bool(text[done:].strip())
+
+
+def shaded_text(analysis: SentenceFlows, index: int) -> list[Piece]:
+    """Empty unless it has a signed score."""
+    if not (method := analysis.settings.signed_score):
+        return []
+    scores = analysis.word_scores[method][index].tolist()
+    spans = ((w.start, w.end, score) for w, score in zip(analysis.words, scores, strict=True))
+    return shade(analysis.text, spans)
+
+
+def verdict(found: Any) -> str:
+    """For anything with the fields of a `Prediction`."""
+    chance = "" if found.probability is None else f" ({found.probability:.4f})"
+    versus = f" rather than {found.explained_versus}" if found.explained_versus else ""
+    if found.explained_score is None:  # As format 1 stored it.
+        return f"Prediction: {found.prediction}{chance}"
+    return (
+        f"Prediction: {found.prediction}{chance}; explaining {found.explained}{versus}, with a "
+        f"score of {found.explained_score:.3g}"
+    )
+
+
+def sides(found: Any) -> tuple[str, str]:
+    """What the two colours mean."""
+    if found.probability is None and not found.explained_versus:
+        return "raises the score", "lowers it"
+    other = f"for {found.explained_versus}" if found.explained_versus else "against"
+    return f"for {found.explained or 'it'}", other
+
+
+def route_lines(analysis: SentenceFlows, index: int) -> list[tuple[float, str]]:
+    """Each route's share, and its tokens with the layers between them."""
+    tokens, lines = analysis.tokens, []
+    names = [f"{t}:{n}" if tokens.count(t) > 1 else t for n, t in enumerate(tokens)]
+    for route in analysis.routes(head=analysis.heads[index]):
+        steps = zip(route.layers, route.positions[1:], strict=True)
+        moves = "".join(f" ─{layer}→ {names[position]}" for layer, position in steps)
+        end = analysis.explained if analysis.probability is not None else "the score"
+        lines.append((route.share, f"{names[route.positions[0]]}{moves} ⇒ {end or 'it'}"))
+    return lines
