@@ -128,7 +128,9 @@ class _Fields:
                 target = only_place(given, text, in_second * (len(parts[0]) + 1))
             if (target is None or not fits(target, text)) and not error:
                 error = f"its {self._target} is missing, or not {TARGET_FORMS}"
-        typed = {key: _as_typed(fields.get(name)) for key, name in self._typed.items()}
+        typed: dict[str, Any] = {
+            key: _as_typed(fields.get(name)) for key, name in self._typed.items()
+        }
         for key, value in typed.items():
             if not value and not error:
                 error = f"its {self._typed[key]} is missing"

@@ -11,14 +11,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from attnflow.db.database import Database
+from attnflow.db.read.explanations import Explanations, Rows, read_explanations
 from attnflow.db.read.query import literal, query
 from attnflow.db.runs import RunSpec
 
 _SAMPLE_SENTENCES, _SAMPLE_NODES = 2500, 3_000_000
 _EXAMPLE_SENTENCES, _EXAMPLE_NODES = 40, 300_000
 _LISTED = 15
-
-Rows = list[SimpleNamespace]
 
 
 @dataclass
@@ -35,6 +34,7 @@ class ReportData:
     gainers: Rows = field(default_factory=list)
     losers: Rows = field(default_factory=list)
     examples: list[dict[str, Any]] = field(default_factory=list)
+    explanations: Explanations | None = None
 
 
 def gather(database: Database, run: RunSpec, total: int, done: int) -> ReportData:
@@ -59,6 +59,10 @@ class _Gatherer:
         found.by_layer = self._layers(sample)
         if self._run.settings.joint:
             found.by_real_head = self._real_heads(sample)
+        if method := self._run.settings.signed_score:
+            among, few = self._among(sample), self._among(sample[:_EXAMPLE_SENTENCES])
+            least = min(1 + len(sample) // 200, 10)
+            found.explanations = read_explanations(self._select, method, among, few, least)
         if found.has_tokens:
             self._add_punctuation(found.by_layer, sample)
             found.least_occurrences = min(1 + len(sample) // 100, 10)

@@ -102,9 +102,18 @@ def knock_out(
         raise SentenceError(
             f"No sentence could be tested; of the first, {next(iter(failures.values()))}."
         )
-    return Knockouts(
-        what, database.transact(store.read_knockouts, run.id, what, write=False), failures
-    )
+    return _stored(database, run, what, failures)
+
+
+def stored_means(database: Database, run: RunSpec) -> list[dict[str, Any]]:
+    """A row for each kind of knockout that the run has."""
+    means = (_stored(database, run, what, {}).to_list()[0] for what in KNOCKOUTS)
+    return [row for row in means if row["sentences"]]
+
+
+def _stored(database: Database, run: RunSpec, what: str, failures: dict[int, str]) -> Knockouts:
+    removals = database.transact(store.read_knockouts, run.id, what, write=False)
+    return Knockouts(what, removals, failures)
 
 
 def _top(what: str, top: int | None) -> int | None:

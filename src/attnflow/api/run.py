@@ -158,6 +158,7 @@ class Run:
 
     def report(self, path: Place) -> None:
         """Write one HTML page about the run."""
+        from attnflow.api.knockout import stored_means
         from attnflow.figures.report import render_report
 
         form_of(path, ("html", "htm"))
@@ -165,7 +166,8 @@ class Run:
             with self._database.read() as connection:
                 status = read_status(connection, self._spec.id)
             data = gather(self._database, self._spec, status.total, status.done)
-            draft.write_text(render_report(self._spec, status, data), encoding="utf-8")
+            knockouts = stored_means(self._database, self._spec)
+            draft.write_text(render_report(self._spec, status, data, knockouts), encoding="utf-8")
 
     def analyze(self, sentence: int, *, device: str = "auto") -> "Analysis":
         """One of its sentences. Edges that were not stored are computed again."""

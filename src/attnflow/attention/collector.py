@@ -27,18 +27,15 @@ class Collector:
             torch.tril_indices(longest, longest, device=out.device) if layout.triangular else None
         )
         self._missing = set(range(layout.n_layers))
+        self._unconserved = set(self._missing if layout.conserved else ())
         self._looks_ahead = torch.zeros((), dtype=torch.bool, device=out.device)
 
-    def add(self, layer: int, weights: torch.Tensor, residuals: torch.Tensor | None = None) -> None:
-        """`weights` is float32 (sentence, head, query, key), padded on the right. A conserved
-        layout also takes `residuals` (sentence, position).
-        """
+    def add(self, layer: int, weights: torch.Tensor) -> None:
+        """`weights` is float32 (sentence, head, query, key), padded on the right."""
         chosen = self._choose(weights).to(self._device).transpose(0, 1)
         for rows, length, block in self._blocks:
             squares, place = chosen[:, rows, :length, :length], block[:, :, layer]
-            if residuals is not None:
-                place[..., -length:].copy_(residuals[rows, :length])
-                place = place[..., :-length]
+            place = place[..., : self._layout.n_pairs(length)]
             if self._triangle is None:
                 place.unflatten(-1, (length, length)).copy_(squares)
                 continue
@@ -48,10 +45,16 @@ class Collector:
             self._looks_ahead |= (squares.triu(1).abs_() > 0).any()
         self._missing.remove(layer)
 
+    def add_residuals(self, layer: int, residuals: torch.Tensor) -> None:
+        """A conserved layout also takes these: (sentence, position)."""
+        for rows, length, block in self._blocks:
+            block[:, :, layer, -length:].copy_(residuals[rows, :length])
+        self._unconserved.remove(layer)
+
     def check(self) -> None:
         """Apart from `add`, which would have to wait for the device at every layer."""
-        if self._missing:
-            raise SentenceError(f"the model gave no weights for layer {min(self._missing)}")
+        if missing := self._missing | self._unconserved:
+            raise SentenceError(f"the model gave no weights for layer {min(missing)}")
         if self._looks_ahead:
             raise SentenceError("the model was taken for a decoder, but attends to later tokens")
 

@@ -59,7 +59,8 @@ def evaluate(
         raise SettingsError(f"evaluate has no option {next(iter(options))!r}.")
     chosen = reading.aiming(chosen)
     reading.check_labels(Settings.from_options(**chosen))
-    rows, sizes, failures = {}, [], {}
+    rows: dict[int, dict[str, tuple[float, ...]]] = {}
+    sizes, failures = [], {}
     with Progress(progress) as shown:
         reading = replace(reading, watcher=shown.scanning, evidence_field=evidence_field)
         with (

@@ -1,11 +1,13 @@
 """What every figure of an explanation shows: the prediction, the shaded text and the routes."""
 
 from collections.abc import Iterable
+from html import escape
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from attnflow.flow.sentence import SentenceFlows
+from attnflow.helpers.text import printable
 
 # Orange and blue differ in every common kind of colour blindness, and black reads on both.
 FOR, AGAINST = (241, 143, 1), (86, 160, 230)
@@ -22,6 +24,14 @@ class Piece(NamedTuple):
     def colour(self) -> str:
         full = FOR if (self.score or 0) > 0 else AGAINST
         return "#" + "".join(f"{round(255 - (255 - part) * self.depth):02x}" for part in full)
+
+    def as_html(self, titled: bool = True) -> str:
+        text = "<br>".join(escape(printable(line)) for line in self.text.split("\n"))
+        if self.score is None:
+            return text
+        title = f' title="{self.score:+.3g}"' * titled
+        style = f"color: black; background: {self.colour}; padding: 2px 1px; border-radius: 3px"
+        return f'<span{title} style="{style}">{text}</span>'
 
 
 def shade(text: str, words: Iterable[tuple[int, int, float | None]]) -> list[Piece]:

@@ -16,6 +16,7 @@ from attnflow.core.arrays import Floats
 from attnflow.figures.fonts import choose_fonts
 from attnflow.figures.maps import COLOURS, draw_map
 from attnflow.figures.real_heads import head_maps, how_to_read
+from attnflow.figures.shaded_panel import ShadedPanel
 from attnflow.flow.measures import shares
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
@@ -35,7 +36,10 @@ def draw(analysis: SentenceFlows, index: int, form: str) -> bytes:
     title = printable(" ".join(analysis.text.split()))
     title = title if len(title) <= 110 else title[:107] + "..."
     title = "\n".join([title, _facts(analysis), *textwrap.wrap(analysis.caveat or "", 140)])
-    families, missing = choose_fonts([*labels, *title.splitlines()])
+    shaded = ShadedPanel.of(analysis, index)
+    families, missing = choose_fonts(
+        [*labels, *title.splitlines(), *(shaded.texts if shaded else ())]
+    )
     note = ""
     if missing:
         note = (
@@ -45,6 +49,7 @@ def draw(analysis: SentenceFlows, index: int, form: str) -> bytes:
         log.warning("%s", note)
         boxes = dict.fromkeys(map(ord, missing), "□")
         labels, title = [label.translate(boxes) for label in labels], title.translate(boxes)
+        shaded = shaded and shaded.translate(boxes)
     style: Any = {
         "font.family": families,
         "font.size": 9,
@@ -52,7 +57,7 @@ def draw(analysis: SentenceFlows, index: int, form: str) -> bytes:
         "text.usetex": False,
     }
     with matplotlib.rc_context(style):
-        figure = _compose(analysis, index, labels, f"{title}\n{note}".strip())
+        figure = _compose(analysis, index, labels, f"{title}\n{note}".strip(), shaded)
         figure.savefig(out := io.BytesIO(), format=form, dpi=100)
     return out.getvalue()
 
@@ -61,12 +66,20 @@ def _facts(analysis: SentenceFlows) -> str:
     settings = analysis.settings
     solver = "the closest flow" if settings.solver == "closest" else "Dinic's flow"
     facts = [settings.model_name, settings.direction, f"{solver} of {settings.capacity_name}"]
-    if analysis.prediction is not None:
-        facts.append(f"predicts {analysis.prediction}, explains {settings.label or 'that'}")
+    if analysis.prediction is not None and not settings.signed_score:
+        explained = analysis.explained or settings.label or "that"
+        explained += f" rather than {analysis.explained_versus}" * bool(analysis.explained_versus)
+        facts.append(f"predicts {analysis.prediction}, explains {explained}")
     return printable(", ".join(facts))
 
 
-def _compose(analysis: SentenceFlows, index: int, labels: list[str], title: str) -> Figure:
+def _compose(
+    analysis: SentenceFlows,
+    index: int,
+    labels: list[str],
+    title: str,
+    shaded: ShadedPanel | None = None,
+) -> Figure:
     n_heads, n_layers, n_tokens, _ = analysis.attention.shape
     heights = [
         4.6 * -(-n_layers // _LAYERS_IN_A_ROW),
@@ -75,11 +88,13 @@ def _compose(analysis: SentenceFlows, index: int, labels: list[str], title: str)
     ]
     if maps := head_maps(analysis):
         heights.append(1.4 + 0.2 * min(next(iter(maps.values())).shape[1], 24))
+    heights[:0] = [shaded.inches] if shaded else []
     figure = Figure(figsize=(14, sum(heights) + 0.8), layout="constrained")
     figure.suptitle(title, fontsize=12)
-    top, middle, bottom, *more = figure.subfigures(
-        len(heights), height_ratios=heights, squeeze=False
-    ).flat
+    panels = list(figure.subfigures(len(heights), height_ratios=heights, squeeze=False).flat)
+    if shaded:
+        shaded.draw(panels.pop(0))
+    top, middle, bottom, *more = panels
     _draw_matrices(top, analysis, index, labels)
     _draw_network(middle, analysis, index, labels)
     _draw_heads(bottom, analysis, labels)

@@ -6,21 +6,26 @@ from typing import Any
 
 import jinja2
 import numpy as np
+from markupsafe import Markup
 
 from attnflow.core.settings import Settings
 from attnflow.db.read.report_data import ReportData
 from attnflow.db.read.status import Status
 from attnflow.db.runs import RunSpec
 from attnflow.figures.charts import as_svg, chart
+from attnflow.figures.explanation import Piece, shade, verdict
 from attnflow.figures.maps import COLOURS, draw_map
 from attnflow.figures.real_heads import how_to_read
+from attnflow.helpers.intervals import Estimate
 from attnflow.helpers.text import place, printable
 from attnflow.version import VERSION
 
 _LONGEST_TEXT = 300
 
 
-def render_report(run: RunSpec, status: Status, data: ReportData) -> str:
+def render_report(
+    run: RunSpec, status: Status, data: ReportData, knockouts: list[dict[str, Any]]
+) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("attnflow.figures"),
         autoescape=True,
@@ -37,6 +42,12 @@ def render_report(run: RunSpec, status: Status, data: ReportData) -> str:
         head_labels=[run.settings.head_label(head) for head in run.heads],
         how_to_read=how_to_read,
         place=place,
+        knockouts=knockouts,
+        estimate=Estimate.in_row,
+        shade=shade,
+        verdict=verdict,
+        Piece=Piece,
+        mark=lambda piece, titled=True: Markup(piece.as_html(titled)),
         version=VERSION,
     )
 

@@ -55,7 +55,10 @@ def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[Renderab
 def _explanation(analysis: SentenceFlows, index: int) -> Iterator[RenderableType]:
     if pieces := shaded_text(analysis, index):
         marked = (
-            (printable(piece.text), "" if piece.score is None else f"#000000 on {piece.colour}")
+            (
+                "\n".join(map(printable, piece.text.split("\n"))),
+                "" if piece.score is None else f"#000000 on {piece.colour}",
+            )
             for piece in pieces
         )
         yield Padding(Text.assemble(*marked), (1, 2), expand=False)

@@ -24,7 +24,7 @@ from transformers.activations import ACT2CLS
 from attnflow.errors import SentenceError
 
 # Some are written out in several operations, and only the whole has a ratio. A sigmoid is a gate.
-_ACTIVATION_LAYERS = tuple(
+_ACTIVATION_LAYERS: tuple[Any, ...] = tuple(
     {kind[0] if isinstance(kind, tuple) else kind for kind in ACT2CLS.values()} - {nn.Sigmoid}
 )
 _ACTIVATIONS = {"gelu", "silu", "tanh", "mish", "elu", "clamp", "clip"}
@@ -92,7 +92,7 @@ class Linearised(TorchFunctionMode):
             weights = held()
             if not self._is_attention(weights):  # A router's.
                 return weights
-            return _marked(_Watched.apply(weights, self.anchor))
+            return _marked(_watched(weights, self.anchor))
         if name in _HELD:
             return held()
         if name in _ACTIVATIONS:
@@ -106,7 +106,7 @@ class Linearised(TorchFunctionMode):
             and len(live) > 1
             and not any(hasattr(x, "is_attention") for x in live)
         ):
-            args = [_Scaled.apply(x, x.detach(), 1 / len(live)) if _is_live(x) else x for x in args]
+            args = [_scaled(x, x.detach(), 1 / len(live)) if _is_live(x) else x for x in args]
         constant = None
         if name in _SUMS and len(live) == 1:
             constant = args[1] * _SUMS[name] if _is_live(args[0]) else args[0]
@@ -125,7 +125,7 @@ class Linearised(TorchFunctionMode):
         weight: Any = None,
         *more: Any,
         **named: Any,
-    ) -> Tensor:
+    ) -> Any:
         given = dict(zip(("bias", "eps") if centred else ("eps",), more, strict=False)) | named
         eps = given.get("eps") or (1e-5 if centred else torch.finfo(input.dtype).eps)
         axes = tuple(range(-len(normalized_shape), 0))
@@ -133,7 +133,7 @@ class Linearised(TorchFunctionMode):
             input = input - input.mean(axes, keepdim=True)
         scale = (input.detach().float().square().mean(axes, keepdim=True) + eps).rsqrt()
         slope = (scale if weight is None else scale * weight).to(input.dtype)
-        return self._counting(_Scaled.apply(input, output, slope), given.get("bias"))
+        return self._counting(_scaled(input, output, slope), given.get("bias"))
 
     def _counting(self, output: Any, constant: Any) -> Any:
         if constant is not None and _is_live(output):
@@ -158,7 +158,7 @@ def _marked(value: Any) -> Any:
 def _by_ratio(input: Tensor, output: Tensor) -> Any:
     if not input.requires_grad:
         return output
-    return _Scaled.apply(input, output, (output / input.detach()).nan_to_num_(0, 0, 0))
+    return _scaled(input, output, (output / input.detach()).nan_to_num_(0, 0, 0))
 
 
 class _Scaled(torch.autograd.Function):
@@ -184,3 +184,7 @@ class _Watched(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *slopes: Tensor) -> tuple[None, None]:
         return None, None
+
+
+_scaled: Any = _Scaled.apply
+_watched: Any = _Watched.apply

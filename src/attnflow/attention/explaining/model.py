@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from attnflow.attention.collector import Collector
+from attnflow.attention.devices import full_precision
 from attnflow.attention.explaining.linear import Linearised
 from attnflow.attention.explaining.question import Question
 from attnflow.attention.explaining.rows import Rows
+from attnflow.attention.explaining.widening import widened
 from attnflow.attention.model import Explanation, Model
 from attnflow.attention.model_info import ModelInfo
 from attnflow.attention.spelling import Spelling
@@ -26,6 +28,7 @@ from attnflow.core.objective import Choice, Objective
 from attnflow.core.predictors import predictors
 from attnflow.core.records import Encoding
 from attnflow.core.settings import MEAN_HEAD, Settings
+from attnflow.core.weightings import Weighting
 from attnflow.errors import ModelError, SentenceError, first_line
 
 
@@ -67,8 +70,10 @@ class GradientModel(Model):
         tokens["mask"][-1] = tokens["target"][-1] = True
         objective = Objective(context=("",) * len(tokens) * (self.task.kind == ANSWER))
         trial = Settings(self.name, weights=settings.weights, predictor=self.task.predictor)
+        narrow = conserved and self.dtype != torch.float32  # Its rounding would hide a fault.
         try:
-            self._weigh([tokens], [MEAN_HEAD], trial, None, [objective])
+            with full_precision(self.device), widened() if narrow else nullcontext():
+                self._weigh([tokens], [MEAN_HEAD], trial, None, [objective])
         except ModelError:
             raise
         except Exception as error:
@@ -171,38 +176,20 @@ class GradientModel(Model):
         linear = Linearised(partial(self.is_attention, rows), self.device)
         with linear.running(self.network) if weighting.conserved else nullcontext():
             trace = self.trace(rows, layers=True)
-        nodes: dict[int, Tensor] = {}
-
-        def take_nodes(layer: int, state: Tensor, slope: Tensor) -> None:
-            nodes[layer] = rows.fold_nodes((state.float() * slope).sum(-1))
-
-        def take(layer: int, attention: Tensor, slope: Tensor) -> None:
-            """As the backward pass reaches a layer, so that no gradient is kept."""
-            if layer == self.info.n_layers - 1 and not self.info.hybrid:
-                self._check_predictors(slope, rows.predicting)
-            weights = rows.fold_edges(attention.float() * slope)
-            # What a node's edges do not bring came along the residual stream, or from a bias.
-            residuals = nodes.pop(layer) - weights.sum((1, 3)) if weighting.conserved else None
-            collector.add(layer, weights if weighting.signed else weights.relu_(), residuals)
-
-        for layer, attention in enumerate(trace.attention):
-            attention.register_hook(partial(take, layer, attention.detach()))  # type: ignore[no-untyped-call]
-            if weighting.conserved:
-                state = trace.states[1 + (self.info.layers or range(layer + 1))[layer]]
-                state.register_hook(partial(take_nodes, layer, state.detach()))  # type: ignore[no-untyped-call]
+        self._hook_up(trace, rows, weighting, collector)
         answered = list(zip(rows.questions, trace.outputs, strict=True))
         # No sentence sees another, so the sum's gradient holds each one's own.
-        score = sum(q.score(out) if len(out[0]) else out[0].sum() for q, out in answered)
+        scores = [q.score(out) if len(out[0]) else out[0].sum() for q, out in answered]
         logits = [each for outputs in trace.outputs for each in outputs]
         to_inputs, _, *to_logits = torch.autograd.grad(
-            score, [trace.embedded, linear.anchor, *logits], materialize_grads=True
+            scores, [trace.embedded, linear.anchor, *logits], materialize_grads=True
         )
         with torch.no_grad():
             if weighting.conserved:
                 wholes = torch.stack(
                     [(a * b).sum() for a, b in zip(logits, to_logits, strict=True)]
                 )
-                linear.check(wholes, (trace.embedded.float() * to_inputs).sum(-1), self.dtype)
+                linear.check(wholes, (trace.embedded.float() * to_inputs).sum(-1), to_inputs.dtype)
             norms = rows.fold_nodes(to_inputs.float() * rows.own[..., None].to(to_inputs.device))
             return [
                 Explanation(q.describe(out), q.objective, norm[: len(q.sentence.encoding)])
@@ -210,6 +197,42 @@ class GradientModel(Model):
                 else None
                 for (q, out), norm in zip(answered, norms.norm(dim=-1).cpu().numpy(), strict=True)
             ]
+
+    def _hook_up(
+        self, trace: Trace, rows: Rows, weighting: Weighting, collector: Collector
+    ) -> None:
+        """Weigh each layer as the backward pass reaches it, so that no gradient is kept.
+
+        A node's relevance is its state times its gradient. What its edges do not bring came along
+        the residual stream, or from a bias. Layer 0 is reckoned from below, so that level 0 holds
+        the tokens' own parts.
+        """
+        sent: list[Tensor] = []  # By each key of layer 0.
+        nodes: dict[int, Tensor] = {}
+
+        def take_edges(layer: int, attention: Tensor, slope: Tensor) -> None:
+            if layer == self.info.n_layers - 1 and not self.info.hybrid:
+                self._check_predictors(slope, rows.predicting)
+            weights = rows.fold_edges(attention.float() * slope)
+            collector.add(layer, weights if weighting.signed else weights.relu_())
+            if weighting.conserved and layer:
+                collector.add_residuals(layer, nodes.pop(layer) - weights.sum((1, 3)))
+            elif weighting.conserved:
+                sent.append(weights.sum((1, 2)))
+
+        def take_nodes(layer: int, state: Tensor, slope: Tensor) -> None:
+            parts = (state.float() * slope).sum(-1)
+            if layer:
+                nodes[layer] = rows.fold_nodes(parts)
+            else:
+                tokens = rows.fold_nodes(parts * rows.own.to(parts.device))
+                collector.add_residuals(0, tokens - sent[0].to(parts.device))
+
+        for layer, attention in enumerate(trace.attention):
+            _on_gradient(attention, partial(take_edges, layer))
+            if weighting.conserved:
+                after = trace.states[1 + (self.info.layers or range(layer + 1))[layer]]
+                _on_gradient(after if layer else trace.embedded, partial(take_nodes, layer))
 
     def _check_predictors(self, last_slope: Tensor, predicting: Tensor) -> None:
         if (last_slope.abs().amax((1, 3)).cpu()[~predicting] > 0).any():
@@ -228,3 +251,7 @@ class GradientModel(Model):
             yield
         finally:
             config.pad_token_id = padding
+
+
+def _on_gradient(tensor: Tensor, take: Callable[[Tensor, Tensor], None]) -> None:
+    tensor.register_hook(partial(take, tensor.detach()))  # type: ignore[no-untyped-call]

@@ -40,7 +40,7 @@ class Rows:
         index = torch.from_numpy(self.sentences)[:, None] * self._length + self.places
         folded = values.new_zeros((len(self.questions) * self._length, *values.shape[2:]))
         folded.index_add_(0, index.flatten().to(values.device), values.flatten(0, 1))
-        return folded.unflatten(0, (-1, self._length))
+        return folded.view(-1, self._length, *values.shape[2:])
 
     def fold_edges(self, weights: Tensor) -> Tensor:
         """From (row, head, query, key) to (sentence, head, query, key)."""

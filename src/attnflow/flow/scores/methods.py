@@ -59,10 +59,13 @@ def net_attention(stack: Stack) -> Scores:
 
 
 def relevance(stack: Stack) -> Scores:
+    """The mean of a token's own part, and of all that attention reads at its position."""
     kept = stack.flows.encodings["kept"]
     edges = stack.where_solved(stack.weights)
     layers = np.einsum("nlqk,nq->nlk", edges, stack.for_each(kept), dtype=np.float64)
-    return Scores(_but_the_sink(stack, layers.sum(1), layers[:, 0]) * kept)
+    assert stack.flows.opposing
+    own = layers[:, 0] + stack.flows.residuals[:, 0] - stack.flows.opposing.residuals[:, 0]
+    return Scores(_but_the_sink(stack, (own + layers.sum(1)) / 2, layers[:, 0]) * kept)
 
 
 def relevance_flow(stack: Stack) -> Scores:

@@ -1,0 +1,92 @@
+"""The top of an explanation's picture: the shaded text, with the prediction and route beside it."""
+
+import textwrap
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+from matplotlib.figure import SubFigure
+from matplotlib.font_manager import FontProperties
+from matplotlib.patches import Rectangle
+from matplotlib.textpath import text_to_path
+
+from attnflow.figures.explanation import Piece, route_lines, shaded_text, sides, verdict
+from attnflow.flow.sentence import SentenceFlows
+from attnflow.helpers.text import printable
+
+# In points, on a figure 14 inches wide.
+_WIDTH, _TEXT_WIDTH, _LINE, _SIZE, _PAD = 1008, 560, 22, 12, 2
+_LONGEST_WORD, _NOTE_LETTERS = 40, 72
+
+
+class ShadedPanel(NamedTuple):
+    pieces: list[Piece]
+    keys: list[Piece]
+    notes: list[str]
+
+    @classmethod
+    def of(cls, analysis: SentenceFlows, index: int) -> Self | None:
+        if not (pieces := shaded_text(analysis, index)):
+            return None
+        largest = max(abs(piece.score or 0) for piece in pieces)
+        keys = [
+            Piece(f"{side}, at {sign * largest:+.2g}", sign, 1)
+            for side, sign in zip(sides(analysis), (1, -1), strict=True)
+        ]
+        routes = [f"{share:.0%}   {line}" for share, line in route_lines(analysis, index)]
+        notes = [verdict(analysis), *["The route, with ─layer→ of each move:"] * bool(routes)]
+        return cls(
+            [piece._replace(text=_short(piece.text)) for piece in pieces],
+            [key._replace(text=_short(key.text)) for key in keys],
+            [
+                part
+                for line in notes + routes
+                for part in textwrap.wrap(printable(line), _NOTE_LETTERS)
+            ],
+        )
+
+    @property
+    def texts(self) -> list[str]:
+        return [piece.text for piece in self.pieces + self.keys] + self.notes
+
+    def translate(self, table: dict[int, str]) -> Self:
+        pieces, keys = (
+            [piece._replace(text=piece.text.translate(table)) for piece in part]
+            for part in self[:2]
+        )
+        return type(self)(pieces, keys, [note.translate(table) for note in self.notes])
+
+    @property
+    def inches(self) -> float:
+        *_, (_, _, last, _) = self._placed()
+        return max((last + 2) * _LINE, 15 * len(self.notes) + _LINE) / 72
+
+    def draw(self, panel: SubFigure) -> None:
+        axes = panel.add_axes((0, 0, 1, 1), xlim=(0, _WIDTH), ylim=(72 * self.inches, 0))
+        axes.set_axis_off()
+        for piece, left, line, width in self._placed():
+            x, y = left + 30, (line + 1) * _LINE
+            if piece.score is not None:
+                axes.add_patch(Rectangle((x, y - 14), width, 19, facecolor=piece.colour))
+            axes.text(x + _PAD, y, piece.text.strip(), fontsize=_SIZE, in_layout=False)
+        for number, note in enumerate(self.notes):
+            axes.text(_TEXT_WIDTH + 50, _LINE + 15 * number, note, fontsize=9.5, in_layout=False)
+
+    def _placed(self) -> Iterator[tuple[Piece, float, float, float]]:
+        """Each piece with its left edge, line and width. The key stands below the text."""
+        font, line = FontProperties(size=_SIZE), 0.0
+        for pieces in (self.pieces, [self.keys[0], Piece(" "), self.keys[1]]):
+            left = 0.0
+            for piece in pieces:
+                letters = piece.text.strip()
+                width = text_to_path.get_text_width_height_descent(letters, font, False)[0]
+                width += 2 * _PAD
+                if left + width > _TEXT_WIDTH and letters:
+                    left, line = 0, line + 1
+                yield piece, left, line, width
+                left += width
+            line += 1.5
+
+
+def _short(text: str) -> str:
+    text = printable(text if text.strip() else " ")
+    return text if len(text) <= _LONGEST_WORD else text[: _LONGEST_WORD - 3] + "..."
