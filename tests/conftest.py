@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
-from support.models import save_model
+from support.models import save_model, unsettle
 from support.servers import PostgresServer
 
 # Tests run side by side; threads within each would only fight for the cores.
@@ -56,6 +56,20 @@ def model_of(tmp_path_factory):
 def tiny(model_of):
     """A BERT of 3 layers and 4 heads."""
     return model_of("bert")
+
+
+@pytest.fixture(scope="session")
+def reviewer(tmp_path_factory):
+    """A BERT classifier with biases."""
+    labels, task = {0: "bad", 1: "so-so", 2: "good"}, "AutoModelForSequenceClassification"
+    return save_model(tmp_path_factory.mktemp("bert"), task=task, id2label=labels, edit=unsettle)
+
+
+@pytest.fixture(scope="session")
+def writer(tmp_path_factory):
+    """A Llama with its head. It has no biases."""
+    folder = tmp_path_factory.mktemp("llama")
+    return save_model(folder, "llama", task="AutoModelForCausalLM", edit=unsettle)
 
 
 @pytest.fixture(scope="session")

@@ -56,6 +56,7 @@ def test_every_measure_is_that_of_a_plain_loop_over_the_stored_scores(classifier
         **{m: score(m, "abnar") for m in ("pair-flow", "rollout")},
         **{m: score(m, "gradient") for m in ("gradient-flow", "gradient-rollout")},
         **{m: score(m, "signed") for m in ("net-flow", "net-attention")},
+        **{m: score(m, "explain") for m in ("relevance", "relevance-flow")},
     }
     n = ids.shape[1] - 2
     falls, sizes = [fall([i]) for i in range(n)], [max(1, round(f * n)) for f in (0.1, 0.2, 0.5)]
@@ -84,10 +85,11 @@ def test_intervals_are_students_and_skip_sentences_too_short_to_rank(evaluation)
 
 
 def test_ties_within_rounding_go_to_the_earlier_token_and_correlate_with_nothing():
-    def log_chances(maskings):
-        return np.log([0.2 if 0 in masked else 0.9 for masked in maskings])
+    def hiding(maskings):
+        chances = np.array([0.2 if 0 in masked else 0.9 for masked in maskings])
+        return np.log(chances), chances
 
-    (measures,) = measure({"even": 1 + 1e-15 * np.arange(4)}, log_chances).values()
+    (measures,) = measure({"even": 1 + 1e-15 * np.arange(4)}, hiding).values()
     assert measures == pytest.approx((0.7, 0, 0))
 
 
@@ -107,8 +109,9 @@ def test_the_command_prints_a_table_or_json_and_names_what_it_leaves_out(
     ("model", "text", "options", "cause"),
     [
         (("bert",), "Hi", [], "no trained head"),
-        (("bert", "AutoModelForMaskedLM"), "Hi", [], "sequence classifier"),
-        (("gpt2", CLASSIFIER), "Hi", [], "no mask token"),
+        (("bert", "AutoModelForMaskedLM"), "Hi", [], "no mask token"),
+        (("bert", CLASSIFIER), "Hi", ["--against", "best"], "one of random"),
+        (("bert", CLASSIFIER), "Hi", ["--evidence-field", "why"], "no field 'why'"),
         (("bert", CLASSIFIER), "Hi", ["--methods", "best"], "one of random"),
         (("bert", CLASSIFIER), "[SEP]", [], "No sentence could be evaluated"),
         (("bert", CLASSIFIER), "", [], "empty"),

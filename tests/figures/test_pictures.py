@@ -11,6 +11,7 @@ from rich.console import Console
 
 import attnflow
 from attnflow.figures import plot
+from attnflow.figures.explanation import shaded_text
 from attnflow.figures.terminal import render
 from support.models import TEXTS, save_model
 from support.results import execute
@@ -134,3 +135,28 @@ def test_show_refuses_what_it_cannot_draw(cli, tiny, arguments, message):
     attnflow.run(["Hi", ""], model=tiny, name="mine", heads=0)
     status, _, err = cli("show", *arguments.split())
     assert (status, message in err) == (2, True), err
+
+
+def test_an_explanation_is_shaded_by_sign_with_its_prediction_and_route_everywhere(cli, reviewer):
+    text = "Dogs <b>bark [red]\x1b $x$ cat"
+    found = attnflow.analyze(text, reviewer, preset="explain", label="good", versus="bad")
+    scores = found.word_scores["relevance"][0]
+    best, worst = (found.words[n].form for n in (scores.argmax(), scores.argmin()))
+    colours = [piece.colour for piece in shaded_text(found, 0) if piece.score is not None]
+    warmth = np.array([int(colour[1:3], 16) - int(colour[5:], 16) for colour in colours])
+    expected = np.where(scores > 0, 240, 144) * scores / abs(scores).max()
+    assert warmth == pytest.approx(expected, abs=1)
+    assert scores.min() < 0 < scores.max()
+
+    options = ["--preset", "explain", "--label", "good", "--versus", "bad", "--plot", "a.svg"]
+    out = " ".join(cli("show", text, "--model", reviewer, *options).out.split())
+    said = (
+        f"Prediction: {found.prediction} ({found.probability:.4f}); explaining good rather than bad"
+    )
+    assert said in out and "Dogs <b>bark [red]\\x1b $x$ cat" in out
+    assert f"for good: {best} +" in out and f"for bad: {worst} -" in out
+    assert f"{found.routes()[0].share:.1%}" in out and out.count("⇒ good") == 5
+    page, picture = found._repr_html_(), Path("a.svg").read_text()
+    assert set(re.findall(r"<(\w*)", page)) == {"", "div", "p", "span", "img", "br"}
+    assert said in page and said in picture
+    assert all(colour in page and colour in picture for colour in colours)

@@ -144,3 +144,19 @@ def test_the_charts_label_only_heads_and_layers_that_exist(tiny, monkeypatch):
     monkeypatch.setattr(Figure, "savefig", noting)
     attnflow.run(TEXTS, model=tiny, heads="0,3").report("report.html")
     assert (labelled["head"], labelled["layer"]) == ({"0", "3"}, {"0", "1", "2"})
+
+
+def test_explanations_are_shaded_in_a_browser_and_their_text_stays_text(browser, db, writer):
+    rows = [{"text": text, "next": "<i>"} for text in (TEXTS[0], ATTACK[:40])]
+    run = attnflow.run(rows, db, model=writer, preset="explain", label_field="next", store="heads")
+    run.report("report.html")
+    page = browser.new_page()
+    page.goto(Path("report.html").resolve().as_uri())
+    assert page.locator("#explanations .shaded").all_inner_texts() == [r["text"] for r in rows]
+    assert "explaining <i>" in page.inner_text("#explanations")
+    scores = run.to_pandas("word_scores").query("method == 'relevance'")
+    shown = page.locator("#explanations span").all()
+    assert [float(word.get_attribute("title")) for word in shown] == pytest.approx(
+        scores.score.tolist(), rel=0.01
+    )
+    assert page.inner_text(".speaking td") == scores.groupby("word").score.mean().idxmax()

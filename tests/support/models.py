@@ -147,3 +147,12 @@ def save_model(folder, family="bert", seed=0, task="AutoModel", edit=None, **cha
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def unsettle(model, tokenizer):
+    """An `edit`: a fresh model's biases are 0 and its norms' gains 1, which would hide faults."""
+    import torch
+
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            weight.add_(0.2 * torch.randn_like(weight))

@@ -118,13 +118,13 @@ def _measures(case: Case, record: Record, names: list[str]) -> dict[str, tuple[f
     gold = gold_words(record, case.pieces) if record.evidence else None
     rankings = {name: RANKINGS[name].rank(case)[case.ordinary] for name in names}
 
-    def confidences(maskings: list[Masked]) -> Floats:
+    def hiding(maskings: list[Masked]) -> tuple[Floats, Floats]:
         shown = np.ones((len(maskings), len(case.pieces.encoding)))
         for variant, masked in zip(shown, maskings, strict=True):
             variant[case.ordinary[list(masked)]] = 0
-        return case.experiments.hiding(shown)[1]
+        return case.experiments.hiding(shown)
 
-    measures: dict[str, tuple[float, ...]] = dict(measure(rankings, confidences))
+    measures: dict[str, tuple[float, ...]] = dict(measure(rankings, hiding))
     if gold is not None:
         for name, scores in rankings.items():
             measures[name] += (reciprocal_rank(scores, case.ordinary, case.pieces, gold),)

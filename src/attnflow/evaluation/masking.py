@@ -16,24 +16,24 @@ Masked = frozenset[int]
 
 
 def measure(
-    rankings: Mapping[str, Floats], confidences: Callable[[list[Masked]], Floats]
+    rankings: Mapping[str, Floats], hiding: Callable[[list[Masked]], tuple[Floats, Floats]]
 ) -> dict[str, tuple[float, float, float]]:
     """Each ranking's `MEASURES` on one sentence, from the scores of its ordinary tokens.
 
-    `confidences` gives the model's confidence in the label under each masking. It is called once,
-    with no masking twice.
+    `hiding` gives the explained score and the model's confidence under each masking. It is called
+    once, with no masking twice.
     """
     everything = frozenset(range(len(next(iter(rankings.values())))))
     singles = [frozenset([token]) for token in sorted(everything)]
     tops = {name: _tops(scores) for name, scores in rankings.items()}
     rests = {name: [everything - top for top in tops[name]] for name in rankings}
     trials = list(dict.fromkeys(chain([frozenset()], singles, *tops.values(), *rests.values())))
-    found = dict(zip(trials, confidences(trials), strict=True))
+    explained, found = (dict(zip(trials, each, strict=True)) for each in hiding(trials))
 
     def fall(maskings: Iterable[Masked]) -> float:
         return float(found[frozenset()] - np.mean([found[masked] for masked in maskings]))
 
-    harms = -np.array([found[single] for single in singles])
+    harms = -np.array([explained[single] for single in singles])  # A confidence would round to 1.
     return {
         name: (fall(tops[name]), fall(rests[name]), _spearman(_as_stored(scores), harms))
         for name, scores in rankings.items()

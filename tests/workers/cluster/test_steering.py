@@ -50,9 +50,18 @@ def test_gradients_scores_and_predictions_are_those_of_run(cluster, corpus, mode
     )
 
 
+def test_relevance_of_each_sentences_own_labels_is_that_of_run(cluster, corpus, writer):
+    rows = [{"text": text, "good": "cat", "bad": "xyz"} for text in corpus[:12]]
+    options = {"preset": "explain", "heads": "joint", "label_field": "good", "versus_field": "bad"}
+    run = cluster.submit(rows, writer, **options)
+    assert run.wait(180).done == 12
+    assert set(run.to_pandas("sentences").explained_versus) == {"xyz"}
+    assert_same_rows(run, attnflow.run(rows, model=writer, **options))
+
+
 def test_one_load_serves_every_preset(cluster, model_of):
     model = model_of("gpt2", "AutoModelForCausalLM")
-    for preset in ("heads", "signed", "abnar", "gradient"):
+    for preset in ("heads", "signed", "abnar", "gradient", "explain"):
         assert cluster.submit(["Dogs bark!"], model, preset=preset).wait(120).done == 1
     assert cluster.workers["gpu"].log.read_text().count(f"Loaded {model}") == 1
 

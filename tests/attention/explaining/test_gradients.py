@@ -148,21 +148,21 @@ def test_a_model_without_a_trained_head_is_refused(tiny, model_of, tmp_path):
     claimed = save_model(tmp_path / "claimed")
     config = json.loads((path := tmp_path / "claimed" / "config.json").read_text())
     path.write_text(json.dumps(config | {"architectures": ["BertForSequenceClassification"]}))
-    regression = save_model(tmp_path / "regression", task=CLASSIFIER, num_labels=1)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
     made_up = getattr(transformers, CLASSIFIER).from_pretrained(model_of("bert", MASKED))
-    for model in (tiny, claimed, regression, (made_up, tokenizer)):
+    for model in (tiny, claimed, (made_up, tokenizer)):
         with pytest.raises(ModelError, match="no trained head"):
             attnflow.analyze("Dogs [MASK]", model, preset="gradient")
 
 
-def test_options_that_do_not_fit_the_task_are_refused(classifier, model_of):
+def test_options_that_do_not_fit_the_task_are_refused(classifier):
     for model, options, fix in [
         (classifier, {"label": "fine"}, "one of bad, 2, good"),
         (classifier, {"label": 3}, "from 0 to 2"),
         (classifier, {"target": "last"}, "no gradient reaches"),
         (classifier, {"drop": "special"}, "leave out --drop"),
-        (model_of("gpt2", CAUSAL), {"label": 0}, "has no classes"),
+        (classifier, {"versus": "fine"}, "--versus is one of bad, 2, good"),
+        (classifier, {"label": 2, "versus": "2"}, "are both '2'"),
     ]:
         with pytest.raises(SettingsError, match=fix):
             attnflow.analyze(TEXTS[0], model, preset="gradient", **options)
