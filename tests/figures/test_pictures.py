@@ -141,7 +141,8 @@ def test_an_explanation_is_shaded_by_sign_with_its_prediction_and_route_everywhe
     text = "Dogs <b>bark [red]\x1b $x$ cat"
     found = attnflow.analyze(text, reviewer, preset="explain", label="good", versus="bad")
     scores = found.word_scores["relevance"][0]
-    best, worst = (found.words[n].form for n in (scores.argmax(), scores.argmin()))
+    best, worst = (found.words[n].form for n in (np.nanargmax(scores), np.nanargmin(scores)))
+    scores = scores[~np.isnan(scores)]  # The tokenizer drops a control character.
     colours = [piece.colour for piece in shaded_text(found, 0) if piece.score is not None]
     warmth = np.array([int(colour[1:3], 16) - int(colour[5:], 16) for colour in colours])
     expected = np.where(scores > 0, 240, 144) * scores / abs(scores).max()

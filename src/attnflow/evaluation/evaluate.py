@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from attnflow.attention.prepared import prepared
-from attnflow.core.arrays import Floats
 from attnflow.core.failures import sentence_fault
 from attnflow.core.records import Record
 from attnflow.core.settings import Settings
 from attnflow.errors import CorpusError, DeviceError, ModelError, SentenceError, SettingsError
 from attnflow.evaluation.gold import gold_words, reciprocal_rank
-from attnflow.evaluation.masking import Masked, measure
+from attnflow.evaluation.masking import measure
 from attnflow.evaluation.rankings import RANKINGS, Case
 from attnflow.evaluation.results import Evaluation
 from attnflow.figures.progress import Progress
@@ -117,14 +116,7 @@ def _suits(name: str, case: Case, optional: bool) -> bool:
 def _measures(case: Case, record: Record, names: list[str]) -> dict[str, tuple[float, ...]]:
     gold = gold_words(record, case.pieces) if record.evidence else None
     rankings = {name: RANKINGS[name].rank(case)[case.ordinary] for name in names}
-
-    def hiding(maskings: list[Masked]) -> tuple[Floats, Floats]:
-        shown = np.ones((len(maskings), len(case.pieces.encoding)))
-        for variant, masked in zip(shown, maskings, strict=True):
-            variant[case.ordinary[list(masked)]] = 0
-        return case.experiments.hiding(shown)
-
-    measures: dict[str, tuple[float, ...]] = dict(measure(rankings, hiding))
+    measures: dict[str, tuple[float, ...]] = dict(measure(rankings, case.hiding))
     if gold is not None:
         for name, scores in rankings.items():
             measures[name] += (reciprocal_rank(scores, case.ordinary, case.pieces, gold),)

@@ -13,6 +13,7 @@ from attnflow.core.records import Tokenized
 from attnflow.core.scores import SCORES
 from attnflow.core.settings import MEAN_HEAD, PRESETS, Settings
 from attnflow.core.weightings import WEIGHTINGS
+from attnflow.evaluation.masking import Masked
 from attnflow.flow.stage import Solved, solve_stack
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class Case:
     settings: Settings
     model: "GradientModel"
     _weighed: dict[str, tuple[Floats, Any]] = field(default_factory=dict)
+    _hidden: dict[Masked, tuple[float, float]] = field(default_factory=dict)
 
     @cached_property
     def experiments(self) -> "Experiments":
@@ -50,6 +52,16 @@ class Case:
         """(head, L, query, key)"""
         model, alone = self.model, [self.pieces.encoding]
         return model.sentences(model.attend(alone, range(model.info.n_heads)), alone)[0]
+
+    def hiding(self, maskings: list[Masked]) -> tuple[Floats, Floats]:
+        """The explained score and the model's confidence, with those ordinary tokens hidden."""
+        if new := [masked for masked in maskings if masked not in self._hidden]:
+            shown = np.ones((len(new), len(self.pieces.encoding)))
+            for variant, masked in zip(shown, new, strict=True):
+                variant[self.ordinary[list(masked)]] = 0
+            self._hidden.update(zip(new, np.transpose(self.experiments.hiding(shown)), strict=True))
+        scores, confidences = np.transpose([self._hidden[masked] for masked in maskings])
+        return scores, confidences
 
     def weigh(self, weights: str) -> tuple[Floats, Any]:
         """The network of all heads, as a run has it, and any explanation."""
@@ -101,7 +113,7 @@ class Case:
     def occlusion(self) -> Any:
         """The fall in the score when that token alone is hidden."""
         falls = np.zeros(len(self.pieces.encoding))
-        scores, _ = self.experiments.hiding(1 - np.eye(len(falls))[self.ordinary])
+        scores, _ = self.hiding([frozenset([n]) for n in range(len(self.ordinary))])
         falls[self.ordinary] = self.experiments.intact.explained_score - scores
         return falls
 

@@ -11,6 +11,7 @@ from attnflow.helpers.text import printable
 
 # Orange and blue differ in every common kind of colour blindness, and black reads on both.
 FOR, AGAINST = (241, 143, 1), (86, 160, 230)
+_LONGEST_REST = 10
 
 
 class Piece(NamedTuple):
@@ -35,7 +36,7 @@ class Piece(NamedTuple):
 
 
 def shade(text: str, words: Iterable[tuple[int, int, float | None]]) -> list[Piece]:
-    """`words` are spans with their scores. The text ends at the last that has one.
+    """`words` are spans with their scores. What a model did not read is left out.
 
     >>> [(p.text, p.colour) for p in shade("so dull", [(0, 2, -1.0), (3, 7, 2.0)])]
     [('so', '#aad0f2'), (' ', '#ffffff'), ('dull', '#f18f01')]
@@ -46,7 +47,8 @@ def shade(text: str, words: Iterable[tuple[int, int, float | None]]) -> list[Pie
         pieces += [Piece(text[done:start])] * (start > done)
         pieces.append(Piece(text[max(start, done) : end], score, abs(score) / largest))
         done = max(done, end)
-    return pieces + [Piece(" ...")] * bool(text[done:].strip())
+    rest = text[done:].rstrip()
+    return pieces + [Piece(rest if len(rest) < _LONGEST_REST else " ...")] * bool(rest)
 
 
 def shaded_text(analysis: SentenceFlows, index: int) -> list[Piece]:
@@ -62,7 +64,8 @@ def verdict(found: Any) -> str:
     """For anything with the fields of a `Prediction`."""
     chance = "" if found.probability is None else f" ({found.probability:.4f})"
     versus = f" rather than {found.explained_versus}" if found.explained_versus else ""
-    if found.explained_score is None:  # As format 1 stored it.
+    # Format 1 stored no score, and a regression's prediction is its score.
+    if found.explained_score is None or not (chance or versus):
         return f"Prediction: {found.prediction}{chance}"
     return (
         f"Prediction: {found.prediction}{chance}; explaining {found.explained}{versus}, with a "

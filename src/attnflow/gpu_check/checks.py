@@ -3,15 +3,20 @@
 import time
 from collections.abc import Callable, Iterator
 from itertools import product
+from typing import cast
 
 import numpy as np
 
+from attnflow.attention.explaining.experiments import Experiments
+from attnflow.attention.explaining.model import GradientModel
 from attnflow.attention.model import Model
 from attnflow.attention.task import require_task
 from attnflow.attention.trials import conditions
 from attnflow.attention.trials.random_models import plain_attention, random_sentences
 from attnflow.core.arrays import Floats
+from attnflow.core.objective import Choice, Objective
 from attnflow.core.records import Encoding
+from attnflow.core.removal import EVERY_HEAD, Removal
 from attnflow.core.settings import DTYPES, MEAN_HEAD, Settings
 from attnflow.errors import SentenceError
 from attnflow.flow.stage import solve_stack
@@ -20,6 +25,7 @@ from attnflow.helpers.sizes import format_size
 
 # They go in one pass, so most are padded.
 _SENTENCES = random_sentences([3, 9, 9, 24, 61])
+_SIGNED = Settings(weights="signed", residual=0.5, predictor="first")
 # The most that each type may differ from the CPU's float32, as a part of the whole.
 _ALLOWED = {"float32": 2e-5, "bfloat16": 0.05, "float16": 0.01}
 
@@ -34,11 +40,11 @@ def agreement(bench: Bench) -> Iterator[Finding]:
 
 
 def gradients(bench: Bench) -> Iterator[Finding]:
-    """Signed gradient weights and their flows, in each type, beside the CPU's."""
-    for name in SMALL:
+    """Signed weights, relevance and their flows, in each type, beside the CPU's."""
+    for name, weights in product(SMALL, ("signed", "relevance")):
         reference = bench.load(name, device="cpu")
         task = require_task(reference.attention.info.task, name)
-        settings = Settings(weights="signed", residual=0.5, predictor=task.predictor)
+        settings = Settings(weights=weights, predictor=task.predictor)
         model = reference.for_weights(settings)
         expected, predicted = _weights(model, settings), _predictions(model, settings)
         for dtype in DTYPES:
@@ -47,9 +53,27 @@ def gradients(bench: Bench) -> Iterator[Finding]:
             # Where rounding tips a near tie between two words, another prediction is explained.
             same = np.flatnonzero(np.equal(_predictions(model, settings), predicted))
             ours, theirs = ([each[n] for n in same] for each in (found, expected))
-            subject = f"{name}, {dtype}, {len(same)} of {len(found)} predictions the same"
-            finding = _compare(subject, ours, theirs, settings, 4 * _ALLOWED[dtype])
+            subject = (
+                f"{name}, {weights}, {dtype}, {len(same)} of {len(found)} predictions the same"
+            )
+            finding = _compare(subject, ours, theirs, _SIGNED, 4 * _ALLOWED[dtype])
             yield finding._replace(passed=finding.passed and 2 * len(same) > len(found))
+
+
+def experiments(bench: Bench) -> Iterator[Finding]:
+    """A knockout, hidden tokens and their slopes, beside the CPU's. The word has two tokens."""
+    tokens, objective = _SENTENCES[1], Objective(Choice("a", (5, 6)), Choice("b", (7,)))
+    settings = Settings(weights="relevance", predictor="last")
+    removal = Removal(np.array([[1, EVERY_HEAD, 8, 3]]), np.array([[0, 1]]))
+    shown, results = 1 - np.eye(len(tokens)) / 2, []
+    for checkpoint in (bench.load("llama"), bench.load("llama", device="cpu")):
+        model = cast(GradientModel, checkpoint.for_weights(settings))
+        trial = Experiments(model, tokens, objective, settings)
+        weights, _ = model.weigh([tokens], [MEAN_HEAD], settings, None, [objective])
+        score = np.array([trial.without([removal])[0].explained_score])
+        results.append([weights, score, trial.hiding(shown)[0], trial.slopes(shown)])
+    error, allowed = _difference(*results), 10 * _ALLOWED["float32"]
+    yield Finding("llama", f"off by {error:.1e} (allowed: {allowed:.0e})", error <= allowed)
 
 
 def precision(bench: Bench) -> Iterator[Finding]:
@@ -110,9 +134,9 @@ def _seconds(model: Model, sentences: list[Encoding], heads: list[int]) -> float
 
 def _weights(model: Model, settings: Settings) -> list[Floats]:
     """Each sentence's (head, layer, query, key)."""
-    heads = settings.head_ids(model.info.n_heads)
-    tensors, _ = model.weigh(_SENTENCES, heads, settings, model.info.layout)
-    return model.info.layout.sentences(tensors, _SENTENCES)
+    heads, layout = settings.head_ids(model.info.n_heads), model.info.layout.of(settings.weighting)
+    tensors, _ = model.weigh(_SENTENCES, heads, settings, layout)
+    return layout.sentences(tensors, _SENTENCES)
 
 
 def _predictions(model: Model, settings: Settings) -> list[str]:
@@ -145,5 +169,5 @@ def _compare(
 
 
 CHECKS: dict[str, Callable[[Bench], Iterator[Finding]]] = {
-    check.__name__: check for check in (agreement, gradients, precision, memory, speed)
+    check.__name__: check for check in (agreement, gradients, experiments, precision, memory, speed)
 }
