@@ -17,6 +17,7 @@ NAMES = (
     "ingest",
     "queries",
     "scores",
+    "explain",
     "long",
     "dtypes",
     "findings",

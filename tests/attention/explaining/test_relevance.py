@@ -59,6 +59,8 @@ def test_edges_and_scores_are_those_of_a_model_made_linear_by_hand(case, db):
             for f, c in zip(flows, (helping, opposing), strict=True)
         ]
         fed[0] = summed[0, 0, :, 0] @ np.where(summed[0, 0, :, 0] > 0, *fills)
+    else:
+        relevance[1:] = (summed.sum((1, 2)) + residuals).mean(0)[1:]
 
     found = attnflow.analyze(TEXT, **options)
     assert found.explained_score == pytest.approx(score, abs=1e-4)

@@ -59,13 +59,20 @@ def net_attention(stack: Stack) -> Scores:
 
 
 def relevance(stack: Stack) -> Scores:
-    """The mean of a token's own part, and of all that attention reads at its position."""
+    """The mean of a token's own part, and of all that attention reads at its position.
+
+    Where the first token gathers the text, the others rank better by all that passes through their
+    positions. Elsewhere that would favour the word that the model predicts from.
+    """
     kept = stack.flows.encodings["kept"]
     edges = stack.where_solved(stack.weights)
-    layers = np.einsum("nlqk,nq->nlk", edges, stack.for_each(kept), dtype=np.float64)
+    read = np.einsum("nlqk,nq->nlk", edges, stack.for_each(kept), dtype=np.float64)
     assert stack.flows.opposing
-    own = layers[:, 0] + stack.flows.residuals[:, 0] - stack.flows.opposing.residuals[:, 0]
-    return Scores(_but_the_sink(stack, (own + layers.sum(1)) / 2, layers[:, 0]) * kept)
+    passing = read + stack.flows.residuals - stack.flows.opposing.residuals
+    values = (passing[:, 0] + read.sum(1)) / 2
+    if stack.settings.predictor == "first":
+        values[:, 1:] = passing.mean(1)[:, 1:]
+    return Scores(_but_the_sink(stack, values, read[:, 0]) * kept)
 
 
 def relevance_flow(stack: Stack) -> Scores:
