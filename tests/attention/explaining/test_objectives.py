@@ -78,10 +78,9 @@ def test_sentences_with_labels_of_any_length_share_a_batch(writer, db):
         {"Text": "The cat", "Good": "sat", "Bad": None},
         {"Text": "The cat", "Good": "sat", "Bad": "sat"},
     ]
-    run = attnflow.run(
-        rows, db, model=writer, preset="explain", label_field="good", versus_field="bad"
-    )
-    stored, scores = run.to_pandas("sentences"), run.to_pandas("token_scores")
+    fields = {"label_field": "good", "versus_field": "bad"}
+    run = attnflow.run(rows, db, model=writer, preset="explain", store="edges", **fields)
+    stored, scores, edges = map(run.to_pandas, ("sentences", "token_scores", "edge_flows"))
     assert stored.error[3:].tolist() == [
         "its Bad is missing",
         "to the model, 'sat' and 'sat' are the same",
@@ -92,11 +91,20 @@ def test_sentences_with_labels_of_any_length_share_a_batch(writer, db):
         )
         expected = np.concatenate([each.values[0] for each in alone.scores.values()])
         assert scores[scores.sentence == n].score.to_numpy() == pytest.approx(expected, abs=1e-3)
+        own, capacities = edges[edges.sentence == n], np.zeros(alone.attention.shape[1:])
+        capacities[own.layer, own.query_position, own.key_position] = own.attention
+        assert capacities == pytest.approx(alone.attention[0], abs=1e-3)
         assert (stored.explained[n], stored.explained_versus[n]) == (row["Good"], row["Bad"])
         assert stored.explained_score[n] == pytest.approx(alone.explained_score, abs=1e-3)
         assert run.analyze(n).explained_score == pytest.approx(alone.explained_score, abs=1e-3)
     swapped = attnflow.run(
-        rows, db, model=writer, preset="explain", label_field="bad", versus_field="good"
+        rows,
+        db,
+        model=writer,
+        preset="explain",
+        store="edges",
+        label_field="bad",
+        versus_field="good",
     )
     assert swapped.name != run.name
 

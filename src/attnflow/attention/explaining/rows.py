@@ -47,7 +47,8 @@ class Rows:
         if self._plain:
             return weights
         keys = (~self.own).byte().argsort(stable=True)[:, None, None, : self._length]
-        own = weights.take_along_dim(keys.to(weights.device), -1)
+        own = weights * self.own[:, None, None].to(weights.device)
+        own = own.take_along_dim(keys.to(weights.device), -1)
         return self.fold_nodes(own.transpose(1, 2)).transpose(1, 2)
 
     def _padded(self, flags: Sequence[Any]) -> Any:
