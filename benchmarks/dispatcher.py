@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from attnflow.core.layout import Layout
-from attnflow.core.records import HeadResults
+from attnflow.core.records import Explained, HeadResults
 from attnflow.core.settings import Settings
 from attnflow.db import runs
 from attnflow.db.database import Database
@@ -67,7 +67,7 @@ def _patrol(connection: Connection) -> None:
 
 def _commit(connection: Connection, database: Database, claim: jobs.Claim) -> None:
     if claim.head is None:
-        assert jobs.hand_over(connection, claim, {})
+        assert jobs.hand_over(database, connection, claim, Explained())
     else:
         assert jobs.complete(database, connection, claim, HeadResults(claim.head))
 

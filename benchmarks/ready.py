@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from attnflow.core.arrays import Floats
-from attnflow.core.records import Attended, Batch
+from attnflow.core.records import Attended, Batch, Explained
 from attnflow.workers import stages
 
 
@@ -19,7 +19,7 @@ def _tensors() -> dict[str, Floats]:
 
 def _look_up(model: object, run: object, batch: Batch) -> Attended:
     found = [_tensors()[encoding["id"].tobytes().hex()] for encoding in batch.encodings]
-    return Attended(np.concatenate(found, axis=1), {})
+    return Attended(np.concatenate(found, axis=1), Explained())
 
 
 stages.attend = _look_up

@@ -10,6 +10,7 @@ from sqlalchemy import Connection, select
 from attnflow.core.records import Record, Tokenized
 from attnflow.db.columns import Row
 from attnflow.db.database import Database
+from attnflow.db.queue.answers import answer_rows
 from attnflow.db.queue.batches import add_batch
 from attnflow.db.runs import RunSpec, change_run, lock_run, read_run
 from attnflow.db.schema import tables
@@ -110,6 +111,12 @@ def add_sentences(
     indexed = list(enumerate((pieces for _, pieces in sentences), start))
     tokens = [row for index, pieces in indexed for row in _token_rows(run.id, index, pieces)]
     words = [row for index, pieces in indexed for row in _word_rows(run.id, index, pieces)]
+    steps = [
+        row
+        for index, pieces in indexed
+        if (answer := pieces.answer)
+        for row in answer_rows(run.id, index, answer, len(pieces.tokens) - len(answer.ids))
+    ]
     with database.write() as connection:
         lock_corpus(database, connection, run.id)
         before = read_run(connection, run.id)
@@ -127,6 +134,7 @@ def add_sentences(
         database.insert(connection, tables.sentences, rows)
         database.insert(connection, tables.tokens, tokens)
         database.insert(connection, tables.words, words)
+        database.insert(connection, tables.answer_tokens, steps)
         counts = lock_run(connection, run.id)
         change_run(
             connection,
@@ -154,6 +162,7 @@ def _sentence_row(part: Part, record: Record, pieces: Tokenized) -> dict[str, An
         "truncated": pieces.truncated,
         "encoding": None if pieces.error else pieces.encoding.tobytes(),
         "objective": pieces.objective.to_json(),
+        "answer": pieces.answer.text if pieces.answer else record.answer,
     }
 
 
@@ -169,11 +178,13 @@ def _token_rows(run_id: int, index: int, pieces: Tokenized) -> Iterator[Row]:
             "word_index": pieces.word_indices[position],
             "is_special": is_special,
             "token": pieces.tokens[position],
+            "role": pieces.roles[position] if pieces.roles else None,
         }
 
 
 def _word_rows(run_id: int, index: int, pieces: Tokenized) -> Iterator[Row]:
     counts = Counter(pieces.word_indices)
+    roles = dict(zip(pieces.word_indices, pieces.roles, strict=False))
     for number, word in enumerate(pieces.words):
         yield {
             "run_id": run_id,
@@ -184,4 +195,5 @@ def _word_rows(run_id: int, index: int, pieces: Tokenized) -> Iterator[Row]:
             "n_tokens": counts[number],
             "word": word.form,
             "tags": word.tags,
+            "role": roles.get(number),
         }

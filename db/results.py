@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, update
+from sqlalchemy import Connection, bindparam, delete, update
 
-from attnflow.core.records import HeadResults, Predictions
+from attnflow.core.records import Explained, HeadResults
 from attnflow.db.database import Database
 from attnflow.db.schema import tables
 
@@ -14,21 +14,41 @@ def write_results(
     database: Database, connection: Connection, run_id: int, heads: Iterable[HeadResults]
 ) -> None:
     """Store heads of a locked batch. No view shows them until the batch is finished."""
-    profiles, edges, scores = [], [], []
+    profiles, edges, scores, answer_scores = [], [], [], []
     for results in heads:
         key = {"run_id": run_id, "head": results.head}
         profiles += [key | block for block in results.profiles]
         edges += [key | row for row in results.edges]
         scores += [key | row for row in results.scores]
+        answer_scores += [key | row for row in results.answer_scores]
         mark_failures(connection, run_id, results.failures)
     database.insert_blocks(connection, tables.heads, profiles)
     database.insert(connection, tables.edges, edges)
     database.insert(connection, tables.scores, scores)
+    database.insert(connection, tables.answer_scores, answer_scores)
 
 
-def write_predictions(connection: Connection, run_id: int, predictions: Predictions) -> None:
-    rows = [{"index": index, **each._asdict()} for index, each in predictions.items()]
+def write_explained(
+    database: Database, connection: Connection, run_id: int, explained: Explained
+) -> None:
+    """Into a locked batch, in place of what an earlier pass found, whose tensors were lost."""
+    rows = [{"index": index, **each._asdict()} for index, each in explained.predictions.items()]
     _update_sentences(connection, run_id, rows)
+    if chances := [
+        {"index": index, "number": step, "probability": float(chance)}
+        for index, each in explained.probabilities.items()
+        for step, chance in enumerate(each)
+    ]:
+        key = {"run_id": run_id, "sentence": bindparam("index"), "step": bindparam("number")}
+        connection.execute(update(tables.answer_tokens).filter_by(**key), chances)
+    if scored := {row["sentence"] for row in explained.answer_scores}:
+        table = tables.answer_scores
+        connection.execute(
+            delete(table).filter_by(run_id=run_id).where(table.c.sentence.in_(scored))
+        )
+        database.insert(
+            connection, table, [{"run_id": run_id} | r for r in explained.answer_scores]
+        )
 
 
 def mark_failures(connection: Connection, run_id: int, reasons: Mapping[int, str]) -> None:

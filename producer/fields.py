@@ -11,12 +11,13 @@ from typing import Any
 
 from attnflow.core.records import UNSTORABLE, Record, Target, text_fault
 from attnflow.core.words import split_words
-from attnflow.errors import CorpusError
+from attnflow.errors import CorpusError, SentenceError
 from attnflow.helpers.checks import flag
-from attnflow.producer.options import PLAIN_TEXT_FIELDS, Reading
+from attnflow.producer.messages import is_conversation, read_conversation
+from attnflow.producer.options import Reading
 from attnflow.producer.readers.decoding import check_size
 from attnflow.producer.readers.row import Row
-from attnflow.producer.targets import TARGET_FORMS, fits, only_place, parse_target
+from attnflow.producer.targets import only_place, parse_target, within
 
 # The fields of a file are those of its first rows, since one row may lack some.
 _SAMPLE_ROWS = 100
@@ -62,13 +63,14 @@ class _Fields:
         self._typed = {
             name: self._find(f"{name}_field", field) for name, field in typed.items() if field
         }
+        self._answer = self._find("answer_field", reading.answer_field)
         treebank = any(row.words for row in sound)
         plain_ids = self._matches("sent_id" if treebank else "id") if len(self._own) > 1 else []
         self._id = self._find("id_field", reading.id_field) or next(iter(plain_ids), None)
         self._texts = [self._find("text_field", name) for name in reading.text_field] or [
             self._plain_text()
         ]
-        self._used = {*self._texts, self._pair, self._id}
+        self._used = {*self._texts, self._pair, self._id, self._answer}
         if self._pair and self._target and not reading.target_in:
             reading.warn(
                 f"{self._target} counts from the start of the first text. If it counts from "
@@ -109,12 +111,16 @@ class _Fields:
             counted = parts[in_second] or ""
             indent = len(counted) - len(counted.lstrip())
             parts = [part and part.strip() for part in parts]
-        error = row.error or text_fault(parts[0])
+        chat = self._chat(parts[0], name, fields)
+        if chat.turns:
+            parts[0] = chat.text
+        error = row.error or chat.error or text_fault(parts[0])
         if not error and self._pair and (fault := text_fault(parts[1])):
-            error = f"in its {self._pair}, {fault}"
+            error = f"as to its {self._pair}, {fault}"
         text = "\n".join("" if part is None else _as_text(part) for part in parts)
         meta = json.dumps(others, ensure_ascii=False, separators=(",", ":")) if others else None
-        check_size(max(len(text), len(meta or ""), len(identity or "")), self._label, row.line)
+        sizes = (len(each) for each in (text, meta, identity, chat.answer) if each)
+        check_size(max(sizes, default=0), self._label, row.line)
         if _is_unstorable([identity, others]):
             error = error or "another of its fields holds a NUL, or is not valid text"
             identity = meta = None
@@ -124,16 +130,21 @@ class _Fields:
             target = parse_target(given, indent)
             if in_second and target is not None and not error:
                 target = _after(parts[0], target)
-            if target is None and not error:
-                target = only_place(given, text, in_second * (len(parts[0]) + 1))
-            if (target is None or not fits(target, text)) and not error:
-                error = f"its {self._target} is missing, or not {TARGET_FORMS}"
+            try:
+                if target is None and not error:
+                    target = only_place(given, text, in_second * (len(parts[0]) + 1))
+                target = target and within(target, text)
+            except SentenceError as fault:
+                error = error or f"its {self._target} {fault}"
         typed: dict[str, Any] = {
             key: _as_typed(fields.get(name)) for key, name in self._typed.items()
         }
-        for key, value in typed.items():
-            if not value and not error:
-                error = f"its {self._typed[key]} is missing"
+        for key, field in self._typed.items():
+            if not typed[key] and not error:
+                error = f"its {field} is missing"
+            if key != "evidence" and isinstance(fields.get(field), list | dict) and not error:
+                error = f"its {field} holds several values, not one label"
+        typed |= {"answer": chat.answer, "turns": chat.turns}
         return Record(
             UNSTORABLE.sub("\ufffd", text),
             source=self._source,
@@ -147,6 +158,26 @@ class _Fields:
             words=row.words if name == "text" and not (self._pair or error) else None,
             **({} if error else typed),
         )
+
+    def _chat(self, text: Any, name: str | None, fields: Mapping[Any, Any]) -> Record:
+        """What is particular to a prompt: any turns and any answer, or else an error."""
+        found, own = Record(""), self._answer is not None and self._answer == name
+        try:
+            if is_conversation(text) and (self._reading.chat or not isinstance(text, str)):
+                if self._pair or not self._reading.chat:
+                    raise SentenceError("it is a list of messages; give --chat, and no pair")
+                found = read_conversation(text, answered=own)
+            elif own:
+                raise SentenceError("to hold its own answer, it must be a --chat's messages")
+        except SentenceError as error:
+            return Record("", error=str(error))
+        if not self._answer or own:
+            return found
+        answer = fields.get(self._answer)
+        answer = _as_text(answer).strip() if isinstance(answer, str | int | float) else answer
+        if fault := text_fault(answer):
+            return found._replace(error=f"as to its {self._answer}, {fault}")
+        return found._replace(answer=answer)
 
     def _from_binary(self, name: str, value: bytes) -> Any:
         """An id that is no text, such as a UUID, is written in hexadecimal."""
@@ -190,8 +221,8 @@ class _Fields:
         return matches[0]
 
     def _plain_text(self) -> str | None:
-        plain = [name for name in self._own if name.strip().casefold() in PLAIN_TEXT_FIELDS]
-        taken = (self._pair, self._target, *self._typed.values())
+        plain = [name for name in self._own if name.strip().casefold() in self._reading.plain_names]
+        taken = (self._pair, self._target, self._answer, *self._typed.values())
         candidates = plain or [name for name in self._own if name not in taken]
         if len(candidates) > 1 or (self._own and not candidates):
             raise CorpusError(

@@ -125,7 +125,10 @@ class Ingest:
             if run.total == start and not (run.reading and parts[-1:] in ([], [part])):
                 raise self._conflict(f"it has {run.total:,} sentences, and this one more")
             pieces = self._tokenizer.tokenize(window)
-            lengths = {n: len(piece.tokens) for n, piece in enumerate(pieces) if not piece.error}
+            more = self._run.settings.generate or 0
+            lengths = {
+                n: len(each.tokens) + more for n, each in enumerate(pieces) if not each.error
+            }
             limits = Limits.of(self._run, self._batch_tokens, budget)
             groups = list(group_by_length(lengths, limits))
             sentences = list(zip(window, pieces, strict=True))

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from attnflow.core.options import choice, number, option, switch, take
-from attnflow.core.settings import FIELD_TARGET, Settings
+from attnflow.core.settings import ANSWER_TARGET, FIELD_TARGET, Settings
 from attnflow.errors import SettingsError
 from attnflow.helpers.checks import flag, one_of
 from attnflow.helpers.sizes import parse_size
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FORMATS = ("text", "csv", "tsv", "jsonl", "json", "parquet", "xlsx", "conllu")
-PLAIN_TEXT_FIELDS = ("text", "sentence")
+_PLAIN_TEXT_FIELDS = ("text", "sentence")
 _LONGEST_NAME = 200
 
 
@@ -76,6 +76,7 @@ class Reading:
     target_field: str | None = _name("Each sentence's target: a word, its index, or START:END.")
     label_field: str | None = _name("Each sentence's --label.")
     versus_field: str | None = _name("Each sentence's --versus.")
+    answer_field: str | None = _name("Each prompt's --answer.")
     target_in: str | None = choice(
         None, ("first", "second"), "The text of a pair that targets count from.  [default: first]"
     )
@@ -94,6 +95,7 @@ class Reading:
     sample: int | None = number(None, "Take N records at random.")
     seed: int = number(0, "For --sample.  [default: 0]", least=0, metavar="S")
     evidence_field: str | None = None  # `evaluate`'s own.
+    chat: bool = False  # As in the settings.
     watcher: Callable[[str], None] = lambda progress: None  # Told how far a file has been read.
     _warned: set[str] = field(default_factory=set, init=False)
 
@@ -108,16 +110,26 @@ class Reading:
         return cls(**given)
 
     def aiming(self, options: dict[str, Any]) -> dict[str, Any]:
-        """A run's options, with the target that a --target-field implies."""
+        """A run's options, with the target that a field implies."""
+        if self.answer_field:
+            if self.target_field or options.get("target") not in (None, ANSWER_TARGET):
+                raise SettingsError("The flow ends in the answer; give it no other target.")
+            return options | {"target": ANSWER_TARGET}
         if self.target_field and options.get("target") is None:
             return options | {"target": FIELD_TARGET}
         if bool(self.target_field) != (options.get("target") == FIELD_TARGET):
             raise SettingsError("Give --target, or --target-field NAME, but not both.")
         return options
 
-    def check_labels(self, settings: Settings) -> None:
+    def fit_to(self, settings: Settings) -> None:
+        """Refuse fields that these settings have no use for, or that repeat them."""
+        self.chat = settings.chat
+        if self.answer_field and settings.generate:
+            raise SettingsError("Give --generate, or --answer-field NAME, but not both.")
+        if settings.answers and (self.label_field or self.versus_field):
+            raise SettingsError("The answer is what is explained; leave out the labels' fields.")
         settings.require_explaining(label_field=self.label_field, versus_field=self.versus_field)
-        for name in ("label", "versus"):
+        for name in ("label", "versus", "answer"):
             if getattr(settings, name) and getattr(self, f"{name}_field"):
                 raise SettingsError(f"Give --{name}, or --{name}-field NAME, but not both.")
 
@@ -131,7 +143,12 @@ class Reading:
     @property
     def text_names(self) -> set[str]:
         """What a text column may be called, in lower case."""
-        return {name.strip().casefold() for name in self.text_field or PLAIN_TEXT_FIELDS}
+        return {name.strip().casefold() for name in self.text_field or self.plain_names}
+
+    @property
+    def plain_names(self) -> tuple[str, ...]:
+        """Where the text is, unless a field is named."""
+        return _PLAIN_TEXT_FIELDS + ("messages",) * self.chat
 
     def warn(self, message: str) -> None:
         """Once, though a file is read twice."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from attnflow.core.records import Record, Tokenized
+from attnflow.core.scores import SCORES
+from attnflow.core.settings import ANSWER_TARGET, Settings
 from attnflow.producer.corpus import Corpus
 from attnflow.producer.ingest import windows
 
@@ -50,7 +52,7 @@ def preview_corpus(
             found.disk_bytes += _disk_bytes(record, pieces, tokenizer, dialect)
             if len(found.first) < _SHOWN:
                 found.first.append((record, pieces.tokens))
-                aimed = tokenizer.settings.target != "all" and not pieces.error
+                aimed = tokenizer.settings.target not in ("all", ANSWER_TARGET) and not pieces.error
                 found.targets.append(_target_text(record, pieces) if aimed else None)
             if pieces.error and len(found.failures) < _SHOWN:
                 found.failures.append(record._replace(error=pieces.error))
@@ -68,13 +70,34 @@ def _target_text(record: Record, pieces: Tokenized) -> str:
     return " ".join(pieces.tokens[position] for position in positions)
 
 
+def _score_numbers(
+    pieces: Tokenized, settings: Settings, length: int, n_steps: int, dialect: str
+) -> int:
+    """In JSON, positions and empty cells are shorter than scores."""
+    n_targets = 1 if settings.answers else int(pieces.encoding["target"].sum())
+    most = settings.top_scores or length
+    n_words = len(pieces.answer.words) if pieces.answer else n_steps * 3 // 4
+    cells = sum(min(length - step - 1, most) for step in range(n_steps))
+    cells += n_words * min(len(pieces.words), most)
+    for_token, for_cell = (2.2, 1.7) if dialect == "sqlite" else (4, 3)
+    numbers = 0.0
+    for score in map(SCORES.__getitem__, settings.scores):
+        numbers += for_token * length * (n_targets if score.by_target else 1)
+        numbers += for_cell * cells * (score.by_target or settings.weighting.explains)
+    return round(numbers)
+
+
 def _disk_bytes(record: Record, pieces: Tokenized, tokenizer: "Tokenizer", dialect: str) -> int:
     for_number, for_head, for_row = _BYTES[dialect]
     settings, n_layers, length = tokenizer.settings, tokenizer.info.n_layers, len(pieces.tokens)
     texts = (record.text, record.meta, record.source, *(word.tags for word in pieces.words))
     size = sum(map(len, filter(None, texts))) + pieces.encoding.nbytes
     size += for_row * (3 + length + len(pieces.words))
+    n_steps = len(pieces.answer.ids) if pieces.answer else settings.generate or 0
+    size += for_row * (n_steps + (to_come := settings.generate or 0))
+    length += to_come
     numbers = n_layers * (6 + 3 * tokenizer.info.n_heads * settings.joint)
+    numbers += _score_numbers(pieces, settings, length, n_steps, dialect)
     if settings.store != "heads":
         numbers += 2 * (n_layers + 1) * length
     if settings.store == "edges":

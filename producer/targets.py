@@ -3,9 +3,10 @@
 import re
 
 from attnflow.core.records import Target
-from attnflow.core.words import occurrences
+from attnflow.core.words import occurrences, split_words
+from attnflow.errors import SentenceError, SettingsError
 
-TARGET_FORMS = "a word's index or a span within its text, or a word that is there once"
+_FORMS = "a word's index or a span within its text, or a word that is there once"
 
 _SPAN = re.compile(r"[\[(]?\s*([0-9]{1,9})\s*[-:,]\s*([0-9]{1,9})\s*[\])]?")
 
@@ -23,10 +24,34 @@ def parse_target(given: str, indent: int = 0) -> Target | None:
     return None
 
 
-def only_place(phrase: str, text: str, start: int = 0) -> Target | None:
+def only_place(phrase: str, text: str, start: int = 0) -> Target:
+    """Raises `SentenceError` with what is wrong with the phrase."""
     places = occurrences(phrase, text, start)
-    return places[0] if len(places) == 1 else None
+    if len(places) == 1:
+        return places[0]
+    if not places:
+        raise SentenceError(f"is not {_FORMS}" if phrase.strip() else "is missing")
+    spans = " or ".join(f"{a - start}:{b - start}" for a, b in places[:3])
+    raise SentenceError(f"is in its text {len(places)} times; give a span, such as {spans}")
 
 
-def fits(target: Target, text: str) -> bool:
-    return isinstance(target, int) or target[1] <= len(text)
+def within(target: Target, text: str) -> Target:
+    if not isinstance(target, int) and target[1] > len(text):
+        raise SentenceError(f"is not {_FORMS}")
+    return target
+
+
+def find_target(word: object, text: str) -> Target:
+    """For `--word`. Digits that are typed as text may be a word themselves."""
+    given = str(word)
+    try:
+        target = parse_target(given)
+        if target is None or not (isinstance(word, str) and occurrences(given, text)):
+            return only_place(given, text) if target is None else within(target, text)
+        words, typed = split_words(text), only_place(given, text)
+        if isinstance(target, int) and target < len(words) and words[target].form != given:
+            spans = "{}:{} for that, or {}:{}".format(*typed, *words[target][1:3])  # type: ignore[misc]
+            raise SentenceError(f"is a word of the text and an index; give {spans} for the index")
+        return typed
+    except SentenceError as error:
+        raise SettingsError(f"--word {given[:60]!r} {error}.") from None

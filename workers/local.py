@@ -12,15 +12,17 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from attnflow.core.failures import sentence_fault
 from attnflow.core.halt import Halt, Halted
-from attnflow.core.records import Batch, HeadResults, Predictions
+from attnflow.core.records import Batch, Explained, HeadResults
 from attnflow.db.database import Database
 from attnflow.db.queue import batches, presence
+from attnflow.db.queue.answers import store_answers
 from attnflow.db.read.status import Status, read_status
-from attnflow.db.results import write_predictions, write_results
+from attnflow.db.results import write_explained, write_results
 from attnflow.db.runs import RunSpec, check_not_cancelled, tensor_budget
 from attnflow.errors import DatabaseError, ModelError, RunStoppedError
 from attnflow.flow.stage import warm_up_for
@@ -66,13 +68,15 @@ class LocalRunner:
         """Go once through the batches. Returns whether there were any."""
         commits: deque[Future[None]] = deque()
         found, budget = False, self._database.transact(tensor_budget, write=False)
-        for batch in self._unfinished():
+        for prompts in self._unfinished():
             found = True
+            if not (batch := self._answered(prompts)):
+                continue
             if (size := self._run.tensor_bytes(batch.lengths)) > budget:
                 self._database.transact(self._refuse, batch, batches.over_budget(size, budget))
                 continue
             try:
-                tensors, predictions = stages.attend(self._model, self._run, batch)
+                tensors, explained = stages.attend(self._model, self._run, batch)
             except Exception as error:
                 self._report(batch, error)
                 continue
@@ -80,7 +84,7 @@ class LocalRunner:
                 solvers.submit(self._halt.run, stages.solve, self._run, batch, head, tensor)
                 for head, tensor in zip(self._run.heads, tensors, strict=True)
             ]
-            commits.append(writer.submit(self._halt.run, self._commit, batch, predictions))
+            commits.append(writer.submit(self._halt.run, self._commit, batch, explained))
             while commits and (commits[0].done() or len(commits) >= _IN_FLIGHT):
                 commits.popleft().result()
         for commit in commits:
@@ -99,24 +103,38 @@ class LocalRunner:
             if batch:
                 yield batch
 
-    def _commit(self, batch: Batch, predictions: Predictions) -> None:
+    def _answered(self, batch: Batch) -> Batch | None:
+        """As it is stored once it has all its answers. None if it waits for the next sweep."""
+        try:
+            answers = stages.answer(self._model, self._run, batch)
+        except Exception as error:
+            self._report(batch, error)
+            return None
+        if not answers:
+            return batch
+        self._database.transact(
+            partial(store_answers, self._database, self._run), batch.id, answers
+        )
+        return self._database.transact(batches.read_batch, batch.id, write=False)
+
+    def _commit(self, batch: Batch, explained: Explained) -> None:
         try:
             results = [head.result() for head in self._under_way[batch]]
         except Exception as error:
             self._halt.check()
             self._report(batch, error)
         else:
-            self._database.transact(self._store, batch, results, predictions)
+            self._database.transact(self._store, batch, results, explained)
         del self._under_way[batch]
         self._database.patiently(self._show_progress)
 
     def _store(
-        self, connection: Any, batch: Batch, results: list[HeadResults], predictions: Predictions
+        self, connection: Any, batch: Batch, results: list[HeadResults], explained: Explained
     ) -> None:
         if row := batches.lock_batch(connection, batch.id):
             batches.withdraw(connection, row)
             write_results(self._database, connection, self._run.id, results)
-            write_predictions(connection, self._run.id, predictions)
+            write_explained(self._database, connection, self._run.id, explained)
             batches.finish(connection, row)
 
     def _refuse(self, connection: Any, batch: Batch, reason: str) -> None:

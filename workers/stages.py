@@ -5,38 +5,65 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from attnflow.core.answers import by_words, strongest
 from attnflow.core.arrays import Floats
-from attnflow.core.records import LAYER_SERIES, NODE_SERIES, Attended, Batch, HeadResults
+from attnflow.core.objective import Objective
+from attnflow.core.records import (
+    LAYER_SERIES,
+    NODE_SERIES,
+    Answer,
+    Attended,
+    Batch,
+    Explained,
+    HeadResults,
+)
 from attnflow.core.settings import Settings
 from attnflow.db.runs import RunSpec
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.measures import strongest_edges
-from attnflow.flow.stage import solve_stack
+from attnflow.flow.stage import Alone, solve_stack
 
 if TYPE_CHECKING:
     from attnflow.attention.model import Model
 
 
+def answer(model: "Model", run: RunSpec, batch: Batch) -> dict[int, Answer]:
+    """Before the attention stage: the model's answers, for those prompts that still need one."""
+    most = run.settings.generate
+    return {n: model.write(prompt, most) for n, prompt in batch.unanswered.items()} if most else {}
+
+
 def attend(model: "Model", run: RunSpec, batch: Batch) -> Attended:
-    """The attention stage: one flat tensor for each of the run's heads. A joint one holds all."""
+    """The attention stage: one flat tensor for each of the run's heads. A joint one holds all.
+
+    An answer's steps that each have weights of their own are scored here, and never travel.
+    """
+    alone = Alone(run.settings, run.heads, run.layout, run.maths_version)
     tensors, explanations = model.weigh(
-        batch.encodings, run.weighed_heads, run.settings, run.layout, batch.objectives
+        batch.encodings, run.weighed_heads, run.settings, run.layout, batch.objectives, alone.score
     )
-    predictions = {
-        sentence: explained.prediction
-        for sentence, explained in zip(batch.sentences, explanations, strict=True)
-        if explained and np.isfinite(explained.prediction.explained_score)
-    }
-    return Attended(tensors.reshape(len(run.heads), -1), predictions)
+    found = Explained()
+    for sentence, each in zip(batch.sentences, explanations, strict=True):
+        if each and np.isfinite(each.prediction.explained_score):
+            found.predictions[sentence] = each.prediction
+            if each.probabilities is not None:
+                found.probabilities[sentence] = each.probabilities
+            found.answer_scores += [
+                {"sentence": sentence, "head": head, "method": method}
+                | _answer_series(steps, each.objective, run.settings)
+                for method, by_head in each.steps.items()
+                for head, steps in zip(run.heads, by_head, strict=True)
+            ]
+    return Attended(tensors.reshape(len(run.heads), -1), found)
 
 
 def solve(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
     """The flow stage: one head's tensor, to the rows that are stored for it."""
     real_heads = tensor.reshape(run.n_heads if run.settings.joint else 1, -1)
     results, blocks = HeadResults(head), run.layout.blocks(real_heads, batch.encodings)
-    for (sentences, encodings), (_, by_head) in zip(batch.blocks, blocks, strict=True):
+    for (sentences, encodings), (rows, by_head) in zip(batch.blocks, blocks, strict=True):
         block = by_head.swapaxes(0, 1) if run.settings.joint else by_head[0]
-        flows, scores, failures = solve_stack(
+        flows, scores, failures, steps = solve_stack(
             block, encodings, [head] * len(block), run.settings, run.maths_version
         )
         # Rows of a failed sentence are written too, and deleted when its batch finishes.
@@ -50,7 +77,20 @@ def solve(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
             for n, sentence in enumerate(sentences)
             if each.targets is None or each.targets[n].any()
         ]
+        results.answer_scores += [
+            {"sentence": sentence, "method": method} | _answer_series(each, asked, run.settings)
+            for method, found in steps.items()
+            for sentence, asked, each in zip(sentences, batch.objectives[rows], found, strict=True)
+        ]
     return results
+
+
+def _answer_series(steps: Floats, objective: Objective, settings: Settings) -> dict[str, Any]:
+    """A series with no rows is NULL."""
+    most = 1 + max(filter(None, objective.words), default=0)
+    matrices = {"tokens": steps, "words": by_words(steps, objective.words, (most, most))}
+    series = {name: strongest(each, settings.top_scores) for name, each in matrices.items()}
+    return {name: each.astype(np.float32) if each.size else None for name, each in series.items()}
 
 
 def _profiles(flows: HeadFlows, settings: Settings) -> dict[str, Any]:

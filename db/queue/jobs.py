@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, delete, exists, insert, select, update
 
-from attnflow.core.records import Batch, HeadResults, Predictions
+from attnflow.core.records import Answer, Batch, Explained, HeadResults
 from attnflow.db.columns import Now
 from attnflow.db.database import Database
 from attnflow.db.queue import batches as batching
-from attnflow.db.results import write_predictions, write_results
+from attnflow.db.queue.answers import store_answers
+from attnflow.db.results import write_explained, write_results
 from attnflow.db.runs import RunSpec
 from attnflow.db.schema.formats import LEASE_SECONDS
 from attnflow.db.schema.tables import batches, jobs, runs
@@ -91,12 +92,26 @@ def end_lease(connection: Connection, job_id: int, worker: str) -> None:
     connection.execute(update(jobs).where(mine).values(lease_until=0))
 
 
-def hand_over(connection: Connection, held: Claim, predictions: Predictions) -> bool:
+def hand_in(
+    database: Database,
+    run: RunSpec,
+    connection: Connection,
+    held: Claim,
+    answers: dict[int, Answer],
+) -> None:
+    """Finish a GPU job that had answers to write. Its batch waits to be admitted again."""
+    if batching.lock_batch(connection, held.batch.id) and _lock(connection, held):
+        store_answers(database, run, connection, held.batch.id, answers)
+
+
+def hand_over(
+    database: Database, connection: Connection, held: Claim, explained: Explained
+) -> bool:
     """Finish a GPU job: its tensors are up, and the batch's CPU jobs may start."""
     batch = batching.lock_batch(connection, held.batch.id)
     if not (batch and _remove(connection, held)):
         return False
-    write_predictions(connection, batch.run_id, predictions)
+    write_explained(database, connection, batch.run_id, explained)
     connection.execute(
         update(jobs)
         .where(jobs.c.batch_id == held.batch.id)

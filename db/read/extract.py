@@ -13,6 +13,7 @@ from attnflow.db.database import Database
 from attnflow.db.schema import tables
 
 _ROWS_AT_ONCE = 500
+_MAY_BE_HUGE = (tables.edges, tables.scores, tables.answer_scores)
 # The copy belongs to no cluster. An unfinished run goes on there with `attnflow run`.
 _AT_REST = {"on_cluster": False, "admitted": False}
 
@@ -32,7 +33,7 @@ def extract_run(database: Database, run_id: int, path: Path) -> None:
 def _selections(run_id: int) -> Iterator[tuple[Table, Select[Any]]]:
     yield tables.runs, select(tables.runs).where(tables.runs.c.id == run_id)
     sentences = tables.sentences
-    texts = (sentences, tables.tokens, tables.words)
+    texts = (sentences, tables.tokens, tables.words, tables.answer_tokens)
     for table in (tables.batches, *texts, *tables.RESULTS, tables.knockouts):
         statement = select(table).where(table.c.run_id == run_id).order_by(*table.primary_key)
         if table in tables.RESULTS:
@@ -44,7 +45,7 @@ def _selections(run_id: int) -> Iterator[tuple[Table, Select[Any]]]:
 
 
 def _read(connection: Connection, table: Table, statement: Select[Any]) -> Iterator[list[Row]]:
-    at_once = 12 if table in (tables.edges, tables.scores) else _ROWS_AT_ONCE  # Those may be huge.
+    at_once = 12 if table in _MAY_BE_HUGE else _ROWS_AT_ONCE
     result = connection.execute(statement, execution_options={"yield_per": at_once})
     for rows in result.partitions():
         yield [

@@ -44,8 +44,9 @@ class Frame:
             return "--store edges"
         if self.view == "layer_head_flows" and not settings.joint:
             return "--heads joint"
-        scored = self.view in ("token_scores", "word_scores")
-        return "--scores" if scored and not settings.scores else None
+        if self.view.startswith("answer_") and not settings.answers:
+            return "--generate or --answer-field"
+        return "--scores" if self.view.endswith("_scores") and not settings.scores else None
 
     def chunks(self) -> Iterator[list[Sequence[Any]]]:
         """Some thousands of rows at a time, as a list of columns."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sqlalchemy import select
 
+from attnflow.core.answers import answer_of
 from attnflow.core.arrays import Floats
 from attnflow.core.objective import Objective, Prediction
 from attnflow.core.records import LAYER_HEAD_SERIES, SCORE_SERIES, Tokenized, Word, stored_encoding
@@ -37,11 +38,23 @@ def read_sentence(database: Database, run: RunSpec, index: int) -> StoredSentenc
         ).one()
     if row.state == "failed":
         raise SentenceError(f"Sentence {index} of {run.name} failed: {row.error}.")
-    tokens, owners = zip(*_select(database, run, index, "tokens", "token, word_index"), strict=True)
+    if run.settings.answers and row.answer is None:
+        raise SentenceError(
+            f"Sentence {index} of {run.name} has no answer yet; see `attnflow status`."
+        )
+    listed = _select(database, run, index, "tokens", "token, word_index, role")
+    tokens, owners, roles = map(list, zip(*listed, strict=True))
     spans = _select(database, run, index, "words", "word, char_start, char_end")
     words, objective = [Word(*each) for each in spans], Objective.from_json(row.objective)
     encoding = stored_encoding(row.encoding, row.n_tokens)
-    pieces = Tokenized(encoding, [*tokens], [], words, [*owners], row.truncated, None, objective)
+    pieces = Tokenized(encoding, tokens, [], words, owners, row.truncated, None, objective)
+    if run.settings.chat:
+        pieces = pieces._replace(roles=roles)
+    if run.settings.answers:
+        places = _select(database, run, index, "answer_tokens", "char_start, char_end")
+        written = encoding["id"][-len(places) :].tolist(), tokens[-len(places) :]
+        within = [None if start is None else (start, end) for start, end in places]
+        pieces = pieces._replace(answer=answer_of(row.answer, *written, within))
     max_flows = dict(_select(database, run, index, "head_flows", "head, max_flow"))
     prediction = Prediction(*(getattr(row, name) for name in Prediction._fields))
     return StoredSentence(row.text, pieces, max_flows, prediction, about.caveat)

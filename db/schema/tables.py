@@ -110,6 +110,7 @@ sentences = Table(
     Column("explained", Text),
     Column("explained_versus", Text),
     Column("explained_score", Double),
+    Column("answer", Text),
     Index(
         "attnflow_sentences_batch", "batch_id", sqlite_where=_IN_BATCH, postgresql_where=_IN_BATCH
     ),
@@ -132,6 +133,7 @@ tokens = Table(
     Column("word_index", Integer),
     Column("is_special", Boolean, nullable=False),
     Column("token", Text, nullable=False),
+    Column("role", Text),
     sqlite_with_rowid=False,
 )
 
@@ -145,6 +147,22 @@ words = Table(
     Column("n_tokens", Integer, nullable=False),
     Column("word", Text, nullable=False),
     Column("tags", Text, info=JSON),
+    Column("role", Text),
+    sqlite_with_rowid=False,
+)
+
+answer_tokens = Table(
+    "attnflow_answer_tokens",
+    metadata,
+    *_sentence_key(),
+    _key("step"),
+    Column("position", Integer, nullable=False),
+    Column("char_start", Integer),
+    Column("char_end", Integer),
+    Column("word_index", Integer),
+    Column("probability", Double),
+    Column("token", Text, nullable=False),
+    Column("word", Text),
     sqlite_with_rowid=False,
 )
 
@@ -183,7 +201,18 @@ scores = Table(
     Column("scores", Series, nullable=False),
 )
 
-RESULTS = (heads, edges, scores)
+# Words have a series of their own: summed from the top tokens alone, they would be wrong.
+answer_scores = Table(
+    "attnflow_answer_scores",
+    metadata,
+    *_sentence_key(),
+    _key("head"),
+    Column("method", Text, primary_key=True),
+    Column("tokens", Series),
+    Column("words", Series),
+)
+
+RESULTS = (heads, edges, scores, answer_scores)
 
 # A sentence's removals of one kind are stored together, or not at all.
 knockouts = Table(

@@ -6,12 +6,14 @@ from typing import NamedTuple
 from sqlalchemy import Connection, Table
 
 from attnflow.core.records import (
+    ANSWER_WORD_SERIES,
     EDGE_SERIES,
     LAYER_HEAD_SERIES,
     LAYER_MEASURES,
     LAYER_SERIES,
     NODE_SERIES,
     SCORE_SERIES,
+    STEP_SERIES,
 )
 from attnflow.db.schema import tables
 from attnflow.db.schema.spelling import PostgresSpelling, SqliteSpelling
@@ -112,6 +114,13 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
     method = (
         head | some(tables.scores, "h", "method") | numbers({"target": score["target"]}, "target")
     )
+    role = some(tables.tokens, "t", "role")
+    steps, _, step = sql.unnest("h.tokens", STEP_SERIES)
+    word_pairs, _, pair = sql.unnest("h.words", ANSWER_WORD_SERIES)
+    source = f"t.position = CAST({step.pop('position')} AS INTEGER)"
+    answer_word, prompt_word = (f"CAST({pair[name]} AS INTEGER)" for name in ANSWER_WORD_SERIES[:2])
+    written = f"""(SELECT min(a.word) FROM attnflow_answer_tokens a
+        WHERE a.run_id = s.run_id AND a.sentence = s.sentence AND a.word_index = {answer_word})"""
     first = "external_id text source line record field n_tokens truncated state error meta"
     return {
         "runs": View(
@@ -156,7 +165,10 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
         ),
         "token_flows": View(
             "sentence, head, level, position",
-            at_level | some(tables.tokens, "t", "position token is_special") | numbers(amounts),
+            at_level
+            | some(tables.tokens, "t", "position token is_special")
+            | numbers(amounts)
+            | role,
             node_rows,
         ),
         "word_flows": View(
@@ -177,7 +189,8 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
             head
             | some(tables.tokens, "t", "position token")
             | some(tables.scores, "h", "method")
-            | numbers(score, "target"),
+            | numbers(score, "target")
+            | role,
             score_rows,
         ),
         "layer_head_flows": View(
@@ -195,13 +208,40 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
             outer(head)
             | some(tables.words, "w", "word_index word tags")
             | outer(method)
-            | numbers({"score": "f.score"}),
+            | numbers({"score": "f.score"})
+            | some(tables.words, "w", "role"),
             by_word(score_rows, method, numbers({"score": score["score"]})),
         ),
         "knockouts": View(
             "sentence, what, rank",
             key | whole(tables.knockouts, "k", "what rank"),
             f"{sentences} {below('knockouts', 'k')}",
+        ),
+        "answer_tokens": View(
+            "sentence, step",
+            key | whole(tables.answer_tokens, "a", "step token"),
+            f"{sentences} {below('answer_tokens', 'a')}",
+        ),
+        "answer_scores": View(
+            "sentence, head, method, step, position",
+            head
+            | numbers({"step": step["step"]}, "step")
+            | some(tables.tokens, "t", "position token")
+            | some(tables.answer_scores, "h", "method")
+            | numbers(step, "step")
+            | some(tables.tokens, "t", "is_special role"),
+            f"{done} {below('answer_scores', 'h')} {steps} {below('tokens', 't', source)}",
+        ),
+        "answer_word_scores": View(
+            "sentence, head, method, answer_word_index, word_index",
+            head
+            | {"answer_word_index": (answer_word, int), "answer_word": (written, str)}
+            | some(tables.words, "w", "word_index word")
+            | some(tables.answer_scores, "h", "method")
+            | numbers({"score": pair["score"]})
+            | some(tables.words, "w", "char_start role"),
+            f"""{done} {below("answer_scores", "h")} {word_pairs}
+            {below("words", "w", f"w.word_index = {prompt_word}")}""",
         ),
     }
 

@@ -2,9 +2,9 @@
 
 import logging
 import os
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from attnflow.attention.hub import Pin
+from attnflow.attention.prepared import Needed
 from attnflow.core.settings import Settings
 from attnflow.errors import NoRoomError
 
@@ -22,46 +22,35 @@ def device_name() -> str:
     return os.environ.get("ATTNFLOW_DEVICE") or "auto"
 
 
-class _Key(NamedTuple):
-    pin: Pin
-    dtype: str
-
-    @classmethod
-    def of(cls, settings: Settings) -> "_Key":
-        return cls(Pin.of(settings), settings.dtype)
-
-
 class Checkpoints:
     def __init__(self) -> None:
-        self._loaded: dict[_Key, Checkpoint] = {}  # The last used comes last.
+        self._loaded: dict[Needed, Checkpoint] = {}  # The last used comes last.
 
     def holds(self, settings: Settings) -> bool:
-        return _Key.of(settings) in self._loaded
+        return Needed.by(settings) in self._loaded
 
     def model_for(self, settings: Settings) -> "Model":
         try:
-            return self._checkpoint(_Key.of(settings)).for_weights(settings)
+            return self._checkpoint(Needed.by(settings)).for_weights(settings)
         except NoRoomError:
-            if not self._loaded.keys() - {_Key.of(settings)}:
+            if not self._loaded.keys() - {Needed.by(settings)}:
                 raise
         self.make_room(settings)
         return self.model_for(settings)
 
     def make_room(self, settings: Settings) -> bool:
         """Unload every model but these settings'. Returns whether there were any."""
-        return self._unload([key for key in self._loaded if key != _Key.of(settings)])
+        return self._unload([key for key in self._loaded if key != Needed.by(settings)])
 
-    def _checkpoint(self, key: _Key) -> "Checkpoint":
-        from attnflow.attention.loading import Checkpoint
-
+    def _checkpoint(self, key: Needed) -> "Checkpoint":
         if key not in self._loaded:
             self._unload(list(self._loaded)[: 1 - _KEPT])
-            self._loaded[key] = Checkpoint(key.pin, device_name(), key.dtype)
+            self._loaded[key] = key.load(device_name())
             log.info("Loaded %s on %s.", key.pin.model, self._loaded[key].device)
         self._loaded[key] = self._loaded.pop(key)
         return self._loaded[key]
 
-    def _unload(self, keys: list[_Key]) -> bool:
+    def _unload(self, keys: list[Needed]) -> bool:
         from attnflow.attention.devices import release_memory
 
         for key in keys:

@@ -3,10 +3,11 @@
 import logging
 import os
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from attnflow.core.arrays import Floats
 from attnflow.core.records import Attended, Batch
@@ -16,6 +17,7 @@ from attnflow.db.queue.presence import BLOCKED_SECONDS
 from attnflow.db.runs import RunSpec
 from attnflow.errors import BrokerError, DeviceError, InputError, ModelError
 from attnflow.helpers.sizes import format_size
+from attnflow.helpers.text import count
 from attnflow.workers import stages
 from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.checkpoints import Checkpoints, device_name
@@ -26,6 +28,8 @@ from attnflow.workers.cluster.tensors import memory
 log = logging.getLogger(__name__)
 
 _UPLOAD_SECONDS = 10.0
+
+Result = TypeVar("Result")
 
 
 class GpuHandler(Handler):
@@ -74,7 +78,12 @@ class GpuHandler(Handler):
         with ExitStack() as unless_attended:
             unless_attended.enter_context(lease)
             try:
-                attended = lease.halt.run(self._attend, run, lease.claim.batch)
+                batch = lease.claim.batch
+                if answers := lease.halt.run(self._with_room, stages.answer, run, batch):
+                    lease.settle(partial(jobs.hand_in, self.database, run, answers=answers))
+                    self.dispatcher.dispatch()
+                    return count(len(answers), "answer") + " stored"
+                attended = lease.halt.run(self._with_room, stages.attend, run, batch)
             except ModelError as error:
                 log.warning("%s", error)
                 try:
@@ -98,17 +107,17 @@ class GpuHandler(Handler):
             log.warning("%s", error)
         self._upload = None
 
-    def _attend(self, run: RunSpec, batch: Batch) -> Attended:
+    def _with_room(self, stage: Callable[..., Result], run: RunSpec, batch: Batch) -> Result:
         """No sentence is blamed for memory while other models take some."""
         model = self._checkpoints.model_for(run.settings)
         try:
-            return stages.attend(model, run, batch)
+            return stage(model, run, batch)
         except DeviceError:
             raise
         except (InputError, MemoryError):
             if not self._checkpoints.make_room(run.settings):
                 raise
-        return stages.attend(model, run, batch)
+        return stage(model, run, batch)
 
     def _restart(self) -> NoReturn:
         """A broken GPU context lasts as long as its process; Celery starts another."""
@@ -116,7 +125,7 @@ class GpuHandler(Handler):
         os._exit(1)
 
     def _deliver(self, run: RunSpec, lease: Lease, attended: Attended) -> None:
-        hand_over = partial(jobs.hand_over, predictions=attended.predictions)
+        hand_over = partial(jobs.hand_over, self.database, explained=attended.explained)
         with lease:
             try:
                 if self._put(run, lease, attended.tensors) and lease.settle(hand_over):

@@ -9,6 +9,10 @@ revision = "0002"
 down_revision = "0001"
 
 
+def _keys(*names: str) -> list[sa.Column[int]]:
+    return [sa.Column(name, sa.Integer(), primary_key=True, autoincrement=False) for name in names]
+
+
 def upgrade() -> None:
     failures = sa.Column("failures", sa.Integer(), nullable=False, server_default="0")
     op.add_column("attnflow_batches", failures)
@@ -20,12 +24,33 @@ def upgrade() -> None:
     for name in ("objective", "explained", "explained_versus"):
         op.add_column("attnflow_sentences", sa.Column(name, sa.Text()))
     op.add_column("attnflow_sentences", sa.Column("explained_score", sa.Double()))
+    op.add_column("attnflow_sentences", sa.Column("answer", sa.Text()))
+    for table in ("attnflow_tokens", "attnflow_words"):
+        op.add_column(table, sa.Column("role", sa.Text()))
+    op.create_table(
+        "attnflow_answer_tokens",
+        *_keys("run_id", "sentence", "step"),
+        sa.Column("position", sa.Integer(), nullable=False),
+        sa.Column("char_start", sa.Integer()),
+        sa.Column("char_end", sa.Integer()),
+        sa.Column("word_index", sa.Integer()),
+        sa.Column("probability", sa.Double()),
+        sa.Column("token", sa.Text(), nullable=False),
+        sa.Column("word", sa.Text()),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "attnflow_answer_scores",
+        *_keys("run_id", "sentence", "head"),
+        sa.Column("method", sa.Text(), primary_key=True),
+        sa.Column("tokens", Series()),
+        sa.Column("words", Series()),
+    )
     op.create_table(
         "attnflow_knockouts",
-        sa.Column("run_id", sa.Integer(), primary_key=True, autoincrement=False),
-        sa.Column("sentence", sa.Integer(), primary_key=True, autoincrement=False),
+        *_keys("run_id", "sentence"),
         sa.Column("what", sa.Text(), primary_key=True),
-        sa.Column("rank", sa.Integer(), primary_key=True, autoincrement=False),
+        *_keys("rank"),
         sa.Column("layer", sa.Integer()),
         sa.Column("head", sa.Integer()),
         sa.Column("n_edges", sa.BigInteger(), nullable=False),

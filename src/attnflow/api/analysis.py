@@ -1,6 +1,7 @@
 """One sentence, now."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -8,16 +9,17 @@ import numpy as np
 
 from attnflow.attention.prepared import Origin, prepared
 from attnflow.core import first_token
-from attnflow.core.objective import Objective
+from attnflow.core.answers import answered
 from attnflow.core.records import Record, Tokenized, text_fault
 from attnflow.core.removal import EVERY_HEAD, Removal
 from attnflow.core.settings import DEFAULT_MODEL, FIELD_TARGET, Settings
 from attnflow.errors import SentenceError, SettingsError, SolverError
 from attnflow.flow.sentence import SentenceFlows
-from attnflow.flow.stage import solve_stack
+from attnflow.flow.stage import Alone
 from attnflow.helpers.atomic import PICTURE_FORMS, Place, form_of, replacing
 from attnflow.helpers.checks import natural
-from attnflow.producer.targets import TARGET_FORMS, fits, only_place, parse_target
+from attnflow.producer.messages import is_conversation, read_conversation
+from attnflow.producer.targets import find_target
 from attnflow.version import MATHS_VERSION
 
 if TYPE_CHECKING:
@@ -38,13 +40,13 @@ class Knockout(NamedTuple):
 class Analysis(SentenceFlows):
     """A sentence's flows, which can draw themselves and be tested on the model."""
 
-    objective: Objective = field(default_factory=Objective)
     origin: Origin = field(default_factory=Origin)
 
     @classmethod
     def of(cls, text: str, pieces: Tokenized, settings: Settings, **found: Any) -> Self:
-        names = ("tokens", "truncated", "words", "word_indices", "objective")
-        return cls(text, settings=settings, **{n: getattr(pieces, n) for n in names}, **found)
+        names = ("tokens", "truncated", "words", "word_indices", "objective", "roles")
+        found |= {name: getattr(pieces, name) for name in names}
+        return cls(text, settings=settings, written=pieces.answer, **found)
 
     def __repr__(self) -> str:
         return f"<attnflow.Analysis of {len(self.tokens)} tokens, {len(self.heads)} heads>"
@@ -91,7 +93,7 @@ class Analysis(SentenceFlows):
 
 
 def analyze(
-    text: str,
+    text: str | Sequence[Mapping[str, Any]],
     model: Any = DEFAULT_MODEL,
     *,
     tokenizer: Any = None,
@@ -100,13 +102,14 @@ def analyze(
     word: str | int | tuple[int, int] | None = None,
     **options: Any,
 ) -> Analysis:
-    """The flows of one sentence, or of one with its `pair`.
+    """The flows of one sentence, or of one with its `pair`, or of a `chat`'s messages.
 
     `model` is a Hub id, a folder, or a loaded model with its `tokenizer` (or the two as a pair).
     The last model loaded by name is kept for the next call. `word` is the target: a word, its
     index or its span.
     """
-    record = _record(text, pair, word)
+    with _giving_reasons():
+        record = _record(text, pair, word, bool(options.get("chat")))
     if word is not None:
         if options.get("target") is not None:
             raise SettingsError("Give --target, or --word, but not both.")
@@ -125,19 +128,20 @@ def solve_sentence(
     origin: Origin,
     maths: int = MATHS_VERSION,
 ) -> Analysis:
-    info, alone = model.info, [pieces.encoding]
+    info = model.info
     heads, layout = settings.head_ids(info.n_heads), info.layout.of(settings.weighting)
-    try:
+    alone, weighed = Alone(settings, heads, layout, maths), settings.weighed_heads(info.n_heads)
+    with _giving_reasons():
         if pieces.error:
             raise SentenceError(pieces.error)
-        weighed = settings.weighed_heads(info.n_heads)
-        tensors, (explanation,) = model.weigh(alone, weighed, settings, layout, [pieces.objective])
-        ((_, block),) = layout.blocks(tensors, alone)
-        weights = block.swapaxes(0, 1) if settings.joint else block[:, 0]
-        solved = solve_stack(weights, pieces.encoding[None], heads, settings, maths)
-        flows, scores, _ = solved.checked()
-    except (SentenceError, SolverError) as error:
-        raise type(error)(f"Cannot analyse this text: {error}.") from None
+        if settings.generate and not pieces.answer:
+            pieces = answered(pieces, model.write(pieces.encoding, settings.generate))
+        tensors, (explanation,) = model.weigh(
+            [pieces.encoding], weighed, settings, layout, [pieces.objective], alone.score
+        )
+        flows, scores, _, by_head = alone.solve(tensors, pieces.encoding)
+    steps = {name: np.stack(each) for name, each in by_head.items()}
+    steps |= explanation.steps if explanation else {}
     if info.causal and len(pieces.tokens) >= first_token.LEAST_TOKENS:
         first_token.tell_if_soaked(settings, flows.flow.value.tolist())
     return Analysis.of(
@@ -150,23 +154,32 @@ def solve_sentence(
         caveat=info.caveat,
         causal=layout.triangular,
         origin=origin,
+        answer_probabilities=explanation.probabilities if explanation else None,
+        answer_scores=steps,
         **(explanation.prediction._asdict() if explanation else {}),
     )
 
 
-def _record(text: str, pair: str | None, word: Any) -> Record:
-    if fault := text_fault(text):
-        raise SentenceError(f"Cannot analyse this text: {fault}.")
-    if pair is not None and (fault := text_fault(pair)):
-        raise SentenceError(f"Cannot analyse this text: in its pair, {fault}.")
-    record = Record(text) if pair is None else Record(f"{text}\n{pair}", second=len(text) + 1)
-    if word is None:
-        return record
-    target = parse_target(str(word))
-    target = only_place(str(word), record.text) if target is None else target
-    if target is None or not fits(target, record.text):
-        raise SettingsError(f"--word is {TARGET_FORMS}; not {word!r}.")
-    return record._replace(target=target)
+@contextmanager
+def _giving_reasons() -> Iterator[None]:
+    try:
+        yield
+    except (SentenceError, SolverError) as error:
+        raise type(error)(f"Cannot analyse this text: {error}.") from None
+
+
+def _record(text: Any, pair: str | None, word: Any, chat: bool) -> Record:
+    if is_conversation(text) and (chat or not isinstance(text, str)):
+        if pair is not None or not chat:
+            raise SentenceError("it is a list of messages; give --chat, and no pair")
+        record = read_conversation(text)
+    elif fault := text_fault(text):
+        raise SentenceError(fault)
+    elif pair is not None and (fault := text_fault(pair)):
+        raise SentenceError(f"as to its pair, {fault}")
+    else:
+        record = Record(text) if pair is None else Record(f"{text}\n{pair}", second=len(text) + 1)
+    return record if word is None else record._replace(target=find_target(word, record.text))
 
 
 def _place(given: Any, *forms: dict[str, int]) -> list[int]:

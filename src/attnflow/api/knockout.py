@@ -26,7 +26,7 @@ MEASURES = ("effect", "control", "difference")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Knockouts:
-    """All that a run has stored of one kind."""
+    """The removals of one kind, in the sentences that were asked for."""
 
     what: str
     removals: Any
@@ -102,18 +102,18 @@ def knock_out(
         raise SentenceError(
             f"No sentence could be tested; of the first, {next(iter(failures.values()))}."
         )
-    return _stored(database, run, what, failures)
+    removals = _stored(database, run, what)
+    return Knockouts(what, removals[:, np.isin(removals[0], chosen)], failures)
 
 
 def stored_means(database: Database, run: RunSpec) -> list[dict[str, Any]]:
     """A row for each kind of knockout that the run has."""
-    means = (_stored(database, run, what, {}).to_list()[0] for what in KNOCKOUTS)
+    means = (Knockouts(what, _stored(database, run, what), {}).to_list()[0] for what in KNOCKOUTS)
     return [row for row in means if row["sentences"]]
 
 
-def _stored(database: Database, run: RunSpec, what: str, failures: dict[int, str]) -> Knockouts:
-    removals = database.transact(store.read_knockouts, run.id, what, write=False)
-    return Knockouts(what, removals, failures)
+def _stored(database: Database, run: RunSpec, what: str) -> Any:
+    return database.transact(store.read_knockouts, run.id, what, write=False)
 
 
 def _top(what: str, top: int | None) -> int | None:
@@ -138,7 +138,10 @@ def _choose(database: Database, run: RunSpec, sample: int | None, seed: int) -> 
 def _test(
     database: Database, run: RunSpec, index: int, what: str, top: int | None, origin: Origin
 ) -> list[Row]:
-    stored, settings = read_sentence(database, run, index), replace(run.settings, scores=())
+    stored, settings = (
+        read_sentence(database, run, index),
+        replace(run.settings, scores=(), top_scores=None),
+    )
     if what == "heads" and not settings.joint:
         settings = replace(settings, heads="joint", solver="closest")
         with origin.open(settings) as model:

@@ -8,7 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from attnflow.api.run import Run, look_at_flows, settle_budget
-from attnflow.attention.hub import Pin, pin_for
+from attnflow.attention.hub import pin_for
+from attnflow.attention.prepared import Needed
 from attnflow.core.options import take
 from attnflow.core.settings import Settings
 from attnflow.db.backends.address import Address
@@ -51,11 +52,10 @@ def run(
     `progress` is shown by default in a terminal or a notebook.
     """
     with prepare(corpus, db, dict(options), LOCAL_BATCH_TOKENS, progress) as plan:
-        from attnflow.attention.loading import Checkpoint
         from attnflow.workers.local import LocalRunner
 
         settings, database = plan.tokenizer.settings, plan.database
-        model = Checkpoint(Pin.of(settings), device, settings.dtype).for_weights(settings)
+        model = Needed.by(settings).load(device).for_weights(settings)
         spec = plan.open_run()
         log.info("Run %s: %s on %s.", spec.name, settings.model, model.device)
         plan.store(spec)
@@ -160,7 +160,7 @@ def prepare(
     """The quick checks come first, before transformers is imported."""
     reading, storing = Reading.take_from(options), Storing(**take(Storing, options))
     settings = Settings.from_options(**reading.aiming(options))
-    reading.check_labels(settings)
+    reading.fit_to(settings)
     streaming = storing.name is not None and not storing.append
     with Database(db) as database, Progress(progress) as shown:
         reading.watcher = shown.scanning

@@ -28,9 +28,9 @@ from attnflow.flow.warmup import warm_up
 def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -> Analysis:
     """From its stored edges if it has them all, which needs no model; else computed again."""
     stored, settings = read_sentence(database, run, index), run.settings
-    # Relevance's negative edges, and its residual's part of an edge, are not stored.
+    # Relevance's negative edges, the residual's part of an edge and every step's are not stored.
     whole = settings.store == "edges" and settings.top_edges is None
-    if stored.max_flows and whole and not settings.weighting.conserved:
+    if stored.max_flows and whole and not (settings.weighting.conserved or settings.answers):
         return _from_edges(database, run, index, stored, Origin(device))
     return solve_again(stored, settings, Origin(device), run.maths_version)
 

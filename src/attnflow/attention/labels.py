@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import regex
 
+from attnflow.attention.continuing import as_written, following
 from attnflow.attention.task import ANSWER, CAUSAL, Task
 from attnflow.core.objective import Choice, Objective
 from attnflow.core.predictors import predictors
@@ -16,10 +16,6 @@ from attnflow.errors import SentenceError, SettingsError
 
 MOST_TOKENS = 32
 
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}，。、：；！？"  # noqa: RUF001
-_TAKES_NO_SPACE_AFTER = regex.compile(rf"([\s\p{{Ps}}\p{{Pi}}{_UNSPACED}]|(^|\s)[\"']|\w[-/])\Z")
-_TAKES_NO_SPACE_BEFORE = regex.compile(rf"[\s\p{{Pe}}\p{{Pf}}.,;:!?%'{_UNSPACED}]|n['\u2019]t\b")
-
 # A record's token ids, and each one's span.
 Encode = Callable[[Record], tuple[list[int], list[Any]]]
 
@@ -28,11 +24,18 @@ class Labels:
     """Its methods raise `SentenceError` with the reason why a sentence fails."""
 
     def __init__(
-        self, task: Task, settings: Settings, encode: Encode, unknown: int | None, room: int | None
+        self,
+        task: Task,
+        settings: Settings,
+        backend: Any,
+        encode: Encode,
+        unknown: int | None,
+        room: int | None,
     ) -> None:
         """`room` is the most tokens that the model takes."""
         self._task, self._settings, self._encode = task, settings, encode
-        self._unknown, self._room = unknown, room
+        self._backend, self._unknown, self._room = backend, unknown, room
+        self._control = set(backend.all_special_tokens)
 
     def objective(self, record: Record, pieces: Tokenized) -> Objective:
         typed = (record.label or self._settings.label, record.versus or self._settings.versus)
@@ -49,49 +52,46 @@ class Labels:
         return Objective(label, versus, context)
 
     def _choice(self, name: str, record: Record, pieces: Tokenized, positions: list[int]) -> Choice:
+        name = name.rstrip() or name
         if self._task.labels:
             try:
-                number = self._task.class_number(name, "its label")
+                number = self._task.class_number(name.strip(), "its label")
             except SettingsError as error:
                 raise SentenceError(str(error).rstrip(".")) from None
             count = 1 if self._task.pooled else len(positions)
             return Choice(self._task.labels[number], (number,) * count)
         if self._task.kind == ANSWER:
             return Choice(name, _answer(name, record, pieces))
-        find = self._next_word if self._task.kind == CAUSAL else self._masked_word
-        ids = find(name, record, pieces, positions)
+        written = None
+        if self._task.kind == CAUSAL:
+            before = self._before(name, record, pieces, positions)
+            written = name if name in self._control else as_written(before, name)
+            ids, _ = following(self._backend, before, "", written)
+        else:
+            ids = self._masked_word(name, record, pieces, positions)
         if not ids or (self._unknown in ids):
             raise SentenceError(f"the model has no token for {name[:60]!r}")
         if len(ids) > MOST_TOKENS:
             raise SentenceError(f"a label has at most {MOST_TOKENS} tokens, not {len(ids)}")
         if self._room and len(pieces.tokens) + len(ids) - len(positions) > self._room:
             raise SentenceError(f"with {name!r} it is longer than the model's {self._room} tokens")
-        return Choice(name, tuple(ids))
+        return Choice(name, tuple(ids), written)
 
-    def _next_word(
-        self, word: str, record: Record, pieces: Tokenized, positions: list[int]
-    ) -> list[int]:
+    def _before(self, word: str, record: Record, pieces: Tokenized, positions: list[int]) -> str:
+        """The text that a next word follows."""
         if len(positions) > 1:
             raise SentenceError("its target has several tokens, and a next word follows one")
         if pieces.truncated and "last" in (self._settings.predictor, self._settings.target):
             raise SentenceError(f"it was cut short, so {word!r} would not follow its last word")
         spans = pieces.spans[: positions[0] + 1]
+        if spans[-1] is None and self._settings.chat:
+            return ""
         if spans[-1] is None and any(spans):
             raise SentenceError(
                 f"the tokenizer ends it with {pieces.tokens[positions[0]]}, which {word!r} would "
                 "follow; give --no-special-tokens"
             )
-        before = record.text[: spans[-1][1] if spans[-1] else 0]
-        joined = not before or _TAKES_NO_SPACE_AFTER.search(before)
-        word = word if joined or _TAKES_NO_SPACE_BEFORE.match(word) else f" {word}"
-        known, whole = self._ordinary(before), self._ordinary(before + word)
-        if whole[: len(known)] == known:
-            return whole[len(known) :]
-        if before.endswith(" "):
-            raise SentenceError(
-                f"it ends in a space, which the model reads as a part of {word!r}; remove the space"
-            )
-        return self._ordinary(word)
+        return record.text[: spans[-1][1] if spans[-1] else 0]
 
     def _masked_word(
         self, word: str, record: Record, pieces: Tokenized, positions: list[int]
@@ -114,13 +114,10 @@ class Labels:
             )
         return ids
 
-    def _ordinary(self, text: str) -> list[int]:
-        return [id_ for id_, span in zip(*self._encode(Record(text)), strict=True) if span]
-
 
 def _context(record: Record, pieces: Tokenized) -> tuple[str | None, ...]:
     if not record.second:
-        raise SentenceError("the model takes a question and a context; give that as its --pair")
+        raise SentenceError("the model takes a question and a context; give the context as --pair")
     context: list[str | None] = []
     done = record.second
     for span in pieces.spans:
@@ -138,8 +135,10 @@ def _answer(name: str, record: Record, pieces: Tokenized) -> tuple[int, int]:
     """Where the answer stands in the context, which must be in one place."""
     places = occurrences(name.strip(), record.text, record.second or 0)
     if len(places) != 1:
+        fix = "add a word beside it" if places else "only whole words match"
         raise SentenceError(
-            f"{name[:60]!r} is in its context {len(places)} times, and an answer must be there once"
+            f"{name[:60]!r} is in its context {len(places)} times, and an answer must be there "
+            f"once; {fix}"
         )
     inside = np.flatnonzero(tokens_of(places[0], pieces.spans, ())).tolist()
     if max(span[1] for span in pieces.spans if span) < places[0][1] or not inside:

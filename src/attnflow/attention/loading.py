@@ -18,6 +18,7 @@ from attnflow.attention.devices import (
     trim_heap,
 )
 from attnflow.attention.explaining.model import GradientModel
+from attnflow.attention.explaining.two_sided import with_head
 from attnflow.attention.hub import Pin, loading, require_lora
 from attnflow.attention.model import Model
 from attnflow.attention.model_info import (
@@ -27,22 +28,24 @@ from attnflow.attention.model_info import (
     read_tokenizer,
     self_attending,
 )
-from attnflow.attention.task import Task, require_task, task_of
+from attnflow.attention.task import Task, require_task, require_writing, task_of, translating
 from attnflow.core.settings import Settings
 from attnflow.errors import DeviceError, ModelError, NoRoomError, first_line
 
 
 class Checkpoint:
     """A model that is loaded once, and serves every weighting. Its task head stays off the device
-    until gradients need it.
+    until it is needed. An encoder-decoder is sure to have its decoder only if it is `whole`.
     """
 
-    def __init__(self, pin: Pin, device: str = "auto", dtype: str = "float32") -> None:
-        self._pin, self._devices = pin, choose_devices(device)
+    def __init__(
+        self, pin: Pin, device: str = "auto", dtype: str = "float32", whole: bool = False
+    ) -> None:
+        self._pin, self._devices, self._whole = pin, choose_devices(device), whole
         self.device = self._devices[0]
         pin.verify()
         with self._loading():
-            self._network, self._random = _load(pin, dtype, self._devices)
+            self._network, self._random = _load(pin, dtype, self._devices, whole)
             self._place(self_attending(self._network.eval().requires_grad_(False)))
             info = info_of(self._network, pin.model)
             self.attention = Model(self._network, info, pin.model)
@@ -51,7 +54,7 @@ class Checkpoint:
         trim_heap()
 
     def for_weights(self, settings: Settings) -> Model:
-        if not settings.weighting.explains:
+        if not settings.needs_outputs:
             return self.attention
         self._gradients.prove(settings)
         return self._gradients
@@ -59,6 +62,7 @@ class Checkpoint:
     @cached_property
     def _gradients(self) -> GradientModel:
         name, info = self._pin.model, self.attention.info
+        info = (self._whole and info.whole) or info
         require_task(info.task, name)
         if self._random:
             raise ModelError(
@@ -67,7 +71,7 @@ class Checkpoint:
             )
         with self._loading():
             self._place(self._network)
-            return GradientModel(self._network, info, name, read_tokenizer(self._pin))
+            return with_head(self._network, info, name, read_tokenizer(self._pin))
 
     def _place(self, part: Any) -> None:
         if len(self._devices) == 1:
@@ -95,10 +99,11 @@ class Checkpoint:
             raise
 
 
-def _load(pin: Pin, dtype: str, devices: list[torch.device]) -> tuple[Any, set[str]]:
+def _load(pin: Pin, dtype: str, devices: list[torch.device], whole: bool) -> tuple[Any, set[str]]:
     """A network with any trained head, and the names of the weights that no file supplied."""
     config, files, adapter = read_config(pin), pin.base or pin, pin.base and Adapter(pin)
-    kind = task.network_class if (task := task_of(config)) else network_class(config)
+    task = translating(config) if whole else task_of(config)
+    kind = task.network_class if task else network_class(config)
     if adapter:  # Its weights are named after their places in this very class.
         kind = getattr(transformers, config.architectures[0])
     network, report = kind.from_pretrained(
@@ -142,10 +147,10 @@ def borrow_model(network: Any, tokenizer: Any, settings: Settings) -> Iterator[M
     try:
         with loading(name):
             network.eval().requires_grad_(False).set_attn_implementation("eager")
-        info = info_of(network, name)
-        if settings.weighting.explains:
-            info = info._replace(task=_own_task(network, name))
-            (model := GradientModel(network, info, name, tokenizer)).prove(settings)
+        info = info_of(network, name).under(settings)
+        if settings.needs_outputs:
+            info = info._replace(task=_own_task(network, name, settings))
+            (model := with_head(network, info, name, tokenizer)).prove(settings)
             yield model
         else:
             yield Model(network, info, name)
@@ -171,11 +176,14 @@ def _in_dtype(network: Any, dtype: torch.dtype) -> Any:
     return network
 
 
-def _own_task(network: Any, name: str) -> Task:
+def _own_task(network: Any, name: str, settings: Settings) -> Task:
     """A head other than the one that the checkpoint was saved with has been made up at random."""
     config, loaded = copy.copy(network.config), type(network).__name__
     config.architectures = config.architectures or [loaded]
-    task = require_task(task_of(config), name)
+    if settings.answers:
+        task = require_writing(task_of(config) or translating(config), name)
+    else:
+        task = require_task(task_of(config), name)
     if not isinstance(network, task.network_class):
         raise ModelError(
             f"{name} was saved as a {config.architectures[0]}, so as a {loaded} it has no trained "

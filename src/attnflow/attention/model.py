@@ -1,6 +1,6 @@
 """The forward pass: tokens in, every head's attention out."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -18,7 +18,7 @@ from attnflow.core.arrays import Floats
 from attnflow.core.halt import check_halt
 from attnflow.core.layout import Layout
 from attnflow.core.objective import Objective, Prediction
-from attnflow.core.records import TOKEN, Encoding
+from attnflow.core.records import TOKEN, Answer, Encoding
 from attnflow.core.settings import Settings
 from attnflow.errors import AttnflowError, DeviceError, ModelError, SentenceError, first_line
 
@@ -29,11 +29,17 @@ Result = TypeVar("Result")
 
 
 class Explanation(NamedTuple):
-    """What a sentence's backward pass gives besides the weights."""
+    """What the model's trained head gives for a sentence, besides the weights."""
 
     prediction: Prediction
     objective: Objective  # with its label settled
-    gradient_norms: Floats  # of each token's embedding
+    gradient_norms: Floats | None  # of each token's embedding
+    probabilities: Floats | None = None  # of an answer's tokens
+    steps: Mapping[str, Floats] = {}  # by method: (head, step, token)
+
+
+# From the tensors and the tokens of one step of an answer, to each method's (head, token).
+ScoreStep = Callable[[Floats, Encoding], Mapping[str, Floats]]
 
 
 class Model:
@@ -66,10 +72,15 @@ class Model:
         settings: Settings,
         layout: Layout | None = None,
         objectives: Sequence[Objective] = (),
+        score_step: ScoreStep | None = None,
     ) -> tuple[Floats, list[Explanation | None]]:
         """The weights of a run's edges, laid out and raising as in `attend`: here, attention."""
-        assert not settings.weighting.explains
+        assert not settings.needs_outputs
         return self.attend(encodings, heads, layout), [None] * len(encodings)
+
+    def write(self, prompt: Encoding, most: int) -> Answer:
+        """The model's own answer, of at `most` so many tokens. It raises as `attend` does."""
+        raise NotImplementedError
 
     def sentences(self, tensors: Floats, encodings: Sequence[Encoding]) -> list[Floats]:
         """Each sentence's (head, layer, query, key), from tensors in the default layout."""
@@ -140,7 +151,12 @@ class Model:
         yield encodings[start:]
 
     @torch.inference_mode()
-    def _forward(self, encodings: Sequence[Encoding], collector: Collector) -> None:
+    def _forward(
+        self,
+        encodings: Sequence[Encoding],
+        collector: Collector,
+        run: Callable[[], Iterable[torch.Tensor]] | None = None,
+    ) -> None:
         numbers = count()
 
         def take(attention: torch.Tensor) -> None:
@@ -148,7 +164,7 @@ class Model:
             collector.add(next(numbers), _widen(attention))
 
         with tapping(self._taps, take):
-            layers = self._run(encodings)
+            layers = run() if run else self._run(encodings)
         for attention in () if self._taps else layers:
             take(attention)
 

@@ -9,7 +9,15 @@ from attnflow.attention.adapters import Adapter
 from attnflow.attention.causality import fill_with_zeros, is_causal
 from attnflow.attention.hub import Pin, loading
 from attnflow.attention.hybrids import attention_layers, hybrid_caveat
-from attnflow.attention.task import Task, fit_to_task, is_listed_as_decoder, require_task, task_of
+from attnflow.attention.task import (
+    Task,
+    fit_to_task,
+    is_listed_as_decoder,
+    require_task,
+    require_writing,
+    task_of,
+    translating,
+)
 from attnflow.core.layout import Layout
 from attnflow.core.scores import SCORES
 from attnflow.core.settings import END_TARGET, Settings
@@ -27,6 +35,13 @@ class ModelInfo(NamedTuple):
     layout: Layout  # Of a new run's tensors.
     hybrid: bool  # It also mixes tokens by other means than attention.
     layers: tuple[int, ...] | None  # The numbers of those with a matrix, unless that is all.
+    whole: "ModelInfo | None" = None  # Of an encoder-decoder, whose encoder this is: both sides.
+    encoder_layers: int | None = None  # In that, with the token that the decoder starts from.
+    start_id: int = 0
+
+    def under(self, settings: Settings) -> "ModelInfo":
+        """A decoder runs only where it has an answer to write."""
+        return (settings.answers and self.whole) or self
 
 
 def read_config(pin: Pin) -> Any:
@@ -75,6 +90,9 @@ def fit_to_model(settings: Settings, info: ModelInfo) -> Settings:
             f"The score {corrected[0]} is for decoders, and {settings.model} is none; "
             "choose other --scores."
         )
+    if settings.answers:
+        require_writing(info.task, settings.model)
+        return settings.with_options(predictor="target", encoder_layers=info.encoder_layers)
     if settings.weighting.explains:
         return fit_to_task(settings, require_task(info.task, settings.model))
     return settings
@@ -120,7 +138,7 @@ def info_of(network: Any, name: str) -> ModelInfo:
     causal = is_listed_as_decoder(whole) if seen_causal is None else seen_causal
     layout = Layout(len(layers), triangular=bool(seen_causal))
     end = "last" if causal or getattr(config, "summary_type", None) == "last" else "first"
-    return ModelInfo(
+    info = ModelInfo(
         n_layers=len(layers),
         n_heads=n_heads,
         positions=positions,
@@ -131,6 +149,23 @@ def info_of(network: Any, name: str) -> ModelInfo:
         layout=layout,
         hybrid=hybrid_caveat(config) is not None,
         layers=None if len(layers) == depth else layers,
+    )
+    return info._replace(whole=_with_decoder(info, whole))
+
+
+def _with_decoder(encoder: ModelInfo, config: Any) -> ModelInfo | None:
+    depth = getattr(config, "num_decoder_layers", None) or getattr(config, "decoder_layers", None)
+    alike = getattr(config, "decoder_attention_heads", encoder.n_heads) == encoder.n_heads
+    if not (depth and alike and (task := translating(config))):
+        return None
+    start = getattr(config, "decoder_start_token_id", None)
+    return encoder._replace(
+        n_layers=encoder.n_layers + 2 * depth,
+        task=task,
+        caveat=None,
+        layout=Layout(encoder.n_layers + 2 * depth),
+        encoder_layers=encoder.n_layers,
+        start_id=config.pad_token_id if start is None else start,
     )
 
 

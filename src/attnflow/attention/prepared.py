@@ -37,8 +37,7 @@ class Origin(NamedTuple):
 
         if self.loaded:
             return borrow_model(*self.loaded, settings)
-        checkpoint = cached_checkpoint(Pin.of(settings), self.device, settings.dtype)
-        return nullcontext(checkpoint.for_weights(settings))
+        return nullcontext(_cached_model(settings, self.device))
 
     @contextmanager
     def experiments(
@@ -71,7 +70,7 @@ def prepared(
         from attnflow.attention.tokenizer import Tokenizer
 
         reader = Tokenizer.load(pinned, settings)
-        yield reader, cached_checkpoint(pinned, device, settings.dtype).for_weights(settings)
+        yield reader, _cached_model(reader.settings, device)
         return
     from attnflow.attention.loading import borrow_model
     from attnflow.attention.tokenizer import Tokenizer
@@ -87,8 +86,25 @@ def _apart(model: Any, tokenizer: Any) -> tuple[Any, Any]:
     return model if isinstance(model, tuple) and len(model) == 2 else (model, tokenizer)
 
 
-@lru_cache(maxsize=1)
-def cached_checkpoint(pinned: Pin, device: str, dtype: str) -> "Checkpoint":
-    from attnflow.attention.loading import Checkpoint
+class Needed(NamedTuple):
+    """What must be loaded for some settings."""
 
-    return Checkpoint(pinned, device, dtype)
+    pin: Pin
+    dtype: str
+    whole: bool
+
+    @classmethod
+    def by(cls, settings: Settings) -> Self:
+        return cls(Pin.of(settings), settings.dtype, settings.encoder_layers is not None)
+
+    def load(self, device: str) -> "Checkpoint":
+        from attnflow.attention.loading import Checkpoint
+
+        return Checkpoint(self.pin, device, self.dtype, self.whole)
+
+
+cached_checkpoint = lru_cache(maxsize=1)(Needed.load)
+
+
+def _cached_model(settings: Settings, device: str) -> "Model":
+    return cached_checkpoint(Needed.by(settings), device).for_weights(settings)

@@ -1,6 +1,9 @@
 """A token as people read it."""
 
+from collections.abc import Sequence
 from typing import Any
+
+from attnflow.core.records import UNSTORABLE
 
 
 class Spelling(dict[int, str | None]):
@@ -18,6 +21,10 @@ class Spelling(dict[int, str | None]):
         whole = "\ufffd" not in text and "\0" not in text
         self[token_id] = spelled = (text.strip() or text or " ") if whole else None
         return spelled
+
+    def join(self, ids: Sequence[int]) -> str:
+        text = self._backend.decode(ids, clean_up_tokenization_spaces=False)
+        return UNSTORABLE.sub("\ufffd", text)
 
     def name(self, token_id: int) -> str:
         """For a token with no text around it to show instead."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import transformers
 
-from attnflow.core.settings import Settings
+from attnflow.core.settings import FIELD_TARGET, Settings
 from attnflow.errors import ModelError, SettingsError
 
 CLASSIFIER, MULTI_LABEL, REGRESSION = "classifier", "multi-label", "regression"
@@ -40,8 +40,9 @@ class Task(NamedTuple):
         for spell in (str, str.casefold):
             if (names := [*map(spell, self.labels)]).count(spell(label)) == 1:
                 return names.index(spell(label))
-        if label.isdecimal() and int(label[:18]) < len(self.labels):
-            return int(label)
+        digits = label.removesuffix(".0")  # pandas writes a column with gaps so.
+        if digits.isdecimal() and int(digits[:18]) < len(self.labels):
+            return int(digits)
         listed = ", ".join(self.labels[:12]) + (", ..." if len(self.labels) > 12 else "")
         raise SettingsError(
             f"{called} is one of {listed}, or a number from 0 to {len(self.labels) - 1}; "
@@ -94,12 +95,27 @@ def task_of(config: Any) -> Task | None:
     return None
 
 
+def translating(config: Any) -> Task | None:
+    """The task of an encoder-decoder that is given an answer."""
+    model = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING.get(type(config), None)
+    return Task(CAUSAL, model, "target") if model else None
+
+
+def require_writing(task: Task | None, name: str) -> Task:
+    if task is None or task.kind != CAUSAL:
+        raise ModelError(
+            f"{name} cannot write an answer; choose a causal language model, or an "
+            "encoder-decoder with as many heads on both sides."
+        )
+    return task
+
+
 def require_task(task: Task | None, name: str) -> Task:
     if task is None:
         raise ModelError(
             f"{name} has no trained head whose prediction can be explained; choose a model for "
-            "classes, tags, scores or extractive answers, or a masked or causal language model, "
-            "and no encoder-decoder."
+            "classes, tags, scores or extractive answers, or a masked or causal language model. "
+            "An encoder-decoder needs --generate, or an answer."
         )
     return task
 
@@ -143,11 +159,13 @@ def _check_pooling(settings: Settings, task: Task) -> None:
     elsewhere = settings.target == "last" or (
         isinstance(settings.target, int) and settings.target > 0
     )
+    elsewhere |= settings.target == FIELD_TARGET and settings.weighting.conserved
     if not settings.residual and (
         elsewhere if task.predictor == "first" else settings.target == "first"
     ):
+        aim = "a target word" if settings.target == FIELD_TARGET else f"--target {settings.target}"
         raise SettingsError(
             f"{settings.model} predicts from its {task.predictor} token, so no gradient reaches "
-            f"--target {settings.target}; leave it out"
+            f"{aim}; leave it out"
             + ("." if settings.weighting.conserved else ", or add a --residual.")
         )

@@ -8,13 +8,16 @@ from typing import Any, Self
 
 import numpy as np
 
+from attnflow.attention.chat import Chat
+from attnflow.attention.continuing import trimmed
 from attnflow.attention.hub import Pin, loading
 from attnflow.attention.labels import Labels
 from attnflow.attention.model_info import ModelInfo, fit_to_model, read_info, read_tokenizer
+from attnflow.attention.prompts import Prompts, too_long
 from attnflow.attention.spelling import Spelling
 from attnflow.attention.task import ANSWER, TAGGER
 from attnflow.core.records import TOKEN, Encoding, Record, Tokenized
-from attnflow.core.settings import FIELD_TARGET, Settings
+from attnflow.core.settings import ANSWER_TARGET, FIELD_TARGET, Settings
 from attnflow.core.words import assign_words, split_words, tokens_of
 from attnflow.errors import ModelError, SentenceError, SettingsError
 
@@ -43,14 +46,22 @@ class Tokenizer:
         if backend.unk_token_id not in (backend.eos_token_id, backend.bos_token_id):
             self._special.discard(backend.unk_token_id)
         self._spelling = Spelling(backend)
-        self.info = info
-        self.settings = replace(fit_to_model(settings, info), max_tokens=self._limit(settings))
+        self.info = info = info.under(settings)
+        self._chat = Chat(backend, settings.model) if settings.chat else None
+        self.settings = replace(
+            fit_to_model(settings, info),
+            max_tokens=self._limit(settings),
+            chat_template=self._chat.digest if self._chat else None,
+        )
         self.heads = self.settings.head_ids(info.n_heads)
         self._check_target()
-        self._task = info.task if settings.weighting.explains else None
+        self._prompts = (
+            Prompts(backend, info, self.settings, self._chat) if settings.answers else None
+        )
+        self._task = info.task if settings.weighting.explains and not settings.answers else None
         unknown = None if backend.unk_token_id in self._special else backend.unk_token_id
         self._labels = self._task and Labels(
-            self._task, self.settings, self._whole, unknown, info.positions
+            self._task, self.settings, backend, self._whole, unknown, info.positions
         )
         self._warned = False
         if info.caveat:
@@ -71,11 +82,16 @@ class Tokenizer:
         return self._task is not None and self._task.kind == ANSWER
 
     def tokenize(self, records: Sequence[Record]) -> list[Tokenized]:
-        encoded = iter(self._encode([record for record in records if not record.error]))
-        return [
-            _failed(record.error) if record.error else self._describe(record, next(encoded))
-            for record in records
-        ]
+        plain = [record for record in records if not (record.error or self._chat)]
+        encoded, found = iter(self._encode(plain)), []
+        for record in records:
+            try:
+                if record.error:
+                    raise SentenceError(record.error)
+                found.append(self._read(record, next(encoded, None)))
+            except SentenceError as error:
+                found.append(Tokenized(np.zeros(0, TOKEN), [], [], [], [], False, str(error)))
+        return found
 
     def _encode(self, records: Sequence[Record], limit: int | None = None) -> list[Any]:
         if not records:
@@ -100,13 +116,35 @@ class Tokenizer:
         (pieces,) = self._encode([record])
         return pieces.ids, _spans(record, pieces)
 
-    def _describe(self, record: Record, pieces: Any) -> Tokenized:
-        whole, limit = _spans(record, pieces), self.settings.max_tokens or len(pieces)
-        if truncated := len(pieces) > limit:
-            if record.second and limit < self._n_added(self.settings, pair=True) + 2:
-                return _failed("--max-tokens leaves no room for a pair")
-            (pieces,) = self._encode([record], limit)
-        ids, spans = pieces.ids, _spans(record, pieces) if truncated else whole
+    def _read(self, record: Record, encoded: Any) -> Tokenized:
+        read, limit = record.text, self.settings.max_tokens or 0
+        if self._chat:
+            read, ids, spans, roles = self._chat.encode(record)
+            if len(ids) > limit and not self._prompts:
+                size = f"in its template it has {len(ids):,} tokens"
+                raise too_long(size, len(ids), limit, self.info.positions)
+            found = self._describe(record, ids, 0, spans, spans)._replace(roles=roles)
+        else:
+            spans = whole = _spans(record, encoded)
+            if len(encoded) > limit and not self._prompts:
+                if record.second and limit < self._n_added(self.settings, pair=True) + 2:
+                    raise SentenceError("--max-tokens leaves no room for a pair")
+                (encoded,) = self._encode([record], limit)
+                spans = _spans(record, encoded)
+            found = self._describe(record, encoded.ids, encoded.type_ids, spans, whole)
+        if found.error:
+            return found
+        return (
+            self._prompts.complete(record, found, read)
+            if self._prompts
+            else self._aim(record, found)
+        )
+
+    def _describe(
+        self, record: Record, ids: list[int], segments: Any, spans: list[Any], whole: list[Any]
+    ) -> Tokenized:
+        """`whole` are the spans before any cut."""
+        truncated = len(spans) < len(whole)
         tokens = [
             self._spelling[id_] or (record.text[slice(*span)] if span else "")
             for id_, span in zip(ids, spans, strict=True)
@@ -115,7 +153,7 @@ class Tokenizer:
         encoding = np.zeros(len(ids), TOKEN)
         encoding["id"] = ids
         if "token_type_ids" in self._backend.model_input_names:
-            encoding["segment"] = pieces.type_ids
+            encoding["segment"] = segments
         encoding["special"] = [
             span is None or id_ in self._special for span, id_ in zip(spans, ids, strict=True)
         ]
@@ -132,8 +170,7 @@ class Tokenizer:
         if error and truncated:
             error += f" (it was cut to {len(ids)} tokens)"
         owners = assign_words(spans, words)
-        found = Tokenized(encoding, tokens, spans, words, owners, truncated, error)
-        return found if error else self._aim(record, found)
+        return Tokenized(encoding, tokens, spans, words, owners, truncated, error)
 
     def _aim(self, record: Record, pieces: Tokenized) -> Tokenized:
         """Say what is explained in it."""
@@ -171,6 +208,8 @@ class Tokenizer:
             encoding["target"] = encoding["mask"]
         elif isinstance(target, int):
             encoding["target"][target : target + 1] = True
+        elif target == ANSWER_TARGET:  # `Prompts` marks those.
+            return None
         elif target != FIELD_TARGET:
             encoding["target"][0 if target == "first" else -1] = True
         if not encoding["kept"].any():
@@ -225,16 +264,10 @@ def _read_files(pin: Pin) -> tuple[Any, ModelInfo]:
         return read_tokenizer(pin), info
 
 
-def _failed(error: str) -> Tokenized:
-    return Tokenized(np.zeros(0, TOKEN), [], [], [], [], False, error)
-
-
 def _spans(record: Record, pieces: Any) -> list[tuple[int, int] | None]:
     spans: list[tuple[int, int] | None] = []
     for sequence, (start, end) in zip(pieces.sequence_ids, pieces.offsets, strict=True):
         if sequence and record.second:
             start, end = start + record.second, end + record.second
-        # Byte-level tokenizers count a space into the next word.
-        length = len(record.text[start:end].lstrip()) or end - start
-        spans.append(None if sequence is None else (end - length, end))
+        spans.append(None if sequence is None else trimmed(record.text, (start, end)))
     return spans

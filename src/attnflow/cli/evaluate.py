@@ -12,7 +12,7 @@ from attnflow.cli import options
 from attnflow.cli.exits import Exit
 from attnflow.cli.summary import resumable
 from attnflow.core.removal import KNOCKOUTS
-from attnflow.core.settings import Settings
+from attnflow.core.settings import OF_A_PREDICTION, Settings
 from attnflow.figures.tables import write_table
 from attnflow.helpers.checks import one_of
 from attnflow.helpers.intervals import Estimate
@@ -66,6 +66,8 @@ def knockout(run: str, as_json: bool, db: str | None, **chosen: Any) -> Exit:
             for row in rows[: 1 + _LISTED_HEADS]
         )
         write_table(sys.stdout, ["removed", "sentences", "edges", *MEASURES], cells)
+        if (more := len(rows) - 1 - _LISTED_HEADS) > 0:
+            click.echo(f"--json also lists {count(more, 'rarer head')}.", err=True)
         click.echo(
             "Mean falls in the explained score, with 95% confidence intervals. Each removal is in "
             "the view knockouts.",
@@ -83,8 +85,7 @@ def knockout(run: str, as_json: bool, db: str | None, **chosen: Any) -> Exit:
     "--evidence-field", metavar="NAME", help="The word that decides; adds its reciprocal rank."
 )
 @options.as_json
-@options.declared(Settings, "revision", "base_model", "base_revision")
-@options.declared(Settings, "dtype", "max_tokens", "special_tokens", "target", "label", "versus")
+@options.declared(Settings, *OF_A_PREDICTION)
 @options.declared(Reading)
 @options.device
 def evaluate(file: str, as_json: bool, against: str | None, **chosen: Any) -> Exit:

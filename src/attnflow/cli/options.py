@@ -63,7 +63,7 @@ timeout = option(
     "--timeout", type=FloatRange(0), metavar="SECONDS", help="Give up waiting, with status 1."
 )
 
-_STORED = ("store", "top_edges")
+_STORED = ("store", "top_edges", "top_scores")
 flows = together(
     option("--preset", metavar="|".join(PRESETS), help="A set of options, which others override."),
     declared(Settings, but=_STORED),

@@ -10,6 +10,7 @@ class Choice(NamedTuple):
     name: str
     # A class for each prediction; or a word's tokens; or an answer's first and last position.
     ids: tuple[int, ...]
+    written: str | None = None  # A next word, with any space in front.
 
 
 class Objective(NamedTuple):
@@ -19,6 +20,8 @@ class Objective(NamedTuple):
     versus: Choice | None = None  # None is everything else.
     # For an extractive answer: each token's text with the space before it; None outside a context.
     context: tuple[str | None, ...] = ()
+    # Where an answer is explained: each token's word, in the prompt or in the answer.
+    words: tuple[int | None, ...] = ()
 
     def to_json(self) -> str | None:
         return json.dumps(self, separators=(",", ":")) if any(self) else None
@@ -27,9 +30,9 @@ class Objective(NamedTuple):
     def from_json(cls, text: str | None) -> Self:
         if text is None:
             return cls()
-        *choices, context = json.loads(text)
-        label, versus = (each and Choice(each[0], tuple(each[1])) for each in choices)
-        return cls(label, versus, tuple(context))
+        *choices, context, words = json.loads(text)
+        label, versus = (each and Choice(each[0], tuple(each[1]), each[2]) for each in choices)
+        return cls(label, versus, tuple(context), tuple(words))
 
 
 class Prediction(NamedTuple):

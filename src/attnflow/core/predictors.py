@@ -25,6 +25,7 @@ def unpredictable(encodings: Encoding, settings: Settings) -> dict[int, str]:
     return {
         int(n): f"--drop {settings.drop} removes the token that the model predicts from"
         if flags[n].any()
-        else "it has no mask token for the model to predict; put one in, or name a --target"
+        else "it has no mask token for the model to predict; put in the model's own, such as "
+        "[MASK] or <mask>, or name a --target"
         for n in np.flatnonzero(~(flags & encodings["kept"]).any(-1))
     }

@@ -25,6 +25,8 @@ TOKEN = np.dtype(
         ("mask", "?"),
         ("kept", "?"),
         ("target", "?"),
+        ("answer", "?"),
+        ("decoded", "?"),  # It is on the decoder's side of an encoder-decoder.
     ]
 )
 Encoding = NDArray[np.void]
@@ -40,6 +42,8 @@ LAYER_HEAD_SERIES = ("attention", "flow", "cut_share")
 NODE_SERIES = ("flow", "attention")
 EDGE_SERIES = ("query_position", "key_position", "attention", "flow")
 SCORE_SERIES = ("position", "target", "score", "error")
+STEP_SERIES = ("step", "position", "score")
+ANSWER_WORD_SERIES = ("answer_word_index", "word_index", "score")
 
 UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
 
@@ -70,6 +74,14 @@ class Word(NamedTuple):
     tags: str | None = None  # JSON
 
 
+class Turn(NamedTuple):
+    """A message of a conversation, and where it stands in the text."""
+
+    role: str
+    start: int
+    end: int
+
+
 # A word's index, or a span of characters.
 Target = int | tuple[int, int]
 
@@ -91,6 +103,8 @@ class Record(NamedTuple):
     label: str | None = None  # As typed: what to explain, and what to compare it with.
     versus: str | None = None
     evidence: str | None = None  # For `evaluate`, which stores nothing: the words that decide.
+    answer: str | None = None
+    turns: tuple[Turn, ...] | None = None
 
     @property
     def fingerprint(self) -> bytes:
@@ -98,10 +112,24 @@ class Record(NamedTuple):
         content: list[Any] = [self.text, self.field, self.external_id, self.meta, bool(self.error)]
         content += [self.second, self.target, self.words]
         content += [self.label, self.versus] if self.label or self.versus else []
+        content += [{"answer": self.answer, "turns": self.turns}] * bool(self.answer or self.turns)
         return blake2b(json.dumps(content).encode(), digest_size=8).digest()
 
 
+class Answer(NamedTuple):
+    """What follows a prompt. Its spans and words are of its own text."""
+
+    text: str
+    ids: Sequence[int]
+    tokens: list[str]
+    spans: list[tuple[int, int] | None]
+    words: Sequence[Word]
+    word_indices: list[int | None]
+
+
 class Tokenized(NamedTuple):
+    """A text with any template around it, and then any answer."""
+
     encoding: Encoding
     tokens: list[str]
     spans: list[tuple[int, int] | None]  # in characters; None for a token that the tokenizer adds
@@ -110,6 +138,8 @@ class Tokenized(NamedTuple):
     truncated: bool
     error: str | None
     objective: Objective = Objective()
+    roles: Sequence[str] = ()  # for each token, in a chat
+    answer: Answer | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +157,12 @@ class Batch:
     @cached_property
     def lengths(self) -> list[int]:
         return [len(encoding) for encoding in self.encodings]
+
+    @cached_property
+    def unanswered(self) -> dict[int, Encoding]:
+        """The sentences that end in no answer."""
+        members = zip(self.sentences, self.encodings, strict=True)
+        return {index: encoding for index, encoding in members if not encoding["answer"][-1]}
 
     @cached_property
     def blocks(self) -> list[tuple[Sequence[int], Encoding]]:
@@ -156,9 +192,18 @@ def _stack(encodings: Sequence[Encoding]) -> Encoding:
 Predictions = dict[int, Prediction]  # by sentence
 
 
+@dataclass
+class Explained:
+    """What the attention stage finds in a batch besides its tensors."""
+
+    predictions: Predictions = field(default_factory=dict)
+    probabilities: dict[int, Floats] = field(default_factory=dict)  # of each answer's tokens
+    answer_scores: list[dict[str, Any]] = field(default_factory=list)
+
+
 class Attended(NamedTuple):
     tensors: Floats  # a row for each of the run's heads
-    predictions: Predictions  # empty unless gradients weight the attention
+    explained: Explained
 
 
 @dataclass
@@ -170,4 +215,5 @@ class HeadResults:
     profiles: list[dict[str, Any]] = field(default_factory=list)
     edges: list[dict[str, Any]] = field(default_factory=list)
     scores: list[dict[str, Any]] = field(default_factory=list)
+    answer_scores: list[dict[str, Any]] = field(default_factory=list)
     failures: dict[int, str] = field(default_factory=dict)

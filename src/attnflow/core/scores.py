@@ -19,6 +19,7 @@ class Score(NamedTuple):
     needs_closest_flow: bool = False
     needs_decoder: bool = False
     signed: bool = False  # It tells what speaks for the prediction from what speaks against.
+    by_target: bool = False  # It has a value for each token and target.
 
 
 def _none(tokens: int, targets: int, samples: int) -> int:
@@ -29,12 +30,20 @@ SCORES = {
     "shapley": Score(lambda n, _, samples: 2**n if n <= EXACT_TOKENS else samples * n, "heads"),
     "leave-one-out": Score(lambda n, *_: n, "heads"),
     "solo": Score(lambda n, *_: n, "heads"),
-    "pair-flow": Score(lambda n, targets, _: n * targets, "abnar", needs_keys_first=True),
-    "rollout": Score(_none, "abnar", needs_keys_first=True),
-    "pair-flow-corrected": Score(
-        lambda n, targets, _: 2 * n * targets, None, needs_keys_first=True, needs_decoder=True
+    "pair-flow": Score(
+        lambda n, targets, _: n * targets, "abnar", needs_keys_first=True, by_target=True
     ),
-    "rollout-corrected": Score(_none, None, needs_keys_first=True, needs_decoder=True),
+    "rollout": Score(_none, "abnar", needs_keys_first=True, by_target=True),
+    "pair-flow-corrected": Score(
+        lambda n, targets, _: 2 * n * targets,
+        None,
+        needs_keys_first=True,
+        needs_decoder=True,
+        by_target=True,
+    ),
+    "rollout-corrected": Score(
+        _none, None, needs_keys_first=True, needs_decoder=True, by_target=True
+    ),
     "gradient-flow": Score(_none, "gradient", "gradient", needs_closest_flow=True),
     "gradient-rollout": Score(_none, "gradient", "gradient"),
     "net-flow": Score(_none, "signed", "signed", needs_closest_flow=True, signed=True),

@@ -7,11 +7,11 @@ from numbers import Real
 from typing import Any, Self
 
 from attnflow.core.options import choice, flags_of, number, option, switch, take
-from attnflow.core.records import UNSTORABLE
+from attnflow.core.records import UNSTORABLE, text_fault
 from attnflow.core.scores import DEFAULT_SAMPLES, LEAST_SAMPLES, SCORES
 from attnflow.core.weightings import WEIGHTINGS, Weighting
 from attnflow.errors import SettingsError
-from attnflow.helpers.checks import flag, name_or_path, natural, one_of, some_of
+from attnflow.helpers.checks import flag, name_or_path, natural, one_of, some_of, whole_number
 
 DEFAULT_MODEL = "distilbert/distilbert-base-cased"
 MEAN_HEAD = -1
@@ -21,6 +21,7 @@ DTYPES = {"float32": 2.0**-23, "bfloat16": 2.0**-7, "float16": 2.0**-10}
 DIRECTIONS = ("key-to-query", "query-to-key")
 TARGETS = ("all", "first", "last", "mask")
 FIELD_TARGET = "field"  # Each sentence brings its own; --target-field implies it.
+ANSWER_TARGET = "answer"  # The positions that predict an answer's tokens; an answer implies it.
 END_TARGET = "end"  # Until the model is known: then `last` in a decoder, and `first` otherwise.
 # The default where a prediction is explained beside a residual. Until the model is known: then
 # `last` if it predicts from there, and `all` otherwise. In a decoder, each position before the last
@@ -44,6 +45,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "explain": {"heads": "mean", "weights": "relevance", "scores": ("relevance", "relevance-flow")},
 }
+# Those of the options that say which prediction of which model is meant.
+OF_A_PREDICTION = (
+    *("revision", "base_model", "base_revision", "dtype", "max_tokens", "special_tokens"),
+    *("target", "label", "versus", "chat", "generate", "answer"),
+)
 
 
 def _heads(name: str, value: Any) -> str | tuple[int, ...]:
@@ -64,7 +70,7 @@ def _residual(name: str, value: Any) -> float:
 
 def _target(name: str, value: Any) -> str | int:
     position = natural(value)
-    names = (*TARGETS, FIELD_TARGET, END_TARGET, PREDICTING_TARGET)
+    names = (*TARGETS, FIELD_TARGET, ANSWER_TARGET, END_TARGET, PREDICTING_TARGET)
     if position is None and not (isinstance(value, str) and value in names):
         raise SettingsError(
             f"--target is one of {', '.join(TARGETS)}, or a position from 0; not {value!r}."
@@ -81,13 +87,21 @@ def _label(name: str, value: Any) -> str:
     return str(value)
 
 
+def _answer(name: str, value: Any) -> str:
+    if fault := text_fault(value):
+        raise SettingsError(f"--answer is the text that follows the prompt; {fault}.")
+    return str(value)
+
+
 def _scores(name: str, value: Any) -> tuple[str, ...]:
     return () if str(value) == "none" else some_of(name, value, list(SCORES))
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Checked options. The model settles the revisions, its base, `max_tokens` and `predictor`."""
+    """Checked options. The model settles the revisions, its base, `max_tokens`, and those that
+    have no help.
+    """
 
     model: str = option(
         DEFAULT_MODEL,
@@ -166,6 +180,14 @@ class Settings:
     versus: str | None = option(
         None, _label, "What to compare the label with.  [default: all else]", metavar="TEXT"
     )
+    chat: bool = switch(False, "Apply the model's chat template, to a text or a list of messages.")
+    chat_template: str | None = option(None, name_or_path)  # Its hash.
+    generate: int | None = number(None, "Let the model answer greedily, in at most N tokens.")
+    answer: str | None = option(None, _answer, "The answer to explain.", metavar="TEXT")
+    top_scores: int | None = number(
+        None, "Store the K largest scores of each answer token and word.", metavar="K"
+    )
+    encoder_layers: int | None = option(None, whole_number)  # If a decoder's follow them.
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:
@@ -173,6 +195,8 @@ class Settings:
         given = {name: value for name, value in options.items() if value is not None}
         preset = one_of("preset", given.pop("preset", "heads"), PRESETS)
         implied = {"store": "edges"} if "top_edges" in given else {}
+        if given.keys() & {"generate", "answer"}:
+            given.setdefault("target", ANSWER_TARGET)
         settings = cls(**take(cls, chosen := PRESETS[preset] | implied | given))
         if chosen:
             known = ", ".join(["preset", *flags_of(cls)])
@@ -207,6 +231,16 @@ class Settings:
         return self.heads == "joint"
 
     @property
+    def answers(self) -> bool:
+        """Whether each text is a prompt, whose answer is explained."""
+        return self.target == ANSWER_TARGET
+
+    @property
+    def needs_outputs(self) -> bool:
+        """Whether the model's trained head must run."""
+        return self.answers or self.weighting.explains
+
+    @property
     def weighting(self) -> Weighting:
         return WEIGHTINGS[self.weights]
 
@@ -229,6 +263,8 @@ class Settings:
     def count_solves(self, n_tokens: int) -> int:
         """About how many maximum flows the scores of one network take."""
         n_targets = n_tokens if self.target == "all" else 1
+        if self.answers:
+            n_targets = self.generate or (n_tokens + 1) // 2
         return sum(SCORES[name].solves(n_tokens, n_targets, self.samples) for name in self.scores)
 
     def head_ids(self, n_heads: int) -> tuple[int, ...]:
@@ -253,7 +289,8 @@ class Settings:
 
     def head_label(self, head: int) -> str:
         """For a table or an axis."""
-        return str(self.heads if head == MEAN_HEAD else head)
+        merged = "sum" if self.weighting.conserved and not self.joint else self.heads
+        return str(merged if head == MEAN_HEAD else head)
 
     def differences(self, other: Self) -> list[str]:
         """How these settings differ from others, as 'residual 0.0, not 0.5'."""
@@ -274,6 +311,7 @@ class Settings:
     def _check_together(self) -> None:
         self._check_scores()
         self._check_explaining()
+        self._check_answers()
         if not self.keys_first and self.target != "all":
             raise SettingsError(
                 "Query-to-key flow ends at the last layer's keys, where a target means nothing; "
@@ -300,6 +338,21 @@ class Settings:
         if self.weighting.conserved and not self.keys_first:
             raise SettingsError(
                 "Relevance flows from the input to the prediction; use --direction key-to-query."
+            )
+
+    def _check_answers(self) -> None:
+        if self.generate and self.answer:
+            raise SettingsError("Give --generate, or --answer, but not both.")
+        if (self.generate or self.answer) and not self.answers:
+            raise SettingsError("The flow ends in the answer; give it no other target.")
+        if self.answers and (self.label or self.versus):
+            raise SettingsError("The answer is what is explained; leave out --label and --versus.")
+        if self.answers and not self.keys_first:
+            raise SettingsError("Flow runs from a prompt to its answer; use key-to-query.")
+        if self.top_scores and not (self.answers and self.scores):
+            raise SettingsError(
+                "--top-scores is for an answer's scores; give --generate or an answer, and a "
+                "preset with scores, such as explain."
             )
 
     def _check_scores(self) -> None:

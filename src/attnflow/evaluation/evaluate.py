@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from attnflow.attention.prepared import prepared
+from attnflow.core.answers import answered
 from attnflow.core.failures import sentence_fault
 from attnflow.core.records import Record
-from attnflow.core.settings import Settings
+from attnflow.core.settings import OF_A_PREDICTION, Settings
 from attnflow.errors import CorpusError, DeviceError, ModelError, SentenceError, SettingsError
 from attnflow.evaluation.gold import gold_words, reciprocal_rank
 from attnflow.evaluation.masking import measure
@@ -25,12 +26,6 @@ if TYPE_CHECKING:
     from attnflow.attention.explaining.model import GradientModel
 
 log = logging.getLogger(__name__)
-
-# Those of a run's settings that say which prediction of which model is meant.
-SETTINGS = (
-    *("revision", "base_model", "base_revision", "dtype", "max_tokens", "special_tokens"),
-    *("target", "label", "versus"),
-)
 
 
 def evaluate(
@@ -52,12 +47,12 @@ def evaluate(
     names = list(RANKINGS if methods is None else some_of("methods", methods, list(RANKINGS)))
     if not names:
         raise SettingsError(f"--methods names at least one of {', '.join(RANKINGS)}.")
-    chosen = {name: options.pop(name, None) for name in SETTINGS} | {"weights": "gradient"}
+    chosen = {name: options.pop(name, None) for name in OF_A_PREDICTION} | {"weights": "gradient"}
     reading = Reading.take_from(options)
     if options:
         raise SettingsError(f"evaluate has no option {next(iter(options))!r}.")
     chosen = reading.aiming(chosen)
-    reading.check_labels(Settings.from_options(**chosen))
+    reading.fit_to(Settings.from_options(**chosen))
     rows: dict[int, dict[str, tuple[float, ...]]] = {}
     sizes, failures = [], {}
     with Progress(progress) as shown:
@@ -69,8 +64,10 @@ def evaluate(
             reading.check_pairs(reader)
             for index, record in enumerate(sentences.records()):
                 (pieces,) = reader.tokenize([record])
-                case = Case(index, pieces, reader.settings, cast("GradientModel", network))
                 try:
+                    if (most := reader.settings.generate) and not pieces.error:
+                        pieces = answered(pieces, network.write(pieces.encoding, most))
+                    case = Case(index, pieces, reader.settings, cast("GradientModel", network))
                     _check(case)
                     if not rows:
                         names = [name for name in names if _suits(name, case, methods is None)]

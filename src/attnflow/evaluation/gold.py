@@ -1,9 +1,12 @@
 """Putting rankings to the test: how high they place the word that is known to decide."""
 
+import re
+from itertools import chain
+
 import numpy as np
 
 from attnflow.core.arrays import Bools, Floats
-from attnflow.core.records import Record, Tokenized
+from attnflow.core.records import Record, Target, Tokenized
 from attnflow.core.words import occurrences, sum_by_word, tokens_of
 from attnflow.errors import SentenceError
 from attnflow.evaluation.masking import highest_first
@@ -15,12 +18,21 @@ def gold_words(record: Record, pieces: Tokenized) -> Bools:
     assert record.evidence
     place = parse_target(record.evidence)
     spans = [(word.start, word.end) for word in pieces.words]
-    gold = np.zeros(len(spans), np.bool_)
-    for each in occurrences(record.evidence, record.text) if place is None else [place]:
-        gold |= tokens_of(each, spans, pieces.words)
+    places = _places(record.evidence, record.text) if place is None else [place]
+    gold = np.any([tokens_of(each, spans, pieces.words) for each in places], 0)
     if not gold.any():
         raise SentenceError(f"its evidence, {record.evidence[:60]!r}, is not in its text")
-    return gold
+    return np.asarray(gold)
+
+
+def _places(typed: str, text: str) -> list[Target]:
+    """A phrase or, failing that, a list of words that are all there.
+
+    >>> _places('["keys", "box"]', "The keys to the box"), _places("keys, door", "The keys")
+    ([(4, 8), (16, 19)], [])
+    """
+    each = [occurrences(word, text) for word in re.findall(r'[^\s,;|"\[\]]+', typed)]
+    return [*(occurrences(typed, text) or chain.from_iterable(each * all(each)))]
 
 
 def reciprocal_rank(scores: Floats, positions: Floats, pieces: Tokenized, gold: Bools) -> float:

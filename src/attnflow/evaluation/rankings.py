@@ -13,6 +13,7 @@ from attnflow.core.records import Tokenized
 from attnflow.core.scores import SCORES
 from attnflow.core.settings import MEAN_HEAD, PRESETS, Settings
 from attnflow.core.weightings import WEIGHTINGS
+from attnflow.errors import SentenceError
 from attnflow.evaluation.masking import Masked
 from attnflow.flow.stage import Solved, solve_stack
 
@@ -45,7 +46,7 @@ class Case:
         """The positions that are ranked, and may be hidden."""
         encoding = self.pieces.encoding
         gaps = encoding["mask"] & predictors(encoding, self.settings) & self.model.task.writes
-        return np.flatnonzero(~encoding["special"] & ~gaps)
+        return np.flatnonzero(~encoding["special"] & ~encoding["answer"] & ~gaps)
 
     @cached_property
     def attention(self) -> Floats:
@@ -84,6 +85,9 @@ class Case:
         if self.settings.predictor != "target":
             encoding["target"] |= settings.target == "all"
         heads = settings.head_ids(len(weights))
+        settings = replace(settings, encoder_layers=self.settings.encoder_layers)
+        if settings.encoder_layers and not settings.keys_first:
+            raise SentenceError("an encoder-decoder has no query-to-key network")
         return solve_stack(weights, encoding[None], heads, settings).checked()
 
     def score(self, method: str, preset: str) -> Any:
@@ -146,7 +150,7 @@ RANKINGS: dict[str, Ranking] = {
     "gradient-norm": Ranking(
         lambda case: case.weigh("gradient")[1].gradient_norms, lambda n: (1, 1)
     ),
-    "paper": Ranking(lambda case: case.inputs("paper")),
+    "paper": Ranking(lambda case: case.inputs("paper"), general=False),
     "heads": Ranking(lambda case: case.inputs("heads")),
     **{name: _of_score(name, score.preset) for name, score in SCORES.items() if score.preset},
     "integrated-gradients": Ranking(Case.integrated_gradients, lambda n: (STEPS, STEPS)),

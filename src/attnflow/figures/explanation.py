@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from attnflow.core.settings import FIELD_TARGET
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
 
@@ -61,7 +62,9 @@ def shaded_text(analysis: SentenceFlows, index: int) -> list[Piece]:
 
 
 def verdict(found: Any) -> str:
-    """For anything with the fields of a `Prediction`."""
+    """For anything with the fields of a `Prediction`, and `answer`."""
+    if found.answer is not None:
+        return f"Answer: {found.answer.strip() or '(none: the model stops at once)'}"
     chance = "" if found.probability is None else f" ({found.probability:.4f})"
     versus = f" rather than {found.explained_versus}" if found.explained_versus else ""
     # Format 1 stored no score, and a regression's prediction is its score.
@@ -73,8 +76,23 @@ def verdict(found: Any) -> str:
     )
 
 
+def particulars(analysis: SentenceFlows) -> list[str]:
+    """What was made of the words that the user typed."""
+    lines, targets = [], np.flatnonzero(analysis.flows.encodings["target"][0])
+    if analysis.settings.target == FIELD_TARGET:
+        named = " ".join(analysis.tokens[position] for position in targets)
+        lines.append(f"The target is {named}, from position {targets[0]}")
+    if written := [repr(each.written) for each in analysis.objective[:2] if each and each.written]:
+        lines.append(f"Scored as {' against '.join(written)}")
+    if depth := analysis.settings.encoder_layers:
+        lines.append(f"Layers from {depth} on are the decoder's: self- and cross-attention in turn")
+    return lines
+
+
 def sides(found: Any) -> tuple[str, str]:
     """What the two colours mean."""
+    if found.answer is not None:
+        return "for the answer", "against"
     if found.probability is None and not found.explained_versus:
         return "raises the score", "lowers it"
     other = f"for {found.explained_versus}" if found.explained_versus else "against"
@@ -89,5 +107,6 @@ def route_lines(analysis: SentenceFlows, index: int) -> list[tuple[float, str]]:
         steps = zip(route.layers, route.positions[1:], strict=True)
         moves = "".join(f" ─{layer}→ {names[position]}" for layer, position in steps)
         end = analysis.explained if analysis.probability is not None else "the score"
+        end = "the answer" if analysis.written else end
         lines.append((route.share, f"{names[route.positions[0]]}{moves} ⇒ {end or 'it'}"))
     return lines

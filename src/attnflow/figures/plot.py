@@ -3,6 +3,7 @@
 import io
 import logging
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
@@ -13,6 +14,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 
 from attnflow.core.arrays import Floats
+from attnflow.figures.answers import AnswerPanel
 from attnflow.figures.fonts import choose_fonts
 from attnflow.figures.maps import COLOURS, draw_map
 from attnflow.figures.real_heads import head_maps, how_to_read
@@ -36,10 +38,9 @@ def draw(analysis: SentenceFlows, index: int, form: str) -> bytes:
     title = printable(" ".join(analysis.text.split()))
     title = title if len(title) <= 110 else title[:107] + "..."
     title = "\n".join([title, _facts(analysis), *textwrap.wrap(analysis.caveat or "", 140)])
-    shaded = ShadedPanel.of(analysis, index)
-    families, missing = choose_fonts(
-        [*labels, *title.splitlines(), *(shaded.texts if shaded else ())]
-    )
+    leading = [each for kind in (ShadedPanel, AnswerPanel) if (each := kind.of(analysis, index))]
+    texts = (text for panel in leading for text in panel.texts)
+    families, missing = choose_fonts([*labels, *title.splitlines(), *texts])
     note = ""
     if missing:
         note = (
@@ -49,7 +50,7 @@ def draw(analysis: SentenceFlows, index: int, form: str) -> bytes:
         log.warning("%s", note)
         boxes = dict.fromkeys(map(ord, missing), "□")
         labels, title = [label.translate(boxes) for label in labels], title.translate(boxes)
-        shaded = shaded and shaded.translate(boxes)
+        leading = [panel.translate(boxes) for panel in leading]
     style: Any = {
         "font.family": families,
         "font.size": 9,
@@ -57,7 +58,7 @@ def draw(analysis: SentenceFlows, index: int, form: str) -> bytes:
         "text.usetex": False,
     }
     with matplotlib.rc_context(style):
-        figure = _compose(analysis, index, labels, f"{title}\n{note}".strip(), shaded)
+        figure = _compose(analysis, index, labels, f"{title}\n{note}".strip(), leading)
         figure.savefig(out := io.BytesIO(), format=form, dpi=100)
     return out.getvalue()
 
@@ -66,7 +67,7 @@ def _facts(analysis: SentenceFlows) -> str:
     settings = analysis.settings
     solver = "the closest flow" if settings.solver == "closest" else "Dinic's flow"
     facts = [settings.model_name, settings.direction, f"{solver} of {settings.capacity_name}"]
-    if analysis.prediction is not None and not settings.signed_score:
+    if analysis.prediction is not None and not (settings.signed_score or settings.answers):
         explained = analysis.explained or settings.label or "that"
         explained += f" rather than {analysis.explained_versus}" * bool(analysis.explained_versus)
         facts.append(f"predicts {analysis.prediction}, explains {explained}")
@@ -78,8 +79,9 @@ def _compose(
     index: int,
     labels: list[str],
     title: str,
-    shaded: ShadedPanel | None = None,
+    leading: Sequence[Any] = (),
 ) -> Figure:
+    """The `leading` panels show words. With an answer's among them, they are the whole picture."""
     n_heads, n_layers, n_tokens, _ = analysis.attention.shape
     heights = [
         4.6 * -(-n_layers // _LAYERS_IN_A_ROW),
@@ -88,12 +90,16 @@ def _compose(
     ]
     if maps := head_maps(analysis):
         heights.append(1.4 + 0.2 * min(next(iter(maps.values())).shape[1], 24))
-    heights[:0] = [shaded.inches] if shaded else []
-    figure = Figure(figsize=(14, sum(heights) + 0.8), layout="constrained")
+    answer = next((panel for panel in leading if isinstance(panel, AnswerPanel)), None)
+    heights = [panel.inches for panel in leading] + ([] if answer else heights)
+    size = answer.width if answer else 14, sum(heights) + 0.8
+    figure = Figure(figsize=size, layout="constrained")
     figure.suptitle(title, fontsize=12)
     panels = list(figure.subfigures(len(heights), height_ratios=heights, squeeze=False).flat)
-    if shaded:
-        shaded.draw(panels.pop(0))
+    for part in leading:
+        part.draw(panels.pop(0))
+    if answer:
+        return figure
     top, middle, bottom, *more = panels
     _draw_matrices(top, analysis, index, labels)
     _draw_network(middle, analysis, index, labels)
@@ -115,8 +121,8 @@ def _draw_matrices(
     step = -(-n_tokens // _MOST_CELLS)
     weights = "weights" if analysis.settings.weighting.explains else "attention"
     pairs = {
-        weights: _pool(analysis.attention[index], step),
-        "flow": _pool(analysis.edge_flows[index], step),
+        weights: _pool(analysis.flows.real_attention[index], step),
+        "flow": _pool(analysis.flows.real_flows[index], step),
     }
     norm = PowerNorm(0.5, 0, float(pairs[weights].max()) or 1)
     columns = min(n_layers, _LAYERS_IN_A_ROW)

@@ -28,6 +28,9 @@ def _lines(preview: "Preview") -> Iterator[str]:
             "text": record.text,
             "tokens": " ".join(tokens) or None,
             "target": preview.targets[index],
+            "label": record.label,
+            "versus": record.versus,
+            "answer": record.answer,
             "meta": record.meta,
         }
         yield from (f"  {name:7}{value}" for name, value in shown.items() if value is not None)

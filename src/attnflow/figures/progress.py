@@ -35,6 +35,7 @@ class Progress:
         self._task = self._bar.add_task("Starting", total=None)
         self._logged = self._counted = time.monotonic()
         self._reasons: list[str] = []
+        self._partway = False
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -65,6 +66,10 @@ class Progress:
 
     def _show(self, text: str, completed: int, total: int | None) -> None:
         self._bar.update(self._task, description=text, completed=completed, total=total)
-        if self._shown and self._bar.disable and time.monotonic() - self._logged >= _LOG_SECONDS:
-            self._logged = time.monotonic()
+        # A log must not end on a part, as if the rest had failed.
+        due = time.monotonic() - self._logged >= _LOG_SECONDS or (
+            self._partway and completed == total
+        )
+        if self._shown and self._bar.disable and due:
+            self._logged, self._partway = time.monotonic(), completed != total
             self._console.print(text, soft_wrap=True)

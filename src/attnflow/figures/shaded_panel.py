@@ -9,7 +9,14 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.patches import Rectangle
 from matplotlib.textpath import text_to_path
 
-from attnflow.figures.explanation import Piece, route_lines, shaded_text, sides, verdict
+from attnflow.figures.explanation import (
+    Piece,
+    particulars,
+    route_lines,
+    shaded_text,
+    sides,
+    verdict,
+)
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
 
@@ -29,11 +36,12 @@ class ShadedPanel(NamedTuple):
             return None
         largest = max(abs(piece.score or 0) for piece in pieces)
         keys = [
-            Piece(f"{side}, at {sign * largest:+.2g}", sign, 1)
+            Piece(f"{side} (deepest: {sign * largest:+.2g})", sign, 1)
             for side, sign in zip(sides(analysis), (1, -1), strict=True)
         ]
         routes = [f"{share:.0%}   {line}" for share, line in route_lines(analysis, index)]
-        notes = [verdict(analysis), *["The route, with ─layer→ of each move:"] * bool(routes)]
+        notes = [textwrap.shorten(verdict(analysis), 400), *particulars(analysis)]
+        notes += ["The route, with ─layer→ of each move:"] * bool(routes)
         return cls(
             [piece._replace(text=_short(piece.text)) for piece in pieces],
             [key._replace(text=_short(key.text)) for key in keys],

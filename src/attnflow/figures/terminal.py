@@ -11,7 +11,15 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from attnflow.core.arrays import Floats
-from attnflow.figures.explanation import Piece, route_lines, shaded_text, sides, verdict
+from attnflow.figures.answers import source_lines
+from attnflow.figures.explanation import (
+    Piece,
+    particulars,
+    route_lines,
+    shaded_text,
+    sides,
+    verdict,
+)
 from attnflow.figures.real_heads import head_maps, how_to_read
 from attnflow.flow.measures import shares
 from attnflow.flow.sentence import SentenceFlows
@@ -34,7 +42,13 @@ def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[Renderab
     )
     if analysis.prediction is not None:
         yield Text(printable(verdict(analysis)))
+    yield from (Text(printable(line)) for line in particulars(analysis))
     yield from _explanation(analysis, index)
+    if analysis.answer_scores:  # `--json` has the whole answer's network and scores.
+        yield from map(Text, source_lines(analysis, index))
+        return
+    if settings.answers:
+        yield Text("For each answer word's sources, add --preset explain or --preset abnar.")
     if settings.weighting.conserved:
         yield from _relevance(analysis, index, width)
         return
@@ -71,7 +85,7 @@ def _explanation(analysis: SentenceFlows, index: int) -> Iterator[RenderableType
             listed = ", ".join(f"{word.text} {word.score:+.2g}" for word in words[:_LISTED_WORDS])
             key = (printable(side), f"#000000 on {Piece('', sign, 1).colour}")
             yield Text.assemble("  ", key, printable(f": {listed or 'no word'}"))
-    if analysis.prediction is not None and (routes := route_lines(analysis, index)):
+    if analysis.settings.weighting.explains and (routes := route_lines(analysis, index)):
         name = analysis.settings.head_name(analysis.heads[index])
         yield Text(f"\nThe route in {name}: shares of the flow, with ─layer→ of each move")
         for share, line in routes:

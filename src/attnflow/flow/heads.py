@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from attnflow.core.arrays import Floats
+from attnflow.core.arrays import Bools, Floats
 from attnflow.core.records import Encoding
 from attnflow.core.settings import Settings
+from attnflow.core.sides import Sides
 from attnflow.flow import weightings
 from attnflow.flow.dinic import try_dinic
 from attnflow.flow.joint import LayerHeads, share_out
 from attnflow.flow.measures import entropy, special_share
 from attnflow.flow.network import add_residuals, adjust, by_level, orient
+from attnflow.flow.sides import mix_with_residual, with_ample_edges, with_idle_edges
 from attnflow.flow.solve import UNPROVED, Flow, try_max_flow
 
 
@@ -32,6 +34,18 @@ class HeadFlows:
     """With signed weights, these are the positive ones' flows, and those the negative ones'."""
     layer_heads: LayerHeads | None = None
     """In a joint network, each real head's part: (N, L, head)."""
+    idle: Bools | None = None
+    """(N, L, T), in an encoder-decoder: where the residual is an ample edge."""
+
+    @property
+    def real_attention(self) -> Floats:
+        """`attention` without any ample edges, which no measure counts."""
+        return with_idle_edges(self.attention, self.idle, 0)
+
+    @property
+    def real_flows(self) -> Floats:
+        """Likewise, `edge_flows`."""
+        return with_idle_edges(self.edge_flows, self.idle, 0)
 
     @property
     def edge_flows(self) -> Floats:
@@ -49,7 +63,7 @@ class HeadFlows:
     @cached_property
     def received(self) -> Floats:
         """(N, L, key): the attention that each key receives."""
-        return np.asarray(np.einsum("nlqk->nlk", self.attention))
+        return np.asarray(np.einsum("nlqk->nlk", self.real_attention))
 
     @property
     def node_attention(self) -> Floats:
@@ -62,13 +76,15 @@ class HeadFlows:
         return self.flow.cut_shares
 
     def flow_entropy(self) -> Floats:
-        return entropy(self.flow.edges)
+        return entropy(self.real_flows)
 
     def attention_entropy(self) -> Floats:
-        return entropy(self.attention)
+        return entropy(self.real_attention)
 
     def flow_special_share(self) -> Floats:
         keys = self.flow.nodes[:, :-1] if self.keys_first else self.flow.nodes[:, 1:]
+        if self.idle is not None:
+            keys = self.real_flows.sum(-2)
         return special_share(keys, self.encodings["special"])
 
     def attention_special_share(self) -> Floats:
@@ -95,26 +111,29 @@ def solve_heads(
     settings: Settings,
     maths: int,
     residuals: Floats | None = None,
+    *,
+    drained: bool = True,
 ) -> HeadFlows:
     """Solve `weights` (N, L, query, key), for `encodings` of shape (N, T) or (1, T).
 
     A joint network's are (N, head, L, query, key). Conserved ones bring `residuals` (N, L, T).
+    Unless the targets are `drained`, nothing flows, which is quick.
     """
-    kept, signs = encodings["kept"], (1, -1) if settings.weighting.signed else (1,)
-    rescale = settings.drop != "none" and maths > 1
+    signs = (1, -1) if settings.weighting.signed else (1,)
+    solver = try_dinic if settings.solver == "dinic" else try_max_flow
     with np.errstate(invalid="ignore"):  # NaN attention fails its network.
         sides = [np.maximum(sign * weights, 0) for sign in signs] if signs[1:] else [weights]
         merged = [merge_heads(side, settings, np.float64) for side in sides]
         networks = []
         scaled = getattr(weightings, settings.weights)(*merged)
         for sign, edges in zip(signs, scaled, strict=True):
-            if residuals is None:
-                own = settings.residual * kept[:, None]
-                capacities = adjust(edges, kept, settings.residual, settings.keys_first, rescale)
-            else:
-                own = np.maximum(sign * residuals, 0) * kept[:, None]
-                capacities = add_residuals(edges, kept, own)
-            networks.append(_solve(capacities, own, encodings, settings))
+            own = None if residuals is None else np.maximum(sign * residuals, 0)
+            capacities, own, idle = _capacities(edges, own, encodings, settings, maths)
+            flow = solver(orient(capacities, settings.keys_first), encodings["target"] & drained)
+            own = np.broadcast_to(own, capacities.shape[:3])
+            networks.append(
+                HeadFlows(capacities, flow, encodings, settings.keys_first, own, idle=idle)
+            )
         helping, *opposing = networks
         if settings.joint:
             shared = share_out(
@@ -130,10 +149,18 @@ def merge_heads(weights: Floats, settings: Settings, dtype: Any = None) -> Float
     return np.asarray(merge(weights, 1, dtype)) if settings.joint else weights
 
 
-def _solve(
-    capacities: Floats, residuals: Floats, encodings: Encoding, settings: Settings
-) -> HeadFlows:
-    solver = try_dinic if settings.solver == "dinic" else try_max_flow
-    flow = solver(orient(capacities, settings.keys_first), encodings["target"])
-    residuals = np.broadcast_to(residuals, capacities.shape[:3])
-    return HeadFlows(capacities, flow, encodings, settings.keys_first, residuals)
+def _capacities(
+    edges: Floats, own: Floats | None, encodings: Encoding, settings: Settings, maths: int
+) -> tuple[Floats, Floats, Bools | None]:
+    """With the residuals among them, and where those are ample. Conserved edges bring `own`."""
+    kept, residual, rescale = encodings["kept"], settings.residual, settings.drop != "none"
+    if settings.encoder_layers:
+        sides = Sides.of(edges.shape[1], settings.encoder_layers)
+        if own is None:
+            edges, own = mix_with_residual(edges, kept, residual, sides, rescale)
+        idle = sides.idle(encodings["decoded"])
+        return *with_ample_edges(edges, kept, own, idle), idle
+    if own is None:
+        capacities = adjust(edges, kept, residual, settings.keys_first, rescale and maths > 1)
+        return capacities, residual * kept[:, None], None
+    return add_residuals(edges, kept, own := own * kept[:, None]), own, None

@@ -6,6 +6,7 @@ import numpy as np
 
 from attnflow.core.arrays import Bools
 from attnflow.core.removal import Removal
+from attnflow.core.sides import Sides
 from attnflow.flow.network import orient
 from attnflow.flow.sentence import SentenceFlows
 
@@ -21,9 +22,9 @@ class Trial(NamedTuple):
 def trials(found: SentenceFlows, what: str, top: int | None, seed: int) -> list[Trial]:
     """`heads` takes a joint network."""
     rng = np.random.default_rng(seed)
-    possible = np.tri(len(found.tokens), dtype=np.bool_) | (not found.causal)
+    possible = _possible(found)
     if what == "heads":
-        return _heads(found, top, int(possible.sum()), rng)
+        return _heads(found, top, possible.sum((1, 2)).tolist(), rng)
     flows = found.flows.attended_flows()
     if what == "route":
         order = np.argsort(-flows, axis=None, kind="stable")[:top]
@@ -37,9 +38,19 @@ def trials(found: SentenceFlows, what: str, top: int | None, seed: int) -> list[
     random = np.zeros(chosen.shape, np.bool_)
     counts = chosen.sum((2, 3))
     for network, layer in np.argwhere(counts):
-        places = rng.choice(np.flatnonzero(possible), counts[network, layer], replace=False)
+        places = rng.choice(np.flatnonzero(possible[layer]), counts[network, layer], replace=False)
         random[network, layer].flat[places] = True
     return [Trial(_edges(chosen, found), _edges(random, found), int(counts.sum()))]
+
+
+def _possible(found: SentenceFlows) -> Bools:
+    """(layer, query, key). An answer's last token is never read."""
+    encoding, shape = found.flows.encodings[0], found.attention.shape[1:]
+    pairs = np.tri(len(encoding), dtype=np.bool_) | (not found.causal)
+    if depth := found.settings.encoder_layers:
+        pairs = Sides.of(shape[0], depth).edges(encoding["decoded"])
+    pairs[..., -1, :] &= not encoding["answer"][-1]
+    return np.broadcast_to(pairs, shape)
 
 
 def _edges(marked: Bools, found: SentenceFlows) -> Removal:
@@ -49,7 +60,7 @@ def _edges(marked: Bools, found: SentenceFlows) -> Removal:
 
 
 def _heads(
-    found: SentenceFlows, top: int | None, n_edges: int, rng: np.random.Generator
+    found: SentenceFlows, top: int | None, n_edges: list[int], rng: np.random.Generator
 ) -> list[Trial]:
     assert found.layer_head_flows
     flows = found.layer_head_flows.flow
@@ -60,7 +71,7 @@ def _heads(
         Trial(
             Removal(heads=places[[n]]),
             Removal(heads=places[[rng.integers(len(places))]]),
-            n_edges,
+            n_edges[places[n, 0]],
             *places[n].tolist(),
         )
         for n in order

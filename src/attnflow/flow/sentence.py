@@ -1,15 +1,16 @@
 """One sentence's flows, as figures draw them and Python shows them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
 import numpy as np
 
+from attnflow.core.answers import by_words, strongest
 from attnflow.core.arrays import Bools, Floats
-from attnflow.core.objective import Prediction
-from attnflow.core.records import LAYER_MEASURES, Word
+from attnflow.core.objective import Objective, Prediction
+from attnflow.core.records import LAYER_MEASURES, Answer, Word
 from attnflow.core.settings import MEAN_HEAD, Settings
 from attnflow.core.words import sum_by_word
 from attnflow.errors import SettingsError
@@ -44,6 +45,34 @@ class SentenceFlows:
     word_indices: Sequence[int | None] = ()
     """Each token's word."""
     causal: bool = False
+    objective: Objective = field(default_factory=Objective)
+    roles: Sequence[str] = ()
+    """Each token's, in a chat."""
+    written: Answer | None = None
+    answer_probabilities: Floats | None = None
+    answer_scores: Mapping[str, Floats] = field(default_factory=dict)
+    """By method: (H, step, token). NaN for the tokens that a step has not read."""
+
+    @property
+    def answer(self) -> str | None:
+        return self.written.text if self.written else None
+
+    @property
+    def answer_tokens(self) -> list[str]:
+        return self.written.tokens if self.written else []
+
+    @property
+    def answer_words(self) -> Sequence[Word]:
+        return self.written.words if self.written else ()
+
+    @property
+    def answer_word_scores(self) -> dict[str, Floats]:
+        """By method: (H, answer word, prompt word). NaN for a word with no token."""
+        if not self.written:
+            return {}
+        owners = [*self.word_indices[: -len(self.written.ids)], *self.written.word_indices]
+        shape = len(self.written.words), len(self.words)
+        return {name: by_words(each, owners, shape) for name, each in self.answer_scores.items()}
 
     def index_of(self, head: int | None) -> int:
         """Where a head is on the first axis; None is the first."""
@@ -75,6 +104,11 @@ class SentenceFlows:
     def edge_flows(self) -> Floats:
         """(H, L, query, key)"""
         return self.flows.edge_flows
+
+    @property
+    def attended_flows(self) -> Floats:
+        """(H, L, query, key): `edge_flows`, less the residual's part of a token's own edge."""
+        return self.flows.attended_flows()
 
     @property
     def token_flows(self) -> Floats:
@@ -135,6 +169,7 @@ class SentenceFlows:
                 "scores": self._score_rows(index),
                 "word_scores": self._word_rows(index),
                 "routes": [route._asdict() for route in self.routes(head=head)] if explains else [],
+                **self._answer_rows(index),
             }
             for index, head in enumerate(self.heads)
         ]
@@ -149,6 +184,37 @@ class SentenceFlows:
             "layer_head_flows": shared
             and {name: _plain(getattr(shared, name)) for name in shared._fields},
             "caveat": self.caveat,
+            "roles": list(self.roles) or None,
+            "answer": self.answer,
+            "answer_tokens": list(self._answer_tokens()),
+        }
+
+    def _answer_tokens(self) -> Iterator[dict[str, Any]]:
+        if (answer := self.written) and self.answer_probabilities is not None:
+            chances = self.answer_probabilities.tolist()
+            for step, (token, span) in enumerate(zip(answer.tokens, answer.spans, strict=True)):
+                place = dict(zip(("char_start", "char_end"), span or (None, None), strict=True))
+                word = {"word_index": answer.word_indices[step], "probability": chances[step]}
+                yield {"step": step, "token": token, **place, **word}
+
+    def _answer_rows(self, index: int) -> dict[str, list[dict[str, Any]]]:
+        def cells(scores: Mapping[str, Floats]) -> Iterator[tuple[str, int, int, float]]:
+            for method, each in scores.items():
+                for row, column, score in strongest(
+                    each[index], self.settings.top_scores
+                ).T.tolist():
+                    yield method, int(row), int(column), score
+
+        return {
+            "answer_scores": [
+                {"method": method, "step": step, "position": n, "token": self.tokens[n], "score": x}
+                for method, step, n, x in cells(self.answer_scores)
+            ],
+            "answer_word_scores": [
+                {"method": method, "answer_word_index": m, "answer_word": self.answer_words[m].form}
+                | {"word_index": n, "word": self.words[n].form, "score": x}
+                for method, m, n, x in cells(self.answer_word_scores)
+            ],
         }
 
     def _score_rows(self, index: int) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ from attnflow.core.arrays import Floats
 from attnflow.core.layout import Layout
 from attnflow.core.predictors import unpredictable
 from attnflow.core.records import Encoding
+from attnflow.core.scores import SCORES
 from attnflow.core.settings import Settings
 from attnflow.errors import AttnflowError, SentenceError, SolverError
 from attnflow.flow.heads import HeadFlows, merge_heads, solve_heads
@@ -20,6 +21,8 @@ class Solved(NamedTuple):
     flows: HeadFlows
     scores: dict[str, Scores]
     failures: dict[int, AttnflowError]  # by network
+    # By method, where one network holds every step of an answer: each one's (step, token).
+    steps: dict[str, list[Floats]]
 
     def checked(self) -> Self:
         """For the heads of one sentence, which fails if any of them does."""
@@ -40,6 +43,8 @@ def solve_stack(
     heads: Sequence[int],
     settings: Settings,
     maths: int = MATHS_VERSION,
+    *,
+    drained: bool = True,
 ) -> Solved:
     """`weights` is (N, L, query, key), or a block (N, L, pair) of a `Layout`; a joint network has
     an axis of real heads before L. `encodings` is (N, T) or (1, T), and `heads` has N entries.
@@ -54,7 +59,7 @@ def solve_stack(
     triangular = packed and weights.shape[-1] < length**2
     if packed and settings.weighting.explains:  # Its scaling and scores need matrices.
         weights = Layout(weights.shape[-2], triangular).unpack(weights, length)
-    flows = solve_heads(weights, encodings, settings, maths, residuals)
+    flows = solve_heads(weights, encodings, settings, maths, residuals, drained=drained)
     stack = Stack(merge_heads(weights, settings), flows, settings, triangular)
     scores = {name: getattr(methods, name.replace("-", "_"))(stack) for name in settings.scores}
     failures: dict[int, AttnflowError] = {
@@ -62,4 +67,32 @@ def solve_stack(
     }
     for n, why in flows.failures().items():
         failures.setdefault(n, SolverError(f"{settings.head_name(heads[n])}: {why}"))
-    return Solved(flows, scores, failures)
+    steps = {}
+    if settings.answers:
+        aimed = [name for name, each in scores.items() if each.targets is not None]
+        for name in () if settings.weighting.explains else aimed:
+            steps[name] = [scores[name].steps(n) for n in range(len(weights))]
+        scores = {name: each.over_targets() for name, each in scores.items()}
+    return Solved(flows, scores, failures, steps)
+
+
+class Alone(NamedTuple):
+    """Solving all the heads of one sentence, from its tensors."""
+
+    settings: Settings
+    heads: Sequence[int]
+    layout: Layout
+    maths: int
+
+    def solve(self, tensors: Floats, encoding: Encoding, *, drained: bool = True) -> Solved:
+        ((_, block),) = self.layout.blocks(tensors, [encoding])
+        weights = block.swapaxes(0, 1) if self.settings.joint else block[:, 0]
+        return solve_stack(
+            weights, encoding[None], self.heads, self.settings, self.maths, drained=drained
+        ).checked()
+
+    def score(self, tensors: Floats, encoding: Encoding) -> dict[str, Floats]:
+        """By method, (head, token): the scores of one step of an answer."""
+        needed = any(SCORES[name].needs_closest_flow for name in self.settings.scores)
+        scores = self.solve(tensors, encoding, drained=needed).scores
+        return {name: each.values for name, each in scores.items()}

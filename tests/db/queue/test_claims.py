@@ -1,12 +1,13 @@
 """The cluster's rules, one transaction at a time."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 
 import attnflow
-from attnflow.core.records import HeadResults
+from attnflow.core.records import Explained, HeadResults
 from attnflow.db.database import Database
 from attnflow.db.queue import admission, jobs, patrol, presence
 from support.cluster import Cluster
@@ -36,7 +37,7 @@ class Desk:
 
     def hand_over(self):
         for job in self.job_ids("head IS NULL"):
-            assert self.do(jobs.hand_over, self.claim(job), {})
+            assert self.do(partial(jobs.hand_over, self.database), self.claim(job), Explained())
 
     def claim(self, job):
         return self.do(jobs.claim, job, "tester")

@@ -36,7 +36,9 @@ class _Block:
 
 def alti(model: GradientModel, question: Question) -> Floats:
     """(query, input): the product of the layers' matrices. It does not depend on the label."""
-    plain = Question(model.task, *question.sentence[:2], Objective(), str)
+    if model.info.encoder_layers:
+        raise SentenceError(_UNKNOWN)
+    plain = Question(model.task, *question.sentence[:2], Objective(), question.spelling)
     with torch.inference_mode():
         return model.guarded(lambda: _rollout(model, Rows([plain])))
 

@@ -91,6 +91,7 @@ class _Removing(TorchFunctionMode):
     def __init__(self, model: GradientModel, rows: Rows, removals: Sequence[Removal]) -> None:
         super().__init__()
         self._model, self._rows, self._removals, self._layer = model, rows, removals, 0
+        self._places = model.places(rows)
 
     def check(self) -> None:
         if self._layer != self._model.info.n_layers:
@@ -100,13 +101,17 @@ class _Removing(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         rows = self._rows
         if getattr(func, "__name__", "") == "softmax" and self._model.is_attention(rows, result):
-            weights = result.view(len(rows.encodings), -1, *result.shape[-2:])[..., : rows.width]
-            for row, sentence in enumerate(rows.sentences):
-                self._remove(weights[row], row, self._removals[sentence])
+            weights = result.view(len(rows.encodings), -1, *result.shape[-2:])
+            for queries, keys in self._places[self._layer : self._layer + 1]:
+                for row, sentence in enumerate(rows.sentences):
+                    block = weights[row, ..., : len(keys)]
+                    self._remove(block, row, self._removals[sentence], queries, keys)
             self._layer += 1
         return result
 
-    def _remove(self, weights: Tensor, row: int, removal: Removal) -> None:
+    def _remove(
+        self, weights: Tensor, row: int, removal: Removal, queries: range, keys: range
+    ) -> None:
         """`weights` is (head, query, key)."""
         edges, heads = (part[part[:, 0] == self._layer, 1:] for part in removal)
         weights[heads[:, 0].tolist()] = 0
@@ -114,8 +119,10 @@ class _Removing(TorchFunctionMode):
             places = self._rows.places[row].numpy()
             marked = np.zeros((len(weights) + 1, places[-1] + 1, places[-1] + 1), np.bool_)
             marked[*edges.T] = True
-            spread = (marked[:EVERY_HEAD] | marked[EVERY_HEAD])[:, places[:, None], places]
-            removed = torch.from_numpy(spread) & self._rows.own[row]
+            spread = (marked[:EVERY_HEAD] | marked[EVERY_HEAD])[
+                :, places[queries, None], places[keys]
+            ]
+            removed = torch.from_numpy(spread) & self._rows.own[row, keys]
             weights.masked_fill_(removed.to(weights.device), 0)
 
 

@@ -1,44 +1,36 @@
-"""The backward pass: attention weighted by what it does for the prediction.
+"""A model with its trained head: what it predicts or writes, and the weights that explain that."""
 
-The weights are `attention * d score / d attention`. Gradient weights are cut off at 0, and signed
-ones are not. For relevance, the gradient is that of the model made `linear`.
-"""
-
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from attnflow.attention.collector import Collector
 from attnflow.attention.devices import full_precision
+from attnflow.attention.explaining.backward import Backward, Trace
 from attnflow.attention.explaining.linear import Linearised
 from attnflow.attention.explaining.question import Question
 from attnflow.attention.explaining.rows import Rows
 from attnflow.attention.explaining.widening import widened
-from attnflow.attention.model import Explanation, Model
+from attnflow.attention.model import Explanation, Model, ScoreStep
 from attnflow.attention.model_info import ModelInfo
 from attnflow.attention.spelling import Spelling
 from attnflow.attention.task import ANSWER, TAGGER, require_task
+from attnflow.attention.writing import as_answer, stop_ids, write_greedily
+from attnflow.core.answers import up_to_step
 from attnflow.core.arrays import Floats
+from attnflow.core.halt import check_halt
 from attnflow.core.layout import Layout
 from attnflow.core.objective import Choice, Objective
 from attnflow.core.predictors import predictors
-from attnflow.core.records import Encoding
+from attnflow.core.records import Answer, Encoding
 from attnflow.core.settings import MEAN_HEAD, Settings
-from attnflow.core.weightings import Weighting
 from attnflow.errors import ModelError, SentenceError, first_line
-
-
-class Trace(NamedTuple):
-    """A forward pass."""
-
-    outputs: list[list[Tensor]]  # For each sentence and each of its rows: (prediction, class).
-    embedded: Tensor
-    attention: Sequence[Tensor]
-    states: Sequence[Tensor]  # Before the first layer, and after each.
 
 
 class GradientModel(Model):
@@ -49,6 +41,7 @@ class GradientModel(Model):
         self.network, self._spelling = network, Spelling(tokenizer)
         self.task = require_task(info.task, name)
         self._mask_id: int | None = tokenizer.mask_token_id
+        self._stops = stop_ids(network, tokenizer)
         # These read the last token, or all of them, and would find that among the padding.
         self._pads &= not self.task.pooled or self.task.predictor == "first"
         self._proven: set[bool] = set()
@@ -64,7 +57,8 @@ class GradientModel(Model):
 
     def prove(self, settings: Settings) -> None:
         """Try these weights on a short input. Relevance must add up to the score there."""
-        if (conserved := settings.weighting.conserved) in self._proven:
+        conserved = settings.weighting.conserved
+        if conserved in self._proven or not settings.weighting.explains:
             return
         tokens = self._probe_tokens()
         tokens["mask"][-1] = tokens["target"][-1] = True
@@ -73,7 +67,7 @@ class GradientModel(Model):
         narrow = conserved and self.dtype != torch.float32  # Its rounding would hide a fault.
         try:
             with full_precision(self.device), widened() if narrow else nullcontext():
-                self._weigh([tokens], [MEAN_HEAD], trial, None, [objective])
+                self._weigh([tokens], [MEAN_HEAD], trial, None, [objective], None)
         except ModelError:
             raise
         except Exception as error:
@@ -91,17 +85,28 @@ class GradientModel(Model):
         settings: Settings,
         layout: Layout | None = None,
         objectives: Sequence[Objective] = (),
+        score_step: ScoreStep | None = None,
     ) -> tuple[Floats, list[Explanation | None]]:
         """Unscaled. A sentence with nothing to predict has zeros."""
         objectives = objectives or [Objective()] * len(encodings)
-        return self.guarded(lambda: self._weigh(encodings, heads, settings, layout, objectives))
+        return self.guarded(
+            lambda: self._weigh(encodings, heads, settings, layout, objectives, score_step)
+        )
+
+    def write(self, prompt: Encoding, most: int) -> Answer:
+        @torch.inference_mode()
+        def work() -> list[int]:
+            with self._only_logits(lambda states: states[:, -1:]):
+                return write_greedily(*self._reading(prompt), most, self._stops)
+
+        return as_answer(self.guarded(work), self._spelling, self._stops)
 
     def ask(self, encoding: Encoding, objective: Objective, settings: Settings) -> Question:
         if settings.label and self.task.pooled and not objective.label:  # As format 1 stored it.
             number = self.task.class_number(settings.label)
             objective = objective._replace(label=Choice(self.task.labels[number], (number,)))
         flags = predictors(encoding, settings)
-        return Question(self.task, encoding, flags, objective, self._spelling.name)
+        return Question(self.task, encoding, flags, objective, self._spelling)
 
     def trace(
         self, rows: Rows, edit: Callable[[Tensor], Tensor] = Tensor.clone, *, layers: bool = False
@@ -110,34 +115,56 @@ class GradientModel(Model):
         if not self._pads and min(map(len, rows.encodings)) < rows.width:
             raise SentenceError("padding changes this model, so its labels must be single tokens")
         embedded: list[Tensor] = []
-        narrowed = False
 
         def watch(module: Any, inputs: Any, output: Tensor) -> Tensor:
             embedded.append(output.detach().requires_grad_(torch.is_grad_enabled()))
             return edit(embedded[-1])
 
-        def narrow(module: Any, inputs: Any) -> Any:
-            """A whole vocabulary of logits at every position would cost more than the layers."""
-            nonlocal narrowed
-            narrowed = True
-            return (inputs[0][rows.predicting][None], *inputs[1:])
-
         with ExitStack() as stack:
             stack.enter_context(self._any_batch())
             stack.enter_context(self.embeddings.register_forward_hook(watch))
-            if self.task.writes and (head := self.network.get_output_embeddings()):
-                stack.enter_context(head.register_forward_pre_hook(narrow))
+            narrowed = stack.enter_context(self._only_logits(lambda x: x[rows.predicting][None]))
             wanted = {"output_attentions": layers, "output_hidden_states": layers}
             found = self.network(**self._inputs(rows.encodings), **wanted, return_dict=True)
-        outputs = rows.by_sentence(self._by_row(found, rows, narrowed))
+        outputs = rows.by_sentence(self._by_row(found, rows, bool(narrowed)))
         attention = self._layers(found, rows.encodings) if layers else ()
-        return Trace(outputs, embedded[0], attention, getattr(found, "hidden_states", None) or ())
+        states = getattr(found, "hidden_states", None) or ()
+        numbers = self.info.layers or range(self.info.n_layers)
+        after = {layer: states[1 + n] for layer, n in enumerate(numbers) if n + 1 < len(states)}
+        return Trace(outputs, embedded[0], attention, states, after, self.places(rows))
+
+    def places(self, rows: Rows) -> list[tuple[range, range]]:
+        """The positions of each layer's queries and keys."""
+        return [(range(rows.width), range(rows.width))] * self.info.n_layers
 
     def is_attention(self, rows: Rows, weights: Tensor) -> bool:
         """Whether a softmax gave attention, perhaps with a column for a sink."""
-        count = len(rows.encodings) * self.info.n_heads * rows.width
-        shaped = weights.ndim > 2 and weights.shape[-2] == rows.width <= weights.shape[-1]
-        return shaped and weights.shape[:-1].numel() == count
+        return weights.ndim > 2 and any(
+            weights.shape[-2] == len(queries)
+            and weights.shape[-1] >= len(keys)
+            and weights.shape[:-2].numel() == len(rows.encodings) * self.info.n_heads
+            for queries, keys in set(self.places(rows))
+        )
+
+    def _reading(self, prompt: Encoding) -> tuple[Callable[..., Any], Tensor]:
+        """What `write_greedily` needs."""
+        return self.network, self._inputs([prompt])["input_ids"]
+
+    @contextmanager
+    def _only_logits(self, choose: Callable[[Tensor], Tensor]) -> Iterator[list[bool]]:
+        """A whole vocabulary of logits at every position would cost more than the layers.
+
+        The list is filled if the model's head lets its states be chosen.
+        """
+        chosen: list[bool] = []
+
+        def narrow(module: Any, inputs: Any) -> Any:
+            chosen.append(True)
+            return (choose(inputs[0]), *inputs[1:])
+
+        head = self.task.writes and self.network.get_output_embeddings()
+        with head.register_forward_pre_hook(narrow) if head else nullcontext():
+            yield chosen
 
     def _by_row(self, found: Any, rows: Rows, narrowed: bool) -> Sequence[Tensor]:
         """In float64, on the host: a large vocabulary's softmax needs the digits."""
@@ -150,6 +177,12 @@ class GradientModel(Model):
         logits = found.logits[0] if narrowed else found.logits[rows.predicting]
         return torch.split(logits.cpu().double(), rows.predicting.sum(-1).tolist())
 
+    def _passes(self, encodings: Sequence[Encoding]) -> Iterator[Sequence[Encoding]]:
+        """An answer's steps each go back through its pass, so it has that to itself."""
+        if encodings[0]["answer"].any() or self.info.encoder_layers:
+            return ([encoding] for encoding in encodings)
+        return super()._passes(encodings)
+
     def _weigh(
         self,
         encodings: Sequence[Encoding],
@@ -157,85 +190,90 @@ class GradientModel(Model):
         settings: Settings,
         layout: Layout | None,
         objectives: Sequence[Objective],
+        score_step: ScoreStep | None,
     ) -> tuple[Floats, list[Explanation | None]]:
         explanations: list[Explanation | None] = []
+        layout = (layout or Layout(self.info.n_layers)).of(settings.weighting)
 
         def one_pass(together: Sequence[Encoding], collector: Collector) -> None:
             asked = zip(together, objectives[len(explanations) :], strict=False)
             rows = Rows([self.ask(*each, settings) for each in asked])
-            explanations.extend(self._backward(rows, settings, collector))
+            if not settings.weighting.explains:
+                explanations.append(self._listen(rows, collector))
+                return
+            with torch.enable_grad():
+                backward, steps = self._prepare(rows, settings), {}
+                if score_step and settings.answers and settings.scores:
+                    steps = self._score_steps(backward, heads, layout, score_step)
+                explanations.extend(self._explain(backward, collector, steps))
 
-        layout = (layout or Layout(self.info.n_layers)).of(settings.weighting)
         return self._collect(encodings, heads, layout, one_pass), explanations
 
-    @torch.enable_grad()
-    def _backward(
-        self, rows: Rows, settings: Settings, collector: Collector
-    ) -> list[Explanation | None]:
-        weighting = settings.weighting
-        linear = Linearised(partial(self.is_attention, rows), self.device)
-        with linear.running(self.network) if weighting.conserved else nullcontext():
+    def _listen(self, rows: Rows, collector: Collector) -> Explanation:
+        """An answer's plain attention."""
+        outputs: list[Tensor] = []
+
+        def run() -> Iterator[Tensor]:
             trace = self.trace(rows, layers=True)
-        self._hook_up(trace, rows, weighting, collector)
-        answered = list(zip(rows.questions, trace.outputs, strict=True))
+            outputs.extend(trace.outputs[0])
+            return (trace.spread(*layer) for layer in enumerate(trace.attention))
+
+        self._forward(rows.encodings, collector, run)
+        (asked,) = rows.questions
+        return Explanation(asked.describe(outputs), asked.objective, None, asked.chances(outputs))
+
+    def _prepare(self, rows: Rows, settings: Settings) -> Backward:
+        linear = Linearised(partial(self.is_attention, rows), self.device)
+        with linear.running(self.network) if settings.weighting.conserved else nullcontext():
+            trace = self.trace(rows, layers=True)
+        check = partial(self._check_predictors, rows.predicting)
+        return Backward(trace, rows, settings.weighting, linear, check)
+
+    def _score_steps(
+        self, backward: Backward, heads: Sequence[int], layout: Layout, score_step: ScoreStep
+    ) -> dict[str, Floats]:
+        """Each step's weights are scored and dropped, so that memory holds only one's."""
+        (question,), (outputs,) = backward.rows.questions, backward.trace.outputs
+        encoding = question.sentence.encoding
+        found: dict[str, list[Floats]] = defaultdict(list)
+        for step in range(len(outputs[0])):
+            check_halt()
+            read, score = up_to_step(encoding, step), question.step_score(outputs, step)
+
+            def one_pass(_: Any, collector: Collector, score: Tensor = score) -> None:
+                backward.weigh([score], collector, again=True)
+
+            later = ((0, 0), (0, len(encoding) - len(read)))
+            tensors = self._collect([read], heads, layout, one_pass)
+            for method, values in score_step(tensors, read).items():
+                found[method].append(np.pad(values, later, constant_values=np.nan))
+        return {method: np.stack(steps, 1) for method, steps in found.items()}
+
+    def _explain(
+        self, backward: Backward, collector: Collector, steps: dict[str, Floats]
+    ) -> list[Explanation | None]:
+        rows = backward.rows
+        answered = list(zip(rows.questions, backward.trace.outputs, strict=True))
         # No sentence sees another, so the sum's gradient holds each one's own.
         scores = [q.score(out) if len(out[0]) else out[0].sum() for q, out in answered]
-        logits = [each for outputs in trace.outputs for each in outputs]
-        to_inputs, _, *to_logits = torch.autograd.grad(
-            scores, [trace.embedded, linear.anchor, *logits], materialize_grads=True
-        )
+        to_inputs = backward.weigh(scores, collector, again=False)
         with torch.no_grad():
-            if weighting.conserved:
-                wholes = torch.stack(
-                    [(a * b).sum() for a, b in zip(logits, to_logits, strict=True)]
-                )
-                linear.check(wholes, (trace.embedded.float() * to_inputs).sum(-1), to_inputs.dtype)
             norms = rows.fold_nodes(to_inputs.float() * rows.own[..., None].to(to_inputs.device))
             return [
-                Explanation(q.describe(out), q.objective, norm[: len(q.sentence.encoding)])
+                Explanation(
+                    q.describe(out),
+                    q.objective,
+                    norm[: len(q.sentence.encoding)],
+                    q.chances(out),
+                    steps,
+                )
                 if len(out[0])
                 else None
                 for (q, out), norm in zip(answered, norms.norm(dim=-1).cpu().numpy(), strict=True)
             ]
 
-    def _hook_up(
-        self, trace: Trace, rows: Rows, weighting: Weighting, collector: Collector
-    ) -> None:
-        """Weigh each layer as the backward pass reaches it, so that no gradient is kept.
-
-        A node's relevance is its state times its gradient. What its edges do not bring came along
-        the residual stream, or from a bias. Layer 0 is reckoned from below, so that level 0 holds
-        the tokens' own parts.
-        """
-        sent: list[Tensor] = []  # By each key of layer 0.
-        nodes: dict[int, Tensor] = {}
-
-        def take_edges(layer: int, attention: Tensor, slope: Tensor) -> None:
-            if layer == self.info.n_layers - 1 and not self.info.hybrid:
-                self._check_predictors(slope, rows.predicting)
-            weights = rows.fold_edges(attention.float() * slope)
-            collector.add(layer, weights if weighting.signed else weights.relu_())
-            if weighting.conserved and layer:
-                collector.add_residuals(layer, nodes.pop(layer) - weights.sum((1, 3)))
-            elif weighting.conserved:
-                sent.append(weights.sum((1, 2)))
-
-        def take_nodes(layer: int, state: Tensor, slope: Tensor) -> None:
-            parts = (state.float() * slope).sum(-1)
-            if layer:
-                nodes[layer] = rows.fold_nodes(parts)
-            else:
-                tokens = rows.fold_nodes(parts * rows.own.to(parts.device))
-                collector.add_residuals(0, tokens - sent[0].to(parts.device))
-
-        for layer, attention in enumerate(trace.attention):
-            _on_gradient(attention, partial(take_edges, layer))
-            if weighting.conserved:
-                after = trace.states[1 + (self.info.layers or range(layer + 1))[layer]]
-                _on_gradient(after if layer else trace.embedded, partial(take_nodes, layer))
-
-    def _check_predictors(self, last_slope: Tensor, predicting: Tensor) -> None:
-        if (last_slope.abs().amax((1, 3)).cpu()[~predicting] > 0).any():
+    def _check_predictors(self, predicting: Tensor, last_slope: Tensor) -> None:
+        if not self.info.hybrid and (last_slope.abs().amax((1, 3)).cpu()[~predicting] > 0).any():
             raise SentenceError(
                 f"{self.name} does not predict from its {self.task.predictor} token, as attnflow "
                 "expects of it"
@@ -251,7 +289,3 @@ class GradientModel(Model):
             yield
         finally:
             config.pad_token_id = padding
-
-
-def _on_gradient(tensor: Tensor, take: Callable[[Tensor, Tensor], None]) -> None:
-    tensor.register_hook(partial(take, tensor.detach()))  # type: ignore[no-untyped-call]

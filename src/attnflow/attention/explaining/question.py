@@ -7,15 +7,16 @@
 | Where outputs do not compete | The output itself, less the other's |
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from attnflow.attention.spelling import Spelling
 from attnflow.attention.task import ANSWER, MASKED, MULTI_LABEL, REGRESSION, Task
-from attnflow.core.arrays import Bools
+from attnflow.core.arrays import Bools, Floats
 from attnflow.core.objective import Choice, Objective, Prediction
 from attnflow.core.records import UNSTORABLE, Encoding
 
@@ -37,9 +38,10 @@ class Question:
         encoding: Encoding,
         predicting: Bools,
         objective: Objective,
-        spell: Callable[[int], str],
+        spelling: Spelling,
     ) -> None:
-        self._task, self._spell = task, spell
+        self._task, self.spelling = task, spelling
+        self._answers = bool(encoding["answer"].any())
         self.sentence = Row(encoding, predicting, np.zeros(len(encoding), np.bool_))
         self.objective = objective
         sides = [objective.label, objective.versus] if objective.versus else [objective.label]
@@ -59,17 +61,32 @@ class Question:
         if versus:
             second = self._allowed(outputs[self._sides[1]])
             return _at(first.log_softmax(-1), label) - _at(second.log_softmax(-1), versus)
-        others = first.scatter(-1, _index(first, label), -torch.inf)
-        return _at(first, label) - others.logsumexp(-1).sum()
+        return _log_odds(first, label)
+
+    def step_score(self, outputs: Sequence[Tensor], step: int) -> Tensor:
+        """The part of an answer's score that is one token's."""
+        label, chosen = self._settle(outputs), slice(step, step + 1)
+        return _log_odds(outputs[0][chosen], label._replace(ids=label.ids[chosen]))
+
+    def chances(self, outputs: Sequence[Tensor]) -> Floats | None:
+        """The probability of each token of an answer."""
+        if not self._answers:
+            return None
+        index = _index(outputs[0], self._settle(outputs))
+        return outputs[0].detach().softmax(-1).gather(-1, index).flatten().numpy()
 
     def confidence(self, outputs: Sequence[Tensor]) -> Tensor:
-        """The label's probability, among the two if there is a `versus`. A regression's output."""
+        """The label's probability, among the two if there is a `versus`. A regression's output.
+
+        An answer's is the geometric mean over its tokens, since their product is next to nothing.
+        """
         if self._task.kind == REGRESSION:
             return self.score(outputs)
         if self._task.kind == MULTI_LABEL or self.objective.versus:
             return self.score(outputs).sigmoid()
         first = self._allowed(outputs[self._sides[0]])
-        return _at(first.log_softmax(-1), self._settle(outputs)).exp()
+        whole = _at(first.log_softmax(-1), self._settle(outputs))
+        return (whole / len(first) if self._answers else whole).exp()
 
     def describe(self, outputs: Sequence[Tensor]) -> Prediction:
         """Several predictions in a sentence are joined, and their probabilities multiplied."""
@@ -103,7 +120,9 @@ class Question:
         if but and len(but.ids) == len(logits):
             logits = logits.scatter(-1, _index(logits, but), -torch.inf)
         ids = tuple(logits.argmax(-1).tolist())
-        names = (self._task.labels[n] if self._task.labels else self._spell(n) for n in ids)
+        if self._answers:
+            return Choice(self.spelling.join(ids), ids)
+        names = (self._task.labels[n] if self._task.labels else self.spelling.name(n) for n in ids)
         return Choice(UNSTORABLE.sub("\ufffd", " ".join(names)), ids)
 
     def _likeliest_answer(self, logits: Tensor, but: Choice | None) -> Choice:
@@ -148,6 +167,11 @@ class Question:
 
 def _index(logits: Tensor, choice: Choice) -> Tensor:
     return torch.tensor(choice.ids, device=logits.device)[:, None]
+
+
+def _log_odds(logits: Tensor, choice: Choice) -> Tensor:
+    others = logits.scatter(-1, _index(logits, choice), -torch.inf)
+    return _at(logits, choice) - others.logsumexp(-1).sum()
 
 
 def _at(logits: Tensor, choice: Choice) -> Tensor:

@@ -27,7 +27,7 @@ def pair_flow(stack: Stack) -> Scores:
 
 
 def rollout(stack: Stack) -> Scores:
-    return stack.by_target(pairs.rollout(stack.capacities))
+    return stack.by_target(pairs.rollout(stack.transitions))
 
 
 def pair_flow_corrected(stack: Stack) -> Scores:
@@ -70,7 +70,10 @@ def relevance(stack: Stack) -> Scores:
     assert stack.flows.opposing
     passing = read + stack.flows.residuals - stack.flows.opposing.residuals
     values = (passing[:, 0] + read.sum(1)) / 2
-    if stack.settings.predictor == "first":
+    if depth := stack.settings.encoder_layers:
+        decoded = (passing[:, depth] + read.sum(1)) / 2
+        values = np.where(stack.flows.encodings["decoded"], decoded, read[:, depth:].sum(1))
+    elif stack.settings.predictor == "first":
         values[:, 1:] = passing.mean(1)[:, 1:]
     return Scores(_but_the_sink(stack, values, read[:, 0]) * kept)
 

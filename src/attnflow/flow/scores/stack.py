@@ -12,6 +12,7 @@ from attnflow.core.settings import Settings
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.network import adjust, orient
 from attnflow.flow.scores import pairs
+from attnflow.flow.sides import with_idle_edges
 
 
 class Scores(NamedTuple):
@@ -35,6 +36,19 @@ class Scores(NamedTuple):
         pairs = np.full((len(networks), n_tokens, n_tokens), np.nan)
         pairs[..., marked] = values.mT
         return cls(pairs, targets=np.tile(marked, (len(networks), 1)))
+
+    def steps(self, n: int) -> Floats:
+        """(target, token): network `n`'s values, with NaN for the tokens after a target."""
+        assert self.targets is not None
+        targets, later = np.flatnonzero(self.targets[n]), np.arange(self.values.shape[1])
+        return np.where(later > targets[:, None], np.nan, self.values[n].T[targets])
+
+    def over_targets(self) -> Self:
+        """Their mean, if it has any."""
+        if self.targets is None:
+            return self
+        sums = np.where(self.targets[:, None], self.values, 0).sum(-1)
+        return type(self)(sums / self.targets.sum(-1, keepdims=True))
 
     def series(self, n: int) -> Floats:
         """(4, rows): network `n`'s `SCORE_SERIES`, with NaN for none."""
@@ -61,6 +75,11 @@ class Stack:
     @cached_property
     def capacities(self) -> Floats:
         return orient(self.where_solved(self.flows.attention), self.flows.keys_first)
+
+    @property
+    def transitions(self) -> Floats:
+        """`capacities`, with 1 for an ample edge."""
+        return with_idle_edges(self.capacities, self.flows.idle, 1)
 
     @cached_property
     def even_capacities(self) -> Floats:

@@ -1,0 +1,71 @@
+"""Answers. One that the model writes is stored once, before any of its flows is computed."""
+
+from collections.abc import Iterator, Mapping
+
+from sqlalchemy import Connection, update
+
+from attnflow.core.answers import ASSISTANT, extended
+from attnflow.core.records import Answer
+from attnflow.db.columns import Row
+from attnflow.db.database import Database
+from attnflow.db.queue.batches import lock_batch, read_batch, withdraw
+from attnflow.db.runs import RunSpec, change_run, lock_run
+from attnflow.db.schema import tables
+
+
+def store_answers(
+    database: Database,
+    run: RunSpec,
+    connection: Connection,
+    batch_id: int,
+    answers: Mapping[int, Answer],
+) -> None:
+    """Lengthen a batch's prompts by their answers, unless they have one by now.
+
+    The batch is first taken back from any workers. It keeps its place in the queue, and is
+    admitted anew with its final size.
+    """
+    row, batch = lock_batch(connection, batch_id), read_batch(connection, batch_id)
+    if not (row and answers.keys() & batch.unanswered):
+        return
+    withdraw(connection, row)
+    role = ASSISTANT if run.settings.chat else None
+    steps: list[Row] = []
+    for index, prompt, asked in zip(
+        batch.sentences, batch.encodings, batch.objectives, strict=True
+    ):
+        if index in answers and index in batch.unanswered:
+            encoding, objective = extended(prompt, asked, answers[index])
+            sentence = update(tables.sentences).filter_by(run_id=run.id, sentence=index)
+            values = {"encoding": encoding.tobytes(), "objective": objective.to_json()}
+            sentence = sentence.values(n_tokens=len(encoding), answer=answers[index].text)
+            connection.execute(sentence.values(values))
+            steps += answer_rows(run.id, index, answers[index], len(prompt))
+    database.insert(connection, tables.answer_tokens, steps)
+    outside = dict.fromkeys(["char_start", "char_end", "word_index"]) | {"is_special": False}
+    tokens = [
+        {name: step[name] for name in ("run_id", "sentence", "position", "token")}
+        | {**outside, "role": role}
+        for step in steps
+    ]
+    database.insert(connection, tables.tokens, tokens)
+    size = run.tensor_bytes(read_batch(connection, batch_id).lengths)
+    connection.execute(update(tables.batches).filter_by(id=batch_id).values(tensor_bytes=size))
+    tokens_left = lock_run(connection, run.id).tokens_left + len(steps)
+    change_run(connection, run.id, tokens_left=tokens_left)
+
+
+def answer_rows(run_id: int, index: int, answer: Answer, n_prompt: int) -> Iterator[Row]:
+    for step, (span, word) in enumerate(zip(answer.spans, answer.word_indices, strict=True)):
+        start, end = span or (None, None)
+        yield {
+            "run_id": run_id,
+            "sentence": index,
+            "step": step,
+            "position": n_prompt + step,
+            "char_start": start,
+            "char_end": end,
+            "word_index": word,
+            "token": answer.tokens[step],
+            "word": None if word is None else answer.words[word].form,
+        }

@@ -1,0 +1,95 @@
+"""A chat template around a text, with each token traced to its message or to the template."""
+
+import hashlib
+import re
+from datetime import date
+from typing import Any, NamedTuple
+
+from attnflow.attention.continuing import Span, trimmed
+from attnflow.core.answers import ASSISTANT, TEMPLATE
+from attnflow.core.records import Record, Turn
+from attnflow.errors import ModelError, SentenceError, first_line
+
+# For templates that tell the model the date: the same command must give the same tokens.
+_TODAY = date(2025, 1, 1)
+_PLACE = re.compile("\ue000([0-9]+)\ue001")
+
+
+class Templated(NamedTuple):
+    text: str
+    ids: list[int]
+    spans: list[Span | None]  # In the record's own text.
+    roles: list[str]
+
+
+class Chat:
+    """Its methods raise `SentenceError` with the reason why a sentence fails."""
+
+    def __init__(self, backend: Any, name: str) -> None:
+        try:
+            template = backend.get_chat_template()
+        except ValueError:
+            raise ModelError(
+                f"{name} has no chat template; choose its instruction-tuned version, or leave out "
+                "--chat."
+            ) from None
+        self._backend = backend
+        self.digest = "sha256:" + hashlib.sha256(template.encode()).hexdigest()[:16]
+
+    def encode(self, record: Record) -> Templated:
+        turns = record.turns or (Turn("user", 0, len(record.text)),)
+        roles = [turn.role for turn in turns]
+        text = self._render(roles, [record.text[turn.start : turn.end] for turn in turns])
+        places = _locate(text, self._render(roles), record.text, turns)
+        (pieces,) = self._backend([text], add_special_tokens=False, verbose=False).encodings
+        found = Templated(text, pieces.ids, [], [])
+        for start, end in pieces.offsets:
+            span, role = None, TEMPLATE
+            for shift, turn in places:
+                inside = max(start - shift, turn.start), min(end - shift, turn.end)
+                if inside[0] < inside[1] or turn.start < inside[0] == inside[1] < turn.end:
+                    span, role = trimmed(record.text, inside), turn.role
+            found.spans.append(span)
+            found.roles.append(role)
+        return found
+
+    def gap(self) -> str:
+        """Any space that the template puts between a prompt and its answer."""
+        prompt, whole = self._render(["user"]), self._render(["user", ASSISTANT])
+        gap = _PLACE.split(whole.removeprefix(prompt))[0]
+        return gap if gap.isspace() else ""
+
+    def _render(self, roles: list[str], contents: list[str] | None = None) -> str:
+        """By default with a mark in the place of each message."""
+        contents = contents or [f"\ue000{n}\ue001" for n in range(len(roles))]
+        messages = [{"role": r, "content": c} for r, c in zip(roles, contents, strict=True)]
+        try:
+            return str(
+                self._backend.apply_chat_template(
+                    messages,
+                    tokenize=False,
+                    add_generation_prompt=roles[-1] != ASSISTANT,
+                    strftime_now=_TODAY.strftime,
+                )
+            )
+        except Exception as error:
+            raise SentenceError(f"the chat template refuses it: {first_line(error)}") from None
+
+
+def _locate(text: str, marked: str, own: str, turns: tuple[Turn, ...]) -> list[tuple[int, Turn]]:
+    """What the template kept of each turn, and how much later that stands in its `text`."""
+    opening, *rest = _PLACE.split(marked)
+    if lost := set(range(len(turns))) - set(map(int, rest[::2])):
+        raise SentenceError(f"the chat template leaves out its {turns[min(lost)].role} message")
+    places, done = [], opening
+    for number, after in zip(rest[::2], rest[1::2], strict=True):
+        role, start, end = turns[int(number)]
+        whole = own[start:end]
+        forms = (whole, whole.rstrip(), whole.lstrip(), whole.strip())
+        kept = next((each for each in forms if text.startswith(done + each + after)), whole)
+        start += whole.index(kept)
+        places.append((len(done) - start, Turn(role, start, start + len(kept))))
+        done += kept + after
+    if done != text:
+        raise SentenceError("the chat template rewrites its text, so words cannot be traced")
+    return places

@@ -1,0 +1,97 @@
+"""An encoder-decoder, as a model over one list of tokens; `core/sides.py` has its layers."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnflow.attention.explaining.backward import Trace
+from attnflow.attention.explaining.model import GradientModel
+from attnflow.attention.explaining.rows import Rows
+from attnflow.attention.model_info import ModelInfo
+from attnflow.core.records import Encoding
+from attnflow.core.sides import Sides
+
+
+def with_head(network: Any, info: ModelInfo, name: str, tokenizer: Any) -> GradientModel:
+    return (TwoSidedModel if info.encoder_layers else GradientModel)(network, info, name, tokenizer)
+
+
+class TwoSidedModel(GradientModel):
+    """The rows of a pass are variants of one sentence, so none is padded."""
+
+    def __init__(self, network: Any, info: ModelInfo, name: str, tokenizer: Any) -> None:
+        self.network = network
+        super().__init__(network, info, name, tokenizer)
+
+    def trace(
+        self, rows: Rows, edit: Callable[[Tensor], Tensor] = Tensor.clone, *, layers: bool = False
+    ) -> Trace:
+        source, decoded = self._ids(rows.encodings)
+        tables = [self.embeddings, self.network.get_decoder().embed_tokens]
+        embedded = torch.cat([tables[0](source), tables[1](decoded).to(self.device)], 1).detach()
+        edited = edit(embedded.requires_grad_(torch.is_grad_enabled()))
+        parts = iter([edited[:, : source.shape[1]].clone(), edited[:, source.shape[1] :].clone()])
+        predicting = rows.predicting[:, source.shape[1] :]
+        with ExitStack() as stack:
+            for table in set(tables):
+                stack.enter_context(table.register_forward_hook(lambda *_: next(parts)))
+            stack.enter_context(self._only_logits(lambda states: states[predicting][None]))
+            found = self._both(source, decoded, layers)
+        outputs = rows.by_sentence(self._by_row(found, rows, narrowed=True))
+        if not layers:
+            return Trace(outputs, embedded, (), (), {}, self.places(rows))
+        below, above = found.encoder_hidden_states[1:], found.decoder_hidden_states[1:]
+        after = dict(enumerate(below)) | {len(below) + 2 * n + 1: x for n, x in enumerate(above)}
+        attention = self._blocks(found, rows.encodings)
+        return Trace(outputs, embedded, attention, (), after, self.places(rows))
+
+    def places(self, rows: Rows) -> list[tuple[range, range]]:
+        return self._places(rows.encodings[0])
+
+    def _places(self, encoding: Encoding) -> list[tuple[range, range]]:
+        n_source = int((~encoding["decoded"]).sum())
+        positions = {False: range(n_source), True: range(n_source, len(encoding))}
+        sides = Sides.of(self.info.n_layers, self.info.encoder_layers or 0)
+        return [(positions[queries], positions[keys]) for queries, keys in zip(*sides, strict=True)]
+
+    def _reading(self, prompt: Encoding) -> tuple[Callable[..., Any], Tensor]:
+        source, opening = self._ids([prompt])
+        run = partial(self.network, encoder_outputs=self._stack(source, return_dict=True))
+        return lambda ids, **more: run(decoder_input_ids=ids, **more), opening
+
+    @torch.inference_mode()
+    def _run(self, encodings: Sequence[Encoding]) -> Sequence[Tensor]:
+        blocks = self._blocks(self._both(*self._ids(encodings), layers=True), encodings)
+        length, squares = len(encodings[0]), []
+        for block, (queries, keys) in zip(blocks, self._places(encodings[0]), strict=True):
+            squares.append(block.new_zeros((*block.shape[:2], length, length)))
+            squares[-1][..., queries.start : queries.stop, keys.start : keys.stop] = block
+        return squares
+
+    def _ids(self, encodings: Sequence[Encoding]) -> tuple[Tensor, Tensor]:
+        ids, decoded = self._inputs(encodings)["input_ids"], torch.tensor(encodings[0]["decoded"])
+        return ids[:, ~decoded], ids[:, decoded]
+
+    def _both(self, source: Tensor, decoded: Tensor, layers: bool) -> Any:
+        wanted = {"output_attentions": layers, "output_hidden_states": layers}
+        return self.network(
+            input_ids=source, decoder_input_ids=decoded, **wanted, use_cache=False, return_dict=True
+        )
+
+    def _blocks(self, found: Any, encodings: Sequence[Encoding]) -> list[Tensor]:
+        pairs = zip(found.decoder_attentions, found.cross_attentions, strict=True)
+        blocks = [*found.encoder_attentions, *chain.from_iterable(pairs)]
+        expected = [(self.info.n_heads, len(q), len(k)) for q, k in self._places(encodings[0])]
+        if [block.shape[1:] for block in blocks] != expected:
+            self._refuse("attention of other shapes than an encoder's and a decoder's")
+        return blocks
+
+    def _probe_tokens(self) -> Encoding:
+        tokens = super()._probe_tokens()
+        tokens["decoded"][2:] = True
+        return tokens

@@ -1,0 +1,95 @@
+"""Prompts, and the answers that are given for them."""
+
+from typing import Any
+
+import numpy as np
+
+from attnflow.attention.chat import Chat
+from attnflow.attention.continuing import following, space_between
+from attnflow.attention.model_info import ModelInfo
+from attnflow.attention.spelling import Spelling
+from attnflow.core.answers import ASSISTANT, answer_of, answered
+from attnflow.core.objective import Objective
+from attnflow.core.records import TOKEN, Answer, Record, Tokenized
+from attnflow.core.settings import Settings
+from attnflow.errors import SentenceError
+
+
+class Prompts:
+    """Its methods raise `SentenceError` with the reason why a sentence fails."""
+
+    def __init__(
+        self, backend: Any, info: ModelInfo, settings: Settings, chat: Chat | None
+    ) -> None:
+        self._backend, self._settings, self._chat = backend, settings, chat
+        self._spelling, self._positions = Spelling(backend), info.positions
+        self._opening: list[int] = []  # What an encoder-decoder's decoder reads before the answer.
+        if info.encoder_layers:
+            (pieces,) = backend(text_target=["a"]).encodings
+            self._opening = [info.start_id, *pieces.ids[: pieces.sequence_ids.index(0)]]
+
+    def complete(self, record: Record, prompt: Tokenized, read: str) -> Tokenized:
+        """With any answer that is given. `read` is the prompt as the model reads it."""
+        if record.turns and record.turns[-1].role == ASSISTANT:
+            raise SentenceError(
+                "its last message is the assistant's; to explain that, name the field of the "
+                "messages as --answer-field too"
+            )
+        if not (self._opening or self._chat or prompt.spans[-1]):
+            raise SentenceError(
+                f"the tokenizer ends it with {prompt.tokens[-1]}, which the answer would follow; "
+                "give --no-special-tokens"
+            )
+        prompt = self._opened(prompt)
+        if self._settings.generate:
+            self.check_room(len(prompt.tokens) - len(self._opening), self._settings.generate)
+            return prompt
+        if not (text := record.answer or self._settings.answer):
+            raise SentenceError("it has no answer; give one, or --generate N")
+        answer = self._answer(read, text)
+        self.check_room(len(prompt.tokens) - len(self._opening), len(answer.ids))
+        return answered(prompt, answer)
+
+    def check_room(self, n_prompt: int, n_answer: int) -> None:
+        """An encoder-decoder has the whole limit on either side."""
+        length = (
+            max(n_prompt, len(self._opening) + n_answer) if self._opening else n_prompt + n_answer
+        )
+        if length > (limit := self._settings.max_tokens or length):
+            size = f"its prompt has {n_prompt:,} tokens and its answer {n_answer:,}"
+            raise too_long(size, length, limit, self._positions)
+
+    def _opened(self, prompt: Tokenized) -> Tokenized:
+        opening = np.zeros(len(self._opening), TOKEN)
+        opening["id"] = self._opening
+        opening["special"] = opening["kept"] = opening["decoded"] = True
+        encoding, nowhere = np.concatenate([prompt.encoding, opening]), [None] * len(opening)
+        encoding["kept"][-1] = encoding["target"][-1] = True  # It predicts the first token.
+        owners = [*prompt.word_indices, *nowhere]
+        return prompt._replace(
+            encoding=encoding,
+            tokens=[*prompt.tokens, *map(self._spelling.name, self._opening)],
+            spans=[*prompt.spans, *nowhere],
+            word_indices=owners,
+            objective=Objective(words=tuple(owners)),
+        )
+
+    def _answer(self, before: str, text: str) -> Answer:
+        if self._opening:
+            ids, spans = following(self._encode_target, "", "", text)
+        else:
+            gap = self._chat.gap() if self._chat else space_between(before, text)
+            ids, spans = following(self._backend, before, gap * (not text[0].isspace()), text)
+        if not ids:
+            raise SentenceError("the tokenizer finds no token in its answer")
+        tokens = [self._spelling[id_] or text[a:b] for id_, (a, b) in zip(ids, spans, strict=True)]
+        return answer_of(text, ids, tokens, [*spans])
+
+    def _encode_target(self, texts: list[str], **options: Any) -> Any:
+        return self._backend(text_target=texts, **options)
+
+
+def too_long(size: str, length: int, limit: int, positions: int | None) -> SentenceError:
+    """A prompt is never cut: its question may stand at either end."""
+    fix = "shorten it" if positions and length > positions else f"give --max-tokens {length}"
+    return SentenceError(f"{size}, which is over the limit of {limit:,}, and is never cut; {fix}")

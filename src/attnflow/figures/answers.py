@@ -1,0 +1,115 @@
+"""An answer's words against its prompt's: as lines of text, and as a picture."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+import numpy as np
+from rich.cells import cell_len
+
+from attnflow.core.arrays import Floats
+from attnflow.core.records import Word
+from attnflow.core.scores import SCORES
+from attnflow.figures.explanation import Piece
+from attnflow.flow.sentence import SentenceFlows
+from attnflow.helpers.text import printable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import SubFigure
+
+_SOURCES = 4
+_LONGEST_WORD = 24
+_MOST_WORDS = 120  # on an axis
+_CELL = 0.2  # inches
+
+
+def source_lines(analysis: SentenceFlows, index: int) -> Iterator[str]:
+    """Each answer word with the prompt's words that score highest for it."""
+    method, scores = _first_method(analysis, index)
+    yield f"\nEach answer word's strongest sources in the prompt, by {method}"
+    forms = [word.form for word in analysis.words]
+    names = [f"{form}:{n}" if forms.count(form) > 1 else form for n, form in enumerate(forms)]
+    written = [_label(word) for word in analysis.answer_words]
+    width = max(map(cell_len, written), default=0)
+    for word, row in zip(written, scores, strict=True):
+        best = [n for n in np.argsort(-row, kind="stable")[:_SOURCES] if row[n] > 0]
+        sources = ", ".join(f"{names[n]} {row[n]:.2g}" for n in best) or "none speaks for it"
+        yield printable(f"  {word}{' ' * (width - cell_len(word))}  ← {sources}")
+
+
+class AnswerPanel(NamedTuple):
+    rows: list[str]
+    columns: list[str]
+    scores: Floats
+    title: str
+    signed: bool
+
+    @classmethod
+    def of(cls, analysis: SentenceFlows, index: int) -> Self | None:
+        if not (analysis.answer_scores and analysis.answer_words and analysis.words):
+            return None
+        method, scores = _first_method(analysis, index)
+        scores = np.nan_to_num(scores)[:_MOST_WORDS]
+        scores /= np.maximum(abs(scores).max(1, keepdims=True), 1e-300)
+        kept = np.sort(np.argsort(-abs(scores).max(0), kind="stable")[:_MOST_WORDS])
+        title = f"Each answer word's {method} from each prompt word, beside its row's largest"
+        if len(scores) < len(analysis.answer_words):
+            title += f"\nThe answer's first {_MOST_WORDS} words"
+        if len(kept) < len(analysis.words):
+            title += f"\nThe {_MOST_WORDS} words of the prompt that matter most, in their order"
+        rows = [_label(word) for word in analysis.answer_words[:_MOST_WORDS]]
+        columns = [_label(analysis.words[n]) for n in kept]
+        return cls(rows, columns, scores[:, kept], title, SCORES[method].signed)
+
+    @property
+    def texts(self) -> list[str]:
+        return self.rows + self.columns
+
+    def translate(self, table: dict[int, str]) -> Self:
+        rows, columns = ([text.translate(table) for text in part] for part in self[:2])
+        return self._replace(rows=rows, columns=columns)
+
+    @property
+    def inches(self) -> float:
+        return 1.2 + 0.08 * max(map(len, self.columns)) + max(1.5, self._cell * len(self.rows))
+
+    @property
+    def width(self) -> float:
+        return max(14, 3.5 + _CELL * len(self.columns))
+
+    def draw(self, panel: "SubFigure") -> None:
+        from matplotlib.colors import LinearSegmentedColormap
+
+        shades = [Piece("", sign, abs(sign)).colour for sign in (-1, 0, 1)[not self.signed :]]
+        axes = panel.subplots()
+        image = axes.imshow(
+            self.scores,
+            cmap=LinearSegmentedColormap.from_list("scores", shades),
+            vmin=-1 if self.signed else 0,
+            vmax=1,
+            interpolation="nearest",
+        )
+        axes.set_xticks(range(len(self.columns)), self.columns, rotation=90)
+        axes.set_yticks(range(len(self.rows)), self.rows)
+        axes.set(xlabel="prompt", ylabel="answer")
+        for axis, labels in ((axes.xaxis, self.columns), (axes.yaxis, self.rows)):
+            axis.set_ticks(np.arange(len(labels)) - 0.5, minor=True)
+        axes.grid(which="minor", color="#dddddd", linewidth=0.5)
+        axes.tick_params(which="minor", length=0)
+        panel.colorbar(image, ax=axes, pad=0.01, shrink=min(1.0, 2.5 / self.inches), aspect=12)
+        axes.set_anchor("C")
+        panel.suptitle(self.title)
+
+    @property
+    def _cell(self) -> float:
+        return float(np.clip(10.5 / max(len(self.columns), len(self.rows)), _CELL, 0.36))
+
+
+def _first_method(analysis: SentenceFlows, index: int) -> tuple[str, Floats]:
+    methods = analysis.answer_word_scores
+    method = analysis.settings.signed_score or next(iter(methods))
+    return method, methods[method][index]
+
+
+def _label(word: Word) -> str:
+    text = printable(word.form)
+    return text if len(text) <= _LONGEST_WORD else text[: _LONGEST_WORD - 3] + "..."

@@ -1,0 +1,39 @@
+"""The capacities of an encoder-decoder's network; `core/sides.py` has its layers."""
+
+import numpy as np
+
+from attnflow.core.arrays import Bools, Floats
+from attnflow.core.sides import Sides
+from attnflow.flow.network import add_residuals, adjust
+
+# Cross-attention has no edge by which a token keeps its own state. With no residual there, nothing
+# but the last layer would reach the answer.
+_LEAST_CROSSING_RESIDUAL = 0.5
+# Of all that the last layer can carry: never a part of the cut, and hardly a drag on the flow.
+_AMPLE = 10
+
+
+def mix_with_residual(
+    edges: Floats, kept: Bools, residual: float, sides: Sides, rescale: bool
+) -> tuple[Floats, Floats]:
+    """`adjust`, with the residual (N, layer, T) still apart from the edges."""
+    shares = np.maximum(residual, _LEAST_CROSSING_RESIDUAL * sides.crossing)[:, None]
+    return adjust(edges, kept, 0, True, rescale) * (1 - shares[..., None]), shares * kept[:, None]
+
+
+def with_ample_edges(
+    edges: Floats, kept: Bools, residuals: Floats, idle: Bools
+) -> tuple[Floats, Floats]:
+    """The capacities, and the residuals among them. A token passes freely where it is `idle`."""
+    last = edges[:, -1].sum((1, 2)) + (residuals * ~idle)[:, -1].sum(-1)
+    residuals = np.where(idle, _AMPLE * last[:, None, None], residuals) * kept[:, None]
+    return add_residuals(edges, kept, residuals), residuals
+
+
+def with_idle_edges(edges: Floats, idle: Bools | None, weight: float) -> Floats:
+    """A copy of (N, layer, T, T) in which the ample edges weigh that."""
+    if idle is None:
+        return edges
+    copy = edges.copy()
+    np.copyto(np.einsum("nlii->nli", copy), weight, where=idle)
+    return copy
