@@ -1,12 +1,13 @@
 import functools
 import os
+import shutil
 import socket
 import sys
 from typing import NamedTuple
 
 import pytest
 
-from support.models import save_model, unsettle
+from support.models import TEMPLATE, save_model, unsettle
 from support.servers import PostgresServer
 
 # Tests run side by side; threads within each would only fight for the cores.
@@ -70,6 +71,22 @@ def writer(tmp_path_factory):
     """A Llama with its head. It has no biases."""
     folder = tmp_path_factory.mktemp("llama")
     return save_model(folder, "llama", task="AutoModelForCausalLM", edit=unsettle)
+
+
+@pytest.fixture(scope="session")
+def chatter(writer, tmp_path_factory):
+    """That Llama, with a chat template."""
+    folder = shutil.copytree(writer, tmp_path_factory.mktemp("chat") / "llama")
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def translator(tmp_path_factory):
+    """A T5 of 3 layers and 2 blocks."""
+    folder, task = tmp_path_factory.mktemp("t5"), "AutoModelForSeq2SeqLM"
+    sizes = {"num_decoder_layers": 2, "decoder_start_token_id": 1}
+    return save_model(folder, "t5", task=task, edit=unsettle, **sizes)
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,11 @@ TEXTS = [
     "The mat sat on the cat.",
 ]
 
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}: {{ m.content | trim }}<|endoftext|>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+
 _SMALL = {
     "hidden_size": 24,
     "num_hidden_layers": 3,

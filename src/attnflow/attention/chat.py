@@ -12,6 +12,7 @@ from attnflow.errors import ModelError, SentenceError, first_line
 
 # For templates that tell the model the date: the same command must give the same tokens.
 _TODAY = date(2025, 1, 1)
+_ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PLACE = re.compile("\ue000([0-9]+)\ue001")
 
 
@@ -34,6 +35,7 @@ class Chat:
                 "--chat."
             ) from None
         self._backend = backend
+        self._template = _ASKS_THE_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), template)
         self.digest = "sha256:" + hashlib.sha256(template.encode()).hexdigest()[:16]
 
     def encode(self, record: Record) -> Templated:
@@ -69,7 +71,7 @@ class Chat:
                     messages,
                     tokenize=False,
                     add_generation_prompt=roles[-1] != ASSISTANT,
-                    strftime_now=_TODAY.strftime,
+                    chat_template=self._template,
                 )
             )
         except Exception as error:

@@ -74,7 +74,9 @@ class Tokenizer:
 
     @classmethod
     def load(cls, pin: Pin, settings: Settings) -> Self:
-        backend, info = _read_files(pin)
+        # A folder's hash leaves out its template, which may have changed since it was last read.
+        read = _read_files.__wrapped__ if settings.chat and pin.is_folder else _read_files
+        backend, info = read(pin)
         return cls(backend, info, pin.record_in(settings))
 
     @property

@@ -59,6 +59,25 @@ def test_relevance_of_each_sentences_own_labels_is_that_of_run(cluster, corpus, 
     assert_same_rows(run, attnflow.run(rows, model=writer, **options))
 
 
+@pytest.mark.parametrize("preset", ["explain", "abnar"])
+def test_answers_outlive_lost_tensors_and_are_those_of_run(
+    cluster, corpus, chatter, translator, preset
+):
+    model = chatter if preset == "explain" else translator
+    options = {"preset": preset, "generate": 4, "chat": model is chatter}
+    with cluster.holding("upload") as held:
+        run = cluster.submit(corpus[:12], model, **options)
+        held()
+        written = run.to_pandas("answer_tokens")
+        cluster.redis.client.delete(*cluster.tensor_keys())
+    assert run.wait(180).done == 12
+    assert len(written) and len(written.merge(run.to_pandas("answer_tokens").iloc[:, :4])) == len(
+        written
+    )
+    assert len(run.to_pandas("answer_word_scores"))
+    assert_same_rows(run, attnflow.run(corpus[:12], model=model, **options))
+
+
 def test_one_load_serves_every_preset(cluster, model_of):
     model = model_of("gpt2", "AutoModelForCausalLM")
     for preset in ("heads", "signed", "abnar", "gradient", "explain"):

@@ -1,0 +1,131 @@
+"""A decoder's answer, beside a loop that explains each of its tokens afresh."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import attnflow
+from attnflow import ModelError, SentenceError, SettingsError
+from attnflow.attention.explaining.model import GradientModel
+from attnflow.attention.spelling import Spelling
+from attnflow.attention.writing import as_answer
+from support.models import make_tokenizer, save_model
+
+CAUSAL, BOTH = "AutoModelForCausalLM", "AutoModelForSeq2SeqLM"
+PROMPT, WORDS = "Dogs bark! The cat", ["sat", "on", "the", "mat"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"preset": "explain"},
+        {"preset": "explain", "heads": "joint", "scores": "relevance", "drop": "first"},
+        {"preset": "gradient", "heads": "1,3", "scores": "gradient-flow,gradient-rollout"},
+        {"preset": "signed"},
+        {"preset": "abnar", "scores": "pair-flow,rollout,rollout-corrected"},
+    ],
+)
+def test_each_step_has_the_scores_of_its_own_prediction(writer, options):
+    found = attnflow.analyze(PROMPT, writer, answer=" ".join(WORDS), **options)
+    assert found.answer_tokens == WORDS == [word.form for word in found.answer_words]
+    assert found.answer_scores.keys() == found.scores.keys()
+    explains = options["preset"] != "abnar"
+    for step, word in enumerate(WORDS):
+        text = " ".join([PROMPT, *WORDS[:step]])
+        alone = attnflow.analyze(text, writer, label=word if explains else None, **options)
+        for method, scores in alone.scores.items():
+            expected = scores.values if scores.targets is None else scores.values[..., -1]
+            read, later = np.split(found.answer_scores[method][:, step], [len(alone.tokens)], -1)
+            assert read == pytest.approx(expected, abs=2e-4)
+            assert np.isnan(later).all() and later.size
+            by_word = alone.word_scores[method]
+            by_word = by_word if scores.targets is None else by_word[..., -1]
+            assert found.answer_word_scores[method][:, step] == pytest.approx(
+                by_word[:, :5], abs=4e-4
+            )
+
+
+@pytest.mark.parametrize("preset", ["explain", "abnar"])
+def test_the_whole_answer_takes_one_forward_pass_and_is_the_sum_of_its_steps(
+    writer, monkeypatch, preset
+):
+    options = {"answer": " ".join(WORDS), "preset": preset}
+    attnflow.analyze(PROMPT, writer, **options)
+    calls, trace = [], GradientModel.trace
+    monkeypatch.setattr(GradientModel, "trace", lambda *a, **k: calls.append(1) or trace(*a, **k))
+    found = attnflow.analyze(PROMPT, writer, **options)
+    assert len(calls) == 1
+    ids = transformers.AutoTokenizer.from_pretrained(writer)(f"{PROMPT} {found.answer}").input_ids
+    model = getattr(transformers, CAUSAL).from_pretrained(writer)
+    chances = model(torch.tensor([ids])).logits[0, -5:-1].softmax(-1)[range(4), ids[-4:]].detach()
+    assert found.answer_probabilities == pytest.approx(chances.numpy(), rel=1e-3)
+    assert found.explained_score == pytest.approx(chances.logit().sum().item(), abs=1e-3)
+    method, share = ("relevance", 1) if preset == "explain" else ("rollout", 1 / 4)
+    steps = np.nansum(found.answer_scores[method], 1)
+    assert found.scores[method].values == pytest.approx(share * steps, abs=1e-3)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "sliding", "lfm2", "t5", "bart"])
+def test_a_model_answers_as_transformers_would_greedily(family):
+    both = family in ("t5", "bart")
+    more = {"decoder_start_token_id": 2, "tie_word_embeddings": False} if both else {}
+    more |= {"decoder_attention_heads": 4} if family == "bart" else {}
+    folder = save_model("model", family, task=BOTH if both else CAUSAL, **more)
+    model = getattr(transformers, BOTH if both else CAUSAL).from_pretrained(folder)
+    given = transformers.AutoTokenizer.from_pretrained(folder)([PROMPT], return_tensors="pt")
+    opening = {"decoder_input_ids": torch.tensor([[2, 0]])} if both else {}
+    expected = model.generate(given.input_ids, max_new_tokens=7, do_sample=False, **opening)[0]
+    model.generation_config.update(do_sample=True, repetition_penalty=9.0, temperature=5.0)
+    model.generation_config.save_pretrained(folder)
+    found = attnflow.analyze(PROMPT, folder, generate=6, preset="abnar")
+    assert found.written.ids == expected[-7:-1].tolist()
+    assert found.prediction == found.answer
+
+
+def test_an_answer_ends_at_any_of_the_models_stops(writer):
+    model = getattr(transformers, CAUSAL).from_pretrained(writer)
+    loaded = model, transformers.AutoTokenizer.from_pretrained(writer)
+    ids = attnflow.analyze(PROMPT, loaded, generate=6).written.ids
+    model.generation_config.eos_token_id = [0, ids[3]]
+    assert attnflow.analyze(PROMPT, loaded, generate=6).written.ids == ids[:3]
+    model.generation_config.eos_token_id = ids[0]
+    silent = attnflow.analyze(PROMPT, loaded, generate=6, preset="explain")
+    assert (silent.answer, silent.written.ids, silent.written.spans) == ("", ids[:1], [None])
+    assert silent.to_dict()["heads"][0]["answer_word_scores"] == []
+
+
+def test_the_parts_of_a_written_character_each_have_all_of_it():
+    tokenizer = make_tokenizer("bare bytes")
+    ids = tokenizer(" cat 猫!").input_ids
+    answer = as_answer([*ids, ids[2]], Spelling(tokenizer), {0})
+    assert answer.text == " cat 猫!\ufffd"
+    assert answer.tokens == ["cat", " ", "猫", "猫", "猫", "!", "\ufffd"]
+    assert answer.spans == [(1, 4), (4, 5), (5, 6), (5, 6), (5, 6), (6, 7), (7, 8)]
+    assert answer.word_indices == [0, None, 1, 1, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "fix"),
+    [
+        ({"generate": 3, "answer": "sat"}, SettingsError, "but not both"),
+        ({"generate": 0}, SettingsError, "--generate"),
+        ({"answer": " "}, SettingsError, "has no text"),
+        ({"generate": 3, "target": "last"}, SettingsError, "no other target"),
+        ({"generate": 3, "preset": "explain", "label": "a"}, SettingsError, "leave out --label"),
+        ({"generate": 3, "preset": "paper"}, SettingsError, "key-to-query"),
+        ({"preset": "explain", "top_scores": 3}, SettingsError, "give --generate"),
+        ({"generate": 4, "max_tokens": 8}, SentenceError, "never cut; give --max-tokens 10"),
+        ({"answer": "sat " * 99}, SentenceError, "never cut; shorten it"),
+        ({"chat": True}, ModelError, "no chat template"),
+    ],
+)
+def test_what_cannot_be_answered_is_refused(writer, options, error, fix):
+    with pytest.raises(error, match=fix):
+        attnflow.analyze(PROMPT, writer, **options)
+
+
+def test_a_model_that_writes_nothing_is_refused(reviewer, model_of):
+    for model in (reviewer, model_of("bart")):
+        with pytest.raises(ModelError, match="cannot write an answer"):
+            attnflow.analyze(PROMPT, model, generate=2)
