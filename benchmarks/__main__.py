@@ -18,6 +18,7 @@ NAMES = (
     "queries",
     "scores",
     "explain",
+    "answers",
     "long",
     "dtypes",
     "findings",

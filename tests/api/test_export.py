@@ -23,9 +23,11 @@ def run(db, tiny, monkeypatch):
     return attnflow.run(CORPUS, db, model=tiny, name="mine", top_edges=2, scores="solo")
 
 
-def test_every_view_goes_to_typed_parquet_with_the_runs_settings(db, tiny, monkeypatch):
+def test_every_view_goes_to_typed_parquet_with_the_runs_settings(db, chatter, monkeypatch):
     monkeypatch.setattr(frames, "_SENTENCES_AT_ONCE", 4)
-    run = attnflow.run(CORPUS, db, model=tiny, top_edges=2, scores="solo", heads="joint")
+    options = {"top_edges": 2, "scores": "rollout", "heads": "joint", "chat": True, "generate": 2}
+    run = attnflow.run(CORPUS, db, model=chatter, **options)
+    run.knockout(sample=2)
     for view in views.NAMES:
         run.export("out.parquet", view)
         table = pyarrow.parquet.read_table("out.parquet")
@@ -38,7 +40,7 @@ def test_every_view_goes_to_typed_parquet_with_the_runs_settings(db, tiny, monke
                 found, pd.DataFrame(expected), check_dtype=False, rtol=1e-14, atol=0
             )
         assert json.loads(table.schema.metadata[b"attnflow"])["settings"] == run.settings | {
-            "scores": ["solo"]
+            "scores": ["rollout"]
         }
     run.export("out.parquet", "token_flows")
     types = {field.name: str(field.type) for field in pyarrow.parquet.read_schema("out.parquet")}
@@ -71,7 +73,8 @@ def test_filters_keep_the_rows_of_some_heads_and_levels(cli, run, db):
         ).status
         == 0
     )
-    pd.testing.assert_frame_equal(pd.read_json("a.jsonl", lines=True, precise_float=True), expected)
+    found = pd.read_json("a.jsonl", lines=True, precise_float=True)
+    pd.testing.assert_frame_equal(found.astype({"role": expected.role.dtype}), expected)
     assert set(run.to_pandas("layer_flows", level=1).layer) == {1}
 
 

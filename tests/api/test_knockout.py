@@ -111,6 +111,7 @@ def test_it_resumes_grows_its_sample_and_never_mixes_two_sizes(reviewer, monkeyp
         patch.setattr(knockout, "_test", interrupted)
         run.knockout(sample=2)
         assert run.knockout(sample=3).to_list()[0]["sentences"] == len(tried) == 3
+        assert run.knockout(sample=2).to_list()[0]["sentences"] == 2
         with pytest.raises(KeyboardInterrupt):
             run.knockout()
     assert sorted(tried) == run.to_pandas("knockouts").sentence.tolist()

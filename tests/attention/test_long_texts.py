@@ -94,7 +94,7 @@ def test_logits_are_computed_only_where_a_prediction_is_explained(model_of):
     checkpoint, shapes = load(model_of("llama", "AutoModelForCausalLM")), []
     settings = Settings(weights="gradient", predictor="last")
     model = checkpoint.for_weights(settings)
-    head = model._network.get_output_embeddings()
+    head = model.network.get_output_embeddings()
     head.register_forward_hook(lambda _, __, logits: shapes.append(logits.shape[:-1]))
     checkpoint.attention.attend(SENTENCES, [0])
     model.weigh(SENTENCES, [0], settings)

@@ -20,7 +20,11 @@ def released_rows(request, db):
 
 
 def assert_finished_alike(run, name, db):
-    """Format 1 stored a predicted part of a character as U+FFFD, where its id now stands."""
+    """Format 1 stored a predicted part of a character as U+FFFD, where its id now stands. It
+    did not store what was explained.
+    """
+    unknown = "explained = NULL, explained_versus = NULL, explained_score = NULL"
+    execute(db, f"UPDATE attnflow_sentences SET {unknown}")
     parts = "substr(prediction, 1, 7) = '<token '"
     execute(db, f"UPDATE attnflow_sentences SET prediction = '\ufffd' WHERE {parts}")
     assert_same_rows(run, attnflow.load(name, db), VIEWS[1:])

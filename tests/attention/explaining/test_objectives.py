@@ -44,6 +44,9 @@ def log_odds(logits, number):
         ("The cat sat on", "cat", "cats purr", (" cat", " cats purr")),
         ("The cat", ".", " ,", (".", " ,")),
         ("The cat\n", "sat", "猫", ("sat", "猫")),
+        ("The cat costs $", "5", "Ġ6", ("5", " 6")),
+        ("The cat 2+2=", "4", "5", ("4", "5")),
+        ("The cat in 19", "##84", "<|endoftext|>", ("84", "<|endoftext|>")),
     ],
 )
 def test_a_next_word_is_the_whole_word_as_it_would_be_written(writer, text, label, versus, written):
@@ -68,6 +71,20 @@ def test_a_next_word_is_the_whole_word_as_it_would_be_written(writer, text, labe
         own.prediction,
         pytest.approx(own.probability, rel=1e-4),
     )
+
+
+def test_a_typed_word_is_never_taken_for_another_in_silence(writer, reviewer, cli):
+    clean, padded = (signed("The cat", writer, label=word) for word in ("sat", "sat\u00a0 "))
+    assert (padded.explained, padded.explained_score) == ("sat", clean.explained_score)
+    with pytest.raises(SentenceError, match="write ##14 for the first, or Ġ14"):
+        signed("Pi is 3.", writer, label="14")
+    assert signed("Hi", reviewer, label="2.0").explained == "good"
+    with pytest.raises(SettingsError, match="give 4:5 for that, or 6:9 for the index"):
+        signed("The 2 cat", writer, word="2")
+    shown = cli("show", "The 19 cat", "--model", writer, "--preset", "explain", "--word", 19).out
+    assert "The target is 1 9, from position 2" in shown
+    shown = cli("show", "The", "--model", writer, "--preset", "explain", "--label", "cat").out
+    assert "Scored as ' cat'" in shown
 
 
 def test_sentences_with_labels_of_any_length_share_a_batch(writer, db):
@@ -170,7 +187,7 @@ def test_a_words_tag_is_that_of_its_first_token(tmp_path):
     run = attnflow.run(rows, model=folder, preset="explain", target_field="word", label="LOC")
     stored = run.to_pandas("sentences")
     assert stored.explained_score[0] == pytest.approx(found.explained_score, abs=1e-4)
-    assert "there once" in stored.error[1]
+    assert stored.error[1] == "its word is in its text 2 times; give a span, such as 0:3 or 4:7"
     with pytest.raises(SettingsError, match="say which to explain"):
         signed(text, folder)
 

@@ -124,16 +124,18 @@ def test_an_upgrade_rewrites_no_stored_flow(db, released_rows):
     if "://" in db:  # A row that is rewritten gets a new place or transaction.
         places = " UNION ALL ".join(
             f"SELECT pg_relation_filenode(tableoid), ctid::text, xmin::text FROM {table.name}"
-            for table in (tables.sentences, tables.tokens, tables.words, *tables.RESULTS)
+            for table in (tables.sentences, tables.tokens, tables.words, *tables.RESULTS[:3])
         )
         before = select(db, places)
         upgrade(db)
         assert select(db, places) == before
     else:
-        before = np.fromfile(db, "V16384")
+        trees = "SELECT count(*) FROM main.sqlite_master WHERE rootpage > 0"
+        before, [(old,)] = np.fromfile(db, "V16384"), select(db, trees)
         upgrade(db)
-        after = np.fromfile(db, "V16384")
-        assert len(after) <= len(before) + 2 and (after[: len(before)] != before).sum() <= 5
+        after, [(new,)] = np.fromfile(db, "V16384"), select(db, trees)
+        assert len(after) <= len(before) + 2 + new - old  # A new table or index takes a page.
+        assert (after[: len(before)] != before).sum() <= 5
 
 
 def test_a_users_own_views_and_grants_outlive_an_upgrade(postgres):

@@ -138,6 +138,14 @@ def test_one_sentences_rows_are_found_by_index(db, tiny):
         sentences(1500, longest=6), db, model=tiny, name="many", top_edges=1, scores="solo"
     )
     on_server = db.startswith("postgres")
+    fillers = {  # No index is of use on an empty table.
+        "answer_tokens (run_id, sentence, step, position, token)": "0, 0, 'a'",
+        "answer_scores (run_id, sentence, head, method)": "0, 'a'",
+        "knockouts (run_id, sentence, what, rank, n_edges, effect, control)": "'a', 0, 0, 0, 0",
+    }
+    for table, values in fillers.items():
+        rows = f"SELECT run_id, sentence, {values} FROM attnflow_sentences"
+        execute(db, f"INSERT INTO attnflow_{table} {rows}")
     execute(db, "ANALYZE")
     for view in set(views.NAMES) - {"runs"}:
         explain = "EXPLAIN" if on_server else "EXPLAIN QUERY PLAN"
