@@ -25,7 +25,7 @@ def folder(request, translator, tmp_path_factory):
 
 
 def run_plainly(folder, monkeypatch, change=lambda layer, weights: weights):
-    """Each layer's attention in the order in which it is made, and each step's log-odds."""
+    """Each layer's attention in the order in which it is made, and each step's score."""
     model = getattr(transformers, BOTH).from_pretrained(folder, attn_implementation="eager")
     tokenizer, layers, softmax = (
         transformers.AutoTokenizer.from_pretrained(folder),
@@ -41,8 +41,8 @@ def run_plainly(folder, monkeypatch, change=lambda layer, weights: weights):
     with monkeypatch.context() as patch:
         patch.setattr(torch.nn.functional, "softmax", attend)
         logits = model(torch.tensor([source]), decoder_input_ids=torch.tensor([decoded])).logits
-    steps = logits[0, 1:-1].double().softmax(-1)[range(len(decoded) - 2), decoded[2:]].logit()
-    return layers, steps
+    logits = logits[0, 1:-1].double()
+    return layers, logits[range(len(logits)), decoded[2:]] - logits.mean(-1)
 
 
 def as_squares(blocks):

@@ -3,6 +3,7 @@
 | The label | Its score |
 |---|---|
 | Alone | The log of its odds, summed over its tokens |
+| An encoder-decoder's answer | Its logit less the mean logit, summed over its tokens |
 | Versus another | The log of the ratio of their probabilities |
 | Where outputs do not compete | The output itself, less the other's |
 """
@@ -42,6 +43,7 @@ class Question:
     ) -> None:
         self._task, self.spelling = task, spelling
         self._answers = bool(encoding["answer"].any())
+        self._alone = _above_the_mean if encoding["decoded"].any() else _log_odds
         self.sentence = Row(encoding, predicting, np.zeros(len(encoding), np.bool_))
         self.objective = objective
         sides = [objective.label, objective.versus] if objective.versus else [objective.label]
@@ -61,12 +63,12 @@ class Question:
         if versus:
             second = self._allowed(outputs[self._sides[1]])
             return _at(first.log_softmax(-1), label) - _at(second.log_softmax(-1), versus)
-        return _log_odds(first, label)
+        return self._alone(first, label)
 
     def step_score(self, outputs: Sequence[Tensor], step: int) -> Tensor:
         """The part of an answer's score that is one token's."""
         label, chosen = self._settle(outputs), slice(step, step + 1)
-        return _log_odds(outputs[0][chosen], label._replace(ids=label.ids[chosen]))
+        return self._alone(outputs[0][chosen], label._replace(ids=label.ids[chosen]))
 
     def chances(self, outputs: Sequence[Tensor]) -> Floats | None:
         """The probability of each token of an answer."""
@@ -172,6 +174,11 @@ def _index(logits: Tensor, choice: Choice) -> Tensor:
 def _log_odds(logits: Tensor, choice: Choice) -> Tensor:
     others = logits.scatter(-1, _index(logits, choice), -torch.inf)
     return _at(logits, choice) - others.logsumexp(-1).sum()
+
+
+def _above_the_mean(logits: Tensor, choice: Choice) -> Tensor:
+    """A source word speaks for all its translations, so it would cancel out of one's odds."""
+    return _at(logits, choice) - logits.mean(-1).sum()
 
 
 def _at(logits: Tensor, choice: Choice) -> Tensor:

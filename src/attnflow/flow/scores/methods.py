@@ -62,7 +62,8 @@ def relevance(stack: Stack) -> Scores:
     """The mean of a token's own part, and of all that attention reads at its position.
 
     Where the first token gathers the text, the others rank better by all that passes through their
-    positions. Elsewhere that would favour the word that the model predicts from.
+    positions. Elsewhere that would favour the word that the model predicts from. A source token
+    ranks best by what the decoder reads of it.
     """
     kept = stack.flows.encodings["kept"]
     edges = stack.where_solved(stack.weights)
