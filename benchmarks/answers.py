@@ -10,6 +10,7 @@ import numpy as np
 import transformers
 
 import attnflow
+from attnflow.attention.hub import pin
 from benchmarks.common import long_texts, race, report
 from benchmarks.processes import python
 
@@ -29,7 +30,9 @@ def main(lines: list[str]) -> None:
     prompt = tokenizer.decode(ids[:_PROMPT])
     steps = [tokenizer.decode(id_) for id_ in ids[_PROMPT : _PROMPT + _ANSWER]]
     rows = []
-    for name, options in _WAYS.items():
+    pinned = {"revision": pin(_MODEL, None).revision}  # Or each call would ask the Hub.
+    for name, given in _WAYS.items():
+        options = given | pinned
         at_once, afresh = (partial(way, prompt, steps, options) for way in (_at_once, _afresh))
         assert np.allclose(at_once(), afresh(), atol=1e-3)
         seconds = race({"at once": at_once, "afresh": afresh}, rounds=2)

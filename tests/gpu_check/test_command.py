@@ -36,7 +36,7 @@ def test_every_check_passes_on_a_cpu_with_five_libraries_and_no_network():
     assert done.returncode == 0, done.stdout + done.stderr
     card, *findings, total = done.stdout.splitlines()
     assert card.startswith("cpu: ") and total.startswith("0 failed")
-    checks = {"agreement", "gradients", "experiments", "precision", "memory", "speed"}
+    checks = {"agreement", "gradients", "experiments", "answers", "precision", "memory", "speed"}
     assert {tuple(line.split()[:2]) for line in findings} == {("ok", name) for name in checks}
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import product
 from typing import cast
 
@@ -13,15 +14,17 @@ from attnflow.attention.model import Model
 from attnflow.attention.task import require_task
 from attnflow.attention.trials import conditions
 from attnflow.attention.trials.random_models import plain_attention, random_sentences
+from attnflow.core.answers import extended
 from attnflow.core.arrays import Floats
 from attnflow.core.objective import Choice, Objective
 from attnflow.core.records import Encoding
 from attnflow.core.removal import EVERY_HEAD, Removal
-from attnflow.core.settings import DTYPES, MEAN_HEAD, Settings
+from attnflow.core.settings import ANSWER_TARGET, DTYPES, MEAN_HEAD, Settings
 from attnflow.errors import SentenceError
-from attnflow.flow.stage import solve_stack
+from attnflow.flow.stage import Alone, solve_stack
 from attnflow.gpu_check.bench import FULL_SIZE, SMALL, Bench, Finding
 from attnflow.helpers.sizes import format_size
+from attnflow.version import MATHS_VERSION
 
 # They go in one pass, so most are padded.
 _SENTENCES = random_sentences([3, 9, 9, 24, 61])
@@ -72,6 +75,25 @@ def experiments(bench: Bench) -> Iterator[Finding]:
         weights, _ = model.weigh([tokens], [MEAN_HEAD], settings, None, [objective])
         score = np.array([trial.without([removal])[0].explained_score])
         results.append([weights, score, trial.hiding(shown)[0], trial.slopes(shown)])
+    error, allowed = _difference(*results), 10 * _ALLOWED["float32"]
+    yield Finding("llama", f"off by {error:.1e} (allowed: {allowed:.0e})", error <= allowed)
+
+
+def answers(bench: Bench) -> Iterator[Finding]:
+    """A decoder's own answer, and the relevance of each of its tokens, beside the CPU's."""
+    settings = Settings(weights="relevance", predictor="target", target=ANSWER_TARGET)
+    settings, results = replace(settings, scores=("relevance", "relevance-flow")), []
+    for checkpoint in (bench.load("llama"), bench.load("llama", device="cpu")):
+        model = checkpoint.for_weights(settings)
+        tokens, objective = extended(_SENTENCES[1], Objective(), model.write(_SENTENCES[1], 4))
+        alone = Alone(
+            settings, [MEAN_HEAD], model.info.layout.of(settings.weighting), MATHS_VERSION
+        )
+        _, (found,) = model.weigh(
+            [tokens], [MEAN_HEAD], settings, alone.layout, [objective], alone.score
+        )
+        assert found and found.probabilities is not None
+        results.append([found.probabilities, *map(np.nan_to_num, found.steps.values())])
     error, allowed = _difference(*results), 10 * _ALLOWED["float32"]
     yield Finding("llama", f"off by {error:.1e} (allowed: {allowed:.0e})", error <= allowed)
 
@@ -169,5 +191,6 @@ def _compare(
 
 
 CHECKS: dict[str, Callable[[Bench], Iterator[Finding]]] = {
-    check.__name__: check for check in (agreement, gradients, experiments, precision, memory, speed)
+    check.__name__: check
+    for check in (agreement, gradients, experiments, answers, precision, memory, speed)
 }

@@ -57,7 +57,8 @@ class Experiments:
             outputs = self._model.trace(
                 rows, partial(self._blend, rows, torch.tensor(part))
             ).outputs
-            return [(self.question.score(each), self.question.confidence(each)) for each in outputs]
+            measures = (self.question.score, self.question.confidence)
+            return [[float(measure(each)) for measure in measures] for each in outputs]
 
         scores, confidences = _require_finite(self._in_passes(one_pass, shown)).T
         return scores, confidences

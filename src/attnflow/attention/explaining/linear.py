@@ -47,6 +47,7 @@ class Linearised(TorchFunctionMode):
     def check(self, wholes: Tensor, tokens: Tensor, dtype: torch.dtype) -> None:
         """After a backward pass: the tokens' parts and the constants' must make up the scores."""
         parts = torch.cat([each.flatten().cpu().double() for each in (tokens, *self._constants)])
+        wholes = wholes.cpu().double()
         self._constants.clear()
         allowed = max(1e-4, 4 * torch.finfo(dtype).eps) * (parts.abs().sum() + wholes.abs().sum())
         if not abs(parts.sum() - wholes.sum()) <= allowed:

@@ -175,6 +175,8 @@ class GradientModel(Model):
             return found.logits.cpu().double()[:, None].unbind()  # type: ignore[no-any-return]
         assert self.task.writes or self.task.kind == TAGGER
         logits = found.logits[0] if narrowed else found.logits[rows.predicting]
+        if rows.encodings[0]["answer"].any():  # With a row for each token, they would fill memory.
+            return logits.float().view(len(rows.encodings), -1, logits.shape[-1]).unbind()  # type: ignore[no-any-return]
         return torch.split(logits.cpu().double(), rows.predicting.sum(-1).tolist())
 
     def _passes(self, encodings: Sequence[Encoding]) -> Iterator[Sequence[Encoding]]:

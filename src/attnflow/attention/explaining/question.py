@@ -8,6 +8,7 @@
 | Where outputs do not compete | The output itself, less the other's |
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -74,8 +75,8 @@ class Question:
         """The probability of each token of an answer."""
         if not self._answers:
             return None
-        index = _index(outputs[0], self._settle(outputs))
-        return outputs[0].detach().softmax(-1).gather(-1, index).flatten().numpy()
+        steps = zip(outputs[0].detach(), self._settle(outputs).ids, strict=True)
+        return np.array([logits.cpu().double().softmax(-1)[id_].item() for logits, id_ in steps])
 
     def confidence(self, outputs: Sequence[Tensor]) -> Tensor:
         """The label's probability, among the two if there is a `versus`. A regression's output.
@@ -102,7 +103,7 @@ class Question:
         elif self._task.kind == MULTI_LABEL:
             probability = float(_at(logits, best).sigmoid())
         else:
-            probability = float(_at(logits.log_softmax(-1), best).exp())
+            probability = math.exp(_at(logits.log_softmax(-1), best))
         score = float(self.score(outputs))
         return Prediction(best.name, probability, label.name, versus and versus.name, score)
 
