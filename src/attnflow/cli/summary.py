@@ -46,7 +46,12 @@ def _first_query(run: "Run", db: str | None) -> str:
     from attnflow.db.read.query import literal
 
     name = run.name
-    if "relevance" in run.settings["scores"]:
+    if run.settings["target"] == "answer" and run.settings["scores"]:
+        query = (
+            "SELECT answer_word, word, method, score FROM answer_word_scores WHERE run = "
+            f"{literal(name)} AND sentence = 0 ORDER BY score DESC LIMIT 20"
+        )
+    elif "relevance" in run.settings["scores"]:
         query = (
             "SELECT word, sum(score) AS relevance FROM word_scores WHERE run = "
             f"{literal(name)} AND sentence = 0 AND method = 'relevance' GROUP BY word_index, word "
