@@ -1,10 +1,11 @@
 """Column types and SQL that differ between SQLite and PostgreSQL."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from sqlalchemy import BigInteger, Column, Double, Integer
+import orjson
+from sqlalchemy import BigInteger, Column, Double, Integer, Text, cast, type_coerce
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import UserDefinedType
@@ -18,6 +19,14 @@ Block = Mapping[str, Any]
 # How a backend gets either: some of a table's columns, and values in their order.
 Columns = Sequence[Column[Any]]
 Tuples = Iterable[Sequence[Any]]
+
+
+class Flattened(NamedTuple):
+    """Rows of a table, with their series end to end."""
+
+    rows: Sequence[Sequence[Any]]
+    lengths: Any
+    numbers: Any  # (column, number), with NaN for NULL
 
 
 def count_rows(columns: Iterable[Any]) -> int:
@@ -42,6 +51,36 @@ class Series(UserDefinedType[Any]):
 @compiles(Series)
 def _series(element: Series, compiler: Any, **options: Any) -> str:
     return "REAL[]" if compiler.dialect.name == "postgresql" else "TEXT"
+
+
+class Sums(UserDefinedType[Any]):
+    """A `Series` of finite doubles. It is written and read as text."""
+
+    cache_ok = True
+
+    def column_expression(self, column: Any) -> Any:
+        return type_coerce(cast(column, Text), self)
+
+    def bind_processor(self, dialect: Any) -> Any:
+        def as_text(series: Any) -> str:
+            on_server = dialect.name == "postgresql"
+            rows = np.ascontiguousarray(series if on_server else series.T)
+            text = orjson.dumps(rows, option=orjson.OPT_SERIALIZE_NUMPY).decode()
+            return text.replace("[", "{").replace("]", "}") if on_server else text
+
+        return as_text
+
+    def result_processor(self, dialect: Any, coltype: Any) -> Any:
+        def as_array(text: str) -> Any:
+            rows = np.array(orjson.loads(text.replace("{", "[").replace("}", "]")), float)
+            return rows if dialect.name == "postgresql" else rows.T
+
+        return as_array
+
+
+@compiles(Sums)
+def _sums(element: Sums, compiler: Any, **options: Any) -> str:
+    return "DOUBLE PRECISION[]" if compiler.dialect.name == "postgresql" else "TEXT"
 
 
 class Now(FunctionElement[float]):

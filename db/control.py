@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from sqlalchemy import Connection, delete, select, update
 
-from attnflow.db.database import DISPATCH_LOCK, Database
+from attnflow.db.database import DISPATCH_LOCK, SUMMING_LOCKS, Database
 from attnflow.db.ingest import lock_corpus
 from attnflow.db.queue.admission import admitted_batches
 from attnflow.db.queue.batches import add_batch, withdraw
@@ -65,6 +65,7 @@ def delete_run(database: Database, run_id: int) -> None:
     cancel(database, run_id)
     with database.write() as connection:
         lock_corpus(database, connection, run_id)
+        database.backend.lock(connection, SUMMING_LOCKS - run_id, wait=True)
         mine = select(batches.c.id).where(batches.c.run_id == run_id)
         connection.execute(mine.with_for_update())
         connection.execute(delete(tables.jobs).where(tables.jobs.c.batch_id.in_(mine)))

@@ -24,6 +24,7 @@ from attnflow.db.queue.answers import store_answers
 from attnflow.db.read.status import Status, read_status
 from attnflow.db.results import write_explained, write_results
 from attnflow.db.runs import RunSpec, check_not_cancelled, tensor_budget
+from attnflow.db.summaries import catch_up
 from attnflow.errors import DatabaseError, ModelError, RunStoppedError
 from attnflow.flow.stage import warm_up_for
 from attnflow.helpers.machine import usable_cores
@@ -127,6 +128,7 @@ class LocalRunner:
             self._database.transact(self._store, batch, results, explained)
         del self._under_way[batch]
         self._database.patiently(self._show_progress)
+        catch_up(self._database, self._run)
 
     def _store(
         self, connection: Any, batch: Batch, results: list[HeadResults], explained: Explained

@@ -15,6 +15,7 @@ COPY_START, COPY_END = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
 
 _REAL = psycopg.postgres.types["float4"]
 _NUMBERS = {"integer": ">i4", "bigint": ">i8", "double precision": ">f8"}
+_HEADER_BYTES = 28
 _NULL = -1  # in place of a size
 
 
@@ -38,6 +39,13 @@ def copy_rows(block: Sequence[Any], types: Sequence[str]) -> Iterator[bytes]:
         encoded = np.empty(count, [("n_fields", ">i2"), ("words", ">i4", size)])
         encoded["n_fields"], encoded["words"] = len(fields), np.concatenate(fields, axis=1)
         yield encoded.tobytes()
+
+
+def read_reals(arrays: Sequence[bytes]) -> tuple[Ints, Floats]:
+    """The lengths and the numbers of two-dimensional real[]s, which have no NULL."""
+    pairs = [each[_HEADER_BYTES:] for each in arrays]  # Each number follows its size.
+    lengths = np.fromiter(map(len, pairs), int, len(pairs)) // 8
+    return lengths, np.frombuffer(b"".join(pairs), ">f4")[1::2]
 
 
 def _alike(block: Sequence[Any]) -> Iterator[Ints]:

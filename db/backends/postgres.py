@@ -11,7 +11,7 @@ from psycopg.types.string import TextLoader
 from sqlalchemy import URL, Connection, Engine, create_engine, event, func, select
 
 from attnflow.db.backends import binary
-from attnflow.db.columns import Columns, Tuples, listed
+from attnflow.db.columns import Columns, Flattened, Tuples, listed
 from attnflow.errors import QueryError
 
 _WRITER = "attnflow writer"
@@ -100,6 +100,25 @@ class Postgres:
         rows = [part for block in blocks for part in binary.copy_rows(block, types)]
         with _copy(connection, columns) as copy:
             copy.write(b"".join([binary.COPY_START, *rows, binary.COPY_END]))
+
+    def read_series(
+        self,
+        connection: Connection,
+        keys: str,
+        series: str,
+        width: int,
+        rest: str,
+        most: str | None,
+    ) -> Flattened:
+        """As in `Sqlite`."""
+        parts = (f"{series}[{n}:{n}][1:{most or ''}]" for n in range(1, width + 1))
+        sent = ", ".join(f"array_send(array_replace({part}, NULL, 'NaN'))" for part in parts)
+        driver: Any = connection.connection.driver_connection
+        rows = driver.execute(
+            f"SELECT {keys}, {sent} {rest}", binary=True, prepare=False
+        ).fetchall()
+        columns = [binary.read_reals([row[n] for row in rows]) for n in range(-width, 0)]
+        return Flattened(rows, columns[0][0], np.array([each for _, each in columns], float))
 
     @contextmanager
     def query(self, statement: str, stand_ins: Mapping[str, str]) -> Iterator[Any]:

@@ -13,7 +13,8 @@ import numpy as np
 import orjson
 from sqlalchemy import URL, Connection, Engine, QueuePool, create_engine
 
-from attnflow.db.columns import Columns, Series, Tuples, count_rows, listed
+from attnflow.db.backends.statistics import add_statistics
+from attnflow.db.columns import Columns, Flattened, Series, Tuples, count_rows, listed
 from attnflow.errors import DatabaseError, QueryError
 from attnflow.helpers.machine import is_on_network
 
@@ -125,6 +126,30 @@ class Sqlite:
             rows += zip(*(_as_list(column, count_rows(block)) for column in block), strict=True)
         _execute_many(connection, columns, sorted(rows))  # So a sentence's heads share their pages.
 
+    def read_series(
+        self,
+        connection: Connection,
+        keys: str,
+        series: str,
+        width: int,
+        rest: str,
+        most: str | None,
+    ) -> Flattened:
+        """`SELECT keys, series rest`, for a series of `width` columns. Its rows past the `most`,
+        which is SQL, may be left out.
+        """
+        import pyarrow.compute
+
+        driver: Any = connection.connection.driver_connection
+        rows = driver.execute(f"SELECT {keys}, CAST({series} AS BLOB) {rest}").fetchall()
+        texts = [row[-1] for row in rows]
+        flat = b",".join(texts).translate(None, b"[]").replace(b"null", b"nan")
+        parts = pyarrow.compute.split_pattern(
+            pyarrow.array([flat] * bool(flat), "large_string"), ","
+        )
+        numbers = parts.flatten().cast("double").to_numpy().reshape(-1, width).T
+        return Flattened(rows, np.array([text.count(b"[") - 1 for text in texts], int), numbers)
+
     @contextmanager
     def query(self, statement: str, stand_ins: Mapping[str, str]) -> Iterator[Any]:
         connection = self._connect()
@@ -182,6 +207,7 @@ class Sqlite:
         try:
             connection.execute("PRAGMA page_size = 16384")  # Only a new file takes it.
             connection.execute("PRAGMA foreign_keys = ON")
+            add_statistics(connection)
             if connection.execute("PRAGMA journal_mode").fetchone() == ("wal",):
                 connection.execute("PRAGMA synchronous = NORMAL")
         except sqlite3.Error:

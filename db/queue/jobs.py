@@ -5,6 +5,7 @@ the token, so a holder that is late, or a message that comes twice, changes noth
 """
 
 import secrets
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, delete, exists, insert, select, update
@@ -31,6 +32,12 @@ class Claim(NamedTuple):
     tensors: str
     batch: Batch
     suspect: bool  # It has failed before, whole or as part of a larger batch.
+
+
+class Ended(IntEnum):
+    NOTHING = 0  # The claim was gone.
+    JOB = 1
+    BATCH = 2
 
 
 def add_jobs(connection: Connection, batch_id: int, heads: tuple[int, ...] = ()) -> None:
@@ -120,19 +127,22 @@ def hand_over(
     return True
 
 
-def complete(database: Database, connection: Connection, held: Claim, results: HeadResults) -> bool:
+def complete(
+    database: Database, connection: Connection, held: Claim, results: HeadResults
+) -> Ended:
     """Finish a CPU job, and with the last one its batch."""
     # Without the batch's lock, two last heads would each leave the finish to the other.
     batch = batching.lock_batch(connection, held.batch.id)
     if not (batch and _remove(connection, held)):
-        return False
+        return Ended.NOTHING
     write_results(database, connection, batch.run_id, [results])
     unfinished = (
         update(batches).filter_by(id=batch.id).where(exists().where(jobs.c.batch_id == batch.id))
     )
-    if not connection.execute(unfinished.values(moved_at=Now())).rowcount:
-        batching.finish(connection, batch)
-    return True
+    if connection.execute(unfinished.values(moved_at=Now())).rowcount:
+        return Ended.JOB
+    batching.finish(connection, batch)
+    return Ended.BATCH
 
 
 def recompute(connection: Connection, held: Claim, fault: str | None = None) -> None:

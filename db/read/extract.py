@@ -10,12 +10,14 @@ from sqlalchemy import Connection, Select, Table, select
 
 from attnflow.db.columns import Row, Series
 from attnflow.db.database import Database
+from attnflow.db.runs import all_runs
 from attnflow.db.schema import tables
+from attnflow.db.summaries import catch_up
 
 _ROWS_AT_ONCE = 500
 _MAY_BE_HUGE = (tables.edges, tables.scores, tables.answer_scores)
-# The copy belongs to no cluster. An unfinished run goes on there with `attnflow run`.
-_AT_REST = {"on_cluster": False, "admitted": False}
+# The copy has no cluster, and no sums yet. An unfinished run goes on there with `attnflow run`.
+_AT_REST = {"on_cluster": False, "admitted": False, "summed": None}
 
 
 def extract_run(database: Database, run_id: int, path: Path) -> None:
@@ -24,6 +26,7 @@ def extract_run(database: Database, run_id: int, path: Path) -> None:
             for table, statement in _selections(run_id):
                 for rows in _read(reader, table, statement):
                     copy.insert(writer, table, rows)
+        catch_up(copy, copy.transact(all_runs, write=False)[0], always=True)
         copy.close()
         with copy.translating(), copy.backend.engine.connect() as connection:
             # One file, readable anywhere.

@@ -2,14 +2,20 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import select
 
 from attnflow.core.settings import MEAN_HEAD
 from attnflow.db.database import Database
 from attnflow.db.read.query import literal, query
 from attnflow.db.runs import RunSpec, read_run
 from attnflow.db.schema import views
+from attnflow.db.schema.tables import sentences
 from attnflow.errors import QueryError, SettingsError
+
+if TYPE_CHECKING:
+    from attnflow.db.arrays import Stretch
 
 # Each query takes so many sentences, so none sorts much or holds the database for long.
 _SENTENCES_AT_ONCE = 200
@@ -40,6 +46,8 @@ class Frame:
         settings = self.run.settings
         if self.view in ("token_flows", "word_flows") and settings.store == "heads":
             return "--store tokens"
+        if self.view == "word_summary" and settings.store == "heads" and not settings.scores:
+            return "--store tokens"
         if self.view == "edge_flows" and settings.store != "edges":
             return "--store edges"
         if self.view == "layer_head_flows" and not settings.joint:
@@ -57,12 +65,31 @@ class Frame:
                 for chunk in rows.chunks:
                     yield list(map(_convert, zip(*chunk, strict=True), self.types.values()))
 
+    def stretches(self) -> Iterator["Stretch"]:
+        """Its finished sentences, some at a time."""
+        from attnflow.db.arrays import Stretch, stretches
+
+        done = select(*sentences.c["sentence", "n_tokens"]).filter_by(
+            run_id=self.run.id, state="done"
+        )
+        heads, last = None if self.view in _OF_REAL_HEADS else self.heads, -1
+        while True:
+            with self.database.read() as connection:
+                following = done.where(sentences.c.sentence > last).order_by(sentences.c.sentence)
+                sizes = connection.execute(following.limit(10 * _SENTENCES_AT_ONCE)).all()
+            if not sizes:
+                return
+            for part in stretches(self.run, sizes, edges=self.view == "edge_flows"):
+                with self.database.read() as connection:
+                    yield Stretch(self.database, connection, self.run, part, heads)
+            last = sizes[-1].sentence
+
     def rows(self) -> Iterator[Sequence[Any]]:
         for columns in self.chunks():
             yield from zip(*columns, strict=True)
 
     def _parts(self) -> Iterator[str]:
-        if self.view == "runs":
+        if "sentence" not in self.types:
             yield ""
             return
         with self.database.read() as connection:

@@ -1,19 +1,23 @@
 """The aggregates behind a run's report.
 
-Heads are summarised over the whole run. Whatever unnests arrays is taken on a sample of bounded
-size, so the work and the memory do not grow with the run.
+They come from the run's sums. The sentences that are shown, and the two figures that no sums hold,
+come from a sample of bounded size.
 """
 
 import random
 import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+from attnflow.core.sums import MEASURES
 from attnflow.db.database import Database
 from attnflow.db.read.explanations import Explanations, Rows, read_explanations
 from attnflow.db.read.query import literal, query
 from attnflow.db.runs import RunSpec
+from attnflow.db.summaries import moments, read_sums
+from attnflow.helpers.intervals import Estimate
 
 _SAMPLE_SENTENCES, _SAMPLE_NODES = 2500, 3_000_000
 _EXAMPLE_SENTENCES, _EXAMPLE_NODES = 40, 300_000
@@ -45,6 +49,7 @@ class _Gatherer:
     def __init__(self, database: Database, run: RunSpec) -> None:
         self._database, self._run = database, run
         self._mine = f"run = {literal(run.name)}"
+        self._sums = read_sums(database, run, [kind for kind in MEASURES if kind != "word"])
 
     def gather(self, total: int, done: int) -> ReportData:
         failed, truncated = self._listed("state = 'failed'"), self._listed("truncated")
@@ -54,19 +59,20 @@ class _Gatherer:
         drawn = self._draw(total, done)
         sample = self._within(drawn, _SAMPLE_SENTENCES, _SAMPLE_NODES) or drawn[:1]
         found.sample_size = len(sample)
-        found.by_head = self._flow_per_token("head")
-        found.by_length = self._flow_per_token("n_tokens")
-        found.by_layer = self._layers(sample)
-        if self._run.settings.joint:
-            found.by_real_head = self._real_heads(sample)
+        found.by_head = self._groups("head", "key")
+        found.by_length = sorted(self._named("length", "key", int), key=lambda row: row.key)
+        found.by_layer = self._groups("layer", "layer")
+        found.by_real_head = self._groups("real head", "number")
+        for row in found.by_real_head:
+            row.layer, row.head = divmod(row.number, self._run.n_heads)
         if method := self._run.settings.signed_score:
             among, few = self._among(sample), self._among(sample[:_EXAMPLE_SENTENCES])
             least = min(1 + len(sample) // 200, 10)
             found.explanations = read_explanations(self._select, method, among, few, least)
         if found.has_tokens:
             self._add_punctuation(found.by_layer, sample)
-            found.least_occurrences = min(1 + len(sample) // 100, 10)
-            words = self._words(sample, found.least_occurrences)
+            found.least_occurrences = min(1 + done // 100, 10) + done // 10_000
+            words = self._words(found.least_occurrences)
             found.gainers = [word for word in words[:_LISTED] if word.ratio > 1]
             found.losers = [word for word in words[::-1][:_LISTED] if word.ratio < 1]
             examples = self._within(drawn, _EXAMPLE_SENTENCES, _EXAMPLE_NODES)
@@ -115,31 +121,25 @@ class _Gatherer:
                 return drawn[:count]
         return drawn[:sentences]
 
-    def _flow_per_token(self, key: str) -> Rows:
-        return self._select(
-            f"SELECT {key} AS key, avg(max_flow / n_tokens) AS flow_per_token FROM head_flows "
-            f"WHERE {self._mine} GROUP BY 1 ORDER BY 1"
-        )
+    def _groups(self, kind: str, key: str, name: str = "") -> Rows:
+        """Each with its measures' means, and in `reach` the half widths of their intervals."""
+        series, rows = self._sums.get((kind, name)), []
+        for index, group in enumerate(() if series is None else series[0]):
+            assert series is not None
+            each = {m: Estimate.of_sums(*s[:, index]) for m, s in moments(kind, series).items()}
+            reach = {m: e.interval[1] - e.interval[0] if e.interval else 0 for m, e in each.items()}
+            means = {measure: estimate.mean for measure, estimate in each.items()}
+            halves = {measure: width / 2 for measure, width in reach.items()}
+            rows.append(SimpleNamespace(**means, **{key: int(group)}, reach=halves))
+        return rows
 
-    def _layers(self, sample: Rows) -> Rows:
-        return self._select(f"""
-            SELECT layer, avg(cut_share) AS cut_share, avg(flow_entropy) AS flow_entropy,
-                avg(attention_entropy) AS attention_entropy,
-                avg(attention_entropy - flow_entropy) AS entropy_fall,
-                CAST(avg(CAST(flow_entropy < attention_entropy AS INTEGER)) AS REAL)
-                    AS concentrated,
-                avg(flow_special_share) AS flow_special,
-                avg(attention_special_share) AS attention_special
-            FROM layer_flows WHERE {self._among(sample)} GROUP BY 1 ORDER BY 1""")
-
-    def _real_heads(self, sample: Rows) -> Rows:
-        among = self._among(sample)
-        return self._select(f"""
-            SELECT layer, head, avg(flow / NULLIF(max_flow, 0)) AS flow_share,
-                avg(cut_share) AS cut_share
-            FROM (SELECT sentence, max_flow FROM head_flows WHERE {among}) whole
-            JOIN (SELECT * FROM layer_head_flows WHERE {among}) parts USING (sentence)
-            GROUP BY 1, 2 ORDER BY 1, 2""")
+    def _named(self, kind: str, key: str, convert: Callable[[str], Any]) -> Rows:
+        return [
+            SimpleNamespace(**vars(row) | {key: convert(name)})
+            for each, name in self._sums
+            if each == kind
+            for row in self._groups(kind, key, name)
+        ]
 
     def _add_punctuation(self, layers: Rows, sample: Rows) -> None:
         tokens = self._select(f"SELECT DISTINCT token FROM tokens WHERE {self._among(sample)}")
@@ -155,15 +155,17 @@ class _Gatherer:
             row.flow_punctuation = ((keys and keys.flow) or 0) / networks
             row.attention_punctuation = ((keys and keys.attention) or 0) / networks
 
-    def _words(self, sample: Rows, least: int) -> Rows:
-        n_heads, level = len(self._run.heads), 0 if self._run.settings.keys_first else 1
-        return self._select(f"""
-            SELECT word, count(*) / {n_heads} AS occurrences,
-                sum(flow_share) / sum(attention_share) AS ratio
-            FROM word_flows WHERE {self._among(sample)} AND level = {level} GROUP BY word
-            HAVING count(*) >= {least * n_heads}
-                AND sum(attention_share) > 0 AND sum(flow_share) >= 0
-            ORDER BY 3 DESC, 1""")
+    def _words(self, least: int) -> Rows:
+        rows = []
+        for (kind, word), series in self._sums.items():
+            if kind == "key" and (occurrences := int(series[1, 0])) >= least:
+                (known, flow, _), (_, attention, _) = (
+                    m[:, 0] for m in moments(kind, series).values()
+                )
+                if known and attention > 0:
+                    ratio = flow / attention
+                    rows.append(SimpleNamespace(word=word, occurrences=occurrences, ratio=ratio))
+        return sorted(rows, key=lambda row: (-row.ratio, row.word))
 
     def _example(self, row: SimpleNamespace) -> dict[str, Any]:
         nodes = self._select(

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+Unnested = tuple[str, str, dict[str, str]]
+
 
 class SqliteSpelling:
     real, json = "REAL", "TEXT"
@@ -13,8 +15,10 @@ class SqliteSpelling:
         # CROSS fixes the order: from the run down, each step on a primary key.
         return f"CROSS JOIN {table} ON {on}"
 
-    def unnest(self, series: str, names: Sequence[str]) -> tuple[str, str, dict[str, str]]:
-        """The join that gives a series' rows, each row's index, and its columns."""
+    def unnest(self, series: str, names: Sequence[str], first: str = "") -> Unnested:
+        """The join that gives a series' rows, each row's index, and its columns. It may leave out
+        all but the `first` so many rows.
+        """
         columns = {name: f"json_extract(u.value, '$[{n}]')" for n, name in enumerate(names)}
         return f"CROSS JOIN json_each({series}) u", "u.key", columns
 
@@ -32,9 +36,9 @@ class PostgresSpelling(SqliteSpelling):
     def join(self, table: str, on: str) -> str:
         return f"JOIN {table} ON {on}"
 
-    def unnest(self, series: str, names: Sequence[str]) -> tuple[str, str, dict[str, str]]:
+    def unnest(self, series: str, names: Sequence[str], first: str = "") -> Unnested:
         numbers = range(1, len(names) + 1)
-        slices = ", ".join(f"{series}[{n}:{n}]" for n in numbers)
+        slices = ", ".join(f"{series}[{n}:{n}]{first and f'[1:{first}]'}" for n in numbers)
         aliases = ", ".join(f"c{n}" for n in numbers)
         join = f"CROSS JOIN LATERAL unnest({slices}) WITH ORDINALITY u({aliases}, n)"
         columns = {name: f"CAST(u.c{n} AS {self.real})" for n, name in enumerate(names, 1)}

@@ -19,7 +19,7 @@ from sqlalchemy import (
     text,
 )
 
-from attnflow.db.columns import Id, Series
+from attnflow.db.columns import Id, Series, Sums
 
 metadata = MetaData()
 HIDDEN, JSON = {"hidden": True}, {"json": True}
@@ -79,9 +79,11 @@ runs = Table(
     Column("caveat", Text),  # What its flows leave out of the model.
     Column("triangular", Boolean),  # Of its `Layout`. NULL in a run that format 1 began.
     Column("attention_layers", Text, info=JSON),  # In a hybrid; NULL where all layers attend.
+    Column("summed", BigInteger),  # How many of its sentences are in `sums`; NULL for none.
     sqlite_autoincrement=True,
 )
 
+UNSUMMED = text("state = 'done' AND summed IS NULL")
 _IN_BATCH = text("batch_id IS NOT NULL")
 FAILED = text("state = 'failed'")
 
@@ -111,6 +113,14 @@ sentences = Table(
     Column("explained_versus", Text),
     Column("explained_score", Double),
     Column("answer", Text),
+    Column("summed", Boolean, info=HIDDEN),  # True once it is in `sums`; NULL before.
+    Index(
+        "attnflow_sentences_unsummed",
+        "run_id",
+        "sentence",
+        sqlite_where=UNSUMMED,
+        postgresql_where=UNSUMMED,
+    ),
     Index(
         "attnflow_sentences_batch", "batch_id", sqlite_where=_IN_BATCH, postgresql_where=_IN_BATCH
     ),
@@ -213,6 +223,16 @@ answer_scores = Table(
 )
 
 RESULTS = (heads, edges, scores, answer_scores)
+
+# Running sums over a run's sentences; `db/summaries.py` adds to them, and says what they hold.
+sums = Table(
+    "attnflow_sums",
+    metadata,
+    _key("run_id"),
+    Column("kind", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("sums", Sums, nullable=False),
+)
 
 # A sentence's removals of one kind are stored together, or not at all.
 knockouts = Table(

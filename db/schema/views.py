@@ -15,8 +15,10 @@ from attnflow.core.records import (
     SCORE_SERIES,
     STEP_SERIES,
 )
+from attnflow.core.sums import MEASURES
 from attnflow.db.schema import tables
 from attnflow.db.schema.spelling import PostgresSpelling, SqliteSpelling
+from attnflow.db.schema.summary_views import summary_source
 
 # By name: a column's SQL, and its type in an export.
 Shown = dict[str, tuple[str, type]]
@@ -121,6 +123,15 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
     answer_word, prompt_word = (f"CAST({pair[name]} AS INTEGER)" for name in ANSWER_WORD_SERIES[:2])
     written = f"""(SELECT min(a.word) FROM attnflow_answer_tokens a
         WHERE a.run_id = s.run_id AND a.sentence = s.sentence AND a.word_index = {answer_word})"""
+
+    def summary(kind: str, order: str, names: Shown) -> View:
+        columns = (name.replace("-", "_") for name in MEASURES[kind])
+        shown = {f"{n}{end}": (f"f.{n}{end}", float) for n in columns for end in ("", "_sd")}
+        counts: Shown = {"head": ("f.head", int), "n": ("f.n", int)}
+        return View(
+            order, {"run": ("f.run", str)} | names | counts | shown, summary_source(sql, kind)
+        )
+
     first = "external_id text source line record field n_tokens truncated state error meta"
     return {
         "runs": View(
@@ -243,6 +254,8 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
             f"""{done} {below("answer_scores", "h")} {word_pairs}
             {below("words", "w", f"w.word_index = {prompt_word}")}""",
         ),
+        "head_summary": summary("head", "head", {}),
+        "word_summary": summary("word", "word, head", {"word": ("f.name", str)}),
     }
 
 

@@ -8,6 +8,7 @@ import pyarrow.parquet
 import pytest
 
 import attnflow
+from attnflow.db import arrays
 from attnflow.db.read import frames
 from attnflow.db.schema import views
 from attnflow.workers import stages
@@ -50,6 +51,39 @@ def test_every_view_goes_to_typed_parquet_with_the_runs_settings(db, chatter, mo
         "bool",
         "double",
     ]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"direction": "query-to-key", "drop": "special", "scores": "shapley", "store": "edges"},
+        {"heads": "1,3", "scores": "pair-flow,solo", "top_edges": 3},
+        {"heads": "joint", "preset": "signed", "target": "first", "residual": 0},
+        {"store": "heads"},
+    ],
+)
+def test_arrays_are_read_as_the_views_show_them(db, reviewer, monkeypatch, options):
+    monkeypatch.setattr(arrays, "_NUMBERS_AT_ONCE", 300)
+    run = attnflow.run([*CORPUS, {"text": "\u200b"}], db, model=reviewer, **options)
+    for view in arrays.VIEWS:
+        found = run.to_pandas(view)
+        shown = select(db, f"SELECT * FROM {view} ORDER BY {views.VIEWS[view].order}")
+        expected = pd.DataFrame(shown, columns=found.columns).astype(found.dtypes.to_dict())
+        pd.testing.assert_frame_equal(found, expected, rtol=1e-14, atol=1e-16, obj=view)
+
+
+def test_a_folder_holds_partitioned_parquet(cli, run, db):
+    given = ["export", "mine", "--view", "token_flows", "--db", db, "-o"]
+    assert cli(*given, "flows/", "--partition-by", "head,level", "--head", "0,3").status == 0
+    assert len(list(Path("flows").glob("head=[03]/level=*/*.parquet"))) == 8
+    expected = run.to_pandas("token_flows", head=[0, 3])
+    found = pd.read_parquet("flows")[expected.columns].astype(expected.dtypes.to_dict())
+    found = found.sort_values(["sentence", "head", "level", "position"], ignore_index=True)
+    pd.testing.assert_frame_equal(found, expected)
+    assert "already exists" in cli(*given, "flows").err
+    assert "head, level" in cli(*given, "other", "--partition-by", "token").err
+    run.export("texts", "sentences")
+    assert len(pd.read_parquet("texts")) == len(CORPUS)
 
 
 def test_filters_keep_the_rows_of_some_heads_and_levels(cli, run, db):

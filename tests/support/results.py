@@ -51,6 +51,28 @@ def assert_same_rows(run, reference, views=RESULT_VIEWS):
         )
 
 
+def assert_summarised(run):
+    heads = run.to_pandas("head_flows").eval("value = max_flow / n_tokens")
+    scores = run.to_pandas("word_scores").rename(columns={"score": "value"})
+    flows = run.to_pandas("word_flows", level=0).assign(method="flow_share")
+    words = pd.concat([flows.rename(columns={"flow_share": "value"}), scores])
+    words = words.groupby(["method", "sentence", "word_index", "word", "head"]).value.mean()
+    words = words.reset_index().assign(word=lambda rows: rows.word.str[:200])
+    for view, rows, key in (
+        ("head_summary", heads.assign(method="flow_per_token"), ["head"]),
+        ("word_summary", words, ["word", "head"]),
+    ):
+        found = run.to_pandas(view).set_index(key).sort_index().drop(columns="run")
+        for method, part in rows.groupby("method"):
+            name = method.replace("-", "_")
+            expected = part.groupby(key).value.agg(["size", "mean", "std"])
+            assert found.index.equals(expected.index)
+            shown = found[["n", name, f"{name}_sd"]]
+            np.testing.assert_allclose(shown, expected, rtol=1e-9, atol=1e-7)
+            found = found.drop(columns=[name, f"{name}_sd"])
+        assert found.drop(columns="n").isna().all().all()
+
+
 def _rows(run, view):
     """Each database spaces and orders JSON in its own way."""
     rows = run.to_pandas(view).drop(columns="run")

@@ -7,6 +7,7 @@ import numpy as np
 from attnflow.core.layout import NUMBER
 from attnflow.db.queue import jobs
 from attnflow.db.runs import RunSpec
+from attnflow.db.summaries import catch_up
 from attnflow.flow.warmup import warm_up
 from attnflow.workers import stages
 from attnflow.workers.cluster.handler import Handler
@@ -43,8 +44,10 @@ class CpuHandler(Handler):
         results = lease.halt.run(stages.solve, run, batch, head, np.frombuffer(data, NUMBER))
         # Deleted first, since the commit may free these bytes in the budget, or end the run.
         self.dispatcher.tensors.discard(name, [head])
-        if not lease.settle(partial(jobs.complete, self.database, results=results)):
+        if not (ended := lease.settle(partial(jobs.complete, self.database, results=results))):
             return "dropped: the job was withdrawn meanwhile"
         self.note(run.id, None)
         self.dispatcher.dispatch()
+        if ended == jobs.Ended.BATCH:
+            catch_up(self.database, run)
         return "flows stored" + f", but {len(results.failures)} failed" * bool(results.failures)

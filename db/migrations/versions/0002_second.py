@@ -1,9 +1,9 @@
-"""Format 2. It touches no stored flow, so its time and space do not grow with them."""
+"""Format 2. It touches no stored flow, and only indexes the sentences."""
 
 import sqlalchemy as sa
 from alembic import op
 
-from attnflow.db.columns import Series
+from attnflow.db.columns import Series, Sums
 
 revision = "0002"
 down_revision = "0001"
@@ -45,6 +45,23 @@ def upgrade() -> None:
         sa.Column("method", sa.Text(), primary_key=True),
         sa.Column("tokens", Series()),
         sa.Column("words", Series()),
+    )
+    op.add_column("attnflow_runs", sa.Column("summed", sa.BigInteger()))
+    op.add_column("attnflow_sentences", sa.Column("summed", sa.Boolean()))
+    unsummed = sa.text("state = 'done' AND summed IS NULL")
+    op.create_index(
+        "attnflow_sentences_unsummed",
+        "attnflow_sentences",
+        ["run_id", "sentence"],
+        sqlite_where=unsummed,
+        postgresql_where=unsummed,
+    )
+    op.create_table(
+        "attnflow_sums",
+        *_keys("run_id"),
+        sa.Column("kind", sa.Text(), primary_key=True),
+        sa.Column("name", sa.Text(), primary_key=True),
+        sa.Column("sums", Sums(), nullable=False),
     )
     op.create_table(
         "attnflow_knockouts",

@@ -1,27 +1,28 @@
 """A run's rows as Parquet, CSV, JSON Lines or a pandas frame."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 
+from attnflow.db import arrays
 from attnflow.db.read.frames import Frame
 from attnflow.errors import SettingsError
 from attnflow.figures.tables import json_lines, write_csv
+from attnflow.helpers.checks import some_of
 from attnflow.version import VERSION
 
 _ROW_GROUP = 250_000
+_PARTITIONS = ("head", "level", "layer", "method")
 
 
 def write_view(frame: Frame, path: Path, form: str, *, raw: bool) -> None:
-    if option := frame.missing_option:
-        raise SettingsError(
-            f"The run {frame.run.name} has no {frame.view}; that takes a run with {option}."
-        )
+    _require_rows(frame)
     if form == "parquet":
         _write_parquet(frame, path)
         return
@@ -34,6 +35,31 @@ def write_view(frame: Frame, path: Path, form: str, *, raw: bool) -> None:
             out.writelines(f"{line}\n" for line in json_lines(list(frame.types), frame.rows()))
 
 
+def write_folder(frame: Frame, folder: Path, partition_by: str | Iterable[str] | None) -> None:
+    """Parquet files, in a subfolder such as `head=0/` for each value of those columns."""
+    import pyarrow.dataset
+
+    _require_rows(frame)
+    possible = [name for name in _PARTITIONS if name in frame.types]
+    names = (
+        possible[:1] if partition_by is None else some_of("partition_by", partition_by, possible)
+    )
+    folder.mkdir()
+    pyarrow.dataset.write_dataset(
+        _batches(frame),
+        folder,
+        schema=(schema := _schema(frame)),
+        format=(form := pyarrow.dataset.ParquetFileFormat()),
+        file_options=form.make_write_options(**_encoding(frame)),
+        partitioning=pyarrow.dataset.partitioning(
+            pyarrow.schema([schema.field(name) for name in names]), flavor="hive"
+        ),
+        max_partitions=1 << 16,
+        max_rows_per_file=40 * _ROW_GROUP,
+        max_rows_per_group=_ROW_GROUP,
+    )
+
+
 def to_pandas(frame: Frame) -> Any:
     table = pyarrow.Table.from_batches(_batches(frame), _schema(frame)).to_pandas()
     table.attrs["attnflow"] = _provenance(frame)
@@ -42,13 +68,26 @@ def to_pandas(frame: Frame) -> Any:
 
 def _write_parquet(frame: Frame, path: Path) -> None:
     schema, group = _schema(frame), []
-    with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd") as writer:
+    with pyarrow.parquet.ParquetWriter(path, schema, **_encoding(frame)) as writer:
         for batch in _batches(frame):
             group.append(batch)
             if sum(map(len, group)) >= _ROW_GROUP:
                 writer.write_table(pyarrow.Table.from_batches(group))
                 group = []
         writer.write_table(pyarrow.Table.from_batches(group, schema))
+
+
+def _require_rows(frame: Frame) -> None:
+    if option := frame.missing_option:
+        raise SettingsError(
+            f"The run {frame.run.name} has no {frame.view}; that takes a run with {option}."
+        )
+
+
+def _encoding(frame: Frame) -> dict[str, Any]:
+    """Measures hardly ever repeat."""
+    repeating = [name for name, kind in frame.types.items() if kind is not float]
+    return {"compression": "zstd", "use_dictionary": repeating}
 
 
 def _provenance(frame: Frame) -> dict[str, Any]:
@@ -70,4 +109,25 @@ def _schema(frame: Frame) -> Any:
 
 def _batches(frame: Frame) -> Iterator[Any]:
     schema = _schema(frame)
+    if frame.view in arrays.VIEWS:
+        return (_from_arrays(frame, stretch, schema) for stretch in frame.stretches())
     return (pyarrow.record_batch(columns, schema=schema) for columns in frame.chunks())
+
+
+def _from_arrays(frame: Frame, stretch: arrays.Stretch, schema: Any) -> Any:
+    rows = getattr(stretch, frame.view)()
+    for name, wanted in {"head": frame.heads, "level": frame.levels, "layer": frame.levels}.items():
+        if wanted is not None and name in frame.types:
+            rows = arrays.chosen(rows, np.isin(rows[name], wanted))
+    rows["sentence"] = stretch.sentences[rows["owner"]]
+
+    def column(field: Any) -> Any:
+        if field.name == "run":
+            return pyarrow.repeat(frame.run.name, len(rows["owner"]))
+        if field.name in rows:
+            return pyarrow.array(rows[field.name], from_pandas=True).cast(field.type)
+        if "word_row" in rows:
+            return stretch.words[field.name].take(rows["word_row"])
+        return stretch.tokens[field.name].take(rows["token_row"])
+
+    return pyarrow.record_batch([*map(column, schema)], schema=schema)

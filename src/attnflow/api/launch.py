@@ -52,6 +52,7 @@ def run(
     `progress` is shown by default in a terminal or a notebook.
     """
     with prepare(corpus, db, dict(options), LOCAL_BATCH_TOKENS, progress) as plan:
+        from attnflow.db.summaries import catch_up
         from attnflow.workers.local import LocalRunner
 
         settings, database = plan.tokenizer.settings, plan.database
@@ -61,6 +62,7 @@ def run(
         plan.store(spec)
         if database.transact(read_status, spec.id, write=False).pending:
             LocalRunner(database, spec, model, plan.shown.solving).work()
+        catch_up(database, spec)
         look_at_flows(database, spec)
         return Run(database, spec)
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -12,9 +13,7 @@ from attnflow.core import first_token
 from attnflow.db import control
 from attnflow.db.backends.address import Address
 from attnflow.db.database import Database
-from attnflow.db.read.extract import extract_run
 from attnflow.db.read.frames import Frame, Numbers
-from attnflow.db.read.report_data import gather
 from attnflow.db.read.sample import first_max_flows
 from attnflow.db.read.status import Status, read_status
 from attnflow.db.read.waiting_for import missing_workers
@@ -101,6 +100,8 @@ class Run:
 
     def retry(self, tensor_budget: int | str | None = None) -> int:
         """Resume the run, and try its failed sentences again. Returns how many those are."""
+        from attnflow.db.summaries import catch_up
+
         with self._database:
             budget = settle_budget(self._database.create(), tensor_budget)
             limits = Limits.of(self._spec, LOCAL_BATCH_TOKENS, budget)
@@ -108,6 +109,7 @@ class Run:
                 self._database, self._spec, partial(group_by_length, limits=limits)
             )
             self._tell_cluster(self._on_cluster())
+            catch_up(self._database, self._spec)
         return count
 
     def delete(self) -> None:
@@ -136,29 +138,39 @@ class Run:
         head: Numbers = None,
         level: Numbers = None,
         raw: bool = False,
+        partition_by: str | Iterable[str] | None = None,
     ) -> None:
-        """Write a view to a .parquet, .csv or .jsonl file, or the whole run to a new SQLite .db."""
-        from attnflow.api.export import write_view
+        """Write a view to a .parquet, .csv or .jsonl file, or to a new folder of partitioned
+        Parquet, whose name has no ending; or the whole run to a new SQLite .db.
+        """
+        from attnflow.api.export import write_folder, write_view
+        from attnflow.db.read.extract import extract_run
 
-        form = form_of(path, ("parquet", "csv", "jsonl", "db"))
+        form = form_of(path, ("parquet", "csv", "jsonl", "db")) if Path(path).suffix else "folder"
         if form == "db" and any(choice is not None for choice in (view, head, level)):
             raise SettingsError(
                 "A .db file takes the whole run; leave out --view, --head and --level."
             )
-        if form == "db" and Path(path).exists():
+        if form != "folder" and partition_by is not None:
+            raise SettingsError("--partition-by writes a folder; give -o a name with no ending.")
+        if form in ("db", "folder") and Path(path).exists():
             raise SettingsError(
                 f"{path} already exists, and may hold other runs; choose a new name."
             )
         with self._database, replacing(path) as draft:
             if form == "db":
                 extract_run(self._database, self._spec.id, draft)
+                return
+            frame = Frame(self._database, self._spec, view or "head_flows", head, level)
+            if form == "folder":
+                write_folder(frame, draft, partition_by)
             else:
-                frame = Frame(self._database, self._spec, view or "head_flows", head, level)
                 write_view(frame, draft, form, raw=raw)
 
     def report(self, path: Place) -> None:
         """Write one HTML page about the run."""
         from attnflow.api.knockout import stored_means
+        from attnflow.db.read.report_data import gather
         from attnflow.figures.report import render_report
 
         form_of(path, ("html", "htm"))

@@ -1,6 +1,7 @@
 """The commands that take results out: `sql`, `export` and `report`."""
 
 import sys
+from typing import Any
 
 import click
 
@@ -40,7 +41,11 @@ def sql(query: str, form: str, raw: bool, db: str | None) -> None:
 @click.command()
 @click.argument("run")
 @click.option(
-    "--output", "-o", required=True, metavar="FILE", help="Ending in .parquet, .csv, .jsonl or .db."
+    "--output",
+    "-o",
+    required=True,
+    metavar="FILE",
+    help="Ending in .parquet, .csv, .jsonl or .db; with no ending, a folder of Parquet.",
 )
 @click.option(
     "--view", metavar="NAME", help="Not with a .db, which takes them all.  [default: head_flows]"
@@ -52,6 +57,7 @@ def sql(query: str, form: str, raw: bool, db: str | None) -> None:
     "--level", "--layer", multiple=True, metavar="N", help="Only these levels, or layers."
 )
 @click.option("--raw", is_flag=True, help="A CSV for programs, not for a spreadsheet.")
+@click.option("--partition-by", metavar="A,B", help="The folder's subfolders.  [default: head]")
 @options.db
 def export(
     run: str,
@@ -59,12 +65,12 @@ def export(
     view: str | None,
     head: tuple[str, ...],
     level: tuple[str, ...],
-    raw: bool,
     db: str | None,
+    **how: Any,
 ) -> None:
     """A view as Parquet, CSV or JSON Lines; or the whole run as a SQLite file."""
-    chosen = {"head": ",".join(head) or None, "level": ",".join(level) or None}
-    attnflow.load(run, db).export(output, view, raw=raw, **chosen)
+    how |= {"head": ",".join(head) or None, "level": ",".join(level) or None}
+    attnflow.load(run, db).export(output, view, **how)
     click.echo(f"Wrote {printable(output)}.", err=True)
 
 

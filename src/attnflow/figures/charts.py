@@ -18,13 +18,14 @@ _MOST_TICKS = 12
 def chart(
     x: Sequence[int],
     series: Series,
+    reaches: Mapping[str, Sequence[float]],
     x_label: str,
     y_label: str,
     *,
     bars: bool = False,
     name_tick: Callable[[int], str] = str,
 ) -> str:
-    """Each flow's series is followed by its capacity's, drawn dashed."""
+    """Each flow's series is followed by its capacity's, drawn dashed. `reaches` are error bars."""
 
     def draw(axes: Axes) -> None:
         for index, (name, values) in enumerate(series.items()):
@@ -43,6 +44,8 @@ def chart(
                     label=name,
                     clip_on=False,
                 )
+            bar_colour = "#222222" if bars else _COLOURS[colour]
+            axes.errorbar(x, heights, reaches[name], fmt="none", ecolor=bar_colour, elinewidth=0.8)
         ticks = _ticks(x)
         axes.set_xticks(ticks, map(name_tick, ticks))
         axes.set_xlim(min(x) - 0.6, max(x) + 0.6)

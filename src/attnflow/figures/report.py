@@ -55,7 +55,10 @@ def render_report(
 def _charts(data: ReportData, settings: Settings) -> dict[str, str]:
     def draw(rows: Sequence[Any], x: str, series: dict[str, str], *labels: str, **how: Any) -> str:
         heights = {label: [getattr(row, name) for row in rows] for label, name in series.items()}
-        return chart([getattr(row, x) for row in rows], heights, *labels, **how)
+        reaches = {
+            label: [row.reach.get(name, 0) for row in rows] for label, name in series.items()
+        }
+        return chart([getattr(row, x) for row in rows], heights, reaches, *labels, **how)
 
     capacity = settings.capacity_name
     kinds = {"special": "special tokens"} | (

@@ -17,13 +17,20 @@ class Estimate(NamedTuple):
     @classmethod
     def of(cls, values: Any) -> Self:
         import numpy as np
-        from scipy.special import stdtrit
 
         values = np.asarray(values, float)
-        if len(values := values[~np.isnan(values)]) < 2:
-            return cls(float(values[0]) if len(values) else None, None)
-        mean = float(values.mean())
-        reach = float(stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / sqrt(len(values)))
+        values = values[~np.isnan(values)]
+        return cls.of_sums(len(values), values.sum(), np.square(values).sum())
+
+    @classmethod
+    def of_sums(cls, count: float, total: float, squares: float) -> Self:
+        from scipy.special import stdtrit
+
+        if count < 2:
+            return cls(float(total) if count else None, None)
+        mean = float(total / count)
+        variance = max(squares - total * mean, 0) / (count - 1)
+        reach = float(stdtrit(count - 1, 0.975) * sqrt(variance / count))
         return cls(mean, [mean - reach, mean + reach])
 
     def named(self, name: str) -> dict[str, Any]:

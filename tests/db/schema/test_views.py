@@ -147,7 +147,7 @@ def test_one_sentences_rows_are_found_by_index(db, tiny):
         rows = f"SELECT run_id, sentence, {values} FROM attnflow_sentences"
         execute(db, f"INSERT INTO attnflow_{table} {rows}")
     execute(db, "ANALYZE")
-    for view in set(views.NAMES) - {"runs"}:
+    for view in set(views.NAMES) - {"runs", "head_summary", "word_summary"}:
         explain = "EXPLAIN" if on_server else "EXPLAIN QUERY PLAN"
         steps = [
             row[-1]

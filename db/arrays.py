@@ -1,0 +1,180 @@
+"""The views that unnest series, for some sentences at a time, with no step for each number."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow
+from sqlalchemy import Connection, Table, select, text
+
+from attnflow.core.records import (
+    EDGE_SERIES,
+    LAYER_HEAD_SERIES,
+    LAYER_SERIES,
+    NODE_SERIES,
+    SCORE_SERIES,
+)
+from attnflow.db.database import Database
+from attnflow.db.runs import RunSpec
+from attnflow.db.schema import tables
+
+# Columns of equal length; NaN is NULL. Each also says whose they are: `owner` is the place of the
+# sentence among those that are read, and `token_row` or `word_row` a row of `tokens` or `words`.
+Columns = dict[str, Any]
+
+VIEWS = (
+    *("layer_flows", "layer_head_flows", "token_flows", "word_flows", "edge_flows"),
+    *("token_scores", "word_scores"),
+)
+_NUMBERS_AT_ONCE = 4_000_000
+
+
+def stretches(run: RunSpec, sizes: Sequence[Sequence[int]], edges: bool = False) -> list[list[int]]:
+    """Divide sentences, given with their lengths, so that no part's series fill much memory."""
+    indices, lengths = np.array(sizes, int).reshape(-1, 2).T
+    pairs = edges or (run.settings.target == "all" and run.settings.scores)
+    for_token = (run.n_layers + 1) * (lengths if edges else 1) + (lengths if pairs else 0)
+    parts = np.cumsum(len(run.heads) * lengths * for_token) // _NUMBERS_AT_ONCE
+    return [indices[parts == part].tolist() for part in np.unique(parts)]
+
+
+class Stretch:
+    """Finished sentences of a run. Each view's method gives its rows in the view's order."""
+
+    def __init__(
+        self,
+        database: Database,
+        connection: Connection,
+        run: RunSpec,
+        sentences: Sequence[int],
+        heads: Sequence[int] | None = None,
+    ) -> None:
+        self._backend, self._connection, self.run = database.backend, connection, run
+        self._chosen = f"IN ({', '.join(map(str, sentences))})"
+        self._heads = "" if heads is None else f"AND h.head IN ({', '.join(map(str, heads))})"
+        found = self._read(tables.sentences, "n_tokens")
+        self.sentences, self.lengths = (found[name].to_numpy() for name in ("sentence", "n_tokens"))
+
+    @cached_property
+    def tokens(self) -> Any:
+        return self._read(tables.tokens, "token", "is_special", "role")
+
+    @cached_property
+    def words(self) -> Any:
+        return self._read(tables.words, "word_index", "word", "n_tokens", "tags", "role")
+
+    def head_flows(self) -> Columns:
+        found = self._read(tables.heads, "head", "max_flow")
+        owner = self.sentences.searchsorted(found["sentence"].to_numpy())
+        return {"owner": owner} | {name: found[name].to_numpy() for name in ("head", "max_flow")}
+
+    def layer_flows(self) -> Columns:
+        return self._layers | {"layer": self._layers["index"]}
+
+    def layer_head_flows(self) -> Columns:
+        rows = self._unnest(tables.heads, "layer_heads", LAYER_HEAD_SERIES, "max_flow")
+        return rows | dict(
+            zip(("layer", "head"), divmod(rows["index"], self.run.n_heads), strict=True)
+        )
+
+    def token_flows(self, levels: int | None = None) -> Columns:
+        """All `levels`, or only so many of the first."""
+        most = levels and f"{levels} * s.n_tokens"
+        rows = self._unnest(tables.heads, "nodes", NODE_SERIES, "max_flow", most=most or None)
+        rows["level"], rows["position"] = divmod(rows["index"], self.lengths[rows["owner"]])
+        rows = chosen(rows, rows["level"] < levels) if levels else rows
+        depth = self.run.n_layers
+        layer = np.clip(rows["level"] - (not self.run.settings.keys_first), 0, depth - 1)
+        totals = self._layers["attention_total"][rows["row"] * depth + layer]
+        rows["flow_share"] = share(rows["flow"], rows["max_flow"])
+        rows["attention_share"] = share(rows["attention"], totals)
+        return self._at_tokens(rows)
+
+    def word_flows(self, levels: int | None = None) -> Columns:
+        amounts = ("flow", "attention", "flow_share", "attention_share")
+        return self._by_word(self.token_flows(levels), ("head", "level"), amounts)
+
+    def edge_flows(self) -> Columns:
+        return self._unnest(tables.edges, "edges", EDGE_SERIES, "layer")
+
+    def token_scores(self) -> Columns:
+        return self._at_tokens(self._unnest(tables.scores, "scores", SCORE_SERIES, "method"))
+
+    def word_scores(self) -> Columns:
+        return self._by_word(self.token_scores(), ("head", "method", "target"), ("score",))
+
+    @cached_property
+    def _layers(self) -> Columns:
+        return self._unnest(tables.heads, "layers", LAYER_SERIES)
+
+    @cached_property
+    def _word_rows(self) -> Any:
+        """For each token; -1 if it has no word."""
+        found = self._read(tables.tokens, "word_index")
+        firsts = self.words["sentence"].to_numpy().searchsorted(found["sentence"].to_numpy())
+        indices = found["word_index"].fill_null(-1).to_numpy()
+        return np.where(indices < 0, -1, firsts + indices)
+
+    def _at_tokens(self, rows: Columns) -> Columns:
+        firsts = np.cumsum(self.lengths) - self.lengths
+        return rows | {"token_row": firsts[rows["owner"]] + rows["position"].astype(int)}
+
+    def _by_word(self, rows: Columns, keys: Sequence[str], amounts: Sequence[str]) -> Columns:
+        rows["word_row"], rows["turn"] = self._word_rows[rows["token_row"]], rows["position"] == 0
+        rows["turn"] = rows["turn"].cumsum()  # Through a sentence's tokens.
+        rows = chosen(rows, rows["word_row"] >= 0)
+        codes = rows["turn"] * len(self.words) + rows["word_row"]
+        _, firsts, groups = np.unique(codes, return_index=True, return_inverse=True)
+        named = {name: rows[name][firsts] for name in ("owner", "word_row", *keys)}
+        return named | {name: np.bincount(groups, rows[name]).astype(float) for name in amounts}
+
+    def _read(self, table: Table, *names: str) -> Any:
+        columns = table.c["sentence", *names]
+        statement = select(*columns).filter_by(run_id=self.run.id).order_by(*table.primary_key)
+        rows = self._connection.execute(statement.where(text(f"sentence {self._chosen}"))).all()
+        kinds = {int: "int64", float: "double", bool: "bool", str: "string"}
+        arrays = [
+            pyarrow.array([row[n] for row in rows], kinds[column.type.python_type])
+            for n, column in enumerate(columns)
+        ]
+        return pyarrow.record_batch(arrays, [column.name for column in columns])
+
+    def _unnest(
+        self, table: Table, series: str, names: Sequence[str], *more: str, most: str | None = None
+    ) -> Columns:
+        """With `row`, the table's, and `index` within its series."""
+        keys = ("sentence", "head", *more)
+        found = self._backend.read_series(
+            self._connection,
+            ", ".join(f"h.{key}" for key in keys),
+            f"h.{series}",
+            len(names),
+            f"""FROM {table.name} h JOIN attnflow_sentences s USING (run_id, sentence)
+            WHERE h.run_id = {self.run.id} AND h.sentence {self._chosen} {self._heads}
+            AND s.sentence {self._chosen} AND h.{series} IS NOT NULL
+            ORDER BY {", ".join(f"h.{key.name}" for key in table.primary_key)}""",
+            most,
+        )
+        row = np.repeat(np.arange(len(found.rows)), found.lengths)
+        index = np.arange(len(row)) - (np.cumsum(found.lengths) - found.lengths)[row]
+        columns = {
+            key: np.array([each[n] for each in found.rows], _TYPES.get(key, int))
+            for n, key in enumerate(keys)
+        }
+        columns["owner"] = self.sentences.searchsorted(columns.pop("sentence"))
+        repeated = {name: each[row] for name, each in columns.items()}
+        return (
+            repeated | {"row": row, "index": index} | dict(zip(names, found.numbers, strict=True))
+        )
+
+
+_TYPES: dict[str, Any] = {"max_flow": float, "method": object}
+
+
+def chosen(rows: Columns, marked: Any) -> Columns:
+    return {name: column[marked] for name, column in rows.items()}
+
+
+def share(part: Any, whole: Any) -> Any:
+    return part / np.where(whole == 0, np.nan, whole)

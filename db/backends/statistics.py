@@ -1,0 +1,36 @@
+"""PostgreSQL's deviations and variances, for SQLite."""
+
+import math
+import sqlite3
+from functools import partial
+from typing import Any
+
+
+class _Spread:
+    """Welford's method. `lost` is the degrees of freedom that the mean takes."""
+
+    def __init__(self, lost: int, power: float) -> None:
+        self._lost, self._power = lost, power
+        self._count, self._mean, self._squares = 0, 0.0, 0.0
+
+    def step(self, value: Any) -> None:
+        if value is not None:
+            self._count += 1
+            before = float(value) - self._mean
+            self._mean += before / self._count
+            self._squares += before * (float(value) - self._mean)
+
+    def finalize(self) -> Any:
+        free = self._count - self._lost
+        return (self._squares / free) ** self._power if free > 0 else None
+
+
+def add_statistics(connection: sqlite3.Connection) -> None:
+    for names, power in (("stddev stddev_samp stddev_pop", 0.5), ("variance var_samp var_pop", 1)):
+        for name in names.split():
+            spread: Any = partial(_Spread, int(not name.endswith("_pop")), power)
+            connection.create_aggregate(name, 1, spread)
+    try:
+        connection.execute("SELECT sqrt(1)")
+    except sqlite3.OperationalError:  # It came with 3.35, and may be left out of a build.
+        connection.create_function("sqrt", 1, lambda x: x and math.sqrt(x), deterministic=True)

@@ -1,0 +1,91 @@
+"""The SQL behind the summaries: the stored sums, and whatever sentences are not yet in them."""
+
+from attnflow.core.records import NODE_SERIES, SCORE_SERIES
+from attnflow.core.sums import LONGEST_WORD, MEASURES, MOMENTS, series_columns
+from attnflow.db.schema.spelling import SqliteSpelling
+
+_BEHIND = "r.done <> coalesce(r.summed, 0)"
+
+
+def summary_source(sql: SqliteSpelling, kind: str) -> str:
+    """As `f`. A run whose sums are up to date needs no grouping, which would take seconds."""
+    columns, names = series_columns(kind), [name.replace("-", "_") for name in MEASURES[kind]]
+    unnested, _, values = sql.unnest("m.sums", columns)
+    of_run = sql.join("attnflow_sums m", f"m.run_id = r.id AND m.kind = '{kind}'")
+
+    def stored(when: str) -> str:
+        listed = ", ".join(f"{value} AS {name}" for name, value in values.items())
+        source = f"attnflow_runs r {of_run} {unnested}"
+        return f"SELECT r.name AS run, m.name, {listed} FROM {source} WHERE {when}"
+
+    def spread(rows: str) -> str:
+        each = ", ".join(
+            f"""{n}_total / NULLIF({n}_known, 0) AS {n},
+            CASE WHEN {n}_known > 1 THEN sqrt(
+                abs({n}_squares - {n}_total * {n}_total / {n}_known) / ({n}_known - 1)
+            ) END AS {n}_sd"""
+            for n in names
+        )
+        counts = "CAST(head AS INTEGER) AS head, CAST(n AS BIGINT) AS n"
+        return f"SELECT run, name, {counts}, {each} FROM ({rows}) f"
+
+    def sums(name: str) -> str:
+        known, total, squares = (f"{name}_{moment}" for moment in MOMENTS)
+        return (
+            f"count({name}) AS {known}, sum({name}) AS {total}, sum({name} * {name}) AS {squares}"
+        )
+
+    live = f"""SELECT run, name, head, count(*), {", ".join(map(sums, names))}
+        FROM ({_words(sql) if kind == "word" else _heads(sql)}) f GROUP BY run, name, head"""
+    both = f"""SELECT run, name, head, {", ".join(f"sum({n}) AS {n}" for n in columns[1:])}
+        FROM ({stored(_BEHIND)} UNION ALL {live}) f GROUP BY run, name, head"""
+    return f"({spread(stored(f'NOT {_BEHIND}'))} UNION ALL {spread(both)}) f"
+
+
+def _unsummed(sql: SqliteSpelling, table: str) -> str:
+    waiting = f"s.run_id = r.id AND s.state = 'done' AND s.summed IS NULL AND {_BEHIND}"
+    return f"attnflow_runs r {sql.join('attnflow_sentences s', waiting)} {_below(sql, table, 'h')}"
+
+
+def _below(sql: SqliteSpelling, table: str, alias: str, also: str = "1 = 1") -> str:
+    on = f"{alias}.run_id = s.run_id AND {alias}.sentence = s.sentence AND {also}"
+    return sql.join(f"attnflow_{table} {alias}", on)
+
+
+def _heads(sql: SqliteSpelling) -> str:
+    return f"""SELECT r.name AS run, '' AS name, h.head, h.max_flow / s.n_tokens AS flow_per_token
+        FROM {_unsummed(sql, "heads")}"""
+
+
+def _words(sql: SqliteSpelling) -> str:
+    """A row for each occurrence of a word and head, with its measures side by side."""
+    nodes, node, amounts = sql.unnest("h.nodes", NODE_SERIES, first="s.n_tokens")
+    scores, _, score = sql.unnest("h.scores", SCORE_SERIES)
+
+    def by_word(rows: str, position: str, measure: str, target: str, value: str) -> str:
+        return f"""SELECT r.name AS run, s.sentence, w.word_index, h.head, {measure} AS measure,
+                substr(min(w.word), 1, {LONGEST_WORD}) AS name, sum({value}) AS value
+            FROM {rows} {_below(sql, "tokens", "t", f"t.position = {position}")}
+            {_below(sql, "words", "w", "w.word_index = t.word_index")}
+            GROUP BY r.name, s.sentence, w.word_index, h.head{target}"""
+
+    flows = by_word(
+        f"{_unsummed(sql, 'heads')} {nodes}",
+        node,
+        "'flow_share'",
+        "",
+        f"{amounts['flow']} / NULLIF(h.max_flow, 0)",
+    )
+    scored = by_word(
+        f"{_unsummed(sql, 'scores')} {scores}",
+        f"CAST({score['position']} AS INTEGER)",
+        "h.method",
+        f", h.method, {score['target']}",
+        score["score"],
+    )
+    measures = ", ".join(
+        f"avg(CASE measure WHEN '{name}' THEN value END) AS {name.replace('-', '_')}"
+        for name in MEASURES["word"]
+    )
+    return f"""SELECT run, name, head, {measures} FROM ({flows} UNION ALL {scored}) f
+        GROUP BY run, name, head, sentence, word_index"""

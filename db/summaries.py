@@ -1,0 +1,187 @@
+"""A run's summaries; `core/sums.py` says how they are held.
+
+No job writes to them, so no row is one that every worker updates. Now and then one worker adds
+the sentences that have been done since, and marks them in the same transaction. A view adds the
+unmarked ones itself, so it is exact at every moment.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from sqlalchemy import Connection, func, select, update
+
+from attnflow.core.arrays import Floats, Ints
+from attnflow.core.sums import LONGEST_WORD, MEASURES, MOMENTS
+from attnflow.db.arrays import Columns, Stretch, chosen, share, stretches
+from attnflow.db.database import SUMMING_LOCKS, Database, upsert
+from attnflow.db.runs import RunSpec, read_run
+from attnflow.db.schema.tables import UNSUMMED, runs, sentences, sums
+
+# Fewer would cost more for each sentence, and more would slow the views during a run.
+_DUE, _AT_ONCE = 4096, 8192
+_NAMES_AT_ONCE = 5000
+
+# By kind and name.
+Sums = dict[tuple[str, str], Floats]
+
+
+def catch_up(database: Database, run: RunSpec, *, always: bool = False) -> None:
+    """If enough sentences wait, or the run is over. If another worker is at it, that one will."""
+
+    def add_some(connection: Connection) -> bool:
+        row = read_run(connection, run.id)
+        least = 1 if always or row.finished_at is not None else _DUE
+        if row.done - (row.summed or 0) < least:
+            return False
+        if not database.backend.lock(connection, SUMMING_LOCKS - run.id, wait=False):
+            return False
+        parts = _unsummed(connection, run, -1)
+        if indices := [index for part in parts for index in part]:
+            _store(connection, run.id, _of(database, connection, run, parts, {}))
+            these = update(sentences).filter_by(run_id=run.id).values(summed=True)
+            connection.execute(these.where(sentences.c.sentence.in_(indices)))
+            count = func.coalesce(runs.c.summed, 0) + len(indices)
+            connection.execute(update(runs).filter_by(id=run.id).values(summed=count))
+        return bool(indices)
+
+    while not run.refusal and database.transact(add_some):
+        pass
+
+
+def read_sums(database: Database, run: RunSpec, kinds: Sequence[str]) -> Sums:
+    """Over all of the run's finished sentences. It writes nothing."""
+    with database.read(snapshot=True) as connection:
+        stored = select(sums).filter_by(run_id=run.id).where(sums.c.kind.in_(kinds))
+        found, last = {(r.kind, r.name): r.sums for r in connection.execute(stored)}, -1
+        while parts := _unsummed(connection, run, last):
+            found, last = _of(database, connection, run, parts, found), parts[-1][-1]
+    return {key: series for key, series in found.items() if key[0] in kinds}
+
+
+def _unsummed(connection: Connection, run: RunSpec, after: int) -> list[list[int]]:
+    """The next few, in stretches."""
+    waiting = select(*sentences.c["sentence", "n_tokens"]).filter_by(run_id=run.id)
+    waiting = waiting.where(UNSUMMED, sentences.c.sentence > after).order_by(sentences.c.sentence)
+    return stretches(run, connection.execute(waiting.limit(_AT_ONCE)).all())[:4]
+
+
+def _of(
+    database: Database, connection: Connection, run: RunSpec, parts: list[list[int]], found: Sums
+) -> Sums:
+    """Those that were `found`, with these sentences added."""
+    for part in parts:
+        for key, series in _summarise(Stretch(database, connection, run, part)):
+            found[key] = _merged(found.get(key), series)
+    return found
+
+
+def _store(connection: Connection, run_id: int, added: Sums) -> None:
+    for kind in MEASURES:
+        names = [name for each, name in added if each == kind]
+        for start in range(0, len(names), _NAMES_AT_ONCE):
+            known = select(sums.c.name, sums.c.sums).filter_by(run_id=run_id, kind=kind)
+            known = known.where(sums.c.name.in_(names[start : start + _NAMES_AT_ONCE]))
+            for name, series in connection.execute(known):
+                added[kind, name] = _merged(series, added[kind, name])
+    rows = [{"run_id": run_id, "kind": k, "name": n, "sums": s} for (k, n), s in added.items()]
+    upsert(connection, sums, rows)
+
+
+def _merged(old: Floats | None, new: Floats) -> Floats:
+    """A name's series always has the same groups."""
+    if old is not None:
+        new[1:] += old[1:]
+    return new
+
+
+def _summarise(stretch: Stretch) -> Iterator[tuple[tuple[str, str], Floats]]:
+    run, heads = stretch.run, stretch.head_flows()
+    per_token = heads["max_flow"] / stretch.lengths[heads["owner"]]
+    yield ("head", ""), _series(run.heads, per_token.reshape(1, -1, len(run.heads)))[0]
+    means = per_token.reshape(-1, len(run.heads)).mean(1)
+    lengths, owners = np.unique(stretch.lengths, return_inverse=True)
+    by_length = _series([0], means[None, :, None], owners, len(lengths))
+    yield from zip((("length", str(n)) for n in lengths), by_length, strict=True)
+    yield ("layer", ""), _series(range(run.n_layers), _by_layer(stretch))[0]
+    if run.settings.joint:
+        rows, count = stretch.layer_head_flows(), run.n_layers * run.n_heads
+        values = np.array([share(rows["flow"], rows["max_flow"]), rows["cut_share"]])
+        yield ("real head", ""), _series(range(count), values.reshape(2, -1, count))[0]
+    yield from _by_word(stretch)
+
+
+def _by_layer(stretch: Stretch) -> Floats:
+    """(measure, sentence, layer)"""
+    rows = stretch.layer_flows()
+    fall = rows["attention_entropy"] - rows["flow_entropy"]
+    rows |= {"entropy_fall": fall, "concentrated": np.where(np.isnan(fall), np.nan, fall > 0)}
+    rows |= {f"{what}_special": rows[f"{what}_special_share"] for what in ("flow", "attention")}
+    values = np.array([rows[name] for name in MEASURES["layer"]])
+    shape = len(values), len(stretch.sentences), -1, stretch.run.n_layers
+    return _mean(values.reshape(shape), axis=2)
+
+
+def _by_word(stretch: Stretch) -> Iterator[tuple[tuple[str, str], Floats]]:
+    settings, heads = stretch.run.settings, stretch.run.heads
+    if settings.store == "heads" and not settings.scores:
+        return
+    read = np.flatnonzero(stretch.words["n_tokens"].to_numpy())
+    forms: dict[str, int] = {}
+    texts = stretch.words["word"].take(read).to_pylist()
+    owners = np.array([forms.setdefault(text[:LONGEST_WORD], len(forms)) for text in texts], int)
+
+    def spread(rows: Columns, name: str) -> Floats:
+        """(word, head), as the mean over any targets."""
+        cells: Any = read.searchsorted(rows["word_row"]) * len(heads)
+        cells += np.searchsorted(heads, rows["head"])
+        known, size = ~np.isnan(rows[name]), len(read) * len(heads)
+        totals = np.bincount(cells[known], rows[name][known], size)
+        return np.reshape(share(totals, np.bincount(cells[known], None, size)), (-1, len(heads)))
+
+    names = MEASURES["word"]
+    values = np.full(
+        (1 + max(map(names.index, settings.scores), default=0), len(read), len(heads)), np.nan
+    )
+    if settings.scores:
+        rows = stretch.word_scores()
+        for method in settings.scores:
+            values[names.index(method)] = spread(chosen(rows, rows["method"] == method), "score")
+    if settings.store != "heads":
+        keyed = int(not settings.keys_first)
+        rows = stretch.word_flows(levels=1 + keyed)
+        values[0] = spread(chosen(rows, rows["level"] == 0), "flow_share")
+        keys = [spread(chosen(rows, rows["level"] == keyed), name) for name in MEASURES["key"]]
+        by_form = _series([0], _mean(np.array(keys), axis=2)[..., None], owners, len(forms))
+        yield from zip((("key", form) for form in forms), by_form, strict=True)
+    by_form = _series(heads, values, owners, len(forms))
+    yield from zip((("word", form) for form in forms), by_form, strict=True)
+
+
+def _series(
+    groups: Sequence[int], values: Floats, owners: Ints | None = None, n_names: int = 1
+) -> Floats:
+    """(name, column, group), from `values` (measure, item, group) and each item's name."""
+    owners = np.zeros(values.shape[1], int) if owners is None else owners
+    cells = (owners[:, None] * len(groups) + np.arange(len(groups))).ravel()
+
+    def total(amounts: Any) -> Any:
+        return np.bincount(cells, amounts, n_names * len(groups)).reshape(n_names, len(groups))
+
+    columns = [np.tile(np.array(groups, float), (n_names, 1)), total(None)]
+    for each in values.reshape(len(values), len(cells)):
+        known = np.nan_to_num(each)
+        columns += map(total, (~np.isnan(each), known, known**2))
+    return np.stack(columns, 1, dtype=float)
+
+
+def _mean(values: Floats, axis: int) -> Floats:
+    """Of those that are known."""
+    return np.asarray(share(np.nansum(values, axis), (~np.isnan(values)).sum(axis)))
+
+
+def moments(kind: str, series: Floats) -> Mapping[str, Floats]:
+    """By measure: (moment, group)."""
+    return dict(
+        zip(MEASURES[kind], series[2:].reshape(-1, len(MOMENTS), series.shape[1]), strict=False)
+    )
