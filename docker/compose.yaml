@@ -75,6 +75,7 @@ services:
     restart: unless-stopped
     command: [monitor, --address, 0.0.0.0, --port, "5555"]
     environment:
+      ATTNFLOW_DB: postgresql://attnflow:${POSTGRES_PASSWORD:?set it in docker/.env}@postgres:5432/attnflow
       ATTNFLOW_BROKER: redis://:${REDIS_PASSWORD:?set it in docker/.env}@redis:6379/0
       ATTNFLOW_FLOWER_LOGIN: attnflow:${FLOWER_PASSWORD:?set it in docker/.env}
     ports:

@@ -13,7 +13,7 @@ from attnflow.core.records import UNSTORABLE, Record, Target, text_fault
 from attnflow.core.words import split_words
 from attnflow.errors import CorpusError, SentenceError
 from attnflow.helpers.checks import flag
-from attnflow.producer.messages import is_conversation, read_conversation
+from attnflow.producer.messages import is_conversation, read_answer, read_conversation
 from attnflow.producer.options import Reading
 from attnflow.producer.readers.decoding import check_size
 from attnflow.producer.readers.row import Row
@@ -35,10 +35,16 @@ def to_records(
 
     `shared` are fields that every row has besides its own.
     """
+    rows = map(_with_named_messages, rows)
     sample = list(islice(rows, _SAMPLE_ROWS))
     if sample:
         fields = _Fields(sample, source, reading, shared or {})
         yield from map(fields.records, chain(sample, rows))
+
+
+def _with_named_messages(row: Row) -> Row:
+    bare = isinstance(row.content, list) and is_conversation(row.content)
+    return row._replace(content={"messages": row.content}) if bare else row
 
 
 class _Fields:
@@ -57,6 +63,11 @@ class _Fields:
         self._names = list(dict.fromkeys(map(str, chain.from_iterable(keyed))))
         self._own = list(self._names)
         self._names += [name for name in shared if name not in self._own]
+        if reading.chat and self._matches("role") and self._matches("content"):
+            raise CorpusError(
+                f"{self._label} has a record for each message. Give each conversation one record: "
+                '{"messages": [...]}.'
+            )
         self._pair = self._find("pair_field", reading.pair_field)
         self._target = self._find("target_field", reading.target_field)
         typed = {name: getattr(reading, f"{name}_field") for name in _TYPED}
@@ -167,13 +178,15 @@ class _Fields:
                 if self._pair or not self._reading.chat:
                     raise SentenceError("it is a list of messages; give --chat, and no pair")
                 found = read_conversation(text, answered=own)
-            elif own:
+            elif is_conversation(text):
+                self._reading.warn(f"{self._label} seems to hold messages, which take --chat.")
+            if own and not found.turns:
                 raise SentenceError("to hold its own answer, it must be a --chat's messages")
+            if not self._answer or own:
+                return found
+            answer = read_answer(fields.get(self._answer))
         except SentenceError as error:
             return Record("", error=str(error))
-        if not self._answer or own:
-            return found
-        answer = fields.get(self._answer)
         answer = _as_text(answer).strip() if isinstance(answer, str | int | float) else answer
         if fault := text_fault(answer):
             return found._replace(error=f"as to its {self._answer}, {fault}")
@@ -225,9 +238,10 @@ class _Fields:
         taken = (self._pair, self._target, self._answer, *self._typed.values())
         candidates = plain or [name for name in self._own if name not in taken]
         if len(candidates) > 1 or (self._own and not candidates):
+            chat = ", or give --chat" * bool(self._matches("messages") and not self._reading.chat)
             raise CorpusError(
                 f"{self._label}: cannot tell which field is the text; {self._listing()}. Name "
-                "it with --text-field."
+                f"it with --text-field{chat}."
             )
         return next(iter(candidates), None)
 

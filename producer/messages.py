@@ -1,16 +1,19 @@
 """A conversation as one text: its messages, with a line break between them."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from attnflow.core.answers import ASSISTANT
 from attnflow.core.records import Record, Turn, text_fault
 from attnflow.errors import SentenceError
 
-_ROLES = ("system", "user", ASSISTANT)
-_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
+_ROLES = ("system", "developer", "user", "tool", ASSISTANT)
+_SHAREGPT = {"from": "role", "value": "content", "human": "user", "gpt": ASSISTANT}
+_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""", re.IGNORECASE)
 
 
 def is_conversation(value: Any) -> bool:
@@ -22,12 +25,8 @@ def is_conversation(value: Any) -> bool:
 
 def read_conversation(value: Any, *, answered: bool = False) -> Record:
     """If it is `answered`, its last message is the answer. Raises `SentenceError` with a reason."""
-    try:
-        messages = [*map(_message, json.loads(value) if isinstance(value, str) else value)]
-    except (ValueError, RecursionError) as error:
-        if isinstance(error, SentenceError):
-            raise
-        raise SentenceError("its messages are not valid JSON; write them with json.dumps") from None
+    listed = _parsed(value) if isinstance(value, str) else value
+    messages = [_message(number, each) for number, each in enumerate(listed, 1)]
     answer = None
     if answered:
         role, answer = messages.pop()
@@ -43,14 +42,36 @@ def read_conversation(value: Any, *, answered: bool = False) -> Record:
     return Record(text, answer=answer, turns=tuple(turns))
 
 
-def _message(given: Any) -> tuple[str, str]:
-    fields = {str(k).casefold(): v for k, v in given.items()} if isinstance(given, Mapping) else {}
+def read_answer(value: Any) -> Any:
+    """A completion is often a list of one message."""
+    if not is_conversation(value):
+        return value
+    (role, content), *more = (
+        _message(1, each) for each in (_parsed(value) if isinstance(value, str) else value)
+    )
+    if more or role != ASSISTANT:
+        raise SentenceError("its answer is a list of messages, and not just one of the assistant")
+    return content
+
+
+def _parsed(text: str) -> Any:
+    """pandas writes a list into a cell as Python does."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text)
+    raise SentenceError("its messages are not valid JSON; write them with json.dumps")
+
+
+def _message(number: int, given: Any) -> tuple[str, str]:
+    pairs = given.items() if isinstance(given, Mapping) else ()
+    fields = {_SHAREGPT.get(name := str(key).casefold(), name): value for key, value in pairs}
     role, content = str(fields.get("role")).strip().casefold(), fields.get("content")
+    role = _SHAREGPT.get(role, role)
     if isinstance(content, list):  # As multimodal chats have it.
         parts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
         content = "".join(map(str, parts)) if all(isinstance(p, str) for p in parts) else None
-    if role not in _ROLES or not isinstance(content, str):
-        raise SentenceError(
-            "each of its messages needs a `role` (system, user or assistant), and text as `content`"
-        )
+    if role not in _ROLES:
+        raise SentenceError(f"its message {number} needs a `role`: one of {', '.join(_ROLES)}")
+    if not isinstance(content, str):
+        raise SentenceError(f"its message {number} needs text as its `content`")
     return role, content

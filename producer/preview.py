@@ -93,8 +93,9 @@ def _disk_bytes(record: Record, pieces: Tokenized, tokenizer: "Tokenizer", diale
     texts = (record.text, record.meta, record.source, *(word.tags for word in pieces.words))
     size = sum(map(len, filter(None, texts))) + pieces.encoding.nbytes
     size += for_row * (3 + length + len(pieces.words))
-    n_steps = len(pieces.answer.ids) if pieces.answer else settings.generate or 0
-    size += for_row * (n_steps + (to_come := settings.generate or 0))
+    to_come = 0 if pieces.error else settings.generate or 0
+    n_steps = len(pieces.answer.ids) if pieces.answer else to_come
+    size += for_row * (n_steps + to_come)
     length += to_come
     numbers = n_layers * (6 + 3 * tokenizer.info.n_heads * settings.joint)
     numbers += _score_numbers(pieces, settings, length, n_steps, dialect)

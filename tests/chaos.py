@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections import defaultdict
 from contextlib import ExitStack, suppress
+from itertools import cycle
 from pathlib import Path
 
 import click
@@ -39,15 +40,24 @@ def shell(command):
 
 
 class Soak:
-    def __init__(self, cluster, postgres, rng):
+    def __init__(self, cluster, postgres, stores, rng):
         self.cluster, self.postgres, self.redis, self.rng = cluster, postgres, cluster.redis, rng
-        self.model = save_model(cluster.folder / "model")
-        self.corpus = sentences(300, longest=12)
-        self.reference = attnflow.run(
-            self.corpus, cluster.folder / "reference.db", model=self.model, **EVERYTHING
+        self.stores, folder = stores, cluster.folder
+        cluster.environment["ATTNFLOW_TENSOR_STORE"] = ",".join(store.url for store in stores)
+        encoder = save_model(folder / "bert")
+        writer = save_model(folder / "llama", "llama", task="AutoModelForCausalLM")
+        corpus = sentences(300, longest=12)
+        kinds = [
+            (corpus, encoder, EVERYTHING),
+            (corpus[:60], writer, {"preset": "explain", "generate": 3, "store": "edges"}),
+            (corpus[:100], writer, {"preset": "abnar", "answer": "Dogs bark!", "top_scores": 3}),
+        ]
+        self.kinds = cycle(
+            (kind, attnflow.run(kind[0], folder / "reference.db", model=kind[1], **kind[2]))
+            for kind in kinds
         )
         self.workers = {kind: self.start(kind) for kind in ("gpu", "cpu")}
-        self.runs, self.checked = [], 0
+        self.runs, self.checked = {}, 0  # Each run, with its reference.
 
     def start(self, kind):
         return self.cluster.start(
@@ -59,15 +69,12 @@ class Soak:
         assert all(worker.alive for worker in self.workers.values()), "A worker gave up"
         for run in [run for run in self.runs if run.status().state == "done"]:
             assert run.status().failed == 0, run.status()
-            assert_same_rows(run, self.reference)
-            self.runs.remove(run)
+            assert_same_rows(run, self.runs.pop(run))
             self.checked += 1
         while len(self.runs) < 2:
-            self.runs.append(
-                self.cluster.submit(
-                    self.corpus, self.model, batch_tokens=BATCH_TOKENS, **EVERYTHING
-                )
-            )
+            (corpus, model, options), reference = next(self.kinds)
+            run = self.cluster.submit(corpus, model, batch_tokens=BATCH_TOKENS, **options)
+            self.runs[run] = reference
         return select(self.cluster.db, "SELECT sum(done) FROM runs")[0][0]
 
     def seconds_to_resume(self):
@@ -135,13 +142,26 @@ class Soak:
         )
 
     def cancel_and_retry(self):
-        self.runs[0].cancel(), self.runs[0].retry()
+        run = next(iter(self.runs))
+        run.cancel(), run.retry()
+
+    def flush_a_tensor_store(self):
+        self.rng.choice(self.stores).client.flushall()
+
+    def restart_a_tensor_store(self):
+        store = self.rng.choice(self.stores)
+        store.stop(), self.outage(), store.start()
+
+    def restart_all_tensor_stores(self):
+        [store.stop() for store in self.stores], self.outage()
+        for store in self.stores:
+            store.start()
 
     def cut_off_a_worker(self):
         """It must hold a job when the link goes, and take jobs again when it is back."""
         remote = {
             name: self.cluster.environment[name].replace("127.0.0.1", HUB)
-            for name in ("ATTNFLOW_DB", "ATTNFLOW_BROKER")
+            for name in ("ATTNFLOW_DB", "ATTNFLOW_BROKER", "ATTNFLOW_TENSOR_STORE")
         }
         holder = self.cluster.start("unshare", "--net", "sleep", "3600").popen.pid
         wait_until(
@@ -186,6 +206,9 @@ WEIGHTS = {
     Soak.repeat_messages: 3,
     Soak.restart_postgres: 3,
     Soak.cancel_and_retry: 2,
+    Soak.flush_a_tensor_store: 3,
+    Soak.restart_a_tensor_store: 3,
+    Soak.restart_all_tensor_stores: 2,
 }
 
 
@@ -223,10 +246,12 @@ def main(faults, seed):
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         postgres, redis = PostgresServer(hosts), RedisServer(hosts=hosts)
-        stack.callback(postgres.remove), stack.callback(redis.stop)
-        soak = Soak(
-            stack.enter_context(Cluster(folder, postgres.new_database(), redis)), postgres, rng
-        )
+        stores = [RedisServer(hosts=hosts) for _ in range(2)]
+        stack.callback(postgres.remove)
+        for server in (redis, *stores):
+            stack.callback(server.stop)
+        cluster = stack.enter_context(Cluster(folder, postgres.new_database(), redis))
+        soak = Soak(cluster, postgres, stores, rng)
         wait_until(soak.keep_busy, 240, "the first results")
         for number, fault in enumerate(plan, 1):
             fault(soak)
@@ -237,8 +262,9 @@ def main(faults, seed):
             )
         for run in soak.runs:
             run.wait(180)
-        for run in soak.runs:
-            soak.cluster.assert_finishes(run, soak.reference)
+        for run, reference in soak.runs.items():
+            soak.cluster.assert_finishes(run, reference)
+        wait_until(lambda: not any(store.client.keys("*:tensor:*") for store in stores), 20)
     print(f"\n{'fault':30} times  longest wait")
     for name, seconds in sorted(waits.items()):
         print(f"{name.replace('_', ' '):30} {len(seconds):5}  {max(seconds):10.1f} s")

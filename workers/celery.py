@@ -1,8 +1,8 @@
 """The Celery app, as `celery -A attnflow.workers` finds it.
 
-It is configured by `ATTNFLOW_DB`, `ATTNFLOW_BROKER`, `ATTNFLOW_DEVICE` and `ATTNFLOW_WAIT`. Celery
-delivers, runs the pools and sends events. What must not be lost is kept in the database
-instead, so there are no late acknowledgements, retries, countdowns or result backend.
+It is configured by `ATTNFLOW_DB`, `ATTNFLOW_BROKER`, `ATTNFLOW_TENSOR_STORE`, `ATTNFLOW_DEVICE` and
+`ATTNFLOW_WAIT`. Celery delivers, runs the pools and sends events. What must not be lost is kept in
+the database instead, so there are no late acknowledgements, retries, countdowns or result backend.
 """
 
 import logging

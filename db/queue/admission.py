@@ -11,7 +11,11 @@ from attnflow.db.queue.jobs import IS_GPU_JOB, WAITING, add_jobs
 from attnflow.db.runs import RunSpec, active_runs, tensor_budget
 from attnflow.db.schema.tables import batches, jobs, runs
 
-_LARGEST_REDIS_VALUE = 512 << 20
+
+def bytes_in_flight(connection: Connection) -> int:
+    """Of the tensors of all admitted batches."""
+    admitted = select(func.sum(batches.c.tensor_bytes)).where(_admitted(True))
+    return int(connection.scalar(admitted) or 0)
 
 
 def admit(connection: Connection) -> None:
@@ -29,7 +33,7 @@ def admit(connection: Connection) -> None:
     if places <= 0 or for_cpu >= 4 + crew.slots("cpu"):
         return
     budget = tensor_budget(connection)
-    spent = connection.scalar(select(func.sum(batches.c.tensor_bytes)).where(_admitted(True))) or 0
+    spent = bytes_in_flight(connection)
     active = active_runs(connection)
     turn = max((row.turn for row in active), default=0)
     line = [RunSpec.from_row(row) for row in active if not crew.blocked_kinds(row)]
@@ -43,9 +47,6 @@ def admit(connection: Connection) -> None:
             batching.refuse(
                 connection, run, batch, batching.over_budget(batch.tensor_bytes, budget)
             )
-        elif batch.tensor_bytes > _LARGEST_REDIS_VALUE * len(run.heads):
-            reason = "one head's tensor is more than Redis holds in a key; lower --max-tokens"
-            batching.refuse(connection, run, batch, reason)
         elif spent + batch.tensor_bytes > budget:
             return  # It keeps its turn, or small batches could starve a large one.
         else:

@@ -29,6 +29,17 @@ class Crew(NamedTuple):
     def slots(self, kind: str) -> int:
         return sum(worker.slots for worker in self.of_kind(kind))
 
+    def store_dispute(self, *, sure: bool) -> str | None:
+        """What to say if workers do not reach the same tensor store. A store that has just
+        restarted is new to some, so to be `sure` takes different addresses as well.
+        """
+        first = {w.store_identity: w for w in self.workers if w.store_identity}.values()
+        addresses = {worker.tensor_store for worker in first}
+        if len(first) < 2 or (sure and len(addresses) < 2):
+            return None
+        uses = "; ".join(f"{w.name} uses {w.tensor_store or 'its broker'}" for w in first)
+        return f"The workers reach different tensor stores ({uses}); give all one --tensor-store."
+
     def blocked_kinds(self, run: Row[Any]) -> list[str]:
         """The kinds that have workers, of which none can serve this run now."""
         unable = {

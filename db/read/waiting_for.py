@@ -39,6 +39,8 @@ def _of_workers(crew: Crew, run: Row[Any]) -> Iterator[str]:
                     f"{worker.name} runs attnflow {worker.version}, whose mathematics differs from "
                     f"this run's; start a {kind} worker of attnflow {run.version}."
                 )
+    if dispute := crew.store_dispute(sure=True):
+        yield dispute
     for note in crew.notes:
         if note.run_id in (run.id, EVERY_RUN):
             yield f"{note.worker}: {note.note}"
@@ -62,6 +64,8 @@ def _of_stall(connection: Connection, crew: Crew, run: Row[Any]) -> Iterator[str
     brokers = sorted({worker.broker for worker in crew.workers if worker.broker})
     if len(brokers) > 1:
         cause = f"The workers name different brokers ({', '.join(brokers)}); they must share one."
+    elif dispute := crew.store_dispute(sure=False):
+        cause = dispute
     elif working:
         cause = f"Workers are still on {working} of its jobs."
     elif sends and sends > 1:

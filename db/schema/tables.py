@@ -296,6 +296,8 @@ workers = Table(
     Column("version", Text, nullable=False),
     Column("maths_version", Integer, nullable=False),
     Column("seen_at", Double, nullable=False),
+    Column("tensor_store", Text),  # With no password. NULL for the broker.
+    Column("store_identity", Text),
 )
 
 # What a worker has to say of a run: why it cannot serve it, or that it is loading the model.

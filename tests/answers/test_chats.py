@@ -54,7 +54,7 @@ def test_tokens_are_the_templates_and_know_their_roles_and_places(chatter, db):
 def test_a_text_is_the_users_turn_and_a_table_may_hold_messages(chatter):
     with Path("a.csv").open("w", newline="", encoding="utf-8-sig") as file:
         cells = ["The cat", json.dumps([{"Role": "User", "content": [{"text": "The cat"}]}])]
-        cells += [str(messages("Hi")), json.dumps([{"role": "tool", "content": "1"}])]
+        cells += [json.dumps(messages("Hi"))[:-1], json.dumps([{"role": "cat", "content": "1"}])]
         cells += [json.dumps(CHAT[:3]), "The cat"]
         rows = zip(cells, ["sat"] * 5 + [""], strict=True)
         csv.writer(file, delimiter=";").writerows([("Messages", "Reply"), *rows])
@@ -63,6 +63,31 @@ def test_a_text_is_the_users_turn_and_a_table_may_hold_messages(chatter):
     assert flows.query("sentence == 0").flow.tolist() == flows.query("sentence == 1").flow.tolist()
     causes = ["not valid JSON", "needs a `role`", "--answer-field too", "its Reply, it has no text"]
     assert [cause in error for cause, error in zip(causes, errors[2:], strict=True)] == [True] * 4
+
+
+def test_chats_are_read_as_people_save_them(chatter):
+    def stored(corpus, **options):
+        run = attnflow.run(corpus, model=chatter, chat=True, heads=0, **options)
+        return run.to_pandas("tokens")[["token", "role"]].values.tolist()
+
+    names = {"system": "system", "user": "human", "assistant": "gpt"}
+    shared = [{"from": names[each["role"]], "value": each["content"]} for each in CHAT]
+    expected = stored([{"messages": CHAT}], answer_field="messages")
+    for corpus in ([CHAT], [{"messages": str(CHAT)}], [{"messages": shared}]):
+        assert stored(corpus, answer_field="messages") == expected
+    halves = [{"prompt": CHAT[:4], "completion": CHAT[4:]}]
+    assert stored(halves, answer_field="completion") == expected
+    with pytest.raises(attnflow.CorpusError, match="a record for each message"):
+        stored(CHAT, text_field="content")
+
+
+def test_a_given_answer_stands_where_the_template_puts_a_finished_one(writer):
+    loaded = loaded_with(writer, TEMPLATE.replace("a:{% endif", "a: <think>{% endif"))
+    given, written = (
+        attnflow.analyze("Hi", loaded, chat=True, **how)
+        for how in ({"answer": " cat"}, {"generate": 1})
+    )
+    assert "".join(given.tokens).endswith("a: cat") and "<think>" in "".join(written.tokens)
 
 
 def test_without_an_answer_the_next_token_is_explained(chatter):

@@ -1,4 +1,4 @@
-"""Redis, which carries messages and tensors, and may lose any of them."""
+"""Redis, which carries messages and perhaps tensors, and may lose any of them."""
 
 import json
 import os
@@ -43,10 +43,11 @@ def queue_name(kind: str, database: str | None = None) -> str:
 class Broker:
     """Making one checks the address, and connects to nothing."""
 
-    def __init__(self, url: str | None = None) -> None:
+    def __init__(self, url: str | None = None, option: str = "--broker") -> None:
+        self._option = option
         self.address = url or os.environ.get("ATTNFLOW_BROKER") or DEFAULT_BROKER
         self.label = redact(self.address)
-        self._url, self._tls = _parse(self.address)
+        self._url, self._tls = _parse(self.address, option)
         # One more try replaces a connection that Redis has dropped.
         self.redis = redis.Redis.from_url(
             self._url, retry=Retry(NoBackoff(), 1), **_TIMEOUTS, **self._tls
@@ -79,8 +80,9 @@ class Broker:
         try:
             yield
         except (redis.RedisError, OperationalError, OSError) as error:
+            by_up = " (`attnflow up` does)" * (self._option == "--broker")
             full = any(isinstance(e, OutOfMemoryError) for e in (error, error.__cause__))
-            advice = "Start it (`attnflow up` does), or check the address and password in --broker"
+            advice = f"Start it{by_up}, or check the address and password in {self._option}"
             advice = "Raise its maxmemory, or lower --tensor-budget" if full else advice
             kind = BrokerError if isinstance(error, AuthenticationError) else BrokerUnavailableError
             raise kind(
@@ -117,6 +119,15 @@ class Broker:
                     headers={"attnflow_job": f"{database}:{message.job}"},
                     producer=producer,
                 )
+
+    def queue_lengths(self, database: str) -> dict[str, int]:
+        """By kind. The shared queues may also hold other databases' messages."""
+        with self.translating():
+            lengths: Any = {
+                kind: [self.redis.llen(queue_name(kind, each)) for each in (None, database)]
+                for kind in KINDS
+            }
+        return {kind: sum(each) for kind, each in lengths.items()}
 
     def queued_jobs(self, database: str) -> set[int]:
         """The database's jobs whose messages lie in a queue."""
@@ -156,7 +167,7 @@ class Broker:
         ]
 
 
-def _parse(address: str) -> tuple[str, dict[str, Any]]:
+def _parse(address: str, option: str) -> tuple[str, dict[str, Any]]:
     """The URL without its query, and the TLS options. Certificates are checked by default."""
     try:
         parts = urlsplit(address)
@@ -166,14 +177,14 @@ def _parse(address: str) -> tuple[str, dict[str, Any]]:
         valid = False
     if not valid:
         raise BrokerError(
-            "--broker is not a valid URL. Write redis://:password@host:6379/0, or rediss:// for "
-            "TLS, and percent-encode any of @ / ? # in the password."
+            f"{option} is not a valid URL. Write redis://:password@host:6379/0, or rediss:// for "
+            "TLS, and percent-encode any of @ / ? # , in the password."
         )
     options: dict[str, Any] = dict(parse_qsl(parts.query))
     checking = options.get("ssl_cert_reqs", "required").upper().removeprefix("CERT_")
     unknown = options.keys() - set(_TLS_OPTIONS if parts.scheme == "rediss" else ())
     if unknown or checking not in ("REQUIRED", "NONE"):
-        raise BrokerError(f"Only a rediss:// --broker takes options: {', '.join(_TLS_OPTIONS)}.")
+        raise BrokerError(f"Only a rediss:// {option} takes options: {', '.join(_TLS_OPTIONS)}.")
     if parts.scheme == "rediss":
         options |= {
             "ssl_cert_reqs": ssl.VerifyMode[f"CERT_{checking}"],

@@ -1,4 +1,4 @@
-"""A CPU worker's job: one head of one batch, from Redis to the database."""
+"""A CPU worker's job: one head of one batch, from the tensor store to the database."""
 
 from functools import partial
 

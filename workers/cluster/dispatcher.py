@@ -19,9 +19,10 @@ class Dispatcher:
 
         `sweep` first deletes the tensors of jobs just voided, before their bytes are spent again.
         """
-        with suppress(BrokerError, DatabaseUnavailableError):
-            if sweep:
+        if sweep:
+            with suppress(BrokerError, DatabaseUnavailableError):
                 self.sweep()
+        with suppress(BrokerError, DatabaseUnavailableError):
             with self._database.write() as connection:
                 if self._database.backend.lock(connection, DISPATCH_LOCK, wait=False):
                     admission.admit(connection)
@@ -41,7 +42,8 @@ class Dispatcher:
             lost = patrol.overdue_jobs(connection)
         # Redis is asked between transactions, so that a slow one holds no lock.
         if voided:
-            self.sweep()
+            with suppress(BrokerError):
+                self.sweep()
         if lost := lost and lost - self._broker.queued_jobs(self._database.uuid):
             with self._database.write() as connection:
                 messages = patrol.take_messages(connection, lost)

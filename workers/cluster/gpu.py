@@ -1,11 +1,11 @@
-"""A GPU worker's job: one batch through the model, and its tensors into Redis."""
+"""A GPU worker's job: one batch through the model, and its tensors into the store."""
 
 import logging
 import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import NoReturn, TypeVar
 
@@ -23,7 +23,6 @@ from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.checkpoints import Checkpoints, device_name
 from attnflow.workers.cluster.handler import Handler
 from attnflow.workers.cluster.lease import Lease
-from attnflow.workers.cluster.tensors import memory
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +137,7 @@ class GpuHandler(Handler):
                 self.recover(run, lease, error)
 
     def _put(self, run: RunSpec, lease: Lease, tensors: Floats) -> bool:
-        """Upload, waiting a while for a Redis that is down or full. False if the claim is gone."""
+        """Upload, waiting a while for a store that is down or full. False if the claim is gone."""
         deadline = time.monotonic() + _UPLOAD_SECONDS
         while lease.settle(jobs.renew):
             try:
@@ -147,9 +146,9 @@ class GpuHandler(Handler):
             except BrokerError:
                 if time.monotonic() > deadline:
                     raise
-            with suppress(BrokerError), self.broker.translating():
-                used, limit = memory(self.broker)
-                if len(lease.claim.batch) > 1 and used < limit < 3 * tensors.nbytes:
-                    lease.settle(partial(jobs.report_failure, reason="too large for Redis"))
+            if len(lease.claim.batch) > 1 and self.dispatcher.tensors.can_never_hold(
+                tensors.nbytes
+            ):
+                lease.settle(partial(jobs.report_failure, reason="too large for the tensor store"))
             time.sleep(0.2)
         return False

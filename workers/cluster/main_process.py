@@ -38,6 +38,7 @@ class MainProcess:
         self._database, self._broker = database, broker
         self._dispatcher = Dispatcher(database, broker)
         self._trouble: str | None = None
+        self._store_identity: str | None = None
         self.abandoned_jobs: SimpleQueue[int] = SimpleQueue()
         # Each on its own thread, so that a server that hangs one does not silence the others.
         self._beats = [
@@ -49,9 +50,9 @@ class MainProcess:
     def start(self) -> None:
         with self._database.write() as connection:
             presence.depart(connection, self._name)  # Notes left by an earlier worker of this name.
-        self._announce()
         with suppress(BrokerError):
             self._tend_redis()
+        self._announce()
         for beat in self._beats:
             beat.start()
         log.info("%s serves %s from %s.", self._name, self._database.label, self._broker.label)
@@ -74,12 +75,12 @@ class MainProcess:
             jobs.release_all(connection, self._name)
 
     def _announce(self) -> None:
+        servers = {"broker": self._broker.label, "store_identity": self._store_identity}
+        servers["tensor_store"] = self._dispatcher.tensors.label
         with self._database.write() as connection:
             unknown = [run for run in map(RunSpec.from_row, active_runs(connection)) if run.refusal]
             for kind in self._kinds:
-                presence.announce(
-                    connection, self._name, kind, self._slots, broker=self._broker.label
-                )
+                presence.announce(connection, self._name, kind, self._slots, **servers)
                 presence.leave_note(connection, self._name, kind, presence.EVERY_RUN, self._trouble)
                 for run in unknown:
                     presence.leave_note(
@@ -94,9 +95,10 @@ class MainProcess:
 
     def _tend_redis(self) -> None:
         try:
-            self._dispatcher.sweep()
+            self._store_identity = self._dispatcher.tensors.identity()
             for kind in self._kinds:
                 self._broker.enrol(self._name, kind, self._database.uuid, self._database.label)
+            self._dispatcher.sweep()
             self._trouble = None
         except BrokerError as error:
             self._trouble = str(error)

@@ -1,72 +1,138 @@
-"""Tensors on their way between the stages: raw float32 Redis keys, one for each batch and head.
+"""Tensors on their way between the stages: raw float32, one for each batch and head.
 
-A key's name holds the database's UUID and the claim that computed it. The wrong tensor would pass
-every later check, so none may ever be found under another's name.
+A tensor's name holds the database's UUID and the claim that computed it. The wrong tensor would
+pass every later check, so none may ever be found under another's name.
+
+The name also says which store to try first. If that is down or full the next takes it, so a reader
+tries them all, and the work goes on while any store does.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from typing import cast
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from attnflow.core.arrays import Floats
 from attnflow.core.layout import NUMBER
 from attnflow.errors import BrokerError
 from attnflow.helpers.sizes import format_size
 from attnflow.workers.cluster.broker import Broker
+from attnflow.workers.cluster.stores import RedisStore, Store, open_stores
 
-# A tensor that outlives this is computed again. It only matters if every worker is gone.
-_EXPIRY_SECONDS = 3600
+VARIABLE = "ATTNFLOW_TENSOR_STORE"
+# A store that failed is tried last for so long: each try may take a timeout.
+_SHUNNED_SECONDS = 10
 
 
 class Tensors:
-    def __init__(self, broker: Broker, database: str) -> None:
-        self._broker, self._prefix = broker, f"attnflow:{database}:tensor:"
+    def __init__(self, broker: Broker, database: str, address: str | None = None) -> None:
+        address = address or os.environ.get(VARIABLE)
+        self.stores = open_stores(address, database) if address else [RedisStore(broker, database)]
+        self.label = ",".join(store.label for store in self.stores) if address else None
+        self._failed_at: dict[Store, float] = {}
 
     def put(self, name: str, heads: Sequence[int], tensors: Floats) -> None:
-        with self._broker.translating():
-            self._check_room(tensors.nbytes)
-            for head, tensor in zip(heads, tensors.astype(NUMBER, copy=False), strict=True):
-                self._broker.redis.set(
-                    self._key(name, head), tensor.data.cast("B"), ex=_EXPIRY_SECONDS
-                )
+        for head, tensor in zip(heads, tensors.astype(NUMBER, copy=False), strict=True):
+            errors: list[BrokerError] = []
+            for store in self._in_turn(key := f"{name}:{head}"):
+                with self._trying(store, errors):
+                    _check_room(store, tensor.nbytes)
+                    store.put(key, tensor.data.cast("B"))
+                    break
+            else:
+                raise errors[0]
 
     def get(self, name: str, head: int) -> bytes | None:
-        with self._broker.translating():
-            return cast(bytes | None, self._broker.redis.get(self._key(name, head)))
+        """None if it is lost, or is in a store that is down while another works."""
+        errors: list[BrokerError] = []
+        for store in self._in_turn(key := f"{name}:{head}"):
+            with self._trying(store, errors):
+                if data := store.get(key):
+                    return data
+        if len(errors) == len(self.stores):
+            raise errors[0]
+        return None
 
     def discard(self, name: str, heads: Iterable[int]) -> None:
-        """If Redis cannot be reached, a later sweep will do it."""
-        with suppress(BrokerError), self._broker.translating():
-            self._broker.redis.delete(*(self._key(name, head) for head in heads))
+        """Where a store cannot be reached, a later sweep will do it."""
+        keys = [f"{name}:{head}" for head in heads]
+        for store in self.stores:
+            if len(self.stores) == 1 or not self._is_shunned(store):
+                with self._trying(store, []):
+                    store.delete(keys)
 
     def sweep(self, read_needed: Callable[[], set[tuple[str, int | None]]]) -> None:
-        """Delete the tensors that no job needs."""
-        with self._broker.translating():
-            keys = [
-                key.decode() for key in self._broker.redis.scan_iter(f"{self._prefix}*", count=1000)
-            ]
-        # Read second: a key is named in the database before it is written, so none of these can
-        # be too new to be known.
-        needed = read_needed() if keys else set()
-        for key in keys:
-            name, _, head = key.removeprefix(self._prefix).rpartition(":")
-            if not needed & {(name, None), (name, int(head))}:
-                self.discard(name, [int(head)])
+        """Delete the tensors that no job needs. Raises at the end if a store failed."""
+        errors: list[BrokerError] = []
+        for store in self.stores:
+            with self._trying(store, errors):
+                keys = store.keys()
+                # Read second: a tensor is named in the database before it is written, so none of
+                # these can be too new to be known.
+                needed = read_needed() if keys else set()
+                if orphans := [key for key in keys if not _is_among(key, needed)]:
+                    store.delete(orphans)
+        for error in errors:
+            raise error
 
-    def _key(self, name: str, head: int) -> str:
-        return f"{self._prefix}{name}:{head}"
+    def identity(self) -> str:
+        """Equal for workers that reach the same stores."""
+        found = []
+        for store in self.stores:
+            with suppress(BrokerError):
+                found.append(store.identity())
+        return ",".join(sorted(found))
 
-    def _check_room(self, size: int) -> None:
-        """A full Redis takes no messages either, so nobody would come to empty it."""
-        used, limit = memory(self._broker)
-        if limit and used + 1.25 * size > 0.9 * limit:
-            raise BrokerError(
-                f"Redis has no room for {format_size(size)} of tensors under its maxmemory of "
-                f"{format_size(limit)}; raise that, or lower --tensor-budget."
-            )
+    def strangers(self, workers: Iterable[Any]) -> list[str]:
+        """What to say of each of these rows of workers that reaches other stores."""
+        return [
+            f"{w.name} uses another tensor store ({w.tensor_store or 'its broker'}); give every "
+            "worker the same --tensor-store."
+            for w in workers
+            if w.store_identity and w.store_identity != self.identity()
+        ]
+
+    def limit(self) -> int:
+        """The bytes that all stores may take together; 0 if one has no limit."""
+        limits = [store.space()[1] for store in self.stores]
+        return sum(limits) if all(limits) else 0
+
+    def can_never_hold(self, size: int) -> bool:
+        """Whether waiting for room is in vain."""
+        with suppress(BrokerError):
+            used, limits = zip(*(store.space() for store in self.stores), strict=True)
+            return all(limits) and sum(used) < sum(limits) < 3 * size
+        return False
+
+    def _in_turn(self, key: str) -> list[Store]:
+        first = zlib.crc32(key.encode()) % len(self.stores)
+        return sorted(self.stores[first:] + self.stores[:first], key=self._is_shunned)
+
+    def _is_shunned(self, store: Store) -> bool:
+        return time.monotonic() - self._failed_at.get(store, -1e9) < _SHUNNED_SECONDS
+
+    @contextmanager
+    def _trying(self, store: Store, errors: list[BrokerError]) -> Iterator[None]:
+        try:
+            yield
+        except BrokerError as error:
+            self._failed_at[store] = time.monotonic()
+            errors.append(error)
 
 
-def memory(broker: Broker) -> tuple[int, int]:
-    """The bytes that Redis uses, and its limit; 0 if it has none, or will not say."""
-    info = broker.info("memory")
-    return info.get("used_memory", 0), info.get("maxmemory", 0)
+def _is_among(key: str, needed: set[tuple[str, int | None]]) -> bool:
+    name, _, head = key.rpartition(":")
+    return bool(needed & {(name, None), (name, int(head))})
+
+
+def _check_room(store: Store, size: int) -> None:
+    """A full Redis takes no messages either, so nobody would come to empty it."""
+    used, limit = store.space()
+    if limit and used + 1.25 * size > 0.9 * limit:
+        bound = "its maxmemory" if isinstance(store, RedisStore) else "its free space"
+        raise BrokerError(
+            f"{store.label} has no room for {format_size(size)} of tensors under {bound} of "
+            f"{format_size(limit)}; raise that, or lower --tensor-budget."
+        )

@@ -9,6 +9,7 @@ from attnflow.db.database import Database
 from attnflow.errors import SettingsError
 from attnflow.workers.cluster.broker import Broker, queue_name
 from attnflow.workers.cluster.main_process import await_servers
+from attnflow.workers.cluster.tensors import VARIABLE, Tensors
 
 LOGIN_VARIABLE = "ATTNFLOW_FLOWER_LOGIN"
 
@@ -21,12 +22,14 @@ def serve_worker(
     concurrency: int | None,
     name: str | None,
     wait: float,
+    tensor_store: str | None = None,
 ) -> None:
     """Work until stopped. SIGTERM or Ctrl-C gives the jobs in hand some seconds to finish."""
     if kind == "gpu" and device not in ("auto", "cpu"):
         from attnflow.attention.devices import choose_devices
 
         choose_devices(device)
+    os.environ.update(store_environment(broker, tensor_store))
     with Database(db) as database:
         await_servers(database, broker, wait)
     # In the environment, which other users cannot read, and which the pool inherits.
@@ -39,7 +42,15 @@ def serve_worker(
     _start_celery([*arguments, "--without-mingle", "--without-gossip"])
 
 
-def serve_flower(broker: Broker, address: str, port: int, login: str | None) -> None:
+def store_environment(broker: Broker, tensor_store: str | None) -> dict[str, str]:
+    """After checking its address."""
+    Tensors(broker, "", tensor_store)
+    return {VARIABLE: tensor_store} if tensor_store else {}
+
+
+def serve_flower(
+    broker: Broker, db: str | None, address: str, port: int, login: str | None
+) -> None:
     """Flower, which only watches: it cannot start, revoke or shut down anything.
 
     The caller has made `check_flower`.
@@ -48,6 +59,10 @@ def serve_flower(broker: Broker, address: str, port: int, login: str | None) -> 
     os.environ.update(
         {"FLOWER_BASIC_AUTH": login} if login else {"FLOWER_UNAUTHENTICATED_API": "true"}
     )
+    if db:
+        from attnflow.workers.processes.run_pages import add_to_flower
+
+        add_to_flower(Database(db), broker)
     options = {
         "address": address,
         "port": port,

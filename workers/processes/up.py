@@ -18,6 +18,7 @@ from attnflow.workers.processes.services import (
     check_flower,
     flower_url,
     is_loopback,
+    store_environment,
 )
 from attnflow.workers.processes.supervisor import Child, Supervisor
 
@@ -34,16 +35,18 @@ def serve_all(
     port: int,
     login: str | None,
     on_ready: Callable[[str], None],
+    tensor_store: str | None = None,
 ) -> NoReturn:
     """Run until interrupted. `on_ready` is given Flower's address, once it answers there."""
     check_flower(address, port, login)
+    stores = store_environment(broker, tensor_store)
     with Database(db) as database, Supervisor() as supervisor:
         database.check_writable()
         devices = _devices(device)
         _ensure_redis(broker, supervisor)
         database.create().close()
         servers = {"ATTNFLOW_DB": database.backend.address, "ATTNFLOW_BROKER": broker.address}
-        environment = os.environ | servers | ({LOGIN_VARIABLE: login} if login else {})
+        environment = os.environ | servers | stores | ({LOGIN_VARIABLE: login} if login else {})
         commands = {
             f"The GPU worker on {each}": f"worker gpu --device {each} --name gpu-{n}-{os.getpid()}"
             for n, each in enumerate(devices)

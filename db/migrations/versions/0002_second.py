@@ -46,6 +46,8 @@ def upgrade() -> None:
         sa.Column("tokens", Series()),
         sa.Column("words", Series()),
     )
+    for name in ("tensor_store", "store_identity"):
+        op.add_column("attnflow_workers", sa.Column(name, sa.Text()))
     op.add_column("attnflow_runs", sa.Column("summed", sa.BigInteger()))
     op.add_column("attnflow_sentences", sa.Column("summed", sa.Boolean()))
     unsummed = sa.text("state = 'done' AND summed IS NULL")

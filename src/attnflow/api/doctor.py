@@ -16,7 +16,7 @@ from attnflow.errors import AttnflowError, BrokerError
 from attnflow.helpers.sizes import format_size
 from attnflow.version import MATHS_VERSION
 from attnflow.workers.cluster.broker import Broker
-from attnflow.workers.cluster.tensors import memory
+from attnflow.workers.cluster.tensors import Tensors
 from attnflow.workers.heartbeat import BEAT_SECONDS
 
 
@@ -26,13 +26,16 @@ class Finding(NamedTuple):
     detail: str
 
 
-def examine(db: Address, broker: str | None, model: str | None, device: str) -> Iterator[Finding]:
+def examine(
+    db: Address, broker: str | None, tensor_store: str | None, model: str | None, device: str
+) -> Iterator[Finding]:
     """Changes nothing. A part whose check needs another part that failed is not checked."""
-    patient = _Patient(db, broker, model, device)
+    patient = _Patient(db, broker, tensor_store, model, device)
     checks: dict[str, tuple[Callable[[], str], str | None]] = {
         "database": (patient.database, None),
         "schema": (patient.schema, "database"),
         "broker": (patient.broker, None),
+        **({"tensors": (patient.tensors, "schema")} if tensor_store else {}),
         "gpu workers": (lambda: patient.workers("gpu"), "schema"),
         "cpu workers": (lambda: patient.workers("cpu"), "schema"),
         "device": (patient.device, None),
@@ -53,7 +56,10 @@ def examine(db: Address, broker: str | None, model: str | None, device: str) -> 
 class _Patient:
     """Each method describes a healthy part, or raises an error that names the fix."""
 
-    def __init__(self, db: Address, broker: str | None, model: str | None, device: str) -> None:
+    def __init__(
+        self, db: Address, broker: str | None, store: str | None, model: str | None, device: str
+    ) -> None:
+        self._store = store
         self._db, self._broker, self._model, self._device = db, broker, model, device
         self._uuid, self._budget = "", 0
 
@@ -74,14 +80,22 @@ class _Patient:
     def broker(self) -> str:
         broker = Broker(self._broker)
         broker.check()
-        with broker.translating():
-            _, limit = memory(broker)
-        if 0 < limit < 1.5 * self._budget:
-            raise BrokerError(
-                f"Redis may use {format_size(limit)}, too little for the tensor budget; raise its "
-                f"maxmemory to {format_size(1.5 * self._budget)}, or lower --tensor-budget."
-            )
+        if not self._store:
+            self.tensors()
         return broker.label
+
+    def tensors(self) -> str:
+        stores = self._tensors()
+        if 0 < (limit := stores.limit()) < 1.5 * self._budget:
+            bound = "maxmemory" if "://" in (self._store or "://") else "free space"
+            raise BrokerError(
+                f"{stores.label or 'Redis'} may use {format_size(limit)}, too little for the "
+                f"tensor budget; raise its {bound} to {format_size(1.5 * self._budget)}, or lower "
+                "--tensor-budget."
+            )
+        for store in stores.stores if self._store and self._uuid else ():
+            store.identity()  # It must be writable.
+        return str(stores.label)
 
     def workers(self, kind: str) -> str:
         workers: list[Any] = []
@@ -101,7 +115,7 @@ class _Patient:
             for worker in workers
             if worker.maths_version != MATHS_VERSION
         ]
-        troubles += self._on_other_brokers(workers)
+        troubles += self._on_other_brokers(workers) or self._on_other_stores(kind)
         if troubles:
             raise AttnflowError(" ".join(troubles))
         return ", ".join(f"{worker.name} x {worker.slots}" for worker in workers)
@@ -118,6 +132,20 @@ class _Patient:
                 for w in workers
             ]
         return []
+
+    def _on_other_stores(self, kind: str) -> list[str]:
+        """Twice, since a store that has just restarted is new to them."""
+        strangers: list[str] = []
+        for pause in (0, 2 * BEAT_SECONDS + 1) if self._uuid else ():
+            time.sleep(pause)
+            with Database(self._db) as database, database.read() as connection:
+                workers = read_crew(connection).of_kind(kind)
+            if not (strangers := self._tensors().strangers(workers)):
+                break
+        return strangers
+
+    def _tensors(self) -> Tensors:
+        return Tensors(Broker(self._broker), self._uuid, self._store)
 
     def device(self) -> str:
         from attnflow.attention.devices import choose_devices, cuda_trouble

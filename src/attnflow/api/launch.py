@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any
 
 from attnflow.api.run import Run, look_at_flows, settle_budget
@@ -14,6 +15,7 @@ from attnflow.core.options import take
 from attnflow.core.settings import Settings
 from attnflow.db.backends.address import Address
 from attnflow.db.database import NAMING_LOCK, Database
+from attnflow.db.queue.presence import read_crew
 from attnflow.db.read.status import read_status
 from attnflow.db.runs import (
     RunSpec,
@@ -72,17 +74,27 @@ def submit(
     db: Address = None,
     broker: str | None = None,
     *,
+    tensor_store: str | PathLike[str] | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Run:
-    """Store a corpus for the cluster's workers, and return without waiting for them."""
+    """Store a corpus for the cluster's workers, and return without waiting for them.
+
+    The `tensor_store` is theirs to choose. Given here, it is only checked against theirs.
+    """
     from attnflow.workers.cluster.broker import Broker
     from attnflow.workers.cluster.dispatcher import Dispatcher
+    from attnflow.workers.cluster.tensors import Tensors
 
     (redis := Broker(broker)).check()
+    address = None if tensor_store is None else fspath(tensor_store)
+    Tensors(redis, "", address)
     with prepare(corpus, db, dict(options), CLUSTER_BATCH_TOKENS, progress) as plan:
         spec, database = plan.open_run(), plan.database
         plan.store(spec, database.patiently(partial(Dispatcher, database, redis)).dispatch)
+        if (stores := Tensors(redis, database.uuid, address)).label:
+            for dispute in stores.strangers(database.transact(read_crew, write=False).workers):
+                log.warning("%s", dispute)
         return Run(database, spec, redis.address)
 
 

@@ -13,11 +13,13 @@ from attnflow.errors import ModelError, SentenceError, first_line
 # For templates that tell the model the date: the same command must give the same tokens.
 _TODAY = date(2025, 1, 1)
 _ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_ANSWER = "\ue002answer"
 _PLACE = re.compile("\ue000([0-9]+)\ue001")
 
 
 class Templated(NamedTuple):
     text: str
+    gap: str  # Any space that belongs to an answer's first token.
     ids: list[int]
     spans: list[Span | None]  # In the record's own text.
     roles: list[str]
@@ -38,13 +40,19 @@ class Chat:
         self._template = _ASKS_THE_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), template)
         self.digest = "sha256:" + hashlib.sha256(template.encode()).hexdigest()[:16]
 
-    def encode(self, record: Record) -> Templated:
+    def encode(self, record: Record, *, answered: bool = False) -> Templated:
+        """Up to where the model would write or, if it is `answered`, where that answer stands."""
         turns = record.turns or (Turn("user", 0, len(record.text)),)
         roles = [turn.role for turn in turns]
-        text = self._render(roles, [record.text[turn.start : turn.end] for turn in turns])
-        places = _locate(text, self._render(roles), record.text, turns)
+        contents = [record.text[turn.start : turn.end] for turn in turns]
+        marks = [f"\ue000{n}\ue001" for n in range(len(turns))]
+        opening = (
+            self._before_answer if answered and roles[-1] != ASSISTANT else self._before_writing
+        )
+        (text, gap), (marked, _) = opening(roles, contents), opening(roles, marks)
+        places = _locate(text, marked, record.text, turns)
         (pieces,) = self._backend([text], add_special_tokens=False, verbose=False).encodings
-        found = Templated(text, pieces.ids, [], [])
+        found = Templated(text, gap, pieces.ids, [], [])
         for start, end in pieces.offsets:
             span, role = None, TEMPLATE
             for shift, turn in places:
@@ -55,15 +63,21 @@ class Chat:
             found.roles.append(role)
         return found
 
-    def gap(self) -> str:
-        """Any space that the template puts between a prompt and its answer."""
-        prompt, whole = self._render(["user"]), self._render(["user", ASSISTANT])
-        gap = _PLACE.split(whole.removeprefix(prompt))[0]
-        return gap if gap.isspace() else ""
+    def _before_writing(self, roles: list[str], contents: list[str]) -> tuple[str, str]:
+        return self._render(roles, contents), ""
 
-    def _render(self, roles: list[str], contents: list[str] | None = None) -> str:
-        """By default with a mark in the place of each message."""
-        contents = contents or [f"\ue000{n}\ue001" for n in range(len(roles))]
+    def _before_answer(self, roles: list[str], contents: list[str]) -> tuple[str, str]:
+        """A reasoning model's template opens a finished answer otherwise than one to come."""
+        whole = self._render([*roles, ASSISTANT], [*contents, _ANSWER])
+        if _ANSWER not in whole:
+            raise SentenceError("the chat template leaves out its answer")
+        before, prompt = whole.rpartition(_ANSWER)[0], self._render(roles, contents)
+        gap = before.removeprefix(prompt)
+        before, gap = (prompt, gap) if gap.isspace() else (before, "")
+        bare = before.rstrip(" ")
+        return bare, before[len(bare) :] + gap
+
+    def _render(self, roles: list[str], contents: list[str]) -> str:
         messages = [{"role": r, "content": c} for r, c in zip(roles, contents, strict=True)]
         try:
             return str(
@@ -93,5 +107,8 @@ def _locate(text: str, marked: str, own: str, turns: tuple[Turn, ...]) -> list[t
         places.append((len(done) - start, Turn(role, start, start + len(kept))))
         done += kept + after
     if done != text:
-        raise SentenceError("the chat template rewrites its text, so words cannot be traced")
+        raise SentenceError(
+            "the chat template rewrites its text, so words cannot be traced; take out what it "
+            "changes, such as a <think> block"
+        )
     return places

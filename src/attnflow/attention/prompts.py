@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from attnflow.attention.chat import Chat
 from attnflow.attention.continuing import following, space_between
 from attnflow.attention.model_info import ModelInfo
 from attnflow.attention.spelling import Spelling
@@ -13,29 +12,30 @@ from attnflow.core.objective import Objective
 from attnflow.core.records import TOKEN, Answer, Record, Tokenized
 from attnflow.core.settings import Settings
 from attnflow.errors import SentenceError
+from attnflow.helpers.text import count
 
 
 class Prompts:
     """Its methods raise `SentenceError` with the reason why a sentence fails."""
 
-    def __init__(
-        self, backend: Any, info: ModelInfo, settings: Settings, chat: Chat | None
-    ) -> None:
-        self._backend, self._settings, self._chat = backend, settings, chat
+    def __init__(self, backend: Any, info: ModelInfo, settings: Settings) -> None:
+        self._backend, self._settings = backend, settings
         self._spelling, self._positions = Spelling(backend), info.positions
         self._opening: list[int] = []  # What an encoder-decoder's decoder reads before the answer.
         if info.encoder_layers:
             (pieces,) = backend(text_target=["a"]).encodings
             self._opening = [info.start_id, *pieces.ids[: pieces.sequence_ids.index(0)]]
 
-    def complete(self, record: Record, prompt: Tokenized, read: str) -> Tokenized:
-        """With any answer that is given. `read` is the prompt as the model reads it."""
+    def complete(self, record: Record, prompt: Tokenized, read: str, gap: str | None) -> Tokenized:
+        """With any answer that is given. `read` is the prompt as the model reads it, and `gap`
+        what a template puts after that.
+        """
         if record.turns and record.turns[-1].role == ASSISTANT:
             raise SentenceError(
                 "its last message is the assistant's; to explain that, name the field of the "
                 "messages as --answer-field too"
             )
-        if not (self._opening or self._chat or prompt.spans[-1]):
+        if not (self._opening or self._settings.chat or prompt.spans[-1]):
             raise SentenceError(
                 f"the tokenizer ends it with {prompt.tokens[-1]}, which the answer would follow; "
                 "give --no-special-tokens"
@@ -46,7 +46,7 @@ class Prompts:
             return prompt
         if not (text := record.answer or self._settings.answer):
             raise SentenceError("it has no answer; give one, or --generate N")
-        answer = self._answer(read, text)
+        answer = self._answer(read, gap, text.strip() if self._settings.chat else text)
         self.check_room(len(prompt.tokens) - len(self._opening), len(answer.ids))
         return answered(prompt, answer)
 
@@ -56,7 +56,7 @@ class Prompts:
             max(n_prompt, len(self._opening) + n_answer) if self._opening else n_prompt + n_answer
         )
         if length > (limit := self._settings.max_tokens or length):
-            size = f"its prompt has {n_prompt:,} tokens and its answer {n_answer:,}"
+            size = f"its prompt has {count(n_prompt, 'token')} and its answer {n_answer:,}"
             raise too_long(size, length, limit, self._positions)
 
     def _opened(self, prompt: Tokenized) -> Tokenized:
@@ -74,12 +74,12 @@ class Prompts:
             objective=Objective(words=tuple(owners)),
         )
 
-    def _answer(self, before: str, text: str) -> Answer:
+    def _answer(self, before: str, gap: str | None, text: str) -> Answer:
         if self._opening:
             ids, spans = following(self._encode_target, "", "", text)
         else:
-            gap = self._chat.gap() if self._chat else space_between(before, text)
-            ids, spans = following(self._backend, before, gap * (not text[0].isspace()), text)
+            gap = space_between(before, text) if gap is None else gap
+            ids, spans = following(self._backend, before, gap, text)
         if not ids:
             raise SentenceError("the tokenizer finds no token in its answer")
         tokens = [self._spelling[id_] or text[a:b] for id_, (a, b) in zip(ids, spans, strict=True)]
@@ -91,5 +91,7 @@ class Prompts:
 
 def too_long(size: str, length: int, limit: int, positions: int | None) -> SentenceError:
     """A prompt is never cut: its question may stand at either end."""
-    fix = "shorten it" if positions and length > positions else f"give --max-tokens {length}"
+    fix = f"give --max-tokens {length}"
+    if positions and length > positions:
+        fix = "shorten it, or any answer"
     return SentenceError(f"{size}, which is over the limit of {limit:,}, and is never cut; {fix}")

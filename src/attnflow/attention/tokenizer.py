@@ -23,7 +23,7 @@ from attnflow.errors import ModelError, SentenceError, SettingsError
 
 log = logging.getLogger(__name__)
 
-_LONGEST_BY_DEFAULT = 512
+_LONGEST_BY_DEFAULT, _LONGEST_PROMPT_BY_DEFAULT = 512, 2048
 
 
 class Tokenizer:
@@ -55,9 +55,7 @@ class Tokenizer:
         )
         self.heads = self.settings.head_ids(info.n_heads)
         self._check_target()
-        self._prompts = (
-            Prompts(backend, info, self.settings, self._chat) if settings.answers else None
-        )
+        self._prompts = Prompts(backend, info, self.settings) if settings.answers else None
         self._task = info.task if settings.weighting.explains and not settings.answers else None
         unknown = None if backend.unk_token_id in self._special else backend.unk_token_id
         self._labels = self._task and Labels(
@@ -119,9 +117,10 @@ class Tokenizer:
         return pieces.ids, _spans(record, pieces)
 
     def _read(self, record: Record, encoded: Any) -> Tokenized:
-        read, limit = record.text, self.settings.max_tokens or 0
+        read, gap, limit = record.text, None, self.settings.max_tokens or 0
         if self._chat:
-            read, ids, spans, roles = self._chat.encode(record)
+            answered = self.settings.answers and not self.settings.generate
+            read, gap, ids, spans, roles = self._chat.encode(record, answered=answered)
             if len(ids) > limit and not self._prompts:
                 size = f"in its template it has {len(ids):,} tokens"
                 raise too_long(size, len(ids), limit, self.info.positions)
@@ -137,7 +136,7 @@ class Tokenizer:
         if found.error:
             return found
         return (
-            self._prompts.complete(record, found, read)
+            self._prompts.complete(record, found, read, gap)
             if self._prompts
             else self._aim(record, found)
         )
@@ -231,7 +230,9 @@ class Tokenizer:
     def _limit(self, settings: Settings) -> int:
         wanted, positions = settings.max_tokens, self.info.positions
         if wanted is None:
-            limit = min(_LONGEST_BY_DEFAULT, self._backend.model_max_length)
+            uncut = settings.chat or settings.answers
+            longest = _LONGEST_PROMPT_BY_DEFAULT if uncut else _LONGEST_BY_DEFAULT
+            limit = min(longest, self._backend.model_max_length)
             return int(min(limit, positions or limit))
         if positions and wanted > positions:
             raise SettingsError(

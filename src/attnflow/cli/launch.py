@@ -37,6 +37,7 @@ def run(files: tuple[str, ...], db: str | None, dry_run: bool, **chosen: Any) ->
 @click.option("--wait", is_flag=True, help="Return when the run is done, not when it is stored.")
 @options.timeout
 @options.servers
+@options.tensor_store
 @options.flows
 @options.corpus
 def submit(
@@ -66,7 +67,7 @@ def submit(
 
 
 def _rehearse(files: tuple[str, ...], db: str | None, chosen: dict[str, Any]) -> Exit:
-    idle = ("device", "broker")
+    idle = ("device", "broker", "tensor_store")
     wanted = {name: value for name, value in chosen.items() if name not in idle}
     click.echo(
         describe_preview(attnflow.preview(list(map(Path, files)), db, progress=True, **wanted))

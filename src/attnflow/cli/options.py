@@ -58,6 +58,13 @@ broker = option(
     help="Redis.  [default: redis://127.0.0.1:6379/0]",
 )
 servers = together(db, broker)
+tensor_store = option(
+    "--tensor-store",
+    envvar="ATTNFLOW_TENSOR_STORE",
+    show_envvar=True,
+    metavar="URL,URL|FOLDER",
+    help="Redis servers or a shared folder, for the tensors.  [default: the broker]",
+)
 tensor_budget = declared(Storing, "tensor_budget")
 timeout = option(
     "--timeout", type=FloatRange(0), metavar="SECONDS", help="Give up waiting, with status 1."

@@ -54,6 +54,7 @@ _flower = options.together(
 @options.device
 @_concurrency
 @options.servers
+@options.tensor_store
 def worker(broker: str | None, **chosen: Any) -> None:
     """A Celery worker: gpu computes attention, cpu solves flows."""
     from attnflow.workers.cluster.broker import Broker
@@ -65,9 +66,9 @@ def worker(broker: str | None, **chosen: Any) -> None:
 @click.command()
 @_flower
 @click.option("--quiet", is_flag=True, help="Do not print the address.")
-@options.broker
-def monitor(port: int, address: str, quiet: bool, broker: str | None) -> None:
-    """Flower, to watch the workers, queues and tasks."""
+@options.servers
+def monitor(port: int, address: str, quiet: bool, db: str | None, broker: str | None) -> None:
+    """Flower, to watch the workers, queues and tasks; with --db, the runs too."""
     from attnflow.workers.cluster.broker import Broker
     from attnflow.workers.processes.services import check_flower, flower_url, serve_flower
 
@@ -75,7 +76,7 @@ def monitor(port: int, address: str, quiet: bool, broker: str | None) -> None:
     (redis := Broker(broker)).check()
     if not quiet:
         click.echo(f"Flower: {flower_url(address, port)}")
-    serve_flower(redis, address, port, _login())
+    serve_flower(redis, db, address, port, _login())
 
 
 @click.command()
@@ -83,6 +84,7 @@ def monitor(port: int, address: str, quiet: bool, broker: str | None) -> None:
 @_concurrency
 @_flower
 @options.servers
+@options.tensor_store
 def up(db: str | None, broker: str | None, **chosen: Any) -> None:
     """Redis, both workers and Flower on this machine, until Ctrl-C."""
     from attnflow.workers.cluster.broker import Broker
@@ -101,6 +103,7 @@ def up(db: str | None, broker: str | None, **chosen: Any) -> None:
 @options.device
 @options.as_json
 @options.servers
+@options.tensor_store
 def doctor(as_json: bool, **chosen: Any) -> Exit:
     """Check the database, broker, workers, device and model, and name each fix."""
     from attnflow.api.doctor import examine

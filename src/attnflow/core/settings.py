@@ -119,7 +119,7 @@ class Settings:
     base_revision: str | None = option(None, name_or_path, "A branch, tag or commit of that.")
     dtype: str = choice("float32", DTYPES, "The model's precision.  [default: float32]")
     max_tokens: int | None = number(
-        None, "Cut longer text.  [default: the model's limit, at most 512]"
+        None, "Cut longer text.  [default: the model's limit, at most 512; for prompts 2,048]"
     )
     heads: str | tuple[int, ...] = option(
         "each",

@@ -25,6 +25,9 @@ _CELL = 0.2  # inches
 def source_lines(analysis: SentenceFlows, index: int) -> Iterator[str]:
     """Each answer word with the prompt's words that score highest for it."""
     method, scores = _first_method(analysis, index)
+    if not analysis.answer_words:
+        yield "The answer has no word; --json gives its tokens' scores."
+        return
     yield f"\nEach answer word's strongest sources in the prompt, by {method}"
     forms = [word.form for word in analysis.words]
     names = [f"{form}:{n}" if forms.count(form) > 1 else form for n, form in enumerate(forms)]
@@ -55,9 +58,10 @@ class AnswerPanel(NamedTuple):
         if len(scores) < len(analysis.answer_words):
             title += f"\nThe answer's first {_MOST_WORDS} words"
         if len(kept) < len(analysis.words):
-            title += f"\nThe {_MOST_WORDS} words of the prompt that matter most, in their order"
+            title += f"\nThe {_MOST_WORDS} words of the prompt that matter most, with their indices"
         rows = [_label(word) for word in analysis.answer_words[:_MOST_WORDS]]
-        columns = [_label(analysis.words[n]) for n in kept]
+        pruned = len(kept) < len(analysis.words)
+        columns = [_label(analysis.words[n]) + f":{n}" * pruned for n in kept]
         return cls(rows, columns, scores[:, kept], title, SCORES[method].signed)
 
     @property
@@ -70,7 +74,7 @@ class AnswerPanel(NamedTuple):
 
     @property
     def inches(self) -> float:
-        return 1.2 + 0.08 * max(map(len, self.columns)) + max(1.5, self._cell * len(self.rows))
+        return 1.6 + 0.09 * max(map(len, self.columns)) + max(1.5, self._cell * len(self.rows))
 
     @property
     def width(self) -> float:
@@ -95,8 +99,9 @@ class AnswerPanel(NamedTuple):
             axis.set_ticks(np.arange(len(labels)) - 0.5, minor=True)
         axes.grid(which="minor", color="#dddddd", linewidth=0.5)
         axes.tick_params(which="minor", length=0)
-        panel.colorbar(image, ax=axes, pad=0.01, shrink=min(1.0, 2.5 / self.inches), aspect=12)
-        axes.set_anchor("C")
+        inch = 1 / (self._cell * len(self.columns))
+        bar = axes.inset_axes((1 + 0.15 * inch, 0, 0.15 * inch, min(1, 8 / len(self.rows))))
+        panel.colorbar(image, cax=bar)
         panel.suptitle(self.title)
 
     @property

@@ -64,7 +64,8 @@ def shaded_text(analysis: SentenceFlows, index: int) -> list[Piece]:
 def verdict(found: Any) -> str:
     """For anything with the fields of a `Prediction`, and `answer`."""
     if found.answer is not None:
-        return f"Answer: {found.answer.strip() or '(none: the model stops at once)'}"
+        written = found.answer.strip() or repr(found.answer)
+        return f"Answer: {written if found.answer else '(none: the model stops at once)'}"
     chance = "" if found.probability is None else f" ({found.probability:.4f})"
     versus = f" rather than {found.explained_versus}" if found.explained_versus else ""
     # Format 1 stored no score, and a regression's prediction is its score.
@@ -102,7 +103,7 @@ def sides(found: Any) -> tuple[str, str]:
 def route_lines(analysis: SentenceFlows, index: int) -> list[tuple[float, str]]:
     """Each route's share, and its tokens with the layers between them."""
     tokens, lines = analysis.tokens, []
-    names = [f"{t}:{n}" if tokens.count(t) > 1 else t for n, t in enumerate(tokens)]
+    names = [f"{t}@{n}" if tokens.count(t) > 1 else t for n, t in enumerate(tokens)]
     for route in analysis.routes(head=analysis.heads[index]):
         steps = zip(route.layers, route.positions[1:], strict=True)
         moves = "".join(f" ─{layer}→ {names[position]}" for layer, position in steps)

@@ -20,8 +20,8 @@ from attnflow.figures.explanation import (
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
 
-# In points, on a figure 14 inches wide.
-_WIDTH, _TEXT_WIDTH, _LINE, _SIZE, _PAD = 1008, 560, 22, 12, 2
+# In points, on a figure at least 14 inches wide.
+_TEXT_WIDTH, _LINE, _SIZE, _PAD = 560, 22, 12, 2
 _LONGEST_WORD, _NOTE_LETTERS = 40, 72
 
 
@@ -69,7 +69,9 @@ class ShadedPanel(NamedTuple):
         return max((last + 2) * _LINE, 15 * len(self.notes) + _LINE) / 72
 
     def draw(self, panel: SubFigure) -> None:
-        axes = panel.add_axes((0, 0, 1, 1), xlim=(0, _WIDTH), ylim=(72 * self.inches, 0))
+        axes = panel.add_axes(
+            (0, 0, 1, 1), xlim=(0, 72 * panel.figure.get_figwidth()), ylim=(72 * self.inches, 0)
+        )
         axes.set_axis_off()
         for piece, left, line, width in self._placed():
             x, y = left + 30, (line + 1) * _LINE

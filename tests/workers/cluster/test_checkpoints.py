@@ -9,6 +9,7 @@ from transformers import BertModel
 
 from attnflow.attention.hub import pin
 from attnflow.core.settings import Settings
+from attnflow.workers import stages
 from attnflow.workers.cluster.checkpoints import Checkpoints
 from attnflow.workers.cluster.gpu import GpuHandler
 
@@ -38,8 +39,10 @@ def test_for_a_model(crowded):
 def test_for_a_sentence(crowded):
     checkpoints, bert, crowd = crowded
     model = checkpoints.model_for(bert)
-    run = SimpleNamespace(settings=bert, heads=[0], weighed_heads=[0], layout=model.info.layout)
+    run = SimpleNamespace(
+        maths_version=2, settings=bert, heads=[0], weighed_heads=[0], layout=model.info.layout
+    )
     batch = SimpleNamespace(sentences=[0], encodings=[model._probe_tokens()])
     crowd()
     handler = SimpleNamespace(_checkpoints=checkpoints)
-    assert GpuHandler._attend(handler, run, batch).tensors.shape == (1, 3 * 7 * 7)
+    assert GpuHandler._with_room(handler, stages.attend, run, batch).tensors.shape == (1, 3 * 7 * 7)

@@ -72,6 +72,11 @@ def test_up_runs_everything_on_loopback_restarts_children_and_leaves_nothing(
                 for r in results()
             )
         )
+        gauge = 'attnflow_run_sentences{run="watched",state="done"} 100.0'
+        wait_until(lambda: gauge in fetch(port, "/metrics"))
+        for line in ('queue_length{queue="cpu"} 0.0', "tensor_bytes_in_flight 0.0", "up 1.0"):
+            wait_until(lambda line=line: f"attnflow_{line}" in fetch(port, "/metrics"))
+        assert "100 of 100" in fetch(port, "/runs") and 'href="/runs"' in fetch(port, "/tasks")
         workers = json.loads(fetch(port, "/api/workers?refresh=1"))
         assert {
             queue["name"] for worker in workers.values() for queue in worker["active_queues"]
@@ -154,6 +159,9 @@ def test_flower_beyond_loopback_demands_a_login(tmp_path, cli):
         with pytest.raises(urllib.error.HTTPError, match="401"):
             fetch(port, "/tasks")
         assert "Flower" in fetch(port, "/tasks", f"me:{PASSWORD}")
+        with pytest.raises(urllib.error.HTTPError, match="401"):
+            fetch(port, "/runs")
+        assert "no attnflow database" in fetch(port, "/runs", f"me:{PASSWORD}")
 
 
 def test_tls_works_and_checks_the_certificate(tmp_path, corpus, tiny, reference):

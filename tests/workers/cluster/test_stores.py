@@ -1,0 +1,109 @@
+"""Tensors in several Redis servers, or in a folder."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import attnflow
+from attnflow import BrokerError
+from attnflow.workers.cluster import stores
+from attnflow.workers.cluster.broker import Broker
+from attnflow.workers.cluster.tensors import Tensors
+from support.cluster import Cluster
+from support.results import EVERYTHING, assert_summarised, select
+from support.servers import PASSWORD, RedisServer, wait_until
+
+ROWS, HEADS = np.arange(12 * 250, dtype=np.float32).reshape(12, -1), range(12)
+
+
+@pytest.fixture
+def servers():
+    both = RedisServer(), RedisServer()
+    yield both
+    for server in both:
+        server.stop()
+
+
+def held(server):
+    return server.client.keys("attnflow:*:tensor:*")
+
+
+def assert_holds(tensors, name):
+    assert [tensors.get(name, head) for head in HEADS] == [row.tobytes() for row in ROWS]
+
+
+@pytest.mark.parametrize("kind", ["redis", "folder"])
+def test_tensors_of_any_size_come_back_and_only_orphans_are_swept(servers, monkeypatch, kind):
+    monkeypatch.setattr(stores, "_PART_BYTES", 250)
+    urls = [server.url for server in servers]
+    addresses = [",".join(urls), ", ".join(urls[::-1])] if kind == "redis" else ["a/b", "./a/b/"]
+    writer, reader = (Tensors(Broker(), "mine", address) for address in addresses)
+    other = Tensors(Broker(), "theirs", addresses[0])
+    for tensors, name in ((writer, "1.1.ab"), (writer, "2.1.cd"), (other, "2.1.cd")):
+        tensors.put(name, HEADS, ROWS)
+    assert_holds(reader, "1.1.ab")
+    assert writer.identity() == reader.identity() != Tensors(Broker(), "mine", "c").identity()
+    assert kind == "folder" or all(map(held, servers))
+    reader.sweep(lambda: {("1.1.ab", None), ("2.1.cd", 3)})
+    assert [head for head in HEADS if reader.get("2.1.cd", head)] == [3]
+    assert_holds(reader, "1.1.ab"), assert_holds(other, "2.1.cd")
+
+
+def test_a_store_that_is_down_or_full_is_passed_over_until_all_are(servers):
+    tensors = Tensors(Broker(), "mine", ",".join(server.url for server in servers))
+    servers[0].client.config_set("maxmemory", 1)
+    tensors.put("full", HEADS, ROWS)
+    servers[0].stop()
+    tensors.put("down", HEADS, ROWS)
+    assert_holds(tensors, "full"), assert_holds(tensors, "down")
+    assert tensors.get("lost", 0) is None
+    servers[1].stop()
+    with pytest.raises(BrokerError, match="--tensor-store") as refusal:
+        tensors.get("down", 0)
+    assert PASSWORD not in str(refusal.value)
+
+
+def test_a_cluster_outlives_its_stores_and_reports_workers_that_disagree(
+    servers, tmp_path, corpus, tiny, reference, cli
+):
+    address = ",".join(server.url for server in servers)
+    with Cluster(tmp_path, tmp_path / "flows.db") as cluster:
+        cluster.environment["ATTNFLOW_TENSOR_STORE"] = address
+        cluster.start_worker("gpu"), cluster.start_worker("cpu")
+        with cluster.holding("cpu") as working:
+            run = cluster.submit(corpus, tiny, **EVERYTHING)
+            working()
+            wait_until(lambda: all(map(held, servers)))
+            assert not cluster.tensor_keys()
+            servers[0].stop()
+        cluster.assert_finishes(run, reference)
+        assert_summarised(run)
+        servers[0].start()
+        wait_until(lambda: not held(servers[1]))
+        assert PASSWORD not in str(select(cluster.db, "SELECT * FROM attnflow_workers"))
+
+        cluster.workers["cpu"].popen.terminate()
+        cluster.environment["ATTNFLOW_TENSOR_STORE"] = str(folder := tmp_path / "tensors")
+        astray = cluster.start_worker("cpu")
+        run = cluster.submit(["Hi"], tiny, tensor_store=address)
+        wait_until(lambda: "different tensor stores" in str(run.status().waiting_for), 120)
+        given = ["--db", cluster.db, "--broker", cluster.redis.url, "--model", tiny, "--json"]
+        found = {
+            f["part"]: f for f in json.loads(cli("doctor", *given, "--tensor-store", address).out)
+        }
+        assert found["tensors"]["ok"] and found["gpu workers"]["ok"]
+        assert f"another tensor store ({folder})" in found["cpu workers"]["detail"]
+        assert astray.alive
+
+
+def test_a_folder_that_is_removed_is_made_again(tmp_path):
+    tensors = Tensors(Broker(), "mine", str(folder := tmp_path / "tensors"))
+    tensors.put("a", HEADS, ROWS)
+    shutil.rmtree(folder)
+    assert tensors.get("a", 0) is None
+    tensors.put("a", HEADS, ROWS)
+    assert_holds(tensors, "a")
+    with pytest.raises(attnflow.BrokerError, match="Not a directory"):
+        Tensors(Broker(), "mine", __file__).put("a", HEADS, ROWS)

@@ -1,0 +1,143 @@
+"""The places that hold tensors: a Redis, or a folder. Either may lose what it holds."""
+
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+from attnflow.errors import BrokerError, BrokerUnavailableError
+from attnflow.workers.cluster.broker import Broker
+
+OPTION = "--tensor-store"
+# A tensor that outlives this is computed again. It only matters if every worker is gone.
+_EXPIRY_SECONDS = 3600
+# Redis takes 512 MiB at once, and answers nobody else meanwhile.
+_PART_BYTES = 32 << 20
+
+
+class Store(Protocol):
+    """One database's part of it. Every method may raise `BrokerError`."""
+
+    label: str
+
+    def put(self, key: str, data: memoryview) -> None: ...
+
+    def get(self, key: str) -> bytes | None: ...
+
+    def delete(self, keys: Sequence[str]) -> None: ...
+
+    def keys(self) -> list[str]: ...
+
+    def space(self) -> tuple[int, int]:
+        """The bytes that it uses, and its limit; 0 if it has none, or will not say."""
+
+    def identity(self) -> str:
+        """The same for all who reach it, by whatever address."""
+
+
+class RedisStore:
+    """A tensor is a list of parts, so that it may have any size, and is there whole or not."""
+
+    def __init__(self, server: Broker, database: str) -> None:
+        self._server, self._redis, self.label = server, server.redis, server.label
+        self._prefix = f"attnflow:{database}:tensor:"
+
+    def put(self, key: str, data: memoryview) -> None:
+        key = self._prefix + key
+        with self._server.translating():
+            for count, start in enumerate(range(0, len(data), _PART_BYTES), 1):
+                steps = self._redis.pipeline(transaction=False)
+                if not start:
+                    steps.delete(key)
+                steps.rpush(key, data[start : start + _PART_BYTES])
+                steps.expire(key, _EXPIRY_SECONDS)
+                if steps.execute()[-2] != count:
+                    raise BrokerUnavailableError(f"Redis at {self.label} lost a part of a tensor.")
+
+    def get(self, key: str) -> bytes | None:
+        with self._server.translating():
+            parts: Any = self._redis.lrange(self._prefix + key, 0, -1)
+        return b"".join(parts) or None
+
+    def delete(self, keys: Sequence[str]) -> None:
+        with self._server.translating():
+            self._redis.delete(*(self._prefix + key for key in keys))
+
+    def keys(self) -> list[str]:
+        with self._server.translating():
+            found = self._redis.scan_iter(f"{self._prefix}*", count=1000)
+            return [key.decode().removeprefix(self._prefix) for key in found]
+
+    def space(self) -> tuple[int, int]:
+        info = self._server.info("memory")
+        return info.get("used_memory", 0), info.get("maxmemory", 0)
+
+    def identity(self) -> str:
+        with self._server.translating():
+            if not (known := self._redis.get(mark := "attnflow:store")):
+                self._redis.set(mark, secrets.token_hex(4), nx=True)
+            found: Any = known or self._redis.get(mark) or b""
+        return str(found.decode())
+
+
+class FolderStore:
+    """No job looks for a tensor before its file is closed, so none is ever read in part."""
+
+    def __init__(self, folder: Path, database: str) -> None:
+        self._root, self._folder, self.label = folder, folder / f"attnflow-{database}", str(folder)
+
+    def put(self, key: str, data: memoryview) -> None:
+        with self._translating():
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._path(key).write_bytes(data)
+
+    def get(self, key: str) -> bytes | None:
+        with self._translating(), suppress(FileNotFoundError):
+            return self._path(key).read_bytes()
+        return None
+
+    def delete(self, keys: Sequence[str]) -> None:
+        with self._translating():
+            for key in keys:
+                self._path(key).unlink(missing_ok=True)
+
+    def keys(self) -> list[str]:
+        with self._translating():
+            return [path.stem.replace("_", ":") for path in self._folder.glob("*.tensor")]
+
+    def space(self) -> tuple[int, int]:
+        """Others' files count for neither."""
+        with self._translating():
+            there = next(each for each in (self._root, *self._root.parents) if each.exists())
+            return 0, max(shutil.disk_usage(there).free, 1)
+
+    def identity(self) -> str:
+        with self._translating():
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if not any(self._folder.glob("*.store")):
+                (self._folder / f"{secrets.token_hex(4)}.store").touch()
+            return min((path.stem for path in self._folder.glob("*.store")), default="")
+
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{key.replace(':', '_')}.tensor"
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise BrokerError(
+                f"Cannot keep tensors in {self.label}: {error.strerror}. Mend that, or choose "
+                f"another {OPTION}."
+            ) from error
+
+
+def open_stores(address: str, database: str) -> list[Store]:
+    """Redis URLs with commas between them, or one folder. It connects to nothing."""
+    if "://" not in address:
+        return [FolderStore(Path(address).expanduser().absolute(), database)]
+    urls = dict.fromkeys(filter(None, map(str.strip, address.split(","))))
+    servers = [Broker(url, OPTION) for url in urls]
+    return [RedisStore(server, database) for server in servers]
