@@ -50,7 +50,7 @@ def _links(run: attnflow.Run, pairs: list[dict[str, Any]]) -> dict[str, set[tupl
     )
     sums = scores.groupby(["method", "sentence", "de", "en"]).score.sum()
     best = sums.groupby(level=[0, 1, 2]).idxmax()
-    return {method: {link[1:] for link in best[method]} for method in run.settings.scores}
+    return {method: {link[1:] for link in best[method]} for method in run.settings["scores"]}
 
 
 if __name__ == "__main__":

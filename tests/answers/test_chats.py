@@ -87,7 +87,8 @@ def test_a_given_answer_stands_where_the_template_puts_a_finished_one(writer):
         attnflow.analyze("Hi", loaded, chat=True, **how)
         for how in ({"answer": " cat"}, {"generate": 1})
     )
-    assert "".join(given.tokens).endswith("a: cat") and "<think>" in "".join(written.tokens)
+    assert loaded[1].decode(given.flows.encodings["id"][0]).endswith("<|endoftext|>a: cat")
+    assert "<think>" in "".join(written.tokens)
 
 
 def test_without_an_answer_the_next_token_is_explained(chatter):

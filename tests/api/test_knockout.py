@@ -93,7 +93,7 @@ def test_a_control_is_as_many_real_edges_of_the_same_layers_and_heads(writer, he
     (one,), (other,) = (trials(found, "route", 12, seed) for seed in (0, 1))
     assert one.removal.edges[:, :2].tolist() == one.control.edges[:, :2].tolist()
     assert {*one.removal.edges[:, 1]} <= {*found.heads}
-    assert len(np.unique(one.control.edges, axis=0)) == 12
+    assert len(np.unique([*one.control.edges, *one.removal.edges], axis=0)) == 24
     assert (one.control.edges[:, 2] >= one.control.edges[:, 3]).all()
     assert one.control.edges.tolist() != other.control.edges.tolist()
 

@@ -38,8 +38,10 @@ def trials(found: SentenceFlows, what: str, top: int | None, seed: int) -> list[
     random = np.zeros(chosen.shape, np.bool_)
     counts = chosen.sum((2, 3))
     for network, layer in np.argwhere(counts):
-        places = rng.choice(np.flatnonzero(possible[layer]), counts[network, layer], replace=False)
-        random[network, layer].flat[places] = True
+        # Others first: in a short text, edges drawn from all would often be the chosen ones.
+        places = rng.permutation(np.flatnonzero(possible[layer]))
+        places = places[np.argsort(chosen[network, layer].flat[places], kind="stable")]
+        random[network, layer].flat[places[: counts[network, layer]]] = True
     return [Trial(_edges(chosen, found), _edges(random, found), int(counts.sum()))]
 
 

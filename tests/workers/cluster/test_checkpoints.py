@@ -42,7 +42,7 @@ def test_for_a_sentence(crowded):
     run = SimpleNamespace(
         maths_version=2, settings=bert, heads=[0], weighed_heads=[0], layout=model.info.layout
     )
-    batch = SimpleNamespace(sentences=[0], encodings=[model._probe_tokens()])
+    batch = SimpleNamespace(objectives=(), sentences=[0], encodings=[model._probe_tokens()])
     crowd()
     handler = SimpleNamespace(_checkpoints=checkpoints)
     assert GpuHandler._with_room(handler, stages.attend, run, batch).tensors.shape == (1, 3 * 7 * 7)
