@@ -14,6 +14,7 @@ NAMES = (
     "worker",
     "growth",
     "dispatcher",
+    "ceiling",
     "ingest",
     "queries",
     "scores",

@@ -3,13 +3,18 @@
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+import psycopg
+
 from attnflow.db.database import Database
 from benchmarks import ROOT
+from support.cluster import Cluster
 from support.servers import PostgresServer
 
 DATABASES = ("SQLite", "PostgreSQL")
@@ -62,3 +67,17 @@ def analyse(database: Database) -> None:
         if connection.dialect.name == "postgresql":
             connection.execution_options(isolation_level="AUTOCOMMIT")
             connection.exec_driver_sql("VACUUM ANALYZE")
+
+
+def cpu_seconds(cluster: Cluster, *names: str) -> dict[str, float]:
+    """What each part has used so far, with its child processes. `names` are the workers'."""
+    with psycopg.connect(cluster.db) as connection:
+        postgres = psutil.Process(connection.info.backend_pid).ppid()
+    parts = {name: each.popen.pid for name, each in zip(names, cluster.processes, strict=True)}
+    parts["Redis"] = cluster.redis.process.pid
+    seconds = defaultdict(float)
+    for name, pid in {**parts, "PostgreSQL": postgres}.items():
+        for process in (parent := psutil.Process(pid), *parent.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                seconds[name] += sum(process.cpu_times()[:4])
+    return seconds

@@ -1,12 +1,18 @@
 """Queries and the report with 100,000 sentences stored."""
 
 from functools import partial
+from itertools import count, cycle
+from pathlib import Path
+from unittest.mock import patch
 
-from sqlalchemy import insert, select
+from sqlalchemy import delete, insert, select, update
 
 import attnflow
-from attnflow.db.database import Database
+from attnflow.db import arrays
+from attnflow.db.database import Database, upsert
+from attnflow.db.runs import all_runs
 from attnflow.db.schema import tables
+from attnflow.db.summaries import catch_up
 from benchmarks.common import race, report
 from benchmarks.processes import DATABASES, analyse, attnflow_command, empty_database, scratch
 from support.results import select as fetch
@@ -15,13 +21,18 @@ _STORED = 100_000
 _SOLVED = 500
 _ONE = "WHERE run = 'big' AND sentence = 54321"
 _SCAN = "SELECT avg(flow_share), count(token) FROM token_flows"
+_TOP = """SELECT word, head, flow_share, flow_share_sd FROM word_summary
+    WHERE run = 'big' AND n >= 100 ORDER BY flow_share DESC LIMIT 20"""
 _QUERIES = {
     "one sentence's token_flows": f"SELECT * FROM token_flows {_ONE}",
     "one sentence's word_flows": f"SELECT * FROM word_flows {_ONE}",
     "a summary of each head": (
         "SELECT head, avg(max_flow / n_tokens) FROM head_flows WHERE run = 'big' GROUP BY 1"
     ),
+    "head_summary": "SELECT * FROM head_summary WHERE run = 'big'",
+    "word_summary's top 20": _TOP,
 }
+_FORMS = 100_000
 
 
 def main(lines: list[str]) -> None:
@@ -36,11 +47,21 @@ def _measure(kind: str, lines: list[str]) -> dict[str, float]:
         attnflow.run(lines, db, name="big", progress=False)
         analyse(database)
         scan = race({"": partial(fetch, db, _SCAN)})[""]
+        exports = _exports(db, folder)
         _multiply(database, len(lines))
+        (spec,) = database.transact(all_runs, write=False)
+        summing = race({"": partial(catch_up, database, spec)}, rounds=1)[""]
         seconds = race({name: partial(fetch, db, text) for name, text in _QUERIES.items()})
         page = folder / "report.html"
         reported = attnflow_command("report", "big", "--db", db, "-o", page)
+        _widen_vocabulary(database)
+        word = "SELECT * FROM word_summary WHERE run = 'big' AND word = 'the'"
+        many = {f"one word among {_FORMS:,} forms": word, "the top 20 among them": _TOP}
+        seconds |= race({name: partial(fetch, db, text) for name, text in many.items()})
         return {
+            "summing, ms for each sentence": 1000 * summing / _STORED,
+            **{f"export {way}, ms a sentence": 1000 * s / len(lines) for way, s in exports.items()},
+            "export: the view's time / the arrays'": exports["by the view"] / exports["by arrays"],
             **{f"{name}, ms": 1000 * value for name, value in seconds.items()},
             "a full scan of token_flows, ms for each sentence": 1000 * scan / len(lines),
             "the report, s": reported.seconds,
@@ -49,9 +70,36 @@ def _measure(kind: str, lines: list[str]) -> dict[str, float]:
         }
 
 
+def _exports(db: str, folder: Path) -> dict[str, float]:
+    """token_flows: to partitioned Parquet, and to one file through the view."""
+    run, numbers = attnflow.load("big", db), count()
+
+    def by_the_view() -> None:
+        with patch.object(arrays, "VIEWS", ()):
+            run.export(folder / "a.parquet", "token_flows")
+
+    ways = {"by arrays": lambda: run.export(folder / f"{next(numbers)}", "token_flows")}
+    return race(ways | {"by the view": by_the_view}, rounds=2)
+
+
+def _widen_vocabulary(database: Database) -> None:
+    """A summary's time depends on the word forms, not on the sentences."""
+    sums = tables.sums
+    with database.write() as connection:
+        forms = select(sums).where(sums.c.kind == "word")
+        rows = [row._asdict() for row in connection.execute(forms)]
+        more = zip(range(_FORMS - len(rows)), cycle(rows))
+        upsert(connection, sums, [row | {"name": f"form {n}"} for n, row in more])
+    analyse(database)
+
+
 def _multiply(database: Database, count: int) -> None:
     """Copy the run's rows under new indices. Solving them all would measure nothing more here."""
     total = -(-_STORED // count) * count
+    with database.write() as connection:
+        connection.execute(delete(tables.sums))
+        for table in (tables.runs, tables.sentences):
+            connection.execute(update(table).values(summed=None))
     for offset in range(count, total, count):
         with database.write() as connection:
             for table in (tables.sentences, tables.tokens, tables.words, tables.heads):

@@ -6,11 +6,8 @@ import shutil
 import sys
 import time
 from collections import defaultdict
-from contextlib import suppress
 
 import numpy as np
-import psutil
-import psycopg
 
 import attnflow
 from attnflow.core.arrays import Floats
@@ -20,11 +17,12 @@ from attnflow.workers.cluster.dispatcher import Dispatcher
 from benchmarks import ROOT
 from benchmarks.common import race, report
 from benchmarks.forward import attention_of
-from benchmarks.processes import empty_database, scratch
+from benchmarks.processes import cpu_seconds, empty_database, scratch
 from support.cluster import ATTNFLOW, Cluster
 from support.results import select
 
 _SENTENCES = 20_000
+_PARTS = ("the feeder", "the worker")
 
 
 def main(lines: list[str]) -> None:
@@ -45,9 +43,12 @@ def main(lines: list[str]) -> None:
                 attnflow.max_flow(stack)
 
         alone = [race({"": solve})[""]]
-        before = _cpu_seconds(cluster)
+        before = cpu_seconds(cluster, *_PARTS)
         worker = _time_run(cluster, run) / times
-        spent = {name: (now - before[name]) / times for name, now in _cpu_seconds(cluster).items()}
+        spent = {
+            name: (now - before[name]) / times
+            for name, now in cpu_seconds(cluster, *_PARTS).items()
+        }
         alone.append(race({"": solve})[""])
 
         first = select(
@@ -93,20 +94,6 @@ def _start_workers(cluster: Cluster, text: str) -> None:
     else:
         cluster.start(*ATTNFLOW, "worker", "cpu", "--concurrency", 1)
     attnflow.submit([text], cluster.db, cluster.redis.url, progress=False).wait(600)
-
-
-def _cpu_seconds(cluster: Cluster) -> dict[str, float]:
-    """What each part has used so far, with its child processes."""
-    with psycopg.connect(cluster.db) as connection:
-        postgres = psutil.Process(connection.info.backend_pid).ppid()
-    feeder, worker = (process.popen.pid for process in cluster.processes)
-    parts = {"the worker": worker, "the feeder": feeder, "Redis": cluster.redis.process.pid}
-    seconds = defaultdict(float)
-    for name, pid in {**parts, "PostgreSQL": postgres}.items():
-        for process in (parent := psutil.Process(pid), *parent.children(recursive=True)):
-            with suppress(psutil.NoSuchProcess):
-                seconds[name] += sum(process.cpu_times()[:4])
-    return seconds
 
 
 def _time_run(cluster: Cluster, run: attnflow.Run) -> float:

@@ -14,7 +14,7 @@ from sqlalchemy.types import UserDefinedType
 Id = BigInteger().with_variant(Integer(), "sqlite")
 
 Row = Mapping[str, Any]
-# Rows, column by column: an array with an entry for each row, or one number or None for them all.
+# Rows, column by column: an array with an entry for each row, or one value for them all.
 Block = Mapping[str, Any]
 # How a backend gets either: some of a table's columns, and values in their order.
 Columns = Sequence[Column[Any]]

@@ -1,21 +1,26 @@
 """A run's sentences, tokens and words, as the producer stores them."""
 
 import json
+import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select
 
 from attnflow.core.records import Record, Tokenized
-from attnflow.db.columns import Row
 from attnflow.db.database import Database
 from attnflow.db.queue.answers import answer_rows
 from attnflow.db.queue.batches import add_batch
 from attnflow.db.runs import RunSpec, change_run, lock_run, read_run
 from attnflow.db.schema import tables
 
-_PRODUCER_LOCKS = 1000
+_PRODUCER_LOCKS, _PART_LOCKS = 1000, 1 << 30
+# There are dozens for each sentence, so these rows are plain tuples.
+_PLACE = ("run_id", "sentence", "char_start", "char_end", "word_index", "role")
+_TOKEN_COLUMNS = (*_PLACE, "position", "is_special", "token")
+_WORD_COLUMNS = (*_PLACE, "n_tokens", "word", "tags")
 _FROM_RECORD = [column.name for column in tables.sentences.c if hasattr(Record, column.name)]
 
 
@@ -27,19 +32,37 @@ class Part(NamedTuple):
     digest: str | None  # None for a stream.
 
 
-def read_parts(connection: Connection, run_id: int) -> list[Part]:
-    return [Part(*part) for part in json.loads(read_run(connection, run_id).parts)]
+class Booking(NamedTuple):
+    """Where an appended part will end. It holds that room until it is stored, so that several
+    producers can fill a run at once.
+    """
+
+    stop: int
+    next_record: int
 
 
-def reopen(database: Database, connection: Connection, run_id: int, part: Part, total: int) -> bool:
-    """Let a run take more sentences. False if it has changed since it had `total`."""
+Parts = dict[Part, Booking | None]
+
+
+def read_parts(connection: Connection, run_id: int) -> Parts:
+    rows = json.loads(read_run(connection, run_id).parts)
+    return {Part(*row[:3]): Booking(*row[3:]) if row[3:] else None for row in rows}
+
+
+def book(
+    database: Database,
+    connection: Connection,
+    run_id: int,
+    part: Part,
+    booking: Booking,
+    seen: tuple[Parts, Booking],
+) -> bool:
+    """Let a run take more sentences. False if its parts or its end are no longer those `seen`."""
     lock_corpus(database, connection, run_id)
-    run = read_run(connection, run_id)
-    if run.total != total or (run.reading and total > 0):
+    parts = read_parts(connection, run_id)
+    if (parts, end_of(connection, run_id, parts)) != seen:
         return False
-    change_run(
-        connection, run_id, reading=True, parts=json.dumps([*read_parts(connection, run_id), part])
-    )
+    change_run(connection, run_id, reading=True, parts=_as_json(parts | {part: booking}))
     return True
 
 
@@ -53,16 +76,23 @@ def end_part(
     parts, run = read_parts(connection, run_id), read_run(connection, run_id)
     if run.total != stop and not (part.digest and part in parts):
         return int(run.total)
-    # The run is reading for its last part. An earlier corpus, given again, does not end that.
-    if not parts or parts[-1] == part:
-        change_run(connection, run_id, reading=False, parts=json.dumps(parts or [part]))
+    # An earlier corpus, given again, does not end the reading of a later one.
+    if not parts or parts.get(part) or [*parts][-1] == part:
+        parts[part] = None
+        change_run(connection, run_id, reading=any(parts.values()), parts=_as_json(parts))
     return None
 
 
-def count_records(connection: Connection, run_id: int, total: int) -> int:
-    """One past the highest record, which is that of the last of the run's `total` sentences."""
-    last = connection.scalar(_of_sentence(tables.sentences.c.record, run_id, total - 1))
-    return 0 if last is None else int(last) + 1
+def end_of(connection: Connection, run_id: int, parts: Parts) -> Booking:
+    """One past the last sentence and the last record, stored or booked."""
+    last = select(*tables.sentences.c["sentence", "record"]).filter_by(run_id=run_id)
+    stored = connection.execute(last.order_by(tables.sentences.c.sentence.desc()).limit(1)).first()
+    end = Booking(stored.sentence + 1, stored.record + 1) if stored else Booking(0, 0)
+    return max([end, *filter(None, parts.values())])
+
+
+def _as_json(parts: Parts) -> str:
+    return json.dumps([[*part, *(booking or ())] for part, booking in parts.items()])
 
 
 def stored_fingerprints(
@@ -106,7 +136,7 @@ def add_sentences(
 ) -> bool:
     """Store sentences from index `start`, with a batch for each group of offsets into them.
 
-    Returns false, and stores nothing, if the run does not end at `start` or takes no more.
+    Returns false, and stores nothing, if the part does not end at `start` or the run takes no more.
     """
     indexed = list(enumerate((pieces for _, pieces in sentences), start))
     tokens = [row for index, pieces in indexed for row in _token_rows(run.id, index, pieces)]
@@ -118,9 +148,7 @@ def add_sentences(
         for row in answer_rows(run.id, index, answer, len(pieces.tokens) - len(answer.ids))
     ]
     with database.write() as connection:
-        lock_corpus(database, connection, run.id)
-        before = read_run(connection, run.id)
-        if (before.total, before.reading) != (start, True):
+        if not _may_add(database, connection, run.id, part, start):
             return False
         batch_ids: dict[int, int] = {}
         for group in groups:
@@ -132,20 +160,33 @@ def add_sentences(
             for offset, sentence in enumerate(sentences)
         ]
         database.insert(connection, tables.sentences, rows)
-        database.insert(connection, tables.tokens, tokens)
-        database.insert(connection, tables.words, words)
+        database.backend.insert(connection, list(tables.tokens.c[*_TOKEN_COLUMNS]), tokens)
+        database.backend.insert(connection, list(tables.words.c[*_WORD_COLUMNS]), words)
         database.insert(connection, tables.answer_tokens, steps)
         counts = lock_run(connection, run.id)
         change_run(
             connection,
             run.id,
-            total=start + len(sentences),
+            total=counts.total + len(sentences),
             failed=counts.failed + len(sentences) - len(batch_ids),
             truncated=counts.truncated + sum(pieces.truncated for _, pieces in sentences),
             tokens_left=counts.tokens_left
             + sum(len(sentences[offset][1].tokens) for offset in batch_ids),
         )
     return True
+
+
+def _may_add(
+    database: Database, connection: Connection, run_id: int, part: Part, start: int
+) -> bool:
+    """Only producers of the same part wait for each other."""
+    database.backend.lock(connection, _PRODUCER_LOCKS + run_id, wait=True, shared=True)
+    own = zlib.crc32(f"{run_id} {part.start}".encode()) % _PART_LOCKS
+    database.backend.lock(connection, _PART_LOCKS + own, wait=True)
+    parts, run = read_parts(connection, run_id), read_run(connection, run_id)
+    if parts.get(part):
+        return not stored_fingerprints(connection, run_id, start, start + 1)
+    return (run.total, run.reading) == (start, True) and not any(parts.values())
 
 
 def _of_sentence(column: Any, run_id: int, index: int) -> Any:
@@ -166,34 +207,19 @@ def _sentence_row(part: Part, record: Record, pieces: Tokenized) -> dict[str, An
     }
 
 
-def _token_rows(run_id: int, index: int, pieces: Tokenized) -> Iterator[Row]:
-    for position, is_special in enumerate(pieces.encoding["special"].tolist()):
-        start, end = pieces.spans[position] or (None, None)
-        yield {
-            "run_id": run_id,
-            "sentence": index,
-            "position": position,
-            "char_start": start,
-            "char_end": end,
-            "word_index": pieces.word_indices[position],
-            "is_special": is_special,
-            "token": pieces.tokens[position],
-            "role": pieces.roles[position] if pieces.roles else None,
-        }
+def _token_rows(run_id: int, index: int, pieces: Tokenized) -> list[tuple[Any, ...]]:
+    special, roles = pieces.encoding["special"].tolist(), pieces.roles or repeat(None)
+    columns = zip(pieces.spans, pieces.word_indices, roles, special, pieces.tokens, strict=False)
+    return [
+        (run_id, index, *(span or (None, None)), word, role, position, is_special, token)
+        for position, (span, word, role, is_special, token) in enumerate(columns)
+    ]
 
 
-def _word_rows(run_id: int, index: int, pieces: Tokenized) -> Iterator[Row]:
+def _word_rows(run_id: int, index: int, pieces: Tokenized) -> list[tuple[Any, ...]]:
     counts = Counter(pieces.word_indices)
     roles = dict(zip(pieces.word_indices, pieces.roles, strict=False))
-    for number, word in enumerate(pieces.words):
-        yield {
-            "run_id": run_id,
-            "sentence": index,
-            "word_index": number,
-            "char_start": word.start,
-            "char_end": word.end,
-            "n_tokens": counts[number],
-            "word": word.form,
-            "tags": word.tags,
-            "role": roles.get(number),
-        }
+    return [
+        (run_id, index, start, end, number, roles.get(number), counts[number], form, tags)
+        for number, (form, start, end, tags) in enumerate(pieces.words)
+    ]

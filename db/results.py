@@ -18,13 +18,13 @@ def write_results(
     for results in heads:
         key = {"run_id": run_id, "head": results.head}
         profiles += [key | block for block in results.profiles]
-        edges += [key | row for row in results.edges]
-        scores += [key | row for row in results.scores]
+        edges += [key | block for block in results.edges]
+        scores += [key | block for block in results.scores]
         answer_scores += [key | row for row in results.answer_scores]
         mark_failures(connection, run_id, results.failures)
     database.insert_blocks(connection, tables.heads, profiles)
-    database.insert(connection, tables.edges, edges)
-    database.insert(connection, tables.scores, scores)
+    database.insert_blocks(connection, tables.edges, edges)
+    database.insert_blocks(connection, tables.scores, scores)
     database.insert(connection, tables.answer_scores, answer_scores)
 
 

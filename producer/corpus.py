@@ -12,7 +12,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
-from attnflow.core.records import Record, Word
+from attnflow.core.records import Record, Turn, Word
 from attnflow.errors import CorpusError
 from attnflow.producer.fields import to_records
 from attnflow.producer.options import Reading
@@ -31,6 +31,7 @@ class Corpus:
     # Unknown for a stream, which can be read only once.
     size: int | None = None
     digest: str | None = None
+    n_records: int = 0  # One past the highest number of a record.
 
 
 @contextmanager
@@ -130,11 +131,11 @@ def _sample(
 
 
 def _count_and_hash(stem: str, records: Iterator[Record], again: Records) -> Corpus:
-    digest, size = hashlib.sha256(), 0
+    digest, size, last = hashlib.sha256(), 0, -1
     for record in records:
         digest.update(record.fingerprint)
-        size += 1
-    return Corpus(stem, again, size, digest.hexdigest())
+        size, last = size + 1, record.record
+    return Corpus(stem, again, size, digest.hexdigest(), last + 1)
 
 
 def _spooling(records: Iterator[Record], spool: IO[str]) -> Iterator[Record]:
@@ -149,6 +150,6 @@ def _replay(spool: IO[str]) -> Iterator[Record]:
         record = Record(*json.loads(line))
         target: Any = record.target
         words = record.words and tuple(Word(*word) for word in record.words)
-        yield record._replace(
-            target=tuple(target) if isinstance(target, list) else target, words=words
-        )
+        turns = record.turns and tuple(Turn(*turn) for turn in record.turns)
+        target = tuple(target) if isinstance(target, list) else target
+        yield record._replace(target=target, words=words, turns=turns)

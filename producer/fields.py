@@ -22,6 +22,7 @@ from attnflow.producer.targets import only_place, parse_target, within
 # The fields of a file are those of its first rows, since one row may lack some.
 _SAMPLE_ROWS = 100
 _DEEPEST, _TOO_DEEP = 50, "<nested too deeply>"
+_as_meta = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _TYPED = ("label", "versus", "evidence")  # What a record takes from a field, as it stands.
 
 
@@ -129,7 +130,7 @@ class _Fields:
         if not error and self._pair and (fault := text_fault(parts[1])):
             error = f"as to its {self._pair}, {fault}"
         text = "\n".join("" if part is None else _as_text(part) for part in parts)
-        meta = json.dumps(others, ensure_ascii=False, separators=(",", ":")) if others else None
+        meta = _as_meta(others) if others else None
         sizes = (len(each) for each in (text, meta, identity, chat.answer) if each)
         check_size(max(sizes, default=0), self._label, row.line)
         if _is_unstorable([identity, others]):

@@ -1,15 +1,17 @@
 """Storing a corpus in a run, a window at a time. Run again, it goes on where it stopped."""
 
+import gc
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
 from attnflow.core.records import Record
 from attnflow.db import ingest as store
 from attnflow.db.database import Database
-from attnflow.db.ingest import Part
+from attnflow.db.ingest import Booking, Part
 from attnflow.db.runs import RunSpec, read_run, tensor_budget
 from attnflow.db.schema.tables import MOST_SENTENCES
 from attnflow.errors import RunConflictError
@@ -46,7 +48,8 @@ class Ingest:
                     f"A run holds at most {MOST_SENTENCES:,} sentences; divide the corpus among "
                     "several runs."
                 )
-            self._database.patiently(partial(self._store_window, part, index, window))
+            with _no_collections():
+                self._database.patiently(partial(self._store_window, part, index, window))
             index += len(window)
             on_window(index - part.start)
         total = self._database.transact(
@@ -57,35 +60,34 @@ class Ingest:
 
     def _place(self, corpus: Corpus, append: bool) -> Part:
         """Where in the run the corpus begins. One that was given before goes where it went then."""
-        with self._database.read() as connection:
-            parts = store.read_parts(connection, self._run.id)
-            run = read_run(connection, self._run.id)
+        while True:  # Again only if another producer got in first.
+            with self._database.read(snapshot=True) as connection:
+                parts = store.read_parts(connection, self._run.id)
+                run = read_run(connection, self._run.id)
+                end = store.end_of(connection, self._run.id, parts)
             known = next((p for p in parts if p.digest and p.digest == corpus.digest), None)
             if known or not append:
                 return known or Part(0, 0, corpus.digest)
-            if not run.total:
+            if not end.stop:
                 log.info("There was no run %s to append to; starting it.", self._run.name)
-            if run.reading and run.total:
+            if run.reading and run.total and not any(parts.values()):
                 raise RunConflictError(
                     f"The run {self._run.name} has not read all of its last corpus; repeat that "
-                    "command before you --append another."
+                    "command before you --append another. Producers that work side by side all "
+                    "take --append."
                 )
-            after = Part(
-                run.total, store.count_records(connection, self._run.id, run.total), corpus.digest
-            )
-        # A file that has grown brings only its new sentences.
-        grown = next(
-            (part for part in parts if self._goes_on_from(part.start, run.total, corpus)), after
-        )
-        if grown is after:
-            self._refuse_repeats(corpus, run.total)
-        part = grown._replace(digest=corpus.digest)
-        with self._database.write() as connection:
-            if not store.reopen(self._database, connection, self._run.id, part, run.total):
-                raise RunConflictError(
-                    f"Another producer is adding to {self._run.name}; try again after it."
-                )
-        return part
+            # A file that has grown brings only its new sentences.
+            grown = (p for p in parts if self._goes_on_from(p.start, end.stop, corpus))
+            if not (part := next(grown, None)):
+                self._refuse_repeats(corpus, end.stop)
+            part = Part(*(part or end)[:2], corpus.digest)
+            assert corpus.size is not None
+            booking = Booking(part.start + corpus.size, part.first_record + corpus.n_records)
+            with self._database.write() as connection:
+                if store.book(
+                    self._database, connection, self._run.id, part, booking, (parts, end)
+                ):
+                    return part
 
     def _refuse_repeats(self, corpus: Corpus, total: int) -> None:
         """A file that was edited, or was sampled for a pilot, would be in the run twice."""
@@ -109,7 +111,8 @@ class Ingest:
                 known = store.stored_fingerprints(
                     connection, self._run.id, start, start + len(window)
                 )
-            if list(known) != [record.fingerprint for record in window[: len(known)]]:
+            expected = [record.fingerprint for record in window[: total - start]]
+            if list(known) != expected:
                 return False
             if (start := start + len(window)) >= total:
                 return True
@@ -122,7 +125,10 @@ class Ingest:
             with self._database.read() as connection:
                 run, budget = read_run(connection, self._run.id), tensor_budget(connection)
                 parts = store.read_parts(connection, self._run.id)
-            if run.total == start and not (run.reading and parts[-1:] in ([], [part])):
+            last = run.reading and [*parts][-1:] in ([], [part])
+            if not parts.get(part) and (any(parts.values()) or (run.total == start and not last)):
+                if self._count_known(start, window):  # Another producer has just stored them.
+                    continue
                 raise self._conflict(f"it has {run.total:,} sentences, and this one more")
             pieces = self._tokenizer.tokenize(window)
             more = self._run.settings.generate or 0
@@ -155,6 +161,18 @@ class Ingest:
             f"The run {self._run.name} has another corpus: {difference}. Choose another --name, "
             "or --append."
         )
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """A window makes a million small objects, and no cycles. Looking for some takes a fifth."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def windows(records: Iterable[Record]) -> Iterator[list[Record]]:

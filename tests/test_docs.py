@@ -50,7 +50,7 @@ def runs(db, tiny, model_of):
 def test_every_query_of_the_cookbook_gives_rows(db, runs):
     queries = re.findall(r"```sql\n(.*?)```", PAGES[ROOT / "docs/cookbook.md"], re.DOTALL)
     answers = [select(db, query) for query in queries]
-    assert len(answers) == 10
+    assert len(answers) == 11
     assert all(answers) and all(None not in row for rows in answers[:9] for row in rows)
     assert sum(share for _, share in answers[1]) == pytest.approx(1)
     assert [row[:2] for row in answers[5]] == [("neg", 1), ("pos", 1)]
@@ -60,6 +60,5 @@ def test_every_column_of_every_view_is_documented(tiny):
     run, page = attnflow.run(["Hi"], model=tiny), PAGES[ROOT / "docs/views.md"]
     for view in views.NAMES:
         section = page.split(f"\n## {view}\n")[1].split("\n## ")[0]
-        assert [
-            name for name in run.to_pandas(view) if f"`{name}`" not in f"`run` `sentence` {section}"
-        ] == []
+        names = (name.removesuffix("_sd") for name in run.to_pandas(view))
+        assert [name for name in names if f"`{name}`" not in f"`run` `sentence` {section}"] == []

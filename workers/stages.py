@@ -1,12 +1,12 @@
 """The two stages of the one pipeline. `run` and the cluster both call these."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from attnflow.core.answers import by_words, strongest
-from attnflow.core.arrays import Floats
+from attnflow.core.arrays import Floats, Ints
 from attnflow.core.objective import Objective
 from attnflow.core.records import (
     LAYER_SERIES,
@@ -68,14 +68,14 @@ def solve(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
         )
         # Rows of a failed sentence are written too, and deleted when its batch finishes.
         results.failures |= {sentences[n]: str(error) for n, error in failures.items()}
-        results.profiles.append({"sentence": np.array(sentences), **_profiles(flows, run.settings)})
+        indices = np.array(sentences)
+        results.profiles.append({"sentence": indices, **_profiles(flows, run.settings)})
         if run.settings.store == "edges":
-            results.edges += _edges(sentences, flows, run.settings.top_edges)
+            results.edges += _edges(indices, flows, run.settings.top_edges)
         results.scores += [
-            {"sentence": sentence, "method": method, "scores": each.series(n).astype(np.float32)}
+            {"sentence": indices[networks], "method": method, "scores": series}
             for method, each in scores.items()
-            for n, sentence in enumerate(sentences)
-            if each.targets is None or each.targets[n].any()
+            for networks, series in each.all_series()
         ]
         results.answer_scores += [
             {"sentence": sentence, "method": method} | _answer_series(each, asked, run.settings)
@@ -109,11 +109,7 @@ def _profiles(flows: HeadFlows, settings: Settings) -> dict[str, Any]:
     }
 
 
-def _edges(sentences: Sequence[int], flows: HeadFlows, most: int | None) -> list[dict[str, Any]]:
-    return [
-        {"sentence": sentences[n], "layer": layer, "edges": edges}
-        for n, layer in np.ndindex(flows.attention.shape[:2])
-        if (
-            edges := strongest_edges(flows.attention[n, layer], flows.edge_flows[n, layer], most)
-        ).size
-    ]
+def _edges(sentences: Ints, flows: HeadFlows, most: int | None) -> Iterator[dict[str, Any]]:
+    for rows, edges in strongest_edges(flows.attention, flows.edge_flows, most):
+        networks, layers = divmod(rows, flows.attention.shape[1])
+        yield {"sentence": sentences[networks], "layer": layers, "edges": edges}

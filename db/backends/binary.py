@@ -35,10 +35,8 @@ def copy_rows(block: Sequence[Any], types: Sequence[str]) -> Iterator[bytes]:
         part = [column[rows] if isinstance(column, np.ndarray) else column for column in block]
         count = count_rows(part)
         fields = [_field(column, kind, count) for column, kind in zip(part, types, strict=True)]
-        size = sum(field.shape[1] for field in fields)
-        encoded = np.empty(count, [("n_fields", ">i2"), ("words", ">i4", size)])
-        encoded["n_fields"], encoded["words"] = len(fields), np.concatenate(fields, axis=1)
-        yield encoded.tobytes()
+        start = np.full((count, 1), len(fields), ">i2")
+        yield np.concatenate([each.view(np.uint8) for each in (start, *fields)], axis=1).tobytes()
 
 
 def read_reals(arrays: Sequence[bytes]) -> tuple[Ints, Floats]:
@@ -59,14 +57,17 @@ def _alike(block: Sequence[Any]) -> Iterator[Ints]:
         rows = rows[~same]
 
 
-def _field(column: Any, kind: str, count: int) -> Ints:
-    """For each row, the field's size and then its value, in 32-bit words."""
+def _field(column: Any, kind: str, count: int) -> Any:
+    """For each row, the field's size and then its value."""
     if column is None:
-        return np.full((count, 1), _NULL, np.int32)
+        return np.full((count, 1), _NULL, ">i4")
     if kind == "real[]":
-        return _series(column)
+        return _series(column).astype(">i4")
+    if kind == "text":  # The same in every row.
+        value = column.encode()
+        return np.tile(np.frombuffer(len(value).to_bytes(4) + value, np.uint8), (count, 1))
     values = np.full(count, column, _NUMBERS[kind])
-    words = np.full((count, 1 + values.itemsize // 4), values.itemsize, np.int32)
+    words = np.full((count, 1 + values.itemsize // 4), values.itemsize, ">i4")
     words[:, 1:] = values.view(">i4").reshape(count, -1)
     return words
 

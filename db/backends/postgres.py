@@ -74,9 +74,11 @@ class Postgres:
         def rewrite(_: Any, cursor: Any, statement: str, values: Any, *rest: Any) -> Any:
             return _with(queries, statement), values
 
-    def lock(self, connection: Connection, purpose: int, *, wait: bool) -> bool:
+    def lock(
+        self, connection: Connection, purpose: int, *, wait: bool, shared: bool = False
+    ) -> bool:
         """Take a lock that lasts until the transaction ends."""
-        take = func.pg_advisory_xact_lock if wait else func.pg_try_advisory_xact_lock
+        take = getattr(func, f"pg_{'try_' * (not wait)}advisory_xact_lock{'_shared' * shared}")
         return connection.scalar(select(take(_LOCK_SPACE, purpose))) is not False
 
     def evict_frozen_writers(self, connection: Connection) -> None:

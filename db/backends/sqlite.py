@@ -104,7 +104,9 @@ class Sqlite:
         """Let queries take the place of these names until the transaction is rolled back."""
         _stand_in(connection.connection.driver_connection, queries)
 
-    def lock(self, connection: Connection, purpose: int, *, wait: bool) -> bool:
+    def lock(
+        self, connection: Connection, purpose: int, *, wait: bool, shared: bool = False
+    ) -> bool:
         """A writer already has the file to itself."""
         return True
 

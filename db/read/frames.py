@@ -8,6 +8,7 @@ from sqlalchemy import select
 
 from attnflow.core.settings import MEAN_HEAD
 from attnflow.db.database import Database
+from attnflow.db.ingest import end_of
 from attnflow.db.read.query import literal, query
 from attnflow.db.runs import RunSpec, read_run
 from attnflow.db.schema import views
@@ -93,7 +94,8 @@ class Frame:
             yield ""
             return
         with self.database.read() as connection:
-            total = read_run(connection, self.run.id).total
+            read_run(connection, self.run.id)  # It raises if the run is gone.
+            total = end_of(connection, self.run.id, {}).stop
         # A list, not a range: a database carries an equality through joins and groupings.
         for start in range(0, total, _SENTENCES_AT_ONCE):
             indices = range(start, start + _SENTENCES_AT_ONCE)

@@ -28,14 +28,14 @@ def read_sentence(database: Database, run: RunSpec, index: int) -> StoredSentenc
     sentences = tables.sentences
     with database.read() as connection:
         about = read_run(connection, run.id)
-        total = about.total
-        if not (isinstance(index, int | np.integer) and 0 <= index < total):
-            raise SentenceError(
-                f"The run {run.name} has sentences 0 to {total - 1:,}; not {index!r}."
-            )
-        row = connection.execute(
-            select(sentences).filter_by(run_id=run.id, sentence=int(index))
-        ).one()
+        row = None
+        if isinstance(index, int | np.integer) and 0 <= index <= tables.MOST_SENTENCES:
+            this = select(sentences).filter_by(run_id=run.id, sentence=int(index))
+            row = connection.execute(this).first()
+    if row is None:
+        raise SentenceError(
+            f"The run {run.name} has sentences 0 to {about.total - 1:,}; not {index!r}."
+        )
     if row.state == "failed":
         raise SentenceError(f"Sentence {index} of {run.name} failed: {row.error}.")
     if run.settings.answers and row.answer is None:

@@ -73,7 +73,7 @@ def test_chats_are_read_as_people_save_them(chatter):
     names = {"system": "system", "user": "human", "assistant": "gpt"}
     shared = [{"from": names[each["role"]], "value": each["content"]} for each in CHAT]
     expected = stored([{"messages": CHAT}], answer_field="messages")
-    for corpus in ([CHAT], [{"messages": str(CHAT)}], [{"messages": shared}]):
+    for corpus in (iter([CHAT]), [{"messages": str(CHAT)}], [{"messages": shared}]):
         assert stored(corpus, answer_field="messages") == expected
     halves = [{"prompt": CHAT[:4], "completion": CHAT[4:]}]
     assert stored(halves, answer_field="completion") == expected

@@ -1,9 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Barrier
 
 import pytest
 
 import attnflow
-from attnflow.api.launch import preview
+from attnflow.api.launch import prepare, preview
 from attnflow.producer import ingest
 from support.corpora import sentences, write_corpus
 from support.models import TEXTS
@@ -19,6 +21,42 @@ def add(db, tiny):
         return rows.text.tolist()
 
     return to_run
+
+
+def test_several_producers_fill_one_run_and_a_stopped_one_keeps_its_room(db, tiny, monkeypatch):
+    monkeypatch.setattr(ingest, "_WINDOW_RECORDS", 3)
+    shards = [[f"Shard {shard}, line {n}" for n in range(7 + shard)] for shard in range(4)]
+
+    def produce(shard, dispatch=lambda: None):
+        options = {"model": tiny, "name": "all", "append": True, "heads": 0}
+        with prepare(shard, db, options, 100) as plan:
+            plan.store(plan.open_run(), dispatch)
+
+    with pytest.raises(ZeroDivisionError):
+        produce(shards[0], lambda: 1 / 0)
+    abreast = Barrier(3)
+    with ThreadPoolExecutor(3) as pool:
+        list(
+            pool.map(
+                lambda shard: produce(shard, lambda: abreast.wait(60)),
+                [shards[1], shards[2], shards[2]],
+            )
+        )
+    run = attnflow.load("all", db)
+    assert (run.status().state, run.status().total, len(run.to_pandas("sentences"))) == (
+        "reading",
+        20,
+        20,
+    )
+    produce(shards[3]), produce(shards[0])
+    attnflow.run(shards[0], db, model=tiny, name="all", heads=0)
+    stored = run.to_pandas("sentences")
+    assert run.status().state == "done" and stored.sentence.tolist() == stored.record.tolist() == [
+        *range(34)
+    ]
+    assert stored.text.tolist() in (
+        [*shards[0], *shards[a], *shards[b], *shards[3]] for a, b in ((1, 2), (2, 1))
+    )
 
 
 def test_append_keeps_indices_and_the_same_command_again_adds_nothing(add, db, tiny):
@@ -58,13 +96,13 @@ def test_append_refuses_to_repeat_a_file_that_was_sampled_or_edited(tiny, pilot,
     assert again.status().done == before.done + 2
 
 
-def test_an_interrupted_append_must_be_finished_first(add, monkeypatch):
-    add(TEXTS[:2])
+def test_an_interrupted_first_corpus_must_be_finished_before_an_append(add, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(AttributeError):
         patch.delattr(ingest.store, "end_part")
-        add(TEXTS[2:4], append=True)
+        add(TEXTS[:2])
     with pytest.raises(attnflow.RunConflictError, match="repeat that command"):
         add(TEXTS[4:], append=True)
+    add(TEXTS[:2])
     assert add(TEXTS[2:4], append=True) == TEXTS[:4]
 
 

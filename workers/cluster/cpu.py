@@ -47,7 +47,7 @@ class CpuHandler(Handler):
         if not (ended := lease.settle(partial(jobs.complete, self.database, results=results))):
             return "dropped: the job was withdrawn meanwhile"
         self.note(run.id, None)
-        self.dispatcher.dispatch()
-        if ended == jobs.Ended.BATCH:
+        if ended == jobs.Ended.BATCH:  # Only that frees any of the budget.
+            self.dispatcher.dispatch()
             catch_up(self.database, run)
         return "flows stored" + f", but {len(results.failures)} failed" * bool(results.failures)

@@ -211,9 +211,9 @@ class HeadResults:
     """One head's results for a batch, by column. A series is (columns, length), in float32."""
 
     head: int
-    # For the sentences of each length: an array with an entry for each.
+    # Blocks of rows whose series are equally long: an array has an entry for each row.
     profiles: list[dict[str, Any]] = field(default_factory=list)
     edges: list[dict[str, Any]] = field(default_factory=list)
     scores: list[dict[str, Any]] = field(default_factory=list)
-    answer_scores: list[dict[str, Any]] = field(default_factory=list)
+    answer_scores: list[dict[str, Any]] = field(default_factory=list)  # row by row
     failures: dict[int, str] = field(default_factory=dict)

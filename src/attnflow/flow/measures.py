@@ -3,9 +3,11 @@
 Edge arrays here are `[..., layer, query, key]`, whichever way the flow runs.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from attnflow.core.arrays import Bools, Floats, read_only
+from attnflow.core.arrays import Bools, Floats, Ints, read_only
 from attnflow.flow.jit import entry
 from attnflow.flow.simd.logarithm import log
 from attnflow.flow.simd.tiles import CELLS, by_row, column_sums, load_tile
@@ -54,13 +56,23 @@ def special_share(keyed: Floats, special: Bools) -> Floats:
         return np.asarray((keyed * special[..., None, :]).sum(-1) / keyed.sum(-1))
 
 
-def strongest_edges(attention: Floats, flow: Floats, most: int | None) -> Floats:
-    """The `EDGE_SERIES` of a layer's edges, or of the `most` with most flow.
+def strongest_edges(
+    attention: Floats, flow: Floats, most: int | None
+) -> Iterator[tuple[Ints, Floats]]:
+    """The `EDGE_SERIES` of each (query, key) matrix of a stack, or of the `most` with most flow.
+    They come by their length: which matrices, and (matrix, column, edge).
 
     A pair with no attention is no edge. Ties go to the earlier query, then the earlier key.
     """
-    queries, keys = np.nonzero(attention)
-    if most is not None:
-        chosen = np.sort(np.argsort(-flow[queries, keys], kind="stable")[:most])
-        queries, keys = queries[chosen], keys[chosen]
-    return np.array([queries, keys, attention[queries, keys], flow[queries, keys]], np.float32)
+    length = attention.shape[-1]
+    weights, flows = (each.reshape(-1, length**2) for each in (attention, flow))
+    kept = weights != 0
+    if most is not None and most < length**2:
+        weaker = np.argsort(np.where(kept, -flows, np.inf), kind="stable")[:, most:]
+        np.put_along_axis(kept, weaker, False, -1)
+    counts = kept.sum(-1)
+    for count in np.unique(counts[counts > 0]):
+        rows = np.flatnonzero(counts == count)
+        pairs = np.nonzero(kept[rows])[1].reshape(-1, count)
+        columns = *divmod(pairs, length), weights[rows[:, None], pairs], flows[rows[:, None], pairs]
+        yield rows, np.stack(columns, 1, dtype=np.float32, casting="unsafe")

@@ -1,13 +1,13 @@
 """What a score is computed from, and what it gives."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from attnflow.core.arrays import Bools, Floats
+from attnflow.core.arrays import Bools, Floats, Ints
 from attnflow.core.settings import Settings
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.network import adjust, orient
@@ -52,15 +52,26 @@ class Scores(NamedTuple):
 
     def series(self, n: int) -> Floats:
         """(4, rows): network `n`'s `SCORE_SERIES`, with NaN for none."""
-        positions = np.arange(self.values.shape[1])
+        return np.asarray(self._series(np.array([n]))[0])
+
+    def all_series(self) -> Iterator[tuple[Ints, Floats]]:
+        """By their length: which networks, and (network, 4, rows). None has no target."""
+        counts = np.ones(len(self.values)) if self.targets is None else self.targets.sum(-1)
+        for count in np.unique(counts[counts > 0]):
+            networks = np.flatnonzero(counts == count)
+            yield networks, self._series(networks).astype(np.float32)
+
+    def _series(self, networks: Ints) -> Floats:
+        """They have as many targets each."""
+        values, positions = self.values[networks], np.arange(self.values.shape[1])
         if self.targets is None:
-            errors = np.nan if self.errors is None else self.errors[n]
-            columns = np.broadcast_arrays(positions, np.nan, self.values[n], errors)
+            errors = np.nan if self.errors is None else self.errors[networks]
+            columns = np.broadcast_arrays(positions, np.nan, values, errors)
         else:
-            targets = np.flatnonzero(self.targets[n])
-            values = self.values[n].T[targets]
-            columns = np.broadcast_arrays(positions, targets[:, None], values, np.nan)
-        return np.reshape(columns, (4, -1))
+            targets = np.nonzero(self.targets[networks])[1].reshape(len(networks), -1, 1)
+            values = np.take_along_axis(values.mT, targets, 1)
+            columns = np.broadcast_arrays(positions, targets, values, np.nan)
+        return np.stack(columns, 1).reshape(len(networks), 4, -1)
 
 
 @dataclass(frozen=True, eq=False)
