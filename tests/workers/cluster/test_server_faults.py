@@ -95,7 +95,7 @@ def test_messages_are_delivered_twice(cluster, midway, reference):
 def test_a_tensor_of_the_wrong_length_is_computed_again(cluster, midway, reference):
     def spoil():
         for key in cluster.tensor_keys():
-            cluster.redis.client.append(key, b"four")
+            cluster.redis.client.rpushx(key, b"four")
 
     cluster.assert_recovers(midway(spoil), reference)
 
