@@ -36,6 +36,7 @@ def source_lines(analysis: SentenceFlows, index: int) -> Iterator[str]:
     for word, row in zip(written, scores, strict=True):
         best = [n for n in np.argsort(-row, kind="stable")[:_SOURCES] if row[n] > 0]
         sources = ", ".join(f"{names[n]} {row[n]:.2g}" for n in best) or "none speaks for it"
+        sources = "part of another word's token" if np.isnan(row).all() else sources
         yield printable(f"  {word}{' ' * (width - cell_len(word))}  ← {sources}")
 
 
