@@ -1,11 +1,8 @@
 """From a file's rows to sentences: which field is the text, the id and the target."""
 
 import json
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from datetime import date, time
-from decimal import Decimal
 from itertools import chain, islice
 from typing import Any
 
@@ -18,10 +15,11 @@ from attnflow.producer.options import Reading
 from attnflow.producer.readers.decoding import check_size
 from attnflow.producer.readers.row import Row
 from attnflow.producer.targets import only_place, parse_target, within
+from attnflow.producer.values import DEEPEST, as_text, as_typed, is_unstorable, plain
 
 # The fields of a file are those of its first rows, since one row may lack some.
 _SAMPLE_ROWS = 100
-_DEEPEST, _TOO_DEEP = 50, "<nested too deeply>"
+_TOO_DEEP = "<nested too deeply>"
 _as_meta = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _TYPED = ("label", "versus", "evidence")  # What a record takes from a field, as it stands.
 
@@ -103,7 +101,7 @@ class _Fields:
             if name not in self._used and value is not None
         }
         identity = fields.get(self._id) if self._id else None
-        identity = identity if identity is None else _as_text(identity).strip()
+        identity = identity if identity is None else as_text(identity).strip()
         return [self._record(row, name, fields, identity, others) for name in self._texts]
 
     def _record(
@@ -119,7 +117,7 @@ class _Fields:
         ]
         indent, in_second = 0, self._reading.target_in == "second"
         if row.padded:  # A spreadsheet turns a sentence such as 2004 into a number.
-            parts = [part if part is None else _as_text(part) for part in parts]
+            parts = [part if part is None else as_text(part) for part in parts]
             counted = parts[in_second] or ""
             indent = len(counted) - len(counted.lstrip())
             parts = [part and part.strip() for part in parts]
@@ -129,16 +127,16 @@ class _Fields:
         error = row.error or chat.error or text_fault(parts[0])
         if not error and self._pair and (fault := text_fault(parts[1])):
             error = f"as to its {self._pair}, {fault}"
-        text = "\n".join("" if part is None else _as_text(part) for part in parts)
+        text = "\n".join("" if part is None else as_text(part) for part in parts)
         meta = _as_meta(others) if others else None
         sizes = (len(each) for each in (text, meta, identity, chat.answer) if each)
         check_size(max(sizes, default=0), self._label, row.line)
-        if _is_unstorable([identity, others]):
+        if is_unstorable([identity, others]):
             error = error or "another of its fields holds a NUL, or is not valid text"
             identity = meta = None
         target = None
         if self._target:
-            given = _as_typed(fields.get(self._target))
+            given = as_typed(fields.get(self._target))
             target = parse_target(given, indent)
             if in_second and target is not None and not error:
                 target = _after(parts[0], target)
@@ -149,7 +147,7 @@ class _Fields:
             except SentenceError as fault:
                 error = error or f"its {self._target} {fault}"
         typed: dict[str, Any] = {
-            key: _as_typed(fields.get(name)) for key, name in self._typed.items()
+            key: as_typed(fields.get(name)) for key, name in self._typed.items()
         }
         for key, field in self._typed.items():
             if not typed[key] and not error:
@@ -188,7 +186,7 @@ class _Fields:
             answer = read_answer(fields.get(self._answer))
         except SentenceError as error:
             return Record("", error=str(error))
-        answer = _as_text(answer).strip() if isinstance(answer, str | int | float) else answer
+        answer = as_text(answer).strip() if isinstance(answer, str | int | float) else answer
         if fault := text_fault(answer):
             return found._replace(error=f"as to its {self._answer}, {fault}")
         return found._replace(answer=answer)
@@ -209,11 +207,11 @@ class _Fields:
         return value
 
     def _plain(self, value: Any) -> Any:
-        return _plain(value, self._too_deep)
+        return plain(value, self._too_deep)
 
     def _too_deep(self) -> str:
         self._reading.warn(
-            f"{self._label} nests fields over {_DEEPEST} deep; what lies below is stored as "
+            f"{self._label} nests fields over {DEEPEST} deep; what lies below is stored as "
             f"{_TOO_DEEP!r}."
         )
         return _TOO_DEEP
@@ -235,9 +233,9 @@ class _Fields:
         return matches[0]
 
     def _plain_text(self) -> str | None:
-        plain = [name for name in self._own if name.strip().casefold() in self._reading.plain_names]
+        usual = [name for name in self._own if name.strip().casefold() in self._reading.plain_names]
         taken = (self._pair, self._target, self._answer, *self._typed.values())
-        candidates = plain or [name for name in self._own if name not in taken]
+        candidates = usual or [name for name in self._own if name not in taken]
         if len(candidates) > 1 or (self._own and not candidates):
             chat = ", or give --chat" * bool(self._matches("messages") and not self._reading.chat)
             raise CorpusError(
@@ -251,52 +249,8 @@ class _Fields:
         return f"its fields are {names}" if names else "it holds bare text, with no fields"
 
 
-def _plain(value: Any, too_deep: Callable[[], str], depth: int = 0) -> Any:
-    """A value as JSON can hold it. What is missing, not finite or binary is None."""
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, float | Decimal):
-        return float(value) if math.isfinite(value) else None
-    if isinstance(value, bytes) or type(value).__name__ in ("NAType", "NaTType"):
-        return None
-    if depth > _DEEPEST:
-        return too_deep()
-    if isinstance(value, date | time):
-        return value.isoformat()
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item, too_deep, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item, too_deep, depth + 1) for item in value]
-    if hasattr(value, "tolist"):  # NumPy and torch
-        return _plain(value.tolist(), too_deep, depth + 1)
-    text = str(value)
-    return None if " at 0x" in text else text  # An address would make every run a new corpus.
-
-
-def _as_text(value: Any) -> str:
-    # pandas makes floats of a column with gaps.
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _is_unstorable(value: Any) -> bool:
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    if isinstance(value, list):
-        return any(map(_is_unstorable, value))
-    return isinstance(value, str) and bool(UNSTORABLE.search(value))
-
-
 def _after(first: str, target: Target) -> Target:
     """A target in the second text of a pair, counted from the start of the first."""
     if isinstance(target, int):
         return target + len(split_words(first))
     return target[0] + len(first) + 1, target[1] + len(first) + 1
-
-
-def _as_typed(value: Any) -> str:
-    """A cell that holds a word, a number or a span; empty if it is missing."""
-    if isinstance(value, dict):
-        value = [value.get("start"), value.get("end")]
-    return "" if value is None else _as_text(value).strip(" ")

@@ -145,7 +145,7 @@ class Sqlite:
         driver: Any = connection.connection.driver_connection
         rows = driver.execute(f"SELECT {keys}, CAST({series} AS BLOB) {rest}").fetchall()
         texts = [row[-1] for row in rows]
-        flat = b",".join(texts).translate(None, b"[]").replace(b"null", b"nan")
+        flat = b",".join(texts).translate(None, b"[] ").replace(b"null", b"nan")
         parts = pyarrow.compute.split_pattern(
             pyarrow.array([flat] * bool(flat), "large_string"), ","
         )

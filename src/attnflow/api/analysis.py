@@ -14,6 +14,7 @@ from attnflow.core.records import Record, Tokenized, text_fault
 from attnflow.core.removal import EVERY_HEAD, Removal
 from attnflow.core.settings import DEFAULT_MODEL, FIELD_TARGET, Settings
 from attnflow.errors import SentenceError, SettingsError, SolverError
+from attnflow.figures.listing import as_dict
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.flow.stage import Alone
 from attnflow.helpers.atomic import PICTURE_FORMS, Place, form_of, replacing
@@ -55,6 +56,10 @@ class Analysis(SentenceFlows):
         from attnflow.figures.notebook import as_html
 
         return as_html(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain lists and numbers, under the names of the SQL columns. NaN becomes None."""
+        return as_dict(self)
 
     def plot(self, path: Place, head: int | None = None) -> None:
         """Draw one head in detail, and all at a glance, to a .png, .svg or .pdf file."""

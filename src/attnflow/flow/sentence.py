@@ -1,16 +1,14 @@
 """One sentence's flows, as figures draw them and Python shows them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import product
-from typing import Any
 
 import numpy as np
 
-from attnflow.core.answers import by_words, strongest
+from attnflow.core.answers import by_words
 from attnflow.core.arrays import Bools, Floats
-from attnflow.core.objective import Objective, Prediction
-from attnflow.core.records import LAYER_MEASURES, Answer, Word
+from attnflow.core.objective import Objective
+from attnflow.core.records import Answer, Word
 from attnflow.core.settings import MEAN_HEAD, Settings
 from attnflow.core.words import sum_by_word
 from attnflow.errors import SettingsError
@@ -151,99 +149,3 @@ class SentenceFlows:
         """The paths of tokens that carry most of a head's flow, the largest first."""
         idles = self.causal and self.settings.weighting.conserved
         return strongest_routes(self.flow.edges[self.index_of(head)], most, causal=idles)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Plain lists and numbers, under the names of the SQL columns. NaN becomes None."""
-        measures = {name: _plain(getattr(self.flows, name)()) for name in LAYER_MEASURES}
-        shared = self.layer_head_flows
-        bottlenecks = self.flow.bottleneck_layer.tolist()
-        explains = self.settings.weighting.explains
-        heads = [
-            {
-                "head": head,
-                "max_flow": float(self.max_flow[index]),
-                "bottleneck_layer": None if bottlenecks[index] < 0 else bottlenecks[index],
-                **{name: values[index] for name, values in measures.items()},
-                "flow": _plain(self.token_flows[index]),
-                "attention": _plain(self.token_attention[index]),
-                "scores": self._score_rows(index),
-                "word_scores": self._word_rows(index),
-                "routes": [route._asdict() for route in self.routes(head=head)] if explains else [],
-                **self._answer_rows(index),
-            }
-            for index, head in enumerate(self.heads)
-        ]
-        return {
-            "text": self.text,
-            "tokens": self.tokens,
-            "is_special": self.is_special.tolist(),
-            "truncated": self.truncated,
-            **{name: getattr(self, name) for name in Prediction._fields},
-            "settings": self.settings.to_dict(),
-            "heads": heads,
-            "layer_head_flows": shared
-            and {name: _plain(getattr(shared, name)) for name in shared._fields},
-            "caveat": self.caveat,
-            "roles": list(self.roles) or None,
-            "answer": self.answer,
-            "answer_tokens": list(self._answer_tokens()),
-        }
-
-    def _answer_tokens(self) -> Iterator[dict[str, Any]]:
-        if (answer := self.written) and self.answer_probabilities is not None:
-            chances = self.answer_probabilities.tolist()
-            for step, (token, span) in enumerate(zip(answer.tokens, answer.spans, strict=True)):
-                place = dict(zip(("char_start", "char_end"), span or (None, None), strict=True))
-                word = {"word_index": answer.word_indices[step], "probability": chances[step]}
-                yield {"step": step, "token": token, **place, **word}
-
-    def _answer_rows(self, index: int) -> dict[str, list[dict[str, Any]]]:
-        def cells(scores: Mapping[str, Floats]) -> Iterator[tuple[str, int, int, float]]:
-            for method, each in scores.items():
-                for row, column, score in strongest(
-                    each[index], self.settings.top_scores
-                ).T.tolist():
-                    yield method, int(row), int(column), score
-
-        return {
-            "answer_scores": [
-                {"method": method, "step": step, "position": n, "token": self.tokens[n], "score": x}
-                for method, step, n, x in cells(self.answer_scores)
-            ],
-            "answer_word_scores": [
-                {"method": method, "answer_word_index": m, "answer_word": self.answer_words[m].form}
-                | {"word_index": n, "word": self.words[n].form, "score": x}
-                for method, m, n, x in cells(self.answer_word_scores)
-            ],
-        }
-
-    def _score_rows(self, index: int) -> list[dict[str, Any]]:
-        return [
-            {
-                "method": method,
-                "position": int(position),
-                "token": self.tokens[int(position)],
-                "target": None if target is None else int(target),
-                "score": score,
-                "error": error,
-            }
-            for method, scores in self.scores.items()
-            for position, target, score, error in _plain(scores.series(index).T)
-        ]
-
-    def _word_rows(self, index: int) -> list[dict[str, Any]]:
-        rows = []
-        for method, sums in self.word_scores.items():
-            marked = self.scores[method].targets
-            targets = [None] if marked is None else np.flatnonzero(marked[index]).tolist()
-            for target, number in product(targets, sorted({*self.word_indices} - {None})):  # type: ignore[type-var]
-                score = sums[index, number] if target is None else sums[index, number, target]
-                word = {"word_index": number, "word": self.words[number].form}  # type: ignore[index]
-                rows.append(
-                    {"method": method, **word, "target": target, "score": _plain(np.array(score))}
-                )
-        return rows
-
-
-def _plain(array: Floats) -> Any:
-    return np.where(np.isnan(array), None, array.astype(object)).tolist()  # type: ignore[call-overload]

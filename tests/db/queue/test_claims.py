@@ -118,7 +118,8 @@ def test_missing_tensors_and_lost_connections_never_count(desk_for):
         desk.do(jobs.recompute, desk.claim(desk.job_ids()[0]))
         assert desk.claim(desk.job_ids()[0]) is None
         desk.hand_over()
-    assert [desk.complete(desk.claim(job)) for job in desk.job_ids()] == [True] * 3
+    ended = [desk.complete(desk.claim(job)).name for job in desk.job_ids()]
+    assert ended == ["JOB", "JOB", "BATCH"]
     assert desk.run.status().done == 1
 
 

@@ -130,11 +130,12 @@ def test_an_upgrade_rewrites_no_stored_flow(db, released_rows):
         upgrade(db)
         assert select(db, places) == before
     else:
-        trees = "SELECT count(*) FROM main.sqlite_master WHERE rootpage > 0"
+        # A table or index takes a page, and the schema's own text takes some.
+        trees = "SELECT sum(rootpage > 0) + sum(length(sql)) / 16384 FROM main.sqlite_master"
         before, [(old,)] = np.fromfile(db, "V16384"), select(db, trees)
         upgrade(db)
         after, [(new,)] = np.fromfile(db, "V16384"), select(db, trees)
-        assert len(after) <= len(before) + 2 + new - old  # A new table or index takes a page.
+        assert len(after) <= len(before) + 2 + new - old
         assert (after[: len(before)] != before).sum() <= 5
 
 
