@@ -4,6 +4,7 @@ It is also loaded into the workers with `--include`, and makes them so.
 """
 
 import logging
+import os
 import sys
 import time
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ from benchmarks import ROOT
 from benchmarks.common import report
 from benchmarks.processes import cpu_seconds, empty_database, scratch
 from support.cluster import Cluster
+from support.results import select
 
 _PROCESSES = {"gpu": 4, "cpu": 24}
 _BATCHES, _HEADS = 400, 12
@@ -32,7 +34,8 @@ def main(lines: list[str]) -> None:
         for kind, count in _PROCESSES.items():
             given = f"worker -Q attnflow.{kind} -c {count} -n {kind} --include benchmarks.ceiling"
             celery = [sys.executable, "-m", "celery", "-A", "attnflow.workers", *given.split()]
-            cluster.start(*celery, "--without-mingle", "--without-gossip", PYTHONPATH=str(ROOT))
+            quiet = "--without-mingle", "--without-gossip"
+            cluster.start(*celery, *quiet, PYTHONPATH=str(ROOT), FREE_STAGES="1")
         for count in (_BATCHES // 4, _BATCHES):  # The first wakes every process.
             run = attnflow.submit(lines[:count], db, cluster.redis.url, batch_tokens=1)
             before, done = cpu_seconds(cluster, *_PROCESSES), run.status().done
@@ -42,6 +45,7 @@ def main(lines: list[str]) -> None:
         spent = {
             name: now - before[name] for name, now in cpu_seconds(cluster, *_PROCESSES).items()
         }
+        assert select(db, "SELECT DISTINCT max_flow FROM head_flows") == [(1,)]
     rows = [["jobs a second", jobs / seconds]]
     rows += [[f"{name}, CPU ms a job", 1000 * each / jobs] for name, each in spent.items()]
     report(f"{sum(_PROCESSES.values())} processes, {jobs:,} free jobs", ["", "figure"], rows)
@@ -57,7 +61,7 @@ def _solve(run: RunSpec, batch: Batch, head: int, tensor: object) -> HeadResults
     return HeadResults(head, [{"sentence": np.array(batch.sentences), **numbers}])
 
 
-if "attnflow.workers.celery" in sys.modules:
+if os.environ.get("FREE_STAGES"):
     stages.attend, stages.solve = _attend, _solve
     CpuHandler.warm_up = GpuHandler.warm_up = staticmethod(lambda: None)
     Checkpoints.model_for = lambda *_: SimpleNamespace(device="nowhere")

@@ -129,6 +129,8 @@ class Postgres:
         pooled.detach()
         try:
             connection.read_only = True
+            # It would compile the parts of a summary that never run, which takes seconds.
+            connection.execute("SET LOCAL jit = off")
             for kind in ("json", "jsonb"):  # As text, like SQLite's.
                 connection.adapters.register_loader(kind, TextLoader)
             # A cursor on the server streams, and takes nothing but one SELECT. Binary results

@@ -22,6 +22,10 @@ class SqliteSpelling:
         columns = {name: f"json_extract(u.value, '$[{n}]')" for n, name in enumerate(names)}
         return f"CROSS JOIN json_each({series}) u", "u.key", columns
 
+    def pick(self, series: str, names: Sequence[str]) -> Unnested:
+        """`unnest` for a short series with many columns, of which a query reads few."""
+        return self.unnest(series, names)
+
     def element(self, series: str, index: str, column: int) -> str:
         return f"json_extract({series}, '$[' || max({index}, 0) || '][{column}]')"
 
@@ -43,6 +47,10 @@ class PostgresSpelling(SqliteSpelling):
         join = f"CROSS JOIN LATERAL unnest({slices}) WITH ORDINALITY u({aliases}, n)"
         columns = {name: f"CAST(u.c{n} AS {self.real})" for n, name in enumerate(names, 1)}
         return join, "CAST(u.n - 1 AS INTEGER)", columns
+
+    def pick(self, series: str, names: Sequence[str]) -> Unnested:
+        columns = {name: f"{series}[{n}][u.n]" for n, name in enumerate(names, 1)}
+        return f"CROSS JOIN LATERAL generate_subscripts({series}, 2) u(n)", "u.n - 1", columns
 
     def element(self, series: str, index: str, column: int) -> str:
         return f"{series}[{column + 1}][{index} + 1]"

@@ -10,7 +10,7 @@ _BEHIND = "r.done <> coalesce(r.summed, 0)"
 def summary_source(sql: SqliteSpelling, kind: str) -> str:
     """As `f`. A run whose sums are up to date needs no grouping, which would take seconds."""
     columns, names = series_columns(kind), [name.replace("-", "_") for name in MEASURES[kind]]
-    unnested, _, values = sql.unnest("m.sums", columns)
+    unnested, _, values = sql.pick("m.sums", columns)
     of_run = sql.join("attnflow_sums m", f"m.run_id = r.id AND m.kind = '{kind}'")
 
     def stored(when: str) -> str:
