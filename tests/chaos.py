@@ -178,11 +178,10 @@ class Soak:
         )
 
         def is_working():
-            self.keep_busy()
-            return select(
-                self.cluster.db,
-                "SELECT 1 FROM attnflow_jobs WHERE worker LIKE 'outpost%' AND lease_until > 1",
-            )
+            """A job is short, so this looks often. The run must move meanwhile."""
+            self.seconds_to_resume()
+            held = "SELECT 1 FROM attnflow_jobs WHERE worker LIKE 'outpost%' AND lease_until > 1"
+            return any(select(self.cluster.db, held) for _ in range(100))
 
         wait_until(is_working, 120, "the outpost to take a job")
         shell("ip link set hub down")
