@@ -25,8 +25,7 @@ def is_conversation(value: Any) -> bool:
 
 def read_conversation(value: Any, *, answered: bool = False) -> Record:
     """If it is `answered`, its last message is the answer. Raises `SentenceError` with a reason."""
-    listed = _parsed(value) if isinstance(value, str) else value
-    messages = [_message(number, each) for number, each in enumerate(listed, 1)]
+    messages = _messages(value)
     answer = None
     if answered:
         role, answer = messages.pop()
@@ -46,12 +45,15 @@ def read_answer(value: Any) -> Any:
     """A completion is often a list of one message."""
     if not is_conversation(value):
         return value
-    (role, content), *more = (
-        _message(1, each) for each in (_parsed(value) if isinstance(value, str) else value)
-    )
+    (role, content), *more = _messages(value)
     if more or role != ASSISTANT:
         raise SentenceError("its answer is a list of messages, and not just one of the assistant")
     return content
+
+
+def _messages(value: Any) -> list[tuple[str, str]]:
+    listed = _parsed(value) if isinstance(value, str) else value
+    return [_message(number, each) for number, each in enumerate(listed, 1)]
 
 
 def _parsed(text: str) -> Any:

@@ -87,8 +87,9 @@ def solve(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
 
 def _answer_series(steps: Floats, objective: Objective, settings: Settings) -> dict[str, Any]:
     """A series with no rows is NULL."""
-    most = 1 + max(filter(None, objective.words), default=0)
-    matrices = {"tokens": steps, "words": by_words(steps, objective.words, (most, most))}
+    written, read = objective.words[-len(steps) :], objective.words[: -len(steps)]
+    n_written, n_read = (1 + max(filter(None, each), default=0) for each in (written, read))
+    matrices = {"tokens": steps, "words": by_words(steps, objective.words, (n_written, n_read))}
     series = {name: strongest(each, settings.top_scores) for name, each in matrices.items()}
     return {name: each.astype(np.float32) if each.size else None for name, each in series.items()}
 

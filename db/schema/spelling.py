@@ -15,6 +15,11 @@ class SqliteSpelling:
         # CROSS fixes the order: from the run down, each step on a primary key.
         return f"CROSS JOIN {table} ON {on}"
 
+    def below(self, table: str, alias: str, also: str = "") -> str:
+        """The join to a table's rows of the sentence `s`."""
+        on = f"{alias}.run_id = s.run_id AND {alias}.sentence = s.sentence"
+        return self.join(f"attnflow_{table} {alias}", f"{on} AND {also}" if also else on)
+
     def unnest(self, series: str, names: Sequence[str], first: str = "") -> Unnested:
         """The join that gives a series' rows, each row's index, and its columns. It may leave out
         all but the `first` so many rows.

@@ -44,12 +44,7 @@ def summary_source(sql: SqliteSpelling, kind: str) -> str:
 
 def _unsummed(sql: SqliteSpelling, table: str) -> str:
     waiting = f"s.run_id = r.id AND s.state = 'done' AND s.summed IS NULL AND {_BEHIND}"
-    return f"attnflow_runs r {sql.join('attnflow_sentences s', waiting)} {_below(sql, table, 'h')}"
-
-
-def _below(sql: SqliteSpelling, table: str, alias: str, also: str = "1 = 1") -> str:
-    on = f"{alias}.run_id = s.run_id AND {alias}.sentence = s.sentence AND {also}"
-    return sql.join(f"attnflow_{table} {alias}", on)
+    return f"attnflow_runs r {sql.join('attnflow_sentences s', waiting)} {sql.below(table, 'h')}"
 
 
 def _heads(sql: SqliteSpelling) -> str:
@@ -65,8 +60,8 @@ def _words(sql: SqliteSpelling) -> str:
     def by_word(rows: str, position: str, measure: str, target: str, value: str) -> str:
         return f"""SELECT r.name AS run, s.sentence, w.word_index, h.head, {measure} AS measure,
                 substr(min(w.word), 1, {LONGEST_WORD}) AS name, sum({value}) AS value
-            FROM {rows} {_below(sql, "tokens", "t", f"t.position = {position}")}
-            {_below(sql, "words", "w", "w.word_index = t.word_index")}
+            FROM {rows} {sql.below("tokens", "t", f"t.position = {position}")}
+            {sql.below("words", "w", "w.word_index = t.word_index")}
             GROUP BY r.name, s.sentence, w.word_index, h.head{target}"""
 
     flows = by_word(

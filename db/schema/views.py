@@ -71,10 +71,6 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
             for name, value in columns.items()
         }
 
-    def below(table: str, alias: str, also: str = "") -> str:
-        on = f"{alias}.run_id = s.run_id AND {alias}.sentence = s.sentence"
-        return sql.join(f"attnflow_{table} {alias}", f"{on} AND {also}" if also else on)
-
     def by_word(token_rows: str, keys: Shown, amounts: Shown) -> str:
         """The amounts of each word's tokens summed, as `f`, beside the word, `w`."""
         sums = {name: (f"sum({value})", kind) for name, (value, kind) in amounts.items()}
@@ -87,6 +83,7 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
     def outer(columns: Shown) -> Shown:
         return {name: (f"f.{name}", kind) for name, (_, kind) in columns.items()}
 
+    below = sql.below
     key: Shown = {"run": ("r.name", str), "sentence": ("s.sentence", int)}
     head: Shown = key | {"head": ("h.head", int)}
     sentences = f"attnflow_runs r {sql.join('attnflow_sentences s', 's.run_id = r.id')}"
