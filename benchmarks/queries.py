@@ -9,7 +9,7 @@ from sqlalchemy import delete, insert, select, update
 
 import attnflow
 from attnflow.db import arrays
-from attnflow.db.database import Database, upsert
+from attnflow.db.database import Database
 from attnflow.db.runs import all_runs
 from attnflow.db.schema import tables
 from attnflow.db.summaries import catch_up
@@ -32,7 +32,7 @@ _QUERIES = {
     "head_summary": "SELECT * FROM head_summary WHERE run = 'big'",
     "word_summary's top 20": _TOP,
 }
-_FORMS = 100_000
+_FORMS, _SUMMED = 100_000, 1_000_000
 
 
 def main(lines: list[str]) -> None:
@@ -55,8 +55,14 @@ def _measure(kind: str, lines: list[str]) -> dict[str, float]:
         page = folder / "report.html"
         reported = attnflow_command("report", "big", "--db", db, "-o", page)
         _widen_vocabulary(database)
+        _add_summed(database)
         word = "SELECT * FROM word_summary WHERE run = 'big' AND word = 'the'"
-        many = {f"one word among {_FORMS:,} forms": word, "the top 20 among them": _TOP}
+        many = {
+            f"at {_SUMMED:,} sentences: head_summary": _QUERIES["head_summary"],
+            f"there, one word among {_FORMS:,} forms": word,
+            "there, the top 20 of the frequent ones": _TOP,
+            "there, the top 20 of all": _TOP.replace("AND n >= 100", ""),
+        }
         seconds |= race({name: partial(fetch, db, text) for name, text in many.items()})
         return {
             "summing, ms for each sentence": 1000 * summing / _STORED,
@@ -83,13 +89,26 @@ def _exports(db: str, folder: Path) -> dict[str, float]:
 
 
 def _widen_vocabulary(database: Database) -> None:
-    """A summary's time depends on the word forms, not on the sentences."""
+    """A summary's time depends on the word forms, not on the sentences. The added are rare."""
     sums = tables.sums
     with database.write() as connection:
         forms = select(sums).where(sums.c.kind == "word")
         rows = [row._asdict() for row in connection.execute(forms)]
         more = zip(range(_FORMS - len(rows)), cycle(rows))
-        upsert(connection, sums, [row | {"name": f"form {n}"} for n, row in more])
+        rare = [row | {"name": f"form {n}", "n": 1 + n % 99} for n, row in more]
+        database.insert(connection, sums, rare)
+    analyse(database)
+
+
+def _add_summed(database: Database) -> None:
+    """A summary reads no flow of a sentence that is summed, so those are not copied."""
+    table = tables.sentences
+    with database.write() as connection:
+        for offset in range(_STORED, _SUMMED, _STORED):
+            moved = (c + offset if c.name == "sentence" else c for c in table.c)
+            rows = select(*moved).where(table.c.sentence < _STORED)
+            connection.execute(insert(table).from_select(table.c.keys(), rows))
+        connection.execute(update(tables.runs).values(total=_SUMMED, done=_SUMMED, summed=_SUMMED))
     analyse(database)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow
-from sqlalchemy import Connection, Table, select, text
+from sqlalchemy import Connection, Table, TextClause, text
 
 from attnflow.core.records import (
     EDGE_SERIES,
@@ -28,6 +28,7 @@ VIEWS = (
     *("token_scores", "word_scores"),
 )
 _NUMBERS_AT_ONCE = 4_000_000
+_VERBATIM = {"no_parameters": True}
 
 
 def stretches(run: RunSpec, sizes: Sequence[Sequence[int]], edges: bool = False) -> list[list[int]]:
@@ -37,6 +38,11 @@ def stretches(run: RunSpec, sizes: Sequence[Sequence[int]], edges: bool = False)
     for_token = (run.n_layers + 1) * (lengths if edges else 1) + (lengths if pairs else 0)
     parts = np.cumsum(len(run.heads) * lengths * for_token) // _NUMBERS_AT_ONCE
     return [indices[parts == part].tolist() for part in np.unique(parts)]
+
+
+def among(sentences: Sequence[int]) -> TextClause:
+    """Written out, since binding thousands of values is slow."""
+    return text(f"sentence IN ({', '.join(map(str, sentences))})")
 
 
 class Stretch:
@@ -51,7 +57,7 @@ class Stretch:
         heads: Sequence[int] | None = None,
     ) -> None:
         self._backend, self._connection, self.run = database.backend, connection, run
-        self._chosen = f"IN ({', '.join(map(str, sentences))})"
+        self._chosen = among(sentences).text
         self._heads = "" if heads is None else f"AND h.head IN ({', '.join(map(str, heads))})"
         found = self._read(tables.sentences, "n_tokens")
         self.sentences, self.lengths = (found[name].to_numpy() for name in ("sentence", "n_tokens"))
@@ -64,10 +70,9 @@ class Stretch:
     def words(self) -> Any:
         return self._read(tables.words, "word_index", "word", "n_tokens", "tags", "role")
 
-    def head_flows(self) -> Columns:
-        found = self._read(tables.heads, "head", "max_flow")
-        owner = self.sentences.searchsorted(found["sentence"].to_numpy())
-        return {"owner": owner} | {name: found[name].to_numpy() for name in ("head", "max_flow")}
+    def max_flows(self) -> Any:
+        """(sentence, head)"""
+        return self._layers["max_flow"][:: self.run.n_layers].reshape(len(self.sentences), -1)
 
     def layer_flows(self) -> Columns:
         return self._layers | {"layer": self._layers["index"]}
@@ -106,14 +111,13 @@ class Stretch:
 
     @cached_property
     def _layers(self) -> Columns:
-        return self._unnest(tables.heads, "layers", LAYER_SERIES)
+        return self._unnest(tables.heads, "layers", LAYER_SERIES, "max_flow")
 
     @cached_property
     def _word_rows(self) -> Any:
         """For each token; -1 if it has no word."""
-        found = self._read(tables.tokens, "word_index")
-        firsts = self.words["sentence"].to_numpy().searchsorted(found["sentence"].to_numpy())
-        indices = found["word_index"].fill_null(-1).to_numpy()
+        firsts = self.words["sentence"].to_numpy().searchsorted(self.sentences).repeat(self.lengths)
+        indices = self._read(tables.tokens, "word_index")["word_index"].fill_null(-1).to_numpy()
         return np.where(indices < 0, -1, firsts + indices)
 
     def _at_tokens(self, rows: Columns) -> Columns:
@@ -131,11 +135,13 @@ class Stretch:
 
     def _read(self, table: Table, *names: str) -> Any:
         columns = table.c["sentence", *names]
-        statement = select(*columns).filter_by(run_id=self.run.id).order_by(*table.primary_key)
-        rows = self._connection.execute(statement.where(text(f"sentence {self._chosen}"))).all()
+        statement = f"""SELECT sentence, {", ".join(names)} FROM {table.name}
+            WHERE run_id = {self.run.id} AND {self._chosen}
+            ORDER BY {", ".join(key.name for key in table.primary_key)}"""
+        rows = self._connection.exec_driver_sql(statement, None, _VERBATIM).cursor.fetchall()
         kinds = {int: "int64", float: "double", bool: "bool", str: "string"}
         arrays = [
-            pyarrow.array([row[n] for row in rows], kinds[column.type.python_type])
+            pyarrow.array([row[n] for row in rows]).cast(kinds[column.type.python_type])
             for n, column in enumerate(columns)
         ]
         return pyarrow.record_batch(arrays, [column.name for column in columns])
@@ -151,8 +157,8 @@ class Stretch:
             f"h.{series}",
             len(names),
             f"""FROM {table.name} h JOIN attnflow_sentences s USING (run_id, sentence)
-            WHERE h.run_id = {self.run.id} AND h.sentence {self._chosen} {self._heads}
-            AND s.sentence {self._chosen} AND h.{series} IS NOT NULL
+            WHERE h.run_id = {self.run.id} AND h.{self._chosen} {self._heads}
+            AND s.{self._chosen} AND h.{series} IS NOT NULL
             ORDER BY {", ".join(f"h.{key.name}" for key in table.primary_key)}""",
             most,
         )

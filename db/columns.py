@@ -53,22 +53,13 @@ def _series(element: Series, compiler: Any, **options: Any) -> str:
     return "REAL[]" if compiler.dialect.name == "postgresql" else "TEXT"
 
 
-class Sums(UserDefinedType[Any]):
-    """A `Series` of finite doubles. It is written and read as text."""
+class Sums(Series):
+    """A `Series` of finite doubles. It is read as text."""
 
     cache_ok = True
 
     def column_expression(self, column: Any) -> Any:
         return type_coerce(cast(column, Text), self)
-
-    def bind_processor(self, dialect: Any) -> Any:
-        def as_text(series: Any) -> str:
-            on_server = dialect.name == "postgresql"
-            rows = np.ascontiguousarray(series if on_server else series.T)
-            text = orjson.dumps(rows, option=orjson.OPT_SERIALIZE_NUMPY).decode()
-            return text.replace("[", "{").replace("]", "}") if on_server else text
-
-        return as_text
 
     def result_processor(self, dialect: Any, coltype: Any) -> Any:
         def as_array(text: str) -> Any:

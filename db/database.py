@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from importlib import import_module
 from operator import itemgetter
 from typing import Any, Self, TypeVar
 
@@ -156,14 +155,6 @@ class Database:
             raise kind(
                 f"Cannot use the database {self.label}: {first_line(cause)}. {advice}."
             ) from cause
-
-
-def upsert(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
-    """Insert rows that name the same columns, or replace those values where their key is there."""
-    statement = import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(table)
-    key = table.primary_key.columns.keys()
-    values = {name: statement.excluded[name] for name in rows[0] if name not in key}
-    connection.execute(statement.on_conflict_do_update(index_elements=key, set_=values), rows)
 
 
 def _follows_interrupt(error: BaseException | None) -> bool:

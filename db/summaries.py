@@ -9,18 +9,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from sqlalchemy import Connection, func, select, update
+from sqlalchemy import Connection, delete, func, select, update
 
 from attnflow.core.arrays import Floats, Ints
 from attnflow.core.sums import LONGEST_WORD, MEASURES, MOMENTS
-from attnflow.db.arrays import Columns, Stretch, chosen, share, stretches
-from attnflow.db.database import SUMMING_LOCKS, Database, upsert
+from attnflow.db.arrays import Columns, Stretch, among, chosen, share, stretches
+from attnflow.db.database import SUMMING_LOCKS, Database
 from attnflow.db.runs import RunSpec, read_run
+from attnflow.db.schema import tables
 from attnflow.db.schema.tables import UNSUMMED, runs, sentences, sums
 
 # Fewer would cost more for each sentence, and more would slow the views during a run.
 _DUE, _AT_ONCE = 4096, 8192
 _NAMES_AT_ONCE = 5000
+_MEAN_MAX_FLOW = (
+    select(func.avg(tables.heads.c.max_flow))
+    .filter_by(run_id=sentences.c.run_id, sentence=sentences.c.sentence)
+    .scalar_subquery()
+)
 
 # By kind and name.
 Sums = dict[tuple[str, str], Floats]
@@ -38,9 +44,9 @@ def catch_up(database: Database, run: RunSpec, *, always: bool = False) -> None:
             return False
         parts = _unsummed(connection, run, -1)
         if indices := [index for part in parts for index in part]:
-            _store(connection, run.id, _of(database, connection, run, parts, {}))
-            these = update(sentences).filter_by(run_id=run.id).values(summed=True)
-            connection.execute(these.where(sentences.c.sentence.in_(indices)))
+            _store(database, connection, run.id, _of(database, connection, run, parts, {}))
+            these = update(sentences).filter_by(run_id=run.id).where(among(indices))
+            connection.execute(these.values(summed=True, mean_max_flow=_MEAN_MAX_FLOW))
             count = func.coalesce(runs.c.summed, 0) + len(indices)
             connection.execute(update(runs).filter_by(id=run.id).values(summed=count))
         return bool(indices)
@@ -76,16 +82,20 @@ def _of(
     return found
 
 
-def _store(connection: Connection, run_id: int, added: Sums) -> None:
+def _store(database: Database, connection: Connection, run_id: int, added: Sums) -> None:
     for kind in MEASURES:
         names = [name for each, name in added if each == kind]
         for start in range(0, len(names), _NAMES_AT_ONCE):
-            known = select(sums.c.name, sums.c.sums).filter_by(run_id=run_id, kind=kind)
-            known = known.where(sums.c.name.in_(names[start : start + _NAMES_AT_ONCE]))
-            for name, series in connection.execute(known):
+            some = sums.c.name.in_(names[start : start + _NAMES_AT_ONCE])
+            known = (sums.c.run_id == run_id) & (sums.c.kind == kind) & some
+            for name, series in connection.execute(select(*sums.c["name", "sums"]).where(known)):
                 added[kind, name] = _merged(series, added[kind, name])
-    rows = [{"run_id": run_id, "kind": k, "name": n, "sums": s} for (k, n), s in added.items()]
-    upsert(connection, sums, rows)
+            connection.execute(delete(sums).where(known))
+    rows = [
+        {"run_id": run_id, "kind": kind, "name": name, "n": int(series[1, 0]), "sums": series}
+        for (kind, name), series in added.items()
+    ]
+    database.insert(connection, sums, rows)
 
 
 def _merged(old: Floats | None, new: Floats) -> Floats:
@@ -96,10 +106,9 @@ def _merged(old: Floats | None, new: Floats) -> Floats:
 
 
 def _summarise(stretch: Stretch) -> Iterator[tuple[tuple[str, str], Floats]]:
-    run, heads = stretch.run, stretch.head_flows()
-    per_token = heads["max_flow"] / stretch.lengths[heads["owner"]]
-    yield ("head", ""), _series(run.heads, per_token.reshape(1, -1, len(run.heads)))[0]
-    means = per_token.reshape(-1, len(run.heads)).mean(1)
+    run, per_token = stretch.run, stretch.max_flows() / stretch.lengths[:, None]
+    yield ("head", ""), _series(run.heads, per_token[None])[0]
+    means = per_token.mean(1)
     lengths, owners = np.unique(stretch.lengths, return_inverse=True)
     by_length = _series([0], means[None, :, None], owners, len(lengths))
     yield from zip((("length", str(n)) for n in lengths), by_length, strict=True)
@@ -170,8 +179,8 @@ def _series(
 
     columns = [np.tile(np.array(groups, float), (n_names, 1)), total(None)]
     for each in values.reshape(len(values), len(cells)):
-        known = np.nan_to_num(each)
-        columns += map(total, (~np.isnan(each), known, known**2))
+        numbers = np.where(known := ~np.isnan(each), each, 0)
+        columns += map(total, (known, numbers, numbers**2))
     return np.stack(columns, 1, dtype=float)
 
 

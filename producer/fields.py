@@ -1,6 +1,7 @@
 """From a file's rows to sentences: which field is the text, the id and the target."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
@@ -15,12 +16,15 @@ from attnflow.producer.options import Reading
 from attnflow.producer.readers.decoding import check_size
 from attnflow.producer.readers.row import Row
 from attnflow.producer.targets import only_place, parse_target, within
-from attnflow.producer.values import DEEPEST, as_text, as_typed, is_unstorable, plain
+from attnflow.producer.values import DEEPEST, as_text, as_typed, plain
 
 # The fields of a file are those of its first rows, since one row may lack some.
 _SAMPLE_ROWS = 100
 _TOO_DEEP = "<nested too deeply>"
 _as_meta = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+# In JSON a NUL is escaped, and so is any backslash of the text's own.
+_UNSTORABLE_JSON = re.compile(r"(?<!\\)(\\\\)*\\u0000|[\ud800-\udfff]")
+_NO_CHAT = Record("")
 _TYPED = ("label", "versus", "evidence")  # What a record takes from a field, as it stands.
 
 
@@ -89,12 +93,14 @@ class _Fields:
 
     def records(self, row: Row) -> list[Record]:
         if row.error or not isinstance(row.content, Mapping):
-            return [self._record(row, None, {None: self._decoded(row.content)}, None, None)]
+            bare = self._plain(self._decoded(row.content))
+            return [self._record(row, None, {None: bare}, None, None)]
         fields = {**self._shared, **{str(name): value for name, value in row.content.items()}}
         for name, value in fields.items():
             if isinstance(value, bytes):
-                value = self._from_binary(name, value)
-            fields[name] = self._plain(value)
+                fields[name] = self._from_binary(name, value)
+            elif not isinstance(value, str | int):
+                fields[name] = self._plain(value)
         others = {
             name: value.strip() if row.padded and isinstance(value, str) else value
             for name, value in fields.items()
@@ -112,9 +118,7 @@ class _Fields:
         identity: str | None,
         others: dict[str, Any] | None,
     ) -> Record:
-        parts = [
-            self._plain(fields.get(key)) for key in ([name, self._pair] if self._pair else [name])
-        ]
+        parts = [fields.get(name), fields.get(self._pair)] if self._pair else [fields.get(name)]
         indent, in_second = 0, self._reading.target_in == "second"
         if row.padded:  # A spreadsheet turns a sentence such as 2004 into a number.
             parts = [part if part is None else as_text(part) for part in parts]
@@ -127,11 +131,11 @@ class _Fields:
         error = row.error or chat.error or text_fault(parts[0])
         if not error and self._pair and (fault := text_fault(parts[1])):
             error = f"as to its {self._pair}, {fault}"
-        text = "\n".join("" if part is None else as_text(part) for part in parts)
+        text = "\n".join(["" if part is None else as_text(part) for part in parts])
         meta = _as_meta(others) if others else None
-        sizes = (len(each) for each in (text, meta, identity, chat.answer) if each)
-        check_size(max(sizes, default=0), self._label, row.line)
-        if is_unstorable([identity, others]):
+        sizes = len(text), len(meta or ""), len(identity or ""), len(chat.answer or "")
+        check_size(max(sizes), self._label, row.line)
+        if UNSTORABLE.search(identity or "") or _UNSTORABLE_JSON.search(meta or ""):
             error = error or "another of its fields holds a NUL, or is not valid text"
             identity = meta = None
         target = None
@@ -171,7 +175,7 @@ class _Fields:
 
     def _chat(self, text: Any, name: str | None, fields: Mapping[Any, Any]) -> Record:
         """What is particular to a prompt: any turns and any answer, or else an error."""
-        found, own = Record(""), self._answer is not None and self._answer == name
+        found, own = _NO_CHAT, self._answer is not None and self._answer == name
         try:
             if is_conversation(text) and (self._reading.chat or not isinstance(text, str)):
                 if self._pair or not self._reading.chat:

@@ -4,11 +4,13 @@ import gc
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING
 
-from attnflow.core.records import Record
+from attnflow.core.records import Record, Tokenized
 from attnflow.db import ingest as store
 from attnflow.db.database import Database
 from attnflow.db.ingest import Booking, Part
@@ -41,17 +43,28 @@ class Ingest:
     ) -> None:
         """`on_window` is told how many sentences have been read."""
         part = self._database.patiently(partial(self._place, corpus, append))
-        index = part.start
-        for window in windows(corpus.records()):
-            if index + len(window) > MOST_SENTENCES:
-                raise RunConflictError(
-                    f"A run holds at most {MOST_SENTENCES:,} sentences; divide the corpus among "
-                    "several runs."
-                )
-            with _no_collections():
-                self._database.patiently(partial(self._store_window, part, index, window))
-            index += len(window)
-            on_window(index - part.start)
+        index, tokenize = part.start, self._tokenizer.tokenize
+        # A stream's next window may be long in coming, and must not hold up the one that is there.
+        read = windows(corpus.records())
+        pairs = pairwise(chain(read, [[]])) if corpus.size else ((each, []) for each in read)
+        with ThreadPoolExecutor(1) as pool:
+            ahead: Future[list[Tokenized]] | None = None
+            for window, following in pairs:
+                if index + len(window) > MOST_SENTENCES:
+                    raise RunConflictError(
+                        f"A run holds at most {MOST_SENTENCES:,} sentences; divide the corpus "
+                        "among several runs."
+                    )
+                known = self._database.patiently(partial(self._count_known, index, window))
+                begun, ahead = ahead, None
+                if known < len(window):  # The next is tokenized while the database takes this one.
+                    with _no_collections():
+                        pieces = (begun or pool.submit(tokenize, window)).result()
+                        ahead = pool.submit(tokenize, following) if following else None
+                        storing = partial(self._store_window, part, index, window, pieces)
+                        self._database.patiently(storing)
+                index += len(window)
+                on_window(index - part.start)
         total = self._database.transact(
             partial(store.end_part, self._database), self._run.id, part, index
         )
@@ -118,10 +131,12 @@ class Ingest:
                 return True
         return False
 
-    def _store_window(self, part: Part, start: int, window: Sequence[Record]) -> None:
+    def _store_window(
+        self, part: Part, start: int, window: Sequence[Record], pieces: Sequence[Tokenized]
+    ) -> None:
         # This goes round again only if another producer of the same run got in first.
         while (known := self._count_known(start, window)) < len(window):
-            start, window = start + known, window[known:]
+            start, window, pieces = start + known, window[known:], pieces[known:]
             with self._database.read() as connection:
                 run, budget = read_run(connection, self._run.id), tensor_budget(connection)
                 parts = store.read_parts(connection, self._run.id)
@@ -130,7 +145,6 @@ class Ingest:
                 if self._count_known(start, window):  # Another producer has just stored them.
                     continue
                 raise self._conflict(f"it has {run.total:,} sentences, and this one more")
-            pieces = self._tokenizer.tokenize(window)
             more = self._run.settings.generate or 0
             lengths = {
                 n: len(each.tokens) + more for n, each in enumerate(pieces) if not each.error

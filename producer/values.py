@@ -7,8 +7,6 @@ from datetime import date, time
 from decimal import Decimal
 from typing import Any
 
-from attnflow.core.records import UNSTORABLE
-
 DEEPEST = 50
 
 
@@ -38,15 +36,9 @@ def as_text(value: Any) -> str:
     # pandas makes floats of a column with gaps.
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
+    if type(value) is int:
+        return str(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def is_unstorable(value: Any) -> bool:
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    if isinstance(value, list):
-        return any(map(is_unstorable, value))
-    return isinstance(value, str) and bool(UNSTORABLE.search(value))
 
 
 def as_typed(value: Any) -> str:

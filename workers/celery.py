@@ -5,6 +5,7 @@ It is configured by `ATTNFLOW_DB`, `ATTNFLOW_BROKER`, `ATTNFLOW_TENSOR_STORE`, `
 the database instead, so there are no late acknowledgements, retries, countdowns or result backend.
 """
 
+import gc
 import logging
 import math
 import os
@@ -73,6 +74,7 @@ def _handle(kind: str, worker: str, database: str, message: Message) -> str:
         if kind in _warm_ups:
             _warm_ups[kind].exception()  # If it failed, so will the job, which can say why.
         _handlers[kind] = _handler_class(kind)(worker, Database().open(), _broker)
+        gc.set_threshold(100_000)  # Each collection walks the objects of Numba or of torch.
     try:
         answer = _handlers[kind].handle(database, message)
     except (AttnflowError, MemoryError) as error:  # A MemoryError would stop the whole worker.

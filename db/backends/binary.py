@@ -1,5 +1,6 @@
 """PostgreSQL's binary formats, written from whole arrays with no Python step for each number."""
 
+import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ from attnflow.db.columns import count_rows
 
 COPY_START, COPY_END = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
 
-_REAL = psycopg.postgres.types["float4"]
+_REAL, _DOUBLE = psycopg.postgres.types["float4"], psycopg.postgres.types["float8"]
+_SIZED_DOUBLE = np.dtype([("size", ">i4"), ("value", ">f8")])
 _NUMBERS = {"integer": ">i4", "bigint": ">i8", "double precision": ">f8"}
 _HEADER_BYTES = 28
 _NULL = -1  # in place of a size
@@ -27,6 +29,18 @@ class SeriesDumper(Dumper):
 
     def dump(self, obj: Any) -> bytes:
         return _series(obj[None])[0, 1:].astype(">i4").tobytes()
+
+
+class SumsDumper(Dumper):
+    """A two-dimensional array as a double precision[]."""
+
+    format = Format.BINARY
+    oid = _DOUBLE.array_oid
+
+    def dump(self, obj: Any) -> bytes:
+        numbers = np.empty(obj.shape, _SIZED_DOUBLE)
+        numbers["size"], numbers["value"] = 8, obj
+        return struct.pack(">7i", 2, 0, _DOUBLE.oid, len(obj), 1, obj.shape[1], 1) + bytes(numbers)
 
 
 def copy_rows(block: Sequence[Any], types: Sequence[str]) -> Iterator[bytes]:

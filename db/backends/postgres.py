@@ -179,6 +179,7 @@ def _types(connection: Connection, columns: Columns) -> list[str]:
 
 def _set_up(connection: Any, record: Any) -> None:
     connection.adapters.register_dumper(np.ndarray, binary.SeriesDumper)
+    connection.adapters.register_dumper(None, binary.SumsDumper)
     # A pooler such as PgBouncer answers with a process id of its own. It may lend each transaction
     # another server, which would not know the statements prepared on the last.
     if connection.execute("SELECT pg_backend_pid()").fetchone() != (connection.info.backend_pid,):

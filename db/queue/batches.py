@@ -6,7 +6,7 @@ Whoever changes a batch, its jobs, its sentences or their results locks the batc
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, case, delete, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, case, delete, insert, select, update
 
 from attnflow.core.objective import Objective
 from attnflow.core.records import Batch, stored_encoding
@@ -18,6 +18,14 @@ from attnflow.helpers.sizes import format_size
 # A batch that fails is split so many ways, to corner one bad sentence in a few rounds.
 _SPLIT_WAYS = 8
 _FAILURES_ALONE = 3
+
+_THIS = select(batches).where(batches.c.id == bindparam("batch"))
+_LOCK = {wait: _THIS.with_for_update(skip_locked=not wait) for wait in (False, True)}
+_MEMBERS = (
+    select(*sentences.c["sentence", "encoding", "n_tokens", "objective"])
+    .filter_by(batch_id=bindparam("batch"))
+    .order_by(sentences.c.n_tokens, sentences.c.sentence)
+)
 
 
 def add_batch(
@@ -49,9 +57,7 @@ def next_batch_id(connection: Connection, run_id: int, after: int) -> int | None
 
 def read_batch(connection: Connection, batch_id: int) -> Batch:
     """It is empty once the batch is finished or split."""
-    columns = sentences.c["sentence", "encoding", "n_tokens", "objective"]
-    statement = select(*columns).filter_by(batch_id=batch_id)
-    rows = connection.execute(statement.order_by(sentences.c.n_tokens, sentences.c.sentence)).all()
+    rows = connection.execute(_MEMBERS, {"batch": batch_id}).all()
     encodings = [stored_encoding(*row[1:3]) for row in rows]
     objectives = [Objective.from_json(row[3]) for row in rows]
     return Batch(batch_id, [row[0] for row in rows], encodings, objectives)
@@ -59,8 +65,7 @@ def read_batch(connection: Connection, batch_id: int) -> Batch:
 
 def lock_batch(connection: Connection, batch_id: int, *, wait: bool = True) -> Row[Any] | None:
     """None if the batch is gone, or if another holds it and `wait` is false."""
-    statement = select(batches).where(batches.c.id == batch_id)
-    return connection.execute(statement.with_for_update(skip_locked=not wait)).first()
+    return connection.execute(_LOCK[wait], {"batch": batch_id}).first()
 
 
 def withdraw(connection: Connection, batch: Row[Any]) -> None:

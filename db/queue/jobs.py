@@ -8,7 +8,7 @@ import secrets
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, delete, exists, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, exists, insert, select, update
 
 from attnflow.core.records import Answer, Batch, Explained, HeadResults
 from attnflow.db.columns import Now
@@ -24,6 +24,23 @@ _UNCLAIMED = jobs.c.lease_until.is_(None)
 WAITING = _UNCLAIMED & jobs.c.send_at.is_not(None)
 IS_GPU_JOB = jobs.c.head.is_(None)
 
+# Every job runs these, and to build a statement takes longer than to run it.
+_THIS = jobs.c.id == bindparam("job")
+_HELD = _THIS & (jobs.c.token == bindparam("held"))
+_CLAIM = (
+    update(jobs)
+    .where(_THIS, WAITING)
+    .values(token=jobs.c.token + 1, worker=bindparam("by"), lease_until=Now() + LEASE_SECONDS)
+)
+_READ = select(jobs, *batches.c["run_id", "suspect"]).join(batches).where(_THIS)
+_RENEW = update(jobs).where(_HELD).values(lease_until=Now() + LEASE_SECONDS)
+_LOCK, _REMOVE = select(jobs).where(_HELD).with_for_update(), delete(jobs).where(_HELD)
+_MOVE_ON = (
+    update(batches)
+    .where(batches.c.id == bindparam("batch"), exists().where(jobs.c.batch_id == batches.c.id))
+    .values(moved_at=Now())
+)
+
 
 class Claim(NamedTuple):
     job_id: int
@@ -32,6 +49,7 @@ class Claim(NamedTuple):
     tensors: str
     batch: Batch
     suspect: bool  # It has failed before, whole or as part of a larger batch.
+    run_id: int
 
 
 class Ended(IntEnum):
@@ -63,29 +81,23 @@ def claim(
     connection: Connection, job_id: int, worker: str, last: Claim | None = None
 ) -> Claim | None:
     """The worker's `last` claim spares reading the batch again for another of its heads."""
-    values = {"token": jobs.c.token + 1, "worker": worker, "lease_until": Now() + LEASE_SECONDS}
-    if not connection.execute(
-        update(jobs).where(jobs.c.id == job_id, WAITING).values(values)
-    ).rowcount:
+    if not connection.execute(_CLAIM, {"job": job_id, "by": worker}).rowcount:
         return None
-    job = connection.execute(select(jobs).filter_by(id=job_id)).one()
+    job = connection.execute(_READ, {"job": job_id}).one()
     tensors, suspect = job.tensors, job.failures > 0
     if job.head is None:
         # The random part tells apart copies of a database, which share its UUID and its tokens.
         tensors = f"{job.id}.{job.token}.{secrets.token_hex(4)}"
         connection.execute(update(jobs).where(jobs.c.id == job_id).values(tensors=tensors))
-        suspect |= bool(
-            connection.scalar(select(batches.c.suspect).where(batches.c.id == job.batch_id))
-        )
+        suspect |= job.suspect
     same = last and last.tensors == tensors and last.batch
     batch = same or batching.read_batch(connection, job.batch_id)
-    return Claim(job.id, job.token, job.head, tensors, batch, suspect)
+    return Claim(job.id, job.token, job.head, tensors, batch, suspect, job.run_id)
 
 
 def renew(connection: Connection, held: Claim) -> bool:
     """Returns whether the claim still holds."""
-    renewal = update(jobs).where(_is(held)).values(lease_until=Now() + LEASE_SECONDS)
-    return connection.execute(renewal).rowcount > 0
+    return connection.execute(_RENEW, _key(held)).rowcount > 0
 
 
 def pass_on(connection: Connection, job_id: int) -> None:
@@ -136,10 +148,7 @@ def complete(
     if not (batch and _remove(connection, held)):
         return Ended.NOTHING
     write_results(database, connection, batch.run_id, [results])
-    unfinished = (
-        update(batches).filter_by(id=batch.id).where(exists().where(jobs.c.batch_id == batch.id))
-    )
-    if connection.execute(unfinished.values(moved_at=Now())).rowcount:
+    if connection.execute(_MOVE_ON, {"batch": batch.id}).rowcount:
         return Ended.JOB
     batching.finish(connection, batch)
     return Ended.BATCH
@@ -209,13 +218,13 @@ def _requeue(connection: Connection, job: Row[Any], failures: int) -> None:
     connection.execute(update(jobs).filter_by(id=job.id).values(**values, tensors=tensors))
 
 
-def _is(held: Claim) -> Any:
-    return (jobs.c.id == held.job_id) & (jobs.c.token == held.token)
+def _key(held: Claim) -> dict[str, int]:
+    return {"job": held.job_id, "held": held.token}
 
 
 def _lock(connection: Connection, held: Claim) -> Row[Any] | None:
-    return connection.execute(select(jobs).where(_is(held)).with_for_update()).first()
+    return connection.execute(_LOCK, _key(held)).first()
 
 
 def _remove(connection: Connection, held: Claim) -> bool:
-    return connection.execute(delete(jobs).where(_is(held))).rowcount > 0
+    return connection.execute(_REMOVE, _key(held)).rowcount > 0

@@ -11,6 +11,7 @@ def summary_source(sql: SqliteSpelling, kind: str) -> str:
     """As `f`. A run whose sums are up to date needs no grouping, which would take seconds."""
     columns, names = series_columns(kind), [name.replace("-", "_") for name in MEASURES[kind]]
     unnested, _, values = sql.pick("m.sums", columns)
+    values["n"] = "m.n"
     of_run = sql.join("attnflow_sums m", f"m.run_id = r.id AND m.kind = '{kind}'")
 
     def stored(when: str) -> str:

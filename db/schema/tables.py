@@ -114,6 +114,7 @@ sentences = Table(
     Column("explained_score", Double),
     Column("answer", Text),
     Column("summed", Boolean, info=HIDDEN),  # True once it is in `sums`; NULL before.
+    Column("mean_max_flow", Double),  # Stored when it is summed; until then its view computes it.
     Index(
         "attnflow_sentences_unsummed",
         "run_id",
@@ -231,6 +232,7 @@ sums = Table(
     _key("run_id"),
     Column("kind", Text, primary_key=True),
     Column("name", Text, primary_key=True),
+    Column("n", BigInteger, nullable=False),  # As in the series, for a query to skip rare names.
     Column("sums", Sums, nullable=False),
 )
 

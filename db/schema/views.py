@@ -121,6 +121,9 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
     written = f"""(SELECT min(a.word) FROM attnflow_answer_tokens a
         WHERE a.run_id = s.run_id AND a.sentence = s.sentence AND a.word_index = {answer_word})"""
 
+    mean_max_flow = """(SELECT avg(h.max_flow) FROM attnflow_heads h
+        WHERE s.state = 'done' AND h.run_id = s.run_id AND h.sentence = s.sentence)"""
+
     def summary(kind: str, order: str, names: Shown) -> View:
         columns = (name.replace("-", "_") for name in MEASURES[kind])
         shown = {f"{n}{end}": (f"f.{n}{end}", float) for n in columns for end in ("", "_sd")}
@@ -145,7 +148,8 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
             "sentence",
             key
             | whole(tables.sentences, "s", first)
-            | {"error": ("CASE s.state WHEN 'failed' THEN s.error END", str)},
+            | {"error": ("CASE s.state WHEN 'failed' THEN s.error END", str)}
+            | {"mean_max_flow": (f"coalesce(s.mean_max_flow, {mean_max_flow})", float)},
             sentences,
         ),
         "tokens": View(

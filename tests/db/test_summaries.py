@@ -22,6 +22,7 @@ def forget_sums(db):
     execute(db, "DELETE FROM attnflow_sums")
     for table in ("runs", "sentences"):
         execute(db, f"UPDATE attnflow_{table} SET summed = NULL")
+    execute(db, "UPDATE attnflow_sentences SET mean_max_flow = NULL")
 
 
 def count_unsummed(db):

@@ -58,6 +58,8 @@ def assert_summarised(run):
     words = pd.concat([flows.rename(columns={"flow_share": "value"}), scores])
     words = words.groupby(["method", "sentence", "word_index", "word", "head"]).value.mean()
     words = words.reset_index().assign(word=lambda rows: rows.word.str[:200])
+    stored = run.to_pandas("sentences").set_index("sentence").mean_max_flow.dropna()
+    np.testing.assert_allclose(stored, heads.groupby("sentence").max_flow.mean())
     for view, rows, key in (
         ("head_summary", heads.assign(method="flow_per_token"), ["head"]),
         ("word_summary", words, ["word", "head"]),

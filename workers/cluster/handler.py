@@ -29,6 +29,7 @@ class Handler(ABC):
         self.dispatcher = Dispatcher(database, broker)
         self._clear: set[int] = set()  # Not at first: the process before may have left a note.
         self._last_claim: jobs.Claim | None = None
+        self._last_run: RunSpec | None = None
 
     @abstractmethod
     def prepare(self, run: RunSpec) -> bool:
@@ -45,15 +46,20 @@ class Handler(ABC):
         if database != self.database.uuid:
             self.broker.send(database, [message], private=True)
             return "passed on to the workers of another database"
-        with self.database.read() as connection:
-            run = jobs.run_of_waiting_job(connection, message.job)
+        run, self._last_run = self._last_run, None
+        if not run or run.name != message.run:
+            with self.database.read() as connection:
+                run = jobs.run_of_waiting_job(connection, message.job)
         if run and (run.refusal or not (knows_maths(run.maths_version) and self.prepare(run))):
             return self._decline(message)
         with self.database.write() as connection:
             claim = run and jobs.claim(connection, message.job, self.name, self._last_claim)
         if not (run and claim):
             return "skipped: taken, finished or withdrawn"
-        self._last_claim = claim
+        if claim.run_id != run.id:  # The last run was deleted, and this one took its name.
+            self.database.transact(jobs.release, claim)
+            return self._decline(message)
+        self._last_claim, self._last_run = claim, run
         try:
             return self.work(run, Lease(self.database, claim))
         except Halted:

@@ -50,6 +50,7 @@ def upgrade() -> None:
         op.add_column("attnflow_workers", sa.Column(name, sa.Text()))
     op.add_column("attnflow_runs", sa.Column("summed", sa.BigInteger()))
     op.add_column("attnflow_sentences", sa.Column("summed", sa.Boolean()))
+    op.add_column("attnflow_sentences", sa.Column("mean_max_flow", sa.Double()))
     unsummed = sa.text("state = 'done' AND summed IS NULL")
     op.create_index(
         "attnflow_sentences_unsummed",
@@ -63,6 +64,7 @@ def upgrade() -> None:
         *_keys("run_id"),
         sa.Column("kind", sa.Text(), primary_key=True),
         sa.Column("name", sa.Text(), primary_key=True),
+        sa.Column("n", sa.BigInteger(), nullable=False),
         sa.Column("sums", Sums(), nullable=False),
     )
     op.create_table(

@@ -45,7 +45,8 @@ class Tokenizer:
         self._special = set(backend.all_special_ids) - {backend.mask_token_id}
         if backend.unk_token_id not in (backend.eos_token_id, backend.bos_token_id):
             self._special.discard(backend.unk_token_id)
-        self._spelling = Spelling(backend)
+        self._spelling, self._mask = Spelling(backend), backend.mask_token_id
+        self._has_segments = "token_type_ids" in backend.model_input_names
         self.info = info = info.under(settings)
         self._chat = Chat(backend, settings.model) if settings.chat else None
         self.settings = replace(
@@ -153,14 +154,15 @@ class Tokenizer:
         words = record.words or split_words(record.text)
         encoding = np.zeros(len(ids), TOKEN)
         encoding["id"] = ids
-        if "token_type_ids" in self._backend.model_input_names:
+        if self._has_segments:
             encoding["segment"] = segments
-        encoding["special"] = [
+        encoding["special"] = special = [
             span is None or id_ in self._special for span, id_ in zip(spans, ids, strict=True)
         ]
-        if not (self._warned or encoding["special"].all()):
+        if not (self._warned or all(special)):
             self._warn_of_doubles(ids, spans, tokens)
-        encoding["mask"] = encoding["id"] == self._backend.mask_token_id
+        if self._mask in ids:
+            encoding["mask"] = encoding["id"] == self._mask
         if record.target is not None:
             encoding["target"] = tokens_of(record.target, spans, words)
             # A part of the target would give a number that looks right.
@@ -201,6 +203,9 @@ class Tokenizer:
     def _mark(self, encoding: Encoding, record: Record) -> str | None:
         """Mark the kept tokens and the targets, or say why there are none."""
         drop, target = self.settings.drop, self.settings.target
+        if (drop, target) == ("none", "all"):  # As below, in a tenth of the time.
+            encoding["kept"] = encoding["target"] = True
+            return None
         encoding["kept"] = ~encoding["special"] if drop == "special" else True
         encoding["kept"][0] &= drop != "first"
         if target == "all":

@@ -10,6 +10,7 @@ from attnflow.core.arrays import Floats
 from attnflow.core.records import Target, Word
 
 _BOUNDARY = regex.compile(r"\b", regex.WORD | regex.V1)
+_new = tuple.__new__  # A named tuple's own constructor takes three times as long.
 
 
 def split_words(text: str) -> list[Word]:
@@ -20,9 +21,9 @@ def split_words(text: str) -> list[Word]:
     """
     words, start = [], 0
     for part in _BOUNDARY.split(text):
-        if form := part.strip():
-            offset = start + part.index(form)
-            words.append(Word(form, offset, offset + len(form)))
+        if part != " " and (form := part.strip()):
+            offset = start if form is part else start + part.index(form)
+            words.append(_new(Word, (form, offset, offset + len(form), None)))
         start += len(part)
     return words
 
@@ -49,14 +50,18 @@ def assign_words(
     >>> assign_words([None, (0, 3), (3, 4), (4, 5)], [Word("do", 0, 2), Word("n't", 2, 5)])
     [None, 0, 1, 1]
     """
-    ends = [word.end for word in words]
+    starts, ends = [word.start for word in words], [word.end for word in words]
     owners: list[int | None] = []
     for span in spans:
         owner, most = None, 0
         if span:
-            index = bisect_right(ends, span[0])
-            while index < len(words) and words[index].start < span[1]:
-                overlap = min(span[1], ends[index]) - max(span[0], words[index].start)
+            start, end = span
+            index = bisect_right(ends, start)
+            if index < len(ends) and starts[index] <= start < end <= ends[index]:
+                owners.append(index)
+                continue
+            while index < len(ends) and starts[index] < end:
+                overlap = min(end, ends[index]) - max(start, starts[index])
                 if overlap > most:
                     owner, most = index, overlap
                 index += 1
