@@ -17,6 +17,7 @@ NAMES = (
     "ceiling",
     "ingest",
     "queries",
+    "explore",
     "scores",
     "explain",
     "answers",

@@ -17,7 +17,7 @@ from benchmarks.common import race, report
 from benchmarks.processes import DATABASES, analyse, attnflow_command, empty_database, scratch
 from support.results import select as fetch
 
-_STORED = 100_000
+STORED = 100_000
 _SOLVED = 500
 _ONE = "WHERE run = 'big' AND sentence = 54321"
 _SCAN = "SELECT avg(flow_share), count(token) FROM token_flows"
@@ -39,7 +39,7 @@ def main(lines: list[str]) -> None:
     lines = lines[:: max(len(lines) // _SOLVED, 1)][:_SOLVED]
     columns = [_measure(kind, lines) for kind in DATABASES]
     rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
-    report(f"{len(lines)} sentences, copied up to {_STORED:,}", ["", *DATABASES], rows)
+    report(f"{len(lines)} sentences, copied up to {STORED:,}", ["", *DATABASES], rows)
 
 
 def _measure(kind: str, lines: list[str]) -> dict[str, float]:
@@ -48,7 +48,7 @@ def _measure(kind: str, lines: list[str]) -> dict[str, float]:
         analyse(database)
         scan = race({"": partial(fetch, db, _SCAN)})[""]
         exports = _exports(db, folder)
-        _multiply(database, len(lines))
+        multiply(database, 1, len(lines))
         (spec,) = database.transact(all_runs, write=False)
         summing = race({"": partial(catch_up, database, spec)}, rounds=1)[""]
         seconds = race({name: partial(fetch, db, text) for name, text in _QUERIES.items()})
@@ -65,7 +65,7 @@ def _measure(kind: str, lines: list[str]) -> dict[str, float]:
         }
         seconds |= race({name: partial(fetch, db, text) for name, text in many.items()})
         return {
-            "summing, ms for each sentence": 1000 * summing / _STORED,
+            "summing, ms for each sentence": 1000 * summing / STORED,
             **{f"export {way}, ms a sentence": 1000 * s / len(lines) for way, s in exports.items()},
             "export: the view's time / the arrays'": exports["by the view"] / exports["by arrays"],
             **{f"{name}, ms": 1000 * value for name, value in seconds.items()},
@@ -104,27 +104,41 @@ def _add_summed(database: Database) -> None:
     """A summary reads no flow of a sentence that is summed, so those are not copied."""
     table = tables.sentences
     with database.write() as connection:
-        for offset in range(_STORED, _SUMMED, _STORED):
+        for offset in range(STORED, _SUMMED, STORED):
             moved = (c + offset if c.name == "sentence" else c for c in table.c)
-            rows = select(*moved).where(table.c.sentence < _STORED)
+            rows = select(*moved).where(table.c.sentence < STORED)
             connection.execute(insert(table).from_select(table.c.keys(), rows))
         connection.execute(update(tables.runs).values(total=_SUMMED, done=_SUMMED, summed=_SUMMED))
     analyse(database)
 
 
-def _multiply(database: Database, count: int) -> None:
-    """Copy the run's rows under new indices. Solving them all would measure nothing more here."""
-    total = -(-_STORED // count) * count
+def multiply(database: Database, run_id: int, count: int, *, summed: bool = False) -> None:
+    """Copy a run's rows under new indices. Solving them all would measure nothing more here.
+
+    If they are to be `summed` already, its sums are multiplied too.
+    """
+    times, runs, sums = -(-STORED // count), tables.runs, tables.sums
     with database.write() as connection:
-        connection.execute(delete(tables.sums))
-        for table in (tables.runs, tables.sentences):
-            connection.execute(update(table).values(summed=None))
-    for offset in range(count, total, count):
+        stored = [
+            row._asdict() for row in connection.execute(select(sums).filter_by(run_id=run_id))
+        ]
+        connection.execute(delete(sums).filter_by(run_id=run_id))
+        for row in stored:
+            row["n"], row["sums"][1:] = row["n"] * times, row["sums"][1:] * times
+        database.insert(connection, sums, stored * summed)
+        if not summed:
+            connection.execute(
+                update(tables.sentences).filter_by(run_id=run_id).values(summed=None)
+            )
+    for offset in range(count, count * times, count):
         with database.write() as connection:
             for table in (tables.sentences, tables.tokens, tables.words, tables.heads):
                 moved = (c + offset if c.name == "sentence" else c for c in table.c)
-                rows = select(*moved).where(table.c.run_id == 1, table.c.sentence < count)
+                rows = select(*moved).where(table.c.run_id == run_id, table.c.sentence < count)
                 connection.execute(insert(table).from_select(table.c.keys(), rows))
     with database.write() as connection:
-        connection.exec_driver_sql(f"UPDATE attnflow_runs SET total = {total}, done = {total}")
+        counts = dict.fromkeys(["total", "done"], count * times) | {
+            "summed": count * times * summed
+        }
+        connection.execute(update(runs).filter_by(id=run_id).values(counts))
     analyse(database)

@@ -109,6 +109,38 @@ class Stretch:
     def word_scores(self) -> Columns:
         return self._by_word(self.token_scores(), ("head", "method", "target"), ("score",))
 
+    def over_heads(self, column: Any) -> Any:
+        """From a column of `layer_flows` to (sentence, layer)."""
+        return known_mean(column.reshape(len(self.sentences), -1, self.run.n_layers), axis=1)
+
+    def by_head(self, rows: Columns, name: str) -> Any:
+        """From a column of a view of words to (word, head), as the mean over any targets."""
+        heads, known = self.run.heads, ~np.isnan(rows[name])
+        cells = (rows["word_row"] * len(heads) + np.searchsorted(heads, rows["head"]))[known]
+        sums = (
+            np.bincount(cells, each, len(self.words) * len(heads))
+            for each in (rows[name][known], None)
+        )
+        return share(*sums).reshape(-1, len(heads))
+
+    def word_values(self, measures: Sequence[str]) -> Any:
+        """(measure, word, head): of `flow_share` on level 0, or of scores."""
+        values = np.zeros((len(measures), len(self.words), len(self.run.heads)))
+        scores = self.word_scores() if {*measures} - {"flow_share"} else {}
+        for into, name in zip(values, measures, strict=True):
+            if name == "flow_share":
+                into[:] = self.by_head(
+                    chosen(self.lowest_words, self.lowest_words["level"] == 0), name
+                )
+            else:
+                into[:] = self.by_head(chosen(scores, scores["method"] == name), "score")
+        return values
+
+    @cached_property
+    def lowest_words(self) -> Columns:
+        """`word_flows`, up to the level of layer 0's keys."""
+        return self.word_flows(levels=2 - self.run.settings.keys_first)
+
     @cached_property
     def _layers(self) -> Columns:
         return self._unnest(tables.heads, "layers", LAYER_SERIES, "max_flow")
@@ -180,6 +212,11 @@ _TYPES: dict[str, Any] = {"max_flow": float, "method": object}
 
 def chosen(rows: Columns, marked: Any) -> Columns:
     return {name: column[marked] for name, column in rows.items()}
+
+
+def known_mean(values: Any, axis: int) -> Any:
+    """Leaving NaN out."""
+    return share(np.nansum(values, axis), (~np.isnan(values)).sum(axis))
 
 
 def share(part: Any, whole: Any) -> Any:

@@ -30,6 +30,7 @@ class Database:
     def __init__(self, db: Address = None) -> None:
         self.backend = find_backend(db)
         self.label = self.backend.label
+        self.dialect = self.backend.engine.name
         self._older = False
 
     def __enter__(self) -> Self:

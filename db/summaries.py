@@ -13,7 +13,7 @@ from sqlalchemy import Connection, delete, func, select, update
 
 from attnflow.core.arrays import Floats, Ints
 from attnflow.core.sums import LONGEST_WORD, MEASURES, MOMENTS
-from attnflow.db.arrays import Columns, Stretch, among, chosen, share, stretches
+from attnflow.db.arrays import Stretch, among, chosen, known_mean, share, stretches
 from attnflow.db.database import SUMMING_LOCKS, Database
 from attnflow.db.runs import RunSpec, read_run
 from attnflow.db.schema import tables
@@ -21,7 +21,7 @@ from attnflow.db.schema.tables import UNSUMMED, runs, sentences, sums
 
 # Fewer would cost more for each sentence, and more would slow the views during a run.
 _DUE, _AT_ONCE = 4096, 8192
-_NAMES_AT_ONCE = 5000
+_NAMES_AT_ONCE, _GLANCED = 5000, 500
 _MEAN_MAX_FLOW = (
     select(func.avg(tables.heads.c.max_flow))
     .filter_by(run_id=sentences.c.run_id, sentence=sentences.c.sentence)
@@ -65,11 +65,34 @@ def read_sums(database: Database, run: RunSpec, kinds: Sequence[str]) -> Sums:
     return {key: series for key, series in found.items() if key[0] in kinds}
 
 
-def _unsummed(connection: Connection, run: RunSpec, after: int) -> list[list[int]]:
+def glance(database: Database, run: RunSpec, least: int) -> Sums:
+    """At once, so perhaps not over all: the stored sums, or if there are none yet, those of the
+    first sentences. Of words, only those that occur `least` times.
+    """
+    with database.read(snapshot=True) as connection:
+        if not read_run(connection, run.id).summed:
+            found = _of(database, connection, run, _unsummed(connection, run, -1, _GLANCED)[:1], {})
+            return {key: s for key, s in found.items() if key[0] != "word" or s[1, 0] >= least}
+        stored = select(sums).filter_by(run_id=run.id)
+        words = stored.filter_by(kind="word").where(sums.c.n >= least)
+        statements = stored.where(sums.c.kind.in_(["head", "layer", "real head"])), words
+        return {(r.kind, r.name): r.sums for each in statements for r in connection.execute(each)}
+
+
+def rarest_allowed(database: Database, run: RunSpec, forms: int) -> int:
+    """How often a word must occur for no more than so many `forms` to do so."""
+    counts = select(sums.c.n).filter_by(run_id=run.id, kind="word").order_by(sums.c.n.desc())
+    with database.read() as connection:
+        return 1 + int(connection.scalar(counts.offset(forms).limit(1)) or 0)
+
+
+def _unsummed(
+    connection: Connection, run: RunSpec, after: int, most: int | None = None
+) -> list[list[int]]:
     """The next few, in stretches."""
     waiting = select(*sentences.c["sentence", "n_tokens"]).filter_by(run_id=run.id)
     waiting = waiting.where(UNSUMMED, sentences.c.sentence > after).order_by(sentences.c.sentence)
-    return stretches(run, connection.execute(waiting.limit(_AT_ONCE)).all())[:4]
+    return stretches(run, connection.execute(waiting.limit(most or _AT_ONCE)).all())[:4]
 
 
 def _of(
@@ -126,45 +149,29 @@ def _by_layer(stretch: Stretch) -> Floats:
     fall = rows["attention_entropy"] - rows["flow_entropy"]
     rows |= {"entropy_fall": fall, "concentrated": np.where(np.isnan(fall), np.nan, fall > 0)}
     rows |= {f"{what}_special": rows[f"{what}_special_share"] for what in ("flow", "attention")}
-    values = np.array([rows[name] for name in MEASURES["layer"]])
-    shape = len(values), len(stretch.sentences), -1, stretch.run.n_layers
-    return _mean(values.reshape(shape), axis=2)
+    return np.array([stretch.over_heads(rows[name]) for name in MEASURES["layer"]])
 
 
 def _by_word(stretch: Stretch) -> Iterator[tuple[tuple[str, str], Floats]]:
-    settings, heads = stretch.run.settings, stretch.run.heads
-    if settings.store == "heads" and not settings.scores:
+    settings, names = stretch.run.settings, MEASURES["word"]
+    if not (present := ["flow_share"] * (settings.store != "heads") + [*settings.scores]):
         return
     read = np.flatnonzero(stretch.words["n_tokens"].to_numpy())
     forms: dict[str, int] = {}
     texts = stretch.words["word"].take(read).to_pylist()
     owners = np.array([forms.setdefault(text[:LONGEST_WORD], len(forms)) for text in texts], int)
-
-    def spread(rows: Columns, name: str) -> Floats:
-        """(word, head), as the mean over any targets."""
-        cells: Any = read.searchsorted(rows["word_row"]) * len(heads)
-        cells += np.searchsorted(heads, rows["head"])
-        known, size = ~np.isnan(rows[name]), len(read) * len(heads)
-        totals = np.bincount(cells[known], rows[name][known], size)
-        return np.reshape(share(totals, np.bincount(cells[known], None, size)), (-1, len(heads)))
-
-    names = MEASURES["word"]
-    values = np.full(
-        (1 + max(map(names.index, settings.scores), default=0), len(read), len(heads)), np.nan
-    )
-    if settings.scores:
-        rows = stretch.word_scores()
-        for method in settings.scores:
-            values[names.index(method)] = spread(chosen(rows, rows["method"] == method), "score")
-    if settings.store != "heads":
-        keyed = int(not settings.keys_first)
-        rows = stretch.word_flows(levels=1 + keyed)
-        values[0] = spread(chosen(rows, rows["level"] == 0), "flow_share")
-        keys = [spread(chosen(rows, rows["level"] == keyed), name) for name in MEASURES["key"]]
-        by_form = _series([0], _mean(np.array(keys), axis=2)[..., None], owners, len(forms))
-        yield from zip((("key", form) for form in forms), by_form, strict=True)
-    by_form = _series(heads, values, owners, len(forms))
+    places = [*map(names.index, present)]
+    values = np.full((1 + max(places), len(read), len(stretch.run.heads)), np.nan)
+    values[places] = stretch.word_values(present)[:, read]
+    by_form = _series(stretch.run.heads, values, owners, len(forms))
     yield from zip((("word", form) for form in forms), by_form, strict=True)
+    if settings.store != "heads":
+        rows = chosen(
+            stretch.lowest_words, stretch.lowest_words["level"] == (not settings.keys_first)
+        )
+        keys = np.array([stretch.by_head(rows, name)[read] for name in MEASURES["key"]])
+        by_form = _series([0], known_mean(keys, axis=2)[..., None], owners, len(forms))
+        yield from zip((("key", form) for form in forms), by_form, strict=True)
 
 
 def _series(
@@ -182,11 +189,6 @@ def _series(
         numbers = np.where(known := ~np.isnan(each), each, 0)
         columns += map(total, (known, numbers, numbers**2))
     return np.stack(columns, 1, dtype=float)
-
-
-def _mean(values: Floats, axis: int) -> Floats:
-    """Of those that are known."""
-    return np.asarray(share(np.nansum(values, axis), (~np.isnan(values)).sum(axis)))
 
 
 def moments(kind: str, series: Floats) -> Mapping[str, Floats]:

@@ -19,6 +19,7 @@ from attnflow.producer.options import Reading
 from attnflow.producer.readers import files
 from attnflow.producer.readers.formats import format_by_name
 from attnflow.producer.readers.memory import read_object
+from attnflow.producer.shuffling import shuffled
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 Records: TypeAlias = Callable[[], Iterator[Record]]
@@ -101,13 +102,14 @@ def _is_path(item: object) -> bool:
 
 
 def _select(rows: Iterator[list[Record]], reading: Reading) -> Iterator[Record]:
-    """Number the rows, then apply --limit and --sample to them."""
+    """Number the rows, then apply --limit, --sample and --shuffle-words."""
     numbered: Iterable[tuple[int, list[Record]]] = islice(_numbered(rows, reading), reading.limit)
     if reading.sample:
         numbered = _sample(numbered, reading.sample, reading.seed)
     for number, records in numbered:
         for record in records:
-            yield record._replace(record=number)
+            record = record._replace(record=number)
+            yield shuffled(record, reading.seed) if reading.shuffle_words else record
 
 
 def _numbered(rows: Iterator[list[Record]], reading: Reading) -> Iterator[tuple[int, list[Record]]]:

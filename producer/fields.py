@@ -118,7 +118,7 @@ class _Fields:
         identity: str | None,
         others: dict[str, Any] | None,
     ) -> Record:
-        parts = [fields.get(name), fields.get(self._pair)] if self._pair else [fields.get(name)]
+        parts: list[Any] = [fields.get(name), fields.get(self._pair)][: 1 + bool(self._pair)]
         indent, in_second = 0, self._reading.target_in == "second"
         if row.padded:  # A spreadsheet turns a sentence such as 2004 into a number.
             parts = [part if part is None else as_text(part) for part in parts]

@@ -93,7 +93,8 @@ class Reading:
     sheet: str | None = _name("A workbook's sheet.")
     limit: int | None = number(None, "Take only the first N records.")
     sample: int | None = number(None, "Take N records at random.")
-    seed: int = number(0, "For --sample.  [default: 0]", least=0, metavar="S")
+    shuffle_words: bool = switch(False, "Shuffle each text's words, as a baseline for `compare`.")
+    seed: int = number(0, "For --sample and --shuffle-words.  [default: 0]", least=0, metavar="S")
     evidence_field: str | None = None  # `evaluate`'s own.
     chat: bool = False  # As in the settings.
     watcher: Callable[[str], None] = lambda progress: None  # Told how far a file has been read.
@@ -103,8 +104,8 @@ class Reading:
     def take_from(cls, options: dict[str, Any]) -> Self:
         """Check the reading options among others, and remove them."""
         given = take(cls, options)
-        if "seed" in given and "sample" not in given:
-            raise SettingsError("--seed chooses a sample; give --sample N too.")
+        if "seed" in given and not ("sample" in given or given.get("shuffle_words")):
+            raise SettingsError("--seed chooses a sample; give --sample N too, or --shuffle-words.")
         if "target_in" in given and not given.keys() >= {"pair_field", "target_field"}:
             raise SettingsError("--target-in is for a --target-field beside a --pair-field.")
         return cls(**given)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from support.models import TEMPLATE, save_model, unsettle
+from support.programs import find_program
 from support.servers import PostgresServer
 
 # Tests run side by side; threads within each would only fight for the cores.
@@ -102,6 +103,14 @@ def db(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "flows.db")
     return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=find_program("chromium"))
 
 
 class Outcome(NamedTuple):

@@ -9,9 +9,10 @@ from sqlalchemy import select
 from attnflow.core.settings import MEAN_HEAD
 from attnflow.db.database import Database
 from attnflow.db.ingest import end_of
-from attnflow.db.read.query import literal, query
+from attnflow.db.read.query import query
 from attnflow.db.runs import RunSpec, read_run
 from attnflow.db.schema import views
+from attnflow.db.schema.spelling import literal
 from attnflow.db.schema.tables import sentences
 from attnflow.errors import QueryError, SettingsError
 

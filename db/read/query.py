@@ -37,6 +37,13 @@ def query(database: Database, statement: str) -> Iterator[Rows]:
             ) from error
 
 
-def literal(text: str) -> str:
-    """Text as an SQL string, the same on both databases."""
-    return "'" + text.replace("'", "''") + "'"
+class Fetched(NamedTuple):
+    columns: list[str]
+    rows: list[Any]
+    sql: str
+
+
+def fetch(database: Database, statement: str) -> Fetched:
+    """All of a query's rows, and the query as it is shown to people."""
+    with query(database, statement) as rows:
+        return Fetched(rows.columns, list(rows.each()), statement)

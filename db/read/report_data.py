@@ -14,8 +14,9 @@ from typing import Any
 from attnflow.core.sums import MEASURES
 from attnflow.db.database import Database
 from attnflow.db.read.explanations import Explanations, Rows, read_explanations
-from attnflow.db.read.query import literal, query
+from attnflow.db.read.query import query
 from attnflow.db.runs import RunSpec
+from attnflow.db.schema.spelling import literal
 from attnflow.db.summaries import moments, read_sums
 from attnflow.helpers.intervals import Estimate
 

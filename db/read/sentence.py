@@ -10,9 +10,10 @@ from attnflow.core.arrays import Floats
 from attnflow.core.objective import Objective, Prediction
 from attnflow.core.records import LAYER_HEAD_SERIES, SCORE_SERIES, Tokenized, Word, stored_encoding
 from attnflow.db.database import Database
-from attnflow.db.read.query import literal, query
+from attnflow.db.read.query import query
 from attnflow.db.runs import RunSpec, read_run
 from attnflow.db.schema import tables, views
+from attnflow.db.schema.spelling import literal
 from attnflow.errors import SentenceError
 
 

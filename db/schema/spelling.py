@@ -34,6 +34,17 @@ class SqliteSpelling:
     def element(self, series: str, index: str, column: int) -> str:
         return f"json_extract({series}, '$[' || max({index}, 0) || '][{column}]')"
 
+    def field(self, json: str, *path: str) -> str:
+        """As text. No name on the path has a double quote."""
+        place = json + ", " + literal("$" + "".join(f'."{name}"' for name in path))
+        return (
+            f"CASE json_type({place}) WHEN 'true' THEN 'true' WHEN 'false' THEN 'false' "
+            f"ELSE CAST(json_extract({place}) AS TEXT) END"
+        )
+
+    def holds(self, text: str, part: str) -> str:
+        return f"instr({text}, {literal(part)}) > 0"
+
 
 class PostgresSpelling(SqliteSpelling):
     # A sum of `real` would itself be kept in `real`.
@@ -59,3 +70,19 @@ class PostgresSpelling(SqliteSpelling):
 
     def element(self, series: str, index: str, column: int) -> str:
         return f"{series}[{column + 1}][{index} + 1]"
+
+    def field(self, json: str, *path: str) -> str:
+        *outer, last = map(literal, path)
+        return f"({' -> '.join([json, *outer])} ->> {last})"
+
+    def holds(self, text: str, part: str) -> str:
+        return f"strpos({text}, {literal(part)}) > 0"
+
+
+def spelling_of(dialect: str) -> SqliteSpelling:
+    return PostgresSpelling() if dialect == "postgresql" else SqliteSpelling()
+
+
+def literal(text: str) -> str:
+    """Text as an SQL string, the same on both databases."""
+    return "'" + text.replace("'", "''") + "'"

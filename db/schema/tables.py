@@ -234,6 +234,7 @@ sums = Table(
     Column("name", Text, primary_key=True),
     Column("n", BigInteger, nullable=False),  # As in the series, for a query to skip rare names.
     Column("sums", Sums, nullable=False),
+    Index("attnflow_sums_frequent", "run_id", "kind", "n"),
 )
 
 # A sentence's removals of one kind are stored together, or not at all.

@@ -17,7 +17,7 @@ from attnflow.core.records import (
 )
 from attnflow.core.sums import MEASURES
 from attnflow.db.schema import tables
-from attnflow.db.schema.spelling import PostgresSpelling, SqliteSpelling
+from attnflow.db.schema.spelling import SqliteSpelling, spelling_of
 from attnflow.db.schema.summary_views import summary_source
 
 # By name: a column's SQL, and its type in an export.
@@ -41,7 +41,7 @@ def create_views(connection: Connection) -> None:
 
 
 def queries(dialect: str) -> dict[str, str]:
-    views = _views(PostgresSpelling()) if dialect == "postgresql" else VIEWS
+    views = _views(spelling_of(dialect))
     return {name: f"SELECT {_listed(v.columns)} FROM {v.source}" for name, v in views.items()}
 
 

@@ -1,6 +1,8 @@
 from .api.analysis import Analysis as Analysis
 from .api.analysis import Knockout as Knockout
 from .api.analysis import analyze as analyze
+from .api.compare import Comparison as Comparison
+from .api.compare import compare as compare
 from .api.knockout import Knockouts as Knockouts
 from .api.launch import preview as preview
 from .api.launch import run as run
@@ -12,6 +14,7 @@ from .db.read.status import Status as Status
 from .errors import AttnflowError as AttnflowError
 from .errors import BrokerError as BrokerError
 from .errors import CapacityError as CapacityError
+from .errors import ComparisonError as ComparisonError
 from .errors import CorpusError as CorpusError
 from .errors import DatabaseError as DatabaseError
 from .errors import InputError as InputError
@@ -26,6 +29,7 @@ from .errors import UnknownRunError as UnknownRunError
 from .errors import WaitTimeoutError as WaitTimeoutError
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.results import Evaluation as Evaluation
+from .explorer.server import explore as explore
 from .flow.scores.pairs import pair_flows as pair_flows
 from .flow.scores.shapley import Shapley as Shapley
 from .flow.scores.shapley import shapley as shapley

@@ -65,6 +65,10 @@ class RunConflictError(InputError):
     """A run's name is in use for other settings or another corpus."""
 
 
+class ComparisonError(InputError):
+    """Two runs, or two groups, cannot be compared."""
+
+
 class SolverError(AttnflowError):
     """A flow could not be proved right, so none is returned."""
 

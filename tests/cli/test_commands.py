@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -169,3 +170,22 @@ def test_light_commands_import_nothing_heavy(tiny, arguments):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported
     assert not imported & {"torch", "transformers", "numba", "alembic", "celery", "matplotlib"}
+
+
+def test_help_has_every_command_and_flag_once_and_few_on_top(cli):
+    from attnflow.cli import cli as group
+
+    listed = re.findall(r"^  (\w+)  ", cli("--help").out, re.MULTILINE)
+    assert listed[:4] == ["show", "run", "explore", "sql"] and sorted(listed) == sorted(
+        group.commands
+    )
+    text = cli("run", "--help").out
+    top = text.split("Options:")[1].split("\n\n")[0]
+    assert re.findall(r"^  --([\w-]+)", top, re.MULTILINE) == [
+        "db",
+        "preset",
+        "model",
+        "dry-run",
+        "name",
+    ]
+    assert len(re.findall(r"^  --", text, re.MULTILINE)) == len(group.commands["run"].params) - 1

@@ -10,7 +10,7 @@ from matplotlib.collections import LineCollection
 from rich.console import Console
 
 import attnflow
-from attnflow.figures import plot
+from attnflow.figures import panels
 from attnflow.figures.explanation import shaded_text
 from attnflow.figures.terminal import render
 from support.models import TEXTS, save_model
@@ -27,7 +27,7 @@ def test_show_draws_each_format_and_dollars_stay_text(cli, tiny, name, mark):
 
 def test_the_picture_holds_the_heads_own_numbers_on_one_scale(tiny):
     analysis = attnflow.analyze(TEXTS[1], tiny)
-    matrices, network, _ = plot._compose(analysis, 2, analysis.tokens, "").subfigs
+    matrices, network, _ = analysis.plot(head=2).subfigs
     images = {axes.get_title(): axes.images[0] for axes in matrices.axes if axes.images}
     for layer in range(3):
         assert (
@@ -55,8 +55,8 @@ def test_characters_that_no_font_has_get_a_note(tiny, monkeypatch, caplog):
 def test_a_long_sentence_keeps_its_strongest_edge_and_few_labels():
     matrix = np.zeros((1, 510, 510))
     matrix[0, 509, 3] = 1
-    assert np.argwhere(plot._pool(matrix, 8)).tolist() == [[0, 63, 0]]
-    positions, labels = plot._ticks(["t"] * 510, 20, matrix[0].sum(0))
+    assert np.argwhere(panels._pool(matrix, 8)).tolist() == [[0, 63, 0]]
+    positions, labels = panels._ticks(["t"] * 510, 20, matrix[0].sum(0))
     assert "t 3" in labels and len(positions) <= 21
 
 
@@ -129,6 +129,11 @@ def test_a_stored_sentence_that_comes_out_differently_is_not_shown(cli, tiny):
         ("--run mine --sentence 0 --head 1", "no head 1"),
         ("--run mine --sentence 0 --residual 0.5", "own settings"),
         ("Hi --plot a.gif", "must end in"),
+        ("Hi --layers 0", "shape a --plot"),
+        ("Hi --plot a.png --layers 2-1", "a list such as"),
+        ("Hi --plot a.png --size 6", "width by height"),
+        ("--run mine --sentence 0 --plot a.png --layers 3", "from 0 to 2"),
+        ("--run mine --sentence 0 --plot a.png --panels text", "matrices, network, heads."),
     ],
 )
 def test_show_refuses_what_it_cannot_draw(cli, tiny, arguments, message):
@@ -161,3 +166,33 @@ def test_an_explanation_is_shaded_by_sign_with_its_prediction_and_route_everywhe
     assert set(re.findall(r"<(\w*)", page)) == {"", "div", "p", "span", "img", "br"}
     assert said in page and said in picture
     assert all(colour in page and colour in picture for colour in colours)
+
+
+def titles_of(figure):
+    return [axes.get_title() for axes in figure.axes if axes.images]
+
+
+def test_panels_layers_size_and_title_are_the_users_and_the_figure_comes_back(cli, tiny):
+    found = attnflow.analyze(r"$\oops{$ cat", tiny)
+    figure = found.plot(panels="network,matrices", layers=[2, 1], size=(6, 5), title=r"$\mine{$")
+    assert titles_of(figure) == [
+        f"layer {n}: {what}" for what in ("attention", "flow") for n in (1, 2)
+    ]
+    assert (figure.axes[0].images[0].get_array() == found.attention[0, 1]).all()
+    assert figure.subfigs[1].axes[0].get_xticks().tolist() == [1, 2, 3]
+    assert (tuple(figure.get_size_inches()), figure.get_suptitle()) == ((6, 5), r"$\mine{$")
+    figure.savefig("mine.pdf")
+    bare = found.plot(panels=["heads"], title="")
+    assert [part.get_suptitle() for part in (bare, *bare.subfigs)] == ["", ""]
+    options = ["--panels", "network", "--size", "4x3", "--layers", "0-1", "--title", "Mine"]
+    assert cli("show", "Hi", "--model", tiny, "--plot", "a.svg", *options).status == 0
+    assert 'width="288pt" height="216pt"' in Path("a.svg").read_text()
+
+
+def test_a_deep_decoder_gets_six_layers_on_scales_that_its_first_token_does_not_set(tmp_path):
+    found = attnflow.analyze(TEXTS[2], save_model(tmp_path / "deep", "llama", num_hidden_layers=18))
+    figure = found.plot(panels="matrices")
+    moving = np.tril(found.edge_flows[0], -1)[:, :, 1:].sum((1, 2))
+    layers = (moving.reshape(6, 3).argmax(1) + np.arange(0, 18, 3)).tolist()
+    assert titles_of(figure)[:6] == [f"layer {n}: attention" for n in layers]
+    assert figure.axes[6].images[0].norm.vmax == found.edge_flows[0, layers][..., 1:].max()

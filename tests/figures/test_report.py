@@ -2,7 +2,6 @@ from pathlib import Path
 
 import pytest
 from matplotlib.figure import Figure
-from playwright.sync_api import sync_playwright
 
 import attnflow
 from attnflow.db.database import Database
@@ -10,15 +9,8 @@ from attnflow.db.read import report_data
 from attnflow.db.runs import require_run
 from support.corpora import sentences
 from support.models import TEXTS
-from support.programs import find_program
 
 ATTACK = "</script><script>document.title='owned'</script><img src=x onerror=alert(1)> 'a' %s"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=find_program("chromium"))
 
 
 def test_the_page_works_offline_in_a_browser_and_text_stays_text(browser, db, tiny):

@@ -1,12 +1,10 @@
 """Becoming a worker, or Flower."""
 
-import ipaddress
 import logging
 import os
-import socket
 
 from attnflow.db.database import Database
-from attnflow.errors import SettingsError
+from attnflow.helpers.listening import check_listening
 from attnflow.workers.cluster.broker import Broker, queue_name
 from attnflow.workers.cluster.main_process import await_servers
 from attnflow.workers.cluster.tensors import VARIABLE, Tensors
@@ -77,33 +75,7 @@ def serve_flower(
 
 
 def check_flower(address: str, port: int, login: str | None) -> None:
-    if login is not None and ("," in login or not all(login.partition(":"))):
-        raise SettingsError(f"{LOGIN_VARIABLE} is user:password, with both parts and no comma.")
-    if login is None and not is_loopback(address):
-        raise SettingsError(
-            f"Flower on {address or 'every address'} would be open to others; set "
-            f"{LOGIN_VARIABLE}=user:password."
-        )
-    try:
-        socket.create_server(
-            (address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET
-        ).close()
-    except OSError as error:
-        raise SettingsError(
-            f"Flower cannot listen on {address}:{port}: {os.strerror(error.errno or 0)}. "
-            "Choose another --port or --address."
-        ) from error
-
-
-def flower_url(address: str, port: int) -> str:
-    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
+    check_listening("Flower", address, port, login, LOGIN_VARIABLE)
 
 
 def _start_celery(arguments: list[str]) -> None:

@@ -12,12 +12,11 @@ from urllib.parse import unquote, urlsplit
 
 from attnflow.db.database import Database
 from attnflow.errors import BrokerError
+from attnflow.helpers.listening import is_loopback, page_url
 from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.processes.services import (
     LOGIN_VARIABLE,
     check_flower,
-    flower_url,
-    is_loopback,
     store_environment,
 )
 from attnflow.workers.processes.supervisor import Child, Supervisor
@@ -62,7 +61,7 @@ def serve_all(
         while True:
             supervisor.tend()
             if not ready and (ready := _listens(address, port)):
-                on_ready(flower_url(address, port))
+                on_ready(page_url(address, port))
             time.sleep(0.2)
 
 

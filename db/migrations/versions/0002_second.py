@@ -67,6 +67,7 @@ def upgrade() -> None:
         sa.Column("n", sa.BigInteger(), nullable=False),
         sa.Column("sums", Sums(), nullable=False),
     )
+    op.create_index("attnflow_sums_frequent", "attnflow_sums", ["run_id", "kind", "n"])
     op.create_table(
         "attnflow_knockouts",
         *_keys("run_id", "sentence"),

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from attnflow.attention.hub import Pin
 from attnflow.attention.prepared import Origin, prepared
 from attnflow.core import first_token
 from attnflow.core.answers import answered
@@ -14,6 +15,7 @@ from attnflow.core.records import Record, Tokenized, text_fault
 from attnflow.core.removal import EVERY_HEAD, Removal
 from attnflow.core.settings import DEFAULT_MODEL, FIELD_TARGET, Settings
 from attnflow.errors import SentenceError, SettingsError, SolverError
+from attnflow.figures.design import Design
 from attnflow.figures.listing import as_dict
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.flow.stage import Alone
@@ -24,6 +26,8 @@ from attnflow.producer.targets import find_target
 from attnflow.version import MATHS_VERSION
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from attnflow.attention.model import Model
 
 
@@ -61,13 +65,29 @@ class Analysis(SentenceFlows):
         """Plain lists and numbers, under the names of the SQL columns. NaN becomes None."""
         return as_dict(self)
 
-    def plot(self, path: Place, head: int | None = None) -> None:
-        """Draw one head in detail, and all at a glance, to a .png, .svg or .pdf file."""
-        from attnflow.figures.plot import draw
+    def plot(
+        self,
+        path: Place | None = None,
+        head: int | None = None,
+        *,
+        panels: str | Iterable[str] | None = None,
+        layers: int | str | Iterable[int] | None = None,
+        size: str | tuple[float, float] | None = None,
+        title: str | None = None,
+    ) -> "Figure":
+        """Draw one head in detail, and all at a glance. Any `path` ends in .png, .svg or .pdf.
 
-        picture = draw(self, self.index_of(head), form_of(path, PICTURE_FORMS))
-        with replacing(path) as draft:
-            draft.write_bytes(picture)
+        `size` is the width and height in inches. An empty `title` leaves out all headings.
+        """
+        from attnflow.figures.plot import draw, saved
+
+        form = None if path is None else form_of(path, PICTURE_FORMS)
+        design = Design.of(panels=panels, layers=layers, size=size, title=title)
+        figure = draw(self, self.index_of(head), design)
+        if path is not None and form:
+            with replacing(path) as draft:
+                draft.write_bytes(saved(figure, form))
+        return figure
 
     def knockout(
         self, edges: Iterable[Sequence[int]] = (), heads: Iterable[Sequence[int]] = ()
@@ -123,6 +143,31 @@ def analyze(
         (pieces,) = reader.tokenize([record])
         origin = Origin.of(model, tokenizer, device)
         return solve_sentence(record.text, pieces, reader.settings, network, origin)
+
+
+def analyze_under(
+    settings: Settings,
+    maths: int,
+    device: str,
+    text: Any,
+    pair: str | None = None,
+    word: str | None = None,
+    **changes: str | None,
+) -> Analysis:
+    """With a stored run's settings and its very model, but for any `changes`."""
+    settings = settings.with_options(**{name: value for name, value in changes.items() if value})
+    if settings.target == FIELD_TARGET and word is None:
+        raise SettingsError("This run's sentences each have a target; give a word of the text.")
+    if settings.answers and not (settings.generate or settings.answer):
+        raise SettingsError("This run's sentences each have an answer; give one.")
+    with _giving_reasons():
+        record = _record(text, pair, word, settings.chat)
+    from attnflow.attention.tokenizer import Tokenizer
+
+    with (origin := Origin(device)).open(settings) as model:
+        reader = Tokenizer.load(Pin.of(settings), settings)
+        (pieces,) = reader.tokenize([record])
+        return solve_sentence(record.text, pieces, reader.settings, model, origin, maths)
 
 
 def solve_sentence(

@@ -103,7 +103,7 @@ def preview(
 ) -> Preview:
     """How `run` or `submit` would read a corpus, and the disk it would take. Stores nothing."""
     with prepare(corpus, db, dict(options), LOCAL_BATCH_TOKENS, progress, writing=False) as plan:
-        dialect, counting = plan.database.backend.engine.name, plan.shown.counting
+        dialect, counting = plan.database.dialect, plan.shown.counting
         return preview_corpus(plan.corpus, plan.tokenizer, plan.name, dialect, counting)
 
 

@@ -27,12 +27,17 @@ from attnflow.flow.warmup import warm_up
 
 def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -> Analysis:
     """From its stored edges if it has them all, which needs no model; else computed again."""
-    stored, settings = read_sentence(database, run, index), run.settings
-    # Relevance's negative edges, the residual's part of an edge and every step's are not stored.
-    whole = settings.store == "edges" and settings.top_edges is None
-    if stored.max_flows and whole and not (settings.weighting.conserved or settings.answers):
+    stored = read_sentence(database, run, index)
+    if stored.max_flows and has_all_edges(run):
         return _from_edges(database, run, index, stored, Origin(device))
-    return solve_again(stored, settings, Origin(device), run.maths_version)
+    return solve_again(stored, run.settings, Origin(device), run.maths_version)
+
+
+def has_all_edges(run: RunSpec) -> bool:
+    """Relevance's negative edges, the residual's part and every step's edges are not stored."""
+    settings = run.settings
+    whole = settings.store == "edges" and settings.top_edges is None
+    return whole and not (settings.weighting.conserved or settings.answers)
 
 
 def solve_again(stored: StoredSentence, settings: Settings, origin: Origin, maths: int) -> Analysis:

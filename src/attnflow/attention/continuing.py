@@ -5,13 +5,13 @@ from typing import Any
 
 import regex
 
+from attnflow.core.words import UNSPACED
 from attnflow.errors import SentenceError
 
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}，。、：；！？"  # noqa: RUF001
 _TAKES_NO_SPACE_AFTER = regex.compile(
-    rf"([\s\p{{Ps}}\p{{Pi}}{_UNSPACED}]|(^|\s)[\"'\p{{Sc}}#@]|\w[-/=])\Z"
+    rf"([\s\p{{Ps}}\p{{Pi}}{UNSPACED}]|(^|\s)[\"'\p{{Sc}}#@]|\w[-/=])\Z"
 )
-_TAKES_NO_SPACE_BEFORE = regex.compile(rf"[\s\p{{Pe}}\p{{Pf}}.,;:!?%'{_UNSPACED}]|n['\u2019]t\b")
+_TAKES_NO_SPACE_BEFORE = regex.compile(rf"[\s\p{{Pe}}\p{{Pf}}.,;:!?%'{UNSPACED}]|n['\u2019]t\b")
 
 Span = tuple[int, int]
 

@@ -10,16 +10,17 @@ from typing import NoReturn
 
 import click
 
-from attnflow.cli import evaluate, launch, queries, runs, sentence, services
+from attnflow.cli import evaluate, launch, looking, queries, runs, sentence, services
 from attnflow.cli.exits import Exit
+from attnflow.cli.help import format_commands
 from attnflow.errors import AttnflowError, InputError
 from attnflow.helpers.text import printable
 from attnflow.version import VERSION
 
 
 class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)  # In the order that one meets them, not the alphabet's.
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        format_commands(self, formatter)
 
     def invoke(self, ctx: click.Context) -> object:
         try:
@@ -38,7 +39,7 @@ def cli() -> None:
     """Attention flows of every head, for a whole corpus, in SQL."""
 
 
-for _module in (sentence, launch, services, runs, queries, evaluate):
+for _module in (sentence, launch, services, runs, queries, looking, evaluate):
     for _command in vars(_module).values():
         if isinstance(_command, click.Command):
             cli.add_command(_command)

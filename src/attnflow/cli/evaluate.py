@@ -10,6 +10,7 @@ import click
 import attnflow
 from attnflow.cli import options
 from attnflow.cli.exits import Exit
+from attnflow.cli.help import Command
 from attnflow.cli.summary import resumable
 from attnflow.core.removal import KNOCKOUTS
 from attnflow.core.settings import OF_A_PREDICTION, Settings
@@ -22,7 +23,7 @@ from attnflow.producer.options import Reading
 _LISTED_HEADS = 10
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("run")
 @click.option(
     "--what",
@@ -76,7 +77,7 @@ def knockout(run: str, as_json: bool, db: str | None, **chosen: Any) -> Exit:
     return _left_out(found.failures)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("file")
 @click.option("--model", required=True, metavar="ID|FOLDER", help="A model with a trained head.")
 @click.option("--methods", metavar="A,B", help="The rankings to test.  [default: all]")

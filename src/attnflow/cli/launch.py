@@ -8,12 +8,13 @@ import click
 import attnflow
 from attnflow.cli import options
 from attnflow.cli.exits import Exit
+from attnflow.cli.help import Command
 from attnflow.cli.summary import resumable, summarise, waiting
 from attnflow.figures.preview import describe_preview
 from attnflow.figures.status import describe
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
 @options.db
 @options.device
@@ -32,7 +33,7 @@ def run(files: tuple[str, ...], db: str | None, dry_run: bool, **chosen: Any) ->
     return summarise(finished, db)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
 @click.option("--wait", is_flag=True, help="Return when the run is done, not when it is stored.")
 @options.timeout

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from click import FloatRange, option
+from click import FloatRange, IntRange, option
 
 from attnflow.core.options import flags_of
 from attnflow.core.settings import PRESETS, Settings
@@ -31,6 +31,15 @@ def declared(options: Any, *only: str, but: Iterable[str] = ()) -> Callable[[Com
 
     flags = flags_of(options)
     return together(*(flag_for(name, **flags[name]) for name in only or flags if name not in but))
+
+
+def listening(what: str, port: int, login: str) -> Callable[[Command], Command]:
+    ports: Any = {"type": IntRange(1, 65535), "default": port, "metavar": "N"}
+    where = f"{what}'s address. Any but loopback needs {login}=user:password."
+    return together(
+        option("--port", show_default=True, help=f"{what}'s port.", **ports),
+        option("--address", default="127.0.0.1", show_default=True, help=where),
+    )
 
 
 db = option(

@@ -7,8 +7,11 @@ import click
 
 import attnflow
 from attnflow.cli import options
+from attnflow.cli.help import Command
+from attnflow.core.options import flags_of
 from attnflow.core.settings import DEFAULT_MODEL
 from attnflow.errors import SettingsError
+from attnflow.figures.design import Design
 from attnflow.helpers.atomic import PICTURE_FORMS, form_of
 from attnflow.helpers.checks import flag
 
@@ -16,7 +19,7 @@ if TYPE_CHECKING:
     from attnflow.api.analysis import Analysis
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("text", required=False)
 @click.option("--pair", metavar="TEXT", help="The second text, such as a question's context.")
 @click.option("--word", metavar="WORD", help="The target: a word, its index, or START:END.")
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
     "--head", type=int, metavar="N", help="The head to show in detail.  [default: the first]"
 )
 @click.option("--plot", metavar="FILE", help="Also draw it, to a .png, .svg or .pdf.")
+@options.declared(Design)
 @options.as_json
 @options.flows
 @options.device
@@ -38,10 +42,13 @@ def show(head: int | None, plot: str | None, as_json: bool, **chosen: Any) -> No
 
     if plot is not None:
         form_of(plot, PICTURE_FORMS)
+    design = {name: chosen.pop(name) for name in flags_of(Design)}
+    if Design.of(**design) != Design() and plot is None:
+        raise SettingsError("--panels, --layers, --size and --title shape a --plot FILE; give one.")
     analysis = _analyse(**chosen)
     index = analysis.index_of(head)
     if plot is not None:
-        analysis.plot(plot, head)
+        analysis.plot(plot, head, **design)
     if as_json:
         printed = analysis.to_dict()
         click.echo(

@@ -11,6 +11,7 @@ import click
 from attnflow.cli import options
 from attnflow.cli.exits import Exit
 from attnflow.core.settings import Settings
+from attnflow.helpers.listening import page_url
 from attnflow.helpers.text import printable
 
 _concurrency = click.option(
@@ -19,22 +20,7 @@ _concurrency = click.option(
     metavar="N",
     help="Processes.  [default: 4 for every 3 cores; 1 for a GPU]",
 )
-_flower = options.together(
-    click.option(
-        "--port",
-        type=click.IntRange(1, 65535),
-        default=5555,
-        show_default=True,
-        metavar="N",
-        help="Flower's port.",
-    ),
-    click.option(
-        "--address",
-        default="127.0.0.1",
-        show_default=True,
-        help="Flower's address. Any but loopback needs ATTNFLOW_FLOWER_LOGIN=user:password.",
-    ),
-)
+_flower = options.listening("Flower", 5555, "ATTNFLOW_FLOWER_LOGIN")
 
 
 @click.command()
@@ -70,12 +56,12 @@ def worker(broker: str | None, **chosen: Any) -> None:
 def monitor(port: int, address: str, quiet: bool, db: str | None, broker: str | None) -> None:
     """Flower, to watch the workers, queues and tasks; with --db, the runs too."""
     from attnflow.workers.cluster.broker import Broker
-    from attnflow.workers.processes.services import check_flower, flower_url, serve_flower
+    from attnflow.workers.processes.services import check_flower, serve_flower
 
     check_flower(address, port, _login())
     (redis := Broker(broker)).check()
     if not quiet:
-        click.echo(f"Flower: {flower_url(address, port)}")
+        click.echo(f"Flower: {page_url(address, port)}")
     serve_flower(redis, db, address, port, _login())
 
 

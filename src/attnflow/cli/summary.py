@@ -43,7 +43,7 @@ def _on_interrupt(message: str) -> Iterator[None]:
 
 
 def _first_query(run: "Run", db: str | None) -> str:
-    from attnflow.db.read.query import literal
+    from attnflow.db.schema.spelling import literal
 
     name = run.name
     if run.settings["target"] == "answer" and run.settings["scores"]:

@@ -260,6 +260,10 @@ class Settings:
         """For a heading."""
         return self.model if self.dtype == "float32" else f"{self.model} in {self.dtype}"
 
+    def scores_each_step(self, name: str) -> bool:
+        """Whether that is one of the scores, and has values for each token of an answer."""
+        return name in self.scores and (self.weighting.explains or SCORES[name].by_target)
+
     def count_solves(self, n_tokens: int) -> int:
         """About how many maximum flows the scores of one network take."""
         n_targets = n_tokens if self.target == "all" else 1

@@ -9,6 +9,10 @@ import regex
 from attnflow.core.arrays import Floats
 from attnflow.core.records import Target, Word
 
+# The inside of a class of characters: the scripts that put no space between words.
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}，。、：；！？"  # noqa: RUF001
+ORIGINAL_INDEX = "original_index"  # The tag that tells where a word stood before it was shuffled.
+
 _BOUNDARY = regex.compile(r"\b", regex.WORD | regex.V1)
 _new = tuple.__new__  # A named tuple's own constructor takes three times as long.
 

@@ -8,7 +8,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from attnflow.figures.plot import CUT, FLOW
+from attnflow.figures.svg.elements import CUT, FLOW
 
 Series = Mapping[str, Sequence[float | None]]
 _COLOURS = (FLOW, CUT)

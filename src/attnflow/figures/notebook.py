@@ -5,8 +5,9 @@ from html import escape
 
 import numpy as np
 
+from attnflow.figures.design import Design
 from attnflow.figures.explanation import Piece, shaded_text, sides, verdict
-from attnflow.figures.plot import draw
+from attnflow.figures.plot import draw, saved
 from attnflow.flow.measures import shares
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
@@ -14,7 +15,7 @@ from attnflow.helpers.text import printable
 
 def as_html(analysis: SentenceFlows) -> str:
     """The ignore classes keep Jupyter from typesetting a text's dollars as mathematics."""
-    picture = b64encode(draw(analysis, 0, "png")).decode()
+    picture = b64encode(saved(draw(analysis, 0, Design()), "png")).decode()
     return (
         '<div class="tex2jax_ignore mathjax_ignore">'
         f'<p style="line-height: 2">{_by_score(analysis) or _by_flow(analysis)}</p>'

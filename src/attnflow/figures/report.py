@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import jinja2
 import numpy as np
 from markupsafe import Markup
 
@@ -16,6 +15,7 @@ from attnflow.figures.charts import as_svg, chart
 from attnflow.figures.explanation import Piece, shade, verdict
 from attnflow.figures.maps import COLOURS, draw_map
 from attnflow.figures.real_heads import how_to_read
+from attnflow.figures.sections import templates
 from attnflow.helpers.intervals import Estimate
 from attnflow.helpers.text import place, printable
 from attnflow.version import VERSION
@@ -26,14 +26,12 @@ _LONGEST_TEXT = 300
 def render_report(
     run: RunSpec, status: Status, data: ReportData, knockouts: list[dict[str, Any]]
 ) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("attnflow.figures"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"text": _text, "number": _number, "count": "{:,}".format}
+    environment = templates().overlay()
+    environment.filters = environment.filters | {
+        "text": _text,
+        "number": _number,
+        "count": "{:,}".format,
+    }
     return environment.get_template("report.html").render(
         run=run,
         status=status,

@@ -20,8 +20,8 @@ from attnflow.figures.explanation import (
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
 
-# In points, on a figure at least 14 inches wide.
-_TEXT_WIDTH, _LINE, _SIZE, _PAD = 560, 22, 12, 2
+# In points. In a narrower figure, the notes stand below the text.
+_BESIDE, _TEXT_WIDTH, _LINE, _SIZE, _PAD = 14 * 72, 560, 22, 12, 2
 _LONGEST_WORD, _NOTE_LETTERS = 40, 72
 
 
@@ -29,9 +29,10 @@ class ShadedPanel(NamedTuple):
     pieces: list[Piece]
     keys: list[Piece]
     notes: list[str]
+    width: float  # of the figure
 
     @classmethod
-    def of(cls, analysis: SentenceFlows, index: int) -> Self | None:
+    def of(cls, analysis: SentenceFlows, index: int, inches: float) -> Self | None:
         if not (pieces := shaded_text(analysis, index)):
             return None
         largest = max(abs(piece.score or 0) for piece in pieces)
@@ -48,8 +49,9 @@ class ShadedPanel(NamedTuple):
             [
                 part
                 for line in notes + routes
-                for part in textwrap.wrap(printable(line), _NOTE_LETTERS)
+                for part in textwrap.wrap(printable(line), min(_NOTE_LETTERS, int(11 * inches)))
             ],
+            72 * inches,
         )
 
     @property
@@ -61,12 +63,20 @@ class ShadedPanel(NamedTuple):
             [piece._replace(text=piece.text.translate(table)) for piece in part]
             for part in self[:2]
         )
-        return type(self)(pieces, keys, [note.translate(table) for note in self.notes])
+        return type(self)(pieces, keys, [note.translate(table) for note in self.notes], self.width)
 
     @property
     def inches(self) -> float:
+        return max(self._text_height, self._notes_corner[1] + 15 * len(self.notes)) / 72
+
+    @property
+    def _text_height(self) -> float:
         *_, (_, _, last, _) = self._placed()
-        return max((last + 2) * _LINE, 15 * len(self.notes) + _LINE) / 72
+        return (last + 2) * _LINE
+
+    @property
+    def _notes_corner(self) -> tuple[float, float]:
+        return (_TEXT_WIDTH + 50, _LINE) if self.width >= _BESIDE else (30, self._text_height)
 
     def draw(self, panel: SubFigure) -> None:
         axes = panel.add_axes(
@@ -78,8 +88,9 @@ class ShadedPanel(NamedTuple):
             if piece.score is not None:
                 axes.add_patch(Rectangle((x, y - 14), width, 19, facecolor=piece.colour))
             axes.text(x + _PAD, y, piece.text.strip(), fontsize=_SIZE, in_layout=False)
+        x, y = self._notes_corner
         for number, note in enumerate(self.notes):
-            axes.text(_TEXT_WIDTH + 50, _LINE + 15 * number, note, fontsize=9.5, in_layout=False)
+            axes.text(x, y + 15 * number, note, fontsize=9.5, in_layout=False)
 
     def _placed(self) -> Iterator[tuple[Piece, float, float, float]]:
         """Each piece with its left edge, line and width. The key stands below the text."""
@@ -90,7 +101,7 @@ class ShadedPanel(NamedTuple):
                 letters = piece.text.strip()
                 width = text_to_path.get_text_width_height_descent(letters, font, False)[0]
                 width += 2 * _PAD
-                if left + width > _TEXT_WIDTH and letters:
+                if left + width > min(_TEXT_WIDTH, self.width - 45) and letters:
                     left, line = 0, line + 1
                 yield piece, left, line, width
                 left += width

@@ -6,6 +6,7 @@ much. A best-first search finds the largest, since a path carries no more than i
 """
 
 import heapq
+from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -67,6 +68,25 @@ def strongest_routes(edges: Floats, most: int, *, causal: bool = False) -> list[
             longer = (*path, to), (*steps, moved[:, to].copy())
             heapq.heappush(heap, (-amounts[to], next(order), *longer, False))
     return routes
+
+
+def paths_through(edges: Floats, level: int, positions: Sequence[int]) -> Floats:
+    """The part of a flow (layer, from, to) that passes through these nodes of one level.
+
+    >>> flow = np.array([[[3.0, 0], [1, 0]], [[2, 2], [0, 0]]])
+    >>> paths_through(flow, 0, [1]).tolist()
+    [[[0.0, 0.0], [1.0, 0.0]], [[0.5, 0.5], [0.0, 0.0]]]
+    """
+    found = np.zeros_like(edges)
+    for onward, into in (
+        (edges[level:], found[level:]),
+        (edges[:level][::-1].mT, found[:level][::-1].mT),
+    ):
+        share = np.isin(np.arange(edges.shape[-1]), positions).astype(float)
+        for layer, lit in zip(onward, into, strict=True):
+            lit[:], arriving = share[:, None] * layer, layer.sum(0)
+            share = np.divide(lit.sum(0), arriving, out=np.zeros_like(share), where=arriving > 0)
+    return found
 
 
 def _usual_layers(

@@ -1,5 +1,6 @@
 """A mean, with Student's 95% confidence interval."""
 
+from collections.abc import Sequence
 from math import sqrt
 from typing import Any, NamedTuple, Self
 
@@ -31,6 +32,23 @@ class Estimate(NamedTuple):
         mean = float(total / count)
         variance = max(squares - total * mean, 0) / (count - 1)
         reach = float(stdtrit(count - 1, 0.975) * sqrt(variance / count))
+        return cls(mean, [mean - reach, mean + reach])
+
+    @classmethod
+    def between(cls, a: Sequence[float], b: Sequence[float]) -> Self:
+        """Welch's, for b's mean less a's. Each is the sums of an independent sample.
+
+        >>> print(Estimate.between((3, 6, 14), (3, 12, 56)))
+         2.000 ± 4.156
+        """
+        from scipy.special import stdtrit
+
+        mean = b[1] / b[0] - a[1] / a[0]
+        if min(a[0], b[0]) < 2:
+            return cls(mean, None)
+        x, y = (max(squares - total**2 / n, 0) / (n - 1) / n for n, total, squares in (a, b))
+        freedom = x + y and 1 / ((x / (x + y)) ** 2 / (a[0] - 1) + (y / (x + y)) ** 2 / (b[0] - 1))
+        reach = freedom and float(stdtrit(freedom, 0.975) * sqrt(x + y))
         return cls(mean, [mean - reach, mean + reach])
 
     def named(self, name: str) -> dict[str, Any]:

@@ -354,3 +354,11 @@ def test_a_file_that_gives_no_sentence_for_long_shows_how_far_it_is_read(cli, mo
     clock = iter(range(0, 10**6, 4))
     monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     assert "Reading a.txt.gz: 1 MiB so far" in cli("run", "a.txt.gz", "--model", tiny).err
+
+
+@pytest.mark.parametrize(
+    ("note", "sound"), [("a\0", False), ("\\\0", False), ("\ud800", False), ("\\u0000", True)]
+)
+def test_a_nul_in_another_field_is_told_from_text_that_spells_one(note, sound):
+    (record,) = records([{"text": "Hi", "notes": [{"first": note}]}])
+    assert (record.error is None) == sound

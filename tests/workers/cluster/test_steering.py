@@ -292,3 +292,11 @@ def test_no_password_reaches_the_database(cluster):
         assert PASSWORD.encode() not in subprocess.check_output(
             ["cat", path]
         )  # Closing it here would drop locks.
+
+
+def test_a_run_that_takes_a_deleted_ones_name_gets_its_own_settings(cluster, corpus, tiny):
+    for residual in (0, 0.5):
+        run = cluster.submit(corpus[:5], tiny, name="again", residual=residual)
+        assert run.wait(120).done == 5
+        assert_same_rows(run, attnflow.run(corpus[:5], model=tiny, residual=residual))
+        run.delete()

@@ -1,0 +1,76 @@
+"""Queries on the views, for figures that come from sums or arrays. They give the same numbers."""
+
+from attnflow.db.schema.spelling import literal
+
+# By part: its keys, and by measure a sentence's rows and their value.
+_PARTS = {
+    "overall": ("", {"flow_per_token": ("head_flows", "max_flow / n_tokens")}),
+    "heads": ("head", {"flow_per_token": ("head_flows", "max_flow / n_tokens")}),
+    "layers": ("layer", {}),
+    "real_heads": (
+        "layer, head",
+        {
+            "flow_share": (
+                "layer_head_flows JOIN (SELECT run, sentence, max_flow FROM head_flows) h "
+                "USING (run, sentence)",
+                "flow / NULLIF(max_flow, 0)",
+            )
+        },
+    ),
+    "words": (
+        "word",
+        {"flow_share": ("(SELECT * FROM word_flows WHERE level = 0) w", "flow_share")},
+    ),
+}
+
+
+def means_sql(run: str, part: str, measure: str) -> str:
+    """Over a run's sentences."""
+    keys = _PARTS[part][0]
+    return f"""SELECT {keys}, count(value) AS n, avg(value) AS {measure}, stddev(value) AS sd
+FROM ({_by_sentence(part, measure, [run])}
+) v GROUP BY {keys} ORDER BY {keys}"""
+
+
+def words_sql(run: str, head: int, measure: str, least: int, descending: bool, most: int) -> str:
+    name = measure.replace("-", "_")
+    return f"""SELECT word, n, {name}, {name}_sd FROM word_summary
+WHERE run = {literal(run)} AND head = {head} AND n >= {least} AND {name} IS NOT NULL
+ORDER BY {name}{" DESC" * descending} LIMIT {most}"""
+
+
+def differences_sql(
+    part: str, measure: str, runs: list[str], sides: list[str], pair: str | None
+) -> str:
+    """`sides` are two conditions on the view `sentences`. Partners agree in `pair`."""
+    keys = _PARTS[part][0]
+    listed, grouped = keys and f"{keys}, ", keys and f" GROUP BY {keys} ORDER BY {keys}"
+    tables = [f"v AS ({_by_sentence(part, measure, runs)}\n)"]
+    for name, side in zip("ab", sides, strict=True):
+        tables.append(f"""{name} AS (
+    SELECT {listed}{pair or "NULL"} AS pair, value
+    FROM v JOIN sentences USING (run, sentence) WHERE {side} AND value IS NOT NULL
+)""")
+    start = f"WITH {', '.join(tables)}\nSELECT {listed}"
+    if pair is None:
+        both = "(SELECT 'A' AS side, a.* FROM a UNION ALL SELECT 'B', b.* FROM b) sides"
+        return f"""{start}side, count(*) AS n, avg(value) AS mean, stddev(value) AS sd
+FROM {both} GROUP BY {listed}side ORDER BY {listed}side"""
+    return f"""{start}count(*) AS n, avg(a.value) AS a, avg(b.value) AS b,
+    avg(b.value - a.value) AS difference, stddev(b.value - a.value) AS sd
+FROM a JOIN b USING ({listed}pair){grouped}"""
+
+
+def _by_sentence(part: str, measure: str, runs: list[str]) -> str:
+    keys, special = _PARTS[part]
+    usual = {
+        "layers": ("layer_flows", measure),
+        "real_heads": ("layer_head_flows", measure),
+        "words": (f"(SELECT * FROM word_scores WHERE method = {literal(measure)}) w", "score"),
+    }
+    rows, value = special.get(measure) or usual[part]
+    listed = f"run, sentence{keys and f', {keys}'}"
+    return f"""
+    SELECT {listed}, avg({value}) AS value
+    FROM {rows}
+    WHERE run IN ({", ".join(map(literal, runs))}) GROUP BY {listed}"""

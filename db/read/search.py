@@ -1,0 +1,175 @@
+"""Finding sentences. Each search can be had as one plain query on the views."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from attnflow.db.database import Database
+from attnflow.db.read.groups import field_sql
+from attnflow.db.read.query import Fetched, fetch
+from attnflow.db.runs import RunSpec
+from attnflow.db.schema.spelling import literal, spelling_of
+from attnflow.errors import SettingsError
+
+SORTS = ("sentence", "flow_per_token", "probability", "unusual", "n_tokens", "real_head_share")
+TAGS = ("upos", "xpos", "lemma", "deprel")  # Any other name is one of `feats`, or of `misc`.
+_MOST_FOLDED = 20  # SQLite's parser takes few nested calls.
+_SAME = "run = s.run AND {0}.sentence = s.sentence"
+
+
+@dataclass(frozen=True)
+class Search:
+    text: str = ""  # Each of its words is somewhere in the text, in any letter case.
+    word: str = ""
+    tag: str = ""  # NAME=VALUE, or a part of speech
+    meta: str = ""  # NAME=VALUE
+    prediction: str = ""
+    state: str = ""
+    bottleneck: int | None = None
+    head: int | None = None  # None is the mean of them all.
+    real_head: tuple[int, int] | None = None
+    below: int | None = None  # Only the sentences before this one.
+    sort: str = "sentence"
+    descending: bool = False
+
+
+class Matches(NamedTuple):
+    page: Fetched
+    total: int
+    all_sql: str
+
+
+def search(database: Database, run: RunSpec, wanted: Search, offset: int, limit: int) -> Matches:
+    """The page's sentences are found first, and only their texts are read."""
+    parts = _Parts(database, run, wanted)
+    window = f"\nLIMIT {limit} OFFSET {offset}"
+    keyed = ["s.sentence", *parts.added.values(), "count(*) OVER ()"]
+    found = fetch(database, parts.query(keyed, quick=True) + window).rows
+    listed = ", ".join(str(row[0]) for row in found) or "NULL"
+    texts = fetch(
+        database,
+        f"SELECT {', '.join(parts.plain)} FROM sentences s "
+        f"WHERE run = {literal(run.name)} AND sentence IN ({listed})",
+    )
+    by_index = {row[0]: row for row in texts.rows}
+    rows = [(*by_index[row[0]], *row[1:-1]) for row in found if row[0] in by_index]
+    whole = parts.query([*parts.plain, *(f"{sql} AS {name}" for name, sql in parts.added.items())])
+    page = Fetched([*texts.columns, *parts.added], rows, whole + window)
+    return Matches(page, found[0][-1] if found else 0, whole)
+
+
+class _Parts:
+    def __init__(self, database: Database, run: RunSpec, wanted: Search) -> None:
+        self._database, self._run, self._wanted = database, run, wanted
+        self._sql, self._mine = spelling_of(database.dialect), f"run = {literal(run.name)}"
+        self.plain = ["s.sentence", "s.text", "s.n_tokens"]
+        self.plain += ["s.answer"] * run.settings.answers
+        if run.settings.weighting.explains and not run.settings.answers:
+            self.plain.append("s.prediction")
+        self.plain += ["s.probability"] * run.settings.needs_outputs
+        self.plain += ["s.source", "s.line", "s.error"] * (wanted.state == "failed")
+        self.joins, flow, flows = (
+            "",
+            "s.mean_max_flow / s.n_tokens",
+            f"sentences s WHERE {self._mine}",
+        )
+        if wanted.head is not None:
+            self.joins = f"\nJOIN head_flows h ON h.{_SAME.format('h')} AND h.head = {wanted.head}"
+            flow = "h.max_flow / h.n_tokens"
+            flows = f"head_flows h WHERE {self._mine} AND head = {wanted.head}"
+        self.added = {} if wanted.state == "failed" else {"flow_per_token": flow}
+        if wanted.sort == "unusual":
+            self.joins += f"""
+JOIN (
+    SELECT n_tokens, avg(flow) AS mean, avg(flow * flow) - avg(flow) * avg(flow) AS variance
+    FROM (SELECT n_tokens, {flow} AS flow FROM {flows}) flows GROUP BY n_tokens
+) usual ON usual.n_tokens = s.n_tokens"""
+            deviations = f"({flow} - mean) / sqrt(variance)"
+            self.added["unusual"] = (
+                f"CASE WHEN variance > 1e-10 * mean * mean THEN {deviations} END"
+            )
+        if wanted.real_head:
+            layer, head = wanted.real_head
+            self.added["real_head_share"] = f"""(
+    SELECT flow FROM layer_head_flows l
+    WHERE l.{_SAME.format("l")} AND layer = {layer} AND head = {head}
+) / NULLIF(s.mean_max_flow, 0)"""
+
+    def query(self, columns: list[str], *, quick: bool = False) -> str:
+        wanted = self._wanted
+        key = self.added.get(wanted.sort, f"s.{wanted.sort}")
+        key = f"abs({key})" if wanted.sort == "unusual" else key
+        order = f"{key} {'DESC' if wanted.descending else 'ASC'} NULLS LAST, s.sentence"
+        order = "s.sentence" + " DESC" * wanted.descending if wanted.sort == "sentence" else order
+        conditions = "\n    AND ".join([f"s.{self._mine}", *self._conditions(quick)])
+        source = f"FROM sentences s{self.joins}\nWHERE {conditions}"
+        return f"SELECT {', '.join(columns)}\n{source}\nORDER BY {order}"
+
+    def _conditions(self, quick: bool) -> Iterator[str]:
+        wanted = self._wanted
+        if wanted.below is not None:
+            yield f"s.sentence < {wanted.below}"
+        if wanted.state:
+            yield (
+                "s.truncated"
+                if wanted.state == "truncated"
+                else f"s.state = {literal(wanted.state)}"
+            )
+        if wanted.prediction:
+            yield f"lower(s.prediction) = lower({literal(wanted.prediction)})"
+        yield from map(_contains, wanted.text.split())
+        if wanted.meta:
+            name, value = _pair(wanted.meta, "Metadata", "label=1")
+            yield f"{field_sql(self._database, self._run, name)} = {literal(value)}"
+        if wanted.bottleneck is not None:
+            head = "" if wanted.head is None else f" AND head = {wanted.head}"
+            yield self._has("head_flows", f"bottleneck_layer = {wanted.bottleneck}{head}")
+        if wanted.word:
+            yield self._has("words", f"word = {literal(wanted.word)}")
+        if wanted.tag:
+            yield self._tagged(quick)
+
+    def _has(self, view: str, condition: str) -> str:
+        return f"s.sentence IN (SELECT sentence FROM {view} WHERE {self._mine} AND {condition})"
+
+    def _tagged(self, quick: bool) -> str:
+        """To parse every word's JSON would take seconds, so the `quick` way looks at its text."""
+        typed = self._wanted.tag
+        name, value = _pair(typed if "=" in typed else f"upos={typed}", "A tag", "Number=Plur")
+        name = name.lower() if name.lower() in TAGS else name
+        value = value.upper() if name == "upos" else value
+        if name in ("id", "head", "feats", "misc") or '"' in name:
+            raise SettingsError(f"A tag is {', '.join(TAGS)}, or a feature such as Number=Plur.")
+        if quick:
+            part = json.dumps({name: value}, ensure_ascii=False, separators=(",", ":"))[1:-1]
+            words = f"attnflow_words WHERE run_id = {self._run.id}"
+            return (
+                f"s.sentence IN (SELECT sentence FROM {words} AND {self._sql.holds('tags', part)})"
+            )
+        paths = [[name]] if name in TAGS else [["feats", name], ["misc", name]]
+        tests = (f"{self._sql.field('tags', *path)} = {literal(value)}" for path in paths)
+        return self._has("words", f"({' OR '.join(tests)})")
+
+
+def _contains(term: str) -> str:
+    """`lower` may know only ASCII.
+
+    >>> print(_contains("Été_"))
+    replace(lower(s.text), 'É', 'é') LIKE '%été!_%' ESCAPE '!'
+    """
+    term, text = "".join(c if len(c.lower()) > 1 else c.lower() for c in term), "lower(s.text)"
+    cased = [c for c in dict.fromkeys(term) if not c.isascii() and c != c.upper() == c.upper()[0]]
+    if len(cased) > _MOST_FOLDED:
+        raise SettingsError("That word is too long to search for; give a part of it.")
+    for letter in cased:
+        text = f"replace({text}, {literal(letter.upper())}, {literal(letter)})"
+    pattern = term.translate({ord(mark): f"!{mark}" for mark in "!%_"})
+    return f"{text} LIKE {literal(f'%{pattern}%')} ESCAPE '!'"
+
+
+def _pair(typed: str, what: str, example: str) -> tuple[str, str]:
+    name, _, value = (part.strip() for part in typed.partition("="))
+    if not (name and value):
+        raise SettingsError(f"{what} is NAME=VALUE, such as {example}; not {typed!r}.")
+    return name, value

@@ -1,0 +1,85 @@
+"""Two runs of one corpus, or two groups within one run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+from attnflow.api.run import Run, load
+from attnflow.comparison.findings import PARTS, Findings
+from attnflow.comparison.sides import Side, Sides, two_groups, two_runs
+from attnflow.db.backends.address import Address
+from attnflow.errors import SettingsError
+from attnflow.figures.comparison import as_page, as_text
+from attnflow.figures.progress import Progress
+from attnflow.helpers.atomic import Place, form_of, replacing
+from attnflow.helpers.checks import one_of, whole_number
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(Findings):
+    """Differences are B less A. `print` gives the command's tables."""
+
+    def __repr__(self) -> str:
+        return f"<attnflow.Comparison of {self.a!r} and {self.b!r}>"
+
+    def __str__(self) -> str:
+        return as_text(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    def to_pandas(self, part: str = "heads") -> "pandas.DataFrame":
+        import pandas
+
+        return pandas.DataFrame(getattr(self, one_of("part", part, PARTS)))
+
+    def report(self, path: Place) -> None:
+        """Write one HTML page, which needs no network."""
+        form_of(path, ("html", "htm"))
+        with replacing(path) as draft:
+            draft.write_text(as_page(self), encoding="utf-8")
+
+
+def compare(
+    a: Run | str,
+    b: Run | str | None = None,
+    db: Address = None,
+    *,
+    by: str | None = None,
+    groups: str | Sequence[object] | None = None,
+    pair_by: str | None = None,
+    sample: int | None = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Comparison:
+    """Two runs, or the two `groups` that the field `by` makes of one. A name is looked up in `db`.
+
+    With `pair_by`, sentences that agree in that field are a pair.
+    """
+    runs = [load(run, db) if isinstance(run, str) else run for run in (a, b) if run is not None]
+    wholes = [Side(run.name, run._database, run._spec) for run in runs]
+    with wholes[0].database, wholes[-1].database, Progress(progress) as shown:
+        sides = choose_sides(wholes, by, groups, pair_by, sample, seed)
+        return Comparison.of(sides, lambda done, total: shown.counting("Compared", done, total))
+
+
+def choose_sides(
+    runs: Sequence[Side],
+    by: str | None,
+    groups: str | Sequence[object] | None,
+    pair_by: str | None,
+    sample: int | None,
+    seed: int,
+) -> Sides:
+    sample = None if sample is None else whole_number("sample", sample)
+    seed = whole_number("seed", seed, 0)
+    if len(runs) != 2 - bool(by):
+        raise SettingsError("Give two runs, or one run with --by FIELD.")
+    if by:
+        return two_groups(runs[0], by, groups, pair_by, sample, seed)
+    if groups is not None or pair_by is not None:
+        raise SettingsError("--groups and --pair-by are for one run with --by FIELD.")
+    return two_runs(runs[0], runs[1], sample, seed)

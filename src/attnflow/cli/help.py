@@ -1,0 +1,51 @@
+"""`--help` under headings, so that a first run needs only what stands on top."""
+
+from collections import defaultdict
+
+import click
+
+from attnflow.core.options import flags_of
+from attnflow.core.settings import Settings
+from attnflow.producer.options import Reading, Storing
+
+COMMANDS = {
+    "Start here": "show run explore sql",
+    "Results": "compare report export knockout evaluate",
+    "Runs": "status wait cancel retry delete",
+    "The cluster": "up submit worker monitor doctor",
+}
+_FIRST = ("model", "preset", "db", "name")
+# An option stands under the first heading that has it, and the command's own ones on top.
+_OPTIONS = {
+    "The model": "revision base_model base_revision dtype max_tokens special_tokens device",
+    "What is explained": "label versus chat generate answer",
+    "The picture": "panels layers size title",
+    "What is stored": " ".join(["store top_edges top_scores", *flags_of(Storing)]),
+    "The network and its scores": " ".join(flags_of(Settings)),
+    "Reading the corpus": " ".join(flags_of(Reading)),
+}
+_FEW = 12
+
+
+class Command(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        listed = defaultdict(list)
+        for option in self.get_params(ctx):
+            if record := isinstance(option, click.Option) and option.get_help_record(ctx):
+                headings = (name for name, some in _OPTIONS.items() if option.name in some.split())
+                on_top = option.name in _FIRST or len(self.params) <= _FEW
+                listed["Options" if on_top else next(headings, "Options")].append(record)
+        for heading in filter(listed.get, ["Options", *_OPTIONS]):
+            with formatter.section(heading):
+                formatter.write_dl(listed[heading])
+
+
+def format_commands(group: click.Group, formatter: click.HelpFormatter) -> None:
+    for heading, names in COMMANDS.items():
+        with formatter.section(heading):
+            formatter.write_dl(
+                [
+                    (f"{name:8}", group.commands[name].get_short_help_str(88))
+                    for name in names.split()
+                ]
+            )

@@ -1,0 +1,51 @@
+"""The commands that look through results: `explore` and `compare`."""
+
+import json
+from typing import Any
+
+import click
+
+import attnflow
+from attnflow.cli import options
+from attnflow.helpers.atomic import form_of
+from attnflow.helpers.text import printable
+
+
+@click.command()
+@options.db
+@options.listening("The explorer", 5556, "ATTNFLOW_EXPLORE_LOGIN")
+@click.option(
+    "--allow-host", multiple=True, metavar="NAME", help="Another name that leads to this machine."
+)
+@options.device
+def explore(**chosen: Any) -> None:
+    """The database in a browser, until Ctrl-C. It changes nothing."""
+    attnflow.explore(**chosen)
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b", required=False)
+@click.option("--by", metavar="FIELD", help="In place of B: two groups of A, by this field.")
+@click.option("--groups", metavar="X,Y", help="Two of its values, if it has more.")
+@click.option("--pair-by", metavar="FIELD", help="Sentences that agree in this field are a pair.")
+@click.option(
+    "--sample", type=int, metavar="N", help="Only N pairs, or N of each group, at random."
+)
+@click.option("--seed", type=int, default=0, metavar="S", help="For --sample.  [default: 0]")
+@click.option("--output", "-o", metavar="FILE", help="Also write a page, ending in .html.")
+@options.as_json
+@options.db
+def compare(output: str | None, as_json: bool, **chosen: Any) -> None:
+    """Two runs of one corpus, or two groups within one run.
+
+    Gives B less A by head, layer and word, with 95% intervals, and the sentences that changed most.
+    For a baseline, let B be A's command with --shuffle-words.
+    """
+    if output is not None:
+        form_of(output, ("html", "htm"))
+    found = attnflow.compare(progress=True, **chosen)
+    if output is not None:
+        found.report(output)
+        click.echo(f"Wrote {printable(output)}.", err=True)
+    click.echo(json.dumps(found.to_dict()) if as_json else found)

@@ -1,0 +1,1 @@
+"""Two runs of one corpus, or two groups within one run, side by side."""

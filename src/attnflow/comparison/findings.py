@@ -1,0 +1,105 @@
+"""What a comparison found, as plain rows."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from attnflow.comparison.gather import Gathered
+from attnflow.comparison.sides import Sides
+from attnflow.helpers.intervals import Estimate
+from attnflow.helpers.text import count
+
+Rows = list[dict[str, Any]]
+PARTS = ("overall", "agreement", "heads", "layers", "real_heads", "words", "sentences")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Findings:
+    """A row of `overall`, `heads`, `layers`, `real_heads` or `words` has its `measure`, each side's
+    count `n_a` and `n_b` and mean `a` and `b`, and the `difference` b less a, with its interval.
+    """
+
+    a: str
+    b: str
+    by: str | None
+    paired: bool
+    n: int
+    """The pairs that were compared, or else the sentences of both sides."""
+    changed_by: str
+    """The measure by which `sentences` and `agreement` judge the words."""
+    notes: list[str]
+    overall: Rows
+    agreement: Rows
+    heads: Rows
+    layers: Rows
+    real_heads: Rows
+    words: Rows
+    """Those in two sentences or more, by measure; the clearest differences first."""
+    sentences: Rows
+    """Those that changed most."""
+
+    @classmethod
+    def of(cls, sides: Sides, tell: Callable[[int, int], None] = lambda done, total: None) -> Self:
+        n = len(sides.a.sentences) + (not sides.paired) * len(sides.b.sentences)
+        (found := Gathered(sides)).read(lambda done: tell(done, n))
+        width = sides.a.run.n_heads
+
+        def rows(by: str, name: Callable[[Any], dict[str, Any]], least: int = 1) -> Rows:
+            return [
+                name(key) | {"measure": measure} | row
+                for (each, measure), tally in found.tallies.items()
+                if each == by
+                for key, row in tally.rows(least)
+            ]
+
+        words = rows("word", lambda word: {"word": word}, least=2)
+        agreement = {name: Estimate.of(values) for name, values in found.agreement.items()}
+        return cls(
+            *(sides.a.label, sides.b.label, sides.by, sides.paired, n, found.changed_by),
+            notes=[*sides.notes, *_notes(sides, found, n)],
+            overall=rows("overall", lambda _: {}),
+            agreement=[
+                {"of": name} | each.named("agreement")
+                for name, each in agreement.items()
+                if each.mean is not None
+            ],
+            heads=rows("head", lambda head: {"head": head}),
+            layers=rows("layer", lambda layer: {"layer": layer}),
+            real_heads=rows("real_head", lambda n: {"layer": n // width, "head": n % width}),
+            words=sorted(words, key=lambda row: (row["measure"], -clearness(row), row["word"])),
+            sentences=found.changed,
+        )
+
+
+def clearness(row: dict[str, Any]) -> float:
+    """How far a difference's interval keeps from 0. So a rare word needs a larger difference."""
+    low, high = row["difference_interval"] or (-1e300, 1e300)
+    return float(max(low, -high))
+
+
+def _notes(sides: Sides, found: Gathered, n: int) -> Iterator[str]:
+    a, b = sides.a.run, sides.b.run
+    if n < sides.of:
+        yield f"This is a random sample, of {n:,} among {sides.of:,}."
+    if differences := [
+        each for each in b.settings.differences(a.settings) if "revision" not in each
+    ]:
+        yield f"{sides.b.label} has {'; '.join(differences)}."
+    if not found.same_shape:
+        shapes = " and ".join(f"{run.n_layers} layers of {run.n_heads} heads" for run in (a, b))
+        lacking = "head" if found.same_depth else "head or layer"
+        yield f"The models have {shapes}: no {lacking} has a partner."
+    if not found.of_words:
+        yield "Words take runs that both have --store tokens, or a score in common."
+    if cut := found.counts["truncated"]:
+        yield f"Truncated, on both sides: {count(cut, 'text')}. A word counts where it was read."
+    if other := found.counts["explained"]:
+        yield (
+            f"In {count(other, 'pair')} the sides explain different labels or answers, and so do "
+            "their numbers; --label, or a given answer, would make that the same."
+        )
+    if (a.triangular or b.triangular) and "positions" not in found.agreement:
+        yield (
+            "Position alone explains much of a decoder's flow. For a baseline, compare a run with "
+            "the same one under --shuffle-words."
+        )

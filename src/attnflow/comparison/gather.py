@@ -1,0 +1,134 @@
+"""Reading both sides, a few hundred sentences at a time, into tallies."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from math import isnan, nan
+from typing import Any
+
+import numpy as np
+
+from attnflow.comparison.sides import Side, Sides
+from attnflow.comparison.tally import Tally, means_by_key
+from attnflow.comparison.words import aligned, correlation, distance, in_first_order
+from attnflow.db.arrays import stretches
+from attnflow.db.read.measured import Measured, Words, measure
+from attnflow.errors import ComparisonError
+
+_MOST_CHANGED = 50
+_AT_ONCE = 2000
+
+
+class Gathered:
+    def __init__(self, sides: Sides) -> None:
+        self.sides, runs = sides, (sides.a.run, sides.b.run)
+        mine, theirs = (run.settings for run in runs)
+        self.of_words = [name for name in mine.scores if name in theirs.scores]
+        self.of_words += ["flow_share"] * ("heads" not in (mine.store, theirs.store))
+        # A sentence's change is that of its words' signed score, or else of their flow.
+        signed = mine.signed_score if mine.signed_score in self.of_words else None
+        self.changed_by = signed or next(reversed(self.of_words), "flow_per_token")
+        self.same_depth = runs[0].n_layers == runs[1].n_layers
+        self.same_shape = self.same_depth and runs[0].n_heads == runs[1].n_heads
+        self.heads = [h for h in runs[0].heads if h in runs[1].heads and h >= 0 and self.same_shape]
+        self.tallies: dict[tuple[str, str], Tally] = defaultdict(lambda: Tally(sides.paired))
+        self.agreement: dict[str, list[float]] = defaultdict(list)
+        self.counts: Counter[str] = Counter()
+        self.changed: list[dict[str, Any]] = []
+
+    def read(self, tell: Callable[[int], None]) -> None:
+        """`tell` hears how many pairs or sentences have been read."""
+        a, b, done = self.sides.a, self.sides.b, 0
+        for group in [(a, b)] if self.sides.paired else [(a, None), (None, b)]:
+            for rows in _parts([side for side in group if side]):
+                found = [side and self._measure(side, rows) for side in group]
+                self._add_series(*found)
+                if self.sides.paired:
+                    self._add_pairs(*filter(None, found))
+                else:
+                    self._add_unpaired_words(*found)
+                tell(done := done + len(rows))
+
+    def _measure(self, side: Side, rows: list[int]) -> Measured:
+        found = measure(
+            side.database, side.run, [side.sentences[n][0] for n in rows], self.of_words
+        )
+        series = dict(found.series)
+        by_head = series["head", "flow_per_token"]
+        series["head", "flow_per_token"] = by_head[:, [*map(side.run.heads.index, self.heads)]]
+        overall = {("overall", "flow_per_token"): by_head.mean(1, keepdims=True)}
+        for name in ("probability", "explained_score"):
+            overall["overall", name] = np.array([[getattr(r, name)] for r in found.about], float)
+        self.counts["truncated"] += sum(row.truncated for row in found.about)
+        return found._replace(series=overall | series)
+
+    def _add_series(self, a: Measured | None, b: Measured | None) -> None:
+        present = [side.series for side in (a, b) if side]
+        alike = {"layer": self.same_depth, "real_head": self.same_shape}
+        for key, values in present[0].items():
+            if key in present[-1] and alike.get(key[0], True):
+                keys = self.heads if key[0] == "head" else range(values.shape[1])
+                self.tallies[key].add(keys, *(side.series[key] if side else nan for side in (a, b)))
+
+    def _add_pairs(self, a: Measured, b: Measured) -> None:
+        keys, values = [], []
+        flows = (side.series["overall", "flow_per_token"][:, 0].tolist() for side in (a, b))
+        for n, (mine, theirs, *flow) in enumerate(zip(a.about, b.about, *flows, strict=True)):
+            words = [in_first_order(side.words[n]) for side in (a, b)]
+            self._check(mine, theirs, a.words[n], b.words[n], words)
+            names, both = aligned(*words)
+            keys += [(n, name) for name in names]
+            values.append(both)
+            change, word = abs(flow[1] - flow[0]), None
+            if self.of_words:
+                left, right = both[:, (row := self.of_words.index(self.changed_by))]
+                change = distance(left, right)
+                word = None if isnan(change) else names[np.nanargmax(abs(right - left))]
+                self.agreement["words"].append(correlation(left, right))
+                if a.words[n].originals != b.words[n].originals and not self.sides.by:
+                    places = (side.words[n].values[row] for side in (a, b))
+                    self.agreement["positions"].append(correlation(*places))
+            if mine.prediction is not None and theirs.prediction is not None:
+                self.agreement["predictions"].append(mine.prediction == theirs.prediction)
+                self.counts["explained"] += mine.explained != theirs.explained
+            if not isnan(change):
+                about = {
+                    f"{name}_{side}": getattr(each, name)
+                    for name in ("sentence", "text", "prediction")
+                    for side, each in (("a", mine), ("b", theirs))
+                }
+                self.changed.append({"change": change, "word": word} | about)
+        self.changed = heapq.nlargest(_MOST_CHANGED, self.changed, key=lambda row: row["change"])
+        joined = np.concatenate(values, axis=-1)
+        self._add_words(keys, np.where(np.isnan(joined).any(0), nan, joined))
+
+    def _add_unpaired_words(self, a: Measured | None, b: Measured | None) -> None:
+        (words,) = (side.words for side in (a, b) if side)
+        values = np.concatenate([each.values for each in words], axis=-1)
+        keys = [(n, form) for n, each in enumerate(words) for form in each.forms]
+        self._add_words(keys, np.array([values if side else values * nan for side in (a, b)]))
+
+    def _add_words(self, keys: list[tuple[int, str]], values: Any) -> None:
+        """A word counts once in a sentence, since its occurrences there are not independent."""
+        keys, (a, b) = means_by_key(keys, values)
+        for row, name in enumerate(self.of_words):
+            self.tallies["word", name].add([form for _, form in keys], a[row], b[row])
+
+    def _check(self, mine: Any, theirs: Any, a: Words, b: Words, restored: list[Words]) -> None:
+        if self.sides.by or mine.text == theirs.text:
+            return
+        if (a.originals or b.originals) and restored[0].forms == restored[1].forms:
+            return
+        raise ComparisonError(
+            f"The runs have different corpora: sentence {mine.sentence} is {mine.text[:40]!r} in "
+            f"{self.sides.a.label}, and {theirs.text[:40]!r} in {self.sides.b.label}. Run both on "
+            "the same file, with the same --sample."
+        )
+
+
+def _parts(sides: list[Side]) -> Iterator[list[int]]:
+    """Places in the sides' lists, so few at a time that neither's series fill much memory."""
+    larger = max((side.run for side in sides), key=lambda run: len(run.heads) * run.n_layers)
+    lengths = np.max([[length for _, length in side.sentences] for side in sides], axis=0)
+    for start in range(0, len(lengths), _AT_ONCE):
+        yield from stretches(larger, [*enumerate(lengths[start : start + _AT_ONCE], start)])

@@ -1,0 +1,1 @@
+"""The database in a browser. Each page is a function from its address to its sections."""

@@ -1,0 +1,271 @@
+"""A sentence's network, one layer's edges, and what the model does without some of them."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from attnflow.api.analysis import Analysis
+from attnflow.errors import AttnflowError
+from attnflow.explorer.subjects import MODEL, Subject
+from attnflow.explorer.visit import LOADS, Visit, head_choices
+from attnflow.figures.network_rows import Rows
+from attnflow.figures.sections import Control, Section
+from attnflow.figures.svg.charts import maps
+from attnflow.figures.svg.elements import short
+from attnflow.figures.svg.network import MOST_EDGES, Network
+from attnflow.flow.network import orient
+from attnflow.flow.routes import paths_through
+
+_LISTED = 12
+_EDGE_COLUMNS = [
+    "layer",
+    "query_position",
+    "query",
+    "key_position",
+    "key",
+    "attention",
+    "flow",
+    "cut",
+]
+
+
+class Choice(NamedTuple):
+    """What the address picks out in a sentence."""
+
+    visit: Visit
+    head: int
+    layer: int
+    tokens: range
+    level: int
+
+    @classmethod
+    def of(cls, visit: Visit, subject: Subject) -> Self:
+        run, n_tokens, tokens = visit.run, len(subject.tokens), range(0)
+        if typed := visit.text("token"):
+            ends = [range(n_tokens), range(1, n_tokens + 1)][: 1 + (":" in typed)]
+            first, *stop = visit.numbers("token", typed.replace(":", ","), *ends)
+            tokens = range(first, *stop or [first + 1])
+        head, layer = visit.number("head", run.heads), visit.number("layer", range(run.n_layers))
+        level = visit.number("level", range(run.n_layers + 1))
+        return cls(visit, run.heads[0] if head is None else head, layer or 0, tokens, level or 0)
+
+    def controls(self) -> list[Control]:
+        layers = {n: str(n) for n in range(self.visit.run.n_layers)}
+        heads = head_choices(self.visit.run)
+        return [
+            Control("head", "Head", self.head, heads),
+            Control("layer", "Layer", self.layer, layers),
+        ]
+
+    def of_tokens(self, span: range, level: int) -> str:
+        token = f"{span.start}:{span.stop}" if span[1:] else span.start
+        return self.visit.near("network", token=token, level=level or None)
+
+    def of_edge(self, layer: int, tail: int, head: int) -> str:
+        keys_first = self.visit.run.settings.keys_first
+        return self.knocking(layer, *((head, tail) if keys_first else (tail, head)))
+
+    def knocking(self, layer: int, query: int, key: int) -> str:
+        edge = ",".join(map(str, [layer, *[self.head] * (self.head >= 0), query, key]))
+        edges = dict.fromkeys([*self.visit.parts.get("edge", ()), edge])
+        return self.visit.near("knockout", edge=[*edges])
+
+
+def network_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterator[Section]:
+    knocks = any(visit.parts.get(name) for name in ("edge", "whole"))
+    if subject.needs_model and not (visit.text("model") or knocks):
+        yield Section(
+            "network",
+            "The network",
+            empty=f"The run did not store this network, so it is computed again. {LOADS}",
+            actions=[("Load the model and compute it", visit.near("network", model=1))],
+        )
+        return
+    try:
+        found = subject.network(choice.head)
+    except AttnflowError as error:
+        yield Section("network", "The network", error=str(error))
+        return
+    index = found.index_of(choice.head)
+    edges, nodes = found.flow.edges[index], found.token_flows[index]
+    lit = paths_through(edges, choice.level, choice.tokens) if choice.tokens else None
+    weights = nodes.sum(0) if lit is None else lit.sum((0, 1)) + lit.sum((0, 2))
+    rows = Rows.of(subject.tokens, weights, choice.tokens)
+    yield _network(
+        visit,
+        subject,
+        choice,
+        found,
+        Network(edges, nodes, found.flow.source_side[index], rows, lit),
+    )
+    yield _knockout(visit, found)
+    yield _layer(subject, choice, found)
+
+
+def _network(
+    visit: Visit, subject: Subject, choice: Choice, found: Analysis, network: Network
+) -> Section:
+    picture, shown = network.draw(visit.number("shown", range(1, 101)), choice)
+    value, lit = found.max_flow[found.index_of(choice.head)], network.lit
+    notes = [f"Maximum flow {value:.4g}, in {found.settings.head_name(choice.head)}."]
+    if lit is not None:
+        notes.append(
+            f"The chosen paths carry {lit[0].sum() / (value or 1):.1%}, on a scale of their own."
+        )
+    if network.rows.merges:
+        notes.append("Tokens with little flow are merged; choose such a row to open it.")
+    if np.count_nonzero(network.rows.summed(network.edges, 1, 2)) > MOST_EDGES:
+        notes.append(f"At most {MOST_EDGES:,} edges are drawn.")
+    ranking = orient(network.edges if lit is None else lit, found.settings.keys_first)
+    tokens = {"": "none"} | {n: f"{n} {short(token)}" for n, token in enumerate(subject.tokens)}
+    tokens |= {visit.text("token"): visit.text("token")} if ":" in visit.text("token") else {}
+    levels = {n: str(n) for n in range(len(network.nodes))}
+    section = _edges("network", "The network", subject, choice, found, ranking)
+    section.note, section.picture, section.folded = " ".join(notes), picture, False
+    section.controls = [
+        Control("token", "Paths through token", visit.text("token"), tokens),
+        Control("level", "On level", choice.level, levels),
+        Control("shown", "Widest edges, as % of the flow", shown, kind="range"),
+    ]
+    return section
+
+
+def _layer(subject: Subject, choice: Choice, found: Analysis) -> Section:
+    place = found.index_of(choice.head), choice.layer
+    attention, flows = found.flows.real_attention[place], found.flows.real_flows[place]
+    rows = Rows.of(subject.tokens, flows.sum(0) + flows.sum(1), choice.tokens)
+    starts = [span.start for span in rows.spans]
+    grids = {
+        name: np.maximum.reduceat(np.maximum.reduceat(each, starts, 0), starts, 1)
+        for name, each in ((found.settings.capacity_name, attention), ("flow", flows))
+    }
+
+    def describe(query: int, key: int) -> tuple[str, str | None]:
+        single = len(rows.spans[query]) == len(rows.spans[key]) == 1
+        address = choice.knocking(choice.layer, starts[query], starts[key]) if single else None
+        return f"Query {rows.labels[query]}, key {rows.labels[key]}", address
+
+    ranking = np.zeros(found.attention.shape[1:])
+    ranking[choice.layer] = flows
+    section = _edges(
+        "layer", f"Layer {choice.layer}'s edges", subject, choice, found, ranking, choice.layer
+    )
+    section.note = (
+        "Rows are queries, and columns keys, on square-root scales. Choose a cell to knock it out."
+    )
+    section.note += " A merged cell is its largest." * rows.merges
+    section.picture = maps(grids, rows.labels, rows.labels, describe, roots=True)
+    section.controls = choice.controls()
+    return section
+
+
+def _edges(
+    name: str,
+    title: str,
+    subject: Subject,
+    choice: Choice,
+    found: Analysis,
+    ranking: Any,
+    layer: int | None = None,
+) -> Section:
+    """A table of the edges that rank first in (layer, query, key). Its download has them all."""
+    index, tokens = found.index_of(choice.head), subject.tokens
+    side = found.flow.source_side[index]
+    cut = orient(side[:-1, :, None] & ~side[1:, None], found.settings.keys_first)
+
+    def listed(most: int | None = None) -> Iterator[list[Any]]:
+        places = np.flatnonzero(ranking > 0)
+        if most and len(places) > most:
+            places = places[np.argpartition(-ranking.flat[places], most)[:most]]
+        places = places[np.argsort(-ranking.flat[places], kind="stable")]
+        for at in np.transpose(np.unravel_index(places, ranking.shape)).tolist():
+            amounts = (float(each[index][*at]) for each in (found.attention, found.edge_flows))
+            yield [
+                at[0],
+                at[1],
+                tokens[at[1]],
+                at[2],
+                tokens[at[2]],
+                *amounts,
+                "yes" if cut[*at] else "no",
+            ]
+
+    rows: list[list[Any]] = [[*row, "knock out"] for row in listed(_LISTED)]
+    links = [{"test": choice.knocking(row[0], row[1], row[3])} for row in rows]
+    return Section(
+        name,
+        title,
+        columns=[*_EDGE_COLUMNS, "test"],
+        rows=rows,
+        links=links,
+        empty="Nothing flows here.",
+        sql=None if subject.needs_model else subject.rows.edges_sql(choice.head, layer),
+        python=f"found = {subject.python}\nfound.edge_flows[found.heads.index({choice.head})]",
+        everything=lambda: nullcontext((_EDGE_COLUMNS, listed())),
+    )
+
+
+def _knockout(visit: Visit, found: Analysis) -> Section:
+    run = visit.run
+    heads = {"": "none"} | {
+        f"{layer},{head}": f"layer {layer}, head {head}"
+        for layer in range(run.n_layers)
+        for head in range(run.n_heads)
+    }
+    section = Section(
+        "knockout",
+        "Knock out",
+        f"Sets an edge's or a real head's attention to zero, and runs the model again. {LOADS}",
+        controls=[Control("whole", "Add a head", "", heads, kind="adding")],
+        button="Knock it out",
+    )
+    typed = {name: [*dict.fromkeys(visit.parts.get(name, ()))] for name in ("edge", "whole")}
+    if not any(typed.values()):
+        return section
+    undo_all = ("Put all back", visit.near("knockout", edge=None, whole=None, model=1))
+    try:
+        removed = {
+            name: [_place(visit, found, name, each) for each in typed[name]] for name in typed
+        }
+        with MODEL:
+            before, after = found.knockout(), found.knockout(*removed.values())
+    except AttnflowError as error:
+        section.error, section.actions = str(error), [undo_all]
+        return section
+    section.columns = ["model", "prediction", "probability", "explained_score", "change"]
+    section.rows = [
+        ["whole", before.prediction, before.probability, before.score, None],
+        ["knocked out", after.prediction, after.probability, after.score, -after.effect + 0.0],
+    ]
+    section.python = f"found.knockout(edges={removed['edge']}, heads={removed['whole']})"
+    section.actions = [
+        (
+            f"Put back {_named(found, place)}",
+            visit.near(
+                "knockout", model=1, **{name: [each for each in typed[name] if each != one]}
+            ),
+        )
+        for name in typed
+        for one, place in zip(typed[name], removed[name], strict=True)
+    ]
+    return section
+
+
+def _place(visit: Visit, found: Analysis, name: str, typed: str) -> tuple[int, ...]:
+    layers, heads, tokens = map(range, (visit.run.n_layers, visit.run.n_heads, len(found.tokens)))
+    if name == "whole":
+        return visit.numbers("head to knock out", typed, layers, heads)
+    return visit.numbers(name, typed, layers, *[heads] * (typed.count(",") > 2), tokens, tokens)
+
+
+def _named(found: Analysis, place: tuple[int, ...]) -> str:
+    layer, *rest = place
+    head = f"head {rest.pop(0)}" if len(rest) % 2 else "every head"
+    edge = (
+        ": query {}, key {}".format(*(f"{short(found.tokens[n])} {n}" for n in rest))
+        if rest
+        else ""
+    )
+    return f"layer {layer}, {head}{edge}"

@@ -1,0 +1,171 @@
+"""One sentence: a stored one, or a text that is tried with a run's settings."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from attnflow.core.settings import FIELD_TARGET
+from attnflow.db.read.groups import count_sentences
+from attnflow.errors import AttnflowError
+from attnflow.explorer.network import Choice, network_sections
+from attnflow.explorer.shading import marked_text, shaded_section
+from attnflow.explorer.subjects import TRIED, Stored, Subject, Tried
+from attnflow.explorer.visit import LOADS, Page, Visit, head_choices, word_measures
+from attnflow.figures.explanation import verdict
+from attnflow.figures.network_rows import Rows
+from attnflow.figures.sections import Control, Section
+from attnflow.figures.svg.charts import Mark, dots, twin_bars
+from attnflow.helpers.text import count
+
+_SOURCES = 8
+
+
+def sentence_page(visit: Visit) -> Page:
+    run = visit.run
+    total, _ = count_sentences(visit.database, run)
+    index = visit.number("sentence", range(total)) or 0
+    subject = Stored(visit.database, run, index, visit.device)
+    columns, (row,), _ = subject.rows.about()
+    about = [f"{name} {value}" for name, value in zip(columns, row, strict=True) if value]
+    lines = [*_lines(subject), " · ".join([count(len(subject.tokens), "token"), *about])[:400]]
+    sections = [*_sections(visit, subject)]
+    sections[0].actions = [
+        (name, visit.of_run("sentence", sentence=n, head=visit.text("head")))
+        for name, n in (("Previous sentence", index - 1), ("Next sentence", index + 1))
+        if 0 <= n < total
+    ]
+    return Page(f"Sentence {index} of {run.name}", sections, lines)
+
+
+def try_page(visit: Visit) -> Page:
+    settings = visit.run.settings
+    asks = settings.weighting.explains and not settings.answers
+    controls = [
+        Control("text", "Text", kind="textarea"),
+        *[Control("pair", "Second text, if any", kind="textarea")] * (not settings.chat),
+        *[Control("word", "Target word")] * (settings.target == FIELD_TARGET),
+        *[Control("label", "Label to explain"), Control("versus", "Rather than")] * asks,
+        *[Control("answer", "Answer", kind="textarea")]
+        * (settings.answers and not settings.generate),
+    ]
+    form = Section(
+        "try",
+        "A text of your own",
+        f"It goes through {settings.model_name} as the run did, and is not stored. {LOADS}",
+        controls=[each._replace(value=visit.text(each.name)) for each in controls],
+        button="Load the model and try it",
+        starts_anew=True,
+    )
+    sections, lines = [form], []
+    if visit.text("text"):
+        try:
+            subject = Tried(visit.run, tuple(map(visit.text, TRIED)), visit.device)
+            sections, lines = [form, *_sections(visit, subject)], _lines(subject)
+        except AttnflowError as error:
+            form.error = str(error)
+    return Page(f"Try a text with {visit.run.name}", sections, lines)
+
+
+def _lines(subject: Subject) -> list[str]:
+    said = subject.said.prediction is not None and not subject.answer
+    cut = "The text was truncated: the model read only its start."
+    return [verdict(subject.said) for _ in range(said)] + [cut] * subject.truncated
+
+
+def _sections(visit: Visit, subject: Subject) -> Iterator[Section]:
+    choice = Choice.of(visit, subject)
+    if subject.answer:
+        yield from _answer(visit, subject, choice.head)
+    yield _text(visit, subject, choice)
+    yield from network_sections(visit, subject, choice)
+    if isinstance(subject, Tried) or subject.run.settings.store != "heads":
+        yield _beside(visit, subject, choice)
+    yield _heads(visit, subject)
+
+
+def _text(visit: Visit, subject: Subject, choice: Choice) -> Section:
+    run = subject.run
+    measures = word_measures(run) | (
+        {"flow_share": "flow share"} if isinstance(subject, Tried) else {}
+    )
+    if not measures:
+        html, picture = marked_text(subject.text, subject.words, {}, {}, lambda word: None, ())
+        note = "This run kept no flows of words (--store heads)."
+        return Section("text", "The text", note, html=html, picture=picture)
+
+    def lighting(word: int) -> str | None:
+        own = [n for n, owner in enumerate(subject.owners) if owner == word]
+        return visit.near("network", token=f"{own[0]}:{own[-1] + 1}", level=None) if own else None
+
+    measure, chosen = visit.choice("shade", measures), {subject.owners[n] for n in choice.tokens}
+    found = subject.rows.words(choice.head, measure)
+    section = shaded_section("text", "The text", subject, measure, found, lighting, chosen - {None})
+    section.note += " Choose a word to light its paths."
+    section.controls = [
+        Control("shade", "Shaded by", measure, measures),
+        Control("head", "Head", choice.head, head_choices(run)),
+    ]
+    return section
+
+
+def _answer(visit: Visit, subject: Subject, head: int) -> Iterator[Section]:
+    answer, settings = subject.answer, subject.run.settings
+    methods = {name: name for name in word_measures(subject.run) if settings.scores_each_step(name)}
+    choosing = bool(methods and answer.words)
+    word = visit.number("answer_word", range(len(answer.words))) or 0
+
+    def choose(n: int) -> str | None:
+        return visit.near("answer", answer_word=n) if choosing else None
+
+    colours = dict.fromkeys(range(len(answer.words)), "#eef0f3")
+    html, picture = marked_text(answer.text, answer.words, colours, {}, choose, [word] * choosing)
+    note = "Choose a word to see its sources." if choosing else verdict(subject.said)
+    rows = [(n, each.form) for n, each in enumerate(answer.words)]
+    yield Section(
+        "answer", "The answer", note, ["word_index", "word"], rows, html=html, picture=picture
+    )
+    if not choosing:
+        return
+    method = visit.choice("method", methods)
+    found, title = subject.rows.sources(head, method, word), f"The sources of “{rows[word][1]}”"
+    section = shaded_section("sources", title, subject, method, found)
+    strongest = sorted((row for row in found.rows if row[2] > 0), key=lambda row: -row[2])
+    listed = ", ".join(f"{form} {score:.2g}" for _, form, score in strongest[:_SOURCES])
+    section.note += f" Strongest: {listed or 'none'}."
+    section.empty = "This word has no token of its own."
+    section.controls = [
+        Control("answer_word", "Answer word", word, {n: f"{n} {form}" for n, form in rows}),
+        Control("method", "Score", method, methods),
+    ]
+    yield section
+
+
+def _beside(visit: Visit, subject: Subject, choice: Choice) -> Section:
+    settings = subject.run.settings
+    found = subject.rows.level(choice.head, choice.layer + (not settings.keys_first))
+    values = np.nan_to_num(np.array([row[2:] for row in found.rows], float))
+    rows = Rows.of(subject.tokens, values.max(1), choice.tokens)
+    series = dict(zip((settings.capacity_name, "flow"), rows.summed(values, 0).T, strict=True))
+    return Section(
+        "beside",
+        "Attention beside flow",
+        "Each token's share of a layer, as a key.",
+        found.columns,
+        found.rows,
+        picture=twin_bars(rows.labels, series, [choice.of_tokens(span, 0) for span in rows.spans]),
+        sql=found.sql,
+        controls=choice.controls(),
+        wide=False,
+    )
+
+
+def _heads(visit: Visit, subject: Subject) -> Section:
+    columns, rows, sql = subject.rows.heads()
+    names = head_choices(subject.run)
+    marks = [
+        Mark("head " * (head >= 0) + names[head], value, None, visit.near("text", head=head))
+        for head, value, _ in rows
+    ]
+    links = [{"head": mark.address or ""} for mark in marks]
+    picture = dots(marks, "maximum flow", from_zero=True)
+    return Section("heads", "Heads", "", columns, rows, links, picture=picture, sql=sql, wide=False)

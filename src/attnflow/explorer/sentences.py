@@ -1,0 +1,114 @@
+"""A run's sentences: searched, filtered and sorted."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from attnflow.db.read.groups import count_sentences, field_names
+from attnflow.db.read.query import query
+from attnflow.db.read.search import Search, search
+from attnflow.errors import SettingsError
+from attnflow.explorer.visit import Page, Visit, head_choices
+from attnflow.figures.sections import Control, Section, Table
+from attnflow.helpers.text import count
+
+_PAGE, _LONGEST = 50, 200
+_RANKED_HEADS = 300_000  # Sorting by one real head reads all of them, for each sentence.
+_STATES = {"": "any"} | {name: name for name in ("done", "pending", "failed", "truncated")}
+_ORDERS = {"": "as usual", "desc": "largest", "asc": "smallest"}
+
+
+def sentences_page(visit: Visit) -> Page:
+    section = Section(
+        "sentences", "Search", button="Search", starts_anew=True, controls=_controls(visit)
+    )
+    try:
+        _find(visit, section)
+    except SettingsError as error:
+        section.error = str(error)
+    return Page(f"Sentences of {visit.run.name}", [section])
+
+
+def _sorts(visit: Visit) -> dict[str, str]:
+    sorts = {"sentence": "the corpus", "flow_per_token": "flow per token"}
+    sorts |= {"probability": "confidence"} if visit.run.settings.needs_outputs else {}
+    sorts |= {"unusual": "unusual flow for its length", "n_tokens": "length"}
+    return sorts | ({"real_head_share": "the real head's share"} if visit.text("real_head") else {})
+
+
+def _controls(visit: Visit) -> list[Control]:
+    run, fields = visit.run, field_names(visit.database, visit.run)
+    layers = {"": "any"} | {layer: f"layer {layer}" for layer in range(run.n_layers)}
+    controls = [
+        Control("text", "Text has", kind="search"),
+        Control("word", "Exact word"),
+        Control("tag", "Tag", hint="upos=NOUN"),
+        Control("meta", "Metadata", hint=f"{fields[0] if fields else 'name'}=value"),
+        *[Control("prediction", "Prediction")] * run.settings.weighting.explains,
+        Control("state", "State", choices=_STATES),
+        Control("bottleneck", "Bottleneck", choices=layers),
+        Control("head", "Head", choices={"": "all", **head_choices(run)} if run.heads[1:] else {}),
+        *[Control("real_head", "Real head", hint="layer,head")] * run.settings.joint,
+        Control("sort", "Sort by", choices=_sorts(visit)),
+        Control("order", "First", choices=_ORDERS),
+    ]
+    return [control._replace(value=visit.text(control.name)) for control in controls]
+
+
+def _wanted(visit: Visit) -> Search:
+    run, typed = (
+        visit.run,
+        {n: visit.text(n) for n in ("text", "word", "tag", "meta", "prediction")},
+    )
+    if max(map(len, typed.values())) > _LONGEST:
+        raise SettingsError(f"A search has at most {_LONGEST} characters; give a part of it.")
+    sort, real_head, below = visit.choice("sort", _sorts(visit)), None, None
+    if run.settings.joint and (place := visit.text("real_head")):
+        layer, head = visit.numbers("real head", place, range(run.n_layers), range(run.n_heads))
+        real_head, first = (layer, head), _RANKED_HEADS // (run.n_layers * run.n_heads)
+        below = first if first < count_sentences(visit.database, run)[0] else None
+    elif sort == "real_head_share":
+        raise SettingsError("Only a run with --heads joint has real heads; choose another sort.")
+    order = visit.choice("order", _ORDERS) or ("asc" if sort == "sentence" else "desc")
+    return Search(
+        **typed,
+        state=visit.choice("state", _STATES),
+        bottleneck=visit.number("bottleneck", range(run.n_layers)),
+        head=visit.number("head", run.heads),
+        real_head=real_head,
+        below=None if visit.text("all") else below,
+        sort=sort,
+        descending=order == "desc",
+    )
+
+
+def _find(visit: Visit, section: Section) -> None:
+    wanted, start = _wanted(visit), visit.number("start", range(2**31)) or 0
+    page, total, all_sql = search(visit.database, visit.run, wanted, start, _PAGE)
+
+    @contextmanager
+    def everything() -> Iterator[Table]:
+        with query(visit.database, all_sql) as rows:
+            yield rows.columns, rows.each()
+
+    section.columns, section.rows, section.sql = page
+    section.everything, section.empty = (
+        everything,
+        "No sentence matches. Clear a field, or check its spelling.",
+    )
+    section.links = [
+        dict.fromkeys(["text"], visit.of_run("sentence", sentence=row[0], head=wanted.head))
+        for row in page.rows * (wanted.state != "failed")
+    ]
+    notes, actions = [], []
+    if page.rows:
+        notes.append(f"{start + 1:,} to {start + len(page.rows):,} of {count(total, 'sentence')}.")
+    if wanted.sort == "unusual":
+        notes.append("Unusual is the flow's distance from the mean of its length, in deviations.")
+    if start:
+        actions.append(("Previous", visit.near(start=max(start - _PAGE, 0) * bool(total) or None)))
+    if start + _PAGE < total:
+        actions.append(("Next", visit.near(start=start + _PAGE)))
+    if wanted.below:
+        notes.append(f"Only the run's first {wanted.below:,} are ranked by a real head.")
+        actions.append(("Rank them all, which is slow", visit.near(all=1, start=None)))
+    section.note, section.actions = " ".join(notes), actions

@@ -1,0 +1,69 @@
+"""A text shaded by a value for each word, and an answer whose words can be chosen."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from markupsafe import Markup
+
+from attnflow.core.records import Word
+from attnflow.core.scores import SCORES
+from attnflow.db.read.query import Fetched
+from attnflow.explorer.subjects import Subject
+from attnflow.figures.explanation import Piece, sides
+from attnflow.figures.sections import Section, templates
+from attnflow.figures.svg import lettering
+from attnflow.figures.svg.elements import FLOW, tint
+
+
+def shaded_section(
+    name: str,
+    title: str,
+    subject: Subject,
+    measure: str,
+    found: Fetched,
+    address_of: Callable[[int], str | None] = lambda word: None,
+    chosen: Collection[int] = (),
+) -> Section:
+    """`found` has rows of a word's index, its form and its value."""
+    values = {index: value for index, _, value in found.rows if value is not None}
+    largest, signed = max(map(abs, values.values()), default=0), SCORES.get(measure)
+    if (signed and signed.signed) or min(values.values(), default=0) < 0:
+        colours = {n: Piece("", x, abs(x) / (largest or 1)).colour for n, x in values.items()}
+        named = sides(subject.said) if signed and signed.signed else ("above 0", "below 0")
+        note = "Orange is {}, and blue {}.".format(*named)
+    else:
+        colours = {n: tint(FLOW, 0.6 * x / (largest or 1)) for n, x in values.items()}
+        note = ""
+    tips = {n: f"{x:.3g}" for n, x in values.items()}
+    html, picture = marked_text(subject.text, subject.words, colours, tips, address_of, chosen)
+    note = f"Each word's {measure.replace('_', ' ')}; the deepest is {largest:.3g}. {note}"
+    return Section(
+        name, title, note, found.columns, found.rows, picture=picture, html=html, sql=found.sql
+    )
+
+
+def marked_text(
+    text: str,
+    words: Sequence[Word],
+    colours: Mapping[int, str],
+    tips: Mapping[int, str],
+    address_of: Callable[[int], str | None],
+    chosen: Collection[int],
+) -> tuple[Markup, Markup]:
+    """As HTML, and as a picture. Of words that share a span, as in a treebank, the first shows."""
+    pieces: list[tuple[str, int | None]] = []
+    done = 0
+    for index, word in enumerate(words):
+        if word.end > done:
+            pieces += [
+                (text[done : word.start], None),
+                (text[max(word.start, done) : word.end], index),
+            ]
+            done = word.end
+    pieces = [piece for piece in [*pieces, (text[done:], None)] if piece[0]]
+    html = (
+        templates(__package__)
+        .get_template("shaded.html")
+        .render(pieces=pieces, colours=colours, tips=tips, address_of=address_of, chosen=chosen)
+    )
+    coloured = [(letters, None if n is None else colours.get(n)) for letters, n in pieces]
+    return Markup(html), lettering.shaded(coloured, "The text")

@@ -1,0 +1,93 @@
+"""One request for a page: what its address asks for, and the addresses near it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+from urllib.parse import urlencode
+
+from attnflow.core.records import UNSTORABLE
+from attnflow.db.database import Database
+from attnflow.db.runs import RunSpec, require_run
+from attnflow.errors import SettingsError
+from attnflow.figures.sections import Section
+
+LOADS = "Loads the model, which may take a minute the first time."
+
+
+class Page(NamedTuple):
+    title: str
+    sections: Sequence[Section]
+    lines: Sequence[str] = ()
+
+
+def address(page: str, anchor: str = "", /, **parts: Any) -> str:
+    """
+    >>> address("sentence", "text", run="a b", edge=["1,2", "3,4"], head=None)
+    'sentence?run=a+b&edge=1,2&edge=3,4#text'
+    """
+    given = urlencode({k: v for k, v in parts.items() if v not in (None, "")}, True, safe=",:")
+    return f"{page or './'}{given and '?'}{given}{anchor and '#'}{anchor}"
+
+
+class Visit:
+    def __init__(
+        self, database: Database, device: str, page: str, parts: Mapping[str, Sequence[str]]
+    ) -> None:
+        self.database, self.device, self.page = database, device, page
+        self.parts = {name: [*filter(None, values)] for name, values in parts.items()}
+        if any(UNSTORABLE.search(value) for values in parts.values() for value in values):
+            raise SettingsError("The address holds a NUL character; remove it.")
+
+    @cached_property
+    def run(self) -> RunSpec:
+        return self.run_named("run")
+
+    def run_named(self, part: str) -> RunSpec:
+        with self.database.read() as connection:
+            return require_run(connection, self.text(part))
+
+    def text(self, name: str, default: str = "") -> str:
+        return next(iter(self.parts.get(name, ())), default).replace("\r\n", "\n").strip()
+
+    def choice(self, name: str, choices: Collection[str]) -> str:
+        """The first is the default."""
+        if (given := self.text(name, next(iter(choices)))) not in choices:
+            listed = ", ".join(filter(None, choices))
+            raise SettingsError(f"The {name} is one of {listed}; not {given[:40]!r}.")
+        return given
+
+    def number(self, name: str, among: Sequence[int]) -> int | None:
+        return self.numbers(name, self.text(name), among)[0] if self.text(name) else None
+
+    def numbers(self, name: str, typed: str, *among: Sequence[int]) -> tuple[int, ...]:
+        """As many as there are collections for them to be `among`, with commas between them."""
+        try:
+            found = tuple(map(int, typed.split(",")))
+        except ValueError:
+            found = ()
+        if len(found) != len(among) or not all(
+            n in each for n, each in zip(found, among, strict=True)
+        ):
+            ranges = ", then ".join(
+                f"from {each[0]} to {each[-1]:,}" if each else "none" for each in among
+            )
+            raise SettingsError(f"The {name.replace('_', ' ')} is {ranges}; not {typed[:40]!r}.")
+        return found
+
+    def near(self, anchor: str = "", /, **changes: Any) -> str:
+        """This page, with some parts changed. None removes one."""
+        return address(self.page, anchor, **self.parts | {"download": None} | changes)
+
+    def of_run(self, page: str, anchor: str = "", /, **parts: Any) -> str:
+        return address(page, anchor, run=self.run.name, **parts)
+
+
+def head_choices(run: RunSpec) -> dict[int, str]:
+    return {head: run.settings.head_label(head) for head in run.heads}
+
+
+def word_measures(run: RunSpec) -> dict[str, str]:
+    """What the run has for each word, the most telling first."""
+    settings = run.settings
+    names = [*filter(None, [settings.signed_score]), *["flow_share"] * (settings.store != "heads")]
+    return {name: name.replace("_", " ") for name in [*names, *settings.scores]}

@@ -1,0 +1,145 @@
+"""Means with their intervals, bars side by side, and maps."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib.ticker import MaxNLocator
+
+from attnflow.core.arrays import Floats
+from attnflow.figures.svg.elements import (
+    FAINT,
+    FLOW,
+    LIT,
+    RULE,
+    box,
+    element,
+    line,
+    link,
+    picture,
+    short,
+    text,
+    tint,
+    widest,
+)
+
+_ROW, _PLOT = 20, 330
+_CAPACITY = "#9aa5b1"
+
+
+class Mark(NamedTuple):
+    label: str
+    value: float | None
+    interval: Sequence[float] | None = None
+    address: str | None = None
+
+
+def dots(marks: Sequence[Mark], axis: str, *, from_zero: bool = False) -> Markup:
+    """A row for each mark: a dot, on a line as long as its interval."""
+    labels = [short(mark.label, 24) for mark in marks]
+    ends = [x for m in marks if m.value is not None for x in m.interval or [m.value]]
+    ticks = _ticks(ends + [0] * (from_zero or not ends))
+    left, bottom = max(widest(labels), 20) + 12, _ROW * len(marks) + 4
+
+    def at(value: float) -> float:
+        return left + _PLOT * (value - ticks[0]) / (ticks[-1] - ticks[0])
+
+    parts = []
+    for tick in ticks:
+        parts.append(line(at(tick), 0, at(tick), bottom, RULE if tick else FAINT))
+        parts.append(text(f"{tick:.6g}", at(tick), bottom + 14, "middle", fill=FAINT))
+    for row, (mark, label) in enumerate(zip(marks, labels, strict=True)):
+        y, tip = _ROW * row + 12, mark.label
+        drawn = [
+            box(0, y - 10, left + _PLOT, _ROW, "transparent"),
+            text(label, left - 10, y + 4, "end"),
+        ]
+        if mark.value is not None:
+            tip += f": {mark.value:.4g}"
+            if mark.interval:
+                low, high = mark.interval
+                drawn.append(line(at(low), y, at(high), y, FLOW, stroke_width=2))
+                tip += f" ({low:.4g} to {high:.4g})"
+            drawn.append(element("circle", cx=at(mark.value), cy=y, r=3.5, fill=FLOW))
+        parts.append(link(mark.address, *drawn, tip=tip))
+    parts.append(text(axis, left + _PLOT / 2, bottom + 32, "middle"))
+    return picture(left + _PLOT + 28, bottom + 40, axis, parts)
+
+
+def twin_bars(
+    labels: Sequence[str], series: Mapping[str, Floats], addresses: Sequence[str | None]
+) -> Markup:
+    """Two shares for each label, on one scale."""
+    left = widest(labels) + 12
+    largest = max(float(np.nan_to_num(each).max()) for each in series.values()) or 1
+    parts = list(_key(dict(zip(series, (_CAPACITY, FLOW), strict=True)), left, 12))
+    for row, (label, address) in enumerate(zip(labels, addresses, strict=True)):
+        y, values = _ROW * row + 24, [float(np.nan_to_num(each[row])) for each in series.values()]
+        drawn = [text(label, left - 8, y + 12, "end")]
+        for n, (value, colour) in enumerate(zip(values, (_CAPACITY, FLOW), strict=True)):
+            drawn.append(box(left, y + 8 * n, 200 * value / largest, 8, colour))
+        shares = " and ".join(f"{value:.1%}" for value in values)
+        drawn.append(
+            text(shares, left + 206 * max(values) / largest + 4, y + 12, fill=FAINT, font_size=10)
+        )
+        parts.append(link(address, *drawn, tip=label, tabbed=False))
+    return picture(left + 320, _ROW * len(labels) + 28, " beside ".join(series), parts)
+
+
+def maps(
+    grids: Mapping[str, Floats],
+    rows: Sequence[str],
+    columns: Sequence[str],
+    describe: Callable[[int, int], tuple[str, str | None]],
+    *,
+    roots: bool = False,
+) -> Markup:
+    """Grids (row, column) side by side, each on a scale of its own, which may be that of square
+    `roots`. `describe` gives a cell's name and address.
+    """
+    cell = int(np.clip(420 // max(len(rows), len(columns)), 12, 26))
+    upright = max(map(len, columns)) > 2
+    left, top = widest(rows) + 8, 50 + (widest(columns) if upright else 10)
+    width, parts = left + max(cell * len(columns), 230) + 24, []
+    for number, (title, grid) in enumerate(grids.items()):
+        x, values = number * width + left, np.nan_to_num(grid)
+        largest = float(abs(values).max()) or 1
+        deepest = {f"{largest:.3g}": FLOW} | ({f"{-largest:.3g}": LIT} if values.min() < 0 else {})
+        parts += [text(title, x, 12, font_weight="bold"), *_key({"0": "white"} | deepest, x, 32)]
+        small = {"font_size": min(cell - 2, 12)}
+        parts += [
+            text(r, x - 5, top + cell * (n + 0.75), "end", **small) for n, r in enumerate(rows)
+        ]
+        for n, label in enumerate(columns):
+            middle = x + cell * (n + 0.5 + 0.25 * upright)
+            turned = f"rotate(-90 {middle} {top - 5})" if upright else None
+            anchor = None if upright else "middle"
+            parts.append(text(label, middle, top - 5, anchor, transform=turned, **small))
+        for row, column in np.argwhere(values).tolist():
+            value, (name, address) = float(values[row, column]), describe(row, column)
+            colour = tint(FLOW if value > 0 else LIT, (abs(value) / largest) ** (1 - roots / 2))
+            drawn = box(x + cell * column, top + cell * row, cell, cell, colour)
+            parts.append(link(address, drawn, tip=f"{name}: {value:.4g}", tabbed=False))
+        frame: Any = {"width": cell * len(columns), "height": cell * len(rows)}
+        parts.append(element("rect", x=x, y=top, fill="none", stroke=RULE, **frame))
+    return picture(width * len(grids), top + cell * len(rows) + 4, ", ".join(grids), parts)
+
+
+def _key(colours: Mapping[str, str], x: float, y: float) -> Iterator[str]:
+    for name, colour in colours.items():
+        yield element("rect", x=x, y=y - 10, width=12, height=12, fill=colour, stroke=RULE)
+        yield text(name, x + 16, y, fill=FAINT)
+        x += widest([name]) + 28
+
+
+def _ticks(values: Sequence[float]) -> list[float]:
+    """
+    >>> _ticks([0.13, 0.58]), _ticks([1.0, 1.0000001])
+    ([0.0, 0.2, 0.4, 0.6], [0.999, 0.9995, 1.0, 1.0005, 1.001, 1.0015])
+    """
+    low, high = min(values), max(values)
+    if high - low <= 1e-4 * abs(high):  # Rounding is no difference to enlarge.
+        low, high = low - (1e-3 * abs(low) or 1), high + (1e-3 * abs(high) or 1)
+    found = MaxNLocator(4, steps=[1, 2, 5]).tick_values(low, high)
+    return [float(f"{tick:.6g}") + 0.0 for tick in found]

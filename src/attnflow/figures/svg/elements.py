@@ -1,0 +1,86 @@
+"""SVG's elements. All text is escaped here."""
+
+from collections.abc import Iterable
+from html import escape
+from typing import Any
+
+from markupsafe import Markup
+from rich.cells import cell_len
+
+from attnflow.helpers.text import printable
+
+FLOW, CUT, LIT = "#2a6fb0", "#d1392b", "#e08600"
+INK, FAINT, RULE = "#1d232a", "#5b6570", "#dde1e6"
+LETTER = 7  # A generous width for one, at the size of 12.
+_NOT_IN_XML = {0xFFFE: "\ufffd", 0xFFFF: "\ufffd"}
+
+
+def element(name: str, *children: str, tip: str = "", **attributes: Any) -> str:
+    """`children` are elements. An attribute's `_` is written as `-`, and None leaves it out."""
+    listed = "".join(
+        f' {key.replace("_", "-")}="{_safe(value)}"'
+        for key, value in attributes.items()
+        if value is not None
+    )
+    return f"<{name}{listed}>{tip and f'<title>{_safe(tip)}</title>'}{''.join(children)}</{name}>"
+
+
+def text(words: str, x: float, y: float, anchor: str | None = None, **attributes: Any) -> str:
+    return element("text", _safe(words), x=x, y=y, text_anchor=anchor, **attributes)
+
+
+def line(x1: float, y1: float, x2: float, y2: float, colour: str, **attributes: Any) -> str:
+    return element("line", x1=x1, y1=y1, x2=x2, y2=y2, stroke=colour, **attributes)
+
+
+def box(x: float, y: float, width: float, height: float, fill: str, tip: str = "") -> str:
+    return element("rect", x=x, y=y, width=width, height=height, fill=fill, tip=tip)
+
+
+def link(address: str | None, *children: str, tip: str = "", tabbed: bool = True) -> str:
+    """Where there are hundreds, they are not `tabbed`, and a table or a form does their work."""
+    if address is None:
+        return element("g", *children, tip=tip)
+    return element("a", *children, tip=tip, href=address, tabindex=None if tabbed else -1)
+
+
+def picture(width: float, height: float, label: str, parts: Iterable[str]) -> Markup:
+    size: Any = {"width": round(width), "height": round(height)}
+    return Markup(
+        element(
+            "svg",
+            *parts,
+            **size,
+            viewBox="0 0 {width} {height}".format(**size),
+            xmlns="http://www.w3.org/2000/svg",
+            role="group",
+            aria_label=label,
+            font_family="sans-serif",
+            font_size=12,
+            fill=INK,
+            style="background: white",
+        )
+    )
+
+
+def tint(colour: str, depth: float) -> str:
+    """
+    >>> tint(FLOW, 0), tint(FLOW, 1)
+    ('#ffffff', '#2a6fb0')
+    """
+    return "#" + bytes(round(255 - (255 - c) * depth) for c in bytes.fromhex(colour[1:])).hex()
+
+
+def short(words: str, most: int = 18) -> str:
+    shown = printable(words)
+    return shown if len(shown) <= most else shown[: most - 1] + "…"
+
+
+def widest(labels: Iterable[str]) -> int:
+    return LETTER * max(map(cell_len, labels), default=0)
+
+
+def _safe(value: object) -> str:
+    if isinstance(value, int | float):
+        return f"{value:.5g}"
+    return escape(printable(str(value)).translate(_NOT_IN_XML))

@@ -1,0 +1,219 @@
+"""Comparisons, beside what pandas and SciPy make of the views."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import attnflow
+from attnflow.comparison import gather
+from support.corpora import TREEBANK, sentences
+from support.models import save_model
+
+CORPUS = sentences(24, longest=9)
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("tuned"), seed=1)
+
+
+def values_of(run, part, measure):
+    """By sentence, and the part's keys."""
+    heads = run.to_pandas("head_flows").eval("flow_per_token = max_flow / n_tokens")
+    rows, keys = {
+        "overall": lambda: (heads, []),
+        "heads": lambda: (heads, ["head"]),
+        "layers": lambda: (run.to_pandas("layer_flows"), ["layer"]),
+        "real_heads": lambda: (
+            run.to_pandas("layer_head_flows")
+            .merge(heads[["sentence", "max_flow"]])
+            .eval("flow_share = flow / max_flow"),
+            ["layer", "head"],
+        ),
+        "words": lambda: (
+            run.to_pandas("word_flows", level=0)
+            if measure == "flow_share"
+            else run.to_pandas("word_scores")
+            .query(f"method == '{measure}'")
+            .rename(columns={"score": measure}),
+            ["word"],
+        ),
+    }[part]()
+    return rows.groupby([*keys, "sentence"])[measure].mean(), keys
+
+
+def assert_as_scipy_finds(found, runs, choose=lambda values: values):
+    """`choose` makes the two samples of both runs' values by sentence. Returns the rows checked."""
+    checked = 0
+    for part in ("overall", "heads", "layers", "real_heads", "words"):
+        for measure in {row["measure"] for row in getattr(found, part)}:
+            (left, keys), (right, _) = (values_of(run, part, measure) for run in runs)
+            for row in (row for row in getattr(found, part) if row["measure"] == measure):
+                place = tuple(row[key] for key in keys)
+                a, b = choose([side.loc[place] if keys else side for side in (left, right)])
+                if found.paired:
+                    a, b = a.align(b, join="inner")
+                assert (row["n_a"], row["n_b"]) == (len(a), len(b))
+                means = [a.mean(), b.mean(), b.mean() - a.mean()]
+                assert [row["a"], row["b"], row["difference"]] == pytest.approx(means, abs=1e-7)
+                if min(a.std(), b.std(), (b - a).std() if found.paired else 1) > 1e-6:
+                    test = (
+                        stats.ttest_rel(b, a)
+                        if found.paired
+                        else stats.ttest_ind(b, a, equal_var=False)
+                    )
+                    assert row["difference_interval"] == pytest.approx(
+                        test.confidence_interval(), abs=1e-6
+                    )
+                    checked += 1
+    return checked
+
+
+@pytest.mark.parametrize("options", [{"scores": "solo"}, {"heads": "joint"}])
+def test_two_runs_differ_as_paired_tests_say(db, tiny, tuned, options, monkeypatch):
+    monkeypatch.setattr(gather, "_AT_ONCE", 7)
+    runs = [attnflow.run([*CORPUS, ""], db, model=model, **options) for model in (tiny, tuned)]
+    found = attnflow.compare(runs[0].name, runs[1].name, db)
+    assert (found.n, len(found.heads), len(found.real_heads)) in [(24, 4, 0), (24, 0, 24)]
+    assert assert_as_scipy_finds(found, runs) > 25
+    assert sum("1 failed or pending" in note for note in found.notes) == 2
+
+    a, b = (
+        run.to_pandas("word_flows", level=0).groupby(["sentence", "word_index"]).flow_share.mean()
+        for run in runs
+    )
+    moved = (a / a.groupby("sentence").sum() - b / b.groupby("sentence").sum()).abs()
+    expected = (moved.groupby("sentence").sum() / 2).to_dict()
+    changes = {row["sentence_a"]: row["change"] for row in found.sentences}
+    assert changes == pytest.approx(expected, abs=1e-6)
+    assert [*changes.values()] == sorted(changes.values(), reverse=True)
+    together = [a[n].corr(b[n]) for n in range(24) if len(a[n]) > 2]
+    assert found.agreement[0]["agreement"] == pytest.approx(np.mean(together), abs=1e-5)
+
+
+def test_different_tokenizers_and_depths_meet_at_words_even_across_databases(tiny, tmp_path):
+    other = save_model(tmp_path / "gpt2", "gpt2", num_hidden_layers=2)
+    runs = [attnflow.run(CORPUS, model=tiny), attnflow.run(CORPUS[:20], "other.db", model=other)]
+    found = attnflow.compare(*runs)
+    assert (found.n, found.heads, found.layers) == (20, [], [])
+    assert assert_as_scipy_finds(found, runs) > 10
+    assert all(
+        any(part in note for note in found.notes)
+        for part in ("24 and 20", "no head or layer", "--shuffle-words")
+    )
+
+
+def test_a_treebanks_words_meet_the_plain_texts_where_they_are_the_same(tiny):
+    Path("a.conllu").write_text(TREEBANK.split("\n\n")[0] + "\n\n", encoding="utf-8")
+    runs = (
+        attnflow.run(["a.conllu"] * 2, model=tiny),
+        attnflow.run(["Dogs don't bark."] * 2, model=tiny),
+    )
+    words = {row["word"]: row["difference"] for row in attnflow.compare(*runs).words}
+    assert words == pytest.approx(dict.fromkeys(["Dogs", "bark", "."], 0), abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("family", "erased", "texts", "same"),
+    [
+        ("gpt2", "wte", ["猫坐好天地人山"[:n] for n in range(4, 8)], "positions"),
+        ("bert", "embeddings.position_embeddings", CORPUS, "words"),
+    ],
+)
+def test_the_baseline_tells_a_model_that_sees_only_positions_from_one_that_sees_only_words(
+    tmp_path, family, erased, texts, same
+):
+    model = save_model(tmp_path, family, edit=lambda m, _: m.get_submodule(erased).weight.zero_())
+    runs = [attnflow.run(texts, model=model, shuffle_words=on) for on in (False, True)]
+    agreement = {row["of"]: row["agreement"] for row in attnflow.compare(*runs).agreement}
+    assert agreement.pop(same) == pytest.approx(1, abs=1e-4)
+    assert agreement.popitem()[1] < 0.6
+
+
+def test_groups_differ_as_welchs_test_says_or_as_pairs(db, tiny):
+    rows = [
+        {"text": text, "Good": n % 2 == 0, "item": n // 2, "size": n % 3}
+        for n, text in enumerate(
+            text + ending for text in CORPUS[:12] for ending in (" sat", " bark")
+        )
+    ]
+    run = attnflow.run(rows[:-1], db, model=tiny)
+
+    def halves(values):
+        return [values[0][values[0].index % 2 == odd] for odd in (1, 0)]
+
+    found = attnflow.compare(run, by="good")
+    assert (found.a, found.b, found.paired, found.n, found.sentences) == (
+        "false",
+        "true",
+        False,
+        23,
+        [],
+    )
+    assert assert_as_scipy_finds(found, [run, run], halves) > 15
+
+    paired = attnflow.compare(run, by="good", groups=[False, True], pair_by="item")
+    (ending,) = (row for row in paired.words if "→" in row["word"])
+    last = (
+        run.to_pandas("word_flows", level=0).groupby(["sentence", "word_index"]).flow_share.mean()
+    )
+    last = last.groupby("sentence").last().to_numpy()[:22]
+    assert (ending["word"], ending["n_a"]) == ("bark → sat", 11)
+    assert ending["difference"] == pytest.approx((last[::2] - last[1::2]).mean())
+    assert "1 sentence with no finished partner" in paired.notes[0]
+    paired.words.clear()
+    by_item = lambda values: [each.rename(lambda n: n // 2) for each in halves(values)]  # noqa: E731
+    assert assert_as_scipy_finds(paired, [run, run], by_item) > 8
+    assert attnflow.compare(run, by="size", groups="2, 0", sample=3).overall[0]["n_b"] == 3
+
+
+def test_two_fields_of_a_record_are_a_pair_though_the_metadata_has_a_field_too(tiny):
+    rows = [{"good": f"{t} sat", "bad": f"{t} bark", "field": "syntax"} for t in CORPUS[:5]]
+    found = attnflow.compare(attnflow.run(rows, model=tiny, text_field=["good", "bad"]), by="field")
+    assert (found.a, found.b, found.paired, found.n) == ("bad", "good", True, 5)
+
+
+def test_the_command_prints_tables_or_json_and_writes_a_page(cli, reviewer):
+    corpus = [*CORPUS[:9], "<script>\x1b[2J cat"]
+    for label in ("good", "bad"):
+        attnflow.run(corpus, model=reviewer, preset="explain", label=label, name=label)
+    status, out, _ = cli("compare", "good", "bad", "-o", "a.html")
+    assert status == 0 and "\x1b" not in out and "By word: relevance" in out
+    assert "In 10 pairs the sides explain different labels" in out
+    page = Path("a.html").read_text()
+    assert "<script" not in page and "&lt;script&gt;" in page and page.count("<svg") == 6
+    printed = json.loads(cli("compare", "good", "bad", "--json", "--sample", 3, "--seed", 1).out)
+    assert printed == attnflow.compare("good", "bad", sample=3, seed=1).to_dict()
+    assert (printed["n"], printed["changed_by"]) == (3, "relevance")
+
+
+def test_what_cannot_be_compared_is_refused_with_the_reason(cli, tiny):
+    rows = [{"text": text, "kind": n % 3, "half": n % 2} for n, text in enumerate(CORPUS[:6])]
+    attnflow.run(rows, model=tiny, name="a")
+    attnflow.run(rows, model=tiny, name="turned", preset="paper")
+    attnflow.run([*CORPUS[:4], "Hi", "Hi"], model=tiny, name="edited")
+    attnflow.run(CORPUS[6:12], model=tiny, name="mixed", shuffle_words=True)
+    attnflow.run(rows, model=tiny, name="failed", target="mask")
+    for arguments, reason in {
+        "a a": "Both runs are a",
+        "a": "two runs, or one run with --by",
+        "a nope": "no run 'nope'",
+        "a turned": "--direction key-to-query, and turned query-to-key",
+        "a edited": "different corpora: sentence 4",
+        "a mixed": "different corpora: sentence 0",
+        "a failed": "No sentence is finished in both",
+        "a edited --pair-by kind": "for one run with --by",
+        "a --by colour": "its metadata has 'kind', 'half'",
+        "a --by kind": "name two with --groups",
+        "a --by kind --groups 0,7": "never '7'",
+        "a --by kind --groups 0": "two different values",
+        "a --by kind --groups 0,1 --pair-by source": "No value of 'source' is in both",
+        "a --by half --pair-by half": "more than once",
+        "a edited -o a.txt": "must end in .html",
+        "a edited --sample 0": "from 1",
+    }.items():
+        status, out, err = cli("compare", *arguments.split())
+        assert (status, out, reason in err) == (2, "", True), err
