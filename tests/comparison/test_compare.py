@@ -182,9 +182,9 @@ def test_the_command_prints_tables_or_json_and_writes_a_page(cli, reviewer):
         attnflow.run(corpus, model=reviewer, preset="explain", label=label, name=label)
     status, out, _ = cli("compare", "good", "bad", "-o", "a.html")
     assert status == 0 and "\x1b" not in out and "By word: relevance" in out
-    assert "In 10 pairs the sides explain different labels" in out
+    assert "In 10 pairs the sides explain different labels" in out and "flows in 10 texts" in out
     page = Path("a.html").read_text()
-    assert "<script" not in page and "&lt;script&gt;" in page and page.count("<svg") == 6
+    assert "<script" not in page and "&lt;script&gt;" in page and page.count("<svg") == 2
     printed = json.loads(cli("compare", "good", "bad", "--json", "--sample", 3, "--seed", 1).out)
     assert printed == attnflow.compare("good", "bad", sample=3, seed=1).to_dict()
     assert (printed["n"], printed["changed_by"]) == (3, "relevance")

@@ -199,10 +199,12 @@ def test_an_edge_that_is_chosen_is_the_one_that_is_knocked_out(reviewer):
     run = attnflow.run(TEXTS, model=reviewer, name="a", store="edges")
     site, found = Site("attnflow.db"), run.analyze(0)
     network = site.sections("sentence?run=a&head=2")["network"]
-    layer, query, key = np.unravel_index(found.edge_flows[2].argmax(), found.edge_flows[2].shape)
+    between = found.edge_flows[2] * (1 - np.eye(len(found.tokens)))
+    layer, query, key = np.unravel_index(between.argmax(), between.shape)
     assert [network.rows[0][n] for n in (0, 1, 3)] == [layer, query, key]
-    widest = re.findall(r'<a href="([^"]*)"[^>]*><title>Layer', network.picture)[-1]
-    assert unescape(widest) == network.links[0]["test"]
+    tip = f"Layer {layer}: {found.tokens[key]} → {found.tokens[query]}, flow {between.max():.3g}"
+    (drawn,) = re.findall(f'<a href="([^"]*)"[^>]*><title>{re.escape(tip)}', network.picture)
+    assert unescape(drawn) == network.links[0]["test"]
     address = network.links[0]["test"].replace("#", "&whole=0,1#")
     expected = found.knockout([(layer, 2, query, key)], [(0, 1)])
     assert expected.effect != 0

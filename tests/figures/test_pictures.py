@@ -195,4 +195,5 @@ def test_a_deep_decoder_gets_six_layers_on_scales_that_its_first_token_does_not_
     moving = np.tril(found.edge_flows[0], -1)[:, :, 1:].sum((1, 2))
     layers = (moving.reshape(6, 3).argmax(1) + np.arange(0, 18, 3)).tolist()
     assert titles_of(figure)[:6] == [f"layer {n}: attention" for n in layers]
-    assert figure.axes[6].images[0].norm.vmax == found.edge_flows[0, layers][..., 1:].max()
+    tops = found.edge_flows[0, layers][..., 1:].max((1, 2))
+    assert figure.axes[6].images[0].norm.vmax == np.median(tops)

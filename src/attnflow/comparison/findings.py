@@ -66,7 +66,9 @@ class Findings:
             heads=rows("head", lambda head: {"head": head}),
             layers=rows("layer", lambda layer: {"layer": layer}),
             real_heads=rows("real_head", lambda n: {"layer": n // width, "head": n % width}),
-            words=sorted(words, key=lambda row: (row["measure"], -clearness(row), row["word"])),
+            words=sorted(
+                words, key=lambda row: (row["measure"], _is_rare(row), -clearness(row), row["word"])
+            ),
             sentences=found.changed,
         )
 
@@ -75,6 +77,11 @@ def clearness(row: dict[str, Any]) -> float:
     """How far a difference's interval keeps from 0. So a rare word needs a larger difference."""
     low, high = row["difference_interval"] or (-1e300, 1e300)
     return float(max(low, -high))
+
+
+def _is_rare(row: dict[str, Any]) -> bool:
+    """Among thousands of such words, some have a narrow interval by luck."""
+    return bool(min(row["n_a"], row["n_b"]) < 5)
 
 
 def _notes(sides: Sides, found: Gathered, n: int) -> Iterator[str]:
@@ -93,6 +100,8 @@ def _notes(sides: Sides, found: Gathered, n: int) -> Iterator[str]:
         yield "Words take runs that both have --store tokens, or a score in common."
     if cut := found.counts["truncated"]:
         yield f"Truncated, on both sides: {count(cut, 'text')}. A word counts where it was read."
+    if dry := found.counts["no flow"]:
+        yield f"Nothing flows in {count(dry, 'text')}, so those have no shares or entropies."
     if other := found.counts["explained"]:
         yield (
             f"In {count(other, 'pair')} the sides explain different labels or answers, and so do "

@@ -59,6 +59,7 @@ class Gathered:
         overall = {("overall", "flow_per_token"): by_head.mean(1, keepdims=True)}
         for name in ("probability", "explained_score"):
             overall["overall", name] = np.array([[getattr(r, name)] for r in found.about], float)
+        self.counts["no flow"] += int((by_head == 0).all(1).sum())
         self.counts["truncated"] += sum(row.truncated for row in found.about)
         return found._replace(series=overall | series)
 

@@ -10,7 +10,7 @@ from attnflow.api.analysis import Analysis
 from attnflow.errors import AttnflowError
 from attnflow.explorer.subjects import MODEL, Subject
 from attnflow.explorer.visit import LOADS, Visit, head_choices
-from attnflow.figures.network_rows import Rows
+from attnflow.figures.network_rows import Rows, standing_out
 from attnflow.figures.sections import Control, Section
 from attnflow.figures.svg.charts import maps
 from attnflow.figures.svg.elements import short
@@ -91,8 +91,7 @@ def network_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterator
     index = found.index_of(choice.head)
     edges, nodes = found.flow.edges[index], found.token_flows[index]
     lit = paths_through(edges, choice.level, choice.tokens) if choice.tokens else None
-    weights = nodes.sum(0) if lit is None else lit.sum((0, 1)) + lit.sum((0, 2))
-    rows = Rows.of(subject.tokens, weights, choice.tokens)
+    rows = Rows.of(subject.tokens, standing_out(edges if lit is None else lit), choice.tokens)
     yield _network(
         visit,
         subject,
@@ -115,9 +114,12 @@ def _network(
             f"The chosen paths carry {lit[0].sum() / (value or 1):.1%}, on a scale of their own."
         )
     if network.rows.merges:
-        notes.append("Tokens with little flow are merged; choose such a row to open it.")
-    if np.count_nonzero(network.rows.summed(network.edges, 1, 2)) > MOST_EDGES:
+        notes.append("A merged row shows the widest edges of its tokens; choose it to open it.")
+    if network.edges.size > MOST_EDGES:
         notes.append(f"At most {MOST_EDGES:,} edges are drawn.")
+    notes.append(
+        f"The table has {'their' if lit is not None else 'the'} widest edges between two tokens."
+    )
     ranking = orient(network.edges if lit is None else lit, found.settings.keys_first)
     tokens = {"": "none"} | {n: f"{n} {short(token)}" for n, token in enumerate(subject.tokens)}
     tokens |= {visit.text("token"): visit.text("token")} if ":" in visit.text("token") else {}
@@ -127,7 +129,7 @@ def _network(
     section.controls = [
         Control("token", "Paths through token", visit.text("token"), tokens),
         Control("level", "On level", choice.level, levels),
-        Control("shown", "Widest edges, as % of the flow", shown, kind="range"),
+        Control("shown", "Widest edges, as % of the flow drawn", shown, kind="range"),
     ]
     return section
 
@@ -135,12 +137,9 @@ def _network(
 def _layer(subject: Subject, choice: Choice, found: Analysis) -> Section:
     place = found.index_of(choice.head), choice.layer
     attention, flows = found.flows.real_attention[place], found.flows.real_flows[place]
-    rows = Rows.of(subject.tokens, flows.sum(0) + flows.sum(1), choice.tokens)
-    starts = [span.start for span in rows.spans]
-    grids = {
-        name: np.maximum.reduceat(np.maximum.reduceat(each, starts, 0), starts, 1)
-        for name, each in ((found.settings.capacity_name, attention), ("flow", flows))
-    }
+    rows = Rows.of(subject.tokens, standing_out(flows[None]), choice.tokens)
+    starts, named = [span.start for span in rows.spans], found.settings.capacity_name
+    grids = {named: rows.largest(attention, 1, 0), "flow": rows.largest(flows, 1, 0)}
 
     def describe(query: int, key: int) -> tuple[str, str | None]:
         single = len(rows.spans[query]) == len(rows.spans[key]) == 1
@@ -170,13 +169,15 @@ def _edges(
     ranking: Any,
     layer: int | None = None,
 ) -> Section:
-    """A table of the edges that rank first in (layer, query, key). Its download has them all."""
+    """A table of the edges that rank first in (layer, query, key). Its download has them all,
+    and those from a token to itself too.
+    """
     index, tokens = found.index_of(choice.head), subject.tokens
     side = found.flow.source_side[index]
     cut = orient(side[:-1, :, None] & ~side[1:, None], found.settings.keys_first)
 
     def listed(most: int | None = None) -> Iterator[list[Any]]:
-        places = np.flatnonzero(ranking > 0)
+        places = np.flatnonzero((ranking > 0) & ~(np.eye(len(tokens), dtype=bool) & bool(most)))
         if most and len(places) > most:
             places = places[np.argpartition(-ranking.flat[places], most)[:most]]
         places = places[np.argsort(-ranking.flat[places], kind="stable")]
@@ -200,7 +201,7 @@ def _edges(
         columns=[*_EDGE_COLUMNS, "test"],
         rows=rows,
         links=links,
-        empty="Nothing flows here.",
+        empty="Nothing flows from one token to another here.",
         sql=None if subject.needs_model else subject.rows.edges_sql(choice.head, layer),
         python=f"found = {subject.python}\nfound.edge_flows[found.heads.index({choice.head})]",
         everything=lambda: nullcontext((_EDGE_COLUMNS, listed())),

@@ -42,7 +42,9 @@ def run_page(visit: Visit) -> Page:
         return Page(run.name, [progress], [run.refusal])
     sections, lines = [progress], [*filter(None, [status.caveat])]
     if status.done:
-        least = visit.number("least", range(1, 2**31)) or min(2 + status.done // 500, 50)
+        least = visit.number("least", range(1, 2**31)) or (
+            min(5 + status.done // 500, 50) if status.done > 99 else 2
+        )
         least = max(least, rarest_allowed(visit.database, run, _MOST_FORMS))
         sums = glance(visit.database, run, least)
         summed = int(sums["head", ""][1, 0])

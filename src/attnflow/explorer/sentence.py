@@ -121,9 +121,11 @@ def _answer(visit: Visit, subject: Subject, head: int) -> Iterator[Section]:
     html, picture = marked_text(answer.text, answer.words, colours, {}, choose, [word] * choosing)
     note = "Choose a word to see its sources." if choosing else verdict(subject.said)
     rows = [(n, each.form) for n, each in enumerate(answer.words)]
-    yield Section(
+    section = Section(
         "answer", "The answer", note, ["word_index", "word"], rows, html=html, picture=picture
     )
+    section.python = f"{subject.python}.answer_words"
+    yield section
     if not choosing:
         return
     method = visit.choice("method", methods)
@@ -145,11 +147,11 @@ def _beside(visit: Visit, subject: Subject, choice: Choice) -> Section:
     found = subject.rows.level(choice.head, choice.layer + (not settings.keys_first))
     values = np.nan_to_num(np.array([row[2:] for row in found.rows], float))
     rows = Rows.of(subject.tokens, values.max(1), choice.tokens)
-    series = dict(zip((settings.capacity_name, "flow"), rows.summed(values, 0).T, strict=True))
+    series = dict(zip((settings.capacity_name, "flow"), rows.largest(values, 0).T, strict=True))
     return Section(
         "beside",
         "Attention beside flow",
-        "Each token's share of a layer, as a key.",
+        "Each token's share of a layer, as a key." + " A merged row is its largest." * rows.merges,
         found.columns,
         found.rows,
         picture=twin_bars(rows.labels, series, [choice.of_tokens(span, 0) for span in rows.spans]),

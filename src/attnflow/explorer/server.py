@@ -3,13 +3,18 @@
 import logging
 import os
 from collections.abc import Callable, Iterable
+from threading import Thread
 
+import pyarrow
 from waitress.server import create_server
 
 from attnflow.db.backends.address import Address
 from attnflow.db.database import Database
 from attnflow.explorer.app import make_app
 from attnflow.explorer.guard import own_names
+from attnflow.explorer.subjects import MODEL
+from attnflow.flow.warmup import warm_up
+from attnflow.helpers.intervals import Estimate
 from attnflow.helpers.listening import check_listening, page_url
 
 LOGIN_VARIABLES = ("ATTNFLOW_EXPLORE_LOGIN", "ATTNFLOW_FLOWER_LOGIN")
@@ -33,8 +38,17 @@ def explore(
     with Database(db) as database:
         app = make_app(database.open(), device, hosts, login)
         server = create_server(app, host=address or "0.0.0.0", port=port, threads=8)
+        Thread(target=_warm_up, daemon=True).start()
         on_ready(page_url(address, port))
         try:
             server.run()
         finally:
             server.close()
+
+
+def _warm_up() -> None:
+    """Each of these takes a second, the first time."""
+    Estimate.of([0, 1])
+    pyarrow.array([0])
+    with MODEL:
+        warm_up()

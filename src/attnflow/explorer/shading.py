@@ -31,7 +31,7 @@ def shaded_section(
         named = sides(subject.said) if signed and signed.signed else ("above 0", "below 0")
         note = "Orange is {}, and blue {}.".format(*named)
     else:
-        colours = {n: tint(FLOW, 0.6 * x / (largest or 1)) for n, x in values.items()}
+        colours = {n: tint(FLOW, 0.6 * (x / (largest or 1)) ** 0.5) for n, x in values.items()}
         note = ""
     tips = {n: f"{x:.3g}" for n, x in values.items()}
     html, picture = marked_text(subject.text, subject.words, colours, tips, address_of, chosen)

@@ -56,6 +56,8 @@ def sections(found: Findings, linker: Linker = lambda part, row: None) -> Iterat
     for part in _KEYS:
         for measure, group in groupby(getattr(found, part), lambda row: row["measure"]):
             rows_of = [*group]
+            if not any(row["a"] or row["b"] for row in rows_of):
+                continue
             section = _differences(found, part, measure, rows_of)
             if part == "words":
                 whole, rows_of = (section.columns, section.rows), rows_of[:_WORDS_ON_A_PAGE]

@@ -45,12 +45,10 @@ def draw_matrices(
         weights: _pool(analysis.flows.real_attention[index, layers], step),
         "flow": _pool(analysis.flows.real_flows[index, layers], step),
     }
-    # A decoder's first key would take the whole scale, and its flow is far below its attention.
-    apart = analysis.causal and n_tokens > 1
-    norms = {
-        name: PowerNorm(0.5, 0, float((each[..., 1:] if apart else pairs[weights]).max()) or 1)
-        for name, each in pairs.items()
-    }
+    # A decoder's first key, or its last layer, would take the whole scale and leave the rest blank.
+    apart = analysis.causal and n_tokens > step
+    tops = {name: np.median(each[..., 1:].max((1, 2))) for name, each in pairs.items() if apart}
+    norms = {n: PowerNorm(0.5, 0, float(tops.get(n, pairs[weights].max())) or 1) for n in pairs}
     columns, images = min(n_layers, LAYERS_IN_A_ROW), {}
     grid = panel.subplots(2 * -(-n_layers // columns), columns, squeeze=False)
     ticks = _ticks(labels, 20 if n_tokens <= 20 else 12, analysis.token_flows[index].sum(0))
@@ -71,7 +69,7 @@ def draw_matrices(
             if below:
                 axes.set_xticks(*ticks, rotation=90, fontsize=7)
             if n % columns == 0:
-                axes.set_yticks(*ticks, fontsize=7)
+                axes.set_yticks(*ticks, fontsize=7 if len(ticks[0]) < 16 else 5.5)
     if apart:
         for below, image in enumerate(images.values()):
             panel.colorbar(image, ax=grid[below], pad=0.01, extend="max", label="square-root scale")
@@ -82,7 +80,7 @@ def draw_matrices(
     pooled = f" Each cell is the largest of {step} x {step}." if step > 1 else ""
     depth = analysis.attention.shape[1]
     some = f", {n_layers} of {depth} layers" * (n_layers < depth)
-    first = " The first key may lie past the scale." * apart
+    first = " The largest lie past the scale." * apart
     panel.suptitle(
         f"{name.capitalize()}{some}: rows are queries, and columns keys.{pooled}{first}", wrap=True
     )
@@ -93,7 +91,8 @@ def draw_network(
 ) -> None:
     flow, axes = analysis.flow, panel.subplots()
     edges, side, nodes = flow.edges[index], flow.source_side[index], flow.nodes[index]
-    widest, pen = float(edges.max()) or 1, min(7, 50 / len(labels) ** 0.5)
+    own = int(analysis.causal and len(labels) > 1)  # As above, the first token sets no scale.
+    widest, pen = float(edges[:, own:].max()) or 1, min(7, 50 / len(labels) ** 0.5)
     for layer in layers:
         matrix = edges[layer]
         tails, heads = np.unravel_index(np.argsort(matrix, axis=None)[-_MOST_EDGES:], matrix.shape)
@@ -101,7 +100,7 @@ def draw_network(
             [(layer, tail), (layer + 1, head)] for tail, head in zip(tails, heads, strict=True)
         ]
         colours = np.where(side[layer, tails] & ~side[layer + 1, heads], CUT, FLOW).tolist()
-        widths = pen * matrix[tails, heads] / widest
+        widths = pen * np.minimum(matrix[tails, heads] / widest, 1)
         axes.add_collection(LineCollection(lines, linewidths=widths, colors=colours, alpha=0.7))
     shown = slice(layers.start, layers.stop + 1)
     levels, positions = np.indices(nodes.shape)[:, shown]
@@ -122,6 +121,7 @@ def draw_network(
     ]
     axes.legend(handles=keys, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
     most = f" Each layer's {_MOST_EDGES} widest are drawn." if edges[0].size > _MOST_EDGES else ""
+    most += " The first token's are capped." * bool(edges.max() > widest)
     panel.suptitle(
         f"Its network: maximum flow {analysis.max_flow[index]:.4f}. Edges are as wide as "
         f"their flow.{most}",

@@ -46,13 +46,13 @@ class Network(NamedTuple):
         Narrower ones are there, but hidden, for a slider to bring back.
         """
         rows, n_levels = self.rows, len(self.nodes)
-        left, step = widest(rows.labels) + 22, float(np.clip(860 / (n_levels - 1), 28, 150))
+        left, step = widest(rows.labels) + 22, float(np.clip(900 / (n_levels - 1), 28, 130))
         pitch = 26.0 if len(rows.spans) < 20 else 16.0
         xs, ys = left + step * np.arange(n_levels), _TOP + pitch * np.arange(len(rows.spans))
         crossing = self.source_side[:-1, :, None] & ~self.source_side[1:, None]
-        cut = rows.summed(self.edges * crossing, 1, 2)
-        kinds = [(rows.summed(self.edges, 1, 2) - cut, FLOW), (cut, CUT)]
-        kinds += [] if self.lit is None else [(rows.summed(self.lit, 1, 2), LIT)]
+        whole = [(self.edges * ~crossing, FLOW), (self.edges * crossing, CUT)]
+        whole += [] if self.lit is None else [(self.lit, LIT)]
+        kinds = [(rows.largest(flows, 2, 1), colour) for flows, colour in whole]
         parts = [*self._key(left)]
         ranked = [
             _ranked(np.array([flows for flows, _ in part])) for part in (kinds[:2], kinds[2:])
@@ -89,15 +89,15 @@ class Network(NamedTuple):
         )
 
     def _nodes(self, xs: Floats, ys: Floats, addresses: Addresses) -> Iterator[str]:
-        flows = self.rows.summed(self.nodes, 1)
-        sources = self.rows.summed(self.source_side.astype(int), 1)
+        flows = self.rows.largest(self.nodes, 1)
+        sources, sinks = (self.rows.largest(s, 1) for s in (self.source_side, ~self.source_side))
         for row, (span, label) in enumerate(zip(*self.rows, strict=True)):
             merged = {"fill": FAINT, "font_style": "italic"} if span[1:] else {}
             name = text(label, xs[0] - 12, ys[row] + 4, "end", **merged)
             tip = "Open these tokens" if merged else "Light the paths from this token"
             yield link(addresses.of_tokens(span, 0), name, tip=tip)
             for level, flow in enumerate(flows[:, row]):
-                fill = {0: "white", len(span): INK}.get(sources[level, row], "#9aa5b1")
+                fill = ("#9aa5b1" if sinks[level, row] else INK) if sources[level, row] else "white"
                 radius = round(2 + 3.5 * (flow / (flows.max() or 1)) ** 0.5, 1)
                 dot = element(
                     "circle",
