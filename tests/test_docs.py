@@ -1,4 +1,5 @@
 import re
+import shlex
 from pathlib import Path
 
 import click
@@ -30,8 +31,22 @@ def test_every_command_and_option_is_documented():
 
 def test_every_link_leads_somewhere():
     for path, text in PAGES.items():
-        for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-            assert (path.parent / link).exists(), (path, link)
+        for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
+            target = path.parent / link if link else path
+            assert target.exists(), (path, link)
+            headings = re.findall(r"^#+ (.*)", PAGES.get(target.resolve(), ""), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+            assert anchor in ["", *anchors], (path, link, anchor)
+
+
+def test_every_command_line_in_the_manual_parses():
+    blocks = re.findall(r"```sh\n(.*?)```", "".join(PAGES.values()), re.DOTALL)
+    lines = re.findall(
+        r'^attnflow ((?:"[^"]*"|[^"\n])*)', "".join(blocks).replace("\\\n", ""), re.MULTILINE
+    )
+    assert len(lines) > 30
+    for name, *arguments in (shlex.split(line, comments=True) for line in lines):
+        cli.commands[name].make_context(name, arguments)
 
 
 @pytest.fixture

@@ -86,6 +86,11 @@ def _handle(kind: str, worker: str, database: str, message: Message) -> str:
 
 
 class _SturdyConsumer(Consumer):
+    def start(self) -> None:
+        """A pool process that dies at start-up is replaced like any other. Celery would exit."""
+        self.pool.did_start_ok = lambda: True
+        super().start()
+
     def on_connection_error_after_connected(self, error: Exception) -> None:
         """kombu 5.7 can fail while it closes a broken connection, which would end the worker."""
         try:

@@ -181,11 +181,7 @@ def test_help_has_every_command_and_flag_once_and_few_on_top(cli):
     )
     text = cli("run", "--help").out
     top = text.split("Options:")[1].split("\n\n")[0]
-    assert re.findall(r"^  --([\w-]+)", top, re.MULTILINE) == [
-        "db",
-        "preset",
-        "model",
-        "dry-run",
-        "name",
-    ]
-    assert len(re.findall(r"^  --", text, re.MULTILINE)) == len(group.commands["run"].params) - 1
+    flags = re.findall(r"^  --([\w-]+)", top, re.MULTILINE)
+    assert sorted({*flags} - {"help"}) == ["db", "dry-run", "model", "name", "preset"]
+    options = [option.opts[0] for option in group.commands["run"].params[1:]]
+    assert [flag for flag in options if text.count(f"\n  {flag} ") != 1] == []

@@ -81,7 +81,7 @@ def test_the_keyboard_leads_from_the_runs_to_one_edge_and_its_knockout(page, flo
     press(page, "link", "Sentences")
     page.get_by_label("Text has").fill("DOGS")
     press(page, "button", "Search")
-    assert page.url.endswith("&text=DOGS#sentences")
+    assert page.url.endswith("&text=DOGS&sort=sentence#sentences")
     press(page, "link", TEXTS[1])
     press(page, "link", "Load the model and compute it")
     press(page, "link", "bark", "#text")

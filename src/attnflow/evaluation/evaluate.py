@@ -53,6 +53,8 @@ def evaluate(
         raise SettingsError(f"evaluate has no option {next(iter(options))!r}.")
     chosen = reading.aiming(chosen)
     reading.fit_to(Settings.from_options(**chosen))
+    if evidence_field and reading.shuffle_words:
+        raise SettingsError("Evidence is of the text as it was; leave out --shuffle-words.")
     rows: dict[int, dict[str, tuple[float, ...]]] = {}
     sizes, failures = [], {}
     with Progress(progress) as shown:

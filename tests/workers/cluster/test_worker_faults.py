@@ -1,6 +1,8 @@
 import os
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from support.cluster import Cluster
@@ -113,3 +115,19 @@ def test_sigterm_takes_back_a_job_that_would_not_end(cluster, tiny):
     assert select(cluster.db, "SELECT failures, lease_until FROM attnflow_jobs") == [(0, None)]
     cluster.start_worker("cpu")
     assert run.wait(120).done == 1
+
+
+def test_a_pool_process_killed_as_its_worker_starts_is_replaced(tmp_path):
+    with Cluster(tmp_path, tmp_path / "flows.db") as cluster:
+        cluster.redis.stop()  # The worker's start cannot end without it.
+        worker = cluster.start_worker("cpu")
+
+        def pool():
+            with suppress(psutil.Error):
+                return [each for each in worker.family() if "spawn_main" in str(each.cmdline())]
+
+        (first,) = wait_until(pool, 120)
+        first.kill()
+        cluster.redis.start()
+        wait_until(lambda: not worker.alive or {*(pool() or ())} - {first}, 120)
+        assert worker.alive
