@@ -10,11 +10,11 @@ from attnflow.api.analysis import Analysis
 from attnflow.errors import AttnflowError
 from attnflow.explorer.subjects import MODEL, Subject
 from attnflow.explorer.visit import LOADS, Visit, head_choices
-from attnflow.figures.network_rows import Rows, standing_out
 from attnflow.figures.sections import Control, Section
 from attnflow.figures.svg.charts import maps
 from attnflow.figures.svg.elements import short
 from attnflow.figures.svg.network import MOST_EDGES, Network
+from attnflow.figures.svg.rows import Rows, standing_out
 from attnflow.flow.network import orient
 from attnflow.flow.routes import paths_through
 

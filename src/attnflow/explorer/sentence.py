@@ -12,9 +12,9 @@ from attnflow.explorer.shading import marked_text, shaded_section
 from attnflow.explorer.subjects import TRIED, Stored, Subject, Tried
 from attnflow.explorer.visit import LOADS, Page, Visit, head_choices, word_measures
 from attnflow.figures.explanation import verdict
-from attnflow.figures.network_rows import Rows
 from attnflow.figures.sections import Control, Section
 from attnflow.figures.svg.charts import Mark, dots, twin_bars
+from attnflow.figures.svg.rows import Rows
 from attnflow.helpers.text import count
 
 _SOURCES = 8

@@ -7,7 +7,6 @@ import numpy as np
 from markupsafe import Markup
 
 from attnflow.core.arrays import Bools, Floats
-from attnflow.figures.network_rows import Rows
 from attnflow.figures.svg.elements import (
     CUT,
     FAINT,
@@ -21,6 +20,7 @@ from attnflow.figures.svg.elements import (
     text,
     widest,
 )
+from attnflow.figures.svg.rows import Rows
 
 MOST_EDGES = 2000
 _EDGES_AT_FIRST = 400
