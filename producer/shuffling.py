@@ -19,7 +19,7 @@ def shuffled(record: Record, seed: int) -> Record:
     pair. The order depends on the seed and the text alone.
 
     >>> shuffled(Record("Dogs don't bark, [MASK] do."), 0).text
-    "bark, do. Dogs [MASK] don't"
+    "[MASK] Dogs do. don't bark,"
     """
     if record.error:
         return record

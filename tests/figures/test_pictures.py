@@ -25,6 +25,15 @@ def test_show_draws_each_format_and_dollars_stay_text(cli, tiny, name, mark):
     assert Path(name).read_bytes().startswith(mark)
 
 
+def test_a_returned_figure_keeps_dollars_as_text_and_its_title_inside(tiny):
+    title = r"A price of $\oops{$ or more, " * 4
+    figure = attnflow.analyze("Dogs bark!", tiny).plot(panels="network", size=(4, 3), title=title)
+    figure.savefig("mine.png")
+    (drawn,) = figure.texts
+    assert drawn.get_text().split() == title.split()
+    assert 0 < drawn.get_window_extent().x0 < drawn.get_window_extent().x1 < figure.bbox.x1
+
+
 def test_the_picture_holds_the_heads_own_numbers_on_one_scale(tiny):
     analysis = attnflow.analyze(TEXTS[1], tiny)
     matrices, network, _ = analysis.plot(head=2).subfigs

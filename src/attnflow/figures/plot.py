@@ -66,7 +66,7 @@ def draw(analysis: SentenceFlows, index: int, design: Design) -> Figure:
     with matplotlib.rc_context(_PLAIN_TEXT | style):
         figure = Figure(figsize=design.size or natural, layout="constrained")
         if title:
-            figure.suptitle(title, fontsize=12 if width > 9 else 10, wrap=True)
+            _entitle(figure, title)
         parts = figure.subfigures(len(heights), height_ratios=heights, squeeze=False).flat
         for part, (_, fill) in zip(parts, chosen.values(), strict=True):
             fill(part)
@@ -80,6 +80,14 @@ def saved(figure: Figure, form: str) -> bytes:
         small = max(figure.get_size_inches()) < _WIDTH  # As for print.
         figure.savefig(out := io.BytesIO(), format=form, dpi=300 if small else 100)
     return out.getvalue()
+
+
+def _entitle(figure: Figure, title: str) -> None:
+    """matplotlib's own wrapping reads what is between two dollars as mathematics."""
+    points = 12 if figure.get_figwidth() > 9 else 10
+    letters = int(figure.get_figwidth() * 72 / (0.56 * points))
+    lines = (textwrap.fill(line, letters) for line in title.splitlines())
+    figure.suptitle("\n".join(lines), fontsize=points)
 
 
 def _title(analysis: SentenceFlows) -> str:

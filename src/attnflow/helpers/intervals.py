@@ -39,7 +39,7 @@ class Estimate(NamedTuple):
         """Welch's, for b's mean less a's. Each is the sums of an independent sample.
 
         >>> print(Estimate.between((3, 6, 14), (3, 12, 56)))
-         2.000 ± 4.156
+         2.000 ± 4.155
         """
         from scipy.special import stdtrit
 

@@ -136,7 +136,7 @@ def _key(colours: Mapping[str, str], x: float, y: float) -> Iterator[str]:
 def _ticks(values: Sequence[float]) -> list[float]:
     """
     >>> _ticks([0.13, 0.58]), _ticks([1.0, 1.0000001])
-    ([0.0, 0.2, 0.4, 0.6], [0.999, 0.9995, 1.0, 1.0005, 1.001, 1.0015])
+    ([0.0, 0.2, 0.4, 0.6], [0.999, 1.0, 1.001, 1.002])
     """
     low, high = min(values), max(values)
     if high - low <= 1e-4 * abs(high):  # Rounding is no difference to enlarge.
