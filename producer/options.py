@@ -168,7 +168,8 @@ class Storing:
     tensor_budget: int | None = option(
         None,
         lambda name, value: parse_size(flag(name), value),
-        "The most tensors between the stages, for all the database's runs.  [at first: 1GiB]",
+        "The most tensors between the stages, for all the database's runs.  "
+        "[default: as last given, or 1GiB]",
         metavar="SIZE",
     )
 

@@ -1,10 +1,18 @@
 """Queries on the views, for figures that come from sums or arrays. They give the same numbers."""
 
+from attnflow.db.read.measured import OF_PREDICTIONS
 from attnflow.db.schema.spelling import literal
 
+_OVERALL = "\n        UNION ALL ".join(
+    f"SELECT run, sentence, '{name}' AS measure, {amount} AS amount FROM {view}"
+    for name, amount, view in [
+        ("flow_per_token", "max_flow / n_tokens", "head_flows"),
+        *((name, column, "sentences") for name, column in OF_PREDICTIONS.items()),
+    ]
+)
 # By part: its keys, and by measure a sentence's rows and their value.
 _PARTS = {
-    "overall": ("", {"flow_per_token": ("head_flows", "max_flow / n_tokens")}),
+    "overall": ("measure", {"": (f"({_OVERALL}) m", "amount")}),
     "heads": ("head", {"flow_per_token": ("head_flows", "max_flow / n_tokens")}),
     "layers": ("layer", {}),
     "real_heads": (
@@ -44,21 +52,20 @@ def differences_sql(
 ) -> str:
     """`sides` are two conditions on the view `sentences`. Partners agree in `pair`."""
     keys = _PARTS[part][0]
-    listed, grouped = keys and f"{keys}, ", keys and f" GROUP BY {keys} ORDER BY {keys}"
     tables = [f"v AS ({_by_sentence(part, measure, runs)}\n)"]
     for name, side in zip("ab", sides, strict=True):
         tables.append(f"""{name} AS (
-    SELECT {listed}{pair or "NULL"} AS pair, value
+    SELECT {keys}, {pair or "NULL"} AS pair, value
     FROM v JOIN sentences USING (run, sentence) WHERE {side} AND value IS NOT NULL
 )""")
-    start = f"WITH {', '.join(tables)}\nSELECT {listed}"
+    start = f"WITH {', '.join(tables)}\nSELECT {keys}, "
     if pair is None:
         both = "(SELECT 'A' AS side, a.* FROM a UNION ALL SELECT 'B', b.* FROM b) sides"
         return f"""{start}side, count(*) AS n, avg(value) AS mean, stddev(value) AS sd
-FROM {both} GROUP BY {listed}side ORDER BY {listed}side"""
+FROM {both} GROUP BY {keys}, side ORDER BY {keys}, side"""
     return f"""{start}count(*) AS n, avg(a.value) AS a, avg(b.value) AS b,
     avg(b.value - a.value) AS difference, stddev(b.value - a.value) AS sd
-FROM a JOIN b USING ({listed}pair){grouped}"""
+FROM a JOIN b USING ({keys}, pair) GROUP BY {keys} ORDER BY {keys}"""
 
 
 def _by_sentence(part: str, measure: str, runs: list[str]) -> str:
@@ -69,7 +76,7 @@ def _by_sentence(part: str, measure: str, runs: list[str]) -> str:
         "words": (f"(SELECT * FROM word_scores WHERE method = {literal(measure)}) w", "score"),
     }
     rows, value = special.get(measure) or usual[part]
-    listed = f"run, sentence{keys and f', {keys}'}"
+    listed = f"run, sentence, {keys}"
     return f"""
     SELECT {listed}, avg({value}) AS value
     FROM {rows}

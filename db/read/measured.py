@@ -15,6 +15,8 @@ from attnflow.db.runs import RunSpec
 from attnflow.db.schema.tables import sentences
 
 _ABOUT = "sentence text truncated prediction probability explained explained_score answer"
+# By measure, its column. The probability is that of a sentence's own prediction, whichever that is.
+OF_PREDICTIONS = {"confidence": "probability", "explained_score": "explained_score"}
 OF_LAYERS = ("cut_share", "flow_entropy", "flow_special_share")
 
 

@@ -4,17 +4,26 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, select
 
+from attnflow.core.first_token import LEAST_TOKENS, may_be_soaked, soaked
+from attnflow.db.database import Database
+from attnflow.db.runs import RunSpec
 from attnflow.db.schema.tables import heads, sentences
 
 _SENTENCES = 500
 
 
-def first_max_flows(connection: Connection, run_id: int, least_tokens: int) -> Sequence[float]:
-    """Of every head, in those of the run's first sentences that have so many tokens."""
+def first_token_note(database: Database, run: RunSpec) -> str | None:
+    if not run.triangular or run.refusal or not may_be_soaked(run.settings):
+        return None
+    return soaked(run.settings, database.transact(_first_max_flows, run.id, write=False))
+
+
+def _first_max_flows(connection: Connection, run_id: int) -> Sequence[float]:
+    """Of every head, in those of the run's first sentences that are long enough."""
     same = (heads.c.run_id == sentences.c.run_id) & (heads.c.sentence == sentences.c.sentence)
     return connection.scalars(
         select(heads.c.max_flow)
         .join(sentences, same)
         .where(heads.c.run_id == run_id, heads.c.sentence < _SENTENCES)
-        .where(sentences.c.sentence < _SENTENCES, sentences.c.n_tokens >= least_tokens)
+        .where(sentences.c.sentence < _SENTENCES, sentences.c.n_tokens >= LEAST_TOKENS)
     ).all()

@@ -190,6 +190,12 @@ def test_the_command_prints_tables_or_json_and_writes_a_page(cli, reviewer):
     assert (printed["n"], printed["changed_by"]) == (3, "relevance")
 
 
+def test_truncated_texts_are_counted_for_each_side(tiny):
+    for name, most in (("whole", None), ("cut", 4)):
+        attnflow.run(["Dogs bark at the cat!", "Hi"], model=tiny, name=name, max_tokens=most)
+    assert "Truncated: 0 in A, and 1 in B." in str(attnflow.compare("whole", "cut"))
+
+
 def test_what_cannot_be_compared_is_refused_with_the_reason(cli, tiny):
     rows = [{"text": text, "kind": n % 3, "half": n % 2} for n, text in enumerate(CORPUS[:6])]
     attnflow.run(rows, model=tiny, name="a")

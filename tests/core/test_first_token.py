@@ -2,6 +2,8 @@ import pytest
 
 import attnflow
 from attnflow.core import first_token
+from attnflow.db.database import Database
+from attnflow.explorer.app import make_app
 from support.models import TEXTS, save_model
 
 LONG, ADVICE = TEXTS[2], "--drop first"
@@ -34,6 +36,16 @@ def test_show_says_it_once(cli, soaked):
     analysis = attnflow.analyze(LONG, soaked)
     assert analysis.attention[..., 0].mean() > 0.95
     assert "median maximum flow is 1.0" in first and analysis.max_flow.max() < 1.1
+
+
+def test_the_explorer_and_a_comparison_say_it_each_time(soaked):
+    for drop in ("none", "first"):
+        attnflow.run([LONG, f"{LONG} Why?"], model=soaked, name=drop, drop=drop)
+    with Database("attnflow.db") as database:
+        client = make_app(database).test_client()
+        for page in ("run?", "sentence?", "compare?by=record&"):
+            said = [ADVICE in client.get(f"/{page}run={run}").text for run in ("none", "first")]
+            assert said == [True, False], page
 
 
 def test_a_run_says_it_once_and_so_does_waiting_for_it(cli, db, soaked, tmp_path):

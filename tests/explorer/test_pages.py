@@ -247,12 +247,42 @@ def test_a_comparisons_figures_are_those_of_their_sql(db, tiny):
     given = {row[0]: row[1:5] for row in select(db, words.sql)}
     assert [row[1:5] for row in words.rows] == [pytest.approx(given[row[0]]) for row in words.rows]
     unpaired = site.sections("compare?run=a&by=fine")["overall"]
-    assert [row[2] for row in select(db, unpaired.sql)] == pytest.approx(unpaired.rows[0][3:5])
+    assert [row[3] for row in select(db, unpaired.sql)] == pytest.approx(unpaired.rows[0][3:5])
     assert "Sentences of a" in site.text(
         site.sections("compare?run=a&by=fine")["words-solo"].links[0]["word"]
     )
     pair = site.sections(site.sections("compare?run=a&other=b")["sentences"].links[0]["text"])
     assert_sql_gives(db, pair["a"]), assert_sql_gives(db, pair["b"])
+    a, b = ([row[2] for row in pair[side].rows] for side in "ab")
+    assert all(f"deepest is {max(a + b):.3g}" in pair[side].picture for side in "ab")
+    assert sorted(row[-1] for row in pair["changes"].rows) == pytest.approx(
+        sorted(np.subtract(b, a)), abs=1e-6
+    )
+
+
+def test_scores_for_different_labels_are_not_mixed_in_silence(cli, reviewer):
+    mixed = attnflow.run(ROWS, model=reviewer, name="a", preset="explain")
+    labels = mixed.to_pandas("sentences").prediction.dropna().unique()
+    attnflow.run(ROWS, model=reviewer, name="b", preset="explain", label=labels[0])
+    site = Site("attnflow.db")
+    assert len(labels) > 1
+    for page in ("run?", "compare?by=label&"):
+        assert ["a mean mixes" in site.text(f"{page}run={run}") for run in "ab"] == [True, False]
+    overall = site.sections("compare?run=a&other=b")["overall"]
+    given = {row[0]: row[1:5] for row in select("attnflow.db", overall.sql)}
+    assert given == {row[0]: pytest.approx(row[1:5], abs=1e-6) for row in overall.rows}
+    assert eval(overall.python)[2]["difference"] == overall.rows[2][4]
+    assert "confidence" in cli("sql", f"-- Pasted, with a comment.\n{overall.sql}").out
+
+
+def test_a_lit_edge_tells_its_part_from_its_whole(reviewer):
+    run = attnflow.run(TEXTS, model=reviewer, name="a", store="edges", heads=0)
+    network = Site("attnflow.db").sections("sentence?run=a&token=1:3")["network"]
+    edge = dict(zip(network.columns, network.rows[0], strict=True))
+    lit = paths_through(run.analyze(0).flow.edges[0], 0, [1, 2])
+    part = lit[edge["layer"], edge["key_position"], edge["query_position"]]
+    assert edge["on_chosen_paths"] == pytest.approx(part)
+    assert f"flow {part:.3g} of its {edge['flow']:.3g} on these paths" in network.picture
 
 
 def test_a_first_releases_database_is_explored_as_it_is(db):
@@ -291,6 +321,8 @@ def test_bad_addresses_and_empty_states_say_what_is_wrong(tiny):
         "sentences?run=a&text=%00": (400, "NUL"),
         "sentences?run=a&meta=label": (400, "NAME=VALUE"),
         "sentences?run=a&sort=probability": (400, "The sort is one of"),
+        "sentences?run=a&meta=lable=1": (200, "it has no metadata"),
+        "compare?run=a&other=waiting&by=id": (400, "Groups are of one run"),
         "compare?run=a&other=a": (400, "Both runs are a"),
     }.items():
         assert words in site.text(address, status), address

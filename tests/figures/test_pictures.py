@@ -34,6 +34,20 @@ def test_a_returned_figure_keeps_dollars_as_text_and_its_title_inside(tiny):
     assert 0 < drawn.get_window_extent().x0 < drawn.get_window_extent().x1 < figure.bbox.x1
 
 
+def test_labels_shrink_to_a_size_and_one_that_is_too_small_is_refused(tiny, caplog):
+    found = attnflow.analyze(TEXTS[1], tiny)
+    figure = found.plot("a.pdf", panels="matrices", size=(3.3, 3), title="")
+    figure.draw_without_rendering()
+    titles = [axes.title.get_window_extent() for axes in figure.axes if axes.get_title()]
+    assert [box.count_overlaps(titles) for box in titles] == [1] * 6
+    assert b"/Type3" not in Path("a.pdf").read_bytes()
+    caplog.clear()
+    attnflow.analyze(TEXTS[2], tiny).plot(panels="network", size=(3.3, 1.3), title="")
+    assert "some labels overlap" in caplog.text
+    with pytest.raises(attnflow.SettingsError, match="fewer --panels"):
+        found.plot(size=(3, 2))
+
+
 def test_the_picture_holds_the_heads_own_numbers_on_one_scale(tiny):
     analysis = attnflow.analyze(TEXTS[1], tiny)
     matrices, network, _ = analysis.plot(head=2).subfigs

@@ -193,7 +193,7 @@ def solve_sentence(
     steps = {name: np.stack(each) for name, each in by_head.items()}
     steps |= explanation.steps if explanation else {}
     if info.causal and len(pieces.tokens) >= first_token.LEAST_TOKENS:
-        first_token.tell_if_soaked(settings, flows.flow.value.tolist())
+        first_token.tell_once(settings, first_token.soaked(settings, flows.flow.value.tolist()))
     return Analysis.of(
         text,
         pieces._replace(objective=explanation.objective) if explanation else pieces,

@@ -14,7 +14,7 @@ from attnflow.db import control
 from attnflow.db.backends.address import Address
 from attnflow.db.database import Database
 from attnflow.db.read.frames import Frame, Numbers
-from attnflow.db.read.sample import first_max_flows
+from attnflow.db.read.sample import first_token_note
 from attnflow.db.read.status import Status, read_status
 from attnflow.db.read.waiting_for import missing_workers
 from attnflow.db.runs import RunSpec, all_runs, read_run, require_run, tensor_budget
@@ -253,9 +253,7 @@ def list_runs(db: Address = None, broker: str | None = None) -> list[Run]:
 
 def look_at_flows(database: Database, run: RunSpec) -> None:
     """Say what the user of a finished run should know about its numbers."""
-    if run.triangular and not run.refusal and first_token.may_be_soaked(run.settings):
-        flows = database.transact(first_max_flows, run.id, first_token.LEAST_TOKENS, write=False)
-        first_token.tell_if_soaked(run.settings, flows)
+    first_token.tell_once(run.settings, first_token_note(database, run))
 
 
 def settle_budget(database: Database, wanted: int | str | None) -> int:

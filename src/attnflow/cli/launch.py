@@ -24,6 +24,9 @@ def run(files: tuple[str, ...], db: str | None, dry_run: bool, **chosen: Any) ->
     """A corpus on this machine; no server needed.
 
     The same command again resumes its run, and redoes nothing. Prints the run's name.
+
+    \b
+    attnflow run reviews.csv --model gpt2 --preset explain --name reviews
     """
     if dry_run:
         return _rehearse(files, db, chosen)

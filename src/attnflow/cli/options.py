@@ -81,7 +81,12 @@ timeout = option(
 
 _STORED = ("store", "top_edges", "top_scores")
 flows = together(
-    option("--preset", metavar="|".join(PRESETS), help="A set of options, which others override."),
+    option(
+        "--preset",
+        metavar="|".join(PRESETS),
+        help="explain: the words behind a prediction; heads: each head's flow of plain "
+        "attention; the others are published methods. Options override it.  [default: heads]",
+    ),
     declared(Settings, but=_STORED),
 )
 corpus = together(

@@ -1,5 +1,6 @@
 """The commands that take results out: `sql`, `export` and `report`."""
 
+import re
 import sys
 from typing import Any
 
@@ -10,7 +11,13 @@ from attnflow.cli import options
 from attnflow.helpers.text import printable
 
 
-@click.command()
+class _Query(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A query that starts with a comment is no option."""
+        return super().parse_args(ctx, [re.sub(r"^(?=--(\s|[^=]*\n))", " ", arg) for arg in args])
+
+
+@click.command(cls=_Query)
 @click.argument("query")
 @click.option(
     "--format",

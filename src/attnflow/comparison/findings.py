@@ -2,15 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Self
 
 from attnflow.comparison.gather import Gathered
 from attnflow.comparison.sides import Sides
+from attnflow.db.read.sample import first_token_note
 from attnflow.helpers.intervals import Estimate
 from attnflow.helpers.text import count
 
 Rows = list[dict[str, Any]]
 PARTS = ("overall", "agreement", "heads", "layers", "real_heads", "words", "sentences")
+MIXED_LABELS = (
+    "A score is for the label that its own sentence explains, and where these differ a mean "
+    "mixes support for one with support for another. A run with --label explains the same in all."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -98,8 +104,8 @@ def _notes(sides: Sides, found: Gathered, n: int) -> Iterator[str]:
         yield f"The models have {shapes}: no {lacking} has a partner."
     if not found.of_words:
         yield "Words take runs that both have --store tokens, or a score in common."
-    if cut := found.counts["truncated"]:
-        yield f"Truncated, on both sides: {count(cut, 'text')}. A word counts where it was read."
+    if any(cut := [found.counts[f"truncated in {side}"] for side in "AB"]):
+        yield "Truncated: {:,} in A, and {:,} in B. A word counts where it was read.".format(*cut)
     if dry := found.counts["no flow"]:
         yield f"Nothing flows in {count(dry, 'text')}, so those have no shares or entropies."
     if other := found.counts["explained"]:
@@ -107,6 +113,10 @@ def _notes(sides: Sides, found: Gathered, n: int) -> Iterator[str]:
             f"In {count(other, 'pair')} the sides explain different labels or answers, and so do "
             "their numbers; --label, or a given answer, would make that the same."
         )
+    elif len(found.explained) > 1:
+        yield MIXED_LABELS
+    notes = (first_token_note(side.database, side.run) for side in (sides.a, sides.b))
+    yield from islice(filter(None, notes), 1)
     if (a.triangular or b.triangular) and "positions" not in found.agreement:
         yield (
             "Position alone explains much of a decoder's flow. For a baseline, compare a run with "

@@ -12,7 +12,7 @@ from attnflow.comparison.sides import Side, Sides
 from attnflow.comparison.tally import Tally, means_by_key
 from attnflow.comparison.words import aligned, correlation, distance, in_first_order
 from attnflow.db.arrays import stretches
-from attnflow.db.read.measured import Measured, Words, measure
+from attnflow.db.read.measured import OF_PREDICTIONS, Measured, Words, measure
 from attnflow.errors import ComparisonError
 
 _MOST_CHANGED = 50
@@ -34,6 +34,7 @@ class Gathered:
         self.tallies: dict[tuple[str, str], Tally] = defaultdict(lambda: Tally(sides.paired))
         self.agreement: dict[str, list[float]] = defaultdict(list)
         self.counts: Counter[str] = Counter()
+        self.explained: set[str] = set()  # Enough of the labels to tell if they differ.
         self.changed: list[dict[str, Any]] = []
 
     def read(self, tell: Callable[[int], None]) -> None:
@@ -57,10 +58,13 @@ class Gathered:
         by_head = series["head", "flow_per_token"]
         series["head", "flow_per_token"] = by_head[:, [*map(side.run.heads.index, self.heads)]]
         overall = {("overall", "flow_per_token"): by_head.mean(1, keepdims=True)}
-        for name in ("probability", "explained_score"):
-            overall["overall", name] = np.array([[getattr(r, name)] for r in found.about], float)
+        for name, column in OF_PREDICTIONS.items():
+            overall["overall", name] = np.array([[getattr(r, column)] for r in found.about], float)
         self.counts["no flow"] += int((by_head == 0).all(1).sum())
-        self.counts["truncated"] += sum(row.truncated for row in found.about)
+        cut = sum(row.truncated for row in found.about)
+        self.counts[f"truncated in {'A' if side is self.sides.a else 'B'}"] += cut
+        if len(self.explained) < 2:
+            self.explained |= {row.explained for row in found.about if row.answer is None} - {None}
         return found._replace(series=overall | series)
 
     def _add_series(self, a: Measured | None, b: Measured | None) -> None:

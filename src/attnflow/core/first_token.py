@@ -17,16 +17,22 @@ _told: set[str] = set()
 def may_be_soaked(settings: Settings) -> bool:
     """Whether a decoder's flow of about 1 would be news. To one target, it is always 1."""
     plain = settings.target == "all" and not settings.weighting.explains
-    return plain and settings.drop == "none" and settings.model not in _told
+    return plain and settings.drop == "none"
 
 
-def tell_if_soaked(settings: Settings, max_flows: Sequence[float]) -> None:
-    """Once for each model in a process. The flows are of sentences with `LEAST_TOKENS` or more."""
+def soaked(settings: Settings, max_flows: Sequence[float]) -> str | None:
+    """What to say, if so. The flows are a decoder's, of sentences with `LEAST_TOKENS` or more."""
     if max_flows and may_be_soaked(settings) and (usual := median(max_flows)) < _ABOUT_ONE:
-        _told.add(settings.model)
-        log.warning(
-            "The median maximum flow is %.2f, little more than the 1 that the first token carries "
-            "alone. That happens where a decoder's first token soaks up the attention; --drop "
-            "first shows the flow among the others.",
-            usual,
+        return (
+            f"The median maximum flow is {usual:.2f}, little more than the 1 that the first token "
+            "carries alone. That happens where a decoder's first token soaks up the attention; "
+            "--drop first shows the flow among the others."
         )
+    return None
+
+
+def tell_once(settings: Settings, note: str | None) -> None:
+    """For each model in a process."""
+    if note and settings.model not in _told:
+        _told.add(settings.model)
+        log.warning("%s", note)

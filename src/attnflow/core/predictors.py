@@ -6,6 +6,11 @@ from attnflow.core.arrays import Bools
 from attnflow.core.records import Encoding
 from attnflow.core.settings import Settings
 
+NO_MASK = (
+    "it has no mask token for the model to predict; put in the model's own, such as [MASK] or "
+    "<mask>, or name a --target"
+)
+
 
 def predictors(encodings: Encoding, settings: Settings) -> Bools:
     """(..., T): none without gradient weights."""
@@ -25,7 +30,6 @@ def unpredictable(encodings: Encoding, settings: Settings) -> dict[int, str]:
     return {
         int(n): f"--drop {settings.drop} removes the token that the model predicts from"
         if flags[n].any()
-        else "it has no mask token for the model to predict; put in the model's own, such as "
-        "[MASK] or <mask>, or name a --target"
+        else NO_MASK
         for n in np.flatnonzero(~(flags & encodings["kept"]).any(-1))
     }

@@ -11,7 +11,15 @@ from attnflow.core.records import UNSTORABLE, text_fault
 from attnflow.core.scores import DEFAULT_SAMPLES, LEAST_SAMPLES, SCORES
 from attnflow.core.weightings import WEIGHTINGS, Weighting
 from attnflow.errors import SettingsError
-from attnflow.helpers.checks import flag, name_or_path, natural, one_of, some_of, whole_number
+from attnflow.helpers.checks import (
+    as_typed,
+    flag,
+    name_or_path,
+    natural,
+    one_of,
+    some_of,
+    whole_number,
+)
 
 DEFAULT_MODEL = "distilbert/distilbert-base-cased"
 MEAN_HEAD = -1
@@ -300,7 +308,9 @@ class Settings:
         """How these settings differ from others, as 'residual 0.0, not 0.5'."""
         pairs = ((f.name, getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
         return [
-            f"{flag(name)} {mine}, not {theirs}" for name, mine, theirs in pairs if mine != theirs
+            f"{flag(name)} {as_typed(mine)}, not {as_typed(theirs)}"
+            for name, mine, theirs in pairs
+            if mine != theirs
         ]
 
     def require_explaining(self, **given: Any) -> None:

@@ -1,15 +1,17 @@
 """Two runs side by side, or two groups of one."""
 
 from collections.abc import Callable
+from math import isnan
 from typing import Any
 
 from attnflow.api.compare import choose_sides
 from attnflow.comparison.findings import Findings
 from attnflow.comparison.sides import Side, Sides
+from attnflow.comparison.words import aligned, in_first_order
+from attnflow.db.read import measured
 from attnflow.db.read.equivalents import differences_sql
 from attnflow.db.read.groups import field_sql
-from attnflow.db.read.query import Fetched
-from attnflow.db.runs import all_runs
+from attnflow.db.runs import RunSpec, all_runs
 from attnflow.db.schema.spelling import literal
 from attnflow.errors import InputError
 from attnflow.explorer.shading import shaded_section
@@ -18,7 +20,9 @@ from attnflow.explorer.visit import Page, Visit, address, word_measures
 from attnflow.figures import comparison
 from attnflow.figures.explanation import verdict
 from attnflow.figures.sections import Control, Section
+from attnflow.figures.svg.charts import Mark, dots
 
+_CHANGED_WORDS = 20
 _SAMPLES = {"200": "200", "2000": "2,000", "20000": "20,000 (slow)", "all": "all (slow)"}
 
 
@@ -38,6 +42,9 @@ def compare_page(visit: Visit) -> Page:
     if not visit.text("run") or not (visit.text("other") or visit.text("by")):
         form.empty = "Choose two runs of one corpus, or one run and a field of its metadata."
         return Page("Compare", [form])
+    if visit.text("other") and any(map(visit.text, ("by", "groups", "pair_by"))):
+        form.error = "Groups are of one run. Choose no run B, or clear the groups' fields."
+        return Page("Compare", [form])
     runs = [visit.run_named(part) for part in ("run", "other") if visit.text(part)]
     given: dict[str, Any] = {name: visit.text(name) or None for name in ("by", "groups", "pair_by")}
     try:
@@ -48,13 +55,14 @@ def compare_page(visit: Visit) -> Page:
     except InputError as error:
         form.error = str(error)
         return Page("Compare", [form])
-    arguments = [repr(run.name) for run in runs] + [f"{k}={v!r}" for k, v in given.items() if v]
+    arguments = [repr(run.name) for run in runs] + [f"db={visit.database.label!r}"]
+    arguments += [f"{k}={v!r}" for k, v in given.items() if v]
     sections = [*comparison.sections(found, lambda part, row: _behind(sides, part, row))]
     for section in sections:
         part, _, measure = section.name.partition("-")
         section.python = f"attnflow.compare({', '.join(arguments)}).{part}"
         if part not in ("agreement", "sentences"):
-            section.sql = _sql(visit, sides, part, measure or "flow_per_token")
+            section.sql = _sql(visit, sides, part, measure)
     title, lines = comparison.heading(found)
     return Page(title, [form, *sections], lines)
 
@@ -64,19 +72,46 @@ def pair_page(visit: Visit) -> Page:
     runs = [visit.run, visit.run_named("other")]
     indices = [visit.number(name, range(2**31)) or 0 for name in ("sentence", "other_sentence")]
     measures = {k: v for k, v in word_measures(runs[0]).items() if k in word_measures(runs[1])}
+    measure = visit.choice("shade", measures) if measures else "flow_share"
+    subjects = [
+        Stored(visit.database, *each, visit.device) for each in zip(runs, indices, strict=True)
+    ]
+    found = [subject.rows.words(None, measure) for subject in subjects]
+    largest = max((abs(row[2] or 0) for each in found for row in each.rows), default=0)
     sections = []
-    for name, run, index in zip("AB", runs, indices, strict=True):
-        subject = Stored(visit.database, run, index, visit.device)
-        measure = visit.choice("shade", measures) if measures else "flow_share"
-        found: Fetched = subject.rows.words(None, measure)
-        title = f"{name}: sentence {index} of {run.name}"
-        section = shaded_section(name.lower(), title, subject, measure, found)
+    for name, subject, index, rows in zip("AB", subjects, indices, found, strict=True):
+        title = f"{name}: sentence {index} of {subject.run.name}"
+        section = shaded_section(name.lower(), title, subject, measure, rows, largest=largest)
         if subject.said.prediction is not None:
             section.note = f"{verdict(subject.said)}. {section.note}"
         section.controls, section.wide = [Control("shade", "Shaded by", measure, measures)], False
-        section.actions = [("Its network", address("sentence", run=run.name, sentence=index))]
+        section.actions = [
+            ("Its network", address("sentence", run=subject.run.name, sentence=index))
+        ]
         sections.append(section)
-    return Page("Side by side", sections, ["A word's value is the mean over the heads."])
+    if measures:
+        sections.append(_changes(visit, runs, indices, measure))
+    lines = ["A word's value is the mean over the heads. Both sides have one scale."]
+    return Page("Side by side", sections, lines)
+
+
+def _changes(visit: Visit, runs: list[RunSpec], indices: list[int], measure: str) -> Section:
+    sides = zip(runs, indices, strict=True)
+    words = (measured.measure(visit.database, run, [n], [measure]).words[0] for run, n in sides)
+    names, values = aligned(*map(in_first_order, words))
+    both = zip(names, *values[:, 0].tolist(), strict=True)
+    rows = [(word, a, b, b - a) for word, a, b in both if not isnan(b - a)]
+    rows.sort(key=lambda row: -abs(row[-1]))
+    marks = [Mark(row[0], row[-1]) for row in rows[:_CHANGED_WORDS]]
+    axis = f"{measure.replace('_', ' ')}, B less A"
+    return Section(
+        "changes",
+        "The words that changed most",
+        columns=["word", "A", "B", "difference"],
+        rows=rows,
+        empty="No word has a partner.",
+        picture=dots(marks, axis, from_zero=True) if marks else None,
+    )
 
 
 def _behind(sides: Sides, part: str, row: dict[str, Any]) -> str:
@@ -106,6 +141,7 @@ def _sql(visit: Visit, sides: Sides, part: str, measure: str) -> str:
         conditions = [f"{field} = {literal(side.label)}" for side in both]
         pair = (sides.pair_by and field_sql(visit.database, visit.run, sides.pair_by)) or ""
     runs = [*dict.fromkeys(side.run.name for side in both)]
-    return "-- Over all sentences.\n" + differences_sql(
-        part, measure, runs, conditions, pair or None
-    )
+    note = "Over all sentences. A mean's interval reaches t * sd / sqrt(n) each way."
+    if part == "words" and sides.by and sides.paired:
+        note += "\n-- Words in each other's place, as is → are, are paired only by the Python."
+    return f"{differences_sql(part, measure, runs, conditions, pair or None)}\n-- {note}"

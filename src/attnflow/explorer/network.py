@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from attnflow.api.analysis import Analysis
-from attnflow.errors import AttnflowError
+from attnflow.errors import AttnflowError, SentenceError
 from attnflow.explorer.subjects import MODEL, Subject
 from attnflow.explorer.visit import LOADS, Visit, head_choices
 from attnflow.figures.sections import Control, Section
@@ -19,16 +19,7 @@ from attnflow.flow.network import orient
 from attnflow.flow.routes import paths_through
 
 _LISTED = 12
-_EDGE_COLUMNS = [
-    "layer",
-    "query_position",
-    "query",
-    "key_position",
-    "key",
-    "attention",
-    "flow",
-    "cut",
-]
+_PLACE = ["layer", "query_position", "query", "key_position", "key"]
 
 
 class Choice(NamedTuple):
@@ -117,17 +108,24 @@ def _network(
         notes.append("A merged row shows the widest edges of its tokens; choose it to open it.")
     if network.edges.size > MOST_EDGES:
         notes.append(f"At most {MOST_EDGES:,} edges are drawn.")
-    notes.append(
-        f"The table has {'their' if lit is not None else 'the'} widest edges between two tokens."
-    )
+    if not value and found.settings.weighting.explains:
+        notes.append(
+            f"No path has {found.settings.capacity_name} all the way, as where nothing in the text "
+            "speaks for what is explained."
+        )
+    whose = "the" if lit is None else "the chosen paths'"
+    notes.append(f"The table has {whose} widest edges between two tokens.")
     ranking = orient(network.edges if lit is None else lit, found.settings.keys_first)
     tokens = {"": "none"} | {n: f"{n} {short(token)}" for n, token in enumerate(subject.tokens)}
-    tokens |= {visit.text("token"): visit.text("token")} if ":" in visit.text("token") else {}
+    span, chosen = choice.tokens, str(next(iter(choice.tokens), ""))
+    if span[1:]:
+        joined = " ".join(subject.tokens[span.start : span.stop])
+        tokens[chosen := visit.text("token")] = f"{span[0]}-{span[-1]} {short(joined)}"
     levels = {n: str(n) for n in range(len(network.nodes))}
     section = _edges("network", "The network", subject, choice, found, ranking)
     section.note, section.picture, section.folded = " ".join(notes), picture, False
     section.controls = [
-        Control("token", "Paths through token", visit.text("token"), tokens),
+        Control("token", "Paths through token", chosen, tokens),
         Control("level", "On level", choice.level, levels),
         Control("shown", "Widest edges, as % of the flow drawn", shown, kind="range"),
     ]
@@ -176,35 +174,33 @@ def _edges(
     side = found.flow.source_side[index]
     cut = orient(side[:-1, :, None] & ~side[1:, None], found.settings.keys_first)
 
+    capacity = "weight" if found.settings.weighting.explains else "attention"
+    amounts = {capacity: found.attention[index], "flow": found.edge_flows[index]}
+    amounts |= {"on_chosen_paths": ranking} if choice.tokens and layer is None else {}
+    columns = [*_PLACE, *amounts, "cut"]
+
     def listed(most: int | None = None) -> Iterator[list[Any]]:
         places = np.flatnonzero((ranking > 0) & ~(np.eye(len(tokens), dtype=bool) & bool(most)))
         if most and len(places) > most:
             places = places[np.argpartition(-ranking.flat[places], most)[:most]]
         places = places[np.argsort(-ranking.flat[places], kind="stable")]
         for at in np.transpose(np.unravel_index(places, ranking.shape)).tolist():
-            amounts = (float(each[index][*at]) for each in (found.attention, found.edge_flows))
-            yield [
-                at[0],
-                at[1],
-                tokens[at[1]],
-                at[2],
-                tokens[at[2]],
-                *amounts,
-                "yes" if cut[*at] else "no",
-            ]
+            place = [at[0], at[1], tokens[at[1]], at[2], tokens[at[2]]]
+            values = (float(each[*at]) for each in amounts.values())
+            yield [*place, *values, "yes" if cut[*at] else "no"]
 
     rows: list[list[Any]] = [[*row, "knock out"] for row in listed(_LISTED)]
     links = [{"test": choice.knocking(row[0], row[1], row[3])} for row in rows]
     return Section(
         name,
         title,
-        columns=[*_EDGE_COLUMNS, "test"],
+        columns=[*columns, "test"],
         rows=rows,
         links=links,
         empty="Nothing flows from one token to another here.",
         sql=None if subject.needs_model else subject.rows.edges_sql(choice.head, layer),
         python=f"found = {subject.python}\nfound.edge_flows[found.heads.index({choice.head})]",
-        everything=lambda: nullcontext((_EDGE_COLUMNS, listed())),
+        everything=lambda: nullcontext((columns, listed())),
     )
 
 
@@ -215,10 +211,13 @@ def _knockout(visit: Visit, found: Analysis) -> Section:
         for layer in range(run.n_layers)
         for head in range(run.n_heads)
     }
+    note = "Sets an edge's or a real head's attention to zero, and runs the model again."
+    if not (run.settings.weighting.explains or run.triangular):
+        note += " That takes a prediction: a classifier's, or that of a mask token in the text."
     section = Section(
         "knockout",
         "Knock out",
-        f"Sets an edge's or a real head's attention to zero, and runs the model again. {LOADS}",
+        f"{note} {LOADS}",
         controls=[Control("whole", "Add a head", "", heads, kind="adding")],
         button="Knock it out",
     )
@@ -233,7 +232,8 @@ def _knockout(visit: Visit, found: Analysis) -> Section:
         with MODEL:
             before, after = found.knockout(), found.knockout(*removed.values())
     except AttnflowError as error:
-        section.error, section.actions = str(error), [undo_all]
+        start = "Nothing can be knocked out of this text: " * isinstance(error, SentenceError)
+        section.error, section.actions = f"{start}{error}", [undo_all]
         return section
     section.columns = ["model", "prediction", "probability", "explained_score", "change"]
     section.rows = [

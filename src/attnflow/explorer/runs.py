@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from attnflow.comparison.findings import MIXED_LABELS
 from attnflow.core.arrays import Floats
 from attnflow.db.read.equivalents import means_sql, words_sql
+from attnflow.db.read.sample import first_token_note
 from attnflow.db.read.status import Status, read_status
 from attnflow.db.runs import all_runs
 from attnflow.db.schema.spelling import literal
@@ -16,6 +18,7 @@ from attnflow.figures.real_heads import how_to_read
 from attnflow.figures.sections import Control, Section
 from attnflow.figures.status import pace
 from attnflow.figures.svg.charts import Mark, dots, maps
+from attnflow.helpers.checks import as_typed
 from attnflow.helpers.intervals import Estimate
 from attnflow.helpers.text import count
 
@@ -40,7 +43,10 @@ def run_page(visit: Visit) -> Page:
     progress = _progress([status], f"WHERE run = {literal(run.name)} ")
     if run.refusal:
         return Page(run.name, [progress], [run.refusal])
-    sections, lines = [progress], [*filter(None, [status.caveat])]
+    sections, lines = (
+        [progress],
+        [*filter(None, [status.caveat, first_token_note(visit.database, run)])],
+    )
     if status.done:
         least = visit.number("least", range(1, 2**31)) or (
             min(5 + status.done // 500, 50) if status.done > 99 else 2
@@ -184,10 +190,13 @@ def _words(visit: Visit, sums: Sums, least: int) -> Iterator[Section]:
         [word, *_estimates("word", sums["word", word], measure)[column][1:]]
         for word in sorted(means, key=means.__getitem__, reverse=descending)[:_WORDS]
     ]
+    note = "The mean over a word's occurrences, which the interval takes for independent."
+    if run.settings.weighting.explains and not run.settings.answers:
+        note += f" It is for {label}." if (label := run.settings.label) else f" {MIXED_LABELS}"
     section = Section(
         "words",
         "Words",
-        "The mean over a word's occurrences, which the interval takes for independent.",
+        note,
         ["word", "n", measure, "low", "high"],
         rows,
         empty=f"No word occurs {least:,} times or more.",
@@ -218,7 +227,7 @@ def _failures(visit: Visit, status: Status) -> Section:
 
 def _settings(visit: Visit) -> Section:
     rows = [
-        [name, ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
+        [name, as_typed(value)]
         for name, value in visit.run.settings.to_dict().items()
         if value not in (None, ())
     ]

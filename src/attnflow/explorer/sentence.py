@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from attnflow.core.first_token import LEAST_TOKENS, soaked
 from attnflow.core.settings import FIELD_TARGET
 from attnflow.db.read.groups import count_sentences
 from attnflow.errors import AttnflowError
@@ -59,7 +60,7 @@ def try_page(visit: Visit) -> Page:
     sections, lines = [form], []
     if visit.text("text"):
         try:
-            subject = Tried(visit.run, tuple(map(visit.text, TRIED)), visit.device)
+            subject = Tried(visit.database, visit.run, tuple(map(visit.text, TRIED)), visit.device)
             sections, lines = [form, *_sections(visit, subject)], _lines(subject)
         except AttnflowError as error:
             form.error = str(error)
@@ -69,7 +70,11 @@ def try_page(visit: Visit) -> Page:
 def _lines(subject: Subject) -> list[str]:
     said = subject.said.prediction is not None and not subject.answer
     cut = "The text was truncated: the model read only its start."
-    return [verdict(subject.said) for _ in range(said)] + [cut] * subject.truncated
+    lines = [verdict(subject.said) for _ in range(said)] + [cut] * subject.truncated
+    if subject.run.triangular and len(subject.tokens) >= LEAST_TOKENS:
+        flows = [value for _, value, _ in subject.rows.heads().rows]
+        lines += filter(None, [soaked(subject.run.settings, flows)])
+    return lines
 
 
 def _sections(visit: Visit, subject: Subject) -> Iterator[Section]:
@@ -132,7 +137,7 @@ def _answer(visit: Visit, subject: Subject, head: int) -> Iterator[Section]:
     found, title = subject.rows.sources(head, method, word), f"The sources of “{rows[word][1]}”"
     section = shaded_section("sources", title, subject, method, found)
     strongest = sorted((row for row in found.rows if row[2] > 0), key=lambda row: -row[2])
-    listed = ", ".join(f"{form} {score:.2g}" for _, form, score in strongest[:_SOURCES])
+    listed = ", ".join(f"{form}:{n} {score:.2g}" for n, form, score in strongest[:_SOURCES])
     section.note += f" Strongest: {listed or 'none'}."
     section.empty = "This word has no token of its own."
     section.controls = [

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from attnflow.db.read.groups import count_sentences, field_names
+from attnflow.db.read.groups import count_sentences, field_names, listing
 from attnflow.db.read.query import query
 from attnflow.db.read.search import Search, search
 from attnflow.errors import SettingsError
@@ -95,6 +95,8 @@ def _find(visit: Visit, section: Section) -> None:
         everything,
         "No sentence matches. Clear a field, or check its spelling.",
     )
+    if wanted.meta:
+        section.empty += f" In this run, {listing(visit.database, visit.run)}."
     section.links = [
         dict.fromkeys(["text"], visit.of_run("sentence", sentence=row[0], head=wanted.head))
         for row in page.rows * (wanted.state != "failed")

@@ -22,10 +22,11 @@ def shaded_section(
     found: Fetched,
     address_of: Callable[[int], str | None] = lambda word: None,
     chosen: Collection[int] = (),
+    largest: float = 0,
 ) -> Section:
-    """`found` has rows of a word's index, its form and its value."""
+    """`found` has rows of a word's index, its form and its value. The scale reaches `largest`."""
     values = {index: value for index, _, value in found.rows if value is not None}
-    largest, signed = max(map(abs, values.values()), default=0), SCORES.get(measure)
+    largest, signed = max([largest, *map(abs, values.values())]), SCORES.get(measure)
     if (signed and signed.signed) or min(values.values(), default=0) < 0:
         colours = {n: Piece("", x, abs(x) / (largest or 1)).colour for n, x in values.items()}
         named = sides(subject.said) if signed and signed.signed else ("above 0", "below 0")
@@ -34,8 +35,10 @@ def shaded_section(
         colours = {n: tint(FLOW, 0.6 * (x / (largest or 1)) ** 0.5) for n, x in values.items()}
         note = ""
     tips = {n: f"{x:.3g}" for n, x in values.items()}
-    html, picture = marked_text(subject.text, subject.words, colours, tips, address_of, chosen)
     note = f"Each word's {measure.replace('_', ' ')}; the deepest is {largest:.3g}. {note}"
+    html, picture = marked_text(
+        subject.text, subject.words, colours, tips, address_of, chosen, note
+    )
     return Section(
         name, title, note, found.columns, found.rows, picture=picture, html=html, sql=found.sql
     )
@@ -48,6 +51,7 @@ def marked_text(
     tips: Mapping[int, str],
     address_of: Callable[[int], str | None],
     chosen: Collection[int],
+    caption: str = "",
 ) -> tuple[Markup, Markup]:
     """As HTML, and as a picture. Of words that share a span, as in a treebank, the first shows."""
     pieces: list[tuple[str, int | None]] = []
@@ -66,4 +70,4 @@ def marked_text(
         .render(pieces=pieces, colours=colours, tips=tips, address_of=address_of, chosen=chosen)
     )
     coloured = [(letters, None if n is None else colours.get(n)) for letters, n in pieces]
-    return Markup(html), lettering.shaded(coloured, "The text")
+    return Markup(html), lettering.shaded(coloured, "The text", caption)

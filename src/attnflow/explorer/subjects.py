@@ -54,7 +54,7 @@ class Stored(Subject):
             )
         super().__init__(run, stored.text, stored.pieces, stored.prediction, stored.pieces.answer)
         self.rows, self.needs_model = SentenceRows(database, run, index), not has_all_edges(run)
-        self.python = f"attnflow.load({run.name!r}).analyze({index})"
+        self.python = f"{_loading(database, run)}.analyze({index})"
         self._key = database, database.uuid, run, index, device
 
     def network(self, head: int) -> Analysis:
@@ -65,17 +65,23 @@ class Stored(Subject):
 class Tried(Subject):
     needs_model = False  # Any more.
 
-    def __init__(self, run: RunSpec, typed: tuple[str, ...], device: str) -> None:
+    def __init__(
+        self, database: Database, run: RunSpec, typed: tuple[str, ...], device: str
+    ) -> None:
         with MODEL:
             self._found = found = _tried(run, typed, device)
         super().__init__(run, found.text, found, found, found.written)
         self.rows = _ComputedRows(found)
         given: dict[str, Any] = {k: v for k, v in zip(TRIED, typed, strict=True) if v}
         given |= {"target": None} if "word" in given else {}
-        self.python = f"attnflow.analyze(**attnflow.load({run.name!r}).settings | {given})"
+        self.python = f"attnflow.analyze(**{_loading(database, run)}.settings | {given})"
 
     def network(self, head: int) -> Analysis:
         return self._found
+
+
+def _loading(database: Database, run: RunSpec) -> str:
+    return f"attnflow.load({run.name!r}, db={database.label!r})"
 
 
 @lru_cache(maxsize=3)

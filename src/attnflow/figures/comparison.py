@@ -37,7 +37,7 @@ def heading(found: Findings) -> tuple[str, list[str]]:
     named = f"{found.by} = " if found.by else ""
     first = f"A is {named}{found.a}, and B is {named}{found.b}: {counted}."
     second = f"A difference is B less A, with a 95% interval {how}."
-    return f"{found.a} and {found.b}", [f"{first} {second}", *found.notes]
+    return f"{named}{found.a} and {found.b}", [f"{first} {second}", *found.notes]
 
 
 def sections(found: Findings, linker: Linker = lambda part, row: None) -> Iterator[Section]:

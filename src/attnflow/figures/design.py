@@ -51,7 +51,7 @@ class Design:
     )
     size: tuple[float, float] | None = option(None, _size, "In inches.", metavar="WxH")
     title: str | None = option(
-        None, lambda _, value: str(value), "An empty one leaves out all headings.", metavar="TEXT"
+        None, lambda _, value: str(value), "An empty one drops the headings too.", metavar="TEXT"
     )
 
     @classmethod

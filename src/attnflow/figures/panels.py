@@ -19,6 +19,7 @@ from attnflow.flow.sentence import SentenceFlows
 LAYERS_IN_A_ROW = 6
 _ALL_LAYERS_UP_TO = 12
 _MOST_CELLS = 64
+_NARROW_INCHES = 6.4
 _MOST_EDGES = 250  # in each layer
 
 
@@ -93,6 +94,8 @@ def draw_network(
     edges, side, nodes = flow.edges[index], flow.source_side[index], flow.nodes[index]
     own = int(analysis.causal and len(labels) > 1)  # As above, the first token sets no scale.
     widest, pen = float(edges[:, own:].max()) or 1, min(7, 50 / len(labels) ** 0.5)
+    narrow = panel.bbox.width < _NARROW_INCHES * panel.dpi
+    pen /= 1 + narrow
     for layer in layers:
         matrix = edges[layer]
         tails, heads = np.unravel_index(np.argsort(matrix, axis=None)[-_MOST_EDGES:], matrix.shape)
@@ -109,7 +112,7 @@ def draw_network(
     fills = np.where(side, "#222222", "white").ravel()
     axes.scatter(levels, positions, sizes, fills, edgecolors="#222222", linewidths=0.5, zorder=3)
     axes.set_yticks(*_ticks(labels, 40, nodes.sum(0)), fontsize=8)
-    axes.set_xticks(levels[:: -(-len(levels) // 32), 0])
+    axes.set_xticks(levels[:: -(-len(levels) // (11 if narrow else 32)), 0])
     axes.set(xlabel="level", ylim=(len(labels) * 1.01 - 0.5, -0.5 - len(labels) * 0.01))
     axes.spines[:].set_visible(False)
     dot: Any = {"marker": "o", "linestyle": "", "color": "#222222"}
@@ -119,7 +122,8 @@ def draw_network(
         Line2D([], [], label="source side", **dot),
         Line2D([], [], label="sink side", markerfacecolor="white", **dot),
     ]
-    axes.legend(handles=keys, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
+    room: Any = {"ncols": 2, "fontsize": 7} if narrow else {"ncols": 4}
+    axes.legend(handles=keys, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False, **room)
     most = f" Each layer's {_MOST_EDGES} widest are drawn." if edges[0].size > _MOST_EDGES else ""
     most += " The first token's are capped." * bool(edges.max() > widest)
     panel.suptitle(

@@ -15,6 +15,7 @@ from attnflow.errors import SettingsError
 from attnflow.figures import panels
 from attnflow.figures.answers import AnswerPanel
 from attnflow.figures.design import Design
+from attnflow.figures.fitting import fit
 from attnflow.figures.fonts import choose_fonts
 from attnflow.figures.real_heads import head_maps
 from attnflow.figures.shaded_panel import ShadedPanel
@@ -72,11 +73,13 @@ def draw(analysis: SentenceFlows, index: int, design: Design) -> Figure:
             fill(part)
             if design.title == "":
                 part.suptitle("").set_in_layout(False)
+        if design.size:
+            fit(figure)
     return figure
 
 
 def saved(figure: Figure, form: str) -> bytes:
-    with matplotlib.rc_context(_PLAIN_TEXT):
+    with matplotlib.rc_context(_PLAIN_TEXT | {"pdf.fonttype": 42}):  # Journals refuse Type 3.
         small = max(figure.get_size_inches()) < _WIDTH  # As for print.
         figure.savefig(out := io.BytesIO(), format=form, dpi=300 if small else 100)
     return out.getvalue()

@@ -48,3 +48,13 @@ def some_of(name: str, value: Any, choices: Sequence[str]) -> tuple[str, ...]:
         one_of(name, part, choices) for part in (parts if isinstance(parts, Iterable) else [parts])
     }
     return tuple(choice for choice in choices if choice in chosen)
+
+
+def as_typed(value: object) -> str:
+    """An option's value, as on a command line.
+
+    >>> as_typed((0, 3)), as_typed(None), as_typed(0.0)
+    ('0,3', 'none', '0.0')
+    """
+    parts = value if isinstance(value, tuple) else () if value is None else (value,)
+    return ",".join(map(str, parts)) if parts else "none"

@@ -14,6 +14,7 @@ from attnflow.attention.explaining.model import GradientModel
 from attnflow.attention.explaining.rows import Rows
 from attnflow.core.arrays import Floats
 from attnflow.core.objective import Objective, Prediction
+from attnflow.core.predictors import NO_MASK
 from attnflow.core.records import Encoding
 from attnflow.core.removal import EVERY_HEAD, Removal
 from attnflow.core.settings import Settings
@@ -34,7 +35,7 @@ class Experiments:
     ) -> None:
         self._model, self.question = model, model.ask(encoding, objective, settings)
         if not self.question.sentence.predicting.any():
-            raise SentenceError("it has no mask token for the model to predict")
+            raise SentenceError(NO_MASK)
         (self.intact,) = self.without([Removal()])
 
     def without(self, removals: Sequence[Removal]) -> list[Prediction]:

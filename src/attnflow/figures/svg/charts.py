@@ -36,14 +36,14 @@ class Mark(NamedTuple):
 
 
 def dots(marks: Sequence[Mark], axis: str, *, from_zero: bool = False) -> Markup:
-    """A row for each mark: a dot, on a line as long as its interval."""
+    """A row for each mark: a dot, on a line as long as its interval, or an arrow to the edge."""
     labels = [short(mark.label, 24) for mark in marks]
-    ends = [x for m in marks if m.value is not None for x in m.interval or [m.value]]
+    ends = _ends(marks)
     ticks = _ticks(ends + [0] * (from_zero or not ends))
     left, bottom = max(widest(labels), 20) + 12, _ROW * len(marks) + 4
 
     def at(value: float) -> float:
-        return left + _PLOT * (value - ticks[0]) / (ticks[-1] - ticks[0])
+        return left + _PLOT * min(max((value - ticks[0]) / (ticks[-1] - ticks[0]), 0), 1)
 
     parts = []
     for tick in ticks:
@@ -60,11 +60,34 @@ def dots(marks: Sequence[Mark], axis: str, *, from_zero: bool = False) -> Markup
             if mark.interval:
                 low, high = mark.interval
                 drawn.append(line(at(low), y, at(high), y, FLOW, stroke_width=2))
+                past = {"◂": (low, low < ticks[0]), "▸": (high, high > ticks[-1])}
+                drawn += [
+                    text(arrow, at(end), y + 4, "middle", fill=FLOW)
+                    for arrow, (end, beyond) in past.items()
+                    if beyond
+                ]
                 tip += f" ({low:.4g} to {high:.4g})"
             drawn.append(element("circle", cx=at(mark.value), cy=y, r=3.5, fill=FLOW))
         parts.append(link(mark.address, *drawn, tip=tip))
     parts.append(text(axis, left + _PLOT / 2, bottom + 32, "middle"))
     return picture(left + _PLOT + 28, bottom + 40, axis, parts)
+
+
+def _ends(marks: Sequence[Mark]) -> list[float]:
+    """What an axis must hold. One rare word's interval would flatten all the rest.
+
+    >>> _ends([Mark("", 0, (-1, 1)), Mark("", 1, (0, 2)), Mark("", 2, (-98, 102))])
+    [-1, 1, 0, 2, 0, 4]
+    """
+    means = [mark.value for mark in marks if mark.value is not None]
+    widths = sorted(mark.interval[1] - mark.interval[0] for mark in marks if mark.interval)
+    reach = max(max(means) - min(means), widths[(len(widths) - 1) // 2]) if widths else 0
+    return [
+        min(max(end, mark.value - reach), mark.value + reach)
+        for mark in marks
+        if mark.value is not None
+        for end in mark.interval or [mark.value]
+    ]
 
 
 def twin_bars(

@@ -1,15 +1,26 @@
 """A shaded text, or a table, as a picture to download."""
 
+import textwrap
 from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from attnflow.figures.svg.elements import RULE, box, line, picture, short, text, widest
+from attnflow.figures.svg.elements import (
+    FAINT,
+    LETTER,
+    RULE,
+    box,
+    line,
+    picture,
+    short,
+    text,
+    widest,
+)
 
 _WIDTH, _LINE = 720, 24
 
 
-def shaded(pieces: Sequence[tuple[str, str | None]], label: str) -> Markup:
+def shaded(pieces: Sequence[tuple[str, str | None]], label: str, caption: str) -> Markup:
     """Each piece is its letters, and any colour."""
     parts, x, y = [], 4, 18
     for letters, colour in pieces:
@@ -21,6 +32,8 @@ def shaded(pieces: Sequence[tuple[str, str | None]], label: str) -> Markup:
             parts.append(box(x, y - 14, width, 20, colour))
         parts.append(text(shown, x + width / 2, y, "middle"))
         x += width
+    for words in textwrap.wrap(caption, _WIDTH // LETTER):
+        parts.append(text(words, 4, y := y + _LINE, fill=FAINT))
     return picture(_WIDTH + 8, y + 12, label, parts)
 
 

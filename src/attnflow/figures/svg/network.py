@@ -53,7 +53,7 @@ class Network(NamedTuple):
         whole = [(self.edges * ~crossing, FLOW), (self.edges * crossing, CUT)]
         whole += [] if self.lit is None else [(self.lit, LIT)]
         kinds = [(rows.largest(flows, 2, 1), colour) for flows, colour in whole]
-        parts = [*self._key(left)]
+        parts, widths = [*self._key(left)], np.maximum(kinds[0][0], kinds[1][0])
         ranked = [
             _ranked(np.array([flows for flows, _ in part])) for part in (kinds[:2], kinds[2:])
         ]
@@ -78,6 +78,7 @@ class Network(NamedTuple):
                 single = len(start) == len(end) == 1
                 address = addresses.of_edge(layer, start[0], end[0]) if single else None
                 tip = f"Layer {layer}: {rows.labels[tail]} → {rows.labels[head]}, flow {flow:.3g}"
+                tip += f" of its {widths[layer, tail, head]:.3g} on these paths" * bool(first)
                 tip += ". Click to knock it out." * single
                 drawn.append(link(address, stroke, tip=tip, tabbed=False))
             parts.append(element("g", *drawn, stroke_opacity=0.2 if faded else 0.75))

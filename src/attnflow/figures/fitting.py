@@ -1,0 +1,56 @@
+"""Making a picture's lettering fit the size that was asked for."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+from attnflow.errors import SettingsError
+
+log = logging.getLogger(__name__)
+
+_LEAST_POINTS = 4.0
+_FIX = "choose fewer --panels or --layers, an empty --title, or a larger --size"
+
+
+def fit(figure: Figure) -> None:
+    """Shrink labels that touch, as far as print can be read."""
+    for _ in range(2):  # Smaller labels leave the axes more room, or move them.
+        _lay_out(figure)
+        crowded = False
+        for labels in _neighbours(figure):
+            points = float(labels[0].get_fontsize()) * _room(labels)
+            crowded |= points < 0.8 * _LEAST_POINTS
+            for label in labels:
+                label.set_fontsize(max(points, _LEAST_POINTS))
+    if crowded:
+        log.warning("At this size some labels overlap; %s.", _FIX)
+
+
+def _lay_out(figure: Figure) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "constrained_layout not applied")
+        try:
+            figure.draw_without_rendering()
+        except UserWarning:
+            raise SettingsError(f"The picture does not fit in that size; {_FIX}.") from None
+
+
+def _neighbours(figure: Figure) -> Iterator[Sequence[Text]]:
+    for panel in figure.subfigs:
+        shown = [axes for axes in panel.axes if axes.get_visible()]
+        groups = [[axes.title for axes in shown]]
+        groups += [axis.get_ticklabels() for axes in shown for axis in (axes.xaxis, axes.yaxis)]
+        written = ([label for label in group if label.get_text()] for group in groups)
+        yield from (group for group in written if len(group) > 1)
+
+
+def _room(labels: Sequence[Text]) -> float:
+    """The largest part of their size, up to all of it, at which no two touch."""
+    corners = np.array([label.get_window_extent().get_points() for label in labels])
+    middles, sizes = corners.mean(1), np.ptp(corners, axis=1)
+    apart = 2 * abs(np.diff(middles, axis=0)) / (sizes[1:] + sizes[:-1])
+    return min(1.0, 0.95 * float(apart.max(1).min()))
