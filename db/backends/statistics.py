@@ -13,23 +13,30 @@ class _Spread:
         self._lost, self._power = lost, power
         self._count, self._mean, self._squares = 0, 0.0, 0.0
 
-    def step(self, value: Any) -> None:
+    def step(self, value: Any, sign: int = 1) -> None:
         if value is not None:
-            self._count += 1
+            self._count += sign
             before = float(value) - self._mean
-            self._mean += before / self._count
-            self._squares += before * (float(value) - self._mean)
+            self._mean += sign * before / self._count if self._count else before
+            self._squares += sign * before * (float(value) - self._mean)
+            self._squares *= self._count > 1
 
-    def finalize(self) -> Any:
+    def inverse(self, value: Any) -> None:
+        """A value leaves the window."""
+        self.step(value, -1)
+
+    def value(self) -> Any:
         free = self._count - self._lost
-        return (self._squares / free) ** self._power if free > 0 else None
+        return (max(self._squares, 0.0) / free) ** self._power if free > 0 else None
+
+    finalize = value
 
 
 def add_statistics(connection: sqlite3.Connection) -> None:
     for names, power in (("stddev stddev_samp stddev_pop", 0.5), ("variance var_samp var_pop", 1)):
         for name in names.split():
             spread: Any = partial(_Spread, int(not name.endswith("_pop")), power)
-            connection.create_aggregate(name, 1, spread)
+            connection.create_window_function(name, 1, spread)
     try:
         connection.execute("SELECT sqrt(1)")
     except sqlite3.OperationalError:  # It came with 3.35, and may be left out of a build.

@@ -32,9 +32,10 @@ def query(database: Database, statement: str) -> Iterator[Rows]:
         except database.backend.errors as error:
             if database.backend.is_passing(error):
                 raise
-            raise QueryError(
-                f"The query failed: {first_line(error)}. The views are {', '.join(views.NAMES)}."
-            ) from error
+            cause, hint = first_line(error), f"The views are {', '.join(views.NAMES)}."
+            if "user-defined aggregate" in cause:  # All that SQLite tells of our own functions.
+                cause, hint = "a deviation or a variance met text", "Give it a column of numbers."
+            raise QueryError(f"The query failed: {cause}. {hint}") from error
 
 
 class Fetched(NamedTuple):

@@ -20,7 +20,7 @@ def waiting_for(connection: Connection, run: Row[Any]) -> list[str]:
         return []
     if not run.on_cluster:
         return ["No process is working on it; the same `attnflow run` command resumes it."]
-    return [*_of_workers(crew, run)] or [*_of_stall(connection, crew, run)]
+    return [*dict.fromkeys(_of_workers(crew, run))] or [*_of_stall(connection, crew, run)]
 
 
 def missing_workers(connection: Connection, run: Row[Any]) -> list[str]:

@@ -5,6 +5,7 @@ from attnflow.core.sums import LONGEST_WORD, MEASURES, MOMENTS, series_columns
 from attnflow.db.schema.spelling import SqliteSpelling
 
 _BEHIND = "r.done <> coalesce(r.summed, 0)"
+_ALL_BUT_ROUNDING = 1 - 1e-13  # Equal values have a deviation of 0.
 
 
 def summary_source(sql: SqliteSpelling, kind: str) -> str:
@@ -22,9 +23,10 @@ def summary_source(sql: SqliteSpelling, kind: str) -> str:
     def spread(rows: str) -> str:
         each = ", ".join(
             f"""{n}_total / NULLIF({n}_known, 0) AS {n},
-            CASE WHEN {n}_known > 1 THEN sqrt(
-                abs({n}_squares - {n}_total * {n}_total / {n}_known) / ({n}_known - 1)
-            ) END AS {n}_sd"""
+            CASE WHEN {n}_known < 2 THEN NULL
+                WHEN {n}_total * {n}_total / {n}_known >= {_ALL_BUT_ROUNDING} * {n}_squares THEN 0.0
+                ELSE sqrt(({n}_squares - {n}_total * {n}_total / {n}_known) / ({n}_known - 1))
+            END AS {n}_sd"""
             for n in names
         )
         counts = "CAST(head AS INTEGER) AS head, CAST(n AS BIGINT) AS n"

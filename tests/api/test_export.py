@@ -74,8 +74,8 @@ def test_arrays_are_read_as_the_views_show_them(db, reviewer, monkeypatch, optio
 
 def test_a_folder_holds_partitioned_parquet(cli, run, db):
     given = ["export", "mine", "--view", "token_flows", "--db", db, "-o"]
-    assert cli(*given, "flows/", "--partition-by", "head,level", "--head", "0,3").status == 0
-    assert len(list(Path("flows").glob("head=[03]/level=*/*.parquet"))) == 8
+    assert cli(*given, "flows/", "--partition-by", "level,head", "--head", "0,3").status == 0
+    assert len(list(Path("flows").glob("level=*/head=[03]/*.parquet"))) == 8
     expected = run.to_pandas("token_flows", head=[0, 3])
     found = pd.read_parquet("flows")[expected.columns].astype(expected.dtypes.to_dict())
     found = found.sort_values(["sentence", "head", "level", "position"], ignore_index=True)

@@ -9,6 +9,7 @@ import pytest
 import attnflow
 from attnflow.db import summaries
 from attnflow.db.database import Database
+from attnflow.db.read.query import fetch
 from attnflow.db.runs import all_runs
 from attnflow.workers import stages
 from support.corpora import sentences
@@ -103,3 +104,15 @@ def test_sql_has_deviations_on_both_databases(db, tiny):
     ways = (statistics.stdev,) * 2 + (statistics.pstdev, statistics.variance, statistics.pvariance)
     assert row == pytest.approx([way(flows) for way in ways])
     assert select(db, "SELECT stddev(max_flow) FROM head_flows WHERE sentence = 0") == [(None,)]
+    sliding = "SELECT stddev(max_flow) OVER (ORDER BY sentence ROWS 2 PRECEDING) FROM head_flows"
+    assert [sd for (sd,) in select(db, sliding)][1:] == pytest.approx(
+        [statistics.stdev(flows[max(n - 2, 0) : n + 1]) for n in range(1, 5)]
+    )
+    with pytest.raises(attnflow.QueryError, match=r"met text|does not exist"):
+        fetch(Database(db).open(), "SELECT stddev(text) FROM sentences")
+
+
+def test_equal_values_have_no_deviation(db, tiny):
+    attnflow.run([CORPUS[3]] * 13, db, model=tiny, batch_tokens=1)
+    once = select(db, "SELECT flow_share_sd FROM word_summary WHERE n = 13")
+    assert {*once, *select(db, "SELECT flow_per_token_sd FROM head_summary")} == {(0,)}

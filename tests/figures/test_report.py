@@ -35,7 +35,7 @@ def test_the_page_works_offline_in_a_browser_and_text_stays_text(browser, db, ti
         .groupby("head")
         .share.mean()
     )
-    assert page.locator("#heads td:last-child").all_text_contents() == [
+    assert page.locator("#heads td:nth-child(2)").all_text_contents() == [
         f"{share:.4f}" for share in heads
     ]
 

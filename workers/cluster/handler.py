@@ -18,6 +18,10 @@ from attnflow.workers.cluster.lease import Lease
 
 log = logging.getLogger(__name__)
 
+# After giving a job back, or this worker would snatch it again before any other could.
+_PAUSE_SECONDS = 0.5
+_QUIET_SECONDS = 10  # Between two warnings of a server that is down.
+
 
 class Handler(ABC):
     """One for each kind of job in each pool process. Its answers are shown in Flower."""
@@ -30,6 +34,7 @@ class Handler(ABC):
         self._clear: set[int] = set()  # Not at first: the process before may have left a note.
         self._last_claim: jobs.Claim | None = None
         self._last_run: RunSpec | None = None
+        self._quiet_until = 0.0
 
     @abstractmethod
     def prepare(self, run: RunSpec) -> bool:
@@ -75,9 +80,12 @@ class Handler(ABC):
     def recover(self, run: RunSpec, lease: Lease, error: Exception) -> str:
         """Give back a job that went wrong. It counts as a failure unless a server is to blame."""
         if (reason := sentence_fault(error)) is None:
-            log.warning("%s", error)
             lease.settle(jobs.release)
             self.note(run.id, str(error))
+            if time.monotonic() > self._quiet_until:
+                log.warning("%s", error)
+                self._quiet_until = time.monotonic() + _QUIET_SECONDS
+            time.sleep(_PAUSE_SECONDS)
             return f"given back: {error}"
         lease.settle(partial(jobs.report_failure, reason=reason))
         self.dispatcher.dispatch(sweep=True)
@@ -85,7 +93,7 @@ class Handler(ABC):
         return f"failed ({type(error).__name__}); `attnflow status` says if a sentence is given up"
 
     def _decline(self, message: Message) -> str:
-        time.sleep(0.5)  # Or this worker would snatch the job back before any other could.
+        time.sleep(_PAUSE_SECONDS)
         with self.database.write() as connection:
             jobs.pass_on(connection, message.job)
         self.dispatcher.dispatch()

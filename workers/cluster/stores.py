@@ -1,5 +1,6 @@
 """The places that hold tensors: a Redis, or a folder. Either may lose what it holds."""
 
+import re
 import secrets
 import shutil
 from collections.abc import Iterator, Sequence
@@ -7,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from attnflow.errors import BrokerError, BrokerUnavailableError
+from attnflow.errors import BrokerError, BrokerUnavailableError, SettingsError
 from attnflow.workers.cluster.broker import Broker
 
 OPTION = "--tensor-store"
@@ -137,6 +138,11 @@ class FolderStore:
 def open_stores(address: str, database: str) -> list[Store]:
     """Redis URLs with commas between them, or one folder. It connects to nothing."""
     if "://" not in address:
+        if re.search(r"^[^/]*:|:.*@", address):  # It is not quoted, since it may hold a password.
+            raise SettingsError(
+                f"{OPTION} looks like a server's address; write it as redis://HOST:PORT, or give "
+                "a folder as ./NAME."
+            )
         return [FolderStore(Path(address).expanduser().absolute(), database)]
     urls = dict.fromkeys(filter(None, map(str.strip, address.split(","))))
     servers = [Broker(url, OPTION) for url in urls]

@@ -42,7 +42,7 @@ class Tensors:
                     store.put(key, tensor.data.cast("B"))
                     break
             else:
-                raise errors[0]
+                self._raise_any(errors)
 
     def get(self, name: str, head: int) -> bytes | None:
         """None if it is lost, or is in a store that is down while another works."""
@@ -52,7 +52,7 @@ class Tensors:
                 if data := store.get(key):
                     return data
         if len(errors) == len(self.stores):
-            raise errors[0]
+            self._raise_any(errors)
         return None
 
     def discard(self, name: str, heads: Iterable[int]) -> None:
@@ -74,29 +74,32 @@ class Tensors:
                 needed = read_needed() if keys else set()
                 if orphans := [key for key in keys if not _is_among(key, needed)]:
                     store.delete(orphans)
-        for error in errors:
-            raise error
+        self._raise_any(errors)
 
     def identity(self) -> str:
-        """Equal for workers that reach the same stores."""
-        found = []
-        for store in self.stores:
-            with suppress(BrokerError):
-                found.append(store.identity())
-        return ",".join(sorted(found))
+        """Equal for workers that reach the same stores. Empty while one does not answer."""
+        with suppress(BrokerError):
+            return ",".join(sorted(store.identity() for store in self.stores))
+        return ""
 
     def strangers(self, workers: Iterable[Any]) -> list[str]:
         """What to say of each of these rows of workers that reaches other stores."""
+        own = self.identity()
         return [
             f"{w.name} uses another tensor store ({w.tensor_store or 'its broker'}); give every "
             "worker the same --tensor-store."
             for w in workers
-            if w.store_identity and w.store_identity != self.identity()
+            if own and w.store_identity and w.store_identity != own
         ]
 
     def limit(self) -> int:
         """The bytes that all stores may take together; 0 if one has no limit."""
-        limits = [store.space()[1] for store in self.stores]
+        limits: list[int] = []
+        errors: list[BrokerError] = []
+        for store in self.stores:
+            with self._trying(store, errors):
+                limits.append(store.space()[1])
+        self._raise_any(errors)
         return sum(limits) if all(limits) else 0
 
     def can_never_hold(self, size: int) -> bool:
@@ -105,6 +108,13 @@ class Tensors:
             used, limits = zip(*(store.space() for store in self.stores), strict=True)
             return all(limits) and sum(used) < sum(limits) < 3 * size
         return False
+
+    def _raise_any(self, errors: list[BrokerError]) -> None:
+        if errors:
+            meanwhile = " The other stores do its work meanwhile." * (
+                len(errors) < len(self.stores)
+            )
+            raise type(errors[0])(" ".join(sorted(map(str, errors))) + meanwhile) from errors[0]
 
     def _in_turn(self, key: str) -> list[Store]:
         first = zlib.crc32(key.encode()) % len(self.stores)

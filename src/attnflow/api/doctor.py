@@ -118,7 +118,10 @@ class _Patient:
         troubles += self._on_other_brokers(workers) or self._on_other_stores(kind)
         if troubles:
             raise AttnflowError(" ".join(troubles))
-        return ", ".join(f"{worker.name} x {worker.slots}" for worker in workers)
+        listed = ", ".join(f"{worker.name} x {worker.slots}" for worker in workers)
+        if not self._store and (store := workers[0].tensor_store):
+            listed += f"; give --tensor-store to check their {store} too"
+        return listed
 
     def _on_other_brokers(self, workers: list[Any]) -> list[str]:
         """By their marks in Redis: one server may have many addresses, and one address many."""
@@ -139,8 +142,12 @@ class _Patient:
         for pause in (0, 2 * BEAT_SECONDS + 1) if self._uuid else ():
             time.sleep(pause)
             with Database(self._db) as database, database.read() as connection:
-                workers = read_crew(connection).of_kind(kind)
-            if not (strangers := self._tensors().strangers(workers)):
+                crew = read_crew(connection)
+            if self._store:
+                strangers = self._tensors().strangers(crew.of_kind(kind))
+            else:
+                strangers = [*filter(None, [crew.store_dispute(sure=False)])]
+            if not strangers:
                 break
         return strangers
 

@@ -14,7 +14,7 @@ from attnflow.db import arrays
 from attnflow.db.read.frames import Frame
 from attnflow.errors import SettingsError
 from attnflow.figures.tables import json_lines, write_csv
-from attnflow.helpers.checks import some_of
+from attnflow.helpers.checks import several_of
 from attnflow.version import VERSION
 
 _ROW_GROUP = 250_000
@@ -42,7 +42,7 @@ def write_folder(frame: Frame, folder: Path, partition_by: str | Iterable[str] |
     _require_rows(frame)
     possible = [name for name in _PARTITIONS if name in frame.types]
     names = (
-        possible[:1] if partition_by is None else some_of("partition_by", partition_by, possible)
+        possible[:1] if partition_by is None else several_of("partition_by", partition_by, possible)
     )
     folder.mkdir()
     pyarrow.dataset.write_dataset(

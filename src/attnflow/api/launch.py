@@ -151,6 +151,8 @@ class Plan:
         def on_window(count: int) -> None:
             nonlocal resumed
             self.database.transact(go_on)
+            if forgiven and not resumed:
+                log.warning("The run %s was cancelled; this resumes all of it.", spec.name)
             resumed = True
             if dispatch:
                 dispatch()

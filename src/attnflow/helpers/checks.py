@@ -42,12 +42,15 @@ def name_or_path(name: str, value: Any) -> str:
 
 
 def some_of(name: str, value: Any, choices: Sequence[str]) -> tuple[str, ...]:
-    """A list or a comma-separated string, in the order of `choices`."""
+    """In the order of `choices`."""
+    return tuple(sorted(several_of(name, value, choices), key=choices.index))
+
+
+def several_of(name: str, value: Any, choices: Sequence[str]) -> tuple[str, ...]:
+    """A list or a comma-separated string, in its own order."""
     parts = [part.strip() for part in value.split(",")] if isinstance(value, str) else value
-    chosen = {
-        one_of(name, part, choices) for part in (parts if isinstance(parts, Iterable) else [parts])
-    }
-    return tuple(choice for choice in choices if choice in chosen)
+    listed = parts if isinstance(parts, Iterable) else [parts]
+    return tuple(dict.fromkeys(one_of(name, part, choices) for part in listed))
 
 
 def as_typed(value: object) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -65,6 +66,29 @@ def test_a_store_that_is_down_or_full_is_passed_over_until_all_are(servers):
     assert PASSWORD not in str(refusal.value)
 
 
+def test_a_store_that_is_down_is_named_and_is_no_disagreement(servers):
+    tensors = Tensors(Broker(), "db", ",".join(server.url for server in servers))
+    worker = SimpleNamespace(name="w", tensor_store="both", store_identity=tensors.identity())
+    servers[0].stop()
+    assert (tensors.identity(), tensors.strangers([worker])) == ("", [])
+    with pytest.raises(BrokerError, match=f"{servers[0].port}.*other stores do its work"):
+        tensors.sweep(set)
+    servers[1].stop()
+    with pytest.raises(BrokerError) as caught:
+        tensors.limit()
+    assert all(str(server.port) in str(caught.value) for server in servers)
+
+
+@pytest.mark.parametrize(
+    "typed", ["redis:/:secret@here:1", ":secret@here", "here:6379", "/a:secret@b"]
+)
+def test_a_mistyped_address_is_no_folder_and_is_not_quoted(typed):
+    with pytest.raises(attnflow.SettingsError, match="redis://HOST:PORT") as caught:
+        stores.open_stores(typed, "db")
+    assert "secret" not in str(caught.value)
+    assert stores.open_stores("/scratch/12:30", "db")[0].label == "/scratch/12:30"
+
+
 def test_a_cluster_outlives_its_stores_and_reports_workers_that_disagree(
     servers, tmp_path, corpus, tiny, reference, cli
 ):
@@ -83,13 +107,15 @@ def test_a_cluster_outlives_its_stores_and_reports_workers_that_disagree(
         servers[0].start()
         wait_until(lambda: not held(servers[1]))
         assert PASSWORD not in str(select(cluster.db, "SELECT * FROM attnflow_workers"))
+        given = ["--db", cluster.db, "--broker", cluster.redis.url, "--model", tiny, "--json"]
+        wait_until(lambda: cli("doctor", *given).status == 0)
 
         cluster.workers["cpu"].popen.terminate()
         cluster.environment["ATTNFLOW_TENSOR_STORE"] = str(folder := tmp_path / "tensors")
         astray = cluster.start_worker("cpu")
         run = cluster.submit(["Hi"], tiny, tensor_store=address)
         wait_until(lambda: "different tensor stores" in str(run.status().waiting_for), 120)
-        given = ["--db", cluster.db, "--broker", cluster.redis.url, "--model", tiny, "--json"]
+        assert "different tensor stores" in cli("doctor", *given).out
         found = {
             f["part"]: f for f in json.loads(cli("doctor", *given, "--tensor-store", address).out)
         }
