@@ -28,6 +28,7 @@ _PAGES = [
             *("start=99900", "text=the", "text=%C3%A9t%C3%A9", "word=the", "tag=NOUN", "tag=INTJ"),
             *("meta=label=1", "bottleneck=2", "sort=flow_per_token", "sort=flow_per_token&head=3"),
             *("sort=unusual", "sort=unusual&head=3", "text=a&word=the&meta=label=1&sort=unusual"),
+            "text=a&tag=NOUN&meta=label=1&bottleneck=2&head=3&sort=unusual",
         )
     ),
     "sentences?run=joint&prediction=POSITIVE&sort=probability",

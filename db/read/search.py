@@ -15,7 +15,7 @@ from attnflow.errors import SettingsError
 SORTS = ("sentence", "flow_per_token", "probability", "unusual", "n_tokens", "real_head_share")
 TAGS = ("upos", "xpos", "lemma", "deprel")  # Any other name is one of `feats`, or of `misc`.
 _MOST_FOLDED = 20  # SQLite's parser takes few nested calls.
-_SAME = "run = s.run AND {0}.sentence = s.sentence"
+_BEHIND = {"head_flows": "attnflow_heads", "words": "attnflow_words"}
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,10 @@ class Matches(NamedTuple):
 
 def search(database: Database, run: RunSpec, wanted: Search, offset: int, limit: int) -> Matches:
     """The page's sentences are found first, and only their texts are read."""
-    parts = _Parts(database, run, wanted)
+    parts, quick = (_Parts(database, run, wanted, quick=each) for each in (False, True))
     window = f"\nLIMIT {limit} OFFSET {offset}"
-    keyed = ["s.sentence", *parts.added.values(), "count(*) OVER ()"]
-    found = fetch(database, parts.query(keyed, quick=True) + window).rows
+    keyed = ["s.sentence", *quick.added.values(), "count(*) OVER ()"]
+    found = fetch(database, quick.query(keyed) + window).rows
     listed = ", ".join(str(row[0]) for row in found) or "NULL"
     texts = fetch(
         database,
@@ -60,8 +60,10 @@ def search(database: Database, run: RunSpec, wanted: Search, offset: int, limit:
 
 
 class _Parts:
-    def __init__(self, database: Database, run: RunSpec, wanted: Search) -> None:
-        self._database, self._run, self._wanted = database, run, wanted
+    """The `quick` query finds the same in the tables behind the views, with fewer joins."""
+
+    def __init__(self, database: Database, run: RunSpec, wanted: Search, *, quick: bool) -> None:
+        self._database, self._run, self._wanted, self._quick = database, run, wanted, quick
         self._sql, self._mine = spelling_of(database.dialect), f"run = {literal(run.name)}"
         self.plain = ["s.sentence", "s.text", "s.n_tokens"]
         self.plain += ["s.answer"] * run.settings.answers
@@ -69,22 +71,23 @@ class _Parts:
             self.plain.append("s.prediction")
         self.plain += ["s.probability"] * run.settings.needs_outputs
         self.plain += ["s.source", "s.line", "s.error"] * (wanted.state == "failed")
-        self.joins, flow, flows = (
-            "",
-            "s.mean_max_flow / s.n_tokens",
-            f"sentences s WHERE {self._mine}",
-        )
-        if wanted.head is not None:
-            self.joins = f"\nJOIN head_flows h ON h.{_SAME.format('h')} AND h.head = {wanted.head}"
-            flow = "h.max_flow / h.n_tokens"
-            flows = f"head_flows h WHERE {self._mine} AND head = {wanted.head}"
+        self.joins, self._of_head, flow = "", "", "s.mean_max_flow / s.n_tokens"
+        if (head := wanted.head) is not None:
+            # With `=`, SQLite would take the primary key, and read every row's arrays.
+            self._of_head = f" AND head {f'BETWEEN {head} AND' if quick else '='} {head}"
+            source, same = self._beside("head_flows")
+            self.joins, flow = f"\nJOIN {source} ON {same}{self._of_head}", "max_flow / s.n_tokens"
         self.added = {} if wanted.state == "failed" else {"flow_per_token": flow}
+        self.start = ""
         if wanted.sort == "unusual":
-            self.joins += f"""
-JOIN (
+            # Where it expects few matches, PostgreSQL would work this out anew for each.
+            self.start = f"""WITH usual AS {"MATERIALIZED " * (database.dialect == "postgresql")}(
     SELECT n_tokens, avg(flow) AS mean, avg(flow * flow) - avg(flow) * avg(flow) AS variance
-    FROM (SELECT n_tokens, {flow} AS flow FROM {flows}) flows GROUP BY n_tokens
-) usual ON usual.n_tokens = s.n_tokens"""
+    FROM (SELECT s.n_tokens, {flow} AS flow FROM sentences s{self.joins} WHERE s.{self._mine}) flows
+    GROUP BY n_tokens
+)
+"""
+            self.joins += "\nJOIN usual ON usual.n_tokens = s.n_tokens"
             deviations = f"({flow} - mean) / sqrt(variance)"
             self.added["unusual"] = (
                 f"CASE WHEN variance > 1e-10 * mean * mean THEN {deviations} END"
@@ -93,20 +96,20 @@ JOIN (
             layer, head = wanted.real_head
             self.added["real_head_share"] = f"""(
     SELECT flow FROM layer_head_flows l
-    WHERE l.{_SAME.format("l")} AND layer = {layer} AND head = {head}
+    WHERE l.run = s.run AND l.sentence = s.sentence AND layer = {layer} AND head = {head}
 ) / NULLIF(s.mean_max_flow, 0)"""
 
-    def query(self, columns: list[str], *, quick: bool = False) -> str:
+    def query(self, columns: list[str]) -> str:
         wanted = self._wanted
         key = self.added.get(wanted.sort, f"s.{wanted.sort}")
         key = f"abs({key})" if wanted.sort == "unusual" else key
         order = f"{key} {'DESC' if wanted.descending else 'ASC'} NULLS LAST, s.sentence"
         order = "s.sentence" + " DESC" * wanted.descending if wanted.sort == "sentence" else order
-        conditions = "\n    AND ".join([f"s.{self._mine}", *self._conditions(quick)])
+        conditions = "\n    AND ".join([f"s.{self._mine}", *self._conditions()])
         source = f"FROM sentences s{self.joins}\nWHERE {conditions}"
-        return f"SELECT {', '.join(columns)}\n{source}\nORDER BY {order}"
+        return f"{self.start}SELECT {', '.join(columns)}\n{source}\nORDER BY {order}"
 
-    def _conditions(self, quick: bool) -> Iterator[str]:
+    def _conditions(self) -> Iterator[str]:
         wanted = self._wanted
         if wanted.below is not None:
             yield f"s.sentence < {wanted.below}"
@@ -123,17 +126,23 @@ JOIN (
             name, value = _pair(wanted.meta, "Metadata", "label=1")
             yield f"{field_sql(self._database, self._run, name)} = {literal(value)}"
         if wanted.bottleneck is not None:
-            head = "" if wanted.head is None else f" AND head = {wanted.head}"
-            yield self._has("head_flows", f"bottleneck_layer = {wanted.bottleneck}{head}")
+            yield self._has("head_flows", f"bottleneck_layer = {wanted.bottleneck}{self._of_head}")
         if wanted.word:
             yield self._has("words", f"word = {literal(wanted.word)}")
         if wanted.tag:
-            yield self._tagged(quick)
+            yield self._tagged()
 
     def _has(self, view: str, condition: str) -> str:
-        return f"s.sentence IN (SELECT sentence FROM {view} WHERE {self._mine} AND {condition})"
+        return "EXISTS (SELECT 1 FROM {} WHERE {} AND {})".format(*self._beside(view), condition)
 
-    def _tagged(self, quick: bool) -> str:
+    def _beside(self, view: str) -> tuple[str, str]:
+        """It as `x`, and the condition for its rows to be the sentence's."""
+        if not self._quick:
+            return f"{view} x", "x.run = s.run AND x.sentence = s.sentence"
+        done = " AND s.state = 'done'" * (view == "head_flows")
+        return f"{_BEHIND[view]} x", f"x.run_id = {self._run.id} AND x.sentence = s.sentence{done}"
+
+    def _tagged(self) -> str:
         """To parse every word's JSON would take seconds, so the `quick` way looks at its text."""
         typed = self._wanted.tag
         name, value = _pair(typed if "=" in typed else f"upos={typed}", "A tag", "Number=Plur")
@@ -141,12 +150,9 @@ JOIN (
         value = value.upper() if name == "upos" else value
         if name in ("id", "head", "feats", "misc") or '"' in name:
             raise SettingsError(f"A tag is {', '.join(TAGS)}, or a feature such as Number=Plur.")
-        if quick:
+        if self._quick:
             part = json.dumps({name: value}, ensure_ascii=False, separators=(",", ":"))[1:-1]
-            words = f"attnflow_words WHERE run_id = {self._run.id}"
-            return (
-                f"s.sentence IN (SELECT sentence FROM {words} AND {self._sql.holds('tags', part)})"
-            )
+            return self._has("words", self._sql.holds("tags", part))
         paths = [[name]] if name in TAGS else [["feats", name], ["misc", name]]
         tests = (f"{self._sql.field('tags', *path)} = {literal(value)}" for path in paths)
         return self._has("words", f"({' OR '.join(tests)})")
