@@ -85,9 +85,11 @@ def _require_rows(frame: Frame) -> None:
 
 
 def _encoding(frame: Frame) -> dict[str, Any]:
-    """Measures hardly ever repeat."""
+    """Measures hardly ever repeat, and only the keys lie in an order that lets a reader skip."""
     repeating = [name for name, kind in frame.types.items() if kind is not float]
-    return {"compression": "zstd", "use_dictionary": repeating}
+    keys = [name for name, kind in frame.types.items() if kind is int]
+    how = {"compression": "zstd", "write_batch_size": 1 << 14}
+    return how | {"use_dictionary": repeating, "write_statistics": keys}
 
 
 def _provenance(frame: Frame) -> dict[str, Any]:
