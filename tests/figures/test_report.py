@@ -108,7 +108,9 @@ def test_the_aggregates_are_what_pandas_makes_of_the_views(db, tiny, direction, 
 def test_a_large_run_is_taken_whole_with_intervals_and_the_page_says_what_is_not(tiny, monkeypatch):
     monkeypatch.setattr(report_data, "_SAMPLE_SENTENCES", 10)
     (run := attnflow.run(sentences(200), model=tiny)).report("report.html")
-    assert "is of a random sample of 10 of the 200 sentences" in Path("report.html").read_text()
+    assert (
+        "comes from a random sample of 10 of the 200 sentences" in Path("report.html").read_text()
+    )
     cuts = run.to_pandas("layer_flows", level=1).groupby("sentence").cut_share.mean()
     layer = gather(None, run.name).by_layer[1]
     assert (layer.cut_share, layer.reach["cut_share"]) == pytest.approx(

@@ -9,10 +9,10 @@ from attnflow.core.settings import Settings
 from attnflow.producer.options import Reading, Storing
 
 COMMANDS = {
-    "Start here": "show run explore sql",
-    "Results": "compare report export knockout evaluate",
-    "Runs": "status wait cancel retry delete",
-    "The cluster": "up submit worker monitor doctor",
+    "Commands to start with": "show run explore sql",
+    "Commands for results": "compare report export knockout evaluate",
+    "Commands for runs": "status wait cancel retry delete",
+    "Commands for the cluster": "up submit worker monitor doctor",
 }
 _FIRST = ("model", "preset", "db", "name")
 # An option stands under the first heading that has it, and the command's own ones on top.
