@@ -3,8 +3,8 @@
 import json
 import zlib
 from collections import Counter
-from collections.abc import Sequence
-from itertools import repeat
+from collections.abc import Iterable, Sequence
+from itertools import chain, count, repeat
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select
@@ -139,8 +139,9 @@ def add_sentences(
     Returns false, and stores nothing, if the part does not end at `start` or the run takes no more.
     """
     indexed = list(enumerate((pieces for _, pieces in sentences), start))
-    tokens = [row for index, pieces in indexed for row in _token_rows(run.id, index, pieces)]
-    words = [row for index, pieces in indexed for row in _word_rows(run.id, index, pieces)]
+    # These are made as they are sent, so a server takes in some while the next are made.
+    tokens = chain.from_iterable(_token_rows(run.id, *each) for each in indexed)
+    words = chain.from_iterable(_word_rows(run.id, *each) for each in indexed)
     steps = [
         row
         for index, pieces in indexed
@@ -207,19 +208,20 @@ def _sentence_row(part: Part, record: Record, pieces: Tokenized) -> dict[str, An
     }
 
 
-def _token_rows(run_id: int, index: int, pieces: Tokenized) -> list[tuple[Any, ...]]:
-    special, roles = pieces.encoding["special"].tolist(), pieces.roles or repeat(None)
-    columns = zip(pieces.spans, pieces.word_indices, roles, special, pieces.tokens, strict=False)
-    return [
-        (run_id, index, *(span or (None, None)), word, role, position, is_special, token)
-        for position, (span, word, role, is_special, token) in enumerate(columns)
-    ]
+def _token_rows(run_id: int, index: int, pieces: Tokenized) -> Iterable[tuple[Any, ...]]:
+    if not pieces.tokens:
+        return ()
+    starts, ends = zip(*[span or (None, None) for span in pieces.spans], strict=True)
+    roles, special = pieces.roles or repeat(None), pieces.encoding["special"].tolist()
+    place = repeat(run_id), repeat(index), starts, ends, pieces.word_indices, roles
+    return zip(*place, count(), special, pieces.tokens)
 
 
-def _word_rows(run_id: int, index: int, pieces: Tokenized) -> list[tuple[Any, ...]]:
-    counts = Counter(pieces.word_indices)
+def _word_rows(run_id: int, index: int, pieces: Tokenized) -> Iterable[tuple[Any, ...]]:
+    if not pieces.words:
+        return ()
+    forms, starts, ends, tags = zip(*pieces.words, strict=True)
     roles = dict(zip(pieces.word_indices, pieces.roles, strict=False))
-    return [
-        (run_id, index, start, end, number, roles.get(number), counts[number], form, tags)
-        for number, (form, start, end, tags) in enumerate(pieces.words)
-    ]
+    n_tokens = map(Counter(pieces.word_indices).get, count(), repeat(0))
+    place = repeat(run_id), repeat(index), starts, ends, count(), map(roles.get, count())
+    return zip(*place, n_tokens, forms, tags, strict=False)

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 # Sentences are sorted into batches within a window, and a window is one transaction.
 _WINDOW_RECORDS = 4096
 _WINDOW_CHARACTERS = 1 << 20
+_OBJECTS_BETWEEN_COLLECTIONS = 2_000_000
 
 
 class Ingest:
@@ -47,7 +48,7 @@ class Ingest:
         # A stream's next window may be long in coming, and must not hold up the one that is there.
         read = windows(corpus.records())
         pairs = pairwise(chain(read, [[]])) if corpus.size else ((each, []) for each in read)
-        with ThreadPoolExecutor(1) as pool:
+        with _rare_collections(), ThreadPoolExecutor(1) as pool:
             ahead: Future[list[Tokenized]] | None = None
             for window, following in pairs:
                 if index + len(window) > MOST_SENTENCES:
@@ -58,11 +59,10 @@ class Ingest:
                 known = self._database.patiently(partial(self._count_known, index, window))
                 begun, ahead = ahead, None
                 if known < len(window):  # The next is tokenized while the database takes this one.
-                    with _no_collections():
-                        pieces = (begun or pool.submit(tokenize, window)).result()
-                        ahead = pool.submit(tokenize, following) if following else None
-                        storing = partial(self._store_window, part, index, window, pieces)
-                        self._database.patiently(storing)
+                    pieces = (begun or pool.submit(tokenize, window)).result()
+                    ahead = pool.submit(tokenize, following) if following else None
+                    storing = partial(self._store_window, part, index, window, pieces)
+                    self._database.patiently(storing)
                 index += len(window)
                 on_window(index - part.start)
         total = self._database.transact(
@@ -178,15 +178,15 @@ class Ingest:
 
 
 @contextmanager
-def _no_collections() -> Iterator[None]:
-    """A window makes a million small objects, and no cycles. Looking for some takes a fifth."""
-    enabled = gc.isenabled()
-    gc.disable()
+def _rare_collections() -> Iterator[None]:
+    """Windows hold a million small objects, and no cycles. Looking for some takes a fifth."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         yield
     finally:
-        if enabled:
-            gc.enable()
+        if usual[0] != _OBJECTS_BETWEEN_COLLECTIONS:  # Else another thread set it, and restores it.
+            gc.set_threshold(*usual)
 
 
 def windows(records: Iterable[Record]) -> Iterator[list[Record]]:

@@ -1,3 +1,4 @@
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Barrier
@@ -175,3 +176,14 @@ def test_a_run_that_would_outgrow_its_indices_is_refused(add, monkeypatch):
     assert add(TEXTS[:4]) == TEXTS[:4]
     with pytest.raises(attnflow.RunConflictError, match="at most 4 sentences"):
         add(TEXTS[4:], append=True)
+
+
+def test_producers_that_overlap_leave_garbage_collection_as_they_found_it():
+    usual = gc.get_threshold()
+    first, second = ingest._rare_collections(), ingest._rare_collections()
+    first.__enter__()
+    second.__enter__()
+    assert gc.get_threshold() != usual
+    first.__exit__(None, None, None)
+    second.__exit__(None, None, None)
+    assert gc.get_threshold() == usual

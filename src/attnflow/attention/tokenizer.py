@@ -107,6 +107,8 @@ class Tokenizer:
                 add_special_tokens=self.settings.special_tokens,
                 truncation=bool(limit),
                 max_length=limit,
+                return_attention_mask=False,  # `encodings` has these without a copy.
+                return_token_type_ids=False,
                 verbose=False,
             )
         finally:
@@ -180,11 +182,12 @@ class Tokenizer:
         if self._task and self._task.kind == TAGGER:  # A word's tag is its first token's.
             marked, owners = pieces.encoding["target"], np.array(pieces.word_indices)
             marked[1:] &= ~(marked[:-1] & (owners[1:] == owners[:-1]))
+        if not self._labels:
+            return pieces
         try:
-            objective = self._labels.objective(record, pieces) if self._labels else pieces.objective
+            return pieces._replace(objective=self._labels.objective(record, pieces))
         except SentenceError as error:
             return pieces._replace(error=str(error))
-        return pieces._replace(objective=objective)
 
     def _warn_of_doubles(self, ids: list[int], spans: list[Any], tokens: list[str]) -> None:
         """A text that was templated already has the tokens that the tokenizer adds."""
@@ -273,9 +276,11 @@ def _read_files(pin: Pin) -> tuple[Any, ModelInfo]:
 
 
 def _spans(record: Record, pieces: Any) -> list[tuple[int, int] | None]:
-    spans: list[tuple[int, int] | None] = []
-    for sequence, (start, end) in zip(pieces.sequence_ids, pieces.offsets, strict=True):
-        if sequence and record.second:
-            start, end = start + record.second, end + record.second
-        spans.append(None if sequence is None else trimmed(record.text, (start, end)))
-    return spans
+    text, sequences, spans = record.text, pieces.sequence_ids, pieces.offsets
+    if shift := record.second:
+        pairs = zip(sequences, spans, strict=True)
+        spans = [(a + shift, b + shift) if second else (a, b) for second, (a, b) in pairs]
+    return [
+        None if sequence is None else trimmed(text, span)
+        for sequence, span in zip(sequences, spans, strict=True)
+    ]
