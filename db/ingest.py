@@ -3,8 +3,8 @@
 import json
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import chain, count, repeat
+from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select
@@ -208,20 +208,19 @@ def _sentence_row(part: Part, record: Record, pieces: Tokenized) -> dict[str, An
     }
 
 
-def _token_rows(run_id: int, index: int, pieces: Tokenized) -> Iterable[tuple[Any, ...]]:
-    if not pieces.tokens:
-        return ()
-    starts, ends = zip(*[span or (None, None) for span in pieces.spans], strict=True)
-    roles, special = pieces.roles or repeat(None), pieces.encoding["special"].tolist()
-    place = repeat(run_id), repeat(index), starts, ends, pieces.word_indices, roles
-    return zip(*place, count(), special, pieces.tokens)
+def _token_rows(run_id: int, index: int, pieces: Tokenized) -> Iterator[tuple[Any, ...]]:
+    special, roles = pieces.encoding["special"].tolist(), pieces.roles or repeat(None)
+    columns = zip(pieces.spans, pieces.word_indices, roles, special, pieces.tokens, strict=False)
+    return (
+        (run_id, index, *(span or (None, None)), word, role, position, is_special, token)
+        for position, (span, word, role, is_special, token) in enumerate(columns)
+    )
 
 
-def _word_rows(run_id: int, index: int, pieces: Tokenized) -> Iterable[tuple[Any, ...]]:
-    if not pieces.words:
-        return ()
-    forms, starts, ends, tags = zip(*pieces.words, strict=True)
+def _word_rows(run_id: int, index: int, pieces: Tokenized) -> Iterator[tuple[Any, ...]]:
+    counts = Counter(pieces.word_indices)
     roles = dict(zip(pieces.word_indices, pieces.roles, strict=False))
-    n_tokens = map(Counter(pieces.word_indices).get, count(), repeat(0))
-    place = repeat(run_id), repeat(index), starts, ends, count(), map(roles.get, count())
-    return zip(*place, n_tokens, forms, tags, strict=False)
+    return (
+        (run_id, index, start, end, number, roles.get(number), counts[number], form, tags)
+        for number, (form, start, end, tags) in enumerate(pieces.words)
+    )

@@ -276,11 +276,9 @@ def _read_files(pin: Pin) -> tuple[Any, ModelInfo]:
 
 
 def _spans(record: Record, pieces: Any) -> list[tuple[int, int] | None]:
-    text, sequences, spans = record.text, pieces.sequence_ids, pieces.offsets
-    if shift := record.second:
-        pairs = zip(sequences, spans, strict=True)
-        spans = [(a + shift, b + shift) if second else (a, b) for second, (a, b) in pairs]
-    return [
-        None if sequence is None else trimmed(text, span)
-        for sequence, span in zip(sequences, spans, strict=True)
-    ]
+    spans: list[tuple[int, int] | None] = []
+    for sequence, (start, end) in zip(pieces.sequence_ids, pieces.offsets, strict=True):
+        if sequence and record.second:
+            start, end = start + record.second, end + record.second
+        spans.append(None if sequence is None else trimmed(record.text, (start, end)))
+    return spans
