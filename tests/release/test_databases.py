@@ -8,54 +8,55 @@ import pytest
 
 import attnflow
 from support.cluster import Cluster
-from support.releases import FORMATS, MODELS, RUNS, VIEWS, assert_shows, restore
+from support.releases import FORMATS, MODELS, VIEWS, assert_shows, restore, unfinished_runs
 from support.results import assert_same_rows, execute
 
-UNFINISHED = [(name, how) for name in list(RUNS)[1:] for how in ("interrupted", "submitted")]
+pytestmark = pytest.mark.parametrize("release", FORMATS)
+
+MIGRATIONS = {"format-1": "b3180d6b50905739", "format-2": "7ead171530429e08"}
 
 
-@pytest.fixture(params=FORMATS)
-def released_rows(request, db):
-    return restore(request.param, db)
-
-
-def assert_finished_alike(run, name, db):
+def assert_finished_alike(release, run, name, db):
     """Format 1 stored a predicted part of a character as U+FFFD, where its id now stands. It
     did not store what was explained.
     """
-    unknown = "explained = NULL, explained_versus = NULL, explained_score = NULL"
-    execute(db, f"UPDATE attnflow_sentences SET {unknown}")
-    parts = "substr(prediction, 1, 7) = '<token '"
-    execute(db, f"UPDATE attnflow_sentences SET prediction = '\ufffd' WHERE {parts}")
-    assert_same_rows(run, attnflow.load(name, db), VIEWS[1:])
+    if release == "format-1":
+        unknown = "explained = NULL, explained_versus = NULL, explained_score = NULL"
+        execute(db, f"UPDATE attnflow_sentences SET {unknown}")
+        parts = "substr(prediction, 1, 7) = '<token '"
+        execute(db, f"UPDATE attnflow_sentences SET prediction = '\ufffd' WHERE {parts}")
+    views = [view for view in VIEWS[release] if view not in ("runs", "knockouts")]
+    assert_same_rows(run, attnflow.load(name, db), views)
 
 
-def test_every_view_shows_the_same_rows_before_and_after_a_writer_opens_it(db, released_rows):
+def test_every_view_shows_the_same_rows_before_and_after_a_writer_opens_it(release, db):
+    released_rows = restore(release, db)
     assert_shows(db, released_rows)
     assert attnflow.load("treebank", db).retry() == 0
     assert_shows(db, released_rows)
 
 
-def test_the_command_that_began_a_run_finishes_it(db, released_rows):
-    for name, how in UNFINISHED:
-        corpus, model, options = RUNS[name]
-        assert attnflow.load(f"{name}-{how}", db).status().pending
-        run = attnflow.run(corpus, db, name=f"{name}-{how}", model=MODELS / model, **options)
-        assert run.status().state == "done"
-        assert_finished_alike(run, name, db)
+def test_the_command_that_began_a_run_finishes_it(release, db):
+    restore(release, db)
+    for name, (corpus, model, options) in unfinished_runs(release).items():
+        for how in ("interrupted", "submitted"):
+            assert attnflow.load(f"{name}-{how}", db).status().pending
+            run = attnflow.run(corpus, db, name=f"{name}-{how}", model=MODELS / model, **options)
+            assert run.status().state == "done"
+            assert_finished_alike(release, run, name, db)
 
 
-@pytest.mark.parametrize("release", FORMATS)
 def test_workers_finish_what_a_release_submitted(release, postgres, tmp_path):
     restore(release, db := postgres.new_database())
     with Cluster(tmp_path, db) as cluster:
         cluster.start_worker("gpu")
         cluster.start(sys.executable, "-m", "attnflow", "worker", "cpu", "--concurrency", 1)
-        for name in list(RUNS)[1:]:
+        for name in unfinished_runs(release):
             (run := attnflow.load(f"{name}-submitted", db, cluster.redis.url)).wait(240)
-            assert_finished_alike(run, name, db)
+            assert_finished_alike(release, run, name, db)
 
 
-def test_a_released_migration_is_never_edited():
-    script = Path(attnflow.__file__).parent / "db/migrations/versions/0001_first.py"
-    assert hashlib.sha256(script.read_bytes()).hexdigest()[:16] == "b3180d6b50905739"
+def test_a_released_migration_is_never_edited(release):
+    folder = Path(attnflow.__file__).parent / "db/migrations/versions"
+    (script,) = folder.glob(f"{release.removeprefix('format-'):0>4}_*.py")
+    assert hashlib.sha256(script.read_bytes()).hexdigest()[:16] == MIGRATIONS[release]

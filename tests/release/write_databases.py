@@ -20,7 +20,7 @@ import attnflow
 from attnflow.workers import stages
 from support.corpora import TREEBANK
 from support.programs import find_program
-from support.releases import MODELS, RUNS, WRITTEN_IN, shown_rows
+from support.releases import KNOCKED_OUT, MODELS, RUNS, VIEWS, WRITTEN_IN, shown_rows
 from support.servers import PostgresServer, RedisServer
 
 
@@ -36,10 +36,12 @@ def interrupt(corpus, db, **options):
         attnflow.run(corpus, db, batch_tokens=1, **options)
 
 
-def fill(db, broker):
-    for name, (corpus, model, options) in RUNS.items():
+def fill(release, db, broker):
+    for name, (corpus, model, options) in RUNS[release].items():
         options = {"model": WRITTEN_IN / model, **options}
-        attnflow.run(corpus, db, name=name, **options)
+        run = attnflow.run(corpus, db, name=name, **options)
+        for what in ("route", "cut", "heads") if name in KNOCKED_OUT[release] else ():
+            run.knockout(what)
         if name != "treebank":
             interrupt(corpus, db, name=f"{name}-interrupted", **options)
             attnflow.submit(corpus, db, broker, name=f"{name}-submitted", **options)
@@ -59,8 +61,8 @@ def main(target):
     postgres, redis = PostgresServer(), RedisServer()
     try:
         for kind, db in [("sqlite", "flows.db"), ("postgres", postgres.new_database())]:
-            fill(db, redis.url)
-            rows = json.dumps(shown_rows(db)).encode()
+            fill(target.name, db, redis.url)
+            rows = json.dumps(shown_rows(db, VIEWS[target.name])).encode()
             (target / f"{kind}-rows.json.xz").write_bytes(lzma.compress(rows))
             data = dump(db) if kind == "postgres" else Path(db).read_bytes()
             (target / f"{kind}.xz").write_bytes(lzma.compress(data))

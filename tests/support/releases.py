@@ -14,26 +14,50 @@ FOLDER = Path(__file__).parents[1] / "release"
 FORMATS = sorted(path.name for path in FOLDER.glob("format-*"))
 MODELS = FOLDER / "models"
 WRITTEN_IN = Path("/tmp/attnflow-release")  # Where the models lay then.
-VIEWS = (
+_FIRST_VIEWS = (
     *("runs", "sentences", "tokens", "words", "head_flows", "layer_flows", "token_flows"),
     *("word_flows", "edge_flows", "token_scores"),
 )
+_SECOND_VIEWS = (
+    *("layer_head_flows", "word_scores", "answer_tokens", "answer_scores", "answer_word_scores"),
+    *("head_summary", "word_summary", "knockouts"),
+)
+VIEWS = {"format-1": _FIRST_VIEWS, "format-2": _FIRST_VIEWS + _SECOND_VIEWS}
 
 _TEXTS = ["Dogs bark!", "Birds sing.", "The cat sat.", "Hi", "The mat sat on the cat.", "cat 猫"]
 _REVIEWS = [
     *({"id": f"0{n}", "text": text, "reply": "Hi", "stars": n} for n, text in enumerate(_TEXTS)),
     {"id": "broken", "text": None, "reply": "Hi"},
 ]
-# name: corpus, model, options. All but the first are also there unfinished, in two ways.
+_CHATS = [
+    {"messages": [{"role": "system", "content": "Hi"}, {"role": "user", "content": text}]}
+    for text in _TEXTS
+]
+_TREEBANK = ("treebank.conllu", "bert", {"store": "edges", "scores": "shapley,rollout"})
+# name: corpus, model, options. All but the treebank are also there unfinished, in two ways.
 RUNS = {
-    "treebank": ("treebank.conllu", "bert", {"store": "edges", "scores": "shapley,rollout"}),
-    "reviews": (_REVIEWS, "bert", {"preset": "signed", "pair_field": "reply", "max_tokens": 9}),
-    "decoder": (_TEXTS, "gpt2", {"preset": "abnar", "top_edges": 3, "drop": "special"}),
-    "next-word": (_TEXTS, "gpt2", {"preset": "signed", "target": "all"}),
+    "format-1": {
+        "treebank": _TREEBANK,
+        "reviews": (_REVIEWS, "bert", {"preset": "signed", "pair_field": "reply", "max_tokens": 9}),
+        "decoder": (_TEXTS, "gpt2", {"preset": "abnar", "top_edges": 3, "drop": "special"}),
+        "next-word": (_TEXTS, "gpt2", {"preset": "signed", "target": "all"}),
+    },
+    "format-2": {
+        "treebank": _TREEBANK,
+        "reviews": (_REVIEWS, "bert", {"preset": "explain", "heads": "joint", "label": 1}),
+        "each-head": (_TEXTS, "bert", {"preset": "explain", "heads": "each"}),
+        "chats": (_CHATS, "chat", {"preset": "explain", "chat": True, "generate": 3}),
+        "translations": (_REVIEWS, "t5", {"preset": "abnar", "answer_field": "reply"}),
+    },
 }
+KNOCKED_OUT = {"format-1": (), "format-2": ("reviews", "chats")}
 
 
-def shown_rows(db):
+def unfinished_runs(release):
+    return {name: run for name, run in RUNS[release].items() if name != "treebank"}
+
+
+def shown_rows(db, views):
     """By view, as `attnflow sql` gives them. PostgreSQL's times are in UTC."""
     script = """if True:
         import sys
@@ -47,9 +71,9 @@ def shown_rows(db):
                 assert not stop.code
                 print("\\0")
     """
-    command = [sys.executable, "-c", "import os; os.environ['PGTZ'] = 'UTC'\n" + script, db, *VIEWS]
+    command = [sys.executable, "-c", "import os; os.environ['PGTZ'] = 'UTC'\n" + script, db, *views]
     answers = subprocess.check_output(command, text=True).split("\0")[:-1]
-    return dict(zip(VIEWS, map(json.loads, answers), strict=True))
+    return dict(zip(views, map(json.loads, answers), strict=True))
 
 
 def restore(release, db):
@@ -74,7 +98,7 @@ def restore(release, db):
 
 def assert_shows(db, released):
     """Each view has the released rows, and the released columns first and in their order."""
-    for view, rows in shown_rows(db).items():
+    for view, rows in shown_rows(db, list(released)).items():
         columns = list(released[view][0])
         assert list(rows[0])[: len(columns)] == columns
         found, expected = (

@@ -45,7 +45,7 @@ def test_reading_leaves_it_as_it_is(cli, db, released_rows):
     ):
         assert cli(*command, "--db", db).status == 0
     copy, original = (attnflow.load("reviews-interrupted", each) for each in ("a.db", db))
-    assert_same_rows(copy, original, VIEWS[1:])
+    assert_same_rows(copy, original, VIEWS["format-1"][1:])
     assert (format_of(db), format_of("a.db")) == ("0001", formats.REVISIONS[-1])
 
 
