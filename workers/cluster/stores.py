@@ -1,8 +1,10 @@
 """The places that hold tensors: a Redis, or a folder. Either may lose what it holds."""
 
+import os
 import re
 import secrets
 import shutil
+import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +18,8 @@ OPTION = "--tensor-store"
 _EXPIRY_SECONDS = 3600
 # Redis takes 512 MiB at once, and answers nobody else meanwhile.
 _PART_BYTES = 32 << 20
+# The empty file whose random name tells one folder store from another.
+_MARK_PATTERN = "[0-9a-f]" * 8 + ".store"
 
 
 class Store(Protocol):
@@ -29,7 +33,8 @@ class Store(Protocol):
 
     def delete(self, keys: Sequence[str]) -> None: ...
 
-    def keys(self) -> list[str]: ...
+    def keys(self) -> list[str]:
+        """Every key that it holds, including any that someone else has put there."""
 
     def space(self) -> tuple[int, int]:
         """The bytes that it uses, and its limit; 0 if it has none, or will not say."""
@@ -69,7 +74,7 @@ class RedisStore:
     def keys(self) -> list[str]:
         with self._server.translating():
             found = self._redis.scan_iter(f"{self._prefix}*", count=1000)
-            return [key.decode().removeprefix(self._prefix) for key in found]
+            return [key.decode(errors="replace").removeprefix(self._prefix) for key in found]
 
     def space(self) -> tuple[int, int]:
         info = self._server.info("memory")
@@ -91,8 +96,8 @@ class FolderStore:
 
     def put(self, key: str, data: memoryview) -> None:
         with self._translating():
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._path(key).write_bytes(data)
+            self._make_folder()
+            self._write(self._path(key), data)
 
     def get(self, key: str) -> bytes | None:
         with self._translating(), suppress(FileNotFoundError):
@@ -116,10 +121,31 @@ class FolderStore:
 
     def identity(self) -> str:
         with self._translating():
-            self._folder.mkdir(parents=True, exist_ok=True)
-            if not any(self._folder.glob("*.store")):
-                (self._folder / f"{secrets.token_hex(4)}.store").touch()
-            return min((path.stem for path in self._folder.glob("*.store")), default="")
+            self._make_folder()
+            if not any(self._folder.glob(_MARK_PATTERN)):
+                self._write(self._folder / f"{secrets.token_hex(4)}.store", b"")
+            return min((path.stem for path in self._folder.glob(_MARK_PATTERN)), default="")
+
+    def _make_folder(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._share_with_group(self._folder, stat.S_IRWXG)
+
+    def _write(self, path: Path, data: memoryview | bytes) -> None:
+        with path.open("wb") as file:
+            # By its descriptor, since a sweep may delete the file at any moment.
+            self._share_with_group(file.fileno(), stat.S_IRGRP | stat.S_IWGRP)
+            file.write(data)
+
+    def _share_with_group(self, entry: Path | int, permissions: int) -> None:
+        """Give the store's group those of the `permissions` that it has on the store's folder.
+
+        The umask would often take them away, and other users' workers could then neither read nor
+        delete the tensors. Only its owner may change an entry, and no other group gains anything.
+        """
+        store, own = self._root.stat(), os.stat(entry)  # noqa: PTH116 (it may be a descriptor)
+        missing = store.st_mode & permissions & ~own.st_mode
+        if missing and (own.st_uid, own.st_gid) == (os.geteuid(), store.st_gid):
+            os.chmod(entry, stat.S_IMODE(own.st_mode) | missing)  # noqa: PTH101
 
     def _path(self, key: str) -> Path:
         return self._folder / f"{key.replace(':', '_')}.tensor"

@@ -8,6 +8,7 @@ tries them all, and the work goes on while any store does.
 """
 
 import os
+import re
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,6 +25,8 @@ from attnflow.workers.cluster.stores import RedisStore, Store, open_stores
 VARIABLE = "ATTNFLOW_TENSOR_STORE"
 # A store that failed is tried last for so long: each try may take a timeout.
 _SHUNNED_SECONDS = 10
+# A tensor's key is JOB.TOKEN.RANDOM:HEAD. Anything else in a store is not ours to delete.
+_KEY = re.compile(r"(?P<name>[0-9]+\.[0-9]+\.[0-9a-f]+):(?P<head>-?[0-9]+)")
 
 
 class Tensors:
@@ -72,7 +75,7 @@ class Tensors:
                 # Read second: a tensor is named in the database before it is written, so none of
                 # these can be too new to be known.
                 needed = read_needed() if keys else set()
-                if orphans := [key for key in keys if not _is_among(key, needed)]:
+                if orphans := [key for key in keys if _is_orphan(key, needed)]:
                     store.delete(orphans)
         self._raise_any(errors)
 
@@ -132,9 +135,11 @@ class Tensors:
             errors.append(error)
 
 
-def _is_among(key: str, needed: set[tuple[str, int | None]]) -> bool:
-    name, _, head = key.rpartition(":")
-    return bool(needed & {(name, None), (name, int(head))})
+def _is_orphan(key: str, needed: set[tuple[str, int | None]]) -> bool:
+    """Whether this is the key of one of our tensors, which no job needs any more."""
+    if not (parts := _KEY.fullmatch(key)):
+        return False
+    return needed.isdisjoint({(parts["name"], None), (parts["name"], int(parts["head"]))})
 
 
 def _check_room(store: Store, size: int) -> None:

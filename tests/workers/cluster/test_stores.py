@@ -1,7 +1,10 @@
 """Tensors in several Redis servers, or in a folder."""
 
 import json
+import os
 import shutil
+import stat
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -133,3 +136,50 @@ def test_a_folder_that_is_removed_is_made_again(tmp_path):
     assert_holds(tensors, "a")
     with pytest.raises(attnflow.BrokerError, match="Not a directory"):
         Tensors(Broker(), "mine", __file__).put("a", HEADS, ROWS)
+
+
+STRAYS = [b"notes", b"notes_1", b"1.1.ab_copy", b"1.1.ab_3.old", b"caf\xe9"]
+
+
+def test_a_sweep_leaves_files_that_are_not_our_tensors_alone():
+    tensors = Tensors(Broker(), "mine", "store")
+    tensors.put("1.1.ab", [-1], ROWS[:1])
+    identity, folder = tensors.identity(), Path("store/attnflow-mine")
+    for name in STRAYS:
+        (folder / os.fsdecode(name + b".tensor")).touch()
+    (folder / "0 notes.store").touch()
+    tensors.sweep(set)
+    assert {os.fsencode(path.stem) for path in folder.glob("*.tensor")} == {*STRAYS}
+    assert tensors.identity() == identity
+
+
+def test_a_sweep_leaves_redis_keys_that_are_not_our_tensors_alone(servers):
+    tensors = Tensors(Broker(), "mine", servers[0].url)
+    tensors.put("1.1.ab", [-1], ROWS[:1])
+    strays = {b"attnflow:mine:tensor:" + name.replace(b"_", b":") for name in STRAYS}
+    servers[0].client.mset(dict.fromkeys(strays, "keep"))
+    tensors.sweep(set)
+    assert {*held(servers[0])} == strays
+
+
+@pytest.mark.parametrize("made_before", [False, True])
+@pytest.mark.parametrize(
+    ("mode", "subfolder_mode", "file_mode"), [(0o2775, 0o2770, 0o660), (0o700, 0o700, 0o600)]
+)
+def test_the_group_may_use_what_is_in_a_store_as_it_may_use_the_store(
+    mode, subfolder_mode, file_mode, made_before
+):
+    Path("store").mkdir()
+    Path("store").chmod(mode)
+    tensors, folder = Tensors(Broker(), "mine", "store"), Path("store/attnflow-mine")
+    usual = os.umask(0o077)
+    try:
+        if made_before:
+            folder.mkdir()
+        tensors.identity()
+        tensors.put("1.1.ab", [0], ROWS[:1])
+    finally:
+        os.umask(usual)
+    # Only Linux passes the setgid bit down; other systems inherit the group without it.
+    assert stat.S_IMODE(folder.stat().st_mode) in (subfolder_mode, subfolder_mode & 0o777)
+    assert [stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()] == [file_mode] * 2
