@@ -15,7 +15,7 @@ from importlib import import_module
 from typing import Any
 
 from celery import bootsteps, signals
-from celery.exceptions import TimeLimitExceeded, WorkerLostError
+from celery.exceptions import TimeLimitExceeded, WorkerLostError, WorkerTerminate
 from celery.worker.consumer import Consumer
 from celery.worker.request import Request
 from kombu import Queue
@@ -89,7 +89,12 @@ class _SturdyConsumer(Consumer):
     def start(self) -> None:
         """A pool process that dies at start-up is replaced like any other. Celery would exit."""
         self.pool.did_start_ok = lambda: True
-        super().start()
+        try:
+            super().start()
+        except WorkerTerminate as stop:
+            if stop.__cause__:  # After an error, such as too many open files, Celery exits with 0.
+                self.controller.exitcode = stop.code
+            raise
 
     def on_connection_error_after_connected(self, error: Exception) -> None:
         """kombu 5.7 can fail while it closes a broken connection, which would end the worker."""

@@ -2,8 +2,10 @@
 
 import logging
 import os
+from threading import Event
 
 from attnflow.db.database import Database
+from attnflow.errors import AttnflowError
 from attnflow.helpers.listening import check_listening
 from attnflow.workers.cluster.broker import Broker, queue_name
 from attnflow.workers.cluster.main_process import await_servers
@@ -37,7 +39,7 @@ def serve_worker(
     name = name or f"{kind}-{os.getpid()}"
     arguments = ["worker", "--queues", queue_name(kind), "--hostname", f"{name}@%h"]
     arguments += ["--concurrency", str(concurrency)] if concurrency else []
-    _start_celery([*arguments, "--without-mingle", "--without-gossip"])
+    _run_worker([*arguments, "--without-mingle", "--without-gossip"])
 
 
 def store_environment(broker: Broker, tensor_store: str | None) -> dict[str, str]:
@@ -78,10 +80,24 @@ def check_flower(address: str, port: int, login: str | None) -> None:
     check_listening("Flower", address, port, login, LOGIN_VARIABLE)
 
 
-def _start_celery(arguments: list[str]) -> None:
+def _run_worker(arguments: list[str]) -> None:
+    """Raise an error if the worker fails. Celery also counts Ctrl-C as a failure; we do not."""
+    from celery.signals import worker_shutting_down
+
+    signalled = Event()
+    worker_shutting_down.connect(lambda **details: signalled.set(), weak=False)
+    if _start_celery(arguments) and not signalled.is_set():
+        raise AttnflowError(
+            "The worker stopped because of the error above; mend that, and start it again."
+        )
+
+
+def _start_celery(arguments: list[str]) -> object:
+    """Run a command of Celery's, and return its exit status, which `app.start` would drop."""
+    from celery.bin.celery import celery
+
     from attnflow.workers.celery import app
 
     logger = logging.getLogger("attnflow")
     logger.handlers, logger.propagate = [], True  # A service's log has times, in Celery's format.
-    if status := app.start(["--quiet", *arguments]):
-        raise SystemExit(status)
+    return celery.main(["--quiet", *arguments], default_map={"app": app}, standalone_mode=False)
