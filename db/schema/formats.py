@@ -2,6 +2,7 @@
 
 from importlib import import_module
 from pathlib import Path
+from threading import Lock
 
 from sqlalchemy import Connection, exists, inspect, select, text
 
@@ -14,6 +15,9 @@ REVISIONS = ("0001", "0002")
 VERSION_TABLE = "attnflow_version"
 # A worker that has not been heard from for this long is gone, and so is its lease.
 LEASE_SECONDS = 15.0
+
+# Alembic keeps its connection in a global, so two threads would migrate each other's database.
+_ALEMBIC_LOCK = Lock()
 
 
 def identify(connection: Connection, label: str) -> str | None:
@@ -62,7 +66,8 @@ def upgrade(connection: Connection, label: str) -> None:
     config = Config(attributes={"connection": connection})
     location = str(Path(__file__).parents[1] / "migrations")
     config.set_main_option("script_location", location.replace("%", "%%"))
-    command.upgrade(config, REVISIONS[-1])
+    with _ALEMBIC_LOCK:
+        command.upgrade(config, REVISIONS[-1])
     views.create_views(connection)
 
 
