@@ -10,6 +10,7 @@ from sqlalchemy import Connection, Select, Table, select
 
 from attnflow.db.columns import Row, Series
 from attnflow.db.database import Database
+from attnflow.db.read.status import Status, read_status
 from attnflow.db.runs import all_runs
 from attnflow.db.schema import tables
 from attnflow.db.summaries import catch_up
@@ -20,9 +21,11 @@ _MAY_BE_HUGE = (tables.edges, tables.scores, tables.answer_scores)
 _AT_REST = {"on_cluster": False, "admitted": False, "summed": None}
 
 
-def extract_run(database: Database, run_id: int, path: Path) -> None:
+def extract_run(database: Database, run_id: int, path: Path) -> Status:
+    """Copy the run as it is at one moment, and return its status at that moment."""
     with Database(path) as copy:
         with copy.create().write() as writer, database.read(snapshot=True) as reader:
+            status = read_status(reader, run_id)
             for table, statement in _selections(run_id):
                 for rows in _read(reader, table, statement):
                     copy.insert(writer, table, rows)
@@ -31,6 +34,7 @@ def extract_run(database: Database, run_id: int, path: Path) -> None:
         with copy.translating(), copy.backend.engine.connect() as connection:
             # One file, readable anywhere.
             connection.exec_driver_sql("PRAGMA journal_mode = DELETE")
+    return status
 
 
 def _selections(run_id: int) -> Iterator[tuple[Table, Select[Any]]]:

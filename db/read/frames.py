@@ -10,7 +10,8 @@ from attnflow.core.settings import MEAN_HEAD
 from attnflow.db.database import Database
 from attnflow.db.ingest import end_of
 from attnflow.db.read.query import query
-from attnflow.db.runs import RunSpec, read_run
+from attnflow.db.read.status import read_status
+from attnflow.db.runs import RunSpec
 from attnflow.db.schema import views
 from attnflow.db.schema.spelling import literal
 from attnflow.db.schema.tables import sentences
@@ -41,6 +42,9 @@ class Frame:
         )
         depth = "layer" if "layer" in self.types else "level"
         self.levels = self._filter(depth, levels, range(run.n_layers + (depth == "level")))
+        with database.read() as connection:
+            # Read before any row, so the rows include every sentence that it counts as done.
+            self.status = read_status(connection, run.id)
 
     @property
     def missing_option(self) -> str | None:
@@ -95,7 +99,6 @@ class Frame:
             yield ""
             return
         with self.database.read() as connection:
-            read_run(connection, self.run.id)  # It raises if the run is gone.
             total = end_of(connection, self.run.id, {}).stop
         # A list, not a range: a database carries an equality through joins and groupings.
         for start in range(0, total, _SENTENCES_AT_ONCE):

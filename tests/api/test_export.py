@@ -1,18 +1,22 @@
 import csv
 import json
+import subprocess
+import sys
 from pathlib import Path
 from unittest.mock import Mock
 
 import pandas as pd
+import pyarrow.dataset
 import pyarrow.parquet
 import pytest
 
 import attnflow
+from attnflow.api import parquet
 from attnflow.db import arrays
 from attnflow.db.read import frames
 from attnflow.db.schema import views
 from attnflow.workers import stages
-from support.models import TEXTS
+from support.models import TEXTS, save_model
 from support.results import assert_same_rows, select
 
 CORPUS = [{"text": text, "id": f"00{n}"} for n, text in enumerate([*TEXTS, "=1+1", "", "Café"])]
@@ -84,6 +88,56 @@ def test_a_folder_holds_partitioned_parquet(cli, run, db):
     assert "head, level" in cli(*given, "other", "--partition-by", "token").err
     run.export("texts", "sentences")
     assert len(pd.read_parquet("texts")) == len(CORPUS)
+
+
+def test_hundreds_of_partitions_need_few_open_files_and_get_one_file_each(tmp_path):
+    sizes = {"num_hidden_layers": 24, "num_attention_heads": 16, "hidden_size": 32}
+    run = attnflow.run(TEXTS, model=save_model(tmp_path / "deep", **sizes), name="deep")
+    # Each sentence is read apart, so the rows of every partition come in several parts.
+    program = """
+import resource
+from attnflow.api import parquet
+from attnflow.cli import main
+from attnflow.db import arrays
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+arrays._NUMBERS_AT_ONCE, parquet._ROW_GROUP = 1, 5000
+main()
+"""
+    command = "export deep -o flows --view token_flows --partition-by head,level"
+    subprocess.run([sys.executable, "-c", program, *command.split()], check=True)
+    files = [path for path in Path("flows").rglob("*") if path.is_file()]
+    assert len(files) == len({path.parent for path in files}) == 16 * 25
+    assert {pyarrow.parquet.read_metadata(path).num_row_groups for path in files} == {1}
+    expected = run.to_pandas("token_flows")
+    found = pd.read_parquet("flows")[expected.columns].astype(expected.dtypes.to_dict())
+    # The sort is stable, so this also checks the order of the rows within each file.
+    found, expected = (
+        rows.sort_values(["head", "level"], ignore_index=True) for rows in (found, expected)
+    )
+    pd.testing.assert_frame_equal(found, expected)
+
+
+def test_a_large_partition_is_divided_among_files_in_order(tiny, monkeypatch):
+    monkeypatch.setattr(parquet, "_ROW_GROUP", 10)
+    monkeypatch.setattr(parquet, "_ROW_GROUPS_IN_FILE", 3)
+    monkeypatch.setattr(arrays, "_NUMBERS_AT_ONCE", 1)
+    run = attnflow.run(TEXTS, model=tiny)
+    run.export("flows", "token_flows")
+    expected = run.to_pandas("token_flows", head=2).drop(columns="head")
+    paths = [f"flows/head=2/part-{n}.parquet" for n in range(-(-len(expected) // 30))]
+    assert len(paths) == len([*Path("flows/head=2").iterdir()]) > 2
+    found = pyarrow.concat_tables(pyarrow.parquet.ParquetFile(path).read() for path in paths)
+    pd.testing.assert_frame_equal(found.to_pandas(), expected)
+
+
+def test_a_folder_keeps_rows_with_no_head_and_the_columns_of_an_empty_view(reviewer):
+    run = attnflow.run(TEXTS, model=reviewer, preset="explain")
+    run.export("none", "knockouts")
+    assert [*pd.read_parquet("none")] == [*run.to_pandas("knockouts")]
+    run.knockout("cut")
+    run.export("cuts", "knockouts")
+    found = pyarrow.dataset.dataset("cuts/head=__HIVE_DEFAULT_PARTITION__").count_rows()
+    assert found == run.to_pandas("knockouts")["head"].isna().sum() > 0
 
 
 def test_filters_keep_the_rows_of_some_heads_and_levels(cli, run, db):

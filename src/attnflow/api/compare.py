@@ -78,8 +78,9 @@ def choose_sides(
     seed = whole_number("seed", seed, 0)
     if len(runs) != 2 - bool(by):
         raise SettingsError("Give two runs, or one run with --by FIELD.")
-    if by:
-        return two_groups(runs[0], by, groups, pair_by, sample, seed)
-    if groups is not None or pair_by is not None:
+    if not by and (groups is not None or pair_by is not None):
         raise SettingsError("--groups and --pair-by are for one run with --by FIELD.")
-    return two_runs(runs[0], runs[1], sample, seed)
+    with runs[0].unless_deleted(), runs[-1].unless_deleted():
+        if by:
+            return two_groups(runs[0], by, groups, pair_by, sample, seed)
+        return two_runs(runs[0], runs[1], sample, seed)

@@ -1,6 +1,7 @@
 """A run's rows as Parquet, CSV, JSON Lines or a pandas frame."""
 
 import json
+import logging
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
@@ -8,23 +9,27 @@ from typing import Any
 
 import numpy as np
 import pyarrow
-import pyarrow.parquet
 
+from attnflow.api import parquet
 from attnflow.db import arrays
 from attnflow.db.read.frames import Frame
+from attnflow.db.read.status import Status
 from attnflow.errors import SettingsError
 from attnflow.figures.tables import json_lines, write_csv
 from attnflow.helpers.checks import several_of
+from attnflow.helpers.text import count
 from attnflow.version import VERSION
 
-_ROW_GROUP = 250_000
+log = logging.getLogger(__name__)
+
 _PARTITIONS = ("head", "level", "layer", "method")
+_STATUS_FIELDS = ("state", "total", "done", "failed", "pending")
 
 
 def write_view(frame: Frame, path: Path, form: str, *, raw: bool) -> None:
     _require_rows(frame)
     if form == "parquet":
-        _write_parquet(frame, path)
+        parquet.write_file(_batches(frame), _schema(frame), path)
         return
     # Without the mark, Excel reads a CSV as Windows-1252.
     encoding = "utf-8-sig" if form == "csv" and not raw else "utf-8"
@@ -37,27 +42,12 @@ def write_view(frame: Frame, path: Path, form: str, *, raw: bool) -> None:
 
 def write_folder(frame: Frame, folder: Path, partition_by: str | Iterable[str] | None) -> None:
     """Parquet files, in a subfolder such as `head=0/` for each value of those columns."""
-    import pyarrow.dataset
-
     _require_rows(frame)
     possible = [name for name in _PARTITIONS if name in frame.types]
     names = (
         possible[:1] if partition_by is None else several_of("partition_by", partition_by, possible)
     )
-    folder.mkdir()
-    pyarrow.dataset.write_dataset(
-        _batches(frame),
-        folder,
-        schema=(schema := _schema(frame)),
-        format=(form := pyarrow.dataset.ParquetFileFormat()),
-        file_options=form.make_write_options(**_encoding(frame)),
-        partitioning=pyarrow.dataset.partitioning(
-            pyarrow.schema([schema.field(name) for name in names]), flavor="hive"
-        ),
-        max_partitions=1 << 16,
-        max_rows_per_file=40 * _ROW_GROUP,
-        max_rows_per_group=_ROW_GROUP,
-    )
+    parquet.write_partitions(_batches(frame), _schema(frame), folder, names)
 
 
 def to_pandas(frame: Frame) -> Any:
@@ -66,15 +56,24 @@ def to_pandas(frame: Frame) -> Any:
     return table
 
 
-def _write_parquet(frame: Frame, path: Path) -> None:
-    schema, group = _schema(frame), []
-    with pyarrow.parquet.ParquetWriter(path, schema, **_encoding(frame)) as writer:
-        for batch in _batches(frame):
-            group.append(batch)
-            if sum(map(len, group)) >= _ROW_GROUP:
-                writer.write_table(pyarrow.Table.from_batches(group))
-                group = []
-        writer.write_table(pyarrow.Table.from_batches(group, schema))
+def tell_what_is_missing(status: Status) -> None:
+    """Say which of the run's sentences had no results when an export began."""
+    if status.state != "done":
+        log.warning(
+            "The run %s is not finished: of its %s, %s done, %s failed and %s pending%s. Only "
+            "those that are done have results; export it again once it has finished.",
+            status.run,
+            count(status.total, "sentence"),
+            *(f"{number:,}" for number in (status.done, status.failed, status.pending)),
+            ", with more still to be read" if status.state == "reading" else "",
+        )
+    elif status.failed:
+        log.info(
+            "%s of the %s of %s failed, with no results; the view `sentences` gives the reasons.",
+            f"{status.failed:,}",
+            count(status.total, "sentence"),
+            status.run,
+        )
 
 
 def _require_rows(frame: Frame) -> None:
@@ -84,16 +83,10 @@ def _require_rows(frame: Frame) -> None:
         )
 
 
-def _encoding(frame: Frame) -> dict[str, Any]:
-    """Measures hardly ever repeat, and only the keys lie in an order that lets a reader skip."""
-    repeating = [name for name, kind in frame.types.items() if kind is not float]
-    keys = [name for name, kind in frame.types.items() if kind is int]
-    how = {"compression": "zstd", "write_batch_size": 1 << 14}
-    return how | {"use_dictionary": repeating, "write_statistics": keys}
-
-
 def _provenance(frame: Frame) -> dict[str, Any]:
-    what = {"run": frame.run.name, "view": frame.view, "heads": frame.heads, "levels": frame.levels}
+    what: dict[str, Any] = {"run": frame.run.name, "view": frame.view}
+    what |= {"heads": frame.heads, "levels": frame.levels}
+    what["status"] = {name: getattr(frame.status, name) for name in _STATUS_FIELDS}
     return what | {"settings": frame.run.settings.to_dict(), "exported_by": VERSION}
 
 

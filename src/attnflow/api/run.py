@@ -13,6 +13,7 @@ from attnflow.core import first_token
 from attnflow.db import control
 from attnflow.db.backends.address import Address
 from attnflow.db.database import Database
+from attnflow.db.read.deletion import unless_deleted
 from attnflow.db.read.frames import Frame, Numbers
 from attnflow.db.read.sample import first_token_note
 from attnflow.db.read.status import Status, read_status
@@ -28,7 +29,7 @@ from attnflow.errors import (
 )
 from attnflow.figures.progress import Progress
 from attnflow.figures.status import pace
-from attnflow.helpers.atomic import Place, form_of, replacing
+from attnflow.helpers.atomic import Place, creating, form_of, replacing
 from attnflow.helpers.sizes import parse_size
 from attnflow.producer.batching import LOCAL_BATCH_TOKENS, Limits, group_by_length
 
@@ -123,12 +124,15 @@ class Run:
         self, view: str = "head_flows", *, head: Numbers = None, level: Numbers = None
     ) -> "pandas.DataFrame":
         """This run's rows of a view. `level` filters by layer in a view that has layers."""
-        from attnflow.api.export import to_pandas
+        from attnflow.api.export import tell_what_is_missing, to_pandas
 
         if find_spec("pandas") is None:
             raise AttnflowError("to_pandas needs pandas; run `pip install pandas`.")
-        with self._database:
-            return to_pandas(Frame(self._database, self._spec, view, head, level))
+        with self._database, unless_deleted(self._database, self._spec):
+            frame = Frame(self._database, self._spec, view, head, level)
+            table = to_pandas(frame)
+        tell_what_is_missing(frame.status)
+        return table
 
     def export(
         self,
@@ -143,7 +147,7 @@ class Run:
         """Write a view to a .parquet, .csv or .jsonl file, or to a new folder of partitioned
         Parquet, whose name has no ending; or the whole run to a new SQLite .db.
         """
-        from attnflow.api.export import write_folder, write_view
+        from attnflow.api.export import tell_what_is_missing, write_folder, write_view
         from attnflow.db.read.extract import extract_run
 
         form = form_of(path, ("parquet", "csv", "jsonl", "db")) if Path(path).suffix else "folder"
@@ -153,19 +157,18 @@ class Run:
             )
         if form != "folder" and partition_by is not None:
             raise SettingsError("--partition-by writes a folder; give -o a name with no ending.")
-        if form in ("db", "folder") and Path(path).exists():
-            raise SettingsError(
-                f"{path} already exists, and may hold other runs; choose a new name."
-            )
-        with self._database, replacing(path) as draft:
+        writing = creating if form in ("db", "folder") else replacing
+        with self._database, writing(path) as draft, unless_deleted(self._database, self._spec):
             if form == "db":
-                extract_run(self._database, self._spec.id, draft)
-                return
-            frame = Frame(self._database, self._spec, view or "head_flows", head, level)
-            if form == "folder":
-                write_folder(frame, draft, partition_by)
+                status = extract_run(self._database, self._spec.id, draft)
             else:
-                write_view(frame, draft, form, raw=raw)
+                frame = Frame(self._database, self._spec, view or "head_flows", head, level)
+                status = frame.status
+                if form == "folder":
+                    write_folder(frame, draft, partition_by)
+                else:
+                    write_view(frame, draft, form, raw=raw)
+        tell_what_is_missing(status)
 
     def report(self, path: Place) -> None:
         """Write one HTML page about the run."""
@@ -174,7 +177,7 @@ class Run:
         from attnflow.figures.report import render_report
 
         form_of(path, ("html", "htm"))
-        with self._database, replacing(path) as draft:
+        with self._database, replacing(path) as draft, unless_deleted(self._database, self._spec):
             with self._database.read() as connection:
                 status = read_status(connection, self._spec.id)
             data = gather(self._database, self._spec, status.total, status.done)
@@ -185,7 +188,7 @@ class Run:
         """One of its sentences. Edges that were not stored are computed again."""
         from attnflow.api.stored_analysis import stored_analysis
 
-        with self._database:
+        with self._database, unless_deleted(self._database, self._spec):
             return stored_analysis(self._database, self._spec, sentence, device)
 
     def knockout(

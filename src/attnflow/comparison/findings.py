@@ -47,7 +47,9 @@ class Findings:
     @classmethod
     def of(cls, sides: Sides, tell: Callable[[int, int], None] = lambda done, total: None) -> Self:
         n = len(sides.a.sentences) + (not sides.paired) * len(sides.b.sentences)
-        (found := Gathered(sides)).read(lambda done: tell(done, n))
+        with sides.a.unless_deleted(), sides.b.unless_deleted():
+            (found := Gathered(sides)).read(lambda done: tell(done, n))
+            notes = [*sides.notes, *_notes(sides, found, n)]
         width = sides.a.run.n_heads
 
         def rows(by: str, name: Callable[[Any], dict[str, Any]], least: int = 1) -> Rows:
@@ -62,7 +64,7 @@ class Findings:
         agreement = {name: Estimate.of(values) for name, values in found.agreement.items()}
         return cls(
             *(sides.a.label, sides.b.label, sides.by, sides.paired, n, found.changed_by),
-            notes=[*sides.notes, *_notes(sides, found, n)],
+            notes=notes,
             overall=rows("overall", lambda _: {}),
             agreement=[
                 {"of": name} | each.named("agreement")

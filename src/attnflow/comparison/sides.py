@@ -3,9 +3,11 @@
 import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeVar
 
 from attnflow.db.database import Database
+from attnflow.db.read.deletion import unless_deleted
 from attnflow.db.read.groups import Member, count_sentences, finished, members, parts_records
 from attnflow.db.runs import RunSpec
 from attnflow.errors import ComparisonError, SettingsError
@@ -20,6 +22,9 @@ class Side(NamedTuple):
     database: Database
     run: RunSpec
     sentences: Sequence[tuple[int, int]] = ()  # Each one's index and length.
+
+    def unless_deleted(self) -> AbstractContextManager[None]:
+        return unless_deleted(self.database, self.run)
 
 
 class Sides(NamedTuple):
