@@ -2,15 +2,17 @@
 
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from scipy import stats
 
 import attnflow
-from attnflow.comparison import gather
+from attnflow.comparison import corpora, gather
+from attnflow.db.read import texts
 from support.corpora import TREEBANK, sentences
-from support.models import save_model
+from support.models import TEXTS, save_model
 
 CORPUS = sentences(24, longest=9)
 
@@ -194,6 +196,109 @@ def test_truncated_texts_are_counted_for_each_side(tiny):
     for name, most in (("whole", None), ("cut", 4)):
         attnflow.run(["Dogs bark at the cat!", "Hi"], model=tiny, name=name, max_tokens=most)
     assert "Truncated: 0 in A, and 1 in B." in str(attnflow.compare("whole", "cut"))
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_sample_does_not_hide_a_sentence_that_differs(db, tiny, monkeypatch, shuffled):
+    monkeypatch.setattr(corpora, "_AT_ONCE", 7)
+    start = "A long start that both of the texts share, and then a letter "
+    a = attnflow.run([*CORPUS[:20], f"{start}from", *CORPUS[20:]], db, model=tiny)
+    edited = [*CORPUS[:20], f"{start}form", *CORPUS[20:]]
+    b = attnflow.run(edited, "other.db", model=tiny, shuffle_words=shuffled)
+    for seed, runs in enumerate([(a, b), (b, a)] * 2):
+        with pytest.raises(attnflow.ComparisonError, match="corpora: sentence 20") as refusal:
+            attnflow.compare(*runs, sample=3, seed=seed)
+    assert shuffled or ("letter form'" in str(refusal.value) and "from'" in str(refusal.value))
+
+
+def test_the_same_words_in_another_order_differ_unless_a_run_shuffled_them(tiny):
+    runs = [
+        attnflow.run([*CORPUS, last], model=tiny) for last in ("dogs bite men", "men bite dogs")
+    ]
+    with pytest.raises(attnflow.ComparisonError, match="corpora: sentence 24"):
+        attnflow.compare(*runs, sample=1)
+
+
+def test_the_same_texts_are_accepted_shuffled_or_from_another_file_or_with_other_metadata(db, tiny):
+    corpus = [*CORPUS, "猫坐 cat猫sat坐, dogs!", "Café  au\u00a0lait ?"]
+    Path("a.txt").write_text("\n".join(corpus), encoding="utf-8")
+    plain = attnflow.run("a.txt", db, model=tiny)
+    others = [
+        attnflow.run([{"text": text, "kind": 1} for text in corpus], db, model=tiny),
+        attnflow.run([*corpus[:5], "", *corpus[6:]], db, model=tiny),
+        *(attnflow.run(corpus, db, model=tiny, shuffle_words=True, seed=n) for n in (0, 1)),
+    ]
+    for runs in [*((plain, other) for other in others), others[-2:]]:
+        assert attnflow.compare(*runs, sample=3).n == 3
+
+
+def test_texts_are_read_only_if_the_corpora_may_differ_and_again_only_if_one_grows(
+    tiny, tuned, monkeypatch
+):
+    monkeypatch.setattr(texts, "read_texts", reading := Mock(wraps=texts.read_texts))
+    a, same = (attnflow.run(CORPUS, model=model) for model in (tiny, tuned))
+    attnflow.compare(a, same, sample=3)
+    assert reading.call_count == 0
+    shorter = attnflow.run(CORPUS[:20], model=tiny, name="shorter")
+    for _ in range(2):
+        attnflow.compare(a, shorter, sample=3)
+    assert reading.call_count == 2
+    attnflow.run(["Something else"], model=tiny, name="shorter", append=True)
+    with pytest.raises(attnflow.ComparisonError, match="corpora: sentence 20"):
+        attnflow.compare(a, shorter, sample=3)
+
+
+def notes_on_tokens(*runs):
+    return [note for note in attnflow.compare(*runs).notes if "different tokens" in note]
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_different_tokenizers_get_a_note_with_the_lengths(db, tiny, model_of, shuffled):
+    runs = [
+        attnflow.run(TEXTS, db, model=tiny),
+        attnflow.run(TEXTS, db, model=model_of("roberta"), shuffle_words=shuffled),
+    ]
+    (note,) = notes_on_tokens(*runs)
+    lengths = (run.to_pandas("sentences").n_tokens.mean() for run in runs)
+    assert "6 of 6 pairs" in note and "{:.1f} tokens in A and {:.1f} in B".format(*lengths) in note
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_one_more_token_in_the_vocabulary_is_noticed_where_it_occurs(tiny, tmp_path, shuffled):
+    def add_a_token(model, tokenizer):
+        tokenizer.add_tokens(["zebra"])
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+
+    corpus = ["The cat sat.", "a zebra b zebra c zebra d", "Dogs bark!"]
+    other = save_model(tmp_path / "more", edit=add_a_token)
+    runs = (
+        attnflow.run(corpus, model=tiny),
+        attnflow.run(corpus, model=other, shuffle_words=shuffled),
+    )
+    (note,) = notes_on_tokens(*runs)
+    assert "1 of 3 pairs" in note
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2", "xlm-roberta"])
+def test_one_tokenizer_gets_no_note_in_another_model_or_shuffled_or_truncated(
+    model_of, tmp_path, family
+):
+    corpus, model = [*TEXTS, *CORPUS, "猫坐好天地\nthe cat  the cat"], model_of(family)
+    plain = attnflow.run(corpus, model=model)
+    for options in (
+        {"model": save_model(tmp_path / "tuned", family, seed=1)},
+        {"model": model, "shuffle_words": True},
+        {"model": model, "max_tokens": 5},
+    ):
+        assert notes_on_tokens(plain, attnflow.run(corpus, **options)) == [], options
+
+
+def test_different_answers_are_not_taken_for_different_tokenizers(writer):
+    runs = [
+        attnflow.run(TEXTS, model=writer, preset="explain", **answer)
+        for answer in ({"generate": 3}, {"answer": "Dogs bark<|endoftext|>"}, {"answer": "No"})
+    ]
+    assert notes_on_tokens(*runs[:2]) == notes_on_tokens(*runs[1:]) == []
 
 
 def test_what_cannot_be_compared_is_refused_with_the_reason(cli, tiny):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from statistics import fmean
 from typing import Any, Self
 
 from attnflow.comparison.gather import Gathered
@@ -104,6 +105,14 @@ def _notes(sides: Sides, found: Gathered, n: int) -> Iterator[str]:
         shapes = " and ".join(f"{run.n_layers} layers of {run.n_heads} heads" for run in (a, b))
         lacking = "head" if found.same_depth else "head or layer"
         yield f"The models have {shapes}: no {lacking} has a partner."
+    if other_tokens := found.counts["other tokens"]:
+        lengths = (fmean(length for _, length in side.sentences) for side in (sides.a, sides.b))
+        yield (
+            f"The runs have different tokens in {other_tokens:,} of {count(n, 'pair')}, as from "
+            "different tokenizers or templates. A text has on average {:.1f} tokens in A and "
+            "{:.1f} in B. Flow per token, entropies and the special tokens' share depend on the "
+            "tokens, so a difference in them need not come from the models' attention."
+        ).format(*lengths)
     if not found.of_words:
         yield "Words take runs that both have --store tokens, or a score in common."
     if any(cut := [found.counts[f"truncated in {side}"] for side in "AB"]):

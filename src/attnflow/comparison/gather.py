@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from attnflow.comparison.sides import Side, Sides
+from attnflow.comparison.sides import Side, Sides, different_corpora
 from attnflow.comparison.tally import Tally, means_by_key
+from attnflow.comparison.tokens import same_tokens
 from attnflow.comparison.words import aligned, correlation, distance, in_first_order
 from attnflow.db.arrays import stretches
 from attnflow.db.read.measured import OF_PREDICTIONS, Measured, Words, measure
-from attnflow.errors import ComparisonError
+from attnflow.db.read.texts import read_tokens
 
 _MOST_CHANGED = 50
 _AT_ONCE = 2000
@@ -46,6 +47,8 @@ class Gathered:
                 self._add_series(*found)
                 if self.sides.paired:
                     self._add_pairs(*filter(None, found))
+                    if not self.sides.by:
+                        self._compare_tokens(*filter(None, found))
                 else:
                     self._add_unpaired_words(*found)
                 tell(done := done + len(rows))
@@ -107,6 +110,17 @@ class Gathered:
         joined = np.concatenate(values, axis=-1)
         self._add_words(keys, np.where(np.isnan(joined).any(0), nan, joined))
 
+    def _compare_tokens(self, a: Measured, b: Measured) -> None:
+        indices = [row.sentence for row in a.about]
+        mine, theirs = (
+            side.database.transact(read_tokens, side.run.id, indices, write=False)
+            for side in (self.sides.a, self.sides.b)
+        )
+        self.counts["other tokens"] += sum(
+            not same_tokens(left.text, mine[n], right.text, theirs[n])
+            for n, left, right in zip(indices, a.about, b.about, strict=True)
+        )
+
     def _add_unpaired_words(self, a: Measured | None, b: Measured | None) -> None:
         (words,) = (side.words for side in (a, b) if side)
         values = np.concatenate([each.values for each in words], axis=-1)
@@ -120,15 +134,12 @@ class Gathered:
             self.tallies["word", name].add([form for _, form in keys], a[row], b[row])
 
     def _check(self, mine: Any, theirs: Any, a: Words, b: Words, restored: list[Words]) -> None:
+        """A shuffled text has its partner's words. Here they must also go back to its order."""
         if self.sides.by or mine.text == theirs.text:
             return
         if (a.originals or b.originals) and restored[0].forms == restored[1].forms:
             return
-        raise ComparisonError(
-            f"The runs have different corpora: sentence {mine.sentence} is {mine.text[:40]!r} in "
-            f"{self.sides.a.label}, and {theirs.text[:40]!r} in {self.sides.b.label}. Run both on "
-            "the same file, with the same --sample."
-        )
+        raise different_corpora(self.sides.a, self.sides.b, mine.sentence, mine.text, theirs.text)
 
 
 def _parts(sides: list[Side]) -> Iterator[list[int]]:

@@ -4,8 +4,10 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from itertools import zip_longest
 from typing import NamedTuple, TypeVar
 
+from attnflow.comparison.corpora import first_difference
 from attnflow.db.database import Database
 from attnflow.db.read.deletion import unless_deleted
 from attnflow.db.read.groups import Member, count_sentences, finished, members, parts_records
@@ -38,7 +40,7 @@ class Sides(NamedTuple):
 
 
 def two_runs(a: Side, b: Side, sample: int | None, seed: int) -> Sides:
-    """Sentences of one index are a pair. That they are the same is checked as they are read."""
+    """Sentences of one index are a pair. Their texts must be the same, in the sample or not."""
     if (a.database.uuid, a.run.id) == (b.database.uuid, b.run.id):
         raise ComparisonError(f"Both runs are {a.label}; name another, or two groups with --by.")
     for name in ("direction", "weights"):
@@ -47,6 +49,8 @@ def two_runs(a: Side, b: Side, sample: int | None, seed: int) -> Sides:
                 f"{a.label} has --{name} {mine}, and {b.label} {theirs}, so their flows measure "
                 f"different things; run both with one --{name}."
             )
+    if difference := first_difference((a.database, a.run), (b.database, b.run)):
+        raise different_corpora(a, b, *difference)
     (total, done), (other_total, other_done) = (count_sentences(s.database, s.run) for s in (a, b))
     common, least, drawn = min(total, other_total), min(done, other_done), None
     if sample and 2 * sample < least:  # Drawn by index, so that the rest is never read.
@@ -71,6 +75,17 @@ def two_runs(a: Side, b: Side, sample: int | None, seed: int) -> Sides:
         for side, lengths in ((a, left), (b, right))
     )
     return Sides(a, b, True, least if drawn else len(both), notes)
+
+
+def different_corpora(a: Side, b: Side, index: int, mine: str, theirs: str) -> ComparisonError:
+    """The error quotes both texts from a little before the place where they part."""
+    parting = next(n for n, (x, y) in enumerate(zip_longest(mine, theirs)) if x != y)
+    start = max(parting - 25, 0)
+    mine, theirs = ("..." * (start > 0) + text[start : start + 40] for text in (mine, theirs))
+    return ComparisonError(
+        f"The runs have different corpora: sentence {index} is {mine!r} in {a.label}, and "
+        f"{theirs!r} in {b.label}. Run both on the same file, with the same --sample."
+    )
 
 
 def two_groups(

@@ -1,0 +1,68 @@
+"""The texts and tokens that a run stored, by which two runs are checked against each other."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sqlalchemy import Connection, select
+
+from attnflow.core.words import ORIGINAL_INDEX
+from attnflow.db.arrays import among
+from attnflow.db.ingest import end_of, read_parts
+from attnflow.db.runs import read_run
+from attnflow.db.schema.tables import sentences, tokens, words
+
+
+class Token(NamedTuple):
+    token: str
+    char_end: int | None  # None for a token that the tokenizer or a template adds.
+
+
+class StoredCorpus(NamedTuple):
+    total: int
+    stop: int  # One past the last index. While producers append at once, there may be gaps.
+    digests: tuple[str, ...] | None  # Of all that it was given; None for a stream, or too early.
+
+
+def read_corpus(connection: Connection, run_id: int) -> StoredCorpus:
+    run, parts = read_run(connection, run_id), read_parts(connection, run_id)
+    digests = tuple(part.digest for part in parts if part.digest)
+    known = not run.reading and 0 < len(digests) == len(parts)
+    return StoredCorpus(run.total, end_of(connection, run_id, {}).stop, digests if known else None)
+
+
+def read_texts(connection: Connection, run_id: int, indices: range) -> dict[int, str]:
+    """By index. A record that could not be read or tokenized has no text to speak of."""
+    statement = (
+        select(sentences.c.sentence, sentences.c.text)
+        .filter_by(run_id=run_id)
+        .where(sentences.c.sentence.between(indices[0], indices[-1]), sentences.c.n_tokens > 0)
+    )
+    return dict(connection.execute(statement).all())
+
+
+def find_shuffled(connection: Connection, run_id: int, indices: Sequence[int]) -> set[int]:
+    """Those of these sentences whose words were shuffled."""
+    first_words = select(words.c.sentence).filter_by(run_id=run_id, word_index=0)
+    moved = words.c.tags.contains(f'"{ORIGINAL_INDEX}":', autoescape=True)
+    return set(connection.scalars(first_words.where(among(indices), moved)))
+
+
+def read_words(connection: Connection, run_id: int, index: int) -> Sequence[str]:
+    return connection.scalars(select(words.c.word).filter_by(run_id=run_id, sentence=index)).all()
+
+
+def read_tokens(
+    connection: Connection, run_id: int, indices: Sequence[int]
+) -> dict[int, list[Token]]:
+    """By sentence, without any answer's tokens, which have no place and are not special."""
+    statement = (
+        select(*tokens.c["sentence", "token", "char_end"])
+        .filter_by(run_id=run_id)
+        .where(among(indices), tokens.c.is_special | tokens.c.char_end.is_not(None))
+        .order_by(tokens.c.sentence, tokens.c.position)
+    )
+    found = defaultdict(list)
+    for sentence, token, end in connection.execute(statement).all():
+        found[sentence].append(Token(token, end))
+    return found
