@@ -42,3 +42,6 @@ def test_a_read_only_install_caches_where_it_can_and_never_serves_stale_code(tmp
     with (package / "flow" / "simd" / "rows.py").open("a") as other_file:
         other_file.write("# changed\n")
     assert hits(tmp_path, tmp_path / "home") == 0
+    with (package / "flow" / "routes.py").open("a") as file_without_kernels:
+        file_without_kernels.write("# changed\n")
+    assert hits(tmp_path, tmp_path / "home") == 1

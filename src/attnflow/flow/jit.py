@@ -10,9 +10,16 @@ import numba
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Any file of this package may hold a kernel, or a constant that one has compiled in.
-_SOURCES = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-_FINGERPRINT = hashlib.sha256(b"".join(_SOURCES)).hexdigest()[:12]
+
+def _fingerprint() -> str:
+    """Of the files that may be compiled: this one, those that import it, and `simd/`."""
+    folder = Path(__file__).parent
+    sources = ((path, path.read_bytes()) for path in sorted(folder.rglob("*.py")))
+    compiled = (code for path, code in sources if b"flow.jit" in code or path.parent.name == "simd")
+    return hashlib.sha256(b"".join(compiled)).hexdigest()[:12]
+
+
+_FINGERPRINT = _fingerprint()
 _INNER = {
     "error_model": "numpy",
     "no_cpython_wrapper": True,
