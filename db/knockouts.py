@@ -12,6 +12,11 @@ from attnflow.db.runs import RunSpec, lock_run
 from attnflow.db.schema.tables import knockouts, sentences
 from attnflow.errors import RunConflictError
 
+COLUMNS = (
+    *("sentence", "layer", "head", "n_edges", "effect", "control"),
+    *("n_control_edges", "removed_share"),
+)
+
 
 def done_sentences(connection: Connection, run_id: int) -> Sequence[int]:
     return connection.scalars(
@@ -20,9 +25,10 @@ def done_sentences(connection: Connection, run_id: int) -> Sequence[int]:
 
 
 def knocked_out(connection: Connection, run: RunSpec, what: str, top: int | None) -> set[int]:
+    """The sentences that need no new test. Those with the easier controls of format 2 do."""
     _check_same_top(connection, run, what, top)
     mine = select(knockouts.c.sentence).filter_by(run_id=run.id, what=what, rank=0)
-    return set(connection.scalars(mine))
+    return set(connection.scalars(mine.where(knockouts.c.n_control_edges.is_not(None))))
 
 
 def add_knockouts(
@@ -32,6 +38,7 @@ def add_knockouts(
     lock_run(connection, run.id)
     _check_same_top(connection, run, what, top)
     key: dict[str, Any] = {"run_id": run.id, "sentence": sentence, "what": what}
+    connection.execute(delete(knockouts).filter_by(**key, n_control_edges=None))
     if not connection.execute(select(knockouts.c.rank).filter_by(**key)).first():
         ranked = [{**key, **row, "rank": rank, "top": top} for rank, row in enumerate(rows)]
         connection.execute(insert(knockouts), ranked)
@@ -43,10 +50,10 @@ def forget_knockouts(connection: Connection, run_id: int, what: str) -> None:
 
 
 def read_knockouts(connection: Connection, run_id: int, what: str) -> Floats:
-    """(6, removal): sentence, layer, head, n_edges, effect and control."""
-    columns = knockouts.c["sentence", "layer", "head", "n_edges", "effect", "control"]
-    mine = select(*columns).filter_by(run_id=run_id, what=what).order_by("sentence", "rank")
-    return np.array(list(map(tuple, connection.execute(mine))), float).reshape(-1, 6).T
+    """(column, removal), under `COLUMNS`, with NaN for NULL."""
+    mine = select(*knockouts.c[*COLUMNS]).filter_by(run_id=run_id, what=what)
+    rows = connection.execute(mine.order_by("sentence", "rank"))
+    return np.array(list(map(tuple, rows)), float).reshape(-1, len(COLUMNS)).T
 
 
 def _check_same_top(connection: Connection, run: RunSpec, what: str, top: int | None) -> None:

@@ -180,7 +180,7 @@ class _Fields:
             if is_conversation(text) and (self._reading.chat or not isinstance(text, str)):
                 if self._pair or not self._reading.chat:
                     raise SentenceError("it is a list of messages; give --chat, and no pair")
-                found = read_conversation(text, answered=own)
+                found = read_conversation(text, fields, answered=own)
             elif is_conversation(text):
                 self._reading.warn(f"{self._label} seems to hold messages, which take --chat.")
             if own and not found.turns:

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import re
+from dataclasses import replace
 
 from attnflow.core.settings import Settings
 from attnflow.db.runs import RunSpec
 from attnflow.errors import RunConflictError
+from attnflow.helpers.checks import as_typed
 from attnflow.producer.corpus import Corpus
 from attnflow.version import MATHS_VERSION, knows_maths
 
@@ -16,8 +18,10 @@ def default_name(corpus: Corpus, settings: Settings) -> str:
     # Options at their defaults are left out, so that a new option renames no run.
     defaults = Settings().to_dict()
     chosen = {name: value for name, value in settings.to_dict().items() if value != defaults[name]}
+    chosen.pop("stop_tokens", None)  # Runs of format 2 have none. `check_same_settings` looks.
     # Likewise, new mathematics renames only the runs whose numbers it may change.
     maths = 2 if settings.drop == "special" and settings.weighting.explains else 1
+    maths = 3 if settings.splits_relevance and settings.scores else maths
     identity = json.dumps([corpus.digest, chosen, maths], sort_keys=True)
     stem = re.sub(r"[^\w.-]+", "_", corpus.stem).strip("-._")[:60] or "corpus"
     return f"{stem}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
@@ -29,7 +33,14 @@ def check_same_settings(run: RunSpec, settings: Settings) -> None:
             f"The run {run.name} was begun with version {run.maths_version} of attnflow's "
             f"mathematics, and this is version {MATHS_VERSION}; choose another --name."
         )
-    if differences := run.settings.differences(settings):
+    stops = run.settings.stop_tokens
+    if differences := run.settings.differences(replace(settings, stop_tokens=stops)):
         raise RunConflictError(
             f"The run {run.name} has {'; '.join(differences)}. Use its settings, or another --name."
+        )
+    if stops not in (None, settings.stop_tokens):
+        raise RunConflictError(
+            f"The run {run.name} ends its answers at the token ids {as_typed(stops)}, but the "
+            f"model's generation_config.json now says {as_typed(settings.stop_tokens)}. Restore "
+            "that file, or choose another --name."
         )

@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 
 def answer(model: "Model", run: RunSpec, batch: Batch) -> dict[int, Answer]:
     """Before the attention stage: the model's answers, for those prompts that still need one."""
-    most = run.settings.generate
-    return {n: model.write(prompt, most) for n, prompt in batch.unanswered.items()} if most else {}
+    prompts = batch.unanswered if run.settings.generate else {}
+    return {n: model.write(prompt, run.settings) for n, prompt in prompts.items()}
 
 
 def attend(model: "Model", run: RunSpec, batch: Batch) -> Attended:
@@ -64,7 +64,12 @@ def solve(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
     for (sentences, encodings), (rows, by_head) in zip(batch.blocks, blocks, strict=True):
         block = by_head.swapaxes(0, 1) if run.settings.joint else by_head[0]
         flows, scores, failures, steps = solve_stack(
-            block, encodings, [head] * len(block), run.settings, run.maths_version
+            block,
+            encodings,
+            [head] * len(block),
+            run.settings,
+            run.maths_version,
+            layout=run.layout,
         )
         # Rows of a failed sentence are written too, and deleted when its batch finishes.
         results.failures |= {sentences[n]: str(error) for n, error in failures.items()}

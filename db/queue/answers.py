@@ -39,6 +39,7 @@ def store_answers(
             sentence = update(tables.sentences).filter_by(run_id=run.id, sentence=index)
             values = {"encoding": encoding.tobytes(), "objective": objective.to_json()}
             sentence = sentence.values(n_tokens=len(encoding), answer=answers[index].text)
+            sentence = sentence.values(answer_truncated=answers[index].truncated)
             connection.execute(sentence.values(values))
             steps += answer_rows(run.id, index, answers[index], len(prompt))
     database.insert(connection, tables.answer_tokens, steps)

@@ -129,7 +129,7 @@ class Frame:
 
 def _convert(values: Sequence[Any], kind: type) -> Sequence[Any]:
     if kind is bool:
-        return list(map(bool, values))
+        return [value if value is None else bool(value) for value in values]
     return [value and _as_utc(value) for value in values] if kind is datetime else values
 
 

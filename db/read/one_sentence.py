@@ -1,5 +1,7 @@
 """What is stored of one sentence, as rows to show."""
 
+from collections.abc import Sequence
+
 from attnflow.db.database import Database
 from attnflow.db.read.query import Fetched, fetch
 from attnflow.db.runs import RunSpec
@@ -30,6 +32,12 @@ class SentenceRows:
         rest = f" AND head = {head} AND method = {literal(method)}"
         rest += f"\nAND answer_word_index = {answer_word} ORDER BY word_index"
         return self._select("word_index, word, score", "answer_word_scores", rest)
+
+    def sizes(self, head: int, method: str, steps: Sequence[int]) -> Fetched:
+        """For each token that these steps of an answer read, the sum of its scores' sizes."""
+        rest = f" AND head = {head} AND method = {literal(method)}"
+        rest += f"\nAND step IN ({', '.join(map(str, steps))}) GROUP BY position"
+        return self._select("position, sum(abs(score)) AS size", "answer_scores", rest)
 
     def level(self, head: int, level: int) -> Fetched:
         rest = f" AND head = {head} AND level = {level} ORDER BY position"

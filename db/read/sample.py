@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 
 from attnflow.core.first_token import LEAST_TOKENS, may_be_soaked, soaked
 from attnflow.db.database import Database
 from attnflow.db.runs import RunSpec
 from attnflow.db.schema.tables import heads, sentences
+from attnflow.helpers.text import count
 
 _SENTENCES = 500
 
@@ -27,3 +28,17 @@ def _first_max_flows(connection: Connection, run_id: int) -> Sequence[float]:
         .where(heads.c.run_id == run_id, heads.c.sentence < _SENTENCES)
         .where(sentences.c.sentence < _SENTENCES, sentences.c.n_tokens >= LEAST_TOKENS)
     ).all()
+
+
+def cut_off_note(database: Database, run: RunSpec) -> str | None:
+    if run.refusal or not (most := run.settings.generate):
+        return None
+    cut_off = (
+        select(func.count()).select_from(sentences).filter_by(run_id=run.id, answer_truncated=True)
+    )
+    with database.read() as connection:
+        number = connection.scalar(cut_off)
+    if not number:
+        return None
+    answers = count(number, "answer")
+    return f"--generate {most} cut off {answers}; see the column sentences.answer_truncated."

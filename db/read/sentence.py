@@ -55,7 +55,8 @@ def read_sentence(database: Database, run: RunSpec, index: int) -> StoredSentenc
         places = _select(database, run, index, "answer_tokens", "char_start, char_end")
         written = encoding["id"][-len(places) :].tolist(), tokens[-len(places) :]
         within = [None if start is None else (start, end) for start, end in places]
-        pieces = pieces._replace(answer=answer_of(row.answer, *written, within))
+        answer = answer_of(row.answer, *written, within)._replace(truncated=row.answer_truncated)
+        pieces = pieces._replace(answer=answer)
     max_flows = dict(_select(database, run, index, "head_flows", "head, max_flow"))
     prediction = Prediction(*(getattr(row, name) for name in Prediction._fields))
     return StoredSentence(row.text, pieces, max_flows, prediction, about.caveat)

@@ -11,7 +11,7 @@ from attnflow.db.schema import tables, views
 from attnflow.errors import DatabaseError
 
 # Oldest first. They are listed here so that reading a database needs no Alembic.
-REVISIONS = ("0001", "0002")
+REVISIONS = ("0001", "0002", "0003")
 VERSION_TABLE = "attnflow_version"
 # A worker that has not been heard from for this long is gone, and so is its lease.
 LEASE_SECONDS = 15.0

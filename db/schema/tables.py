@@ -115,6 +115,7 @@ sentences = Table(
     Column("answer", Text),
     Column("summed", Boolean, info=HIDDEN),  # True once it is in `sums`; NULL before.
     Column("mean_max_flow", Double),  # Stored when it is summed; until then its view computes it.
+    Column("answer_truncated", Boolean),
     Index(
         "attnflow_sentences_unsummed",
         "run_id",
@@ -250,6 +251,8 @@ knockouts = Table(
     Column("effect", Double, nullable=False),
     Column("control", Double, nullable=False),
     Column("top", Integer, info=HIDDEN),  # How many were asked for.
+    Column("n_control_edges", BigInteger),  # NULL for the easier controls of format 2.
+    Column("removed_share", Double),
 )
 
 # Unfinished work only: a batch is deleted with its last result, so no query here slows as a run

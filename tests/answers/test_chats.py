@@ -55,13 +55,13 @@ def test_a_text_is_the_users_turn_and_a_table_may_hold_messages(chatter):
     with Path("a.csv").open("w", newline="", encoding="utf-8-sig") as file:
         cells = ["The cat", json.dumps([{"Role": "User", "content": [{"text": "The cat"}]}])]
         cells += [json.dumps(messages("Hi"))[:-1], json.dumps([{"role": "cat", "content": "1"}])]
-        cells += [json.dumps(CHAT[:3]), "The cat"]
+        cells += [json.dumps([{"role": "user", "content": None}]), "The cat"]
         rows = zip(cells, ["sat"] * 5 + [""], strict=True)
         csv.writer(file, delimiter=";").writerows([("Messages", "Reply"), *rows])
     run = attnflow.run("a.csv", model=chatter, chat=True, answer_field="reply", heads="mean")
     flows, errors = run.to_pandas("token_flows"), run.to_pandas("sentences").error
     assert flows.query("sentence == 0").flow.tolist() == flows.query("sentence == 1").flow.tolist()
-    causes = ["not valid JSON", "needs a `role`", "--answer-field too", "its Reply, it has no text"]
+    causes = ["not valid JSON", "needs a `role`", "as its `content`", "its Reply, it has no text"]
     assert [cause in error for cause, error in zip(causes, errors[2:], strict=True)] == [True] * 4
 
 

@@ -1,6 +1,7 @@
 """Answers in a database, and in every command that reads one."""
 
 import json
+import re
 from itertools import pairwise
 from pathlib import Path
 
@@ -124,7 +125,9 @@ def test_every_command_takes_answers(request, cli, model):
     found = attnflow.load("a").analyze(0)
     best = found.words[found.answer_word_scores["relevance"][0, 0].argmax()].form
     shown = cli("show", "--run", "a", "--sentence", 0).out
-    assert "Answer: Dogs purr, cat" in shown and f"Dogs  ← {best} " in shown
+    assert "Answer: Dogs purr, cat" in shown and re.search(
+        rf"Dogs  \[.*\] ← {re.escape(best)} ", shown
+    )
     for what in ("route", "cut", "heads"):
         (means, *_) = json.loads(cli("knockout", "a", "--what", what, "--json").out)
         assert means["sentences"] == 3 and means["effect"] and means["control"]

@@ -8,8 +8,8 @@ import transformers
 import attnflow
 from attnflow import ModelError, SentenceError, SettingsError
 from attnflow.attention.explaining.model import GradientModel
+from attnflow.attention.generation import as_answer
 from attnflow.attention.spelling import Spelling
-from attnflow.attention.writing import as_answer
 from support.models import make_tokenizer, save_model
 
 CAUSAL, BOTH = "AutoModelForCausalLM", "AutoModelForSeq2SeqLM"

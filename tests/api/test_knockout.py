@@ -8,9 +8,11 @@ from scipy import stats
 import attnflow
 from attnflow import RunConflictError, SettingsError
 from attnflow.api import knockout
+from attnflow.core.removal import Removal
 from attnflow.flow.removals import trials
 from support import by_hand
 from support.models import TEXTS
+from support.releases import restore
 
 CLASSIFIER, CAUSAL = "AutoModelForSequenceClassification", "AutoModelForCausalLM"
 
@@ -87,15 +89,80 @@ def test_a_runs_route_cut_and_heads_are_removed_and_stored(reviewer, db):
     assert len(attnflow.load(run.name, "copy.db").to_pandas("knockouts")) == 3 * 4
 
 
+def last_of(found):
+    return np.arange(len(found.tokens)) == len(found.tokens) - 1
+
+
 @pytest.mark.parametrize("heads", ["mean", "1,3"])
 def test_a_control_is_as_many_real_edges_of_the_same_layers_and_heads(writer, heads):
     found = attnflow.analyze(TEXTS[2], writer, preset="explain", heads=heads)
-    (one,), (other,) = (trials(found, "route", 12, seed) for seed in (0, 1))
+    (one,) = trials(found, "route", 12, last_of(found))
     assert one.removal.edges[:, :2].tolist() == one.control.edges[:, :2].tolist()
     assert {*one.removal.edges[:, 1]} <= {*found.heads}
     assert len(np.unique([*one.control.edges, *one.removal.edges], axis=0)) == 24
     assert (one.control.edges[:, 2] >= one.control.edges[:, 3]).all()
-    assert one.control.edges.tolist() != other.control.edges.tolist()
+
+
+@pytest.mark.parametrize("what", ["route", "cut"])
+@pytest.mark.parametrize("preset", ["explain", "abnar"])
+@pytest.mark.parametrize("family", ["encoder", "sliding"])
+def test_every_edge_of_a_control_is_another_one_that_changes_the_prediction(
+    reviewer, model_of, family, preset, what
+):
+    if family == "encoder":
+        found = attnflow.analyze(TEXTS[1], reviewer, preset=preset)
+        predicting = last_of(found)[::-1]
+    else:
+        found = attnflow.analyze(TEXTS[0], model_of(family, CAUSAL), preset=preset, drop="first")
+        predicting = last_of(found)
+    (trial,) = trials(found, what, 10 if what == "route" else None, predicting)
+    control, chosen = ({*map(tuple, side.edges)} for side in (trial.control, trial.removal))
+    assert len(control) == trial.n_control_edges == trial.n_edges > 0 and not control & chosen
+    assert family == "encoder" or trial.control.edges[:, 2:].min() > 0
+    alone = found.remove([Removal(edge[None]) for edge in trial.control.edges])
+    unchanged = found.remove([Removal()] * len(alone))
+    assert all(a.score != b.score for a, b in zip(alone, unchanged, strict=True))
+
+
+def test_a_heads_control_is_outside_the_top_and_the_corpus_order_changes_no_control(reviewer):
+    found = attnflow.analyze(TEXTS[0], reviewer, preset="explain", heads="joint")
+    for top in (11, 12):
+        tried = trials(found, "heads", top, last_of(found))
+        pairs = [[(*side.heads[0],) for side in trial[:2]] for trial in tried]
+        assert all(a != b for a, b in pairs)
+        assert top == 12 or len({b for _, b in pairs} - {a for a, _ in pairs}) == 1
+    runs = [attnflow.run(texts, model=reviewer, preset="explain") for texts in (TEXTS, TEXTS[::-1])]
+    forwards, backwards = (run.knockout().removals[5] for run in runs)
+    assert forwards == pytest.approx(backwards[::-1], abs=1e-5)
+
+
+def test_the_command_says_what_its_means_leave_out(cli, writer):
+    run = attnflow.run(TEXTS[:1], model=writer, preset="explain", name="r")
+    said, found = cli("knockout", "r", "--what", "cut").err, run.analyze(0)
+    side = found.flow.source_side[0]
+    residuals = found.flows.residuals[0][side[:-1] & ~side[1:]].sum()
+    (share,) = run.to_pandas("knockouts").removed_share
+    assert (
+        share == pytest.approx(1 - residuals / found.max_flow[0], abs=1e-5) and 0.01 < share < 0.99
+    )
+    assert f"hold {share:.0%} of the cut's capacity" in said
+    assert "cannot be compared" in cli("knockout", "r", "--what", "heads").err
+    attnflow.run(["Dogs bark"], model=writer, preset="explain", name="short")
+    assert "so the control is smaller" in cli("knockout", "short").err
+
+
+def test_the_easier_controls_of_an_older_release_are_flagged_and_tested_again(db):
+    restore("format-2", db)
+    run = attnflow.load("reviews", db)
+    run.report("report.html")
+    assert (
+        "tested 6 sentences against controls that were too easy" in Path("report.html").read_text()
+    )
+    before = run.to_pandas("knockouts").query("what == 'route'")
+    assert run.knockout().notes == []
+    after = run.to_pandas("knockouts").query("what == 'route'")
+    assert after.effect.to_numpy() == pytest.approx(before.effect.to_numpy(), abs=1e-4)
+    assert (before.n_control_edges.count(), after.n_control_edges.count()) == (0, 6)
 
 
 def test_it_resumes_grows_its_sample_and_never_mixes_two_sizes(reviewer, monkeypatch):

@@ -71,3 +71,27 @@ def test_nothing_is_said_of_even_attention(caplog, tmp_path):
     analysis, _ = attnflow.analyze(text, model), attnflow.run([text], model=model)
     assert (len(analysis.tokens), analysis.max_flow.min() > 2.5) == (8, True)
     assert ADVICE not in caplog.text
+
+
+def test_a_first_word_gets_a_warning_and_a_start_token_takes_its_place(cli, writer, chatter, tiny):
+    assert "--start-token" in cli("show", "Dogs bark!", "--model", writer).err
+    first_token._told.clear()
+    for arguments in (
+        ["Dogs bark!", "--model", writer, "--start-token"],
+        ["<|endoftext|>Dogs bark!", "--model", writer],
+        ["Dogs bark!", "--model", chatter, "--chat"],
+        ["Dogs bark!", "--model", tiny],
+    ):
+        assert cli("show", *arguments).err == ""
+    typed, added, both = (
+        attnflow.analyze(text, writer, preset="explain", start_token=start, max_tokens=3)
+        for text, start in [
+            ("<|endoftext|>Dogs bark!", False),
+            ("Dogs bark!", True),
+            ("<|endoftext|>Dogs bark!", True),
+        ]
+    )
+    assert added.tokens == both.tokens == ["<|endoftext|>", "Dogs", "bark"]
+    assert (added.truncated, added.word_indices) == (True, [None, 0, 1])
+    assert added.edge_flows.tolist() == typed.edge_flows.tolist()
+    assert "is for decoders" in cli("show", "Hi", "--model", tiny, "--start-token").err

@@ -8,6 +8,7 @@ import torch
 from captum.attr import FeatureAblation, IntegratedGradients
 
 import attnflow
+from attnflow.attention.explaining.linear import Linearised
 from attnflow.attention.prepared import prepared
 from attnflow.core.records import Record
 from attnflow.evaluation.rankings import RANKINGS, Case
@@ -27,7 +28,7 @@ def case(request):
     options = {"weights": "gradient", "label": labels[0], "versus": labels[1]}
     labels = tokenizer(" cat mat").input_ids if causal else labels
     with prepared(folder, None, "cpu", options) as (reader, network):
-        ours = Case(0, reader.tokenize([Record(TEXT)])[0], reader.settings, network)
+        ours = Case(reader.tokenize([Record(TEXT)])[0], reader.settings, network)
         yield ours, model, tokenizer, labels
 
 
@@ -107,3 +108,18 @@ def test_a_method_that_does_not_suit_the_model_is_left_out_unless_it_was_named(t
     assert "Leaving out alti" in caplog.text
     with pytest.raises(attnflow.ModelError, match="leave alti out of --methods"):
         attnflow.evaluate(["Dogs bark"], folder, methods="alti")
+
+
+def test_the_order_of_the_corpus_changes_no_method_and_no_number(reviewer, monkeypatch):
+    real = Linearised.check
+
+    def fail_on_three_tokens(self, wholes, tokens, dtype):
+        real(self, wholes + (tokens.shape[1] == 3), tokens, dtype)
+
+    monkeypatch.setattr(Linearised, "check", fail_on_three_tokens)
+    texts = ["Hi", "Dogs bark!", "The cat sat on the mat."]
+    forwards, backwards = (attnflow.evaluate(each, reviewer) for each in (texts, texts[::-1]))
+    assert ([*forwards.failures], [*backwards.failures]) == ([0], [2])
+    assert [*forwards.measures] == [*backwards.measures] == [*RANKINGS]
+    for method, measures in forwards.measures.items():
+        np.testing.assert_allclose(measures, backwards.measures[method][::-1], err_msg=method)

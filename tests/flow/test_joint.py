@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 import attnflow
+from attnflow.core.layout import Layout
 from attnflow.core.records import TOKEN
 from attnflow.core.settings import Settings
 from attnflow.figures.real_heads import how_to_read
@@ -56,7 +57,8 @@ def test_each_head_has_the_flow_of_its_own_parallel_edges(options, causal):
     tokens["kept"] = kept = np.arange(TOKENS) >= (settings.drop == "first")
     tokens["target"] = targets = np.arange(TOKENS) >= 3 * (settings.target == "last")
     given = weights[..., allowed] if causal else weights
-    found = solve_stack(given[None], tokens, [-1], settings).flows.layer_heads
+    layout = Layout(LAYERS, triangular=True) if causal else None
+    found = solve_stack(given[None], tokens, [-1], settings, layout=layout).flows.layer_heads
 
     edges = weights.swapaxes(0, 1).astype(float) * kept * kept[:, None]
     whole = {

@@ -1,6 +1,7 @@
 """Tiny random models of each family, with tokenizers of the real kinds."""
 
 import string
+from copy import deepcopy
 
 TEXTS = [
     "The cat sat on the mat.",
@@ -60,6 +61,21 @@ HYBRIDS = {
     | dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 8)
     | dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 4)
     | dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+}
+_PER_LAYER = {"vocab_size_per_layer_input": 400, "hidden_size_per_layer_input": 4, "head_dim": 8}
+_PER_LAYER |= {"layer_types": ["sliding_attention", "full_attention", "full_attention"]}
+_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 3, "long_factor": [4.0] * 3}
+# Decoders that each do something that the families above do not.
+UNUSUAL = {
+    "gemma2": {**_GROUPED, "head_dim": 8, "final_logit_softcapping": 5.0},
+    "gemma3n_text": {**_GROUPED, **_PER_LAYER, "num_kv_shared_layers": 0, "laurel_rank": 4}
+    | {"activation_sparsity_pattern": [0.0] * 3},
+    "gemma4_text": {**_GROUPED, **_PER_LAYER, "global_head_dim": 8},
+    "gpt_oss": {**_GROUPED, "head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "phi3": {**_GROUPED, "original_max_position_embeddings": 8, "rope_parameters": _LONG_ROPE},
+    "qwen3_5_text": {
+        key: value for key, value in HYBRIDS["qwen3_next"].items() if "exp" not in key
+    },
 }
 DECODERS = ("gpt2", "llama", "sliding")
 
@@ -136,13 +152,14 @@ def save_model(folder, family="bert", seed=0, task="AutoModel", edit=None, **cha
     import torch
     import transformers
 
-    model_type, kind, sizes = FAMILIES.get(family) or (family, "bare bytes", HYBRIDS[family])
+    others = HYBRIDS | UNUSUAL
+    model_type, kind, sizes = FAMILIES.get(family) or (family, "bare bytes", others[family])
     tokenizer = make_tokenizer(kind)
     ids = {
         f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "bos", "eos")
     }
     config = transformers.AutoConfig.for_model(
-        model_type, **{"vocab_size": len(tokenizer), **ids, **sizes, **changes}
+        model_type, **{"vocab_size": len(tokenizer), **ids, **deepcopy(sizes), **changes}
     )
     torch.manual_seed(seed)
     model = getattr(transformers, task).from_config(config)
@@ -161,3 +178,10 @@ def unsettle(model, tokenizer):
     for weight in model.parameters():
         if weight.ndim == 1:
             weight.add_(0.2 * torch.randn_like(weight))
+
+
+def enlarge_logits(model, tokenizer):
+    """An `edit` of GPT-2: as in the real one, all logits lie near -100 and differ by little."""
+    unsettle(model, tokenizer)
+    model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0] = 2, -20
+    model.lm_head.weight[:, 0] = 5 + 0.01 * model.lm_head.weight[:, 0]

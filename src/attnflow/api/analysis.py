@@ -21,7 +21,7 @@ from attnflow.flow.sentence import SentenceFlows
 from attnflow.flow.stage import Alone
 from attnflow.helpers.atomic import PICTURE_FORMS, Place, form_of, replacing
 from attnflow.helpers.checks import natural
-from attnflow.producer.messages import is_conversation, read_conversation
+from attnflow.producer.messages import is_conversation, read_conversation, split_record
 from attnflow.producer.targets import find_target
 from attnflow.version import MATHS_VERSION
 
@@ -118,7 +118,7 @@ class Analysis(SentenceFlows):
 
 
 def analyze(
-    text: str | Sequence[Mapping[str, Any]],
+    text: str | Sequence[Mapping[str, Any]] | Mapping[str, Any],
     model: Any = DEFAULT_MODEL,
     *,
     tokenizer: Any = None,
@@ -128,6 +128,8 @@ def analyze(
     **options: Any,
 ) -> Analysis:
     """The flows of one sentence, or of one with its `pair`, or of a `chat`'s messages.
+
+    A chat may also be a whole record: `{"messages": [...], "tools": [...], "documents": [...]}`.
 
     `model` is a Hub id, a folder, or a loaded model with its `tokenizer` (or the two as a pair).
     The last model loaded by name is kept for the next call. `word` is the target: a word, its
@@ -185,7 +187,7 @@ def solve_sentence(
         if pieces.error:
             raise SentenceError(pieces.error)
         if settings.generate and not pieces.answer:
-            pieces = answered(pieces, model.write(pieces.encoding, settings.generate))
+            pieces = answered(pieces, model.write(pieces.encoding, settings))
         tensors, (explanation,) = model.weigh(
             [pieces.encoding], weighed, settings, layout, [pieces.objective], alone.score
         )
@@ -219,10 +221,11 @@ def _giving_reasons() -> Iterator[None]:
 
 
 def _record(text: Any, pair: str | None, word: Any, chat: bool) -> Record:
+    text, fields = split_record(text) if chat or not isinstance(text, str) else (text, {})
     if is_conversation(text) and (chat or not isinstance(text, str)):
         if pair is not None or not chat:
             raise SentenceError("it is a list of messages; give --chat, and no pair")
-        record = read_conversation(text)
+        record = read_conversation(text, fields)
     elif fault := text_fault(text):
         raise SentenceError(fault)
     elif pair is not None and (fault := text_fault(pair)):

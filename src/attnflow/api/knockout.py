@@ -20,6 +20,7 @@ from attnflow.figures.progress import Progress
 from attnflow.flow.removals import trials
 from attnflow.helpers.checks import one_of, whole_number
 from attnflow.helpers.intervals import Estimate
+from attnflow.helpers.text import count
 
 MEASURES = ("effect", "control", "difference")
 
@@ -29,13 +30,44 @@ class Knockouts:
     """The removals of one kind, in the sentences that were asked for."""
 
     what: str
-    removals: Any
-    """(6, removal): sentence, layer, head, n_edges, effect and control."""
+    _columns: Any  # (column, removal), as the database gives them
     failures: dict[int, str]
     """Why each sentence that was tried in this call is left out."""
 
     def __repr__(self) -> str:
         return f"<attnflow.Knockouts of {self.removals.shape[1]} removals: {self.what}>"
+
+    @property
+    def removals(self) -> Any:
+        """(6, removal): sentence, layer, head, n_edges, effect and control."""
+        return self._columns[:6]
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of the means should know."""
+        sentences, _, _, n_edges, _, _, n_control_edges, _ = self._columns
+        notes = []
+        if (share := self.to_list()[0]["removed_share"]) is not None:
+            notes.append(
+                f"The removed edges hold {share:.0%} of the cut's capacity on average. The rest "
+                "is the residual stream's, which is never removed."
+            )
+        if self.what == "heads":
+            notes.append(
+                "Each head's mean covers only the sentences where it was among those with most "
+                "flow. Those differ from head to head, so the heads' means cannot be compared."
+            )
+        elif short := int((n_control_edges < n_edges).sum()):
+            notes.append(
+                f"In {count(short, 'short sentence')}, too few other edges can reach the "
+                "prediction, so the control is smaller."
+            )
+        if older := len(np.unique(sentences[np.isnan(n_control_edges)])):
+            notes.append(
+                f"An earlier attnflow tested {count(older, 'sentence')} against controls that "
+                f"were too easy; `attnflow knockout RUN --what {self.what}` tests them again."
+            )
+        return notes
 
     def to_list(self) -> list[dict[str, Any]]:
         """Means over sentences, with 95% intervals: of all removals, then of each head's, those
@@ -50,11 +82,15 @@ class Knockouts:
         return rows
 
     def _row(self, chosen: Any, layer: int | None, head: int | None) -> dict[str, Any]:
-        sentences, _, _, *columns = self.removals[:, chosen]
+        sentences, _, _, *columns = self._columns[:, chosen]
         _, groups, sizes = np.unique(sentences, return_inverse=True, return_counts=True)
-        n_edges, effect, control = (np.bincount(groups, column) / sizes for column in columns)
-        row = {"what": self.what, "layer": layer, "head": head, "sentences": len(sizes)}
-        row["n_edges"] = Estimate.of(n_edges).mean  # type: ignore[assignment]
+        n_edges, effect, control, n_control_edges, removed_share = (
+            np.bincount(groups, column) / sizes for column in columns
+        )
+        row: dict[str, Any] = {"what": self.what, "layer": layer, "head": head}
+        row |= {"sentences": len(sizes), "n_edges": Estimate.of(n_edges).mean}
+        row["n_control_edges"] = Estimate.of(n_control_edges).mean
+        row["removed_share"] = Estimate.of(removed_share).mean
         for name, values in zip(MEASURES, (effect, control, effect - control), strict=True):
             row |= Estimate.of(values).named(name)
         return row
@@ -107,9 +143,14 @@ def knock_out(
 
 
 def stored_means(database: Database, run: RunSpec) -> list[dict[str, Any]]:
-    """A row for each kind of knockout that the run has."""
-    means = (Knockouts(what, _stored(database, run, what), {}).to_list()[0] for what in KNOCKOUTS)
-    return [row for row in means if row["sentences"]]
+    """A row for each kind of knockout that the run has, with its `notes`."""
+    kinds = (Knockouts(what, _stored(database, run, what), {}) for what in KNOCKOUTS)
+    # The report lists no single heads, so it needs no note on their means.
+    return [
+        kind.to_list()[0] | {"notes": kind.notes[kind.what == "heads" :]}
+        for kind in kinds
+        if kind.removals.size
+    ]
 
 
 def _stored(database: Database, run: RunSpec, what: str) -> Any:
@@ -150,10 +191,12 @@ def _test(
             )
     else:
         found = solve_again(stored, settings, origin, run.maths_version)
-    tried = trials(found, what, top, seed=index)
-    falls = found.remove([side for trial in tried for side in (trial.removal, trial.control)])
+    with origin.experiments(stored.pieces.encoding, found.objective, settings) as experiments:
+        tried = trials(found, what, top, experiments.question.sentence.predicting)
+        after = experiments.without([side for each in tried for side in each[:2]])
+        falls = [experiments.intact.explained_score - each.explained_score for each in after]
     return [
-        {"layer": trial.layer, "head": trial.head, "n_edges": trial.n_edges}
-        | {"effect": effect.effect, "control": control.effect}
+        {name: getattr(trial, name) for name in trial._fields[2:]}
+        | {"effect": effect, "control": control}
         for trial, effect, control in zip(tried, falls[::2], falls[1::2], strict=True)
     ]

@@ -15,7 +15,7 @@ from attnflow.db.backends.address import Address
 from attnflow.db.database import Database
 from attnflow.db.read.deletion import unless_deleted
 from attnflow.db.read.frames import Frame, Numbers
-from attnflow.db.read.sample import first_token_note
+from attnflow.db.read.sample import cut_off_note, first_token_note
 from attnflow.db.read.status import Status, read_status
 from attnflow.db.read.waiting_for import missing_workers
 from attnflow.db.runs import RunSpec, all_runs, read_run, require_run, tensor_budget
@@ -257,6 +257,8 @@ def list_runs(db: Address = None, broker: str | None = None) -> list[Run]:
 def look_at_flows(database: Database, run: RunSpec) -> None:
     """Say what the user of a finished run should know about its numbers."""
     first_token.tell_once(run.settings, first_token_note(database, run))
+    if note := cut_off_note(database, run):
+        log.warning("%s", note)
 
 
 def settle_budget(database: Database, wanted: int | str | None) -> int:

@@ -18,7 +18,7 @@ _FOLDER_REVISION = "sha256:"
 _CONFIG, _ADAPTER = "config.json", "adapter_config.json"
 _MODEL_FILES = (
     *(_CONFIG, "*.safetensors", "pytorch_model*.bin", "*.index.json", _ADAPTER, "adapter_*.bin"),
-    *("tokenizer*.json", "vocab.*", "merges.txt", "*.model", "*_tokens*.json"),
+    *("tokenizer*.json", "vocab.*", "merges.txt", "*.model", "*.spm", "*_tokens*.json"),
 )
 
 

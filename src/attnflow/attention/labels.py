@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from attnflow.attention.continuing import as_written, following
+from attnflow.attention.model_info import ModelInfo
+from attnflow.attention.quirks import check_one_rope
 from attnflow.attention.task import ANSWER, CAUSAL, Task
 from attnflow.core.objective import Choice, Objective
 from attnflow.core.predictors import predictors
@@ -30,11 +32,10 @@ class Labels:
         backend: Any,
         encode: Encode,
         unknown: int | None,
-        room: int | None,
+        info: ModelInfo,
     ) -> None:
-        """`room` is the most tokens that the model takes."""
         self._task, self._settings, self._encode = task, settings, encode
-        self._backend, self._unknown, self._room = backend, unknown, room
+        self._backend, self._unknown, self._info = backend, unknown, info
         self._control = set(backend.all_special_tokens)
 
     def objective(self, record: Record, pieces: Tokenized) -> Objective:
@@ -73,8 +74,10 @@ class Labels:
             raise SentenceError(f"the model has no token for {name[:60]!r}")
         if len(ids) > MOST_TOKENS:
             raise SentenceError(f"a label has at most {MOST_TOKENS} tokens, not {len(ids)}")
-        if self._room and len(pieces.tokens) + len(ids) - len(positions) > self._room:
-            raise SentenceError(f"with {name!r} it is longer than the model's {self._room} tokens")
+        room, n_added = self._info.positions, len(ids) - len(positions)
+        if room and len(pieces.tokens) + n_added > room:
+            raise SentenceError(f"with {name!r} it is longer than the model's {room} tokens")
+        check_one_rope(self._info.rope_switch, len(pieces.tokens), n_added)
         return Choice(name, tuple(ids), written)
 
     def _before(self, word: str, record: Record, pieces: Tokenized, positions: list[int]) -> str:

@@ -22,12 +22,14 @@ from attnflow.attention.explaining.two_sided import with_head
 from attnflow.attention.hub import Pin, loading, require_lora
 from attnflow.attention.model import Model
 from attnflow.attention.model_info import (
+    check_dtype,
     info_of,
     network_class,
     read_config,
     read_tokenizer,
     self_attending,
 )
+from attnflow.attention.quirks import quantised_dtype
 from attnflow.attention.task import Task, require_task, require_writing, task_of, translating
 from attnflow.core.settings import Settings
 from attnflow.errors import DeviceError, ModelError, NoRoomError, first_line
@@ -120,6 +122,12 @@ def _load(pin: Pin, dtype: str, devices: list[torch.device], whole: bool) -> tup
         raise ModelError(f"{files.model} holds an adapter that was not pinned; start a new run.")
     random = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     random -= {*adapter.weights} if adapter else set()
+    # Marian does not save its position encodings, which follow from a formula.
+    random -= {
+        f"{name}.weight"
+        for name, part in network.named_modules()
+        if "Sinusoidal" in type(part).__name__
+    }
     _refuse_random_weights(files.model, network, random)
     if adapter:
         adapter.attach(network)
@@ -140,6 +148,7 @@ def borrow_model(network: Any, tokenizer: Any, settings: Settings) -> Iterator[M
         )
     if tokenizer is None:
         raise ModelError("A loaded model needs its tokenizer; pass `tokenizer=...` too.")
+    check_dtype(settings, quantised_dtype(network.config))
     name, network = settings.model, _in_dtype(network, getattr(torch, settings.dtype))
     modes = {module: module.training for module in network.modules()}
     learning = [weight for weight in network.parameters() if weight.requires_grad]
@@ -164,7 +173,7 @@ def borrow_model(network: Any, tokenizer: Any, settings: Settings) -> Iterator[M
 
 def _in_dtype(network: Any, dtype: torch.dtype) -> Any:
     """The network itself if it is in that type, and otherwise a copy that is."""
-    found = {weight.dtype for weight in network.parameters()}
+    found = {weight.dtype for weight in network.parameters() if weight.is_floating_point()}
     if dtype in found and found <= {dtype, torch.float32}:  # Some layers are kept wide on purpose.
         return network
     network = copy.deepcopy(network)
@@ -172,7 +181,8 @@ def _in_dtype(network: Any, dtype: torch.dtype) -> Any:
         return torch.nn.Module.float(network)
     # The buffers stay wide, as they do in loading: rounded rotary frequencies would move positions.
     for weight in network.parameters():
-        weight.data = weight.data.to(dtype)
+        if weight.is_floating_point():  # Quantised weights are stored as whole numbers.
+            weight.data = weight.data.to(dtype)
     return network
 
 

@@ -78,8 +78,8 @@ class Model:
         assert not settings.needs_outputs
         return self.attend(encodings, heads, layout), [None] * len(encodings)
 
-    def write(self, prompt: Encoding, most: int) -> Answer:
-        """The model's own answer, of at `most` so many tokens. It raises as `attend` does."""
+    def write(self, prompt: Encoding, settings: Settings) -> Answer:
+        """The model's own answer, under `--generate`. It raises as `attend` does."""
         raise NotImplementedError
 
     def sentences(self, tensors: Floats, encodings: Sequence[Encoding]) -> list[Floats]:
@@ -143,12 +143,15 @@ class Model:
             full = (
                 self.device.type == "cpu" and (index + 1 - start) * len(encoding) > _CPU_PASS_TOKENS
             )
-            if index > start and (
-                full or (not self._pads and len(encoding) > len(encodings[start]))
-            ):
+            if index > start and (full or not self._may_pad(len(encodings[start]), len(encoding))):
                 yield encodings[start:index]
                 start = index
         yield encodings[start:]
+
+    def _may_pad(self, length: int, width: int) -> bool:
+        """Whether a sentence has the same attention when it is padded to that width."""
+        switches = length <= (self.info.rope_switch or 0) < width
+        return length == width or (self._pads and not switches)
 
     @torch.inference_mode()
     def _forward(
@@ -230,8 +233,9 @@ class Model:
     def _rounding(self) -> float:
         return max(2e-5, 4 * torch.finfo(self.dtype).eps)
 
-    def _probe_tokens(self) -> Encoding:
-        tokens = np.zeros(min(7, self.info.positions or 7), TOKEN)
+    def _probe_tokens(self, length: int = 7) -> Encoding:
+        limits = (length, self.info.positions, self.info.rope_switch)
+        tokens = np.zeros(min(filter(None, limits)), TOKEN)
         tokens["id"] = np.linspace(0.3, 0.7, len(tokens)) * len(self.embeddings.weight)
         return tokens
 

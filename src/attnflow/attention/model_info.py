@@ -1,5 +1,7 @@
 """What can be known of a model without its weights."""
 
+import json
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,7 @@ from attnflow.attention.adapters import Adapter
 from attnflow.attention.causality import fill_with_zeros, is_causal
 from attnflow.attention.hub import Pin, loading
 from attnflow.attention.hybrids import attention_layers, hybrid_caveat
+from attnflow.attention.quirks import SINKS_CAVEAT, has_sinks, quantised_dtype, rope_switch
 from attnflow.attention.task import (
     Task,
     fit_to_task,
@@ -38,6 +41,9 @@ class ModelInfo(NamedTuple):
     whole: "ModelInfo | None" = None  # Of an encoder-decoder, whose encoder this is: both sides.
     encoder_layers: int | None = None  # In that, with the token that the decoder starts from.
     start_id: int = 0
+    sinks: bool = False  # Its rows of attention sum to less than 1.
+    rope_switch: int | None = None  # Longer inputs get another position encoding.
+    quantised_dtype: str | None = None
 
     def under(self, settings: Settings) -> "ModelInfo":
         """A decoder runs only where it has an answer to write."""
@@ -57,12 +63,19 @@ def read_config(pin: Pin) -> Any:
     return transformers.AutoConfig.from_pretrained(pin.model, **pin.arguments())
 
 
-def read_tokenizer(pin: Pin) -> Any:
-    """An adapter has its base's, unless it brings its own."""
+def read_tokenizer(pin: Pin, chat: bool = False) -> Any:
+    """An adapter has its base's, unless it brings its own. A multimodal model may keep its `chat`
+    template in a file that transformers reads only for the processor.
+    """
     if pin.base and not (pin.file("tokenizer_config.json") or pin.file("tokenizer.json")):
         pin = pin.base
     config = {"config": read_config(pin)} if pin.base else {}
-    return transformers.AutoTokenizer.from_pretrained(pin.model, **config, **pin.arguments())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*sacremoses")  # Marian asks for it, and never uses it.
+        backend = transformers.AutoTokenizer.from_pretrained(pin.model, **config, **pin.arguments())
+    if chat and not backend.chat_template and (file := pin.file("chat_template.json")):
+        backend.chat_template = json.loads(file.read_bytes())["chat_template"]
+    return backend
 
 
 def read_info(pin: Pin) -> ModelInfo:
@@ -83,6 +96,14 @@ def read_info(pin: Pin) -> ModelInfo:
 def fit_to_model(settings: Settings, info: ModelInfo) -> Settings:
     """Settle the settings that depend on the model, and refuse those that it cannot serve."""
     settings.head_ids(info.n_heads)
+    check_dtype(settings, info.quantised_dtype)
+    if info.sinks and settings.drop != "none" and not settings.weighting.explains:
+        raise SettingsError(
+            f"{settings.model} has learned attention sinks, which --drop would scale away. They "
+            "take the attention that other decoders park on the first token; leave out --drop."
+        )
+    if settings.start_token and not info.causal:
+        raise SettingsError(f"--start-token is for decoders, and {settings.model} is none.")
     if settings.target == END_TARGET:
         settings = settings.with_options(target=info.end)
     if not info.causal and (corrected := [s for s in settings.scores if SCORES[s].needs_decoder]):
@@ -96,6 +117,14 @@ def fit_to_model(settings: Settings, info: ModelInfo) -> Settings:
     if settings.weighting.explains:
         return fit_to_task(settings, require_task(info.task, settings.model))
     return settings
+
+
+def check_dtype(settings: Settings, quantised: str | None) -> None:
+    if quantised not in (None, settings.dtype):
+        raise SettingsError(
+            f"{settings.model} is quantised with bitsandbytes, which computes in {quantised} "
+            f"whatever --dtype says; give --dtype {quantised}, or use the unquantised model."
+        )
 
 
 def network_class(config: Any) -> Any:
@@ -145,10 +174,13 @@ def info_of(network: Any, name: str) -> ModelInfo:
         causal=causal,
         task=task_of(whole),
         end=end,
-        caveat=_caveat(whole),
+        caveat=_caveat(whole, has_sinks(stack)),
         layout=layout,
         hybrid=hybrid_caveat(config) is not None,
         layers=None if len(layers) == depth else layers,
+        sinks=has_sinks(stack),
+        rope_switch=rope_switch(config),
+        quantised_dtype=quantised_dtype(whole),
     )
     return info._replace(whole=_with_decoder(info, whole))
 
@@ -174,12 +206,15 @@ def text_config(config: Any) -> Any:
     return getattr(config, "text_config", None) or config
 
 
-def _caveat(config: Any) -> str | None:
+def _caveat(config: Any, sinks: bool) -> str | None:
     # T5's encoder, once loaded alone, no longer says that it has a decoder.
     writes = config.is_encoder_decoder or hasattr(config, "num_decoder_layers")
     caveats = [
         writes and "Only its encoder runs: these are not the flows into what it writes.",
         text_config(config) is not config and "Only its text side runs, with no image or sound.",
         hybrid_caveat(text_config(config)),
+        sinks and SINKS_CAVEAT,
+        quantised_dtype(config)
+        and "Its weights are quantised, so these are not the original's flows.",
     ]
     return " ".join(caveat for caveat in caveats if caveat) or None

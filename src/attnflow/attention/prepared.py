@@ -72,6 +72,7 @@ def prepared(
         reader = Tokenizer.load(pinned, settings)
         yield reader, _cached_model(reader.settings, device)
         return
+    from attnflow.attention.generation import generation_of
     from attnflow.attention.loading import borrow_model
     from attnflow.attention.tokenizer import Tokenizer
 
@@ -79,7 +80,7 @@ def prepared(
         model=getattr(model, "name_or_path", "") or type(model).__name__, **options
     )
     with borrow_model(model, tokenizer, settings) as network:
-        yield Tokenizer(tokenizer, network.info, settings), network
+        yield Tokenizer(tokenizer, network.info, settings, generation_of(model)), network
 
 
 def _apart(model: Any, tokenizer: Any) -> tuple[Any, Any]:

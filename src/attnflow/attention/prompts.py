@@ -6,8 +6,9 @@ import numpy as np
 
 from attnflow.attention.continuing import following, space_between
 from attnflow.attention.model_info import ModelInfo
+from attnflow.attention.quirks import check_one_rope
 from attnflow.attention.spelling import Spelling
-from attnflow.core.answers import ASSISTANT, answer_of, answered
+from attnflow.core.answers import answer_of, answered
 from attnflow.core.objective import Objective
 from attnflow.core.records import TOKEN, Answer, Record, Tokenized
 from attnflow.core.settings import Settings
@@ -18,64 +19,62 @@ from attnflow.helpers.text import count
 class Prompts:
     """Its methods raise `SentenceError` with the reason why a sentence fails."""
 
-    def __init__(self, backend: Any, info: ModelInfo, settings: Settings) -> None:
-        self._backend, self._settings = backend, settings
-        self._spelling, self._positions = Spelling(backend), info.positions
-        self._opening: list[int] = []  # What an encoder-decoder's decoder reads before the answer.
-        if info.encoder_layers:
+    def __init__(
+        self, backend: Any, info: ModelInfo, settings: Settings, opening: list[int] | None
+    ) -> None:
+        self._backend, self._settings, self._info = backend, settings, info
+        self._spelling = Spelling(backend)
+        self.opening = opening or []  # What an encoder-decoder's decoder reads before the answer.
+        if info.encoder_layers and not opening:
             (pieces,) = backend(text_target=["a"]).encodings
-            self._opening = [info.start_id, *pieces.ids[: pieces.sequence_ids.index(0)]]
+            self.opening = [info.start_id, *pieces.ids[: pieces.sequence_ids.index(0)]]
 
     def complete(self, record: Record, prompt: Tokenized, read: str, gap: str | None) -> Tokenized:
         """With any answer that is given. `read` is the prompt as the model reads it, and `gap`
         what a template puts after that.
         """
-        if record.turns and record.turns[-1].role == ASSISTANT:
-            raise SentenceError(
-                "its last message is the assistant's; to explain that, name the field of the "
-                "messages as --answer-field too"
-            )
-        if not (self._opening or self._settings.chat or prompt.spans[-1]):
+        if not (self.opening or self._settings.chat or prompt.spans[-1]):
             raise SentenceError(
                 f"the tokenizer ends it with {prompt.tokens[-1]}, which the answer would follow; "
                 "give --no-special-tokens"
             )
         prompt = self._opened(prompt)
         if self._settings.generate:
-            self.check_room(len(prompt.tokens) - len(self._opening), self._settings.generate)
+            self.check_room(len(prompt.tokens) - len(self.opening), self._settings.generate)
             return prompt
         if not (text := record.answer or self._settings.answer):
             raise SentenceError("it has no answer; give one, or --generate N")
         answer = self._answer(read, gap, text.strip() if self._settings.chat else text)
-        self.check_room(len(prompt.tokens) - len(self._opening), len(answer.ids))
+        self.check_room(len(prompt.tokens) - len(self.opening), len(answer.ids))
         return answered(prompt, answer)
 
     def check_room(self, n_prompt: int, n_answer: int) -> None:
         """An encoder-decoder has the whole limit on either side."""
         length = (
-            max(n_prompt, len(self._opening) + n_answer) if self._opening else n_prompt + n_answer
+            max(n_prompt, len(self.opening) + n_answer) if self.opening else n_prompt + n_answer
         )
         if length > (limit := self._settings.max_tokens or length):
             size = f"its prompt has {count(n_prompt, 'token')} and its answer {n_answer:,}"
-            raise too_long(size, length, limit, self._positions)
+            raise too_long(size, length, limit, self._info.positions)
+        check_one_rope(self._info.rope_switch, n_prompt, n_answer)
 
     def _opened(self, prompt: Tokenized) -> Tokenized:
-        opening = np.zeros(len(self._opening), TOKEN)
-        opening["id"] = self._opening
+        opening = np.zeros(len(self.opening), TOKEN)
+        opening["id"] = self.opening
         opening["special"] = opening["kept"] = opening["decoded"] = True
         encoding, nowhere = np.concatenate([prompt.encoding, opening]), [None] * len(opening)
         encoding["kept"][-1] = encoding["target"][-1] = True  # It predicts the first token.
         owners = [*prompt.word_indices, *nowhere]
         return prompt._replace(
             encoding=encoding,
-            tokens=[*prompt.tokens, *map(self._spelling.name, self._opening)],
+            tokens=[*prompt.tokens, *map(self._spelling.name, self.opening)],
             spans=[*prompt.spans, *nowhere],
             word_indices=owners,
             objective=Objective(words=tuple(owners)),
         )
 
     def _answer(self, before: str, gap: str | None, text: str) -> Answer:
-        if self._opening:
+        if self.opening:
             ids, spans = following(self._encode_target, "", "", text)
         else:
             gap = space_between(before, text) if gap is None else gap

@@ -10,12 +10,17 @@ import numpy as np
 
 from attnflow.attention.chat import Chat
 from attnflow.attention.continuing import trimmed
+from attnflow.attention.generation import Generation, read_generation, stop_ids, warn_of_steering
 from attnflow.attention.hub import Pin, loading
 from attnflow.attention.labels import Labels
+from attnflow.attention.languages import set_languages
 from attnflow.attention.model_info import ModelInfo, fit_to_model, read_info, read_tokenizer
+from attnflow.attention.offsets import with_offsets
 from attnflow.attention.prompts import Prompts, too_long
 from attnflow.attention.spelling import Spelling
 from attnflow.attention.task import ANSWER, TAGGER
+from attnflow.core import first_token
+from attnflow.core.answers import TEMPLATE
 from attnflow.core.records import TOKEN, Encoding, Record, Tokenized
 from attnflow.core.settings import ANSWER_TARGET, FIELD_TARGET, Settings
 from attnflow.core.words import assign_words, split_words, tokens_of
@@ -29,38 +34,47 @@ _LONGEST_BY_DEFAULT, _LONGEST_PROMPT_BY_DEFAULT = 512, 2048
 class Tokenizer:
     """A model's tokenizer, bound to settings that it has checked and completed."""
 
-    def __init__(self, backend: Any, info: ModelInfo, settings: Settings) -> None:
-        if not getattr(backend, "is_fast", False):
-            raise ModelError(
-                f"The tokenizer of {settings.model} gives no character offsets; choose a model "
-                "with a tokenizer.json."
-            )
+    def __init__(
+        self, backend: Any, info: ModelInfo, settings: Settings, generation: Generation
+    ) -> None:
+        self.info = info = info.under(settings)
+        self._languages = set_languages(backend, settings, generation, info.start_id)
+        self._backend = backend = with_offsets(self._languages.backend, settings.model)
         if len(backend) <= len(backend.all_special_ids) + 1:
             raise ModelError(
                 f"{settings.model} has no tokenizer files; save them there with "
                 "tokenizer.save_pretrained."
             )
-        self._backend = backend
         # An unknown word and a mask stand for text, so they are not special.
         self._special = set(backend.all_special_ids) - {backend.mask_token_id}
         if backend.unk_token_id not in (backend.eos_token_id, backend.bos_token_id):
             self._special.discard(backend.unk_token_id)
         self._spelling, self._mask = Spelling(backend), backend.mask_token_id
         self._has_segments = "token_type_ids" in backend.model_input_names
-        self.info = info = info.under(settings)
-        self._chat = Chat(backend, settings.model) if settings.chat else None
+        self._chat = Chat(backend, settings) if settings.chat else None
+        stops = settings.stop_tokens or stop_ids(generation, backend)
         self.settings = replace(
             fit_to_model(settings, info),
             max_tokens=self._limit(settings),
             chat_template=self._chat.digest if self._chat else None,
+            source_lang=self._languages.source,
+            target_lang=self._languages.target,
+            stop_tokens=stops if settings.generate else None,
         )
         self.heads = self.settings.head_ids(info.n_heads)
+        self._start = _start_id(backend, generation, settings) if settings.start_token else None
         self._check_target()
-        self._prompts = Prompts(backend, info, self.settings) if settings.answers else None
+        self._prompts = None
+        if settings.answers:
+            self._prompts = Prompts(backend, info, self.settings, self._languages.opening)
+            if settings.generate:
+                # A chosen language takes the place of the one that the file forces.
+                opening = () if self._languages.opening else self._prompts.opening
+                warn_of_steering(generation, opening, settings.model)
         self._task = info.task if settings.weighting.explains and not settings.answers else None
         unknown = None if backend.unk_token_id in self._special else backend.unk_token_id
         self._labels = self._task and Labels(
-            self._task, self.settings, backend, self._whole, unknown, info.positions
+            self._task, self.settings, backend, self._whole, unknown, info
         )
         self._warned = False
         if info.caveat:
@@ -75,8 +89,9 @@ class Tokenizer:
     def load(cls, pin: Pin, settings: Settings) -> Self:
         # A folder's hash leaves out its template, which may have changed since it was last read.
         read = _read_files.__wrapped__ if settings.chat and pin.is_folder else _read_files
-        backend, info = read(pin)
-        return cls(backend, info, pin.record_in(settings))
+        backend, info = read(pin, settings.chat)
+        generation = read_generation(pin) if settings.answers or settings.start_token else {}
+        return cls(backend, info, pin.record_in(settings), generation)
 
     @property
     def needs_pairs(self) -> bool:
@@ -124,18 +139,26 @@ class Tokenizer:
         if self._chat:
             answered = self.settings.answers and not self.settings.generate
             read, gap, ids, spans, roles = self._chat.encode(record, answered=answered)
+            lead = self._lead(ids, spans)
+            ids, spans = lead + ids, [None] * len(lead) + spans
             if len(ids) > limit and not self._prompts:
                 size = f"in its template it has {len(ids):,} tokens"
                 raise too_long(size, len(ids), limit, self.info.positions)
-            found = self._describe(record, ids, 0, spans, spans)._replace(roles=roles)
+            found = self._describe(record, ids, 0, spans, spans)
+            found = found._replace(roles=[TEMPLATE] * len(lead) + roles)
         else:
             spans = whole = _spans(record, encoded)
-            if len(encoded) > limit and not self._prompts:
+            lead = self._lead(ids := encoded.ids, spans)
+            if len(lead) + len(ids) > limit and not self._prompts:
                 if record.second and limit < self._n_added(self.settings, pair=True) + 2:
                     raise SentenceError("--max-tokens leaves no room for a pair")
-                (encoded,) = self._encode([record], limit)
-                spans = _spans(record, encoded)
-            found = self._describe(record, encoded.ids, encoded.type_ids, spans, whole)
+                (encoded,) = self._encode([record], limit - len(lead))
+                ids, spans = encoded.ids, _spans(record, encoded)
+            segments = encoded.type_ids
+            if lead:
+                ids, spans, whole = lead + ids, [None, *spans], [None, *whole]
+                segments = [0, *segments]
+            found = self._describe(record, ids, segments, spans, whole)
         if found.error:
             return found
         return (
@@ -143,6 +166,17 @@ class Tokenizer:
             if self._prompts
             else self._aim(record, found)
         )
+
+    def _lead(self, ids: list[int], spans: list[Any]) -> list[int]:
+        """A token to put before these: Marian's target language, or a decoder's start token."""
+        if not (ids and self.info.causal):
+            return self._languages.lead(ids[0]) if ids else []
+        if spans[0] is None or ids[0] in self._special:
+            return []
+        if self._start is None:
+            first_token.tell_once(self.settings, first_token.IS_A_WORD)
+            return []
+        return [self._start]
 
     def _describe(
         self, record: Record, ids: list[int], segments: Any, spans: list[Any], whole: list[Any]
@@ -201,7 +235,8 @@ class Tokenizer:
                 return
 
     def _n_added(self, settings: Settings, *, pair: bool = False) -> int:
-        return int(settings.special_tokens and self._backend.num_special_tokens_to_add(pair))
+        added = settings.special_tokens and self._backend.num_special_tokens_to_add(pair)
+        return int(added or settings.start_token)
 
     def _mark(self, encoding: Encoding, record: Record) -> str | None:
         """Mark the kept tokens and the targets, or say why there are none."""
@@ -261,7 +296,8 @@ class Tokenizer:
             raise SettingsError(f"--target {target} lies past the limit of {limit} tokens.")
         if self.settings.drop == "special" and target in ("first", "last", 0):
             (pieces,) = self._encode([Record("a")])
-            if pieces.special_tokens_mask[-1 if target == "last" else 0]:
+            started = self.settings.start_token and target != "last"
+            if started or pieces.special_tokens_mask[-1 if target == "last" else 0]:
                 raise SettingsError(
                     f"With {model}, --target {target} is a special token, which --drop special "
                     "removes; change either."
@@ -269,10 +305,18 @@ class Tokenizer:
 
 
 @lru_cache(maxsize=2)
-def _read_files(pin: Pin) -> tuple[Any, ModelInfo]:
+def _read_files(pin: Pin, chat: bool) -> tuple[Any, ModelInfo]:
     info = read_info(pin)
     with loading(pin.model):
-        return read_tokenizer(pin), info
+        return read_tokenizer(pin, chat), info
+
+
+def _start_id(backend: Any, generation: Generation, settings: Settings) -> int:
+    """A model that has no start token has learned that a text begins after the end of another."""
+    for id_ in (backend.bos_token_id, generation.get("bos_token_id"), backend.eos_token_id):
+        if id_ is not None:
+            return int(id_)
+    raise SettingsError(f"{settings.model} has no start or end token; leave out --start-token.")
 
 
 def _spans(record: Record, pieces: Any) -> list[tuple[int, int] | None]:

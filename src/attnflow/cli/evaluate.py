@@ -46,8 +46,8 @@ _LISTED_HEADS = 10
 def knockout(run: str, as_json: bool, db: str | None, **chosen: Any) -> Exit:
     """Remove what a run found, and store what that does to the model.
 
-    The effect is the fall in the explained score. The control is the fall from as many random edges
-    of the same layers, or from a random head. The same command again resumes.
+    The effect is the fall in the explained score. The control is the fall from as many other edges
+    that lead to the prediction, or from another head, at random. The same command again resumes.
     """
     from attnflow.api.knockout import MEASURES
 
@@ -74,6 +74,8 @@ def knockout(run: str, as_json: bool, db: str | None, **chosen: Any) -> Exit:
             "the view knockouts.",
             err=True,
         )
+    for note in found.notes:
+        click.echo(note, err=True)
     return _left_out(found.failures)
 
 

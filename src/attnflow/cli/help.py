@@ -17,8 +17,9 @@ COMMANDS = {
 _FIRST = ("model", "preset", "db", "name")
 # An option stands under the first heading that has it, and the command's own ones on top.
 _OPTIONS = {
-    "The model": "revision base_model base_revision dtype max_tokens special_tokens device",
-    "What is explained": "label versus chat generate answer",
+    "The model": "revision base_model base_revision dtype max_tokens special_tokens "
+    "start_token source_lang target_lang device",
+    "What is explained": "label versus chat template_option generate answer",
     "The picture": "panels layers size title",
     "What is stored": " ".join(["store top_edges top_scores", *flags_of(Storing)]),
     "The network and its scores": " ".join(flags_of(Settings)),

@@ -76,6 +76,6 @@ def _analyse(
     if text is not None or run is None or sentence is None:
         raise SettingsError("Give a TEXT, or --run RUN with --sentence N.")
     for name, value in settings.items():
-        if value is not None:
+        if value not in (None, ()):
             raise SettingsError(f"A stored run has its own settings; leave out {flag(name)}.")
     return attnflow.load(run, db).analyze(sentence, device=device)

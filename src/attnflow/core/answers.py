@@ -14,6 +14,8 @@ from attnflow.core.records import TOKEN, Answer, Encoding, Tokenized
 from attnflow.core.words import assign_words, split_words, sum_by_word
 
 ASSISTANT, TEMPLATE = "assistant", "template"
+# What a step reads. The template stands for all special tokens, also outside a chat.
+SOURCES = ("prompt", TEMPLATE, "answer")
 
 
 def answer_of(
@@ -64,6 +66,14 @@ def by_words(steps: Floats, owners: Sequence[int | None], shape: tuple[int, int]
     n_prompt = steps.shape[-1] - steps.shape[-2]
     sources = sum_by_word(steps[..., :n_prompt], owners[:n_prompt], shape[1])
     return sum_by_word(sources.mT, owners[n_prompt:], shape[0]).mT
+
+
+def by_source(sizes: Floats, encoding: Encoding) -> Floats:
+    """From (..., token) to shares (..., source), under `SOURCES`. NaN where all sizes are 0."""
+    answer, template = encoding["answer"], encoding["special"] & ~encoding["answer"]
+    sums = np.nan_to_num(sizes) @ np.stack([~(answer | template), template, answer], -1)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(sums / sums.sum(-1, keepdims=True))
 
 
 def strongest(scores: Floats, most: int | None = None) -> Floats:

@@ -1,4 +1,4 @@
-"""Noticing that a decoder's first token has left its flows nothing to say."""
+"""Warnings about a decoder's first token, where its heads park the attention they do not need."""
 
 import logging
 from collections.abc import Sequence
@@ -11,7 +11,13 @@ log = logging.getLogger(__name__)
 # The first token's own path carries 1. With so many tokens, even attention would carry over 2.5.
 LEAST_TOKENS, _ABOUT_ONE = 8, 1.5
 
-_told: set[str] = set()
+IS_A_WORD = (
+    "This model adds no start token, so a text's first word stands where the heads park their "
+    "idle attention, and its flow and scores cannot be compared with other words'. "
+    "--start-token puts a start token before it."
+)
+
+_told: set[tuple[str, bool]] = set()
 
 
 def may_be_soaked(settings: Settings) -> bool:
@@ -32,7 +38,7 @@ def soaked(settings: Settings, max_flows: Sequence[float]) -> str | None:
 
 
 def tell_once(settings: Settings, note: str | None) -> None:
-    """For each model in a process."""
-    if note and settings.model not in _told:
-        _told.add(settings.model)
+    """Each of the two warnings, for each model in a process."""
+    if note and (key := (settings.model, note == IS_A_WORD)) not in _told:
+        _told.add(key)
         log.warning("%s", note)

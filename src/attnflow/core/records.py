@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +46,11 @@ STEP_SERIES = ("step", "position", "score")
 ANSWER_WORD_SERIES = ("answer_word_index", "word_index", "score")
 
 UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
+# Data sets also annotate their messages, with a language or a rating. No template reads those, and
+# they are left out of a fingerprint so that runs of format 2 still resume.
+_SHAPES_THE_PROMPT = re.compile(
+    r'"(tools|documents|continues|tool_calls|tool_call_id|name|thinking|reasoning\w*)": '
+)
 
 
 def stored_encoding(data: bytes, n_tokens: int) -> Encoding:
@@ -82,6 +87,15 @@ class Turn(NamedTuple):
     end: int
 
 
+class ChatExtras(TypedDict, total=False):
+    """What a chat template gets besides each message's role and text."""
+
+    messages: list[dict[str, Any]]  # Each message's other keys, such as `tool_calls`.
+    tools: list[Any]
+    documents: list[Any]
+    continues: bool  # The last message is an assistant's turn that the model goes on with.
+
+
 # A word's index, or a span of characters.
 Target = int | tuple[int, int]
 
@@ -105,6 +119,7 @@ class Record(NamedTuple):
     evidence: str | None = None  # For `evaluate`, which stores nothing: the words that decide.
     answer: str | None = None
     turns: tuple[Turn, ...] | None = None
+    chat: str | None = None  # `ChatExtras`, as JSON.
 
     @property
     def fingerprint(self) -> bytes:
@@ -113,6 +128,7 @@ class Record(NamedTuple):
         content += [self.second, self.target, self.words]
         content += [self.label, self.versus] if self.label or self.versus else []
         content += [{"answer": self.answer, "turns": self.turns}] * bool(self.answer or self.turns)
+        content += [self.chat] if self.chat and _SHAPES_THE_PROMPT.search(self.chat) else []
         return blake2b(json.dumps(content).encode(), digest_size=8).digest()
 
 
@@ -125,6 +141,7 @@ class Answer(NamedTuple):
     spans: list[tuple[int, int] | None]
     words: Sequence[Word]
     word_indices: list[int | None]
+    truncated: bool | None = None  # Whether `--generate N` cut it off. None for one that is given.
 
 
 class Tokenized(NamedTuple):

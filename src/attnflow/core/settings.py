@@ -9,6 +9,7 @@ from typing import Any, Self
 from attnflow.core.options import choice, flags_of, number, option, switch, take
 from attnflow.core.records import UNSTORABLE, text_fault
 from attnflow.core.scores import DEFAULT_SAMPLES, LEAST_SAMPLES, SCORES
+from attnflow.core.template_options import check_template_options
 from attnflow.core.weightings import WEIGHTINGS, Weighting
 from attnflow.errors import SettingsError
 from attnflow.helpers.checks import (
@@ -57,6 +58,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 OF_A_PREDICTION = (
     *("revision", "base_model", "base_revision", "dtype", "max_tokens", "special_tokens"),
     *("target", "label", "versus", "chat", "generate", "answer"),
+    *("start_token", "template_option", "source_lang", "target_lang"),
 )
 
 
@@ -99,6 +101,16 @@ def _answer(name: str, value: Any) -> str:
     if fault := text_fault(value):
         raise SettingsError(f"--answer is the text that follows the prompt; {fault}.")
     return str(value)
+
+
+def _language(name: str, value: Any) -> str:
+    if not (isinstance(value, str) and value.strip() and value.isprintable()):
+        raise SettingsError(f"{flag(name)} is a code such as de or deu_Latn; not {value!r}.")
+    return value.strip()
+
+
+def _token_ids(name: str, value: Any) -> tuple[int, ...]:
+    return tuple(sorted({whole_number(name, each, 0) for each in value}))
 
 
 def _scores(name: str, value: Any) -> tuple[str, ...]:
@@ -196,6 +208,24 @@ class Settings:
         None, "Store the K largest scores of each answer token and word.", metavar="K"
     )
     encoder_layers: int | None = option(None, whole_number)  # If a decoder's follow them.
+    start_token: bool = switch(
+        False, "Put a decoder's start token before a text that would begin with a word."
+    )
+    template_option: tuple[str, ...] = option(
+        (),
+        check_template_options,
+        "A variable of the chat template, such as enable_thinking=false. Repeat it for several.",
+        multiple=True,
+        metavar="NAME=VALUE",
+    )
+    source_lang: str | None = option(
+        None, _language, "The language that a multilingual translator reads.", metavar="CODE"
+    )
+    target_lang: str | None = option(
+        None, _language, "The language that it writes.", metavar="CODE"
+    )
+    # The ids that end a generated answer. None in a run that format 2 began.
+    stop_tokens: tuple[int, ...] | None = option(None, _token_ids)
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:
@@ -237,6 +267,11 @@ class Settings:
     def joint(self) -> bool:
         """Whether the real heads are the parallel edges of one network."""
         return self.heads == "joint"
+
+    @property
+    def splits_relevance(self) -> bool:
+        """Whether each network has the relevance of only one head index."""
+        return self.weighting.conserved and self.heads not in ("mean", "joint")
 
     @property
     def answers(self) -> bool:
@@ -333,6 +368,8 @@ class Settings:
             )
         if self.drop == "first" and self.target in ("first", 0):
             raise SettingsError("--drop first removes the target; choose another --target.")
+        if self.template_option and not self.chat:
+            raise SettingsError("--template-option is for the chat template; add --chat.")
         if self.joint and self.solver != "closest":
             raise SettingsError(
                 "Only the closest flow says how parallel heads share an edge; leave out --solver, "
@@ -363,6 +400,8 @@ class Settings:
             raise SettingsError("The answer is what is explained; leave out --label and --versus.")
         if self.answers and not self.keys_first:
             raise SettingsError("Flow runs from a prompt to its answer; use key-to-query.")
+        if self.target_lang and not self.answers:
+            raise SettingsError("--target-lang is the answer's; give --generate N, or an answer.")
         if self.top_scores and not (self.answers and self.scores):
             raise SettingsError(
                 "--top-scores is for an answer's scores; give --generate or an answer, and a "

@@ -64,15 +64,15 @@ def evaluate(
             prepared(model, tokenizer, device, chosen) as (reader, network),
         ):
             reading.check_pairs(reader)
+            explaining, settings = cast("GradientModel", network), reader.settings
+            names = [name for name in names if _suits(name, explaining, settings, methods is None)]
             for index, record in enumerate(sentences.records()):
                 (pieces,) = reader.tokenize([record])
                 try:
-                    if (most := reader.settings.generate) and not pieces.error:
-                        pieces = answered(pieces, network.write(pieces.encoding, most))
-                    case = Case(index, pieces, reader.settings, cast("GradientModel", network))
+                    if settings.generate and not pieces.error:
+                        pieces = answered(pieces, network.write(pieces.encoding, settings))
+                    case = Case(pieces, settings, explaining)
                     _check(case)
-                    if not rows:
-                        names = [name for name in names if _suits(name, case, methods is None)]
                     rows[index] = _measures(case, record, names)
                     sizes.append(len(case.ordinary))
                 except ModelError:
@@ -97,10 +97,10 @@ def _check(case: Case) -> None:
     assert case.experiments  # It raises if the model cannot answer for this sentence.
 
 
-def _suits(name: str, case: Case, optional: bool) -> bool:
+def _suits(name: str, model: "GradientModel", settings: Settings, optional: bool) -> bool:
+    """The model alone decides, so that no sentence's failure costs the others a method."""
     try:
-        if not RANKINGS[name].general:
-            RANKINGS[name].rank(case)
+        RANKINGS[name].check(model, settings)
     except DeviceError:
         raise
     except (ModelError, SentenceError) as error:

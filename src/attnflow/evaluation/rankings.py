@@ -28,7 +28,6 @@ STEPS = 16  # of integrated gradients
 class Case:
     """One sentence, and what the model shows of it. Nothing is computed until it is needed."""
 
-    index: int
     pieces: Tokenized
     settings: Settings
     model: "GradientModel"
@@ -86,9 +85,8 @@ class Case:
             encoding["target"] |= settings.target == "all"
         heads = settings.head_ids(len(weights))
         settings = replace(settings, encoder_layers=self.settings.encoder_layers)
-        if settings.encoder_layers and not settings.keys_first:
-            raise SentenceError("an encoder-decoder has no query-to-key network")
-        return solve_stack(weights, encoding[None], heads, settings).checked()
+        layout = self.model.info.layout if settings.weighting.explains else None
+        return solve_stack(weights, encoding[None], heads, settings, layout=layout).checked()
 
     def score(self, method: str, preset: str) -> Any:
         """A score of the mean of heads, just as that preset stores it; summed over any targets."""
@@ -103,6 +101,11 @@ class Case:
         """The flow through level 0, averaged over the heads."""
         flows = self.solve(self.attention, Settings.from_options(preset=preset)).flows
         return flows.flow.nodes[:, 0].mean(0)
+
+    def random(self) -> Any:
+        """Seeded by the tokens, so that the corpus's order makes no difference."""
+        ids = self.pieces.encoding["id"].tolist()
+        return np.random.default_rng(ids).random(len(ids))
 
     def last_attention(self) -> Any:
         return self.attention[:, -1, predictors(self.pieces.encoding, self.settings)].mean((0, 1))
@@ -132,28 +135,40 @@ class Ranking(NamedTuple):
     rank: Callable[[Case], Floats]
     # By the number of ordinary tokens: how often the text goes through the model, and back.
     passes: Callable[[int], tuple[int, int]] = lambda n: (1, 0)
-    general: bool = True  # It suits every model.
+    # Raises `ModelError` or `SentenceError` if the method does not suit the model.
+    check: Callable[["GradientModel", Settings], None] = lambda model, settings: None
 
 
 def _of_score(name: str, preset: str) -> Ranking:
-    weighting = WEIGHTINGS[PRESETS[preset].get("weights", "attention")]
-    rank = partial(Case.score, method=name, preset=preset)
-    return Ranking(rank, lambda n: (1, int(weighting.explains)), not weighting.conserved)
+    weights = PRESETS[preset].get("weights", "attention")
+    return Ranking(
+        partial(Case.score, method=name, preset=preset),
+        lambda n: (1, int(WEIGHTINGS[weights].explains)),
+        lambda model, settings: model.prove(replace(settings, weights=weights)),
+    )
+
+
+def _check_one_sided(model: "GradientModel", settings: Settings) -> None:
+    if settings.encoder_layers:
+        raise SentenceError("an encoder-decoder has no query-to-key network")
+
+
+def _check_alti(model: "GradientModel", settings: Settings) -> None:
+    from attnflow.attention.explaining.alti import alti
+
+    alti(model, model.ask(*model.trial_sentence(), settings))
 
 
 RANKINGS: dict[str, Ranking] = {
-    "random": Ranking(
-        lambda case: np.random.default_rng(case.index).random(len(case.pieces.encoding)),
-        lambda n: (0, 0),
-    ),
+    "random": Ranking(Case.random, lambda n: (0, 0)),
     "last-layer-attention": Ranking(Case.last_attention),
     "gradient-norm": Ranking(
         lambda case: case.weigh("gradient")[1].gradient_norms, lambda n: (1, 1)
     ),
-    "paper": Ranking(lambda case: case.inputs("paper"), general=False),
+    "paper": Ranking(lambda case: case.inputs("paper"), check=_check_one_sided),
     "heads": Ranking(lambda case: case.inputs("heads")),
     **{name: _of_score(name, score.preset) for name, score in SCORES.items() if score.preset},
     "integrated-gradients": Ranking(Case.integrated_gradients, lambda n: (STEPS, STEPS)),
     "occlusion": Ranking(Case.occlusion, lambda n: (n + 1, 0)),
-    "alti": Ranking(Case.alti, general=False),
+    "alti": Ranking(Case.alti, check=_check_alti),
 }

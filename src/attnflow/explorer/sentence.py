@@ -1,9 +1,11 @@
 """One sentence: a stored one, or a text that is tried with a run's settings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from attnflow.core.answers import by_source
 from attnflow.core.first_token import LEAST_TOKENS, soaked
 from attnflow.core.settings import FIELD_TARGET
 from attnflow.db.read.groups import count_sentences
@@ -12,6 +14,7 @@ from attnflow.explorer.network import Choice, network_sections
 from attnflow.explorer.shading import marked_text, shaded_section
 from attnflow.explorer.subjects import TRIED, Stored, Subject, Tried
 from attnflow.explorer.visit import LOADS, Page, Visit, head_choices, word_measures
+from attnflow.figures.answers import describe_shares
 from attnflow.figures.explanation import verdict
 from attnflow.figures.sections import Control, Section
 from attnflow.figures.svg.charts import Mark, dots, twin_bars
@@ -125,6 +128,8 @@ def _answer(visit: Visit, subject: Subject, head: int) -> Iterator[Section]:
     colours = dict.fromkeys(range(len(answer.words)), "#eef0f3")
     html, picture = marked_text(answer.text, answer.words, colours, {}, choose, [word] * choosing)
     note = "Choose a word to see its sources." if choosing else verdict(subject.said)
+    if choosing and answer.truncated:
+        note += f" The answer is cut off: --generate allowed {settings.generate} tokens."
     rows = [(n, each.form) for n, each in enumerate(answer.words)]
     section = Section(
         "answer", "The answer", note, ["word_index", "word"], rows, html=html, picture=picture
@@ -139,12 +144,24 @@ def _answer(visit: Visit, subject: Subject, head: int) -> Iterator[Section]:
     strongest = sorted((row for row in found.rows if row[2] > 0), key=lambda row: -row[2])
     listed = ", ".join(f"{form}:{n} {score:.2g}" for n, form, score in strongest[:_SOURCES])
     section.note += f" Strongest: {listed or 'none'}."
+    if steps := [step for step, owner in enumerate(answer.word_indices) if owner == word]:
+        section.note += _shares(subject, subject.rows.sizes(head, method, steps).rows)
     section.empty = "This word has no token of its own."
     section.controls = [
         Control("answer_word", "Answer word", word, {n: f"{n} {form}" for n, form in rows}),
         Control("method", "Score", method, methods),
     ]
     yield section
+
+
+def _shares(subject: Subject, rows: Sequence[Any]) -> str:
+    """The shaded text leaves out the template and the answer so far."""
+    sizes, settings = np.zeros(len(subject.tokens)), subject.run.settings
+    for position, size in rows:
+        sizes[position] = size
+    partial = settings.top_scores and not isinstance(subject, Tried)
+    among = f"In each step's top {settings.top_scores} scores" if partial else "For this word"
+    return f" {among}, {describe_shares(by_source(sizes, subject.encoding), settings)}"
 
 
 def _beside(visit: Visit, subject: Subject, choice: Choice) -> Section:

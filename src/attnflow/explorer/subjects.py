@@ -1,6 +1,7 @@
 """The sentence that a page is about: a stored one, or a text that is tried."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from threading import RLock
@@ -13,6 +14,7 @@ from attnflow.api.analysis import Analysis, analyze_under
 from attnflow.api.stored_analysis import has_all_edges, stored_analysis
 from attnflow.core.arrays import Floats
 from attnflow.core.objective import Prediction
+from attnflow.core.records import Encoding
 from attnflow.core.words import sum_by_word
 from attnflow.db.database import Database
 from attnflow.db.read.one_sentence import SentenceRows
@@ -35,8 +37,10 @@ class Subject(ABC):
         self.truncated = pieces.truncated
         said = {name: getattr(prediction, name) for name in Prediction._fields}
         self.said = SimpleNamespace(**said, answer=answer and answer.text)
+        self.said.answer_truncated = answer and answer.truncated
 
     rows: Any
+    encoding: Encoding
     python: str  # What gives its `Analysis`.
     needs_model: bool
 
@@ -54,6 +58,7 @@ class Stored(Subject):
             )
         super().__init__(run, stored.text, stored.pieces, stored.prediction, stored.pieces.answer)
         self.rows, self.needs_model = SentenceRows(database, run, index), not has_all_edges(run)
+        self.encoding = stored.pieces.encoding
         self.python = f"{_loading(database, run)}.analyze({index})"
         self._key = database, database.uuid, run, index, device
 
@@ -71,7 +76,7 @@ class Tried(Subject):
         with MODEL:
             self._found = found = _tried(run, typed, device)
         super().__init__(run, found.text, found, found, found.written)
-        self.rows = _ComputedRows(found)
+        self.rows, self.encoding = _ComputedRows(found), found.flows.encodings[0]
         given: dict[str, Any] = {k: v for k, v in zip(TRIED, typed, strict=True) if v}
         given |= {"target": None} if "word" in given else {}
         self.python = f"attnflow.analyze(**{_loading(database, run)}.settings | {given})"
@@ -119,6 +124,10 @@ class _ComputedRows:
     def sources(self, head: int, method: str, answer_word: int) -> Fetched:
         scores = self._found.answer_word_scores[method]
         return self._listed("score", scores[self._found.index_of(head), answer_word])
+
+    def sizes(self, head: int, method: str, steps: Sequence[int]) -> Fetched:
+        scores = self._found.answer_scores[method][self._found.index_of(head), steps]
+        return Fetched(["position", "size"], [*enumerate(np.nansum(abs(scores), 0).tolist())], "")
 
     def level(self, head: int, level: int) -> Fetched:
         found, index = self._found, self._found.index_of(head)

@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import numpy as np
 from rich.cells import cell_len
 
+from attnflow.core.answers import by_source
 from attnflow.core.arrays import Floats
 from attnflow.core.records import Word
 from attnflow.core.scores import SCORES
+from attnflow.core.settings import Settings
 from attnflow.figures.explanation import Piece
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import SubFigure
 
 _SOURCES = 4
@@ -28,16 +31,43 @@ def source_lines(analysis: SentenceFlows, index: int) -> Iterator[str]:
     if not analysis.answer_words:
         yield "The answer has no word; --json gives its tokens' scores."
         return
-    yield f"\nEach answer word's strongest sources in the prompt, by {method}"
+    shares, template = analysis.answer_word_shares[method][index], template_name(analysis.settings)
+    yield f"\nEach answer word's strongest sources in the prompt, by {method}."
+    yield f"In brackets: the shares that came instead from {template} | the answer so far."
     forms = [word.form for word in analysis.words]
     names = [f"{form}:{n}" if forms.count(form) > 1 else form for n, form in enumerate(forms)]
     written = [_label(word) for word in analysis.answer_words]
     width = max(map(cell_len, written), default=0)
-    for word, row in zip(written, scores, strict=True):
+    for word, row, share in zip(written, scores, shares, strict=True):
         best = [n for n in np.argsort(-row, kind="stable")[:_SOURCES] if row[n] > 0]
         sources = ", ".join(f"{names[n]} {row[n]:.2g}" for n in best) or "none speaks for it"
         sources = "part of another word's token" if np.isnan(row).all() else sources
-        yield printable(f"  {word}{' ' * (width - cell_len(word))}  ← {sources}")
+        others = f"[{_other_shares(share)}]"
+        yield printable(f"  {word}{' ' * (width - cell_len(word))}  {others} ← {sources}")
+    whole = by_source(
+        np.nansum(abs(analysis.answer_scores[method][index]), 0), analysis.flows.encodings[0]
+    )
+    yield f"Over the whole answer, {describe_shares(whole, analysis.settings)}"
+
+
+def template_name(settings: Settings) -> str:
+    return "the template" if settings.chat else "special tokens"
+
+
+def describe_shares(shares: Floats, settings: Settings) -> str:
+    prompt, template, answer = np.nan_to_num(shares)
+    return (
+        f"{prompt:.0%} of the scores' size is from the prompt's text, {template:.0%} from "
+        f"{template_name(settings)}, and {answer:.0%} from the answer so far."
+    )
+
+
+def _other_shares(shares: Floats) -> str:
+    """
+    >>> _other_shares(np.array([0.5, 0.42, 0.08]))
+    ' 42% |   8%'
+    """
+    return " | ".join("   -" if np.isnan(share) else f"{share:4.0%}" for share in shares[1:])
 
 
 class AnswerPanel(NamedTuple):
@@ -46,6 +76,8 @@ class AnswerPanel(NamedTuple):
     scores: Floats
     title: str
     signed: bool
+    shares: Floats  # (row, source)
+    template: str
 
     @classmethod
     def of(cls, analysis: SentenceFlows, index: int) -> Self | None:
@@ -63,7 +95,9 @@ class AnswerPanel(NamedTuple):
         rows = [_label(word) for word in analysis.answer_words[:_MOST_WORDS]]
         pruned = len(kept) < len(analysis.words)
         columns = [_label(analysis.words[n]) + f":{n}" * pruned for n in kept]
-        return cls(rows, columns, scores[:, kept], title, SCORES[method].signed)
+        shares = analysis.answer_word_shares[method][index][:_MOST_WORDS]
+        signed, template = SCORES[method].signed, template_name(analysis.settings)
+        return cls(rows, columns, scores[:, kept], title, signed, shares, template)
 
     @property
     def texts(self) -> list[str]:
@@ -75,11 +109,11 @@ class AnswerPanel(NamedTuple):
 
     @property
     def inches(self) -> float:
-        return 1.6 + 0.09 * max(map(len, self.columns)) + max(1.5, self._cell * len(self.rows))
+        return 1.6 + 0.09 * max(13, *map(len, self.columns)) + max(1.5, self._cell * len(self.rows))
 
     @property
     def width(self) -> float:
-        return max(14, 3.5 + _CELL * len(self.columns))
+        return max(14, 5 + _CELL * len(self.columns))
 
     def draw(self, panel: "SubFigure") -> None:
         from matplotlib.colors import LinearSegmentedColormap
@@ -101,9 +135,20 @@ class AnswerPanel(NamedTuple):
         axes.grid(which="minor", color="#dddddd", linewidth=0.5)
         axes.tick_params(which="minor", length=0)
         inch = 1 / (self._cell * len(self.columns))
-        bar = axes.inset_axes((1 + 0.15 * inch, 0, 0.15 * inch, min(1, 8 / len(self.rows))))
+        self._draw_shares(axes.inset_axes((1 + 0.15 * inch, 0, 0.9 * inch, 1), sharey=axes))
+        bar = axes.inset_axes((1 + 1.25 * inch, 0, 0.15 * inch, min(1, 8 / len(self.rows))))
         panel.colorbar(image, cax=bar)
         panel.suptitle(self.title)
+
+    def _draw_shares(self, axes: "Axes") -> None:
+        """Two columns of percentages, for the sources that are no words of the prompt."""
+        for row, column in np.ndindex(len(self.rows), 2):
+            if not np.isnan(share := self.shares[row, 1 + column]):
+                axes.text(column, row, f"{share:.0%}", ha="center", va="center")
+        axes.set_xlim(-0.5, 1.5)
+        axes.set_xticks([0, 1], [self.template.removeprefix("the "), "answer so far"], rotation=90)
+        axes.tick_params(which="both", left=False, labelleft=False)
+        axes.set_xlabel("row's share")
 
     @property
     def _cell(self) -> float:

@@ -62,10 +62,11 @@ def shaded_text(analysis: SentenceFlows, index: int) -> list[Piece]:
 
 
 def verdict(found: Any) -> str:
-    """For anything with the fields of a `Prediction`, and `answer`."""
+    """For anything with the fields of a `Prediction`, `answer` and `answer_truncated`."""
     if found.answer is not None:
         written = found.answer.strip() or repr(found.answer)
-        return f"Answer: {written if found.answer else '(none: the model stops at once)'}"
+        cut = " [cut off by --generate]" if found.answer_truncated else ""
+        return f"Answer: {written if found.answer else '(none: the model stops at once)'}{cut}"
     chance = "" if found.probability is None else f" ({found.probability:.4f})"
     versus = f" rather than {found.explained_versus}" if found.explained_versus else ""
     # Format 1 stored no score, and a regression's prediction is its score.

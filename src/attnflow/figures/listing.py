@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from attnflow.core.answers import strongest
+from attnflow.core.answers import SOURCES, strongest
 from attnflow.core.arrays import Floats
 from attnflow.core.objective import Prediction
 from attnflow.core.records import LAYER_MEASURES
@@ -46,6 +46,7 @@ def as_dict(found: SentenceFlows) -> dict[str, Any]:
         "caveat": found.caveat,
         "roles": list(found.roles) or None,
         "answer": found.answer,
+        "answer_truncated": found.answer_truncated,
         "answer_tokens": list(_answer_tokens(found)),
     }
 
@@ -74,6 +75,11 @@ def _answer_rows(found: SentenceFlows, index: int) -> dict[str, list[dict[str, A
             {"method": method, "answer_word_index": m, "answer_word": found.answer_words[m].form}
             | {"word_index": n, "word": found.words[n].form, "score": x}
             for method, m, n, x in cells(found.answer_word_scores)
+        ],
+        "answer_word_shares": [
+            {"method": method, "answer_word_index": m} | dict(zip(SOURCES, shares, strict=True))
+            for method, each in found.answer_word_shares.items()
+            for m, shares in enumerate(_plain(each[index]))
         ],
     }
 

@@ -52,6 +52,12 @@ class HeadFlows:
         """(N, L, query, key)"""
         return orient(self.flow.edges, self.keys_first)
 
+    def attended_capacities(self) -> Floats:
+        """(N, L, query, key): `attention`, less the residual's part."""
+        return np.maximum(
+            self.attention - self.residuals[..., None] * np.eye(self.residuals.shape[-1]), 0
+        )
+
     def attended_flows(self, layers: slice = slice(None)) -> Floats:
         """(N, L, query, key): `edge_flows`, less the residual's part."""
         flows = self.edge_flows[:, layers].copy()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from attnflow.core.answers import by_words
+from attnflow.core.answers import by_source, by_words
 from attnflow.core.arrays import Bools, Floats
 from attnflow.core.objective import Objective
 from attnflow.core.records import Answer, Word
@@ -56,6 +56,11 @@ class SentenceFlows:
         return self.written.text if self.written else None
 
     @property
+    def answer_truncated(self) -> bool | None:
+        """Whether `generate` cut the answer off before the model's stop token."""
+        return self.written.truncated if self.written else None
+
+    @property
     def answer_tokens(self) -> list[str]:
         return self.written.tokens if self.written else []
 
@@ -71,6 +76,22 @@ class SentenceFlows:
         owners = [*self.word_indices[: -len(self.written.ids)], *self.written.word_indices]
         shape = len(self.written.words), len(self.words)
         return {name: by_words(each, owners, shape) for name, each in self.answer_scores.items()}
+
+    @property
+    def answer_word_shares(self) -> dict[str, Floats]:
+        """By method: (H, answer word, 3). How the sizes of a word's scores divide among the
+        prompt's text, the template, and the answer so far.
+        """
+        if not self.written:
+            return {}
+        owners, n_words = self.written.word_indices, len(self.written.words)
+        return {
+            name: by_source(
+                sum_by_word(abs(np.nan_to_num(each)).mT, owners, n_words).mT,
+                self.flows.encodings[0],
+            )
+            for name, each in self.answer_scores.items()
+        }
 
     def index_of(self, head: int | None) -> int:
         """Where a head is on the first axis; None is the first."""

@@ -44,23 +44,23 @@ def solve_stack(
     settings: Settings,
     maths: int = MATHS_VERSION,
     *,
+    layout: Layout | None = None,
     drained: bool = True,
 ) -> Solved:
-    """`weights` is (N, L, query, key), or a block (N, L, pair) of a `Layout`; a joint network has
-    an axis of real heads before L. `encodings` is (N, T) or (1, T), and `heads` has N entries.
-    Conserved weights come only as a block.
+    """`weights` is (N, L, query, key) or, with a `layout`, one of its blocks (N, L, pair). A joint
+    network has an axis of real heads before L. `encodings` is (N, T) or (1, T), and `heads` has N
+    entries. Conserved weights come only as a block.
     """
     warm_up_for(settings)
     length, residuals = encodings.shape[-1], None
     if settings.weighting.conserved:
         weights, residuals = weights[..., :-length], weights[..., -length:]
         residuals = residuals[:, 0] if settings.joint else residuals
-    packed = weights.ndim == 3 + settings.joint
-    triangular = packed and weights.shape[-1] < length**2
-    if packed and settings.weighting.explains:  # Its scaling and scores need matrices.
-        weights = Layout(weights.shape[-2], triangular).unpack(weights, length)
+    if layout and settings.weighting.explains:  # Its scaling and scores need matrices.
+        weights = layout.unpack(weights, length)
     flows = solve_heads(weights, encodings, settings, maths, residuals, drained=drained)
-    stack = Stack(merge_heads(weights, settings), flows, settings, triangular)
+    causal, one_head = bool(layout and layout.triangular), settings.splits_relevance and maths > 2
+    stack = Stack(merge_heads(weights, settings), flows, settings, causal, one_head)
     scores = {name: getattr(methods, name.replace("-", "_"))(stack) for name in settings.scores}
     failures: dict[int, AttnflowError] = {
         n: SentenceError(why) for n, why in unpredictable(encodings, settings).items()
@@ -87,9 +87,8 @@ class Alone(NamedTuple):
     def solve(self, tensors: Floats, encoding: Encoding, *, drained: bool = True) -> Solved:
         ((_, block),) = self.layout.blocks(tensors, [encoding])
         weights = block.swapaxes(0, 1) if self.settings.joint else block[:, 0]
-        return solve_stack(
-            weights, encoding[None], self.heads, self.settings, self.maths, drained=drained
-        ).checked()
+        given = (weights, encoding[None], self.heads, self.settings, self.maths)
+        return solve_stack(*given, layout=self.layout, drained=drained).checked()
 
     def score(self, tensors: Floats, encoding: Encoding) -> dict[str, Floats]:
         """By method, (head, token): the scores of one step of an answer."""

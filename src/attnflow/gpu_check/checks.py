@@ -85,7 +85,8 @@ def answers(bench: Bench) -> Iterator[Finding]:
     settings, results = replace(settings, scores=("relevance", "relevance-flow")), []
     for checkpoint in (bench.load("llama"), bench.load("llama", device="cpu")):
         model = checkpoint.for_weights(settings)
-        tokens, objective = extended(_SENTENCES[1], Objective(), model.write(_SENTENCES[1], 4))
+        answer = model.write(_SENTENCES[1], Settings(generate=4))
+        tokens, objective = extended(_SENTENCES[1], Objective(), answer)
         alone = Alone(
             settings, [MEAN_HEAD], model.info.layout.of(settings.weighting), MATHS_VERSION
         )

@@ -7,7 +7,7 @@ import attnflow
 from attnflow import ModelError, SettingsError
 from attnflow.attention.explaining import linear
 from support import by_hand, oracles
-from support.models import HYBRIDS, TEXTS, make_tokenizer, unsettle
+from support.models import HYBRIDS, TEXTS, make_tokenizer, save_model, unsettle
 from support.results import select
 
 CLASSIFIER = "AutoModelForSequenceClassification"
@@ -198,3 +198,29 @@ def test_word_scores_are_sums_of_tokens_in_sql_and_in_python(reviewer, db):
 def test_options_that_do_not_fit_relevance_are_refused(reviewer, options, fix):
     with pytest.raises(SettingsError, match=fix):
         attnflow.analyze(TEXT, reviewer, **{"preset": "explain"} | options)
+
+
+def test_a_lone_token_follows_the_rule_for_a_decoders_first_position(writer):
+    model, tokenizer = by_hand.load(writer, CAUSAL)
+    made_linear = by_hand.forward(model, tokenizer("Hi").input_ids, linear=True)
+    _, edges, _ = by_hand.split(made_linear, made_linear.logits[-1].softmax(-1).max().logit())
+    found = attnflow.analyze("Hi", writer, preset="explain")
+    assert found.scores["relevance"].values.tolist() == [[pytest.approx(edges[0].sum(), abs=1e-5)]]
+
+
+def test_a_head_scores_only_what_goes_through_its_own_edges(tmp_path):
+    def silence_head_2(model, tokenizer):
+        unsettle(model, tokenizer)
+        for layer in model.bert.encoder.layer:
+            layer.attention.output.dense.weight[:, 12:18] = 0
+
+    options = {
+        "model": save_model(tmp_path, task=CLASSIFIER, edit=silence_head_2),
+        "preset": "explain",
+    }
+    each, whole = (attnflow.analyze(TEXT, heads=heads, **options) for heads in ("each", "mean"))
+    for scores in each.scores.values():
+        assert abs(scores.values[2]).max() < 1e-6 < 1e-2 < abs(scores.values[1]).max()
+    residuals = (whole.flows.residuals - whole.flows.opposing.residuals)[0].mean(0)
+    heads, model = each.scores["relevance"].values.sum(0), whole.scores["relevance"].values[0]
+    np.testing.assert_allclose((heads + residuals)[1:], model[1:], atol=1e-5)

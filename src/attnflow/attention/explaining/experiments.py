@@ -26,8 +26,7 @@ _PASS_TOKENS = 2048
 class Experiments:
     """On one sentence. Whatever is changed, the label stays that of the sentence as it is.
 
-    In `shown` (variant, position), 1 is a token itself, and 0 the mask token in its place or, in a
-    model with none, the mean of all embeddings.
+    In `shown` (variant, position), 1 is a token itself, and 0 is `Embeddings.blank` in its place.
     """
 
     def __init__(
@@ -85,7 +84,7 @@ class Experiments:
 
     def _blend(self, rows: Rows, shown: Tensor, embedded: Tensor) -> Tensor:
         amounts = shown[rows.sentences].take_along_dim(rows.places, -1).where(rows.own, 1)
-        blank = self._model.blank.expand_as(embedded)
+        blank = self._model.embedded.blank.expand_as(embedded)
         return torch.lerp(blank, embedded.detach(), amounts[..., None].float().to(embedded))
 
 

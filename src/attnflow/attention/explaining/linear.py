@@ -104,6 +104,10 @@ class Linearised(TorchFunctionMode):
         if name in _QUOTIENTS and _is_live(args[1]):
             args[1] = args[1].detach()
         if (
+            name == "linalg_solve_triangular"
+        ):  # It mixes tokens in a gated delta rule, as in Qwen3.5.
+            args[0] = args[0].detach()
+        if (
             name in _PRODUCTS
             and len(live) > 1
             and not any(hasattr(x, "is_attention") for x in live)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,17 @@ from torch import Tensor
 from attnflow.attention.collector import Collector
 from attnflow.attention.devices import full_precision
 from attnflow.attention.explaining.backward import Backward, Trace
+from attnflow.attention.explaining.centring import CentredHead
+from attnflow.attention.explaining.embeddings import Embeddings
 from attnflow.attention.explaining.linear import Linearised
 from attnflow.attention.explaining.question import Question
 from attnflow.attention.explaining.rows import Rows
 from attnflow.attention.explaining.widening import widened
+from attnflow.attention.generation import as_answer, generation_of, stop_ids, write_greedily
 from attnflow.attention.model import Explanation, Model, ScoreStep
 from attnflow.attention.model_info import ModelInfo
 from attnflow.attention.spelling import Spelling
 from attnflow.attention.task import ANSWER, TAGGER, require_task
-from attnflow.attention.writing import as_answer, stop_ids, write_greedily
 from attnflow.core.answers import up_to_step
 from attnflow.core.arrays import Floats
 from attnflow.core.halt import check_halt
@@ -32,6 +34,9 @@ from attnflow.core.records import Answer, Encoding
 from attnflow.core.settings import MEAN_HEAD, Settings
 from attnflow.errors import ModelError, SentenceError, first_line
 
+# An operation that mixes tokens without conserving relevance hardly shows in a few of them.
+_TRIAL_TOKENS = 24
+
 
 class GradientModel(Model):
     """A network with its trained head. None of its weights may ask for a gradient."""
@@ -40,34 +45,33 @@ class GradientModel(Model):
         super().__init__(network, info, name)
         self.network, self._spelling = network, Spelling(tokenizer)
         self.task = require_task(info.task, name)
-        self._mask_id: int | None = tokenizer.mask_token_id
-        self._stops = stop_ids(network, tokenizer)
+        self.embedded = Embeddings(self._stack, network.config, tokenizer.mask_token_id)
+        self._stops = stop_ids(generation_of(network), tokenizer)
+        self._centred: CentredHead | None = None
         # These read the last token, or all of them, and would find that among the padding.
         self._pads &= not self.task.pooled or self.task.predictor == "first"
         self._proven: set[bool] = set()
 
-    @cached_property
-    def blank(self) -> Tensor:
-        """The embedding that hides a token: the mask's, or else the mean of all."""
-        ids = range(len(self.embeddings.weight)) if self._mask_id is None else [self._mask_id]
-        parts = torch.tensor(ids, device=self.device).split(4096)  # type: ignore[no-untyped-call]
-        # Past its hooks, one of which may be waiting for this.
-        sums = sum(self.embeddings.forward(part).float().sum(0) for part in parts)
-        return (torch.as_tensor(sums) / len(ids)).to(self.dtype)
+    def trial_sentence(self) -> tuple[Encoding, Objective]:
+        """A made-up input, for finding out what the model can do before any sentence is blamed."""
+        tokens = self._probe_tokens(_TRIAL_TOKENS)
+        tokens["kept"] = tokens["mask"][-1] = tokens["target"][-1] = True
+        return tokens, Objective(context=("",) * len(tokens) * (self.task.kind == ANSWER))
 
     def prove(self, settings: Settings) -> None:
         """Try these weights on a short input. Relevance must add up to the score there."""
         conserved = settings.weighting.conserved
         if conserved in self._proven or not settings.weighting.explains:
             return
-        tokens = self._probe_tokens()
-        tokens["mask"][-1] = tokens["target"][-1] = True
-        objective = Objective(context=("",) * len(tokens) * (self.task.kind == ANSWER))
+        tokens, objective = self.trial_sentence()
         trial = Settings(self.name, weights=settings.weights, predictor=self.task.predictor)
         narrow = conserved and self.dtype != torch.float32  # Its rounding would hide a fault.
         try:
-            with full_precision(self.device), widened() if narrow else nullcontext():
-                self._weigh([tokens], [MEAN_HEAD], trial, None, [objective], None)
+            with full_precision(self.device):
+                if self.task.writes and not self._proven:
+                    self._centre(Rows([self.ask(tokens, objective, trial)]))
+                with widened() if narrow else nullcontext():
+                    self._weigh([tokens], [MEAN_HEAD], trial, None, [objective], None)
         except ModelError:
             raise
         except Exception as error:
@@ -93,13 +97,19 @@ class GradientModel(Model):
             lambda: self._weigh(encodings, heads, settings, layout, objectives, score_step)
         )
 
-    def write(self, prompt: Encoding, most: int) -> Answer:
+    def write(self, prompt: Encoding, settings: Settings) -> Answer:
+        most = settings.generate or 0
+        stops = self._stops if settings.stop_tokens is None else settings.stop_tokens
+
         @torch.inference_mode()
         def work() -> list[int]:
             with self._only_logits(lambda states: states[:, -1:]):
-                return write_greedily(*self._reading(prompt), most, self._stops)
+                # One token more tells an answer that is cut off from one that just fits.
+                return write_greedily(*self._reading(prompt), most + 1, stops)
 
-        return as_answer(self.guarded(work), self._spelling, self._stops)
+        ids = self.guarded(work)
+        answer = as_answer(ids[:most], self._spelling, stops)
+        return answer._replace(truncated=ids[-1] not in stops)
 
     def ask(self, encoding: Encoding, objective: Objective, settings: Settings) -> Question:
         if settings.label and self.task.pooled and not objective.label:  # As format 1 stored it.
@@ -111,18 +121,12 @@ class GradientModel(Model):
     def trace(
         self, rows: Rows, edit: Callable[[Tensor], Tensor] = Tensor.clone, *, layers: bool = False
     ) -> Trace:
-        """`edit` gives the embeddings to use, as a copy: some models add to them in place."""
+        """`edit` gives the embeddings to use."""
         if not self._pads and min(map(len, rows.encodings)) < rows.width:
             raise SentenceError("padding changes this model, so its labels must be single tokens")
-        embedded: list[Tensor] = []
-
-        def watch(module: Any, inputs: Any, output: Tensor) -> Tensor:
-            embedded.append(output.detach().requires_grad_(torch.is_grad_enabled()))
-            return edit(embedded[-1])
-
         with ExitStack() as stack:
             stack.enter_context(self._any_batch())
-            stack.enter_context(self.embeddings.register_forward_hook(watch))
+            embedded = stack.enter_context(self.embedded.editing(edit))
             narrowed = stack.enter_context(self._only_logits(lambda x: x[rows.predicting][None]))
             wanted = {"output_attentions": layers, "output_hidden_states": layers}
             found = self.network(**self._inputs(rows.encodings), **wanted, return_dict=True)
@@ -163,8 +167,18 @@ class GradientModel(Model):
             return (choose(inputs[0]), *inputs[1:])
 
         head = self.task.writes and self.network.get_output_embeddings()
-        with head.register_forward_pre_hook(narrow) if head else nullcontext():
+        centred = torch.is_grad_enabled() and self._centred
+        with (
+            head.register_forward_pre_hook(narrow) if head else nullcontext(),
+            centred.in_use() if centred else nullcontext(),
+        ):
             yield chosen
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _centre(self, trial: Rows) -> None:
+        head = self.network.get_output_embeddings()
+        self._centred = CentredHead.of(head, lambda: self.trace(trial).outputs[0][0])
 
     def _by_row(self, found: Any, rows: Rows, narrowed: bool) -> Sequence[Tensor]:
         """In float64, on the host: a large vocabulary's softmax needs the digits."""

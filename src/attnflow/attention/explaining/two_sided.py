@@ -91,7 +91,7 @@ class TwoSidedModel(GradientModel):
             self._refuse("attention of other shapes than an encoder's and a decoder's")
         return blocks
 
-    def _probe_tokens(self) -> Encoding:
-        tokens = super()._probe_tokens()
+    def _probe_tokens(self, length: int = 7) -> Encoding:
+        tokens = super()._probe_tokens(length)
         tokens["decoded"][2:] = True
         return tokens

@@ -39,7 +39,9 @@ class _PackedLinear(nn.Module):
 @wrap_torch_function(lambda inputs, layer, bias: (inputs,))
 def packed_linear(inputs: torch.Tensor, layer: _PackedLinear, bias: torch.Tensor | None) -> Any:
     """A `TorchFunctionMode` sees it, and its bias, as it sees `linear`."""
-    return _TwoWay.apply(inputs, layer)  # type: ignore[no-untyped-call]
+    # With more axes, oneDNN would give a view, which a model could then not change in place.
+    rows = _TwoWay.apply(inputs.reshape(-1, inputs.shape[-1]), layer)  # type: ignore[no-untyped-call]
+    return rows.view(*inputs.shape[:-1], rows.shape[-1])
 
 
 class _TwoWay(torch.autograd.Function):

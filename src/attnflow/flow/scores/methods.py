@@ -64,12 +64,15 @@ def relevance(stack: Stack) -> Scores:
     Where the first token gathers the text, the others rank better by all that passes through their
     positions. Elsewhere that would favour the word that the model predicts from. A source token
     ranks best by what the decoder reads of it.
+
+    The residual stream belongs to no head, so a single head's score leaves it out.
     """
     kept = stack.flows.encodings["kept"]
     edges = stack.where_solved(stack.weights)
     read = np.einsum("nlqk,nq->nlk", edges, stack.for_each(kept), dtype=np.float64)
     assert stack.flows.opposing
-    passing = read + stack.flows.residuals - stack.flows.opposing.residuals
+    residuals = stack.flows.residuals - stack.flows.opposing.residuals
+    passing = read if stack.one_head else read + residuals
     values = (passing[:, 0] + read.sum(1)) / 2
     if depth := stack.settings.encoder_layers:
         decoded = (passing[:, depth] + read.sum(1)) / 2
@@ -84,7 +87,17 @@ def relevance_flow(stack: Stack) -> Scores:
     assert opposing
     first = (helping.attended_flows(slice(1)) - opposing.attended_flows(slice(1))).sum((1, 2))
     fed = helping.flow.nodes[:, 0] - opposing.flow.nodes[:, 0]
+    if stack.one_head:
+        fed -= _never_attended(helping) - _never_attended(opposing)
     return Scores(_but_the_sink(stack, fed, first))
+
+
+def _never_attended(flows: HeadFlows) -> Floats:
+    """(N, T): the flow from each token that stays on the residual stream all the way up."""
+    staying = np.einsum("nlii->nli", flows.edge_flows - flows.attended_flows())
+    leaving = flows.flow.nodes[:, :-1]
+    parts = np.divide(staying, leaving, out=np.zeros(leaving.shape), where=leaving > 0)
+    return np.asarray(leaving[:, 0] * parts.prod(1))
 
 
 def _but_the_sink(stack: Stack, whole: Floats, first_layer: Floats) -> Floats:

@@ -82,6 +82,7 @@ class Stack:
     flows: HeadFlows
     settings: Settings
     causal: bool
+    one_head: bool  # Its relevance scores count only what goes through its own attention edges.
 
     @cached_property
     def capacities(self) -> Floats:

@@ -1,0 +1,76 @@
+"""Everything that a model looks up by token id, joined into one embedding for each token.
+
+Most models have one table. Gemma 3n and Gemma 4 have a second, which feeds every layer. Relevance
+must count it as the token's, and hiding a token must replace it too.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+
+class Embeddings:
+    def __init__(self, stack: Any, config: Any, mask_id: int | None) -> None:
+        further = [
+            module
+            for name, module in stack.named_modules()
+            if name.rpartition(".")[2] == "embed_tokens_per_layer"
+        ]
+        self._tables = [stack.get_input_embeddings(), *further]
+        # Gemma's and NLLB's tokenizers have a mask token too, which those models never learned.
+        learned = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        self._mask_id = mask_id if learned and not getattr(config, "is_decoder", False) else None
+
+    @cached_property
+    def blank(self) -> Tensor:
+        """What hides a token: the mask token in a model that was trained with one, and otherwise
+        the mean of all embeddings.
+        """
+        first = self._tables[0].weight
+        return torch.cat([self._blank_of(table).to(first) for table in self._tables])
+
+    @contextmanager
+    def editing(self, edit: Callable[[Tensor], Tensor]) -> Iterator[list[Tensor]]:
+        """During a pass, the model gets the embeddings that `edit` makes of its own. The list is
+        filled with the unedited ones, (row, position, width), as a leaf of the gradient's graph.
+        """
+        main, *further = self._tables
+        embedded: list[Tensor] = []
+        parts: dict[Any, Tensor] = {}
+
+        def look_up(module: Any, inputs: Any, output: Tensor) -> Tensor:
+            if output.ndim < 3:  # A multimodal model also looks up its padding token.
+                return output
+            found = [output, *(_rows(table, inputs[0]).to(output) for table in further)]
+            embedded.append(torch.cat(found, -1).detach().requires_grad_(torch.is_grad_enabled()))
+            edited = edit(embedded[-1]).split([part.shape[-1] for part in found], -1)  # type: ignore[no-untyped-call]
+            parts.update(zip(self._tables, edited, strict=True))
+            return parts[main].clone()  # Some models add to their embeddings in place.
+
+        def replace(module: Any, inputs: Any, output: Tensor) -> Tensor:
+            return parts[module].to(output)
+
+        with ExitStack() as hooks:
+            hooks.enter_context(main.register_forward_hook(look_up))
+            for table in further:
+                hooks.enter_context(table.register_forward_hook(replace))
+            yield embedded
+
+    def _blank_of(self, table: Any) -> Tensor:
+        ids = (
+            torch.arange(len(table.weight))
+            if self._mask_id is None
+            else torch.tensor([self._mask_id])
+        )
+        sums = (_rows(table, part).float().sum(0) for part in ids.split(4096))  # type: ignore[no-untyped-call]
+        return torch.stack(list(sums)).sum(0) / len(ids)
+
+
+def _rows(table: Any, ids: Tensor) -> Any:
+    """`forward` goes past the table's hooks. Gemma 3n gives ids beyond a table its first row."""
+    return table.forward(ids.where(ids < len(table.weight), 0).to(table.weight.device))

@@ -1,0 +1,42 @@
+"""Features of some architectures and checkpoints that a flow has to allow for."""
+
+from typing import Any
+
+from attnflow.errors import SentenceError
+
+SINKS_CAVEAT = (
+    "Its heads have learned attention sinks, which take a part of each query's attention and "
+    "belong to no token. So a row of attention sums to less than 1, and flows are smaller."
+)
+
+
+def has_sinks(stack: Any) -> bool:
+    """Whether its softmax has a learned column beside the keys, as in GPT-OSS."""
+    return any("sink" in name for name, _ in stack.named_parameters())
+
+
+def rope_switch(config: Any) -> int | None:
+    """The length above which LongRoPE takes other rotary frequencies, for a whole pass."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in (rope, *rope.values()):  # Some models have parameters for each kind of layer.
+        if isinstance(each, dict) and each.get("rope_type") == "longrope":
+            return int(each["original_max_position_embeddings"])
+    return None
+
+
+def check_one_rope(switch: int | None, n_text: int, n_added: int) -> None:
+    """One pass explains a text with its answer or label, and cannot change frequencies midway."""
+    if switch and n_text <= switch < n_text + n_added:
+        raise SentenceError(
+            f"the model changes its position encoding (LongRoPE) above {switch:,} tokens, which "
+            f"its {n_text:,} tokens pass with the {n_added:,} to explain; shorten either"
+        )
+
+
+def quantised_dtype(config: Any) -> str | None:
+    """The type that bitsandbytes computes in, whatever the model is loaded as."""
+    saved = getattr(config, "quantization_config", None) or {}
+    saved = saved if isinstance(saved, dict) else saved.to_dict()
+    if saved.get("load_in_8bit"):
+        return "float16"
+    return saved.get("bnb_4bit_compute_dtype") or "float32" if saved.get("load_in_4bit") else None

@@ -1,0 +1,24 @@
+"""Numbers of published checkpoints, whose faults no small random model shows."""
+
+import pytest
+
+import attnflow
+
+pytestmark = pytest.mark.download
+
+GPT2 = "openai-community/gpt2"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer"),
+    [("Who built the mill?", "Ada did."), ("Where is Oslo?", "In Norway."), ("Why?", "No idea")],
+)
+def test_gpt2s_relevance_adds_up_though_its_logits_lie_near_minus_100(prompt, answer):
+    found = attnflow.analyze(prompt, GPT2, answer=answer, preset="explain", scores="relevance")
+    steps = found.answer_scores["relevance"][0, :, 0]
+    assert steps.sum() == pytest.approx(found.scores["relevance"].values[0, 0], abs=1e-3)
+
+
+def test_gpt2s_lone_token_counts_only_by_its_edge_in_layer_0():
+    found = attnflow.analyze("Hello", GPT2, preset="explain")
+    assert found.scores["relevance"].values[0, 0] == pytest.approx(-0.074, abs=1e-3)
