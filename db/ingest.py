@@ -2,9 +2,11 @@
 
 import json
 import zlib
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, repeat
+from dataclasses import dataclass, field
+from itertools import chain, groupby, repeat
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select
@@ -17,6 +19,7 @@ from attnflow.db.runs import RunSpec, change_run, lock_run, read_run
 from attnflow.db.schema import tables
 
 _PRODUCER_LOCKS, _PART_LOCKS = 1000, 1 << 30
+_PAGE_ROWS = 50_000
 # There are dozens for each sentence, so these rows are plain tuples.
 _PLACE = ("run_id", "sentence", "char_start", "char_end", "word_index", "role")
 _TOKEN_COLUMNS = (*_PLACE, "position", "is_special", "token")
@@ -24,12 +27,20 @@ _WORD_COLUMNS = (*_PLACE, "n_tokens", "word", "tags")
 _FROM_RECORD = [column.name for column in tables.sentences.c if hasattr(Record, column.name)]
 
 
-class Part(NamedTuple):
+Ranges = tuple[tuple[int, int], ...]  # Each has a start, and a stop that is excluded.
+
+
+@dataclass(frozen=True)
+class Part:
     """A corpus that was given to a run, and where in the run it begins."""
 
     start: int
     first_record: int
     digest: str | None  # None for a stream.
+    # The working directory, if the corpus was named by relative paths.
+    directory: str | None = field(default=None, compare=False)
+    # The sentences of the corpus that are no part of it, since the run had them already.
+    skipped: Ranges = field(default=(), compare=False)
 
 
 class Booking(NamedTuple):
@@ -44,9 +55,26 @@ class Booking(NamedTuple):
 Parts = dict[Part, Booking | None]
 
 
+class StoredFile(NamedTuple):
+    """Consecutive sentences that one part got from one file."""
+
+    source: str | None
+    part: Part
+    start: int
+    fingerprints: bytes  # Those of its sentences, joined.
+    finished: bool  # Whether all of its part is stored.
+
+
 def read_parts(connection: Connection, run_id: int) -> Parts:
-    rows = json.loads(read_run(connection, run_id).parts)
-    return {Part(*row[:3]): Booking(*row[3:]) if row[3:] else None for row in rows}
+    """Each is stored as [start, first record, digest], then any booking, then any details."""
+    parts: Parts = {}
+    for row in json.loads(read_run(connection, run_id).parts):
+        details = row.pop() if isinstance(row[-1], dict) else {}
+        start, first_record, digest, *booking = row
+        skipped = tuple(map(tuple, details.get("skipped", ())))
+        part = Part(start, first_record, digest, details.get("directory"), skipped)
+        parts[part] = Booking(*booking) if booking else None
+    return parts
 
 
 def book(
@@ -92,7 +120,12 @@ def end_of(connection: Connection, run_id: int, parts: Parts) -> Booking:
 
 
 def _as_json(parts: Parts) -> str:
-    return json.dumps([[*part, *(booking or ())] for part, booking in parts.items()])
+    rows = []
+    for part, booking in parts.items():
+        details = {"directory": part.directory, "skipped": part.skipped}
+        row = [part.start, part.first_record, part.digest, *(booking or ())]
+        rows.append([*row, details] if any(details.values()) else row)
+    return json.dumps(rows)
 
 
 def stored_fingerprints(
@@ -105,16 +138,26 @@ def stored_fingerprints(
     ).all()
 
 
-def sample_origins(
-    connection: Connection, run_id: int, total: int
-) -> set[tuple[str | None, bytes]]:
-    """The file and fingerprint of some thousands of the run's sentences, evenly spread."""
-    sentences = tables.sentences
-    spread = sentences.c.sentence.in_(range(0, total, 1 + total // 5000))
-    chosen = select(sentences.c.source, sentences.c.fingerprint).where(
-        sentences.c.run_id == run_id, spread, sentences.c.source.is_not(None)
+def stored_files(connection: Connection, run_id: int, parts: Parts, stop: int) -> list[StoredFile]:
+    """Where the run's sentences before index `stop` came from, in order."""
+    by_start = {0: Part(0, 0, None)} | {part.start: part for part in parts}
+    starts, sentences = sorted(by_start), tables.sentences.c
+    of_run = select(*sentences["sentence", "source", "fingerprint"]).filter_by(run_id=run_id)
+    pages = (
+        of_run.where(sentences.sentence.between(first, min(first + _PAGE_ROWS, stop) - 1))
+        for first in range(0, stop, _PAGE_ROWS)
     )
-    return {(source, fingerprint) for source, fingerprint in connection.execute(chosen)}
+    rows = chain.from_iterable(
+        connection.execute(page.order_by(sentences.sentence)).all() for page in pages
+    )
+    files = []
+    for (n, source), group in groupby(rows, lambda row: (bisect_right(starts, row[0]), row[1])):
+        part, fingerprints, start = by_start[starts[n - 1]], bytearray(), 0
+        for index, _, fingerprint in group:
+            start = start if fingerprints else index
+            fingerprints += fingerprint
+        files.append(StoredFile(source, part, start, bytes(fingerprints), not parts.get(part)))
+    return files
 
 
 def stored_text(connection: Connection, run_id: int, index: int) -> str:

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import tempfile
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -33,6 +34,23 @@ class Corpus:
     size: int | None = None
     digest: str | None = None
     n_records: int = 0  # One past the highest number of a record.
+    directory: str | None = None  # The working directory, if its files have relative paths.
+
+    def without(self, skipped: Sequence[tuple[int, int]]) -> "Corpus":
+        """The corpus less these ranges of sentences. Later records move up to close the gaps."""
+
+        def remaining() -> Iterator[Record]:
+            edges, previous, n_dropped = list(chain.from_iterable(skipped)), -1, 0
+            for index, record in enumerate(self.records()):
+                if bisect_right(edges, index) % 2:
+                    n_dropped += record.record - previous
+                else:
+                    yield record._replace(record=record.record - n_dropped)
+                previous = record.record
+
+        return (
+            _count_and_hash(self.stem, remaining(), remaining, self.directory) if skipped else self
+        )
 
 
 @contextmanager
@@ -46,6 +64,7 @@ def open_corpus(
     """
     options = reading or Reading()
     paths = _as_paths(source)
+    relative = any(path != files.STDIN and not path.is_absolute() for path in paths or ())
     if paths is None:
         label, stem, repeatable = "The corpus", "corpus", isinstance(source, Sized)
     else:
@@ -65,15 +84,16 @@ def open_corpus(
     records = read()
     if (first := next(records, None)) is None:
         raise CorpusError(f"{label} is empty: there is no sentence in it.")
-    records = chain([first], records)
+    records, directory = chain([first], records), str(Path.cwd()) if relative else None
     with ExitStack() as stack:
         if repeatable and not options.sample:
-            yield _count_and_hash(stem, records, read)
+            yield _count_and_hash(stem, records, read, directory)
         elif streaming:
-            yield Corpus(stem, lambda: records)
+            yield Corpus(stem, lambda: records, directory=directory)
         else:
             spool = stack.enter_context(tempfile.TemporaryFile("w+"))
-            yield _count_and_hash(stem, _spooling(records, spool), lambda: _replay(spool))
+            records = _spooling(records, spool)
+            yield _count_and_hash(stem, records, lambda: _replay(spool), directory)
 
 
 def _as_paths(source: Source) -> list[Path] | None:
@@ -132,12 +152,14 @@ def _sample(
     return sorted(kept, key=lambda row: row[0])
 
 
-def _count_and_hash(stem: str, records: Iterator[Record], again: Records) -> Corpus:
+def _count_and_hash(
+    stem: str, records: Iterator[Record], again: Records, directory: str | None
+) -> Corpus:
     digest, size, last = hashlib.sha256(), 0, -1
     for record in records:
         digest.update(record.fingerprint)
         size, last = size + 1, record.record
-    return Corpus(stem, again, size, digest.hexdigest(), last + 1)
+    return Corpus(stem, again, size, digest.hexdigest(), last + 1, directory)
 
 
 def _spooling(records: Iterator[Record], spool: IO[str]) -> Iterator[Record]:

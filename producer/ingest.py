@@ -1,25 +1,25 @@
 """Storing a corpus in a run, a window at a time. Run again, it goes on where it stopped."""
 
 import gc
+import hashlib
 import logging
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import TYPE_CHECKING
 
 from attnflow.core.records import Record, Tokenized
 from attnflow.db import ingest as store
 from attnflow.db.database import Database
-from attnflow.db.ingest import Booking, Part
+from attnflow.db.ingest import Booking, Part, Parts
 from attnflow.db.runs import RunSpec, read_run, tensor_budget
 from attnflow.db.schema.tables import MOST_SENTENCES
 from attnflow.errors import RunConflictError
 from attnflow.producer.batching import Limits, group_by_length
 from attnflow.producer.corpus import Corpus
-from attnflow.producer.readers.files import STDIN, source_name
+from attnflow.producer.overlap import Overlap
 
 if TYPE_CHECKING:
     from attnflow.attention.tokenizer import Tokenizer
@@ -40,10 +40,19 @@ class Ingest:
         self._batch_tokens = batch_tokens
 
     def store(
-        self, corpus: Corpus, on_window: Callable[[int], None], *, append: bool = False
+        self,
+        corpus: Corpus,
+        on_window: Callable[[int], None],
+        *,
+        append: bool = False,
+        overlap: str | None = None,
     ) -> None:
         """`on_window` is told how many sentences have been read."""
-        part = self._database.patiently(partial(self._place, corpus, append))
+        placed = self._database.patiently(partial(self._place, corpus, append, overlap))
+        if placed is None:
+            on_window(0)
+            return
+        part, corpus = placed
         index, tokenize = part.start, self._tokenizer.tokenize
         # A stream's next window may be long in coming, and must not hold up the one that is there.
         read = windows(corpus.records())
@@ -71,65 +80,66 @@ class Ingest:
         if total is not None:
             raise self._conflict(f"it has {total:,} sentences, and this one {index:,}")
 
-    def _place(self, corpus: Corpus, append: bool) -> Part:
-        """Where in the run the corpus begins. One that was given before goes where it went then."""
+    def _place(
+        self, corpus: Corpus, append: bool, choice: str | None
+    ) -> tuple[Part, Corpus] | None:
+        """Where in the run the corpus goes, and what of it goes there; None if nothing is new.
+
+        A corpus that was given before goes where it went then.
+        """
         while True:  # Again only if another producer got in first.
             with self._database.read(snapshot=True) as connection:
                 parts = store.read_parts(connection, self._run.id)
                 run = read_run(connection, self._run.id)
                 end = store.end_of(connection, self._run.id, parts)
-            known = next((p for p in parts if p.digest and p.digest == corpus.digest), None)
-            if known or not append:
-                return known or Part(0, 0, corpus.digest)
+            equal = [part for part in parts if part.digest and part.digest == corpus.digest]
+            unfinished = [part for part in equal if parts[part]]
+            if unfinished or not append:
+                part = [*unfinished, *equal, Part(0, 0, corpus.digest, corpus.directory)][0]
+                return part, corpus.without(part.skipped)
             if not end.stop:
                 log.info("There was no run %s to append to; starting it.", self._run.name)
-            if run.reading and run.total and not any(parts.values()):
+            if run.reading and run.total and not any(parts.values()) and not equal:
                 raise RunConflictError(
                     f"The run {self._run.name} has not read all of its last corpus; repeat that "
                     "command before you --append another. Producers that work side by side all "
                     "take --append."
                 )
-            # A file that has grown brings only its new sentences.
-            grown = (p for p in parts if self._goes_on_from(p.start, end.stop, corpus))
-            if not (part := next(grown, None)):
-                self._refuse_repeats(corpus, end.stop)
-            part = Part(*(part or end)[:2], corpus.digest)
-            assert corpus.size is not None
-            booking = Booking(part.start + corpus.size, part.first_record + corpus.n_records)
-            with self._database.write() as connection:
-                if store.book(
-                    self._database, connection, self._run.id, part, booking, (parts, end)
-                ):
-                    return part
-
-    def _refuse_repeats(self, corpus: Corpus, total: int) -> None:
-        """A file that was edited, or was sampled for a pilot, would be in the run twice."""
-        with self._database.read() as connection:
-            sample = store.sample_origins(connection, self._run.id, total)
-        repeated = sample.intersection(
-            (record.source, record.fingerprint) for record in corpus.records()
-        )
-        sampled = Counter(source for source, _ in sample)
-        for source, count in Counter(source for source, _ in repeated).items():
-            if source != source_name(STDIN) and 2 * count >= sampled[source]:
-                raise RunConflictError(
-                    f"The run {self._run.name} already has sentences of {source}, which --append "
-                    "would repeat. Append only what is new, or choose another --name."
-                )
-
-    def _goes_on_from(self, start: int, total: int, corpus: Corpus) -> bool:
-        """Whether the corpus begins with all of the run's sentences from `start`."""
-        for window in windows(corpus.records()):
+            self._refuse_unfinished_beginning(corpus, parts)
             with self._database.read() as connection:
-                known = store.stored_fingerprints(
-                    connection, self._run.id, start, start + len(window)
+                stored = store.stored_files(connection, self._run.id, parts, end.stop)
+            overlap = Overlap(self._run.name, stored, corpus, choice)
+            if repeated := overlap.repeated_part(equal):
+                return repeated, corpus.without(repeated.skipped)
+            part = Part(*end, corpus.digest, corpus.directory, overlap.skipped())
+            new = corpus.without(part.skipped)
+            if not new.size or self._book(part, new, (parts, end)):
+                overlap.warn()
+                return (part, new) if new.size else None
+
+    def _book(self, part: Part, corpus: Corpus, seen: tuple[Parts, Booking]) -> bool:
+        assert corpus.size is not None
+        booking = Booking(part.start + corpus.size, part.first_record + corpus.n_records)
+        with self._database.write() as connection:
+            return store.book(self._database, connection, self._run.id, part, booking, seen)
+
+    def _refuse_unfinished_beginning(self, corpus: Corpus, parts: Parts) -> None:
+        """A corpus may have grown since an append of it was stopped. That append keeps its room."""
+        sizes = {
+            booking.stop - part.start + sum(stop - start for start, stop in part.skipped)
+            for part, booking in parts.items()
+            if booking
+        }
+        unfinished = {part.digest for part, booking in parts.items() if booking}
+        digest = hashlib.sha256()
+        for size, record in enumerate(islice(corpus.records(), max(sizes, default=0)), 1):
+            digest.update(record.fingerprint)
+            if size in sizes and digest.hexdigest() in unfinished:
+                raise RunConflictError(
+                    f"The run {self._run.name} has not finished an earlier --append of this "
+                    "corpus, which was shorter then. If that command has stopped, finish it by "
+                    f"adding --limit {record.record + 1} to this one. Then append the whole."
                 )
-            expected = [record.fingerprint for record in window[: total - start]]
-            if list(known) != expected:
-                return False
-            if (start := start + len(window)) >= total:
-                return True
-        return False
 
     def _store_window(
         self, part: Part, start: int, window: Sequence[Record], pieces: Sequence[Tokenized]

@@ -164,6 +164,12 @@ class Storing:
         None, _run_name, "The run's name.  [default: the file's stem and a hash]"
     )
     append: bool = switch(False, "Add these sentences to the run --name.")
+    overlap: str | None = choice(
+        None,
+        ("skip", "keep"),
+        "Where --append cannot tell whether the run has a corpus's first records: skip them, or "
+        "keep them as new.",
+    )
     batch_tokens: int | None = number(None, "The most tokens in a batch.")
     tensor_budget: int | None = option(
         None,
@@ -176,3 +182,5 @@ class Storing:
     def __post_init__(self) -> None:
         if self.append and self.name is None:
             raise SettingsError("--append needs the --name of the run to grow.")
+        if self.overlap and not self.append:
+            raise SettingsError("--overlap says what --append does; give --append too.")
