@@ -159,7 +159,7 @@ class Plan:
             self.shown.counting("Reading", count, self.corpus.size)
 
         Ingest(self.database, spec, self.tokenizer, self.batch_tokens).store(
-            self.corpus, on_window, append=self.storing.append
+            self.corpus, on_window, append=self.storing.append, overlap=self.storing.overlap
         )
 
 
