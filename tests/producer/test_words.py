@@ -90,6 +90,14 @@ def test_word_flows_sum_their_tokens_once_and_join_across_models(db, tiny, model
     }
 
 
+def test_wikitexts_unknown_word_is_one_word_with_all_its_tokens(tiny):
+    run = attnflow.run(["The <unk> sat<unk><unk>."], model=tiny, heads=0)
+    words = run.to_pandas("words")
+    assert words.word.tolist() == ["The", "<unk>", "sat", "<unk>", "<unk>", "."]
+    assert words.char_start.tolist() == [0, 4, 10, 13, 18, 23]
+    assert words.n_tokens.sum() == len(run.to_pandas("tokens")) - 2
+
+
 def test_each_sentence_has_its_own_target(tiny):
     text = "The cats sat"  # [CLS] The cat ##s sat [SEP]
     targets = [1, "2", [4, 7], "4:12", {"start": 0, "end": 3}, 3, "verb", None, "4:99"]

@@ -1,7 +1,7 @@
 """Words, which are the same for every model, and the tokens that belong to them."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import regex
@@ -14,6 +14,7 @@ UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}�
 ORIGINAL_INDEX = "original_index"  # The tag that tells where a word stood before it was shuffled.
 
 _BOUNDARY = regex.compile(r"\b", regex.WORD | regex.V1)
+_UNKNOWN_WORD = regex.compile("(<unk>|<UNK>)")  # WikiText and others put it for a rare word.
 _new = tuple.__new__  # A named tuple's own constructor takes three times as long.
 
 
@@ -22,14 +23,21 @@ def split_words(text: str) -> list[Word]:
 
     >>> [word.form for word in split_words("Don't pay $4.50, 猫!")]
     ["Don't", 'pay', '$', '4.50', ',', '猫', '!']
+    >>> [word.form for word in split_words("a <unk>, <b>")]
+    ['a', '<unk>', ',', '<', 'b', '>']
     """
     words, start = [], 0
-    for part in _BOUNDARY.split(text):
+    for part in _split_around_unknown(text) if "<" in text else _BOUNDARY.split(text):
         if part != " " and (form := part.strip()):
             offset = start if form is part else start + part.index(form)
             words.append(_new(Word, (form, offset, offset + len(form), None)))
         start += len(part)
     return words
+
+
+def _split_around_unknown(text: str) -> Iterator[str]:
+    for piece in _UNKNOWN_WORD.split(text):
+        yield from [piece] if _UNKNOWN_WORD.fullmatch(piece) else _BOUNDARY.split(piece)
 
 
 def occurrences(phrase: str, text: str, start: int = 0) -> list[tuple[int, int]]:
