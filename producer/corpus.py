@@ -74,7 +74,7 @@ def open_corpus(
 
     def read() -> Iterator[Record]:
         if paths is None:
-            return _select(to_records(read_object(source), None, options), options)
+            return _select(to_records(read_object(source, options), None, options), options)
         each = (
             to_records(files.read_file(path, options), files.source_name(path), options, shared)
             for path, shared in found

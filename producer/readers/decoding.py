@@ -16,6 +16,7 @@ from attnflow.producer.options import Reading
 
 RECORD_LIMIT = 1 << 20  # characters
 _CHUNK = 1 << 18
+_SAMPLE = 1 << 16  # The characters that show how a file ends its lines.
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x19\x1c-\x1f]")
 # On a few lone accents, some other script always fits best.
 _LATIN = ("cp1250", "cp1252", "cp1254", "cp1257", "cp850", "cp852", "iso8859-2", "mac-roman")
@@ -23,11 +24,19 @@ _LATIN = ("cp1250", "cp1252", "cp1254", "cp1257", "cp850", "cp852", "iso8859-2",
 _TYPOGRAPHY = b"\x80\x85\x91\x92\x93\x94\x96\x97\xa0\xa3"
 
 
-def split_lines(pieces: Iterator[str], source: str) -> Iterator[str]:
-    """Lines with their endings. Joined files keep each one's byte-order mark, which goes."""
+def split_lines(pieces: Iterator[str], source: str, *, table: bool = False) -> Iterator[str]:
+    """Lines with their endings. Joined files keep each one's byte-order mark, which goes.
+
+    A lone carriage return (CR) ends a line only in a file that ends its lines so, as old Macs did.
+    Elsewhere it is part of the line, as it is for `wc -l` and for editors.
+    """
+    head = ""
+    while len(head) < _SAMPLE and (piece := next(pieces, None)) is not None:
+        head += piece
+    newline = "" if ends_lines_with_cr(head, table=table) else "\n"
     rest, number = "", 1
-    for text in pieces:
-        *lines, rest = io.StringIO(rest + text, newline="").readlines() or [""]
+    for text in chain([head], pieces):
+        *lines, rest = io.StringIO(rest + text, newline=newline).readlines() or [""]
         for line in lines:
             check_size(len(line) - 2, source, number)
             yield line.removeprefix("\ufeff")
@@ -35,6 +44,17 @@ def split_lines(pieces: Iterator[str], source: str) -> Iterator[str]:
         check_size(len(rest) - 2, source, number)
     if rest:
         yield rest.removeprefix("\ufeff")
+
+
+def ends_lines_with_cr(head: str, *, table: bool = False) -> bool:
+    """Whether the first line of a text, and most others, end in a lone CR.
+
+    In a table the first line decides, since the cells below it may hold many line feeds.
+    """
+    if "\r" not in head.partition("\n")[0].rstrip("\r"):
+        return "\n" not in head
+    lone = sum(line.rstrip("\r").count("\r") for line in head.split("\n"))
+    return table or lone > head.count("\n")
 
 
 def check_size(size: int, source: str | None, line: int | None) -> None:

@@ -19,6 +19,8 @@ from attnflow.producer.readers.table import SAMPLE_ROWS, Cells, guess_header, re
 
 _SAMPLE_LINES = 200
 _NO_DELIMITER = "\x1f"
+# The csv module refuses a lone CR in an unquoted cell. No decoded text holds this stand-in for one.
+_LONE_CR, _HIDDEN_CR = re.compile(r"\r(?!\r*$)"), "\ud800"
 
 
 def read_delimited(
@@ -62,6 +64,10 @@ class _Splitter:
         """The records that are not blank."""
         source, ahead, number = iter(lines), deque[str](), 1
         while line := (ahead.popleft() if ahead else next(source, "")):
+            line = line.lstrip("\r")
+            if "\r" in line.rstrip() and self._holds_whole_rows(line):
+                line, *others = line.rstrip("\r\n").split("\r")
+                ahead.extendleft(reversed(others))
             values, used, error = self._split_plainly(line), [line], None
             if self._quoting != "none" and any(
                 value.lstrip(" ").startswith('"') for value in values if '"' in value
@@ -81,6 +87,12 @@ class _Splitter:
                 yield Cells(values, number, error)
             number += len(used)
 
+    def _holds_whole_rows(self, line: str) -> bool:
+        """Whether the line is several full rows with a CR between them, as in joined files."""
+        rows = line.rstrip("\r\n").split("\r")
+        cells = (self._split_quoted([row], deque(), iter(())) or () for row in rows)
+        return self._width > 1 and all(len(each) == self._width for each in cells)
+
     def _split_plainly(self, line: str) -> list[str]:
         return line.rstrip("\r\n\x1a").split(self._delimiter)
 
@@ -98,12 +110,14 @@ class _Splitter:
                 size += len(line)
                 yield line
 
+        lines = (_LONE_CR.sub(_HIDDEN_CR, line) for line in feed())
         try:
-            return next(
-                csv.reader(feed(), delimiter=self._delimiter, strict=True, skipinitialspace=True)
+            cells = next(
+                csv.reader(lines, delimiter=self._delimiter, strict=True, skipinitialspace=True)
             )
         except csv.Error:
             return None
+        return [cell.replace(_HIDDEN_CR, "\r") for cell in cells]
 
     def _believes(self, quoted: list[str], used: list[str], number: int) -> bool:
         check_size(sum(map(len, used)), self._source, number)

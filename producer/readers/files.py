@@ -158,8 +158,9 @@ def _read_textual(
         case "conllu":
             return read_conllu(lines, source)
         case "csv" | "tsv" as table:
+            lines = split_lines(pieces, source, table=True)
             return read_delimited(lines, source, reading, "," if table == "csv" else "\t")
-    return read_text(lines)
+    return read_text(lines, source, reading)
 
 
 def _recognised(stream: Any, marks: dict[bytes, Any], stack: ExitStack) -> tuple[Any, Any]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from attnflow.errors import CorpusError
 from attnflow.producer.options import FORMATS, Reading
+from attnflow.producer.readers.decoding import ends_lines_with_cr
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 _SUFFIXES = {
@@ -25,7 +26,9 @@ def format_by_content(head: str, named: str | None, source: str, reading: Readin
     """The format of a text that begins so. Names mislead: Excel saves tables as .txt."""
     if reading.format:
         return reading.format
-    lines = [line for line in re.split(r"[\r\n]+", head[:100_000]) if line.strip()][:50]
+    endings = r"\r\n?|\n" if ends_lines_with_cr(head) else r"\r*\n"
+    sample = re.split(endings, head[:100_000])
+    lines = [line for line in sample if line.strip()][:50]
     if named in ("json", "jsonl"):
         return _json_layout(lines, named)
     if named not in (None, "text") or not lines:

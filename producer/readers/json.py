@@ -17,11 +17,20 @@ _SPACE = re.compile(r"\s*")
 def read_json_lines(lines: Iterable[str]) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         if text := line.strip().removesuffix("\x1a"):
-            try:
-                yield Row(json.loads(text), number)
-            except (ValueError, RecursionError) as error:
-                why = getattr(error, "msg", "it is too large")
-                yield Row(text, number, f"it is not valid JSON: {why}")
+            row = _parse_line(text, number)
+            if row.error and "\r" in text:  # Joined files may end some records with a CR.
+                rows = [_parse_line(part, number) for part in text.split("\r") if part.strip()]
+                yield from rows if any(isinstance(each.content, dict) for each in rows) else [row]
+            else:
+                yield row
+
+
+def _parse_line(text: str, number: int) -> Row:
+    try:
+        return Row(json.loads(text), number)
+    except (ValueError, RecursionError) as error:
+        why = getattr(error, "msg", "it is too large")
+        return Row(text, number, f"it is not valid JSON: {why}")
 
 
 def read_json(pieces: Iterator[str], source: str, reading: Reading) -> Iterator[Row]:

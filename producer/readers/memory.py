@@ -5,14 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from attnflow.errors import CorpusError
+from attnflow.producer.options import Reading
 from attnflow.producer.readers.row import Row
 from attnflow.producer.readers.text import read_text
 
 
-def read_object(corpus: Any) -> Iterator[Row]:
+def read_object(corpus: Any, reading: Reading) -> Iterator[Row]:
     """Any iterable of strings or dicts, such as a Hugging Face dataset; or a data frame."""
     if isinstance(corpus, io.TextIOBase):
-        return read_text(corpus)
+        return read_text(corpus, "The corpus", reading)
     if isinstance(corpus, Mapping):
         raise CorpusError(
             "A corpus is not a mapping (this has "

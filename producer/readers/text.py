@@ -2,10 +2,20 @@
 
 from collections.abc import Iterable, Iterator
 
+from attnflow.producer.options import Reading
 from attnflow.producer.readers.row import Row
 
 
-def read_text(lines: Iterable[str]) -> Iterator[Row]:
+def read_text(lines: Iterable[str], source: str, reading: Reading) -> Iterator[Row]:
+    warned = False
     for number, line in enumerate(lines, 1):
-        if text := line.strip().removesuffix("\x1a"):  # DOS ended files with Ctrl-Z.
+        text = line.strip().removesuffix("\x1a")  # DOS ended files with Ctrl-Z.
+        if "\r" in text and not warned:
+            warned = True
+            reading.warn(
+                f"{source}, line {number}: a carriage return (CR) is read as part of the "
+                "sentence, since the file's lines end in line feeds (LF). If a CR is meant to end "
+                "a line, replace it with an LF."
+            )
+        if text:
             yield Row(text, number)
