@@ -120,11 +120,13 @@ class Record(NamedTuple):
     answer: str | None = None
     turns: tuple[Turn, ...] | None = None
     chat: str | None = None  # `ChatExtras`, as JSON.
+    given_meta: str | None = None  # `meta` as the corpus has it, if names of classes were added.
 
     @property
     def fingerprint(self) -> bytes:
         """What makes it the same sentence when a run resumes; where it was read from does not."""
-        content: list[Any] = [self.text, self.field, self.external_id, self.meta, bool(self.error)]
+        meta = self.given_meta or self.meta
+        content: list[Any] = [self.text, self.field, self.external_id, meta, bool(self.error)]
         content += [self.second, self.target, self.words]
         content += [self.label, self.versus] if self.label or self.versus else []
         content += [{"answer": self.answer, "turns": self.turns}] * bool(self.answer or self.turns)
