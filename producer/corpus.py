@@ -6,7 +6,8 @@ import os
 import random
 import tempfile
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -15,11 +16,13 @@ from typing import IO, Any, TypeAlias
 
 from attnflow.core.records import Record, Turn, Word
 from attnflow.errors import CorpusError
+from attnflow.producer.answer_file import with_answers
 from attnflow.producer.fields import to_records
 from attnflow.producer.options import Reading
 from attnflow.producer.readers import files
 from attnflow.producer.readers.formats import format_by_name
 from attnflow.producer.readers.memory import read_object
+from attnflow.producer.readers.row import Row
 from attnflow.producer.shuffling import shuffled
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
@@ -65,18 +68,29 @@ def open_corpus(
     options = reading or Reading()
     paths = _as_paths(source)
     relative = any(path != files.STDIN and not path.is_absolute() for path in paths or ())
+    found = files.list_files(paths or (), options)
     if paths is None:
         label, stem, repeatable = "The corpus", "corpus", isinstance(source, Sized)
     else:
         label, stem = files.source_name(paths[0]), files.stem(paths[0])
-        found = files.list_files(paths, options)
         repeatable = all(path != files.STDIN and path.is_file() for path, _ in found)
+
+    if options.answer_file:
+        _check_parallel(found, options)
+        # The two lengths must be compared before anything is stored, and either may be a pipe.
+        repeatable = streaming = False
+
+    def records_of(
+        rows: Iterator[Row], name: str | None, shared: Mapping[str, Any]
+    ) -> Iterator[list[Record]]:
+        rows = with_answers(rows, label, options) if options.answer_file else rows
+        return to_records(rows, name, options, shared)
 
     def read() -> Iterator[Record]:
         if paths is None:
-            return _select(to_records(read_object(source, options), None, options), options)
+            return _select(records_of(read_object(source, options), None, {}), options)
         each = (
-            to_records(files.read_file(path, options), files.source_name(path), options, shared)
+            records_of(files.read_file(path, options), files.source_name(path), shared)
             for path, shared in found
         )
         return _select(chain.from_iterable(each), options)
@@ -94,6 +108,16 @@ def open_corpus(
             spool = stack.enter_context(tempfile.TemporaryFile("w+"))
             records = _spooling(records, spool)
             yield _count_and_hash(stem, records, lambda: _replay(spool), directory)
+
+
+def _check_parallel(found: Sequence[tuple[Path, Any]], reading: Reading) -> None:
+    if len(found) > 1:
+        raise CorpusError(
+            f"--answer-file matches the lines of one file, and this corpus has {len(found):,}. "
+            "Join them, or --append each with its own --answer-file."
+        )
+    if found and found[0][0] == files.STDIN == Path(reading.answer_file or ""):
+        raise CorpusError("Standard input can hold the corpus or its answers, but not both.")
 
 
 def _as_paths(source: Source) -> list[Path] | None:
@@ -130,6 +154,8 @@ def _select(rows: Iterator[list[Record]], reading: Reading) -> Iterator[Record]:
         for record in records:
             record = record._replace(record=number)
             yield shuffled(record, reading.seed) if reading.shuffle_words else record
+    if reading.answer_file:  # Its length is checked at the end, so a --limit must read on.
+        deque(rows, maxlen=0)
 
 
 def _numbered(rows: Iterator[list[Record]], reading: Reading) -> Iterator[tuple[int, list[Record]]]:

@@ -8,14 +8,16 @@ from itertools import chain, islice
 from typing import Any
 
 from attnflow.core.records import UNSTORABLE, Record, Target, text_fault
-from attnflow.core.words import split_words
 from attnflow.errors import CorpusError, SentenceError
-from attnflow.helpers.checks import flag
+from attnflow.producer.field_names import FieldNames
 from attnflow.producer.messages import is_conversation, read_answer, read_conversation
+from attnflow.producer.nested import ABSENT, look_up
 from attnflow.producer.options import Reading
+from attnflow.producer.prompt_fields import PromptFields
 from attnflow.producer.readers.decoding import check_size
 from attnflow.producer.readers.row import Row
-from attnflow.producer.targets import only_place, parse_target, within
+from attnflow.producer.readers.table import is_empty
+from attnflow.producer.targets import after_first, only_place, parse_target, within
 from attnflow.producer.values import DEEPEST, as_text, as_typed, plain
 
 # The fields of a file are those of its first rows, since one row may lack some.
@@ -62,29 +64,34 @@ class _Fields:
                 f"{self._label}, line {sample[0].line}: {sample[0].error}; the next records "
                 "are no better. Check --format."
             )
-        keyed = (row.content for row in sound if isinstance(row.content, Mapping))
-        self._names = list(dict.fromkeys(map(str, chain.from_iterable(keyed))))
-        self._own = list(self._names)
-        self._names += [name for name in shared if name not in self._own]
-        if reading.chat and self._matches("role") and self._matches("content"):
+        self._names = names = FieldNames(sound, shared, self._label)
+        if reading.chat and names.matches("role") and names.matches("content"):
             raise CorpusError(
                 f"{self._label} has a record for each message. Give each conversation one record: "
                 '{"messages": [...]}.'
             )
-        self._pair = self._find("pair_field", reading.pair_field)
-        self._target = self._find("target_field", reading.target_field)
-        typed = {name: getattr(reading, f"{name}_field") for name in _TYPED}
+        self._pair, self._target = self._find("pair_field"), self._find("target_field")
         self._typed = {
-            name: self._find(f"{name}_field", field) for name, field in typed.items() if field
+            key: names.find(f"{key}_field", name)
+            for key in _TYPED
+            if (name := getattr(reading, f"{key}_field"))
         }
-        self._answer = self._find("answer_field", reading.answer_field)
+        self._answer = self._find("answer_field")
+        if reading.answer_file:  # Each row's line of that file passes for one of its fields.
+            self._answer = "line in the --answer-file"
         treebank = any(row.words for row in sound)
-        plain_ids = self._matches("sent_id" if treebank else "id") if len(self._own) > 1 else []
-        self._id = self._find("id_field", reading.id_field) or next(iter(plain_ids), None)
-        self._texts = [self._find("text_field", name) for name in reading.text_field] or [
-            self._plain_text()
-        ]
+        usual_id = "sent_id" if treebank else sample[0].id_field
+        plain_ids = names.matches(usual_id) if len(names.own) > 1 else []
+        self._id = self._find("id_field") or next(iter(plain_ids), None)
+        self._prompt = PromptFields(names, self._label, reading) if reading.prompt else None
+        self._texts: list[str | None] = [names.find("text_field", n) for n in reading.text_field]
+        if not self._texts:
+            taken = (self._pair, self._target, self._answer, *self._typed.values())
+            self._texts = [None if self._prompt else names.plain_text(reading, taken)]
         self._used = {*self._texts, self._pair, self._id, self._answer}
+        self._decodable = self._used | {*(self._prompt.names.values() if self._prompt else ())}
+        for key in self._typed.keys() & {"label", "versus"}:
+            reading.class_fields.update(names.class_fields(f"{key}_field", self._typed[key]))
         if self._pair and self._target and not reading.target_in:
             reading.warn(
                 f"{self._target} counts from the start of the first text. If it counts from "
@@ -92,23 +99,37 @@ class _Fields:
             )
 
     def records(self, row: Row) -> list[Record]:
+        fields: dict[Any, Any] = {self._answer: row.answer} if self._reading.answer_file else {}
         if row.error or not isinstance(row.content, Mapping):
-            bare = self._plain(self._decoded(row.content))
-            return [self._record(row, None, {None: bare}, None, None)]
-        fields = {**self._shared, **{str(name): value for name, value in row.content.items()}}
+            fields[None] = self._plain(self._decoded(row.content))
+            return [self._record(row, None, fields, None, {})]
+        given = self._values(row.content)
+        added = self._names.class_names(given)
+        given |= added
+        others = {
+            name: value.strip() if row.padded and isinstance(value, str) else value
+            for name, value in given.items()
+            if name not in self._used
+            and value is not None
+            # The name of a class is stored only beside its number.
+            and not (name in added and self._names.added[name] in self._used)
+        }
+        for path in self._names.nested:
+            if (value := look_up(given, path)) is not ABSENT:
+                fields[path] = self._plain(value)
+        fields = given | fields
+        identity = fields.get(self._id) if self._id else None
+        identity = identity if identity is None else as_text(identity).strip()
+        return [self._record(row, name, fields, identity, others) for name in self._texts]
+
+    def _values(self, content: Mapping[Any, Any]) -> dict[str, Any]:
+        fields = {**self._shared, **{str(name): value for name, value in content.items()}}
         for name, value in fields.items():
             if isinstance(value, bytes):
                 fields[name] = self._from_binary(name, value)
             elif not isinstance(value, str | int):
                 fields[name] = self._plain(value)
-        others = {
-            name: value.strip() if row.padded and isinstance(value, str) else value
-            for name, value in fields.items()
-            if name not in self._used and value is not None
-        }
-        identity = fields.get(self._id) if self._id else None
-        identity = identity if identity is None else as_text(identity).strip()
-        return [self._record(row, name, fields, identity, others) for name in self._texts]
+        return fields
 
     def _record(
         self,
@@ -116,23 +137,19 @@ class _Fields:
         name: str | None,
         fields: Mapping[Any, Any],
         identity: str | None,
-        others: dict[str, Any] | None,
+        others: dict[str, Any],
     ) -> Record:
-        parts: list[Any] = [fields.get(name), fields.get(self._pair)][: 1 + bool(self._pair)]
-        indent, in_second = 0, self._reading.target_in == "second"
-        if row.padded:  # A spreadsheet turns a sentence such as 2004 into a number.
-            parts = [part if part is None else as_text(part) for part in parts]
-            counted = parts[in_second] or ""
-            indent = len(counted) - len(counted.lstrip())
-            parts = [part and part.strip() for part in parts]
-        chat = self._chat(parts[0], name, fields)
+        parts, indent, error = self._parts(row, name, fields)
+        chat = self._chat(None if self._prompt else parts[0], name, fields)
         if chat.turns:
             parts[0] = chat.text
-        error = row.error or chat.error or text_fault(parts[0])
-        if not error and self._pair and (fault := text_fault(parts[1])):
+        error = error or chat.error or text_fault(parts[0])
+        if not error and len(parts) > 1 and (fault := text_fault(parts[1])):
             error = f"as to its {self._pair}, {fault}"
         text = "\n".join(["" if part is None else as_text(part) for part in parts])
-        meta = _as_meta(others) if others else None
+        meta, given_meta = _as_meta(others) if others else None, None
+        if added := self._names.added:
+            given_meta = _as_meta({key: value for key, value in others.items() if key not in added})
         sizes = len(text), len(meta or ""), len(identity or ""), len(chat.answer or "")
         check_size(max(sizes), self._label, row.line)
         if UNSTORABLE.search(identity or "") or _UNSTORABLE_JSON.search(meta or ""):
@@ -140,16 +157,8 @@ class _Fields:
             identity = meta = None
         target = None
         if self._target:
-            given = as_typed(fields.get(self._target))
-            target = parse_target(given, indent)
-            if in_second and target is not None and not error:
-                target = _after(parts[0], target)
-            try:
-                if target is None and not error:
-                    target = only_place(given, text, in_second * (len(parts[0]) + 1))
-                target = target and within(target, text)
-            except SentenceError as fault:
-                error = error or f"its {self._target} {fault}"
+            target, fault = self._place_target(fields, text, None if error else parts, indent)
+            error = error or fault
         typed: dict[str, Any] = {
             key: as_typed(fields.get(name)) for key, name in self._typed.items()
         }
@@ -158,6 +167,8 @@ class _Fields:
                 error = f"its {field} is missing"
             if key != "evidence" and isinstance(fields.get(field), list | dict) and not error:
                 error = f"its {field} holds several values, not one label"
+        if self._prompt and "evidence" in typed:
+            self._prompt.warn_of_place(self._typed["evidence"], typed["evidence"])
         typed |= {"answer": chat.answer, "turns": chat.turns}
         return Record(
             UNSTORABLE.sub("\ufffd", text),
@@ -166,12 +177,58 @@ class _Fields:
             field=name and UNSTORABLE.sub("\ufffd", name),
             external_id=identity,
             meta=meta,
+            given_meta=meta and given_meta,
             error=error,
-            second=len(parts[0]) + 1 if self._pair and not error else None,
+            second=len(parts[0]) + 1 if len(parts) > 1 and not error else None,
             target=target,
             words=row.words if name == "text" and not (self._pair or error) else None,
             **({} if error else typed),
         )
+
+    def _parts(
+        self, row: Row, name: str | None, fields: Mapping[Any, Any]
+    ) -> tuple[list[Any], int, str | None]:
+        """The text with any second text, the indent, and any fault.
+
+        The indent is the space that was stripped from the start of the text that targets count in.
+        """
+        parts: list[Any] = [fields.get(name), fields.get(self._pair)][: 1 + bool(self._pair)]
+        indent, in_second, error = 0, self._reading.target_in == "second", row.error
+        if row.padded:  # A spreadsheet turns a sentence such as 2004 into a number.
+            parts = [part if part is None else as_text(part) for part in parts]
+            counted = parts[in_second] or ""
+            indent = len(counted) - len(counted.lstrip())
+            parts = [part and part.strip() for part in parts]
+        if self._prompt and not error:
+            try:
+                parts[0] = self._prompt.fill(fields, padded=row.padded).text
+            except SentenceError as fault:
+                error = str(fault)
+        # A record that lacks the field altogether, or whose target would lie in it, still fails.
+        has_empty_pair = self._pair and self._pair in fields and is_empty(parts[1])
+        if has_empty_pair and not in_second and not (error or text_fault(parts[0])):
+            self._reading.warn(
+                f"{self._label}: where {self._pair} is empty, the record is one text, not a pair."
+            )
+            parts.pop()
+        return parts, indent, error
+
+    def _place_target(
+        self, fields: Mapping[Any, Any], text: str, parts: list[str] | None, indent: int
+    ) -> tuple[Target | None, str | None]:
+        """The target, and any fault in it. `parts` is None if the record has failed already."""
+        given, in_second = as_typed(fields.get(self._target)), self._reading.target_in == "second"
+        target = parse_target(given, indent)
+        if self._prompt and self._target and not in_second:
+            self._prompt.warn_of_place(self._target, given)
+        try:
+            if parts and target is None:
+                target = only_place(given, text, in_second * (len(parts[0]) + 1))
+            elif parts and target is not None and in_second:
+                target = after_first(parts[0], target)
+            return target and within(target, text), None
+        except SentenceError as fault:
+            return target, f"its {self._target} {fault}"
 
     def _chat(self, text: Any, name: str | None, fields: Mapping[Any, Any]) -> Record:
         """What is particular to a prompt: any turns and any answer, or else an error."""
@@ -197,7 +254,7 @@ class _Fields:
 
     def _from_binary(self, name: str, value: bytes) -> Any:
         """An id that is no text, such as a UUID, is written in hexadecimal."""
-        if name not in self._used:
+        if name not in self._decodable:
             self._reading.warn(f"{self._label}: leaving out the binary field {name[:40]!r}.")
             return None
         decoded = self._decoded(value)
@@ -220,41 +277,6 @@ class _Fields:
         )
         return _TOO_DEEP
 
-    def _matches(self, name: str) -> list[str]:
-        alike = [
-            known for known in self._names if known.strip().casefold() == name.strip().casefold()
-        ]
-        return [known for known in alike if known.strip() == name] or alike
-
-    def _find(self, option: str, name: str | None) -> str | None:
-        if name is None:
-            return None
-        matches = self._matches(name)
-        if len(matches) != 1:
-            problem = "several fields" if matches else "no field"
-            fix = "Rename one" if matches else f"Check {flag(option)}"
-            raise CorpusError(f"{self._label} has {problem} {name!r}; {self._listing()}. {fix}.")
-        return matches[0]
-
-    def _plain_text(self) -> str | None:
-        usual = [name for name in self._own if name.strip().casefold() in self._reading.plain_names]
-        taken = (self._pair, self._target, self._answer, *self._typed.values())
-        candidates = usual or [name for name in self._own if name not in taken]
-        if len(candidates) > 1 or (self._own and not candidates):
-            chat = ", or give --chat" * bool(self._matches("messages") and not self._reading.chat)
-            raise CorpusError(
-                f"{self._label}: cannot tell which field is the text; {self._listing()}. Name "
-                f"it with --text-field{chat}."
-            )
-        return next(iter(candidates), None)
-
-    def _listing(self) -> str:
-        names = ", ".join(repr(name.strip()[:40]) for name in self._names[:40])
-        return f"its fields are {names}" if names else "it holds bare text, with no fields"
-
-
-def _after(first: str, target: Target) -> Target:
-    """A target in the second text of a pair, counted from the start of the first."""
-    if isinstance(target, int):
-        return target + len(split_words(first))
-    return target[0] + len(first) + 1, target[1] + len(first) + 1
+    def _find(self, option: str) -> str | None:
+        name = getattr(self._reading, option)
+        return None if name is None else self._names.find(option, name)

@@ -1,9 +1,10 @@
 """The options that say how a corpus is read, and where it goes."""
 
 import logging
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from attnflow.core.options import choice, number, option, switch, take
@@ -11,13 +12,29 @@ from attnflow.core.settings import ANSWER_TARGET, FIELD_TARGET, Settings
 from attnflow.errors import SettingsError
 from attnflow.helpers.checks import flag, one_of
 from attnflow.helpers.sizes import parse_size
+from attnflow.producer.class_names import ClassField
+from attnflow.producer.nested import beginnings
+from attnflow.producer.prompt import Prompt
 
 if TYPE_CHECKING:
     from attnflow.attention.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-FORMATS = ("text", "csv", "tsv", "jsonl", "json", "parquet", "xlsx", "conllu")
+FORMATS = (
+    "text",
+    "csv",
+    "tsv",
+    "jsonl",
+    "json",
+    "parquet",
+    "arrow",
+    "xlsx",
+    "conllu",
+    "conll",
+    "tmx",
+)
+BARE_TEXT = "text"  # What a --prompt calls a record that is only a text.
 _PLAIN_TEXT_FIELDS = ("text", "sentence")
 _LONGEST_NAME = 200
 
@@ -29,6 +46,17 @@ def _name(help: str) -> Any:
 def _names(name: str, value: Any) -> tuple[str, ...]:
     names = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     return tuple(dict.fromkeys(map(str, names)))
+
+
+def _prompt(name: str, value: Any) -> str:
+    Prompt(value)
+    return str(value)
+
+
+def _file(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or value == "":
+        raise SettingsError(f"{flag(name)} is the path of a file; not {value!r:.60}.")
+    return os.path.expanduser(value)  # noqa: PTH111 (Path's own raises on an unknown user)
 
 
 def _delimiter(name: str, value: Any) -> str:
@@ -67,16 +95,22 @@ class Reading:
     text_field: tuple[str, ...] = option(
         (),
         _names,
-        "Repeat it for several sentences from each record.",
+        "Repeat it for several sentences from each record. Any field may be nested: a.b or a.b[0].",
         multiple=True,
         metavar="NAME",
     )
-    pair_field: str | None = _name("The second sentence of a pair.")
+    prompt: str | None = option(
+        None, _prompt, 'Build each text from its fields: "Q: {question}\\nA:".', metavar="TEMPLATE"
+    )
+    pair_field: str | None = _name("The second sentence of a pair, where it is not empty.")
     id_field: str | None = _name("Stored as external_id.  [default: id]")
     target_field: str | None = _name("Each sentence's target: a word, its index, or START:END.")
     label_field: str | None = _name("Each sentence's --label.")
     versus_field: str | None = _name("Each sentence's --versus.")
     answer_field: str | None = _name("Each prompt's --answer.")
+    answer_file: str | None = option(
+        None, _file, "The prompts' answers, one on each line.", metavar="FILE"
+    )
     target_in: str | None = choice(
         None, ("first", "second"), "The text of a pair that targets count from.  [default: first]"
     )
@@ -98,6 +132,7 @@ class Reading:
     evidence_field: str | None = None  # `evaluate`'s own.
     chat: bool = False  # As in the settings.
     watcher: Callable[[str], None] = lambda progress: None  # Told how far a file has been read.
+    class_fields: set[ClassField] = field(default_factory=set, init=False)  # Found while reading.
     _warned: set[str] = field(default_factory=set, init=False)
 
     @classmethod
@@ -108,11 +143,18 @@ class Reading:
             raise SettingsError("--seed chooses a sample; give --sample N too, or --shuffle-words.")
         if "target_in" in given and not given.keys() >= {"pair_field", "target_field"}:
             raise SettingsError("--target-in is for a --target-field beside a --pair-field.")
+        if "prompt" in given and given.get("text_field"):
+            raise SettingsError(
+                "--prompt builds the text, so leave out --text-field; name that field in the "
+                f"prompt, as {{{given['text_field'][0]}}}."
+            )
+        if given.keys() >= {"answer_field", "answer_file"}:
+            raise SettingsError("Give --answer-field NAME, or --answer-file FILE, but not both.")
         return cls(**given)
 
     def aiming(self, options: dict[str, Any]) -> dict[str, Any]:
         """A run's options, with the target that a field implies."""
-        if self.answer_field:
+        if self.answer_field or self.answer_file:
             if self.target_field or options.get("target") not in (None, ANSWER_TARGET):
                 raise SettingsError("The flow ends in the answer; give it no other target.")
             return options | {"target": ANSWER_TARGET}
@@ -127,6 +169,9 @@ class Reading:
         self.chat = settings.chat
         if self.answer_field and settings.generate:
             raise SettingsError("Give --generate, or --answer-field NAME, but not both.")
+        if self.answer_file and (settings.generate or settings.answer):
+            other = "--generate" if settings.generate else "--answer"
+            raise SettingsError(f"Give {other}, or --answer-file FILE, but not both.")
         if settings.answers and (self.label_field or self.versus_field):
             raise SettingsError("The answer is what is explained; leave out the labels' fields.")
         settings.require_explaining(label_field=self.label_field, versus_field=self.versus_field)
@@ -141,10 +186,29 @@ class Reading:
                 "as --text-field, and the context as --pair-field."
             )
 
+    def check_classes(self, tokenizer: "Tokenizer") -> None:
+        """Compare the corpus's names for its classes with the model's."""
+        for each in sorted(self.class_fields):
+            if task := tokenizer.info.task:
+                each.check(task, tokenizer.settings.model, self.warn)
+
+    @cached_property
+    def text_columns(self) -> tuple[str, ...]:
+        """The fields that are named for the text. A prompt's {text} may be a bare line instead."""
+        names = Prompt(self.prompt).fields if self.prompt else ()
+        return self.text_field or tuple(name for name in names if name.casefold() != BARE_TEXT)
+
+    @cached_property
+    def outer_names(self) -> set[str]:
+        """What a field may be called that has a text nested inside it, in lower case."""
+        paths = (name.strip().casefold() for name in self.text_columns)
+        return {outer for path in paths for outer in beginnings(path)[1:]}
+
     @property
     def text_names(self) -> set[str]:
         """What a text column may be called, in lower case."""
-        return {name.strip().casefold() for name in self.text_field or self.plain_names}
+        names = self.text_columns or self.plain_names
+        return {name.strip().casefold() for name in names} | self.outer_names
 
     @property
     def plain_names(self) -> tuple[str, ...]:

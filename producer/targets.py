@@ -41,6 +41,13 @@ def within(target: Target, text: str) -> Target:
     return target
 
 
+def after_first(first: str, target: Target) -> Target:
+    """A target in the second text of a pair, counted from the start of the first."""
+    if isinstance(target, int):
+        return target + len(split_words(first))
+    return target[0] + len(first) + 1, target[1] + len(first) + 1
+
+
 def find_target(word: object, text: str) -> Target:
     """For `--word`. Digits that are typed as text may be a word themselves."""
     given = str(word)

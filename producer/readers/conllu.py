@@ -22,6 +22,12 @@ class _Surface(NamedTuple):
 
 
 def read_conllu(lines: Iterable[str], source: str) -> Iterator[Row]:
+    for start, block in blocks(lines, source):
+        yield from _read_sentence(block, start)
+
+
+def blocks(lines: Iterable[str], source: str) -> Iterator[tuple[int, list[str]]]:
+    """The lines between blank lines, with the number of the first."""
     block: list[str] = []
     start = size = 0
     for number, line in enumerate(lines, 1):
@@ -30,9 +36,10 @@ def read_conllu(lines: Iterable[str], source: str) -> Iterator[Row]:
             check_size(size, source, start)
             block.append(line.rstrip())
         elif block:
-            yield from _read_sentence(block, start)
+            yield start, block
             block = []
-    yield from _read_sentence(block, start)
+    if block:
+        yield start, block
 
 
 def _read_sentence(block: list[str], line: int) -> Iterator[Row]:

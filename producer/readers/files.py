@@ -4,13 +4,15 @@ import bz2
 import gzip
 import io
 import lzma
+import os
 import re
 import shutil
 import sys
 import tempfile
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,13 +20,16 @@ from urllib.parse import unquote
 
 from attnflow.errors import CorpusError, first_line
 from attnflow.producer.options import Reading
+from attnflow.producer.readers.conll import read_conll
 from attnflow.producer.readers.conllu import read_conllu
 from attnflow.producer.readers.decoding import decode, split_lines
 from attnflow.producer.readers.delimited import read_delimited
 from attnflow.producer.readers.formats import COMPRESSIONS, format_by_content, format_by_name
 from attnflow.producer.readers.json import read_json, read_json_lines
 from attnflow.producer.readers.row import Row
+from attnflow.producer.readers.saved_datasets import dataset_files, is_saved_dataset
 from attnflow.producer.readers.text import read_text
+from attnflow.producer.readers.tmx import read_tmx
 
 STDIN = Path("-")
 
@@ -41,11 +46,16 @@ _OPENERS: dict[bytes, Any] = {
     rb"\xfd7zXZ\x00": lzma.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstandard,
 }
-_BINARY_FORMATS = {rb"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx"}
+_BINARY_FORMATS = {rb"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx", rb"ARROW1\0\0|\xff{4}": "arrow"}
+# A folder gives these only if it has no other corpus files. Beside others they are often the same
+# texts again: a cache, or the original of a conversion.
+_READ_ALONE = ("arrow", "conll", "tmx")
 # Where Spark and Delta Lake keep unfinished files and their logs.
 _NOT_DATA = {"_temporary", "_spark_metadata", "_delta_log"}
-_PARTITIONED = ("parquet", "json", "jsonl", "csv", "tsv")
-_NOT_A_CORPUS = re.compile(r"(readme|licen[cs]e|changelog)\b|~\$", re.IGNORECASE)
+_PARTITIONED = ("parquet", "arrow", "json", "jsonl", "csv", "tsv")
+_NOT_A_CORPUS = re.compile(
+    r"(readme|licen[cs]e|changelog)\b|~\$|dataset_info\.json$|cache-\w{16}.*\.arrow$", re.IGNORECASE
+)
 
 
 def list_files(paths: Sequence[Path], reading: Reading) -> list[tuple[Path, dict[str, Any]]]:
@@ -57,18 +67,44 @@ def list_files(paths: Sequence[Path], reading: Reading) -> list[tuple[Path, dict
     for path in paths:
         if path == STDIN or not path.is_dir():
             files.append((path, {}))
-            continue
-        inside = [file for file in sorted(path.rglob("*")) if file.is_file()]
-        visible = [file for file in inside if "/." not in f"/{file.relative_to(path).as_posix()}"]
-        chosen = [file for file in visible if _belongs(file.relative_to(path), reading)]
-        if not chosen:
-            raise CorpusError(
-                f"The folder {path} has no corpus files; name the files, or their --format."
-            )
-        if skipped := [str(file.relative_to(path)) for file in sorted({*visible} - {*chosen})]:
-            others = " and others" * (len(skipped) > 5)
-            reading.warn(f"{path}: skipping {', '.join(skipped[:5])}{others}.")
-        files += [(file, _partition(file.relative_to(path))) for file in chosen]
+        elif is_saved_dataset(path, reading):
+            files += dataset_files(path, reading)
+        else:
+            files += _list_folder(path, reading)
+    places = Counter(os.path.realpath(file) for file, _ in files)
+    if repeated := next((place for place, times in places.items() if times > 1), None):
+        reading.warn(f"{repeated} is named more than once, and is read each time.")
+    return files
+
+
+def _list_folder(folder: Path, reading: Reading) -> list[tuple[Path, dict[str, Any]]]:
+    inside = [path.relative_to(folder) for path in sorted(folder.rglob("*"))]
+    visible = [path for path in inside if "/." not in f"/{path.as_posix()}"]
+    saved = {
+        path
+        for path in visible
+        if (folder / path).is_dir() and is_saved_dataset(folder / path, reading)
+    }
+    # A saved dataset counts as one Arrow file.
+    formats = {
+        path: "arrow" if path in saved else format_by_name(path)
+        for path in visible
+        if saved.isdisjoint(path.parents) and (path in saved or (folder / path).is_file())
+    }
+    chosen = [path for path, named in formats.items() if _belongs(path, named, reading)]
+    if not reading.format:
+        chosen = [path for path in chosen if formats[path] not in _READ_ALONE] or chosen
+    if not chosen:
+        raise CorpusError(
+            f"The folder {folder} has no corpus files; name the files, or their --format."
+        )
+    if skipped := [str(path) for path in sorted({*formats} - {*chosen})]:
+        others = " and others" * (len(skipped) > 5)
+        reading.warn(f"{folder}: skipping {', '.join(skipped[:5])}{others}.")
+    files: list[tuple[Path, dict[str, Any]]] = []
+    for path in chosen:
+        whole = folder / path
+        files += dataset_files(whole, reading) if path in saved else [(whole, _partition(path))]
     return files
 
 
@@ -84,6 +120,29 @@ def source_name(path: Path) -> str:
 
 def read_file(path: Path, reading: Reading) -> Iterator[Row]:
     source = source_name(path)
+    with _unpacked(path) as (stream, can_seek), ExitStack() as stack:
+        stream, marked = _recognised(stream, _BINARY_FORMATS, stack)
+        kind = marked or reading.format or format_by_name(path)
+        if kind not in _BINARY_FORMATS.values():
+            yield from _read_textual(stream, kind, source, reading)
+            return
+        whole: Any = stream
+        if not can_seek:  # These formats are read from their end.
+            shutil.copyfileobj(stream, whole := stack.enter_context(tempfile.TemporaryFile()))
+        yield from _read_binary(whole, kind, source, reading)
+
+
+def read_lines(path: Path, reading: Reading) -> Iterator[Row]:
+    """A file as plain text, whatever its name and its first lines suggest."""
+    source = source_name(path)
+    with _unpacked(path) as (stream, _):
+        yield from read_text(split_lines(decode(stream, source, reading), source), source, reading)
+
+
+@contextmanager
+def _unpacked(path: Path) -> Iterator[tuple[Any, bool]]:
+    """A file's bytes, less any compression, and whether they can be read in any order."""
+    source = source_name(path)
     try:
         with ExitStack() as stack:
             source_file = (
@@ -92,16 +151,7 @@ def read_file(path: Path, reading: Reading) -> Iterator[Row]:
             stream, opener = _recognised(source_file, _OPENERS, stack)
             if opener:
                 stream = stack.enter_context(opener(stream))
-            stream, marked = _recognised(stream, _BINARY_FORMATS, stack)
-            kind = marked or reading.format or format_by_name(path)
-            if kind not in _BINARY_FORMATS.values():
-                yield from _read_textual(stream, kind, source, reading)
-                return
-            if path != STDIN and path.is_file() and not opener:
-                whole: Any = stream
-            else:  # These formats are read from their end.
-                shutil.copyfileobj(stream, whole := stack.enter_context(tempfile.TemporaryFile()))
-            yield from _read_binary(whole, kind, source, reading)
+            yield stream, path != STDIN and path.is_file() and not opener
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         fix = "Check the path, and that the file is whole"
@@ -125,19 +175,19 @@ def _partition(place: Path) -> dict[str, Any]:
     }
 
 
-def _belongs(file: Path, reading: Reading) -> bool:
-    named = format_by_name(file)
-    wanted = named in (reading.format, None, "text") if reading.format else named is not None
+def _belongs(file: Path, named: str | None, reading: Reading) -> bool:
+    vague = (None, "text", "conll")  # Files of several formats have such endings.
+    wanted = named in (reading.format, *vague) if reading.format else named is not None
     return wanted and not _NOT_A_CORPUS.match(file.name) and _NOT_DATA.isdisjoint(file.parts)
 
 
 def _read_binary(
     stream: BinaryIO, kind: str | None, source: str, reading: Reading
 ) -> Iterator[Row]:
-    if kind == "parquet":
-        from attnflow.producer.readers.parquet import read_parquet
+    if kind != "xlsx":
+        from attnflow.producer.readers.arrow import read_arrow, read_parquet
 
-        return read_parquet(stream, source)
+        return (read_parquet if kind == "parquet" else read_arrow)(stream, source)
     from attnflow.producer.readers.xlsx import read_xlsx
 
     return read_xlsx(stream, source, reading)
@@ -157,6 +207,10 @@ def _read_textual(
             return read_json_lines(lines)
         case "conllu":
             return read_conllu(lines, source)
+        case "conll":
+            return read_conll(lines, source)
+        case "tmx":
+            return read_tmx(pieces, source)
         case "csv" | "tsv" as table:
             lines = split_lines(pieces, source, table=True)
             return read_delimited(lines, source, reading, "," if table == "csv" else "\t")

@@ -6,15 +6,20 @@ from pathlib import Path
 
 from attnflow.errors import CorpusError
 from attnflow.producer.options import FORMATS, Reading
+from attnflow.producer.readers.conll import looks_like_conll
 from attnflow.producer.readers.decoding import ends_lines_with_cr
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 _SUFFIXES = {
     **{f".{name}": name for name in FORMATS},
     **{".txt": "text", ".tab": "tsv", ".ndjson": "jsonl", ".pq": "parquet"},
+    **{".arrows": "arrow", ".feather": "arrow"},
 }
 _COLUMN = re.compile(r"([\w#-]+( [\w#-]+){0,2})?")
 _CONLLU_WORD = re.compile(r"1(-\d+)?(\t[^\t]+){9}")
+_TAGGED_WORD = re.compile(r"\S+( [^\sa-z]+)+")
+# Before the root element there may be a declaration, a document type and comments.
+_TMX = re.compile(r"\s*(?:(?><!--.*?-->|<[?!][^>]*>)\s*)*?<(tmx|!DOCTYPE tmx)\b", re.DOTALL)
 
 
 def format_by_name(path: Path) -> str | None:
@@ -31,7 +36,7 @@ def format_by_content(head: str, named: str | None, source: str, reading: Readin
     lines = [line for line in sample if line.strip()][:50]
     if named in ("json", "jsonl"):
         return _json_layout(lines, named)
-    if named not in (None, "text") or not lines:
+    if named not in (None, "text", "conll") or not lines:
         return named or "text"
     if re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^"\n]*"\s*[,\]]', head):
         return _json_layout(lines, "jsonl")
@@ -39,18 +44,37 @@ def format_by_content(head: str, named: str | None, source: str, reading: Readin
         next((line.rstrip() for line in lines if not line.startswith("#")), "")
     ):
         return "conllu"
+    if _TMX.match(head):
+        return "tmx"
+    if head.lstrip().startswith("<?xml"):
+        raise CorpusError(
+            f"{source} is XML, and of XML only TMX can be read. Convert it to JSON Lines or CSV, "
+            "or give --format text if each line is one sentence."
+        )
     table = "tsv" if "\t" in lines[0] else "csv"
-    if reading.text_field or reading.delimiter or not reading.header:
+    if reading.delimiter or not reading.header:
         return table
     # Prose has a space after its commas, and a header has none.
     cells = [cell.strip('"').casefold() for cell in re.split(r"[,;\t|]", lines[0].rstrip())]
-    if len(cells) > 1 and reading.text_names & {*cells} and all(map(_COLUMN.fullmatch, cells)):
+    has_header = len(cells) > 1 and bool(reading.text_names & {*cells})
+    if not has_header and looks_like_conll(sample):
+        return "conll"
+    if reading.text_columns:
+        return table
+    if has_header and all(map(_COLUMN.fullmatch, cells)):
         reading.warn(f"{source} begins with a header; reading it as a table (see --format).")
         return table
+    if named == "conll":
+        return named
     if len(lines) > 1 and all("\t" in line.strip() for line in lines[:-1] + lines[1:2]):
         raise CorpusError(
-            f"{source} has tabs on every line. Give --format tsv if they divide columns, or "
-            "--format text if each line is one sentence."
+            f"{source} has tabs on every line. Give --format tsv if they divide columns, --format "
+            "conll if each line is a word and its tags, or --format text if it is one sentence."
+        )
+    if len(lines) > 2 and all(_TAGGED_WORD.fullmatch(line.strip()) for line in lines):
+        reading.warn(
+            f"{source} is read as one sentence a line. If each line is a word and its tags, give "
+            "--format conll."
         )
     return "text"
 

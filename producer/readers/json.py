@@ -39,7 +39,7 @@ def read_json(pieces: Iterator[str], source: str, reading: Reading) -> Iterator[
     while mark := document.peek():
         if mark == "[":
             yield from document.items()
-        elif mark == "{" and not document.holds_record(reading.text_names):
+        elif mark == "{" and not document.holds_record(reading):
             yield from _unwrap(document, source)
         else:
             yield document.row()
@@ -119,11 +119,12 @@ class _Document:
         self._advance(end)
         return Row(value, line)
 
-    def holds_record(self, text_names: set[str]) -> bool:
+    def holds_record(self, reading: Reading) -> bool:
         with suppress(ValueError, RecursionError):
             fields = _DECODER.raw_decode(self._text, self._at)[0]
             return any(
-                name.casefold() in text_names and isinstance(value, str)
+                (name.casefold() in reading.text_names and isinstance(value, str))
+                or (name.casefold() in reading.outer_names and isinstance(value, dict))
                 for name, value in fields.items()
             )
         return False

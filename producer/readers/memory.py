@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from attnflow.errors import CorpusError
+from attnflow.producer.class_names import classes_in
 from attnflow.producer.options import Reading
 from attnflow.producer.readers.row import Row
 from attnflow.producer.readers.text import read_text
@@ -20,8 +21,15 @@ def read_object(corpus: Any, reading: Reading) -> Iterator[Row]:
             f"{', '.join(map(str, list(corpus)[:10]))}); pass one "
             "split of it, a data frame, or a list of dicts."
         )
+    features = getattr(corpus, "features", None)  # Those of a Hugging Face dataset.
+    classes = (
+        classes_in(features.to_dict())
+        if isinstance(features, dict) and hasattr(features, "to_dict")
+        else None
+    )
     # A line's ending would be a token to some models.
-    return (Row(item.rstrip("\r\n") if isinstance(item, str) else item) for item in _items(corpus))
+    items = (item.rstrip("\r\n") if isinstance(item, str) else item for item in _items(corpus))
+    return (Row(item, classes=classes) for item in items)
 
 
 def _items(corpus: Any) -> Any:

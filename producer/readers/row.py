@@ -14,3 +14,6 @@ class Row(NamedTuple):
     error: str | None = None  # Then `content` is the record as it was written, if that is known.
     padded: bool = False  # Space around a value means nothing, as in a table's cells.
     words: tuple[Word, ...] | None = None
+    id_field: str = "id"  # Where its id is by default. In TMX, `id` is Indonesian.
+    classes: Mapping[str, Any] | None = None  # The names of the classes that its fields number.
+    answer: str | None = None  # Its line of an --answer-file.

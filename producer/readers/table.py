@@ -47,7 +47,9 @@ def guess_header(sample: Sequence[Cells], reading: Reading) -> Header:
     for index, cells in enumerate(sample[:_TITLE_ROWS] if reading.header else sample[:1]):
         named = any(str(value).strip().casefold() in reading.text_names for value in cells.values)
         # Below a row that is just as wide, "text" is a value, not a name.
-        named &= bool(reading.text_field) or max(widths[:index], default=0) < max(widths[index], 2)
+        named &= bool(reading.text_columns) or max(widths[:index], default=0) < max(
+            widths[index], 2
+        )
         below = widths[index + 1 :] or [widths[index]]
         fit = sum(min(2, widths[index]) <= each <= widths[index] for each in below) / len(below)
         if named or widths[index] >= usual or not reading.header:

@@ -1,0 +1,67 @@
+"""Nested fields, such as `translation.ro` and `answers.text[0]`.
+
+JMESPath has the same syntax, but it can neither prefer a key that has a dot in its name, nor
+ignore letter case, nor look into a table's cell that holds JSON.
+"""
+
+import ast
+import json
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+ABSENT: Any = object()  # The record has no such field. A field that is there may still be None.
+
+_INDEX = re.compile(r"\[(-?[0-9]{1,9})\]")
+
+
+def matching(name: str, known: Iterable[str]) -> list[str]:
+    """The known names that a typed name may mean. Letter case counts only to tell two apart."""
+    alike = [each for each in known if each.strip().casefold() == name.strip().casefold()]
+    return [each for each in alike if each.strip() == name] or alike
+
+
+def beginnings(path: str) -> list[str]:
+    """What the first key of a path may be, longest first.
+
+    >>> beginnings("answers.text[0]")
+    ['answers.text[0]', 'answers.text', 'answers']
+    """
+    ends = [mark.start() for mark in re.finditer(r"(?<=.)[.\[]|\Z", path)]
+    return [path[:end] for end in reversed(ends)]
+
+
+def look_up(fields: Mapping[str, Any], path: str) -> Any:
+    """The value at a path, or ABSENT. An item past the end of its list is None.
+
+    >>> look_up({"a": '{"b": [1, 2]}'}, "a.b[-1]"), look_up({"a": {"b": 1}, "a.b": 2}, "a.b")
+    (2, 2)
+    """
+    for key in beginnings(path):
+        if len(keys := matching(key, map(str, fields))) == 1:
+            value = _descend(fields.get(keys[0]), path[len(key) :])
+            if value is not ABSENT:
+                return value
+    return ABSENT
+
+
+def _descend(value: Any, rest: str) -> Any:
+    if not rest:
+        return value
+    value = opened(value)
+    if isinstance(value, Mapping) and rest.startswith("."):
+        return look_up(value, rest[1:])
+    if isinstance(value, list | tuple) and (index := _INDEX.match(rest)):
+        inside = -len(value) <= int(index[1]) < len(value)
+        return _descend(value[int(index[1])], rest[index.end() :]) if inside else None
+    return ABSENT
+
+
+def opened(value: Any) -> Any:
+    """A table's cell holds a list or an object as JSON or, if pandas wrote it, as Python."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value.strip())
+    return value

@@ -1,0 +1,117 @@
+"""TMX translation memories: a record for each translation unit, with a field for each language."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+from xml.parsers import expat
+
+from attnflow.errors import CorpusError
+from attnflow.producer.readers.decoding import RECORD_LIMIT, check_size
+from attnflow.producer.readers.row import Row
+from attnflow.producer.values import DEEPEST
+
+# These elements hold the formatting codes of the original document, such as its HTML tags.
+_CODES = {"bpt", "ept", "it", "ph", "ut"}
+
+
+def read_tmx(pieces: Iterator[str], source: str) -> Iterator[Row]:
+    units = _Units(source)
+    try:
+        for piece in pieces:
+            yield from units.feed(piece)
+        yield from units.feed("", final=True)
+    except expat.ExpatError as error:
+        raise CorpusError(
+            f"{source}, line {error.lineno}: not valid XML ({expat.ErrorString(error.code)}). "
+            "Mend it, or export the translation memory again."
+        ) from error
+    except UnicodeError as error:
+        raise CorpusError(
+            f"{source} has bytes that are not in its encoding; convert it, or name its --encoding."
+        ) from error
+
+
+class _Units:
+    """Expat's handlers. It fetches no DTD, and a file that declares entities is refused, so a small
+    file can neither expand without end nor read another.
+    """
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._parser = parser = expat.ParserCreate()
+        parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
+        parser.CharacterDataHandler = self._add_text
+        parser.EntityDeclHandler, parser.SkippedEntityHandler = (
+            self._refuse_entity,
+            self._skip_entity,
+        )
+        self._open: list[str] = []  # The elements around the parser's position.
+        self._rows: list[Row] = []
+        self._n_bytes = 0
+        self._begin_unit()
+
+    def feed(self, text: str, *, final: bool = False) -> list[Row]:
+        """The units that end in this text."""
+        self._parser.Parse(text, final)
+        # Expat holds an unfinished tag or comment in memory. A character has up to four bytes.
+        self._n_bytes += len(text.encode())
+        if self._n_bytes - self._parser.CurrentByteIndex > 4 * RECORD_LIMIT:
+            check_size(self._n_bytes, self._source, self._parser.CurrentLineNumber)
+        rows, self._rows = self._rows, []
+        return rows
+
+    def _begin_unit(self) -> None:
+        self._values: dict[str, list[str]] = defaultdict(list)
+        self._line, self._size = self._parser.CurrentLineNumber, 0
+        self._field, self._text = "", list[str]()
+        self._error: str | None = None
+
+    def _start(self, name: str, attributes: dict[str, str]) -> None:
+        if not self._open and name != "tmx":
+            raise CorpusError(
+                f"{self._source} is XML of the kind <{name}>, not TMX; check --format."
+            )
+        if len(self._open) > DEEPEST:
+            raise CorpusError(f"{self._source} nests its elements over {DEEPEST} deep; is it TMX?")
+        self._open.append(name)
+        self._count(len(name))
+        if name == "tu":
+            self._begin_unit()
+            self._values |= {"tuid": [attributes["tuid"]]} if "tuid" in attributes else {}
+        elif name == "tuv":
+            self._field = attributes.get("xml:lang", attributes.get("lang", "")).strip().lower()
+            if not self._field:
+                self._error = "one of its <tuv> elements names no language"
+        elif self._open[-2:] in (["tu", "prop"], ["tu", "note"]):
+            self._field = f"prop_{attributes.get('type', '')}" if name == "prop" else name
+
+    def _add_text(self, text: str) -> None:
+        in_segment = "seg" in self._open and _CODES.isdisjoint(self._open)
+        if in_segment or self._open[-2:] in (["tu", "prop"], ["tu", "note"]):
+            self._count(len(text))
+            self._text.append(text)
+
+    def _end(self, name: str) -> None:
+        if self._open[-2:] in (["tuv", "seg"], ["tu", "prop"], ["tu", "note"]):
+            self._values[self._field].append("".join(self._text).strip())
+            self._text = []
+        elif name == "tu":
+            # A unit may have two translations into one language. They become a list.
+            fields = {
+                key: each[0] if len(each) == 1 else each for key, each in self._values.items()
+            }
+            self._rows.append(Row(fields, self._line, self._error, id_field="tuid"))
+        self._open.pop()
+
+    def _count(self, size: int) -> None:
+        self._size += size
+        check_size(self._size, self._source, self._line)
+
+    def _skip_entity(self, name: str, is_parameter: bool) -> None:
+        self._error = f"it has the entity &{name};, which XML does not define"
+
+    def _refuse_entity(self, name: str, *details: Any) -> None:
+        raise CorpusError(
+            f"{self._source} declares the XML entity {name!r}, which TMX does not allow. Replace "
+            "each use of it with its text, and remove the declaration."
+        )

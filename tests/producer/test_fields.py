@@ -1,0 +1,268 @@
+"""Nested fields, prompts, empty pairs and parallel files."""
+
+import gzip
+import io
+import json
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import attnflow
+from attnflow import CorpusError, SettingsError
+from attnflow.producer.prompt import Prompt
+from support.corpora import write_corpus
+from support.reading import read, records, texts
+
+SQUAD = [
+    {"context": "The cat sat.", "question": "Who sat?", "answers": {"text": ["cat", "The cat"]}},
+    {"context": "Dogs bark!", "question": "Who sang?", "answers": {"text": []}},
+]
+SAVERS = {
+    "a.jsonl": lambda frame, name: frame.to_json(name, orient="records", lines=True),
+    "a.json": lambda frame, name: frame.to_json(name, orient="records", indent=1),
+    "a.parquet": lambda frame, name: frame.to_parquet(name),
+    "python.csv": lambda frame, name: frame.to_csv(name, index=False),
+    "table.txt": lambda frame, name: frame.to_csv(name, index=False, sep="\t"),
+    "json.csv": lambda frame, name: frame.assign(answers=frame.answers.map(json.dumps)).to_csv(
+        name
+    ),
+    "a.xlsx": lambda frame, name: frame.to_excel(name, index=False),
+}
+
+
+@pytest.fixture(params=[*SAVERS, "list", "frame of arrays"])
+def squad(request):
+    if request.param in SAVERS:
+        SAVERS[request.param](pd.DataFrame(SQUAD), request.param)
+        return request.param
+    return (
+        SQUAD
+        if request.param == "list"
+        else pd.read_parquet(io.BytesIO(pd.DataFrame(SQUAD).to_parquet()))
+    )
+
+
+def test_a_prompt_and_a_nested_answer_read_the_same_from_every_format(squad):
+    first, second = records(
+        squad, prompt=r"{context}\nQ: {Question} ", answer_field="answers.text[0]"
+    )
+    assert (first.text, first.answer) == ("The cat sat.\nQ: Who sat? ", "cat")
+    assert json.loads(first.meta).keys() >= {"context", "question", "answers"}
+    assert second.error == "as to its answers.text[0], it has no text"
+
+
+def test_a_nested_text_reads_the_same_from_every_format(squad):
+    found = records(squad, text_field="Answers.TEXT[-1]")
+    assert (texts(found), found[0].field) == (["The cat", None], "Answers.TEXT[-1]")
+
+
+def test_every_field_may_be_nested():
+    inner = {"a": "The cat", "b": "sat", "id": 7, "at": [{"start": 4, "end": 7}], "y": ["x", 1]}
+    paths = {
+        "text": "a",
+        "pair": "b",
+        "id": "id",
+        "target": "at[0]",
+        "label": "y[0]",
+        "versus": "y[1]",
+    }
+    (record,) = records(
+        [{"r": inner}], **{f"{key}_field": f"r.{path}" for key, path in paths.items()}
+    )
+    assert (record.text, record.external_id, record.target) == ("The cat\nsat", "7", (4, 7))
+    assert (record.label, record.versus, json.loads(record.meta)) == ("x", "1", {"r": inner})
+
+
+def test_a_field_with_a_dot_in_its_name_wins_at_any_depth():
+    assert texts(records([{"a": {"b": "nested"}, "a.b": "flat"}], text_field="a.b")) == ["flat"]
+    row = {"a.b": {"c": {"d": "nested"}, "c.d": "flat"}}
+    assert texts(records([row], text_field="a.b.c.d")) == ["flat"]
+
+
+def test_a_nested_field_is_found_below_a_title_and_in_a_lone_record():
+    table = 'Exported,today\npair,n\n"{""en"": ""Hi""}",1\n'
+    assert texts(read("a.csv", table, text_field="pair.en")) == ["Hi"]
+    lone = json.dumps({"pair": {"en": "Hi"}}, indent=1)
+    assert texts(read("a.json", lone, text_field="pair.en")) == ["Hi"]
+
+
+def test_the_outer_field_of_an_answer_is_not_taken_for_the_text():
+    assert texts(records([{"q": "Who?", "a": ["Me"]}], answer_field="a[0]")) == ["Who?"]
+
+
+@pytest.mark.parametrize(
+    "path", ["answers.txt", "answers[0]", "answers.text[x]", "context.a", "b.c"]
+)
+def test_a_path_that_leads_nowhere_is_refused_with_those_that_there_are(path):
+    with pytest.raises(CorpusError, match=r"has no field .*'answers\.text'.*Check --text-field"):
+        records(SQUAD, text_field=path)
+
+
+def test_a_prompt_tells_where_each_field_and_each_item_stands():
+    text, ranges = Prompt(r"{{{a}}}\t{b} \\n {a}").fill({"a": "{b}\\n", "b": ["x", 2.0]})
+    assert text == "{{b}\\n}\tx\n2 \\n {b}\\n"
+    assert [(field, text[start:end]) for field, start, end in ranges] == [
+        ("a", "{b}\\n"),
+        ("b", "x"),
+        ("b", "2"),
+        ("a", "{b}\\n"),
+    ]
+
+
+def test_a_record_that_cannot_fill_the_prompt_fails_alone(caplog):
+    rows = [{"a": "x", "b": b} for b in ("", 0, None, {"c": 1}, [["d"]], "\0")]
+    found = records([*rows, {"a": "x"}, {"a": "", "b": " "}, "bare"], prompt="{a}:{b}")
+    assert texts(found) == ["x:", "x:0", *[None] * 7]
+    assert [found[n].error for n in (2, 6)] == ["its b is missing"] * 2
+    assert "where b is empty" in caplog.text
+    assert texts(read("a.csv", "a,b\n x ,\n", prompt=" {a}:{b}")) == [" x:"]
+
+
+def test_a_prompt_wraps_bare_lines():
+    assert texts(read("a.txt", "One, two\nThree\n", prompt="Say: {text}")) == [
+        "Say: One, two",
+        "Say: Three",
+    ]
+    assert texts(records(["One"], prompt="Say: {text}")) == ["Say: One"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prompt": "No field"}, "names no field"),
+        ({"prompt": "{question} {"}, "write {{ or }}"),
+        ({"prompt": "{}"}, "write {{ or }}"),
+        ({"prompt": '{"a": 1} {question}'}, "has no field .*write {{ or }}"),
+        ({"prompt": ["{question}"]}, "--prompt is a text"),
+        ({"prompt": "{question}", "text_field": "context"}, "leave out --text-field"),
+        ({"answer_file": ["Yes"]}, "the path of a file"),
+        ({"answer_file": "a.txt", "answer_field": "question"}, "not both"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(options, message):
+    with pytest.raises((SettingsError, CorpusError), match=message):
+        records(SQUAD, **options)
+
+
+def test_a_target_counts_in_the_built_text_and_numbers_get_a_note(caplog):
+    options = {"prompt": "Say: {a}", "target_field": "at"}
+    assert records([{"a": "The cat", "at": "cat"}], **options)[0].target == (9, 12)
+    assert not caplog.text
+    assert records([{"a": "The cat", "at": "4:7"}], **options)[0].target == (4, 7)
+    assert "count from the start of the text that --prompt builds" in caplog.text
+
+
+def test_in_a_chat_the_built_text_is_the_users_message(chatter):
+    looks_like_messages = '[{"role": "system", "content": "Hi"}]'
+    rows = [{"q": "The cat"}, {"q": looks_like_messages}]
+    built = attnflow.preview(rows, model=chatter, chat=True, prompt="{q}")
+    plain = attnflow.preview(["The cat"], model=chatter, chat=True)
+    assert built.first[0][1] == plain.first[0][1]
+    assert (built.first[1][0].text, built.first[1][0].turns) == (looks_like_messages, None)
+
+
+def test_evaluate_takes_a_prompt_and_nested_evidence(reviewer):
+    options = {"methods": "random", "progress": False}
+    rows = [{"who": "The cat", "gold": {"words": ["cat"]}}]
+    built = attnflow.evaluate(
+        rows, reviewer, prompt="{who} sat.", evidence_field="gold.words[0]", **options
+    )
+    plain = attnflow.evaluate(
+        [{"text": "The cat sat.", "gold": "cat"}], reviewer, evidence_field="gold", **options
+    )
+    assert built.to_list() == plain.to_list() and "reciprocal_rank" in built.names
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_empty_second_text_gives_the_flows_of_one_text(tiny, caplog, order):
+    seconds = ["", None, " ", "Dogs bark!"][::order]
+    rows = [{"text": "The cat sat.", "input": second} for second in seconds]
+    flows = attnflow.run(rows, model=tiny, pair_field="input", heads=0).to_pandas().max_flow
+    alone = attnflow.analyze("The cat sat.", model=tiny, heads=0).max_flow[0]
+    pair = attnflow.analyze("The cat sat.", pair="Dogs bark!", model=tiny, heads=0).max_flow[0]
+    assert flows.tolist() == pytest.approx([alone, alone, alone, pair][::order], rel=1e-5)
+    assert "where input is empty, the record is one text" in caplog.text
+
+
+def test_an_empty_second_text_cannot_hold_a_target():
+    data = "text,input,at\nThe cat,,0\n"
+    assert texts(read("a.csv", data, pair_field="input")) == ["The cat"]
+    assert texts(records("a.csv", pair_field="input", target_field="at", target_in="second")) == [
+        None
+    ]
+
+
+def answered(prompts, answers, **options):
+    Path("a.de").write_bytes(answers.encode())
+    found = read("a.en", prompts, answer_file=Path("a.de"), **options)
+    return [(r.line, None if r.error else (r.text, r.answer)) for r in found]
+
+
+def test_blank_lines_and_lone_crs_leave_parallel_files_aligned():
+    assert answered("a\n\n\nd\ne\rf\ng\n", "A\n\nC\n\nE\r\nG\rH") == [
+        (1, ("a", "A")),
+        (3, None),
+        (4, None),
+        (5, ("e\rf", "E")),
+        (6, ("g", "G\rH")),
+    ]
+
+
+@pytest.mark.parametrize(("prompts", "answers"), [("a\n\n\n", "A"), ("a", "\ufeffA\n\n")])
+def test_blank_lines_may_end_one_of_two_parallel_files(prompts, answers):
+    assert answered(prompts, answers) == [(1, ("a", "A"))]
+
+
+@pytest.mark.parametrize("options", [{}, {"limit": 1}, {"sample": 1}])
+@pytest.mark.parametrize(
+    ("prompts", "answers"),
+    [
+        ("a\n" * 300, "A\n" * 299),
+        ("a\n" * 299, "A\n" * 300),
+        ("a\nb\nc\n\n", "A\nC\n\n"),
+        ("a\n", ""),
+    ],
+    ids=range(4),
+)
+def test_parallel_files_of_unequal_length_are_refused(prompts, answers, options):
+    lengths = prompts.count("\n"), answers.count("\n")
+    with pytest.raises(CorpusError, match="a.en has {} record.*a.de, has {} line".format(*lengths)):
+        answered(prompts, answers, **options)
+
+
+def test_an_answer_file_goes_with_any_one_corpus_and_is_always_plain_text():
+    Path("b.json.gz").write_bytes(gzip.compress(b'{"a": 1}\nx\ty\n'))
+    Path("a.csv").write_text("id,text\n\n1,a\n2,b\n")
+    for corpus in ("a.csv", ["a", "b"], iter([{"text": "a"}, {"text": "b"}])):
+        found = records(corpus, answer_file="b.json.gz")
+        assert [(r.text, r.answer) for r in found] == [("a", '{"a": 1}'), ("b", "x\ty")]
+    with pytest.raises(CorpusError, match="lines of one file"):
+        records(["a.csv", "a.csv"], answer_file="b.json.gz")
+    with pytest.raises(CorpusError, match=r"Cannot read gone\.txt"):
+        records("a.csv", answer_file="gone.txt")
+
+
+def test_a_stream_stores_nothing_until_its_answers_are_counted(cli, monkeypatch, writer):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hi\n" * 5000)))
+    answers = write_corpus(Path("a.de"), ["cat"] * 4999)
+    status, _, err = cli("run", "-", "--model", writer, "--name", "a", "--answer-file", answers)
+    assert status == 2 and "5,000 records" in err and not Path("attnflow.db").exists()
+
+
+def test_the_commands_take_a_prompt_and_an_answer_file(cli, writer):
+    (
+        write_corpus(Path("a.en"), ["The cat", "", "Dogs"]),
+        write_corpus(Path("a.de"), ["sat", "", "bark"]),
+    )
+    given = ["a.en", "--model", writer, "--prompt", r"Hi\n{text}", "--answer-file", "a.de"]
+    stored = attnflow.load(cli("run", *given).out.strip()).to_pandas("sentences")
+    assert stored[["text", "answer", "state"]].to_numpy().tolist() == [
+        ["Hi\nThe cat", "sat", "done"],
+        ["Hi\nDogs", "bark", "done"],
+    ]
+    assert "answer bark" in cli("submit", *given, "--dry-run").out
+    assert "Means of 2 sentences" in cli("evaluate", *given, "--methods", "random").err
+    for clash in (["--generate", 2], ["--answer", "Hi"]):
+        assert "--answer-file FILE, but not both" in cli("run", *given, *clash).err
