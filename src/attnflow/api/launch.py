@@ -188,6 +188,7 @@ def prepare(
 
             tokenizer = Tokenizer.load(pinned, settings)
             reading.check_pairs(tokenizer)
+            reading.check_classes(tokenizer)
             name = storing.name or default_name(corpus, tokenizer.settings)
             batch_tokens = storing.batch_tokens or batch_tokens
             yield Plan(database, corpus, tokenizer, name, storing, batch_tokens, shown)

@@ -64,6 +64,7 @@ def evaluate(
             prepared(model, tokenizer, device, chosen) as (reader, network),
         ):
             reading.check_pairs(reader)
+            reading.check_classes(reader)
             explaining, settings = cast("GradientModel", network), reader.settings
             names = [name for name in names if _suits(name, explaining, settings, methods is None)]
             for index, record in enumerate(sentences.records()):
