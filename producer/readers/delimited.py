@@ -6,6 +6,7 @@ each quote is believed only if the record that it makes is well formed.
 """
 
 import csv
+import io
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -130,6 +131,8 @@ class _Splitter:
                 else None
             )
             return self._quoting == "csv"
+        # A writer quotes a cell for a lone CR, as it does for any other line break.
+        used = io.StringIO("".join(used).rstrip("\r\n"), newline="").readlines()
         plain = [len(self._split_plainly(line)) for line in used if line.strip()]
         if set(plain) != {self._width}:
             return len(quoted) == self._width

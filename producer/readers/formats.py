@@ -17,7 +17,7 @@ _SUFFIXES = {
 }
 _COLUMN = re.compile(r"([\w#-]+( [\w#-]+){0,2})?")
 _CONLLU_WORD = re.compile(r"1(-\d+)?(\t[^\t]+){9}")
-_TAGGED_WORD = re.compile(r"\S+( [^\sa-z]+)+")
+_TAGGED_WORD = re.compile(r"""\S+( [-A-Z$#.,:()'"`]+)+""")
 # Before the root element there may be a declaration, a document type and comments.
 _TMX = re.compile(r"\s*(?:(?><!--.*?-->|<[?!][^>]*>)\s*)*?<(tmx|!DOCTYPE tmx)\b", re.DOTALL)
 
@@ -71,7 +71,12 @@ def format_by_content(head: str, named: str | None, source: str, reading: Readin
             f"{source} has tabs on every line. Give --format tsv if they divide columns, --format "
             "conll if each line is a word and its tags, or --format text if it is one sentence."
         )
-    if len(lines) > 2 and all(_TAGGED_WORD.fullmatch(line.strip()) for line in lines):
+    same_width = len({len(line.split()) for line in lines}) == 1
+    if (
+        len(lines) > 2
+        and same_width
+        and all(_TAGGED_WORD.fullmatch(line.strip()) for line in lines)
+    ):
         reading.warn(
             f"{source} is read as one sentence a line. If each line is a word and its tags, give "
             "--format conll."

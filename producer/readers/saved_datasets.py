@@ -34,7 +34,7 @@ def dataset_files(folder: Path, reading: Reading) -> list[tuple[Path, dict[str, 
     if len(splits) > 1:
         reading.warn(
             f"{folder} has the splits {', '.join(splits)}; reading them all, with the field "
-            f"`split`. For only one, name its folder, such as {folder / splits[-1]}."
+            f"`split`. For only one, name its folder, such as {folder / splits[0]}."
         )
     return found
 

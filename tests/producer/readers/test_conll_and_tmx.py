@@ -84,6 +84,8 @@ def test_what_only_resembles_conll_is_read_as_it_was(caplog):
         texts(read("a.txt", "word\ttag\n" + "Ada\tB-PER\nsang\tO\n" * 9, text_field="word"))[0]
         == "Ada"
     )
+    for lines in (["Line 1", "Line 2", "Line 3"], ["Кошка спит"] * 3, ["STOP IT", "NO", "GO ON"]):
+        assert texts(read("a.txt", "\n".join(lines))) == lines
     assert not caplog.text
     assert len(read("a.txt", "The DT\ncat NN\n. .\n")) == 3 and "--format conll" in caplog.text
     assert texts(records("a.txt", format="conll")) == ["The cat ."]

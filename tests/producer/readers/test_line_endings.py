@@ -32,6 +32,8 @@ def test_an_old_mac_file_still_has_its_lines(last):
         ("a.csv", 'id,text\n"1",one\rhalf\n2,two\n'),
         ("a.csv", 'id,text\r\n1,"one\rhalf"\r\n2,two\r\n'),
         ("a.csv", "text\none\rhalf\ntwo\n"),
+        ("a.tsv", 'text\tid\n"one\rhalf"\t1\ntwo\t2\n'),
+        ("a.tsv", 'text\tid\r\r\n"one\rhalf"\t1\r\r\ntwo\t2\r\r\n'),
         ("a.tsv", "text\tid\none\rhalf\t1\ntwo\t2\n"),
     ],
 )
