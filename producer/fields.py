@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
-from attnflow.core.records import UNSTORABLE, Record, Target, text_fault
+from attnflow.core.records import UNSTORABLE, Record, text_fault
 from attnflow.errors import CorpusError, SentenceError
 from attnflow.producer.field_names import FieldNames
 from attnflow.producer.messages import is_conversation, read_answer, read_conversation
@@ -17,7 +17,7 @@ from attnflow.producer.prompt_fields import PromptFields
 from attnflow.producer.readers.decoding import check_size
 from attnflow.producer.readers.row import Row
 from attnflow.producer.readers.table import is_empty
-from attnflow.producer.targets import after_first, only_place, parse_target, within
+from attnflow.producer.targets import place_target
 from attnflow.producer.values import DEEPEST, as_text, as_typed, plain
 
 # The fields of a file are those of its first rows, since one row may lack some.
@@ -157,8 +157,16 @@ class _Fields:
             identity = meta = None
         target = None
         if self._target:
-            target, fault = self._place_target(fields, text, None if error else parts, indent)
-            error = error or fault
+            given, in_second = (
+                as_typed(fields.get(self._target)),
+                self._reading.target_in == "second",
+            )
+            target, fault = place_target(
+                given, text, None if error else parts[0], indent, in_second
+            )
+            error = error or (fault and f"its {self._target} {fault}")
+            if self._prompt and not in_second:
+                self._prompt.warn_of_place(self._target, given)
         typed: dict[str, Any] = {
             key: as_typed(fields.get(name)) for key, name in self._typed.items()
         }
@@ -212,23 +220,6 @@ class _Fields:
             )
             parts.pop()
         return parts, indent, error
-
-    def _place_target(
-        self, fields: Mapping[Any, Any], text: str, parts: list[str] | None, indent: int
-    ) -> tuple[Target | None, str | None]:
-        """The target, and any fault in it. `parts` is None if the record has failed already."""
-        given, in_second = as_typed(fields.get(self._target)), self._reading.target_in == "second"
-        target = parse_target(given, indent)
-        if self._prompt and self._target and not in_second:
-            self._prompt.warn_of_place(self._target, given)
-        try:
-            if parts and target is None:
-                target = only_place(given, text, in_second * (len(parts[0]) + 1))
-            elif parts and target is not None and in_second:
-                target = after_first(parts[0], target)
-            return target and within(target, text), None
-        except SentenceError as fault:
-            return target, f"its {self._target} {fault}"
 
     def _chat(self, text: Any, name: str | None, fields: Mapping[Any, Any]) -> Record:
         """What is particular to a prompt: any turns and any answer, or else an error."""

@@ -41,7 +41,25 @@ def within(target: Target, text: str) -> Target:
     return target
 
 
-def after_first(first: str, target: Target) -> Target:
+def place_target(
+    given: str, text: str, first: str | None, indent: int, in_second: bool
+) -> tuple[Target | None, str | None]:
+    """A record's target, and what is wrong with it, if anything.
+
+    `first` is the first text of a pair, or the only one; None if the record has failed already.
+    """
+    target = parse_target(given, indent)
+    try:
+        if first is not None and target is None:
+            target = only_place(given, text, in_second * (len(first) + 1))
+        elif first is not None and target is not None and in_second:
+            target = _after_first(first, target)
+        return target and within(target, text), None
+    except SentenceError as fault:
+        return target, str(fault)
+
+
+def _after_first(first: str, target: Target) -> Target:
     """A target in the second text of a pair, counted from the start of the first."""
     if isinstance(target, int):
         return target + len(split_words(first))
