@@ -10,7 +10,13 @@ from typing import Any
 from attnflow.core.records import UNSTORABLE, Record, text_fault
 from attnflow.errors import CorpusError, SentenceError
 from attnflow.producer.field_names import FieldNames
-from attnflow.producer.messages import is_conversation, read_answer, read_conversation
+from attnflow.producer.messages import (
+    is_conversation,
+    read_answer,
+    read_context,
+    read_conversation,
+    system_prompt,
+)
 from attnflow.producer.nested import ABSENT, look_up
 from attnflow.producer.options import Reading
 from attnflow.producer.prompt_fields import PromptFields
@@ -177,7 +183,7 @@ class _Fields:
                 error = f"its {field} holds several values, not one label"
         if self._prompt and "evidence" in typed:
             self._prompt.warn_of_place(self._typed["evidence"], typed["evidence"])
-        typed |= {"answer": chat.answer, "turns": chat.turns}
+        typed |= {"answer": chat.answer, "turns": chat.turns, "chat": chat.chat}
         return Record(
             UNSTORABLE.sub("\ufffd", text),
             source=self._source,
@@ -228,7 +234,9 @@ class _Fields:
             if is_conversation(text) and (self._reading.chat or not isinstance(text, str)):
                 if self._pair or not self._reading.chat:
                     raise SentenceError("it is a list of messages; give --chat, and no pair")
-                found = read_conversation(text, fields, answered=own)
+                found = read_conversation(text, self._unused(fields), answered=own)
+            elif self._reading.chat:
+                found = self._user_turn(self._unused(fields))
             elif is_conversation(text):
                 self._reading.warn(f"{self._label} seems to hold messages, which take --chat.")
             if own and not found.turns:
@@ -242,6 +250,18 @@ class _Fields:
         if fault := text_fault(answer):
             return found._replace(error=f"as to its {self._answer}, {fault}")
         return found._replace(answer=answer)
+
+    def _user_turn(self, fields: Mapping[Any, Any]) -> Record:
+        if system_prompt(fields):  # Beside a plain text, the field often names a program.
+            self._reading.warn(
+                f"{self._label}: the field `system` is a system prompt only beside a list of "
+                "messages. Beside a plain text it goes to `meta`, and the model does not read it."
+            )
+        return Record("", chat=read_context(fields))
+
+    def _unused(self, fields: Mapping[Any, Any]) -> dict[Any, Any]:
+        """The fields that a chat template may get, since they are not in the text already."""
+        return {name: value for name, value in fields.items() if name not in self._decodable}
 
     def _from_binary(self, name: str, value: bytes) -> Any:
         """An id that is no text, such as a UUID, is written in hexadecimal."""

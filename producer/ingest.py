@@ -170,7 +170,7 @@ class Ingest:
         with self._database.read() as connection:
             known = store.stored_fingerprints(connection, self._run.id, start, start + len(window))
             for index, (fingerprint, record) in enumerate(zip(known, window, strict=False), start):
-                if fingerprint != record.fingerprint:
+                if fingerprint != record.fingerprint and not self._is_older(fingerprint, record):
                     text = store.stored_text(connection, self._run.id, index)
                     differs = (
                         "has other fields"
@@ -179,6 +179,10 @@ class Ingest:
                     )
                     raise self._conflict(f"its sentence {index} {differs}")
         return len(known)
+
+    def _is_older(self, fingerprint: bytes, record: Record) -> bool:
+        """Format 2 gave a chat template only roles and texts. Its runs finish with those tokens."""
+        return self._run.maths_version < 3 and fingerprint == record._replace(chat=None).fingerprint
 
     def _conflict(self, difference: str) -> RunConflictError:
         return RunConflictError(

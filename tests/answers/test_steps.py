@@ -129,3 +129,12 @@ def test_a_model_that_writes_nothing_is_refused(reviewer, model_of):
     for model in (reviewer, model_of("bart")):
         with pytest.raises(ModelError, match="cannot write an answer"):
             attnflow.analyze(PROMPT, model, generate=2)
+
+
+def test_a_space_at_a_prompts_end_joins_the_answer_as_in_one_text(writer):
+    spaced, plain = (
+        attnflow.analyze(prompt, writer, answer="sat", preset="explain")
+        for prompt in ("The cat ", "The cat")
+    )
+    assert spaced.tokens == plain.tokens == ["The", "cat", "sat"]
+    assert spaced.edge_flows.tolist() == plain.edge_flows.tolist()

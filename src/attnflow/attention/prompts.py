@@ -38,12 +38,14 @@ class Prompts:
                 f"the tokenizer ends it with {prompt.tokens[-1]}, which the answer would follow; "
                 "give --no-special-tokens"
             )
-        prompt = self._opened(prompt)
         if self._settings.generate:
-            self.check_room(len(prompt.tokens) - len(self.opening), self._settings.generate)
-            return prompt
+            self.check_room(len(prompt.tokens), self._settings.generate)
+            return self._opened(prompt)
         if not (text := record.answer or self._settings.answer):
             raise SentenceError("it has no answer; give one, or --generate N")
+        if self._takes_the_last_space(prompt, read, text):
+            prompt, read, gap = _without_last_token(prompt), read[:-1], " "
+        prompt = self._opened(prompt)
         answer = self._answer(read, gap, text.strip() if self._settings.chat else text)
         self.check_room(len(prompt.tokens) - len(self.opening), len(answer.ids))
         return answered(prompt, answer)
@@ -57,6 +59,14 @@ class Prompts:
             size = f"its prompt has {count(n_prompt, 'token')} and its answer {n_answer:,}"
             raise too_long(size, length, limit, self._info.positions)
         check_one_rope(self._info.rope_switch, n_prompt, n_answer)
+
+    def _takes_the_last_space(self, prompt: Tokenized, read: str, answer: str) -> bool:
+        """Whether a prompt such as "Answer: " loses its last token, a space, to the answer."""
+        if self.opening or not read.endswith(" ") or prompt.tokens[-1] != " ":
+            return False
+        texts = [read, read + answer]
+        alone, whole = self._backend(texts, add_special_tokens=False, verbose=False).encodings
+        return bool(whole.ids[: len(alone)] != alone.ids)
 
     def _opened(self, prompt: Tokenized) -> Tokenized:
         opening = np.zeros(len(self.opening), TOKEN)
@@ -86,6 +96,11 @@ class Prompts:
 
     def _encode_target(self, texts: list[str], **options: Any) -> Any:
         return self._backend(text_target=texts, **options)
+
+
+def _without_last_token(prompt: Tokenized) -> Tokenized:
+    names = ("encoding", "tokens", "spans", "word_indices", "roles")
+    return prompt._replace(**{name: getattr(prompt, name)[:-1] for name in names})
 
 
 def too_long(size: str, length: int, limit: int, positions: int | None) -> SentenceError:
