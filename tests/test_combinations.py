@@ -6,6 +6,7 @@ batch, in a shuffled corpus, and through `analyze`. Add each new option to `draw
     DRAWS=0:3000 pytest tests/test_combinations.py    # a long search
 """
 
+import functools
 import os
 import random
 import sqlite3
@@ -15,6 +16,8 @@ import numpy as np
 import pytest
 
 import attnflow
+from attnflow.attention import prepared, tokenizer
+from attnflow.attention.prepared import Needed
 from attnflow.core.scores import SCORES
 from support import reference
 from support.models import TEMPLATE, enlarge_logits, save_model, unsettle
@@ -42,6 +45,17 @@ def folders(tmp_path_factory):
         saved[name] = save_model(tmp_path_factory.mktemp("model"), **{"edit": unsettle} | how)
         Path(saved[name], "chat_template.jinja").write_text(TEMPLATE * (how["task"] == CAUSAL))
     return saved
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _load_each_model_once():
+    """Loading would take half of a draw's time."""
+    load = functools.cache(Needed.load)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Needed, "load", lambda self, device: load(self, device))
+        patch.setattr(prepared, "cached_checkpoint", load)
+        patch.setattr(tokenizer, "read_info", functools.cache(tokenizer.read_info))
+        yield
 
 
 def draw(rng):

@@ -9,6 +9,7 @@ import transformers
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 import attnflow
+from attnflow.flow.sides import with_idle_edges
 from support import oracles
 from support.models import save_model, unsettle
 
@@ -169,3 +170,13 @@ def test_a_loaded_model_serves_and_is_left_as_it_was(translator):
     encoder = transformers.T5EncoderModel.from_pretrained(translator)
     with pytest.raises(attnflow.ModelError, match="no trained head"):
         attnflow.analyze(SOURCE, (encoder, loaded[1]), generate=3)
+
+
+def test_a_layer_that_the_flow_bypasses_has_no_entropy_of_rounding_errors(translator):
+    found = attnflow.analyze(
+        "cat purrs", translator, answer="Dogs", preset="gradient", special_tokens=False
+    )
+    carried = with_idle_edges(found.edge_flows, found.flows.idle, 0).sum((2, 3))[0]
+    assert 0 < carried[3] < 1e-8 < 1 < carried[2]
+    for measure in (found.flows.flow_entropy(), found.flows.flow_special_share()):
+        assert np.isnan(measure[0]).tolist() == (carried < 1e-8).tolist()

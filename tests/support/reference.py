@@ -73,8 +73,9 @@ class _Case:
         if not self.decoder:
             labels = [(1, self.options.get("label")), (-1, self.options.get("versus"))]
             return self.solve(sentence, targets, [0], [(s, [n], False) for s, n in labels])
+        gap = "" if sentence.special[targets[-1]] else " "  # A text's first word has no space.
         sides = [
-            (sign, self.tokenizer(" " + word).input_ids if word else [None], True)
+            (sign, self.tokenizer(gap + word).input_ids if word else [None], True)
             for sign, word in [(1, self.options.get("label")), (-1, self.options.get("versus"))]
         ]
         return self.solve(sentence, targets, targets[-1:], sides)
@@ -83,6 +84,7 @@ class _Case:
         kept = np.ones(len(sentence), bool)
         kept[np.array(sentence.special) & (self.options["drop"] == "special")] = False
         kept[0] &= self.options["drop"] != "first"
+        kept[sentence.n_source or len(sentence) :] = True
         if sentence.n_answer or first_step is not None:
             kept[predicting[0] if first_step is None else first_step] = True
         targets = np.isin(range(len(sentence)), targets) & kept
@@ -180,7 +182,7 @@ class _Network:
 
     def _capacities(self, edges, sign):
         """Those of the attention edges alone, and with the residual."""
-        edges = edges * self.kept * self.kept[:, None]
+        edges, undropped = edges * self.kept * self.kept[:, None], edges
         if self.case.weights == "relevance":
             residuals = (sign * self.raw_residuals).clip(0) * self.kept
         else:
@@ -188,7 +190,8 @@ class _Network:
                 edges = _ratio(edges, edges.sum(-1, keepdims=True))
             shares = np.maximum(self.options["residual"], 0.5 * self.crossing)[:, None]
             edges, residuals = edges * (1 - shares[..., None]), shares * self.kept
-        ample = 10 * (edges[-1].sum() + residuals[-1][~self.idle[-1]].sum())
+        last = (undropped if self.case.weights == "relevance" else edges)[-1]
+        ample = 10 * (last.sum() + residuals[-1][~self.idle[-1]].sum())
         return edges, edges + np.where(self.idle, ample * self.kept, residuals)[
             ..., None
         ] * self.eye
@@ -196,6 +199,7 @@ class _Network:
     def views(self):
         real = ~(self.idle[..., None] * self.eye).astype(bool)
         capacities, flows = self.capacities[0] * real, self.flows[0] * real
+        flows[flows.sum((1, 2)) < 1e-6 * self.solved[0].value] = 0
         keyed, unkeyed = capacities.sum(1), np.full((1, self.length), np.nan)
         special = np.array(self.sentence.special)
         found = {

@@ -18,6 +18,8 @@ from attnflow.flow.network import add_residuals, adjust, by_level, orient
 from attnflow.flow.sides import mix_with_residual, with_ample_edges, with_idle_edges
 from attnflow.flow.solve import UNPROVED, Flow, try_max_flow
 
+_LEAST_SHARE = 1e-6  # A flow is proved to this part of its value.
+
 
 @dataclass(frozen=True, eq=False)
 class HeadFlows:
@@ -44,8 +46,13 @@ class HeadFlows:
 
     @property
     def real_flows(self) -> Floats:
-        """Likewise, `edge_flows`."""
-        return with_idle_edges(self.edge_flows, self.idle, 0)
+        """Likewise, `edge_flows`. Where the flow bypasses a layer on ample edges, what is left
+        there is the solver's rounding error, and counts as 0.
+        """
+        flows = with_idle_edges(self.edge_flows, self.idle, 0)
+        if self.idle is not None:
+            flows[flows.sum((2, 3)) < _LEAST_SHARE * self.flow.value[:, None]] = 0
+        return flows
 
     @property
     def edge_flows(self) -> Floats:
