@@ -10,7 +10,7 @@ import numpy as np
 import transformers
 
 import attnflow
-from attnflow.attention.hub import pin
+from attnflow.attention.checkpoints.hub import pin
 from benchmarks.common import long_texts, race, report
 from benchmarks.processes import python
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import attnflow
-from attnflow.core.records import Attended, Batch, Explained, HeadResults
+from attnflow.core.batches import Attended, Batch, Explained, HeadResults
 from attnflow.db.runs import RunSpec
 from attnflow.workers import stages
 from attnflow.workers.cluster.checkpoints import Checkpoints

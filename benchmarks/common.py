@@ -9,8 +9,8 @@ import numpy as np
 
 import attnflow
 from attnflow.core.arrays import Floats
-from attnflow.core.settings import DEFAULT_MODEL
-from attnflow.figures.tables import write_table
+from attnflow.core.options.settings import DEFAULT_MODEL
+from attnflow.figures.terminal.tables import write_table
 
 
 def long_texts(lines: list[str], n_tokens: int, count: int) -> list[str]:

@@ -8,9 +8,9 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from attnflow.core.layout import Layout
-from attnflow.core.records import Explained, HeadResults
-from attnflow.core.settings import Settings
+from attnflow.core.batches import Explained, HeadResults
+from attnflow.core.network.layout import Layout
+from attnflow.core.options.settings import Settings
 from attnflow.db import runs
 from attnflow.db.database import Database
 from attnflow.db.queue import admission, jobs, patrol
@@ -67,7 +67,7 @@ def _patrol(connection: Connection) -> None:
 
 def _commit(connection: Connection, database: Database, claim: jobs.Claim) -> None:
     if claim.head is None:
-        assert jobs.hand_over(database, connection, claim, Explained())
+        assert jobs.complete_model_job(database, connection, claim, Explained())
     else:
         assert jobs.complete(database, connection, claim, HeadResults(claim.head))
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import attnflow
-from attnflow.core.words import split_words
+from attnflow.core.text.words import split_words
 from attnflow.db.database import Database
 from attnflow.db.runs import all_runs
 from benchmarks.common import race, report

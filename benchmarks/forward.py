@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from attnflow.attention.prepared import prepared
+from attnflow.attention.sources import prepared
 from attnflow.core.arrays import Floats
-from attnflow.core.records import Encoding, Record
-from attnflow.core.settings import DEFAULT_MODEL
+from attnflow.core.options.settings import DEFAULT_MODEL
+from attnflow.core.text.records import Encoding, Record
 from attnflow.helpers.machine import usable_cores
 from attnflow.producer.batching import LOCAL_BATCH_TOKENS, Limits, group_by_length
 from benchmarks.common import race

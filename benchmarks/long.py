@@ -1,8 +1,8 @@
 """One long text through a deep decoder with `--heads mean`, beside transformers' eager pass."""
 
-from attnflow.attention.prepared import prepared
-from attnflow.core.records import Record
-from attnflow.core.settings import MEAN_HEAD
+from attnflow.attention.sources import prepared
+from attnflow.core.options.settings import MEAN_HEAD
+from attnflow.core.text.records import Record
 from benchmarks.common import long_texts, race, report
 from benchmarks.processes import attnflow_command, python, scratch
 from support.corpora import write_corpus

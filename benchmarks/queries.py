@@ -12,7 +12,7 @@ from attnflow.db import arrays
 from attnflow.db.database import Database
 from attnflow.db.runs import all_runs
 from attnflow.db.schema import tables
-from attnflow.db.summaries import catch_up
+from attnflow.db.summaries import update_summaries
 from benchmarks.common import race, report
 from benchmarks.processes import DATABASES, analyse, attnflow_command, empty_database, scratch
 from support.results import select as fetch
@@ -50,7 +50,7 @@ def _measure(kind: str, lines: list[str]) -> dict[str, float]:
         exports = _exports(db, folder)
         multiply(database, 1, len(lines))
         (spec,) = database.transact(all_runs, write=False)
-        summing = race({"": partial(catch_up, database, spec)}, rounds=1)[""]
+        summing = race({"": partial(update_summaries, database, spec)}, rounds=1)[""]
         seconds = race({name: partial(fetch, db, text) for name, text in _QUERIES.items()})
         page = folder / "report.html"
         reported = attnflow_command("report", "big", "--db", db, "-o", page)

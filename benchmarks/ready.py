@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from attnflow.core.arrays import Floats
-from attnflow.core.records import Attended, Batch, Explained
+from attnflow.core.batches import Attended, Batch, Explained
 from attnflow.workers import stages
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow
 from sqlalchemy import Connection, Table, TextClause, text
 
-from attnflow.core.records import (
+from attnflow.core.batches import (
     EDGE_SERIES,
     LAYER_HEAD_SERIES,
     LAYER_SERIES,
@@ -45,7 +45,7 @@ def among(sentences: Sequence[int]) -> TextClause:
     return text(f"sentence IN ({', '.join(map(str, sentences))})")
 
 
-class Stretch:
+class ResultArrays:
     """Finished sentences of a run. Each view's method gives its rows in the view's order."""
 
     def __init__(

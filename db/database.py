@@ -10,10 +10,10 @@ from typing import Any, Self, TypeVar
 from sqlalchemy import Connection, Table, select
 from sqlalchemy.exc import DBAPIError
 
-from attnflow.core.patience import outlast
+from attnflow.core.retry import retry_for
 from attnflow.db.backends.address import Address, find_backend
 from attnflow.db.columns import Block, Row
-from attnflow.db.schema import formats, stand_ins, tables
+from attnflow.db.schema import formats, older_formats, tables
 from attnflow.errors import DatabaseError, DatabaseUnavailableError, first_line
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ class Database:
         with self.translating(), self.backend.engine.connect() as connection:
             self.backend.begin_reading(connection, snapshot=snapshot)
             if self._older:
-                self.backend.stand_in(connection, stand_ins.for_tables(connection))
+                self.backend.stand_in(connection, older_formats.for_tables(connection))
             yield connection
 
     @contextmanager
@@ -101,20 +101,20 @@ class Database:
             self.backend.begin_writing(connection)
             yield connection
 
-    def patiently(self, work: Callable[[], Result]) -> Result:
+    def with_retries(self, work: Callable[[], Result]) -> Result:
         """Do work that may be repeated, waiting out a database that is down."""
-        return outlast(DatabaseUnavailableError, _PATIENCE_SECONDS, work)
+        return retry_for(DatabaseUnavailableError, _PATIENCE_SECONDS, work)
 
     def transact(
         self, action: Callable[..., Result], *arguments: Any, write: bool = True
     ) -> Result:
-        """Call `action(connection, *arguments)` in a transaction, `patiently`."""
+        """Call `action(connection, *arguments)` in a transaction, `with_retries`."""
 
         def attempt() -> Result:
             with self.write() if write else self.read() as connection:
                 return action(connection, *arguments)
 
-        return self.patiently(attempt)
+        return self.with_retries(attempt)
 
     @contextmanager
     def query(self, statement: str) -> Iterator[Any]:
@@ -122,7 +122,7 @@ class Database:
         older = {}
         if self._older:
             with self.backend.engine.connect() as connection:
-                older = stand_ins.for_views(connection)
+                older = older_formats.for_views(connection)
         with self.backend.query(statement, older) as cursor:
             yield cursor
 

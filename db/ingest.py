@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select
 
-from attnflow.core.records import Record, Tokenized
+from attnflow.core.text.records import Record, Tokenized
 from attnflow.db.database import Database
 from attnflow.db.queue.answers import answer_rows
 from attnflow.db.queue.batches import add_batch

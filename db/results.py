@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, update
 
-from attnflow.core.records import Explained, HeadResults
+from attnflow.core.batches import Explained, HeadResults
 from attnflow.db.database import Database
 from attnflow.db.schema import tables
 

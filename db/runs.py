@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from sqlalchemy import Connection, Row, case, func, insert, select, update
 
-from attnflow.core.layout import Layout
-from attnflow.core.settings import Settings
+from attnflow.core.network.layout import Layout
+from attnflow.core.options.settings import Settings
 from attnflow.db.columns import Now
 from attnflow.db.schema.tables import cluster, runs
 from attnflow.errors import RunStoppedError, SettingsError, UnknownRunError, first_line

@@ -1,4 +1,4 @@
-"""A run's summaries; `core/sums.py` says how they are held.
+"""A run's summaries; `db/schema/sums.py` says how they are held.
 
 No job writes to them, so no row is one that every worker updates. Now and then one worker adds
 the sentences that have been done since, and marks them in the same transaction. A view adds the
@@ -12,11 +12,11 @@ import numpy as np
 from sqlalchemy import Connection, delete, func, select, update
 
 from attnflow.core.arrays import Floats, Ints
-from attnflow.core.sums import LONGEST_WORD, MEASURES, MOMENTS
-from attnflow.db.arrays import Stretch, among, chosen, known_mean, share, stretches
+from attnflow.db.arrays import ResultArrays, among, chosen, known_mean, share, stretches
 from attnflow.db.database import SUMMING_LOCKS, Database
 from attnflow.db.runs import RunSpec, read_run
 from attnflow.db.schema import tables
+from attnflow.db.schema.sums import LONGEST_WORD, MEASURES, MOMENTS
 from attnflow.db.schema.tables import UNSUMMED, runs, sentences, sums
 
 # Fewer would cost more for each sentence, and more would slow the views during a run.
@@ -32,7 +32,7 @@ _MEAN_MAX_FLOW = (
 Sums = dict[tuple[str, str], Floats]
 
 
-def catch_up(database: Database, run: RunSpec, *, always: bool = False) -> None:
+def update_summaries(database: Database, run: RunSpec, *, always: bool = False) -> None:
     """If enough sentences wait, or the run is over. If another worker is at it, that one will."""
 
     def add_some(connection: Connection) -> bool:
@@ -65,7 +65,7 @@ def read_sums(database: Database, run: RunSpec, kinds: Sequence[str]) -> Sums:
     return {key: series for key, series in found.items() if key[0] in kinds}
 
 
-def glance(database: Database, run: RunSpec, least: int) -> Sums:
+def read_partial_sums(database: Database, run: RunSpec, least: int) -> Sums:
     """At once, so perhaps not over all: the stored sums, or if there are none yet, those of the
     first sentences. Of words, only those that occur `least` times.
     """
@@ -100,7 +100,7 @@ def _of(
 ) -> Sums:
     """Those that were `found`, with these sentences added."""
     for part in parts:
-        for key, series in _summarise(Stretch(database, connection, run, part)):
+        for key, series in _summarise(ResultArrays(database, connection, run, part)):
             found[key] = _merged(found.get(key), series)
     return found
 
@@ -128,7 +128,7 @@ def _merged(old: Floats | None, new: Floats) -> Floats:
     return new
 
 
-def _summarise(stretch: Stretch) -> Iterator[tuple[tuple[str, str], Floats]]:
+def _summarise(stretch: ResultArrays) -> Iterator[tuple[tuple[str, str], Floats]]:
     run, per_token = stretch.run, stretch.max_flows() / stretch.lengths[:, None]
     yield ("head", ""), _series(run.heads, per_token[None])[0]
     means = per_token.mean(1)
@@ -143,7 +143,7 @@ def _summarise(stretch: Stretch) -> Iterator[tuple[tuple[str, str], Floats]]:
     yield from _by_word(stretch)
 
 
-def _by_layer(stretch: Stretch) -> Floats:
+def _by_layer(stretch: ResultArrays) -> Floats:
     """(measure, sentence, layer)"""
     rows = stretch.layer_flows()
     fall = rows["attention_entropy"] - rows["flow_entropy"]
@@ -152,7 +152,7 @@ def _by_layer(stretch: Stretch) -> Floats:
     return np.array([stretch.over_heads(rows[name]) for name in MEASURES["layer"]])
 
 
-def _by_word(stretch: Stretch) -> Iterator[tuple[tuple[str, str], Floats]]:
+def _by_word(stretch: ResultArrays) -> Iterator[tuple[tuple[str, str], Floats]]:
     settings, names = stretch.run.settings, MEASURES["word"]
     if not (present := ["flow_share"] * (settings.store != "heads") + [*settings.scores]):
         return

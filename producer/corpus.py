@@ -14,16 +14,16 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
-from attnflow.core.records import Record, Turn, Word
+from attnflow.core.text.records import Record, Turn, Word
 from attnflow.errors import CorpusError
-from attnflow.producer.answer_file import with_answers
-from attnflow.producer.fields import to_records
 from attnflow.producer.options import Reading
 from attnflow.producer.readers import files
 from attnflow.producer.readers.formats import format_by_name
 from attnflow.producer.readers.memory import read_object
 from attnflow.producer.readers.row import Row
-from attnflow.producer.shuffling import shuffled
+from attnflow.producer.records.answer_file import with_answers
+from attnflow.producer.records.from_rows import to_records
+from attnflow.producer.records.shuffling import shuffled
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 Records: TypeAlias = Callable[[], Iterator[Record]]

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import chain, islice, pairwise
 from typing import TYPE_CHECKING
 
-from attnflow.core.records import Record, Tokenized
+from attnflow.core.text.records import Record, Tokenized
 from attnflow.db import ingest as store
 from attnflow.db.database import Database
 from attnflow.db.ingest import Booking, Part, Parts
@@ -22,7 +22,7 @@ from attnflow.producer.corpus import Corpus
 from attnflow.producer.overlap import Overlap
 
 if TYPE_CHECKING:
-    from attnflow.attention.tokenizer import Tokenizer
+    from attnflow.attention.tokenizing.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Ingest:
         overlap: str | None = None,
     ) -> None:
         """`on_window` is told how many sentences have been read."""
-        placed = self._database.patiently(partial(self._place, corpus, append, overlap))
+        placed = self._database.with_retries(partial(self._place, corpus, append, overlap))
         if placed is None:
             on_window(0)
             return
@@ -65,13 +65,13 @@ class Ingest:
                         f"A run holds at most {MOST_SENTENCES:,} sentences; divide the corpus "
                         "among several runs."
                     )
-                known = self._database.patiently(partial(self._count_known, index, window))
+                known = self._database.with_retries(partial(self._count_known, index, window))
                 begun, ahead = ahead, None
                 if known < len(window):  # The next is tokenized while the database takes this one.
                     pieces = (begun or pool.submit(tokenize, window)).result()
                     ahead = pool.submit(tokenize, following) if following else None
                     storing = partial(self._store_window, part, index, window, pieces)
-                    self._database.patiently(storing)
+                    self._database.with_retries(storing)
                 index += len(window)
                 on_window(index - part.start)
         total = self._database.transact(

@@ -5,7 +5,7 @@ import json
 import re
 from dataclasses import replace
 
-from attnflow.core.settings import Settings
+from attnflow.core.options.settings import Settings
 from attnflow.db.runs import RunSpec
 from attnflow.errors import RunConflictError
 from attnflow.helpers.checks import as_typed

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
-from attnflow.core.options import choice, number, option, switch, take
-from attnflow.core.settings import ANSWER_TARGET, FIELD_TARGET, Settings
+from attnflow.core.options.declaring import choice, number, option, switch, take
+from attnflow.core.options.settings import ANSWER_TARGET, FIELD_TARGET, Settings
 from attnflow.errors import SettingsError
 from attnflow.helpers.checks import flag, one_of
 from attnflow.helpers.sizes import parse_size
-from attnflow.producer.class_names import ClassField
-from attnflow.producer.nested import beginnings
-from attnflow.producer.prompt import Prompt
+from attnflow.producer.fields.class_names import ClassField
+from attnflow.producer.fields.nested import beginnings
+from attnflow.producer.fields.prompt import Prompt
 
 if TYPE_CHECKING:
-    from attnflow.attention.tokenizer import Tokenizer
+    from attnflow.attention.tokenizing.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from attnflow.core.records import Record, Tokenized
-from attnflow.core.scores import SCORES
-from attnflow.core.settings import ANSWER_TARGET, Settings
+from attnflow.core.options.scores import SCORES
+from attnflow.core.options.settings import ANSWER_TARGET, Settings
+from attnflow.core.text.records import Record, Tokenized
 from attnflow.producer.corpus import Corpus
 from attnflow.producer.ingest import windows
 
 if TYPE_CHECKING:
-    from attnflow.attention.tokenizer import Tokenizer
+    from attnflow.attention.tokenizing.tokenizer import Tokenizer
 
 _SHOWN = 5
 # Measured bytes on disk, indexes and slack included: for a number in an array, for a head's rows,

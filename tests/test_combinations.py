@@ -16,9 +16,10 @@ import numpy as np
 import pytest
 
 import attnflow
-from attnflow.attention import prepared, tokenizer
-from attnflow.attention.prepared import Needed
-from attnflow.core.scores import SCORES
+from attnflow.attention import sources
+from attnflow.attention.sources import CheckpointKey
+from attnflow.attention.tokenizing import tokenizer
+from attnflow.core.options.scores import SCORES
 from support import reference
 from support.models import TEMPLATE, enlarge_logits, save_model, unsettle
 
@@ -50,10 +51,10 @@ def folders(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def _load_each_model_once():
     """Loading would take half of a draw's time."""
-    load = functools.cache(Needed.load)
+    load = functools.cache(CheckpointKey.load)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Needed, "load", lambda self, device: load(self, device))
-        patch.setattr(prepared, "cached_checkpoint", load)
+        patch.setattr(CheckpointKey, "load", lambda self, device: load(self, device))
+        patch.setattr(sources, "cached_checkpoint", load)
         patch.setattr(tokenizer, "read_info", functools.cache(tokenizer.read_info))
         yield
 

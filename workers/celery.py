@@ -21,7 +21,7 @@ from celery.worker.request import Request
 from kombu import Queue
 from redis.exceptions import OutOfMemoryError
 
-from attnflow.core.patience import outlast
+from attnflow.core.retry import retry_for
 from attnflow.db.database import Database
 from attnflow.db.queue.patrol import Message
 from attnflow.db.queue.presence import KINDS
@@ -157,7 +157,7 @@ def _choose_concurrency(conf: Any, options: dict[str, Any], **details: Any) -> N
 class _MainProcessStep(bootsteps.StartStopStep):
     def create(self, worker: Any) -> MainProcess:
         database, queues = Database(), worker.app.amqp.queues
-        outlast(
+        retry_for(
             DatabaseUnavailableError, float(os.environ.get("ATTNFLOW_WAIT") or 0), database.create
         )
         kinds = [kind for kind in KINDS if queue_name(kind) in queues.consume_from]

@@ -15,16 +15,16 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from attnflow.core.batches import Batch, Explained, HeadResults
 from attnflow.core.failures import sentence_fault
 from attnflow.core.halt import Halt, Halted
-from attnflow.core.records import Batch, Explained, HeadResults
 from attnflow.db.database import Database
 from attnflow.db.queue import batches, presence
 from attnflow.db.queue.answers import store_answers
 from attnflow.db.read.status import Status, read_status
 from attnflow.db.results import write_explained, write_results
 from attnflow.db.runs import RunSpec, check_not_cancelled, tensor_budget
-from attnflow.db.summaries import catch_up
+from attnflow.db.summaries import update_summaries
 from attnflow.errors import DatabaseError, ModelError, RunStoppedError
 from attnflow.flow.stage import warm_up_for
 from attnflow.helpers.machine import usable_cores
@@ -32,7 +32,7 @@ from attnflow.workers import stages
 from attnflow.workers.heartbeat import Heartbeat
 
 if TYPE_CHECKING:
-    from attnflow.attention.model import Model
+    from attnflow.attention.forward.model import Model
 
 # Batches that may be between the model and the database at once.
 _IN_FLIGHT = 3
@@ -51,7 +51,7 @@ class LocalRunner:
         """Solve every unfinished batch."""
         with ExitStack() as stack:
             # Being present lets `status` see this process, and keeps migrations away.
-            self._database.patiently(self._beat)
+            self._database.with_retries(self._beat)
             stack.callback(self._depart)
             stack.enter_context(Heartbeat(self._beat))
             warm_up_for(self._run.settings)
@@ -127,8 +127,8 @@ class LocalRunner:
         else:
             self._database.transact(self._store, batch, results, explained)
         del self._under_way[batch]
-        self._database.patiently(self._show_progress)
-        catch_up(self._database, self._run)
+        self._database.with_retries(self._show_progress)
+        update_summaries(self._database, self._run)
 
     def _store(
         self, connection: Any, batch: Batch, results: list[HeadResults], explained: Explained

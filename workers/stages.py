@@ -5,26 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from attnflow.core.answers import by_words, strongest
 from attnflow.core.arrays import Floats, Ints
-from attnflow.core.objective import Objective
-from attnflow.core.records import (
-    LAYER_SERIES,
-    NODE_SERIES,
-    Answer,
-    Attended,
-    Batch,
-    Explained,
-    HeadResults,
-)
-from attnflow.core.settings import Settings
+from attnflow.core.batches import LAYER_SERIES, NODE_SERIES, Attended, Batch, Explained, HeadResults
+from attnflow.core.options.settings import Settings
+from attnflow.core.text.answers import by_words, strongest
+from attnflow.core.text.objective import Objective
+from attnflow.core.text.records import Answer
 from attnflow.db.runs import RunSpec
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.measures import strongest_edges
 from attnflow.flow.stage import Alone, solve_stack
 
 if TYPE_CHECKING:
-    from attnflow.attention.model import Model
+    from attnflow.attention.forward.model import Model
 
 
 def answer(model: "Model", run: RunSpec, batch: Batch) -> dict[int, Answer]:

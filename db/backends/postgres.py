@@ -123,7 +123,7 @@ class Postgres:
         return Flattened(rows, columns[0][0], np.array([each for _, each in columns], float))
 
     @contextmanager
-    def query(self, statement: str, stand_ins: Mapping[str, str]) -> Iterator[Any]:
+    def query(self, statement: str, older_formats: Mapping[str, str]) -> Iterator[Any]:
         pooled = self.engine.raw_connection()
         connection: Any = pooled.driver_connection
         pooled.detach()
@@ -145,7 +145,7 @@ class Postgres:
                 raise QueryError("A query can only read; use SELECT.")
             else:
                 with connection.cursor("attnflow") as cursor:
-                    yield cursor.execute(_with(stand_ins, statement))
+                    yield cursor.execute(_with(older_formats, statement))
         finally:
             connection.close()
 
@@ -160,10 +160,12 @@ class Postgres:
         return "Check the user's privileges, or choose another --db"
 
 
-def _with(stand_ins: Mapping[str, str], statement: str) -> str:
-    if not stand_ins:
+def _with(older_formats: Mapping[str, str], statement: str) -> str:
+    if not older_formats:
         return statement
-    named = ", ".join(f"{name} AS NOT MATERIALIZED ({query})" for name, query in stand_ins.items())
+    named = ", ".join(
+        f"{name} AS NOT MATERIALIZED ({query})" for name, query in older_formats.items()
+    )
     inner = re.sub(r";[\s;]*(--[^'\n]*\s*)*$", "", statement)
     return f"WITH {named} SELECT * FROM ({inner}\n) AS answer"
 

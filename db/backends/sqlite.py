@@ -153,10 +153,10 @@ class Sqlite:
         return Flattened(rows, np.array([text.count(b"[") - 1 for text in texts], int), numbers)
 
     @contextmanager
-    def query(self, statement: str, stand_ins: Mapping[str, str]) -> Iterator[Any]:
+    def query(self, statement: str, older_formats: Mapping[str, str]) -> Iterator[Any]:
         connection = self._connect()
         try:
-            _stand_in(connection, stand_ins)
+            _stand_in(connection, older_formats)
             connection.execute("PRAGMA query_only = ON")
             connection.set_authorizer(_allow_reading)
             # Returning to Python now and then lets Ctrl-C end a long query.

@@ -24,19 +24,19 @@ def admit(connection: Connection) -> None:
     The queues are kept short as well, with just enough to keep every worker busy: a queue is
     first come, first served, so whatever is in it goes ahead of a run that is submitted later.
     """
-    crew = presence.read_crew(connection)
+    live = presence.read_live_workers(connection)
     waiting = select(
         func.count().filter(IS_GPU_JOB), func.count(distinct(jobs.c.batch_id)).filter(~IS_GPU_JOB)
     )
     for_gpu, for_cpu = connection.execute(waiting.where(WAITING)).one()
-    places = 2 * max(crew.slots("gpu"), 1) - for_gpu
-    if places <= 0 or for_cpu >= 4 + crew.slots("cpu"):
+    places = 2 * max(live.slots("gpu"), 1) - for_gpu
+    if places <= 0 or for_cpu >= 4 + live.slots("cpu"):
         return
     budget = tensor_budget(connection)
     spent = bytes_in_flight(connection)
     active = active_runs(connection)
     turn = max((row.turn for row in active), default=0)
-    line = [RunSpec.from_row(row) for row in active if not crew.blocked_kinds(row)]
+    line = [RunSpec.from_row(row) for row in active if not live.blocked_kinds(row)]
     line = [run for run in line if not run.refusal]  # A newer worker's dispatcher admits those.
     while line and places > 0:
         run = line.pop(0)
@@ -61,9 +61,9 @@ def admit(connection: Connection) -> None:
 
 def withdraw_blocked(connection: Connection) -> bool:
     """Take back the batches that no live worker can serve. Returns whether there were any."""
-    crew, found = presence.read_crew(connection), False
+    live, found = presence.read_live_workers(connection), False
     for run in active_runs(connection):
-        if kinds := crew.blocked_kinds(run):
+        if kinds := live.blocked_kinds(run):
             mine = jobs.c.batch_id == batches.c.id
             stuck = ~exists().where(mine, jobs.c.lease_until.is_not(None))
             if "cpu" not in kinds:

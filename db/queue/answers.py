@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from sqlalchemy import Connection, update
 
-from attnflow.core.answers import ASSISTANT, extended
-from attnflow.core.records import Answer
+from attnflow.core.text.answers import ASSISTANT, extended
+from attnflow.core.text.records import Answer
 from attnflow.db.columns import Row
 from attnflow.db.database import Database
 from attnflow.db.queue.batches import lock_batch, read_batch, withdraw

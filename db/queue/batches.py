@@ -8,8 +8,9 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, case, delete, insert, select, update
 
-from attnflow.core.objective import Objective
-from attnflow.core.records import Batch, stored_encoding
+from attnflow.core.batches import Batch
+from attnflow.core.text.objective import Objective
+from attnflow.core.text.records import stored_encoding
 from attnflow.db.results import mark_failures
 from attnflow.db.runs import RunSpec, count_progress, read_run
 from attnflow.db.schema.tables import RESULTS, batches, jobs, sentences

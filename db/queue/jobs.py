@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, bindparam, delete, exists, insert, select, update
 
-from attnflow.core.records import Answer, Batch, Explained, HeadResults
+from attnflow.core.batches import Batch, Explained, HeadResults
+from attnflow.core.text.records import Answer
 from attnflow.db.columns import Now
 from attnflow.db.database import Database
 from attnflow.db.queue import batches as batching
@@ -111,7 +112,7 @@ def end_lease(connection: Connection, job_id: int, worker: str) -> None:
     connection.execute(update(jobs).where(mine).values(lease_until=0))
 
 
-def hand_in(
+def complete_generation(
     database: Database,
     run: RunSpec,
     connection: Connection,
@@ -123,7 +124,7 @@ def hand_in(
         store_answers(database, run, connection, held.batch.id, answers)
 
 
-def hand_over(
+def complete_model_job(
     database: Database, connection: Connection, held: Claim, explained: Explained
 ) -> bool:
     """Finish a GPU job: its tensors are up, and the batch's CPU jobs may start."""

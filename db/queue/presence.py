@@ -17,7 +17,7 @@ EVERY_RUN = 0
 BLOCKED_SECONDS = 20.0
 
 
-class Crew(NamedTuple):
+class LiveWorkers(NamedTuple):
     """The live workers, and their notes."""
 
     workers: Sequence[Row[Any]]
@@ -55,13 +55,13 @@ class Crew(NamedTuple):
         return [kind for kind in KINDS if self.of_kind(kind) and kind not in able]
 
 
-def read_crew(connection: Connection) -> Crew:
+def read_live_workers(connection: Connection) -> LiveWorkers:
     alive = workers.c.seen_at > Now() - LEASE_SECONDS
     author = (workers.c.name == notes.c.worker) & (workers.c.kind == notes.c.kind)
     noted = (
         select(notes, (Now() - notes.c.noted_at).label("age")).join(workers, author).where(alive)
     )
-    return Crew(
+    return LiveWorkers(
         connection.execute(select(workers).where(alive).order_by(workers.c.name)).all(),
         connection.execute(noted.order_by(notes.c.worker)).all(),
     )

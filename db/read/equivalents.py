@@ -1,7 +1,7 @@
 """Queries on the views, for figures that come from sums or arrays. They give the same numbers."""
 
 from attnflow.db.read.measured import OF_PREDICTIONS
-from attnflow.db.schema.spelling import literal
+from attnflow.db.schema.dialects import literal
 
 _OVERALL = "\n        UNION ALL ".join(
     f"SELECT run, sentence, '{name}' AS measure, {amount} AS amount FROM {view}"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from attnflow.db.schema.spelling import literal
+from attnflow.db.schema.dialects import literal
 
 Rows = list[SimpleNamespace]
 

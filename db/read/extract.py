@@ -13,7 +13,7 @@ from attnflow.db.database import Database
 from attnflow.db.read.status import Status, read_status
 from attnflow.db.runs import all_runs
 from attnflow.db.schema import tables
-from attnflow.db.summaries import catch_up
+from attnflow.db.summaries import update_summaries
 
 _ROWS_AT_ONCE = 500
 _MAY_BE_HUGE = (tables.edges, tables.scores, tables.answer_scores)
@@ -29,7 +29,7 @@ def extract_run(database: Database, run_id: int, path: Path) -> Status:
             for table, statement in _selections(run_id):
                 for rows in _read(reader, table, statement):
                     copy.insert(writer, table, rows)
-        catch_up(copy, copy.transact(all_runs, write=False)[0], always=True)
+        update_summaries(copy, copy.transact(all_runs, write=False)[0], always=True)
         copy.close()
         with copy.translating(), copy.backend.engine.connect() as connection:
             # One file, readable anywhere.

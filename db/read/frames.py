@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import select
 
-from attnflow.core.settings import MEAN_HEAD
+from attnflow.core.options.settings import MEAN_HEAD
 from attnflow.db.database import Database
 from attnflow.db.ingest import end_of
 from attnflow.db.read.query import query
 from attnflow.db.read.status import read_status
 from attnflow.db.runs import RunSpec
 from attnflow.db.schema import views
-from attnflow.db.schema.spelling import literal
+from attnflow.db.schema.dialects import literal
 from attnflow.db.schema.tables import sentences
 from attnflow.errors import QueryError, SettingsError
 
 if TYPE_CHECKING:
-    from attnflow.db.arrays import Stretch
+    from attnflow.db.arrays import ResultArrays
 
 # Each query takes so many sentences, so none sorts much or holds the database for long.
 _SENTENCES_AT_ONCE = 200
@@ -71,9 +71,9 @@ class Frame:
                 for chunk in rows.chunks:
                     yield list(map(_convert, zip(*chunk, strict=True), self.types.values()))
 
-    def stretches(self) -> Iterator["Stretch"]:
+    def stretches(self) -> Iterator["ResultArrays"]:
         """Its finished sentences, some at a time."""
-        from attnflow.db.arrays import Stretch, stretches
+        from attnflow.db.arrays import ResultArrays, stretches
 
         done = select(*sentences.c["sentence", "n_tokens"]).filter_by(
             run_id=self.run.id, state="done"
@@ -87,7 +87,7 @@ class Frame:
                 return
             for part in stretches(self.run, sizes, edges=self.view == "edge_flows"):
                 with self.database.read() as connection:
-                    yield Stretch(self.database, connection, self.run, part, heads)
+                    yield ResultArrays(self.database, connection, self.run, part, heads)
             last = sizes[-1].sentence
 
     def rows(self) -> Iterator[Sequence[Any]]:

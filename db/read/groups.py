@@ -7,7 +7,7 @@ from typing import NamedTuple
 from attnflow.db.database import Database
 from attnflow.db.read.query import fetch
 from attnflow.db.runs import RunSpec, read_run
-from attnflow.db.schema.spelling import literal, spelling_of
+from attnflow.db.schema.dialects import dialect_named, literal
 from attnflow.errors import SettingsError
 
 # Columns that may be named like a field of the metadata. That goes first, unless `parts_records`.
@@ -79,4 +79,4 @@ def field_sql(database: Database, run: RunSpec, name: str) -> str:
         return f"CAST({_COLUMNS[typed]} AS TEXT)"
     if '"' in name or not name.isprintable():
         raise SettingsError(f"A field's name cannot hold quotes or control characters: {name!r}.")
-    return spelling_of(database.dialect).field("meta", alike[0] if len(alike) == 1 else name)
+    return dialect_named(database.dialect).field("meta", alike[0] if len(alike) == 1 else name)

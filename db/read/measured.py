@@ -8,8 +8,8 @@ import numpy as np
 from sqlalchemy import select
 
 from attnflow.core.arrays import Floats
-from attnflow.core.words import ORIGINAL_INDEX
-from attnflow.db.arrays import Stretch, among, known_mean, share
+from attnflow.core.text.words import ORIGINAL_INDEX
+from attnflow.db.arrays import ResultArrays, among, known_mean, share
 from attnflow.db.database import Database
 from attnflow.db.runs import RunSpec
 from attnflow.db.schema.tables import sentences
@@ -40,7 +40,7 @@ def measure(
 ) -> Measured:
     """`of_words` are `flow_share`, or the names of scores."""
     with database.read(snapshot=True) as connection:
-        stretch = Stretch(database, connection, run, indices)
+        stretch = ResultArrays(database, connection, run, indices)
         listed = select(*sentences.c[*_ABOUT.split()]).filter_by(run_id=run.id)
         about = {row.sentence: row for row in connection.execute(listed.where(among(indices)))}
         per_token = stretch.max_flows() / stretch.lengths[:, None]
@@ -60,7 +60,7 @@ def measure(
     )
 
 
-def _words(stretch: Stretch, measures: Sequence[str]) -> list[Words]:
+def _words(stretch: ResultArrays, measures: Sequence[str]) -> list[Words]:
     values = known_mean(stretch.word_values(measures), axis=2)
     forms, tags = (stretch.words[name].to_pylist() for name in ("word", "tags"))
     owners = stretch.words["sentence"].to_numpy()

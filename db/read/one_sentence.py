@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from attnflow.db.database import Database
 from attnflow.db.read.query import Fetched, fetch
 from attnflow.db.runs import RunSpec
-from attnflow.db.schema.spelling import literal
+from attnflow.db.schema.dialects import literal
 
 
 class SentenceRows:

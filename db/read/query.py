@@ -11,7 +11,7 @@ from attnflow.errors import QueryError, first_line
 _CHUNK_ROWS = 10_000
 
 
-class Rows(NamedTuple):
+class QueryResult(NamedTuple):
     columns: list[str]
     chunks: Iterator[Sequence[tuple[Any, ...]]]
 
@@ -21,14 +21,14 @@ class Rows(NamedTuple):
 
 
 @contextmanager
-def query(database: Database, statement: str) -> Iterator[Rows]:
+def query(database: Database, statement: str) -> Iterator[QueryResult]:
     if not statement.strip():
         raise QueryError(f"The query is empty; select from {', '.join(views.NAMES)}.")
     with database.translating():
         try:
             with database.query(statement) as cursor:
                 columns = [column[0] for column in cursor.description or ()]
-                yield Rows(columns, iter(lambda: cursor.fetchmany(_CHUNK_ROWS), []))
+                yield QueryResult(columns, iter(lambda: cursor.fetchmany(_CHUNK_ROWS), []))
         except database.backend.errors as error:
             if database.backend.is_passing(error):
                 raise

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from attnflow.core.sums import MEASURES
 from attnflow.db.database import Database
 from attnflow.db.read.explanations import Explanations, Rows, read_explanations
 from attnflow.db.read.query import query
 from attnflow.db.runs import RunSpec
-from attnflow.db.schema.spelling import literal
+from attnflow.db.schema.dialects import literal
+from attnflow.db.schema.sums import MEASURES
 from attnflow.db.summaries import moments, read_sums
 from attnflow.helpers.intervals import Estimate
 

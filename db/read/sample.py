@@ -4,7 +4,11 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, func, select
 
-from attnflow.core.first_token import LEAST_TOKENS, may_be_soaked, soaked
+from attnflow.core.network.first_token import (
+    LEAST_TOKENS,
+    expects_flow_above_one,
+    first_token_warning,
+)
 from attnflow.db.database import Database
 from attnflow.db.runs import RunSpec
 from attnflow.db.schema.tables import heads, sentences
@@ -14,9 +18,11 @@ _SENTENCES = 500
 
 
 def first_token_note(database: Database, run: RunSpec) -> str | None:
-    if not run.triangular or run.refusal or not may_be_soaked(run.settings):
+    if not run.triangular or run.refusal or not expects_flow_above_one(run.settings):
         return None
-    return soaked(run.settings, database.transact(_first_max_flows, run.id, write=False))
+    return first_token_warning(
+        run.settings, database.transact(_first_max_flows, run.id, write=False)
+    )
 
 
 def _first_max_flows(connection: Connection, run_id: int) -> Sequence[float]:

@@ -9,7 +9,7 @@ from attnflow.db.database import Database
 from attnflow.db.read.groups import field_sql
 from attnflow.db.read.query import Fetched, fetch
 from attnflow.db.runs import RunSpec
-from attnflow.db.schema.spelling import literal, spelling_of
+from attnflow.db.schema.dialects import dialect_named, literal
 from attnflow.errors import SettingsError
 
 SORTS = ("sentence", "flow_per_token", "probability", "unusual", "n_tokens", "real_head_share")
@@ -64,7 +64,7 @@ class _Parts:
 
     def __init__(self, database: Database, run: RunSpec, wanted: Search, *, quick: bool) -> None:
         self._database, self._run, self._wanted, self._quick = database, run, wanted, quick
-        self._sql, self._mine = spelling_of(database.dialect), f"run = {literal(run.name)}"
+        self._sql, self._mine = dialect_named(database.dialect), f"run = {literal(run.name)}"
         self.plain = ["s.sentence", "s.text", "s.n_tokens"]
         self.plain += ["s.answer"] * run.settings.answers
         if run.settings.weighting.explains and not run.settings.answers:

@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from sqlalchemy import select
 
-from attnflow.core.answers import answer_of
 from attnflow.core.arrays import Floats
-from attnflow.core.objective import Objective, Prediction
-from attnflow.core.records import LAYER_HEAD_SERIES, SCORE_SERIES, Tokenized, Word, stored_encoding
+from attnflow.core.batches import LAYER_HEAD_SERIES, SCORE_SERIES
+from attnflow.core.text.answers import answer_of
+from attnflow.core.text.objective import Objective, Prediction
+from attnflow.core.text.records import Tokenized, Word, stored_encoding
 from attnflow.db.database import Database
 from attnflow.db.read.query import query
 from attnflow.db.runs import RunSpec, read_run
 from attnflow.db.schema import tables, views
-from attnflow.db.schema.spelling import literal
+from attnflow.db.schema.dialects import literal
 from attnflow.errors import SentenceError
 
 

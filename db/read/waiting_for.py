@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, func, select
 
 from attnflow.db.queue.jobs import WAITING
-from attnflow.db.queue.presence import EVERY_RUN, KINDS, Crew, read_crew
+from attnflow.db.queue.presence import EVERY_RUN, KINDS, LiveWorkers, read_live_workers
 from attnflow.db.schema.tables import batches, jobs
 from attnflow.version import knows_maths
 
@@ -15,38 +15,38 @@ _STALL_SECONDS = 60
 
 
 def waiting_for(connection: Connection, run: Row[Any]) -> list[str]:
-    crew = read_crew(connection)
-    if any(worker.run_id == run.id for worker in crew.workers):
+    live = read_live_workers(connection)
+    if any(worker.run_id == run.id for worker in live.workers):
         return []
     if not run.on_cluster:
         return ["No process is working on it; the same `attnflow run` command resumes it."]
-    return [*dict.fromkeys(_of_workers(crew, run))] or [*_of_stall(connection, crew, run)]
+    return [*dict.fromkeys(_of_workers(live, run))] or [*_of_stall(connection, live, run)]
 
 
 def missing_workers(connection: Connection, run: Row[Any]) -> list[str]:
     """The kinds of worker that a run on the cluster lacks."""
-    crew = read_crew(connection)
-    return [kind for kind in KINDS if run.on_cluster and not crew.of_kind(kind)]
+    live = read_live_workers(connection)
+    return [kind for kind in KINDS if run.on_cluster and not live.of_kind(kind)]
 
 
-def _of_workers(crew: Crew, run: Row[Any]) -> Iterator[str]:
+def _of_workers(live: LiveWorkers, run: Row[Any]) -> Iterator[str]:
     for kind in KINDS:
-        if not crew.of_kind(kind):
+        if not live.of_kind(kind):
             yield NO_WORKER.format(kind=kind)
-        for worker in crew.of_kind(kind):
+        for worker in live.of_kind(kind):
             if not knows_maths(run.maths_version, worker.maths_version):
                 yield (
                     f"{worker.name} runs attnflow {worker.version}, whose mathematics differs from "
                     f"this run's; start a {kind} worker of attnflow {run.version}."
                 )
-    if dispute := crew.store_dispute(sure=True):
+    if dispute := live.store_dispute(sure=True):
         yield dispute
-    for note in crew.notes:
+    for note in live.notes:
         if note.run_id in (run.id, EVERY_RUN):
             yield f"{note.worker}: {note.note}"
 
 
-def _of_stall(connection: Connection, crew: Crew, run: Row[Any]) -> Iterator[str]:
+def _of_stall(connection: Connection, live: LiveWorkers, run: Row[Any]) -> Iterator[str]:
     # In whole minutes, so that `wait` repeats itself no more often than that.
     moved = select(func.max(batches.c.moved_at)).filter_by(admitted=True, run_id=run.id)
     minutes = int(
@@ -61,10 +61,10 @@ def _of_stall(connection: Connection, crew: Crew, run: Row[Any]) -> Iterator[str
     working, sends = connection.execute(
         counts.join(batches).where(batches.c.run_id == run.id)
     ).one()
-    brokers = sorted({worker.broker for worker in crew.workers if worker.broker})
+    brokers = sorted({worker.broker for worker in live.workers if worker.broker})
     if len(brokers) > 1:
         cause = f"The workers name different brokers ({', '.join(brokers)}); they must share one."
-    elif dispute := crew.store_dispute(sure=False):
+    elif dispute := live.store_dispute(sure=False):
         cause = dispute
     elif working:
         cause = f"Workers are still on {working} of its jobs."

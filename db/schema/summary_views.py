@@ -1,14 +1,14 @@
 """The SQL behind the summaries: the stored sums, and whatever sentences are not yet in them."""
 
-from attnflow.core.records import NODE_SERIES, SCORE_SERIES
-from attnflow.core.sums import LONGEST_WORD, MEASURES, MOMENTS, series_columns
-from attnflow.db.schema.spelling import SqliteSpelling
+from attnflow.core.batches import NODE_SERIES, SCORE_SERIES
+from attnflow.db.schema.dialects import SqliteDialect
+from attnflow.db.schema.sums import LONGEST_WORD, MEASURES, MOMENTS, series_columns
 
 _BEHIND = "r.done <> coalesce(r.summed, 0)"
 _ALL_BUT_ROUNDING = 1 - 1e-13  # Equal values have a deviation of 0.
 
 
-def summary_source(sql: SqliteSpelling, kind: str) -> str:
+def summary_source(sql: SqliteDialect, kind: str) -> str:
     """As `f`. A run whose sums are up to date needs no grouping, which would take seconds."""
     columns, names = series_columns(kind), [name.replace("-", "_") for name in MEASURES[kind]]
     unnested, _, values = sql.pick("m.sums", columns)
@@ -45,17 +45,17 @@ def summary_source(sql: SqliteSpelling, kind: str) -> str:
     return f"({spread(stored(f'NOT {_BEHIND}'))} UNION ALL {spread(both)}) f"
 
 
-def _unsummed(sql: SqliteSpelling, table: str) -> str:
+def _unsummed(sql: SqliteDialect, table: str) -> str:
     waiting = f"s.run_id = r.id AND s.state = 'done' AND s.summed IS NULL AND {_BEHIND}"
     return f"attnflow_runs r {sql.join('attnflow_sentences s', waiting)} {sql.below(table, 'h')}"
 
 
-def _heads(sql: SqliteSpelling) -> str:
+def _heads(sql: SqliteDialect) -> str:
     return f"""SELECT r.name AS run, '' AS name, h.head, h.max_flow / s.n_tokens AS flow_per_token
         FROM {_unsummed(sql, "heads")}"""
 
 
-def _words(sql: SqliteSpelling) -> str:
+def _words(sql: SqliteDialect) -> str:
     """A row for each occurrence of a word and head, with its measures side by side."""
     nodes, node, amounts = sql.unnest("h.nodes", NODE_SERIES, first="s.n_tokens")
     scores, _, score = sql.unnest("h.scores", SCORE_SERIES)

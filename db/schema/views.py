@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, Table
 
-from attnflow.core.records import (
+from attnflow.core.batches import (
     ANSWER_WORD_SERIES,
     EDGE_SERIES,
     LAYER_HEAD_SERIES,
@@ -15,10 +15,10 @@ from attnflow.core.records import (
     SCORE_SERIES,
     STEP_SERIES,
 )
-from attnflow.core.sums import MEASURES
 from attnflow.db.schema import tables
-from attnflow.db.schema.spelling import SqliteSpelling, spelling_of
+from attnflow.db.schema.dialects import SqliteDialect, dialect_named
 from attnflow.db.schema.summary_views import summary_source
+from attnflow.db.schema.sums import MEASURES
 
 # By name: a column's SQL, and its type in an export.
 Shown = dict[str, tuple[str, type]]
@@ -41,7 +41,7 @@ def create_views(connection: Connection) -> None:
 
 
 def queries(dialect: str) -> dict[str, str]:
-    views = _views(spelling_of(dialect))
+    views = _views(dialect_named(dialect))
     return {name: f"SELECT {_listed(v.columns)} FROM {v.source}" for name, v in views.items()}
 
 
@@ -49,7 +49,7 @@ def _listed(columns: Shown) -> str:
     return ", ".join(f"{value} AS {name}" for name, (value, _) in columns.items())
 
 
-def _views(sql: SqliteSpelling) -> dict[str, View]:
+def _views(sql: SqliteDialect) -> dict[str, View]:
     def some(table: Table, alias: str, names: str) -> Shown:
         return {
             c.name: (
@@ -260,5 +260,5 @@ def _views(sql: SqliteSpelling) -> dict[str, View]:
     }
 
 
-VIEWS = _views(SqliteSpelling())
+VIEWS = _views(SqliteDialect())
 NAMES = tuple(VIEWS)

@@ -11,7 +11,7 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from attnflow.errors import CorpusError, first_line
-from attnflow.producer.class_names import classes_in
+from attnflow.producer.fields.class_names import classes_in
 from attnflow.producer.readers.row import Row
 
 _BATCH_ROWS = 256

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from attnflow.core.records import UNSTORABLE, Word
+from attnflow.core.text.records import UNSTORABLE, Word
 from attnflow.producer.readers.conllu import blocks
 from attnflow.producer.readers.row import Row
 

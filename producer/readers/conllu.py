@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from attnflow.core.records import UNSTORABLE, Word
+from attnflow.core.text.records import UNSTORABLE, Word
 from attnflow.producer.readers.decoding import check_size
 from attnflow.producer.readers.row import Row
 

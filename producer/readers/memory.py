@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from attnflow.errors import CorpusError
-from attnflow.producer.class_names import classes_in
+from attnflow.producer.fields.class_names import classes_in
 from attnflow.producer.options import Reading
 from attnflow.producer.readers.row import Row
 from attnflow.producer.readers.text import read_text

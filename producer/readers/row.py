@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from attnflow.core.records import Word
+from attnflow.core.text.records import Word
 
 
 class Row(NamedTuple):

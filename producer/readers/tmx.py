@@ -6,9 +6,9 @@ from typing import Any
 from xml.parsers import expat
 
 from attnflow.errors import CorpusError
+from attnflow.producer.fields.values import DEEPEST
 from attnflow.producer.readers.decoding import RECORD_LIMIT, check_size
 from attnflow.producer.readers.row import Row
-from attnflow.producer.values import DEEPEST
 
 # These elements hold the formatting codes of the original document, such as its HTML tags.
 _CODES = {"bpt", "ept", "it", "ph", "ut"}

@@ -7,9 +7,9 @@ import transformers
 
 import attnflow
 from attnflow import ModelError, SentenceError, SettingsError
+from attnflow.attention.explaining.generation import as_answer
 from attnflow.attention.explaining.model import GradientModel
-from attnflow.attention.generation import as_answer
-from attnflow.attention.spelling import Spelling
+from attnflow.attention.tokenizing.token_texts import TokenTexts
 from support.models import make_tokenizer, save_model
 
 CAUSAL, BOTH = "AutoModelForCausalLM", "AutoModelForSeq2SeqLM"
@@ -98,7 +98,7 @@ def test_an_answer_ends_at_any_of_the_models_stops(writer):
 def test_the_parts_of_a_written_character_each_have_all_of_it():
     tokenizer = make_tokenizer("bare bytes")
     ids = tokenizer(" cat 猫!").input_ids
-    answer = as_answer([*ids, ids[2]], Spelling(tokenizer), {0})
+    answer = as_answer([*ids, ids[2]], TokenTexts(tokenizer), {0})
     assert answer.text == " cat 猫!\ufffd"
     assert answer.tokens == ["cat", " ", "猫", "猫", "猫", "!", "\ufffd"]
     assert answer.spans == [(1, 4), (4, 5), (5, 6), (5, 6), (5, 6), (6, 7), (7, 8)]

@@ -10,8 +10,8 @@ import transformers
 
 import attnflow
 from attnflow import SentenceError, SettingsError
-from attnflow.attention import chat_tracing
-from attnflow.producer import messages as reader
+from attnflow.attention.tokenizing import chat_tracing
+from attnflow.producer.records import messages as reader
 from support.models import TEMPLATE, save_model
 from support.results import execute
 

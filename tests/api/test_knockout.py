@@ -8,7 +8,7 @@ from scipy import stats
 import attnflow
 from attnflow import RunConflictError, SettingsError
 from attnflow.api import knockout
-from attnflow.core.removal import Removal
+from attnflow.core.network.removal import Removal
 from attnflow.flow.removals import trials
 from support import by_hand
 from support.models import TEXTS

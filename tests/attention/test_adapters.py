@@ -10,10 +10,10 @@ import torch
 import transformers
 
 import attnflow
-from attnflow.attention import adapters
-from attnflow.attention.hub import Pin, pin
+from attnflow.attention.checkpoints import adapters
+from attnflow.attention.checkpoints.hub import Pin, pin
 from attnflow.attention.loading import Checkpoint
-from attnflow.core.settings import Settings
+from attnflow.core.options.settings import Settings
 from attnflow.workers.cluster.checkpoints import Checkpoints
 from support import oracles
 from support.models import TEXTS, save_model

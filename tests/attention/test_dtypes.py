@@ -6,8 +6,8 @@ import torch
 import transformers
 
 import attnflow
-from attnflow.attention.hub import pin
-from attnflow.core.settings import Settings
+from attnflow.attention.checkpoints.hub import pin
+from attnflow.core.options.settings import Settings
 from attnflow.workers.cluster.checkpoints import Checkpoints
 from support.models import TEXTS
 

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 import attnflow
-from attnflow.attention.hub import pin
+from attnflow.attention.checkpoints.hub import pin
 from attnflow.attention.loading import Checkpoint
-from attnflow.attention.tokenizer import Tokenizer
-from attnflow.core.records import Record
-from attnflow.core.settings import Settings
+from attnflow.attention.tokenizing.tokenizer import Tokenizer
+from attnflow.core.options.settings import Settings
+from attnflow.core.text.records import Record
 from support import oracles
 from support.models import DECODERS, FAMILIES, TEXTS
 

@@ -8,9 +8,9 @@ import torch
 import transformers
 
 import attnflow
-from attnflow.attention import hybrids
-from attnflow.attention.hub import pin
-from attnflow.attention.model_info import read_info
+from attnflow.attention.checkpoints import hybrids
+from attnflow.attention.checkpoints.hub import pin
+from attnflow.attention.checkpoints.model_info import read_info
 from support import oracles
 from support.models import FAMILIES, HYBRIDS, TEXTS, make_tokenizer, save_model
 

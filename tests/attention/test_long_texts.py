@@ -9,11 +9,11 @@ import transformers
 from sqlalchemy import update
 
 import attnflow
-from attnflow.attention.hub import pin
+from attnflow.attention.checkpoints.hub import pin
 from attnflow.attention.loading import Checkpoint
 from attnflow.attention.trials.random_models import random_sentences
-from attnflow.core.layout import Layout
-from attnflow.core.settings import MEAN_HEAD, Settings
+from attnflow.core.network.layout import Layout
+from attnflow.core.options.settings import MEAN_HEAD, Settings
 from attnflow.db.database import Database
 from attnflow.db.schema.tables import runs
 from attnflow.workers import stages

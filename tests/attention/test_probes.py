@@ -10,11 +10,11 @@ import transformers
 
 import attnflow
 from attnflow.attention import devices
-from attnflow.attention.hub import pin
+from attnflow.attention.checkpoints.hub import pin
+from attnflow.attention.checkpoints.model_info import read_info
 from attnflow.attention.loading import Checkpoint
-from attnflow.attention.model_info import read_info
-from attnflow.attention.prepared import cached_checkpoint
-from attnflow.core.settings import Settings
+from attnflow.attention.sources import cached_checkpoint
+from attnflow.core.options.settings import Settings
 from attnflow.workers import stages
 from support import oracles
 from support.devices import break_device

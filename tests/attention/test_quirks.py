@@ -10,8 +10,8 @@ import transformers
 
 import attnflow
 from attnflow import SentenceError, SettingsError
-from attnflow.attention.prepared import prepared
-from attnflow.core.records import Record
+from attnflow.attention.sources import prepared
+from attnflow.core.text.records import Record
 from attnflow.evaluation.rankings import Case
 from support import oracles
 from support.models import TEXTS, enlarge_logits, save_model, unsettle

@@ -7,7 +7,7 @@ from transformers import BertModel
 
 import attnflow
 from attnflow.attention import devices
-from attnflow.attention.hub import pin
+from attnflow.attention.checkpoints.hub import pin
 from attnflow.attention.loading import Checkpoint
 from support.models import TEXTS, save_model
 from support.results import assert_same_rows

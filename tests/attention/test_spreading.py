@@ -6,7 +6,7 @@ import torch
 
 import attnflow
 from attnflow.attention import devices, loading
-from attnflow.attention.hub import pin
+from attnflow.attention.checkpoints.hub import pin
 from attnflow.errors import NoRoomError
 from attnflow.workers.processes.up import _devices
 from support.models import TEXTS

@@ -1,7 +1,7 @@
 import pytest
 
 import attnflow
-from attnflow.core import first_token
+from attnflow.core.network import first_token
 from attnflow.db.database import Database
 from attnflow.explorer.app import make_app
 from support.models import TEXTS, save_model

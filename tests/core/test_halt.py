@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import attnflow
-from attnflow.attention.hub import pin
+from attnflow.attention.checkpoints.hub import pin
 from attnflow.attention.loading import Checkpoint
 from attnflow.core.halt import Halt, Halted
 from attnflow.flow.warmup import warm_up, warm_up_scores

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from attnflow.core import records
-from attnflow.core.records import TOKEN, Record, stored_encoding
-from attnflow.core.settings import Settings
+from attnflow.core.options.settings import Settings
+from attnflow.core.text import records
+from attnflow.core.text.records import TOKEN, Record, stored_encoding
 from attnflow.producer.corpus import Corpus
 from attnflow.producer.naming import default_name
 

@@ -49,12 +49,12 @@ def test_they_are_exact_whether_sentences_are_summed_or_not(db, reviewer, option
 def test_they_stay_right_during_a_run_and_through_retry_and_append(db, tiny, monkeypatch):
     monkeypatch.setattr(summaries, "_DUE", 12)
     options, solve = {"model": tiny, "name": "grown", "batch_tokens": 60}, stages.solve
-    behind, catch_up = [], summaries.catch_up
+    behind, update_summaries = [], summaries.update_summaries
 
     def look_meanwhile(database, run):
         assert_summarised(attnflow.load("grown", db))
         behind.append((count_unsummed(db), select(db, "SELECT done FROM runs")[0][0]))
-        catch_up(database, run)
+        update_summaries(database, run)
 
     def spoil_one_head(run, batch, head, tensor):
         results = solve(run, batch, head, tensor)
@@ -63,7 +63,7 @@ def test_they_stay_right_during_a_run_and_through_retry_and_append(db, tiny, mon
 
     with monkeypatch.context() as patch:
         patch.setattr(stages, "solve", spoil_one_head)
-        patch.setattr("attnflow.workers.local.catch_up", look_meanwhile)
+        patch.setattr("attnflow.workers.local.update_summaries", look_meanwhile)
         run = attnflow.run(CORPUS[:24], db, **options)
     assert any(0 < unsummed < done for unsummed, done in behind)
     assert set(run.to_pandas("head_summary").n) == {22}
@@ -82,7 +82,7 @@ def test_workers_that_catch_up_together_count_each_sentence_once(db, tiny, monke
     monkeypatch.setattr(summaries, "_AT_ONCE", 3)
     with Database(db) as database, ThreadPoolExecutor(4) as pool:
         (spec,) = database.transact(all_runs, write=False)
-        list(pool.map(lambda _: summaries.catch_up(database, spec), range(4)))
+        list(pool.map(lambda _: summaries.update_summaries(database, spec), range(4)))
     assert count_unsummed(db) == 0
     assert_summarised(run)
 

@@ -9,8 +9,8 @@ from captum.attr import FeatureAblation, IntegratedGradients
 
 import attnflow
 from attnflow.attention.explaining.linear import Linearised
-from attnflow.attention.prepared import prepared
-from attnflow.core.records import Record
+from attnflow.attention.sources import prepared
+from attnflow.core.text.records import Record
 from attnflow.evaluation.rankings import RANKINGS, Case
 from support import by_hand
 from support.models import TEXTS, save_model

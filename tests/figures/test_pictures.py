@@ -10,9 +10,9 @@ from matplotlib.collections import LineCollection
 from rich.console import Console
 
 import attnflow
-from attnflow.figures import panels
 from attnflow.figures.explanation import shaded_text
-from attnflow.figures.terminal import render
+from attnflow.figures.plots import panels
+from attnflow.figures.terminal.sentence import render
 from support.models import TEXTS, save_model
 from support.results import execute
 

@@ -9,9 +9,9 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 import attnflow
-from attnflow.core.layout import Layout
-from attnflow.core.records import TOKEN
-from attnflow.core.settings import Settings
+from attnflow.core.network.layout import Layout
+from attnflow.core.options.settings import Settings
+from attnflow.core.text.records import TOKEN
 from attnflow.figures.real_heads import how_to_read
 from attnflow.flow.stage import solve_stack
 from support.models import TEXTS

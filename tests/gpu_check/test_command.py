@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from attnflow.attention.model import Model
+from attnflow.attention.forward.model import Model
 from attnflow.gpu_check import __main__ as command
 from attnflow.gpu_check import bench
 

@@ -11,7 +11,7 @@ import pytest
 
 import attnflow
 from attnflow import CorpusError, SettingsError
-from attnflow.producer.prompt import Prompt
+from attnflow.producer.fields.prompt import Prompt
 from support.corpora import write_corpus
 from support.reading import read, records, texts
 

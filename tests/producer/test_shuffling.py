@@ -2,9 +2,9 @@ import json
 import random
 
 import attnflow
-from attnflow.core.records import Record, Turn
-from attnflow.core.words import split_words
-from attnflow.producer.shuffling import shuffled
+from attnflow.core.text.records import Record, Turn
+from attnflow.core.text.words import split_words
+from attnflow.producer.records.shuffling import shuffled
 from support.corpora import TREEBANK, sentences, write_corpus
 
 

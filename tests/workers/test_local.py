@@ -9,8 +9,8 @@ import pytest
 
 import attnflow
 from attnflow.core.halt import check_halt
-from attnflow.figures.progress import Progress
-from attnflow.figures.status import pace
+from attnflow.figures.terminal.progress import Progress
+from attnflow.figures.terminal.status import pace
 from attnflow.producer import ingest
 from attnflow.workers import stages
 from support.cluster import Cluster

@@ -4,13 +4,13 @@ import logging
 import os
 from typing import TYPE_CHECKING
 
-from attnflow.attention.prepared import Needed
-from attnflow.core.settings import Settings
+from attnflow.attention.sources import CheckpointKey
+from attnflow.core.options.settings import Settings
 from attnflow.errors import NoRoomError
 
 if TYPE_CHECKING:
+    from attnflow.attention.forward.model import Model
     from attnflow.attention.loading import Checkpoint
-    from attnflow.attention.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -24,25 +24,25 @@ def device_name() -> str:
 
 class Checkpoints:
     def __init__(self) -> None:
-        self._loaded: dict[Needed, Checkpoint] = {}  # The last used comes last.
+        self._loaded: dict[CheckpointKey, Checkpoint] = {}  # The last used comes last.
 
     def holds(self, settings: Settings) -> bool:
-        return Needed.by(settings) in self._loaded
+        return CheckpointKey.by(settings) in self._loaded
 
     def model_for(self, settings: Settings) -> "Model":
         try:
-            return self._checkpoint(Needed.by(settings)).for_weights(settings)
+            return self._checkpoint(CheckpointKey.by(settings)).for_weights(settings)
         except NoRoomError:
-            if not self._loaded.keys() - {Needed.by(settings)}:
+            if not self._loaded.keys() - {CheckpointKey.by(settings)}:
                 raise
         self.make_room(settings)
         return self.model_for(settings)
 
     def make_room(self, settings: Settings) -> bool:
         """Unload every model but these settings'. Returns whether there were any."""
-        return self._unload([key for key in self._loaded if key != Needed.by(settings)])
+        return self._unload([key for key in self._loaded if key != CheckpointKey.by(settings)])
 
-    def _checkpoint(self, key: Needed) -> "Checkpoint":
+    def _checkpoint(self, key: CheckpointKey) -> "Checkpoint":
         if key not in self._loaded:
             self._unload(list(self._loaded)[: 1 - _KEPT])
             self._loaded[key] = key.load(device_name())
@@ -50,7 +50,7 @@ class Checkpoints:
         self._loaded[key] = self._loaded.pop(key)
         return self._loaded[key]
 
-    def _unload(self, keys: list[Needed]) -> bool:
+    def _unload(self, keys: list[CheckpointKey]) -> bool:
         from attnflow.attention.devices import release_memory
 
         for key in keys:

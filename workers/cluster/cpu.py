@@ -4,10 +4,10 @@ from functools import partial
 
 import numpy as np
 
-from attnflow.core.layout import NUMBER
+from attnflow.core.network.layout import NUMBER
 from attnflow.db.queue import jobs
 from attnflow.db.runs import RunSpec
-from attnflow.db.summaries import catch_up
+from attnflow.db.summaries import update_summaries
 from attnflow.flow.warmup import warm_up
 from attnflow.workers import stages
 from attnflow.workers.cluster.handler import Handler
@@ -49,5 +49,5 @@ class CpuHandler(Handler):
         self.note(run.id, None)
         if ended == jobs.Ended.BATCH:  # Only that frees any of the budget.
             self.dispatcher.dispatch()
-            catch_up(self.database, run)
+            update_summaries(self.database, run)
         return "flows stored" + f", but {len(results.failures)} failed" * bool(results.failures)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import NoReturn, TypeVar
 
 from attnflow.core.arrays import Floats
-from attnflow.core.records import Attended, Batch
+from attnflow.core.batches import Attended, Batch
 from attnflow.db.database import Database
 from attnflow.db.queue import jobs
 from attnflow.db.queue.presence import BLOCKED_SECONDS
@@ -79,7 +79,9 @@ class GpuHandler(Handler):
             try:
                 batch = lease.claim.batch
                 if answers := lease.halt.run(self._with_room, stages.answer, run, batch):
-                    lease.settle(partial(jobs.hand_in, self.database, run, answers=answers))
+                    lease.settle(
+                        partial(jobs.complete_generation, self.database, run, answers=answers)
+                    )
                     self.dispatcher.dispatch()
                     return count(len(answers), "answer") + " stored"
                 attended = lease.halt.run(self._with_room, stages.attend, run, batch)
@@ -124,10 +126,12 @@ class GpuHandler(Handler):
         os._exit(1)
 
     def _deliver(self, run: RunSpec, lease: Lease, attended: Attended) -> None:
-        hand_over = partial(jobs.hand_over, self.database, explained=attended.explained)
+        complete_model_job = partial(
+            jobs.complete_model_job, self.database, explained=attended.explained
+        )
         with lease:
             try:
-                if self._put(run, lease, attended.tensors) and lease.settle(hand_over):
+                if self._put(run, lease, attended.tensors) and lease.settle(complete_model_job):
                     self.note(run.id, None)
                     self.dispatcher.dispatch()
                 else:

@@ -9,7 +9,7 @@ from threading import Timer
 
 import psutil
 
-from attnflow.core.patience import outlast
+from attnflow.core.retry import retry_for
 from attnflow.db.database import Database
 from attnflow.db.queue import jobs, presence
 from attnflow.db.queue.patrol import PATROL_SECONDS
@@ -111,7 +111,7 @@ def await_servers(database: Database, broker: Broker, seconds: float) -> None:
         database.create()
 
     passing = BrokerUnavailableError | DatabaseUnavailableError
-    outlast(passing, seconds, reach)
+    retry_for(passing, seconds, reach)
 
 
 def _exit_now() -> None:

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from attnflow.core.arrays import Floats
-from attnflow.core.layout import NUMBER
+from attnflow.core.network.layout import NUMBER
 from attnflow.errors import BrokerError
 from attnflow.helpers.sizes import format_size
 from attnflow.workers.cluster.broker import Broker

@@ -7,28 +7,28 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from attnflow.attention.hub import Pin
-from attnflow.attention.prepared import Origin, prepared
-from attnflow.core import first_token
-from attnflow.core.answers import answered
-from attnflow.core.records import Record, Tokenized, text_fault
-from attnflow.core.removal import EVERY_HEAD, Removal
-from attnflow.core.settings import DEFAULT_MODEL, FIELD_TARGET, Settings
+from attnflow.attention.checkpoints.hub import Pin
+from attnflow.attention.sources import ModelSource, prepared
+from attnflow.core.network import first_token
+from attnflow.core.network.removal import EVERY_HEAD, Removal
+from attnflow.core.options.settings import DEFAULT_MODEL, FIELD_TARGET, Settings
+from attnflow.core.text.answers import answered
+from attnflow.core.text.records import Record, Tokenized, text_fault
 from attnflow.errors import SentenceError, SettingsError, SolverError
-from attnflow.figures.design import Design
 from attnflow.figures.listing import as_dict
+from attnflow.figures.plots.design import Design
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.flow.stage import Alone
 from attnflow.helpers.atomic import PICTURE_FORMS, Place, form_of, replacing
 from attnflow.helpers.checks import natural
-from attnflow.producer.messages import is_conversation, read_conversation, split_record
-from attnflow.producer.targets import find_target
+from attnflow.producer.records.messages import is_conversation, read_conversation, split_record
+from attnflow.producer.records.targets import find_target
 from attnflow.version import MATHS_VERSION
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from attnflow.attention.model import Model
+    from attnflow.attention.forward.model import Model
 
 
 class Knockout(NamedTuple):
@@ -45,7 +45,7 @@ class Knockout(NamedTuple):
 class Analysis(SentenceFlows):
     """A sentence's flows, which can draw themselves and be tested on the model."""
 
-    origin: Origin = field(default_factory=Origin)
+    origin: ModelSource = field(default_factory=ModelSource)
 
     @classmethod
     def of(cls, text: str, pieces: Tokenized, settings: Settings, **found: Any) -> Self:
@@ -57,7 +57,7 @@ class Analysis(SentenceFlows):
         return f"<attnflow.Analysis of {len(self.tokens)} tokens, {len(self.heads)} heads>"
 
     def _repr_html_(self) -> str:
-        from attnflow.figures.notebook import as_html
+        from attnflow.figures.plots.notebook import as_html
 
         return as_html(self)
 
@@ -79,7 +79,7 @@ class Analysis(SentenceFlows):
 
         `size` is the width and height in inches. An empty `title` leaves out all headings.
         """
-        from attnflow.figures.plot import draw, saved
+        from attnflow.figures.plots.plot import draw, saved
 
         form = None if path is None else form_of(path, PICTURE_FORMS)
         design = Design.of(panels=panels, layers=layers, size=size, title=title)
@@ -143,7 +143,7 @@ def analyze(
         options["target"] = FIELD_TARGET
     with prepared(model, tokenizer, device, options) as (reader, network):
         (pieces,) = reader.tokenize([record])
-        origin = Origin.of(model, tokenizer, device)
+        origin = ModelSource.of(model, tokenizer, device)
         return solve_sentence(record.text, pieces, reader.settings, network, origin)
 
 
@@ -164,9 +164,9 @@ def analyze_under(
         raise SettingsError("This run's sentences each have an answer; give one.")
     with _giving_reasons():
         record = _record(text, pair, word, settings.chat)
-    from attnflow.attention.tokenizer import Tokenizer
+    from attnflow.attention.tokenizing.tokenizer import Tokenizer
 
-    with (origin := Origin(device)).open(settings) as model:
+    with (origin := ModelSource(device)).open(settings) as model:
         reader = Tokenizer.load(Pin.of(settings), settings)
         (pieces,) = reader.tokenize([record])
         return solve_sentence(record.text, pieces, reader.settings, model, origin, maths)
@@ -177,7 +177,7 @@ def solve_sentence(
     pieces: Tokenized,
     settings: Settings,
     model: "Model",
-    origin: Origin,
+    origin: ModelSource,
     maths: int = MATHS_VERSION,
 ) -> Analysis:
     info = model.info
@@ -195,7 +195,9 @@ def solve_sentence(
     steps = {name: np.stack(each) for name, each in by_head.items()}
     steps |= explanation.steps if explanation else {}
     if info.causal and len(pieces.tokens) >= first_token.LEAST_TOKENS:
-        first_token.tell_once(settings, first_token.soaked(settings, flows.flow.value.tolist()))
+        first_token.tell_once(
+            settings, first_token.first_token_warning(settings, flows.flow.value.tolist())
+        )
     return Analysis.of(
         text,
         pieces._replace(objective=explanation.objective) if explanation else pieces,

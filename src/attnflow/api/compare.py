@@ -9,8 +9,8 @@ from attnflow.comparison.findings import PARTS, Findings
 from attnflow.comparison.sides import Side, Sides, two_groups, two_runs
 from attnflow.db.backends.address import Address
 from attnflow.errors import SettingsError
-from attnflow.figures.comparison import as_page, as_text
-from attnflow.figures.progress import Progress
+from attnflow.figures.pages.comparison import as_page, as_text
+from attnflow.figures.terminal.progress import Progress
 from attnflow.helpers.atomic import Place, form_of, replacing
 from attnflow.helpers.checks import one_of, whole_number
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from attnflow.attention.hub import pin
-from attnflow.core.settings import Settings
+from attnflow.attention.checkpoints.hub import pin
+from attnflow.core.options.settings import Settings
 from attnflow.db.backends.address import Address
 from attnflow.db.database import Database
-from attnflow.db.queue.presence import read_crew
+from attnflow.db.queue.presence import read_live_workers
 from attnflow.db.read.waiting_for import NO_WORKER
 from attnflow.db.runs import tensor_budget
 from attnflow.errors import AttnflowError, BrokerError
@@ -30,16 +30,16 @@ def examine(
     db: Address, broker: str | None, tensor_store: str | None, model: str | None, device: str
 ) -> Iterator[Finding]:
     """Changes nothing. A part whose check needs another part that failed is not checked."""
-    patient = _Patient(db, broker, tensor_store, model, device)
+    health = _HealthChecks(db, broker, tensor_store, model, device)
     checks: dict[str, tuple[Callable[[], str], str | None]] = {
-        "database": (patient.database, None),
-        "schema": (patient.schema, "database"),
-        "broker": (patient.broker, None),
-        **({"tensors": (patient.tensors, "schema")} if tensor_store else {}),
-        "gpu workers": (lambda: patient.workers("gpu"), "schema"),
-        "cpu workers": (lambda: patient.workers("cpu"), "schema"),
-        "device": (patient.device, None),
-        "model": (patient.model, "device"),
+        "database": (health.database, None),
+        "schema": (health.schema, "database"),
+        "broker": (health.broker, None),
+        **({"tensors": (health.tensors, "schema")} if tensor_store else {}),
+        "gpu workers": (lambda: health.workers("gpu"), "schema"),
+        "cpu workers": (lambda: health.workers("cpu"), "schema"),
+        "device": (health.device, None),
+        "model": (health.model, "device"),
     }
     passed: set[str | None] = {None}
     for part, (check, needs) in checks.items():
@@ -53,7 +53,7 @@ def examine(
         yield finding
 
 
-class _Patient:
+class _HealthChecks:
     """Each method describes a healthy part, or raises an error that names the fix."""
 
     def __init__(
@@ -102,9 +102,9 @@ class _Patient:
         troubles = []
         if self._uuid:
             with Database(self._db) as database, database.read() as connection:
-                crew = read_crew(connection)
-            workers = crew.of_kind(kind)
-            troubles = [f"{n.worker}: {n.note}" for n in crew.notes if n.kind == kind and n.blocks]
+                live = read_live_workers(connection)
+            workers = live.of_kind(kind)
+            troubles = [f"{n.worker}: {n.note}" for n in live.notes if n.kind == kind and n.blocks]
         if not workers:
             troubles += [
                 NO_WORKER.format(kind=kind),
@@ -142,11 +142,11 @@ class _Patient:
         for pause in (0, 2 * BEAT_SECONDS + 1) if self._uuid else ():
             time.sleep(pause)
             with Database(self._db) as database, database.read() as connection:
-                crew = read_crew(connection)
+                live = read_live_workers(connection)
             if self._store:
-                strangers = self._tensors().strangers(crew.of_kind(kind))
+                strangers = self._tensors().strangers(live.of_kind(kind))
             else:
-                strangers = [*filter(None, [crew.store_dispute(sure=False)])]
+                strangers = [*filter(None, [live.store_dispute(sure=False)])]
             if not strangers:
                 break
         return strangers
@@ -165,7 +165,7 @@ class _Patient:
 
     def model(self) -> str:
         from attnflow.attention.loading import Checkpoint
-        from attnflow.attention.tokenizer import Tokenizer
+        from attnflow.attention.tokenizing.tokenizer import Tokenizer
 
         pinned = pin(Settings.from_options(model=self._model).model, None)
         Tokenizer.load(pinned, Settings())

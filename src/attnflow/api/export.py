@@ -15,7 +15,7 @@ from attnflow.db import arrays
 from attnflow.db.read.frames import Frame
 from attnflow.db.read.status import Status
 from attnflow.errors import SettingsError
-from attnflow.figures.tables import json_lines, write_csv
+from attnflow.figures.terminal.tables import json_lines, write_csv
 from attnflow.helpers.checks import several_of
 from attnflow.helpers.text import count
 from attnflow.version import VERSION
@@ -109,7 +109,7 @@ def _batches(frame: Frame) -> Iterator[Any]:
     return (pyarrow.record_batch(columns, schema=schema) for columns in frame.chunks())
 
 
-def _from_arrays(frame: Frame, stretch: arrays.Stretch, schema: Any) -> Any:
+def _from_arrays(frame: Frame, stretch: arrays.ResultArrays, schema: Any) -> Any:
     rows = getattr(stretch, frame.view)()
     for name, wanted in {"head": frame.heads, "level": frame.levels, "layer": frame.levels}.items():
         if wanted is not None and name in frame.types:

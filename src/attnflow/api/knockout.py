@@ -7,16 +7,16 @@ import numpy as np
 
 from attnflow.api.analysis import solve_sentence
 from attnflow.api.stored_analysis import solve_again
-from attnflow.attention.prepared import Origin
+from attnflow.attention.sources import ModelSource
 from attnflow.core.failures import sentence_fault
-from attnflow.core.removal import KNOCKOUTS
+from attnflow.core.network.removal import KNOCKOUTS
 from attnflow.db import knockouts as store
 from attnflow.db.columns import Row
 from attnflow.db.database import Database
 from attnflow.db.read.sentence import read_sentence
 from attnflow.db.runs import RunSpec
 from attnflow.errors import ModelError, SentenceError, SettingsError
-from attnflow.figures.progress import Progress
+from attnflow.figures.terminal.progress import Progress
 from attnflow.flow.removals import trials
 from attnflow.helpers.checks import one_of, whole_number
 from attnflow.helpers.intervals import Estimate
@@ -119,7 +119,7 @@ def knock_out(
         for number, index in enumerate(chosen, 1):
             if index not in known:
                 try:
-                    rows = _test(database, run, index, what, top, Origin(device))
+                    rows = _test(database, run, index, what, top, ModelSource(device))
                 except (ModelError, SettingsError):
                     raise
                 except Exception as error:
@@ -177,7 +177,7 @@ def _choose(database: Database, run: RunSpec, sample: int | None, seed: int) -> 
 
 
 def _test(
-    database: Database, run: RunSpec, index: int, what: str, top: int | None, origin: Origin
+    database: Database, run: RunSpec, index: int, what: str, top: int | None, origin: ModelSource
 ) -> list[Row]:
     stored, settings = (
         read_sentence(database, run, index),

@@ -8,14 +8,14 @@ from functools import partial
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any
 
-from attnflow.api.run import Run, look_at_flows, settle_budget
-from attnflow.attention.hub import pin_for
-from attnflow.attention.prepared import Needed
-from attnflow.core.options import take
-from attnflow.core.settings import Settings
+from attnflow.api.run import Run, settle_budget, warn_of_results
+from attnflow.attention.checkpoints.hub import pin_for
+from attnflow.attention.sources import CheckpointKey
+from attnflow.core.options.declaring import take
+from attnflow.core.options.settings import Settings
 from attnflow.db.backends.address import Address
 from attnflow.db.database import NAMING_LOCK, Database
-from attnflow.db.queue.presence import read_crew
+from attnflow.db.queue.presence import read_live_workers
 from attnflow.db.read.status import read_status
 from attnflow.db.runs import (
     RunSpec,
@@ -26,7 +26,7 @@ from attnflow.db.runs import (
     read_run,
     resume_run,
 )
-from attnflow.figures.progress import Progress
+from attnflow.figures.terminal.progress import Progress
 from attnflow.producer.batching import CLUSTER_BATCH_TOKENS, LOCAL_BATCH_TOKENS
 from attnflow.producer.corpus import Corpus, Source, open_corpus
 from attnflow.producer.ingest import Ingest
@@ -35,7 +35,7 @@ from attnflow.producer.options import Reading, Storing
 from attnflow.producer.preview import Preview, preview_corpus
 
 if TYPE_CHECKING:
-    from attnflow.attention.tokenizer import Tokenizer
+    from attnflow.attention.tokenizing.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -54,18 +54,18 @@ def run(
     `progress` is shown by default in a terminal or a notebook.
     """
     with prepare(corpus, db, dict(options), LOCAL_BATCH_TOKENS, progress) as plan:
-        from attnflow.db.summaries import catch_up
+        from attnflow.db.summaries import update_summaries
         from attnflow.workers.local import LocalRunner
 
         settings, database = plan.tokenizer.settings, plan.database
-        model = Needed.by(settings).load(device).for_weights(settings)
+        model = CheckpointKey.by(settings).load(device).for_weights(settings)
         spec = plan.open_run()
         log.info("Run %s: %s on %s.", spec.name, settings.model, model.device)
         plan.store(spec)
         if database.transact(read_status, spec.id, write=False).pending:
             LocalRunner(database, spec, model, plan.shown.solving).work()
-        catch_up(database, spec)
-        look_at_flows(database, spec)
+        update_summaries(database, spec)
+        warn_of_results(database, spec)
         return Run(database, spec)
 
 
@@ -91,9 +91,11 @@ def submit(
     Tensors(redis, "", address)
     with prepare(corpus, db, dict(options), CLUSTER_BATCH_TOKENS, progress) as plan:
         spec, database = plan.open_run(), plan.database
-        plan.store(spec, database.patiently(partial(Dispatcher, database, redis)).dispatch)
+        plan.store(spec, database.with_retries(partial(Dispatcher, database, redis)).dispatch)
         if (stores := Tensors(redis, database.uuid, address)).label:
-            for dispute in stores.strangers(database.transact(read_crew, write=False).workers):
+            for dispute in stores.strangers(
+                database.transact(read_live_workers, write=False).workers
+            ):
                 log.warning("%s", dispute)
         return Run(database, spec, redis.address)
 
@@ -184,7 +186,7 @@ def prepare(
             database.check_writable()
         with open_corpus(source, reading, streaming=streaming) as corpus:
             pinned = pin_for(settings)
-            from attnflow.attention.tokenizer import Tokenizer
+            from attnflow.attention.tokenizing.tokenizer import Tokenizer
 
             tokenizer = Tokenizer.load(pinned, settings)
             reading.check_pairs(tokenizer)

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from attnflow.core import first_token
+from attnflow.core.network import first_token
 from attnflow.db import control
 from attnflow.db.backends.address import Address
 from attnflow.db.database import Database
@@ -27,8 +27,8 @@ from attnflow.errors import (
     SettingsError,
     WaitTimeoutError,
 )
-from attnflow.figures.progress import Progress
-from attnflow.figures.status import pace
+from attnflow.figures.terminal.progress import Progress
+from attnflow.figures.terminal.status import pace
 from attnflow.helpers.atomic import Place, creating, form_of, replacing
 from attnflow.helpers.sizes import parse_size
 from attnflow.producer.batching import LOCAL_BATCH_TOKENS, Limits, group_by_length
@@ -78,7 +78,7 @@ class Run:
                     reasons, state = [str(error)], "out of reach"
                 else:
                     if status.state == "done":
-                        look_at_flows(self._database, self._spec)
+                        warn_of_results(self._database, self._spec)
                         return status
                     if status.state == "cancelled":
                         raise RunStoppedError(
@@ -101,7 +101,7 @@ class Run:
 
     def retry(self, tensor_budget: int | str | None = None) -> int:
         """Resume the run, and try its failed sentences again. Returns how many those are."""
-        from attnflow.db.summaries import catch_up
+        from attnflow.db.summaries import update_summaries
 
         with self._database:
             budget = settle_budget(self._database.create(), tensor_budget)
@@ -110,7 +110,7 @@ class Run:
                 self._database, self._spec, partial(group_by_length, limits=limits)
             )
             self._tell_cluster(self._on_cluster())
-            catch_up(self._database, self._spec)
+            update_summaries(self._database, self._spec)
         return count
 
     def delete(self) -> None:
@@ -174,7 +174,7 @@ class Run:
         """Write one HTML page about the run."""
         from attnflow.api.knockout import stored_means
         from attnflow.db.read.report_data import gather
-        from attnflow.figures.report import render_report
+        from attnflow.figures.pages.report import render_report
 
         form_of(path, ("html", "htm"))
         with self._database, replacing(path) as draft, unless_deleted(self._database, self._spec):
@@ -254,7 +254,7 @@ def list_runs(db: Address = None, broker: str | None = None) -> list[Run]:
         return [Run(database, spec, broker) for spec in all_runs(connection)]
 
 
-def look_at_flows(database: Database, run: RunSpec) -> None:
+def warn_of_results(database: Database, run: RunSpec) -> None:
     """Say what the user of a finished run should know about its numbers."""
     first_token.tell_once(run.settings, first_token_note(database, run))
     if note := cut_off_note(database, run):

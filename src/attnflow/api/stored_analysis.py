@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from attnflow.api.analysis import Analysis, solve_sentence
-from attnflow.attention.prepared import Origin
-from attnflow.core.settings import DTYPES, Settings
+from attnflow.attention.sources import ModelSource
+from attnflow.core.options.settings import DTYPES, Settings
 from attnflow.db.database import Database
 from attnflow.db.read.sentence import (
     StoredSentence,
@@ -29,8 +29,8 @@ def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -
     """From its stored edges if it has them all, which needs no model; else computed again."""
     stored = read_sentence(database, run, index)
     if stored.max_flows and has_all_edges(run):
-        return _from_edges(database, run, index, stored, Origin(device))
-    return solve_again(stored, run.settings, Origin(device), run.maths_version)
+        return _from_edges(database, run, index, stored, ModelSource(device))
+    return solve_again(stored, run.settings, ModelSource(device), run.maths_version)
 
 
 def has_all_edges(run: RunSpec) -> bool:
@@ -40,7 +40,9 @@ def has_all_edges(run: RunSpec) -> bool:
     return whole and not (settings.weighting.conserved or settings.answers)
 
 
-def solve_again(stored: StoredSentence, settings: Settings, origin: Origin, maths: int) -> Analysis:
+def solve_again(
+    stored: StoredSentence, settings: Settings, origin: ModelSource, maths: int
+) -> Analysis:
     with origin.open(settings) as model:
         analysis = solve_sentence(stored.text, stored.pieces, settings, model, origin, maths)
     tolerance = max(1e-3, 32 * DTYPES[settings.dtype])  # Another batch or device rounds otherwise.
@@ -55,7 +57,7 @@ def solve_again(stored: StoredSentence, settings: Settings, origin: Origin, math
 
 
 def _from_edges(
-    database: Database, run: RunSpec, index: int, stored: StoredSentence, origin: Origin
+    database: Database, run: RunSpec, index: int, stored: StoredSentence, origin: ModelSource
 ) -> Analysis:
     pieces, settings, keys_first = stored.pieces, run.settings, run.settings.keys_first
     attention, flows = np.stack(

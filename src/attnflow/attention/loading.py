@@ -9,7 +9,24 @@ from typing import Any
 import torch
 import transformers
 
-from attnflow.attention.adapters import Adapter
+from attnflow.attention.checkpoints.adapters import Adapter
+from attnflow.attention.checkpoints.hub import Pin, loading, require_lora
+from attnflow.attention.checkpoints.model_info import (
+    check_dtype,
+    info_of,
+    network_class,
+    read_config,
+    read_tokenizer,
+    self_attending,
+)
+from attnflow.attention.checkpoints.quirks import quantised_dtype
+from attnflow.attention.checkpoints.task import (
+    Task,
+    require_task,
+    require_writing,
+    task_of,
+    translating,
+)
 from attnflow.attention.devices import (
     choose_devices,
     is_broken,
@@ -19,19 +36,8 @@ from attnflow.attention.devices import (
 )
 from attnflow.attention.explaining.model import GradientModel
 from attnflow.attention.explaining.two_sided import with_head
-from attnflow.attention.hub import Pin, loading, require_lora
-from attnflow.attention.model import Model
-from attnflow.attention.model_info import (
-    check_dtype,
-    info_of,
-    network_class,
-    read_config,
-    read_tokenizer,
-    self_attending,
-)
-from attnflow.attention.quirks import quantised_dtype
-from attnflow.attention.task import Task, require_task, require_writing, task_of, translating
-from attnflow.core.settings import Settings
+from attnflow.attention.forward.model import Model
+from attnflow.core.options.settings import Settings
 from attnflow.errors import DeviceError, ModelError, NoRoomError, first_line
 
 

@@ -12,9 +12,9 @@ from attnflow.cli import options
 from attnflow.cli.exits import Exit
 from attnflow.cli.help import Command
 from attnflow.cli.summary import resumable
-from attnflow.core.removal import KNOCKOUTS
-from attnflow.core.settings import OF_A_PREDICTION, Settings
-from attnflow.figures.tables import write_table
+from attnflow.core.network.removal import KNOCKOUTS
+from attnflow.core.options.settings import OF_A_PREDICTION, Settings
+from attnflow.figures.terminal.tables import write_table
 from attnflow.helpers.checks import one_of
 from attnflow.helpers.intervals import Estimate
 from attnflow.helpers.text import count, printable

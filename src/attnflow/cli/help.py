@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import click
 
-from attnflow.core.options import flags_of
-from attnflow.core.settings import Settings
+from attnflow.core.options.declaring import flags_of
+from attnflow.core.options.settings import Settings
 from attnflow.producer.options import Reading, Storing
 
 COMMANDS = {

@@ -10,8 +10,8 @@ from attnflow.cli import options
 from attnflow.cli.exits import Exit
 from attnflow.cli.help import Command
 from attnflow.cli.summary import resumable, summarise, waiting
-from attnflow.figures.preview import describe_preview
-from attnflow.figures.status import describe
+from attnflow.figures.terminal.preview import describe_preview
+from attnflow.figures.terminal.status import describe
 
 
 @click.command(cls=Command)

@@ -34,7 +34,7 @@ def sql(query: str, form: str, raw: bool, db: str | None) -> None:
     """Run a read-only QUERY on the views."""
     from attnflow.db.database import Database
     from attnflow.db.read import query as queries
-    from attnflow.figures import tables
+    from attnflow.figures.terminal import tables
 
     with Database(db) as database, queries.query(database.open(), query) as rows:
         if form == "csv":

@@ -10,7 +10,7 @@ import attnflow
 from attnflow.cli import options
 from attnflow.cli.exits import Exit
 from attnflow.cli.summary import summarise, waiting
-from attnflow.figures.status import describe
+from attnflow.figures.terminal.status import describe
 from attnflow.helpers.text import count
 
 _WATCH_SECONDS = 1.0

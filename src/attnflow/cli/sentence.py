@@ -8,10 +8,10 @@ import click
 import attnflow
 from attnflow.cli import options
 from attnflow.cli.help import Command
-from attnflow.core.options import flags_of
-from attnflow.core.settings import DEFAULT_MODEL
+from attnflow.core.options.declaring import flags_of
+from attnflow.core.options.settings import DEFAULT_MODEL
 from attnflow.errors import SettingsError
-from attnflow.figures.design import Design
+from attnflow.figures.plots.design import Design
 from attnflow.helpers.atomic import PICTURE_FORMS, form_of
 from attnflow.helpers.checks import flag
 
@@ -38,7 +38,7 @@ def show(head: int | None, plot: str | None, as_json: bool, **chosen: Any) -> No
     """One sentence, now: attention beside flow, or why the model predicts what it does."""
     from rich.console import Console
 
-    from attnflow.figures.terminal import render
+    from attnflow.figures.terminal.sentence import render
 
     if plot is not None:
         form_of(plot, PICTURE_FORMS)

@@ -10,7 +10,7 @@ import click
 
 from attnflow.cli import options
 from attnflow.cli.exits import Exit
-from attnflow.core.settings import Settings
+from attnflow.core.options.settings import Settings
 from attnflow.helpers.listening import page_url
 from attnflow.helpers.text import printable
 

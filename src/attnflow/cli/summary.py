@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from attnflow.cli.exits import Exit
-from attnflow.figures.status import describe
+from attnflow.figures.terminal.status import describe
 from attnflow.helpers.text import printable
 from attnflow.helpers.urls import redact
 
@@ -43,7 +43,7 @@ def _on_interrupt(message: str) -> Iterator[None]:
 
 
 def _first_query(run: "Run", db: str | None) -> str:
-    from attnflow.db.schema.spelling import literal
+    from attnflow.db.schema.dialects import literal
 
     name = run.name
     if run.settings["target"] == "answer" and run.settings["scores"]:

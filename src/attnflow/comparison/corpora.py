@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import regex
 
-from attnflow.core.words import UNSPACED
+from attnflow.core.text.words import UNSPACED
 from attnflow.db.database import Database
 from attnflow.db.read import texts
 from attnflow.db.runs import RunSpec

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from attnflow.attention.prepared import prepared
-from attnflow.core.answers import answered
+from attnflow.attention.sources import prepared
 from attnflow.core.failures import sentence_fault
-from attnflow.core.records import Record
-from attnflow.core.settings import OF_A_PREDICTION, Settings
+from attnflow.core.options.settings import OF_A_PREDICTION, Settings
+from attnflow.core.text.answers import answered
+from attnflow.core.text.records import Record
 from attnflow.errors import CorpusError, DeviceError, ModelError, SentenceError, SettingsError
 from attnflow.evaluation.gold import gold_words, reciprocal_rank
 from attnflow.evaluation.masking import measure
 from attnflow.evaluation.rankings import RANKINGS, Case
 from attnflow.evaluation.results import Evaluation
-from attnflow.figures.progress import Progress
+from attnflow.figures.terminal.progress import Progress
 from attnflow.helpers.checks import some_of
 from attnflow.producer.corpus import Source, open_corpus
 from attnflow.producer.options import Reading

@@ -6,11 +6,11 @@ from itertools import chain
 import numpy as np
 
 from attnflow.core.arrays import Bools, Floats
-from attnflow.core.records import Record, Target, Tokenized
-from attnflow.core.words import occurrences, sum_by_word, tokens_of
+from attnflow.core.text.records import Record, Target, Tokenized
+from attnflow.core.text.words import occurrences, sum_by_word, tokens_of
 from attnflow.errors import SentenceError
 from attnflow.evaluation.masking import highest_first
-from attnflow.producer.targets import parse_target
+from attnflow.producer.records.targets import parse_target
 
 
 def gold_words(record: Record, pieces: Tokenized) -> Bools:

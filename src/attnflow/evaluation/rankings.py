@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from attnflow.core.arrays import Floats
-from attnflow.core.predictors import predictors
-from attnflow.core.records import Tokenized
-from attnflow.core.scores import SCORES
-from attnflow.core.settings import MEAN_HEAD, PRESETS, Settings
-from attnflow.core.weightings import WEIGHTINGS
+from attnflow.core.network.predictors import predictors
+from attnflow.core.options.scores import SCORES
+from attnflow.core.options.settings import MEAN_HEAD, PRESETS, Settings
+from attnflow.core.options.weightings import WEIGHTINGS
+from attnflow.core.text.records import Tokenized
 from attnflow.errors import SentenceError
 from attnflow.evaluation.masking import Masked
 from attnflow.flow.stage import Solved, solve_stack

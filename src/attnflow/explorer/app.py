@@ -16,8 +16,8 @@ from attnflow.explorer.runs import run_page, runs_page
 from attnflow.explorer.sentence import sentence_page, try_page
 from attnflow.explorer.sentences import sentences_page
 from attnflow.explorer.visit import Page, Visit, address
-from attnflow.figures.sections import Section, templates
-from attnflow.figures.tables import write_csv
+from attnflow.figures.pages.sections import Section, templates
+from attnflow.figures.terminal.tables import write_csv
 
 log = logging.getLogger(__name__)
 

@@ -12,14 +12,14 @@ from attnflow.db.read import measured
 from attnflow.db.read.equivalents import differences_sql
 from attnflow.db.read.groups import field_sql
 from attnflow.db.runs import RunSpec, all_runs
-from attnflow.db.schema.spelling import literal
+from attnflow.db.schema.dialects import literal
 from attnflow.errors import InputError
 from attnflow.explorer.shading import shaded_section
 from attnflow.explorer.subjects import Stored
 from attnflow.explorer.visit import Page, Visit, address, word_measures
-from attnflow.figures import comparison
 from attnflow.figures.explanation import verdict
-from attnflow.figures.sections import Control, Section
+from attnflow.figures.pages import comparison
+from attnflow.figures.pages.sections import Control, Section
 from attnflow.figures.svg.charts import Mark, dots
 
 _CHANGED_WORDS = 20

@@ -10,11 +10,11 @@ from attnflow.api.analysis import Analysis
 from attnflow.errors import AttnflowError, SentenceError
 from attnflow.explorer.subjects import MODEL, Subject
 from attnflow.explorer.visit import LOADS, Visit, head_choices
-from attnflow.figures.sections import Control, Section
+from attnflow.figures.pages.sections import Control, Section
 from attnflow.figures.svg.charts import maps
 from attnflow.figures.svg.elements import short
 from attnflow.figures.svg.network import MOST_EDGES, Network
-from attnflow.figures.svg.rows import Rows, standing_out
+from attnflow.figures.svg.token_rows import TokenRows, standing_out
 from attnflow.flow.network import orient
 from attnflow.flow.routes import paths_through
 
@@ -82,7 +82,7 @@ def network_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterator
     index = found.index_of(choice.head)
     edges, nodes = found.flow.edges[index], found.token_flows[index]
     lit = paths_through(edges, choice.level, choice.tokens) if choice.tokens else None
-    rows = Rows.of(subject.tokens, standing_out(edges if lit is None else lit), choice.tokens)
+    rows = TokenRows.of(subject.tokens, standing_out(edges if lit is None else lit), choice.tokens)
     yield _network(
         visit,
         subject,
@@ -135,7 +135,7 @@ def _network(
 def _layer(subject: Subject, choice: Choice, found: Analysis) -> Section:
     place = found.index_of(choice.head), choice.layer
     attention, flows = found.flows.real_attention[place], found.flows.real_flows[place]
-    rows = Rows.of(subject.tokens, standing_out(flows[None]), choice.tokens)
+    rows = TokenRows.of(subject.tokens, standing_out(flows[None]), choice.tokens)
     starts, named = [span.start for span in rows.spans], found.settings.capacity_name
     grids = {named: rows.largest(attention, 1, 0), "flow": rows.largest(flows, 1, 0)}
 

@@ -11,13 +11,13 @@ from attnflow.db.read.equivalents import means_sql, words_sql
 from attnflow.db.read.sample import first_token_note
 from attnflow.db.read.status import Status, read_status
 from attnflow.db.runs import all_runs
-from attnflow.db.schema.spelling import literal
-from attnflow.db.summaries import Sums, glance, moments, rarest_allowed
+from attnflow.db.schema.dialects import literal
+from attnflow.db.summaries import Sums, moments, rarest_allowed, read_partial_sums
 from attnflow.explorer.visit import Page, Visit, address, head_choices, word_measures
+from attnflow.figures.pages.sections import Control, Section
 from attnflow.figures.real_heads import how_to_read
-from attnflow.figures.sections import Control, Section
-from attnflow.figures.status import pace
 from attnflow.figures.svg.charts import Mark, dots, maps
+from attnflow.figures.terminal.status import pace
 from attnflow.helpers.checks import as_typed
 from attnflow.helpers.intervals import Estimate
 from attnflow.helpers.text import count
@@ -52,7 +52,7 @@ def run_page(visit: Visit) -> Page:
             min(5 + status.done // 500, 50) if status.done > 99 else 2
         )
         least = max(least, rarest_allowed(visit.database, run, _MOST_FORMS))
-        sums = glance(visit.database, run, least)
+        sums = read_partial_sums(visit.database, run, least)
         summed = int(sums["head", ""][1, 0])
         lines.append(f"Means over {count(summed, 'sentence')}, with 95% intervals.")
         if summed < status.done:

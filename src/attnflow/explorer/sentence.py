@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from attnflow.core.answers import by_source
-from attnflow.core.first_token import LEAST_TOKENS, soaked
-from attnflow.core.settings import FIELD_TARGET
+from attnflow.core.network.first_token import LEAST_TOKENS, first_token_warning
+from attnflow.core.options.settings import FIELD_TARGET
+from attnflow.core.text.answers import by_source
 from attnflow.db.read.groups import count_sentences
 from attnflow.errors import AttnflowError
 from attnflow.explorer.network import Choice, network_sections
@@ -16,9 +16,9 @@ from attnflow.explorer.subjects import TRIED, Stored, Subject, Tried
 from attnflow.explorer.visit import LOADS, Page, Visit, head_choices, word_measures
 from attnflow.figures.answers import describe_shares
 from attnflow.figures.explanation import verdict
-from attnflow.figures.sections import Control, Section
+from attnflow.figures.pages.sections import Control, Section
 from attnflow.figures.svg.charts import Mark, dots, twin_bars
-from attnflow.figures.svg.rows import Rows
+from attnflow.figures.svg.token_rows import TokenRows
 from attnflow.helpers.text import count
 
 _SOURCES = 8
@@ -76,7 +76,7 @@ def _lines(subject: Subject) -> list[str]:
     lines = [verdict(subject.said) for _ in range(said)] + [cut] * subject.truncated
     if subject.run.triangular and len(subject.tokens) >= LEAST_TOKENS:
         flows = [value for _, value, _ in subject.rows.heads().rows]
-        lines += filter(None, [soaked(subject.run.settings, flows)])
+        lines += filter(None, [first_token_warning(subject.run.settings, flows)])
     return lines
 
 
@@ -168,7 +168,7 @@ def _beside(visit: Visit, subject: Subject, choice: Choice) -> Section:
     settings = subject.run.settings
     found = subject.rows.level(choice.head, choice.layer + (not settings.keys_first))
     values = np.nan_to_num(np.array([row[2:] for row in found.rows], float))
-    rows = Rows.of(subject.tokens, values.max(1), choice.tokens)
+    rows = TokenRows.of(subject.tokens, values.max(1), choice.tokens)
     series = dict(zip((settings.capacity_name, "flow"), rows.largest(values, 0).T, strict=True))
     return Section(
         "beside",

@@ -8,7 +8,7 @@ from attnflow.db.read.query import query
 from attnflow.db.read.search import Search, search
 from attnflow.errors import SettingsError
 from attnflow.explorer.visit import Page, Visit, head_choices
-from attnflow.figures.sections import Control, Section, Table
+from attnflow.figures.pages.sections import Control, Section, Table
 from attnflow.helpers.text import count
 
 _PAGE, _LONGEST = 50, 200

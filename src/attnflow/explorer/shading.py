@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from markupsafe import Markup
 
-from attnflow.core.records import Word
-from attnflow.core.scores import SCORES
+from attnflow.core.options.scores import SCORES
+from attnflow.core.text.records import Word
 from attnflow.db.read.query import Fetched
 from attnflow.explorer.subjects import Subject
 from attnflow.figures.explanation import Piece, sides
-from attnflow.figures.sections import Section, templates
+from attnflow.figures.pages.sections import Section, templates
 from attnflow.figures.svg import lettering
 from attnflow.figures.svg.elements import FLOW, tint
 

@@ -13,9 +13,9 @@ import numpy as np
 from attnflow.api.analysis import Analysis, analyze_under
 from attnflow.api.stored_analysis import has_all_edges, stored_analysis
 from attnflow.core.arrays import Floats
-from attnflow.core.objective import Prediction
-from attnflow.core.records import Encoding
-from attnflow.core.words import sum_by_word
+from attnflow.core.text.objective import Prediction
+from attnflow.core.text.records import Encoding
+from attnflow.core.text.words import sum_by_word
 from attnflow.db.database import Database
 from attnflow.db.read.one_sentence import SentenceRows
 from attnflow.db.read.query import Fetched

@@ -5,11 +5,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
-from attnflow.core.records import UNSTORABLE
+from attnflow.core.text.records import UNSTORABLE
 from attnflow.db.database import Database
 from attnflow.db.runs import RunSpec, require_run
 from attnflow.errors import SettingsError
-from attnflow.figures.sections import Section
+from attnflow.figures.pages.sections import Section
 
 LOADS = "Loads the model, which may take a minute the first time."
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import numpy as np
 from rich.cells import cell_len
 
-from attnflow.core.answers import by_source
 from attnflow.core.arrays import Floats
-from attnflow.core.records import Word
-from attnflow.core.scores import SCORES
-from attnflow.core.settings import Settings
+from attnflow.core.options.scores import SCORES
+from attnflow.core.options.settings import Settings
+from attnflow.core.text.answers import by_source
+from attnflow.core.text.records import Word
 from attnflow.figures.explanation import Piece
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnflow.core.settings import FIELD_TARGET
+from attnflow.core.options.settings import FIELD_TARGET
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from attnflow.core.answers import SOURCES, strongest
 from attnflow.core.arrays import Floats
-from attnflow.core.objective import Prediction
-from attnflow.core.records import LAYER_MEASURES
+from attnflow.core.batches import LAYER_MEASURES
+from attnflow.core.text.answers import SOURCES, strongest
+from attnflow.core.text.objective import Prediction
 from attnflow.flow.sentence import SentenceFlows
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from attnflow.core.arrays import Floats
-from attnflow.core.settings import Settings
+from attnflow.core.options.settings import Settings
 from attnflow.flow.sentence import SentenceFlows
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from attnflow.core.arrays import Bools, Floats
-from attnflow.core.records import Encoding
-from attnflow.core.settings import Settings
-from attnflow.core.sides import Sides
+from attnflow.core.network.sides import Sides
+from attnflow.core.options.settings import Settings
+from attnflow.core.text.records import Encoding
 from attnflow.flow import weightings
 from attnflow.flow.dinic import try_dinic
 from attnflow.flow.joint import LayerHeads, share_out

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from attnflow.core.arrays import Bools
-from attnflow.core.removal import Removal
-from attnflow.core.sides import Sides
+from attnflow.core.network.removal import Removal
+from attnflow.core.network.sides import Sides
 from attnflow.flow.network import orient
 from attnflow.flow.sentence import SentenceFlows
 

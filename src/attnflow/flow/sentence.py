@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from attnflow.core.answers import by_source, by_words
 from attnflow.core.arrays import Bools, Floats
-from attnflow.core.objective import Objective
-from attnflow.core.records import Answer, Word
-from attnflow.core.settings import MEAN_HEAD, Settings
-from attnflow.core.words import sum_by_word
+from attnflow.core.options.settings import MEAN_HEAD, Settings
+from attnflow.core.text.answers import by_source, by_words
+from attnflow.core.text.objective import Objective
+from attnflow.core.text.records import Answer, Word
+from attnflow.core.text.words import sum_by_word
 from attnflow.errors import SettingsError
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.joint import LayerHeads

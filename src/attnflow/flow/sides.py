@@ -1,9 +1,9 @@
-"""The capacities of an encoder-decoder's network; `core/sides.py` has its layers."""
+"""The capacities of an encoder-decoder's network; `core/network/sides.py` has its layers."""
 
 import numpy as np
 
 from attnflow.core.arrays import Bools, Floats
-from attnflow.core.sides import Sides
+from attnflow.core.network.sides import Sides
 from attnflow.flow.network import add_residuals, adjust
 
 # Cross-attention has no edge by which a token keeps its own state. With no residual there, nothing

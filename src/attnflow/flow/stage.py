@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from attnflow.core.arrays import Floats
-from attnflow.core.layout import Layout
-from attnflow.core.predictors import unpredictable
-from attnflow.core.records import Encoding
-from attnflow.core.scores import SCORES
-from attnflow.core.settings import Settings
+from attnflow.core.network.layout import Layout
+from attnflow.core.network.predictors import unpredictable
+from attnflow.core.options.scores import SCORES
+from attnflow.core.options.settings import Settings
+from attnflow.core.text.records import Encoding
 from attnflow.errors import AttnflowError, SentenceError, SolverError
 from attnflow.flow.heads import HeadFlows, merge_heads, solve_heads
 from attnflow.flow.scores import methods

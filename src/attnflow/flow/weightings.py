@@ -1,4 +1,4 @@
-"""From the model's weights to capacities: a function for each record in `core/weightings.py`.
+"""From the model's weights to capacities: a function for each name in `WEIGHTINGS`.
 
 Each scales the network that is stored; a signed one also gets, and gives, the one that opposes it.
 """

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from attnflow.attention.checkpoints.hub import Pin
 from attnflow.attention.devices import choose_device
-from attnflow.attention.hub import Pin
 from attnflow.attention.loading import Checkpoint
 from attnflow.attention.trials.conditions import describe
 from attnflow.attention.trials.random_models import Shape, save_random_model

@@ -8,18 +8,18 @@ from typing import cast
 
 import numpy as np
 
+from attnflow.attention.checkpoints.task import require_task
 from attnflow.attention.explaining.experiments import Experiments
 from attnflow.attention.explaining.model import GradientModel
-from attnflow.attention.model import Model
-from attnflow.attention.task import require_task
+from attnflow.attention.forward.model import Model
 from attnflow.attention.trials import conditions
 from attnflow.attention.trials.random_models import plain_attention, random_sentences
-from attnflow.core.answers import extended
 from attnflow.core.arrays import Floats
-from attnflow.core.objective import Choice, Objective
-from attnflow.core.records import Encoding
-from attnflow.core.removal import EVERY_HEAD, Removal
-from attnflow.core.settings import ANSWER_TARGET, DTYPES, MEAN_HEAD, Settings
+from attnflow.core.network.removal import EVERY_HEAD, Removal
+from attnflow.core.options.settings import ANSWER_TARGET, DTYPES, MEAN_HEAD, Settings
+from attnflow.core.text.answers import extended
+from attnflow.core.text.objective import Choice, Objective
+from attnflow.core.text.records import Encoding
 from attnflow.errors import SentenceError
 from attnflow.flow.stage import Alone, solve_stack
 from attnflow.gpu_check.bench import FULL_SIZE, SMALL, Bench, Finding

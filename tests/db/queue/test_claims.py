@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import attnflow
-from attnflow.core.records import Explained, HeadResults
+from attnflow.core.batches import Explained, HeadResults
 from attnflow.db.database import Database
 from attnflow.db.queue import admission, jobs, patrol, presence
 from support.cluster import Cluster
@@ -20,7 +20,7 @@ class Desk:
 
     def __init__(self, database, run):
         self.database, self.run = database, run
-        self.hand_over()
+        self.complete_model_job()
 
     def do(self, action, *arguments):
         with self.database.write() as connection:
@@ -35,9 +35,11 @@ class Desk:
             )
         ]
 
-    def hand_over(self):
+    def complete_model_job(self):
         for job in self.job_ids("head IS NULL"):
-            assert self.do(partial(jobs.hand_over, self.database), self.claim(job), Explained())
+            assert self.do(
+                partial(jobs.complete_model_job, self.database), self.claim(job), Explained()
+            )
 
     def claim(self, job):
         return self.do(jobs.claim, job, "tester")
@@ -117,7 +119,7 @@ def test_missing_tensors_and_lost_connections_never_count(desk_for):
         desk.do(jobs.release, desk.claim(desk.job_ids()[0]))
         desk.do(jobs.recompute, desk.claim(desk.job_ids()[0]))
         assert desk.claim(desk.job_ids()[0]) is None
-        desk.hand_over()
+        desk.complete_model_job()
     ended = [desk.complete(desk.claim(job)).name for job in desk.job_ids()]
     assert ended == ["JOB", "JOB", "BATCH"]
     assert desk.run.status().done == 1

@@ -80,7 +80,7 @@ def test_what_a_later_format_adds_reads_as_empty(db, released_rows, monkeypatch)
     monkeypatch.setattr(tables, "sentences", later.tables["attnflow_sentences"])
     added = {"answers": views.View("step", {"step": ("step", int)}, "attnflow_answers")}
     monkeypatch.setattr(views, "_views", lambda sql, real=views._views: real(sql) | added)
-    monkeypatch.setattr(views, "VIEWS", views._views(views.SqliteSpelling()))
+    monkeypatch.setattr(views, "VIEWS", views._views(views.SqliteDialect()))
     monkeypatch.setattr(views, "NAMES", tuple(views.VIEWS))
     rows = attnflow.load("reviews", db).to_pandas("sentences")
     assert (list(rows)[-1], len(rows), rows.stars.count()) == ("stars", 7, 0)

@@ -18,7 +18,7 @@ import pyarrow.parquet
 import pytest
 
 from attnflow import CorpusError, SettingsError
-from attnflow.figures import progress
+from attnflow.figures.terminal import progress
 from attnflow.producer.readers import decoding
 from support.reading import read, records, texts
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import BertModel
 
-from attnflow.attention.hub import pin
-from attnflow.core.settings import Settings
+from attnflow.attention.checkpoints.hub import pin
+from attnflow.core.options.settings import Settings
 from attnflow.workers import stages
 from attnflow.workers.cluster.checkpoints import Checkpoints
 from attnflow.workers.cluster.gpu import GpuHandler

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from attnflow.attention.explaining.model import GradientModel
+from attnflow.attention.explaining.pass_inputs import PassInputs
 from attnflow.attention.explaining.question import Question
-from attnflow.attention.explaining.rows import Rows
 from attnflow.core.arrays import Floats
-from attnflow.core.objective import Objective
+from attnflow.core.text.objective import Objective
 from attnflow.errors import SentenceError
 
 _NUMBERS_AT_ONCE = 1 << 24
@@ -38,12 +38,12 @@ def alti(model: GradientModel, question: Question) -> Floats:
     """(query, input): the product of the layers' matrices. It does not depend on the label."""
     if model.info.encoder_layers:
         raise SentenceError(_UNKNOWN)
-    plain = Question(model.task, *question.sentence[:2], Objective(), question.spelling)
+    plain = Question(model.task, *question.sentence[:2], Objective(), question.token_texts)
     with torch.inference_mode():
-        return model.guarded(lambda: _rollout(model, Rows([plain])))
+        return model.guarded(lambda: _rollout(model, PassInputs([plain])))
 
 
-def _rollout(model: GradientModel, rows: Rows) -> Floats:
+def _rollout(model: GradientModel, rows: PassInputs) -> Floats:
     with ExitStack() as stack:
         watcher = _Watcher(model, rows)
         for module in model.network.modules():
@@ -112,7 +112,7 @@ def _close(found: Tensor, expected: Tensor, block: _Block) -> bool:
 class _Watcher(TorchFunctionMode):
     """After each attention come its product with the values, a projection, and a norm."""
 
-    def __init__(self, model: GradientModel, rows: Rows) -> None:
+    def __init__(self, model: GradientModel, rows: PassInputs) -> None:
         super().__init__()
         self._model, self._rows = model, rows
         self.blocks: list[_Block] = []

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnflow.attention.collector import Collector
 from attnflow.attention.explaining.linear import Linearised
-from attnflow.attention.explaining.rows import Rows
-from attnflow.core.weightings import Weighting
+from attnflow.attention.explaining.pass_inputs import PassInputs
+from attnflow.attention.forward.collector import Collector
+from attnflow.core.options.weightings import Weighting
 
 
 class Trace(NamedTuple):
@@ -38,7 +38,7 @@ class Trace(NamedTuple):
 
 class Backward(NamedTuple):
     trace: Trace
-    rows: Rows
+    rows: PassInputs
     weighting: Weighting
     linear: Linearised
     check_last: Callable[[Tensor], None]  # Sees the gradient of the last layer's attention.

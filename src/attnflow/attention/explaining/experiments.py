@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from attnflow.attention.explaining.model import GradientModel
-from attnflow.attention.explaining.rows import Rows
+from attnflow.attention.explaining.pass_inputs import PassInputs
 from attnflow.core.arrays import Floats
-from attnflow.core.objective import Objective, Prediction
-from attnflow.core.predictors import NO_MASK
-from attnflow.core.records import Encoding
-from attnflow.core.removal import EVERY_HEAD, Removal
-from attnflow.core.settings import Settings
+from attnflow.core.network.predictors import NO_MASK
+from attnflow.core.network.removal import EVERY_HEAD, Removal
+from attnflow.core.options.settings import Settings
+from attnflow.core.text.objective import Objective, Prediction
+from attnflow.core.text.records import Encoding
 from attnflow.errors import SentenceError
 
 _PASS_TOKENS = 2048
@@ -40,7 +40,7 @@ class Experiments:
     def without(self, removals: Sequence[Removal]) -> list[Prediction]:
         """After each removal. It comes after the softmax, and the rest is not renormalised."""
 
-        def one_pass(rows: Rows, chosen: Sequence[Removal]) -> list[Prediction]:
+        def one_pass(rows: PassInputs, chosen: Sequence[Removal]) -> list[Prediction]:
             with _Removing(self._model, rows, chosen) as removing:
                 outputs = self._model.trace(rows).outputs
             removing.check()
@@ -53,7 +53,7 @@ class Experiments:
     def hiding(self, shown: Floats) -> tuple[Floats, Floats]:
         """Each variant's score and confidence."""
 
-        def one_pass(rows: Rows, part: Floats) -> list[Any]:
+        def one_pass(rows: PassInputs, part: Floats) -> list[Any]:
             outputs = self._model.trace(
                 rows, partial(self._blend, rows, torch.tensor(part))
             ).outputs
@@ -67,7 +67,7 @@ class Experiments:
         """(variant, position): the score's gradient by `shown`."""
 
         @torch.enable_grad()
-        def one_pass(rows: Rows, part: Floats) -> Any:
+        def one_pass(rows: PassInputs, part: Floats) -> Any:
             amounts = torch.tensor(part, requires_grad=True)
             outputs = self._model.trace(rows, partial(self._blend, rows, amounts)).outputs
             score = torch.stack(list(map(self.question.score, outputs))).sum()
@@ -75,21 +75,23 @@ class Experiments:
 
         return _require_finite(self._in_passes(one_pass, shown))
 
-    def _in_passes(self, one_pass: Callable[[Rows, Any], Any], variants: Any) -> list[Any]:
+    def _in_passes(self, one_pass: Callable[[PassInputs, Any], Any], variants: Any) -> list[Any]:
         step = max(1, _PASS_TOKENS // sum(len(row.encoding) for row in self.question.rows))
         parts = (variants[start : start + step] for start in range(0, len(variants), step))
         with torch.inference_mode(False), torch.no_grad():
-            passes = (partial(one_pass, Rows([self.question] * len(part)), part) for part in parts)
+            passes = (
+                partial(one_pass, PassInputs([self.question] * len(part)), part) for part in parts
+            )
             return list(chain.from_iterable(map(self._model.guarded, passes)))
 
-    def _blend(self, rows: Rows, shown: Tensor, embedded: Tensor) -> Tensor:
+    def _blend(self, rows: PassInputs, shown: Tensor, embedded: Tensor) -> Tensor:
         amounts = shown[rows.sentences].take_along_dim(rows.places, -1).where(rows.own, 1)
         blank = self._model.embedded.blank.expand_as(embedded)
         return torch.lerp(blank, embedded.detach(), amounts[..., None].float().to(embedded))
 
 
 class _Removing(TorchFunctionMode):
-    def __init__(self, model: GradientModel, rows: Rows, removals: Sequence[Removal]) -> None:
+    def __init__(self, model: GradientModel, rows: PassInputs, removals: Sequence[Removal]) -> None:
         super().__init__()
         self._model, self._rows, self._removals, self._layer = model, rows, removals, 0
         self._places = model.places(rows)

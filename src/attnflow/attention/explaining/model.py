@@ -10,28 +10,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnflow.attention.collector import Collector
+from attnflow.attention.checkpoints.generation_config import generation_of, stop_ids
+from attnflow.attention.checkpoints.model_info import ModelInfo
+from attnflow.attention.checkpoints.task import ANSWER, TAGGER, require_task
 from attnflow.attention.devices import full_precision
 from attnflow.attention.explaining.backward import Backward, Trace
 from attnflow.attention.explaining.centring import CentredHead
 from attnflow.attention.explaining.embeddings import Embeddings
+from attnflow.attention.explaining.generation import as_answer, write_greedily
 from attnflow.attention.explaining.linear import Linearised
+from attnflow.attention.explaining.pass_inputs import PassInputs
 from attnflow.attention.explaining.question import Question
-from attnflow.attention.explaining.rows import Rows
 from attnflow.attention.explaining.widening import widened
-from attnflow.attention.generation import as_answer, generation_of, stop_ids, write_greedily
-from attnflow.attention.model import Explanation, Model, ScoreStep
-from attnflow.attention.model_info import ModelInfo
-from attnflow.attention.spelling import Spelling
-from attnflow.attention.task import ANSWER, TAGGER, require_task
-from attnflow.core.answers import up_to_step
+from attnflow.attention.forward.collector import Collector
+from attnflow.attention.forward.model import Explanation, Model, ScoreStep
+from attnflow.attention.tokenizing.token_texts import TokenTexts
 from attnflow.core.arrays import Floats
 from attnflow.core.halt import check_halt
-from attnflow.core.layout import Layout
-from attnflow.core.objective import Choice, Objective
-from attnflow.core.predictors import predictors
-from attnflow.core.records import Answer, Encoding
-from attnflow.core.settings import MEAN_HEAD, Settings
+from attnflow.core.network.layout import Layout
+from attnflow.core.network.predictors import predictors
+from attnflow.core.options.settings import MEAN_HEAD, Settings
+from attnflow.core.text.answers import up_to_step
+from attnflow.core.text.objective import Choice, Objective
+from attnflow.core.text.records import Answer, Encoding
 from attnflow.errors import ModelError, SentenceError, first_line
 
 # An operation that mixes tokens without conserving relevance hardly shows in a few of them.
@@ -43,7 +44,7 @@ class GradientModel(Model):
 
     def __init__(self, network: Any, info: ModelInfo, name: str, tokenizer: Any) -> None:
         super().__init__(network, info, name)
-        self.network, self._spelling = network, Spelling(tokenizer)
+        self.network, self._token_texts = network, TokenTexts(tokenizer)
         self.task = require_task(info.task, name)
         self.embedded = Embeddings(self._stack, network.config, tokenizer.mask_token_id)
         self._stops = stop_ids(generation_of(network), tokenizer)
@@ -69,7 +70,7 @@ class GradientModel(Model):
         try:
             with full_precision(self.device):
                 if self.task.writes and not self._proven:
-                    self._centre(Rows([self.ask(tokens, objective, trial)]))
+                    self._centre(PassInputs([self.ask(tokens, objective, trial)]))
                 with widened() if narrow else nullcontext():
                     self._weigh([tokens], [MEAN_HEAD], trial, None, [objective], None)
         except ModelError:
@@ -108,7 +109,7 @@ class GradientModel(Model):
                 return write_greedily(*self._reading(prompt), most + 1, stops)
 
         ids = self.guarded(work)
-        answer = as_answer(ids[:most], self._spelling, stops)
+        answer = as_answer(ids[:most], self._token_texts, stops)
         return answer._replace(truncated=ids[-1] not in stops)
 
     def ask(self, encoding: Encoding, objective: Objective, settings: Settings) -> Question:
@@ -116,10 +117,14 @@ class GradientModel(Model):
             number = self.task.class_number(settings.label)
             objective = objective._replace(label=Choice(self.task.labels[number], (number,)))
         flags = predictors(encoding, settings)
-        return Question(self.task, encoding, flags, objective, self._spelling)
+        return Question(self.task, encoding, flags, objective, self._token_texts)
 
     def trace(
-        self, rows: Rows, edit: Callable[[Tensor], Tensor] = Tensor.clone, *, layers: bool = False
+        self,
+        rows: PassInputs,
+        edit: Callable[[Tensor], Tensor] = Tensor.clone,
+        *,
+        layers: bool = False,
     ) -> Trace:
         """`edit` gives the embeddings to use."""
         if not self._pads and min(map(len, rows.encodings)) < rows.width:
@@ -137,11 +142,11 @@ class GradientModel(Model):
         after = {layer: states[1 + n] for layer, n in enumerate(numbers) if n + 1 < len(states)}
         return Trace(outputs, embedded[0], attention, states, after, self.places(rows))
 
-    def places(self, rows: Rows) -> list[tuple[range, range]]:
+    def places(self, rows: PassInputs) -> list[tuple[range, range]]:
         """The positions of each layer's queries and keys."""
         return [(range(rows.width), range(rows.width))] * self.info.n_layers
 
-    def is_attention(self, rows: Rows, weights: Tensor) -> bool:
+    def is_attention(self, rows: PassInputs, weights: Tensor) -> bool:
         """Whether a softmax gave attention, perhaps with a column for a sink."""
         return weights.ndim > 2 and any(
             weights.shape[-2] == len(queries)
@@ -176,11 +181,11 @@ class GradientModel(Model):
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _centre(self, trial: Rows) -> None:
+    def _centre(self, trial: PassInputs) -> None:
         head = self.network.get_output_embeddings()
         self._centred = CentredHead.of(head, lambda: self.trace(trial).outputs[0][0])
 
-    def _by_row(self, found: Any, rows: Rows, narrowed: bool) -> Sequence[Tensor]:
+    def _by_row(self, found: Any, rows: PassInputs, narrowed: bool) -> Sequence[Tensor]:
         """In float64, on the host: a large vocabulary's softmax needs the digits."""
         if self.task.kind == ANSWER:
             ends = torch.stack([found.start_logits, found.end_logits], 1).cpu().double()
@@ -213,7 +218,7 @@ class GradientModel(Model):
 
         def one_pass(together: Sequence[Encoding], collector: Collector) -> None:
             asked = zip(together, objectives[len(explanations) :], strict=False)
-            rows = Rows([self.ask(*each, settings) for each in asked])
+            rows = PassInputs([self.ask(*each, settings) for each in asked])
             if not settings.weighting.explains:
                 explanations.append(self._listen(rows, collector))
                 return
@@ -225,7 +230,7 @@ class GradientModel(Model):
 
         return self._collect(encodings, heads, layout, one_pass), explanations
 
-    def _listen(self, rows: Rows, collector: Collector) -> Explanation:
+    def _listen(self, rows: PassInputs, collector: Collector) -> Explanation:
         """An answer's plain attention."""
         outputs: list[Tensor] = []
 
@@ -238,7 +243,7 @@ class GradientModel(Model):
         (asked,) = rows.questions
         return Explanation(asked.describe(outputs), asked.objective, None, asked.chances(outputs))
 
-    def _prepare(self, rows: Rows, settings: Settings) -> Backward:
+    def _prepare(self, rows: PassInputs, settings: Settings) -> Backward:
         linear = Linearised(partial(self.is_attention, rows), self.device)
         with linear.running(self.network) if settings.weighting.conserved else nullcontext():
             trace = self.trace(rows, layers=True)

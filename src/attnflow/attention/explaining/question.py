@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnflow.attention.spelling import Spelling
-from attnflow.attention.task import ANSWER, MASKED, MULTI_LABEL, REGRESSION, Task
+from attnflow.attention.checkpoints.task import ANSWER, MASKED, MULTI_LABEL, REGRESSION, Task
+from attnflow.attention.tokenizing.token_texts import TokenTexts
 from attnflow.core.arrays import Bools, Floats
-from attnflow.core.objective import Choice, Objective, Prediction
-from attnflow.core.records import UNSTORABLE, Encoding
+from attnflow.core.text.objective import Choice, Objective, Prediction
+from attnflow.core.text.records import UNSTORABLE, Encoding
 
 _LONGEST_ANSWER = 30  # in tokens, when the model chooses
 
@@ -40,9 +40,9 @@ class Question:
         encoding: Encoding,
         predicting: Bools,
         objective: Objective,
-        spelling: Spelling,
+        token_texts: TokenTexts,
     ) -> None:
-        self._task, self.spelling = task, spelling
+        self._task, self.token_texts = task, token_texts
         self._answers = bool(encoding["answer"].any())
         self._alone = _above_the_mean if encoding["decoded"].any() else _log_odds
         self.sentence = Row(encoding, predicting, np.zeros(len(encoding), np.bool_))
@@ -124,8 +124,10 @@ class Question:
             logits = logits.scatter(-1, _index(logits, but), -torch.inf)
         ids = tuple(logits.argmax(-1).tolist())
         if self._answers:
-            return Choice(self.spelling.join(ids), ids)
-        names = (self._task.labels[n] if self._task.labels else self.spelling.name(n) for n in ids)
+            return Choice(self.token_texts.join(ids), ids)
+        names = (
+            self._task.labels[n] if self._task.labels else self.token_texts.name(n) for n in ids
+        )
         return Choice(UNSTORABLE.sub("\ufffd", " ".join(names)), ids)
 
     def _likeliest_answer(self, logits: Tensor, but: Choice | None) -> Choice:

@@ -1,4 +1,4 @@
-"""An encoder-decoder, as a model over one list of tokens; `core/sides.py` has its layers."""
+"""An encoder-decoder, as a model over one list of tokens. The class `Sides` has its layers."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnflow.attention.checkpoints.model_info import ModelInfo
 from attnflow.attention.explaining.backward import Trace
 from attnflow.attention.explaining.model import GradientModel
-from attnflow.attention.explaining.rows import Rows
-from attnflow.attention.model_info import ModelInfo
-from attnflow.core.records import Encoding
-from attnflow.core.sides import Sides
+from attnflow.attention.explaining.pass_inputs import PassInputs
+from attnflow.core.network.sides import Sides
+from attnflow.core.text.records import Encoding
 
 
 def with_head(network: Any, info: ModelInfo, name: str, tokenizer: Any) -> GradientModel:
@@ -29,7 +29,11 @@ class TwoSidedModel(GradientModel):
         super().__init__(network, info, name, tokenizer)
 
     def trace(
-        self, rows: Rows, edit: Callable[[Tensor], Tensor] = Tensor.clone, *, layers: bool = False
+        self,
+        rows: PassInputs,
+        edit: Callable[[Tensor], Tensor] = Tensor.clone,
+        *,
+        layers: bool = False,
     ) -> Trace:
         source, decoded = self._ids(rows.encodings)
         tables = [self.embeddings, self.network.get_decoder().embed_tokens]
@@ -50,7 +54,7 @@ class TwoSidedModel(GradientModel):
         attention = self._blocks(found, rows.encodings)
         return Trace(outputs, embedded, attention, (), after, self.places(rows))
 
-    def places(self, rows: Rows) -> list[tuple[range, range]]:
+    def places(self, rows: PassInputs) -> list[tuple[range, range]]:
         return self._places(rows.encodings[0])
 
     def _places(self, encoding: Encoding) -> list[tuple[range, range]]:

@@ -8,9 +8,9 @@ import tokenizers
 import torch
 import transformers
 
-from attnflow.attention.hub import Pin, loading, pin
+from attnflow.attention.checkpoints.hub import Pin, loading, pin
 from attnflow.core.arrays import Floats
-from attnflow.core.records import TOKEN, Encoding
+from attnflow.core.text.records import TOKEN, Encoding
 
 _WORDS = 1000
 

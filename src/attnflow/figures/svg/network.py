@@ -20,7 +20,7 @@ from attnflow.figures.svg.elements import (
     text,
     widest,
 )
-from attnflow.figures.svg.rows import Rows
+from attnflow.figures.svg.token_rows import TokenRows
 
 MOST_EDGES = 2000
 _EDGES_AT_FIRST = 400
@@ -37,7 +37,7 @@ class Network(NamedTuple):
     edges: Floats  # (layer, tail, head)
     nodes: Floats  # (level, token)
     source_side: Bools
-    rows: Rows
+    rows: TokenRows
     lit: Floats | None = None  # The part of `edges` on the chosen paths.
 
     def draw(self, shown: int | None, addresses: Addresses) -> tuple[Markup, int]:

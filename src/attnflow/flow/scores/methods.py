@@ -1,9 +1,9 @@
-"""A function for each record in `core/scores.py`, under its name."""
+"""A function for each record in `core/options/scores.py`, under its name."""
 
 import numpy as np
 
 from attnflow.core.arrays import Floats
-from attnflow.core.predictors import predictors
+from attnflow.core.network.predictors import predictors
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.scores import game, pairs
 from attnflow.flow.scores.shapley import shapley as shapley_values

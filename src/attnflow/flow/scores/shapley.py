@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from attnflow.core.arrays import Bools, Floats, Ints
-from attnflow.core.scores import DEFAULT_SAMPLES, EXACT_TOKENS, LEAST_SAMPLES
+from attnflow.core.options.scores import DEFAULT_SAMPLES, EXACT_TOKENS, LEAST_SAMPLES
 from attnflow.flow.scores.game import checked, coalition_values, leave_one_out, solo
 from attnflow.helpers.checks import whole_number
 

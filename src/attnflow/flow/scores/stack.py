@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from attnflow.core.arrays import Bools, Floats, Ints
-from attnflow.core.settings import Settings
+from attnflow.core.options.settings import Settings
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.network import adjust, orient
 from attnflow.flow.scores import pairs

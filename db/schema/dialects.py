@@ -1,0 +1,88 @@
+"""The pieces of a view that each database spells in its own way."""
+
+from collections.abc import Sequence
+
+Unnested = tuple[str, str, dict[str, str]]
+
+
+class SqliteDialect:
+    real, json = "REAL", "TEXT"
+
+    def time(self, seconds: str) -> str:
+        return f"datetime({seconds}, 'unixepoch')"
+
+    def join(self, table: str, on: str) -> str:
+        # CROSS fixes the order: from the run down, each step on a primary key.
+        return f"CROSS JOIN {table} ON {on}"
+
+    def below(self, table: str, alias: str, also: str = "") -> str:
+        """The join to a table's rows of the sentence `s`."""
+        on = f"{alias}.run_id = s.run_id AND {alias}.sentence = s.sentence"
+        return self.join(f"attnflow_{table} {alias}", f"{on} AND {also}" if also else on)
+
+    def unnest(self, series: str, names: Sequence[str], first: str = "") -> Unnested:
+        """The join that gives a series' rows, each row's index, and its columns. It may leave out
+        all but the `first` so many rows.
+        """
+        columns = {name: f"json_extract(u.value, '$[{n}]')" for n, name in enumerate(names)}
+        return f"CROSS JOIN json_each({series}) u", "u.key", columns
+
+    def pick(self, series: str, names: Sequence[str]) -> Unnested:
+        """`unnest` for a short series with many columns, of which a query reads few."""
+        return self.unnest(series, names)
+
+    def element(self, series: str, index: str, column: int) -> str:
+        return f"json_extract({series}, '$[' || max({index}, 0) || '][{column}]')"
+
+    def field(self, json: str, *path: str) -> str:
+        """As text. No name on the path has a double quote."""
+        place = json + ", " + literal("$" + "".join(f'."{name}"' for name in path))
+        return (
+            f"CASE json_type({place}) WHEN 'true' THEN 'true' WHEN 'false' THEN 'false' "
+            f"ELSE CAST(json_extract({place}) AS TEXT) END"
+        )
+
+    def holds(self, text: str, part: str) -> str:
+        return f"instr({text}, {literal(part)}) > 0"
+
+
+class PostgresDialect(SqliteDialect):
+    # A sum of `real` would itself be kept in `real`.
+    real, json = "double precision", "jsonb"
+
+    def time(self, seconds: str) -> str:
+        return f"to_timestamp({seconds})"
+
+    def join(self, table: str, on: str) -> str:
+        return f"JOIN {table} ON {on}"
+
+    def unnest(self, series: str, names: Sequence[str], first: str = "") -> Unnested:
+        numbers = range(1, len(names) + 1)
+        slices = ", ".join(f"{series}[{n}:{n}]{first and f'[1:{first}]'}" for n in numbers)
+        aliases = ", ".join(f"c{n}" for n in numbers)
+        join = f"CROSS JOIN LATERAL unnest({slices}) WITH ORDINALITY u({aliases}, n)"
+        columns = {name: f"CAST(u.c{n} AS {self.real})" for n, name in enumerate(names, 1)}
+        return join, "CAST(u.n - 1 AS INTEGER)", columns
+
+    def pick(self, series: str, names: Sequence[str]) -> Unnested:
+        columns = {name: f"{series}[{n}][u.n]" for n, name in enumerate(names, 1)}
+        return f"CROSS JOIN LATERAL generate_subscripts({series}, 2) u(n)", "u.n - 1", columns
+
+    def element(self, series: str, index: str, column: int) -> str:
+        return f"{series}[{column + 1}][{index} + 1]"
+
+    def field(self, json: str, *path: str) -> str:
+        *outer, last = map(literal, path)
+        return f"({' -> '.join([json, *outer])} ->> {last})"
+
+    def holds(self, text: str, part: str) -> str:
+        return f"strpos({text}, {literal(part)}) > 0"
+
+
+def dialect_named(dialect: str) -> SqliteDialect:
+    return PostgresDialect() if dialect == "postgresql" else SqliteDialect()
+
+
+def literal(text: str) -> str:
+    """Text as an SQL string, the same on both databases."""
+    return "'" + text.replace("'", "''") + "'"

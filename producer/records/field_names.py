@@ -1,0 +1,109 @@
+"""Which fields a corpus has, and which of them a typed name means."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+from attnflow.errors import CorpusError
+from attnflow.helpers.checks import flag
+from attnflow.producer.fields.class_names import SUFFIX, ClassField, name_classes
+from attnflow.producer.fields.nested import ABSENT, beginnings, look_up, matching, opened
+from attnflow.producer.fields.prompt import BRACES
+from attnflow.producer.fields.values import plain
+from attnflow.producer.options import Reading
+from attnflow.producer.readers.row import Row
+
+_LISTED = 40
+
+
+class FieldNames:
+    """The fields of a corpus's first rows. `shared` are those that every row has besides."""
+
+    def __init__(self, sample: Sequence[Row], shared: Mapping[str, Any], label: str) -> None:
+        self._label, self._shared = label, shared
+        self._rows = [row for row in sample if isinstance(row.content, Mapping)]
+        self.own = list(dict.fromkeys(str(name) for row in self._rows for name in row.content))
+        given = list(dict.fromkeys([*self.own, *shared]))
+        self._classes = classes = next((row.classes for row in self._rows if row.classes), {})
+        # The fields with the names of classes, and those with their numbers. A field of the
+        # corpus's own wins over an added one.
+        self.added = {
+            name + SUFFIX: name
+            for name in classes
+            if name in self.own and not matching(name + SUFFIX, given)
+        }
+        self._names = [*given, *self.added]
+        self.nested: list[str] = []  # The paths that `find` has given.
+
+    def matches(self, name: str) -> list[str]:
+        return matching(name, self._names)
+
+    def find(self, option: str, name: str) -> str:
+        """The name as the corpus spells it, or else a path to a nested field."""
+        matches, path = self.matches(name), name.strip()
+        if len(matches) == 1:
+            return matches[0]
+        if not matches and any(look_up(fields, path) is not ABSENT for fields in self._values):
+            self.nested.append(path)
+            return path
+        problem = "several fields" if matches else "no field"
+        fix = "Rename one" if matches else f"Check {flag(option)}"
+        if outer := not matches and self._outer(path):
+            fix += (
+                f": {outer!r} must hold that as an object or a list, or in a table's cell as JSON"
+            )
+        elif not matches and option == "prompt":
+            fix += f". {BRACES}"
+        raise CorpusError(f"{self._label} has {problem} {name!r}; {self._listing()}. {fix}.")
+
+    def plain_text(self, reading: Reading, taken: Iterable[str | None]) -> str | None:
+        """The field that holds the text when none is named; None if the rows are bare texts."""
+        usual = [name for name in self.own if name.strip().casefold() in reading.plain_names]
+        outers = (self._outer(name) for name in taken if name)
+        others = {self.added.get(name, name) for name in outers if name}
+        candidates = usual or [name for name in self.own if name not in others]
+        if len(candidates) > 1 or (self.own and not candidates):
+            chat = ", or give --chat" * bool(self.matches("messages") and not reading.chat)
+            raise CorpusError(
+                f"{self._label}: cannot tell which field is the text; {self._listing()}. Name "
+                f"it with --text-field{chat}."
+            )
+        return next(iter(candidates), None)
+
+    def class_names(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """The added fields of one row."""
+        return {
+            added: name_classes(fields.get(name), self._classes[name])
+            for added, name in self.added.items()
+        }
+
+    def class_fields(self, option: str, path: str) -> Iterator[ClassField]:
+        """What the corpus says of the classes in a field that `find` has given, if anything."""
+        outer = self._outer(path) or path
+        numbers, inner = self.added.get(outer, outer), path[len(outer) :]
+        # The items of a list have the same classes.
+        classes = look_up(self._classes, numbers + re.sub(r"\[-?[0-9]+\]", "", inner))
+        if isinstance(classes, list):
+            fields = numbers + inner, numbers + SUFFIX + inner
+            yield ClassField(flag(option), *fields, tuple(classes), outer in self.added)
+
+    def _outer(self, path: str) -> str | None:
+        """The top-level field that a path starts from."""
+        return next(chain.from_iterable(map(self.matches, beginnings(path))), None)
+
+    @cached_property
+    def _values(self) -> list[dict[str, Any]]:
+        rows = (plain({**self._shared, **row.content}, too_deep=str) for row in self._rows)
+        return [fields | self.class_names(fields) for fields in rows]
+
+    def _listing(self) -> str:
+        names = dict.fromkeys([*self._names, *self._inner_names()])
+        listed = ", ".join(repr(name.strip()[:40]) for name in list(names)[:_LISTED])
+        return f"its fields are {listed}" if listed else "it holds bare text, with no fields"
+
+    def _inner_names(self) -> Iterator[str]:
+        for name, value in chain.from_iterable(fields.items() for fields in self._values):
+            if isinstance(inner := opened(value), dict):
+                yield from (f"{name}.{key}" for key in inner)

@@ -1,0 +1,180 @@
+"""A conversation as one text: its messages, with a line break between them.
+
+Whatever else a chat template reads, such as tools and calls of them, goes into `Record.chat`.
+These functions raise `SentenceError` with the reason why a sentence fails.
+"""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple, cast
+
+from attnflow.core.text.answers import ASSISTANT
+from attnflow.core.text.records import UNSTORABLE, ChatExtras, Record, Turn, text_fault
+from attnflow.errors import SentenceError
+
+_ROLES = ("system", "developer", "user", "tool", "function", "ipython", ASSISTANT)
+_SHAREGPT_KEYS = {"from": "role", "value": "content", "role": "role", "content": "content"}
+_SHAREGPT_ROLES = {"human": "user", "gpt": ASSISTANT, "observation": "tool"}
+_SHAREGPT_CALL = "function_call"
+_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""", re.IGNORECASE)
+_RECORD_AS_TEXT = re.compile(r'\s*\{.*"(messages|conversations)"\s*:\s*\[', re.DOTALL)
+
+
+class _Message(NamedTuple):
+    role: str
+    content: str
+    others: dict[str, Any]  # What the template gets besides, or instead: null content is here.
+
+
+def is_conversation(value: Any) -> bool:
+    """A list of messages, or what a table's cell holds for one."""
+    if isinstance(value, str):
+        return bool(_AS_TEXT.match(value))
+    return isinstance(value, list | tuple) and any(isinstance(each, Mapping) for each in value)
+
+
+def split_record(value: Any) -> tuple[Any, Mapping[str, Any]]:
+    """A chat that is given as a whole record, or as its JSON: its messages, and its fields."""
+    if isinstance(value, str) and _RECORD_AS_TEXT.match(value):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if not isinstance(value, Mapping):
+        return value, {}
+    if not is_conversation(messages := value.get("messages") or value.get("conversations")):
+        raise SentenceError("it is a record with no list of `messages`")
+    return messages, value
+
+
+def read_conversation(value: Any, fields: Mapping[Any, Any], *, answered: bool = False) -> Record:
+    """`fields` are those of its record. If it is `answered`, its last message is the answer."""
+    messages = _messages(value)
+    answer = _answer(messages.pop()) if answered else None
+    messages = _with_system_prompt(messages, system_prompt(fields))
+    extras = _tools_and_documents(fields)
+    last = messages[-1] if messages else _Message("", "", {})
+    if last.role == ASSISTANT and "tool_calls" not in last.others and not answered:
+        # An empty turn is just where the model would begin.
+        extras |= {"continues": True} if last.content.strip() else {}
+        messages = messages if last.content.strip() else messages[:-1]
+    if any(message.others for message in messages):
+        extras["messages"] = [message.others for message in messages]
+    turns: list[Turn] = []
+    for role, content, _ in messages:
+        start = turns[-1].end + 1 if turns else 0
+        turns.append(Turn(role, start, start + len(content)))
+    text = "\n".join(message.content for message in messages)
+    if fault := text_fault(text):
+        raise SentenceError(fault)
+    return Record(text, answer=answer, turns=tuple(turns), chat=_as_json(extras))
+
+
+def read_context(fields: Mapping[Any, Any]) -> str | None:
+    """`Record.chat` for a plain text, which is the user's one message."""
+    return _as_json(_tools_and_documents(fields))
+
+
+def read_answer(value: Any) -> Any:
+    """A completion is often a list of one message."""
+    if not is_conversation(value):
+        return value
+    first, *more = _messages(value)
+    if more or first.role != ASSISTANT:
+        raise SentenceError("its answer is a list of messages, and not just one of the assistant")
+    return _answer(first)
+
+
+def system_prompt(fields: Mapping[Any, Any]) -> str | None:
+    """ShareGPT keeps it beside the messages."""
+    given = _field(fields, "system")
+    return given if isinstance(given, str) and given.strip() else None
+
+
+def _answer(message: _Message) -> str:
+    if "tool_calls" in message.others:
+        raise SentenceError(
+            "its answer is a tool call; give the call as text, as the model would write it, or "
+            "leave it out and use --generate"
+        )
+    if message.role != ASSISTANT or text_fault(message.content):
+        raise SentenceError("its last message is no answer of the assistant")
+    return message.content
+
+
+def _with_system_prompt(messages: list[_Message], prompt: str | None) -> list[_Message]:
+    own = next((message.content for message in messages[:1] if message.role == "system"), None)
+    if prompt and own is not None and own.strip() != prompt.strip():
+        raise SentenceError("its field `system` and its system message differ; keep one of them")
+    return [_Message("system", prompt, {}), *messages] if prompt and own is None else messages
+
+
+def _tools_and_documents(fields: Mapping[Any, Any]) -> ChatExtras:
+    """Lists, or their JSON. Another value under one of these names is only metadata."""
+    extras: Any = {}
+    for name in ("tools", "documents"):
+        given = _field(fields, name)
+        if isinstance(given, str) and re.match(r"\s*\[\s*[{\]]", given):
+            given = _parsed(given, name)
+        if given and isinstance(given, list | tuple):
+            extras[name] = list(given)
+    return cast(ChatExtras, extras)
+
+
+def _field(fields: Mapping[Any, Any], name: str) -> Any:
+    alike = (value for key, value in fields.items() if str(key).strip().casefold() == name)
+    return fields.get(name, next(alike, None))
+
+
+def _as_json(extras: ChatExtras) -> str | None:
+    written = json.dumps(extras, ensure_ascii=False, default=str) if extras else None
+    if written and UNSTORABLE.search(written):
+        raise SentenceError("its tools, documents or calls are not valid text")
+    return written
+
+
+def _messages(value: Any) -> list[_Message]:
+    listed = _parsed(value, "messages") if isinstance(value, str) else value
+    return [_message(number, each) for number, each in enumerate(listed, 1)]
+
+
+def _parsed(text: str, what: str) -> Any:
+    """pandas writes a list into a cell as Python does."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text)
+    raise SentenceError(f"its {what} are not valid JSON; write them with json.dumps")
+
+
+def _message(number: int, given: Any) -> _Message:
+    """Parquet gives every message all the keys that any has, so a null key counts as absent."""
+    pairs = given.items() if isinstance(given, Mapping) else ()
+    others = {
+        _SHAREGPT_KEYS.get(str(key).casefold(), str(key)): value
+        for key, value in pairs
+        if value is not None and (value or key != "tool_calls")
+    }
+    role, content = str(others.pop("role", None)).strip().casefold(), others.pop("content", None)
+    role = _SHAREGPT_ROLES.get(role, role)
+    if role == _SHAREGPT_CALL:
+        return _Message(ASSISTANT, "", others | {"tool_calls": _calls(content)})
+    if role not in _ROLES:
+        raise SentenceError(f"its message {number} needs a `role`: one of {', '.join(_ROLES)}")
+    if content is None and "tool_calls" in others:
+        return _Message(role, "", others | {"content": None if "content" in given else ""})
+    if isinstance(content, list):  # As multimodal chats have it.
+        parts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
+        content = "".join(map(str, parts)) if all(isinstance(p, str) for p in parts) else None
+    if not isinstance(content, str):
+        raise SentenceError(f"its message {number} needs text as its `content`")
+    return _Message(role, content, others)
+
+
+def _calls(content: Any) -> list[dict[str, Any]]:
+    """ShareGPT writes a call, or a list of them, as JSON with a `name` and `arguments`."""
+    parsed = _parsed(content, "function calls") if isinstance(content, str) else content
+    calls = parsed if isinstance(parsed, list) else [parsed]
+    if not all(isinstance(call, Mapping) and "name" in call for call in calls):
+        raise SentenceError("a function call in it has no `name`")
+    return [{"type": "function", "function": call} for call in calls]

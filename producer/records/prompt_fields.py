@@ -1,0 +1,42 @@
+"""A --prompt, bound to the fields of one corpus file."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from attnflow.producer.fields.prompt import Filled, Prompt
+from attnflow.producer.options import BARE_TEXT, Reading
+from attnflow.producer.records.field_names import FieldNames
+from attnflow.producer.records.targets import parse_target
+
+
+class PromptFields:
+    def __init__(self, known: FieldNames, label: str, reading: Reading) -> None:
+        assert reading.prompt
+        self._prompt, self._label, self._warn = Prompt(reading.prompt), label, reading.warn
+        # For each name in braces, the field that it means. A bare text is the field None.
+        self.names = {
+            name: None
+            if name.casefold() == BARE_TEXT and not known.own
+            else known.find("prompt", name)
+            for name in self._prompt.fields
+        }
+
+    def fill(self, fields: Mapping[Any, Any], *, padded: bool) -> Filled:
+        """In a `padded` row, a table's, an empty cell is an empty text and not a missing one."""
+        values = {}
+        for name, field in self.names.items():
+            value = fields.get(field)
+            if padded and field in fields and isinstance(value, str | None):
+                value = (value or "").strip()
+            if value in ("", []):
+                self._warn(f"{self._label}: where {name} is empty, the --prompt has nothing there.")
+            values[name] = value
+        return self._prompt.fill(values)
+
+    def warn_of_place(self, field: str, given: str) -> None:
+        """Datasets count their offsets from the start of one field, such as the context."""
+        if parse_target(given) is not None:
+            self._warn(
+                f"The numbers in {field} count from the start of the text that --prompt builds, "
+                "not from the start of one of its fields. If they do not, give the words instead."
+            )

@@ -1,0 +1,225 @@
+"""What can be known of a model without its weights."""
+
+import json
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from attnflow.attention.checkpoints.adapters import Adapter
+from attnflow.attention.checkpoints.causality import fill_with_zeros, is_causal
+from attnflow.attention.checkpoints.hub import Pin, loading
+from attnflow.attention.checkpoints.hybrids import attention_layers, hybrid_caveat
+from attnflow.attention.checkpoints.quirks import (
+    SINKS_CAVEAT,
+    has_sinks,
+    quantised_dtype,
+    rope_switch,
+)
+from attnflow.attention.checkpoints.task import (
+    Task,
+    fit_to_task,
+    is_listed_as_decoder,
+    require_task,
+    require_writing,
+    task_of,
+    translating,
+)
+from attnflow.core.network.layout import Layout
+from attnflow.core.options.scores import SCORES
+from attnflow.core.options.settings import END_TARGET, Settings
+from attnflow.errors import ModelError, SettingsError
+
+
+class ModelInfo(NamedTuple):
+    n_layers: int  # with an attention matrix
+    n_heads: int
+    positions: int | None  # the longest input, where the architecture has one
+    causal: bool
+    task: Task | None
+    end: str  # The target where the model gathers a text: `first` or `last`.
+    caveat: str | None  # What its flows leave out.
+    layout: Layout  # Of a new run's tensors.
+    hybrid: bool  # It also mixes tokens by other means than attention.
+    layers: tuple[int, ...] | None  # The numbers of those with a matrix, unless that is all.
+    whole: "ModelInfo | None" = None  # Of an encoder-decoder, whose encoder this is: both sides.
+    encoder_layers: int | None = None  # In that, with the token that the decoder starts from.
+    start_id: int = 0
+    sinks: bool = False  # Its rows of attention sum to less than 1.
+    rope_switch: int | None = None  # Longer inputs get another position encoding.
+    quantised_dtype: str | None = None
+
+    def under(self, settings: Settings) -> "ModelInfo":
+        """A decoder runs only where it has an answer to write."""
+        return (settings.answers and self.whole) or self
+
+
+def read_config(pin: Pin) -> Any:
+    if pin.base:
+        config = read_config(pin._replace(base=None) if pin.file("config.json") else pin.base)
+        Adapter(pin).fit(config)
+        return config
+    saved, _ = transformers.PreTrainedConfig.get_config_dict(pin.model, **pin.arguments())
+    if "auto_map" in saved and saved.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise ModelError(
+            f"{pin.model} needs code of its own, which attnflow never runs; choose another --model."
+        )
+    return transformers.AutoConfig.from_pretrained(pin.model, **pin.arguments())
+
+
+def read_tokenizer(pin: Pin, chat: bool = False) -> Any:
+    """An adapter has its base's, unless it brings its own. A multimodal model may keep its `chat`
+    template in a file that transformers reads only for the processor.
+    """
+    if pin.base and not (pin.file("tokenizer_config.json") or pin.file("tokenizer.json")):
+        pin = pin.base
+    config = {"config": read_config(pin)} if pin.base else {}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*sacremoses")  # Marian asks for it, and never uses it.
+        backend = transformers.AutoTokenizer.from_pretrained(pin.model, **config, **pin.arguments())
+    if chat and not backend.chat_template and (file := pin.file("chat_template.json")):
+        backend.chat_template = json.loads(file.read_bytes())["chat_template"]
+    return backend
+
+
+def read_info(pin: Pin) -> ModelInfo:
+    with loading(pin.model), torch.random.fork_rng([]):
+        config = read_config(pin)
+        with torch.device("meta"):
+            network = network_class(config).from_config(
+                config,
+                trust_remote_code=False,
+                attn_implementation="eager",
+                experts_implementation="eager",  # The grouped kind refuses weights with no memory.
+                dtype=torch.float32,
+            )
+        fill_with_zeros(network.eval())
+        return info_of(network, pin.model)
+
+
+def fit_to_model(settings: Settings, info: ModelInfo) -> Settings:
+    """Settle the settings that depend on the model, and refuse those that it cannot serve."""
+    settings.head_ids(info.n_heads)
+    check_dtype(settings, info.quantised_dtype)
+    if info.sinks and settings.drop != "none" and not settings.weighting.explains:
+        raise SettingsError(
+            f"{settings.model} has learned attention sinks, which --drop would scale away. They "
+            "take the attention that other decoders park on the first token; leave out --drop."
+        )
+    if settings.start_token and not info.causal:
+        raise SettingsError(f"--start-token is for decoders, and {settings.model} is none.")
+    if settings.target == END_TARGET:
+        settings = settings.with_options(target=info.end)
+    if not info.causal and (corrected := [s for s in settings.scores if SCORES[s].needs_decoder]):
+        raise SettingsError(
+            f"The score {corrected[0]} is for decoders, and {settings.model} is none; "
+            "choose other --scores."
+        )
+    if settings.answers:
+        require_writing(info.task, settings.model)
+        return settings.with_options(predictor="target", encoder_layers=info.encoder_layers)
+    if settings.weighting.explains:
+        return fit_to_task(settings, require_task(info.task, settings.model))
+    return settings
+
+
+def check_dtype(settings: Settings, quantised: str | None) -> None:
+    if quantised not in (None, settings.dtype):
+        raise SettingsError(
+            f"{settings.model} is quantised with bitsandbytes, which computes in {quantised} "
+            f"whatever --dtype says; give --dtype {quantised}, or use the unquantised model."
+        )
+
+
+def network_class(config: Any) -> Any:
+    """T5 and its kin have a class for the encoder alone, which spares loading the decoder."""
+    if type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING and hasattr(
+        config, "num_decoder_layers"
+    ):
+        return transformers.AutoModelForTextEncoding
+    return transformers.AutoModel
+
+
+def self_attending(network: Any) -> Any:
+    """The part of a network whose layers attend to the input: no task head, and no decoder."""
+    if network.config.is_encoder_decoder:
+        return network.get_encoder()
+    return network.base_model
+
+
+def info_of(network: Any, name: str) -> ModelInfo:
+    whole, stack = network.config, self_attending(network)
+    config = text_config(whole)
+    depth = getattr(config, "num_hidden_layers", None)
+    n_heads = getattr(config, "num_attention_heads", None)
+    layers = attention_layers(config) if isinstance(depth, int) else ()
+    # CLIP and its kin are two stacks side by side, and do not run without an image.
+    reads_text = stack.main_input_name == "input_ids" and not hasattr(stack, "get_text_features")
+    if not (reads_text and layers and isinstance(n_heads, int)):
+        raise ModelError(
+            f"{name} is a {whole.model_type} model, not one stack of attention layers over text; "
+            "choose another --model."
+        )
+    positions = getattr(config, "max_position_embeddings", None)
+    if not isinstance(positions, int) or positions <= 0:
+        positions = None
+    else:  # RoBERTa and its kin number positions from just past the padding's.
+        table = getattr(getattr(stack, "embeddings", None), "position_embeddings", None)
+        padding = getattr(table, "padding_idx", None)
+        positions -= 0 if padding is None else padding + 1
+    seen_causal = is_causal(stack)
+    causal = is_listed_as_decoder(whole) if seen_causal is None else seen_causal
+    layout = Layout(len(layers), triangular=bool(seen_causal))
+    end = "last" if causal or getattr(config, "summary_type", None) == "last" else "first"
+    info = ModelInfo(
+        n_layers=len(layers),
+        n_heads=n_heads,
+        positions=positions,
+        causal=causal,
+        task=task_of(whole),
+        end=end,
+        caveat=_caveat(whole, has_sinks(stack)),
+        layout=layout,
+        hybrid=hybrid_caveat(config) is not None,
+        layers=None if len(layers) == depth else layers,
+        sinks=has_sinks(stack),
+        rope_switch=rope_switch(config),
+        quantised_dtype=quantised_dtype(whole),
+    )
+    return info._replace(whole=_with_decoder(info, whole))
+
+
+def _with_decoder(encoder: ModelInfo, config: Any) -> ModelInfo | None:
+    depth = getattr(config, "num_decoder_layers", None) or getattr(config, "decoder_layers", None)
+    alike = getattr(config, "decoder_attention_heads", encoder.n_heads) == encoder.n_heads
+    if not (depth and alike and (task := translating(config))):
+        return None
+    start = getattr(config, "decoder_start_token_id", None)
+    return encoder._replace(
+        n_layers=encoder.n_layers + 2 * depth,
+        task=task,
+        caveat=None,
+        layout=Layout(encoder.n_layers + 2 * depth),
+        encoder_layers=encoder.n_layers,
+        start_id=config.pad_token_id if start is None else start,
+    )
+
+
+def text_config(config: Any) -> Any:
+    """Of a multimodal model, the part that describes its language model."""
+    return getattr(config, "text_config", None) or config
+
+
+def _caveat(config: Any, sinks: bool) -> str | None:
+    # T5's encoder, once loaded alone, no longer says that it has a decoder.
+    writes = config.is_encoder_decoder or hasattr(config, "num_decoder_layers")
+    caveats = [
+        writes and "Only its encoder runs: these are not the flows into what it writes.",
+        text_config(config) is not config and "Only its text side runs, with no image or sound.",
+        hybrid_caveat(text_config(config)),
+        sinks and SINKS_CAVEAT,
+        quantised_dtype(config)
+        and "Its weights are quantised, so these are not the original's flows.",
+    ]
+    return " ".join(caveat for caveat in caveats if caveat) or None

@@ -1,0 +1,171 @@
+"""What a model was trained to predict, which is what its gradients explain."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import transformers
+
+from attnflow.core.options.settings import FIELD_TARGET, Settings
+from attnflow.errors import ModelError, SettingsError
+
+CLASSIFIER, MULTI_LABEL, REGRESSION = "classifier", "multi-label", "regression"
+TAGGER, ANSWER, MASKED, CAUSAL = "tagger", "answer", "masked", "causal"
+_PROBLEMS = {"multi_label_classification": MULTI_LABEL, "regression": REGRESSION}
+
+
+class Task(NamedTuple):
+    kind: str
+    network_class: Any
+    predictor: str  # as in `Settings`, unless a target names another
+    labels: tuple[str, ...] = ()  # of its classes, tags or outputs
+
+    @property
+    def pooled(self) -> bool:
+        """Whether it makes one prediction for the whole text."""
+        return self.kind in (CLASSIFIER, MULTI_LABEL, REGRESSION)
+
+    @property
+    def exclusive(self) -> bool:
+        """Whether its outputs compete in a softmax."""
+        return self.kind not in (MULTI_LABEL, REGRESSION)
+
+    @property
+    def writes(self) -> bool:
+        """Whether it predicts tokens."""
+        return self.kind in (MASKED, CAUSAL)
+
+    def class_number(self, label: str, called: str = "--label") -> int:
+        """A name counts before a number: a class may be called "1"."""
+        for spell in (str, str.casefold):
+            if (names := [*map(spell, self.labels)]).count(spell(label)) == 1:
+                return names.index(spell(label))
+        digits = label.removesuffix(".0")  # pandas writes a column with gaps so.
+        if digits.isdecimal() and int(digits[:18]) < len(self.labels):
+            return int(digits)
+        listed = ", ".join(self.labels[:12]) + (", ..." if len(self.labels) > 12 else "")
+        raise SettingsError(
+            f"{called} is one of {listed}, or a number from 0 to {len(self.labels) - 1}; "
+            f"not {label[:60]!r}."
+        )
+
+
+def is_listed_as_decoder(config: Any) -> bool:
+    """Such a model predicts from its last token, whatever it attends to."""
+    if config.is_encoder_decoder:
+        return False
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        return bool(getattr(config, "is_decoder", False))
+    return _language_model(config) is not None
+
+
+def _language_model(config: Any) -> Any:
+    """The class with a head for the next token. A multimodal one may also have one for text."""
+    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    return whole or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+
+
+def task_of(config: Any) -> Task | None:
+    """The head that a checkpoint says it was saved with, if it is one that we can explain."""
+    if config.is_encoder_decoder:
+        return None
+    causal = is_listed_as_decoder(config)
+    saved: Sequence[str] = config.architectures or ()
+
+    def saved_as(classes: Any) -> Any:
+        found = classes.get(type(config), None)
+        return found if found and found.__name__ in saved else None
+
+    def labels() -> tuple[str, ...]:
+        return tuple(str(config.id2label[number]) for number in range(config.num_labels))
+
+    if model := saved_as(transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING):
+        kind = _PROBLEMS.get(config.problem_type, CLASSIFIER if len(labels()) > 1 else REGRESSION)
+        mean = getattr(config, "classifier_pooling", None) == "mean"
+        return Task(kind, model, "all" if mean else "last" if causal else "first", labels())
+    if model := saved_as(transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING):
+        return Task(TAGGER, model, "target", labels())
+    if model := saved_as(transformers.MODEL_FOR_QUESTION_ANSWERING_MAPPING):
+        return Task(ANSWER, model, "all")
+    masked: Any = transformers.MODEL_FOR_MASKED_LM_MAPPING.get(type(config), None)
+    model = _language_model(config) if causal else masked
+    # Older checkpoints name no class, or the one for pretraining. Loading checks the weights.
+    if model and (not saved or model.__name__ in saved or saved[0].endswith("ForPreTraining")):
+        return Task(CAUSAL, model, "last") if causal else Task(MASKED, model, "mask")
+    return None
+
+
+def translating(config: Any) -> Task | None:
+    """The task of an encoder-decoder that is given an answer."""
+    model = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING.get(type(config), None)
+    return Task(CAUSAL, model, "target") if model else None
+
+
+def require_writing(task: Task | None, name: str) -> Task:
+    if task is None or task.kind != CAUSAL:
+        raise ModelError(
+            f"{name} cannot write an answer; choose a causal language model, or an "
+            "encoder-decoder with as many heads on both sides."
+        )
+    return task
+
+
+def require_task(task: Task | None, name: str) -> Task:
+    if task is None:
+        raise ModelError(
+            f"{name} has no trained head whose prediction can be explained; choose a model for "
+            "classes, tags, scores or extractive answers, or a masked or causal language model. "
+            "An encoder-decoder needs --generate, or an answer."
+        )
+    return task
+
+
+def fit_to_task(settings: Settings, task: Task) -> Settings:
+    """Settle where the prediction is made, and spell a named class in one way."""
+    settings = settings.predicting_from(task.predictor)
+    if task.kind == TAGGER and settings.target == "all":
+        raise SettingsError(
+            f"{settings.model} tags every word; say which to explain, with --word in `show`, "
+            "--target-field for a corpus, or --target N for a position."
+        )
+    if task.pooled:
+        _check_pooling(settings, task)
+    aimed = settings.target != "all" and (task.writes or task.kind == TAGGER)
+    named = {"label": settings.label, "versus": settings.versus}
+    for option, label in named.items():
+        if label is not None and task.labels:
+            name = task.labels[task.class_number(label, f"--{option}")]
+            named[option] = name if task.labels.count(name) == 1 else label
+    return settings.with_options(predictor="target" if aimed else task.predictor, **named)
+
+
+def own_prediction(settings: Settings, task: Task) -> Settings:
+    """What settings with plain attention would explain, had they gradients."""
+    if task.kind in (TAGGER, ANSWER):
+        raise SettingsError(
+            f"These flows do not say which prediction of {settings.model} is meant; make them "
+            "with --preset explain."
+        )
+    aimed = task.writes and settings.target not in ("all", "first", "last")
+    return replace(settings, predictor="target" if aimed else task.predictor)
+
+
+def _check_pooling(settings: Settings, task: Task) -> None:
+    if task.predictor == "first" and settings.drop != "none":
+        raise SettingsError(
+            f"{settings.model} predicts from its first token, which --drop {settings.drop} "
+            "removes; leave out --drop."
+        )
+    elsewhere = settings.target == "last" or (
+        isinstance(settings.target, int) and settings.target > 0
+    )
+    elsewhere |= settings.target == FIELD_TARGET and settings.weighting.conserved
+    if not settings.residual and (
+        elsewhere if task.predictor == "first" else settings.target == "first"
+    ):
+        aim = "a target word" if settings.target == FIELD_TARGET else f"--target {settings.target}"
+        raise SettingsError(
+            f"{settings.model} predicts from its {task.predictor} token, so no gradient reaches "
+            f"{aim}; leave it out"
+            + ("." if settings.weighting.conserved else ", or add a --residual.")
+        )

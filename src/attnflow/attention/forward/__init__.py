@@ -1,0 +1,1 @@
+"""The forward pass, which gives plain attention."""

@@ -1,0 +1,272 @@
+"""The forward pass: tokens in, every head's attention out."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
+import torch
+
+from attnflow.attention.checkpoints.model_info import ModelInfo, self_attending
+from attnflow.attention.devices import full_precision, is_broken, is_out_of_memory, release_memory
+from attnflow.attention.forward.collector import Collector
+from attnflow.attention.forward.taps import Taps, find_taps, tapping
+from attnflow.attention.speedups.onednn import pack_linear_layers
+from attnflow.attention.speedups.unused import attention_only, drop_unused_layers
+from attnflow.core.arrays import Floats
+from attnflow.core.halt import check_halt
+from attnflow.core.network.layout import Layout
+from attnflow.core.options.settings import Settings
+from attnflow.core.text.objective import Objective, Prediction
+from attnflow.core.text.records import TOKEN, Answer, Encoding
+from attnflow.errors import AttnflowError, DeviceError, ModelError, SentenceError, first_line
+
+# A CPU gains nothing from passes larger than this, and loses by their padding.
+_CPU_PASS_TOKENS = 1024
+
+Result = TypeVar("Result")
+
+
+class Explanation(NamedTuple):
+    """What the model's trained head gives for a sentence, besides the weights."""
+
+    prediction: Prediction
+    objective: Objective  # with its label settled
+    gradient_norms: Floats | None  # of each token's embedding
+    probabilities: Floats | None = None  # of an answer's tokens
+    steps: Mapping[str, Floats] = {}  # by method: (head, step, token)
+
+
+# From the tensors and the tokens of one step of an answer, to each method's (head, token).
+ScoreStep = Callable[[Floats, Encoding], Mapping[str, Floats]]
+
+
+class Model:
+    """A network in evaluation mode, with eager attention. What it gives is in float32."""
+
+    def __init__(self, network: Any, info: ModelInfo, name: str) -> None:
+        self._stack, self.info, self.name = self_attending(network), info, name
+        self.embeddings = self._stack.get_input_embeddings()
+        self.device: torch.device = self.embeddings.weight.device
+        self._devices = {weight.device for weight in self._stack.parameters() if not weight.is_meta}
+        self.dtype: torch.dtype = self.embeddings.weight.dtype
+        self._pads, self._taps = True, Taps()
+        self._pads = self._probe()
+        self._tap_layers()
+
+    def attend(
+        self, encodings: Sequence[Encoding], heads: Sequence[int], layout: Layout | None = None
+    ) -> Floats:
+        """A row for each head, by default with whole matrices. `encodings` are ordered by length.
+
+        Raises `SentenceError` if these sentences may be to blame, as when memory runs out, and
+        `ModelError` if the model or its device no longer works.
+        """
+        return self.guarded(lambda: self._attend(encodings, heads, layout))
+
+    def weigh(
+        self,
+        encodings: Sequence[Encoding],
+        heads: Sequence[int],
+        settings: Settings,
+        layout: Layout | None = None,
+        objectives: Sequence[Objective] = (),
+        score_step: ScoreStep | None = None,
+    ) -> tuple[Floats, list[Explanation | None]]:
+        """The weights of a run's edges, laid out and raising as in `attend`: here, attention."""
+        assert not settings.needs_outputs
+        return self.attend(encodings, heads, layout), [None] * len(encodings)
+
+    def write(self, prompt: Encoding, settings: Settings) -> Answer:
+        """The model's own answer, under `--generate`. It raises as `attend` does."""
+        raise NotImplementedError
+
+    def sentences(self, tensors: Floats, encodings: Sequence[Encoding]) -> list[Floats]:
+        """Each sentence's (head, layer, query, key), from tensors in the default layout."""
+        return Layout(self.info.n_layers).sentences(tensors, encodings)
+
+    def speed_up(self) -> None:
+        """Change the network for good. It gives the same attention, outputs and gradients."""
+        for layers in self._stack.modules():
+            for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
+                layer.register_forward_pre_hook(check_halt)
+        probe, heads = [self._probe_tokens()], range(self.info.n_heads)
+        drop_unused_layers(self._stack, lambda: self._attend(probe, heads))
+        if self.device.type == "cpu" and self.dtype == torch.float32:
+            pack_linear_layers(self._stack, lambda: self._attend(probe, heads))
+        self._probe()
+
+    def guarded(self, work: Callable[[], Result]) -> Result:
+        """Do work with the network, at full precision, and raise as `attend` does."""
+        try:
+            with full_precision(self.device):
+                return work()
+        except Exception as error:
+            if is_out_of_memory(error):
+                reason = f"{self.device} ran out of memory"
+            elif isinstance(error, AttnflowError):
+                reason = first_line(error)
+            else:
+                reason = f"the model raised {type(error).__name__}: {first_line(error)}"
+        # Out here, the traceback no longer holds the tensors.
+        release_memory(self.device)
+        if any(map(is_broken, self._devices)):
+            raise DeviceError(f"{self.device} no longer works in this process: {reason}.")
+        self._probe()
+        raise SentenceError(reason)
+
+    def _attend(
+        self, encodings: Sequence[Encoding], heads: Sequence[int], layout: Layout | None = None
+    ) -> Floats:
+        return self._collect(encodings, heads, layout, self._forward)
+
+    @torch.inference_mode(False)  # A backward pass could not write to a tensor made in that mode.
+    def _collect(
+        self,
+        encodings: Sequence[Encoding],
+        heads: Sequence[int],
+        layout: Layout | None,
+        one_pass: Callable[[Sequence[Encoding], Collector], None],
+    ) -> Floats:
+        layout, passes = layout or Layout(self.info.n_layers), list(self._passes(encodings))
+        sizes = [layout.size([len(each) for each in together]) for together in passes]
+        out = torch.empty((len(heads), sum(sizes)), dtype=torch.float32, device=self.device)
+        for together, part in zip(passes, torch.split(out, sizes, dim=1), strict=True):
+            one_pass(together, collector := Collector(part, together, heads, layout))
+            collector.check()
+        return out.cpu().numpy()
+
+    def _passes(self, encodings: Sequence[Encoding]) -> Iterator[Sequence[Encoding]]:
+        start = 0
+        for index, encoding in enumerate(encodings):
+            full = (
+                self.device.type == "cpu" and (index + 1 - start) * len(encoding) > _CPU_PASS_TOKENS
+            )
+            if index > start and (full or not self._may_pad(len(encodings[start]), len(encoding))):
+                yield encodings[start:index]
+                start = index
+        yield encodings[start:]
+
+    def _may_pad(self, length: int, width: int) -> bool:
+        """Whether a sentence has the same attention when it is padded to that width."""
+        switches = length <= (self.info.rope_switch or 0) < width
+        return length == width or (self._pads and not switches)
+
+    @torch.inference_mode()
+    def _forward(
+        self,
+        encodings: Sequence[Encoding],
+        collector: Collector,
+        run: Callable[[], Iterable[torch.Tensor]] | None = None,
+    ) -> None:
+        numbers = count()
+
+        def take(attention: torch.Tensor) -> None:
+            self._check_shape(attention, encodings)
+            collector.add(next(numbers), _widen(attention))
+
+        with tapping(self._taps, take):
+            layers = run() if run else self._run(encodings)
+        for attention in () if self._taps else layers:
+            take(attention)
+
+    @torch.inference_mode()
+    def _run(self, encodings: Sequence[Encoding]) -> Sequence[torch.Tensor]:
+        """Each layer's attention (sentence, head, query, key), padded on the right."""
+        inputs = self._inputs(encodings)
+        with attention_only():
+            outputs = self._stack(
+                **inputs, output_attentions=True, use_cache=False, return_dict=True
+            )
+        return self._layers(outputs, encodings)
+
+    def _inputs(self, encodings: Sequence[Encoding]) -> dict[str, torch.Tensor]:
+        lengths = np.array([len(encoding) for encoding in encodings])
+        present = np.arange(lengths.max()) < lengths[:, None]
+        tokens = np.zeros(present.shape, TOKEN)
+        tokens["id"] = getattr(self.embeddings, "padding_idx", None) or 0
+        tokens[present] = np.frombuffer(b"".join(map(np.ndarray.tobytes, encodings)), TOKEN)
+        # On a GPU, an index out of range would break the device for every later sentence.
+        if tokens["id"].max() >= len(self.embeddings.weight):
+            raise IndexError("the tokenizer knows tokens that the model does not")
+        inputs = {"input_ids": tokens["id"], "attention_mask": present}
+        if tokens["segment"].any() and getattr(self._stack.config, "type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = tokens["segment"]
+        return {
+            name: torch.from_numpy(value.astype(np.int64)).to(self.device)
+            for name, value in inputs.items()
+        }
+
+    def _layers(self, outputs: Any, encodings: Sequence[Encoding]) -> Sequence[torch.Tensor]:
+        layers = [
+            layer for layer in getattr(outputs, "attentions", None) or () if layer is not None
+        ]
+        if len(layers) != self.info.n_layers:
+            self._refuse(f"attention for {len(layers)} of its {self.info.n_layers} layers")
+        for layer in layers:
+            self._check_shape(layer, encodings)
+        return layers
+
+    def _check_shape(self, attention: torch.Tensor, encodings: Sequence[Encoding]) -> None:
+        longest = max(map(len, encodings))
+        if attention.shape != (expected := (len(encodings), self.info.n_heads, longest, longest)):
+            self._refuse(f"attention of shape {tuple(attention.shape)}, not {expected}")
+
+    def _refuse(self, problem: str) -> NoReturn:
+        raise ModelError(
+            f"{self.name} returns {problem}. Flows need every layer's T x T attention; choose "
+            "another --model."
+        )
+
+    def _tap_layers(self) -> None:
+        """Unless that changes the attention, as it would if one layer read another's."""
+        probe, heads = [self._probe_tokens()], range(self.info.n_heads)
+        expected = self._attend(probe, heads)
+        self._taps = find_taps(self._stack, lambda: self._run(probe))
+        with suppress(Exception):
+            if np.allclose(self._attend(probe, heads), expected, rtol=0, atol=self._rounding):
+                return
+        self._taps = {}
+
+    @property
+    def _rounding(self) -> float:
+        return max(2e-5, 4 * torch.finfo(self.dtype).eps)
+
+    def _probe_tokens(self, length: int = 7) -> Encoding:
+        limits = (length, self.info.positions, self.info.rope_switch)
+        tokens = np.zeros(min(filter(None, limits)), TOKEN)
+        tokens["id"] = np.linspace(0.3, 0.7, len(tokens)) * len(self.embeddings.weight)
+        return tokens
+
+    def _probe(self) -> bool:
+        """Try the model on two short inputs. Returns whether padding leaves attention unchanged."""
+        tokens, heads = self._probe_tokens(), range(self.info.n_heads)
+        try:
+            with full_precision(self.device):
+                alone = self._attend([tokens[:3]], heads)
+                padded = self._attend([tokens[:3], tokens], heads)
+        except ModelError:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"{self.name} does not run on {self.device}: {first_line(error)}. Choose another "
+                "--model or --device."
+            ) from error
+        # No softmax gives these; a banded matrix that happens to be square might.
+        if (alone < 0).any() or (alone.reshape(-1, 3).sum(-1) > 1.001).any():
+            raise ModelError(
+                f"{self.name} returns attention that is not a distribution; choose another --model."
+            )
+        return bool(np.allclose(alone, padded[:, : alone.shape[1]], rtol=0, atol=self._rounding))
+
+
+def _widen(attention: torch.Tensor) -> torch.Tensor:
+    """In float32. A row that rounding took off a sum of 1 is scaled back to it, or else the
+    rounding would choose between cuts that tie.
+    """
+    if attention.dtype == torch.float32:
+        return attention
+    wide = attention.float()
+    sums = wide.sum(-1, keepdim=True)
+    return wide.div_(sums.where((sums - 1).abs() <= torch.finfo(attention.dtype).eps, 1))

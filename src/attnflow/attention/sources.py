@@ -1,0 +1,111 @@
+"""A model and its tokenizer for one call. The quick checks come before torch is imported."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import lru_cache
+from os import PathLike
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
+
+from attnflow.attention.checkpoints.hub import Pin, pin_for
+from attnflow.core.options.settings import Settings
+from attnflow.core.text.objective import Objective
+from attnflow.core.text.records import Encoding
+from attnflow.errors import ModelError
+
+if TYPE_CHECKING:
+    from attnflow.attention.explaining.experiments import Experiments
+    from attnflow.attention.explaining.model import GradientModel
+    from attnflow.attention.forward.model import Model
+    from attnflow.attention.loading import Checkpoint
+    from attnflow.attention.tokenizing.tokenizer import Tokenizer
+
+
+class ModelSource(NamedTuple):
+    """Where a sentence's model can be had again: by its settings' pin, or from the caller."""
+
+    device: str = "auto"
+    loaded: tuple[Any, Any] | None = None  # a model and its tokenizer
+
+    @classmethod
+    def of(cls, model: Any, tokenizer: Any, device: str) -> Self:
+        model, tokenizer = _apart(model, tokenizer)
+        return cls(device, None if isinstance(model, str | PathLike) else (model, tokenizer))
+
+    def open(self, settings: Settings) -> AbstractContextManager["Model"]:
+        from attnflow.attention.loading import borrow_model
+
+        if self.loaded:
+            return borrow_model(*self.loaded, settings)
+        return nullcontext(_cached_model(settings, self.device))
+
+    @contextmanager
+    def experiments(
+        self, encoding: Encoding, objective: Objective, settings: Settings
+    ) -> Iterator["Experiments"]:
+        """Under plain attention, which explains nothing, they are on the model's own prediction."""
+        from attnflow.attention.checkpoints.task import own_prediction
+        from attnflow.attention.explaining.experiments import Experiments
+
+        explains = settings.weighting.explains
+        with self.open(settings if explains else replace(settings, weights="gradient")) as opened:
+            model = cast("GradientModel", opened)
+            asked = settings if explains else own_prediction(settings, model.task)
+            yield Experiments(model, encoding, objective, asked)
+
+
+@contextmanager
+def prepared(
+    model: Any, tokenizer: Any, device: str, options: dict[str, Any]
+) -> Iterator[tuple["Tokenizer", "Model"]]:
+    """A tokenizer with checked settings and a model ready to run, from `analyze`'s arguments."""
+    model, tokenizer = _apart(model, tokenizer)
+    if isinstance(model, str | PathLike):
+        if tokenizer is not None:
+            raise ModelError(
+                "A model given by name brings its own tokenizer; leave out `tokenizer`."
+            )
+        settings = Settings.from_options(model=model, **options)
+        pinned = pin_for(settings)
+        from attnflow.attention.tokenizing.tokenizer import Tokenizer
+
+        reader = Tokenizer.load(pinned, settings)
+        yield reader, _cached_model(reader.settings, device)
+        return
+    from attnflow.attention.checkpoints.generation_config import generation_of
+    from attnflow.attention.loading import borrow_model
+    from attnflow.attention.tokenizing.tokenizer import Tokenizer
+
+    settings = Settings.from_options(
+        model=getattr(model, "name_or_path", "") or type(model).__name__, **options
+    )
+    with borrow_model(model, tokenizer, settings) as network:
+        yield Tokenizer(tokenizer, network.info, settings, generation_of(model)), network
+
+
+def _apart(model: Any, tokenizer: Any) -> tuple[Any, Any]:
+    return model if isinstance(model, tuple) and len(model) == 2 else (model, tokenizer)
+
+
+class CheckpointKey(NamedTuple):
+    """What must be loaded for some settings."""
+
+    pin: Pin
+    dtype: str
+    whole: bool
+
+    @classmethod
+    def by(cls, settings: Settings) -> Self:
+        return cls(Pin.of(settings), settings.dtype, settings.encoder_layers is not None)
+
+    def load(self, device: str) -> "Checkpoint":
+        from attnflow.attention.loading import Checkpoint
+
+        return Checkpoint(self.pin, device, self.dtype, self.whole)
+
+
+cached_checkpoint = lru_cache(maxsize=1)(CheckpointKey.load)
+
+
+def _cached_model(settings: Settings, device: str) -> "Model":
+    return cached_checkpoint(CheckpointKey.by(settings), device).for_weights(settings)

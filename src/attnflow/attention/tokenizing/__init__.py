@@ -1,0 +1,1 @@
+"""From a record to the model's tokens, with any chat template, label or answer."""

@@ -1,0 +1,160 @@
+"""A chat template around a record, giving the tokens of transformers' `apply_chat_template`."""
+
+import hashlib
+import json
+import logging
+import re
+from contextlib import suppress
+from datetime import date
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from attnflow.attention.tokenizing.chat_tracing import Places, mark
+from attnflow.attention.tokenizing.next_words import Span
+from attnflow.core.options.settings import Settings
+from attnflow.core.options.template_options import template_variables
+from attnflow.core.text.answers import ASSISTANT
+from attnflow.core.text.records import ChatExtras, Record, Turn
+from attnflow.errors import ModelError, SentenceError, SettingsError, first_line
+
+log = logging.getLogger(__name__)
+
+# For templates that tell the model the date: the same command must give the same tokens.
+_TODAY = date(2025, 1, 1)
+_ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_ANSWER = "\ue002answer"
+_SHORTEST_MARKER = 6  # A template's own text that is shorter could stand in any message.
+
+Messages = list[dict[str, Any]]
+
+
+class Templated(NamedTuple):
+    text: str
+    gap: str | None  # Any space that belongs to an answer's first token. None within a message.
+    ids: list[int]
+    spans: list[Span | None]  # In the record's own text.
+    roles: list[str]
+
+
+class _Template:
+    def __init__(self, source: str) -> None:
+        self.source = _ASKS_THE_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), source)
+        self.words = frozenset(re.findall(r"\w+", source))  # The names that it may read.
+
+
+class Chat:
+    """Its methods raise `SentenceError` with the reason why a sentence fails."""
+
+    def __init__(self, backend: Any, settings: Settings) -> None:
+        try:
+            source = backend.get_chat_template()
+        except ValueError:
+            raise ModelError(
+                f"{settings.model} has no chat template; choose its instruction-tuned version, or "
+                "leave out --chat."
+            ) from None
+        self.digest = "sha256:" + hashlib.sha256(source.encode()).hexdigest()[:16]
+        self._backend, self._plain = backend, _Template(source)
+        self._with_tools = _Template(backend.get_chat_template(tools=[]))  # Some have a second one.
+        self._variables = template_variables(settings.template_option)
+        self._warned: set[str] = set()
+        if unknown := self._variables.keys() - self._plain.words - self._with_tools.words:
+            raise SettingsError(
+                f"The chat template of {settings.model} has no variable {min(unknown)!r}; check "
+                "--template-option."
+            )
+
+    def encode(self, record: Record, *, answered: bool = False) -> Templated:
+        """Up to where the model would write or, if it is `answered`, where that answer stands."""
+        extras: ChatExtras = json.loads(record.chat or "{}")
+        turns = record.turns or (Turn("user", 0, len(record.text)),)
+        others = extras.get("messages") or [{}] * len(turns)
+        messages = [
+            {"role": role, "content": record.text[start:end]} | more
+            for (role, start, end), more in zip(turns, others, strict=True)
+        ]
+        # Empty content stays empty, since a template may ask whether there is any.
+        marked = [m | {"content": m["content"] and mark(n)} for n, m in enumerate(messages)]
+        variables = self._variables_for(extras, messages)
+        continues = extras.get("continues", False)
+        (text, gap), (frame, _) = (
+            self._prompt(each, variables, continues, answered) for each in (messages, marked)
+        )
+        places = Places(text, frame, record.text, turns)
+        (pieces,) = self._backend([text], add_special_tokens=False, verbose=False).encodings
+        spans, roles = places.trace(pieces.offsets)
+        if continues:
+            self._warn(
+                "A conversation ends in the assistant's message, so the model continues that "
+                "message. To explain the message itself, name its field as --answer-field too."
+            )
+        if marker := next((each for each in self._markers if each in record.text), None):
+            self._warn(
+                f"A text holds {marker!r}, which the chat template adds too. If it is templated "
+                "already, give --no-special-tokens in place of --chat."
+            )
+        return Templated(text, gap, pieces.ids, spans, roles)
+
+    def _variables_for(self, extras: ChatExtras, messages: Messages) -> dict[str, Any]:
+        """The user's options, with those of the record's tools and documents that are read."""
+        given = {name: extras.get(name) for name in ("tools", "documents")}
+        given = {name: value for name, value in given.items() if value}
+        read = self._template(self._variables | given).words
+        calls = ["tool_calls"] * any("tool_calls" in message for message in messages)
+        for name in sorted({*given, *calls} - read):
+            self._warn(f"The chat template ignores `{name}`, so the model does not read them.")
+        return self._variables | {name: value for name, value in given.items() if name in read}
+
+    def _prompt(
+        self, messages: Messages, variables: dict[str, Any], continues: bool, answered: bool
+    ) -> tuple[str, str | None]:
+        """The text that the model goes on from, and the gap before an answer."""
+        if continues:
+            return self._render(messages, variables, continue_final_message=True), None
+        prompt = self._render(messages, variables, add_generation_prompt=True)
+        if not answered:
+            return prompt, ""
+        # A reasoning model's template opens a finished answer otherwise than one to come.
+        whole = self._render([*messages, {"role": ASSISTANT, "content": _ANSWER}], variables)
+        if _ANSWER not in whole:
+            raise SentenceError("the chat template leaves out its answer")
+        before = whole.rpartition(_ANSWER)[0]
+        gap = before.removeprefix(prompt)
+        before, gap = (prompt, gap) if gap.isspace() else (before, "")
+        bare = before.rstrip(" ")
+        return bare, before[len(bare) :] + gap
+
+    def _render(self, messages: Messages, variables: dict[str, Any], **ending: bool) -> str:
+        source = self._template(variables).source
+        try:
+            return str(
+                self._backend.apply_chat_template(
+                    messages, tokenize=False, chat_template=source, **ending, **variables
+                )
+            )
+        except Exception as error:
+            if all(message["content"] is not None for message in messages):
+                raise SentenceError(f"the chat template refuses it: {first_line(error)}") from None
+        # Beside a tool call the content is often null, which many templates cannot join to text.
+        filled = [message | {"content": message["content"] or ""} for message in messages]
+        return self._render(filled, variables, **ending)
+
+    def _template(self, variables: dict[str, Any]) -> _Template:
+        return self._with_tools if variables.get("tools") else self._plain
+
+    @cached_property
+    def _markers(self) -> list[str]:
+        """What the template puts around a message: its special tokens, and its closing text."""
+        with suppress(SentenceError):
+            alone = [{"role": "user", "content": mark(0)}]
+            frame = self._render(alone, self._variables, add_generation_prompt=True)
+            added = self._backend.added_tokens_decoder.values()
+            markers = [each.content for each in added if each.special and each.content in frame]
+            closing = frame.rpartition(mark(0))[2].strip()
+            return markers + [closing] * (len(closing) >= _SHORTEST_MARKER)
+        return []
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", message)

@@ -1,0 +1,93 @@
+"""Tracing the tokens of a templated conversation back to its messages.
+
+The template is applied twice: to the messages, and to short marks in their place. What stands
+between the marks is the template's own text, and the rest of the real result is the messages'.
+"""
+
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from attnflow.attention.tokenizing.next_words import Span, trimmed
+from attnflow.core.text.answers import TEMPLATE
+from attnflow.core.text.records import Turn
+from attnflow.errors import SentenceError
+
+_MARK = re.compile("\ue000([0-9]+)\ue001")
+
+
+def mark(number: int) -> str:
+    """Stands for a message's content, in characters that no text has."""
+    return f"\ue000{number}\ue001"
+
+
+class _Place(NamedTuple):
+    """Where a message's content stands in the templated text."""
+
+    start: int
+    role: str
+    sources: Sequence[int]  # For each of its characters there, the offset in the record's text.
+
+
+class Places:
+    def __init__(self, templated: str, marked: str, own: str, turns: Sequence[Turn]) -> None:
+        """`own` is the record's text, in which the `turns` stand."""
+        opening, *rest = _MARK.split(marked)
+        filled = {n for n, turn in enumerate(turns) if turn.start < turn.end}
+        if lost := filled - set(map(int, rest[::2])):
+            raise SentenceError(f"the chat template leaves out its {turns[min(lost)].role} message")
+        self._own, self._places, at = own, list[_Place](), len(opening)
+        if not templated.startswith(opening):
+            raise _rewritten()
+        for number, after in zip(rest[::2], rest[1::2], strict=True):
+            turn = turns[int(number)]
+            forms = (
+                form for form in _forms(own, turn) if templated.startswith(form[0] + after, at)
+            )
+            if not (form := next(forms, None)):
+                raise _rewritten()
+            written, sources = form
+            self._places += [_Place(at, turn.role, sources)] * bool(written)
+            at += len(written) + len(after)
+        if at != len(templated):
+            raise _rewritten()
+
+    def trace(self, offsets: Iterable[Span]) -> tuple[list[Span | None], list[str]]:
+        """Each token's span in the record's text, and its role. The template's have no span."""
+        starts = [place.start for place in self._places]
+        spans: list[Span | None] = []
+        roles = []
+        for start, end in offsets:
+            span, role = None, TEMPLATE
+            if index := bisect_left(starts, end):
+                shift, own_role, sources = self._places[index - 1]
+                first, stop = max(start - shift, 0), min(end - shift, len(sources))
+                if first < stop:
+                    span, role = (
+                        trimmed(self._own, (sources[first], sources[stop - 1] + 1)),
+                        own_role,
+                    )
+                elif first == stop < len(sources):  # A token of bare space, with no width.
+                    span, role = (sources[first], sources[first]), own_role
+            spans.append(span)
+            roles.append(role)
+        return spans, roles
+
+
+def _forms(own: str, turn: Turn) -> Iterator[tuple[str, Sequence[int]]]:
+    """How a template may write a message: as it is, trimmed, or (a tool's result) within JSON."""
+    whole = own[turn.start : turn.end]
+    for kept in (whole, whole.rstrip(), whole.lstrip(), whole.strip()):
+        start = turn.start + whole.index(kept)
+        yield kept, range(start, start + len(kept))
+    escaped = [json.dumps(character, ensure_ascii=False)[1:-1] for character in whole]
+    yield "".join(escaped), [n for n, each in enumerate(escaped, turn.start) for _ in each]
+
+
+def _rewritten() -> SentenceError:
+    return SentenceError(
+        "the chat template rewrites its text, so words cannot be traced; take out what it "
+        "changes, such as a <think> block"
+    )

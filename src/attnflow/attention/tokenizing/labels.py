@@ -1,0 +1,149 @@
+"""From a label as people type it to the outputs of the model that it means."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from attnflow.attention.checkpoints.model_info import ModelInfo
+from attnflow.attention.checkpoints.quirks import check_one_rope
+from attnflow.attention.checkpoints.task import ANSWER, CAUSAL, Task
+from attnflow.attention.tokenizing.next_words import as_written, following
+from attnflow.core.network.predictors import predictors
+from attnflow.core.options.settings import Settings
+from attnflow.core.text.objective import Choice, Objective
+from attnflow.core.text.records import Record, Tokenized
+from attnflow.core.text.words import occurrences, tokens_of
+from attnflow.errors import SentenceError, SettingsError
+
+MOST_TOKENS = 32
+
+# A record's token ids, and each one's span.
+Encode = Callable[[Record], tuple[list[int], list[Any]]]
+
+
+class Labels:
+    """Its methods raise `SentenceError` with the reason why a sentence fails."""
+
+    def __init__(
+        self,
+        task: Task,
+        settings: Settings,
+        backend: Any,
+        encode: Encode,
+        unknown: int | None,
+        info: ModelInfo,
+    ) -> None:
+        self._task, self._settings, self._encode = task, settings, encode
+        self._backend, self._unknown, self._info = backend, unknown, info
+        self._control = set(backend.all_special_tokens)
+
+    def objective(self, record: Record, pieces: Tokenized) -> Objective:
+        typed = (record.label or self._settings.label, record.versus or self._settings.versus)
+        positions = np.flatnonzero(predictors(pieces.encoding, self._settings)).tolist()
+        context = _context(record, pieces) if self._task.kind == ANSWER else ()
+        label, versus = (
+            self._choice(name, record, pieces, positions) if name and positions else None
+            for name in typed
+        )
+        if label and versus and label.ids == versus.ids:
+            raise SentenceError(f"to the model, {label.name!r} and {versus.name!r} are the same")
+        if versus and not label and len(self._task.labels) == 1:
+            raise SentenceError("the model has one output, and nothing to compare it with")
+        return Objective(label, versus, context)
+
+    def _choice(self, name: str, record: Record, pieces: Tokenized, positions: list[int]) -> Choice:
+        name = name.rstrip() or name
+        if self._task.labels:
+            try:
+                number = self._task.class_number(name.strip(), "its label")
+            except SettingsError as error:
+                raise SentenceError(str(error).rstrip(".")) from None
+            count = 1 if self._task.pooled else len(positions)
+            return Choice(self._task.labels[number], (number,) * count)
+        if self._task.kind == ANSWER:
+            return Choice(name, _answer(name, record, pieces))
+        written = None
+        if self._task.kind == CAUSAL:
+            before = self._before(name, record, pieces, positions)
+            written = name if name in self._control else as_written(before, name)
+            ids, _ = following(self._backend, before, "", written)
+        else:
+            ids = self._masked_word(name, record, pieces, positions)
+        if not ids or (self._unknown in ids):
+            raise SentenceError(f"the model has no token for {name[:60]!r}")
+        if len(ids) > MOST_TOKENS:
+            raise SentenceError(f"a label has at most {MOST_TOKENS} tokens, not {len(ids)}")
+        room, n_added = self._info.positions, len(ids) - len(positions)
+        if room and len(pieces.tokens) + n_added > room:
+            raise SentenceError(f"with {name!r} it is longer than the model's {room} tokens")
+        check_one_rope(self._info.rope_switch, len(pieces.tokens), n_added)
+        return Choice(name, tuple(ids), written)
+
+    def _before(self, word: str, record: Record, pieces: Tokenized, positions: list[int]) -> str:
+        """The text that a next word follows."""
+        if len(positions) > 1:
+            raise SentenceError("its target has several tokens, and a next word follows one")
+        if pieces.truncated and "last" in (self._settings.predictor, self._settings.target):
+            raise SentenceError(f"it was cut short, so {word!r} would not follow its last word")
+        spans = pieces.spans[: positions[0] + 1]
+        if spans[-1] is None and self._settings.chat:
+            return ""
+        if spans[-1] is None and any(spans):
+            raise SentenceError(
+                f"the tokenizer ends it with {pieces.tokens[positions[0]]}, which {word!r} would "
+                "follow; give --no-special-tokens"
+            )
+        return record.text[: spans[-1][1] if spans[-1] else 0]
+
+    def _masked_word(
+        self, word: str, record: Record, pieces: Tokenized, positions: list[int]
+    ) -> list[int]:
+        first, last = pieces.spans[positions[0]], pieces.spans[positions[-1]]
+        if not (first and last) or positions[-1] - positions[0] >= len(positions):
+            raise SentenceError("a label fills one gap, and it has several masks, or none")
+        word = word.strip()
+        text = record.text[: first[0]] + word + record.text[last[1] :]
+        second = record.second
+        if second and first[0] < second:
+            second += len(text) - len(record.text)
+        ids, spans = self._encode(Record(text, second=second))
+        inside = tokens_of((first[0], first[0] + len(word)), spans, ())
+        ids = [id_ for id_, is_in in zip(ids, inside, strict=True) if is_in]
+        one_mask = len(positions) == 1 and pieces.encoding["mask"][positions[0]]
+        if len(ids) != len(positions) and not one_mask:
+            raise SentenceError(
+                f"{word!r} has {len(ids)} tokens, for {len(positions)} places; use one mask"
+            )
+        return ids
+
+
+def _context(record: Record, pieces: Tokenized) -> tuple[str | None, ...]:
+    if not record.second:
+        raise SentenceError("the model takes a question and a context; give the context as --pair")
+    context: list[str | None] = []
+    done = record.second
+    for span in pieces.spans:
+        if span and span[0] >= record.second:
+            context.append(record.text[done : span[1]])
+            done = max(done, span[1])
+        else:
+            context.append(None)
+    if not any(context):
+        raise SentenceError("no token of its context is left")
+    return tuple(context)
+
+
+def _answer(name: str, record: Record, pieces: Tokenized) -> tuple[int, int]:
+    """Where the answer stands in the context, which must be in one place."""
+    places = occurrences(name.strip(), record.text, record.second or 0)
+    if len(places) != 1:
+        fix = "add a word beside it" if places else "only whole words match"
+        raise SentenceError(
+            f"{name[:60]!r} is in its context {len(places)} times, and an answer must be there "
+            f"once; {fix}"
+        )
+    inside = np.flatnonzero(tokens_of(places[0], pieces.spans, ())).tolist()
+    if max(span[1] for span in pieces.spans if span) < places[0][1] or not inside:
+        raise SentenceError(f"it was cut short before the end of {name[:60]!r}")
+    return inside[0], inside[-1]

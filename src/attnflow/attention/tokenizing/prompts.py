@@ -1,0 +1,113 @@
+"""Prompts, and the answers that are given for them."""
+
+from typing import Any
+
+import numpy as np
+
+from attnflow.attention.checkpoints.model_info import ModelInfo
+from attnflow.attention.checkpoints.quirks import check_one_rope
+from attnflow.attention.tokenizing.next_words import following, space_between
+from attnflow.attention.tokenizing.token_texts import TokenTexts
+from attnflow.core.options.settings import Settings
+from attnflow.core.text.answers import answer_of, answered
+from attnflow.core.text.objective import Objective
+from attnflow.core.text.records import TOKEN, Answer, Record, Tokenized
+from attnflow.errors import SentenceError
+from attnflow.helpers.text import count
+
+
+class Prompts:
+    """Its methods raise `SentenceError` with the reason why a sentence fails."""
+
+    def __init__(
+        self, backend: Any, info: ModelInfo, settings: Settings, opening: list[int] | None
+    ) -> None:
+        self._backend, self._settings, self._info = backend, settings, info
+        self._token_texts = TokenTexts(backend)
+        self.opening = opening or []  # What an encoder-decoder's decoder reads before the answer.
+        if info.encoder_layers and not opening:
+            (pieces,) = backend(text_target=["a"]).encodings
+            self.opening = [info.start_id, *pieces.ids[: pieces.sequence_ids.index(0)]]
+
+    def complete(self, record: Record, prompt: Tokenized, read: str, gap: str | None) -> Tokenized:
+        """With any answer that is given. `read` is the prompt as the model reads it, and `gap`
+        what a template puts after that.
+        """
+        if not (self.opening or self._settings.chat or prompt.spans[-1]):
+            raise SentenceError(
+                f"the tokenizer ends it with {prompt.tokens[-1]}, which the answer would follow; "
+                "give --no-special-tokens"
+            )
+        if self._settings.generate:
+            self.check_room(len(prompt.tokens), self._settings.generate)
+            return self._opened(prompt)
+        if not (text := record.answer or self._settings.answer):
+            raise SentenceError("it has no answer; give one, or --generate N")
+        if self._takes_the_last_space(prompt, read, text):
+            prompt, read, gap = _without_last_token(prompt), read[:-1], " "
+        prompt = self._opened(prompt)
+        answer = self._answer(read, gap, text.strip() if self._settings.chat else text)
+        self.check_room(len(prompt.tokens) - len(self.opening), len(answer.ids))
+        return answered(prompt, answer)
+
+    def check_room(self, n_prompt: int, n_answer: int) -> None:
+        """An encoder-decoder has the whole limit on either side."""
+        length = (
+            max(n_prompt, len(self.opening) + n_answer) if self.opening else n_prompt + n_answer
+        )
+        if length > (limit := self._settings.max_tokens or length):
+            size = f"its prompt has {count(n_prompt, 'token')} and its answer {n_answer:,}"
+            raise too_long(size, length, limit, self._info.positions)
+        check_one_rope(self._info.rope_switch, n_prompt, n_answer)
+
+    def _takes_the_last_space(self, prompt: Tokenized, read: str, answer: str) -> bool:
+        """Whether a prompt such as "Answer: " loses its last token, a space, to the answer."""
+        if self.opening or not read.endswith(" ") or prompt.tokens[-1] != " ":
+            return False
+        texts = [read, read + answer]
+        alone, whole = self._backend(texts, add_special_tokens=False, verbose=False).encodings
+        return bool(whole.ids[: len(alone)] != alone.ids)
+
+    def _opened(self, prompt: Tokenized) -> Tokenized:
+        opening = np.zeros(len(self.opening), TOKEN)
+        opening["id"] = self.opening
+        opening["special"] = opening["kept"] = opening["decoded"] = True
+        encoding, nowhere = np.concatenate([prompt.encoding, opening]), [None] * len(opening)
+        encoding["kept"][-1] = encoding["target"][-1] = True  # It predicts the first token.
+        owners = [*prompt.word_indices, *nowhere]
+        return prompt._replace(
+            encoding=encoding,
+            tokens=[*prompt.tokens, *map(self._token_texts.name, self.opening)],
+            spans=[*prompt.spans, *nowhere],
+            word_indices=owners,
+            objective=Objective(words=tuple(owners)),
+        )
+
+    def _answer(self, before: str, gap: str | None, text: str) -> Answer:
+        if self.opening:
+            ids, spans = following(self._encode_target, "", "", text)
+        else:
+            gap = space_between(before, text) if gap is None else gap
+            ids, spans = following(self._backend, before, gap, text)
+        if not ids:
+            raise SentenceError("the tokenizer finds no token in its answer")
+        tokens = [
+            self._token_texts[id_] or text[a:b] for id_, (a, b) in zip(ids, spans, strict=True)
+        ]
+        return answer_of(text, ids, tokens, [*spans])
+
+    def _encode_target(self, texts: list[str], **options: Any) -> Any:
+        return self._backend(text_target=texts, **options)
+
+
+def _without_last_token(prompt: Tokenized) -> Tokenized:
+    names = ("encoding", "tokens", "spans", "word_indices", "roles")
+    return prompt._replace(**{name: getattr(prompt, name)[:-1] for name in names})
+
+
+def too_long(size: str, length: int, limit: int, positions: int | None) -> SentenceError:
+    """A prompt is never cut: its question may stand at either end."""
+    fix = f"give --max-tokens {length}"
+    if positions and length > positions:
+        fix = "shorten it, or any answer"
+    return SentenceError(f"{size}, which is over the limit of {limit:,}, and is never cut; {fix}")

@@ -1,0 +1,338 @@
+"""Text to tokens, with the positions that a run's settings drop and drain."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, Self
+
+import numpy as np
+
+from attnflow.attention.checkpoints.generation_config import (
+    Generation,
+    read_generation,
+    stop_ids,
+    warn_of_steering,
+)
+from attnflow.attention.checkpoints.hub import Pin, loading
+from attnflow.attention.checkpoints.model_info import (
+    ModelInfo,
+    fit_to_model,
+    read_info,
+    read_tokenizer,
+)
+from attnflow.attention.checkpoints.task import ANSWER, TAGGER
+from attnflow.attention.tokenizing.chat import Chat
+from attnflow.attention.tokenizing.labels import Labels
+from attnflow.attention.tokenizing.languages import set_languages
+from attnflow.attention.tokenizing.next_words import trimmed
+from attnflow.attention.tokenizing.offsets import with_offsets
+from attnflow.attention.tokenizing.prompts import Prompts, too_long
+from attnflow.attention.tokenizing.token_texts import TokenTexts
+from attnflow.core.network import first_token
+from attnflow.core.options.settings import ANSWER_TARGET, FIELD_TARGET, Settings
+from attnflow.core.text.answers import TEMPLATE
+from attnflow.core.text.records import TOKEN, Encoding, Record, Tokenized
+from attnflow.core.text.words import assign_words, split_words, tokens_of
+from attnflow.errors import ModelError, SentenceError, SettingsError
+
+log = logging.getLogger(__name__)
+
+_LONGEST_BY_DEFAULT, _LONGEST_PROMPT_BY_DEFAULT = 512, 2048
+
+
+class Tokenizer:
+    """A model's tokenizer, bound to settings that it has checked and completed."""
+
+    def __init__(
+        self, backend: Any, info: ModelInfo, settings: Settings, generation: Generation
+    ) -> None:
+        self.info = info = info.under(settings)
+        self._languages = set_languages(backend, settings, generation, info.start_id)
+        self._backend = backend = with_offsets(self._languages.backend, settings.model)
+        if len(backend) <= len(backend.all_special_ids) + 1:
+            raise ModelError(
+                f"{settings.model} has no tokenizer files; save them there with "
+                "tokenizer.save_pretrained."
+            )
+        # An unknown word and a mask stand for text, so they are not special.
+        self._special = set(backend.all_special_ids) - {backend.mask_token_id}
+        if backend.unk_token_id not in (backend.eos_token_id, backend.bos_token_id):
+            self._special.discard(backend.unk_token_id)
+        self._token_texts, self._mask = TokenTexts(backend), backend.mask_token_id
+        self._has_segments = "token_type_ids" in backend.model_input_names
+        self._chat = Chat(backend, settings) if settings.chat else None
+        stops = settings.stop_tokens or stop_ids(generation, backend)
+        self.settings = replace(
+            fit_to_model(settings, info),
+            max_tokens=self._limit(settings),
+            chat_template=self._chat.digest if self._chat else None,
+            source_lang=self._languages.source,
+            target_lang=self._languages.target,
+            stop_tokens=stops if settings.generate else None,
+        )
+        self.heads = self.settings.head_ids(info.n_heads)
+        self._start = _start_id(backend, generation, settings) if settings.start_token else None
+        self._check_target()
+        self._prompts = None
+        if settings.answers:
+            self._prompts = Prompts(backend, info, self.settings, self._languages.opening)
+            if settings.generate:
+                # A chosen language takes the place of the one that the file forces.
+                opening = () if self._languages.opening else self._prompts.opening
+                warn_of_steering(generation, opening, settings.model)
+        self._task = info.task if settings.weighting.explains and not settings.answers else None
+        unknown = None if backend.unk_token_id in self._special else backend.unk_token_id
+        self._labels = self._task and Labels(
+            self._task, self.settings, backend, self._whole, unknown, info
+        )
+        self._warned = False
+        if info.caveat:
+            log.warning("%s: %s", settings.model, info.caveat)
+        if settings.dtype == "float16" and settings.drop != "none":
+            log.warning(
+                "float16 rounds attention below 3e-8 to 0, and that may be all that --drop leaves "
+                "of a row; --dtype bfloat16 keeps it."
+            )
+
+    @classmethod
+    def load(cls, pin: Pin, settings: Settings) -> Self:
+        # A folder's hash leaves out its template, which may have changed since it was last read.
+        read = _read_files.__wrapped__ if settings.chat and pin.is_folder else _read_files
+        backend, info = read(pin, settings.chat)
+        generation = read_generation(pin) if settings.answers or settings.start_token else {}
+        return cls(backend, info, pin.record_in(settings), generation)
+
+    @property
+    def needs_pairs(self) -> bool:
+        return self._task is not None and self._task.kind == ANSWER
+
+    def tokenize(self, records: Sequence[Record]) -> list[Tokenized]:
+        plain = [record for record in records if not (record.error or self._chat)]
+        encoded, found = iter(self._encode(plain)), []
+        for record in records:
+            try:
+                if record.error:
+                    raise SentenceError(record.error)
+                found.append(self._read(record, next(encoded, None)))
+            except SentenceError as error:
+                found.append(Tokenized(np.zeros(0, TOKEN), [], [], [], [], False, str(error)))
+        return found
+
+    def _encode(self, records: Sequence[Record], limit: int | None = None) -> list[Any]:
+        if not records:
+            return []
+        texts = [
+            (r.text[: r.second - 1], r.text[r.second :]) if r.second else r.text for r in records
+        ]
+        side, self._backend.truncation_side = self._backend.truncation_side, "right"
+        try:
+            encoded = self._backend(
+                texts,
+                add_special_tokens=self.settings.special_tokens,
+                truncation=bool(limit),
+                max_length=limit,
+                return_attention_mask=False,  # `encodings` has these without a copy.
+                return_token_type_ids=False,
+                verbose=False,
+            )
+        finally:
+            self._backend.truncation_side = side
+        return list(encoded.encodings)
+
+    def _whole(self, record: Record) -> tuple[list[int], list[Any]]:
+        (pieces,) = self._encode([record])
+        return pieces.ids, _spans(record, pieces)
+
+    def _read(self, record: Record, encoded: Any) -> Tokenized:
+        read, gap, limit = record.text, None, self.settings.max_tokens or 0
+        if self._chat:
+            answered = self.settings.answers and not self.settings.generate
+            read, gap, ids, spans, roles = self._chat.encode(record, answered=answered)
+            lead = self._lead(ids, spans)
+            ids, spans = lead + ids, [None] * len(lead) + spans
+            if len(ids) > limit and not self._prompts:
+                size = f"in its template it has {len(ids):,} tokens"
+                raise too_long(size, len(ids), limit, self.info.positions)
+            found = self._describe(record, ids, 0, spans, spans)
+            found = found._replace(roles=[TEMPLATE] * len(lead) + roles)
+        else:
+            spans = whole = _spans(record, encoded)
+            lead = self._lead(ids := encoded.ids, spans)
+            if len(lead) + len(ids) > limit and not self._prompts:
+                if record.second and limit < self._n_added(self.settings, pair=True) + 2:
+                    raise SentenceError("--max-tokens leaves no room for a pair")
+                (encoded,) = self._encode([record], limit - len(lead))
+                ids, spans = encoded.ids, _spans(record, encoded)
+            segments = encoded.type_ids
+            if lead:
+                ids, spans, whole = lead + ids, [None, *spans], [None, *whole]
+                segments = [0, *segments]
+            found = self._describe(record, ids, segments, spans, whole)
+        if found.error:
+            return found
+        return (
+            self._prompts.complete(record, found, read, gap)
+            if self._prompts
+            else self._aim(record, found)
+        )
+
+    def _lead(self, ids: list[int], spans: list[Any]) -> list[int]:
+        """A token to put before these: Marian's target language, or a decoder's start token."""
+        if not (ids and self.info.causal):
+            return self._languages.lead(ids[0]) if ids else []
+        if spans[0] is None or ids[0] in self._special:
+            return []
+        if self._start is None:
+            first_token.tell_once(self.settings, first_token.IS_A_WORD)
+            return []
+        return [self._start]
+
+    def _describe(
+        self, record: Record, ids: list[int], segments: Any, spans: list[Any], whole: list[Any]
+    ) -> Tokenized:
+        """`whole` are the spans before any cut."""
+        truncated = len(spans) < len(whole)
+        tokens = [
+            self._token_texts[id_] or (record.text[slice(*span)] if span else "")
+            for id_, span in zip(ids, spans, strict=True)
+        ]
+        words = record.words or split_words(record.text)
+        encoding = np.zeros(len(ids), TOKEN)
+        encoding["id"] = ids
+        if self._has_segments:
+            encoding["segment"] = segments
+        encoding["special"] = special = [
+            span is None or id_ in self._special for span, id_ in zip(spans, ids, strict=True)
+        ]
+        if not (self._warned or all(special)):
+            self._warn_of_doubles(ids, spans, tokens)
+        if self._mask in ids:
+            encoding["mask"] = encoding["id"] == self._mask
+        if record.target is not None:
+            encoding["target"] = tokens_of(record.target, spans, words)
+            # A part of the target would give a number that looks right.
+            encoding["target"] &= encoding["target"].sum() == sum(
+                tokens_of(record.target, whole, words)
+            )
+        error = self._mark(encoding, record) if any(spans) else "the tokenizer finds no token in it"
+        if error and truncated:
+            error += f" (it was cut to {len(ids)} tokens)"
+        owners = assign_words(spans, words)
+        return Tokenized(encoding, tokens, spans, words, owners, truncated, error)
+
+    def _aim(self, record: Record, pieces: Tokenized) -> Tokenized:
+        """Say what is explained in it."""
+        if self._task and self._task.kind == TAGGER:  # A word's tag is its first token's.
+            marked, owners = pieces.encoding["target"], np.array(pieces.word_indices)
+            marked[1:] &= ~(marked[:-1] & (owners[1:] == owners[:-1]))
+        if not self._labels:
+            return pieces
+        try:
+            return pieces._replace(objective=self._labels.objective(record, pieces))
+        except SentenceError as error:
+            return pieces._replace(error=str(error))
+
+    def _warn_of_doubles(self, ids: list[int], spans: list[Any], tokens: list[str]) -> None:
+        """A text that was templated already has the tokens that the tokenizer adds."""
+        for added, typed in ((0, 1), (-1, -2)) if len(ids) > 1 else ():
+            if ids[added] == ids[typed] and spans[added] is None and spans[typed]:
+                self._warned = True
+                log.warning(
+                    "A text has %s, and the tokenizer adds another; --no-special-tokens adds none.",
+                    tokens[added],
+                )
+                return
+
+    def _n_added(self, settings: Settings, *, pair: bool = False) -> int:
+        added = settings.special_tokens and self._backend.num_special_tokens_to_add(pair)
+        return int(added or settings.start_token)
+
+    def _mark(self, encoding: Encoding, record: Record) -> str | None:
+        """Mark the kept tokens and the targets, or say why there are none."""
+        drop, target = self.settings.drop, self.settings.target
+        if (drop, target) == ("none", "all"):  # As below, in a tenth of the time.
+            encoding["kept"] = encoding["target"] = True
+            return None
+        encoding["kept"] = ~encoding["special"] if drop == "special" else True
+        encoding["kept"][0] &= drop != "first"
+        if target == "all":
+            encoding["target"] = True
+        elif target == "mask":
+            encoding["target"] = encoding["mask"]
+        elif isinstance(target, int):
+            encoding["target"][target : target + 1] = True
+        elif target == ANSWER_TARGET:  # `Prompts` marks those.
+            return None
+        elif target != FIELD_TARGET:
+            encoding["target"][0 if target == "first" else -1] = True
+        if not encoding["kept"].any():
+            return f"--drop {drop} leaves it no token"
+        if not encoding["target"].any():
+            own = (
+                f"word {record.target}"
+                if isinstance(record.target, int)
+                else f"tokens in {record.target}"
+            )
+            names: dict[Any, str] = {"mask": self._backend.mask_token, FIELD_TARGET: own}
+            wanted = names.get(target, f"position {target}")
+            return f"it has no {wanted} to be the target"
+        encoding["target"] &= encoding["kept"]
+        return None if encoding["target"].any() else f"--drop {drop} removes its target"
+
+    def _limit(self, settings: Settings) -> int:
+        wanted, positions = settings.max_tokens, self.info.positions
+        if wanted is None:
+            uncut = settings.chat or settings.answers
+            longest = _LONGEST_PROMPT_BY_DEFAULT if uncut else _LONGEST_BY_DEFAULT
+            limit = min(longest, self._backend.model_max_length)
+            return int(min(limit, positions or limit))
+        if positions and wanted > positions:
+            raise SettingsError(
+                f"{settings.model} takes at most {positions} tokens; lower --max-tokens."
+            )
+        if wanted <= (added := self._n_added(settings)):
+            raise SettingsError(
+                f"{settings.model} adds {added} tokens of its own; --max-tokens must be more."
+            )
+        return wanted
+
+    def _check_target(self) -> None:
+        """Refuse at once a target that every sentence would lack."""
+        model, target, limit = self.settings.model, self.settings.target, self.settings.max_tokens
+        if target == "mask" and self._backend.mask_token_id is None:
+            raise SettingsError(f"{model} has no mask token; choose another --target.")
+        if isinstance(target, int) and limit and target >= limit:
+            raise SettingsError(f"--target {target} lies past the limit of {limit} tokens.")
+        if self.settings.drop == "special" and target in ("first", "last", 0):
+            (pieces,) = self._encode([Record("a")])
+            started = self.settings.start_token and target != "last"
+            if started or pieces.special_tokens_mask[-1 if target == "last" else 0]:
+                raise SettingsError(
+                    f"With {model}, --target {target} is a special token, which --drop special "
+                    "removes; change either."
+                )
+
+
+@lru_cache(maxsize=2)
+def _read_files(pin: Pin, chat: bool) -> tuple[Any, ModelInfo]:
+    info = read_info(pin)
+    with loading(pin.model):
+        return read_tokenizer(pin, chat), info
+
+
+def _start_id(backend: Any, generation: Generation, settings: Settings) -> int:
+    """A model that has no start token has learned that a text begins after the end of another."""
+    for id_ in (backend.bos_token_id, generation.get("bos_token_id"), backend.eos_token_id):
+        if id_ is not None:
+            return int(id_)
+    raise SettingsError(f"{settings.model} has no start or end token; leave out --start-token.")
+
+
+def _spans(record: Record, pieces: Any) -> list[tuple[int, int] | None]:
+    spans: list[tuple[int, int] | None] = []
+    for sequence, (start, end) in zip(pieces.sequence_ids, pieces.offsets, strict=True):
+        if sequence and record.second:
+            start, end = start + record.second, end + record.second
+        spans.append(None if sequence is None else trimmed(record.text, (start, end)))
+    return spans

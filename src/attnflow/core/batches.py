@@ -1,0 +1,104 @@
+"""A batch of sentences, and the results that each stage of the pipeline gives for it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from attnflow.core.arrays import Floats
+from attnflow.core.text.objective import Objective, Prediction
+from attnflow.core.text.records import TOKEN, Encoding
+
+# The columns of each stored series. These are formats too: a new one goes at the end. A layer's
+# are the names of `HeadFlows`' methods.
+LAYER_SERIES = (
+    *("cut_share", "flow_entropy", "attention_entropy"),
+    *("flow_special_share", "attention_special_share", "attention_total"),
+)
+LAYER_MEASURES = tuple(name for name in LAYER_SERIES if name != "attention_total")
+LAYER_HEAD_SERIES = ("attention", "flow", "cut_share")
+NODE_SERIES = ("flow", "attention")
+EDGE_SERIES = ("query_position", "key_position", "attention", "flow")
+SCORE_SERIES = ("position", "target", "score", "error")
+STEP_SERIES = ("step", "position", "score")
+ANSWER_WORD_SERIES = ("answer_word_index", "word_index", "score")
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Sentences of one run, ordered by length and then by index. `Layout` gives their tensors."""
+
+    id: int
+    sentences: Sequence[int]
+    encodings: Sequence[Encoding]
+    objectives: Sequence[Objective] = ()
+
+    def __len__(self) -> int:
+        return len(self.sentences)
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        return [len(encoding) for encoding in self.encodings]
+
+    @cached_property
+    def unanswered(self) -> dict[int, Encoding]:
+        """The sentences that end in no answer."""
+        members = zip(self.sentences, self.encodings, strict=True)
+        return {index: encoding for index, encoding in members if not encoding["answer"][-1]}
+
+    @cached_property
+    def blocks(self) -> list[tuple[Sequence[int], Encoding]]:
+        """The sentences of each length, with their encodings stacked."""
+        return [
+            (self.sentences[part], _stack(self.encodings[part]))
+            for part in same_length(self.encodings)
+        ]
+
+
+def same_length(encodings: Sequence[Encoding]) -> Iterator[slice]:
+    """The stretches of equal length in a list ordered by length."""
+    start = 0
+    for _, group in groupby(map(len, encodings)):
+        stop = start + sum(1 for _ in group)
+        yield slice(start, stop)
+        start = stop
+
+
+def _stack(encodings: Sequence[Encoding]) -> Encoding:
+    # np.stack would compare the fields of every pair of structured types.
+    return np.frombuffer(b"".join(map(np.ndarray.tobytes, encodings)), TOKEN).reshape(
+        len(encodings), -1
+    )
+
+
+Predictions = dict[int, Prediction]  # by sentence
+
+
+@dataclass
+class Explained:
+    """What the attention stage finds in a batch besides its tensors."""
+
+    predictions: Predictions = field(default_factory=dict)
+    probabilities: dict[int, Floats] = field(default_factory=dict)  # of each answer's tokens
+    answer_scores: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Attended(NamedTuple):
+    tensors: Floats  # a row for each of the run's heads
+    explained: Explained
+
+
+@dataclass
+class HeadResults:
+    """One head's results for a batch, by column. A series is (columns, length), in float32."""
+
+    head: int
+    # Blocks of rows whose series are equally long: an array has an entry for each row.
+    profiles: list[dict[str, Any]] = field(default_factory=list)
+    edges: list[dict[str, Any]] = field(default_factory=list)
+    scores: list[dict[str, Any]] = field(default_factory=list)
+    answer_scores: list[dict[str, Any]] = field(default_factory=list)  # row by row
+    failures: dict[int, str] = field(default_factory=dict)

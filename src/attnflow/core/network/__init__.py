@@ -1,0 +1,1 @@
+"""What a run's flow networks look like, apart from any solver."""

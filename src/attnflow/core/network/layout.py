@@ -1,0 +1,79 @@
+"""How the weights of a batch lie in memory, and on their way between the stages."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from attnflow.core.arrays import Floats
+from attnflow.core.batches import same_length
+from attnflow.core.options.weightings import Weighting
+from attnflow.core.text.records import Encoding
+
+NUMBER = np.dtype("<f4")
+
+
+class Layout(NamedTuple):
+    """A head's tensor is flat: sentence after sentence, layer after layer, query after query.
+
+    Several heads' tensors are the rows of one array, and every method keeps such leading axes.
+
+    >>> Layout(1, triangular=True).unpack(np.array([[1.0, 2, 3]]), 2).tolist()
+    [[[1.0, 0.0], [2.0, 3.0]]]
+    """
+
+    n_layers: int
+    triangular: bool = False  # A query has only the keys up to itself; later ones weigh 0.
+    # The weights are parts of one score. So heads add up, and each layer's pairs are followed by
+    # the residual stream's part at each position.
+    conserved: bool = False
+
+    def of(self, weighting: Weighting) -> Self:
+        return self._replace(conserved=weighting.conserved)
+
+    def n_pairs(self, length: int) -> int:
+        return length * (length + 1) // 2 if self.triangular else length**2
+
+    def width(self, length: int) -> int:
+        """The numbers in one layer of a sentence."""
+        return self.n_pairs(length) + length * self.conserved
+
+    def size(self, lengths: Sequence[int]) -> int:
+        """The numbers in one head's tensor."""
+        return self.n_layers * sum(map(self.width, lengths))
+
+    def n_bytes(self, lengths: Sequence[int]) -> int:
+        return NUMBER.itemsize * self.size(lengths)
+
+    def blocks(self, tensor: Any, encodings: Sequence[Encoding]) -> Iterator[tuple[slice, Any]]:
+        """The sentences of each length, and a view (..., sentence, layer, pair) of their part.
+
+        `tensor` is NumPy's or torch's, and `encodings` are ordered by length.
+        """
+        if tensor.shape[-1] != (size := self.size([len(each) for each in encodings])):
+            raise ValueError(f"These sentences have {size} numbers, not {tensor.shape[-1]}.")
+        start = 0
+        for rows in same_length(encodings):
+            count, pairs = rows.stop - rows.start, self.width(len(encodings[rows.start]))
+            stop = start + count * self.n_layers * pairs
+            yield rows, tensor[..., start:stop].reshape(*tensor.shape[:-1], count, -1, pairs)
+            start = stop
+
+    def unpack(self, block: Floats, length: int) -> Floats:
+        """From (..., pair) to (..., query, key)."""
+        shape = (*block.shape[:-1], length, length)
+        if not self.triangular:
+            return block[..., : length**2].reshape(shape)
+        squares = np.zeros(shape, block.dtype)
+        for query in range(length):
+            start = self.n_pairs(query)
+            squares[..., query, : query + 1] = block[..., start : start + query + 1]
+        return squares
+
+    def sentences(self, tensor: Floats, encodings: Sequence[Encoding]) -> list[Floats]:
+        """Each sentence's (..., layer, query, key)."""
+        return [
+            sentence
+            for rows, block in self.blocks(tensor, encodings)
+            for sentence in np.moveaxis(self.unpack(block, len(encodings[rows.start])), -4, 0)
+        ]

@@ -1,0 +1,35 @@
+"""The positions that a model predicts from, when gradients explain its prediction."""
+
+import numpy as np
+
+from attnflow.core.arrays import Bools
+from attnflow.core.options.settings import Settings
+from attnflow.core.text.records import Encoding
+
+NO_MASK = (
+    "it has no mask token for the model to predict; put in the model's own, such as [MASK] or "
+    "<mask>, or name a --target"
+)
+
+
+def predictors(encodings: Encoding, settings: Settings) -> Bools:
+    """(..., T): none without gradient weights."""
+    if settings.predictor in ("target", "mask"):
+        return np.array(encodings[settings.predictor])
+    flags = np.full(encodings.shape, settings.predictor == "all")
+    if settings.predictor in ("first", "last"):
+        flags[..., 0 if settings.predictor == "first" else -1] = True
+    return flags
+
+
+def unpredictable(encodings: Encoding, settings: Settings) -> dict[int, str]:
+    """Why each of the sentences (N, T) that has no prediction to explain has none."""
+    if not settings.weighting.explains:
+        return {}
+    flags = predictors(encodings, settings)
+    return {
+        int(n): f"--drop {settings.drop} removes the token that the model predicts from"
+        if flags[n].any()
+        else NO_MASK
+        for n in np.flatnonzero(~(flags & encodings["kept"]).any(-1))
+    }

@@ -1,0 +1,1 @@
+"""Sentences, their words and answers, and what is explained in them."""

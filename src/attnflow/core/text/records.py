@@ -1,0 +1,143 @@
+"""A sentence as it is read from a corpus (`Record`), and as it is tokenized (`Tokenized`)."""
+
+import json
+import re
+from collections.abc import Sequence
+from hashlib import blake2b
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnflow.core.text.objective import Objective
+
+# All that the workers need of a token. The database holds these bytes, so this is a format: a new
+# field goes at the end, and its 0 must mean what tokens without it meant.
+TOKEN = np.dtype(
+    [
+        ("id", "<i4"),
+        ("segment", "u1"),
+        ("special", "?"),
+        ("mask", "?"),
+        ("kept", "?"),
+        ("target", "?"),
+        ("answer", "?"),
+        ("decoded", "?"),  # It is on the decoder's side of an encoder-decoder.
+    ]
+)
+Encoding = NDArray[np.void]
+
+UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
+# Data sets also annotate their messages, with a language or a rating. No template reads those, and
+# they are left out of a fingerprint so that runs of format 2 still resume.
+_SHAPES_THE_PROMPT = re.compile(
+    r'"(tools|documents|continues|tool_calls|tool_call_id|name|thinking|reasoning\w*)": '
+)
+
+
+def stored_encoding(data: bytes, n_tokens: int) -> Encoding:
+    """A token's width tells which fields it was stored with. Those added since are 0."""
+    stored = np.frombuffer(data, f"V{len(data) // n_tokens}")
+    return stored.astype(f"V{TOKEN.itemsize}", copy=False).view(TOKEN)
+
+
+def text_fault(text: object) -> str | None:
+    """Why this cannot be a sentence, if it cannot."""
+    if text is None or (isinstance(text, str) and not text.strip()):
+        return "it has no text"
+    if not isinstance(text, str):
+        return f"its text is of type {type(text).__name__}, not a string"
+    if "\0" in text:
+        return "it holds a NUL character"
+    if UNSTORABLE.search(text):
+        return "it holds a lone surrogate, or bytes that are not in its encoding (see --encoding)"
+    return None
+
+
+class Word(NamedTuple):
+    form: str
+    start: int
+    end: int
+    tags: str | None = None  # JSON
+
+
+class Turn(NamedTuple):
+    """A message of a conversation, and where it stands in the text."""
+
+    role: str
+    start: int
+    end: int
+
+
+class ChatExtras(TypedDict, total=False):
+    """What a chat template gets besides each message's role and text."""
+
+    messages: list[dict[str, Any]]  # Each message's other keys, such as `tool_calls`.
+    tools: list[Any]
+    documents: list[Any]
+    continues: bool  # The last message is an assistant's turn that the model goes on with.
+
+
+# A word's index, or a span of characters.
+Target = int | tuple[int, int]
+
+
+class Record(NamedTuple):
+    """One sentence of a corpus. With an `error` it is stored as failed."""
+
+    text: str
+    source: str | None = None
+    line: int | None = None
+    record: int = 0
+    field: str | None = None
+    external_id: str | None = None
+    meta: str | None = None  # JSON
+    error: str | None = None
+    second: int | None = None  # In a pair: where the second sentence starts, after a line break.
+    target: Target | None = None
+    words: tuple[Word, ...] | None = None  # A treebank's own.
+    label: str | None = None  # As typed: what to explain, and what to compare it with.
+    versus: str | None = None
+    evidence: str | None = None  # For `evaluate`, which stores nothing: the words that decide.
+    answer: str | None = None
+    turns: tuple[Turn, ...] | None = None
+    chat: str | None = None  # `ChatExtras`, as JSON.
+    given_meta: str | None = None  # `meta` as the corpus has it, if names of classes were added.
+
+    @property
+    def fingerprint(self) -> bytes:
+        """What makes it the same sentence when a run resumes; where it was read from does not."""
+        meta = self.given_meta or self.meta
+        content: list[Any] = [self.text, self.field, self.external_id, meta, bool(self.error)]
+        content += [self.second, self.target, self.words]
+        content += [self.label, self.versus] if self.label or self.versus else []
+        content += [{"answer": self.answer, "turns": self.turns}] * bool(self.answer or self.turns)
+        content += [self.chat] if self.chat and _SHAPES_THE_PROMPT.search(self.chat) else []
+        return blake2b(json.dumps(content).encode(), digest_size=8).digest()
+
+
+class Answer(NamedTuple):
+    """What follows a prompt. Its spans and words are of its own text."""
+
+    text: str
+    ids: Sequence[int]
+    tokens: list[str]
+    spans: list[tuple[int, int] | None]
+    words: Sequence[Word]
+    word_indices: list[int | None]
+    truncated: bool | None = None  # Whether `--generate N` cut it off. None for one that is given.
+
+
+class Tokenized(NamedTuple):
+    """A text with any template around it, and then any answer."""
+
+    encoding: Encoding
+    tokens: list[str]
+    spans: list[tuple[int, int] | None]  # in characters; None for a token that the tokenizer adds
+    words: Sequence[Word]
+    word_indices: list[int | None]  # for each token
+    truncated: bool
+    error: str | None
+    objective: Objective = Objective()
+    roles: Sequence[str] = ()  # for each token, in a chat
+    answer: Answer | None = None

@@ -1,0 +1,103 @@
+"""Words, which are the same for every model, and the tokens that belong to them."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import regex
+
+from attnflow.core.arrays import Floats
+from attnflow.core.text.records import Target, Word
+
+# The inside of a class of characters: the scripts that put no space between words.
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}，。、：；！？"  # noqa: RUF001
+ORIGINAL_INDEX = "original_index"  # The tag that tells where a word stood before it was shuffled.
+
+_BOUNDARY = regex.compile(r"\b", regex.WORD | regex.V1)
+_UNKNOWN_WORD = regex.compile("(<unk>|<UNK>)")  # WikiText and others put it for a rare word.
+_new = tuple.__new__  # A named tuple's own constructor takes three times as long.
+
+
+def split_words(text: str) -> list[Word]:
+    """Divide at Unicode's word boundaries (UAX 29). Punctuation counts; space does not.
+
+    >>> [word.form for word in split_words("Don't pay $4.50, 猫!")]
+    ["Don't", 'pay', '$', '4.50', ',', '猫', '!']
+    >>> [word.form for word in split_words("a <unk>, <b>")]
+    ['a', '<unk>', ',', '<', 'b', '>']
+    """
+    words, start = [], 0
+    for part in _split_around_unknown(text) if "<" in text else _BOUNDARY.split(text):
+        if part != " " and (form := part.strip()):
+            offset = start if form is part else start + part.index(form)
+            words.append(_new(Word, (form, offset, offset + len(form), None)))
+        start += len(part)
+    return words
+
+
+def _split_around_unknown(text: str) -> Iterator[str]:
+    for piece in _UNKNOWN_WORD.split(text):
+        yield from [piece] if _UNKNOWN_WORD.fullmatch(piece) else _BOUNDARY.split(piece)
+
+
+def occurrences(phrase: str, text: str, start: int = 0) -> list[tuple[int, int]]:
+    """Where a phrase stands as whole words: as typed or, failing that, in any letter case.
+
+    >>> occurrences("the", "The theatre, the end"), occurrences("tom", "Tom's")
+    ([(13, 16)], [(0, 3)])
+    """
+    edge = r"(?:(?w:\b)|\b)"  # Unicode's boundaries part Chinese; the plain ones part "Tom's".
+    pattern = edge + r"\s+".join(map(regex.escape, phrase.split())) + edge
+    for case in (0, regex.IGNORECASE) if phrase.strip() else ():
+        if found := [match.span() for match in regex.finditer(pattern, text, case, pos=start)]:
+            return found
+    return []
+
+
+def assign_words(
+    spans: Sequence[tuple[int, int] | None], words: Sequence[Word]
+) -> list[int | None]:
+    """For each token, the word that it overlaps most; the earlier on a tie.
+
+    >>> assign_words([None, (0, 3), (3, 4), (4, 5)], [Word("do", 0, 2), Word("n't", 2, 5)])
+    [None, 0, 1, 1]
+    """
+    starts, ends = [word.start for word in words], [word.end for word in words]
+    owners: list[int | None] = []
+    for span in spans:
+        owner, most = None, 0
+        if span:
+            start, end = span
+            index = bisect_right(ends, start)
+            if index < len(ends) and starts[index] <= start < end <= ends[index]:
+                owners.append(index)
+                continue
+            while index < len(ends) and starts[index] < end:
+                overlap = min(end, ends[index]) - max(start, starts[index])
+                if overlap > most:
+                    owner, most = index, overlap
+                index += 1
+        owners.append(owner)
+    return owners
+
+
+def sum_by_word(values: Floats, owners: Sequence[int | None], n_words: int) -> Floats:
+    """From (..., token) to (..., word). NaN for a word that has no token.
+
+    >>> sum_by_word(np.array([9.0, 1, 2]), [None, 0, 0], 2).tolist()
+    [3.0, nan]
+    """
+    words = np.array([n_words if owner is None else owner for owner in owners])
+    sums = np.zeros((n_words + 1, *values.shape[:-1]))
+    np.add.at(sums, words, np.moveaxis(values, -1, 0))
+    sums[np.bincount(words, minlength=n_words + 1) == 0] = np.nan
+    return np.moveaxis(sums[:-1], 0, -1)
+
+
+def tokens_of(
+    target: Target, spans: Sequence[tuple[int, int] | None], words: Sequence[Word]
+) -> list[bool]:
+    """Which tokens belong to a word, or overlap a span of characters."""
+    if isinstance(target, int):
+        return [owner == target for owner in assign_words(spans, words)]
+    return [span is not None and span[0] < target[1] and target[0] < span[1] for span in spans]

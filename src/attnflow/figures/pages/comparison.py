@@ -1,0 +1,161 @@
+"""A comparison as sections of a page, and as tables for a terminal."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from attnflow.comparison.findings import Findings, Rows, clearness
+from attnflow.figures.pages.sections import Section, cell, templates
+from attnflow.figures.svg.charts import Mark, dots, maps
+from attnflow.figures.terminal.tables import write_table
+from attnflow.helpers.text import count, printable
+
+# Given a part's name and one of its rows, the address of what lies behind that.
+Linker = Callable[[str, dict[str, Any]], str | None]
+
+_KEYS = {"heads": ["head"], "layers": ["layer"], "real_heads": ["layer", "head"], "words": ["word"]}
+_WORDS_ON_A_PAGE, _ROWS_IN_A_TERMINAL = 20, 10
+_AGREEMENT = {
+    "words": "correlation of each word's {} on the two sides",
+    "positions": "correlation of each position's {}, whichever word stands there",
+    "predictions": "share of pairs with the same prediction",
+}
+
+
+def heading(found: Findings) -> tuple[str, list[str]]:
+    """A title, and the lines below it."""
+    counted = (
+        count(found.n, "pair") + " of sentences"
+        if found.paired
+        else f"{found.n:,} sentences, unpaired"
+    )
+    how = "over pairs" if found.paired else "of Welch's"
+    named = f"{found.by} = " if found.by else ""
+    first = f"A is {named}{found.a}, and B is {named}{found.b}: {counted}."
+    second = f"A difference is B less A, with a 95% interval {how}."
+    return f"{named}{found.a} and {found.b}", [f"{first} {second}", *found.notes]
+
+
+def sections(found: Findings, linker: Linker = lambda part, row: None) -> Iterator[Section]:
+    yield _differences(found, "overall", "", found.overall)
+    if found.agreement:
+        rows = [
+            [
+                _AGREEMENT[row["of"]].format(_spaced(found.changed_by)),
+                row["agreement"],
+                *_ends(row, "agreement"),
+            ]
+            for row in found.agreement
+        ]
+        note = "Means over the pairs. A correlation is Pearson's, within a pair."
+        yield Section("agreement", "How far they agree", note, ["of", "mean", "low", "high"], rows)
+    for part in _KEYS:
+        for measure, group in groupby(getattr(found, part), lambda row: row["measure"]):
+            rows_of = [*group]
+            if not any(row["a"] or row["b"] for row in rows_of):
+                continue
+            section = _differences(found, part, measure, rows_of)
+            if part == "words":
+                whole, rows_of = (section.columns, section.rows), rows_of[:_WORDS_ON_A_PAGE]
+                section.rows = section.rows[:_WORDS_ON_A_PAGE]
+                section.everything = lambda whole=whole: nullcontext(whole)
+                section.note = (
+                    f"The clearest of {count(len(whole[1]), 'word')}. One interval in 20 misses by "
+                    "chance: confirm a word on other sentences."
+                )
+            addresses = [linker(part, row) for row in rows_of]
+            section.links = [{_KEYS[part][-1]: each} if each else {} for each in addresses]
+            section.picture, section.wide = _picture(part, measure, rows_of, addresses), False
+            yield section
+    if found.sentences:
+        yield _changed(found, linker)
+
+
+def as_page(found: Findings) -> str:
+    title, lines = heading(found)
+    page = templates().get_template("comparison.html")
+    return page.render(title=title, lines=lines, sections=sections(found))
+
+
+def as_text(found: Findings) -> str:
+    out = io.StringIO()
+    print(*map(printable, heading(found)[1]), sep="\n", file=out)
+    for section in sections(found):
+        rows, title = section.rows, section.title
+        if section.name.startswith("real_heads"):
+            rows = sorted(
+                rows, key=lambda row: -clearness({"difference_interval": row[-1] and row[-2:]})
+            )
+        if section.name.startswith(("real_heads", "words", "sentences")):
+            rows, title = rows[:_ROWS_IN_A_TERMINAL], f"{title} (--json has more)"
+        print(f"\n{title}", file=out)
+        write_table(out, section.columns, ([*map(_rounded, row)] for row in rows))
+    return out.getvalue().rstrip()
+
+
+def _differences(found: Findings, part: str, measure: str, rows: Rows) -> Section:
+    keys = _KEYS.get(part, ["measure"])
+    counts = {"n": "n_a"} if found.paired else {"n_a": "n_a", "n_b": "n_b"}
+    shown = {key: key for key in keys} | counts | {"A": "a", "B": "b", "difference": "difference"}
+    return Section(
+        f"{part}-{measure}".strip("-"),
+        f"By {_spaced(part[:-1])}: {_spaced(measure)}" if measure else "Overall",
+        columns=[*shown, "low", "high"],
+        rows=[[*(row[name] for name in shown.values()), *_ends(row, "difference")] for row in rows],
+    )
+
+
+def _picture(part: str, measure: str, rows: Rows, addresses: list[str | None]) -> Any:
+    axis = f"{_spaced(measure)}, B less A"
+    if part != "real_heads":
+        marks = [
+            Mark(str(row[_KEYS[part][0]]), row["difference"], row["difference_interval"], address)
+            for row, address in zip(rows, addresses, strict=True)
+        ]
+        return dots(marks, axis, from_zero=True)
+    cells = {(row["head"], row["layer"]): n for n, row in enumerate(rows)}
+    grid = np.zeros(np.max([*cells], axis=0) + 1)
+    grid[*np.transpose([*cells])] = [row["difference"] for row in rows]
+    heads, layers = [f"head {n}" for n in range(len(grid))], [*map(str, range(grid.shape[1]))]
+
+    def describe(head: int, layer: int) -> tuple[str, str | None]:
+        return f"Layer {layer}, head {head}", addresses[cells[head, layer]]
+
+    return maps({f"{axis}, by layer": grid}, heads, layers, describe)
+
+
+def _changed(found: Findings, linker: Linker) -> Section:
+    rows = found.sentences
+    shown = {"change": "change", "sentence": "sentence_a", "word": "word"}
+    if any(row["prediction_a"] is not None for row in rows):
+        shown |= {"A predicts": "prediction_a", "B predicts": "prediction_b"}
+    shown["text"] = "text_a"
+    if any(row["text_a"] != row["text_b"] for row in rows):
+        shown["B's text"] = "text_b"
+    note = "The change is that of the flow per token."
+    if found.changed_by != "flow_per_token":
+        note = (
+            f"The change is the part of the words' {_spaced(found.changed_by)} that moved, from 0 "
+            "to 1. The word is the one that changed most."
+        )
+    links = [{"text": each} if (each := linker("sentences", row)) else {} for row in rows]
+    cells = [[row[name] for name in shown.values()] for row in rows]
+    return Section("sentences", "The sentences that changed most", note, [*shown], cells, links)
+
+
+def _ends(row: dict[str, Any], name: str) -> list[Any]:
+    return row[f"{name}_interval"] or [None, None]
+
+
+def _spaced(name: str) -> str:
+    return name.replace("_", " ")
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, str):
+        return value if len(value) <= 70 else cell(value[:67]) + "..."
+    return float(f"{value:.4g}") if isinstance(value, float) else value

@@ -1,0 +1,1 @@
+"""One sentence's picture, drawn with Matplotlib."""

@@ -1,0 +1,43 @@
+"""A sentence in a notebook: its text shaded by a signed score or by flow, above its picture."""
+
+from base64 import b64encode
+from html import escape
+
+import numpy as np
+
+from attnflow.figures.explanation import Piece, shaded_text, sides, verdict
+from attnflow.figures.plots.design import Design
+from attnflow.figures.plots.plot import draw, saved
+from attnflow.flow.measures import shares
+from attnflow.flow.sentence import SentenceFlows
+from attnflow.helpers.text import printable
+
+
+def as_html(analysis: SentenceFlows) -> str:
+    """The ignore classes keep Jupyter from typesetting a text's dollars as mathematics."""
+    picture = b64encode(saved(draw(analysis, 0, Design()), "png")).decode()
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore">'
+        f'<p style="line-height: 2">{_by_score(analysis) or _by_flow(analysis)}</p>'
+        f'<img alt="Attention, flow and the minimum cut" style="max-width: 100%" '
+        f'src="data:image/png;base64,{picture}"></div>'
+    )
+
+
+def _by_score(analysis: SentenceFlows) -> str:
+    if not (pieces := shaded_text(analysis, 0)):
+        return ""
+    keys = (Piece(side, sign, 1) for side, sign in zip(sides(analysis), (1, -1), strict=True))
+    text, said = "".join(piece.as_html() for piece in pieces), escape(printable(verdict(analysis)))
+    return f"{text}<br>{said}. {' '.join(key.as_html(titled=False) for key in keys)}"
+
+
+def _by_flow(analysis: SentenceFlows) -> str:
+    first = np.nan_to_num(shares(analysis.token_flows[0, 0]))
+    spans = " ".join(
+        f'<span title="{share:.1%}" style="padding: 2px; border-radius: 3px; '
+        f'background: rgba(42, 111, 176, {0.6 * np.sqrt(share / (first.max() or 1)):.2f})">'
+        f"{escape(printable(token))}</span>"
+        for token, share in zip(analysis.tokens, first, strict=True)
+    )
+    return f"Flow at level 0, {analysis.settings.head_name(analysis.heads[0])}: {spans}"

@@ -1,0 +1,147 @@
+"""A sentence's picture, put together from its panels."""
+
+import io
+import logging
+import textwrap
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure, SubFigure
+
+from attnflow.errors import SettingsError
+from attnflow.figures.answers import AnswerPanel
+from attnflow.figures.plots import panels
+from attnflow.figures.plots.design import Design
+from attnflow.figures.plots.fitting import fit
+from attnflow.figures.plots.fonts import choose_fonts
+from attnflow.figures.plots.shaded_panel import ShadedPanel
+from attnflow.figures.real_heads import head_maps
+from attnflow.flow.sentence import SentenceFlows
+from attnflow.helpers.text import printable
+
+log = logging.getLogger(__name__)
+
+# By name: a panel's height in inches, and what draws it.
+Panels = dict[str, tuple[float, Callable[[SubFigure], None]]]
+_LABEL_LENGTH, _WIDTH = 14, 14.0
+_PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False}
+
+
+def draw(analysis: SentenceFlows, index: int, design: Design) -> Figure:
+    """The picture of the head at `index`."""
+    labels = [printable(token)[:_LABEL_LENGTH] for token in analysis.tokens]
+    title = _title(analysis) if design.title is None else design.title
+    title = "\n".join(map(printable, title.splitlines()))
+    width = design.size[0] if design.size else _WIDTH
+    found = {
+        "text": ShadedPanel.of(analysis, index, width),
+        "answer": AnswerPanel.of(analysis, index),
+    }
+    worded: dict[str, Any] = {name: panel for name, panel in found.items() if panel}
+    texts = (text for panel in worded.values() for text in panel.texts)
+    families, missing = choose_fonts([*labels, *title.splitlines(), *texts])
+    if missing:
+        note = (
+            "No installed font has some of these characters, shown as □; install one, such "
+            "as Noto Sans CJK."
+        )
+        log.warning("%s", note)
+        boxes = dict.fromkeys(map(ord, missing), "□")
+        labels, title = [label.translate(boxes) for label in labels], title.translate(boxes)
+        worded = {name: panel.translate(boxes) for name, panel in worded.items()}
+        title += f"\n{note}" * (design.title is None)
+    chosen = _choose(_panels(analysis, index, labels, worded, design), design)
+    heights = [height for height, _ in chosen.values()]
+    natural = (
+        worded["answer"].width if "answer" in chosen else width,
+        sum(heights) + 0.8 * bool(title),
+    )
+    style = {
+        "font.family": families,
+        "font.size": 9,
+        "figure.titlesize": "large" if width > 9 else "medium",
+    }
+    with matplotlib.rc_context(_PLAIN_TEXT | style):
+        figure = Figure(figsize=design.size or natural, layout="constrained")
+        if title:
+            _entitle(figure, title)
+        parts = figure.subfigures(len(heights), height_ratios=heights, squeeze=False).flat
+        for part, (_, fill) in zip(parts, chosen.values(), strict=True):
+            fill(part)
+            if design.title == "":
+                part.suptitle("").set_in_layout(False)
+        if design.size:
+            fit(figure)
+    return figure
+
+
+def saved(figure: Figure, form: str) -> bytes:
+    with matplotlib.rc_context(_PLAIN_TEXT | {"pdf.fonttype": 42}):  # Journals refuse Type 3.
+        small = max(figure.get_size_inches()) < _WIDTH  # As for print.
+        figure.savefig(out := io.BytesIO(), format=form, dpi=300 if small else 100)
+    return out.getvalue()
+
+
+def _entitle(figure: Figure, title: str) -> None:
+    """matplotlib's own wrapping reads what is between two dollars as mathematics."""
+    points = 12 if figure.get_figwidth() > 9 else 10
+    letters = int(figure.get_figwidth() * 72 / (0.56 * points))
+    lines = (textwrap.fill(line, letters) for line in title.splitlines())
+    figure.suptitle("\n".join(lines), fontsize=points)
+
+
+def _title(analysis: SentenceFlows) -> str:
+    text, settings = printable(" ".join(analysis.text.split())), analysis.settings
+    solver = "the closest flow" if settings.solver == "closest" else "Dinic's flow"
+    facts = [settings.model_name, settings.direction, f"{solver} of {settings.capacity_name}"]
+    if analysis.prediction is not None and not (settings.signed_score or settings.answers):
+        explained = analysis.explained or settings.label or "that"
+        explained += f" rather than {analysis.explained_versus}" * bool(analysis.explained_versus)
+        facts.append(f"predicts {analysis.prediction}, explains {explained}")
+    lines = [text if len(text) <= 110 else text[:107] + "...", printable(", ".join(facts))]
+    return "\n".join([*lines, *textwrap.wrap(analysis.caveat or "", 140)])
+
+
+def _panels(
+    analysis: SentenceFlows,
+    index: int,
+    labels: list[str],
+    worded: Mapping[str, Any],
+    design: Design,
+) -> Panels:
+    """All that this sentence has."""
+    n_heads, n_layers, n_tokens, _ = analysis.attention.shape
+    if design.layers and design.layers[-1] >= n_layers:
+        raise SettingsError(f"--layers are from 0 to {n_layers - 1}; not {design.layers[-1]}.")
+    layers = [*(design.layers or panels.telling_layers(analysis, index))]
+    span = range(layers[0], layers[-1] + 1) if design.layers else range(n_layers)
+    about: Any = {"analysis": analysis, "labels": labels}
+    found: Panels = {name: (panel.inches, panel.draw) for name, panel in worded.items()}
+    found["matrices"] = (
+        4.6 * -(-len(layers) // panels.LAYERS_IN_A_ROW),
+        partial(panels.draw_matrices, index=index, layers=layers, **about),
+    )
+    found["network"] = (
+        float(np.clip(1.4 + 0.2 * n_tokens, 3.4, 7.5)),
+        partial(panels.draw_network, index=index, layers=span, **about),
+    )
+    found["heads"] = 2.0 + 0.16 * n_heads, partial(panels.draw_heads, **about)
+    if maps := head_maps(analysis):
+        height = 1.4 + 0.2 * min(next(iter(maps.values())).shape[1], 24)
+        found["real-heads"] = height, partial(panels.draw_real_heads, analysis=analysis)
+    return found
+
+
+def _choose(possible: Panels, design: Design) -> Panels:
+    """By default all; but an answer's words are the whole picture."""
+    usual = [name for name in possible if "answer" not in possible or name in ("text", "answer")]
+    names = usual if design.panels is None else design.panels
+    if not names or not possible.keys() >= {*names}:
+        raise SettingsError(
+            f"With these settings, --panels are some of {', '.join(possible)}. The text takes a "
+            "signed score, the answer --generate, and real-heads --heads joint."
+        )
+    return {name: possible[name] for name in names}

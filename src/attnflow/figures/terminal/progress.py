@@ -1,0 +1,75 @@
+"""Progress on standard error: a bar in a terminal or notebook, an occasional line in a log."""
+
+import logging
+import time
+from typing import TYPE_CHECKING, Self
+
+import rich.progress
+from rich.console import Console
+
+from attnflow.figures.terminal.status import pace
+
+if TYPE_CHECKING:
+    from attnflow.db.read.status import Status
+
+log = logging.getLogger(__name__)
+
+_LOG_SECONDS = 10.0
+
+
+class Progress:
+    def __init__(self, shown: bool | None) -> None:
+        """None shows it only to someone who is watching."""
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        watched = self._console.is_interactive or self._console.is_jupyter
+        self._shown = watched if shown is None else shown
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=24),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+            disable=not (self._shown and watched),
+        )
+        self._task = self._bar.add_task("Starting", total=None)
+        self._logged = self._counted = time.monotonic()
+        self._reasons: list[str] = []
+        self._partway = False
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def counting(self, doing: str, count: int, total: int | None) -> None:
+        self._counted = time.monotonic()
+        self._show(f"{doing}: {count:,}{f' of {total:,}' if total else ''} sentences", count, total)
+
+    def scanning(self, text: str) -> None:
+        """How far a file has been read. It yields to anything better that is being shown."""
+        if time.monotonic() - self._counted > 2:
+            self._show(text, 0, None)
+
+    def solving(self, status: "Status") -> None:
+        self._show(pace(status), status.done + status.failed, status.total)
+
+    def waiting_for(self, reasons: list[str]) -> None:
+        """Say each new reason once, whether or not progress is shown."""
+        for reason in reasons:
+            if reason not in self._reasons:
+                log.warning("Waiting: %s", reason)
+        self._reasons = reasons
+
+    def _show(self, text: str, completed: int, total: int | None) -> None:
+        self._bar.update(self._task, description=text, completed=completed, total=total)
+        # A log must not end on a part, as if the rest had failed.
+        due = time.monotonic() - self._logged >= _LOG_SECONDS or (
+            self._partway and completed == total
+        )
+        if self._shown and self._bar.disable and due:
+            self._logged, self._partway = time.monotonic(), completed != total
+            self._console.print(text, soft_wrap=True)
