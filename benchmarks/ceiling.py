@@ -12,12 +12,12 @@ from types import SimpleNamespace
 import numpy as np
 
 import attnflow
-from attnflow.core.batches import Attended, Batch, Explained, HeadResults
+from attnflow.core.batches import Batch, Explained, HeadResults, ModelOutput
 from attnflow.db.runs import RunSpec
-from attnflow.workers import stages
 from attnflow.workers.cluster.checkpoints import Checkpoints
 from attnflow.workers.cluster.cpu import CpuHandler
 from attnflow.workers.cluster.gpu import GpuHandler
+from attnflow.workers.kinds import flows
 from benchmarks import ROOT
 from benchmarks.common import report
 from benchmarks.processes import cpu_seconds, empty_database, scratch
@@ -51,8 +51,9 @@ def main(lines: list[str]) -> None:
     report(f"{sum(_PROCESSES.values())} processes, {jobs:,} free jobs", ["", "figure"], rows)
 
 
-def _attend(model: object, run: RunSpec, batch: Batch) -> Attended:
-    return Attended(np.zeros((_HEADS, run.layout.size(batch.lengths)), np.float32), Explained())
+def _attend(model: object, run: RunSpec, batch: Batch) -> ModelOutput:
+    zeros = np.zeros(run.tensor_bytes(batch.encodings), np.uint8).view(np.float32)
+    return ModelOutput(Explained(), zeros.reshape(_HEADS, -1))
 
 
 def _solve(run: RunSpec, batch: Batch, head: int, tensor: object) -> HeadResults:
@@ -62,7 +63,7 @@ def _solve(run: RunSpec, batch: Batch, head: int, tensor: object) -> HeadResults
 
 
 if os.environ.get("FREE_STAGES"):
-    stages.attend, stages.solve = _attend, _solve
+    flows.attend, flows.on_cpu = _attend, _solve
     CpuHandler.warm_up = GpuHandler.warm_up = staticmethod(lambda: None)
     Checkpoints.model_for = lambda *_: SimpleNamespace(device="nowhere")
     Checkpoints.holds = lambda *_: True

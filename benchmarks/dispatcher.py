@@ -8,8 +8,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from attnflow.core.batches import Explained, HeadResults
-from attnflow.core.network.layout import Layout
+from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
 from attnflow.db import runs
 from attnflow.db.database import Database
@@ -67,15 +66,15 @@ def _patrol(connection: Connection) -> None:
 
 def _commit(connection: Connection, database: Database, claim: jobs.Claim) -> None:
     if claim.head is None:
-        assert jobs.complete_model_job(database, connection, claim, Explained())
+        assert jobs.complete_model_job(connection, claim, lambda connection: None)
     else:
-        assert jobs.complete(database, connection, claim, HeadResults(claim.head))
+        assert jobs.complete(connection, claim, lambda connection: None)
 
 
 def _add_run(database: Database, name: str, size: int) -> int:
     """A run of one head, whose batches have a sentence each."""
     with database.write() as connection:
-        run = runs.create_run(connection, name, Settings(revision="none"), Layout(1), 1).id
+        run = runs.create_run(connection, name, NetworkSpec(Settings(revision="none"), 1, 1)).id
         runs.change_run(connection, run, on_cluster=True, reading=False, total=size)
         ids = range(run * _SIZES[-1], run * _SIZES[-1] + size)
         batch = {"run_id": run, "n_sentences": 1, "tensor_bytes": 4}

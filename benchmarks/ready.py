@@ -8,8 +8,8 @@ from functools import cache
 import numpy as np
 
 from attnflow.core.arrays import Floats
-from attnflow.core.batches import Attended, Batch, Explained
-from attnflow.workers import stages
+from attnflow.core.batches import Batch, Explained, ModelOutput
+from attnflow.workers.kinds import flows
 
 
 @cache
@@ -17,9 +17,9 @@ def _tensors() -> dict[str, Floats]:
     return dict(np.load("ready.npz"))
 
 
-def _look_up(model: object, run: object, batch: Batch) -> Attended:
+def _look_up(model: object, run: object, batch: Batch) -> ModelOutput:
     found = [_tensors()[encoding["id"].tobytes().hex()] for encoding in batch.encodings]
-    return Attended(np.concatenate(found, axis=1), Explained())
+    return ModelOutput(Explained(), np.concatenate(found, axis=1))
 
 
-stages.attend = _look_up
+flows.attend = _look_up

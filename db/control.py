@@ -1,18 +1,15 @@
 """What a user may do to a run: cancel it, retry its failures, delete it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-
 from sqlalchemy import Connection, delete, select, update
 
 from attnflow.db.database import DISPATCH_LOCK, SUMMING_LOCKS, Database
 from attnflow.db.ingest import lock_corpus
 from attnflow.db.queue.admission import admitted_batches
-from attnflow.db.queue.batches import add_batch, withdraw
-from attnflow.db.runs import RunSpec, change_run, lock_run, resume_run
+from attnflow.db.queue.batches import TO_BATCH, Grouper, batch_again, withdraw
+from attnflow.db.runs import RunSpec, change_run, children_of, lock_run, resume_run
 from attnflow.db.schema import tables
 from attnflow.db.schema.tables import FAILED, batches, runs, sentences
 
-Grouper = Callable[[Mapping[int, int]], Iterable[Sequence[int]]]
 _RETRIED_AT_ONCE = 4096
 
 
@@ -31,38 +28,33 @@ def retry(database: Database, run: RunSpec, group: Grouper) -> int:
     while True:
         with database.write() as connection:
             lock_corpus(database, connection, run.id)
-            failed = select(sentences.c.sentence, sentences.c.n_tokens).where(
+            failed = select(*TO_BATCH).where(
                 sentences.c.run_id == run.id,
                 FAILED,
                 sentences.c.encoding.is_not(None),
                 sentences.c.sentence > last,
             )
-            rows = connection.execute(failed.order_by(sentences.c.sentence).limit(_RETRIED_AT_ONCE))
-            lengths = {row.sentence: row.n_tokens for row in rows}
-            if not lengths:
+            rows = connection.execute(failed.order_by("sentence").limit(_RETRIED_AT_ONCE)).all()
+            if not rows:
                 resume_run(connection, run.id)
                 return count
-            for indices in group(lengths):
-                batch_id = add_batch(
-                    connection, run, [lengths[index] for index in indices], suspect=True
-                )
-                chosen = update(sentences).where(
-                    sentences.c.run_id == run.id, sentences.c.sentence.in_(indices)
-                )
-                connection.execute(chosen.values(state="pending", error=None, batch_id=batch_id))
+            batch_again(connection, run, rows, group, suspect=True)
             counts = lock_run(connection, run.id)
             change_run(
                 connection,
                 run.id,
-                failed=counts.failed - len(lengths),
-                tokens_left=counts.tokens_left + sum(lengths.values()),
+                failed=counts.failed - len(rows),
+                tokens_left=counts.tokens_left + sum(row.n_tokens for row in rows),
             )
-        count, last = count + len(lengths), max(lengths)
+        count, last = count + len(rows), rows[-1].sentence
 
 
 def delete_run(database: Database, run_id: int) -> None:
+    """With its experiments."""
     # Apart, so that the long deletion does not hold up the dispatcher.
     cancel(database, run_id)
+    for child in database.transact(children_of, run_id, write=False):
+        delete_run(database, child.id)
     with database.write() as connection:
         lock_corpus(database, connection, run_id)
         database.backend.lock(connection, SUMMING_LOCKS - run_id, wait=True)

@@ -196,8 +196,8 @@ def add_sentences(
             return False
         batch_ids: dict[int, int] = {}
         for group in groups:
-            lengths = [len(sentences[offset][1].tokens) for offset in group]
-            batch_ids |= dict.fromkeys(group, add_batch(connection, run, lengths))
+            encodings = [sentences[offset][1].encoding for offset in group]
+            batch_ids |= dict.fromkeys(group, add_batch(connection, run, encodings))
         rows = [
             {"run_id": run.id, "sentence": start + offset, "batch_id": batch_ids.get(offset)}
             | _sentence_row(part, *sentence)

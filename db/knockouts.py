@@ -1,15 +1,13 @@
 """A run's stored knockouts."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, delete, select
 
 from attnflow.core.arrays import Floats
 from attnflow.db.columns import Row
-from attnflow.db.runs import RunSpec, lock_run
-from attnflow.db.schema.tables import knockouts, sentences
+from attnflow.db.experiments import add_rows_once
+from attnflow.db.runs import RunSpec, children_of
+from attnflow.db.schema.tables import knockouts
 from attnflow.errors import RunConflictError
 
 COLUMNS = (
@@ -18,35 +16,23 @@ COLUMNS = (
 )
 
 
-def done_sentences(connection: Connection, run_id: int) -> Sequence[int]:
-    return connection.scalars(
-        select(sentences.c.sentence).filter_by(run_id=run_id, state="done").order_by("sentence")
-    ).all()
-
-
 def knocked_out(connection: Connection, run: RunSpec, what: str, top: int | None) -> set[int]:
     """The sentences that need no new test. Those with the easier controls of format 2 do."""
-    _check_same_top(connection, run, what, top)
+    check_same_top(connection, run, what, top)
     mine = select(knockouts.c.sentence).filter_by(run_id=run.id, what=what, rank=0)
     return set(connection.scalars(mine.where(knockouts.c.n_control_edges.is_not(None))))
 
 
-def add_knockouts(
-    connection: Connection, run: RunSpec, sentence: int, what: str, top: int | None, rows: list[Row]
-) -> None:
-    """Unless another process has stored that sentence's meanwhile."""
-    lock_run(connection, run.id)
-    _check_same_top(connection, run, what, top)
-    key: dict[str, Any] = {"run_id": run.id, "sentence": sentence, "what": what}
-    connection.execute(delete(knockouts).filter_by(**key, n_control_edges=None))
-    if not connection.execute(select(knockouts.c.rank).filter_by(**key)).first():
-        ranked = [{**key, **row, "rank": rank, "top": top} for rank, row in enumerate(rows)]
-        connection.execute(insert(knockouts), ranked)
-
-
 def forget_knockouts(connection: Connection, run_id: int, what: str) -> None:
-    lock_run(connection, run_id)
     connection.execute(delete(knockouts).filter_by(run_id=run_id, what=what))
+
+
+def add_knockouts(
+    connection: Connection, run_id: int, sentence: int, what: str, rows: list[Row]
+) -> None:
+    key = {"run_id": run_id, "sentence": sentence, "what": what}
+    connection.execute(delete(knockouts).filter_by(**key, n_control_edges=None))
+    add_rows_once(connection, knockouts, key, [{**row, "rank": n} for n, row in enumerate(rows)])
 
 
 def read_knockouts(connection: Connection, run_id: int, what: str) -> Floats:
@@ -56,10 +42,17 @@ def read_knockouts(connection: Connection, run_id: int, what: str) -> Floats:
     return np.array(list(map(tuple, rows)), float).reshape(-1, len(COLUMNS)).T
 
 
-def _check_same_top(connection: Connection, run: RunSpec, what: str, top: int | None) -> None:
-    mine = select(knockouts.c.top).filter_by(run_id=run.id, what=what).limit(1)
-    if (stored := connection.execute(mine).first()) and stored.top != top:
+def check_same_top(connection: Connection, run: RunSpec, what: str, top: int | None) -> None:
+    """Means over two sizes of removal would mean nothing. Submitted knockouts count too."""
+    tops = set(
+        connection.scalars(select(knockouts.c.top).filter_by(run_id=run.id, what=what).limit(1))
+    )
+    for child in children_of(connection, run.id):
+        options = RunSpec.from_row(child).options
+        if child.on_cluster and child.finished_at is None and options.get("what") == what:
+            tops.add(options["top"])
+    for other in tops - {top}:
         raise RunConflictError(
-            f"The run {run.name} has knockouts of --what {what} with --top {stored.top}; use that, "
+            f"The run {run.name} has knockouts of --what {what} with --top {other}; use that, "
             "or --replace them."
         )

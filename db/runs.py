@@ -3,21 +3,25 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 from sqlalchemy import Connection, Row, case, func, insert, select, update
 
-from attnflow.core.network.layout import Layout
+from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
+from attnflow.core.text.records import Encoding
 from attnflow.db.columns import Now
 from attnflow.db.schema.tables import cluster, runs
 from attnflow.errors import RunStoppedError, SettingsError, UnknownRunError, first_line
-from attnflow.version import MATHS_VERSION, VERSION
+from attnflow.version import VERSION
 
 # The present rate is an average over about this many seconds.
 _MEMORY_SECONDS = 60.0
 
+FLOWS = "flows"
+OWN_RUNS = runs.c.parent_id.is_(None)  # Those that users see.
 _ACTIVE = runs.c.on_cluster & ~runs.c.cancelled & runs.c.finished_at.is_(None)
 
 
@@ -33,6 +37,10 @@ class RunSpec:
     maths_version: int
     refusal: str | None = None  # Then this says so.
     triangular: bool = False
+    # An experiment, such as a knockout, is a hidden child run with a copy of the chosen sentences.
+    kind: str = FLOWS
+    parent_id: int | None = None
+    options: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @classmethod
     def from_row(cls, row: Row[Any]) -> Self:
@@ -44,10 +52,9 @@ class RunSpec:
                 f"The run {row.name} needs a newer attnflow than {VERSION}; upgrade. "
                 f"{first_line(error).partition('; ')[0]}."
             )
-        sizes = (row.n_layers, row.n_heads)
-        return cls(
-            row.id, row.name, stored, *sizes, row.maths_version, refusal, bool(row.triangular)
-        )
+        network = (row.n_layers, row.n_heads, row.maths_version, refusal, bool(row.triangular))
+        child = (row.kind or FLOWS, row.parent_id, json.loads(row.options or "{}"))
+        return cls(row.id, row.name, stored, *network, *child)
 
     @property
     def settings(self) -> Settings:
@@ -55,64 +62,60 @@ class RunSpec:
             raise SettingsError(self.refusal)
         return self.stored
 
+    @cached_property
+    def network(self) -> NetworkSpec:
+        shape = (self.n_layers, self.n_heads, self.triangular)
+        return NetworkSpec(self.settings, *shape, self.maths_version)
+
     @property
     def heads(self) -> tuple[int, ...]:
-        return self.settings.head_ids(self.n_heads)
+        return self.network.heads
 
     @property
-    def weighed_heads(self) -> tuple[int, ...]:
-        return self.settings.weighed_heads(self.n_heads)
+    def parts(self) -> tuple[int, ...]:
+        """The CPU jobs of each batch. An experiment is all done beside the model."""
+        return self.heads if self.kind == FLOWS else ()
 
-    @property
-    def layout(self) -> Layout:
-        return Layout(self.n_layers, self.triangular).of(self.settings.weighting)
-
-    def tensor_bytes(self, lengths: Sequence[int]) -> int:
-        """What travels from the attention stage to the solver, for sentences of these lengths."""
-        return len(self.weighed_heads) * self.layout.n_bytes(lengths)
+    def tensor_bytes(self, encodings: Sequence[Encoding]) -> int:
+        """What travels from the model to those jobs."""
+        return self.network.tensor_bytes(encodings) if self.parts else 0
 
 
 def find_run(connection: Connection, name: str) -> RunSpec | None:
-    row = name.isprintable() and connection.execute(select(runs).filter_by(name=name)).first()
+    named = select(runs).filter_by(name=name).where(OWN_RUNS)
+    row = name.isprintable() and connection.execute(named).first()
     return RunSpec.from_row(row) if row else None
 
 
 def all_runs(connection: Connection) -> list[RunSpec]:
-    return [RunSpec.from_row(row) for row in connection.execute(select(runs).order_by(runs.c.id))]
+    rows = connection.execute(select(runs).where(OWN_RUNS).order_by(runs.c.id))
+    return [RunSpec.from_row(row) for row in rows]
 
 
 def require_run(connection: Connection, name: str) -> RunSpec:
     if run := find_run(connection, name):
         return run
-    names = connection.scalars(select(runs.c.name).order_by(runs.c.id.desc()).limit(8)).all()
+    latest = select(runs.c.name).where(OWN_RUNS).order_by(runs.c.id.desc()).limit(8)
+    names = connection.scalars(latest).all()
     known = f"the latest are {', '.join(names)}" if names else "this database has no runs"
     raise UnknownRunError(f"There is no run {name!r}; {known}.")
 
 
-def create_run(
-    connection: Connection,
-    name: str,
-    settings: Settings,
-    layout: Layout,
-    n_heads: int,
-    caveat: str | None = None,
-    layers: Sequence[int] | None = None,
-) -> RunSpec:
+def create_run(connection: Connection, name: str, network: NetworkSpec, **columns: Any) -> RunSpec:
+    settings = network.settings
     counts = ("total", "done", "failed", "truncated", "tokens_left", "turn")
     rates = ("recent_sentences", "recent_tokens", "recent_seconds")
     statement = insert(runs).values(
         name=name,
         model=settings.model,
         revision=settings.revision,
-        n_layers=layout.n_layers,
-        triangular=layout.triangular,
-        n_heads=n_heads,
-        caveat=caveat,
-        attention_layers=layers and json.dumps(layers),
+        n_layers=network.n_layers,
+        triangular=network.causal,
+        n_heads=network.n_heads,
         direction=settings.direction,
         settings=json.dumps(settings.to_dict()),
         version=VERSION,
-        maths_version=MATHS_VERSION,
+        maths_version=network.maths,
         on_cluster=False,
         parts="[]",
         reading=True,
@@ -120,9 +123,10 @@ def create_run(
         created_at=Now(),
         progressed_at=Now(),
         **dict.fromkeys(counts + rates, 0),
+        **columns,
     )
     connection.execute(statement)
-    return require_run(connection, name)
+    return RunSpec.from_row(connection.execute(select(runs).filter_by(name=name)).one())
 
 
 def lock_run(connection: Connection, run_id: int) -> Row[Any]:
@@ -164,6 +168,10 @@ def resume_run(connection: Connection, run_id: int, *, on_cluster: bool = False)
 def check_not_cancelled(connection: Connection, run_id: int) -> None:
     if (run := read_run(connection, run_id)).cancelled:
         raise RunStoppedError(f"The run {run.name} was cancelled; the same command resumes it.")
+
+
+def children_of(connection: Connection, run_id: int) -> Sequence[Row[Any]]:
+    return connection.execute(select(runs).filter_by(parent_id=run_id).order_by(runs.c.id)).all()
 
 
 def active_runs(connection: Connection) -> Sequence[Row[Any]]:

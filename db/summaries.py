@@ -51,7 +51,7 @@ def update_summaries(database: Database, run: RunSpec, *, always: bool = False) 
             connection.execute(update(runs).filter_by(id=run.id).values(summed=count))
         return bool(indices)
 
-    while not run.refusal and database.transact(add_some):
+    while not (run.refusal or run.parent_id) and database.transact(add_some):
         pass
 
 

@@ -3,6 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
+from attnflow.core.network.layout import NUMBER
+from attnflow.core.text.records import TOKEN
 from attnflow.db.runs import RunSpec
 
 # On one machine small batches keep progress smooth. On a cluster each head of a batch is a
@@ -24,16 +28,14 @@ class Limits(NamedTuple):
     @classmethod
     def of(cls, run: RunSpec, batch_tokens: int, tensor_budget: int) -> "Limits":
         """A quarter of the budget at most, so that both stages always have a batch to work on."""
-        for_pair = run.layout._replace(conserved=False).n_bytes(
-            [1]
-        )  # As if every matrix were whole.
+        for_pair = NUMBER.itemsize * run.n_layers  # As if every matrix were whole.
         on_device = _ATTENTION_BYTES // (for_pair * run.n_heads)
         on_device //= run.settings.weighting.memory
 
         def effort(n_tokens: int) -> float:
             return run.settings.count_solves(n_tokens) * run.n_layers * n_tokens**2 / _JOB_EDGES
 
-        in_budget = tensor_budget // 4 // run.tensor_bytes([1])
+        in_budget = tensor_budget // 4 // run.network.tensor_bytes([np.zeros(1, TOKEN)])
         return cls(batch_tokens, min(on_device, in_budget), effort)
 
 

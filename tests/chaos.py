@@ -26,7 +26,7 @@ import attnflow
 from support.cluster import ATTNFLOW, Cluster
 from support.corpora import sentences
 from support.models import save_model
-from support.results import EVERYTHING, assert_same_rows, select
+from support.results import EVERYTHING, RESULT_VIEWS, assert_same_rows, select
 from support.servers import PostgresServer, RedisServer, wait_until
 
 # The two ends of the one link between the soak's own namespaces, which lead nowhere else.
@@ -56,6 +56,7 @@ class Soak:
             (kind, attnflow.run(kind[0], folder / "reference.db", model=kind[1], **kind[2]))
             for kind in kinds
         )
+        self.knocked_out = set()  # The runs that have gone on to a knockout.
         self.workers = {kind: self.start(kind) for kind in ("gpu", "cpu")}
         self.runs, self.checked = {}, 0  # Each run, with its reference.
 
@@ -67,15 +68,23 @@ class Soak:
     def keep_busy(self):
         """Check the runs that have ended, keep two going, and return the sentences done so far."""
         assert all(worker.alive for worker in self.workers.values()), "A worker gave up"
-        for run in [run for run in self.runs if run.status().state == "done"]:
-            assert run.status().failed == 0, run.status()
-            assert_same_rows(run, self.runs.pop(run))
+        for run in [run for run in self.runs if not run.status().unfinished]:
+            assert not any(each.failed for each in (run.status(), *run.status().experiments))
+            if run.settings["model"].endswith("llama") and run not in self.knocked_out:
+                with suppress(attnflow.BrokerError):  # It is submitted at the next look.
+                    run.knockout(submit=True), self.runs[run].knockout(device="cpu")
+                    self.knocked_out.add(run)
+                continue
+            assert_same_rows(run, self.runs.pop(run), self.views_of(run))
             self.checked += 1
         while len(self.runs) < 2:
             (corpus, model, options), reference = next(self.kinds)
             run = self.cluster.submit(corpus, model, batch_tokens=BATCH_TOKENS, **options)
             self.runs[run] = reference
-        return select(self.cluster.db, "SELECT sum(done) FROM runs")[0][0]
+        return select(self.cluster.db, "SELECT sum(done) FROM attnflow_runs")[0][0]
+
+    def views_of(self, run):
+        return [view for view in RESULT_VIEWS if view != "knockouts" or run in self.knocked_out]
 
     def seconds_to_resume(self):
         began, before = time.monotonic(), self.keep_busy()
@@ -262,13 +271,14 @@ def main(faults, seed):
         for run in soak.runs:
             run.wait(180)
         for run, reference in soak.runs.items():
-            soak.cluster.assert_finishes(run, reference)
+            soak.cluster.assert_finishes(run, reference, views=soak.views_of(run))
         wait_until(lambda: not any(store.client.keys("*:tensor:*") for store in stores), 20)
     print(f"\n{'fault':30} times  longest wait")
     for name, seconds in sorted(waits.items()):
         print(f"{name.replace('_', ' '):30} {len(seconds):5}  {max(seconds):10.1f} s")
     print(
-        f"{len(plan)} faults; {soak.checked + len(soak.runs)} runs, each row once and "
+        f"{len(plan)} faults; {soak.checked + len(soak.runs)} runs and {len(soak.knocked_out)} "
+        "knockouts, each row once and "
         "equal to `run`'s."
     )
 

@@ -12,24 +12,21 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from attnflow.core.batches import Batch, Explained, HeadResults
+from attnflow.core.batches import Batch, ModelOutput
 from attnflow.core.failures import sentence_fault
 from attnflow.core.halt import Halt, Halted
 from attnflow.db.database import Database
 from attnflow.db.queue import batches, presence
-from attnflow.db.queue.answers import store_answers
 from attnflow.db.read.status import Status, read_status
-from attnflow.db.results import write_explained, write_results
 from attnflow.db.runs import RunSpec, check_not_cancelled, tensor_budget
 from attnflow.db.summaries import update_summaries
 from attnflow.errors import DatabaseError, ModelError, RunStoppedError
 from attnflow.flow.stage import warm_up_for
 from attnflow.helpers.machine import usable_cores
-from attnflow.workers import stages
 from attnflow.workers.heartbeat import Heartbeat
+from attnflow.workers.kinds import kind_of
 
 if TYPE_CHECKING:
     from attnflow.attention.forward.model import Model
@@ -44,8 +41,8 @@ class LocalRunner:
     ) -> None:
         self._database, self._run, self._model, self._show = database, run, model, show
         self._name = f"run@{socket.gethostname()}:{os.getpid()}:{run.id}"
-        self._halt, self._stopped = Halt(), ""
-        self._under_way: dict[Batch, list[Future[HeadResults]]] = {}
+        self._kind, self._halt, self._stopped = kind_of(run), Halt(), ""
+        self._under_way: dict[Batch, list[Future[Any]]] = {}
 
     def work(self) -> None:
         """Solve every unfinished batch."""
@@ -69,23 +66,18 @@ class LocalRunner:
         """Go once through the batches. Returns whether there were any."""
         commits: deque[Future[None]] = deque()
         found, budget = False, self._database.transact(tensor_budget, write=False)
-        for prompts in self._unfinished():
+        for first in self._unfinished():
             found = True
-            if not (batch := self._answered(prompts)):
+            if not (done := self._on_model(first, budget)):
                 continue
-            if (size := self._run.tensor_bytes(batch.lengths)) > budget:
-                self._database.transact(self._refuse, batch, batches.over_budget(size, budget))
-                continue
-            try:
-                tensors, explained = stages.attend(self._model, self._run, batch)
-            except Exception as error:
-                self._report(batch, error)
-                continue
+            batch, output = done
             self._under_way[batch] = [
-                solvers.submit(self._halt.run, stages.solve, self._run, batch, head, tensor)
-                for head, tensor in zip(self._run.heads, tensors, strict=True)
+                solvers.submit(self._halt.run, self._kind.on_cpu, self._run, batch, *part)
+                for part in zip(
+                    self._run.parts, () if output.tensors is None else output.tensors, strict=True
+                )
             ]
-            commits.append(writer.submit(self._halt.run, self._commit, batch, explained))
+            commits.append(writer.submit(self._halt.run, self._commit, batch, output.results))
             while commits and (commits[0].done() or len(commits) >= _IN_FLIGHT):
                 commits.popleft().result()
         for commit in commits:
@@ -104,40 +96,43 @@ class LocalRunner:
             if batch:
                 yield batch
 
-    def _answered(self, batch: Batch) -> Batch | None:
-        """As it is stored once it has all its answers. None if it waits for the next sweep."""
-        try:
-            answers = stages.answer(self._model, self._run, batch)
-        except Exception as error:
-            self._report(batch, error)
-            return None
-        if not answers:
-            return batch
-        self._database.transact(
-            partial(store_answers, self._database, self._run), batch.id, answers
-        )
-        return self._database.transact(batches.read_batch, batch.id, write=False)
+    def _on_model(self, batch: Batch, budget: int) -> tuple[Batch, ModelOutput] | None:
+        """The batch as the model last saw it, and its output. None if that went wrong."""
+        while batch:
+            if (size := self._run.tensor_bytes(batch.encodings)) > budget:
+                self._database.transact(self._refuse, batch, batches.over_budget(size, budget))
+                return None
+            try:
+                output = self._kind.on_model(self._model, self._run, batch)
+            except Exception as error:
+                self._report(batch, error)
+                return None
+            if not output.again:
+                return batch, output
+            self._database.transact(self._store, batch, [output.results], False)
+            batch = self._database.transact(batches.read_batch, batch.id, write=False)
+        return None
 
-    def _commit(self, batch: Batch, explained: Explained) -> None:
+    def _commit(self, batch: Batch, from_model: Any) -> None:
         try:
-            results = [head.result() for head in self._under_way[batch]]
+            from_cpus = [part.result() for part in self._under_way[batch]]
         except Exception as error:
             self._halt.check()
             self._report(batch, error)
         else:
-            self._database.transact(self._store, batch, results, explained)
+            results = [from_model, from_cpus] if from_cpus else [from_model]
+            self._database.transact(self._store, batch, results, True)
         del self._under_way[batch]
         self._database.with_retries(self._show_progress)
         update_summaries(self._database, self._run)
 
-    def _store(
-        self, connection: Any, batch: Batch, results: list[HeadResults], explained: Explained
-    ) -> None:
+    def _store(self, connection: Any, batch: Batch, results: list[Any], finished: bool) -> None:
         if row := batches.lock_batch(connection, batch.id):
             batches.withdraw(connection, row)
-            write_results(self._database, connection, self._run.id, results)
-            write_explained(self._database, connection, self._run.id, explained)
-            batches.finish(connection, row)
+            for each in results:
+                self._kind.write(self._database, self._run, connection, each)
+            if finished:
+                batches.finish(connection, row)
 
     def _refuse(self, connection: Any, batch: Batch, reason: str) -> None:
         if row := batches.lock_batch(connection, batch.id):

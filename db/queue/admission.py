@@ -30,8 +30,9 @@ def admit(connection: Connection) -> None:
     )
     for_gpu, for_cpu = connection.execute(waiting.where(WAITING)).one()
     places = 2 * max(live.slots("gpu"), 1) - for_gpu
-    if places <= 0 or for_cpu >= 4 + live.slots("cpu"):
+    if places <= 0:
         return
+    cpus_full = for_cpu >= 4 + live.slots("cpu")
     budget = tensor_budget(connection)
     spent = bytes_in_flight(connection)
     active = active_runs(connection)
@@ -40,21 +41,22 @@ def admit(connection: Connection) -> None:
     line = [run for run in line if not run.refusal]  # A newer worker's dispatcher admits those.
     while line and places > 0:
         run = line.pop(0)
-        batch = _next_batch(connection, run.id)
+        batch = None if cpus_full and run.parts else _next_batch(connection, run.id)
         if batch is None:
             continue
         if batch.tensor_bytes > budget:
             batching.refuse(
                 connection, run, batch, batching.over_budget(batch.tensor_bytes, budget)
             )
-        elif spent + batch.tensor_bytes > budget:
-            return  # It keeps its turn, or small batches could starve a large one.
+        elif run.parts and spent + batch.tensor_bytes > budget:
+            cpus_full = True  # It keeps its turn, or small batches could starve a large one.
+            continue
         else:
             spent, places, turn = spent + batch.tensor_bytes, places - 1, turn + 1
             connection.execute(
                 update(batches).where(batches.c.id == batch.id).values(admitted=True)
             )
-            add_jobs(connection, batch.id, run.heads)
+            add_jobs(connection, batch.id, run.parts)
             connection.execute(update(runs).where(runs.c.id == run.id).values(turn=turn))
         line.append(run)
 

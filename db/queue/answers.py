@@ -8,7 +8,7 @@ from attnflow.core.text.answers import ASSISTANT, extended
 from attnflow.core.text.records import Answer
 from attnflow.db.columns import Row
 from attnflow.db.database import Database
-from attnflow.db.queue.batches import lock_batch, read_batch, withdraw
+from attnflow.db.queue.batches import read_batch
 from attnflow.db.runs import RunSpec, change_run, lock_run
 from attnflow.db.schema import tables
 
@@ -22,13 +22,9 @@ def store_answers(
 ) -> None:
     """Lengthen a batch's prompts by their answers, unless they have one by now.
 
-    The batch is first taken back from any workers. It keeps its place in the queue, and is
-    admitted anew with its final size.
+    The batch is locked and withdrawn. It keeps its place in the queue, with its final size.
     """
-    row, batch = lock_batch(connection, batch_id), read_batch(connection, batch_id)
-    if not (row and answers.keys() & batch.unanswered):
-        return
-    withdraw(connection, row)
+    batch = read_batch(connection, batch_id)
     role = ASSISTANT if run.settings.chat else None
     steps: list[Row] = []
     for index, prompt, asked in zip(
@@ -50,7 +46,7 @@ def store_answers(
         for step in steps
     ]
     database.insert(connection, tables.tokens, tokens)
-    size = run.tensor_bytes(read_batch(connection, batch_id).lengths)
+    size = run.tensor_bytes(read_batch(connection, batch_id).encodings)
     connection.execute(update(tables.batches).filter_by(id=batch_id).values(tensor_bytes=size))
     tokens_left = lock_run(connection, run.id).tokens_left + len(steps)
     change_run(connection, run.id, tokens_left=tokens_left)

@@ -3,14 +3,14 @@
 Whoever changes a batch, its jobs, its sentences or their results locks the batch's row first.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, case, delete, insert, select, update
 
 from attnflow.core.batches import Batch
 from attnflow.core.text.objective import Objective
-from attnflow.core.text.records import stored_encoding
+from attnflow.core.text.records import Encoding, stored_encoding
 from attnflow.db.results import mark_failures
 from attnflow.db.runs import RunSpec, count_progress, read_run
 from attnflow.db.schema.tables import RESULTS, batches, jobs, sentences
@@ -19,6 +19,10 @@ from attnflow.helpers.sizes import format_size
 # A batch that fails is split so many ways, to corner one bad sentence in a few rounds.
 _SPLIT_WAYS = 8
 _FAILURES_ALONE = 3
+
+# From sentences' lengths, by index, to the indices of each batch.
+Grouper = Callable[[Mapping[int, int]], Iterable[Sequence[int]]]
+TO_BATCH = sentences.c["sentence", "encoding", "n_tokens"]
 
 _THIS = select(batches).where(batches.c.id == bindparam("batch"))
 _LOCK = {wait: _THIS.with_for_update(skip_locked=not wait) for wait in (False, True)}
@@ -30,17 +34,28 @@ _MEMBERS = (
 
 
 def add_batch(
-    connection: Connection, run: RunSpec, lengths: Sequence[int], *, suspect: bool = False
+    connection: Connection, run: RunSpec, encodings: Sequence[Encoding], *, suspect: bool = False
 ) -> int:
-    """Make a batch for sentences of these lengths. The caller points them at the id returned."""
+    """Make a batch for these sentences. The caller points them at the id returned."""
     values = {
         "run_id": run.id,
-        "n_sentences": len(lengths),
-        "tensor_bytes": run.tensor_bytes(lengths),
+        "n_sentences": len(encodings),
+        "tensor_bytes": run.tensor_bytes(encodings),
         "admitted": False,
         "suspect": suspect,
     }
     return int(connection.execute(insert(batches), values).inserted_primary_key[0])  # type: ignore[index]
+
+
+def batch_again(
+    connection: Connection, run: RunSpec, rows: Sequence[Row[Any]], group: Grouper, *, suspect: bool
+) -> None:
+    """Make these stored sentences pending, in new batches. Each row has the `TO_BATCH` columns."""
+    encodings = {row.sentence: stored_encoding(row.encoding, row.n_tokens) for row in rows}
+    for indices in group({index: len(encoding) for index, encoding in encodings.items()}):
+        batch_id = add_batch(connection, run, [encodings[n] for n in indices], suspect=suspect)
+        chosen = update(sentences).filter_by(run_id=run.id).where(sentences.c.sentence.in_(indices))
+        connection.execute(chosen.values(state="pending", error=None, batch_id=batch_id))
 
 
 def next_batch_id(connection: Connection, run_id: int, after: int) -> int | None:
@@ -85,8 +100,7 @@ def split(connection: Connection, run: RunSpec, batch: Row[Any]) -> None:
     members = read_batch(connection, batch.id)
     size = -(-len(members) // _SPLIT_WAYS)
     for start in range(0, len(members), size):
-        lengths = members.lengths[start : start + size]
-        part = add_batch(connection, run, lengths, suspect=True)
+        part = add_batch(connection, run, members.encodings[start : start + size], suspect=True)
         chosen = (sentences.c.run_id == run.id) & sentences.c.sentence.in_(
             members.sentences[start : start + size]
         )

@@ -5,21 +5,20 @@ the token, so a holder that is late, or a message that comes twice, changes noth
 """
 
 import secrets
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, bindparam, delete, exists, insert, select, update
 
-from attnflow.core.batches import Batch, Explained, HeadResults
-from attnflow.core.text.records import Answer
+from attnflow.core.batches import Batch
 from attnflow.db.columns import Now
-from attnflow.db.database import Database
 from attnflow.db.queue import batches as batching
-from attnflow.db.queue.answers import store_answers
-from attnflow.db.results import write_explained, write_results
 from attnflow.db.runs import RunSpec
 from attnflow.db.schema.formats import LEASE_SECONDS
 from attnflow.db.schema.tables import batches, jobs, runs
+
+Write = Callable[[Connection], None]  # Stores a job's results, once its token is checked.
 
 _UNCLAIMED = jobs.c.lease_until.is_(None)
 WAITING = _UNCLAIMED & jobs.c.send_at.is_not(None)
@@ -112,43 +111,33 @@ def end_lease(connection: Connection, job_id: int, worker: str) -> None:
     connection.execute(update(jobs).where(mine).values(lease_until=0))
 
 
-def complete_generation(
-    database: Database,
-    run: RunSpec,
-    connection: Connection,
-    held: Claim,
-    answers: dict[int, Answer],
-) -> None:
-    """Finish a GPU job that had answers to write. Its batch waits to be admitted again."""
-    if batching.lock_batch(connection, held.batch.id) and _lock(connection, held):
-        store_answers(database, run, connection, held.batch.id, answers)
-
-
 def complete_model_job(
-    database: Database, connection: Connection, held: Claim, explained: Explained
+    connection: Connection, held: Claim, write: Write, again: bool = False
 ) -> bool:
-    """Finish a GPU job: its tensors are up, and the batch's CPU jobs may start."""
+    """Finish a GPU job. Its tensors are up, so the batch's CPU jobs may start; with none, the batch
+    is finished. A batch that needs the model `again` waits to be admitted anew instead.
+    """
     batch = batching.lock_batch(connection, held.batch.id)
     if not (batch and _remove(connection, held)):
         return False
-    write_explained(database, connection, batch.run_id, explained)
-    connection.execute(
-        update(jobs)
-        .where(jobs.c.batch_id == held.batch.id)
-        .values(tensors=held.tensors, send_at=0, sends=0)
+    if again:
+        batching.withdraw(connection, batch)
+    write(connection)
+    start = (
+        update(jobs).filter_by(batch_id=batch.id).values(tensors=held.tensors, send_at=0, sends=0)
     )
+    if not (again or connection.execute(start).rowcount):
+        batching.finish(connection, batch)
     return True
 
 
-def complete(
-    database: Database, connection: Connection, held: Claim, results: HeadResults
-) -> Ended:
+def complete(connection: Connection, held: Claim, write: Write) -> Ended:
     """Finish a CPU job, and with the last one its batch."""
     # Without the batch's lock, two last heads would each leave the finish to the other.
     batch = batching.lock_batch(connection, held.batch.id)
     if not (batch and _remove(connection, held)):
         return Ended.NOTHING
-    write_results(database, connection, batch.run_id, [results])
+    write(connection)
     if connection.execute(_MOVE_ON, {"batch": batch.id}).rowcount:
         return Ended.JOB
     batching.finish(connection, batch)

@@ -52,7 +52,11 @@ class LiveWorkers(NamedTuple):
             for w in self.workers
             if knows_maths(run.maths_version, w.maths_version) and (w.name, w.kind) not in unable
         }
-        return [kind for kind in KINDS if self.of_kind(kind) and kind not in able]
+        return [kind for kind in workers_needed(run) if self.of_kind(kind) and kind not in able]
+
+
+def workers_needed(run: Row[Any]) -> Sequence[str]:
+    return KINDS if run.parent_id is None else ("gpu",)
 
 
 def read_live_workers(connection: Connection) -> LiveWorkers:

@@ -1,12 +1,12 @@
 """How far a run has come, and what it is waiting for."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from sqlalchemy import Connection, Row, func, select
 
 from attnflow.db.read.waiting_for import waiting_for
-from attnflow.db.runs import RunSpec, read_run
+from attnflow.db.runs import RunSpec, children_of, read_run
 from attnflow.db.schema.tables import FAILED, batches, jobs, sentences
 
 _FAILURES_SHOWN = 5
@@ -42,6 +42,13 @@ class Status:
     """So far, in the sentences that are under way."""
     caveat: str | None = None
     """What the run's flows leave out of its model."""
+    experiments: list["Status"] = field(default_factory=list)
+    """The knockouts that were submitted for it."""
+
+    @property
+    def unfinished(self) -> list["Status"]:
+        """Of the run itself and its experiments."""
+        return [each for each in (self, *self.experiments) if each.state != "done"]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -69,6 +76,9 @@ def read_status(connection: Connection, run_id: int) -> Status:
         failures=_failures(connection, run_id) if run.failed else [],
         heads_solved=_heads_solved(connection, run),
         caveat=run.caveat,
+        experiments=[
+            read_status(connection, c.id) for c in children_of(connection, run_id) if c.on_cluster
+        ],
     )
 
 
@@ -83,7 +93,7 @@ def _heads_solved(connection: Connection, run: Row[Any]) -> int:
     under_way = select(batches.c.n_sentences, left).filter_by(admitted=True, run_id=run.id)
     if not (rows := connection.execute(under_way).all()) or (spec := RunSpec.from_row(run)).refusal:
         return 0
-    return sum(n_sentences * (len(spec.heads) - n_left) for n_sentences, n_left in rows)
+    return sum(n_sentences * (len(spec.parts) - n_left) for n_sentences, n_left in rows)
 
 
 def _failures(connection: Connection, run_id: int) -> list[Failure]:

@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, func, select
 
 from attnflow.db.queue.jobs import WAITING
-from attnflow.db.queue.presence import EVERY_RUN, KINDS, LiveWorkers, read_live_workers
+from attnflow.db.queue.presence import EVERY_RUN, LiveWorkers, read_live_workers, workers_needed
 from attnflow.db.schema.tables import batches, jobs
 from attnflow.version import knows_maths
 
@@ -26,11 +26,11 @@ def waiting_for(connection: Connection, run: Row[Any]) -> list[str]:
 def missing_workers(connection: Connection, run: Row[Any]) -> list[str]:
     """The kinds of worker that a run on the cluster lacks."""
     live = read_live_workers(connection)
-    return [kind for kind in KINDS if run.on_cluster and not live.of_kind(kind)]
+    return [kind for kind in workers_needed(run) if run.on_cluster and not live.of_kind(kind)]
 
 
 def _of_workers(live: LiveWorkers, run: Row[Any]) -> Iterator[str]:
-    for kind in KINDS:
+    for kind in workers_needed(run):
         if not live.of_kind(kind):
             yield NO_WORKER.format(kind=kind)
         for worker in live.of_kind(kind):

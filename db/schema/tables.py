@@ -80,6 +80,10 @@ runs = Table(
     Column("triangular", Boolean),  # Of its `Layout`. NULL in a run that format 1 began.
     Column("attention_layers", Text, info=JSON),  # In a hybrid; NULL where all layers attend.
     Column("summed", BigInteger),  # How many of its sentences are in `sums`; NULL for none.
+    # These three are NULL except in an experiment's hidden child run.
+    Column("kind", Text),
+    Column("parent_id", Integer),
+    Column("options", Text),  # JSON
     sqlite_autoincrement=True,
 )
 

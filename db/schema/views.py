@@ -86,7 +86,8 @@ def _views(sql: SqliteDialect) -> dict[str, View]:
     below = sql.below
     key: Shown = {"run": ("r.name", str), "sentence": ("s.sentence", int)}
     head: Shown = key | {"head": ("h.head", int)}
-    sentences = f"attnflow_runs r {sql.join('attnflow_sentences s', 's.run_id = r.id')}"
+    own = "r.parent_id IS NULL"  # An experiment's child run is hidden.
+    sentences = f"attnflow_runs r {sql.join('attnflow_sentences s', f's.run_id = r.id AND {own}')}"
     done = f"{sentences} AND s.state = 'done'"
     layers, layer, measures = sql.unnest("h.layers", LAYER_SERIES)
     nodes, node, amounts = sql.unnest("h.nodes", NODE_SERIES)
@@ -142,7 +143,7 @@ def _views(sql: SqliteDialect) -> dict[str, View]:
             | some(tables.runs, "r", "total done failed truncated")
             | {name: (sql.time(column), datetime) for name, column in times.items()}
             | some(tables.runs, "r", "version caveat attention_layers"),
-            "attnflow_runs r",
+            f"attnflow_runs r WHERE {own}",
         ),
         "sentences": View(
             "sentence",

@@ -98,3 +98,10 @@ def test_the_shares_of_the_template_and_the_earlier_answer_are_shown(chatter, cl
         for page in ("sentence?run=r&sentence=0", f"try?run=r&text={PROMPT}"):
             html = client.get(f"/{page}&answer_word=1").text.replace("&#39;", "'")
             assert said.format(*last) in html
+
+
+def test_an_answer_that_the_model_cannot_spell_gets_a_warning(translator, caplog):
+    attnflow.analyze(PROMPT, translator, answer="Dogs bark")
+    assert "no token for" not in caplog.text
+    attnflow.analyze(PROMPT, translator, answer="Dogs Кошка")
+    assert "no token for 'Кошка'" in caplog.text

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 import attnflow
 from attnflow.attention.explaining.model import GradientModel
-from attnflow.workers import stages
+from attnflow.workers.kinds import flows
 from support.corpora import sentences
 from support.models import TEXTS
 from support.results import assert_same_rows, select
@@ -83,7 +83,7 @@ def test_an_answer_is_written_once_whatever_fails_after_it(writer, db, monkeypat
 
     monkeypatch.setattr(GradientModel, "write", counted)
     with monkeypatch.context() as patch:
-        patch.setattr(stages, "solve", fail)
+        patch.setattr(flows, "on_cpu", fail)
         run = attnflow.run(TEXTS, db, **options)
     assert run.status().failed == 6 and run.to_pandas("answer_scores").empty
     run.retry()

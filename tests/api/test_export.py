@@ -15,7 +15,7 @@ from attnflow.api import parquet
 from attnflow.db import arrays
 from attnflow.db.read import frames
 from attnflow.db.schema import views
-from attnflow.workers import stages
+from attnflow.workers.kinds import flows
 from support.models import TEXTS, save_model
 from support.results import assert_same_rows, select
 
@@ -195,7 +195,7 @@ def test_a_colleague_can_use_the_sqlite_file_with_every_view_and_command(cli, ru
 
 def test_an_unfinished_run_goes_on_in_its_copy(db, tiny, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(stages, "attend", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(flows, "attend", Mock(side_effect=KeyboardInterrupt))
         attnflow.run(TEXTS, db, model=tiny, name="half")
     attnflow.load("half", db).export("copy.db")
     assert attnflow.run(TEXTS, "copy.db", model=tiny, name="half").status().done == 6

@@ -21,7 +21,7 @@ from attnflow.api import export
 from attnflow.db.database import Database
 from attnflow.db.read import extract, frames
 from attnflow.helpers.atomic import replacing
-from attnflow.workers import stages
+from attnflow.workers.kinds import flows
 from support.models import TEXTS
 
 CORPUS = [{"text": text, "half": n % 2} for n, text in enumerate(TEXTS)]
@@ -175,7 +175,7 @@ def test_a_python_caller_keeps_its_own_handling_of_signals():
 
 
 def test_an_export_of_an_unfinished_run_says_so_and_records_it(cli, db, tiny, monkeypatch, caplog):
-    options, solve = {"model": tiny, "name": "half", "batch_tokens": 1}, stages.attend
+    options, solve = {"model": tiny, "name": "half", "batch_tokens": 1}, flows.attend
 
     def stop_at_the_longest(model, run, batch):
         if 2 in batch.sentences:
@@ -186,7 +186,7 @@ def test_an_export_of_an_unfinished_run_says_so_and_records_it(cli, db, tiny, mo
         return json.loads(pyarrow.parquet.read_schema(path).metadata[b"attnflow"])["status"]
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(stages, "attend", stop_at_the_longest)
+        patch.setattr(flows, "attend", stop_at_the_longest)
         attnflow.run([*TEXTS, ""], db, **options)
     run = attnflow.load("half", db)
     done = run.status().done

@@ -7,12 +7,15 @@ from scipy import stats
 
 import attnflow
 from attnflow import RunConflictError, SettingsError
-from attnflow.api import knockout
+from attnflow.api import experiment
 from attnflow.core.network.removal import Removal
 from attnflow.flow.removals import trials
+from attnflow.workers.kinds import knockout
 from support import by_hand
 from support.models import TEXTS
 from support.releases import restore
+from support.results import assert_same_rows, execute, select
+from support.servers import wait_until
 
 CLASSIFIER, CAUSAL = "AutoModelForSequenceClassification", "AutoModelForCausalLM"
 
@@ -96,7 +99,7 @@ def last_of(found):
 @pytest.mark.parametrize("heads", ["mean", "1,3"])
 def test_a_control_is_as_many_real_edges_of_the_same_layers_and_heads(writer, heads):
     found = attnflow.analyze(TEXTS[2], writer, preset="explain", heads=heads)
-    (one,) = trials(found, "route", 12, last_of(found))
+    (one,) = trials(found.spec, found.flows, "route", 12, last_of(found))
     assert one.removal.edges[:, :2].tolist() == one.control.edges[:, :2].tolist()
     assert {*one.removal.edges[:, 1]} <= {*found.heads}
     assert len(np.unique([*one.control.edges, *one.removal.edges], axis=0)) == 24
@@ -115,7 +118,7 @@ def test_every_edge_of_a_control_is_another_one_that_changes_the_prediction(
     else:
         found = attnflow.analyze(TEXTS[0], model_of(family, CAUSAL), preset=preset, drop="first")
         predicting = last_of(found)
-    (trial,) = trials(found, what, 10 if what == "route" else None, predicting)
+    (trial,) = trials(found.spec, found.flows, what, 10 if what == "route" else None, predicting)
     control, chosen = ({*map(tuple, side.edges)} for side in (trial.control, trial.removal))
     assert len(control) == trial.n_control_edges == trial.n_edges > 0 and not control & chosen
     assert family == "encoder" or trial.control.edges[:, 2:].min() > 0
@@ -127,7 +130,7 @@ def test_every_edge_of_a_control_is_another_one_that_changes_the_prediction(
 def test_a_heads_control_is_outside_the_top_and_the_corpus_order_changes_no_control(reviewer):
     found = attnflow.analyze(TEXTS[0], reviewer, preset="explain", heads="joint")
     for top in (11, 12):
-        tried = trials(found, "heads", top, last_of(found))
+        tried = trials(found.spec, found.flows, "heads", top, last_of(found))
         pairs = [[(*side.heads[0],) for side in trial[:2]] for trial in tried]
         assert all(a != b for a, b in pairs)
         assert top == 12 or len({b for _, b in pairs} - {a for a, _ in pairs}) == 1
@@ -166,22 +169,25 @@ def test_the_easier_controls_of_an_older_release_are_flagged_and_tested_again(db
 
 
 def test_it_resumes_grows_its_sample_and_never_mixes_two_sizes(reviewer, monkeypatch):
-    run, tried, test = attnflow.run(TEXTS, model=reviewer, preset="explain"), [], knockout._test
+    run, tried, test = attnflow.run(TEXTS, model=reviewer, preset="explain"), [], knockout.on_model
 
-    def interrupted(database, spec, index, *rest):
+    def interrupted(model, spec, batch):
         if len(tried) == 4:
+            wait_until(lambda: len(run.to_pandas("knockouts")) == 4)
             raise KeyboardInterrupt
-        tried.append(index)
-        return test(database, spec, index, *rest)
+        tried.extend(batch.sentences)
+        return test(model, spec, batch)
 
     with monkeypatch.context() as patch:
-        patch.setattr(knockout, "_test", interrupted)
+        patch.setattr(knockout, "on_model", interrupted)
+        patch.setattr(experiment, "LOCAL_BATCH_TOKENS", 1)
         run.knockout(sample=2)
         assert run.knockout(sample=3).to_list()[0]["sentences"] == len(tried) == 3
         assert run.knockout(sample=2).to_list()[0]["sentences"] == 2
         with pytest.raises(KeyboardInterrupt):
             run.knockout()
     assert sorted(tried) == run.to_pandas("knockouts").sentence.tolist()
+    assert select("attnflow.db", "SELECT count(*) FROM attnflow_runs") == [(1,)]
     assert run.knockout().to_list()[0]["sentences"] == 6
     with pytest.raises(RunConflictError, match="--top 10"):
         run.knockout(top=3)
@@ -211,3 +217,44 @@ def test_the_command_prints_means_with_intervals_and_names_what_it_leaves_out(cl
     ]:
         status, _, err = cli("knockout", *arguments.split())
         assert (status, fix in err) == (2, True), err
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("reviewer", {"preset": "explain"}),
+        ("writer", {"preset": "signed", "label": "purr", "versus": "sat", "heads": "0,2"}),
+        ("writer", {"preset": "abnar"}),
+        ("translator", {"preset": "explain", "answer": "Dogs bark!"}),
+    ],
+)
+def test_a_batch_gives_each_sentence_the_effects_that_it_has_alone(
+    request, monkeypatch, model, options
+):
+    model = request.getfixturevalue(model)
+    together, alone = (attnflow.run(TEXTS, model=model, name=name, **options) for name in "ab")
+    for run, tokens in ((together, 2048), (alone, 1)):
+        monkeypatch.setattr(experiment, "LOCAL_BATCH_TOKENS", tokens)
+        for what in ("route", "cut", "heads"):
+            assert not run.knockout(what).failures
+    assert_same_rows(together, alone, ["knockouts"])
+
+
+def test_a_sentence_with_no_flow_is_left_out_and_not_counted_as_no_effect(reviewer):
+    rows = [{"text": text, "a": "bad", "b": "good"} for text in TEXTS[:2]]
+    rows += [{"text": text, "a": "good", "b": "bad"} for text in TEXTS[2:]]
+    options = {"label_field": "a", "versus_field": "b", "preset": "explain", "heads": [3]}
+    run = attnflow.run(rows, model=reviewer, **options)
+    flows = run.to_pandas("head_flows").set_index("sentence").max_flow
+    assert 0 < (flows == 0).sum() < len(TEXTS)
+    found = run.knockout()
+    assert found.to_list()[0]["sentences"] == (flows > 0).sum()
+    assert f"Left out: {(flows == 0).sum()} sentence" in found.notes[0]
+    assert run.knockout("heads").to_list()[0]["sentences"] == (flows > 0).sum()
+
+
+def test_flows_that_are_not_the_stored_ones_are_never_tested(reviewer):
+    run = attnflow.run(TEXTS[:2], model=reviewer, preset="explain")
+    execute("attnflow.db", "UPDATE attnflow_heads SET max_flow = 99 WHERE sentence = 1")
+    assert "not the stored 99" in run.knockout().failures[1]
+    assert run.to_pandas("knockouts").sentence.tolist() == [0]

@@ -1,6 +1,7 @@
 """Attention is reduced as it is made, and a decoder's travels as a triangle."""
 
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from attnflow.core.network.layout import Layout
 from attnflow.core.options.settings import MEAN_HEAD, Settings
 from attnflow.db.database import Database
 from attnflow.db.schema.tables import runs
-from attnflow.workers import stages
+from attnflow.workers.kinds import flows
 from support.models import DECODERS, FAMILIES, TEXTS, save_model
 from support.results import assert_same_rows
 
@@ -36,8 +37,9 @@ def test_a_triangle_holds_the_rows_of_the_whole_matrix(model_of, family, heads, 
     settings = Settings(weights=weights, predictor="last")
     model = load(model_of(family, "AutoModelForCausalLM")).for_weights(settings)
     assert model.info.layout == Layout(3, triangular=True)
-    whole = model.sentences(model.weigh(SENTENCES, heads, settings)[0], SENTENCES)
-    packed, _ = model.weigh(SENTENCES, heads, settings, model.info.layout)
+    spec = model.info.network(replace(settings, heads="mean" if MEAN_HEAD in heads else (*heads,)))
+    whole = model.sentences(model.weigh(replace(spec, causal=False), SENTENCES)[0], SENTENCES)
+    packed, _ = model.weigh(spec, SENTENCES)
     rows = [each[..., np.tri(each.shape[-1], dtype=bool)].reshape(len(heads), -1) for each in whole]
     assert packed.shape == (len(heads), 3 * (1 + 15 + 15 + 78))
     np.testing.assert_array_equal(packed, np.hstack(rows))
@@ -96,8 +98,9 @@ def test_logits_are_computed_only_where_a_prediction_is_explained(model_of):
     model = checkpoint.for_weights(settings)
     head = model.network.get_output_embeddings()
     head.register_forward_hook(lambda _, __, logits: shapes.append(logits.shape[:-1]))
+    model._centred = None  # It would take the place of the watched layer.
     checkpoint.attention.attend(SENTENCES, [0])
-    model.weigh(SENTENCES, [0], settings)
+    model.weigh(model.info.network(settings), SENTENCES)
     assert shapes == [(1, 4)]
 
 
@@ -109,15 +112,15 @@ def test_the_budget_counts_the_triangle(model_of):
 
 
 def test_a_run_that_began_with_whole_matrices_is_finished_with_them(model_of, db, monkeypatch):
-    options, sizes, solve = {"model": model_of("gpt2"), "store": "edges"}, [], stages.solve
+    options, sizes, solve = {"model": model_of("gpt2"), "store": "edges"}, [], flows.on_cpu
     reference = attnflow.run(TEXTS, "reference.db", **options)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(stages, "attend", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(flows, "attend", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         attnflow.run(TEXTS, db, **options)
     with Database(db) as database, database.open().write() as connection:
         connection.execute(update(runs).values(triangular=None))
     monkeypatch.setattr(
-        stages, "solve", lambda *given: sizes.append(given[3].size) or solve(*given)
+        flows, "on_cpu", lambda *given: sizes.append(given[3].size) or solve(*given)
     )
     assert_same_rows(attnflow.run(TEXTS, db, **options), reference)
     assert sum(sizes) == 4 * 3 * (reference.to_pandas("sentences").n_tokens ** 2).sum()

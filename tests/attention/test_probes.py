@@ -15,7 +15,7 @@ from attnflow.attention.checkpoints.model_info import read_info
 from attnflow.attention.loading import Checkpoint
 from attnflow.attention.sources import cached_checkpoint
 from attnflow.core.options.settings import Settings
-from attnflow.workers import stages
+from attnflow.workers.kinds import flows
 from support import oracles
 from support.devices import break_device
 from support.models import TEXTS, make_tokenizer, save_model
@@ -111,14 +111,14 @@ def test_one_checkpoint_serves_attention_before_and_after_gradients(model_of):
 
 
 def test_a_broken_device_stops_a_run_and_blames_no_sentence(tiny, monkeypatch):
-    attend, options = stages.attend, {"model": tiny, "name": "mine", "device": "cpu"}
+    attend, options = flows.attend, {"model": tiny, "name": "mine", "device": "cpu"}
     with monkeypatch.context() as patch, pytest.raises(attnflow.RunStoppedError, match="no longer"):
 
         def breaking(model, run, batch):
             break_device(model.device, patch.setattr)
             return attend(model, run, batch)
 
-        patch.setattr(stages, "attend", breaking)
+        patch.setattr(flows, "attend", breaking)
         attnflow.run(TEXTS, **options)
     assert attnflow.load("mine").status().failed == 0
     assert attnflow.run(TEXTS, **options).status().done == 6

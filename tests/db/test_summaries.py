@@ -11,7 +11,7 @@ from attnflow.db import summaries
 from attnflow.db.database import Database
 from attnflow.db.read.query import fetch
 from attnflow.db.runs import all_runs
-from attnflow.workers import stages
+from attnflow.workers.kinds import flows
 from support.corpora import sentences
 from support.releases import restore
 from support.results import assert_summarised, execute, select
@@ -48,7 +48,7 @@ def test_they_are_exact_whether_sentences_are_summed_or_not(db, reviewer, option
 
 def test_they_stay_right_during_a_run_and_through_retry_and_append(db, tiny, monkeypatch):
     monkeypatch.setattr(summaries, "_DUE", 12)
-    options, solve = {"model": tiny, "name": "grown", "batch_tokens": 60}, stages.solve
+    options, solve = {"model": tiny, "name": "grown", "batch_tokens": 60}, flows.on_cpu
     behind, update_summaries = [], summaries.update_summaries
 
     def look_meanwhile(database, run):
@@ -62,7 +62,7 @@ def test_they_stay_right_during_a_run_and_through_retry_and_append(db, tiny, mon
         return results
 
     with monkeypatch.context() as patch:
-        patch.setattr(stages, "solve", spoil_one_head)
+        patch.setattr(flows, "on_cpu", spoil_one_head)
         patch.setattr("attnflow.workers.local.update_summaries", look_meanwhile)
         run = attnflow.run(CORPUS[:24], db, **options)
     assert any(0 < unsummed < done for unsummed, done in behind)

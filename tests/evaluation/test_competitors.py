@@ -123,3 +123,8 @@ def test_the_order_of_the_corpus_changes_no_method_and_no_number(reviewer, monke
     assert [*forwards.measures] == [*backwards.measures] == [*RANKINGS]
     for method, measures in forwards.measures.items():
         np.testing.assert_allclose(measures, backwards.measures[method][::-1], err_msg=method)
+
+
+def test_truncated_sentences_are_counted(reviewer, caplog):
+    attnflow.evaluate(["Hi", TEXTS[0]], reviewer, methods="random", max_tokens=5)
+    assert "1 sentence truncated" in caplog.text

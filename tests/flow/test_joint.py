@@ -9,11 +9,11 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 import attnflow
-from attnflow.core.network.layout import Layout
+from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
 from attnflow.core.text.records import TOKEN
 from attnflow.figures.real_heads import how_to_read
-from attnflow.flow.stage import solve_stack
+from attnflow.flow.stage import solve_sentence
 from support.models import TEXTS
 from support.networks import softmax
 
@@ -48,7 +48,10 @@ def through_middle_nodes(edges, targets):
     ids=str,
 )
 def test_each_head_has_the_flow_of_its_own_parallel_edges(options, causal):
-    rng, settings = np.random.default_rng(3), Settings.from_options(heads="joint", **options)
+    rng, settings = (
+        np.random.default_rng(3),
+        Settings.from_options(heads="joint", predictor="last", **options),
+    )
     allowed = np.tri(TOKENS, dtype=bool) | (not causal)
     weights = softmax(rng, HEADS * LAYERS, TOKENS, 2, allowed).reshape(HEADS, LAYERS, TOKENS, -1)
     if settings.weighting.explains:
@@ -57,8 +60,8 @@ def test_each_head_has_the_flow_of_its_own_parallel_edges(options, causal):
     tokens["kept"] = kept = np.arange(TOKENS) >= (settings.drop == "first")
     tokens["target"] = targets = np.arange(TOKENS) >= 3 * (settings.target == "last")
     given = weights[..., allowed] if causal else weights
-    layout = Layout(LAYERS, triangular=True) if causal else None
-    found = solve_stack(given[None], tokens, [-1], settings, layout=layout).flows.layer_heads
+    spec = NetworkSpec(settings, LAYERS, HEADS, causal)
+    found = solve_sentence(spec, given.ravel(), tokens[0]).flows.layer_heads
 
     edges = weights.swapaxes(0, 1).astype(float) * kept * kept[:, None]
     whole = {

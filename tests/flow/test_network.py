@@ -58,6 +58,8 @@ def test_triangles_give_the_capacities_of_their_matrices(n_tokens, keys_first):
     rng, allowed = np.random.default_rng(n_tokens), np.tri(n_tokens, dtype=bool)
     whole = np.stack([softmax(rng, 3, n_tokens, allowed=allowed) for _ in range(2)])
     options = (rng.random((2, n_tokens)) < 0.8, 0.25, keys_first)
-    assert (adjust(whole[..., allowed], *options) == adjust(whole, *options)).all()
+    assert (
+        adjust(whole[..., allowed], *options, packed=not allowed.all()) == adjust(whole, *options)
+    ).all()
     with pytest.raises(ValueError, match="no shape"):
-        adjust(whole[..., allowed][..., 1:], *options)
+        adjust(whole[..., allowed][..., 1:], *options, packed=not allowed.all())

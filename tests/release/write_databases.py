@@ -17,7 +17,7 @@ from pathlib import Path
 from unittest import mock
 
 import attnflow
-from attnflow.workers import stages
+from attnflow.workers.kinds import flows
 from support.corpora import TREEBANK
 from support.programs import find_program
 from support.releases import KNOCKED_OUT, MODELS, RUNS, VIEWS, WRITTEN_IN, shown_rows
@@ -25,14 +25,14 @@ from support.servers import PostgresServer, RedisServer
 
 
 def interrupt(corpus, db, **options):
-    attend, calls = stages.attend, iter(range(4))
+    attend, calls = flows.attend, iter(range(4))
 
     def fourth_is_last(*arguments):
         if next(calls, None) is None:
             raise KeyboardInterrupt
         return attend(*arguments)
 
-    with mock.patch.object(stages, "attend", fourth_is_last), suppress(KeyboardInterrupt):
+    with mock.patch.object(flows, "attend", fourth_is_last), suppress(KeyboardInterrupt):
         attnflow.run(corpus, db, batch_tokens=1, **options)
 
 

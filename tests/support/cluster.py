@@ -139,9 +139,9 @@ class Cluster:
         wait_until(lambda: run.status().done > before, 60, "work to resume")
         self.assert_finishes(run, reference)
 
-    def assert_finishes(self, run, reference):
+    def assert_finishes(self, run, reference, **which):
         status = run.wait(120)
         assert (status.done, status.failed) == (reference.status().done, 0)
-        assert_same_rows(run, reference)
+        assert_same_rows(run, reference, **which)
         assert select(self.db, "SELECT count(*) FROM attnflow_jobs") == [(0,)]
         wait_until(lambda: not self.tensor_keys(), 10, "the tensors to go")

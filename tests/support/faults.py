@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 from attnflow.core.halt import check_halt
-from attnflow.workers import stages
 from attnflow.workers.cluster import tensors
+from attnflow.workers.kinds import flows, knockout
 from support.devices import break_device
 
 
@@ -36,7 +36,7 @@ def _strike(stage, batch):
         raise MemoryError
 
 
-def _attend(model, run, batch, attend=stages.attend):
+def _attend(model, run, batch, attend=flows.attend):
     _strike("gpu", batch)
     if Path("break-device").exists():
         Path("break-device").unlink()
@@ -44,7 +44,12 @@ def _attend(model, run, batch, attend=stages.attend):
     return attend(model, run, batch)
 
 
-def _solve(run, batch, head, tensor, solve=stages.solve):
+def _knock_out(model, run, batch, on_model=knockout.on_model):
+    _strike("gpu", batch)
+    return on_model(model, run, batch)
+
+
+def _solve(run, batch, head, tensor, solve=flows.on_cpu):
     _strike("cpu", batch)
     return solve(run, batch, head, tensor)
 
@@ -54,4 +59,5 @@ def _put(self, name, heads, rows, put=tensors.Tensors.put):
     _pause("upload")
 
 
-stages.attend, stages.solve, tensors.Tensors.put = _attend, _solve, _put
+flows.attend, flows.on_cpu, tensors.Tensors.put = _attend, _solve, _put
+knockout.on_model = _knock_out

@@ -12,7 +12,7 @@ from attnflow.core.halt import check_halt
 from attnflow.figures.terminal.progress import Progress
 from attnflow.figures.terminal.status import pace
 from attnflow.producer import ingest
-from attnflow.workers import stages
+from attnflow.workers.kinds import flows
 from support.cluster import Cluster
 from support.corpora import sentences, write_corpus
 from support.models import TEXTS
@@ -58,7 +58,7 @@ def test_a_run_resumes_after_ctrl_c_and_kill_with_nothing_lost_or_doubled(db, ti
 
 def test_the_same_call_again_redoes_nothing(db, tiny, monkeypatch):
     first = attnflow.run(TEXTS, db, model=tiny)
-    monkeypatch.delattr(stages, "attend")
+    monkeypatch.delattr(flows, "attend")
     again = attnflow.run(iter(TEXTS), db, model=tiny, preset="heads", heads="each")
     assert (again.name, again.status()) == (first.name, first.status())
     assert attnflow.load(first.name, db).status().done == len(TEXTS)
@@ -117,14 +117,14 @@ def test_reading_that_was_interrupted_goes_on_where_it_stopped(db, tiny, monkeyp
 
 
 def test_two_processes_on_one_run_never_double_a_row(db, tiny, monkeypatch):
-    corpus, attend = sentences(60), stages.attend
+    corpus, attend = sentences(60), flows.attend
 
     def overtaken(*arguments):
-        monkeypatch.setattr(stages, "attend", attend)
+        monkeypatch.setattr(flows, "attend", attend)
         attnflow.run(corpus, db, model=tiny)
         return attend(*arguments)
 
-    monkeypatch.setattr(stages, "attend", overtaken)
+    monkeypatch.setattr(flows, "attend", overtaken)
     run = attnflow.run(corpus, db, model=tiny, batch_tokens=100)
     assert (run.status().done, len(run.to_pandas())) == (60, 240)
 
@@ -133,7 +133,7 @@ def test_two_processes_on_one_run_never_double_a_row(db, tiny, monkeypatch):
 def test_a_sentence_that_breaks_the_solver_fails_alone_on_its_third_try(
     db, tiny, monkeypatch, error
 ):
-    solve, alone = stages.solve, []
+    solve, alone = flows.on_cpu, []
 
     def breaking(run, batch, head, tensor):
         if 4 in batch.sentences:
@@ -142,7 +142,7 @@ def test_a_sentence_that_breaks_the_solver_fails_alone_on_its_third_try(
         return solve(run, batch, head, tensor)
 
     with monkeypatch.context() as patch:
-        patch.setattr(stages, "solve", breaking)
+        patch.setattr(flows, "on_cpu", breaking)
         run = attnflow.run(TEXTS, db, model=tiny, heads=0)
     (failure,) = run.status().failures
     assert (failure.sentence, run.status().done, alone) == (4, 5, [False, True, True, True])
@@ -185,7 +185,7 @@ def test_a_cancel_while_reading_holds_until_the_command_is_given_again(
 
 
 def test_cancel_halts_the_solves_under_way_and_progress_counts_heads(tiny, monkeypatch):
-    solve, shown = stages.solve, []
+    solve, shown = flows.on_cpu, []
 
     def slow(run, batch, head, tensor):
         while head == 3:
@@ -197,7 +197,7 @@ def test_cancel_halts_the_solves_under_way_and_progress_counts_heads(tiny, monke
         if status.heads_solved == 6:
             attnflow.load("mine").cancel()
 
-    monkeypatch.setattr(stages, "solve", slow), monkeypatch.setattr(Progress, "solving", watching)
+    monkeypatch.setattr(flows, "on_cpu", slow), monkeypatch.setattr(Progress, "solving", watching)
     with pytest.raises(attnflow.RunStoppedError, match="cancelled"):
         attnflow.run(TEXTS[:2], model=tiny, name="mine")
     assert shown[-1] == "0 of 2 sentences, 6 heads solved in the rest"
@@ -205,7 +205,7 @@ def test_cancel_halts_the_solves_under_way_and_progress_counts_heads(tiny, monke
 
 @pytest.mark.parametrize("when", ["reading", "solving"])
 def test_a_run_outlasts_a_restart_of_postgres(tiny, monkeypatch, caplog, when):
-    server, attend, corpus = PostgresServer(), stages.attend, sentences(50)
+    server, attend, corpus = PostgresServer(), flows.attend, sentences(50)
 
     def restart():
         server.stop()
@@ -214,13 +214,13 @@ def test_a_run_outlasts_a_restart_of_postgres(tiny, monkeypatch, caplog, when):
         ).start()
 
     def attending(*arguments):
-        monkeypatch.setattr(stages, "attend", attend), restart()
+        monkeypatch.setattr(flows, "attend", attend), restart()
         return attend(*arguments)
 
     if when == "reading":
         after_windows(monkeypatch, 2, restart)
     else:
-        monkeypatch.setattr(stages, "attend", attending)
+        monkeypatch.setattr(flows, "attend", attending)
     try:
         run = attnflow.run(iter(corpus), server.new_database(), model=tiny, name="mine")
         assert "Trying again" in caplog.text

@@ -9,9 +9,9 @@ from attnflow.db.queue import jobs
 from attnflow.db.runs import RunSpec
 from attnflow.db.summaries import update_summaries
 from attnflow.flow.warmup import warm_up
-from attnflow.workers import stages
 from attnflow.workers.cluster.handler import Handler
 from attnflow.workers.cluster.lease import Lease
+from attnflow.workers.kinds import kind_of
 
 
 class CpuHandler(Handler):
@@ -35,16 +35,16 @@ class CpuHandler(Handler):
         batch, name, head = lease.claim.batch, lease.claim.tensors, lease.claim.head
         assert head is not None
         data = self.dispatcher.tensors.get(name, head)
-        size = run.tensor_bytes(batch.lengths) // len(run.heads)
+        size = run.tensor_bytes(batch.encodings) // len(run.parts)
         if data is None or len(data) != size:
             fault = data is not None and f"its tensor had {len(data):,} bytes, not {size:,}"
             lease.settle(partial(jobs.recompute, fault=fault or None))
             self.dispatcher.dispatch(sweep=True)
             return f"{fault or 'its tensor is missing'}, and will be computed again"
-        results = lease.halt.run(stages.solve, run, batch, head, np.frombuffer(data, NUMBER))
+        results = lease.halt.run(kind_of(run).on_cpu, run, batch, head, np.frombuffer(data, NUMBER))
         # Deleted first, since the commit may free these bytes in the budget, or end the run.
         self.dispatcher.tensors.discard(name, [head])
-        if not (ended := lease.settle(partial(jobs.complete, self.database, results=results))):
+        if not (ended := lease.settle(partial(jobs.complete, write=self.writer(run, [results])))):
             return "dropped: the job was withdrawn meanwhile"
         self.note(run.id, None)
         if ended == jobs.Ended.BATCH:  # Only that frees any of the budget.

@@ -3,32 +3,28 @@
 import logging
 import os
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from attnflow.core.arrays import Floats
-from attnflow.core.batches import Attended, Batch
+from attnflow.core.batches import Batch, ModelOutput
 from attnflow.db.database import Database
 from attnflow.db.queue import jobs
 from attnflow.db.queue.presence import BLOCKED_SECONDS
 from attnflow.db.runs import RunSpec
 from attnflow.errors import BrokerError, DeviceError, InputError, ModelError
 from attnflow.helpers.sizes import format_size
-from attnflow.helpers.text import count
-from attnflow.workers import stages
 from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.checkpoints import Checkpoints, device_name
 from attnflow.workers.cluster.handler import Handler
 from attnflow.workers.cluster.lease import Lease
+from attnflow.workers.kinds import kind_of
 
 log = logging.getLogger(__name__)
 
 _UPLOAD_SECONDS = 10.0
-
-Result = TypeVar("Result")
 
 
 class GpuHandler(Handler):
@@ -53,12 +49,13 @@ class GpuHandler(Handler):
 
     def prepare(self, run: RunSpec) -> bool:
         since, refusal = self._refusals.pop(run.id, (0.0, ""))
-        loads = not self._checkpoints.holds(run.settings)
+        settings = kind_of(run).model_settings(run)
+        loads = not self._checkpoints.holds(settings)
         if not refusal or time.monotonic() - since > BLOCKED_SECONDS:
             if loads and not refusal:
                 self.note(run.id, f"loading {run.settings.model}")
             try:
-                self._checkpoints.model_for(run.settings)
+                self._checkpoints.model_for(settings)
             except InputError as error:
                 log.warning("%s", error)
                 since, refusal = time.monotonic(), str(error)
@@ -74,17 +71,13 @@ class GpuHandler(Handler):
         return False
 
     def work(self, run: RunSpec, lease: Lease) -> str:
-        with ExitStack() as unless_attended:
-            unless_attended.enter_context(lease)
+        with ExitStack() as unless_uploading:
+            unless_uploading.enter_context(lease)
             try:
-                batch = lease.claim.batch
-                if answers := lease.halt.run(self._with_room, stages.answer, run, batch):
-                    lease.settle(
-                        partial(jobs.complete_generation, self.database, run, answers=answers)
-                    )
-                    self.dispatcher.dispatch()
-                    return count(len(answers), "answer") + " stored"
-                attended = lease.halt.run(self._with_room, stages.attend, run, batch)
+                output = lease.halt.run(self._on_model, run, lease.claim.batch)
+                if output.tensors is None:
+                    self._complete(run, lease, output)
+                    return "answers stored" if output.again else f"{run.kind} stored"
             except ModelError as error:
                 log.warning("%s", error)
                 try:
@@ -93,14 +86,14 @@ class GpuHandler(Handler):
                     self._restart()
             except Exception as error:
                 return self.recover(run, lease, error)
-            unless_attended.pop_all()
+            unless_uploading.pop_all()
         self.close()
-        self._upload = self._uploader.submit(self._deliver, run, lease, attended)
+        self._upload = self._uploader.submit(self._deliver, run, lease, output, output.tensors)
         # If the next batch kills this process, one that has failed before must not be blamed.
         if lease.claim.suspect:
             self.close()
         device = self._checkpoints.model_for(run.settings).device
-        return f"{format_size(attended.tensors.nbytes)} of attention from {device}"
+        return f"{format_size(output.tensors.nbytes)} of attention from {device}"
 
     def close(self) -> None:
         """Wait for the last upload, which runs beside the next forward pass."""
@@ -108,36 +101,41 @@ class GpuHandler(Handler):
             log.warning("%s", error)
         self._upload = None
 
-    def _with_room(self, stage: Callable[..., Result], run: RunSpec, batch: Batch) -> Result:
-        """No sentence is blamed for memory while other models take some."""
-        model = self._checkpoints.model_for(run.settings)
+    def _on_model(self, run: RunSpec, batch: Batch) -> ModelOutput:
+        """If it fails, unload any other models and try once more: they may take the memory."""
+        kind = kind_of(run)
+        model = self._checkpoints.model_for(settings := kind.model_settings(run))
         try:
-            return stage(model, run, batch)
+            return kind.on_model(model, run, batch)
         except DeviceError:
             raise
         except (InputError, MemoryError):
-            if not self._checkpoints.make_room(run.settings):
+            if not self._checkpoints.make_room(settings):
                 raise
-        return stage(model, run, batch)
+        return kind.on_model(model, run, batch)
 
     def _restart(self) -> NoReturn:
         """A broken GPU context lasts as long as its process; Celery starts another."""
         self.close()
         os._exit(1)
 
-    def _deliver(self, run: RunSpec, lease: Lease, attended: Attended) -> None:
-        complete_model_job = partial(
-            jobs.complete_model_job, self.database, explained=attended.explained
-        )
+    def _complete(self, run: RunSpec, lease: Lease, output: ModelOutput) -> None:
+        write = self.writer(run, output.results)
+        if stored := lease.settle(
+            partial(jobs.complete_model_job, write=write, again=output.again)
+        ):
+            self.note(run.id, None)
+        self.dispatcher.dispatch(sweep=not stored)
+
+    def _deliver(self, run: RunSpec, lease: Lease, output: ModelOutput, tensors: Floats) -> None:
         with lease:
             try:
-                if self._put(run, lease, attended.tensors) and lease.settle(complete_model_job):
-                    self.note(run.id, None)
-                    self.dispatcher.dispatch()
+                if self._put(run, lease, tensors):
+                    self._complete(run, lease, output)
                 else:
                     self.dispatcher.dispatch(sweep=True)
             except Exception as error:
-                self.dispatcher.tensors.discard(lease.claim.tensors, run.heads)
+                self.dispatcher.tensors.discard(lease.claim.tensors, run.parts)
                 self.recover(run, lease, error)
 
     def _put(self, run: RunSpec, lease: Lease, tensors: Floats) -> bool:
@@ -145,7 +143,7 @@ class GpuHandler(Handler):
         deadline = time.monotonic() + _UPLOAD_SECONDS
         while lease.settle(jobs.renew):
             try:
-                self.dispatcher.tensors.put(lease.claim.tensors, run.heads, tensors)
+                self.dispatcher.tensors.put(lease.claim.tensors, run.parts, tensors)
                 return True
             except BrokerError:
                 if time.monotonic() > deadline:

@@ -4,6 +4,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from functools import partial
+from typing import Any
 
 from attnflow.core.failures import sentence_fault
 from attnflow.core.halt import Halted
@@ -15,6 +16,7 @@ from attnflow.version import knows_maths
 from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.dispatcher import Dispatcher
 from attnflow.workers.cluster.lease import Lease
+from attnflow.workers.kinds import kind_of
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +71,9 @@ class Handler(ABC):
             return self.work(run, Lease(self.database, claim))
         except Halted:
             return "dropped: the job was withdrawn meanwhile"
+
+    def writer(self, run: RunSpec, results: Any) -> jobs.Write:
+        return lambda connection: kind_of(run).write(self.database, run, connection, results)
 
     def note(self, run_id: int, text: str | None, *, blocks: bool = False) -> None:
         """Tell `status` something about a run, or with None take it back."""

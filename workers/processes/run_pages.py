@@ -49,6 +49,7 @@ class _Watcher(Collector):
             with self._database.open().read() as connection:
                 runs = [read_status(connection, run.id) for run in reversed(all_runs(connection))]
                 tensors = bytes_in_flight(connection), tensor_budget(connection)
+            runs = [each for run in runs for each in (run, *run.experiments)]
             done = [run for run in runs if run.state == "done"]
             going = [run for run in runs if run.state != "done"]
             sight = _Sight(going + done[:_FINISHED_RUNS], tensors)

@@ -11,19 +11,18 @@ from attnflow.attention.checkpoints.hub import Pin
 from attnflow.attention.sources import ModelSource, prepared
 from attnflow.core.network import first_token
 from attnflow.core.network.removal import EVERY_HEAD, Removal
+from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import DEFAULT_MODEL, FIELD_TARGET, Settings
-from attnflow.core.text.answers import answered
 from attnflow.core.text.records import Record, Tokenized, text_fault
 from attnflow.errors import SentenceError, SettingsError, SolverError
 from attnflow.figures.listing import as_dict
 from attnflow.figures.plots.design import Design
 from attnflow.flow.sentence import SentenceFlows
-from attnflow.flow.stage import Alone
+from attnflow.flow.stage import score_step, solve_sentence
 from attnflow.helpers.atomic import PICTURE_FORMS, Place, form_of, replacing
 from attnflow.helpers.checks import natural
 from attnflow.producer.records.messages import is_conversation, read_conversation, split_record
 from attnflow.producer.records.targets import find_target
-from attnflow.version import MATHS_VERSION
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,10 +47,10 @@ class Analysis(SentenceFlows):
     origin: ModelSource = field(default_factory=ModelSource)
 
     @classmethod
-    def of(cls, text: str, pieces: Tokenized, settings: Settings, **found: Any) -> Self:
+    def of(cls, text: str, pieces: Tokenized, spec: NetworkSpec, **found: Any) -> Self:
         names = ("tokens", "truncated", "words", "word_indices", "objective", "roles")
         found |= {name: getattr(pieces, name) for name in names}
-        return cls(text, settings=settings, written=pieces.answer, **found)
+        return cls(text, spec=spec, written=pieces.answer, **found)
 
     def __repr__(self) -> str:
         return f"<attnflow.Analysis of {len(self.tokens)} tokens, {len(self.heads)} heads>"
@@ -97,8 +96,7 @@ class Analysis(SentenceFlows):
         An edge is `(layer, query, key)` in every head, or `(layer, head, query, key)`. A head is
         `(layer, head)`.
         """
-        with self.origin.open(self.settings) as model:
-            sizes = {"layer": model.info.n_layers, "head": model.info.n_heads}
+        sizes = {"layer": self.spec.n_layers, "head": self.spec.n_heads}
         pair = dict.fromkeys(("query", "key"), len(self.tokens))
         places = [_place(edge, {"layer": sizes["layer"]} | pair, sizes | pair) for edge in edges]
         places = [[row[0], EVERY_HEAD, *row[1:]] if len(row) == 3 else row for row in places]
@@ -144,7 +142,9 @@ def analyze(
     with prepared(model, tokenizer, device, options) as (reader, network):
         (pieces,) = reader.tokenize([record])
         origin = ModelSource.of(model, tokenizer, device)
-        return solve_sentence(record.text, pieces, reader.settings, network, origin)
+        return analyze_tokens(
+            record.text, pieces, network.info.network(reader.settings), network, origin
+        )
 
 
 def analyze_under(
@@ -169,49 +169,36 @@ def analyze_under(
     with (origin := ModelSource(device)).open(settings) as model:
         reader = Tokenizer.load(Pin.of(settings), settings)
         (pieces,) = reader.tokenize([record])
-        return solve_sentence(record.text, pieces, reader.settings, model, origin, maths)
+        return analyze_tokens(
+            record.text, pieces, model.info.network(reader.settings, maths), model, origin
+        )
 
 
-def solve_sentence(
-    text: str,
-    pieces: Tokenized,
-    settings: Settings,
-    model: "Model",
-    origin: ModelSource,
-    maths: int = MATHS_VERSION,
+def analyze_tokens(
+    text: str, pieces: Tokenized, spec: NetworkSpec, model: "Model", origin: ModelSource
 ) -> Analysis:
-    info = model.info
-    heads, layout = settings.head_ids(info.n_heads), info.layout.of(settings.weighting)
-    alone, weighed = Alone(settings, heads, layout, maths), settings.weighed_heads(info.n_heads)
+    """One tokenized sentence, through the model and the solver."""
+    settings = spec.settings
     with _giving_reasons():
         if pieces.error:
             raise SentenceError(pieces.error)
-        if settings.generate and not pieces.answer:
-            pieces = answered(pieces, model.write(pieces.encoding, settings))
+        pieces = model.with_answer(pieces, settings)
         tensors, (explanation,) = model.weigh(
-            [pieces.encoding], weighed, settings, layout, [pieces.objective], alone.score
+            spec, [pieces.encoding], [pieces.objective], score_step
         )
-        flows, scores, _, by_head = alone.solve(tensors, pieces.encoding)
-    steps = {name: np.stack(each) for name, each in by_head.items()}
-    steps |= explanation.steps if explanation else {}
-    if info.causal and len(pieces.tokens) >= first_token.LEAST_TOKENS:
-        first_token.tell_once(
-            settings, first_token.first_token_warning(settings, flows.flow.value.tolist())
-        )
-    return Analysis.of(
-        text,
-        pieces._replace(objective=explanation.objective) if explanation else pieces,
-        settings,
-        heads=heads,
-        flows=flows,
-        scores=scores,
-        caveat=info.caveat,
-        causal=layout.triangular,
-        origin=origin,
-        answer_probabilities=explanation.probabilities if explanation else None,
-        answer_scores=steps,
-        **(explanation.prediction._asdict() if explanation else {}),
-    )
+        flows, scores, _, by_head = solve_sentence(spec, tensors, pieces.encoding)
+    if spec.causal and len(pieces.tokens) >= first_token.LEAST_TOKENS:
+        warning = first_token.first_token_warning(settings, flows.flow.value.tolist())
+        first_token.tell_once(settings, warning)
+    found: dict[str, Any] = {"answer_scores": {name: np.stack(x) for name, x in by_head.items()}}
+    if explanation:
+        pieces = pieces._replace(objective=explanation.objective)
+        found["answer_scores"] |= explanation.steps
+        found |= explanation.prediction._asdict() | {
+            "answer_probabilities": explanation.probabilities
+        }
+    found |= {"flows": flows, "scores": scores, "caveat": model.info.caveat, "origin": origin}
+    return Analysis.of(text, pieces, spec, **found)
 
 
 @contextmanager

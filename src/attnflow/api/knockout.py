@@ -1,28 +1,32 @@
 """Testing a run's findings on the model."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from attnflow.api.analysis import solve_sentence
-from attnflow.api.stored_analysis import solve_again
-from attnflow.attention.sources import ModelSource
-from attnflow.core.failures import sentence_fault
+from attnflow.api.experiment import Experiment, choose_sentences
+from attnflow.attention.checkpoints.hub import Pin
 from attnflow.core.network.removal import KNOCKOUTS
+from attnflow.core.options.scores import DEFAULT_SAMPLES
+from attnflow.core.options.settings import Settings
+from attnflow.db import control
 from attnflow.db import knockouts as store
-from attnflow.db.columns import Row
 from attnflow.db.database import Database
-from attnflow.db.read.sentence import read_sentence
 from attnflow.db.runs import RunSpec
-from attnflow.errors import ModelError, SentenceError, SettingsError
-from attnflow.figures.terminal.progress import Progress
-from attnflow.flow.removals import trials
+from attnflow.errors import SentenceError, SettingsError
 from attnflow.helpers.checks import one_of, whole_number
 from attnflow.helpers.intervals import Estimate
 from attnflow.helpers.text import count
 
+if TYPE_CHECKING:
+    from attnflow.workers.cluster.broker import Broker
+
 MEASURES = ("effect", "control", "difference")
+_OF_HEADS = (
+    "Each head's mean covers only the sentences where it was among those with most flow. Those "
+    "differ from head to head, so the heads' means cannot be compared."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,16 +51,19 @@ class Knockouts:
         """What a reader of the means should know."""
         sentences, _, _, n_edges, _, _, n_control_edges, _ = self._columns
         notes = []
+        if empty := len(np.unique(sentences[n_edges == 0])):
+            notes.append(
+                f"Left out: {count(empty, 'sentence')} with no attention edge to remove. Either "
+                "nothing flows there, as when the model rejects the --label, or only the residual "
+                "stream is concerned."
+            )
         if (share := self.to_list()[0]["removed_share"]) is not None:
             notes.append(
                 f"The removed edges hold {share:.0%} of the cut's capacity on average. The rest "
                 "is the residual stream's, which is never removed."
             )
         if self.what == "heads":
-            notes.append(
-                "Each head's mean covers only the sentences where it was among those with most "
-                "flow. Those differ from head to head, so the heads' means cannot be compared."
-            )
+            notes.append(_OF_HEADS)
         elif short := int((n_control_edges < n_edges).sum()):
             notes.append(
                 f"In {count(short, 'short sentence')}, too few other edges can reach the "
@@ -71,18 +78,19 @@ class Knockouts:
 
     def to_list(self) -> list[dict[str, Any]]:
         """Means over sentences, with 95% intervals: of all removals, then of each head's, those
-        that were removed most often first.
+        that were removed most often first. A sentence where nothing was removed does not count.
         """
-        rows = [self._row(slice(None), None, None)]
+        tested = self._columns[:, self._columns[3] > 0]
+        rows = [self._row(tested, None, None)]
         if self.what == "heads":
-            places = self.removals[1:3].T.astype(int)
+            places = tested[1:3].T.astype(int)
             heads, counts = np.unique(places, axis=0, return_counts=True)
             for head in heads[np.argsort(-counts, kind="stable")]:
-                rows.append(self._row((places == head).all(1), *head.tolist()))
+                rows.append(self._row(tested[:, (places == head).all(1)], *head.tolist()))
         return rows
 
-    def _row(self, chosen: Any, layer: int | None, head: int | None) -> dict[str, Any]:
-        sentences, _, _, *columns = self._columns[:, chosen]
+    def _row(self, removals: Any, layer: int | None, head: int | None) -> dict[str, Any]:
+        sentences, _, _, *columns = removals
         _, groups, sizes = np.unique(sentences, return_inverse=True, return_counts=True)
         n_edges, effect, control, n_control_edges, removed_share = (
             np.bincount(groups, column) / sizes for column in columns
@@ -107,39 +115,29 @@ def knock_out(
     replace: bool,
     device: str,
     progress: bool | None,
+    broker: "Broker | None",
 ) -> Knockouts:
+    """With a `broker`, the work goes to the cluster, and the result has what is stored so far."""
     top = _top(one_of("what", what, KNOCKOUTS), top)
-    chosen = _choose(database, run, sample, seed)
+    chosen = choose_sentences(database, run, sample, seed)
     database.check_writable()
-    with Progress(progress) as shown:
-        known = set()
-        if not replace:
-            known = database.transact(store.knocked_out, run, what, top, write=False)
-        failures = {}
-        for number, index in enumerate(chosen, 1):
-            if index not in known:
-                try:
-                    rows = _test(database, run, index, what, top, ModelSource(device))
-                except (ModelError, SettingsError):
-                    raise
-                except Exception as error:
-                    if not (reason := sentence_fault(error)):
-                        raise
-                    failures[index] = reason.removeprefix("Cannot analyse this text: ")
-                else:
-                    if not known:  # Only now is it worth an upgrade, or the loss of the old ones.
-                        database.create()
-                        if replace:
-                            database.transact(store.forget_knockouts, run.id, what)
-                    database.transact(store.add_knockouts, run, index, what, top, rows)
-                    known.add(index)
-            shown.counting("Knocked out", number, len(chosen))
-    if not known:
-        raise SentenceError(
-            f"No sentence could be tested; of the first, {next(iter(failures.values()))}."
-        )
+    known = set() if replace else database.transact(store.knocked_out, run, what, top, write=False)
+    options = {"what": what, "top": top, "replace": replace}
+    experiment, failures = Experiment(database, run, "knockout", _settings(run, what), options), {}
+    if untested := [index for index in chosen if index not in known]:
+        _check_model(run.settings)
+        for child in experiment.submitted() if replace else ():
+            control.delete_run(database, child.id)
+        if broker:
+            failures = experiment.submit(untested, broker)
+        else:
+            failures = experiment.run_here(untested, device, progress)
+    if len(failures) == len(chosen):
+        first = next(iter(failures.values()))
+        raise SentenceError(f"No sentence could be tested; of the first, {first}.")
     removals = _stored(database, run, what)
-    return Knockouts(what, removals[:, np.isin(removals[0], chosen)], failures)
+    stale = broker and replace  # The workers have yet to replace what is stored.
+    return Knockouts(what, removals[:, np.isin(removals[0], [] if stale else chosen)], failures)
 
 
 def stored_means(database: Database, run: RunSpec) -> list[dict[str, Any]]:
@@ -147,9 +145,9 @@ def stored_means(database: Database, run: RunSpec) -> list[dict[str, Any]]:
     kinds = (Knockouts(what, _stored(database, run, what), {}) for what in KNOCKOUTS)
     # The report lists no single heads, so it needs no note on their means.
     return [
-        kind.to_list()[0] | {"notes": kind.notes[kind.what == "heads" :]}
+        kind.to_list()[0] | {"notes": [note for note in kind.notes if note != _OF_HEADS]}
         for kind in kinds
-        if kind.removals.size
+        if kind.removals[3].any()
     ]
 
 
@@ -165,38 +163,17 @@ def _top(what: str, top: int | None) -> int | None:
     return whole_number("top", top)
 
 
-def _choose(database: Database, run: RunSpec, sample: int | None, seed: int) -> list[int]:
-    """A larger sample holds the smaller, even after the run has grown."""
-    done = np.array(database.transact(store.done_sentences, run.id, write=False), int)
-    if not len(done):
-        raise SettingsError(f"The run {run.name} has no finished sentence; see `attnflow status`.")
-    if sample is not None:
-        lots = np.random.default_rng(whole_number("seed", seed, 0)).random(done[-1] + 1)
-        done = np.sort(done[np.argsort(lots[done])[: whole_number("sample", sample)]])
-    return list(done.tolist())
+def _settings(run: RunSpec, what: str) -> Settings:
+    """A knockout needs the flows again but no scores, and a joint network to rank real heads."""
+    settings = replace(run.settings, scores=(), top_scores=None, samples=DEFAULT_SAMPLES)
+    return replace(settings, heads="joint", solver="closest") if what == "heads" else settings
 
 
-def _test(
-    database: Database, run: RunSpec, index: int, what: str, top: int | None, origin: ModelSource
-) -> list[Row]:
-    stored, settings = (
-        read_sentence(database, run, index),
-        replace(run.settings, scores=(), top_scores=None),
-    )
-    if what == "heads" and not settings.joint:
-        settings = replace(settings, heads="joint", solver="closest")
-        with origin.open(settings) as model:
-            found = solve_sentence(
-                stored.text, stored.pieces, settings, model, origin, run.maths_version
-            )
-    else:
-        found = solve_again(stored, settings, origin, run.maths_version)
-    with origin.experiments(stored.pieces.encoding, found.objective, settings) as experiments:
-        tried = trials(found, what, top, experiments.question.sentence.predicting)
-        after = experiments.without([side for each in tried for side in each[:2]])
-        falls = [experiments.intact.explained_score - each.explained_score for each in after]
-    return [
-        {name: getattr(trial, name) for name in trial._fields[2:]}
-        | {"effect": effect, "control": control}
-        for trial, effect, control in zip(tried, falls[::2], falls[1::2], strict=True)
-    ]
+def _check_model(settings: Settings) -> None:
+    """Refuse a model with no prediction to test now, and not on a worker."""
+    from attnflow.attention.checkpoints.model_info import read_info
+    from attnflow.attention.checkpoints.task import require_task, tested_prediction
+
+    if not settings.needs_outputs:
+        task = read_info(Pin.of(settings)).task
+        tested_prediction(settings, require_task(task, settings.model))

@@ -1,5 +1,6 @@
 """Starting a run, or taking one up again."""
 
+import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -128,8 +129,12 @@ class Plan:
             check_same_settings(known, settings)  # Before an upgrade, which cannot be undone.
         with self.database.create().write() as connection:
             self.database.backend.lock(connection, NAMING_LOCK, wait=True)
+            about = {
+                "caveat": info.caveat,
+                "attention_layers": info.layers and json.dumps(info.layers),
+            }
             spec = find_run(connection, self.name) or create_run(
-                connection, self.name, settings, info.layout, info.n_heads, info.caveat, info.layers
+                connection, self.name, info.network(settings), **about
             )
         check_same_settings(spec, settings)
         settle_budget(self.database, self.storing.tensor_budget)

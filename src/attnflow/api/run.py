@@ -18,7 +18,7 @@ from attnflow.db.read.frames import Frame, Numbers
 from attnflow.db.read.sample import cut_off_note, first_token_note
 from attnflow.db.read.status import Status, read_status
 from attnflow.db.read.waiting_for import missing_workers
-from attnflow.db.runs import RunSpec, all_runs, read_run, require_run, tensor_budget
+from attnflow.db.runs import RunSpec, all_runs, children_of, read_run, require_run, tensor_budget
 from attnflow.errors import (
     AttnflowError,
     BrokerError,
@@ -68,7 +68,7 @@ class Run:
             return self._status()
 
     def wait(self, timeout: float | None = None, *, progress: bool | None = None) -> Status:
-        """Wait until the run is done, saying meanwhile whatever holds it up."""
+        """Wait until the run and its submitted knockouts are done, saying what holds them up."""
         began = time.monotonic()
         with self._database, Progress(progress) as shown:
             while True:
@@ -77,15 +77,16 @@ class Run:
                 except DatabaseUnavailableError as error:
                     reasons, state = [str(error)], "out of reach"
                 else:
-                    if status.state == "done":
+                    if not status.unfinished:
                         warn_of_results(self._database, self._spec)
                         return status
-                    if status.state == "cancelled":
+                    current = status.unfinished[0]
+                    if current.state == "cancelled":
                         raise RunStoppedError(
-                            f"The run {self.name} was cancelled; `attnflow retry` resumes it."
+                            f"The run {current.run} was cancelled; `attnflow retry` resumes it."
                         )
-                    shown.solving(status)
-                    reasons, state = status.waiting_for, f"at {pace(status)}"
+                    shown.solving(current)
+                    reasons, state = current.waiting_for, f"at {pace(current)}"
                 shown.waiting_for(reasons)
                 if timeout is not None and time.monotonic() - began >= timeout:
                     raise WaitTimeoutError(
@@ -96,7 +97,8 @@ class Run:
     def cancel(self) -> None:
         """Stop the work. What is done stays, and `retry` resumes the rest."""
         with self._database:
-            control.cancel(self._database.create(), self._spec.id)
+            for run in self._with_experiments():
+                control.cancel(self._database.create(), run.id)
             self._tell_cluster(self._on_cluster())
 
     def retry(self, tensor_budget: int | str | None = None) -> int:
@@ -104,11 +106,10 @@ class Run:
         from attnflow.db.summaries import update_summaries
 
         with self._database:
-            budget = settle_budget(self._database.create(), tensor_budget)
-            limits = Limits.of(self._spec, LOCAL_BATCH_TOKENS, budget)
-            count = control.retry(
-                self._database, self._spec, partial(group_by_length, limits=limits)
-            )
+            budget, count = settle_budget(self._database.create(), tensor_budget), 0
+            for run in self._with_experiments():
+                group = partial(group_by_length, limits=Limits.of(run, LOCAL_BATCH_TOKENS, budget))
+                count += control.retry(self._database, run, group)
             self._tell_cluster(self._on_cluster())
             update_summaries(self._database, self._spec)
         return count
@@ -201,13 +202,18 @@ class Run:
         replace: bool = False,
         device: str = "auto",
         progress: bool | None = None,
+        submit: bool = False,
     ) -> "Knockouts":
         """Remove each sentence's `route`, `cut` or `heads` from the model, and store what that
         does. Called again, it resumes.
+
+        With `submit`, the cluster does the work and this returns at once, with what is stored so
+        far. After `wait`, the same call gives it all.
         """
         from attnflow.api.knockout import knock_out
 
         choice: dict[str, Any] = {"top": top, "sample": sample, "seed": seed, "replace": replace}
+        choice["broker"] = self._broker if submit else None
         with self._database as database:
             return knock_out(database, self._spec, what, device=device, progress=progress, **choice)
 
@@ -228,7 +234,12 @@ class Run:
 
     def _on_cluster(self) -> bool:
         with self._database.read() as connection:
-            return bool(read_run(connection, self._spec.id).on_cluster)
+            rows = [read_run(connection, self._spec.id), *children_of(connection, self._spec.id)]
+        return any(row.on_cluster for row in rows)
+
+    def _with_experiments(self) -> list[RunSpec]:
+        with self._database.read() as connection:
+            return [self._spec, *map(RunSpec.from_row, children_of(connection, self._spec.id))]
 
     def _tell_cluster(self, on_cluster: bool) -> None:
         """Free the tensors at once. New jobs are left to the workers, who know their own broker."""

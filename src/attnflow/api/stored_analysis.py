@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from attnflow.api.analysis import Analysis, solve_sentence
+from attnflow.api.analysis import Analysis, analyze_tokens
 from attnflow.attention.sources import ModelSource
-from attnflow.core.options.settings import DTYPES, Settings
 from attnflow.db.database import Database
 from attnflow.db.read.sentence import (
     StoredSentence,
@@ -30,7 +29,11 @@ def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -
     stored = read_sentence(database, run, index)
     if stored.max_flows and has_all_edges(run):
         return _from_edges(database, run, index, stored, ModelSource(device))
-    return solve_again(stored, run.settings, ModelSource(device), run.maths_version)
+    with (origin := ModelSource(device)).open(run.settings) as model:
+        analysis = analyze_tokens(stored.text, stored.pieces, run.network, model, origin)
+    if reason := run.network.contradiction(analysis.max_flow, stored.max_flows):
+        raise AttnflowError(f"Sentence {index} of {run.name} cannot be shown: {reason}.")
+    return analysis
 
 
 def has_all_edges(run: RunSpec) -> bool:
@@ -38,22 +41,6 @@ def has_all_edges(run: RunSpec) -> bool:
     settings = run.settings
     whole = settings.store == "edges" and settings.top_edges is None
     return whole and not (settings.weighting.conserved or settings.answers)
-
-
-def solve_again(
-    stored: StoredSentence, settings: Settings, origin: ModelSource, maths: int
-) -> Analysis:
-    with origin.open(settings) as model:
-        analysis = solve_sentence(stored.text, stored.pieces, settings, model, origin, maths)
-    tolerance = max(1e-3, 32 * DTYPES[settings.dtype])  # Another batch or device rounds otherwise.
-    for head, value in zip(analysis.heads, analysis.max_flow, strict=True):
-        if not np.isclose(value, stored.max_flows.get(head, value), rtol=tolerance, atol=1e-4):
-            raise AttnflowError(
-                f"Computed again, {settings.head_name(head)} has a flow of {value:.5f}, not the "
-                f"stored {stored.max_flows[head]:.5f}; use the versions of attnflow and "
-                "transformers that made the run."
-            )
-    return analysis
 
 
 def _from_edges(
@@ -82,12 +69,10 @@ def _from_edges(
     return Analysis.of(
         stored.text,
         pieces,
-        settings,
-        heads=run.heads,
+        run.network,
         flows=heads,
         scores=scores,
         caveat=stored.caveat,
-        causal=run.triangular,
         origin=origin,
         **stored.prediction._asdict(),
     )

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from functools import lru_cache
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
@@ -43,15 +42,12 @@ class ModelSource(NamedTuple):
     def experiments(
         self, encoding: Encoding, objective: Objective, settings: Settings
     ) -> Iterator["Experiments"]:
-        """Under plain attention, which explains nothing, they are on the model's own prediction."""
-        from attnflow.attention.checkpoints.task import own_prediction
+        from attnflow.attention.checkpoints.task import tested_prediction
         from attnflow.attention.explaining.experiments import Experiments
 
-        explains = settings.weighting.explains
-        with self.open(settings if explains else replace(settings, weights="gradient")) as opened:
+        with self.open(settings.with_trained_head()) as opened:
             model = cast("GradientModel", opened)
-            asked = settings if explains else own_prediction(settings, model.task)
-            yield Experiments(model, encoding, objective, asked)
+            yield Experiments(model, encoding, objective, tested_prediction(settings, model.task))
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from attnflow.cli.help import Command
 from attnflow.cli.summary import resumable
 from attnflow.core.network.removal import KNOCKOUTS
 from attnflow.core.options.settings import OF_A_PREDICTION, Settings
+from attnflow.figures.terminal.status import describe
 from attnflow.figures.terminal.tables import write_table
 from attnflow.helpers.checks import one_of
 from attnflow.helpers.intervals import Estimate
@@ -40,10 +41,11 @@ _LISTED_HEADS = 10
 @click.option("--sample", type=int, metavar="N", help="Only N sentences, at random.")
 @click.option("--seed", type=int, default=0, metavar="S", help="For --sample.  [default: 0]")
 @click.option("--replace", is_flag=True, help="Drop the stored knockouts of this kind.")
+@click.option("--submit", is_flag=True, help="Give the work to the cluster, and return.")
 @options.as_json
 @options.device
-@options.db
-def knockout(run: str, as_json: bool, db: str | None, **chosen: Any) -> Exit:
+@options.servers
+def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chosen: Any) -> Exit:
     """Remove what a run found, and store what that does to the model.
 
     The effect is the fall in the explained score. The control is the fall from as many other edges
@@ -52,7 +54,13 @@ def knockout(run: str, as_json: bool, db: str | None, **chosen: Any) -> Exit:
     from attnflow.api.knockout import MEASURES
 
     with resumable():
-        found = attnflow.load(run, db).knockout(progress=True, **chosen)
+        found = (tested := attnflow.load(run, db, broker)).knockout(progress=True, **chosen)
+    status = tested.status()
+    if chosen["submit"] and any(each.state != "done" for each in status.experiments):
+        click.echo(describe(status), err=True)
+        again = "without --replace " * chosen["replace"]
+        click.echo(f"After `attnflow wait`, the same command {again}prints the means.", err=True)
+        return Exit.DONE
     rows = found.to_list()
     if as_json:
         click.echo(json.dumps(rows))
@@ -61,7 +69,7 @@ def knockout(run: str, as_json: bool, db: str | None, **chosen: Any) -> Exit:
             [
                 row["what"] if row["head"] is None else "layer {layer}, head {head}".format(**row),
                 row["sentences"],
-                round(row["n_edges"], 1),
+                round(row["n_edges"] or 0, 1),
                 *(str(Estimate.in_row(row, name)) for name in MEASURES),
             ]
             for row in rows[: 1 + _LISTED_HEADS]

@@ -38,9 +38,8 @@ def status(run: str | None, watch: bool, as_json: bool, db: str | None, broker: 
                 click.clear()
             click.echo(text or "No runs yet.")
         last = text
-        if not watch or (
-            statuses and all(each.state in ("done", "cancelled") for each in statuses)
-        ):
+        going = any(part.state != "cancelled" for each in statuses for part in each.unfinished)
+        if not watch or (statuses and not going):
             return
         time.sleep(_WATCH_SECONDS)
 

@@ -22,7 +22,8 @@ def summarise(run: "Run", db: str | None) -> Exit:
     click.echo(describe(status), err=True)
     if status.done:
         click.echo(f"A first query:\n  {printable(_first_query(run, db))}", err=True)
-    return Exit.SOME_FAILED if status.failed else Exit.DONE
+    failed = any(each.failed for each in (status, *status.experiments))
+    return Exit.SOME_FAILED if failed else Exit.DONE
 
 
 def resumable() -> AbstractContextManager[None]:

@@ -40,22 +40,10 @@ class Batch:
         return len(self.sentences)
 
     @cached_property
-    def lengths(self) -> list[int]:
-        return [len(encoding) for encoding in self.encodings]
-
-    @cached_property
     def unanswered(self) -> dict[int, Encoding]:
         """The sentences that end in no answer."""
         members = zip(self.sentences, self.encodings, strict=True)
         return {index: encoding for index, encoding in members if not encoding["answer"][-1]}
-
-    @cached_property
-    def blocks(self) -> list[tuple[Sequence[int], Encoding]]:
-        """The sentences of each length, with their encodings stacked."""
-        return [
-            (self.sentences[part], _stack(self.encodings[part]))
-            for part in same_length(self.encodings)
-        ]
 
 
 def same_length(encodings: Sequence[Encoding]) -> Iterator[slice]:
@@ -67,7 +55,7 @@ def same_length(encodings: Sequence[Encoding]) -> Iterator[slice]:
         start = stop
 
 
-def _stack(encodings: Sequence[Encoding]) -> Encoding:
+def stack_encodings(encodings: Sequence[Encoding]) -> Encoding:
     # np.stack would compare the fields of every pair of structured types.
     return np.frombuffer(b"".join(map(np.ndarray.tobytes, encodings)), TOKEN).reshape(
         len(encodings), -1
@@ -86,9 +74,12 @@ class Explained:
     answer_scores: list[dict[str, Any]] = field(default_factory=list)
 
 
-class Attended(NamedTuple):
-    tensors: Floats  # a row for each of the run's heads
-    explained: Explained
+class ModelOutput(NamedTuple):
+    """What any kind of job gets from the model for a batch."""
+
+    results: Any  # For the kind's `write`.
+    tensors: Floats | None = None  # A row for each of the batch's CPU jobs, if it has any.
+    again: bool = False  # The results change the batch, which then goes through the model again.
 
 
 @dataclass

@@ -10,7 +10,6 @@ import numpy as np
 from attnflow.attention.sources import prepared
 from attnflow.core.failures import sentence_fault
 from attnflow.core.options.settings import OF_A_PREDICTION, Settings
-from attnflow.core.text.answers import answered
 from attnflow.core.text.records import Record
 from attnflow.errors import CorpusError, DeviceError, ModelError, SentenceError, SettingsError
 from attnflow.evaluation.gold import gold_words, reciprocal_rank
@@ -19,6 +18,7 @@ from attnflow.evaluation.rankings import RANKINGS, Case
 from attnflow.evaluation.results import Evaluation
 from attnflow.figures.terminal.progress import Progress
 from attnflow.helpers.checks import some_of
+from attnflow.helpers.text import count
 from attnflow.producer.corpus import Source, open_corpus
 from attnflow.producer.options import Reading
 
@@ -56,7 +56,7 @@ def evaluate(
     if evidence_field and reading.shuffle_words:
         raise SettingsError("Evidence is of the text as it was; leave out --shuffle-words.")
     rows: dict[int, dict[str, tuple[float, ...]]] = {}
-    sizes, failures = [], {}
+    sizes, failures, n_truncated = [], {}, 0
     with Progress(progress) as shown:
         reading = replace(reading, watcher=shown.scanning, evidence_field=evidence_field)
         with (
@@ -70,12 +70,11 @@ def evaluate(
             for index, record in enumerate(sentences.records()):
                 (pieces,) = reader.tokenize([record])
                 try:
-                    if settings.generate and not pieces.error:
-                        pieces = answered(pieces, network.write(pieces.encoding, settings))
-                    case = Case(pieces, settings, explaining)
+                    case = Case(network.with_answer(pieces, settings), settings, explaining)
                     _check(case)
                     rows[index] = _measures(case, record, names)
                     sizes.append(len(case.ordinary))
+                    n_truncated += pieces.truncated
                 except ModelError:
                     raise
                 except Exception as error:
@@ -85,6 +84,8 @@ def evaluate(
         raise CorpusError(
             f"No sentence could be evaluated; of the first, {next(iter(failures.values()))}."
         )
+    if n_truncated:
+        log.warning("%s truncated at --max-tokens.", count(n_truncated, "sentence"))
     measures = {name: np.array([row[name] for row in rows.values()]) for name in names}
     passes = {name: np.mean([*map(RANKINGS[name].passes, sizes)], 0) for name in names}
     return Evaluation(measures, list(rows), failures, passes)

@@ -10,12 +10,12 @@ import numpy as np
 from attnflow.core.arrays import Floats
 from attnflow.core.network.predictors import predictors
 from attnflow.core.options.scores import SCORES
-from attnflow.core.options.settings import MEAN_HEAD, PRESETS, Settings
+from attnflow.core.options.settings import PRESETS, Settings
 from attnflow.core.options.weightings import WEIGHTINGS
 from attnflow.core.text.records import Tokenized
 from attnflow.errors import SentenceError
 from attnflow.evaluation.masking import Masked
-from attnflow.flow.stage import Solved, solve_stack
+from attnflow.flow.stage import Solved, solve_sentence
 
 if TYPE_CHECKING:
     from attnflow.attention.explaining.experiments import Experiments
@@ -31,7 +31,7 @@ class Case:
     pieces: Tokenized
     settings: Settings
     model: "GradientModel"
-    _weighed: dict[str, tuple[Floats, Any]] = field(default_factory=dict)
+    _weighed: dict[tuple[str, Any], tuple[Floats, Any]] = field(default_factory=dict)
     _hidden: dict[Masked, tuple[float, float]] = field(default_factory=dict)
 
     @cached_property
@@ -47,12 +47,6 @@ class Case:
         gaps = encoding["mask"] & predictors(encoding, self.settings) & self.model.task.writes
         return np.flatnonzero(~encoding["special"] & ~encoding["answer"] & ~gaps)
 
-    @cached_property
-    def attention(self) -> Floats:
-        """(head, L, query, key)"""
-        model, alone = self.model, [self.pieces.encoding]
-        return model.sentences(model.attend(alone, range(model.info.n_heads)), alone)[0]
-
     def hiding(self, maskings: list[Masked]) -> tuple[Floats, Floats]:
         """The explained score and the model's confidence, with those ordinary tokens hidden."""
         if new := [masked for masked in maskings if masked not in self._hidden]:
@@ -63,43 +57,39 @@ class Case:
         scores, confidences = np.transpose([self._hidden[masked] for masked in maskings])
         return scores, confidences
 
-    def weigh(self, weights: str) -> tuple[Floats, Any]:
-        """The network of all heads, as a run has it, and any explanation."""
-        if not WEIGHTINGS[weights].explains:
-            return self.attention.mean(0, keepdims=True), None
-        if weights not in self._weighed:
-            settings, alone = replace(self.settings, weights=weights), [self.pieces.encoding]
-            layout = self.model.info.layout.of(settings.weighting)
+    def weigh(self, weights: str, heads: Any = "mean") -> tuple[Floats, Any]:
+        """The tensors that a run would get from the model, and any explanation."""
+        if (weights, heads) not in self._weighed:
+            settings = replace(self.settings, weights=weights, heads=heads)
             self.model.prove(settings)
-            tensors, (explained,) = self.model.weigh(
-                alone, [MEAN_HEAD], settings, layout, [self.experiments.question.objective]
-            )
-            self._weighed[weights] = next(layout.blocks(tensors, alone))[1][:, 0], explained
-        return self._weighed[weights]
+            spec, asked = self.model.info.network(settings), self.experiments.question.objective
+            tensors, (explanation,) = self.model.weigh(spec, [self.pieces.encoding], [asked])
+            self._weighed[weights, heads] = tensors, explanation
+        return self._weighed[weights, heads]
 
-    def solve(self, weights: Floats, settings: Settings) -> Solved:
+    def solve(self, settings: Settings) -> Solved:
         """The flows to the positions that predict, unless the settings' target is `all`."""
         encoding = self.pieces.encoding.copy()
         encoding["target"] = predictors(encoding, self.settings)
         if self.settings.predictor != "target":
             encoding["target"] |= settings.target == "all"
-        heads = settings.head_ids(len(weights))
-        settings = replace(settings, encoder_layers=self.settings.encoder_layers)
-        layout = self.model.info.layout if settings.weighting.explains else None
-        return solve_stack(weights, encoding[None], heads, settings, layout=layout).checked()
+        spec = self.model.info.network(
+            replace(settings, encoder_layers=self.settings.encoder_layers)
+        )
+        return solve_sentence(spec, self.weigh(settings.weights, settings.heads)[0], encoding)
 
     def score(self, method: str, preset: str) -> Any:
         """A score of the mean of heads, just as that preset stores it; summed over any targets."""
         settings = Settings.from_options(
             preset=preset, heads="mean", scores=method, predictor=self.settings.predictor
         ).predicting_from(str(self.settings.predictor))
-        scores = self.solve(self.weigh(settings.weights)[0], settings).scores[method]
+        scores = self.solve(settings).scores[method]
         values = scores.values[0]
         return values if scores.targets is None else np.nansum(values[:, scores.targets[0]], -1)
 
     def inputs(self, preset: str) -> Any:
         """The flow through level 0, averaged over the heads."""
-        flows = self.solve(self.attention, Settings.from_options(preset=preset)).flows
+        flows = self.solve(Settings.from_options(preset=preset)).flows
         return flows.flow.nodes[:, 0].mean(0)
 
     def random(self) -> Any:
@@ -108,7 +98,9 @@ class Case:
         return np.random.default_rng(ids).random(len(ids))
 
     def last_attention(self) -> Any:
-        return self.attention[:, -1, predictors(self.pieces.encoding, self.settings)].mean((0, 1))
+        encoding, layout = self.pieces.encoding, self.model.info.layout
+        (attention,) = layout.sentences(self.weigh("attention")[0], [encoding])
+        return attention[0, -1, predictors(encoding, self.settings)].mean(0)
 
     def integrated_gradients(self) -> Any:
         """From all ordinary tokens hidden to none, by Gauss-Legendre quadrature."""

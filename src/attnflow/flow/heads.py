@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from attnflow.core.arrays import Bools, Floats
-from attnflow.core.network.sides import Sides
-from attnflow.core.options.settings import Settings
+from attnflow.core.network.spec import Block, NetworkSpec
 from attnflow.core.text.records import Encoding
 from attnflow.flow import weightings
 from attnflow.flow.dinic import try_dinic
@@ -61,9 +59,10 @@ class HeadFlows:
 
     def attended_capacities(self) -> Floats:
         """(N, L, query, key): `attention`, less the residual's part."""
-        return np.maximum(
-            self.attention - self.residuals[..., None] * np.eye(self.residuals.shape[-1]), 0
-        )
+        capacities = self.attention.copy()
+        own = np.einsum("nlii->nli", capacities)
+        np.maximum(own - self.residuals, 0, out=own)
+        return capacities
 
     def attended_flows(self, layers: slice = slice(None)) -> Floats:
         """(N, L, query, key): `edge_flows`, less the residual's part."""
@@ -118,62 +117,49 @@ class HeadFlows:
         }
 
 
-def solve_heads(
-    weights: Floats,
-    encodings: Encoding,
-    settings: Settings,
-    maths: int,
-    residuals: Floats | None = None,
-    *,
-    drained: bool = True,
-) -> HeadFlows:
-    """Solve `weights` (N, L, query, key), for `encodings` of shape (N, T) or (1, T).
-
-    A joint network's are (N, head, L, query, key). Conserved ones bring `residuals` (N, L, T).
-    Unless the targets are `drained`, nothing flows, which is quick.
-    """
+def solve_heads(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> HeadFlows:
+    """Build a block's networks, and solve them. Signed weights make two networks of each."""
+    settings, keys_first = spec.settings, spec.settings.keys_first
     signs = (1, -1) if settings.weighting.signed else (1,)
     solver = try_dinic if settings.solver == "dinic" else try_max_flow
     with np.errstate(invalid="ignore"):  # NaN attention fails its network.
-        sides = [np.maximum(sign * weights, 0) for sign in signs] if signs[1:] else [weights]
-        merged = [merge_heads(side, settings, np.float64) for side in sides]
+        parts = [np.maximum(s * block.weights, 0) for s in signs] if signs[1:] else [block.weights]
+        merged = (spec.merge_heads(part, np.float64) for part in parts)
         networks = []
-        scaled = getattr(weightings, settings.weights)(*merged)
-        for sign, edges in zip(signs, scaled, strict=True):
-            own = None if residuals is None else np.maximum(sign * residuals, 0)
-            capacities, own, idle = _capacities(edges, own, encodings, settings, maths)
-            flow = solver(orient(capacities, settings.keys_first), encodings["target"] & drained)
-            own = np.broadcast_to(own, capacities.shape[:3])
+        for sign, edges in zip(signs, getattr(weightings, settings.weights)(*merged), strict=True):
+            capacities, residuals, idle = _capacities(spec, block, edges, sign)
+            flow = solver(orient(capacities, keys_first), block.nodes["target"] & with_flows)
+            residuals = np.broadcast_to(residuals, capacities.shape[:3])
             networks.append(
-                HeadFlows(capacities, flow, encodings, settings.keys_first, own, idle=idle)
+                HeadFlows(capacities, flow, block.nodes, keys_first, residuals, idle=idle)
             )
         helping, *opposing = networks
         if settings.joint:
+            own = helping.attended_capacities()
             shared = share_out(
-                sides[0], helping.attention, helping.residuals, helping.flow, settings.keys_first
+                parts[0], block.packed, helping.attention, own, helping.flow, keys_first
             )
             helping = replace(helping, layer_heads=shared)
     return replace(helping, opposing=opposing[0]) if opposing else helping
 
 
-def merge_heads(weights: Floats, settings: Settings, dtype: Any = None) -> Floats:
-    """A joint network's real heads as one. Other weights stay as they are."""
-    merge = np.sum if settings.weighting.conserved else np.mean
-    return np.asarray(merge(weights, 1, dtype)) if settings.joint else weights
-
-
 def _capacities(
-    edges: Floats, own: Floats | None, encodings: Encoding, settings: Settings, maths: int
+    spec: NetworkSpec, block: Block, edges: Floats, sign: int
 ) -> tuple[Floats, Floats, Bools | None]:
-    """With the residuals among them, and where those are ample. Conserved edges bring `own`."""
-    kept, residual, rescale = encodings["kept"], settings.residual, settings.drop != "none"
-    if settings.encoder_layers:
-        sides = Sides.of(edges.shape[1], settings.encoder_layers)
-        if own is None:
-            edges, own = mix_with_residual(edges, kept, residual, sides, rescale)
-        idle = sides.idle(encodings["decoded"])
-        return *with_ample_edges(edges, kept, own, idle), idle
-    if own is None:
-        capacities = adjust(edges, kept, residual, settings.keys_first, rescale and maths > 1)
-        return capacities, residual * kept[:, None], None
-    return add_residuals(edges, kept, own := own * kept[:, None]), own, None
+    """The capacities; the residual's part of them; and where that is an ample edge."""
+    kept, share = block.nodes["kept"], spec.settings.residual
+    residuals = None if block.residuals is None else np.maximum(sign * block.residuals, 0)
+    if spec.sides:
+        if residuals is None:
+            edges, residuals = mix_with_residual(edges, kept, share, spec.sides, spec.rescales_rows)
+        idle = spec.sides.idle(block.nodes["decoded"])
+        return *with_ample_edges(edges, kept, residuals, idle), idle
+    if residuals is None:
+        how = {"rescale": spec.rescales_rows, "packed": block.packed}
+        return (
+            adjust(edges, kept, share, spec.settings.keys_first, **how),
+            share * kept[:, None],
+            None,
+        )
+    residuals = residuals * kept[:, None]
+    return add_residuals(edges, kept, residuals), residuals, None

@@ -25,18 +25,17 @@ class LayerHeads(NamedTuple):
 
 
 def share_out(
-    parts: Floats, capacities: Floats, residuals: Floats, flow: Flow, keys_first: bool
+    parts: Floats, packed: bool, capacities: Floats, attended: Floats, flow: Flow, keys_first: bool
 ) -> LayerHeads:
-    """`parts` (N, head, L, ...) weigh each head's edges, as matrices or as a block of a `Layout`.
+    """`parts` (N, head, L, ...) weigh each head's edges, and may be `packed` as in a `Block`.
 
-    `capacities` (N, L, query, key) are the solved network's, with `residuals` (N, L, T) added.
+    `capacities` (N, L, query, key) are the solved network's. `attended` leaves out the residual.
     """
     (n_networks, n_heads, n_layers), n_tokens = parts.shape[:3], capacities.shape[-1]
-    pairs: Bools = np.tri(n_tokens, dtype=np.bool_) | (parts[0, 0, 0].size == n_tokens**2)
+    pairs: Bools = np.tri(n_tokens, dtype=np.bool_) | (not packed)
     shared = np.empty((3, n_networks, n_layers, n_heads))
     for layer in range(n_layers):
-        whole = capacities[:, layer]
-        own = np.maximum(whole - residuals[:, layer, None] * np.eye(n_tokens), 0)
+        whole, own = capacities[:, layer], attended[:, layer]
         fill = _ratio(orient(flow.edges[:, layer], keys_first), whole)
         leaving = flow.source_side[:, layer, :, None] & ~flow.source_side[:, layer + 1, None]
         cut = np.where(leaving.mT if keys_first else leaving, own, 0)

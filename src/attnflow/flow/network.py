@@ -9,14 +9,19 @@ from attnflow.flow.simd.vectors import LANES, load, load_some, splat, store, tot
 
 
 def adjust(
-    attention: Floats, kept: Bools, residual: float, keys_first: bool, rescale: bool = False
+    attention: Floats,
+    kept: Bools,
+    residual: float,
+    keys_first: bool,
+    rescale: bool = False,
+    packed: bool = False,
 ) -> Floats:
     """Drop tokens and add the residual to `attention` (N, layer, query, key), in float64.
 
     `kept` is (N, T) or (1, T). A dropped token keeps its position and loses all its edges, and
     the rows are then scaled to a sum of 1; with `rescale`, they always are. In memory the result
-    already lies as `orient` will turn it. `attention` may also be a block (N, layer, pair) of a
-    `Layout`, which spares a long text's triangles from being unpacked.
+    already lies as `orient` will turn it. `packed` attention is (N, layer, pair), and holds
+    only the lower triangles.
 
     >>> attention = np.array([[[[0.5, 0.25, 0.25]] * 3]])
     >>> adjust(attention, np.array([[False, True, True]]), 0.5, keys_first=True).tolist()
@@ -24,12 +29,12 @@ def adjust(
     """
     stack, n_tokens = attention.shape[:2], kept.shape[-1]
     pairs = read_only(attention).reshape(*stack, -1)
-    if pairs.shape[-1] not in (n_tokens**2, n_tokens * (n_tokens + 1) // 2):
+    if pairs.shape[-1] != (n_tokens * (n_tokens + 1) // 2 if packed else n_tokens**2):
         raise ValueError(f"{attention.shape} is no shape for the attention of {n_tokens} tokens.")
     weights = np.empty((*stack, n_tokens, n_tokens))
     factors = np.zeros((len(attention), n_tokens + LANES))
     factors[:, :n_tokens] = kept
-    _adjust(pairs, factors, float(residual), keys_first, rescale, weights)
+    _adjust(pairs, packed, factors, float(residual), keys_first, rescale, weights)
     return orient(weights, keys_first)
 
 
@@ -48,10 +53,15 @@ def add_residuals(edges: Floats, kept: Bools, residuals: Floats) -> Floats:
 
 @entry
 def _adjust(
-    attention: Floats, kept: Floats, residual: float, turn: bool, rescale: bool, out: Floats
+    attention: Floats,
+    triangular: bool,
+    kept: Floats,
+    residual: float,
+    turn: bool,
+    rescale: bool,
+    out: Floats,
 ) -> None:
     n_networks, n_layers, n_tokens, _ = out.shape
-    triangular = attention.shape[-1] < n_tokens**2
     rows, scales = np.zeros((n_tokens, kept.shape[1])), np.empty(n_tokens)
     for n in range(n_networks):
         drops = rescale or row_sum(kept[n, :n_tokens]) < n_tokens

@@ -4,15 +4,17 @@ A control is only fair if it could have mattered. So it is drawn from the networ
 have some weight and lead to a position that the model predicts from.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnflow.core.arrays import Bools
+from attnflow.core.arrays import Bools, Floats, Ints
 from attnflow.core.network.removal import Removal
-from attnflow.core.network.sides import Sides
+from attnflow.core.network.spec import NetworkSpec
+from attnflow.flow.heads import HeadFlows
 from attnflow.flow.network import orient
-from attnflow.flow.sentence import SentenceFlows
+
+_TIED = 5e-6  # of the largest flow
 
 
 class Trial(NamedTuple):
@@ -24,51 +26,68 @@ class Trial(NamedTuple):
     head: int | None = None
     removed_share: float | None = None  # Of a cut's capacity. The rest is the residual stream's.
 
+    def columns(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._fields[2:]}
 
-def trials(found: SentenceFlows, what: str, top: int | None, predicting: Bools) -> list[Trial]:
+
+def trials(
+    spec: NetworkSpec, found: HeadFlows, what: str, top: int | None, predicting: Bools
+) -> list[Trial]:
     """`heads` takes a joint network. `predicting` marks the positions that the model predicts from.
 
     The draw depends on the tokens alone, and not on where the sentence stands in its corpus.
     """
-    rng = np.random.default_rng(found.flows.encodings["id"][0].tolist())
+    rng = np.random.default_rng(found.encodings["id"][0].tolist())
+    if not found.flow.value.any():  # There is nothing to rank heads or edges by.
+        return [Trial(Removal(), Removal(), 0, 0)]
     if what == "heads":
-        return _heads(found, top, rng)
-    flows = found.flows.attended_flows()
+        return _heads(spec, found, top, rng)
+    flows = found.attended_flows()
     if what == "route":
-        order = np.argsort(-flows, axis=None, kind="stable")[:top]
         chosen = np.zeros(flows.shape, np.bool_)
-        chosen.flat[order] = True
+        chosen.flat[_largest_first(flows)[:top]] = True
     else:
         side = found.flow.source_side
         leaving = side[:, :-1, :, None] & ~side[:, 1:, None]
-        chosen = np.asarray(orient(leaving, found.settings.keys_first))  # type: ignore[arg-type]
+        chosen = np.asarray(orient(leaving, found.keys_first))  # type: ignore[arg-type]
     chosen &= flows > 0
-    others = _could_matter(found, predicting) & ~chosen
+    others = _could_matter(spec, found, predicting) & ~chosen
     control = np.array([_draw(*each, rng) for each in zip(chosen, others, strict=True)])
     trial = Trial(
-        _edges(chosen, found), _edges(control, found), int(chosen.sum()), int(control.sum())
+        _edges(chosen, spec), _edges(control, spec), int(chosen.sum()), int(control.sum())
     )
     if what == "cut" and (capacity := found.flow.cut.sum()) > 0:
-        removed = found.flows.attended_capacities()[chosen].sum()
+        removed = found.attended_capacities()[chosen].sum()
         trial = trial._replace(removed_share=min(float(removed / capacity), 1.0))
     return [trial]
 
 
-def _possible(found: SentenceFlows) -> Bools:
+def _largest_first(flows: Floats) -> Ints:
+    """Flat indices. Flows that differ only by rounding are tied, and the earlier comes first.
+
+    >>> _largest_first(np.array([0.5, 0.5 + 1e-7, 2])).tolist()
+    [2, 0, 1]
+    """
+    order = np.argsort(-flows, axis=None)
+    gaps = -np.diff(flows.flat[order], prepend=flows.max())
+    return order[np.lexsort((order, np.cumsum(gaps > _TIED * flows.max())))]
+
+
+def _possible(spec: NetworkSpec, found: HeadFlows) -> Bools:
     """(layer, query, key): what attention may join. An answer's last token is never read."""
-    encoding, shape = found.flows.encodings[0], found.attention.shape[1:]
-    pairs = np.tri(len(encoding), dtype=np.bool_) | (not found.causal)
-    if depth := found.settings.encoder_layers:
-        pairs = Sides.of(shape[0], depth).edges(encoding["decoded"])
+    encoding, shape = found.encodings[0], found.attention.shape[1:]
+    pairs = np.tri(len(encoding), dtype=np.bool_) | (not spec.causal)
+    if spec.sides:
+        pairs = spec.sides.edges(encoding["decoded"])
     pairs[..., -1, :] &= not encoding["answer"][-1]
     return np.broadcast_to(pairs, shape)
 
 
-def _could_matter(found: SentenceFlows, predicting: Bools) -> Bools:
+def _could_matter(spec: NetworkSpec, found: HeadFlows, predicting: Bools) -> Bools:
     """(network, layer, query, key). A dropped token has no edges with weight."""
-    networks = filter(None, (found.flows, found.flows.opposing))
+    networks = filter(None, (found, found.opposing))
     weighted = np.any([network.attended_capacities() > 0 for network in networks], axis=0)
-    edges, reaching = _possible(found) & weighted, predicting.copy()
+    edges, reaching = _possible(spec, found) & weighted, predicting.copy()
     for layer in reversed(range(edges.shape[1])):
         edges[:, layer] &= reaching[:, None]
         reaching |= edges[:, layer].any((0, 1))
@@ -91,19 +110,20 @@ def _draw(chosen: Bools, others: Bools, rng: np.random.Generator) -> Bools:
     return control
 
 
-def _edges(marked: Bools, found: SentenceFlows) -> Removal:
+def _edges(marked: Bools, spec: NetworkSpec) -> Removal:
     """An edge of the heads' mean, or of their joint network, is removed from every head."""
     network, layer, query, key = np.nonzero(marked)
-    return Removal(np.stack([layer, np.array(found.heads)[network], query, key], -1))
+    return Removal(np.stack([layer, np.array(spec.heads)[network], query, key], -1))
 
 
-def _heads(found: SentenceFlows, top: int | None, rng: np.random.Generator) -> list[Trial]:
+def _heads(
+    spec: NetworkSpec, found: HeadFlows, top: int | None, rng: np.random.Generator
+) -> list[Trial]:
     """A control is a head outside the `top`. If all are in that, it is any other head."""
-    assert found.layer_head_flows
-    flows, n_edges = found.layer_head_flows.flow, _possible(found).sum((1, 2)).tolist()
+    assert found.layer_heads
+    flows, n_edges = found.layer_heads.flow[0], _possible(spec, found).sum((1, 2)).tolist()
     places = np.argwhere(np.ones(flows.shape))
-    # Heads that carry the same must not be ranked by their rounding errors.
-    order = np.argsort(-flows.astype(np.float32), axis=None, kind="stable")
+    order = _largest_first(flows)
     chosen = order[:top]
     rest = np.setdiff1d(order, chosen)
     found_trials = []

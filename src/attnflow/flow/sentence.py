@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from attnflow.core.arrays import Bools, Floats
+from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import MEAN_HEAD, Settings
 from attnflow.core.text.answers import by_source, by_words
 from attnflow.core.text.objective import Objective
@@ -26,8 +27,7 @@ class SentenceFlows:
     text: str
     tokens: list[str]
     truncated: bool
-    heads: tuple[int, ...]
-    settings: Settings
+    spec: NetworkSpec
     flows: HeadFlows
     scores: dict[str, Scores] = field(default_factory=dict)
     """By method: `values` (H, T) or (H, T, target position), `errors` and `targets`."""
@@ -42,7 +42,6 @@ class SentenceFlows:
     words: Sequence[Word] = ()
     word_indices: Sequence[int | None] = ()
     """Each token's word."""
-    causal: bool = False
     objective: Objective = field(default_factory=Objective)
     roles: Sequence[str] = ()
     """Each token's, in a chat."""
@@ -50,6 +49,18 @@ class SentenceFlows:
     answer_probabilities: Floats | None = None
     answer_scores: Mapping[str, Floats] = field(default_factory=dict)
     """By method: (H, step, token). NaN for the tokens that a step has not read."""
+
+    @property
+    def settings(self) -> Settings:
+        return self.spec.settings
+
+    @property
+    def heads(self) -> tuple[int, ...]:
+        return self.spec.heads
+
+    @property
+    def causal(self) -> bool:
+        return self.spec.causal
 
     @property
     def answer(self) -> str | None:

@@ -16,15 +16,15 @@ from attnflow.attention.trials import conditions
 from attnflow.attention.trials.random_models import plain_attention, random_sentences
 from attnflow.core.arrays import Floats
 from attnflow.core.network.removal import EVERY_HEAD, Removal
+from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import ANSWER_TARGET, DTYPES, MEAN_HEAD, Settings
 from attnflow.core.text.answers import extended
 from attnflow.core.text.objective import Choice, Objective
 from attnflow.core.text.records import Encoding
 from attnflow.errors import SentenceError
-from attnflow.flow.stage import Alone, solve_stack
+from attnflow.flow.stage import score_step, solve_sentence
 from attnflow.gpu_check.bench import FULL_SIZE, SMALL, Bench, Finding
 from attnflow.helpers.sizes import format_size
-from attnflow.version import MATHS_VERSION
 
 # They go in one pass, so most are padded.
 _SENTENCES = random_sentences([3, 9, 9, 24, 61])
@@ -66,13 +66,13 @@ def gradients(bench: Bench) -> Iterator[Finding]:
 def experiments(bench: Bench) -> Iterator[Finding]:
     """A knockout, hidden tokens and their slopes, beside the CPU's. The word has two tokens."""
     tokens, objective = _SENTENCES[1], Objective(Choice("a", (5, 6)), Choice("b", (7,)))
-    settings = Settings(weights="relevance", predictor="last")
+    settings = Settings(heads="mean", weights="relevance", predictor="last")
     removal = Removal(np.array([[1, EVERY_HEAD, 8, 3]]), np.array([[0, 1]]))
     shown, results = 1 - np.eye(len(tokens)) / 2, []
     for checkpoint in (bench.load("llama"), bench.load("llama", device="cpu")):
         model = cast(GradientModel, checkpoint.for_weights(settings))
         trial = Experiments(model, tokens, objective, settings)
-        weights, _ = model.weigh([tokens], [MEAN_HEAD], settings, None, [objective])
+        weights, _ = model.weigh(model.info.network(settings), [tokens], [objective])
         score = np.array([trial.without([removal])[0].explained_score])
         results.append([weights, score, trial.hiding(shown)[0], trial.slopes(shown)])
     error, allowed = _difference(*results), 10 * _ALLOWED["float32"]
@@ -81,18 +81,13 @@ def experiments(bench: Bench) -> Iterator[Finding]:
 
 def answers(bench: Bench) -> Iterator[Finding]:
     """A decoder's own answer, and the relevance of each of its tokens, beside the CPU's."""
-    settings = Settings(weights="relevance", predictor="target", target=ANSWER_TARGET)
+    settings = Settings(heads="mean", weights="relevance", predictor="target", target=ANSWER_TARGET)
     settings, results = replace(settings, scores=("relevance", "relevance-flow")), []
     for checkpoint in (bench.load("llama"), bench.load("llama", device="cpu")):
         model = checkpoint.for_weights(settings)
         answer = model.write(_SENTENCES[1], Settings(generate=4))
         tokens, objective = extended(_SENTENCES[1], Objective(), answer)
-        alone = Alone(
-            settings, [MEAN_HEAD], model.info.layout.of(settings.weighting), MATHS_VERSION
-        )
-        _, (found,) = model.weigh(
-            [tokens], [MEAN_HEAD], settings, alone.layout, [objective], alone.score
-        )
+        _, (found,) = model.weigh(model.info.network(settings), [tokens], [objective], score_step)
         assert found and found.probabilities is not None
         results.append([found.probabilities, *map(np.nan_to_num, found.steps.values())])
     error, allowed = _difference(*results), 10 * _ALLOWED["float32"]
@@ -115,7 +110,7 @@ def memory(bench: Bench) -> Iterator[Finding]:
         expected, held = _weights(model, settings), conditions.memory_in_use(bench.device)
         with conditions.scarce_memory(bench.device, 128 << 20):
             try:
-                model.weigh(too_many, [MEAN_HEAD], settings)
+                model.weigh(model.info.network(replace(settings, heads="mean")), too_many)
             except SentenceError as error:
                 said = str(error)
             kept = conditions.memory_in_use(bench.device) - held
@@ -157,20 +152,19 @@ def _seconds(model: Model, sentences: list[Encoding], heads: list[int]) -> float
 
 def _weights(model: Model, settings: Settings) -> list[Floats]:
     """Each sentence's (head, layer, query, key)."""
-    heads, layout = settings.head_ids(model.info.n_heads), model.info.layout.of(settings.weighting)
-    tensors, _ = model.weigh(_SENTENCES, heads, settings, layout)
-    return layout.sentences(tensors, _SENTENCES)
+    spec = model.info.network(settings)
+    return spec.layout.sentences(model.weigh(spec, _SENTENCES)[0], _SENTENCES)
 
 
 def _predictions(model: Model, settings: Settings) -> list[str]:
-    _, explanations = model.weigh(_SENTENCES, [MEAN_HEAD], settings)
+    _, explanations = model.weigh(model.info.network(replace(settings, heads="mean")), _SENTENCES)
     return [each.prediction.prediction if each else "" for each in explanations]
 
 
 def _max_flows(weights: Floats, settings: Settings) -> Floats:
     (tokens,) = random_sentences([weights.shape[-1]])
-    solved = solve_stack(weights, tokens[None], range(len(weights)), settings)
-    return np.asarray(solved.checked().flows.flow.value)
+    spec = NetworkSpec(settings, n_layers=weights.shape[1], n_heads=len(weights))
+    return np.asarray(solve_sentence(spec, weights.ravel(), tokens).flows.flow.value)
 
 
 def _difference(found: list[Floats], expected: list[Floats]) -> float:

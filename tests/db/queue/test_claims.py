@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import attnflow
-from attnflow.core.batches import Explained, HeadResults
+from attnflow.core.batches import HeadResults
 from attnflow.db.database import Database
 from attnflow.db.queue import admission, jobs, patrol, presence
+from attnflow.db.results import write_results
 from support.cluster import Cluster
 from support.models import TEXTS
 from support.results import execute, select
@@ -37,9 +38,7 @@ class Desk:
 
     def complete_model_job(self):
         for job in self.job_ids("head IS NULL"):
-            assert self.do(
-                partial(jobs.complete_model_job, self.database), self.claim(job), Explained()
-            )
+            assert self.do(jobs.complete_model_job, self.claim(job), lambda connection: None)
 
     def claim(self, job):
         return self.do(jobs.claim, job, "tester")
@@ -49,7 +48,8 @@ class Desk:
         profiles = {"sentence": np.array(claim.batch.sentences), "bottleneck_layer": 0}
         profiles |= {"max_flow": ones, "layers": ones[:, None, None]}
         results = HeadResults(claim.head, [profiles])
-        return self.do(lambda connection: jobs.complete(self.database, connection, claim, results))
+        write = partial(write_results, self.database, run_id=claim.run_id, heads=[results])
+        return self.do(jobs.complete, claim, write)
 
     def expire(self):
         execute(

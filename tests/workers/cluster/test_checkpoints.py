@@ -1,6 +1,7 @@
 """Other models make room before a model or a sentence is blamed for memory."""
 
 import weakref
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ from transformers import BertModel
 
 from attnflow.attention.checkpoints.hub import pin
 from attnflow.core.options.settings import Settings
-from attnflow.workers import stages
+from attnflow.db.runs import RunSpec
 from attnflow.workers.cluster.checkpoints import Checkpoints
 from attnflow.workers.cluster.gpu import GpuHandler
 
@@ -39,10 +40,8 @@ def test_for_a_model(crowded):
 def test_for_a_sentence(crowded):
     checkpoints, bert, crowd = crowded
     model = checkpoints.model_for(bert)
-    run = SimpleNamespace(
-        maths_version=2, settings=bert, heads=[0], weighed_heads=[0], layout=model.info.layout
-    )
+    run = RunSpec(1, "run", replace(bert, heads=(0,)), n_layers=3, n_heads=4, maths_version=2)
     batch = SimpleNamespace(objectives=(), sentences=[0], encodings=[model._probe_tokens()])
     crowd()
     handler = SimpleNamespace(_checkpoints=checkpoints)
-    assert GpuHandler._with_room(handler, stages.attend, run, batch).tensors.shape == (1, 3 * 7 * 7)
+    assert GpuHandler._on_model(handler, run, batch).tensors.shape == (1, 3 * 7 * 7)

@@ -27,9 +27,11 @@ from attnflow.attention.checkpoints.task import (
     translating,
 )
 from attnflow.core.network.layout import Layout
+from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.scores import SCORES
 from attnflow.core.options.settings import END_TARGET, Settings
 from attnflow.errors import ModelError, SettingsError
+from attnflow.version import MATHS_VERSION
 
 
 class ModelInfo(NamedTuple):
@@ -49,6 +51,9 @@ class ModelInfo(NamedTuple):
     sinks: bool = False  # Its rows of attention sum to less than 1.
     rope_switch: int | None = None  # Longer inputs get another position encoding.
     quantised_dtype: str | None = None
+
+    def network(self, settings: Settings, maths: int = MATHS_VERSION) -> NetworkSpec:
+        return NetworkSpec(settings, self.n_layers, self.n_heads, self.layout.triangular, maths)
 
     def under(self, settings: Settings) -> "ModelInfo":
         """A decoder runs only where it has an answer to write."""

@@ -139,8 +139,12 @@ def fit_to_task(settings: Settings, task: Task) -> Settings:
     return settings.with_options(predictor="target" if aimed else task.predictor, **named)
 
 
-def own_prediction(settings: Settings, task: Task) -> Settings:
-    """What settings with plain attention would explain, had they gradients."""
+def tested_prediction(settings: Settings, task: Task) -> Settings:
+    """The settings that say which prediction a knockout tests. Plain attention explains nothing,
+    so its flows are tested on the model's own prediction.
+    """
+    if settings.weighting.explains:
+        return settings
     if task.kind in (TAGGER, ANSWER):
         raise SettingsError(
             f"These flows do not say which prediction of {settings.model} is meant; make them "

@@ -1,6 +1,6 @@
 """What a sentence's score would be with tokens hidden, or with attention removed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from attnflow.attention.explaining.model import GradientModel
 from attnflow.attention.explaining.pass_inputs import PassInputs
+from attnflow.attention.explaining.question import Question
 from attnflow.core.arrays import Floats
-from attnflow.core.network.predictors import NO_MASK
 from attnflow.core.network.removal import EVERY_HEAD, Removal
 from attnflow.core.options.settings import Settings
 from attnflow.core.text.objective import Objective, Prediction
@@ -21,6 +21,44 @@ from attnflow.core.text.records import Encoding
 from attnflow.errors import SentenceError
 
 _PASS_TOKENS = 2048
+
+
+def predict_without(
+    model: GradientModel, trials: Sequence[tuple[Question, Removal]]
+) -> list[Prediction]:
+    """The prediction after each removal, which zeroes attention weights after the softmax and does
+    not renormalise the rest. The questions are ordered by length, and share passes.
+    """
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def one_pass(part: Sequence[tuple[Question, Removal]]) -> list[Prediction]:
+        questions, removals = zip(*part, strict=True)
+        with _Removing(model, rows := PassInputs(questions), removals) as removing:
+            outputs = model.trace(rows).outputs
+        removing.check()
+        return [each.describe(out) for each, out in zip(questions, outputs, strict=True)]
+
+    found = [
+        each for part in _passes(model, trials) for each in model.guarded(partial(one_pass, part))
+    ]
+    _require_finite([each.explained_score for each in found])
+    return found
+
+
+def _passes(model: GradientModel, trials: Sequence[tuple[Question, Removal]]) -> Iterator[Any]:
+    start = n_tokens = 0
+    for index, (question, _) in enumerate(trials):
+        first, encoding = trials[start][0], question.sentence.encoding
+        fits = first is question or (
+            not model.needs_own_pass(encoding)
+            and model.may_pad(len(first.sentence.encoding), len(encoding))
+        )
+        n_tokens += (size := sum(len(row.encoding) for row in question.rows))
+        if index > start and (n_tokens > _PASS_TOKENS or not fits):
+            yield trials[start:index]
+            start, n_tokens = index, size
+    yield from filter(None, [trials[start:]])
 
 
 class Experiments:
@@ -33,22 +71,11 @@ class Experiments:
         self, model: GradientModel, encoding: Encoding, objective: Objective, settings: Settings
     ) -> None:
         self._model, self.question = model, model.ask(encoding, objective, settings)
-        if not self.question.sentence.predicting.any():
-            raise SentenceError(NO_MASK)
+        self.question.require_prediction()
         (self.intact,) = self.without([Removal()])
 
     def without(self, removals: Sequence[Removal]) -> list[Prediction]:
-        """After each removal. It comes after the softmax, and the rest is not renormalised."""
-
-        def one_pass(rows: PassInputs, chosen: Sequence[Removal]) -> list[Prediction]:
-            with _Removing(self._model, rows, chosen) as removing:
-                outputs = self._model.trace(rows).outputs
-            removing.check()
-            return list(map(self.question.describe, outputs))
-
-        found = self._in_passes(one_pass, removals)
-        _require_finite([each.explained_score for each in found])
-        return found
+        return predict_without(self._model, [(self.question, removal) for removal in removals])
 
     def hiding(self, shown: Floats) -> tuple[Floats, Floats]:
         """Each variant's score and confidence."""

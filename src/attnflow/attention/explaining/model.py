@@ -27,9 +27,9 @@ from attnflow.attention.forward.model import Explanation, Model, ScoreStep
 from attnflow.attention.tokenizing.token_texts import TokenTexts
 from attnflow.core.arrays import Floats
 from attnflow.core.halt import check_halt
-from attnflow.core.network.layout import Layout
 from attnflow.core.network.predictors import predictors
-from attnflow.core.options.settings import MEAN_HEAD, Settings
+from attnflow.core.network.spec import NetworkSpec
+from attnflow.core.options.settings import Settings
 from attnflow.core.text.answers import up_to_step
 from attnflow.core.text.objective import Choice, Objective
 from attnflow.core.text.records import Answer, Encoding
@@ -65,14 +65,16 @@ class GradientModel(Model):
         if conserved in self._proven or not settings.weighting.explains:
             return
         tokens, objective = self.trial_sentence()
-        trial = Settings(self.name, weights=settings.weights, predictor=self.task.predictor)
+        trial = Settings(
+            self.name, heads="mean", weights=settings.weights, predictor=self.task.predictor
+        )
         narrow = conserved and self.dtype != torch.float32  # Its rounding would hide a fault.
         try:
             with full_precision(self.device):
                 if self.task.writes and not self._proven:
                     self._centre(PassInputs([self.ask(tokens, objective, trial)]))
                 with widened() if narrow else nullcontext():
-                    self._weigh([tokens], [MEAN_HEAD], trial, None, [objective], None)
+                    self._weigh(self.info.network(trial), [tokens], [objective], None)
         except ModelError:
             raise
         except Exception as error:
@@ -85,18 +87,16 @@ class GradientModel(Model):
 
     def weigh(
         self,
+        spec: NetworkSpec,
         encodings: Sequence[Encoding],
-        heads: Sequence[int],
-        settings: Settings,
-        layout: Layout | None = None,
         objectives: Sequence[Objective] = (),
         score_step: ScoreStep | None = None,
     ) -> tuple[Floats, list[Explanation | None]]:
         """Unscaled. A sentence with nothing to predict has zeros."""
+        if not spec.settings.needs_outputs:
+            return super().weigh(spec, encodings)
         objectives = objectives or [Objective()] * len(encodings)
-        return self.guarded(
-            lambda: self._weigh(encodings, heads, settings, layout, objectives, score_step)
-        )
+        return self.guarded(lambda: self._weigh(spec, encodings, objectives, score_step))
 
     def write(self, prompt: Encoding, settings: Settings) -> Answer:
         most = settings.generate or 0
@@ -141,6 +141,10 @@ class GradientModel(Model):
         numbers = self.info.layers or range(self.info.n_layers)
         after = {layer: states[1 + n] for layer, n in enumerate(numbers) if n + 1 < len(states)}
         return Trace(outputs, embedded[0], attention, states, after, self.places(rows))
+
+    def needs_own_pass(self, encoding: Encoding) -> bool:
+        """Each step of an answer goes back through its pass, and two sides cannot be padded."""
+        return bool(encoding["answer"].any() or self.info.encoder_layers)
 
     def places(self, rows: PassInputs) -> list[tuple[range, range]]:
         """The positions of each layer's queries and keys."""
@@ -199,22 +203,18 @@ class GradientModel(Model):
         return torch.split(logits.cpu().double(), rows.predicting.sum(-1).tolist())
 
     def _passes(self, encodings: Sequence[Encoding]) -> Iterator[Sequence[Encoding]]:
-        """An answer's steps each go back through its pass, so it has that to itself."""
-        if encodings[0]["answer"].any() or self.info.encoder_layers:
+        if self.needs_own_pass(encodings[0]):
             return ([encoding] for encoding in encodings)
         return super()._passes(encodings)
 
     def _weigh(
         self,
+        spec: NetworkSpec,
         encodings: Sequence[Encoding],
-        heads: Sequence[int],
-        settings: Settings,
-        layout: Layout | None,
         objectives: Sequence[Objective],
         score_step: ScoreStep | None,
     ) -> tuple[Floats, list[Explanation | None]]:
-        explanations: list[Explanation | None] = []
-        layout = (layout or Layout(self.info.n_layers)).of(settings.weighting)
+        settings, explanations = spec.settings, list[Explanation | None]()
 
         def one_pass(together: Sequence[Encoding], collector: Collector) -> None:
             asked = zip(together, objectives[len(explanations) :], strict=False)
@@ -225,10 +225,10 @@ class GradientModel(Model):
             with torch.enable_grad():
                 backward, steps = self._prepare(rows, settings), {}
                 if score_step and settings.answers and settings.scores:
-                    steps = self._score_steps(backward, heads, layout, score_step)
+                    steps = self._score_steps(spec, backward, score_step)
                 explanations.extend(self._explain(backward, collector, steps))
 
-        return self._collect(encodings, heads, layout, one_pass), explanations
+        return self._collect(encodings, spec.tensor_heads, spec.layout, one_pass), explanations
 
     def _listen(self, rows: PassInputs, collector: Collector) -> Explanation:
         """An answer's plain attention."""
@@ -251,7 +251,7 @@ class GradientModel(Model):
         return Backward(trace, rows, settings.weighting, linear, check)
 
     def _score_steps(
-        self, backward: Backward, heads: Sequence[int], layout: Layout, score_step: ScoreStep
+        self, spec: NetworkSpec, backward: Backward, score_step: ScoreStep
     ) -> dict[str, Floats]:
         """Each step's weights are scored and dropped, so that memory holds only one's."""
         (question,), (outputs,) = backward.rows.questions, backward.trace.outputs
@@ -265,8 +265,8 @@ class GradientModel(Model):
                 backward.weigh([score], collector, again=True)
 
             later = ((0, 0), (0, len(encoding) - len(read)))
-            tensors = self._collect([read], heads, layout, one_pass)
-            for method, values in score_step(tensors, read).items():
+            tensors = self._collect([read], spec.tensor_heads, spec.layout, one_pass)
+            for method, values in score_step(spec, tensors, read).items():
                 found[method].append(np.pad(values, later, constant_values=np.nan))
         return {method: np.stack(steps, 1) for method, steps in found.items()}
 

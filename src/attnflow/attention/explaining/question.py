@@ -19,8 +19,10 @@ from torch import Tensor
 from attnflow.attention.checkpoints.task import ANSWER, MASKED, MULTI_LABEL, REGRESSION, Task
 from attnflow.attention.tokenizing.token_texts import TokenTexts
 from attnflow.core.arrays import Bools, Floats
+from attnflow.core.network.predictors import NO_MASK
 from attnflow.core.text.objective import Choice, Objective, Prediction
 from attnflow.core.text.records import UNSTORABLE, Encoding
+from attnflow.errors import SentenceError
 
 _LONGEST_ANSWER = 30  # in tokens, when the model chooses
 
@@ -54,6 +56,10 @@ class Question:
         self.rows = [self._row(addition) for addition in distinct]
         self._sides = [distinct.index(addition) for addition in additions]
         self._plain = distinct.index(()) if () in distinct else 0
+
+    def require_prediction(self) -> None:
+        if not self.sentence.predicting.any():
+            raise SentenceError(NO_MASK)
 
     def score(self, outputs: Sequence[Tensor]) -> Tensor:
         """`outputs` has each row's (prediction, class). A label that was left open is settled."""

@@ -17,9 +17,11 @@ from attnflow.attention.speedups.unused import attention_only, drop_unused_layer
 from attnflow.core.arrays import Floats
 from attnflow.core.halt import check_halt
 from attnflow.core.network.layout import Layout
+from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
+from attnflow.core.text.answers import answered
 from attnflow.core.text.objective import Objective, Prediction
-from attnflow.core.text.records import TOKEN, Answer, Encoding
+from attnflow.core.text.records import TOKEN, Answer, Encoding, Tokenized
 from attnflow.errors import AttnflowError, DeviceError, ModelError, SentenceError, first_line
 
 # A CPU gains nothing from passes larger than this, and loses by their padding.
@@ -39,7 +41,7 @@ class Explanation(NamedTuple):
 
 
 # From the tensors and the tokens of one step of an answer, to each method's (head, token).
-ScoreStep = Callable[[Floats, Encoding], Mapping[str, Floats]]
+ScoreStep = Callable[[NetworkSpec, Floats, Encoding], Mapping[str, Floats]]
 
 
 class Model:
@@ -67,16 +69,19 @@ class Model:
 
     def weigh(
         self,
+        spec: NetworkSpec,
         encodings: Sequence[Encoding],
-        heads: Sequence[int],
-        settings: Settings,
-        layout: Layout | None = None,
         objectives: Sequence[Objective] = (),
         score_step: ScoreStep | None = None,
     ) -> tuple[Floats, list[Explanation | None]]:
         """The weights of a run's edges, laid out and raising as in `attend`: here, attention."""
-        assert not settings.needs_outputs
-        return self.attend(encodings, heads, layout), [None] * len(encodings)
+        return self.attend(encodings, spec.tensor_heads, spec.layout), [None] * len(encodings)
+
+    def with_answer(self, prompt: Tokenized, settings: Settings) -> Tokenized:
+        """Under `--generate`, add the model's own answer to a prompt that has none yet."""
+        if settings.generate and not (prompt.answer or prompt.error):
+            return answered(prompt, self.write(prompt.encoding, settings))
+        return prompt
 
     def write(self, prompt: Encoding, settings: Settings) -> Answer:
         """The model's own answer, under `--generate`. It raises as `attend` does."""
@@ -143,12 +148,12 @@ class Model:
             full = (
                 self.device.type == "cpu" and (index + 1 - start) * len(encoding) > _CPU_PASS_TOKENS
             )
-            if index > start and (full or not self._may_pad(len(encodings[start]), len(encoding))):
+            if index > start and (full or not self.may_pad(len(encodings[start]), len(encoding))):
                 yield encodings[start:index]
                 start = index
         yield encodings[start:]
 
-    def _may_pad(self, length: int, width: int) -> bool:
+    def may_pad(self, length: int, width: int) -> bool:
         """Whether a sentence has the same attention when it is padded to that width."""
         switches = length <= (self.info.rope_switch or 0) < width
         return length == width or (self._pads and not switches)

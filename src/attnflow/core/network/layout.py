@@ -1,13 +1,12 @@
 """How the weights of a batch lie in memory, and on their way between the stages."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from attnflow.core.arrays import Floats
 from attnflow.core.batches import same_length
-from attnflow.core.options.weightings import Weighting
 from attnflow.core.text.records import Encoding
 
 NUMBER = np.dtype("<f4")
@@ -27,9 +26,6 @@ class Layout(NamedTuple):
     # The weights are parts of one score. So heads add up, and each layer's pairs are followed by
     # the residual stream's part at each position.
     conserved: bool = False
-
-    def of(self, weighting: Weighting) -> Self:
-        return self._replace(conserved=weighting.conserved)
 
     def n_pairs(self, length: int) -> int:
         return length * (length + 1) // 2 if self.triangular else length**2

@@ -252,6 +252,10 @@ class Settings:
         """A changed copy, checked again."""
         return self.from_options(**self.to_dict() | options)
 
+    def with_trained_head(self) -> Self:
+        """Settings that load the whole model, as an experiment on its prediction needs."""
+        return self if self.weighting.explains else replace(self, weights="gradient")
+
     def predicting_from(self, predictor: str) -> Self:
         """With the default target settled, for a model that predicts from these positions."""
         if self.target != PREDICTING_TARGET:
@@ -323,10 +327,6 @@ class Settings:
                 f"{self.model} has no head {self.heads[-1]}; choose from 0 to {n_heads - 1}."
             )
         return self.heads
-
-    def weighed_heads(self, n_heads: int) -> tuple[int, ...]:
-        """The heads whose weights those networks are made of."""
-        return tuple(range(n_heads)) if self.joint else self.head_ids(n_heads)
 
     def head_name(self, head: int) -> str:
         if head != MEAN_HEAD:

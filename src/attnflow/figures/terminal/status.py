@@ -36,4 +36,5 @@ def describe(status: "Status") -> str:
         lines.append(f"  Sentence {failure.sentence}{where} failed: {failure.error}")
     if (more := status.failed - len(status.failures)) > 0:
         lines.append(f"  ... and {more:,} more; the view `sentences` gives each one's error")
-    return "\n".join(map(printable, lines))
+    experiments = (line for each in status.experiments for line in describe(each).split("\n"))
+    return "\n".join([*map(printable, lines), *(f"  {line}" for line in experiments)])

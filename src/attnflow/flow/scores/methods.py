@@ -45,7 +45,7 @@ def gradient_flow(stack: Stack) -> Scores:
 
 
 def gradient_rollout(stack: Stack) -> Scores:
-    layers = stack.where_solved(stack.weights).mT + np.eye(stack.weights.shape[-1])
+    layers = stack.weights.mT + np.eye(stack.weights.shape[-1])
     targets = stack.for_each(predictors(stack.flows.encodings, stack.settings))
     return Scores(pairs.rollout(layers), targets=targets)
 
@@ -55,7 +55,7 @@ def net_flow(stack: Stack) -> Scores:
 
 
 def net_attention(stack: Stack) -> Scores:
-    return Scores(stack.where_solved(stack.weights).sum((1, 2), dtype=np.float64))
+    return Scores(stack.weights.sum((1, 2), dtype=np.float64))
 
 
 def relevance(stack: Stack) -> Scores:
@@ -68,11 +68,10 @@ def relevance(stack: Stack) -> Scores:
     The residual stream belongs to no head, so a single head's score leaves it out.
     """
     kept = stack.flows.encodings["kept"]
-    edges = stack.where_solved(stack.weights)
-    read = np.einsum("nlqk,nq->nlk", edges, stack.for_each(kept), dtype=np.float64)
+    read = np.einsum("nlqk,nq->nlk", stack.weights, stack.for_each(kept), dtype=np.float64)
     assert stack.flows.opposing
     residuals = stack.flows.residuals - stack.flows.opposing.residuals
-    passing = read if stack.one_head else read + residuals
+    passing = read if stack.spec.scores_own_edges else read + residuals
     values = (passing[:, 0] + read.sum(1)) / 2
     if depth := stack.settings.encoder_layers:
         decoded = (passing[:, depth] + read.sum(1)) / 2
@@ -87,7 +86,7 @@ def relevance_flow(stack: Stack) -> Scores:
     assert opposing
     first = (helping.attended_flows(slice(1)) - opposing.attended_flows(slice(1))).sum((1, 2))
     fed = helping.flow.nodes[:, 0] - opposing.flow.nodes[:, 0]
-    if stack.one_head:
+    if stack.spec.scores_own_edges:
         fed -= _never_attended(helping) - _never_attended(opposing)
     return Scores(_but_the_sink(stack, fed, first))
 
@@ -104,7 +103,7 @@ def _but_the_sink(stack: Stack, whole: Floats, first_layer: Floats) -> Floats:
     """Past layer 0, a decoder's first position is where idle attention goes, and says much the
     same whatever its word.
     """
-    if stack.causal:
+    if stack.spec.causal:
         whole[:, 0] = first_layer[:, 0]
     return whole
 

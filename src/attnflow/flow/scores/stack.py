@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from attnflow.core.arrays import Bools, Floats, Ints
+from attnflow.core.network.spec import Block, NetworkSpec
 from attnflow.core.options.settings import Settings
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.network import adjust, orient
@@ -78,11 +79,18 @@ class Scores(NamedTuple):
 class Stack:
     """A network that has no flow is scored as an empty one; its sentence fails."""
 
-    weights: Floats  # as the model gave them; plain attention may still be packed
+    spec: NetworkSpec
+    block: Block
     flows: HeadFlows
-    settings: Settings
-    causal: bool
-    one_head: bool  # Its relevance scores count only what goes through its own attention edges.
+
+    @property
+    def settings(self) -> Settings:
+        return self.spec.settings
+
+    @cached_property
+    def weights(self) -> Floats:
+        """(N, L, query, key): gradient weights or relevance, signed and unscaled."""
+        return self.where_solved(self.spec.merge_heads(self.block.weights))
 
     @cached_property
     def capacities(self) -> Floats:
@@ -109,7 +117,7 @@ class Stack:
         return self.for_each(self.flows.encodings["target"])
 
     def for_each(self, flags: Bools) -> Bools:
-        return np.broadcast_to(flags, (len(self.weights), flags.shape[-1]))
+        return np.broadcast_to(flags, (len(self.block.heads), flags.shape[-1]))
 
     def where_solved(self, edges: Floats) -> Floats:
         return np.where(np.isnan(self.flows.flow.value)[:, None, None, None], 0.0, edges)

@@ -1,40 +1,68 @@
-"""The two stages of the one pipeline. `run` and the cluster both call these."""
+"""The main kind of job: the model gives a batch's attention, and a CPU job solves each head."""
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from attnflow.core.arrays import Floats, Ints
-from attnflow.core.batches import LAYER_SERIES, NODE_SERIES, Attended, Batch, Explained, HeadResults
+from attnflow.core.batches import (
+    LAYER_SERIES,
+    NODE_SERIES,
+    Batch,
+    Explained,
+    HeadResults,
+    ModelOutput,
+)
 from attnflow.core.options.settings import Settings
 from attnflow.core.text.answers import by_words, strongest
 from attnflow.core.text.objective import Objective
 from attnflow.core.text.records import Answer
+from attnflow.db.database import Database
+from attnflow.db.queue.answers import store_answers
+from attnflow.db.results import write_explained, write_results
 from attnflow.db.runs import RunSpec
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.measures import strongest_edges
-from attnflow.flow.stage import Alone, solve_stack
+from attnflow.flow.stage import score_step, solve
 
 if TYPE_CHECKING:
     from attnflow.attention.forward.model import Model
 
 
-def answer(model: "Model", run: RunSpec, batch: Batch) -> dict[int, Answer]:
-    """Before the attention stage: the model's answers, for those prompts that still need one."""
-    prompts = batch.unanswered if run.settings.generate else {}
-    return {n: model.write(prompt, run.settings) for n, prompt in prompts.items()}
+class _Answers(NamedTuple):
+    batch_id: int
+    by_sentence: dict[int, Answer]
 
 
-def attend(model: "Model", run: RunSpec, batch: Batch) -> Attended:
-    """The attention stage: one flat tensor for each of the run's heads. A joint one holds all.
+def model_settings(run: RunSpec) -> Settings:
+    return run.settings
 
-    An answer's steps that each have weights of their own are scored here, and never travel.
+
+def on_model(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
+    """Answers are stored before they are explained, so that a retry explains the same tokens."""
+    if run.settings.generate and batch.unanswered:
+        answers = {n: model.write(prompt, run.settings) for n, prompt in batch.unanswered.items()}
+        return ModelOutput(_Answers(batch.id, answers), again=True)
+    return attend(model, run, batch)
+
+
+def write(database: Database, run: RunSpec, connection: Any, results: Any) -> None:
+    if isinstance(results, _Answers):
+        store_answers(database, run, connection, *results)
+    elif isinstance(results, Explained):
+        write_explained(database, connection, run.id, results)
+    else:
+        write_results(database, connection, run.id, results)
+
+
+def attend(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
+    """One flat tensor for each of the run's heads. A joint network's holds all real heads.
+
+    With gradients, each step of an answer has weights of its own. Those are scored here, beside
+    the model, and never travel.
     """
-    alone = Alone(run.settings, run.heads, run.layout, run.maths_version)
-    tensors, explanations = model.weigh(
-        batch.encodings, run.weighed_heads, run.settings, run.layout, batch.objectives, alone.score
-    )
+    tensors, explanations = model.weigh(run.network, batch.encodings, batch.objectives, score_step)
     found = Explained()
     for sentence, each in zip(batch.sentences, explanations, strict=True):
         if each and np.isfinite(each.prediction.explained_score):
@@ -47,23 +75,15 @@ def attend(model: "Model", run: RunSpec, batch: Batch) -> Attended:
                 for method, by_head in each.steps.items()
                 for head, steps in zip(run.heads, by_head, strict=True)
             ]
-    return Attended(tensors.reshape(len(run.heads), -1), found)
+    return ModelOutput(found, tensors.reshape(len(run.heads), -1))
 
 
-def solve(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
-    """The flow stage: one head's tensor, to the rows that are stored for it."""
-    real_heads = tensor.reshape(run.n_heads if run.settings.joint else 1, -1)
-    results, blocks = HeadResults(head), run.layout.blocks(real_heads, batch.encodings)
-    for (sentences, encodings), (rows, by_head) in zip(batch.blocks, blocks, strict=True):
-        block = by_head.swapaxes(0, 1) if run.settings.joint else by_head[0]
-        flows, scores, failures, steps = solve_stack(
-            block,
-            encodings,
-            [head] * len(block),
-            run.settings,
-            run.maths_version,
-            layout=run.layout,
-        )
+def on_cpu(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
+    """From one head's tensor to the rows that are stored for it."""
+    results = HeadResults(head)
+    for block in run.network.blocks(tensor, batch.encodings, head):
+        sentences, objectives = batch.sentences[block.sentences], batch.objectives[block.sentences]
+        flows, scores, failures, steps = solve(run.network, block)
         # Rows of a failed sentence are written too, and deleted when its batch finishes.
         results.failures |= {sentences[n]: str(error) for n, error in failures.items()}
         indices = np.array(sentences)
@@ -78,7 +98,7 @@ def solve(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
         results.answer_scores += [
             {"sentence": sentence, "method": method} | _answer_series(each, asked, run.settings)
             for method, found in steps.items()
-            for sentence, asked, each in zip(sentences, batch.objectives[rows], found, strict=True)
+            for sentence, asked, each in zip(sentences, objectives, found, strict=True)
         ]
     return results
 

@@ -1,0 +1,89 @@
+"""Experiments on a run, such as knockouts.
+
+An experiment is a hidden child run with its own copy of the chosen sentences. So it has its own
+batches, progress and failures, and the queue treats it like any run. Its results are stored under
+its parent, and outlive it.
+"""
+
+import json
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Table, insert, literal, select
+
+from attnflow.core.network.spec import NetworkSpec
+from attnflow.db.columns import Row
+from attnflow.db.database import Database
+from attnflow.db.queue.batches import TO_BATCH, Grouper, batch_again
+from attnflow.db.runs import RunSpec, change_run, create_run, lock_run
+from attnflow.db.schema.tables import heads, sentences
+
+_COPIED_AT_ONCE = 4096
+_COPIED = sentences.c[
+    "sentence",
+    "n_tokens",
+    "truncated",
+    "fingerprint",
+    "source",
+    "line",
+    "record",
+    "encoding",
+    "objective",
+]
+
+
+def add_experiment(
+    database: Database,
+    parent: RunSpec,
+    kind: str,
+    network: NetworkSpec,
+    options: dict[str, Any],
+    chosen: Sequence[int],
+    group: Grouper,
+) -> RunSpec:
+    """It belongs to no worker until `resume_run` gives it to the cluster."""
+
+    def create(connection: Connection) -> RunSpec:
+        lock_run(connection, parent.id)
+        name = " ".join([f"{parent.name}:", kind, options.get("what", ""), secrets.token_hex(2)])
+        columns = {"kind": kind, "parent_id": parent.id, "options": json.dumps(options)}
+        return create_run(connection, name, network, **columns)
+
+    def copy(connection: Connection, indices: Sequence[int]) -> None:
+        these = sentences.c.sentence.in_(indices)
+        own = {"run_id": child.id, "state": "pending", "text": "", "summed": True}
+        rows = select(*_COPIED, *map(literal, own.values())).where(
+            these, sentences.c.run_id == parent.id
+        )
+        connection.execute(insert(sentences).from_select([*_COPIED.keys(), *own], rows))
+        added = connection.execute(select(*TO_BATCH).filter_by(run_id=child.id).where(these)).all()
+        batch_again(connection, child, added, group, suspect=False)
+        counts = lock_run(connection, child.id)
+        tokens_left = counts.tokens_left + sum(row.n_tokens for row in added)
+        change_run(connection, child.id, total=counts.total + len(added), tokens_left=tokens_left)
+
+    with database.write() as connection:
+        child = create(connection)
+    for start in range(0, len(chosen), _COPIED_AT_ONCE):
+        with database.write() as connection:
+            copy(connection, chosen[start : start + _COPIED_AT_ONCE])
+    database.transact(lambda connection: change_run(connection, child.id, reading=False))
+    return child
+
+
+def errors_in_state(connection: Connection, run_id: int, state: str) -> dict[int, str]:
+    """A run's sentences in that state, in order, each with its error if it failed."""
+    rows = select(*sentences.c["sentence", "error"]).filter_by(run_id=run_id, state=state)
+    return {index: error for index, error in connection.execute(rows.order_by("sentence"))}  # noqa: C416
+
+
+def stored_max_flows(connection: Connection, run_id: int, index: int) -> dict[int, float]:
+    rows = select(*heads.c["head", "max_flow"]).filter_by(run_id=run_id, sentence=index)
+    return {head: value for head, value in connection.execute(rows)}  # noqa: C416
+
+
+def add_rows_once(connection: Connection, table: Table, key: Row, rows: Sequence[Row]) -> None:
+    """Unless another experiment has stored rows under that key. The caller has locked the run."""
+    if not connection.execute(select(table).filter_by(**key)).first():
+        connection.execute(insert(table), [{**key, **row} for row in rows])

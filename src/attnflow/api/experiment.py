@@ -1,0 +1,98 @@
+"""Carrying out an experiment on some of a run's sentences: here, or on the cluster."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from attnflow.attention.sources import ModelSource
+from attnflow.core.options.settings import Settings
+from attnflow.db import control
+from attnflow.db.database import Database
+from attnflow.db.experiments import add_experiment, errors_in_state
+from attnflow.db.runs import RunSpec, children_of, resume_run, tensor_budget
+from attnflow.errors import DatabaseError, SettingsError
+from attnflow.figures.terminal.progress import Progress
+from attnflow.helpers.checks import whole_number
+from attnflow.producer.batching import LOCAL_BATCH_TOKENS, Limits, group_by_length
+from attnflow.workers.kinds import kind_of
+
+if TYPE_CHECKING:
+    from attnflow.workers.cluster.broker import Broker
+
+
+def choose_sentences(database: Database, run: RunSpec, sample: int | None, seed: int) -> list[int]:
+    """Among the finished ones. A larger sample holds the smaller, even after the run grows."""
+    done = np.array([*database.transact(errors_in_state, run.id, "done", write=False)], int)
+    if not len(done):
+        raise SettingsError(f"The run {run.name} has no finished sentence; see `attnflow status`.")
+    if sample is not None:
+        lots = np.random.default_rng(whole_number("seed", seed, 0)).random(done[-1] + 1)
+        done = np.sort(done[np.argsort(lots[done])[: whole_number("sample", sample)]])
+    return list(done.tolist())
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Both ways of doing it return the reason why each sentence has failed so far."""
+
+    database: Database
+    parent: RunSpec
+    kind: str
+    settings: Settings  # Those of the networks that it needs.
+    options: dict[str, Any]
+
+    def run_here(self, chosen: Sequence[int], device: str, progress: bool | None) -> dict[int, str]:
+        from attnflow.workers.local import LocalRunner
+
+        planned = replace(self.parent, stored=self.settings, kind=self.kind)
+        # The model is loaded first, so that a refusal leaves the database as it is.
+        with ModelSource(device).open(kind_of(planned).model_settings(planned)) as model:
+            child = self._add(chosen)
+            try:
+                with Progress(progress) as shown:
+                    LocalRunner(self.database, child, model, shown.solving).work()
+                return self.database.transact(errors_in_state, child.id, "failed", write=False)
+            finally:
+                with suppress(DatabaseError):
+                    control.delete_run(self.database, child.id)
+
+    def submit(self, chosen: Sequence[int], broker: "Broker") -> dict[int, str]:
+        """Leaves out the sentences that an earlier submission still holds, or has given up."""
+        from attnflow.workers.cluster.dispatcher import Dispatcher
+
+        broker.check()
+        failures: dict[int, str] = {}
+        pending: dict[int, str] = {}
+        for child in self.submitted():
+            if child.cancelled:
+                control.delete_run(self.database, child.id)
+            else:
+                failures |= self.database.transact(errors_in_state, child.id, "failed", write=False)
+                pending |= self.database.transact(errors_in_state, child.id, "pending", write=False)
+        if new := [index for index in chosen if index not in failures and index not in pending]:
+            self.database.transact(partial(resume_run, on_cluster=True), self._add(new).id)
+            Dispatcher(self.database, broker).dispatch()
+        return {index: failures[index] for index in chosen if index in failures}
+
+    def submitted(self) -> list[Any]:
+        """The child runs on the cluster that do the same."""
+        same = (self.kind, self.options.get("what"))
+        children = self.database.transact(children_of, self.parent.id, write=False)
+        return [
+            child
+            for child in children
+            if child.on_cluster
+            and (child.kind, RunSpec.from_row(child).options.get("what")) == same
+        ]
+
+    def _add(self, chosen: Sequence[int]) -> RunSpec:
+        planned = replace(self.parent, stored=self.settings)
+        budget = self.database.create().transact(tensor_budget, write=False)
+        group = partial(group_by_length, limits=Limits.of(planned, LOCAL_BATCH_TOKENS, budget))
+        return add_experiment(
+            self.database, self.parent, self.kind, planned.network, self.options, chosen, group
+        )

@@ -1,0 +1,120 @@
+"""One description of a run's flow networks, made once from its settings and model.
+
+Code that builds a network asks this record what it is. Nothing guesses that from an array's shape.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from attnflow.core.arrays import Floats
+from attnflow.core.batches import stack_encodings
+from attnflow.core.network.layout import Layout
+from attnflow.core.network.sides import Sides
+from attnflow.core.options.settings import DTYPES, Settings
+from attnflow.core.text.records import Encoding
+from attnflow.version import MATHS_VERSION
+
+
+class Block(NamedTuple):
+    """N networks of T nodes a level, to be solved together: a head's sentences of one length, or
+    a sentence's heads.
+    """
+
+    sentences: slice  # Which of the encodings they belong to.
+    heads: Sequence[int]  # Each network's number in the views.
+    nodes: Encoding  # (N, T), or (1, T) if they share a sentence
+    weights: Floats  # (N, real head, layer, query, key); or (N, real head, layer, pair) if packed
+    packed: bool  # Only a decoder's lower triangles are there, which spares a long text a copy.
+    residuals: Floats | None  # (N, layer, T): the residual stream's own relevance
+
+
+@dataclass(frozen=True)
+class NetworkSpec:
+    settings: Settings
+    n_layers: int
+    n_heads: int  # The model's, in each layer.
+    causal: bool = False  # No query attends to a later key.
+    maths: int = MATHS_VERSION
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.n_layers, self.causal, self.settings.weighting.conserved)
+
+    @cached_property
+    def heads(self) -> tuple[int, ...]:
+        """A number for each of a sentence's networks."""
+        return self.settings.head_ids(self.n_heads)
+
+    @property
+    def tensor_heads(self) -> tuple[int, ...]:
+        """The rows of the model's tensors. A joint network needs every real head's."""
+        return tuple(range(self.n_heads)) if self.settings.joint else self.heads
+
+    @cached_property
+    def sides(self) -> Sides | None:
+        """Of an encoder-decoder with an answer."""
+        depth = self.settings.encoder_layers
+        return Sides.of(self.n_layers, depth) if depth else None
+
+    @property
+    def rescales_rows(self) -> bool:
+        """Whether every query's weights are scaled to a sum of 1, even if no token is dropped."""
+        return self.settings.drop != "none" and self.maths > 1
+
+    @property
+    def scores_own_edges(self) -> bool:
+        """Whether relevance scores leave out the residual stream, which belongs to no head."""
+        return self.settings.splits_relevance and self.maths > 2
+
+    def nodes(self, encoding: Encoding) -> Encoding:
+        """The nodes of one level, with their flags. Each token is one."""
+        return encoding
+
+    def tensor_bytes(self, encodings: Sequence[Encoding]) -> int:
+        """What travels from the model to the solver for these sentences."""
+        lengths = [len(self.nodes(encoding)) for encoding in encodings]
+        return len(self.tensor_heads) * self.layout.n_bytes(lengths)
+
+    def blocks(
+        self, tensor: Floats, encodings: Sequence[Encoding], head: int | None = None
+    ) -> Iterator[Block]:
+        """Divide the tensor of one `head` for many sentences, or of all heads for one sentence."""
+        assert head is not None or len(encodings) == 1
+        heads, nodes = self.heads if head is None else (head,), list(map(self.nodes, encodings))
+        by_network = tensor.reshape(len(heads), len(self.tensor_heads) // len(self.heads), -1)
+        for rows, numbers in self.layout.blocks(by_network, nodes):
+            length, flags = len(nodes[rows.start]), stack_encodings(nodes[rows])
+            weights = numbers[:, :, 0] if head is None else numbers[0].swapaxes(0, 1)
+            n_pairs = self.layout.n_pairs(length)
+            residuals = weights[:, 0, :, n_pairs:] if self.layout.conserved else None
+            # Gradient weights are scaled and scored as whole matrices.
+            packed = self.causal and not self.settings.weighting.explains
+            weights = weights if packed else self.layout.unpack(weights, length)
+            yield Block(rows, heads * len(flags), flags, weights, packed, residuals)
+
+    def by_sentence(self, tensors: Floats, encodings: Sequence[Encoding]) -> list[Floats]:
+        sizes = [self.layout.size([len(self.nodes(encoding))]) for encoding in encodings]
+        return np.split(tensors, np.cumsum(sizes)[:-1], axis=-1)
+
+    def merge_heads(self, weights: Floats, dtype: type | None = None) -> Floats:
+        """From (N, real head, ...) to (N, ...). Parts of a score add up; attention is averaged."""
+        if weights.shape[1] == 1:
+            return weights[:, 0]
+        merge = np.sum if self.layout.conserved else np.mean
+        return np.asarray(merge(weights, 1, dtype))
+
+    def contradiction(self, max_flows: Floats, stored: Mapping[int, float]) -> str | None:
+        """What to say if a sentence's flows, computed again, are not its stored ones (by head)."""
+        tolerance = max(1e-3, 32 * DTYPES[self.settings.dtype])  # Another batch rounds otherwise.
+        for head, value in zip(self.heads, max_flows, strict=True):
+            if not np.isclose(value, stored.get(head, value), rtol=tolerance, atol=1e-4):
+                return (
+                    f"computed again, {self.settings.head_name(head)} has a flow of {value:.5f}, "
+                    f"not the stored {stored[head]:.5f}; use the versions of attnflow and "
+                    "transformers that made the run"
+                )
+        return None

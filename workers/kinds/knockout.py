@@ -1,0 +1,87 @@
+"""A knockout: remove what each sentence's flows say matters, and measure the fall in its score.
+
+The run's options are `what` to remove, how many (`top`), and whether to `replace` earlier results.
+"""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from attnflow.core.arrays import Floats
+from attnflow.core.batches import Batch, ModelOutput
+from attnflow.core.network.removal import Removal
+from attnflow.core.options.settings import Settings
+from attnflow.db import knockouts
+from attnflow.db.columns import Row
+from attnflow.db.database import Database
+from attnflow.db.experiments import stored_max_flows
+from attnflow.db.results import mark_failures
+from attnflow.db.runs import RunSpec, lock_run, read_run
+from attnflow.errors import SentenceError, SolverError
+from attnflow.flow.removals import trials
+from attnflow.flow.stage import solve_sentence
+
+if TYPE_CHECKING:
+    from attnflow.attention.explaining.model import GradientModel
+
+
+class _Tested(NamedTuple):
+    max_flows: Floats  # Computed again, to be checked against the stored ones.
+    rows: list[Row]
+
+
+def model_settings(run: RunSpec) -> Settings:
+    return run.settings.with_trained_head()
+
+
+def on_model(model: "GradientModel", run: RunSpec, batch: Batch) -> ModelOutput:
+    """The results are by sentence: its rows, or the reason why it fails."""
+    from attnflow.attention.checkpoints.task import tested_prediction
+    from attnflow.attention.explaining.experiments import predict_without
+
+    spec, what, top = run.network, run.options["what"], run.options["top"]
+    tested = tested_prediction(spec.settings, model.task)
+    tensors, _ = model.weigh(spec, batch.encodings, batch.objectives)
+    results: dict[int, _Tested | str] = {}
+    planned, variants = {}, []
+    for n, tensor in enumerate(spec.by_sentence(tensors, batch.encodings)):
+        index, encoding = batch.sentences[n], batch.encodings[n]
+        try:
+            question = model.ask(encoding, batch.objectives[n], tested)
+            question.require_prediction()
+            flows = solve_sentence(spec, tensor, encoding).flows
+        except (SentenceError, SolverError) as error:
+            results[index] = str(error)
+            continue
+        tried = trials(spec, flows, what, top, question.sentence.predicting)
+        planned[index] = flows.flow.value, tried
+        # The intact sentence goes first, which settles a label that was left open.
+        removals = [Removal(), *(side for each in tried for side in (each.removal, each.control))]
+        variants += [(question, removal) for removal in removals]
+    scores = (prediction.explained_score for prediction in predict_without(model, variants))
+    for index, (max_flows, tried) in planned.items():
+        intact = next(scores)
+        rows: list[Row] = [
+            trial.columns()
+            | {"top": top, "effect": intact - next(scores), "control": intact - next(scores)}
+            for trial in tried
+        ]
+        results[index] = _Tested(max_flows, rows)
+    return ModelOutput(results)
+
+
+def write(database: Database, run: RunSpec, connection: Any, results: dict[int, Any]) -> None:
+    assert run.parent_id
+    parent, what = RunSpec.from_row(lock_run(connection, run.parent_id)), run.options["what"]
+    failures = {index: each for index, each in results.items() if isinstance(each, str)}
+    # Real heads need a joint network, whose flow is not comparable with another kind's.
+    for index in results.keys() - failures if run.settings.heads == parent.settings.heads else ():
+        stored = stored_max_flows(connection, parent.id, index)
+        if reason := run.network.contradiction(results[index].max_flows, stored):
+            failures[index] = reason
+    mark_failures(connection, run.id, failures)
+    if sound := results.keys() - failures:
+        # The earlier results go only now that there are new ones.
+        if run.options["replace"] and not read_run(connection, run.id).done:
+            knockouts.forget_knockouts(connection, parent.id, what)
+        knockouts.check_same_top(connection, parent, what, run.options["top"])
+        for index in sorted(sound):
+            knockouts.add_knockouts(connection, parent.id, index, what, results[index].rows)
