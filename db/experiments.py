@@ -13,11 +13,11 @@ from typing import Any
 from sqlalchemy import Connection, Table, insert, literal, select
 
 from attnflow.core.network.spec import NetworkSpec
-from attnflow.db.columns import Row
+from attnflow.db.columns import Now, Row
 from attnflow.db.database import Database
 from attnflow.db.queue.batches import TO_BATCH, Grouper, batch_again
 from attnflow.db.runs import RunSpec, change_run, create_run, lock_run
-from attnflow.db.schema.tables import heads, sentences
+from attnflow.db.schema.tables import heads, runs, sentences
 
 _COPIED_AT_ONCE = 4096
 _COPIED = sentences.c[
@@ -70,6 +70,12 @@ def add_experiment(
             copy(connection, chosen[start : start + _COPIED_AT_ONCE])
     database.transact(lambda connection: change_run(connection, child.id, reading=False))
     return child
+
+
+def abandoned_children(connection: Connection, run_id: int) -> Sequence[int]:
+    """Those that a local process would have deleted, had it not been killed over a day ago."""
+    idle = ~runs.c.on_cluster & (runs.c.progressed_at < Now() - 86400)
+    return connection.scalars(select(runs.c.id).filter_by(parent_id=run_id).where(idle)).all()
 
 
 def errors_in_state(connection: Connection, run_id: int, state: str) -> dict[int, str]:

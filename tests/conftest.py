@@ -13,6 +13,8 @@ from support.servers import PostgresServer
 
 # Tests run side by side; threads within each would only fight for the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A lost worker or message is noticed sooner. Much less, and a busy machine would lose live ones.
+os.environ["ATTNFLOW_LEASE_SECONDS"] = "8"
 
 
 def pytest_collection_modifyitems(items):
@@ -40,6 +42,8 @@ def closed_port():
 def _own_folder_and_environment(tmp_path, monkeypatch, closed_port):
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith("ATTNFLOW_")]:
+        if name == "ATTNFLOW_LEASE_SECONDS":
+            continue
         monkeypatch.delenv(name)
     # No test may reach a Redis on the default port, which could be the developer's own.
     monkeypatch.setenv("ATTNFLOW_BROKER", f"redis://127.0.0.1:{closed_port}")

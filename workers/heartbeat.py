@@ -5,18 +5,16 @@ from collections.abc import Callable
 from threading import Event, Thread
 from typing import Self
 
+from attnflow.core import timers
 from attnflow.errors import AttnflowError
 
 log = logging.getLogger(__name__)
-
-# Several beats fit in a lease, so that one lost beat costs nothing.
-BEAT_SECONDS = 3.0
 
 
 class Heartbeat:
     """Calls `beat` on a thread of its own until it is stopped. An error costs only that beat."""
 
-    def __init__(self, beat: Callable[[], object], seconds: float = BEAT_SECONDS) -> None:
+    def __init__(self, beat: Callable[[], object], seconds: float = timers.BEAT) -> None:
         self._beat, self._seconds = beat, seconds
         self._stopped = Event()
         self._thread = Thread(target=self._loop, name="attnflow-heartbeat", daemon=True)

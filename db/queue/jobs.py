@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, bindparam, delete, exists, insert, select, update
 
+from attnflow.core import timers
 from attnflow.core.batches import Batch
 from attnflow.db.columns import Now
 from attnflow.db.queue import batches as batching
 from attnflow.db.runs import RunSpec
-from attnflow.db.schema.formats import LEASE_SECONDS
 from attnflow.db.schema.tables import batches, jobs, runs
 
 Write = Callable[[Connection], None]  # Stores a job's results, once its token is checked.
@@ -30,10 +30,10 @@ _HELD = _THIS & (jobs.c.token == bindparam("held"))
 _CLAIM = (
     update(jobs)
     .where(_THIS, WAITING)
-    .values(token=jobs.c.token + 1, worker=bindparam("by"), lease_until=Now() + LEASE_SECONDS)
+    .values(token=jobs.c.token + 1, worker=bindparam("by"), lease_until=Now() + timers.LEASE)
 )
 _READ = select(jobs, *batches.c["run_id", "suspect"]).join(batches).where(_THIS)
-_RENEW = update(jobs).where(_HELD).values(lease_until=Now() + LEASE_SECONDS)
+_RENEW = update(jobs).where(_HELD).values(lease_until=Now() + timers.LEASE)
 _LOCK, _REMOVE = select(jobs).where(_HELD).with_for_update(), delete(jobs).where(_HELD)
 _MOVE_ON = (
     update(batches)

@@ -8,16 +8,11 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select, update
 
+from attnflow.core import timers
 from attnflow.db.columns import Now
 from attnflow.db.queue.batches import lock_batch
 from attnflow.db.queue.jobs import WAITING, count_failure
-from attnflow.db.schema.formats import LEASE_SECONDS
 from attnflow.db.schema.tables import batches, cluster, jobs, runs
-
-PATROL_SECONDS = 1.0
-# A message that is neither in its queue nor claimed this long after it was sent is lost.
-_DELIVERY_SECONDS = 10.0
-_OUTAGE_SECONDS = LEASE_SECONDS / 2
 
 
 class Message(NamedTuple):
@@ -33,12 +28,12 @@ class Message(NamedTuple):
 def begin_patrol(connection: Connection) -> bool:
     """Returns whether a patrol is due: every worker offers one, and one is enough."""
     since = connection.execute(select(Now() - cluster.c.patrolled_at)).scalar_one()
-    if 0 <= since < PATROL_SECONDS / 2:
+    if 0 <= since < timers.PATROL / 2:
         return False
     connection.execute(update(cluster).values(patrolled_at=Now()))
-    if since > _OUTAGE_SECONDS:
+    if since > timers.LEASE / 2:
         # If nobody could patrol, nobody could renew a lease either. Give them time to.
-        grace = Now() + LEASE_SECONDS * 2 / 3
+        grace = Now() + timers.GRACE
         connection.execute(
             update(jobs)
             .where(_free(jobs.c.lease_until.between(1, grace)))
@@ -83,7 +78,7 @@ def take_messages(connection: Connection, lost: Collection[int] = ()) -> list[Me
     )
     if messages := [Message(*row) for row in rows]:
         sent = update(jobs).where(jobs.c.id.in_([message.job for message in messages]))
-        connection.execute(sent.values(sends=jobs.c.sends + 1, send_at=Now() + _DELIVERY_SECONDS))
+        connection.execute(sent.values(sends=jobs.c.sends + 1, send_at=Now() + timers.GRACE))
     return messages
 
 

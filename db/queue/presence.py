@@ -6,15 +6,13 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, Table, delete, select
 
+from attnflow.core import timers
 from attnflow.db.columns import Now
-from attnflow.db.schema.formats import LEASE_SECONDS
 from attnflow.db.schema.tables import notes, workers
 from attnflow.version import MATHS_VERSION, VERSION, knows_maths
 
 KINDS = ("gpu", "cpu")
 EVERY_RUN = 0
-# A worker that could not serve a run is left in peace this long, and then tries again.
-BLOCKED_SECONDS = 20.0
 
 
 class LiveWorkers(NamedTuple):
@@ -45,7 +43,7 @@ class LiveWorkers(NamedTuple):
         unable = {
             (n.worker, n.kind)
             for n in self.notes
-            if n.run_id == run.id and n.blocks and n.age < BLOCKED_SECONDS
+            if n.run_id == run.id and n.blocks and n.age < timers.BLOCKED
         }
         able = {
             w.kind
@@ -60,7 +58,7 @@ def workers_needed(run: Row[Any]) -> Sequence[str]:
 
 
 def read_live_workers(connection: Connection) -> LiveWorkers:
-    alive = workers.c.seen_at > Now() - LEASE_SECONDS
+    alive = workers.c.seen_at > Now() - timers.LEASE
     author = (workers.c.name == notes.c.worker) & (workers.c.kind == notes.c.kind)
     noted = (
         select(notes, (Now() - notes.c.noted_at).label("age")).join(workers, author).where(alive)

@@ -6,6 +6,7 @@ from threading import Lock
 
 from sqlalchemy import Connection, exists, inspect, select, text
 
+from attnflow.core import timers
 from attnflow.db.columns import Now
 from attnflow.db.schema import tables, views
 from attnflow.errors import DatabaseError
@@ -13,8 +14,6 @@ from attnflow.errors import DatabaseError
 # Oldest first. They are listed here so that reading a database needs no Alembic.
 REVISIONS = ("0001", "0002", "0003")
 VERSION_TABLE = "attnflow_version"
-# A worker that has not been heard from for this long is gone, and so is its lease.
-LEASE_SECONDS = 15.0
 
 # Alembic keeps its connection in a global, so two threads would migrate each other's database.
 _ALEMBIC_LOCK = Lock()
@@ -73,11 +72,11 @@ def upgrade(connection: Connection, label: str) -> None:
 
 def _refuse_while_in_use(connection: Connection, label: str) -> None:
     leased = exists().where(tables.jobs.c.lease_until > Now())
-    alive = exists().where(tables.workers.c.seen_at > Now() - LEASE_SECONDS)
+    alive = exists().where(tables.workers.c.seen_at > Now() - timers.DEFAULT_LEASE)
     if connection.scalar(select(leased | alive)):
         raise DatabaseError(
             f"{label} needs an upgrade, but an older attnflow is working on it; stop that, wait "
-            f"{LEASE_SECONDS:.0f} seconds and try again."
+            f"{timers.DEFAULT_LEASE:.0f} seconds and try again."
         )
 
 

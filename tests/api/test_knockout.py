@@ -250,7 +250,9 @@ def test_a_sentence_with_no_flow_is_left_out_and_not_counted_as_no_effect(review
     found = run.knockout()
     assert found.to_list()[0]["sentences"] == (flows > 0).sum()
     assert f"Left out: {(flows == 0).sum()} sentence" in found.notes[0]
-    assert run.knockout("heads").to_list()[0]["sentences"] == (flows > 0).sum()
+    joint = attnflow.run(rows, model=reviewer, **options | {"heads": "joint"})
+    flowing = (joint.to_pandas("head_flows").max_flow > 0).sum()
+    assert joint.knockout("heads").to_list()[0]["sentences"] == flowing < len(TEXTS)
 
 
 def test_flows_that_are_not_the_stored_ones_are_never_tested(reviewer):

@@ -15,9 +15,9 @@ from redis.backoff import NoBackoff
 from redis.exceptions import AuthenticationError, OutOfMemoryError
 from redis.retry import Retry
 
+from attnflow.core import timers
 from attnflow.db.queue.patrol import Message
 from attnflow.db.queue.presence import KINDS
-from attnflow.db.schema.formats import LEASE_SECONDS
 from attnflow.errors import BrokerError, BrokerUnavailableError, first_line
 from attnflow.helpers.urls import has_stray_password, redact
 
@@ -144,7 +144,7 @@ class Broker:
         """Say which database a worker serves, for those who wait in vain on another."""
         with self.translating():
             entry = json.dumps([worker, kind, database, label])
-            self.redis.set(f"{_ROLL}:{kind}:{worker}", entry, ex=int(LEASE_SECONDS))
+            self.redis.set(f"{_ROLL}:{kind}:{worker}", entry, ex=timers.LEASE)
 
     def is_enrolled(self, worker: str, kind: str) -> bool:
         with self.translating():

@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import NoReturn
 
+from attnflow.core import timers
 from attnflow.core.arrays import Floats
 from attnflow.core.batches import Batch, ModelOutput
 from attnflow.db.database import Database
 from attnflow.db.queue import jobs
-from attnflow.db.queue.presence import BLOCKED_SECONDS
 from attnflow.db.runs import RunSpec
 from attnflow.errors import BrokerError, DeviceError, InputError, ModelError
 from attnflow.helpers.sizes import format_size
@@ -23,8 +23,6 @@ from attnflow.workers.cluster.lease import Lease
 from attnflow.workers.kinds import kind_of
 
 log = logging.getLogger(__name__)
-
-_UPLOAD_SECONDS = 10.0
 
 
 class GpuHandler(Handler):
@@ -51,7 +49,7 @@ class GpuHandler(Handler):
         since, refusal = self._refusals.pop(run.id, (0.0, ""))
         settings = kind_of(run).model_settings(run)
         loads = not self._checkpoints.holds(settings)
-        if not refusal or time.monotonic() - since > BLOCKED_SECONDS:
+        if not refusal or time.monotonic() - since > timers.BLOCKED:
             if loads and not refusal:
                 self.note(run.id, f"loading {run.settings.model}")
             try:
@@ -140,7 +138,7 @@ class GpuHandler(Handler):
 
     def _put(self, run: RunSpec, lease: Lease, tensors: Floats) -> bool:
         """Upload, waiting a while for a store that is down or full. False if the claim is gone."""
-        deadline = time.monotonic() + _UPLOAD_SECONDS
+        deadline = time.monotonic() + timers.GRACE
         while lease.settle(jobs.renew):
             try:
                 self.dispatcher.tensors.put(lease.claim.tensors, run.parts, tensors)

@@ -9,10 +9,10 @@ from threading import Timer
 
 import psutil
 
+from attnflow.core import timers
 from attnflow.core.retry import retry_for
 from attnflow.db.database import Database
 from attnflow.db.queue import jobs, presence
-from attnflow.db.queue.patrol import PATROL_SECONDS
 from attnflow.db.runs import RunSpec, active_runs
 from attnflow.errors import (
     BrokerError,
@@ -26,8 +26,7 @@ from attnflow.workers.heartbeat import Heartbeat
 
 log = logging.getLogger(__name__)
 
-# After SIGTERM: how long the jobs in hand may go on, and how long the worker may.
-_FINISH_SECONDS, STOP_SECONDS = 10, 20
+STOP_SECONDS = timers.GRACE + 10  # After SIGTERM, the worker is gone within this time.
 
 
 class MainProcess:
@@ -43,7 +42,7 @@ class MainProcess:
         # Each on its own thread, so that a server that hangs one does not silence the others.
         self._beats = [
             Heartbeat(self._announce),
-            Heartbeat(self._patrol, PATROL_SECONDS),
+            Heartbeat(self._patrol, timers.PATROL),
             Heartbeat(self._tend_redis),
         ]
 
@@ -65,7 +64,7 @@ class MainProcess:
 
     def wind_down(self) -> None:
         """Bound a warm shutdown: long jobs are given back, which halts them, and then all ends."""
-        for seconds, action in ((_FINISH_SECONDS, self._give_back), (STOP_SECONDS, _exit_now)):
+        for seconds, action in ((self._give_back), (STOP_SECONDS, _exit_now)):
             timer = Timer(seconds, action)
             timer.daemon = True
             timer.start()

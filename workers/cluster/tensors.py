@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from attnflow.core import timers
 from attnflow.core.arrays import Floats
 from attnflow.core.network.layout import NUMBER
 from attnflow.errors import BrokerError
@@ -23,8 +24,6 @@ from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.stores import RedisStore, Store, open_stores
 
 VARIABLE = "ATTNFLOW_TENSOR_STORE"
-# A store that failed is tried last for so long: each try may take a timeout.
-_SHUNNED_SECONDS = 10
 # A tensor's key is JOB.TOKEN.RANDOM:HEAD. Anything else in a store is not ours to delete.
 _KEY = re.compile(r"(?P<name>[0-9]+\.[0-9]+\.[0-9a-f]+):(?P<head>-?[0-9]+)")
 
@@ -124,7 +123,8 @@ class Tensors:
         return sorted(self.stores[first:] + self.stores[:first], key=self._is_shunned)
 
     def _is_shunned(self, store: Store) -> bool:
-        return time.monotonic() - self._failed_at.get(store, -1e9) < _SHUNNED_SECONDS
+        """A store that has just failed is tried last, since each try may take a timeout."""
+        return time.monotonic() - self._failed_at.get(store, -1e9) < timers.GRACE
 
     @contextmanager
     def _trying(self, store: Store, errors: list[BrokerError]) -> Iterator[None]:

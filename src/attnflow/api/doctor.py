@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from attnflow.attention.checkpoints.hub import pin
+from attnflow.core import timers
 from attnflow.core.options.settings import Settings
 from attnflow.db.backends.address import Address
 from attnflow.db.database import Database
@@ -17,7 +18,6 @@ from attnflow.helpers.sizes import format_size
 from attnflow.version import MATHS_VERSION
 from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.tensors import Tensors
-from attnflow.workers.heartbeat import BEAT_SECONDS
 
 
 class Finding(NamedTuple):
@@ -127,7 +127,7 @@ class _HealthChecks:
         """By their marks in Redis: one server may have many addresses, and one address many."""
         broker = Broker(self._broker)
         with suppress(BrokerError):
-            for pause in (0, BEAT_SECONDS + 1):  # A Redis that has just restarted has no marks.
+            for pause in (0, timers.BEAT + 1):  # A Redis that has just restarted has no marks.
                 time.sleep(pause * bool(workers))
                 workers = [w for w in workers if not broker.is_enrolled(w.name, w.kind)]
             return [
@@ -139,7 +139,7 @@ class _HealthChecks:
     def _on_other_stores(self, kind: str) -> list[str]:
         """Twice, since a store that has just restarted is new to them."""
         strangers: list[str] = []
-        for pause in (0, 2 * BEAT_SECONDS + 1) if self._uuid else ():
+        for pause in (0, 2 * timers.BEAT + 1) if self._uuid else ():
             time.sleep(pause)
             with Database(self._db) as database, database.read() as connection:
                 live = read_live_workers(connection)

@@ -12,7 +12,7 @@ from attnflow.attention.sources import ModelSource
 from attnflow.core.options.settings import Settings
 from attnflow.db import control
 from attnflow.db.database import Database
-from attnflow.db.experiments import add_experiment, errors_in_state
+from attnflow.db.experiments import abandoned_children, add_experiment, errors_in_state
 from attnflow.db.runs import RunSpec, children_of, resume_run, tensor_budget
 from attnflow.errors import DatabaseError, SettingsError
 from attnflow.figures.terminal.progress import Progress
@@ -92,6 +92,8 @@ class Experiment:
     def _add(self, chosen: Sequence[int]) -> RunSpec:
         planned = replace(self.parent, stored=self.settings)
         budget = self.database.create().transact(tensor_budget, write=False)
+        for child_id in self.database.transact(abandoned_children, self.parent.id, write=False):
+            control.delete_run(self.database, child_id)
         group = partial(group_by_length, limits=Limits.of(planned, LOCAL_BATCH_TOKENS, budget))
         return add_experiment(
             self.database, self.parent, self.kind, planned.network, self.options, chosen, group
