@@ -26,7 +26,7 @@ def _none(tokens: int, targets: int, samples: int) -> int:
     return 0
 
 
-# A new one goes at the end: their order is that of the stored sums.
+# A new score also goes at the end of the word's measures in `db/schema/sums.py`.
 SCORES = {
     "shapley": Score(lambda n, _, samples: 2**n if n <= EXACT_TOKENS else samples * n, "heads"),
     "leave-one-out": Score(lambda n, *_: n, "heads"),
