@@ -1,18 +1,21 @@
-"""Running sums, from which a mean and a deviation follow.
+"""How a run's running sums are stored. Means and standard deviations follow from them.
 
-They lie in a series. A row is a group, such as a head: its number, how many it has of what is
-counted, and then for each measure the count, sum and sum of squares of the values that are known.
+A stored array is (column, group), where a group is a head or a layer, for example. The columns are
+the group's number, its count of sentences or of a word's occurrences, and then for each measure
+the count, sum and sum of squares of the values that are not NULL.
 """
 
 from collections.abc import Sequence
 
-from attnflow.core.options.scores import SCORES
-
-# By kind of summary: its measures. These are formats, and so is the order of `SCORES`.
+# The measures of each kind of summary. Their order is a storage format: only ever append to a list.
 MEASURES: dict[str, Sequence[str]] = {
     "head": ["flow_per_token"],
-    "word": ["flow_share", *SCORES],
-    # For the report. In these, a sentence's or a word's value is its mean over the heads.
+    "word": [
+        *("flow_share", "shapley", "leave-one-out", "solo", "pair-flow", "rollout"),
+        *("pair-flow-corrected", "rollout-corrected", "gradient-flow", "gradient-rollout"),
+        *("net-flow", "net-attention", "relevance", "relevance-flow"),
+    ],
+    # In the kinds below, a sentence's or a word's value is its mean over the run's heads.
     "length": ["flow_per_token"],
     "layer": [
         *("cut_share", "flow_entropy", "attention_entropy", "entropy_fall", "concentrated"),

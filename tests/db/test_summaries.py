@@ -7,11 +7,13 @@ import pandas as pd
 import pytest
 
 import attnflow
+from attnflow.core.options.scores import SCORES
 from attnflow.db import summaries
 from attnflow.db.database import Database
 from attnflow.db.read.query import fetch
 from attnflow.db.runs import all_runs
 from attnflow.workers.kinds import flows
+from attnflow.db.schema.sums import MEASURES
 from support.corpora import sentences
 from support.releases import restore
 from support.results import assert_summarised, execute, select
@@ -116,3 +118,11 @@ def test_equal_values_have_no_deviation(db, tiny):
     attnflow.run([CORPUS[3]] * 13, db, model=tiny, batch_tokens=1)
     once = select(db, "SELECT flow_share_sd FROM word_summary WHERE n = 13")
     assert {*once, *select(db, "SELECT flow_per_token_sd FROM head_summary")} == {(0,)}
+
+
+def test_every_score_has_a_place_in_the_stored_sums_and_no_place_moves():
+    assert sorted(MEASURES["word"]) == sorted(["flow_share", *SCORES]), "Append it to MEASURES."
+    released = """flow_share shapley leave-one-out solo pair-flow rollout pair-flow-corrected
+        rollout-corrected gradient-flow gradient-rollout net-flow net-attention relevance
+        relevance-flow"""
+    assert MEASURES["word"][:14] == released.split()
