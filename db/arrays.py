@@ -1,4 +1,7 @@
-"""The views that unnest series, for some sentences at a time, with no step for each number."""
+"""The views' rows as NumPy columns, read straight from the stored arrays (the "series").
+
+This is far faster than a query on a view, which takes a step for each number.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,12 +18,13 @@ from attnflow.core.batches import (
     NODE_SERIES,
     SCORE_SERIES,
 )
+from attnflow.core.grouping import mean_by_group, sum_by_group
 from attnflow.db.database import Database
 from attnflow.db.runs import RunSpec
 from attnflow.db.schema import tables
 
-# Columns of equal length; NaN is NULL. Each also says whose they are: `owner` is the place of the
-# sentence among those that are read, and `token_row` or `word_row` a row of `tokens` or `words`.
+# Columns of equal length, with NaN for NULL. The column `owner` is the index of a row's sentence in
+# `ResultArrays.sentences`. `token_row` and `word_row` are indices into its `tokens` and `words`.
 Columns = dict[str, Any]
 
 VIEWS = (
@@ -32,7 +36,7 @@ _VERBATIM = {"no_parameters": True}
 
 
 def stretches(run: RunSpec, sizes: Sequence[Sequence[int]], edges: bool = False) -> list[list[int]]:
-    """Divide sentences, given with their lengths, so that no part's series fill much memory."""
+    """Split (index, length) pairs into lists of indices whose results fit well in memory."""
     indices, lengths = np.array(sizes, int).reshape(-1, 2).T
     pairs = edges or (run.settings.target == "all" and run.settings.scores)
     for_token = (run.n_layers + 1) * (lengths if edges else 1) + (lengths if pairs else 0)
@@ -41,12 +45,12 @@ def stretches(run: RunSpec, sizes: Sequence[Sequence[int]], edges: bool = False)
 
 
 def among(sentences: Sequence[int]) -> TextClause:
-    """Written out, since binding thousands of values is slow."""
+    """An SQL condition, with the numbers written out: binding thousands of values is slow."""
     return text(f"sentence IN ({', '.join(map(str, sentences))})")
 
 
 class ResultArrays:
-    """Finished sentences of a run. Each view's method gives its rows in the view's order."""
+    """Some finished sentences of a run. A method named after a view gives its rows, in order."""
 
     def __init__(
         self,
@@ -84,7 +88,7 @@ class ResultArrays:
         )
 
     def token_flows(self, levels: int | None = None) -> Columns:
-        """All `levels`, or only so many of the first."""
+        """With `levels`, only that many levels, starting from level 0."""
         most = levels and f"{levels} * s.n_tokens"
         rows = self._unnest(tables.heads, "nodes", NODE_SERIES, "max_flow", most=most or None)
         rows["level"], rows["position"] = divmod(rows["index"], self.lengths[rows["owner"]])
@@ -110,21 +114,19 @@ class ResultArrays:
         return self._by_word(self.token_scores(), ("head", "method", "target"), ("score",))
 
     def over_heads(self, column: Any) -> Any:
-        """From a column of `layer_flows` to (sentence, layer)."""
+        """A column of `layer_flows` as (sentence, layer), averaged over the heads."""
         return known_mean(column.reshape(len(self.sentences), -1, self.run.n_layers), axis=1)
 
     def by_head(self, rows: Columns, name: str) -> Any:
-        """From a column of a view of words to (word, head), as the mean over any targets."""
-        heads, known = self.run.heads, ~np.isnan(rows[name])
-        cells = (rows["word_row"] * len(heads) + np.searchsorted(heads, rows["head"]))[known]
-        sums = (
-            np.bincount(cells, each, len(self.words) * len(heads))
-            for each in (rows[name][known], None)
+        """A column of `word_flows` or `word_scores` as (word, head), averaged over any targets."""
+        heads = self.run.heads
+        cells = rows["word_row"] * len(heads) + np.searchsorted(heads, rows["head"])
+        return mean_by_group(rows[name], cells, len(self.words) * len(heads)).reshape(
+            -1, len(heads)
         )
-        return share(*sums).reshape(-1, len(heads))
 
     def word_values(self, measures: Sequence[str]) -> Any:
-        """(measure, word, head): of `flow_share` on level 0, or of scores."""
+        """(measure, word, head). A measure is `flow_share` on level 0, or the name of a score."""
         values = np.zeros((len(measures), len(self.words), len(self.run.heads)))
         scores = self.word_scores() if {*measures} - {"flow_share"} else {}
         for into, name in zip(values, measures, strict=True):
@@ -147,7 +149,7 @@ class ResultArrays:
 
     @cached_property
     def _word_rows(self) -> Any:
-        """For each token; -1 if it has no word."""
+        """Each token's row in `words`, or -1 if it belongs to no word."""
         firsts = self.words["sentence"].to_numpy().searchsorted(self.sentences).repeat(self.lengths)
         indices = self._read(tables.tokens, "word_index")["word_index"].fill_null(-1).to_numpy()
         return np.where(indices < 0, -1, firsts + indices)
@@ -157,13 +159,14 @@ class ResultArrays:
         return rows | {"token_row": firsts[rows["owner"]] + rows["position"].astype(int)}
 
     def _by_word(self, rows: Columns, keys: Sequence[str], amounts: Sequence[str]) -> Columns:
-        rows["word_row"], rows["turn"] = self._word_rows[rows["token_row"]], rows["position"] == 0
-        rows["turn"] = rows["turn"].cumsum()  # Through a sentence's tokens.
-        rows = chosen(rows, rows["word_row"] >= 0)
-        codes = rows["turn"] * len(self.words) + rows["word_row"]
+        # The rows go through a sentence's tokens once for each value of the keys.
+        passes, words = (rows["position"] == 0).cumsum(), self._word_rows[rows["token_row"]]
+        kept = np.flatnonzero(words >= 0)
+        codes = (passes * len(self.words) + words)[kept]
         _, firsts, groups = np.unique(codes, return_index=True, return_inverse=True)
-        named = {name: rows[name][firsts] for name in ("owner", "word_row", *keys)}
-        return named | {name: np.bincount(groups, rows[name]).astype(float) for name in amounts}
+        sums = {name: sum_by_group(rows[name][kept], groups, len(firsts)) for name in amounts}
+        named = {name: rows[name][kept[firsts]] for name in ("owner", *keys)}
+        return named | sums | {"word_row": words[kept[firsts]]}
 
     def _read(self, table: Table, *names: str) -> Any:
         columns = table.c["sentence", *names]
@@ -181,7 +184,7 @@ class ResultArrays:
     def _unnest(
         self, table: Table, series: str, names: Sequence[str], *more: str, most: str | None = None
     ) -> Columns:
-        """With `row`, the table's, and `index` within its series."""
+        """One row for each element of a series. `row` numbers the series, `index` the element."""
         keys = ("sentence", "head", *more)
         found = self._backend.read_series(
             self._connection,
@@ -215,7 +218,7 @@ def chosen(rows: Columns, marked: Any) -> Columns:
 
 
 def known_mean(values: Any, axis: int) -> Any:
-    """Leaving NaN out."""
+    """The mean of the values that are not NaN."""
     return share(np.nansum(values, axis), (~np.isnan(values)).sum(axis))
 
 

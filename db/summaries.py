@@ -1,17 +1,17 @@
-"""A run's summaries; `db/schema/sums.py` says how they are held.
+"""Keeping and reading a run's running sums. `db/schema/sums.py` says how they are stored.
 
-No job writes to them, so no row is one that every worker updates. Now and then one worker adds
-the sentences that have been done since, and marks them in the same transaction. A view adds the
-unmarked ones itself, so it is exact at every moment.
+Jobs never write to the sums, or all workers would contend for the same rows. Instead, now and then
+one worker adds the newly finished sentences, and marks them as summed in the same transaction. The
+summary views add the unmarked sentences themselves, so they are exact at every moment.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from sqlalchemy import Connection, delete, func, select, update
 
 from attnflow.core.arrays import Floats, Ints
+from attnflow.core.grouping import moments_by_group, number_keys
 from attnflow.db.arrays import ResultArrays, among, chosen, known_mean, share, stretches
 from attnflow.db.database import SUMMING_LOCKS, Database
 from attnflow.db.runs import RunSpec, read_run
@@ -19,21 +19,25 @@ from attnflow.db.schema import tables
 from attnflow.db.schema.sums import LONGEST_WORD, MEASURES, MOMENTS
 from attnflow.db.schema.tables import UNSUMMED, runs, sentences, sums
 
-# Fewer would cost more for each sentence, and more would slow the views during a run.
+# Summing is due when `_DUE` sentences wait. Summing more often would cost more for each sentence,
+# and summing less often would slow the views during a run.
 _DUE, _AT_ONCE = 4096, 8192
-_NAMES_AT_ONCE, _GLANCED = 5000, 500
+_NAMES_AT_ONCE, _FIRST_FEW = 5000, 500
 _MEAN_MAX_FLOW = (
     select(func.avg(tables.heads.c.max_flow))
     .filter_by(run_id=sentences.c.run_id, sentence=sentences.c.sentence)
     .scalar_subquery()
 )
 
-# By kind and name.
+# By kind of summary, and by name: a word, a sentence length, or "".
 Sums = dict[tuple[str, str], Floats]
 
 
 def update_summaries(database: Database, run: RunSpec, *, always: bool = False) -> None:
-    """If enough sentences wait, or the run is over. If another worker is at it, that one will."""
+    """Add the unsummed sentences, if enough of them wait or the run is finished.
+
+    If another worker is already summing this run, leave the work to that worker.
+    """
 
     def add_some(connection: Connection) -> bool:
         row = read_run(connection, run.id)
@@ -44,7 +48,9 @@ def update_summaries(database: Database, run: RunSpec, *, always: bool = False) 
             return False
         parts = _unsummed(connection, run, -1)
         if indices := [index for part in parts for index in part]:
-            _store(database, connection, run.id, _of(database, connection, run, parts, {}))
+            _store(
+                database, connection, run.id, _add_sentences(database, connection, run, parts, {})
+            )
             these = update(sentences).filter_by(run_id=run.id).where(among(indices))
             connection.execute(these.values(summed=True, mean_max_flow=_MEAN_MAX_FLOW))
             count = func.coalesce(runs.c.summed, 0) + len(indices)
@@ -61,7 +67,7 @@ def read_sums(database: Database, run: RunSpec, kinds: Sequence[str]) -> Sums:
         stored = select(sums).filter_by(run_id=run.id).where(sums.c.kind.in_(kinds))
         found, last = {(r.kind, r.name): r.sums for r in connection.execute(stored)}, -1
         while parts := _unsummed(connection, run, last):
-            found, last = _of(database, connection, run, parts, found), parts[-1][-1]
+            found, last = _add_sentences(database, connection, run, parts, found), parts[-1][-1]
     return {key: series for key, series in found.items() if key[0] in kinds}
 
 
@@ -71,7 +77,9 @@ def read_partial_sums(database: Database, run: RunSpec, least: int) -> Sums:
     """
     with database.read(snapshot=True) as connection:
         if not read_run(connection, run.id).summed:
-            found = _of(database, connection, run, _unsummed(connection, run, -1, _GLANCED)[:1], {})
+            found = _add_sentences(
+                database, connection, run, _unsummed(connection, run, -1, _FIRST_FEW)[:1], {}
+            )
             return {key: s for key, s in found.items() if key[0] != "word" or s[1, 0] >= least}
         stored = select(sums).filter_by(run_id=run.id)
         words = stored.filter_by(kind="word").where(sums.c.n >= least)
@@ -80,7 +88,7 @@ def read_partial_sums(database: Database, run: RunSpec, least: int) -> Sums:
 
 
 def rarest_allowed(database: Database, run: RunSpec, forms: int) -> int:
-    """How often a word must occur for no more than so many `forms` to do so."""
+    """The lowest threshold on occurrences that at most `forms` different words reach."""
     counts = select(sums.c.n).filter_by(run_id=run.id, kind="word").order_by(sums.c.n.desc())
     with database.read() as connection:
         return 1 + int(connection.scalar(counts.offset(forms).limit(1)) or 0)
@@ -89,16 +97,16 @@ def rarest_allowed(database: Database, run: RunSpec, forms: int) -> int:
 def _unsummed(
     connection: Connection, run: RunSpec, after: int, most: int | None = None
 ) -> list[list[int]]:
-    """The next few, in stretches."""
+    """The next unsummed sentences after that index, in parts that fit well in memory."""
     waiting = select(*sentences.c["sentence", "n_tokens"]).filter_by(run_id=run.id)
     waiting = waiting.where(UNSUMMED, sentences.c.sentence > after).order_by(sentences.c.sentence)
     return stretches(run, connection.execute(waiting.limit(most or _AT_ONCE)).all())[:4]
 
 
-def _of(
+def _add_sentences(
     database: Database, connection: Connection, run: RunSpec, parts: list[list[int]], found: Sums
 ) -> Sums:
-    """Those that were `found`, with these sentences added."""
+    """Add the sentences of `parts` to the sums in `found`, and return those."""
     for part in parts:
         for key, series in _summarise(ResultArrays(database, connection, run, part)):
             found[key] = _merged(found.get(key), series)
@@ -122,54 +130,54 @@ def _store(database: Database, connection: Connection, run_id: int, added: Sums)
 
 
 def _merged(old: Floats | None, new: Floats) -> Floats:
-    """A name's series always has the same groups."""
+    """Add `old` to `new`. The first column, which numbers the groups, is the same in both."""
     if old is not None:
         new[1:] += old[1:]
     return new
 
 
-def _summarise(stretch: ResultArrays) -> Iterator[tuple[tuple[str, str], Floats]]:
-    run, per_token = stretch.run, stretch.max_flows() / stretch.lengths[:, None]
+def _summarise(results: ResultArrays) -> Iterator[tuple[tuple[str, str], Floats]]:
+    run, per_token = results.run, results.max_flows() / results.lengths[:, None]
     yield ("head", ""), _series(run.heads, per_token[None])[0]
     means = per_token.mean(1)
-    lengths, owners = np.unique(stretch.lengths, return_inverse=True)
+    lengths, owners = np.unique(results.lengths, return_inverse=True)
     by_length = _series([0], means[None, :, None], owners, len(lengths))
     yield from zip((("length", str(n)) for n in lengths), by_length, strict=True)
-    yield ("layer", ""), _series(range(run.n_layers), _by_layer(stretch))[0]
+    yield ("layer", ""), _series(range(run.n_layers), _by_layer(results))[0]
     if run.settings.joint:
-        rows, count = stretch.layer_head_flows(), run.n_layers * run.n_heads
+        rows, count = results.layer_head_flows(), run.n_layers * run.n_heads
         values = np.array([share(rows["flow"], rows["max_flow"]), rows["cut_share"]])
         yield ("real head", ""), _series(range(count), values.reshape(2, -1, count))[0]
-    yield from _by_word(stretch)
+    yield from _by_word(results)
 
 
-def _by_layer(stretch: ResultArrays) -> Floats:
+def _by_layer(results: ResultArrays) -> Floats:
     """(measure, sentence, layer)"""
-    rows = stretch.layer_flows()
+    rows = results.layer_flows()
     fall = rows["attention_entropy"] - rows["flow_entropy"]
     rows |= {"entropy_fall": fall, "concentrated": np.where(np.isnan(fall), np.nan, fall > 0)}
     rows |= {f"{what}_special": rows[f"{what}_special_share"] for what in ("flow", "attention")}
-    return np.array([stretch.over_heads(rows[name]) for name in MEASURES["layer"]])
+    return np.array([results.over_heads(rows[name]) for name in MEASURES["layer"]])
 
 
-def _by_word(stretch: ResultArrays) -> Iterator[tuple[tuple[str, str], Floats]]:
-    settings, names = stretch.run.settings, MEASURES["word"]
+def _by_word(results: ResultArrays) -> Iterator[tuple[tuple[str, str], Floats]]:
+    settings, names = results.run.settings, MEASURES["word"]
     if not (present := ["flow_share"] * (settings.store != "heads") + [*settings.scores]):
         return
-    read = np.flatnonzero(stretch.words["n_tokens"].to_numpy())
+    read = np.flatnonzero(results.words["n_tokens"].to_numpy())
     forms: dict[str, int] = {}
-    texts = stretch.words["word"].take(read).to_pylist()
-    owners = np.array([forms.setdefault(text[:LONGEST_WORD], len(forms)) for text in texts], int)
+    texts = results.words["word"].take(read).to_pylist()
+    owners = number_keys((text[:LONGEST_WORD] for text in texts), forms)
     places = [*map(names.index, present)]
-    values = np.full((1 + max(places), len(read), len(stretch.run.heads)), np.nan)
-    values[places] = stretch.word_values(present)[:, read]
-    by_form = _series(stretch.run.heads, values, owners, len(forms))
+    values = np.full((1 + max(places), len(read), len(results.run.heads)), np.nan)
+    values[places] = results.word_values(present)[:, read]
+    by_form = _series(results.run.heads, values, owners, len(forms))
     yield from zip((("word", form) for form in forms), by_form, strict=True)
     if settings.store != "heads":
         rows = chosen(
-            stretch.lowest_words, stretch.lowest_words["level"] == (not settings.keys_first)
+            results.lowest_words, results.lowest_words["level"] == (not settings.keys_first)
         )
-        keys = np.array([stretch.by_head(rows, name)[read] for name in MEASURES["key"]])
+        keys = np.array([results.by_head(rows, name)[read] for name in MEASURES["key"]])
         by_form = _series([0], known_mean(keys, axis=2)[..., None], owners, len(forms))
         yield from zip((("key", form) for form in forms), by_form, strict=True)
 
@@ -177,22 +185,20 @@ def _by_word(stretch: ResultArrays) -> Iterator[tuple[tuple[str, str], Floats]]:
 def _series(
     groups: Sequence[int], values: Floats, owners: Ints | None = None, n_names: int = 1
 ) -> Floats:
-    """(name, column, group), from `values` (measure, item, group) and each item's name."""
+    """The stored arrays (name, column, group) of `values` (measure, item, group).
+
+    `owners` gives the number of each item's name. By default all items have the same name.
+    """
     owners = np.zeros(values.shape[1], int) if owners is None else owners
     cells = (owners[:, None] * len(groups) + np.arange(len(groups))).ravel()
-
-    def total(amounts: Any) -> Any:
-        return np.bincount(cells, amounts, n_names * len(groups)).reshape(n_names, len(groups))
-
-    columns = [np.tile(np.array(groups, float), (n_names, 1)), total(None)]
-    for each in values.reshape(len(values), len(cells)):
-        numbers = np.where(known := ~np.isnan(each), each, 0)
-        columns += map(total, (known, numbers, numbers**2))
-    return np.stack(columns, 1, dtype=float)
+    columns = [np.tile(groups, n_names), np.bincount(owners, minlength=n_names).repeat(len(groups))]
+    for each in values:
+        columns.extend(moments_by_group(each.ravel(), cells, n_names * len(groups)))
+    return np.stack([column.reshape(n_names, len(groups)) for column in columns], 1, dtype=float)
 
 
 def moments(kind: str, series: Floats) -> Mapping[str, Floats]:
-    """By measure: (moment, group)."""
+    """Each measure's count, sum and sum of squares in a stored array, as (3, group)."""
     return dict(
         zip(MEASURES[kind], series[2:].reshape(-1, len(MOMENTS), series.shape[1]), strict=False)
     )

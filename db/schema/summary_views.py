@@ -1,15 +1,19 @@
-"""The SQL behind the summaries: the stored sums, and whatever sentences are not yet in them."""
+"""The SQL behind the summaries: the stored sums, plus the sentences that are not yet summed."""
 
 from attnflow.core.batches import NODE_SERIES, SCORE_SERIES
 from attnflow.db.schema.dialects import SqliteDialect
 from attnflow.db.schema.sums import LONGEST_WORD, MEASURES, MOMENTS, series_columns
+from attnflow.db.schema.token_sums import sum_by_word
 
 _BEHIND = "r.done <> coalesce(r.summed, 0)"
 _ALL_BUT_ROUNDING = 1 - 1e-13  # Equal values have a deviation of 0.
 
 
 def summary_source(sql: SqliteDialect, kind: str) -> str:
-    """As `f`. A run whose sums are up to date needs no grouping, which would take seconds."""
+    """A FROM clause, `f`, with each measure's mean and standard deviation.
+
+    A run whose sums are up to date is read apart: it needs no GROUP BY, which would take seconds.
+    """
     columns, names = series_columns(kind), [name.replace("-", "_") for name in MEASURES[kind]]
     unnested, _, values = sql.pick("m.sums", columns)
     values["n"] = "m.n"
@@ -20,7 +24,7 @@ def summary_source(sql: SqliteDialect, kind: str) -> str:
         source = f"attnflow_runs r {of_run} {unnested}"
         return f"SELECT r.name AS run, m.name, {listed} FROM {source} WHERE {when}"
 
-    def spread(rows: str) -> str:
+    def mean_and_sd(rows: str) -> str:
         each = ", ".join(
             f"""{n}_total / NULLIF({n}_known, 0) AS {n},
             CASE WHEN {n}_known < 2 THEN NULL
@@ -42,7 +46,7 @@ def summary_source(sql: SqliteDialect, kind: str) -> str:
         FROM ({_words(sql) if kind == "word" else _heads(sql)}) f GROUP BY run, name, head"""
     both = f"""SELECT run, name, head, {", ".join(f"sum({n}) AS {n}" for n in columns[1:])}
         FROM ({stored(_BEHIND)} UNION ALL {live}) f GROUP BY run, name, head"""
-    return f"({spread(stored(f'NOT {_BEHIND}'))} UNION ALL {spread(both)}) f"
+    return f"({mean_and_sd(stored(f'NOT {_BEHIND}'))} UNION ALL {mean_and_sd(both)}) f"
 
 
 def _unsummed(sql: SqliteDialect, table: str) -> str:
@@ -60,26 +64,18 @@ def _words(sql: SqliteDialect) -> str:
     nodes, node, amounts = sql.unnest("h.nodes", NODE_SERIES, first="s.n_tokens")
     scores, _, score = sql.unnest("h.scores", SCORE_SERIES)
 
-    def by_word(rows: str, position: str, measure: str, target: str, value: str) -> str:
-        return f"""SELECT r.name AS run, s.sentence, w.word_index, h.head, {measure} AS measure,
-                substr(min(w.word), 1, {LONGEST_WORD}) AS name, sum({value}) AS value
-            FROM {rows} {sql.below("tokens", "t", f"t.position = {position}")}
-            {sql.below("words", "w", "w.word_index = t.word_index")}
-            GROUP BY r.name, s.sentence, w.word_index, h.head{target}"""
+    def by_word(rows: str, position: str, value: str, measure: str, **more_keys: str) -> str:
+        tokens = f"{rows} {sql.below('tokens', 't', f't.position = {position}')}"
+        keys = {"run": "r.name", "sentence": "s.sentence", "head": "h.head", **more_keys}
+        return f"""SELECT f.run, f.sentence, f.word_index, f.head, f.value, {measure} AS measure,
+            substr(w.word, 1, {LONGEST_WORD}) AS name
+            FROM {sum_by_word(sql, tokens, keys, {"value": value})}"""
 
-    flows = by_word(
-        f"{_unsummed(sql, 'heads')} {nodes}",
-        node,
-        "'flow_share'",
-        "",
-        f"{amounts['flow']} / NULLIF(h.max_flow, 0)",
-    )
+    share = f"{amounts['flow']} / NULLIF(h.max_flow, 0)"
+    flows = by_word(f"{_unsummed(sql, 'heads')} {nodes}", node, share, "'flow_share'")
+    rows, position = f"{_unsummed(sql, 'scores')} {scores}", f"CAST({score['position']} AS INTEGER)"
     scored = by_word(
-        f"{_unsummed(sql, 'scores')} {scores}",
-        f"CAST({score['position']} AS INTEGER)",
-        "h.method",
-        f", h.method, {score['target']}",
-        score["score"],
+        rows, position, score["score"], "f.method", method="h.method", target=score["target"]
     )
     measures = ", ".join(
         f"avg(CASE measure WHEN '{name}' THEN value END) AS {name.replace('-', '_')}"

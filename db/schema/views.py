@@ -19,6 +19,7 @@ from attnflow.db.schema import tables
 from attnflow.db.schema.dialects import SqliteDialect, dialect_named
 from attnflow.db.schema.summary_views import summary_source
 from attnflow.db.schema.sums import MEASURES
+from attnflow.db.schema.token_sums import sum_by_word
 
 # By name: a column's SQL, and its type in an export.
 Shown = dict[str, tuple[str, type]]
@@ -72,13 +73,8 @@ def _views(sql: SqliteDialect) -> dict[str, View]:
         }
 
     def by_word(token_rows: str, keys: Shown, amounts: Shown) -> str:
-        """The amounts of each word's tokens summed, as `f`, beside the word, `w`."""
-        sums = {name: (f"sum({value})", kind) for name, (value, kind) in amounts.items()}
-        same = "w.run_id = f.run_id AND w.sentence = f.sentence AND w.word_index = f.word_index"
-        return f"""(SELECT s.run_id, t.word_index, {_listed(keys | sums)}
-            FROM {token_rows} AND t.word_index IS NOT NULL
-            GROUP BY s.run_id, {", ".join(value for value, _ in keys.values())}, t.word_index
-        ) f {sql.join("attnflow_words w", same)}"""
+        bare = ({name: value for name, (value, _) in each.items()} for each in (keys, amounts))
+        return sum_by_word(sql, token_rows, *bare)
 
     def outer(columns: Shown) -> Shown:
         return {name: (f"f.{name}", kind) for name, (_, kind) in columns.items()}

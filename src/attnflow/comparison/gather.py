@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from attnflow.comparison.sides import Side, Sides, different_corpora
-from attnflow.comparison.tally import Tally, means_by_key
+from attnflow.comparison.tally import Tally
 from attnflow.comparison.tokens import same_tokens
 from attnflow.comparison.words import aligned, correlation, distance, in_first_order
+from attnflow.core.grouping import mean_by_group, number_keys
 from attnflow.db.arrays import stretches
 from attnflow.db.read.measured import OF_PREDICTIONS, Measured, Words, measure
 from attnflow.db.read.texts import read_tokens
@@ -129,9 +130,10 @@ class Gathered:
 
     def _add_words(self, keys: list[tuple[int, str]], values: Any) -> None:
         """A word counts once in a sentence, since its occurrences there are not independent."""
-        keys, (a, b) = means_by_key(keys, values)
+        distinct: dict[tuple[int, str], int] = {}
+        a, b = mean_by_group(values, number_keys(keys, distinct), len(distinct))
         for row, name in enumerate(self.of_words):
-            self.tallies["word", name].add([form for _, form in keys], a[row], b[row])
+            self.tallies["word", name].add([form for _, form in distinct], a[row], b[row])
 
     def _check(self, mine: Any, theirs: Any, a: Words, b: Words, restored: list[Words]) -> None:
         """A shuffled text has its partner's words. Here they must also go back to its order."""

@@ -7,9 +7,10 @@ import numpy as np
 import regex
 
 from attnflow.core.arrays import Floats
+from attnflow.core.grouping import sum_by_group
 from attnflow.core.text.records import Target, Word
 
-# The inside of a class of characters: the scripts that put no space between words.
+# For a regular expression's [...]: the scripts that put no space between words.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}，。、：；！？"  # noqa: RUF001
 ORIGINAL_INDEX = "original_index"  # The tag that tells where a word stood before it was shuffled.
 
@@ -46,7 +47,7 @@ def occurrences(phrase: str, text: str, start: int = 0) -> list[tuple[int, int]]
     >>> occurrences("the", "The theatre, the end"), occurrences("tom", "Tom's")
     ([(13, 16)], [(0, 3)])
     """
-    edge = r"(?:(?w:\b)|\b)"  # Unicode's boundaries part Chinese; the plain ones part "Tom's".
+    edge = r"(?:(?w:\b)|\b)"  # Unicode's boundaries split Chinese, and plain ones "Tom's".
     pattern = edge + r"\s+".join(map(regex.escape, phrase.split())) + edge
     for case in (0, regex.IGNORECASE) if phrase.strip() else ():
         if found := [match.span() for match in regex.finditer(pattern, text, case, pos=start)]:
@@ -82,16 +83,15 @@ def assign_words(
 
 
 def sum_by_word(values: Floats, owners: Sequence[int | None], n_words: int) -> Floats:
-    """From (..., token) to (..., word). NaN for a word that has no token.
+    """Sum (..., token) into (..., word), given each token's word. A word with no token gets NaN.
 
     >>> sum_by_word(np.array([9.0, 1, 2]), [None, 0, 0], 2).tolist()
     [3.0, nan]
     """
-    words = np.array([n_words if owner is None else owner for owner in owners])
-    sums = np.zeros((n_words + 1, *values.shape[:-1]))
-    np.add.at(sums, words, np.moveaxis(values, -1, 0))
-    sums[np.bincount(words, minlength=n_words + 1) == 0] = np.nan
-    return np.moveaxis(sums[:-1], 0, -1)
+    words = np.array([n_words if owner is None else owner for owner in owners], int)
+    sums = sum_by_group(values, words, n_words + 1)
+    sums[..., np.bincount(words, minlength=n_words + 1) == 0] = np.nan
+    return sums[..., :-1]
 
 
 def tokens_of(
