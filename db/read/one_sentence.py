@@ -1,18 +1,19 @@
-"""What is stored of one sentence, as rows to show."""
+"""The queries behind the explorer's page for one sentence, whether it is stored or not."""
 
-from collections.abc import Sequence
+import sqlite3
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from typing import Any
 
 from attnflow.db.database import Database
 from attnflow.db.read.query import Fetched, fetch
 from attnflow.db.runs import RunSpec
 from attnflow.db.schema.dialects import literal
+from attnflow.db.schema.views import VIEWS
 
 
-class SentenceRows:
-    def __init__(self, database: Database, run: RunSpec, index: int) -> None:
-        self._database = database
-        self._this = f"run = {literal(run.name)} AND sentence = {index}"
-
+class SentenceRows(ABC):
     def about(self) -> Fetched:
         return self._select("source, line, external_id, field, meta", "sentences")
 
@@ -20,33 +21,64 @@ class SentenceRows:
         return self._select("head, max_flow, bottleneck_layer", "head_flows", " ORDER BY head")
 
     def words(self, head: int | None, measure: str) -> Fetched:
-        """`measure` is `flow_share`, or a score. With no `head`, the mean over them all."""
+        """`measure` is `flow_share`, or a score. With no `head`, the mean over all heads."""
         view, name, which = "word_scores", "score", f"method = {literal(measure)}"
         if measure == "flow_share":
             view, name, which = "word_flows", measure, "level = 0"
-        which += "" if head is None else f" AND head = {head}"
         rest = f" AND {which}\nGROUP BY 1, 2 ORDER BY 1"
-        return self._select(f"word_index, word, avg({name}) AS {name}", view, rest)
+        return self._select(f"word_index, word, avg({name}) AS {name}", view, rest, head)
 
     def sources(self, head: int, method: str, answer_word: int) -> Fetched:
-        rest = f" AND head = {head} AND method = {literal(method)}"
-        rest += f"\nAND answer_word_index = {answer_word} ORDER BY word_index"
-        return self._select("word_index, word, score", "answer_word_scores", rest)
+        """The score of each word of the prompt, for one word of the answer."""
+        rest = f" AND method = {literal(method)}\nAND answer_word_index = {answer_word} ORDER BY 1"
+        return self._select("word_index, word, score", "answer_word_scores", rest, head)
 
     def sizes(self, head: int, method: str, steps: Sequence[int]) -> Fetched:
-        """For each token that these steps of an answer read, the sum of its scores' sizes."""
-        rest = f" AND head = {head} AND method = {literal(method)}"
+        """For each token that these steps of an answer read, the sum of its absolute scores."""
+        rest = f" AND method = {literal(method)}"
         rest += f"\nAND step IN ({', '.join(map(str, steps))}) GROUP BY position"
-        return self._select("position, sum(abs(score)) AS size", "answer_scores", rest)
+        return self._select("position, sum(abs(score)) AS size", "answer_scores", rest, head)
 
     def level(self, head: int, level: int) -> Fetched:
-        rest = f" AND head = {head} AND level = {level} ORDER BY position"
-        return self._select("position, token, attention_share, flow_share", "token_flows", rest)
+        rest = f" AND level = {level} ORDER BY position"
+        return self._select(
+            "position, token, attention_share, flow_share", "token_flows", rest, head
+        )
+
+    def edges_sql(self, head: int, layer: int | None = None) -> str | None:
+        return None
+
+    @abstractmethod
+    def _select(self, columns: str, view: str, rest: str = "", head: int | None = None) -> Fetched:
+        """Query the sentence's rows of a view. `rest` continues the WHERE clause."""
+
+
+class StoredRows(SentenceRows):
+    def __init__(self, database: Database, run: RunSpec, index: int) -> None:
+        self._database = database
+        self._this = f"run = {literal(run.name)} AND sentence = {index}"
 
     def edges_sql(self, head: int, layer: int | None = None) -> str:
         columns = "layer, query_position, key_position, attention, flow"
         rest = f" AND head = {head}" + ("" if layer is None else f" AND layer = {layer}")
         return f"SELECT {columns} FROM edge_flows\nWHERE {self._this}{rest} ORDER BY flow DESC"
 
-    def _select(self, columns: str, view: str, rest: str = "") -> Fetched:
-        return fetch(self._database, f"SELECT {columns} FROM {view}\nWHERE {self._this}{rest}")
+    def _select(self, columns: str, view: str, rest: str = "", head: int | None = None) -> Fetched:
+        which = self._this + ("" if head is None else f" AND head = {head}")
+        return fetch(self._database, f"SELECT {columns} FROM {view}\nWHERE {which}{rest}")
+
+
+class UnstoredRows(SentenceRows):
+    """Runs the same queries in memory, on the rows that `rows_of` gives for a view and a head."""
+
+    def __init__(self, rows_of: Callable[[str, int | None], Iterable[dict[str, Any]]]) -> None:
+        self._rows_of = rows_of
+
+    def _select(self, columns: str, view: str, rest: str = "", head: int | None = None) -> Fetched:
+        names = VIEWS[view].columns
+        rows = ([*map(row.get, names)] for row in self._rows_of(view, head))
+        with closing(sqlite3.connect(":memory:")) as memory:
+            memory.execute(f"CREATE TABLE {view} ({', '.join(names)})")
+            memory.executemany(f"INSERT INTO {view} VALUES ({', '.join('?' * len(names))})", rows)
+            cursor = memory.execute(f"SELECT {columns} FROM {view} WHERE TRUE{rest}")
+            return Fetched([column[0] for column in cursor.description], cursor.fetchall(), "")

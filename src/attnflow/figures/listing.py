@@ -1,6 +1,9 @@
-"""A sentence's flows as plain lists and numbers, under the names of the SQL columns."""
+"""A computed sentence as plain rows, with the names of the SQL views and their columns.
 
-from collections.abc import Iterator, Mapping
+`show --json` prints these rows, and the explorer queries them for a text that is not stored.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from itertools import product
 from typing import Any
 
@@ -10,26 +13,36 @@ from attnflow.core.arrays import Floats
 from attnflow.core.batches import LAYER_MEASURES
 from attnflow.core.text.answers import SOURCES, strongest
 from attnflow.core.text.objective import Prediction
+from attnflow.core.text.words import sum_by_word
+from attnflow.flow.measures import shares
 from attnflow.flow.sentence import SentenceFlows
+
+Rows = Iterator[dict[str, Any]]
+
+
+def view_rows(found: SentenceFlows, view: str, head: int | None) -> Rows:
+    """The rows that a view would have for one head, or for all. `word_flows` has only level 0."""
+    heads = found.heads if head is None else [head]
+    return ({"head": h} | row for h in heads for row in _VIEWS[view](found, found.index_of(h)))
 
 
 def as_dict(found: SentenceFlows) -> dict[str, Any]:
     measures = {name: _plain(getattr(found.flows, name)()) for name in LAYER_MEASURES}
     shared = found.layer_head_flows
-    bottlenecks = found.flow.bottleneck_layer.tolist()
     explains = found.settings.weighting.explains
     heads = [
         {
             "head": head,
-            "max_flow": float(found.max_flow[index]),
-            "bottleneck_layer": None if bottlenecks[index] < 0 else bottlenecks[index],
+            **next(_head_flows(found, index)),
             **{name: values[index] for name, values in measures.items()},
             "flow": _plain(found.token_flows[index]),
             "attention": _plain(found.token_attention[index]),
-            "scores": _score_rows(found, index),
-            "word_scores": _word_rows(found, index),
+            "scores": [*_token_scores(found, index)],
+            "word_scores": [*_word_scores(found, index)],
             "routes": [route._asdict() for route in found.routes(head=head)] if explains else [],
-            **_answer_rows(found, index),
+            "answer_scores": [*_answer_scores(found, index)],
+            "answer_word_scores": [*_answer_word_scores(found, index)],
+            "answer_word_shares": [*_answer_word_shares(found, index)],
         }
         for index, head in enumerate(found.heads)
     ]
@@ -51,7 +64,7 @@ def as_dict(found: SentenceFlows) -> dict[str, Any]:
     }
 
 
-def _answer_tokens(found: SentenceFlows) -> Iterator[dict[str, Any]]:
+def _answer_tokens(found: SentenceFlows) -> Rows:
     if (answer := found.written) and found.answer_probabilities is not None:
         chances = found.answer_probabilities.tolist()
         for step, (token, span) in enumerate(zip(answer.tokens, answer.spans, strict=True)):
@@ -60,58 +73,90 @@ def _answer_tokens(found: SentenceFlows) -> Iterator[dict[str, Any]]:
             yield {"step": step, "token": token, **place, **word}
 
 
-def _answer_rows(found: SentenceFlows, index: int) -> dict[str, list[dict[str, Any]]]:
-    def cells(scores: Mapping[str, Floats]) -> Iterator[tuple[str, int, int, float]]:
-        for method, each in scores.items():
-            for row, column, score in strongest(each[index], found.settings.top_scores).T.tolist():
-                yield method, int(row), int(column), score
-
-    return {
-        "answer_scores": [
-            {"method": method, "step": step, "position": n, "token": found.tokens[n], "score": x}
-            for method, step, n, x in cells(found.answer_scores)
-        ],
-        "answer_word_scores": [
-            {"method": method, "answer_word_index": m, "answer_word": found.answer_words[m].form}
-            | {"word_index": n, "word": found.words[n].form, "score": x}
-            for method, m, n, x in cells(found.answer_word_scores)
-        ],
-        "answer_word_shares": [
-            {"method": method, "answer_word_index": m} | dict(zip(SOURCES, shares, strict=True))
-            for method, each in found.answer_word_shares.items()
-            for m, shares in enumerate(_plain(each[index]))
-        ],
-    }
+def _head_flows(found: SentenceFlows, index: int) -> Rows:
+    value, layer = float(found.max_flow[index]), int(found.flow.bottleneck_layer[index])
+    yield {"max_flow": value, "bottleneck_layer": None if layer < 0 else layer}
 
 
-def _score_rows(found: SentenceFlows, index: int) -> list[dict[str, Any]]:
-    return [
-        {
-            "method": method,
-            "position": int(position),
-            "token": found.tokens[int(position)],
-            "target": None if target is None else int(target),
-            "score": score,
-            "error": error,
-        }
-        for method, scores in found.scores.items()
-        for position, target, score, error in _plain(scores.series(index).T)
-    ]
+def _token_flows(found: SentenceFlows, index: int) -> Rows:
+    both = np.stack([shares(found.token_attention[index]), shares(found.token_flows[index])], -1)
+    for level, nodes in enumerate(_plain(both)):
+        for position, (attention, flow) in enumerate(nodes):
+            place = {"level": level, "position": position, "token": found.tokens[position]}
+            yield place | {"attention_share": attention, "flow_share": flow}
 
 
-def _word_rows(found: SentenceFlows, index: int) -> list[dict[str, Any]]:
-    rows = []
+def _word_flows(found: SentenceFlows, index: int) -> Rows:
+    tokens = shares(found.token_flows[index, 0])
+    sums = _plain(sum_by_word(tokens, found.word_indices, len(found.words)))
+    for word in _words_with_tokens(found):
+        yield {"level": 0, **word, "flow_share": sums[word["word_index"]]}
+
+
+def _token_scores(found: SentenceFlows, index: int) -> Rows:
+    for method, scores in found.scores.items():
+        for position, target, score, error in _plain(scores.series(index).T):
+            place = {"position": int(position), "token": found.tokens[int(position)]}
+            place["target"] = None if target is None else int(target)
+            yield {"method": method, **place, "score": score, "error": error}
+
+
+def _word_scores(found: SentenceFlows, index: int) -> Rows:
     for method, sums in found.word_scores.items():
-        marked = found.scores[method].targets
+        marked, scores = found.scores[method].targets, _plain(sums[index])
         targets = [None] if marked is None else np.flatnonzero(marked[index]).tolist()
-        for target, number in product(targets, sorted({*found.word_indices} - {None})):  # type: ignore[type-var]
-            score = sums[index, number] if target is None else sums[index, number, target]
-            word = {"word_index": number, "word": found.words[number].form}  # type: ignore[index]
-            rows.append(
-                {"method": method, **word, "target": target, "score": _plain(np.array(score))}
+        for target, word in product(targets, _words_with_tokens(found)):
+            score = scores[word["word_index"]]
+            score = score if target is None else score[target]
+            yield {"method": method, **word, "target": target, "score": score}
+
+
+def _answer_scores(found: SentenceFlows, index: int) -> Rows:
+    for method, step, n, x in _kept(found, found.answer_scores, index):
+        yield {"method": method, "step": step, "position": n, "token": found.tokens[n], "score": x}
+
+
+def _answer_word_scores(found: SentenceFlows, index: int) -> Rows:
+    for method, m, n, x in _kept(found, found.answer_word_scores, index):
+        written = {"answer_word_index": m, "answer_word": found.answer_words[m].form}
+        yield {
+            "method": method,
+            **written,
+            "word_index": n,
+            "word": found.words[n].form,
+            "score": x,
+        }
+
+
+def _answer_word_shares(found: SentenceFlows, index: int) -> Rows:
+    for method, each in found.answer_word_shares.items():
+        for m, parts in enumerate(_plain(each[index])):
+            yield {"method": method, "answer_word_index": m} | dict(
+                zip(SOURCES, parts, strict=True)
             )
-    return rows
+
+
+def _kept(found: SentenceFlows, scores: Mapping[str, Floats], index: int) -> Iterator[Any]:
+    """The method, row, column and value of each score that `--top-scores` keeps."""
+    for method, each in scores.items():
+        for row, column, score in strongest(each[index], found.settings.top_scores).T.tolist():
+            yield method, int(row), int(column), score
+
+
+def _words_with_tokens(found: SentenceFlows) -> Rows:
+    for n in sorted({n for n in found.word_indices if n is not None}):
+        yield {"word_index": n, "word": found.words[n].form}
 
 
 def _plain(array: Floats) -> Any:
     return np.where(np.isnan(array), None, array.astype(object)).tolist()  # type: ignore[call-overload]
+
+
+_VIEWS: dict[str, Callable[[SentenceFlows, int], Rows]] = {
+    "head_flows": _head_flows,
+    "token_flows": _token_flows,
+    "word_flows": _word_flows,
+    "word_scores": _word_scores,
+    "answer_scores": _answer_scores,
+    "answer_word_scores": _answer_word_scores,
+}
