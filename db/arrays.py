@@ -35,7 +35,9 @@ _NUMBERS_AT_ONCE = 4_000_000
 _VERBATIM = {"no_parameters": True}
 
 
-def stretches(run: RunSpec, sizes: Sequence[Sequence[int]], edges: bool = False) -> list[list[int]]:
+def split_by_memory(
+    run: RunSpec, sizes: Sequence[Sequence[int]], edges: bool = False
+) -> list[list[int]]:
     """Split (index, length) pairs into lists of indices whose results fit well in memory."""
     indices, lengths = np.array(sizes, int).reshape(-1, 2).T
     pairs = edges or (run.settings.target == "all" and run.settings.scores)
@@ -74,10 +76,6 @@ class ResultArrays:
     def words(self) -> Any:
         return self._read(tables.words, "word_index", "word", "n_tokens", "tags", "role")
 
-    def max_flows(self) -> Any:
-        """(sentence, head)"""
-        return self._layers["max_flow"][:: self.run.n_layers].reshape(len(self.sentences), -1)
-
     def layer_flows(self) -> Columns:
         return self._layers | {"layer": self._layers["index"]}
 
@@ -113,9 +111,20 @@ class ResultArrays:
     def word_scores(self) -> Columns:
         return self._by_word(self.token_scores(), ("head", "method", "target"), ("score",))
 
+    def flow_per_token(self) -> Any:
+        """(sentence, head)"""
+        flows = self._layers["max_flow"][:: self.run.n_layers].reshape(len(self.sentences), -1)
+        return flows / self.lengths[:, None]
+
     def over_heads(self, column: Any) -> Any:
         """A column of `layer_flows` as (sentence, layer), averaged over the heads."""
         return known_mean(column.reshape(len(self.sentences), -1, self.run.n_layers), axis=1)
+
+    def real_head_shares(self) -> dict[str, Any]:
+        """Each real head's share of its layer's flow and of the cut: (sentence, layer and head)."""
+        rows, shape = self.layer_head_flows(), (len(self.sentences), -1)
+        flow = share(rows["flow"], rows["max_flow"])
+        return {"flow_share": flow.reshape(shape), "cut_share": rows["cut_share"].reshape(shape)}
 
     def by_head(self, rows: Columns, name: str) -> Any:
         """A column of `word_flows` or `word_scores` as (word, head), averaged over any targets."""

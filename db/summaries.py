@@ -12,7 +12,7 @@ from sqlalchemy import Connection, delete, func, select, update
 
 from attnflow.core.arrays import Floats, Ints
 from attnflow.core.grouping import moments_by_group, number_keys
-from attnflow.db.arrays import ResultArrays, among, chosen, known_mean, share, stretches
+from attnflow.db.arrays import ResultArrays, among, chosen, known_mean, split_by_memory
 from attnflow.db.database import SUMMING_LOCKS, Database
 from attnflow.db.runs import RunSpec, read_run
 from attnflow.db.schema import tables
@@ -23,6 +23,7 @@ from attnflow.db.schema.tables import UNSUMMED, runs, sentences, sums
 # and summing less often would slow the views during a run.
 _DUE, _AT_ONCE = 4096, 8192
 _NAMES_AT_ONCE, _FIRST_FEW = 5000, 500
+_OF_WORDS = ("word", "key")
 _MEAN_MAX_FLOW = (
     select(func.avg(tables.heads.c.max_flow))
     .filter_by(run_id=sentences.c.run_id, sentence=sentences.c.sentence)
@@ -61,30 +62,27 @@ def update_summaries(database: Database, run: RunSpec, *, always: bool = False) 
         pass
 
 
-def read_sums(database: Database, run: RunSpec, kinds: Sequence[str]) -> Sums:
-    """Over all of the run's finished sentences. It writes nothing."""
-    with database.read(snapshot=True) as connection:
-        stored = select(sums).filter_by(run_id=run.id).where(sums.c.kind.in_(kinds))
-        found, last = {(r.kind, r.name): r.sums for r in connection.execute(stored)}, -1
-        while parts := _unsummed(connection, run, last):
-            found, last = _add_sentences(database, connection, run, parts, found), parts[-1][-1]
-    return {key: series for key, series in found.items() if key[0] in kinds}
+def read_sums(database: Database, run: RunSpec, least: int, *, exact: bool) -> Sums:
+    """A run's sums, without the words that occur fewer than `least` times. It writes nothing.
 
-
-def read_partial_sums(database: Database, run: RunSpec, least: int) -> Sums:
-    """At once, so perhaps not over all: the stored sums, or if there are none yet, those of the
-    first sentences. Of words, only those that occur `least` times.
+    Unless `exact`, this is fast but may omit sentences that are not yet summed: it gives the stored
+    sums or, if there are none yet, those of the first few hundred sentences.
     """
+    found: Sums = {}
     with database.read(snapshot=True) as connection:
-        if not read_run(connection, run.id).summed:
-            found = _add_sentences(
-                database, connection, run, _unsummed(connection, run, -1, _FIRST_FEW)[:1], {}
-            )
-            return {key: s for key, s in found.items() if key[0] != "word" or s[1, 0] >= least}
-        stored = select(sums).filter_by(run_id=run.id)
-        words = stored.filter_by(kind="word").where(sums.c.n >= least)
-        statements = stored.where(sums.c.kind.in_(["head", "layer", "real head"])), words
-        return {(r.kind, r.name): r.sums for each in statements for r in connection.execute(each)}
+        if not (exact or read_run(connection, run.id).summed):
+            parts = _unsummed(connection, run, -1, _FIRST_FEW)[:1]
+            _add_sentences(database, connection, run, parts, found)
+        last = -1
+        while exact and (parts := _unsummed(connection, run, last)):
+            found, last = _add_sentences(database, connection, run, parts, found), parts[-1][-1]
+        least_stored = 0 if found else least  # Unsummed occurrences may make a word common enough.
+        for kind in MEASURES:
+            fewest = least_stored if kind in _OF_WORDS else 0
+            stored = select(sums).filter_by(run_id=run.id, kind=kind).where(sums.c.n >= fewest)
+            for row in connection.execute(stored):
+                found[kind, row.name] = _merged(found.get((kind, row.name)), row.sums)
+    return {key: s for key, s in found.items() if key[0] not in _OF_WORDS or s[1, 0] >= least}
 
 
 def rarest_allowed(database: Database, run: RunSpec, forms: int) -> int:
@@ -100,7 +98,7 @@ def _unsummed(
     """The next unsummed sentences after that index, in parts that fit well in memory."""
     waiting = select(*sentences.c["sentence", "n_tokens"]).filter_by(run_id=run.id)
     waiting = waiting.where(UNSUMMED, sentences.c.sentence > after).order_by(sentences.c.sentence)
-    return stretches(run, connection.execute(waiting.limit(most or _AT_ONCE)).all())[:4]
+    return split_by_memory(run, connection.execute(waiting.limit(most or _AT_ONCE)).all())[:4]
 
 
 def _add_sentences(
@@ -137,7 +135,7 @@ def _merged(old: Floats | None, new: Floats) -> Floats:
 
 
 def _summarise(results: ResultArrays) -> Iterator[tuple[tuple[str, str], Floats]]:
-    run, per_token = results.run, results.max_flows() / results.lengths[:, None]
+    run, per_token = results.run, results.flow_per_token()
     yield ("head", ""), _series(run.heads, per_token[None])[0]
     means = per_token.mean(1)
     lengths, owners = np.unique(results.lengths, return_inverse=True)
@@ -145,9 +143,9 @@ def _summarise(results: ResultArrays) -> Iterator[tuple[tuple[str, str], Floats]
     yield from zip((("length", str(n)) for n in lengths), by_length, strict=True)
     yield ("layer", ""), _series(range(run.n_layers), _by_layer(results))[0]
     if run.settings.joint:
-        rows, count = results.layer_head_flows(), run.n_layers * run.n_heads
-        values = np.array([share(rows["flow"], rows["max_flow"]), rows["cut_share"]])
-        yield ("real head", ""), _series(range(count), values.reshape(2, -1, count))[0]
+        shares = results.real_head_shares()
+        values = np.array([shares[name] for name in MEASURES["real head"]])
+        yield ("real head", ""), _series(range(values.shape[2]), values)[0]
     yield from _by_word(results)
 
 

@@ -1,4 +1,7 @@
-"""Queries on the views, for figures that come from sums or arrays. They give the same numbers."""
+"""The SQL that a page shows beside a figure. Each query gives the figure's numbers from the views.
+
+The figures themselves come from the stored sums or arrays, which is much faster.
+"""
 
 from attnflow.db.read.measured import OF_PREDICTIONS
 from attnflow.db.schema.dialects import literal
@@ -10,10 +13,19 @@ _OVERALL = "\n        UNION ALL ".join(
         *((name, column, "sentences") for name, column in OF_PREDICTIONS.items()),
     ]
 )
-# By part: its keys, and by measure a sentence's rows and their value.
+_FALL = "attention_entropy - flow_entropy"
+_OF_LAYERS = {
+    "entropy_fall": _FALL,
+    "concentrated": f"CAST(CAST({_FALL} > 0 AS INTEGER) AS DOUBLE PRECISION)",
+    "flow_special": "flow_special_share",
+    "attention_special": "attention_special_share",
+}
+# For each part of a page: the columns that it is grouped by, and the rows and the value of each
+# measure that is not simply a column of the part's usual view.
 _PARTS = {
     "overall": ("measure", {"": (f"({_OVERALL}) m", "amount")}),
     "heads": ("head", {"flow_per_token": ("head_flows", "max_flow / n_tokens")}),
+    "lengths": ("n_tokens", {"flow_per_token": ("head_flows", "max_flow / n_tokens")}),
     "layers": ("layer", {}),
     "real_heads": (
         "layer, head",
@@ -33,7 +45,7 @@ _PARTS = {
 
 
 def means_sql(run: str, part: str, measure: str) -> str:
-    """Over a run's sentences."""
+    """A measure's mean over a run's sentences, for each head, length or layer."""
     keys = _PARTS[part][0]
     return f"""SELECT {keys}, count(value) AS n, avg(value) AS {measure}, stddev(value) AS sd
 FROM ({_by_sentence(part, measure, [run])}
@@ -47,10 +59,19 @@ WHERE run = {literal(run)} AND head = {head} AND n >= {least} AND {name} IS NOT 
 ORDER BY {name}{" DESC" * descending} LIMIT {most}"""
 
 
+def ratios_sql(run: str, level: int, least: int, gaining: bool, most: int) -> str:
+    ratio = "sum(flow) / NULLIF(sum(attention), 0)"
+    return f"""SELECT word, count(*) AS n, {ratio} AS ratio FROM (
+    SELECT word, avg(flow_share) AS flow, avg(attention_share) AS attention FROM word_flows
+    WHERE run = {literal(run)} AND level = {level} GROUP BY sentence, word_index, word
+) w GROUP BY word HAVING count(*) >= {least} AND {ratio} {">" if gaining else "<"} 1
+ORDER BY ratio{" DESC" * gaining}, word LIMIT {most}"""
+
+
 def differences_sql(
     part: str, measure: str, runs: list[str], sides: list[str], pair: str | None
 ) -> str:
-    """`sides` are two conditions on the view `sentences`. Partners agree in `pair`."""
+    """`sides` are two conditions on the view `sentences`. A pair has one value of `pair`."""
     keys = _PARTS[part][0]
     tables = [f"v AS ({_by_sentence(part, measure, runs)}\n)"]
     for name, side in zip("ab", sides, strict=True):
@@ -71,7 +92,7 @@ FROM a JOIN b USING ({keys}, pair) GROUP BY {keys} ORDER BY {keys}"""
 def _by_sentence(part: str, measure: str, runs: list[str]) -> str:
     keys, special = _PARTS[part]
     usual = {
-        "layers": ("layer_flows", measure),
+        "layers": ("layer_flows", _OF_LAYERS.get(measure, measure)),
         "real_heads": ("layer_head_flows", measure),
         "words": (f"(SELECT * FROM word_scores WHERE method = {literal(measure)}) w", "score"),
     }

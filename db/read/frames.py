@@ -20,7 +20,7 @@ from attnflow.errors import QueryError, SettingsError
 if TYPE_CHECKING:
     from attnflow.db.arrays import ResultArrays
 
-# Each query takes so many sentences, so none sorts much or holds the database for long.
+# Each query reads this many sentences, so that none sorts much or holds the database for long.
 _SENTENCES_AT_ONCE = 200
 _OF_REAL_HEADS = ("layer_head_flows", "knockouts")
 
@@ -72,8 +72,8 @@ class Frame:
                     yield list(map(_convert, zip(*chunk, strict=True), self.types.values()))
 
     def stretches(self) -> Iterator["ResultArrays"]:
-        """Its finished sentences, some at a time."""
-        from attnflow.db.arrays import ResultArrays, stretches
+        """The run's finished sentences as arrays, in parts that fit well in memory."""
+        from attnflow.db.arrays import ResultArrays, split_by_memory
 
         done = select(*sentences.c["sentence", "n_tokens"]).filter_by(
             run_id=self.run.id, state="done"
@@ -85,7 +85,7 @@ class Frame:
                 sizes = connection.execute(following.limit(10 * _SENTENCES_AT_ONCE)).all()
             if not sizes:
                 return
-            for part in stretches(self.run, sizes, edges=self.view == "edge_flows"):
+            for part in split_by_memory(self.run, sizes, edges=self.view == "edge_flows"):
                 with self.database.read() as connection:
                     yield ResultArrays(self.database, connection, self.run, part, heads)
             last = sizes[-1].sentence

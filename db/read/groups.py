@@ -10,7 +10,8 @@ from attnflow.db.runs import RunSpec, read_run
 from attnflow.db.schema.dialects import dialect_named, literal
 from attnflow.errors import SettingsError
 
-# Columns that may be named like a field of the metadata. That goes first, unless `parts_records`.
+# Columns that a user may name instead of a metadata field. A metadata field with the same name
+# wins, unless `splits_records`.
 _COLUMNS = {name: name for name in ("field", "source", "prediction", "explained", "record")}
 _COLUMNS |= {"id": "external_id", "external_id": "external_id"}
 _SAMPLED = 200
@@ -20,17 +21,17 @@ class Member(NamedTuple):
     sentence: int
     n_tokens: int
     group: str
-    key: str | None  # Its partner's too.
+    key: str | None  # Its value of `pair_by`, which its partner shares.
 
 
 def count_sentences(database: Database, run: RunSpec) -> tuple[int, int]:
-    """All, and those that are done."""
+    """The number of all sentences, and of those that are done."""
     row = database.transact(read_run, run.id, write=False)
     return row.total, row.done
 
 
 def finished(database: Database, run: RunSpec, among: Sequence[int] | None) -> dict[int, int]:
-    """Their lengths, by index."""
+    """The lengths of the finished sentences, by index. `among` limits which are read."""
     some = "" if among is None else f"AND sentence IN ({', '.join(map(str, among))})"
     done = f"run = {literal(run.name)} AND state = 'done' {some}"
     return dict(fetch(database, f"SELECT sentence, n_tokens FROM sentences WHERE {done}").rows)
@@ -46,25 +47,25 @@ def members(database: Database, run: RunSpec, by: str, pair_by: str | None) -> l
     if found := [Member(*row) for row in rows if row[2] is not None]:
         return found
     raise SettingsError(
-        f"No finished sentence of {run.name} has a {by!r}; {listing(database, run)}."
+        f"No finished sentence of {run.name} has a {by!r}; {describe_fields(database, run)}."
     )
 
 
 def field_names(database: Database, run: RunSpec) -> list[str]:
-    """Those in the metadata of its first sentences."""
+    """The names in the metadata of the run's first sentences."""
     first = f"SELECT meta FROM sentences WHERE run = {literal(run.name)} AND sentence < {_SAMPLED}"
     return [
         *{name: 0 for (meta,) in fetch(database, first).rows for name in json.loads(meta or "{}")}
     ]
 
 
-def listing(database: Database, run: RunSpec) -> str:
+def describe_fields(database: Database, run: RunSpec) -> str:
     names = [repr(name[:40]) for name in field_names(database, run)[:20]]
     has = f"its metadata has {', '.join(names)}" if names else "it has no metadata"
     return f"{has}, and there are the columns field, source, id, record and prediction"
 
 
-def parts_records(database: Database, run: RunSpec, name: str) -> bool:
+def splits_records(database: Database, run: RunSpec, name: str) -> bool:
     """Whether this names the column `field`, in a run whose records each gave several texts."""
     first = f"run = {literal(run.name)} AND sentence < {_SAMPLED}"
     fields = f"SELECT DISTINCT field FROM sentences WHERE {first} AND field IS NOT NULL"
@@ -72,10 +73,10 @@ def parts_records(database: Database, run: RunSpec, name: str) -> bool:
 
 
 def field_sql(database: Database, run: RunSpec, name: str) -> str:
-    """A field of the view `sentences` as text. Letter case counts only where it must."""
+    """SQL for a field of `sentences`, as text. Case is ignored unless that is ambiguous."""
     typed, known = name.strip().casefold(), field_names(database, run)
     alike = [each for each in known if each.strip().casefold() == typed]
-    if typed in _COLUMNS and (not alike or parts_records(database, run, name)):
+    if typed in _COLUMNS and (not alike or splits_records(database, run, name)):
         return f"CAST({_COLUMNS[typed]} AS TEXT)"
     if '"' in name or not name.isprintable():
         raise SettingsError(f"A field's name cannot hold quotes or control characters: {name!r}.")

@@ -1,4 +1,4 @@
-"""Finished sentences' measures as arrays, in the order asked for: what a comparison is made of."""
+"""What a comparison reads: finished sentences' measures as arrays, in the order asked for."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -9,28 +9,28 @@ from sqlalchemy import select
 
 from attnflow.core.arrays import Floats
 from attnflow.core.text.words import ORIGINAL_INDEX
-from attnflow.db.arrays import ResultArrays, among, known_mean, share
+from attnflow.db.arrays import ResultArrays, among, known_mean
 from attnflow.db.database import Database
 from attnflow.db.runs import RunSpec
 from attnflow.db.schema.tables import sentences
 
 _ABOUT = "sentence text truncated prediction probability explained explained_score answer"
-# By measure, its column. The probability is that of a sentence's own prediction, whichever that is.
+# Each measure's column in `sentences`. The probability is that of a sentence's own prediction.
 OF_PREDICTIONS = {"confidence": "probability", "explained_score": "explained_score"}
 OF_LAYERS = ("cut_share", "flow_entropy", "flow_special_share")
 
 
 class Words(NamedTuple):
-    """Of one sentence."""
+    """The words of one sentence."""
 
     forms: list[str]
-    originals: list[int] | None  # If it was shuffled: each word's index before.
+    originals: list[int] | None  # If it was shuffled: each word's original index.
     values: Floats  # (measure, word), as the mean over heads. NaN for a word with no token.
 
 
 class Measured(NamedTuple):
-    about: list[Any]  # Rows of the sentences.
-    # By what they are broken down, and by measure: (sentence, head or layer or real head).
+    about: list[Any]  # Each sentence's row, with the columns in `_ABOUT`.
+    # Keyed by "head", "layer" or "real_head", and by measure. Each is (sentence, that axis).
     series: Mapping[tuple[str, str], Floats]
     words: list[Words]
 
@@ -40,19 +40,16 @@ def measure(
 ) -> Measured:
     """`of_words` are `flow_share`, or the names of scores."""
     with database.read(snapshot=True) as connection:
-        stretch = ResultArrays(database, connection, run, indices)
+        results = ResultArrays(database, connection, run, indices)
         listed = select(*sentences.c[*_ABOUT.split()]).filter_by(run_id=run.id)
         about = {row.sentence: row for row in connection.execute(listed.where(among(indices)))}
-        per_token = stretch.max_flows() / stretch.lengths[:, None]
-        series = {("head", "flow_per_token"): per_token}
-        layers = stretch.layer_flows()
-        series |= {("layer", name): stretch.over_heads(layers[name]) for name in OF_LAYERS}
+        series = {("head", "flow_per_token"): results.flow_per_token()}
+        layers = results.layer_flows()
+        series |= {("layer", name): results.over_heads(layers[name]) for name in OF_LAYERS}
         if run.settings.joint:
-            rows, shape = stretch.layer_head_flows(), (len(per_token), -1)
-            series["real_head", "flow_share"] = share(rows["flow"], rows["max_flow"]).reshape(shape)
-            series["real_head", "cut_share"] = rows["cut_share"].reshape(shape)
-        words = _words(stretch, of_words)
-    order = stretch.sentences.searchsorted(indices)
+            series |= {("real_head", name): x for name, x in results.real_head_shares().items()}
+        words = _words(results, of_words)
+    order = results.sentences.searchsorted(indices)
     return Measured(
         [about[index] for index in indices],
         {key: values[order] for key, values in series.items()},
@@ -60,11 +57,11 @@ def measure(
     )
 
 
-def _words(stretch: ResultArrays, measures: Sequence[str]) -> list[Words]:
-    values = known_mean(stretch.word_values(measures), axis=2)
-    forms, tags = (stretch.words[name].to_pylist() for name in ("word", "tags"))
-    owners = stretch.words["sentence"].to_numpy()
-    ends = (owners.searchsorted(stretch.sentences, side) for side in ("left", "right"))
+def _words(results: ResultArrays, measures: Sequence[str]) -> list[Words]:
+    values = known_mean(results.word_values(measures), axis=2)
+    forms, tags = (results.words[name].to_pylist() for name in ("word", "tags"))
+    owners = results.words["sentence"].to_numpy()
+    ends = (owners.searchsorted(results.sentences, side) for side in ("left", "right"))
     return [
         Words(forms[start:stop], _originals(tags[start:stop]), np.asarray(values[:, start:stop]))
         for start, stop in zip(*ends, strict=True)

@@ -45,6 +45,6 @@ class Fetched(NamedTuple):
 
 
 def fetch(database: Database, statement: str) -> Fetched:
-    """All of a query's rows, and the query as it is shown to people."""
+    """All of a query's rows, together with its SQL for a page to show."""
     with query(database, statement) as rows:
         return Fetched(rows.columns, list(rows.each()), statement)

@@ -1,4 +1,4 @@
-"""A quick look at a run's numbers."""
+"""Warnings about a run's results: an attention sink, and answers that were cut off."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ def first_token_note(database: Database, run: RunSpec) -> str | None:
 
 
 def _first_max_flows(connection: Connection, run_id: int) -> Sequence[float]:
-    """Of every head, in those of the run's first sentences that are long enough."""
+    """Every head's maximum flow, in those of the run's first sentences that are long enough."""
     same = (heads.c.run_id == sentences.c.run_id) & (heads.c.sentence == sentences.c.sentence)
     return connection.scalars(
         select(heads.c.max_flow)

@@ -27,7 +27,7 @@ class Search:
     prediction: str = ""
     state: str = ""
     bottleneck: int | None = None
-    head: int | None = None  # None is the mean of them all.
+    head: int | None = None  # None means the mean over all heads.
     real_head: tuple[int, int] | None = None
     below: int | None = None  # Only the sentences before this one.
     sort: str = "sentence"
@@ -60,7 +60,9 @@ def search(database: Database, run: RunSpec, wanted: Search, offset: int, limit:
 
 
 class _Parts:
-    """The `quick` query finds the same in the tables behind the views, with fewer joins."""
+    """The clauses of a search. With `quick`, they read the tables behind the views instead,
+    which finds the same sentences with fewer joins.
+    """
 
     def __init__(self, database: Database, run: RunSpec, wanted: Search, *, quick: bool) -> None:
         self._database, self._run, self._wanted, self._quick = database, run, wanted, quick
@@ -136,7 +138,7 @@ class _Parts:
         return "EXISTS (SELECT 1 FROM {} WHERE {} AND {})".format(*self._beside(view), condition)
 
     def _beside(self, view: str) -> tuple[str, str]:
-        """It as `x`, and the condition for its rows to be the sentence's."""
+        """The view or its table, as `x`, and the condition that joins it to the sentence `s`."""
         if not self._quick:
             return f"{view} x", "x.run = s.run AND x.sentence = s.sentence"
         done = " AND s.state = 'done'" * (view == "head_flows")
@@ -159,7 +161,7 @@ class _Parts:
 
 
 def _contains(term: str) -> str:
-    """`lower` may know only ASCII.
+    """A case-insensitive match. SQL's `lower` may know only ASCII, so `replace` does the rest.
 
     >>> print(_contains("Été_"))
     replace(lower(s.text), 'É', 'é') LIKE '%été!_%' ESCAPE '!'

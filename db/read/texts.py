@@ -21,7 +21,7 @@ class Token(NamedTuple):
 class StoredCorpus(NamedTuple):
     total: int
     stop: int  # One past the last index. While producers append at once, there may be gaps.
-    digests: tuple[str, ...] | None  # Of all that it was given; None for a stream, or too early.
+    digests: tuple[str, ...] | None  # Of its inputs. None for a stream, or while it is being read.
 
 
 def read_corpus(connection: Connection, run_id: int) -> StoredCorpus:
@@ -32,7 +32,7 @@ def read_corpus(connection: Connection, run_id: int) -> StoredCorpus:
 
 
 def read_texts(connection: Connection, run_id: int, indices: range) -> dict[int, str]:
-    """By index. A record that could not be read or tokenized has no text to speak of."""
+    """The texts by index, without the records that could not be read or tokenized."""
     statement = (
         select(sentences.c.sentence, sentences.c.text)
         .filter_by(run_id=run_id)
@@ -55,7 +55,7 @@ def read_words(connection: Connection, run_id: int, index: int) -> Sequence[str]
 def read_tokens(
     connection: Connection, run_id: int, indices: Sequence[int]
 ) -> dict[int, list[Token]]:
-    """By sentence, without any answer's tokens, which have no place and are not special."""
+    """The tokens by sentence, without an answer's, which have no offsets and are not special."""
     statement = (
         select(*tokens.c["sentence", "token", "char_end"])
         .filter_by(run_id=run_id)

@@ -13,9 +13,10 @@ import pytest
 
 import attnflow
 from attnflow.db.database import Database
+from attnflow.db.schema.sums import MEASURES
 from attnflow.explorer import sentences as listing
 from attnflow.explorer.app import PAGES, make_app
-from attnflow.explorer.visit import Visit
+from attnflow.figures.pages.visit import Visit
 from attnflow.flow.routes import paths_through
 from support.corpora import TREEBANK, sentences
 from support.models import TEXTS, save_model
@@ -74,8 +75,14 @@ def test_a_runs_figures_are_those_of_their_sql_summed_or_not(db, reviewer):
     site, address = Site(db), "run?run=a/b 'c'"
     for _ in range(2):
         found = site.sections(address)
-        for name in ("heads", "layers", "words"):
+        for name in ("heads", "lengths", "layers", "words", "gain", "lose"):
             assert_sql_gives(db, found[name], 3)
+        for measure in MEASURES["layer"]:
+            assert_sql_gives(db, site.sections(f"{address}&layers={measure}")["layers"], 3)
+        length = found["lengths"].rows[2][0]
+        listed = site.sections(found["lengths"].links[2]["n_tokens"])["sentences"].rows
+        assert [row[2] for row in listed].count(length) == found["lengths"].rows[2][1]
+        assert listed[0][2] == length
         assert_sql_gives(db, found["real-heads"], 4)
         assert_sql_gives(db, found["failures"]), assert_sql_gives(db, found["progress"])
         other = site.sections(f"{address}&measure=flow_share&order=asc&least=4&layers=flow_entropy")

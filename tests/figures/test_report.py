@@ -1,14 +1,15 @@
+import re
 from pathlib import Path
 
 import pytest
-from matplotlib.figure import Figure
 
 import attnflow
 from attnflow.db.database import Database
-from attnflow.db.read import report_data
 from attnflow.db.runs import require_run
+from attnflow.figures.pages import report
 from support.corpora import sentences
 from support.models import TEXTS
+from support.results import select
 
 ATTACK = "</script><script>document.title='owned'</script><img src=x onerror=alert(1)> 'a' %s"
 
@@ -27,16 +28,17 @@ def test_the_page_works_offline_in_a_browser_and_text_stays_text(browser, db, ti
     page.goto(Path("report.html").resolve().as_uri())
 
     assert page.title() == "<b>mine: attention flows"
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
-    assert ATTACK in page.inner_text("#truncated") and "NUL" in page.inner_text("#failed")
+    assert [picture.is_visible() for picture in page.locator("svg").all()] == [True] * 9
+    assert page.locator("a, form").count() == 0
+    assert ATTACK in page.inner_text("#truncated") and "NUL" in page.inner_text("#failures")
     heads = (
         run.to_pandas()
         .assign(share=lambda rows: rows.max_flow / rows.n_tokens)
         .groupby("head")
         .share.mean()
     )
-    assert page.locator("#heads td:nth-child(2)").all_text_contents() == [
-        f"{share:.4f}" for share in heads
+    assert page.locator("#heads td:nth-child(3)").all_text_contents() == [
+        f"{share:.4g}" for share in heads
     ]
 
     for name, index in {"sentence": 2, "head": 3, "level": 1}.items():
@@ -57,13 +59,16 @@ def test_a_joint_run_gets_maps_of_its_real_heads(browser, db, tiny):
     run.report("report.html")
     page = browser.new_page()
     page.goto(Path("report.html").resolve().as_uri())
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 7
+    maps = page.locator("[id^=real-heads] svg").all()
+    assert [picture.is_visible() for picture in maps] == [True] * 2
+    assert page.locator("a, form").count() == 0
     assert page.locator("#head option").all_text_contents() == ["joint"]
     rows = run.to_pandas("layer_head_flows")
     rows["share"] = rows.flow / rows.groupby(["sentence", "layer"]).flow.transform("sum")
     means = rows.groupby(["layer", "head"])[["share", "cut_share"]].mean().to_numpy()
-    shown = page.locator("#real-heads td:nth-child(n+3)").all_text_contents()
-    assert [float(cell[:-1]) / 100 for cell in shown] == pytest.approx(means.ravel(), abs=6e-5)
+    for measure, expected in zip(("flow_share", "cut_share"), means.T, strict=True):
+        shown = page.locator(f"#real-heads-{measure} td:nth-child(4)").all_text_contents()
+        assert [*map(float, shown)] == pytest.approx(expected, abs=6e-5)
 
 
 @pytest.mark.parametrize(("weights", "warned"), [("attention", True), ("signed", False)])
@@ -73,55 +78,74 @@ def test_only_plain_attention_is_said_to_flow_1_to_a_target(model_of, weights, w
     assert ("a maximum flow of 1" in Path("report.html").read_text()) == warned
 
 
-def gather(db, name):
-    status = attnflow.load(name, db).status()
+def sections(db, name):
     with Database(db) as database:
         with database.read() as connection:
             spec = require_run(connection, name)
-        return report_data.gather(database, spec, status.total, status.done)
+        return {each.name: each for each in report.report_page(database, spec, []).sections}
 
 
 @pytest.mark.parametrize(("direction", "first"), [("key-to-query", 0), ("query-to-key", 1)])
 def test_the_aggregates_are_what_pandas_makes_of_the_views(db, tiny, direction, first):
     run = attnflow.run(TEXTS, db, model=tiny, direction=direction)
     found, layers, nodes = (
-        gather(db, run.name),
+        sections(db, run.name),
         run.to_pandas("layer_flows"),
         run.to_pandas("token_flows"),
     )
     marks = nodes[nodes.token.isin(list(".,!"))].groupby("level").flow_share.sum() / 24
-    assert [row.flow_punctuation for row in found.by_layer] == pytest.approx(
+    assert [row[1] for row in found["punctuation"].rows] == pytest.approx(
         marks[first : first + 3].tolist()
     )
     lower = (layers.flow_entropy < layers.attention_entropy).groupby(layers.layer).mean()
-    assert [row.concentrated for row in found.by_layer] == pytest.approx(lower.tolist())
+    assert [row[2] for row in found["layers-concentrated"].rows] == pytest.approx(lower.tolist())
     words = (
         run.to_pandas("word_flows", level=first)
+        .groupby("word")
+        .filter(lambda rows: len(rows) >= 2 * 4)  # Twice, in each head.
         .groupby("word")[["flow_share", "attention_share"]]
         .sum()
     )
     ratios = words.flow_share / words.attention_share
-    assert (found.gainers[0].word, found.losers[0].word) == (ratios.idxmax(), ratios.idxmin())
-    assert found.gainers[0].ratio == pytest.approx(ratios.max())
+    assert (found["gain"].rows[0][0], found["lose"].rows[0][0]) == (
+        ratios.idxmax(),
+        ratios.idxmin(),
+    )
+    assert found["gain"].rows[0][2] == pytest.approx(ratios.max())
 
 
 def test_a_large_run_is_taken_whole_with_intervals_and_the_page_says_what_is_not(tiny, monkeypatch):
-    monkeypatch.setattr(report_data, "_SAMPLE_SENTENCES", 10)
+    monkeypatch.setattr(report, "_SAMPLE_SENTENCES", 10)
     (run := attnflow.run(sentences(200), model=tiny)).report("report.html")
     assert (
         "comes from a random sample of 10 of the 200 sentences" in Path("report.html").read_text()
     )
     cuts = run.to_pandas("layer_flows", level=1).groupby("sentence").cut_share.mean()
-    layer = gather(None, run.name).by_layer[1]
-    assert (layer.cut_share, layer.reach["cut_share"]) == pytest.approx(
-        (cuts.mean(), 1.972 * cuts.sem()), rel=1e-3
-    )
+    _, _, mean, _, high = sections(None, run.name)["layers-cut_share"].rows[1]
+    assert (mean, high - mean) == pytest.approx((cuts.mean(), 1.972 * cuts.sem()), rel=1e-3)
+
+
+def test_a_report_includes_the_sentences_that_are_not_summed_yet(db, tiny, monkeypatch):
+    corpus = sentences(40)
+    attnflow.run(corpus[:15], db, model=tiny, name="behind")
+    with monkeypatch.context() as patch:
+        for user in ("workers.local", "db.summaries"):
+            patch.setattr(f"attnflow.{user}.update_summaries", lambda *_, **__: None)
+        attnflow.run(corpus[15:], db, model=tiny, name="behind", append=True)
+    assert select(db, "SELECT done, summed FROM attnflow_runs") == [(40, 15)]
+    behind = sections(db, "behind")
+    attnflow.load("behind", db).retry()
+    assert select(db, "SELECT done, summed FROM attnflow_runs") == [(40, 40)]
+    summed = sections(db, "behind")
+    for name in ("heads", "lengths", "layers-flow_entropy", "words", "gain", "lose"):
+        assert summed[name].rows
+        assert behind[name].rows == [pytest.approx(row) for row in summed[name].rows], name
 
 
 @pytest.mark.parametrize(
     ("corpus", "options", "said"),
     [
-        (TEXTS, {"store": "heads", "heads": "mean"}, "kept no flows of tokens"),
+        (TEXTS, {"store": "heads", "heads": "mean"}, "kept no flows of words or tokens"),
         ([""], {}, "1 failed"),
     ],
 )
@@ -130,19 +154,12 @@ def test_a_run_with_little_to_show_still_gets_a_page(tiny, corpus, options, said
     assert said in Path("report.html").read_text()
 
 
-def test_the_charts_label_only_heads_and_layers_that_exist(tiny, monkeypatch):
-    labelled, save = {}, Figure.savefig
-
-    def noting(figure, *arguments, **options):
-        (axes,) = figure.axes
-        labelled.setdefault(axes.get_xlabel(), set()).update(
-            t.get_text() for t in axes.get_xticklabels()
-        )
-        save(figure, *arguments, **options)
-
-    monkeypatch.setattr(Figure, "savefig", noting)
-    attnflow.run(TEXTS, model=tiny, heads="0,3").report("report.html")
-    assert (labelled["head"], labelled["layer"]) == ({"0", "3"}, {"0", "1", "2"})
+def test_the_charts_label_only_heads_and_layers_that_exist(tiny):
+    found = sections(None, attnflow.run(TEXTS, model=tiny, heads="0,3").name)
+    assert re.findall(r">head (\d+)</text>", found["heads"].picture) == ["0", "3"]
+    for name in ("layers-cut_share", "layers-flow_entropy", "punctuation"):
+        ticks = re.findall(r'"middle" fill="#5b6570">([^<]*)', found[name].picture)
+        assert ticks == ["0", "1", "2"]
 
 
 def test_explanations_are_shaded_in_a_browser_and_their_text_stays_text(browser, db, writer):
@@ -158,4 +175,4 @@ def test_explanations_are_shaded_in_a_browser_and_their_text_stays_text(browser,
     assert [float(word.get_attribute("title")) for word in shown] == pytest.approx(
         scores.score.tolist(), rel=0.01
     )
-    assert page.inner_text(".speaking td") == scores.groupby("word").score.mean().idxmax()
+    assert page.inner_text("#label-0 td") == scores.groupby("word").score.mean().idxmax()

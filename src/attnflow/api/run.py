@@ -174,16 +174,12 @@ class Run:
     def report(self, path: Place) -> None:
         """Write one HTML page about the run."""
         from attnflow.api.knockout import stored_means
-        from attnflow.db.read.report_data import gather
         from attnflow.figures.pages.report import render_report
 
         form_of(path, ("html", "htm"))
         with self._database, replacing(path) as draft, unless_deleted(self._database, self._spec):
-            with self._database.read() as connection:
-                status = read_status(connection, self._spec.id)
-            data = gather(self._database, self._spec, status.total, status.done)
             knockouts = stored_means(self._database, self._spec)
-            draft.write_text(render_report(self._spec, status, data, knockouts), encoding="utf-8")
+            draft.write_text(render_report(self._database, self._spec, knockouts), encoding="utf-8")
 
     def analyze(self, sentence: int, *, device: str = "auto") -> "Analysis":
         """One of its sentences. Edges that were not stored are computed again."""

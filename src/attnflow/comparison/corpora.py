@@ -44,7 +44,7 @@ def _search(
                 if n not in shuffled:
                     return n, texts_a[n], texts_b[n]
                 if _pieces(texts_a[n]) != _pieces(texts_b[n]):
-                    # The stored words have the last say, but reading them all would be slow.
+                    # The stored words decide. They are read only now, since that is slow.
                     words_a, words_b = (sorted(texts.read_words(*run, n)) for run in runs)
                     if words_a != words_b:
                         return n, texts_a[n], texts_b[n]

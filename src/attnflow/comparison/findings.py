@@ -6,7 +6,7 @@ from itertools import islice
 from statistics import fmean
 from typing import Any, Self
 
-from attnflow.comparison.gather import Gathered
+from attnflow.comparison.gather import RunningComparison
 from attnflow.comparison.sides import Sides
 from attnflow.db.read.sample import first_token_note
 from attnflow.helpers.intervals import Estimate
@@ -15,8 +15,8 @@ from attnflow.helpers.text import count
 Rows = list[dict[str, Any]]
 PARTS = ("overall", "agreement", "heads", "layers", "real_heads", "words", "sentences")
 MIXED_LABELS = (
-    "A score is for the label that its own sentence explains, and where these differ a mean "
-    "mixes support for one with support for another. A run with --label explains the same in all."
+    "A score is for the label that its own sentence explains. Where the labels differ, a mean "
+    "mixes support for one with support for another. Use --label to explain one label throughout."
 )
 
 
@@ -41,15 +41,15 @@ class Findings:
     layers: Rows
     real_heads: Rows
     words: Rows
-    """Those in two sentences or more, by measure; the clearest differences first."""
+    """The words in two or more sentences, by measure, with the clearest differences first."""
     sentences: Rows
-    """Those that changed most."""
+    """The sentences that changed most."""
 
     @classmethod
     def of(cls, sides: Sides, tell: Callable[[int, int], None] = lambda done, total: None) -> Self:
         n = len(sides.a.sentences) + (not sides.paired) * len(sides.b.sentences)
         with sides.a.unless_deleted(), sides.b.unless_deleted():
-            (found := Gathered(sides)).read(lambda done: tell(done, n))
+            (found := RunningComparison(sides)).read(lambda done: tell(done, n))
             notes = [*sides.notes, *_notes(sides, found, n)]
         width = sides.a.run.n_heads
 
@@ -83,17 +83,17 @@ class Findings:
 
 
 def clearness(row: dict[str, Any]) -> float:
-    """How far a difference's interval keeps from 0. So a rare word needs a larger difference."""
+    """The distance of a difference's interval from 0. A rare word needs a larger difference."""
     low, high = row["difference_interval"] or (-1e300, 1e300)
     return float(max(low, -high))
 
 
 def _is_rare(row: dict[str, Any]) -> bool:
-    """Among thousands of such words, some have a narrow interval by luck."""
+    """Rare words are listed last: among thousands, some have a narrow interval by luck."""
     return bool(min(row["n_a"], row["n_b"]) < 5)
 
 
-def _notes(sides: Sides, found: Gathered, n: int) -> Iterator[str]:
+def _notes(sides: Sides, found: RunningComparison, n: int) -> Iterator[str]:
     a, b = sides.a.run, sides.b.run
     if n < sides.of:
         yield f"This is a random sample, of {n:,} among {sides.of:,}."
@@ -114,7 +114,7 @@ def _notes(sides: Sides, found: Gathered, n: int) -> Iterator[str]:
             "tokens, so a difference in them need not come from the models' attention."
         ).format(*lengths)
     if not found.of_words:
-        yield "Words take runs that both have --store tokens, or a score in common."
+        yield "To compare words, both runs need --store tokens, or a score in common."
     if any(cut := [found.counts[f"truncated in {side}"] for side in "AB"]):
         yield "Truncated: {:,} in A, and {:,} in B. A word counts where it was read.".format(*cut)
     if dry := found.counts["no flow"]:

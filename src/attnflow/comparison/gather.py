@@ -1,4 +1,4 @@
-"""Reading both sides, a few hundred sentences at a time, into tallies."""
+"""Reading both sides of a comparison into running sums, a few hundred sentences at a time."""
 
 import heapq
 from collections import Counter, defaultdict
@@ -11,9 +11,9 @@ import numpy as np
 from attnflow.comparison.sides import Side, Sides, different_corpora
 from attnflow.comparison.tally import Tally
 from attnflow.comparison.tokens import same_tokens
-from attnflow.comparison.words import aligned, correlation, distance, in_first_order
+from attnflow.comparison.words import aligned, correlation, distance, unshuffled
 from attnflow.core.grouping import mean_by_group, number_keys
-from attnflow.db.arrays import stretches
+from attnflow.db.arrays import split_by_memory
 from attnflow.db.read.measured import OF_PREDICTIONS, Measured, Words, measure
 from attnflow.db.read.texts import read_tokens
 
@@ -21,7 +21,9 @@ _MOST_CHANGED = 50
 _AT_ONCE = 2000
 
 
-class Gathered:
+class RunningComparison:
+    """Call `read` to fill in `tallies`, `agreement`, `counts` and `changed`."""
+
     def __init__(self, sides: Sides) -> None:
         self.sides, runs = sides, (sides.a.run, sides.b.run)
         mine, theirs = (run.settings for run in runs)
@@ -40,7 +42,7 @@ class Gathered:
         self.changed: list[dict[str, Any]] = []
 
     def read(self, tell: Callable[[int], None]) -> None:
-        """`tell` hears how many pairs or sentences have been read."""
+        """`tell` is called with the number of pairs or sentences read so far."""
         a, b, done = self.sides.a, self.sides.b, 0
         for group in [(a, b)] if self.sides.paired else [(a, None), (None, b)]:
             for rows in _parts([side for side in group if side]):
@@ -83,7 +85,7 @@ class Gathered:
         keys, values = [], []
         flows = (side.series["overall", "flow_per_token"][:, 0].tolist() for side in (a, b))
         for n, (mine, theirs, *flow) in enumerate(zip(a.about, b.about, *flows, strict=True)):
-            words = [in_first_order(side.words[n]) for side in (a, b)]
+            words = [unshuffled(side.words[n]) for side in (a, b)]
             self._check(mine, theirs, a.words[n], b.words[n], words)
             names, both = aligned(*words)
             keys += [(n, name) for name in names]
@@ -136,7 +138,7 @@ class Gathered:
             self.tallies["word", name].add([form for _, form in distinct], a[row], b[row])
 
     def _check(self, mine: Any, theirs: Any, a: Words, b: Words, restored: list[Words]) -> None:
-        """A shuffled text has its partner's words. Here they must also go back to its order."""
+        """Refuse a pair of different texts, unless undoing the shuffle makes them the same."""
         if self.sides.by or mine.text == theirs.text:
             return
         if (a.originals or b.originals) and restored[0].forms == restored[1].forms:
@@ -145,8 +147,8 @@ class Gathered:
 
 
 def _parts(sides: list[Side]) -> Iterator[list[int]]:
-    """Places in the sides' lists, so few at a time that neither's series fill much memory."""
+    """Positions in the sides' lists of sentences, in parts whose results fit well in memory."""
     larger = max((side.run for side in sides), key=lambda run: len(run.heads) * run.n_layers)
     lengths = np.max([[length for _, length in side.sentences] for side in sides], axis=0)
     for start in range(0, len(lengths), _AT_ONCE):
-        yield from stretches(larger, [*enumerate(lengths[start : start + _AT_ONCE], start)])
+        yield from split_by_memory(larger, [*enumerate(lengths[start : start + _AT_ONCE], start)])

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from attnflow.comparison.corpora import first_difference
 from attnflow.db.database import Database
 from attnflow.db.read.deletion import unless_deleted
-from attnflow.db.read.groups import Member, count_sentences, finished, members, parts_records
+from attnflow.db.read.groups import Member, count_sentences, finished, members, splits_records
 from attnflow.db.runs import RunSpec
 from attnflow.errors import ComparisonError, SettingsError
 from attnflow.helpers.text import count
@@ -32,7 +32,7 @@ class Side(NamedTuple):
 class Sides(NamedTuple):
     a: Side
     b: Side
-    paired: bool  # Then their sentences follow each other's.
+    paired: bool  # If so, the sentences at the same place in both lists are a pair.
     of: int  # How many pairs or sentences there were to sample from, at most.
     notes: list[str]
     by: str | None = None
@@ -40,7 +40,7 @@ class Sides(NamedTuple):
 
 
 def two_runs(a: Side, b: Side, sample: int | None, seed: int) -> Sides:
-    """Sentences of one index are a pair. Their texts must be the same, in the sample or not."""
+    """Sentences with the same index are a pair. All texts must match, even outside the sample."""
     if (a.database.uuid, a.run.id) == (b.database.uuid, b.run.id):
         raise ComparisonError(f"Both runs are {a.label}; name another, or two groups with --by.")
     for name in ("direction", "weights"):
@@ -78,7 +78,7 @@ def two_runs(a: Side, b: Side, sample: int | None, seed: int) -> Sides:
 
 
 def different_corpora(a: Side, b: Side, index: int, mine: str, theirs: str) -> ComparisonError:
-    """The error quotes both texts from a little before the place where they part."""
+    """The error quotes both texts from a little before their first difference."""
     parting = next(n for n, (x, y) in enumerate(zip_longest(mine, theirs)) if x != y)
     start = max(parting - 25, 0)
     mine, theirs = ("..." * (start > 0) + text[start : start + 40] for text in (mine, theirs))
@@ -96,8 +96,8 @@ def two_groups(
     sample: int | None,
     seed: int,
 ) -> Sides:
-    """Sentences from two fields of one record are a pair by themselves."""
-    pair_by = pair_by or ("record" if parts_records(whole.database, whole.run, by) else None)
+    """Split one run by a field. Two texts of one record are paired even without `pair_by`."""
+    pair_by = pair_by or ("record" if splits_records(whole.database, whole.run, by) else None)
     found = defaultdict(list)
     for member in members(whole.database, whole.run, by, pair_by):
         found[member.group].append(member)

@@ -34,7 +34,7 @@ class Tally:
             sums += moments_by_group(values.ravel(), cells, size)
 
     def rows(self, least: int = 1) -> Iterator[tuple[Any, dict[str, Any]]]:
-        """A row for each key with at `least` that many values on each side. Differences are b - a."""
+        """A row for each key with `least` or more values on each side. Differences are b - a."""
         for key, place in self._places.items():
             a, b, difference = self._sums[..., place].tolist()
             if min(a[0], b[0]) >= least:

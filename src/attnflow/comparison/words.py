@@ -9,8 +9,8 @@ from attnflow.core.arrays import Floats
 from attnflow.db.read.measured import Words
 
 
-def in_first_order(words: Words) -> Words:
-    """With any shuffling undone."""
+def unshuffled(words: Words) -> Words:
+    """The words in their original order."""
     if words.originals is None:
         return words
     order = np.argsort(words.originals)
@@ -18,8 +18,9 @@ def in_first_order(words: Words) -> Words:
 
 
 def aligned(a: Words, b: Words) -> tuple[list[str], Floats]:
-    """The words that have a partner, and (side, measure, word). As many words in the place of
-    others, as in a minimal pair, are partners too.
+    """The words that have a partner on the other side, and their values (side, measure, word).
+
+    Words that replace the same number of words, as in a minimal pair, are partners too.
 
     >>> def of(text): return Words(text.split(), None, np.arange(len(text.split()))[None])
     >>> names, values = aligned(of("so keys are here"), of("keys is here"))
@@ -41,7 +42,7 @@ def aligned(a: Words, b: Words) -> tuple[list[str], Floats]:
 
 
 def distance(a: Floats, b: Floats) -> float:
-    """Half the summed difference of the two, each scaled to a summed size of 1: from 0 to 1.
+    """Half the L1 distance, after scaling each side to an L1 norm of 1. It is from 0 to 1.
 
     >>> distance(np.array([3.0, 1, 9]), np.array([2.0, 2, np.nan]))
     0.25
@@ -53,7 +54,7 @@ def distance(a: Floats, b: Floats) -> float:
 
 
 def correlation(a: Floats, b: Floats) -> float:
-    """Pearson's. NaN for under three words, or where a side is flat but for rounding."""
+    """Pearson's correlation. NaN for under three words, or if a side is all but constant."""
     known = ~np.isnan(a - b)
     if (n := int(known.sum())) < 3:
         return nan

@@ -12,11 +12,11 @@ from attnflow.db.database import Database
 from attnflow.errors import AttnflowError, DatabaseError, InputError, UnknownRunError
 from attnflow.explorer import guard
 from attnflow.explorer.comparing import compare_page, pair_page
-from attnflow.explorer.runs import run_page, runs_page
 from attnflow.explorer.sentence import sentence_page, try_page
 from attnflow.explorer.sentences import sentences_page
-from attnflow.explorer.visit import Page, Visit, address
-from attnflow.figures.pages.sections import Section, templates
+from attnflow.figures.pages.overview import run_page, runs_page
+from attnflow.figures.pages.sections import Page, Section, render
+from attnflow.figures.pages.visit import Visit, address
 from attnflow.figures.terminal.tables import write_csv
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def make_app(
     @app.get("/<name>")
     def show(name: str) -> Response:
         make_page = PAGES.get(name) or abort(404, "There is no such page.")
-        # It is opened anew, since a writer may have upgraded it meanwhile.
+        # Open the database for each request: a writer may have upgraded its format meanwhile.
         visit = Visit(database.open(), device, name, request.args.to_dict(flat=False))
         page = make_page(visit)
         if wanted := visit.text("download"):
@@ -72,9 +72,9 @@ def make_app(
 
 def _render(database: Database, page: Page, visit: Visit | None, status: int) -> Response:
     run = request.args.get("run") if status != 404 else None
-    template = templates(__package__).get_template("page.html")
-    html = template.render(page=page, visit=visit, run=run, address=address, db=database.label)
-    return Response(html, status, {"Cache-Control": "no-cache"})
+    values = {"page": page, "visit": visit, "run": run, "db": database.label}
+    html = render("page.html", __package__, **values, address=address)
+    return Response(str(html), status, {"Cache-Control": "no-cache"})
 
 
 def _download(page: Page, wanted: str) -> Response:

@@ -7,7 +7,7 @@ from typing import Any
 from attnflow.api.compare import choose_sides
 from attnflow.comparison.findings import Findings
 from attnflow.comparison.sides import Side, Sides
-from attnflow.comparison.words import aligned, in_first_order
+from attnflow.comparison.words import aligned, unshuffled
 from attnflow.db.read import measured
 from attnflow.db.read.equivalents import differences_sql
 from attnflow.db.read.groups import field_sql
@@ -16,10 +16,10 @@ from attnflow.db.schema.dialects import literal
 from attnflow.errors import InputError
 from attnflow.explorer.shading import shaded_section
 from attnflow.explorer.subjects import Stored
-from attnflow.explorer.visit import Page, Visit, address, word_measures
 from attnflow.figures.explanation import verdict
 from attnflow.figures.pages import comparison
-from attnflow.figures.pages.sections import Control, Section
+from attnflow.figures.pages.sections import Control, Page, Section
+from attnflow.figures.pages.visit import Visit, address, word_measures
 from attnflow.figures.svg.charts import Mark, dots
 
 _CHANGED_WORDS = 20
@@ -57,7 +57,7 @@ def compare_page(visit: Visit) -> Page:
         return Page("Compare", [form])
     arguments = [repr(run.name) for run in runs] + [f"db={visit.database.label!r}"]
     arguments += [f"{k}={v!r}" for k, v in given.items() if v]
-    sections = [*comparison.sections(found, lambda part, row: _behind(sides, part, row))]
+    sections = [*comparison.sections(found, lambda part, row: _link_to_sentences(sides, part, row))]
     for section in sections:
         part, _, measure = section.name.partition("-")
         section.python = f"attnflow.compare({', '.join(arguments)}).{part}"
@@ -68,7 +68,7 @@ def compare_page(visit: Visit) -> Page:
 
 
 def pair_page(visit: Visit) -> Page:
-    """A sentence of each side."""
+    """One sentence from each side of a comparison, side by side."""
     runs = [visit.run, visit.run_named("other")]
     indices = [visit.number(name, range(2**31)) or 0 for name in ("sentence", "other_sentence")]
     measures = {k: v for k, v in word_measures(runs[0]).items() if k in word_measures(runs[1])}
@@ -98,7 +98,7 @@ def pair_page(visit: Visit) -> Page:
 def _changes(visit: Visit, runs: list[RunSpec], indices: list[int], measure: str) -> Section:
     sides = zip(runs, indices, strict=True)
     words = (measured.measure(visit.database, run, [n], [measure]).words[0] for run, n in sides)
-    names, values = aligned(*map(in_first_order, words))
+    names, values = aligned(*map(unshuffled, words))
     both = zip(names, *values[:, 0].tolist(), strict=True)
     rows = [(word, a, b, b - a) for word, a, b in both if not isnan(b - a)]
     rows.sort(key=lambda row: -abs(row[-1]))
@@ -114,8 +114,8 @@ def _changes(visit: Visit, runs: list[RunSpec], indices: list[int], measure: str
     )
 
 
-def _behind(sides: Sides, part: str, row: dict[str, Any]) -> str:
-    """The sentences of B, which is what differs."""
+def _link_to_sentences(sides: Sides, part: str, row: dict[str, Any]) -> str:
+    """The address of a row's sentences on side B, or of a changed pair."""
     a, b = sides.a.run.name, sides.b.run.name
     if part == "sentences":
         indices = {"sentence": row["sentence_a"], "other_sentence": row["sentence_b"]}

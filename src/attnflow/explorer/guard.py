@@ -1,4 +1,4 @@
-"""Who is served. Another site's page must not read the corpus through its visitor's browser."""
+"""Access control. Another site must not read the corpus through its visitor's browser."""
 
 import socket
 from collections.abc import Collection
@@ -21,7 +21,7 @@ HEADERS = {
 
 
 def own_names(address: str) -> set[str]:
-    """Besides loopback's, the hosts under which a server on this address is reached."""
+    """The host names, other than loopback's, that reach a server on this address."""
     if is_loopback(address):
         return set()
     cards = psutil.net_if_addrs().values()
@@ -29,7 +29,7 @@ def own_names(address: str) -> set[str]:
 
 
 def refusal(request: Request, hosts: Collection[str], login: str | None) -> Response | None:
-    """`hosts` are in lower case."""
+    """The response that refuses a request, or None to serve it. `hosts` are in lower case."""
     given = request.headers.get("Host", "")
     host = _host_in(given)
     if not (host and (is_loopback(host) or host in hosts)):

@@ -9,12 +9,12 @@ import numpy as np
 from attnflow.api.analysis import Analysis
 from attnflow.errors import AttnflowError, SentenceError
 from attnflow.explorer.subjects import MODEL, Subject
-from attnflow.explorer.visit import LOADS, Visit, head_choices
 from attnflow.figures.pages.sections import Control, Section
+from attnflow.figures.pages.visit import LOADS, Visit, head_choices
 from attnflow.figures.svg.charts import maps
 from attnflow.figures.svg.elements import short
 from attnflow.figures.svg.network import MOST_EDGES, Network
-from attnflow.figures.svg.token_rows import TokenRows, standing_out
+from attnflow.figures.svg.token_rows import TokenRows, importance
 from attnflow.flow.network import orient
 from attnflow.flow.routes import paths_through
 
@@ -23,7 +23,7 @@ _PLACE = ["layer", "query_position", "query", "key_position", "key"]
 
 
 class Choice(NamedTuple):
-    """What the address picks out in a sentence."""
+    """The head, layer, tokens and level that the page's address selects."""
 
     visit: Visit
     head: int
@@ -82,7 +82,7 @@ def network_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterator
     index = found.index_of(choice.head)
     edges, nodes = found.flow.edges[index], found.token_flows[index]
     lit = paths_through(edges, choice.level, choice.tokens) if choice.tokens else None
-    rows = TokenRows.of(subject.tokens, standing_out(edges if lit is None else lit), choice.tokens)
+    rows = TokenRows.of(subject.tokens, importance(edges if lit is None else lit), choice.tokens)
     yield _network(
         visit,
         subject,
@@ -135,7 +135,7 @@ def _network(
 def _layer(subject: Subject, choice: Choice, found: Analysis) -> Section:
     place = found.index_of(choice.head), choice.layer
     attention, flows = found.flows.real_attention[place], found.flows.real_flows[place]
-    rows = TokenRows.of(subject.tokens, standing_out(flows[None]), choice.tokens)
+    rows = TokenRows.of(subject.tokens, importance(flows[None]), choice.tokens)
     starts, named = [span.start for span in rows.spans], found.settings.capacity_name
     grids = {named: rows.largest(attention, 1, 0), "flow": rows.largest(flows, 1, 0)}
 
@@ -152,7 +152,7 @@ def _layer(subject: Subject, choice: Choice, found: Analysis) -> Section:
     section.note = (
         "Rows are queries, and columns keys, on square-root scales. Choose a cell to knock it out."
     )
-    section.note += " A merged cell is its largest." * rows.merges
+    section.note += " A merged cell shows its largest edge." * rows.merges
     section.picture = maps(grids, rows.labels, rows.labels, describe, roots=True)
     section.controls = choice.controls()
     return section
@@ -167,8 +167,8 @@ def _edges(
     ranking: Any,
     layer: int | None = None,
 ) -> Section:
-    """A table of the edges that rank first in (layer, query, key). Its download has them all,
-    and those from a token to itself too.
+    """A table of the top edges by `ranking` (layer, query, key). The download has all edges,
+    including those from a token to itself.
     """
     index, tokens = found.index_of(choice.head), subject.tokens
     side = found.flow.source_side[index]
@@ -213,7 +213,7 @@ def _knockout(visit: Visit, found: Analysis) -> Section:
     }
     note = "Sets an edge's or a real head's attention to zero, and runs the model again."
     if not (run.settings.weighting.explains or run.triangular):
-        note += " That takes a prediction: a classifier's, or that of a mask token in the text."
+        note += " This needs a prediction: a classifier's, or one for a mask token in the text."
     section = Section(
         "knockout",
         "Knock out",

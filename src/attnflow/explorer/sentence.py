@@ -1,4 +1,4 @@
-"""One sentence: a stored one, or a text that is tried with a run's settings."""
+"""The page for one sentence: a stored one, or a typed text under a run's settings."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,10 +13,11 @@ from attnflow.errors import AttnflowError
 from attnflow.explorer.network import Choice, network_sections
 from attnflow.explorer.shading import marked_text, shaded_section
 from attnflow.explorer.subjects import TRIED, Stored, Subject, Tried
-from attnflow.explorer.visit import LOADS, Page, Visit, head_choices, word_measures
 from attnflow.figures.answers import describe_shares
 from attnflow.figures.explanation import verdict
-from attnflow.figures.pages.sections import Control, Section
+from attnflow.figures.pages.sections import Control, Page, Section
+from attnflow.figures.pages.visit import LOADS, Visit, head_choices, word_measures
+from attnflow.figures.real_heads import head_title
 from attnflow.figures.svg.charts import Mark, dots, twin_bars
 from attnflow.figures.svg.token_rows import TokenRows
 from attnflow.helpers.text import count
@@ -55,7 +56,7 @@ def try_page(visit: Visit) -> Page:
     form = Section(
         "try",
         "A text of your own",
-        f"It goes through {settings.model_name} as the run did, and is not stored. {LOADS}",
+        f"It goes through {settings.model_name} as set for this run, and is not stored. {LOADS}",
         controls=[each._replace(value=visit.text(each.name)) for each in controls],
         button="Load the model and try it",
         starts_anew=True,
@@ -155,12 +156,11 @@ def _answer(visit: Visit, subject: Subject, head: int) -> Iterator[Section]:
 
 
 def _shares(subject: Subject, rows: Sequence[Any]) -> str:
-    """The shaded text leaves out the template and the answer so far."""
+    """How the scores divide among the text, the template and the answer so far."""
     sizes, settings = np.zeros(len(subject.tokens)), subject.run.settings
     for position, size in rows:
         sizes[position] = size
-    partial = settings.top_scores and not isinstance(subject, Tried)
-    among = f"In each step's top {settings.top_scores} scores" if partial else "For this word"
+    among = f"In each step's top {n} scores" if (n := settings.top_scores) else "For this word"
     return f" {among}, {describe_shares(by_source(sizes, subject.encoding), settings)}"
 
 
@@ -173,7 +173,8 @@ def _beside(visit: Visit, subject: Subject, choice: Choice) -> Section:
     return Section(
         "beside",
         "Attention beside flow",
-        "Each token's share of a layer, as a key." + " A merged row is its largest." * rows.merges,
+        "Each token's share of a layer, as a key."
+        + " A merged row shows its largest token." * rows.merges,
         found.columns,
         found.rows,
         picture=twin_bars(rows.labels, series, [choice.of_tokens(span, 0) for span in rows.spans]),
@@ -185,9 +186,8 @@ def _beside(visit: Visit, subject: Subject, choice: Choice) -> Section:
 
 def _heads(visit: Visit, subject: Subject) -> Section:
     columns, rows, sql = subject.rows.heads()
-    names = head_choices(subject.run)
     marks = [
-        Mark("head " * (head >= 0) + names[head], value, None, visit.near("text", head=head))
+        Mark(head_title(subject.run.settings, head), value, None, visit.near("text", head=head))
         for head, value, _ in rows
     ]
     links = [{"head": mark.address or ""} for mark in marks]

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from attnflow.db.read.groups import count_sentences, field_names, listing
+from attnflow.db.read.groups import count_sentences, describe_fields, field_names
 from attnflow.db.read.query import query
 from attnflow.db.read.search import Search, search
 from attnflow.errors import SettingsError
-from attnflow.explorer.visit import Page, Visit, head_choices
-from attnflow.figures.pages.sections import Control, Section, Table
+from attnflow.figures.pages.sections import Control, Page, Section, Table
+from attnflow.figures.pages.visit import Visit, head_choices
 from attnflow.helpers.text import count
 
 _PAGE, _LONGEST = 50, 200
@@ -96,7 +96,7 @@ def _find(visit: Visit, section: Section) -> None:
         "No sentence matches. Clear a field, or check its spelling.",
     )
     if wanted.meta:
-        section.empty += f" In this run, {listing(visit.database, visit.run)}."
+        section.empty += f" In this run, {describe_fields(visit.database, visit.run)}."
     section.links = [
         dict.fromkeys(["text"], visit.of_run("sentence", sentence=row[0], head=wanted.head))
         for row in page.rows * (wanted.state != "failed")

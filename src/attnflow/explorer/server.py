@@ -47,7 +47,7 @@ def explore(
 
 
 def _warm_up() -> None:
-    """Each of these takes a second, the first time."""
+    """Load SciPy, Arrow and the kernels now, or each would add a second to the first page."""
     Estimate.of([0, 1])
     pyarrow.array([0])
     with MODEL:

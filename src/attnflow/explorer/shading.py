@@ -9,7 +9,7 @@ from attnflow.core.text.records import Word
 from attnflow.db.read.query import Fetched
 from attnflow.explorer.subjects import Subject
 from attnflow.figures.explanation import Piece, sides
-from attnflow.figures.pages.sections import Section, templates
+from attnflow.figures.pages.sections import Section, render
 from attnflow.figures.svg import lettering
 from attnflow.figures.svg.elements import FLOW, tint
 
@@ -24,7 +24,7 @@ def shaded_section(
     chosen: Collection[int] = (),
     largest: float = 0,
 ) -> Section:
-    """`found` has rows of a word's index, its form and its value. The scale reaches `largest`."""
+    """A row of `found` is a word's index, form and value. The scale covers `largest`."""
     values = {index: value for index, _, value in found.rows if value is not None}
     largest, signed = max([largest, *map(abs, values.values())]), SCORES.get(measure)
     if (signed and signed.signed) or min(values.values(), default=0) < 0:
@@ -53,7 +53,7 @@ def marked_text(
     chosen: Collection[int],
     caption: str = "",
 ) -> tuple[Markup, Markup]:
-    """As HTML, and as a picture. Of words that share a span, as in a treebank, the first shows."""
+    """The text as HTML and as SVG. If words share a span, as in a treebank, the first is used."""
     pieces: list[tuple[str, int | None]] = []
     done = 0
     for index, word in enumerate(words):
@@ -64,10 +64,7 @@ def marked_text(
             ]
             done = word.end
     pieces = [piece for piece in [*pieces, (text[done:], None)] if piece[0]]
-    html = (
-        templates(__package__)
-        .get_template("shaded.html")
-        .render(pieces=pieces, colours=colours, tips=tips, address_of=address_of, chosen=chosen)
-    )
+    marks = {"colours": colours, "tips": tips, "address_of": address_of, "chosen": chosen}
+    html = render("shaded.html", __package__, pieces=pieces, **marks)
     coloured = [(letters, None if n is None else colours.get(n)) for letters, n in pieces]
-    return Markup(html), lettering.shaded(coloured, "The text", caption)
+    return html, lettering.shaded(coloured, "The text", caption)

@@ -1,1 +1,1 @@
-"""Plots, terminal and notebook views, and the report."""
+"""Everything that is shown: plots, terminal output, notebook views and HTML pages."""

@@ -1,4 +1,4 @@
-"""An answer's words against its prompt's: as lines of text, and as a picture."""
+"""The attribution of an answer's words to its prompt's words, as text and as a heat map."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple, Self
@@ -10,8 +10,8 @@ from attnflow.core.arrays import Floats
 from attnflow.core.options.scores import SCORES
 from attnflow.core.options.settings import Settings
 from attnflow.core.text.answers import by_source
-from attnflow.core.text.records import Word
 from attnflow.figures.explanation import Piece
+from attnflow.figures.svg.elements import short
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
 
@@ -36,7 +36,7 @@ def source_lines(analysis: SentenceFlows, index: int) -> Iterator[str]:
     yield f"In brackets: the shares that came instead from {template} | the answer so far."
     forms = [word.form for word in analysis.words]
     names = [f"{form}:{n}" if forms.count(form) > 1 else form for n, form in enumerate(forms)]
-    written = [_label(word) for word in analysis.answer_words]
+    written = [short(word.form, _LONGEST_WORD) for word in analysis.answer_words]
     width = max(map(cell_len, written), default=0)
     for word, row, share in zip(written, scores, shares, strict=True):
         best = [n for n in np.argsort(-row, kind="stable")[:_SOURCES] if row[n] > 0]
@@ -87,14 +87,14 @@ class AnswerPanel(NamedTuple):
         scores = np.nan_to_num(scores)[:_MOST_WORDS]
         scores /= np.maximum(abs(scores).max(1, keepdims=True), 1e-300)
         kept = np.sort(np.argsort(-abs(scores).max(0), kind="stable")[:_MOST_WORDS])
-        title = f"Each answer word's {method} from each prompt word, beside its row's largest"
+        title = f"Each answer word's {method} from each prompt word, relative to its row's largest"
         if len(scores) < len(analysis.answer_words):
             title += f"\nThe answer's first {_MOST_WORDS} words"
         if len(kept) < len(analysis.words):
             title += f"\nThe {_MOST_WORDS} words of the prompt that matter most, with their indices"
-        rows = [_label(word) for word in analysis.answer_words[:_MOST_WORDS]]
+        rows = [short(word.form, _LONGEST_WORD) for word in analysis.answer_words[:_MOST_WORDS]]
         pruned = len(kept) < len(analysis.words)
-        columns = [_label(analysis.words[n]) + f":{n}" * pruned for n in kept]
+        columns = [short(analysis.words[n].form, _LONGEST_WORD) + f":{n}" * pruned for n in kept]
         shares = analysis.answer_word_shares[method][index][:_MOST_WORDS]
         signed, template = SCORES[method].signed, template_name(analysis.settings)
         return cls(rows, columns, scores[:, kept], title, signed, shares, template)
@@ -141,7 +141,7 @@ class AnswerPanel(NamedTuple):
         panel.suptitle(self.title)
 
     def _draw_shares(self, axes: "Axes") -> None:
-        """Two columns of percentages, for the sources that are no words of the prompt."""
+        """Two columns of percentages, for the template and for the answer so far."""
         for row, column in np.ndindex(len(self.rows), 2):
             if not np.isnan(share := self.shares[row, 1 + column]):
                 axes.text(column, row, f"{share:.0%}", ha="center", va="center")
@@ -159,8 +159,3 @@ def _first_method(analysis: SentenceFlows, index: int) -> tuple[str, Floats]:
     methods = analysis.answer_word_scores
     method = analysis.settings.signed_score or next(iter(methods))
     return method, methods[method][index]
-
-
-def _label(word: Word) -> str:
-    text = printable(word.form)
-    return text if len(text) <= _LONGEST_WORD else text[: _LONGEST_WORD - 3] + "..."

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnflow.core.options.settings import FIELD_TARGET
+from attnflow.figures.svg.elements import tint
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
 
 # Orange and blue differ in every common kind of colour blindness, and black reads on both.
-FOR, AGAINST = (241, 143, 1), (86, 160, 230)
+FOR, AGAINST = "#f18f01", "#56a0e6"
 _LONGEST_REST = 10
 
 
@@ -20,12 +21,11 @@ class Piece(NamedTuple):
 
     text: str
     score: float | None = None
-    depth: float = 0.0  # The score's size, beside the text's largest.
+    depth: float = 0.0  # The absolute score, divided by the largest in the text.
 
     @property
     def colour(self) -> str:
-        full = FOR if (self.score or 0) > 0 else AGAINST
-        return "#" + "".join(f"{round(255 - (255 - part) * self.depth):02x}" for part in full)
+        return tint(FOR if (self.score or 0) > 0 else AGAINST, self.depth)
 
     def as_html(self, titled: bool = True) -> str:
         text = "<br>".join(escape(printable(line)) for line in self.text.split("\n"))
@@ -37,7 +37,7 @@ class Piece(NamedTuple):
 
 
 def shade(text: str, words: Iterable[tuple[int, int, float | None]]) -> list[Piece]:
-    """`words` are spans with their scores. What a model did not read is left out.
+    """Split a text at `words`, each (start, end, score). A truncated end is left out.
 
     >>> [(p.text, p.colour) for p in shade("so dull", [(0, 2, -1.0), (3, 7, 2.0)])]
     [('so', '#aad0f2'), (' ', '#ffffff'), ('dull', '#f18f01')]
@@ -53,7 +53,7 @@ def shade(text: str, words: Iterable[tuple[int, int, float | None]]) -> list[Pie
 
 
 def shaded_text(analysis: SentenceFlows, index: int) -> list[Piece]:
-    """Empty unless it has a signed score."""
+    """The text shaded by the signed score of the head at `index`; empty without such a score."""
     if not (method := analysis.settings.signed_score):
         return []
     scores = analysis.word_scores[method][index].tolist()
@@ -62,7 +62,9 @@ def shaded_text(analysis: SentenceFlows, index: int) -> list[Piece]:
 
 
 def verdict(found: Any) -> str:
-    """For anything with the fields of a `Prediction`, `answer` and `answer_truncated`."""
+    """The prediction or answer in words. `found` has the fields of a `Prediction`, and also
+    `answer` and `answer_truncated`.
+    """
     if found.answer is not None:
         written = found.answer.strip() or repr(found.answer)
         cut = " [cut off by --generate]" if found.answer_truncated else ""
@@ -79,7 +81,7 @@ def verdict(found: Any) -> str:
 
 
 def particulars(analysis: SentenceFlows) -> list[str]:
-    """What was made of the words that the user typed."""
+    """Notes on how the target and labels were tokenized, and on a decoder's layers."""
     lines, targets = [], np.flatnonzero(analysis.flows.encodings["target"][0])
     if analysis.settings.target == FIELD_TARGET:
         named = " ".join(analysis.tokens[position] for position in targets)

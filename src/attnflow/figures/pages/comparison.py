@@ -6,15 +6,13 @@ from contextlib import nullcontext
 from itertools import groupby
 from typing import Any
 
-import numpy as np
-
 from attnflow.comparison.findings import Findings, Rows, clearness
-from attnflow.figures.pages.sections import Section, cell, templates
-from attnflow.figures.svg.charts import Mark, dots, maps
+from attnflow.figures.pages.sections import Page, Section, cell, render
+from attnflow.figures.svg.charts import Mark, dots, real_head_map
 from attnflow.figures.terminal.tables import write_table
 from attnflow.helpers.text import count, printable
 
-# Given a part's name and one of its rows, the address of what lies behind that.
+# Given a part's name and one of its rows, the address of that row's sentences.
 Linker = Callable[[str, dict[str, Any]], str | None]
 
 _KEYS = {"heads": ["head"], "layers": ["layer"], "real_heads": ["layer", "head"], "words": ["word"]}
@@ -33,7 +31,7 @@ def heading(found: Findings) -> tuple[str, list[str]]:
         if found.paired
         else f"{found.n:,} sentences, unpaired"
     )
-    how = "over pairs" if found.paired else "of Welch's"
+    how = "over pairs" if found.paired else "by Welch's method"
     named = f"{found.by} = " if found.by else ""
     first = f"A is {named}{found.a}, and B is {named}{found.b}: {counted}."
     second = f"A difference is B less A, with a 95% interval {how}."
@@ -77,8 +75,7 @@ def sections(found: Findings, linker: Linker = lambda part, row: None) -> Iterat
 
 def as_page(found: Findings) -> str:
     title, lines = heading(found)
-    page = templates().get_template("comparison.html")
-    return page.render(title=title, lines=lines, sections=sections(found))
+    return render("saved.html", page=Page(title, [*sections(found)], lines), scripted=False)
 
 
 def as_text(found: Findings) -> str:
@@ -111,21 +108,14 @@ def _differences(found: Findings, part: str, measure: str, rows: Rows) -> Sectio
 
 def _picture(part: str, measure: str, rows: Rows, addresses: list[str | None]) -> Any:
     axis = f"{_spaced(measure)}, B less A"
+    marks = [
+        Mark(str(row[_KEYS[part][0]]), row["difference"], row["difference_interval"], address)
+        for row, address in zip(rows, addresses, strict=True)
+    ]
     if part != "real_heads":
-        marks = [
-            Mark(str(row[_KEYS[part][0]]), row["difference"], row["difference_interval"], address)
-            for row, address in zip(rows, addresses, strict=True)
-        ]
         return dots(marks, axis, from_zero=True)
-    cells = {(row["head"], row["layer"]): n for n, row in enumerate(rows)}
-    grid = np.zeros(np.max([*cells], axis=0) + 1)
-    grid[*np.transpose([*cells])] = [row["difference"] for row in rows]
-    heads, layers = [f"head {n}" for n in range(len(grid))], [*map(str, range(grid.shape[1]))]
-
-    def describe(head: int, layer: int) -> tuple[str, str | None]:
-        return f"Layer {layer}, head {head}", addresses[cells[head, layer]]
-
-    return maps({f"{axis}, by layer": grid}, heads, layers, describe)
+    places = [(row["layer"], row["head"]) for row in rows]
+    return real_head_map(f"{axis}, by layer", dict(zip(places, marks, strict=True)))
 
 
 def _changed(found: Findings, linker: Linker) -> Section:

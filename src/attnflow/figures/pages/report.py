@@ -1,101 +1,120 @@
-"""A run's report: one HTML page that needs no network."""
+"""A run's report: the explorer's overview as one offline file, plus what is too slow to serve."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
-import numpy as np
-from markupsafe import Markup
-
-from attnflow.core.options.settings import Settings
-from attnflow.db.read.report_data import ReportData
-from attnflow.db.read.status import Status
+from attnflow.db.database import Database
+from attnflow.db.read.groups import count_sentences
+from attnflow.db.read.random_sample import Sample, draw_sentences
 from attnflow.db.runs import RunSpec
-from attnflow.figures.explanation import Piece, shade, verdict
-from attnflow.figures.pages.charts import as_svg, chart
-from attnflow.figures.pages.sections import templates
-from attnflow.figures.plots.maps import COLOURS, draw_map
-from attnflow.figures.real_heads import how_to_read
+from attnflow.figures.explanation import shade, verdict
+from attnflow.figures.pages.overview import run_page
+from attnflow.figures.pages.sections import Page, Section, render
+from attnflow.figures.pages.visit import SavedVisit, head_choices
+from attnflow.figures.svg.charts import Mark, curves
+from attnflow.figures.svg.elements import short
 from attnflow.helpers.intervals import Estimate
-from attnflow.helpers.text import place, printable
+from attnflow.helpers.text import count
 from attnflow.version import VERSION
 
-_LONGEST_TEXT = 300
+_SAMPLE_SENTENCES, _SAMPLE_NODES = 2500, 3_000_000
+_EXAMPLE_SENTENCES, _EXAMPLE_NODES = 40, 300_000
+_LABELS, _WORDS = 4, 10
 
 
-def render_report(
-    run: RunSpec, status: Status, data: ReportData, knockouts: list[dict[str, Any]]
-) -> str:
-    environment = templates().overlay()
-    environment.filters = environment.filters | {
-        "text": _text,
-        "number": _number,
-        "count": "{:,}".format,
-    }
-    return environment.get_template("report.html").render(
-        run=run,
-        status=status,
-        data=data,
-        charts=_charts(data, run.settings) | _maps(data, run) if status.done else {},
-        head_labels=[run.settings.head_label(head) for head in run.heads],
-        how_to_read=how_to_read,
-        place=place,
-        knockouts=knockouts,
-        estimate=Estimate.in_row,
-        shade=shade,
-        verdict=verdict,
-        Piece=Piece,
-        mark=lambda piece, titled=True: Markup(piece.as_html(titled)),
-        version=VERSION,
+def render_report(database: Database, run: RunSpec, knockouts: Sequence[dict[str, Any]]) -> str:
+    return render("saved.html", page=report_page(database, run, knockouts), scripted=True)
+
+
+def report_page(database: Database, run: RunSpec, knockouts: Sequence[dict[str, Any]]) -> Page:
+    findings, details = [], []
+    total, done = count_sentences(database, run)
+    if done and not run.refusal:
+        drawn = draw_sentences(database, run, total, done, _SAMPLE_SENTENCES)
+        indices = _first(run, drawn, _SAMPLE_SENTENCES, _SAMPLE_NODES) or [drawn[0][0]]
+        sample = Sample(database, run, indices)
+        source = f"This comes from a random sample of {sample.size:,} of the {done:,} sentences."
+        source = source if sample.size < done else f"This covers all {count(done, 'sentence')}."
+        if method := run.settings.signed_score:
+            few = Sample(database, run, indices[:_EXAMPLE_SENTENCES])
+            findings += [_explanations(few, method), *_words_by_label(sample, source)]
+        findings += [_knockouts(knockouts)] if knockouts else []
+        if run.settings.store != "heads":
+            few = Sample(database, run, _first(run, drawn, _EXAMPLE_SENTENCES, _EXAMPLE_NODES))
+            details = [_punctuation(run, sample, source), _examples(run, few)]
+    title, sections, lines = run_page(SavedVisit(database, run), findings, details)
+    return Page(f"{title}: attention flows", sections, [*lines, f"Written by attnflow {VERSION}."])
+
+
+def _first(run: RunSpec, drawn: list[tuple[int, int]], sentences: int, nodes: int) -> list[int]:
+    """The first of the `drawn` sentences, within a limit on their number and on their nodes."""
+    tokens = accumulate(n_tokens for _, n_tokens in drawn[:sentences])
+    fitting = sum(n * (run.n_layers + 1) * len(run.heads) <= nodes for n in tokens)
+    return [index for index, _ in drawn[:fitting]]
+
+
+def _explanations(sample: Sample, method: str) -> Section:
+    words = sample.scored_words()
+    rows = [(s.sentence, shade(s.text, words[s.sentence]), verdict(s)) for s in sample.sentences()]
+    note = (
+        f"{count(sample.size, 'sentence')} at random, shaded by {method}, each on its own scale. "
+        "Orange is for what is explained, and blue against. Point at a word for its score."
     )
+    html = render("explanations.html", rows=rows)
+    return Section("explanations", "Why the model predicts what it does", note, html=html)
 
 
-def _charts(data: ReportData, settings: Settings) -> dict[str, str]:
-    def draw(rows: Sequence[Any], x: str, series: dict[str, str], *labels: str, **how: Any) -> str:
-        heights = {label: [getattr(row, name) for row in rows] for label, name in series.items()}
-        reaches = {
-            label: [row.reach.get(name, 0) for row in rows] for label, name in series.items()
-        }
-        return chart([getattr(row, x) for row in rows], heights, reaches, *labels, **how)
-
-    capacity = settings.capacity_name
-    kinds = {"special": "special tokens"} | (
-        {"punctuation": "punctuation"} if data.has_tokens else {}
+def _words_by_label(sample: Sample, source: str) -> Iterator[Section]:
+    least = min(1 + sample.size // 200, 10)
+    note = (
+        f"The highest mean scores, among words with {least} or more occurrences. The {_LABELS} "
+        f"labels that are explained most often get such a table. {source}"
     )
-    taken = {
-        f"{label}: {name}": f"{what}_{kind}"
-        for kind, label in kinds.items()
-        for what, name in (("flow", "flow"), ("attention", capacity))
-    }
-    flow, per_token, layers = {"": "flow_per_token"}, "maximum flow per token", data.by_layer
-    entropies = {"flow": "flow_entropy", capacity: "attention_entropy"}
-    return {
-        "heads": draw(
-            data.by_head, "key", flow, "head", per_token, bars=True, name_tick=settings.head_label
-        ),
-        "lengths": draw(data.by_length, "key", flow, "tokens in the sentence", per_token),
-        "cut": draw(
-            layers, "layer", {"": "cut_share"}, "layer", "mean share of the cut", bars=True
-        ),
-        "entropy": draw(layers, "layer", entropies, "layer", "mean entropy of the edges, nats"),
-        "shares": draw(layers, "layer", taken, "layer", "share of the layer, by key"),
-    }
+    for n, (label, rows) in enumerate(sample.words_by_label(_LABELS, least).items()):
+        title, columns = (
+            f"Words that speak for {short(label, 60)}",
+            ["word", "occurrences", "mean_score"],
+        )
+        yield Section(f"label-{n}", title, note, columns, rows[:_WORDS], wide=False)
 
 
-def _maps(data: ReportData, run: RunSpec) -> dict[str, str]:
-    titles = {"flow_share": "mean share of its layer's flow", "cut_share": "mean share of the cut"}
-    maps = {}
-    for (name, title), colours in zip(titles.items(), COLOURS, strict=True):
-        if shares := [getattr(row, name) for row in data.by_real_head]:
-            grid = np.array(shares, float).reshape(run.n_layers, run.n_heads)
-            maps[name] = as_svg(partial(draw_map, shares=grid, title=title, colours=colours))
-    return maps
+def _knockouts(knockouts: Sequence[dict[str, Any]]) -> Section:
+    notes = [
+        "The effect is the mean fall in the explained score when the findings are knocked out. The "
+        "control removes as much at random. Both have 95% confidence intervals.",
+        *(f"{row['what'].capitalize()}: {note}" for row in knockouts for note in row["notes"]),
+    ]
+    rows = [
+        [row["what"], row["sentences"], row["n_edges"]]
+        + [str(Estimate.in_row(row, name)) for name in ("effect", "control")]
+        for row in knockouts
+    ]
+    columns = ["removed", "sentences", "edges", "effect", "control"]
+    return Section("knockouts", "Whether the findings hold", " ".join(notes), columns, rows)
 
 
-def _text(value: object) -> str:
-    text = printable(",".join(map(str, value)) if isinstance(value, tuple) else str(value))
-    return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "..."
+def _punctuation(run: RunSpec, sample: Sample, source: str) -> Section:
+    rows, names = sample.punctuation(), ["flow", run.settings.capacity_name]
+    series = {name: {row[0]: Mark("", row[n]) for row in rows} for n, name in enumerate(names, 1)}
+    note = f"The share of a layer that punctuation takes as keys, without intervals. {source}"
+    picture, columns = curves(series, "layer", "mean share"), ["layer", *names]
+    return Section("punctuation", "Punctuation", note, columns, rows, picture=picture, wide=False)
 
 
-def _number(value: float | None, form: str = ".3f") -> str:
-    return "" if value is None else format(value, form)
+def _examples(run: RunSpec, sample: Sample) -> Section:
+    nodes, sentences = sample.nodes(), []
+    for row in sample.sentences():
+        tokens, *shares = zip(*nodes[row.sentence], strict=True)
+        flow, attention = ([x and round(x, 4) for x in each] for each in shares)
+        about = {"sentence": row.sentence, "text": row.text[:80], "tokens": tokens[: row.n_tokens]}
+        sentences.append(about | {"flow": flow, "attention": attention})
+    data = {"heads": [*head_choices(run).values()], "levels": run.n_layers + 1}
+    html = render("examples.html", data=data | {"sentences": sentences}, settings=run.settings)
+    note = (
+        f"{count(sample.size, 'sentence')} at random. A darker token has a larger share of the "
+        "level; point at it for the number."
+    )
+    if not sentences:
+        return Section("examples", "Sentences", empty="The sentences are too long to show here.")
+    return Section("examples", "Sentences", note, html=html)

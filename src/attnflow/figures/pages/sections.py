@@ -1,4 +1,4 @@
-"""A page is a list of sections: each a table, perhaps with a picture, and with its source."""
+"""A page is a list of sections: tables, each with any picture and the code that gives it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -17,13 +17,13 @@ _LONGEST_CELL = 300
 
 
 class Control(NamedTuple):
-    """A field of a form. With `choices`, which map values to what they are called, it is a list."""
+    """A field of a form. With `choices`, which map values to their labels, it is a menu."""
 
     name: str
     label: str
     value: object = None
     choices: Mapping[Any, str] | None = None
-    kind: str = "text"  # or textarea, range, number, search; or a list that is `adding` a value
+    kind: str = "text"  # or textarea, range, number, search; or adding: a menu that adds a value
     hint: str = ""
 
     @property
@@ -39,19 +39,19 @@ class Section:
     columns: Sequence[str] = ()
     rows: Sequence[Sequence[Any]] = ()
     links: Sequence[Mapping[str, str]] = ()  # For each row: addresses, by column.
-    empty: str = ""  # Said in place of no rows.
+    empty: str = ""  # Shown if there are no rows.
     picture: Markup | None = None
     html: Markup | None = None  # Shown in the picture's place, which is then only for download.
-    folded: bool = True  # Whether the table is, under a picture.
+    folded: bool = True  # With a picture, the table is hidden until it is opened.
     sql: str | None = None
     python: str | None = None
     everything: Callable[[], AbstractContextManager[Table]] | None = None  # If `rows` are a part.
     controls: Sequence[Control] = ()
     button: str = "Show"
-    starts_anew: bool = False  # Its form drops the rest of the address.
+    starts_anew: bool = False  # Submitting its form drops the page's other choices.
     actions: Sequence[tuple[str, str]] = ()  # Links, each a text and an address.
     error: str = ""
-    live: bool = False  # It changes while a run goes on.
+    live: bool = False  # The explorer reloads it while a run is going.
     wide: bool = True
 
     def table(self) -> AbstractContextManager[Table]:
@@ -73,11 +73,21 @@ def cell(value: Any) -> str:
     return shown if len(shown) <= _LONGEST_CELL else shown[:_LONGEST_CELL] + "…"
 
 
+class Page(NamedTuple):
+    title: str
+    sections: Sequence[Section]
+    lines: Sequence[str] = ()  # Shown below the title.
+
+
+def render(template: str, package: str = __package__, /, **values: Any) -> Markup:
+    """Fill in a template of that package, which may use those of this one. Values are escaped."""
+    return Markup(_templates(package).get_template(template).render(values))
+
+
 @cache
-def templates(*packages: str) -> jinja2.Environment:
-    """Those of these packages, and the figures' own."""
+def _templates(package: str) -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.ChoiceLoader([*map(jinja2.PackageLoader, [*packages, __package__])]),
+        loader=jinja2.ChoiceLoader([*map(jinja2.PackageLoader, [package, __package__])]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -1,4 +1,4 @@
-"""What a user may choose of a sentence's picture."""
+"""The options of a sentence's picture: its panels, layers, size and title."""
 
 import re
 from collections.abc import Iterable
@@ -47,11 +47,17 @@ class Design:
         None, partial(some_of, choices=PANELS), f"Some of {', '.join(PANELS)}.", metavar="A,B"
     )
     layers: tuple[int, ...] | None = option(
-        None, _layers, "Those to draw.  [default: all; of over 12, six]", metavar="0,3,10-12"
+        None,
+        _layers,
+        "The layers to draw.  [default: all, or six if there are over 12]",
+        metavar="0,3,10-12",
     )
-    size: tuple[float, float] | None = option(None, _size, "In inches.", metavar="WxH")
+    size: tuple[float, float] | None = option(None, _size, "The size in inches.", metavar="WxH")
     title: str | None = option(
-        None, lambda _, value: str(value), "An empty one drops the headings too.", metavar="TEXT"
+        None,
+        lambda _, value: str(value),
+        "The title. An empty one also removes the headings.",
+        metavar="TEXT",
     )
 
     @classmethod

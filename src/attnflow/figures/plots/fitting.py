@@ -17,7 +17,7 @@ _FIX = "choose fewer --panels or --layers, an empty --title, or a larger --size"
 
 
 def fit(figure: Figure) -> None:
-    """Shrink labels that touch, as far as print can be read."""
+    """Shrink labels that overlap, but not below a size that is legible in print."""
     for _ in range(2):  # Smaller labels leave the axes more room, or move them.
         _lay_out(figure)
         crowded = False
@@ -49,7 +49,7 @@ def _neighbours(figure: Figure) -> Iterator[Sequence[Text]]:
 
 
 def _room(labels: Sequence[Text]) -> float:
-    """The largest part of their size, up to all of it, at which no two touch."""
+    """The factor, at most 1, by which these labels must shrink so that no two overlap."""
     corners = np.array([label.get_window_extent().get_points() for label in labels])
     middles, sizes = corners.mean(1), np.ptp(corners, axis=1)
     apart = 2 * abs(np.diff(middles, axis=0)) / (sizes[1:] + sizes[:-1])

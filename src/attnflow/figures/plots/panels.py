@@ -8,10 +8,10 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import PercentFormatter
 
 from attnflow.core.arrays import Floats
-from attnflow.figures.plots.maps import COLOURS, draw_map
-from attnflow.figures.real_heads import head_maps, how_to_read
+from attnflow.figures.real_heads import head_maps, head_title, how_to_read
 from attnflow.figures.svg.elements import CUT, FLOW
 from attnflow.flow.measures import shares
 from attnflow.flow.sentence import SentenceFlows
@@ -23,9 +23,9 @@ _NARROW_INCHES = 6.4
 _MOST_EDGES = 250  # in each layer
 
 
-def telling_layers(analysis: SentenceFlows, index: int) -> list[int]:
-    """All of a shallow model's. Of a deep one's, the busiest in each sixth of its depth: where most
-    flow passes between tokens, a decoder's first aside.
+def default_layers(analysis: SentenceFlows, index: int) -> list[int]:
+    """All layers of a shallow model. For a deep one, the layer in each sixth of its depth where
+    most flow passes between different tokens, not counting a decoder's first token.
     """
     flows = analysis.flows.real_flows[index][:, :, int(analysis.causal) :]
     moving = flows.sum((1, 2)) - np.trace(flows, -int(analysis.causal), 1, 2)
@@ -38,7 +38,7 @@ def telling_layers(analysis: SentenceFlows, index: int) -> list[int]:
 def draw_matrices(
     panel: SubFigure, analysis: SentenceFlows, index: int, labels: list[str], layers: Sequence[int]
 ) -> None:
-    """The paper's figures 2 and 3."""
+    """Each layer's attention matrix above its flow matrix, as in the paper's figures 2 and 3."""
     n_layers, n_tokens = len(layers), len(labels)
     step = -(-n_tokens // _MOST_CELLS)
     weights = "weights" if analysis.settings.weighting.explains else "attention"
@@ -92,7 +92,7 @@ def draw_network(
 ) -> None:
     flow, axes = analysis.flow, panel.subplots()
     edges, side, nodes = flow.edges[index], flow.source_side[index], flow.nodes[index]
-    own = int(analysis.causal and len(labels) > 1)  # As above, the first token sets no scale.
+    own = int(analysis.causal and len(labels) > 1)  # A decoder's first token sets no scale.
     widest, pen = float(edges[:, own:].max()) or 1, min(7, 50 / len(labels) ** 0.5)
     narrow = panel.bbox.width < _NARROW_INCHES * panel.dpi
     pen /= 1 + narrow
@@ -138,9 +138,7 @@ def draw_heads(panel: SubFigure, analysis: SentenceFlows, labels: list[str]) -> 
     rows = range(len(analysis.heads))
     values.barh(rows, analysis.max_flow, color=FLOW)
     values.set_yticks(
-        rows,
-        ["head " * (head >= 0) + analysis.settings.head_label(head) for head in analysis.heads],
-        fontsize=8,
+        rows, [head_title(analysis.settings, head) for head in analysis.heads], fontsize=8
     )
     values.set_title("maximum flow", fontsize=9)
     first = np.nan_to_num(shares(analysis.token_flows[:, 0]))
@@ -160,8 +158,13 @@ def draw_heads(panel: SubFigure, analysis: SentenceFlows, labels: list[str]) -> 
 
 def draw_real_heads(panel: SubFigure, analysis: SentenceFlows) -> None:
     maps, both = head_maps(analysis), panel.subplots(1, 2, squeeze=False).flat
-    for axes, title, colours in zip(both, maps, COLOURS, strict=True):
-        draw_map(axes, maps[title], title, colours)
+    for axes, title, colours in zip(both, maps, ("Blues", "Reds"), strict=True):
+        scale: Any = {"cmap": colours, "vmin": 0, "vmax": np.nan_to_num(maps[title]).max() or 1}
+        image = axes.imshow(maps[title].T, aspect="auto", interpolation="nearest", **scale)
+        axes.locator_params(integer=True, min_n_ticks=1, nbins=12)
+        axes.set(xlabel="layer", ylabel="head")
+        axes.set_title(title, fontsize="medium")
+        panel.colorbar(image, ax=axes, pad=0.02, format=PercentFormatter(1))
     panel.suptitle(f"Each real head\n{how_to_read(analysis.settings)}".strip(), wrap=True)
 
 
@@ -172,7 +175,7 @@ def _pool(matrices: Floats, step: int) -> Floats:
 
 
 def _ticks(labels: list[str], most: int, weights: Floats) -> tuple[list[int], list[str]]:
-    """Every token if they fit; otherwise the heaviest that keep their distance, with positions."""
+    """Label every token if all fit. Otherwise label the heaviest that do not overlap."""
     if len(labels) <= most:
         return list(range(len(labels))), labels
     chosen: list[int] = []

@@ -40,8 +40,8 @@ def draw(analysis: SentenceFlows, index: int, design: Design) -> Figure:
         "text": ShadedPanel.of(analysis, index, width),
         "answer": AnswerPanel.of(analysis, index),
     }
-    worded: dict[str, Any] = {name: panel for name, panel in found.items() if panel}
-    texts = (text for panel in worded.values() for text in panel.texts)
+    with_text: dict[str, Any] = {name: panel for name, panel in found.items() if panel}
+    texts = (text for panel in with_text.values() for text in panel.texts)
     families, missing = choose_fonts([*labels, *title.splitlines(), *texts])
     if missing:
         note = (
@@ -51,12 +51,12 @@ def draw(analysis: SentenceFlows, index: int, design: Design) -> Figure:
         log.warning("%s", note)
         boxes = dict.fromkeys(map(ord, missing), "□")
         labels, title = [label.translate(boxes) for label in labels], title.translate(boxes)
-        worded = {name: panel.translate(boxes) for name, panel in worded.items()}
+        with_text = {name: panel.translate(boxes) for name, panel in with_text.items()}
         title += f"\n{note}" * (design.title is None)
-    chosen = _choose(_panels(analysis, index, labels, worded, design), design)
+    chosen = _choose(_panels(analysis, index, labels, with_text, design), design)
     heights = [height for height, _ in chosen.values()]
     natural = (
-        worded["answer"].width if "answer" in chosen else width,
+        with_text["answer"].width if "answer" in chosen else width,
         sum(heights) + 0.8 * bool(title),
     )
     style = {
@@ -67,7 +67,7 @@ def draw(analysis: SentenceFlows, index: int, design: Design) -> Figure:
     with matplotlib.rc_context(_PLAIN_TEXT | style):
         figure = Figure(figsize=design.size or natural, layout="constrained")
         if title:
-            _entitle(figure, title)
+            _set_title(figure, title)
         parts = figure.subfigures(len(heights), height_ratios=heights, squeeze=False).flat
         for part, (_, fill) in zip(parts, chosen.values(), strict=True):
             fill(part)
@@ -85,8 +85,8 @@ def saved(figure: Figure, form: str) -> bytes:
     return out.getvalue()
 
 
-def _entitle(figure: Figure, title: str) -> None:
-    """matplotlib's own wrapping reads what is between two dollars as mathematics."""
+def _set_title(figure: Figure, title: str) -> None:
+    """Wraps the title here: Matplotlib's wrapping reads text between two $ as mathematics."""
     points = 12 if figure.get_figwidth() > 9 else 10
     letters = int(figure.get_figwidth() * 72 / (0.56 * points))
     lines = (textwrap.fill(line, letters) for line in title.splitlines())
@@ -109,17 +109,17 @@ def _panels(
     analysis: SentenceFlows,
     index: int,
     labels: list[str],
-    worded: Mapping[str, Any],
+    with_text: Mapping[str, Any],
     design: Design,
 ) -> Panels:
-    """All that this sentence has."""
+    """All the panels that can be drawn for this sentence."""
     n_heads, n_layers, n_tokens, _ = analysis.attention.shape
     if design.layers and design.layers[-1] >= n_layers:
         raise SettingsError(f"--layers are from 0 to {n_layers - 1}; not {design.layers[-1]}.")
-    layers = [*(design.layers or panels.telling_layers(analysis, index))]
+    layers = [*(design.layers or panels.default_layers(analysis, index))]
     span = range(layers[0], layers[-1] + 1) if design.layers else range(n_layers)
     about: Any = {"analysis": analysis, "labels": labels}
-    found: Panels = {name: (panel.inches, panel.draw) for name, panel in worded.items()}
+    found: Panels = {name: (panel.inches, panel.draw) for name, panel in with_text.items()}
     found["matrices"] = (
         4.6 * -(-len(layers) // panels.LAYERS_IN_A_ROW),
         partial(panels.draw_matrices, index=index, layers=layers, **about),
@@ -136,7 +136,7 @@ def _panels(
 
 
 def _choose(possible: Panels, design: Design) -> Panels:
-    """By default all; but an answer's words are the whole picture."""
+    """The default is all panels or, if there is an answer, only the text and the answer."""
     usual = [name for name in possible if "answer" not in possible or name in ("text", "answer")]
     names = usual if design.panels is None else design.panels
     if not names or not possible.keys() >= {*names}:

@@ -17,6 +17,7 @@ from attnflow.figures.explanation import (
     sides,
     verdict,
 )
+from attnflow.figures.svg.elements import short
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
 
@@ -93,7 +94,7 @@ class ShadedPanel(NamedTuple):
             axes.text(x, y + 15 * number, note, fontsize=9.5, in_layout=False)
 
     def _placed(self) -> Iterator[tuple[Piece, float, float, float]]:
-        """Each piece with its left edge, line and width. The key stands below the text."""
+        """Each piece with its left edge, line and width. The legend is below the text."""
         font, line = FontProperties(size=_SIZE), 0.0
         for pieces in (self.pieces, [self.keys[0], Piece(" "), self.keys[1]]):
             left = 0.0
@@ -109,5 +110,4 @@ class ShadedPanel(NamedTuple):
 
 
 def _short(text: str) -> str:
-    text = printable(text if text.strip() else " ")
-    return text if len(text) <= _LONGEST_WORD else text[: _LONGEST_WORD - 3] + "..."
+    return short(text if text.strip() else " ", _LONGEST_WORD)

@@ -36,7 +36,7 @@ class Mark(NamedTuple):
 
 
 def dots(marks: Sequence[Mark], axis: str, *, from_zero: bool = False) -> Markup:
-    """A row for each mark: a dot, on a line as long as its interval, or an arrow to the edge."""
+    """A row for each mark: a dot on its interval. An arrow shows where that leaves the axis."""
     labels = [short(mark.label, 24) for mark in marks]
     ends = _ends(marks)
     ticks = _ticks(ends + [0] * (from_zero or not ends))
@@ -73,8 +73,42 @@ def dots(marks: Sequence[Mark], axis: str, *, from_zero: bool = False) -> Markup
     return picture(left + _PLOT + 28, bottom + 40, axis, parts)
 
 
+def curves(series: Mapping[str, Mapping[int, Mark]], x_axis: str, y_axis: str) -> Markup:
+    """One or two series of marks by a whole number, such as the layer, with their intervals."""
+    first, *_, last = sorted(2 * [x for marks in series.values() for x in marks])
+    ticks = _ticks([0, *(end for marks in series.values() for end in _ends([*marks.values()]))])
+    left, top, width, height = 56, 26, 420, 170
+
+    def at(x: float, y: float) -> tuple[float, float]:
+        depth = min(max((ticks[-1] - y) / (ticks[-1] - ticks[0]), 0), 1)
+        return left + width * (x - first + 0.5) / (last - first + 1), top + height * depth
+
+    colours = dict(zip(series, (FLOW, _CAPACITY), strict=False))
+    parts = [text(y_axis, 0, 12), text(x_axis, left + width / 2, top + height + 34, "middle")]
+    parts += _key(colours, widest([y_axis]) + 20, 12) if len(series) > 1 else []
+    for tick in ticks:
+        y = at(first, tick)[1]
+        parts.append(line(left, y, left + width, y, RULE if tick else FAINT))
+        parts.append(text(f"{tick:.6g}", left - 6, y + 4, "end", fill=FAINT))
+    for number in range(first, last + 1, (last - first) // 12 + 1):
+        parts.append(text(str(number), at(number, 0)[0], top + height + 16, "middle", fill=FAINT))
+    for shift, (name, colour) in enumerate(colours.items()):
+        for number, (_, value, interval, address) in series[name].items():
+            if value is not None:
+                x = number + shift * min(0.4, 8 * (last - first + 1) / width)  # Side by side.
+                (cx, cy), (low, high) = at(x, value), interval or (value, value)
+                drawn = [line(*at(x, low), *at(x, high), colour, stroke_width=1.5)]
+                drawn += [text("▾", *at(x, low), "middle", fill=colour)] * (low < ticks[0])
+                drawn += [text("▴", *at(x, high), "middle", fill=colour)] * (high > ticks[-1])
+                drawn.append(element("circle", cx=cx, cy=cy, r=3.5, fill=colour))
+                tip = f"{x_axis} {number}, {name}: {value:.4g}"
+                tip += f" ({low:.4g} to {high:.4g})" if interval else ""
+                parts.append(link(address, *drawn, tip=tip, tabbed=False))
+    return picture(left + width + 8, top + height + 42, f"{y_axis}, by {x_axis}", parts)
+
+
 def _ends(marks: Sequence[Mark]) -> list[float]:
-    """What an axis must hold. One rare word's interval would flatten all the rest.
+    """What an axis must span. Very long intervals are cut, or they would flatten the rest.
 
     >>> _ends([Mark("", 0, (-1, 1)), Mark("", 1, (0, 2)), Mark("", 2, (-98, 102))])
     [-1, 1, 0, 2, 0, 4]
@@ -118,8 +152,9 @@ def maps(
     *,
     roots: bool = False,
 ) -> Markup:
-    """Grids (row, column) side by side, each on a scale of its own, which may be that of square
-    `roots`. `describe` gives a cell's name and address.
+    """Heat maps (row, column) side by side, each on its own scale: of square roots if `roots`.
+
+    `describe` gives a cell's name and the address that it links to.
     """
     cell = int(np.clip(420 // max(len(rows), len(columns)), 12, 26))
     upright = max(map(len, columns)) > 2
@@ -147,6 +182,20 @@ def maps(
         frame: Any = {"width": cell * len(columns), "height": cell * len(rows)}
         parts.append(element("rect", x=x, y=top, fill="none", stroke=RULE, **frame))
     return picture(width * len(grids), top + cell * len(rows) + 4, ", ".join(grids), parts)
+
+
+def real_head_map(title: str, marks: Mapping[tuple[int, int], Mark]) -> Markup:
+    """A cell for each (layer, head). Layers run across, as in the picture of the network."""
+    grid = np.zeros(np.max([*marks], axis=0) + 1)
+    grid[*np.transpose([*marks])] = np.array([mark.value for mark in marks.values()], float)
+
+    def describe(head: int, layer: int) -> tuple[str, str | None]:
+        _, _, interval, address = marks[layer, head]
+        ends = " ({:.4g} to {:.4g})".format(*interval) if interval else ""
+        return f"Layer {layer}, head {head}{ends}", address
+
+    heads, layers = [f"head {n}" for n in range(grid.shape[1])], [*map(str, range(len(grid)))]
+    return maps({title: grid.T}, heads, layers, describe)
 
 
 def _key(colours: Mapping[str, str], x: float, y: float) -> Iterator[str]:

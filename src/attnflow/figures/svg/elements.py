@@ -11,7 +11,7 @@ from attnflow.helpers.text import printable
 
 FLOW, CUT, LIT = "#2a6fb0", "#d1392b", "#e08600"
 INK, FAINT, RULE = "#1d232a", "#5b6570", "#dde1e6"
-LETTER = 7  # A generous width for one, at the size of 12.
+LETTER = 7  # A generous width for one letter, at the font size of 12.
 _NOT_IN_XML = {0xFFFE: "\ufffd", 0xFFFF: "\ufffd"}
 
 
@@ -38,8 +38,8 @@ def box(x: float, y: float, width: float, height: float, fill: str, tip: str = "
 
 
 def link(address: str | None, *children: str, tip: str = "", tabbed: bool = True) -> str:
-    """Where there are hundreds, they are not `tabbed`, and a table or a form does their work."""
-    if address is None:
+    """Pass `tabbed=False` where a picture has hundreds. The keyboard then uses a table or form."""
+    if not address:
         return element("g", *children, tip=tip)
     return element("a", *children, tip=tip, href=address, tabindex=None if tabbed else -1)
 

@@ -41,9 +41,9 @@ class Network(NamedTuple):
     lit: Floats | None = None  # The part of `edges` on the chosen paths.
 
     def draw(self, shown: int | None, addresses: Addresses) -> tuple[Markup, int]:
-        """The widest edges, up to the percentage `shown` of their flow; and that percentage.
+        """The picture, and `shown` or its default: the percentage of the flow that is drawn.
 
-        Narrower ones are there, but hidden, for a slider to bring back.
+        The widest edges are visible. The others are hidden, for a slider to bring back.
         """
         rows, n_levels = self.rows, len(self.nodes)
         left, step = widest(rows.labels) + 22, float(np.clip(900 / (n_levels - 1), 28, 130))
@@ -126,7 +126,7 @@ class Network(NamedTuple):
 
 
 def _ranked(flows: Floats) -> tuple[list[list[int]], Floats]:
-    """The places of the widest edges, and the percentage of all flow that is on wider ones."""
+    """The indices of the widest edges, and for each the percentage of flow on wider edges."""
     order = np.argsort(-flows, axis=None, kind="stable")[:MOST_EDGES]
     widths = flows.flat[order]
     order, widths = order[kept := widths > 1e-9 * flows.max(initial=0)], widths[kept]

@@ -13,7 +13,7 @@ _ALL_UP_TO, _KEPT, _OPENED = 48, 20, 24
 
 
 class TokenRows(NamedTuple):
-    """Each is one token, or a stretch of them."""
+    """The rows of a picture. Each is one token, or several adjacent tokens merged."""
 
     spans: list[range]
     labels: list[str]
@@ -45,15 +45,15 @@ class TokenRows(NamedTuple):
         return len(self.spans) < self.spans[-1].stop
 
     def largest(self, values: Any, *axes: int) -> Any:
-        """Of each row. Sums would let the long stretches drown the tokens that matter."""
+        """The maximum over each row's tokens. With sums, long merged rows would dominate."""
         for axis in axes:
             values = np.maximum.reduceat(values, [span.start for span in self.spans], axis)
         return values
 
 
-def standing_out(edges: Floats) -> Floats:
-    """How much each token matters to a flow (layer, from, to): by its widest edge to or from
-    another token, and by what enters at it.
+def importance(edges: Floats) -> Floats:
+    """How much each token matters to a flow (layer, from, to). It is the larger of two scaled
+    values: the token's widest edge to or from another token, and its flow on level 0.
     """
     widest = edges.max(0)
     np.fill_diagonal(widest, 0)

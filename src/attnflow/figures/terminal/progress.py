@@ -19,7 +19,7 @@ _LOG_SECONDS = 10.0
 
 class Progress:
     def __init__(self, shown: bool | None) -> None:
-        """None shows it only to someone who is watching."""
+        """With None, progress is shown only in an interactive terminal or a notebook."""
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         watched = self._console.is_interactive or self._console.is_jupyter
         self._shown = watched if shown is None else shown
@@ -50,7 +50,7 @@ class Progress:
         self._show(f"{doing}: {count:,}{f' of {total:,}' if total else ''} sentences", count, total)
 
     def scanning(self, text: str) -> None:
-        """How far a file has been read. It yields to anything better that is being shown."""
+        """Show how far a file has been read, unless sentences were counted just now."""
         if time.monotonic() - self._counted > 2:
             self._show(text, 0, None)
 
@@ -66,7 +66,7 @@ class Progress:
 
     def _show(self, text: str, completed: int, total: int | None) -> None:
         self._bar.update(self._task, description=text, completed=completed, total=total)
-        # A log must not end on a part, as if the rest had failed.
+        # Always log the end, or the last line would suggest that the rest had failed.
         due = time.monotonic() - self._logged >= _LOG_SECONDS or (
             self._partway and completed == total
         )

@@ -21,6 +21,7 @@ from attnflow.figures.explanation import (
     verdict,
 )
 from attnflow.figures.real_heads import head_maps, how_to_read
+from attnflow.figures.svg.elements import FLOW, tint
 from attnflow.flow.measures import shares
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
@@ -49,11 +50,16 @@ def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[Renderab
         return
     if settings.answers:
         yield Text("For each answer word's sources, add --preset explain or --preset abnar.")
-    if settings.weighting.conserved:
-        yield from _relevance(analysis, index, width)
-        return
-    yield _heads_table(analysis)
+    conserved = settings.weighting.conserved
+    yield Text() if conserved and len(analysis.heads) == 1 else _heads_table(analysis)
     yield from _real_heads(analysis, width)
+    if not conserved:  # For relevance, only `--json` and `--plot` show the levels.
+        yield from _levels(analysis, index, width)
+    yield from _scores(analysis, index, width)
+
+
+def _levels(analysis: SentenceFlows, index: int, width: int) -> Iterator[RenderableType]:
+    settings = analysis.settings
     head = settings.head_name(analysis.heads[index]).capitalize()
     raw = settings.capacity_name
     solver = "" if settings.solver == "closest" else "Dinic's "
@@ -63,7 +69,6 @@ def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[Renderab
     n_levels, step = analysis.token_flows.shape[1], max(room // _LEVEL_WIDTH, 1)
     for start in range(0, n_levels, step):
         yield _levels_table(analysis, index, tokens, range(start, min(start + step, n_levels)))
-    yield from _scores(analysis, index, width)
 
 
 def _explanation(analysis: SentenceFlows, index: int) -> Iterator[RenderableType]:
@@ -91,13 +96,6 @@ def _explanation(analysis: SentenceFlows, index: int) -> Iterator[RenderableType
         for share, line in routes:
             bar = "█" * max(1, round(_BAR_WIDTH * share / routes[0][0]))
             yield Text(printable(f"  {share:5.1%} {bar:{_BAR_WIDTH}} {line}"))
-
-
-def _relevance(analysis: SentenceFlows, index: int, width: int) -> Iterator[RenderableType]:
-    """With no table of levels: `--json` and `--plot` have those."""
-    yield _heads_table(analysis) if len(analysis.heads) > 1 else Text()
-    yield from _real_heads(analysis, width)
-    yield from _scores(analysis, index, width)
 
 
 def _scores(analysis: SentenceFlows, index: int, width: int) -> Iterator[RenderableType]:
@@ -210,8 +208,7 @@ def _shaded(share: float) -> tuple[str, str]:
 def _shade(share: float) -> str:
     """From white to blue. Both colours are set, so that it reads on any background."""
     depth = np.sqrt(np.clip(np.nan_to_num(share), 0, 1))
-    red, green, blue = (round(255 - (255 - full) * depth) for full in (42, 111, 176))
-    return f"{'#ffffff' if depth > 0.8 else '#000000'} on rgb({red},{green},{blue})"
+    return f"{'#ffffff' if depth > 0.8 else '#000000'} on {tint(FLOW, depth)}"
 
 
 def _percent(share: float) -> str:

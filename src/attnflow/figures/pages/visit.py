@@ -1,23 +1,16 @@
-"""One request for a page: what its address asks for, and the addresses near it."""
+"""One request for a page: the choices in its address, checked, and links to other pages."""
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlencode
 
 from attnflow.core.text.records import UNSTORABLE
 from attnflow.db.database import Database
 from attnflow.db.runs import RunSpec, require_run
 from attnflow.errors import SettingsError
-from attnflow.figures.pages.sections import Section
 
 LOADS = "Loads the model, which may take a minute the first time."
-
-
-class Page(NamedTuple):
-    title: str
-    sections: Sequence[Section]
-    lines: Sequence[str] = ()
 
 
 def address(page: str, anchor: str = "", /, **parts: Any) -> str:
@@ -30,6 +23,8 @@ def address(page: str, anchor: str = "", /, **parts: Any) -> str:
 
 
 class Visit:
+    saved = False
+
     def __init__(
         self, database: Database, device: str, page: str, parts: Mapping[str, Sequence[str]]
     ) -> None:
@@ -50,7 +45,7 @@ class Visit:
         return next(iter(self.parts.get(name, ())), default).replace("\r\n", "\n").strip()
 
     def choice(self, name: str, choices: Collection[str]) -> str:
-        """The first is the default."""
+        """The first of the `choices` is the default."""
         if (given := self.text(name, next(iter(choices)))) not in choices:
             listed = ", ".join(filter(None, choices))
             raise SettingsError(f"The {name} is one of {listed}; not {given[:40]!r}.")
@@ -60,7 +55,7 @@ class Visit:
         return self.numbers(name, self.text(name), among)[0] if self.text(name) else None
 
     def numbers(self, name: str, typed: str, *among: Sequence[int]) -> tuple[int, ...]:
-        """As many as there are collections for them to be `among`, with commas between them."""
+        """Parse comma-separated integers: one from each of the sequences in `among`."""
         try:
             found = tuple(map(int, typed.split(",")))
         except ValueError:
@@ -75,11 +70,31 @@ class Visit:
         return found
 
     def near(self, anchor: str = "", /, **changes: Any) -> str:
-        """This page, with some parts changed. None removes one."""
+        """This page's address with some of its parameters changed. None removes a parameter."""
         return address(self.page, anchor, **self.parts | {"download": None} | changes)
 
     def of_run(self, page: str, anchor: str = "", /, **parts: Any) -> str:
-        return address(page, anchor, run=self.run.name, **parts)
+        return self.link(page, anchor, run=self.run.name, **parts)
+
+    def link(self, page: str, anchor: str = "", /, **parts: Any) -> str:
+        return "" if self.saved else address(page, anchor, **parts)
+
+    def shown(self, name: str, choices: Collection[str]) -> dict[str, str]:
+        """The choices that get a section, by that section's name: the one chosen, or else all."""
+        section = name.replace("_", "-")
+        if self.saved:
+            return {f"{section}-{each}": each for each in choices}
+        return {section: self.choice(name, choices)}
+
+
+class SavedVisit(Visit):
+    """For a page that is saved as a file. It has no server to link to, and no forms."""
+
+    saved = True
+
+    def __init__(self, database: Database, run: RunSpec) -> None:
+        super().__init__(database, "cpu", "", {})
+        self.run = run
 
 
 def head_choices(run: RunSpec) -> dict[int, str]:
@@ -87,7 +102,7 @@ def head_choices(run: RunSpec) -> dict[int, str]:
 
 
 def word_measures(run: RunSpec) -> dict[str, str]:
-    """What the run has for each word, the most telling first."""
+    """The measures that the run stores for each word, with labels. The default comes first."""
     settings = run.settings
     names = [*filter(None, [settings.signed_score]), *["flow_share"] * (settings.store != "heads")]
     return {name: name.replace("_", " ") for name in [*names, *settings.scores]}

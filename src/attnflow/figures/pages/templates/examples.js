@@ -1,4 +1,4 @@
-const { heads, levels, sentences } = JSON.parse(document.getElementById("examples").textContent);
+const { heads, levels, sentences } = JSON.parse(document.getElementById("example-data").textContent);
 const choices = {
   sentence: sentences.map(({ sentence, text }) => `${sentence}: ${text}`),
   head: heads,

@@ -1,0 +1,94 @@
+"""What a report reads from a random sample of a run's sentences, because no stored sums hold it."""
+
+import random
+import unicodedata
+from collections import defaultdict
+from types import SimpleNamespace
+from typing import Any
+
+from attnflow.db.database import Database
+from attnflow.db.read.query import fetch
+from attnflow.db.runs import RunSpec
+from attnflow.db.schema.dialects import literal
+
+
+def draw_sentences(
+    database: Database, run: RunSpec, total: int, done: int, wanted: int
+) -> list[tuple[int, int]]:
+    """The index and length of `wanted` or more finished sentences, in a seeded random order."""
+    rng, which = random.Random(0), f"run = {literal(run.name)} AND state = 'done'"
+    if done > 8 * wanted:
+        indices = rng.sample(range(total), min(2 * wanted * total // done, 200_000))
+        which += f" AND sentence IN ({', '.join(map(str, indices))})"
+    rows = fetch(
+        database, f"SELECT sentence, n_tokens FROM sentences WHERE {which} ORDER BY 1"
+    ).rows
+    rng.shuffle(rows)
+    return rows
+
+
+class Sample:
+    """Some finished sentences. With several heads, a word's score is its mean over the heads."""
+
+    def __init__(self, database: Database, run: RunSpec, indices: list[int]) -> None:
+        self._database, self._run, self.size = database, run, len(indices)
+        listed = ", ".join(map(str, indices)) or "NULL"
+        self._these = f"run = {literal(run.name)} AND sentence IN ({listed})"
+        self._scores = f"""(SELECT sentence, word_index, word, avg(score) AS score FROM word_scores
+            WHERE {self._these} AND method = {literal(run.settings.signed_score or "")}
+            GROUP BY 1, 2, 3) scores"""
+
+    def sentences(self) -> list[SimpleNamespace]:
+        """The rows of the view `sentences`."""
+        statement = f"SELECT * FROM sentences WHERE {self._these} ORDER BY sentence"
+        columns, rows, _ = fetch(self._database, statement)
+        return [SimpleNamespace(**dict(zip(columns, row, strict=True))) for row in rows]
+
+    def scored_words(self) -> dict[int, list[Any]]:
+        """By sentence: the first character, the end and the signed score of each word."""
+        return self._by_first_column(f"""SELECT sentence, char_start, char_end, score
+            FROM {self._scores} JOIN (SELECT * FROM words WHERE {self._these}) words
+            USING (sentence, word_index) ORDER BY sentence, word_index""")
+
+    def words_by_label(self, n_labels: int, least: int) -> dict[str, list[Any]]:
+        """For the commonest explained labels: each word with a positive mean score, best first.
+
+        A row is the word, its occurrences (`least` or more) and that mean.
+        """
+        labels = self._rows(f"""SELECT explained FROM sentences WHERE {self._these}
+            AND explained IS NOT NULL GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT {n_labels}""")
+        words = self._by_first_column(f"""SELECT explained, word, count(*), avg(score)
+            FROM {self._scores}
+            JOIN (SELECT sentence, explained FROM sentences WHERE {self._these}) s USING (sentence)
+            GROUP BY 1, 2 HAVING count(*) >= {least} AND avg(score) > 0 ORDER BY 4 DESC, 2""")
+        return {label: words[label] for (label,) in labels if label in words}
+
+    def nodes(self) -> dict[int, list[Any]]:
+        """By sentence: each node's token, share of the flow and share of the attention."""
+        return self._by_first_column(f"""SELECT sentence, token, flow_share, attention_share
+            FROM token_flows WHERE {self._these} ORDER BY sentence, head, level, position""")
+
+    def punctuation(self) -> list[list[Any]]:
+        """Each layer, with the mean shares of flow and attention that punctuation takes as keys."""
+        tokens = self._rows(f"SELECT DISTINCT token FROM tokens WHERE {self._these}")
+        marks = [literal(token) for (token,) in tokens if _is_punctuation(token)] or ["NULL"]
+        sums = self._by_first_column(f"""SELECT level, sum(flow_share), sum(attention_share)
+            FROM token_flows WHERE {self._these} AND token IN ({", ".join(marks)}) GROUP BY 1""")
+        networks, first = self.size * len(self._run.heads), not self._run.settings.keys_first
+        return [
+            [layer, *((total or 0) / networks for total in sums.get(layer + first, [(0, 0)])[0])]
+            for layer in range(self._run.n_layers)
+        ]
+
+    def _rows(self, statement: str) -> list[Any]:
+        return fetch(self._database, statement).rows
+
+    def _by_first_column(self, statement: str) -> dict[Any, list[Any]]:
+        found = defaultdict(list)
+        for row in self._rows(statement):
+            found[row[0]].append(row[1:])
+        return found
+
+
+def _is_punctuation(token: str) -> bool:
+    return all(unicodedata.category(character).startswith("P") for character in token)
