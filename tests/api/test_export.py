@@ -6,7 +6,6 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pandas as pd
-import pyarrow.dataset
 import pyarrow.parquet
 import pytest
 
@@ -85,6 +84,8 @@ def test_a_folder_holds_partitioned_parquet(cli, run, db):
     found = found.sort_values(["sentence", "head", "level", "position"], ignore_index=True)
     pd.testing.assert_frame_equal(found, expected)
     assert "already exists" in cli(*given, "flows").err
+    assert cli(*given, "twice", "--partition-by", "level", "--partition-by", "head").status == 0
+    assert list(Path("twice").glob("level=0/head=3/*.parquet"))
     assert "head, level" in cli(*given, "other", "--partition-by", "token").err
     run.export("texts", "sentences")
     assert len(pd.read_parquet("texts")) == len(CORPUS)
@@ -136,8 +137,9 @@ def test_a_folder_keeps_rows_with_no_head_and_the_columns_of_an_empty_view(revie
     assert [*pd.read_parquet("none")] == [*run.to_pandas("knockouts")]
     run.knockout("cut")
     run.export("cuts", "knockouts")
-    found = pyarrow.dataset.dataset("cuts/head=__HIVE_DEFAULT_PARTITION__").count_rows()
-    assert found == run.to_pandas("knockouts")["head"].isna().sum() > 0
+    expected = run.to_pandas("knockouts")
+    assert expected["head"].isna().any()
+    pd.testing.assert_frame_equal(pd.read_parquet("cuts"), expected)
 
 
 def test_filters_keep_the_rows_of_some_heads_and_levels(cli, run, db):

@@ -44,10 +44,20 @@ def write_folder(frame: Frame, folder: Path, partition_by: str | Iterable[str] |
     """Parquet files, in a subfolder such as `head=0/` for each value of those columns."""
     _require_rows(frame)
     possible = [name for name in _PARTITIONS if name in frame.types]
-    names = (
-        possible[:1] if partition_by is None else several_of("partition_by", partition_by, possible)
-    )
-    parquet.write_partitions(_batches(frame), _schema(frame), folder, names)
+    names = possible[:1]
+    if partition_by is not None:
+        names = list(several_of("partition_by", partition_by, possible))
+    folder.mkdir()
+    while True:
+        try:
+            return parquet.write_partitions(_batches(frame), _schema(frame), folder, names)
+        except parquet.NullPartitionError as error:
+            names.remove(error.column)
+            log.warning(
+                "Some rows of %s have no %s, and pandas cannot read a subfolder for NULL. That "
+                "column stays inside the files instead.",
+                *(frame.view, error.column),
+            )
 
 
 def to_pandas(frame: Frame) -> Any:

@@ -13,8 +13,13 @@ import pyarrow.parquet
 
 _ROW_GROUP = 250_000
 _ROW_GROUPS_IN_FILE = 40
-# Hive's name for a partition whose value is NULL, which pandas, DuckDB and Spark all know.
-_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+class NullPartitionError(Exception):
+    """A partitioning column holds a NULL. Nothing has been written yet."""
+
+    def __init__(self, column: str) -> None:
+        self.column = column
 
 
 def write_file(batches: Iterable[Any], schema: Any, path: Path) -> None:
@@ -31,7 +36,6 @@ def write_partitions(
     system allows, or start a tiny file for each partition of each batch. So the rows are first
     set aside in one temporary file, and the partitions are then written from it one at a time.
     """
-    folder.mkdir()
     if columns:
         with tempfile.TemporaryFile(dir=folder) as spill:
             partitions = _set_aside(batches, schema, columns, spill)
@@ -66,12 +70,14 @@ def _set_aside(
 
 def _divide(keys: Any) -> Iterator[tuple[Path, Any]]:
     """Each partition's subfolder, and the places of its rows. One thread keeps them in order."""
+    for name in keys.column_names:
+        if keys[name].null_count:
+            raise NullPartitionError(name)
     numbered = keys.append_column("place", pyarrow.array(np.arange(len(keys))))
     groups = numbered.group_by(keys.column_names, use_threads=False).aggregate([("place", "list")])
     values = groups.select(keys.column_names).to_pylist()
     for key, places in zip(values, groups["place_list"], strict=True):
-        names = (f"{name}={_NULL if value is None else value}" for name, value in key.items())
-        yield Path(*names), places.values
+        yield Path(*(f"{name}={value}" for name, value in key.items())), places.values
 
 
 def _write_parts(batches: Iterable[Any], schema: Any, folder: Path) -> None:

@@ -64,19 +64,16 @@ def sql(query: str, form: str, raw: bool, db: str | None) -> None:
     "--level", "--layer", multiple=True, metavar="N", help="Only these levels, or layers."
 )
 @click.option("--raw", is_flag=True, help="A CSV for programs, not for a spreadsheet.")
-@click.option("--partition-by", metavar="A,B", help="The folder's subfolders.  [default: head]")
+@click.option(
+    "--partition-by",
+    multiple=True,
+    metavar="COLUMN",
+    help="The folder's subfolders; repeat it, or give head,level.  [default: head]",
+)
 @options.db
-def export(
-    run: str,
-    output: str,
-    view: str | None,
-    head: tuple[str, ...],
-    level: tuple[str, ...],
-    db: str | None,
-    **how: Any,
-) -> None:
+def export(run: str, output: str, view: str | None, db: str | None, **how: Any) -> None:
     """A view as Parquet, CSV or JSON Lines; or the whole run as a SQLite file."""
-    how |= {"head": ",".join(head) or None, "level": ",".join(level) or None}
+    how |= {name: ",".join(how[name]) or None for name in ("head", "level", "partition_by")}
     attnflow.load(run, db).export(output, view, **how)
     click.echo(f"Wrote {printable(output)}.", err=True)
 
