@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, groupby, repeat
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select
@@ -19,7 +19,7 @@ from attnflow.db.runs import RunSpec, change_run, lock_run, read_run
 from attnflow.db.schema import tables
 
 _PRODUCER_LOCKS, _PART_LOCKS = 1000, 1 << 30
-_PAGE_ROWS = 50_000
+_PAGE_ROWS = 10_000
 # There are dozens for each sentence, so these rows are plain tuples.
 _PLACE = ("run_id", "sentence", "char_start", "char_end", "word_index", "role")
 _TOKEN_COLUMNS = (*_PLACE, "position", "is_special", "token")
@@ -55,14 +55,13 @@ class Booking(NamedTuple):
 Parts = dict[Part, Booking | None]
 
 
-class StoredFile(NamedTuple):
-    """Consecutive sentences that one part got from one file."""
+class StoredSentence(NamedTuple):
+    """What --append compares of a sentence."""
 
-    source: str | None
     part: Part
-    start: int
-    fingerprints: bytes  # Those of its sentences, joined.
-    finished: bool  # Whether all of its part is stored.
+    source: str | None
+    fingerprint: bytes
+    text: str
 
 
 def read_parts(connection: Connection, run_id: int) -> Parts:
@@ -138,30 +137,22 @@ def stored_fingerprints(
     ).all()
 
 
-def stored_files(connection: Connection, run_id: int, parts: Parts, stop: int) -> list[StoredFile]:
-    """Where the run's sentences before index `stop` came from, in order."""
+def stored_sentences(
+    connection: Connection, run_id: int, parts: Parts, stop: int
+) -> Iterator[StoredSentence]:
+    """The run's sentences before index `stop`, in order."""
     by_start = {0: Part(0, 0, None)} | {part.start: part for part in parts}
-    starts, sentences = sorted(by_start), tables.sentences.c
-    of_run = select(*sentences["sentence", "source", "fingerprint"]).filter_by(run_id=run_id)
-    pages = (
-        of_run.where(sentences.sentence.between(first, min(first + _PAGE_ROWS, stop) - 1))
-        for first in range(0, stop, _PAGE_ROWS)
-    )
-    rows = chain.from_iterable(
-        connection.execute(page.order_by(sentences.sentence)).all() for page in pages
-    )
-    files = []
-    for (n, source), group in groupby(rows, lambda row: (bisect_right(starts, row[0]), row[1])):
-        part, fingerprints, start = by_start[starts[n - 1]], bytearray(), 0
-        for index, _, fingerprint in group:
-            start = start if fingerprints else index
-            fingerprints += fingerprint
-        files.append(StoredFile(source, part, start, bytes(fingerprints), not parts.get(part)))
-    return files
+    starts, columns = sorted(by_start), tables.sentences.c
+    of_run = select(*columns["sentence", "source", "fingerprint", "text"]).filter_by(run_id=run_id)
+    for first in range(0, stop, _PAGE_ROWS):
+        page = of_run.where(columns.sentence.between(first, min(first + _PAGE_ROWS, stop) - 1))
+        for index, *values in connection.execute(page.order_by(columns.sentence)).all():
+            yield StoredSentence(by_start[starts[bisect_right(starts, index) - 1]], *values)
 
 
 def stored_text(connection: Connection, run_id: int, index: int) -> str:
-    return str(connection.scalar(_of_sentence(tables.sentences.c.text, run_id, index)))
+    text = select(tables.sentences.c.text).filter_by(run_id=run_id, sentence=index)
+    return str(connection.scalar(text))
 
 
 def lock_corpus(database: Database, connection: Connection, run_id: int) -> None:
@@ -231,10 +222,6 @@ def _may_add(
     if parts.get(part):
         return not stored_fingerprints(connection, run_id, start, start + 1)
     return (run.total, run.reading) == (start, True) and not any(parts.values())
-
-
-def _of_sentence(column: Any, run_id: int, index: int) -> Any:
-    return select(column).filter_by(run_id=run_id, sentence=index)
 
 
 def _sentence_row(part: Part, record: Record, pieces: Tokenized) -> dict[str, Any]:

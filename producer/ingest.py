@@ -19,7 +19,7 @@ from attnflow.db.schema.tables import MOST_SENTENCES
 from attnflow.errors import RunConflictError
 from attnflow.producer.batching import Limits, group_by_length
 from attnflow.producer.corpus import Corpus
-from attnflow.producer.overlap import Overlap
+from attnflow.producer.overlap import Overlap, Sentences
 
 if TYPE_CHECKING:
     from attnflow.attention.tokenizing.tokenizer import Tokenizer
@@ -107,14 +107,18 @@ class Ingest:
                 )
             self._refuse_unfinished_beginning(corpus, parts)
             with self._database.read() as connection:
-                stored = store.stored_files(connection, self._run.id, parts, end.stop)
+                stored = Sentences(
+                    store.stored_sentences(connection, self._run.id, parts, end.stop)
+                )
             overlap = Overlap(self._run.name, stored, corpus, choice)
             if repeated := overlap.repeated_part(equal):
                 return repeated, corpus.without(repeated.skipped)
-            part = Part(*end, corpus.digest, corpus.directory, overlap.skipped())
+            skipped = overlap.skipped({part for part, booking in parts.items() if booking})
+            part = Part(*end, corpus.digest, corpus.directory, skipped)
             new = corpus.without(part.skipped)
             if not new.size or self._book(part, new, (parts, end)):
-                overlap.warn()
+                for note in overlap.notes:
+                    log.warning("%s", note)
                 return (part, new) if new.size else None
 
     def _book(self, part: Part, corpus: Corpus, seen: tuple[Parts, Booking]) -> bool:

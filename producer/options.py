@@ -231,8 +231,8 @@ class Storing:
     overlap: str | None = choice(
         None,
         ("skip", "keep"),
-        "Where --append cannot tell whether the run has a corpus's first records: skip them, or "
-        "keep them as new.",
+        "What --append does with sentences whose text the run already has.  [default: refuse if "
+        "there are many]",
     )
     batch_tokens: int | None = number(None, "The most tokens in a batch.")
     tensor_budget: int | None = option(

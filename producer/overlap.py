@@ -1,14 +1,15 @@
-"""Which sentences of a corpus the run has already, so that --append stores only the others.
+"""Which sentences of a corpus the run already has, so that --append does not store them twice.
 
-Equal sentences prove little, since two files may both begin with "Yes.". So this module also asks
-whether a file is the very file that the stored sentences came from. Where it cannot tell a file
-that has grown from a new one, it refuses, and the user decides with --overlap.
+1. A file that has only grown since the run read it adds just its new records.
+2. Any other sentence is a repeat if the run has its text, whatever its other fields are. A few
+   repeats are added, since two files may both hold "Yes."; more than chance explains are refused.
+3. `--overlap skip` leaves out all repeats instead, and `--overlap keep` adds them all.
 """
 
 import logging
 from array import array
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -16,263 +17,238 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from attnflow.db.ingest import Part, Ranges, StoredFile
+from attnflow.db.ingest import Part, Ranges, StoredSentence
 from attnflow.errors import RunConflictError
 from attnflow.helpers.text import count
 from attnflow.producer.corpus import Corpus
 
 log = logging.getLogger(__name__)
 
-Fingerprints = NDArray[np.uint64]
+Hashes = NDArray[np.int64]
 
-# Two corpora do not share this many different sentences, in the same order, by chance.
-_BEYOND_CHANCE = 10
-# These names mean another stream in each command.
+_BEYOND_CHANCE = 3  # Fewer different texts than this may fill two unrelated files.
+_COPIED_PASSAGE = 10  # Unrelated files do not share this many consecutive texts.
 _STREAMS = ("<stdin>", "/dev/stdin", "/dev/fd/", "/proc/self/fd/")
-_IF_NEW = "If they are new records that only look the same, give --overlap keep."
 
 
 class _File(NamedTuple):
     """Consecutive sentences that come from one file, in the run or in the corpus."""
 
     name: str
-    start: int
-    fingerprints: Fingerprints
+    part: Part
+    span: slice  # Its place among the sentences of the run, or of the corpus.
     is_stream: bool  # Standard input or a Python object, which has no path.
     identity: Hashable | None  # Equal for all paths to one file. None if it cannot be found.
 
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.fingerprints)
+
+class Sentences:
+    """The files of a run or a corpus, and each sentence's fingerprint and the hash of its text."""
+
+    def __init__(self, sentences: Iterable[StoredSentence]) -> None:
+        fingerprints, texts = array("q"), array("q")
+        self.files: list[_File] = []
+        for (part, source), group in groupby(sentences, lambda each: each[:2]):
+            start = len(texts)
+            for each in group:
+                fingerprints.frombytes(each.fingerprint)
+                texts.append(hash(each.text.strip()))  # Only some formats keep outer spaces.
+            is_stream = source is None or source.startswith(_STREAMS)
+            name, span = source or "a Python corpus", slice(start, len(texts))
+            identity = None if is_stream else _identity(Path(part.directory or "", name))
+            self.files.append(_File(name, part, span, is_stream, identity))
+        self.fingerprints, self.texts = np.asarray(fingerprints), np.asarray(texts)
 
 
 class Overlap:
-    """A comparison of one corpus with the sentences of a run. `choice` is that of --overlap."""
+    """Compares one corpus with a run. `choice` is the value of --overlap."""
 
     def __init__(
-        self, run_name: str, stored: Sequence[StoredFile], corpus: Corpus, choice: str | None
+        self, run_name: str, stored: Sentences, corpus: Corpus, choice: str | None
     ) -> None:
-        self._run_name, self._choice = run_name, choice
-        self._files = list(_files_of(corpus))
-        self._fingerprints = _joined(self._files)
-        self._stored = list(_stored_files(stored, self._files))
-        self._unfinished = {each.start for each in stored if not each.finished}
-        self._by_identity: dict[Hashable, list[_File]] = defaultdict(list)
-        self._by_first_sentence: dict[int, list[_File]] = defaultdict(list)
-        self._identities_by_part: dict[int, set[Hashable]] = defaultdict(set)
-        for origin, each in zip(stored, self._stored, strict=True):
-            self._identities_by_part[origin.part.start].add(each.identity)
-            self._by_first_sentence[int(each.fingerprints[0])].append(each)
-            if each.identity is not None:
-                self._by_identity[each.identity].append(each)
-        self._notes: list[str] = []
-
-    def repeated_part(self, parts: Sequence[Part]) -> Part | None:
-        """The part that this corpus repeats, among `parts` that have exactly its sentences.
-
-        None if it is another file, which is the same only by chance or by the user's word.
-        """
-        identities = {file.identity for file in self._files} - {None}
-        for part in parts:
-            if self._identities_by_part[part.start] <= identities:
-                log.info("The run %s already has this corpus; nothing is added.", self._run_name)
-                return part
-        are_other_files = identities and all(
-            None not in self._identities_by_part[part.start] for part in parts
+        self._run, self._stored, self._choice = f"The run {run_name}", stored, choice
+        part = Part(0, 0, None, corpus.directory)
+        self._given = Sentences(
+            StoredSentence(part, each.source, each.fingerprint, each.text)
+            for each in corpus.records()
         )
-        by_chance = self._choice is None and not _is_beyond_chance(self._fingerprints)
-        if not parts or (are_other_files and (by_chance or self._choice == "keep")):
-            return None
-        log.warning("The run %s already has exactly this corpus; nothing is added.", self._run_name)
-        return parts[-1]
+        self._stored_files = list(_resolve_old_paths(stored.files, self._given.files))
+        self._by_identity: dict[Hashable, list[_File]] = defaultdict(list)
+        for file in self._stored_files:
+            self._by_identity[file.identity].append(file)
+        self.notes: list[str] = []  # Warnings, to be logged once the append is certain to go ahead.
 
-    def skipped(self) -> Ranges:
-        """The ranges of the corpus's sentences that the run has already."""
-        is_new = np.ones(len(self._fingerprints), bool)
-        grown, position = set(), 0
-        for file in self._files:
-            own = self._by_identity.get(file.identity, [])
-            if position == file.start and (known := self._known_from_same_file(file, own)):
-                grown.add(file.identity)
-                position += known
-            if position < file.stop and self._choice != "keep":
-                position += self._known_from_elsewhere(file, position, file.identity in grown)
-            is_new[file.start : position] = False
-            position = max(position, file.stop)
-        self._check_repeats(is_new, grown)
-        if not is_new.all():
-            log.info(
-                "The run %s already has %s of this corpus; adding the other %s.",
-                *(self._run_name, count(int((~is_new).sum()), "sentence"), f"{is_new.sum():,}"),
+    def repeated_part(self, equal: Sequence[Part]) -> Part | None:
+        """The part that this corpus repeats, among those with exactly the same sentences.
+
+        None if the corpus is another file, which is equal by chance or has --overlap keep.
+        """
+        given = {file.identity for file in self._given.files} - {None}
+        stored = {
+            part: {file.identity for file in self._stored_files if file.part == part}
+            for part in equal
+        }
+        if same := next((part for part in equal if stored[part] <= given), None):
+            log.info("%s already has this corpus; nothing is added.", self._run)
+            return same
+        are_other_files = given and all(None not in each for each in stored.values())
+        by_chance = self._choice is None and len(np.unique(self._given.texts)) < _BEYOND_CHANCE
+        if not equal or (are_other_files and (by_chance or self._choice == "keep")):
+            return None
+        log.warning("%s already has exactly this corpus; nothing is added.", self._run)
+        return equal[-1]
+
+    def skipped(self, unfinished: set[Part]) -> Ranges:
+        """The ranges of the corpus's sentences to leave out."""
+        texts, stored = self._given.texts, np.sort(self._stored.texts)
+        is_new = np.ones(len(texts), bool)
+        for file in self._given.files:
+            is_new[file.span][: self._count_read_before(file, unfinished)] = False
+        if self._choice != "keep" and not unfinished:
+            is_new[: self._count_continued()] = False
+        repeats = is_new & (_count_in(texts, stored) > 0)
+        if self._choice == "skip":  # A text that the run has twice is left out twice, no more.
+            repeats &= _count_earlier(texts) < _count_in(texts, stored)
+            is_new &= ~repeats
+        elif self._choice is None and repeats.any():
+            self._refuse_copies(is_new, repeats)
+        if repeats.any():
+            fate = "are left out" if self._choice == "skip" else "get rows of their own"
+            self.notes.append(
+                f"{self._run} already has the same text as "
+                f"{count(int(repeats.sum()), 'new sentence')}. These repeats {fate}."
             )
+        if not is_new.all():
+            known = f"{self._run} already has {count(int((~is_new).sum()), 'sentence')}"
+            log.info("%s of this corpus; adding the other %s.", known, f"{is_new.sum():,}")
         edges = np.flatnonzero(np.diff(is_new, prepend=True, append=True)).tolist()
         return tuple(zip(edges[::2], edges[1::2], strict=True))
 
-    def warn(self) -> None:
-        """Tell the user of each decision that rested on less than certainty."""
-        for note in self._notes:
-            log.warning("%s", note)
+    def _count_read_before(self, file: _File, unfinished: set[Part]) -> int:
+        """How many of the file's first sentences the run has from this same file.
 
-    def _known_from_same_file(self, file: _File, own: Sequence[_File]) -> int:
-        """How many of the file's first sentences were stored from it, by one append or several.
-
-        The file may have been written anew in between, so its earliest appends need not match.
+        The file may have been overwritten in between, so its earliest appends need not match.
         """
-        if any(each.start in self._unfinished for each in own):
+        earlier = self._by_identity[file.identity] if file.identity else []
+        if any(each.part in unfinished for each in earlier):
             raise RunConflictError(
-                f"The run {self._run_name} has not finished storing {file.name} from an earlier "
-                "command. Let that command finish, or repeat it, before you append this one."
+                f"{self._run} has not finished storing {file.name} from an earlier command. Let "
+                "that command finish, or repeat it, before you append this one."
             )
-        stored, offset = _joined(own), 0
-        for each in own:
-            length = min(len(stored) - offset, len(file.fingerprints))
-            if np.array_equal(stored[offset : offset + length], file.fingerprints[:length]):
-                if offset + length < len(stored):
-                    self._notes.append(
-                        f"The run {self._run_name} already has all of {file.name}, and more that "
-                        "once followed it; nothing of that file is added."
-                    )
-                return length
-            offset += len(each.fingerprints)
+        if not earlier:
+            return 0
+        given = self._given.fingerprints[file.span]
+        stored = np.concatenate([self._stored.fingerprints[each.span] for each in earlier])
+        for each in earlier:
+            if np.array_equal(stored[: len(given)], given[: len(stored)]):
+                return min(len(stored), len(given))
+            stored = stored[each.span.stop - each.span.start :]
+        self.notes.append(
+            f"{self._run} has other sentences from {file.name}, so the file or the options that "
+            "read it have changed."
+        )
         return 0
 
-    def _known_from_elsewhere(self, file: _File, position: int, has_grown: bool) -> int:
-        """How many sentences from `position` on the run got by another path, or from a stream."""
-        matches = list(self._matches(position, file.identity if has_grown else None))
-        if not matches:
-            return 0
-        shared = _joined(matches)
-        if self._choice == "skip":
-            return len(shared)
-        found = (
-            f"{count(len(shared), 'sentence')} of {file.name} repeat, in order, what the run "
-            f"{self._run_name} got from {matches[0].name}"
-        )
-        is_other_file = file.identity is not None and any(
-            each.identity not in (None, file.identity) for each in matches
-        )
-        if is_other_file and not _is_beyond_chance(shared):
-            return 0
-        # A stream has no path to go by. One that goes on from the run's end is taken to have grown.
-        continues_run = (
-            (file.is_stream or matches[-1].is_stream)
-            and matches[-1] is self._stored[-1]
-            and len(shared) > 1
-        )
-        if is_other_file or not (continues_run or _is_beyond_chance(shared)):
-            raise RunConflictError(
-                f"Cannot tell whether {file.name} is new or has grown: {found}. If these are the "
-                f"same records, give --overlap skip to add only the rest. {_IF_NEW}"
-            )
-        self._notes.append(f"The first {found}, so they are not added again (see --overlap).")
-        return len(shared)
+    def _count_continued(self) -> int:
+        """How many of the corpus's first sentences repeat the run's last files.
 
-    def _matches(self, position: int, counted: Hashable | None) -> Iterator[_File]:
-        """Stored files that the corpus repeats whole, one after another, from `position` on."""
-        earliest = 0
-        while position < len(self._fingerprints):
-            rest = self._fingerprints[position:]
-            whole = [
-                each
-                for each in self._by_first_sentence.get(int(rest[0]), [])
-                if each.start >= earliest
-                and each.start not in self._unfinished
-                and (counted is None or each.identity != counted)
-                and np.array_equal(each.fingerprints, rest[: len(each.fingerprints)])
+        A stream or a moved file has no path to compare, so only this shows that it has grown.
+        """
+        first, n_continued, has_stream, has_lost_file = self._given.files[0], 0, False, False
+        for file in reversed(self._stored_files):
+            last = self._stored.fingerprints[file.span.start :]
+            is_other_file = first.identity and file.identity not in (None, first.identity)
+            if is_other_file or len(last) > len(self._given.texts):
+                break
+            has_stream |= first.is_stream or file.is_stream
+            has_lost_file |= file.identity is None
+            least = 2 if has_stream else _BEYOND_CHANCE
+            is_enough = (has_stream or has_lost_file) and len(last) >= least
+            if is_enough and np.array_equal(last, self._given.fingerprints[: len(last)]):
+                n_continued = len(last)
+        if n_continued:
+            self.notes.append(
+                f"The first {count(n_continued, 'sentence')} of {first.name} are the last of the "
+                "run, so they are not added again (see --overlap)."
+            )
+        return n_continued
+
+    def _refuse_copies(self, is_new: NDArray[np.bool_], repeats: NDArray[np.bool_]) -> None:
+        """Refuse a file that seems to be edited, sampled, converted or cut from a stored one."""
+        texts = self._given.texts
+        shared = np.unique(texts[repeats])
+        stored = [self._stored.texts[file.span] for file in self._stored_files]
+        if (
+            any(_is_mostly(each, shared) for each in stored)
+            or any(self._is_copy(file, is_new[file.span], shared) for file in self._given.files)
+            or (len(shared) >= _COPIED_PASSAGE and _has_passage(texts[is_new], self._stored.texts))
+        ):
+            source = self._stored_files[
+                np.argmax([_count_in(each, shared).sum() for each in stored])
             ]
-            if not whole:
-                return
-            longest = max(whole, key=lambda each: len(each.fingerprints))
-            yield longest
-            position, earliest = position + len(longest.fingerprints), longest.stop
-
-    def _check_repeats(self, is_new: NDArray[np.bool_], grown: set[Hashable]) -> None:
-        """Refuse what was edited, reordered or sampled, which would be in the run twice."""
-        if self._choice == "keep":
-            return
-        new_by_file = [
-            file._replace(fingerprints=file.fingerprints[is_new[file.start : file.stop]])
-            for file in self._files
-            if file.identity not in grown and is_new[file.start : file.stop].any()
-        ]
-        for file in new_by_file:
-            if own := self._by_identity.get(file.identity):
-                before, now = np.unique(_joined(own)), np.unique(file.fingerprints)
-                if 2 * _is_among(now, before).sum() >= min(len(before), len(now)):
-                    raise self._would_repeat(file.name)
-                self._notes.append(
-                    f"The run {self._run_name} has other sentences from {file.name}, so the file "
-                    "or the options that read it have changed. All its sentences are added."
-                )
-        new, stored = np.unique(_joined(new_by_file)), np.unique(_joined(self._stored))
-        for files, others in ((self._stored, new), (new_by_file, stored)):
-            for file in files:
-                repeated = _is_among(np.unique(file.fingerprints), others)
-                if repeated.sum() >= max(_BEYOND_CHANCE, 0.9 * len(repeated)):
-                    raise self._would_repeat(file.name)
-        if repeats := int(_is_among(_joined(new_by_file), stored).sum()):
-            self._notes.append(
-                f"The run {self._run_name} already has the same text and fields as "
-                f"{count(repeats, 'new sentence')}. Repeated sentences get rows of their own."
+            raise RunConflictError(
+                f"{self._run} already has sentences of {source.name}, which --append would "
+                f"repeat: it has the text of {repeats.sum():,} of the "
+                f"{count(int(is_new.sum()), 'sentence')} to add. Give --overlap skip to leave "
+                "those out, or --overlap keep to add them again, or choose another --name."
             )
 
-    def _would_repeat(self, name: str) -> RunConflictError:
-        return RunConflictError(
-            f"The run {self._run_name} already has sentences of {name}, which --append would "
-            f"repeat. Append only what is new, or choose another --name. {_IF_NEW}"
-        )
+    def _is_copy(self, file: _File, is_new: NDArray[np.bool_], shared: Hashes) -> bool:
+        """Even one shared text counts if the file may be the very one that the run read."""
+        texts = self._given.texts[file.span]
+        if _is_mostly(texts[is_new], shared):
+            return True
+        if not is_new.all():  # The file has grown.
+            return False
+        if file.identity and (earlier := self._by_identity[file.identity]):
+            before = np.unique(np.concatenate([self._stored.texts[each.span] for each in earlier]))
+            return _is_mostly(texts, before, least=1) or _is_mostly(before, np.sort(texts), least=1)
+        may_be_same = self._stored_files if file.identity is None else self._by_identity[None]
+        stored = (self._stored.texts[each.span] for each in may_be_same)
+        return any(np.array_equal(each, texts[: len(each)]) for each in stored)
 
 
-def _files_of(corpus: Corpus) -> Iterator[_File]:
-    start = 0
-    for source, records in groupby(corpus.records(), lambda record: record.source):
-        fingerprints = array("Q")
-        for record in records:
-            fingerprints.frombytes(record.fingerprint)
-        yield _file(source, corpus.directory, start, np.frombuffer(fingerprints, np.uint64))
-        start += len(fingerprints)
-
-
-def _stored_files(stored: Sequence[StoredFile], given: Sequence[_File]) -> Iterator[_File]:
-    """Earlier releases did not note the folder that a relative path started from. Such a path is
+def _resolve_old_paths(stored: Sequence[_File], given: Sequence[_File]) -> Iterator[_File]:
+    """Earlier releases did not store the folder that a relative path started from. Such a path is
     taken to mean the `given` file whose path ends with it, unless it could mean two files.
     """
     by_ending: dict[tuple[str, ...], set[Hashable]] = defaultdict(set)
     for file in given:
-        names = Path(file.name).absolute().parts if file.identity is not None else ()
+        names = Path(file.name).absolute().parts
         for first in range(1, len(names)):
             by_ending[names[first:]].add(file.identity)
-    for each in stored:
-        fingerprints = np.frombuffer(each.fingerprints, np.uint64)
-        file = _file(each.source, each.part.directory, each.start, fingerprints)
-        if each.part.directory is None and not (file.is_stream or Path(file.name).is_absolute()):
+    for file in stored:
+        if file.part.directory is None and not file.is_stream:
             meanings = {file.identity, *by_ending[Path(file.name).parts]} - {None}
             file = file._replace(identity=meanings.pop() if len(meanings) == 1 else None)
         yield file
 
 
-def _file(
-    source: str | None, directory: str | None, start: int, fingerprints: Fingerprints
-) -> _File:
-    if source is None or source.startswith(_STREAMS):
-        return _File(source or "a Python corpus", start, fingerprints, True, None)
+def _identity(path: Path) -> Hashable | None:
     try:
-        status = Path(directory or "", source).stat()
-    except OSError:  # It was moved or deleted, or lies on another machine.
-        return _File(source, start, fingerprints, False, None)
-    return _File(source, start, fingerprints, False, (status.st_dev, status.st_ino))
+        status = path.stat()
+    except OSError:  # The file was moved or deleted, or is on another machine.
+        return None
+    return status.st_dev, status.st_ino
 
 
-def _joined(files: Sequence[_File]) -> Fingerprints:
-    return np.concatenate([np.zeros(0, np.uint64), *(file.fingerprints for file in files)])
+def _is_mostly(texts: Hashes, ordered: Hashes, least: int = _BEYOND_CHANCE) -> bool:
+    """Whether half of the different `texts`, and at least `least` of them, are in `ordered`."""
+    found = _count_in(np.unique(texts), ordered)
+    return bool(np.count_nonzero(found) >= max(least, len(found) / 2))
 
 
-def _is_beyond_chance(fingerprints: Fingerprints) -> bool:
-    return len(np.unique(fingerprints)) >= _BEYOND_CHANCE
+def _has_passage(texts: Hashes, stored: Hashes) -> bool:
+    """Whether a passage of consecutive texts follows the same order in `stored`."""
+    follows = np.isin(texts[:-1] * 31 + texts[1:], stored[:-1] * 31 + stored[1:])
+    return b"\1" * (_COPIED_PASSAGE - 1) in follows.tobytes()
 
 
-def _is_among(fingerprints: Fingerprints, ordered: Fingerprints) -> NDArray[np.bool_]:
-    """Like `np.isin`, which would sort a large run again for each small file."""
-    return np.asarray(
-        ordered.searchsorted(fingerprints, "right") > ordered.searchsorted(fingerprints)
-    )
+def _count_in(texts: Hashes, ordered: Hashes) -> Hashes:
+    """How often each text occurs in a sorted array."""
+    return ordered.searchsorted(texts, "right") - ordered.searchsorted(texts)
+
+
+def _count_earlier(texts: Hashes) -> Hashes:
+    """How often each text has occurred before its own position."""
+    order = texts.argsort(kind="stable")
+    return order.argsort() - texts[order].searchsorted(texts)

@@ -85,7 +85,7 @@ def test_a_new_file_may_begin_with_the_runs_last_sentences(add, address, caplog,
     if released:
         forget_directories(address)
     assert add(file("b.txt", *later)) == add("b.txt") == add("a.txt") == ["Yes.", *later]
-    assert "same text and fields as 1 new sentence" in caplog.text
+    assert "same text as 1 new sentence" in caplog.text
 
 
 def test_a_new_file_is_added_even_where_the_corpus_as_a_whole_looks_the_same(add):
@@ -116,11 +116,11 @@ def test_a_pilot_grows_after_another_file_was_appended(add):
 
 
 @pytest.mark.parametrize("choice", ["skip", "keep"])
-@pytest.mark.parametrize("case", ["copied", "renamed", "list", "earlier list"])
+@pytest.mark.parametrize("case", ["copied", "renamed", "list", "earlier list", "long earlier list"])
 def test_what_is_ambiguous_is_refused_until_overlap_settles_it(add, case, choice):
-    first = {"copied": MANY, "list": ["Yes."]}.get(case, ["Yes.", "No."])
+    first = {"copied": MANY, "long earlier list": MANY, "list": ["Yes."]}.get(case, ["Yes.", "No."])
     before, later = add(first if "list" in case else file("a.txt", *first)), [*first, "More"]
-    if case == "earlier list":
+    if "earlier" in case:
         before = add(["Between"])
     if case == "renamed":
         Path("a.txt").unlink()
@@ -133,11 +133,11 @@ def test_what_is_ambiguous_is_refused_until_overlap_settles_it(add, case, choice
 
 @pytest.mark.parametrize("way", ["moved", "list", "stdin"])
 def test_a_long_beginning_identifies_a_corpus_that_has_no_known_path(add, monkeypatch, caplog, way):
-    add(file("a.txt", *MANY)), add(file("b.txt", "Between"))
+    add(file("b.txt", "Before")), add(file("a.txt", *MANY))
     moved = file("a.txt", *MANY, "More").rename("c.txt")
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(moved.read_bytes())))
     corpus = {"moved": moved, "list": [*MANY, "More"], "stdin": "-"}[way]
-    assert add(corpus) == [*MANY, "Between", "More"]
+    assert add(corpus) == ["Before", *MANY, "More"]
     assert "The first 12 sentences" in caplog.text
 
 
@@ -157,6 +157,47 @@ def test_an_edited_corpus_is_refused_under_any_name(add, way):
     with pytest.raises(RunConflictError, match=r"already has sentences of a\.txt|/a\.txt"):
         add(corpus)
     assert add(corpus, overlap="keep") == MANY + edited
+
+
+@pytest.mark.parametrize("size", [3, 30])
+@pytest.mark.parametrize("name", ["a.csv", "b.csv"])
+def test_the_same_texts_with_other_fields_are_repeats(add, name, size):
+    texts = [f"Line {n}" for n in range(size + 3)]
+    add(file("a.csv", "text,n", *(f"{text},1" for text in texts[:size])))
+    file(name, "text,n,label", *(f"{text},1.0,x" for text in texts))
+    with pytest.raises(RunConflictError, match=f"the text of {size} of the {size + 3} sentences"):
+        add(name)
+    assert add(name, overlap="skip") == add(name) == texts
+
+
+@pytest.mark.parametrize("first", [15, 90])
+def test_skip_leaves_out_a_partial_overlap_and_counts_it(add, caplog, first):
+    texts = [f"Line {n}" for n in range(2 * first + 15)]
+    add(file("a.txt", *texts[: first + 15]))
+    with pytest.raises(RunConflictError, match="--overlap skip"):
+        add(file("b.txt", *texts[first:]))
+    assert add("b.txt", overlap="skip") == texts
+    assert "same text as 15 new sentences. These repeats are left out" in caplog.text
+
+
+def test_skip_leaves_out_a_text_only_as_often_as_the_run_has_it(add):
+    add(file("a.txt", "Yes.", "No."))
+    later = file("b.txt", "New", "Yes.", "Last", "Yes.")
+    assert add(later, overlap="skip") == ["Yes.", "No.", "New", "Last", "Yes."]
+
+
+def test_a_record_that_is_partly_skipped_keeps_a_number_of_its_own(add):
+    add(["A"])
+    options = {"text_field": ["x", "y"], "overlap": "skip"}
+    assert add([{"x": "A", "y": "B"}], **options) == ["A", "B"]
+
+
+def test_shards_may_share_scattered_sentences(add):
+    shards = [
+        [each for line in MANY for each in (line, f"{n} {line}", f"{line} {n}")] for n in "ab"
+    ]
+    add(file("a.txt", *shards[0]))
+    assert add(file("b.txt", *shards[1])) == shards[0] + shards[1]
 
 
 def test_a_sample_of_a_file_that_the_run_has_is_refused(add):
