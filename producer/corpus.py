@@ -4,13 +4,14 @@ import hashlib
 import json
 import os
 import random
+import re
 import tempfile
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
@@ -44,16 +45,15 @@ class Corpus:
 
         def remaining() -> Iterator[Record]:
             edges, previous, n_dropped = list(chain.from_iterable(skipped)), -1, 0
-            for index, record in enumerate(self.records()):
-                if bisect_right(edges, index) % 2:
-                    n_dropped += record.record - previous
-                else:
-                    yield record._replace(record=record.record - n_dropped)
-                previous = record.record
+            for number, group in groupby(enumerate(self.records()), lambda each: each[1].record):
+                kept = [record for index, record in group if not bisect_right(edges, index) % 2]
+                n_dropped += 0 if kept else number - previous
+                yield from (record._replace(record=number - n_dropped) for record in kept)
+                previous = number
 
-        return (
-            _count_and_hash(self.stem, remaining(), remaining, self.directory) if skipped else self
-        )
+        if not skipped:
+            return self
+        return _count_and_hash(self.stem, remaining(), remaining, self.directory)
 
 
 @contextmanager
@@ -66,7 +66,7 @@ def open_corpus(
     on instead, and has no size or digest.
     """
     options = reading or Reading()
-    paths = _as_paths(source)
+    paths = _as_paths(source, options)
     relative = any(path != files.STDIN and not path.is_absolute() for path in paths or ())
     found = files.list_files(paths or (), options)
     if paths is None:
@@ -120,29 +120,45 @@ def _check_parallel(found: Sequence[tuple[Path, Any]], reading: Reading) -> None
         raise CorpusError("Standard input can hold the corpus or its answers, but not both.")
 
 
-def _as_paths(source: Source) -> list[Path] | None:
-    """A list of strings is sentences, unless every one is the name of a corpus file."""
-    if (
-        isinstance(source, str)
-        and not _is_path(source)
-        and (" " in source or not source)
-        and not os.path.lexists(source)
-    ):
+def _as_paths(source: Source, reading: Reading) -> list[Path] | None:
+    """The paths that `source` names, or None if it holds the sentences themselves."""
+    if isinstance(source, str) and (" " in source or not source) and not _may_be_path(source):
         raise CorpusError(
             f"There is no file {source[:60]!r}. Pass sentences in a list, or one to `analyze`."
         )
-    items = [source] if isinstance(source, str | os.PathLike) else source
-    if isinstance(items, Sequence) and items and (items is not source or all(map(_is_path, items))):
-        return [Path(os.path.expanduser(item)) for item in items]  # noqa: PTH111
-    return None
+    if isinstance(source, str | os.PathLike):
+        source = [source]
+    elif not (isinstance(source, Sequence) and source and all(map(_may_be_path, source))):
+        return None
+    elif not any(map(_is_clearly_path, source)):
+        if all(re.search(r"\w", item) and _exists(item) for item in source):
+            doubt = f"{source[0]!r} may be a sentence, or the file or folder of that name"
+            fix = 'Pass a path as Path(...), or a sentence as {"text": ...}.'
+            if len(set(source)) > 1:
+                raise CorpusError(f"{doubt}, and so may the rest of the list. {fix}")
+            reading.warn(f"{doubt}; reading it as a sentence. {fix}")
+        return None
+    return [Path(os.path.expanduser(item)) for item in source]  # noqa: PTH111
 
 
-def _is_path(item: object) -> bool:
+def _may_be_path(item: Any) -> bool:
+    if _is_clearly_path(item):
+        return True
+    return isinstance(item, str) and (_exists(item) or ("/" in item and " " not in item))
+
+
+def _is_clearly_path(item: Any) -> bool:
+    """A bare word such as "tests" is not, even if a folder has that name."""
     if not isinstance(item, str):
         return isinstance(item, os.PathLike)
     if format_by_name(Path(item)) and len(item.split()) == 1:
         return True
-    return ("/" in item or "." in item) and os.path.isfile(item)  # noqa: PTH113 (Path's own raises on a long text)
+    return bool(re.search(r"\w[/.]|[/.]\w", item)) and _exists(item)
+
+
+def _exists(name: str) -> bool:
+    """Unlike `Path`'s methods, these do not raise on a long text or an unknown user."""
+    return "\0" not in name and os.path.lexists(os.path.expanduser(name))  # noqa: PTH111
 
 
 def _select(rows: Iterator[list[Record]], reading: Reading) -> Iterator[Record]:

@@ -4,12 +4,11 @@ JMESPath has the same syntax, but it can neither prefer a key that has a dot in 
 ignore letter case, nor look into a table's cell that holds JSON.
 """
 
-import ast
-import json
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any
+
+from attnflow.producer.fields.cells import parse_cell
 
 ABSENT: Any = object()  # The record has no such field. A field that is there may still be None.
 
@@ -49,19 +48,10 @@ def look_up(fields: Mapping[str, Any], path: str) -> Any:
 def _descend(value: Any, rest: str) -> Any:
     if not rest:
         return value
-    value = opened(value)
+    value = parse_cell(value)
     if isinstance(value, Mapping) and rest.startswith("."):
         return look_up(value, rest[1:])
     if isinstance(value, list | tuple) and (index := _INDEX.match(rest)):
         inside = -len(value) <= int(index[1]) < len(value)
         return _descend(value[int(index[1])], rest[index.end() :]) if inside else None
     return ABSENT
-
-
-def opened(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON or, if pandas wrote it, as Python."""
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(value.strip())
-    return value

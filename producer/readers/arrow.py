@@ -60,7 +60,7 @@ def _numbered(batches: Iterable[Any], schema: Any) -> Iterator[Row]:
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     classes = classes_in(described.get("info", {}).get("features"))
     for number, fields in enumerate((row for batch in batches for row in _rows(batch)), 1):
-        yield Row(fields, number, classes=classes)
+        yield Row(fields, number, from_arrow=True, classes=classes)
 
 
 def _rows(batch: Any) -> Any:

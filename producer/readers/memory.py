@@ -4,6 +4,8 @@ import io
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from attnflow.errors import CorpusError
 from attnflow.producer.fields.class_names import classes_in
 from attnflow.producer.options import Reading
@@ -16,41 +18,41 @@ def read_object(corpus: Any, reading: Reading) -> Iterator[Row]:
     if isinstance(corpus, io.TextIOBase):
         return read_text(corpus, "The corpus", reading)
     if isinstance(corpus, Mapping):
+        keys = ", ".join(map(str, list(corpus)[:10]))
         raise CorpusError(
-            "A corpus is not a mapping (this has "
-            f"{', '.join(map(str, list(corpus)[:10]))}); pass one "
-            "split of it, a data frame, or a list of dicts."
+            f"A corpus is not a mapping (this has {keys}); pass one split of it, a data frame, or "
+            "a list of dicts."
         )
-    features = getattr(corpus, "features", None)  # Those of a Hugging Face dataset.
-    classes = (
-        classes_in(features.to_dict())
-        if isinstance(features, dict) and hasattr(features, "to_dict")
-        else None
-    )
+    features: Any = getattr(corpus, "features", None)
+    is_dataset = isinstance(features, dict) and hasattr(features, "to_dict")  # Hugging Face's.
+    classes = classes_in(features.to_dict()) if is_dataset else None
+    from_arrow = is_dataset or hasattr(corpus, "iter_rows") or _is_arrow_frame(corpus)
     # A line's ending would be a token to some models.
     items = (item.rstrip("\r\n") if isinstance(item, str) else item for item in _items(corpus))
-    return (Row(item, classes=classes) for item in items)
+    return (Row(item, from_arrow=from_arrow, classes=classes) for item in items)
+
+
+def _is_arrow_frame(corpus: Any) -> bool:
+    """pandas turns Arrow's lists into NumPy arrays, unless it keeps Arrow's own types."""
+    return hasattr(corpus, "itertuples") and any(
+        "list<" in str(column.dtype) or any(isinstance(cell, np.ndarray) for cell in column)
+        for _, column in corpus.items()
+    )
 
 
 def _items(corpus: Any) -> Any:
     if hasattr(corpus, "itertuples"):  # pandas
-        frame = (
-            corpus.reset_index()
-            if any(corpus.index.names) and not {*corpus.index.names} & {*corpus.columns}
-            else corpus
-        )
-        if not frame.columns.is_unique:
+        if any(corpus.index.names) and {*corpus.index.names}.isdisjoint(corpus.columns):
+            corpus = corpus.reset_index()
+        if not corpus.columns.is_unique:
             raise CorpusError("Two of the frame's columns have the same name; rename one.")
-        return (
-            dict(zip(map(str, frame.columns), row, strict=True))
-            for row in frame.itertuples(index=False, name=None)
-        )
+        names, rows = list(map(str, corpus.columns)), corpus.itertuples(index=False, name=None)
+        return (dict(zip(names, row, strict=True)) for row in rows)
     if hasattr(corpus, "iter_rows"):  # Polars
-        return iter(corpus.iter_rows(named=True))
-    if isinstance(corpus, bytes) or not (
-        isinstance(corpus, Iterable) or hasattr(corpus, "__getitem__")
-    ):
+        return corpus.iter_rows(named=True)
+    is_iterable = isinstance(corpus, Iterable) or hasattr(corpus, "__getitem__")
+    if isinstance(corpus, bytes) or not is_iterable:
         raise CorpusError(
             f"A corpus is a path, or an iterable of strings or dicts; not {type(corpus).__name__}."
         )
-    return iter(corpus)
+    return corpus

@@ -1,5 +1,6 @@
 """Parallel files: a corpus whose answers stand in a second file, line by line."""
 
+import re
 from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
@@ -26,6 +27,12 @@ def with_answers(rows: Iterator[Row], source: str, reading: Reading) -> Iterator
                 last_filled[side] = last_filled[side] if _is_blank(each) else number
         row, answer = pair
         if row is not None and answer is not None and number in last_filled:
+            if re.fullmatch(r'\{\s*".*\}', str(answer.content)):
+                reading.warn(
+                    f"{path} seems to hold JSON, but each line of an --answer-file is taken as "
+                    "it is. Put the answers in the corpus and give --answer-field, or save them "
+                    "as plain text."
+                )
             yield row._replace(answer=str(answer.content))
     if lengths[0] != lengths[1] and last_filled[0] != last_filled[1]:
         raise CorpusError(

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from attnflow.errors import CorpusError
+from attnflow.errors import CorpusError, SentenceError
 from attnflow.helpers.checks import flag
+from attnflow.producer.fields.cells import parse_cell
 from attnflow.producer.fields.class_names import SUFFIX, ClassField, name_classes
-from attnflow.producer.fields.nested import ABSENT, beginnings, look_up, matching, opened
+from attnflow.producer.fields.nested import ABSENT, beginnings, look_up, matching
 from attnflow.producer.fields.prompt import BRACES
 from attnflow.producer.fields.values import plain
 from attnflow.producer.options import Reading
@@ -45,7 +47,7 @@ class FieldNames:
         matches, path = self.matches(name), name.strip()
         if len(matches) == 1:
             return matches[0]
-        if not matches and any(look_up(fields, path) is not ABSENT for fields in self._values):
+        if not matches and any(_has_path(fields, path) for fields in self._values):
             self.nested.append(path)
             return path
         problem = "several fields" if matches else "no field"
@@ -65,7 +67,10 @@ class FieldNames:
         others = {self.added.get(name, name) for name in outers if name}
         candidates = usual or [name for name in self.own if name not in others]
         if len(candidates) > 1 or (self.own and not candidates):
-            chat = ", or give --chat" * bool(self.matches("messages") and not reading.chat)
+            if reading.chat and (sharegpt := self.matches("conversations")):
+                return sharegpt[0]
+            has_chats = self.matches("messages") or self.matches("conversations")
+            chat = ", or give --chat" if has_chats and not reading.chat else ""
             raise CorpusError(
                 f"{self._label}: cannot tell which field is the text; {self._listing()}. Name "
                 f"it with --text-field{chat}."
@@ -105,5 +110,13 @@ class FieldNames:
 
     def _inner_names(self) -> Iterator[str]:
         for name, value in chain.from_iterable(fields.items() for fields in self._values):
-            if isinstance(inner := opened(value), dict):
-                yield from (f"{name}.{key}" for key in inner)
+            with suppress(SentenceError):
+                if isinstance(inner := parse_cell(value), dict):
+                    yield from (f"{name}.{key}" for key in inner)
+
+
+def _has_path(fields: Mapping[str, Any], path: str) -> bool:
+    try:
+        return look_up(fields, path) is not ABSENT
+    except SentenceError:  # The field is there but damaged, so only this record will fail.
+        return True

@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
+from attnflow.core.text.answers import ASSISTANT
 from attnflow.core.text.records import UNSTORABLE, Record, text_fault
 from attnflow.errors import CorpusError, SentenceError
 from attnflow.producer.fields.nested import ABSENT, look_up
@@ -22,6 +23,7 @@ from attnflow.producer.records.messages import (
     read_context,
     read_conversation,
     system_prompt,
+    without_null_keys,
 )
 from attnflow.producer.records.prompt_fields import PromptFields
 from attnflow.producer.records.targets import place_target
@@ -94,6 +96,8 @@ class _Fields:
         if not self._texts:
             taken = (self._pair, self._target, self._answer, *self._typed.values())
             self._texts = [None if self._prompt else names.plain_text(reading, taken)]
+        if reading.chat and self._answer:
+            self._answer = self._conversation_answer(self._answer)
         self._used = {*self._texts, self._pair, self._id, self._answer}
         self._decodable = self._used | {*(self._prompt.names.values() if self._prompt else ())}
         for key in self._typed.keys() & {"label", "versus"}:
@@ -103,6 +107,18 @@ class _Fields:
                 f"{self._target} counts from the start of the first text. If it counts from "
                 f"{self._pair}, give --target-in second; --dry-run shows the targets."
             )
+
+    def _conversation_answer(self, path: str) -> str:
+        """`messages[-1].content` means `messages`: the model must not read that message twice."""
+        for name in filter(None, self._texts):
+            if path.casefold().startswith(f"{name.casefold()}["):
+                if re.fullmatch(r"\[-1\](\.content|\.value)?", path[len(name) :].casefold()):
+                    return name
+                raise CorpusError(
+                    f"--answer-field {path} is inside the conversation, so the model would read "
+                    f"it twice. Give --answer-field {name} to explain the last message."
+                )
+        return path
 
     def records(self, row: Row) -> list[Record]:
         fields: dict[Any, Any] = {self._answer: row.answer} if self._reading.answer_file else {}
@@ -121,8 +137,11 @@ class _Fields:
             and not (name in added and self._names.added[name] in self._used)
         }
         for path in self._names.nested:
-            if (value := look_up(given, path)) is not ABSENT:
-                fields[path] = self._plain(value)
+            try:
+                if (value := look_up(given, path)) is not ABSENT:
+                    fields[path] = self._plain(value)
+            except SentenceError as fault:
+                row = row._replace(error=str(fault))
         fields = given | fields
         identity = fields.get(self._id) if self._id else None
         identity = identity if identity is None else as_text(identity).strip()
@@ -146,7 +165,10 @@ class _Fields:
         others: dict[str, Any],
     ) -> Record:
         parts, indent, error = self._parts(row, name, fields)
-        chat = self._chat(None if self._prompt else parts[0], name, fields)
+        chat_input = [None if self._prompt else parts[0], fields]
+        if row.from_arrow and self._reading.chat:
+            chat_input = without_null_keys(chat_input)
+        chat = self._chat(name, *chat_input)
         if chat.turns:
             parts[0] = chat.text
         error = error or chat.error or text_fault(parts[0])
@@ -227,7 +249,7 @@ class _Fields:
             parts.pop()
         return parts, indent, error
 
-    def _chat(self, text: Any, name: str | None, fields: Mapping[Any, Any]) -> Record:
+    def _chat(self, name: str | None, text: Any, fields: Mapping[Any, Any]) -> Record:
         """What is particular to a prompt: any turns and any answer, or else an error."""
         found, own = _NO_CHAT, self._answer is not None and self._answer == name
         try:
@@ -249,6 +271,11 @@ class _Fields:
         answer = as_text(answer).strip() if isinstance(answer, str | int | float) else answer
         if fault := text_fault(answer):
             return found._replace(error=f"as to its {self._answer}, {fault}")
+        last = found.turns[-1] if found.turns else None
+        if last and last.role == ASSISTANT and found.text[last.start :].strip() == answer:
+            return found._replace(
+                error=f"its last message is its answer already; give --answer-field {name}"
+            )
         return found._replace(answer=answer)
 
     def _user_turn(self, fields: Mapping[Any, Any]) -> Record:

@@ -4,7 +4,6 @@ Whatever else a chat template reads, such as tools and calls of them, goes into 
 These functions raise `SentenceError` with the reason why a sentence fails.
 """
 
-import ast
 import json
 import re
 from collections.abc import Mapping
@@ -14,12 +13,16 @@ from typing import Any, NamedTuple, cast
 from attnflow.core.text.answers import ASSISTANT
 from attnflow.core.text.records import UNSTORABLE, ChatExtras, Record, Turn, text_fault
 from attnflow.errors import SentenceError
+from attnflow.producer.fields.cells import is_numpy_text, parse_cell
 
 _ROLES = ("system", "developer", "user", "tool", "function", "ipython", ASSISTANT)
 _SHAREGPT_KEYS = {"from": "role", "value": "content", "role": "role", "content": "content"}
 _SHAREGPT_ROLES = {"human": "user", "gpt": ASSISTANT, "observation": "tool"}
 _SHAREGPT_CALL = "function_call"
-_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""", re.IGNORECASE)
+_AS_TEXT = re.compile(
+    r"""\s*\[\s*\{\s*(["'](role|content|from)["']\s*:|.*["'](role|from)["']: ["'](user|human))""",
+    re.IGNORECASE | re.DOTALL,
+)
 _RECORD_AS_TEXT = re.compile(r'\s*\{.*"(messages|conversations)"\s*:\s*\[', re.DOTALL)
 
 
@@ -92,6 +95,21 @@ def system_prompt(fields: Mapping[Any, Any]) -> str | None:
     return given if isinstance(given, str) and given.strip() else None
 
 
+def without_null_keys(value: Any) -> Any:
+    """Arrow gives each object the keys of all others in its column, with null values. A chat
+    template would write those into the prompt. Only a message's null `content` has a meaning.
+    """
+    if isinstance(value, list):
+        return [without_null_keys(item) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    return {
+        key: without_null_keys(item)
+        for key, item in value.items()
+        if item is not None or (key == "content" and "tool_calls" in value)
+    }
+
+
 def _answer(message: _Message) -> str:
     if "tool_calls" in message.others:
         raise SentenceError(
@@ -140,11 +158,9 @@ def _messages(value: Any) -> list[_Message]:
 
 
 def _parsed(text: str, what: str) -> Any:
-    """pandas writes a list into a cell as Python does."""
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(text)
-    raise SentenceError(f"its {what} are not valid JSON; write them with json.dumps")
+    if isinstance(parsed := parse_cell(text), str):
+        raise SentenceError(f"its {what} are not valid JSON; write them with json.dumps")
+    return without_null_keys(parsed) if is_numpy_text(text) else parsed
 
 
 def _message(number: int, given: Any) -> _Message:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from attnflow.producer.fields.cells import parse_cell
 from attnflow.producer.fields.prompt import Filled, Prompt
 from attnflow.producer.options import BARE_TEXT, Reading
 from attnflow.producer.records.field_names import FieldNames
@@ -28,6 +29,12 @@ class PromptFields:
             value = fields.get(field)
             if padded and field in fields and isinstance(value, str | None):
                 value = (value or "").strip()
+                if isinstance(items := parse_cell(value), list):
+                    value = items
+                    self._warn(
+                        f"{self._label}: where {name} holds a list, the --prompt puts its items on "
+                        "a line each. To keep such a cell as text, use JSON Lines."
+                    )
             if value in ("", []):
                 self._warn(f"{self._label}: where {name} is empty, the --prompt has nothing there.")
             values[name] = value

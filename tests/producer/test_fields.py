@@ -11,7 +11,9 @@ import pytest
 
 import attnflow
 from attnflow import CorpusError, SettingsError
+from attnflow.producer.corpus import open_corpus
 from attnflow.producer.fields.prompt import Prompt
+from attnflow.producer.options import Reading
 from support.corpora import write_corpus
 from support.reading import read, records, texts
 
@@ -28,8 +30,14 @@ SAVERS = {
     "json.csv": lambda frame, name: frame.assign(answers=frame.answers.map(json.dumps)).to_csv(
         name
     ),
+    "numpy.csv": lambda frame, name: through_parquet(frame).to_csv(name),
     "a.xlsx": lambda frame, name: frame.to_excel(name, index=False),
 }
+
+
+def through_parquet(rows):
+    """Its lists come back as NumPy arrays."""
+    return pd.read_parquet(io.BytesIO(pd.DataFrame(rows).to_parquet()))
 
 
 @pytest.fixture(params=[*SAVERS, "list", "frame of arrays"])
@@ -37,11 +45,7 @@ def squad(request):
     if request.param in SAVERS:
         SAVERS[request.param](pd.DataFrame(SQUAD), request.param)
         return request.param
-    return (
-        SQUAD
-        if request.param == "list"
-        else pd.read_parquet(io.BytesIO(pd.DataFrame(SQUAD).to_parquet()))
-    )
+    return SQUAD if request.param == "list" else through_parquet(SQUAD)
 
 
 def test_a_prompt_and_a_nested_answer_read_the_same_from_every_format(squad):
@@ -56,6 +60,70 @@ def test_a_prompt_and_a_nested_answer_read_the_same_from_every_format(squad):
 def test_a_nested_text_reads_the_same_from_every_format(squad):
     found = records(squad, text_field="Answers.TEXT[-1]")
     assert (texts(found), found[0].field) == (["The cat", None], "Answers.TEXT[-1]")
+
+
+@pytest.mark.parametrize(
+    "items", [["red", "green"], ["it's", 'a "b" c', "d\\", "e' 'f" * 30], [1, -2, 3], [0.5, 2.0]]
+)
+def test_an_array_in_a_cell_reads_as_in_the_frame(items):
+    rows = [{"text": "Hi", "l": items, "d": {"l": [items, items]}}]
+    through_parquet(rows).to_csv("numpy.csv"), pd.DataFrame(rows).to_csv("python.csv")
+    for corpus in ("numpy.csv", "python.csv"):
+        (found,) = records(corpus, prompt="{l}", answer_field="l[0]", id_field="d.l[1][-1]")
+        expected = [str(item).removesuffix(".0") for item in items]
+        assert found.text.split("\n") == expected
+        assert (found.answer, found.external_id) == (expected[0], expected[-1])
+
+
+def test_an_array_that_numpy_cut_short_fails_with_the_cause():
+    through_parquet([{"text": "Hi", "l": list(range(2000))}]).to_csv("a.csv")
+    for options in ({"answer_field": "l[4]"}, {"prompt": "{l}"}):
+        assert "cut short" in records("a.csv", **options)[0].error
+
+
+def chats(source, **options):
+    with open_corpus(source, Reading(chat=True, **options)) as corpus:
+        return [(r.text, r.answer, r.error, json.loads(r.chat or "{}")) for r in corpus.records()]
+
+
+def test_arrows_null_keys_do_not_reach_the_chat_template():
+    def record(arguments):
+        call = {"function": {"name": "f", "arguments": arguments}}
+        called = {"role": "assistant", "content": None, "tool_calls": [call]}
+        messages = [{"role": "user", "content": "Hi"}, called]
+        return {"messages": messages, "tools": [arguments] * 2, "documents": [arguments] * 2}
+
+    rows = [record({"city": "Oslo"}), record({"unit": "C"})]
+    pd.DataFrame(rows).to_parquet("a.parquet"), through_parquet(rows).to_csv("a.csv")
+    for corpus in ("a.parquet", "a.csv", through_parquet(rows)):
+        assert chats(corpus) == chats(rows)
+    assert chats([record({"n": None})])[0][3]["tools"][0] == {"n": None}
+
+
+def test_a_conversations_last_message_is_never_read_twice():
+    turns = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}]
+    rows = [{"id": 1, "conversations": turns, "reply": "Yes"}]
+    for path in ("conversations", "conversations[-1]", "conversations[-1].value"):
+        assert chats(rows, answer_field=path) == [("Hi", "Yes", None, {})]
+    assert "give --answer-field conversations" in chats(rows, answer_field="reply")[0][2]
+    with pytest.raises(CorpusError, match="Give --answer-field conversations"):
+        chats(rows, answer_field="conversations[1].value")
+    assert chats([rows[0] | {"text": "Own"}])[0][0] == "Own"
+
+
+def test_a_list_of_folders_is_never_taken_for_sentences(caplog):
+    for folder in ("dd/train", "rev", "tests"):
+        Path(folder).mkdir(parents=True)
+        write_corpus(Path(folder, "a.txt"), [f"In {folder}"])
+    assert texts(records(["dd/train", "rev"])) == ["In dd/train", "In rev"]
+    assert texts(records(["rev", "tests/a.txt"])) == ["In rev", "In tests"]
+    for sentences in (["tests"], ["rev", "Hi"], [".", "/"], ["and/or"]):
+        assert texts(records(sentences)) == sentences
+    assert "'tests' may be a sentence, or the file or folder" in caplog.text
+    with pytest.raises(CorpusError, match=r"Pass a path as Path"):
+        records(["rev", "tests"])
+    with pytest.raises(CorpusError, match="Cannot read dd/tset"):
+        records(["dd/train", "dd/tset"])
 
 
 def test_every_field_may_be_nested():
@@ -232,12 +300,13 @@ def test_parallel_files_of_unequal_length_are_refused(prompts, answers, options)
         answered(prompts, answers, **options)
 
 
-def test_an_answer_file_goes_with_any_one_corpus_and_is_always_plain_text():
+def test_an_answer_file_goes_with_any_one_corpus_and_is_always_plain_text(caplog):
     Path("b.json.gz").write_bytes(gzip.compress(b'{"a": 1}\nx\ty\n'))
     Path("a.csv").write_text("id,text\n\n1,a\n2,b\n")
     for corpus in ("a.csv", ["a", "b"], iter([{"text": "a"}, {"text": "b"}])):
         found = records(corpus, answer_file="b.json.gz")
         assert [(r.text, r.answer) for r in found] == [("a", '{"a": 1}'), ("b", "x\ty")]
+    assert "b.json.gz seems to hold JSON" in caplog.text
     with pytest.raises(CorpusError, match="lines of one file"):
         records(["a.csv", "a.csv"], answer_file="b.json.gz")
     with pytest.raises(CorpusError, match=r"Cannot read gone\.txt"):
