@@ -32,20 +32,20 @@ Ranges = tuple[tuple[int, int], ...]  # Each has a start, and a stop that is exc
 
 @dataclass(frozen=True)
 class Part:
-    """A corpus that was given to a run, and where in the run it begins."""
+    """One corpus of a run, with the index of its first sentence. Each --append adds a part."""
 
     start: int
     first_record: int
     digest: str | None  # None for a stream.
     # The working directory, if the corpus was named by relative paths.
     directory: str | None = field(default=None, compare=False)
-    # The sentences of the corpus that are no part of it, since the run had them already.
+    # The corpus's sentences that were left out because the run already had them.
     skipped: Ranges = field(default=(), compare=False)
 
 
 class Booking(NamedTuple):
-    """Where an appended part will end. It holds that room until it is stored, so that several
-    producers can fill a run at once.
+    """Where an appended part will end. Its indices are reserved until it is stored, so that
+    several producers can fill a run at once.
     """
 
     stop: int
@@ -65,7 +65,7 @@ class StoredSentence(NamedTuple):
 
 
 def read_parts(connection: Connection, run_id: int) -> Parts:
-    """Each is stored as [start, first record, digest], then any booking, then any details."""
+    """A part is stored as [start, first record, digest], then any booking and details."""
     parts: Parts = {}
     for row in json.loads(read_run(connection, run_id).parts):
         details = row.pop() if isinstance(row[-1], dict) else {}
@@ -84,7 +84,7 @@ def book(
     booking: Booking,
     seen: tuple[Parts, Booking],
 ) -> bool:
-    """Let a run take more sentences. False if its parts or its end are no longer those `seen`."""
+    """Reserve indices for a part. False if the run's parts or end have changed since `seen`."""
     lock_corpus(database, connection, run_id)
     parts = read_parts(connection, run_id)
     if (parts, end_of(connection, run_id, parts)) != seen:
@@ -96,8 +96,8 @@ def book(
 def end_part(
     database: Database, connection: Connection, run_id: int, part: Part, stop: int
 ) -> int | None:
-    """Note that a corpus is stored up to index `stop`. If the run should end there too, but goes
-    on, returns its length.
+    """Mark a part as stored up to index `stop`. Returns None, or the run's length if the run
+    should end at `stop` but does not.
     """
     lock_corpus(database, connection, run_id)
     parts, run = read_parts(connection, run_id), read_run(connection, run_id)
@@ -111,7 +111,7 @@ def end_part(
 
 
 def end_of(connection: Connection, run_id: int, parts: Parts) -> Booking:
-    """One past the last sentence and the last record, stored or booked."""
+    """One past the last sentence and the last record, stored or reserved."""
     last = select(*tables.sentences.c["sentence", "record"]).filter_by(run_id=run_id)
     stored = connection.execute(last.order_by(tables.sentences.c.sentence.desc()).limit(1)).first()
     end = Booking(stored.sentence + 1, stored.record + 1) if stored else Booking(0, 0)

@@ -1,27 +1,26 @@
-"""A corpus, from wherever it comes, as a stream of records."""
+"""Opens a corpus (files, folders, standard input or a Python object) as a stream of records."""
 
 import hashlib
-import json
 import os
+import pickle
 import random
 import re
 import tempfile
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
-from attnflow.core.text.records import Record, Turn, Word
+from attnflow.core.text.records import Record
 from attnflow.errors import CorpusError
 from attnflow.producer.options import Reading
 from attnflow.producer.readers import files
 from attnflow.producer.readers.formats import format_by_name
 from attnflow.producer.readers.memory import read_object
-from attnflow.producer.readers.row import Row
 from attnflow.producer.records.answer_file import with_answers
 from attnflow.producer.records.from_rows import to_records
 from attnflow.producer.records.shuffling import shuffled
@@ -32,16 +31,16 @@ Records: TypeAlias = Callable[[], Iterator[Record]]
 
 @dataclass(frozen=True)
 class Corpus:
-    stem: str
+    stem: str  # The start of the run's default name.
     records: Records
-    # Unknown for a stream, which can be read only once.
+    # The size and the digest are unknown for a stream, which can be read only once.
     size: int | None = None
     digest: str | None = None
     n_records: int = 0  # One past the highest number of a record.
     directory: str | None = None  # The working directory, if its files have relative paths.
 
     def without(self, skipped: Sequence[tuple[int, int]]) -> "Corpus":
-        """The corpus less these ranges of sentences. Later records move up to close the gaps."""
+        """The corpus without these ranges of sentences. Its records are renumbered without gaps."""
 
         def remaining() -> Iterator[Record]:
             edges, previous, n_dropped = list(chain.from_iterable(skipped)), -1, 0
@@ -60,10 +59,10 @@ class Corpus:
 def open_corpus(
     source: Source, reading: Reading | None = None, *, streaming: bool = False
 ) -> Iterator[Corpus]:
-    """Read the corpus through once, so that a fault in it stops a run before it begins.
+    """Read the whole corpus once, so that an error in it stops a run before anything is stored.
 
-    What can be read only once is kept in a temporary file; with `streaming`, it is passed straight
-    on instead, and has no size or digest.
+    A source that can be read only once is copied to a temporary file. With `streaming`, its
+    records are passed on as they arrive instead, and the corpus has no size or digest.
     """
     options = reading or Reading()
     paths = _as_paths(source, options)
@@ -76,41 +75,35 @@ def open_corpus(
         repeatable = all(path != files.STDIN and path.is_file() for path, _ in found)
 
     if options.answer_file:
-        _check_parallel(found, options)
+        _check_answer_file(found, options)
         # The two lengths must be compared before anything is stored, and either may be a pipe.
         repeatable = streaming = False
 
-    def records_of(
-        rows: Iterator[Row], name: str | None, shared: Mapping[str, Any]
-    ) -> Iterator[list[Record]]:
-        rows = with_answers(rows, label, options) if options.answer_file else rows
-        return to_records(rows, name, options, shared)
+    def read_rows() -> Iterator[list[Record]]:
+        for path, shared in [(None, dict[str, Any]())] if paths is None else found:
+            rows = files.read_file(path, options) if path else read_object(source, options)
+            rows = with_answers(rows, label, options) if options.answer_file else rows
+            yield from to_records(rows, files.source_name(path) if path else None, options, shared)
 
     def read() -> Iterator[Record]:
-        if paths is None:
-            return _select(records_of(read_object(source, options), None, {}), options)
-        each = (
-            records_of(files.read_file(path, options), files.source_name(path), shared)
-            for path, shared in found
-        )
-        return _select(chain.from_iterable(each), options)
+        return _select(read_rows(), options)
 
     records = read()
     if (first := next(records, None)) is None:
         raise CorpusError(f"{label} is empty: there is no sentence in it.")
     records, directory = chain([first], records), str(Path.cwd()) if relative else None
-    with ExitStack() as stack:
-        if repeatable and not options.sample:
-            yield _count_and_hash(stem, records, read, directory)
-        elif streaming:
-            yield Corpus(stem, lambda: records, directory=directory)
-        else:
-            spool = stack.enter_context(tempfile.TemporaryFile("w+"))
-            records = _spooling(records, spool)
-            yield _count_and_hash(stem, records, lambda: _replay(spool), directory)
+    if repeatable and not options.sample:
+        yield _count_and_hash(stem, records, read, directory)
+    elif streaming:
+        yield Corpus(stem, lambda: records, directory=directory)
+    else:
+        with tempfile.TemporaryFile() as copy:
+            for record in records:
+                pickle.dump(record, copy)
+            yield _count_and_hash(stem, _replay(copy), lambda: _replay(copy), directory)
 
 
-def _check_parallel(found: Sequence[tuple[Path, Any]], reading: Reading) -> None:
+def _check_answer_file(found: Sequence[tuple[Path, Any]], reading: Reading) -> None:
     if len(found) > 1:
         raise CorpusError(
             f"--answer-file matches the lines of one file, and this corpus has {len(found):,}. "
@@ -170,7 +163,7 @@ def _select(rows: Iterator[list[Record]], reading: Reading) -> Iterator[Record]:
         for record in records:
             record = record._replace(record=number)
             yield shuffled(record, reading.seed) if reading.shuffle_words else record
-    if reading.answer_file:  # Its length is checked at the end, so a --limit must read on.
+    if reading.answer_file:  # The lengths of the two files are compared even under --limit.
         deque(rows, maxlen=0)
 
 
@@ -184,7 +177,7 @@ def _numbered(rows: Iterator[list[Record]], reading: Reading) -> Iterator[tuple[
 def _sample(
     rows: Iterable[tuple[int, list[Record]]], size: int, seed: int
 ) -> list[tuple[int, list[Record]]]:
-    """A reservoir sample, in the corpus's order. Only `random()` is the same in every Python."""
+    """A reservoir sample, in the corpus's order. Only `random()` is stable across versions."""
     draw, kept = random.Random(seed).random, []
     for row in rows:
         if row[0] < size:
@@ -204,18 +197,8 @@ def _count_and_hash(
     return Corpus(stem, again, size, digest.hexdigest(), last + 1, directory)
 
 
-def _spooling(records: Iterator[Record], spool: IO[str]) -> Iterator[Record]:
-    for record in records:
-        print(json.dumps(record), file=spool)
-        yield record
-
-
-def _replay(spool: IO[str]) -> Iterator[Record]:
-    spool.seek(0)
-    for line in spool:
-        record = Record(*json.loads(line))
-        target: Any = record.target
-        words = record.words and tuple(Word(*word) for word in record.words)
-        turns = record.turns and tuple(Turn(*turn) for turn in record.turns)
-        target = tuple(target) if isinstance(target, list) else target
-        yield record._replace(target=target, words=words, turns=turns)
+def _replay(copy: IO[bytes]) -> Iterator[Record]:
+    copy.seek(0)
+    with suppress(EOFError):
+        while True:
+            yield pickle.load(copy)

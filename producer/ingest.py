@@ -1,4 +1,4 @@
-"""Storing a corpus in a run, a window at a time. Run again, it goes on where it stopped."""
+"""Tokenizes a corpus and stores it in a run. An interrupted call resumes where it stopped."""
 
 import gc
 import hashlib
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# Sentences are sorted into batches within a window, and a window is one transaction.
+# A window is the consecutive records that are sorted into batches and stored in one transaction.
 _WINDOW_RECORDS = 4096
 _WINDOW_CHARACTERS = 1 << 20
 _OBJECTS_BETWEEN_COLLECTIONS = 2_000_000
@@ -47,14 +47,14 @@ class Ingest:
         append: bool = False,
         overlap: str | None = None,
     ) -> None:
-        """`on_window` is told how many sentences have been read."""
+        """After each window, `on_window` gets the number of sentences read so far."""
         placed = self._database.with_retries(partial(self._place, corpus, append, overlap))
         if placed is None:
             on_window(0)
             return
         part, corpus = placed
         index, tokenize = part.start, self._tokenizer.tokenize
-        # A stream's next window may be long in coming, and must not hold up the one that is there.
+        # Do not read ahead in a stream: waiting for its next window would delay the current one.
         read = windows(corpus.records())
         pairs = pairwise(chain(read, [[]])) if corpus.size else ((each, []) for each in read)
         with _rare_collections(), ThreadPoolExecutor(1) as pool:
@@ -67,27 +67,26 @@ class Ingest:
                     )
                 known = self._database.with_retries(partial(self._count_known, index, window))
                 begun, ahead = ahead, None
-                if known < len(window):  # The next is tokenized while the database takes this one.
+                if known < len(window):  # Tokenize the next window while this one is stored.
                     pieces = (begun or pool.submit(tokenize, window)).result()
                     ahead = pool.submit(tokenize, following) if following else None
                     storing = partial(self._store_window, part, index, window, pieces)
                     self._database.with_retries(storing)
                 index += len(window)
                 on_window(index - part.start)
-        total = self._database.transact(
-            partial(store.end_part, self._database), self._run.id, part, index
-        )
+        end_part = partial(store.end_part, self._database)
+        total = self._database.transact(end_part, self._run.id, part, index)
         if total is not None:
             raise self._conflict(f"it has {total:,} sentences, and this one {index:,}")
 
     def _place(
         self, corpus: Corpus, append: bool, choice: str | None
     ) -> tuple[Part, Corpus] | None:
-        """Where in the run the corpus goes, and what of it goes there; None if nothing is new.
+        """The corpus's position in the run, and the sentences to store; None if none is new.
 
-        A corpus that was given before goes where it went then.
+        A corpus that was given before keeps its earlier position, so that it resumes.
         """
-        while True:  # Again only if another producer got in first.
+        while True:  # Retry if another producer changes the run meanwhile.
             with self._database.read(snapshot=True) as connection:
                 parts = store.read_parts(connection, self._run.id)
                 run = read_run(connection, self._run.id)
@@ -105,7 +104,7 @@ class Ingest:
                     "command before you --append another. Producers that work side by side all "
                     "take --append."
                 )
-            self._refuse_unfinished_beginning(corpus, parts)
+            self._refuse_unfinished_prefix(corpus, parts)
             with self._database.read() as connection:
                 stored = Sentences(
                     store.stored_sentences(connection, self._run.id, parts, end.stop)
@@ -116,29 +115,28 @@ class Ingest:
             skipped = overlap.skipped({part for part, booking in parts.items() if booking})
             part = Part(*end, corpus.digest, corpus.directory, skipped)
             new = corpus.without(part.skipped)
-            if not new.size or self._book(part, new, (parts, end)):
-                for note in overlap.notes:
-                    log.warning("%s", note)
-                return (part, new) if new.size else None
+            if new.size:
+                booking = Booking(part.start + new.size, part.first_record + new.n_records)
+                book = partial(store.book, self._database)
+                with self._database.write() as connection:
+                    if not book(connection, self._run.id, part, booking, (parts, end)):
+                        continue
+            for note in overlap.notes:
+                log.warning("%s", note)
+            return (part, new) if new.size else None
 
-    def _book(self, part: Part, corpus: Corpus, seen: tuple[Parts, Booking]) -> bool:
-        assert corpus.size is not None
-        booking = Booking(part.start + corpus.size, part.first_record + corpus.n_records)
-        with self._database.write() as connection:
-            return store.book(self._database, connection, self._run.id, part, booking, seen)
-
-    def _refuse_unfinished_beginning(self, corpus: Corpus, parts: Parts) -> None:
-        """A corpus may have grown since an append of it was stopped. That append keeps its room."""
-        sizes = {
-            booking.stop - part.start + sum(stop - start for start, stop in part.skipped)
+    def _refuse_unfinished_prefix(self, corpus: Corpus, parts: Parts) -> None:
+        """Refuse a corpus that grew after an interrupted append, whose indices stay reserved."""
+        unfinished = {
+            (booking.stop - part.start + sum(b - a for a, b in part.skipped), part.digest)
             for part, booking in parts.items()
             if booking
         }
-        unfinished = {part.digest for part, booking in parts.items() if booking}
+        longest = max((size for size, _ in unfinished), default=0)
         digest = hashlib.sha256()
-        for size, record in enumerate(islice(corpus.records(), max(sizes, default=0)), 1):
+        for size, record in enumerate(islice(corpus.records(), longest), 1):
             digest.update(record.fingerprint)
-            if size in sizes and digest.hexdigest() in unfinished:
+            if (size, digest.hexdigest()) in unfinished:
                 raise RunConflictError(
                     f"The run {self._run.name} has not finished an earlier --append of this "
                     "corpus, which was shorter then. If that command has stopped, finish it by "
@@ -148,7 +146,7 @@ class Ingest:
     def _store_window(
         self, part: Part, start: int, window: Sequence[Record], pieces: Sequence[Tokenized]
     ) -> None:
-        # This goes round again only if another producer of the same run got in first.
+        # The loop repeats only if another producer stores some of these sentences first.
         while (known := self._count_known(start, window)) < len(window):
             start, window, pieces = start + known, window[known:], pieces[known:]
             with self._database.read() as connection:
@@ -160,9 +158,7 @@ class Ingest:
                     continue
                 raise self._conflict(f"it has {run.total:,} sentences, and this one more")
             more = self._run.settings.generate or 0
-            lengths = {
-                n: len(each.tokens) + more for n, each in enumerate(pieces) if not each.error
-            }
+            lengths = {n: len(p.tokens) + more for n, p in enumerate(pieces) if not p.error}
             limits = Limits.of(self._run, self._batch_tokens, budget)
             groups = list(group_by_length(lengths, limits))
             sentences = list(zip(window, pieces, strict=True))
@@ -170,22 +166,20 @@ class Ingest:
                 return
 
     def _count_known(self, start: int, window: Sequence[Record]) -> int:
-        """How many of the window's first sentences are stored already. They must be the same."""
+        """How many of the window's sentences are stored already. Raises if any of them differs."""
         with self._database.read() as connection:
             known = store.stored_fingerprints(connection, self._run.id, start, start + len(window))
             for index, (fingerprint, record) in enumerate(zip(known, window, strict=False), start):
-                if fingerprint != record.fingerprint and not self._is_older(fingerprint, record):
+                if fingerprint != record.fingerprint and not self._is_format_2(fingerprint, record):
                     text = store.stored_text(connection, self._run.id, index)
-                    differs = (
-                        "has other fields"
-                        if text == record.text
-                        else f"is {text[:40]!r}, not {record.text[:40]!r}"
-                    )
+                    if text == record.text:
+                        raise self._conflict(f"its sentence {index} has other fields")
+                    differs = f"is {text[:40]!r}, not {record.text[:40]!r}"
                     raise self._conflict(f"its sentence {index} {differs}")
         return len(known)
 
-    def _is_older(self, fingerprint: bytes, record: Record) -> bool:
-        """Format 2 gave a chat template only roles and texts. Its runs finish with those tokens."""
+    def _is_format_2(self, fingerprint: bytes, record: Record) -> bool:
+        """Runs of database format 2 stored chats without tools or calls. They may still resume."""
         return self._run.maths_version < 3 and fingerprint == record._replace(chat=None).fingerprint
 
     def _conflict(self, difference: str) -> RunConflictError:
@@ -197,7 +191,7 @@ class Ingest:
 
 @contextmanager
 def _rare_collections() -> Iterator[None]:
-    """Windows hold a million small objects, and no cycles. Looking for some takes a fifth."""
+    """Garbage collection would take a fifth of the time: a window has many objects, no cycles."""
     usual = gc.get_threshold()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:

@@ -1,4 +1,4 @@
-"""A run's name, and whether a run of that name is the one that the caller means."""
+"""A run's default name, and the check that a resumed run has the same settings."""
 
 import hashlib
 import json
@@ -18,8 +18,8 @@ def default_name(corpus: Corpus, settings: Settings) -> str:
     # Options at their defaults are left out, so that a new option renames no run.
     defaults = Settings().to_dict()
     chosen = {name: value for name, value in settings.to_dict().items() if value != defaults[name]}
-    chosen.pop("stop_tokens", None)  # Runs of format 2 have none. `check_same_settings` looks.
-    # Likewise, new mathematics renames only the runs whose numbers it may change.
+    chosen.pop("stop_tokens", None)  # Older runs lack it; `check_same_settings` compares it.
+    # Likewise, a new MATHS_VERSION renames only the runs whose numbers it may change.
     maths = 2 if settings.drop == "special" and settings.weighting.explains else 1
     maths = 3 if settings.splits_relevance and settings.scores else maths
     identity = json.dumps([corpus.digest, chosen, maths], sort_keys=True)

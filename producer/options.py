@@ -13,7 +13,7 @@ from attnflow.errors import SettingsError
 from attnflow.helpers.checks import flag, one_of
 from attnflow.helpers.sizes import parse_size
 from attnflow.producer.fields.class_names import ClassField
-from attnflow.producer.fields.nested import beginnings
+from attnflow.producer.fields.nested import prefixes
 from attnflow.producer.fields.prompt import Prompt
 
 if TYPE_CHECKING:
@@ -21,21 +21,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-FORMATS = (
-    "text",
-    "csv",
-    "tsv",
-    "jsonl",
-    "json",
-    "parquet",
-    "arrow",
-    "xlsx",
-    "conllu",
-    "conll",
-    "tmx",
-)
-BARE_TEXT = "text"  # What a --prompt calls a record that is only a text.
-_PLAIN_TEXT_FIELDS = ("text", "sentence")
+BINARY_FORMATS = ("parquet", "arrow", "xlsx")
+FORMATS = ("text", "csv", "tsv", "jsonl", "json", *BINARY_FORMATS, "conllu", "conll", "tmx")
+BARE_TEXT = "text"  # In a --prompt, {text} is the whole record if the record has no fields.
+_DEFAULT_TEXT_FIELDS = ("text", "sentence")
+_FORMAT_HELP = f"{', '.join(FORMATS)}.  [default: detected]"
 _LONGEST_NAME = 200
 
 
@@ -70,9 +60,7 @@ def _encoding(name: str, value: Any) -> str:
     try:
         b"\0\0\0\0".decode(value)
     except (LookupError, ValueError, TypeError) as error:
-        raise SettingsError(
-            f"--encoding is a name such as utf-8 or cp1252; not {value!r}."
-        ) from error
+        raise SettingsError(f"--encoding is a name such as utf-8; not {value!r}.") from error
     return str(value)
 
 
@@ -87,10 +75,7 @@ def _run_name(name: str, value: Any) -> str:
 @dataclass
 class Reading:
     format: str | None = option(
-        None,
-        partial(one_of, choices=FORMATS),
-        f"{', '.join(FORMATS)}.  [default: detected]",
-        metavar="NAME",
+        None, partial(one_of, choices=FORMATS), _FORMAT_HELP, metavar="NAME"
     )
     text_field: tuple[str, ...] = option(
         (),
@@ -120,24 +105,22 @@ class Reading:
     delimiter: str | None = option(
         None, _delimiter, "What divides a table's cells.  [default: detected]", metavar="MARK|tab"
     )
-    quoting: str | None = choice(
-        None, ("csv", "none"), "Whether quotes enclose cells, or are text."
-    )
+    quoting: str | None = choice(None, ("csv", "none"), "Whether quotes enclose cells.")
     header: bool = switch(True, "Without a header, columns are named 1, 2, ...")
     sheet: str | None = _name("A workbook's sheet.")
     limit: int | None = number(None, "Take only the first N records.")
     sample: int | None = number(None, "Take N records at random.")
     shuffle_words: bool = switch(False, "Shuffle each text's words, as a baseline for `compare`.")
     seed: int = number(0, "For --sample and --shuffle-words.  [default: 0]", least=0, metavar="S")
-    evidence_field: str | None = None  # `evaluate`'s own.
-    chat: bool = False  # As in the settings.
-    watcher: Callable[[str], None] = lambda progress: None  # Told how far a file has been read.
+    evidence_field: str | None = None  # Only for `evaluate`.
+    chat: bool = False  # Copied from `Settings.chat`.
+    watcher: Callable[[str], None] = lambda progress: None  # Gets progress messages.
     class_fields: set[ClassField] = field(default_factory=set, init=False)  # Found while reading.
     _warned: set[str] = field(default_factory=set, init=False)
 
     @classmethod
     def take_from(cls, options: dict[str, Any]) -> Self:
-        """Check the reading options among others, and remove them."""
+        """Remove the reading options from `options`, and check them."""
         given = take(cls, options)
         if "seed" in given and not ("sample" in given or given.get("shuffle_words")):
             raise SettingsError("--seed chooses a sample; give --sample N too, or --shuffle-words.")
@@ -153,7 +136,7 @@ class Reading:
         return cls(**given)
 
     def aiming(self, options: dict[str, Any]) -> dict[str, Any]:
-        """A run's options, with the target that a field implies."""
+        """`options`, with the --target that --target-field or an answer implies."""
         if self.answer_field or self.answer_file:
             if self.target_field or options.get("target") not in (None, ANSWER_TARGET):
                 raise SettingsError("The flow ends in the answer; give it no other target.")
@@ -165,7 +148,7 @@ class Reading:
         return options
 
     def fit_to(self, settings: Settings) -> None:
-        """Refuse fields that these settings have no use for, or that repeat them."""
+        """Refuse field options that conflict with the run's settings, and copy `chat` from them."""
         self.chat = settings.chat
         if self.answer_field and settings.generate:
             raise SettingsError("Give --generate, or --answer-field NAME, but not both.")
@@ -194,29 +177,29 @@ class Reading:
 
     @cached_property
     def text_columns(self) -> tuple[str, ...]:
-        """The fields that are named for the text. A prompt's {text} may be a bare line instead."""
+        """The fields that --text-field or --prompt names, except {text}: it may be a whole line."""
         names = Prompt(self.prompt).fields if self.prompt else ()
         return self.text_field or tuple(name for name in names if name.casefold() != BARE_TEXT)
 
     @cached_property
     def outer_names(self) -> set[str]:
-        """What a field may be called that has a text nested inside it, in lower case."""
+        """The lower-case names of fields that may hold a nested text: `a` and `a.b` for a.b.c."""
         paths = (name.strip().casefold() for name in self.text_columns)
-        return {outer for path in paths for outer in beginnings(path)[1:]}
+        return {outer for path in paths for outer in prefixes(path)[1:]}
 
     @property
     def text_names(self) -> set[str]:
-        """What a text column may be called, in lower case."""
-        names = self.text_columns or self.plain_names
+        """The lower-case names by which a text column is recognised."""
+        names = self.text_columns or self.default_names
         return {name.strip().casefold() for name in names} | self.outer_names
 
     @property
-    def plain_names(self) -> tuple[str, ...]:
-        """Where the text is, unless a field is named."""
-        return _PLAIN_TEXT_FIELDS + ("messages",) * self.chat
+    def default_names(self) -> tuple[str, ...]:
+        """The default names of the text field."""
+        return _DEFAULT_TEXT_FIELDS + ("messages",) * self.chat
 
     def warn(self, message: str) -> None:
-        """Once, though a file is read twice."""
+        """Log each warning only once, although a file is read several times."""
         if message not in self._warned:
             self._warned.add(message)
             log.warning("%s", message)

@@ -1,4 +1,4 @@
-"""What a run would store, found without storing it."""
+"""--dry-run: how a corpus would be read, and an estimate of the run's size on disk."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,12 +28,12 @@ class Preview:
     truncated: int = 0
     failed: int = 0
     failures: list[Record] = field(default_factory=list)
-    """The first few."""
+    """The first few records that would fail."""
     longest: Record | None = None
     longest_tokens: int = 0
     disk_bytes: int = 0
     targets: list[str | None] = field(default_factory=list)
-    """For each of the first records, the text that its flow ends at; None for all of it."""
+    """For each of the first records, the text of its target; None if the whole text is."""
 
 
 def preview_corpus(
@@ -52,8 +52,8 @@ def preview_corpus(
             found.disk_bytes += _disk_bytes(record, pieces, tokenizer, dialect)
             if len(found.first) < _SHOWN:
                 found.first.append((record, pieces.tokens))
-                aimed = tokenizer.settings.target not in ("all", ANSWER_TARGET) and not pieces.error
-                found.targets.append(_target_text(record, pieces) if aimed else None)
+                is_whole = tokenizer.settings.target in ("all", ANSWER_TARGET) or pieces.error
+                found.targets.append(None if is_whole else _target_text(record, pieces))
             if pieces.error and len(found.failures) < _SHOWN:
                 found.failures.append(record._replace(error=pieces.error))
             if len(pieces.tokens) > found.longest_tokens:
@@ -73,7 +73,7 @@ def _target_text(record: Record, pieces: Tokenized) -> str:
 def _score_numbers(
     pieces: Tokenized, settings: Settings, length: int, n_steps: int, dialect: str
 ) -> int:
-    """In JSON, positions and empty cells are shorter than scores."""
+    """How many numbers the scores take. In SQLite's JSON, a position counts as less than one."""
     n_targets = 1 if settings.answers else int(pieces.encoding["target"].sum())
     most = settings.top_scores or length
     n_words = len(pieces.answer.words) if pieces.answer else n_steps * 3 // 4
@@ -103,10 +103,7 @@ def _disk_bytes(record: Record, pieces: Tokenized, tokenizer: "Tokenizer", diale
         numbers += 2 * (n_layers + 1) * length
     if settings.store == "edges":
         pairs = tokenizer.info.layout.n_pairs(length)
-        # In JSON, positions are shorter than weights.
-        numbers += (
-            (3 if dialect == "sqlite" else 4) * n_layers * min(pairs, settings.top_edges or pairs)
-        )
-    return size + (
-        0 if pieces.error else round(len(tokenizer.heads) * (for_head + for_number * numbers))
-    )
+        for_edge = 3 if dialect == "sqlite" else 4  # In JSON, positions are shorter than weights.
+        numbers += for_edge * n_layers * min(pairs, settings.top_edges or pairs)
+    n_heads = 0 if pieces.error else len(tokenizer.heads)
+    return size + round(n_heads * (for_head + for_number * numbers))

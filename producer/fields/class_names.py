@@ -16,7 +16,7 @@ _LISTED = 8
 
 
 def classes_in(feature: Any) -> Any:
-    """From a dataset's features, as JSON, to the lists of names, nested as the fields are.
+    """The lists of class names in a dataset's features (as JSON), nested like its fields.
 
     >>> classes_in({"n": {"_type": "Value"}, "tags": [{"_type": "ClassLabel", "names": ["O"]}]})
     {'tags': ['O']}
@@ -33,7 +33,7 @@ def classes_in(feature: Any) -> Any:
 
 
 def name_classes(value: Any, classes: Sequence[str] | Mapping[str, Any]) -> Any:
-    """A value with names in place of its numbers. Test sets have -1, which gets None.
+    """Replace class numbers with their names. The -1 of a test set becomes None.
 
     >>> name_classes([1, -1], ["neg", "pos"])
     ['pos', None]
@@ -51,16 +51,16 @@ class ClassField(NamedTuple):
     """A field of classes that was given as --label-field or --versus-field."""
 
     flag: str
-    numbers: str  # The field with the numbers,
-    names: str  # and the field with the names.
+    numbers: str  # The field with the class numbers.
+    names: str  # The field with the class names.
     classes: tuple[str, ...]
-    by_name: bool  # Which of the two was given.
+    by_name: bool  # Whether the flag named `names` rather than `numbers`.
 
     def check(self, task: "Task", model: str, warn: Callable[[str], None]) -> None:
         """Refuse values that would mean another class to the model than to the corpus."""
         labels = [label.casefold() for label in task.labels]
         classes = [name.casefold() for name in self.classes]
-        # A name of digits is no evidence, unless the model has the very same set of names.
+        # A name such as "1" may match by chance, unless the model has exactly the same names.
         known = [
             name in labels and (not name.isdecimal() or {*classes} == {*labels}) for name in classes
         ]

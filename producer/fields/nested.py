@@ -16,15 +16,15 @@ _INDEX = re.compile(r"\[(-?[0-9]{1,9})\]")
 
 
 def matching(name: str, known: Iterable[str]) -> list[str]:
-    """The known names that a typed name may mean. Letter case counts only to tell two apart."""
+    """The known names that match `name` in any letter case. An exact match wins."""
     alike = [each for each in known if each.strip().casefold() == name.strip().casefold()]
     return [each for each in alike if each.strip() == name] or alike
 
 
-def beginnings(path: str) -> list[str]:
-    """What the first key of a path may be, longest first.
+def prefixes(path: str) -> list[str]:
+    """The prefixes of a path that may be its first key, longest first.
 
-    >>> beginnings("answers.text[0]")
+    >>> prefixes("answers.text[0]")
     ['answers.text[0]', 'answers.text', 'answers']
     """
     ends = [mark.start() for mark in re.finditer(r"(?<=.)[.\[]|\Z", path)]
@@ -37,7 +37,7 @@ def look_up(fields: Mapping[str, Any], path: str) -> Any:
     >>> look_up({"a": '{"b": [1, 2]}'}, "a.b[-1]"), look_up({"a": {"b": 1}, "a.b": 2}, "a.b")
     (2, 2)
     """
-    for key in beginnings(path):
+    for key in prefixes(path):
         if len(keys := matching(key, map(str, fields))) == 1:
             value = _descend(fields.get(keys[0]), path[len(key) :])
             if value is not ABSENT:

@@ -55,7 +55,7 @@ class Prompt:
             )
 
     def fill(self, values: Mapping[str, Any]) -> Filled:
-        """The items of a list go on a line each. Raises `SentenceError` with the reason."""
+        """Each item of a list gets its own line. Raises `SentenceError` for an unusable value."""
         text, ranges = self._literals[0], []
         for field, following in zip(self.fields, self._literals[1:], strict=True):
             for number, item in enumerate(_items(field, values[field])):
@@ -70,10 +70,9 @@ class Prompt:
 
 def _items(field: str, value: Any) -> list[str]:
     items = value if isinstance(value, list) else [value]
-    if any(item is None for item in items):
-        raise SentenceError(
-            f"its {field} is missing" if value is None else f"its {field} has a null"
-        )
+    if None in items:
+        problem = "is missing" if value is None else "has a null"
+        raise SentenceError(f"its {field} {problem}")
     if any(isinstance(item, list | dict) for item in items):
         inner = f"{field}[0]" if isinstance(value, list) else f"{field}.NAME"
         raise SentenceError(f"its {field} is nested; name a text inside it, as in {inner}")

@@ -1,1 +1,1 @@
-"""A reader for each format. Each turns a file into `Row`s, of which `fields.py` makes sentences."""
+"""One reader per format. Each turns a file into `Row`s, which `records/` makes into sentences."""

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, BinaryIO
 
@@ -15,25 +16,22 @@ from attnflow.producer.fields.class_names import classes_in
 from attnflow.producer.readers.row import Row
 
 _BATCH_ROWS = 256
-_FILE_MARK = b"ARROW1"  # A stream, which is what `datasets` writes, has none.
-_FAULTS = (pyarrow.ArrowException, ValueError, OverflowError)
+_FILE_MARK = b"ARROW1"  # An Arrow stream, which `datasets` writes, does not start with it.
 
 
 def read_parquet(stream: BinaryIO, source: str) -> Iterator[Row]:
-    try:
+    with _explaining_errors(source, "Parquet"):
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         columns = _columns(file.schema_arrow)
         batches = file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
         yield from _numbered(batches, file.schema_arrow)
-    except _FAULTS as error:
-        raise _unreadable(source, "Parquet", error) from error
 
 
 def read_arrow(stream: BinaryIO, source: str) -> Iterator[Row]:
     stream.seek(0)
     is_file = stream.read(len(_FILE_MARK)) == _FILE_MARK
     stream.seek(0)
-    try:
+    with _explaining_errors(source, "Arrow"):
         reader = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(stream)
         whole = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
         batches = (
@@ -42,14 +40,16 @@ def read_arrow(stream: BinaryIO, source: str) -> Iterator[Row]:
             for start in range(0, len(batch), _BATCH_ROWS)
         )
         yield from _numbered(batches, reader.schema)
-    except (*_FAULTS, KeyError) as error:
-        raise _unreadable(source, "Arrow", error) from error
 
 
-def _unreadable(source: str, kind: str, error: Exception) -> CorpusError:
-    return CorpusError(
-        f"Cannot read {source} as {kind}: {first_line(error)}. Check the file and --format."
-    )
+@contextmanager
+def _explaining_errors(source: str, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (pyarrow.ArrowException, ValueError, OverflowError, KeyError) as error:
+        raise CorpusError(
+            f"Cannot read {source} as {kind}: {first_line(error)}. Check the file and --format."
+        ) from error
 
 
 def _columns(schema: Any) -> list[str]:
@@ -71,7 +71,7 @@ def _rows(batch: Any) -> Any:
 
 
 def _value(scalar: Any) -> Any:
-    """A time with nanoseconds becomes the ISO text that it would by way of pandas."""
+    """Like `as_py`, but a time with nanoseconds becomes ISO text, as it would with pandas."""
     try:
         return scalar.as_py()
     except (ValueError, OverflowError) as error:

@@ -2,14 +2,14 @@
 and a blank line after each sentence.
 """
 
-import json
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
+from statistics import mode
 from typing import Any
 
 from attnflow.core.text.records import UNSTORABLE, Word
+from attnflow.producer.fields.values import compact_json
 from attnflow.producer.readers.conllu import blocks
 from attnflow.producer.readers.row import Row
 
@@ -38,19 +38,16 @@ def read_conll(lines: Iterable[str], source: str) -> Iterator[Row]:
     sample = list(islice(sentences, _SAMPLE_SENTENCES))
     if not sample:
         return
-    widths = Counter(len(_cells(line)) for _, block, _ in sample for line in block)
-    width = widths.most_common(1)[0][0]
+    width = mode(len(_cells(line)) for _, block, _ in sample for line in block)
     word_column = _word_column([_split_comments(block, width)[1] for _, block, _ in sample], width)
     numbered = [f"column_{number}" for number in range(1, width + 1)]
-    names = [
-        *numbered[:word_column],
-        *_TAG_NAMES.get(width - word_column - 1, numbered[word_column + 1 :]),
-    ]
+    tag_names = _TAG_NAMES.get(width - word_column - 1, numbered[word_column + 1 :])
+    names = numbered[:word_column] + tag_names
     for line, block, document in chain(sample, sentences):
         fields, rows = _split_comments(block, width)
         if not rows:
             continue
-        if fault := _fault(rows, width, word_column):
+        if fault := _find_error(rows, width, word_column):
             yield Row("\n".join(block), line, fault)
             continue
         words = tuple(_words(rows, word_column, names))
@@ -59,21 +56,19 @@ def read_conll(lines: Iterable[str], source: str) -> Iterator[Row]:
 
 
 def _sentences(lines: Iterable[str], source: str) -> Iterator[tuple[int, list[str], int]]:
-    """Each one's first line, its lines, and its document's number from 1 (0 if none is marked)."""
+    """Each sentence's line number, lines, and document number (0 if no document is marked)."""
     document = 0
     for start, block in blocks(lines, source):
         first = 0
         for offset, line in enumerate([*block, None]):
-            if line is None or line.startswith(
-                _DOCUMENT
-            ):  # The blank line after it may be missing.
+            if line is None or line.startswith(_DOCUMENT):  # No blank line need follow it.
                 if first < offset:
                     yield start + first, block[first:offset], document
                 first, document = offset + 1, document + (line is not None)
 
 
 def _cells(line: str) -> list[str]:
-    """Other kinds of space, such as the one that does not break, may be part of a word."""
+    """Split at tabs or plain spaces only: a no-break space may be part of a word."""
     cells = line.split("\t") if "\t" in line.rstrip() else re.split(" +", line.strip(" \t"))
     return [cell.strip(" ") for cell in cells]
 
@@ -97,17 +92,17 @@ def _word_column(sentences: list[list[list[str]]], width: int) -> int:
     """The word comes first, or else after a column that counts the words of each sentence."""
     whole = [rows for rows in sentences if len(rows) > 1 and all(len(row) == width for row in rows)]
     for column in range(min(3, width - 2)):
-        counting = sum(_counts([row[column] for row in rows]) for rows in whole)
+        counting = sum(_is_numbering([row[column] for row in rows]) for rows in whole)
         if 2 * counting > len(whole):
             return column + 1
     return 0
 
 
-def _counts(cells: list[str]) -> bool:
+def _is_numbering(cells: list[str]) -> bool:
     return any(cells == [str(first + n) for n in range(len(cells))] for first in (0, 1))
 
 
-def _fault(rows: list[list[str]], width: int, word_column: int) -> str | None:
+def _find_error(rows: list[list[str]], width: int, word_column: int) -> str | None:
     for number, row in enumerate(rows, 1):
         if len(row) != width:
             return f"its word {number} has {len(row)} columns, where the file has {width}"
@@ -122,7 +117,6 @@ def _words(rows: list[list[str]], word_column: int, names: list[str]) -> Iterato
     start = 0
     for row in rows:
         form, others = row[word_column], row[:word_column] + row[word_column + 1 :]
-        tags = dict(zip(names, others, strict=True))
-        listed = json.dumps(tags, ensure_ascii=False, separators=(",", ":"))
-        yield Word(form, start, start + len(form), listed)
+        tags = compact_json(dict(zip(names, others, strict=True)))
+        yield Word(form, start, start + len(form), tags)
         start += len(form) + 1

@@ -1,11 +1,11 @@
 """CoNLL-U treebanks (universaldependencies.org/format.html), with their own words and tags."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from attnflow.core.text.records import UNSTORABLE, Word
+from attnflow.producer.fields.values import compact_json
 from attnflow.producer.readers.decoding import check_size
 from attnflow.producer.readers.row import Row
 
@@ -14,7 +14,7 @@ _ID = re.compile(r"([0-9]{1,9})(?:([-.])([0-9]{1,9}))?")
 
 
 class _Surface(NamedTuple):
-    """What is written between spaces: one word, or a contraction of several."""
+    """A surface token: one word, or a multiword token such as French `du` (de + le)."""
 
     form: str
     space_after: bool
@@ -50,7 +50,7 @@ def _read_sentence(block: list[str], line: int) -> Iterator[Row]:
     try:
         surfaces = _read_surfaces(text for text in block if not text.startswith("#"))
         spelled = "".join(surface.form + " " * surface.space_after for surface in surfaces)
-        words = tuple(_place(surfaces, fields.setdefault("text", spelled.strip())))
+        words = tuple(_words_with_spans(surfaces, fields.setdefault("text", spelled.strip())))
     except ValueError as error:
         yield Row(fields.get("text", "\n".join(block)), line, str(error))
     else:
@@ -62,23 +62,18 @@ def _read_surfaces(lines: Iterable[str]) -> list[_Surface]:
     last = joined_until = 0
     for line in lines:
         cells = line.split("\t")
-        if (
-            len(cells) != len(_COLUMNS)
-            or not (number := _ID.fullmatch(cells[0]))
-            or UNSTORABLE.search(line)
-        ):
-            raise ValueError(
-                f"the line after word {last} is not ten tab-separated columns of CoNLL-U"
-            )
+        number = _ID.fullmatch(cells[0])
+        if not number or len(cells) != len(_COLUMNS) or UNSTORABLE.search(line):
+            problem = "is not ten tab-separated columns of CoNLL-U"
+            raise ValueError(f"the line after word {last} {problem}")
         word = dict(zip(_COLUMNS, cells, strict=True))
         if number[2] == ".":  # An empty node stands for a word that was left out.
             continue
         if int(number[1]) != last + 1:
             raise ValueError(f"word {number[0]} follows word {last}; is a blank line missing?")
         if int(number[1]) > joined_until:
-            surfaces.append(
-                _Surface(word["form"], "SpaceAfter=No" not in word["misc"].split("|"), [])
-            )
+            space_after = "SpaceAfter=No" not in word["misc"].split("|")
+            surfaces.append(_Surface(word["form"], space_after, []))
         if number[2] == "-":
             joined_until = int(number[3])
         else:
@@ -89,7 +84,7 @@ def _read_surfaces(lines: Iterable[str]) -> list[_Surface]:
     return surfaces
 
 
-def _place(surfaces: list[_Surface], text: str) -> Iterator[Word]:
+def _words_with_spans(surfaces: list[_Surface], text: str) -> Iterator[Word]:
     """Words that spell their contraction (do + n't) divide its span; others (de + le) share it."""
     end = 0
     for surface in surfaces:
@@ -100,25 +95,16 @@ def _place(surfaces: list[_Surface], text: str) -> Iterator[Word]:
         divides = "".join(word["form"] for word in surface.words) == surface.form
         for word in surface.words:
             stop = start + len(word["form"]) if divides else end
-            yield Word(
-                word["form"],
-                start,
-                stop,
-                json.dumps(_tags(word), ensure_ascii=False, separators=(",", ":")),
-            )
+            yield Word(word["form"], start, stop, compact_json(_tags(word)))
             start = stop if divides else start
     if text[end:].strip():
         raise ValueError("its `# text` goes on past its last word")
 
 
 def _tags(word: dict[str, str]) -> dict[str, Any]:
-    tags: dict[str, Any] = {
-        name: value for name, value in word.items() if value != "_" and name != "form"
-    }
+    tags: dict[str, Any] = {k: v for k, v in word.items() if v != "_" and k != "form"}
     for name in tags.keys() & {"id", "head"}:
         tags[name] = int(tags[name]) if tags[name].isdecimal() else tags[name]
     for name in tags.keys() & {"feats", "misc"}:
-        tags[name] = {
-            key: value for key, _, value in (part.partition("=") for part in tags[name].split("|"))
-        }
+        tags[name] = dict(part.partition("=")[::2] for part in tags[name].split("|"))
     return tags

@@ -18,14 +18,14 @@ RECORD_LIMIT = 1 << 20  # characters
 _CHUNK = 1 << 18
 _SAMPLE = 1 << 16  # The characters that show how a file ends its lines.
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x19\x1c-\x1f]")
-# On a few lone accents, some other script always fits best.
+# With only a few accented letters chardet favours other scripts, so it is limited to these.
 _LATIN = ("cp1250", "cp1252", "cp1254", "cp1257", "cp850", "cp852", "iso8859-2", "mac-roman")
 # Curly quotes, dashes, the ellipsis, the euro and the pound: nearly all Windows code pages agree.
 _TYPOGRAPHY = b"\x80\x85\x91\x92\x93\x94\x96\x97\xa0\xa3"
 
 
 def split_lines(pieces: Iterator[str], source: str, *, table: bool = False) -> Iterator[str]:
-    """Lines with their endings. Joined files keep each one's byte-order mark, which goes.
+    """Lines with their endings, without the byte-order marks that concatenated files contain.
 
     A lone carriage return (CR) ends a line only in a file that ends its lines so, as old Macs did.
     Elsewhere it is part of the line, as it is for `wc -l` and for editors.
@@ -70,7 +70,7 @@ def decode(stream: BinaryIO, source: str, reading: Reading) -> Iterator[str]:
     chunks = _chunks(stream, source, reading)
     for chunk in chunks:
         if not reading.encoding and chunk.isascii() and not _CONTROL.search(chunk):
-            yield chunk.decode()  # It tells nothing of the encoding.
+            yield chunk.decode()  # ASCII says nothing about the encoding.
             continue
         sample = chunk + next(chunks, b"")
         encoding = reading.encoding or _detect(sample, source, reading)
@@ -95,7 +95,7 @@ def _chunks(stream: BinaryIO, source: str, reading: Reading) -> Iterator[bytes]:
 
 
 def _detect(sample: bytes, source: str, reading: Reading) -> str:
-    """Unicode, or Windows-1252 if it is about as likely as any. Other guesses are often wrong."""
+    """A Unicode encoding or Windows-1252. chardet's other guesses are too often wrong to use."""
     lines = b"\n".join(line for line in sample.splitlines() if not line.isascii())
     evidence = sample if _CONTROL.search(sample) else lines
     sparse = evidence is lines and not re.search(rb"[\x80-\xff]{3}|^\xff\xfe|^\xfe\xff", lines)
@@ -125,6 +125,6 @@ def _detect(sample: bytes, source: str, reading: Reading) -> str:
 
 
 def _are_utf8(data: bytes) -> list[bool]:
-    """For each line beyond ASCII."""
+    """For each line that is not ASCII, whether it is valid UTF-8."""
     lines = (line for line in data.splitlines() if not line.isascii())
     return [line.decode(errors="ignore").encode() == line for line in lines]

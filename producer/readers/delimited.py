@@ -1,8 +1,8 @@
 """CSV and TSV, as spreadsheets, scripts and people write them.
 
-The standard sniffer takes a space for the delimiter of prose, and the standard reader lets one
-stray quote swallow the rows after it. So the delimiter is the one that yields the best header, and
-each quote is believed only if the record that it makes is well formed.
+`csv.Sniffer` takes a space for the delimiter of prose, and `csv.reader` lets one stray quote
+swallow the rows after it. So this module picks the delimiter that gives the best header, and treats
+a quote as quoting only if the resulting record is well formed.
 """
 
 import csv
@@ -30,7 +30,7 @@ def read_delimited(
     csv.field_size_limit(max(csv.field_size_limit(), 2 * RECORD_LIMIT))
     head = list(islice(lines, _SAMPLE_LINES))
     delimiter = reading.delimiter
-    if head and (hint := re.fullmatch(r'"?sep=(.)"?[\r\n]+', head[0])):  # Excel's.
+    if head and (hint := re.fullmatch(r'"?sep=(.)"?[\r\n]+', head[0])):  # As Excel writes it.
         head[0], delimiter = "\n", delimiter or hint[1]
     delimiter = delimiter or _choose_delimiter(head, source, reading, usual)
     # A file called .tsv with a single column is still no CSV.
@@ -43,9 +43,8 @@ def read_delimited(
 def _choose_delimiter(head: list[str], source: str, reading: Reading, usual: str) -> str:
     guesses = {}
     for delimiter in dict.fromkeys([usual, ",", ";", "\t", "|"]):
-        if sample := list(
-            islice(_Splitter(source, delimiter, reading.quoting or "csv").split(head), SAMPLE_ROWS)
-        ):
+        rows = _Splitter(source, delimiter, reading.quoting or "csv").split(head)
+        if sample := list(islice(rows, SAMPLE_ROWS)):
             guesses[delimiter] = guess_header(sample, reading)
     best = max(guesses, key=guesses.__getitem__, default=usual)
     if not guesses or guesses[best].is_wide:
@@ -57,7 +56,7 @@ def _choose_delimiter(head: list[str], source: str, reading: Reading, usual: str
 
 class _Splitter:
     def __init__(self, source: str, delimiter: str, quoting: str | None) -> None:
-        """A `quoting` of None weighs each quote, for a TSV: most have no quoting, but some do."""
+        """With `quoting=None`, decide for each quote: most TSVs have no quoting, but some do."""
         self._source, self._delimiter, self._quoting = source, delimiter, quoting
         self._width = 0  # Of the widest record so far.
 
@@ -69,15 +68,14 @@ class _Splitter:
             if "\r" in line.rstrip() and self._holds_whole_rows(line):
                 line, *others = line.rstrip("\r\n").split("\r")
                 ahead.extendleft(reversed(others))
-            values, used, error = self._split_plainly(line), [line], None
-            if self._quoting != "none" and any(
-                value.lstrip(" ").startswith('"') for value in values if '"' in value
-            ):
+            values, used, error = self._split_unquoted(line), [line], None
+            has_quote = '"' in line and any(value.lstrip(" ").startswith('"') for value in values)
+            if has_quote and self._quoting != "none":
                 quoted = self._split_quoted(used, ahead, source)
-                if quoted is not None and self._believes(quoted, used, number):
+                if quoted is not None and self._is_quoting(quoted, used, number):
                     values = quoted
                 else:
-                    if self._quoting == "csv" or len(self._split_plainly(used[-1])) != self._width:
+                    if self._quoting == "csv" or len(self._split_unquoted(used[-1])) != self._width:
                         check_size(sum(map(len, used)), self._source, number)
                     ahead.extendleft(reversed(used[1:]))
                     used = [line]
@@ -94,7 +92,7 @@ class _Splitter:
         cells = (self._split_quoted([row], deque(), iter(())) or () for row in rows)
         return self._width > 1 and all(len(each) == self._width for each in cells)
 
-    def _split_plainly(self, line: str) -> list[str]:
+    def _split_unquoted(self, line: str) -> list[str]:
         return line.rstrip("\r\n\x1a").split(self._delimiter)
 
     def _split_quoted(
@@ -112,28 +110,23 @@ class _Splitter:
                 yield line
 
         lines = (_LONE_CR.sub(_HIDDEN_CR, line) for line in feed())
+        reader = csv.reader(lines, delimiter=self._delimiter, strict=True, skipinitialspace=True)
         try:
-            cells = next(
-                csv.reader(lines, delimiter=self._delimiter, strict=True, skipinitialspace=True)
-            )
+            return [cell.replace(_HIDDEN_CR, "\r") for cell in next(reader)]
         except csv.Error:
             return None
-        return [cell.replace(_HIDDEN_CR, "\r") for cell in cells]
 
-    def _believes(self, quoted: list[str], used: list[str], number: int) -> bool:
+    def _is_quoting(self, quoted: list[str], used: list[str], number: int) -> bool:
         check_size(sum(map(len, used)), self._source, number)
         if self._quoting == "csv":
             return True
         if not self._width:  # A writer that quotes its header quotes everything.
-            self._quoting = (
-                "csv"
-                if len(used) == 1 and all(f'"{value}"' in used[0] for value in quoted if value)
-                else None
-            )
+            if len(used) == 1 and all(f'"{value}"' in used[0] for value in quoted if value):
+                self._quoting = "csv"
             return self._quoting == "csv"
         # A writer quotes a cell for a lone CR, as it does for any other line break.
         used = io.StringIO("".join(used).rstrip("\r\n"), newline="").readlines()
-        plain = [len(self._split_plainly(line)) for line in used if line.strip()]
+        plain = [len(self._split_unquoted(line)) for line in used if line.strip()]
         if set(plain) != {self._width}:
             return len(quoted) == self._width
         if len(used) > 1 and self._width == 1:
@@ -142,7 +135,5 @@ class _Splitter:
                 "lines into one sentence. Give --quoting csv if so, or --quoting none."
             )
         # No writer would quote a cell that needs none, so such quotes are the sentence's own.
-        return len(used) == 1 and any(
-            '"' in value and '""' in cell
-            for value, cell in zip(quoted, self._split_plainly(used[0]), strict=False)
-        )
+        cells = zip(quoted, self._split_unquoted(used[0]), strict=False)
+        return len(used) == 1 and any('"' in value and '""' in cell for value, cell in cells)

@@ -1,4 +1,4 @@
-"""From a path to rows: folders, compression, and which reader a file needs."""
+"""Lists the files of a folder, decompresses a file, and calls the reader for its format."""
 
 import bz2
 import gzip
@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 from urllib.parse import unquote
 
 from attnflow.errors import CorpusError, first_line
-from attnflow.producer.options import Reading
+from attnflow.producer.options import BINARY_FORMATS, Reading
 from attnflow.producer.readers.conll import read_conll
 from attnflow.producer.readers.conllu import read_conllu
 from attnflow.producer.readers.decoding import decode, split_lines
@@ -46,9 +46,9 @@ _OPENERS: dict[bytes, Any] = {
     rb"\xfd7zXZ\x00": lzma.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstandard,
 }
-_BINARY_FORMATS = {rb"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx", rb"ARROW1\0\0|\xff{4}": "arrow"}
-# A folder gives these only if it has no other corpus files. Beside others they are often the same
-# texts again: a cache, or the original of a conversion.
+_SIGNATURES = {rb"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx", rb"ARROW1\0\0|\xff{4}": "arrow"}
+# These are read only if a folder has no other corpus files. Beside other files they often hold the
+# same texts again, as a cache or as the original of a conversion.
 _READ_ALONE = ("arrow", "conll", "tmx")
 # Where Spark and Delta Lake keep unfinished files and their logs.
 _NOT_DATA = {"_temporary", "_spark_metadata", "_delta_log"}
@@ -59,9 +59,9 @@ _NOT_A_CORPUS = re.compile(
 
 
 def list_files(paths: Sequence[Path], reading: Reading) -> list[tuple[Path, dict[str, Any]]]:
-    """Each folder gives way to the corpus files in and below it, in order of name.
+    """Replace each folder with the corpus files in and below it, sorted by name.
 
-    Each file comes with the fields that its place gives to all its rows.
+    Each file comes with the fields that its folders imply, such as `lang=en/` or a dataset's split.
     """
     files: list[tuple[Path, dict[str, Any]]] = []
     for path in paths:
@@ -80,18 +80,14 @@ def list_files(paths: Sequence[Path], reading: Reading) -> list[tuple[Path, dict
 def _list_folder(folder: Path, reading: Reading) -> list[tuple[Path, dict[str, Any]]]:
     inside = [path.relative_to(folder) for path in sorted(folder.rglob("*"))]
     visible = [path for path in inside if "/." not in f"/{path.as_posix()}"]
-    saved = {
-        path
-        for path in visible
-        if (folder / path).is_dir() and is_saved_dataset(folder / path, reading)
-    }
+    saved = {path for path in visible if is_saved_dataset(folder / path, reading)}
     # A saved dataset counts as one Arrow file.
     formats = {
         path: "arrow" if path in saved else format_by_name(path)
         for path in visible
         if saved.isdisjoint(path.parents) and (path in saved or (folder / path).is_file())
     }
-    chosen = [path for path, named in formats.items() if _belongs(path, named, reading)]
+    chosen = [path for path, named in formats.items() if _is_corpus_file(path, named, reading)]
     if not reading.format:
         chosen = [path for path in chosen if formats[path] not in _READ_ALONE] or chosen
     if not chosen:
@@ -120,10 +116,10 @@ def source_name(path: Path) -> str:
 
 def read_file(path: Path, reading: Reading) -> Iterator[Row]:
     source = source_name(path)
-    with _unpacked(path) as (stream, can_seek), ExitStack() as stack:
-        stream, marked = _recognised(stream, _BINARY_FORMATS, stack)
+    with _decompressed(path) as (stream, can_seek), ExitStack() as stack:
+        stream, marked = _match_signature(stream, _SIGNATURES, stack)
         kind = marked or reading.format or format_by_name(path)
-        if kind not in _BINARY_FORMATS.values():
+        if kind not in BINARY_FORMATS:
             yield from _read_textual(stream, kind, source, reading)
             return
         whole: Any = stream
@@ -135,20 +131,17 @@ def read_file(path: Path, reading: Reading) -> Iterator[Row]:
 def read_lines(path: Path, reading: Reading) -> Iterator[Row]:
     """A file as plain text, whatever its name and its first lines suggest."""
     source = source_name(path)
-    with _unpacked(path) as (stream, _):
+    with _decompressed(path) as (stream, _):
         yield from read_text(split_lines(decode(stream, source, reading), source), source, reading)
 
 
 @contextmanager
-def _unpacked(path: Path) -> Iterator[tuple[Any, bool]]:
-    """A file's bytes, less any compression, and whether they can be read in any order."""
-    source = source_name(path)
+def _decompressed(path: Path) -> Iterator[tuple[Any, bool]]:
+    """A file's decompressed bytes, and whether that stream is seekable."""
     try:
         with ExitStack() as stack:
-            source_file = (
-                sys.stdin.buffer if path == STDIN else stack.enter_context(path.open("rb"))
-            )
-            stream, opener = _recognised(source_file, _OPENERS, stack)
+            file = sys.stdin.buffer if path == STDIN else stack.enter_context(path.open("rb"))
+            stream, opener = _match_signature(file, _OPENERS, stack)
             if opener:
                 stream = stack.enter_context(opener(stream))
             yield stream, path != STDIN and path.is_file() and not opener
@@ -157,11 +150,11 @@ def _unpacked(path: Path) -> Iterator[tuple[Any, bool]]:
         fix = "Check the path, and that the file is whole"
         if "Frame requires too much memory" in cause:
             fix = "Zstandard's window may be 128 MiB at most; unpack it with `zstd -d --long=31`"
-        raise CorpusError(f"Cannot read {source}: {cause}. {fix}.") from error
+        raise CorpusError(f"Cannot read {source_name(path)}: {cause}. {fix}.") from error
 
 
 def _partition(place: Path) -> dict[str, Any]:
-    """Writers of tables move a partitioning column out of the files, into their folders' names.
+    """The fields of Hive partitioning, which are in the folders' names and not in the files.
 
     >>> _partition(Path("lang=pt%20BR/year=2020/code=007/part-0.parquet"))
     {'lang': 'pt BR', 'year': 2020, 'code': '007'}
@@ -175,15 +168,13 @@ def _partition(place: Path) -> dict[str, Any]:
     }
 
 
-def _belongs(file: Path, named: str | None, reading: Reading) -> bool:
+def _is_corpus_file(file: Path, named: str | None, reading: Reading) -> bool:
     vague = (None, "text", "conll")  # Files of several formats have such endings.
     wanted = named in (reading.format, *vague) if reading.format else named is not None
     return wanted and not _NOT_A_CORPUS.match(file.name) and _NOT_DATA.isdisjoint(file.parts)
 
 
-def _read_binary(
-    stream: BinaryIO, kind: str | None, source: str, reading: Reading
-) -> Iterator[Row]:
+def _read_binary(stream: Any, kind: str | None, source: str, reading: Reading) -> Iterator[Row]:
     if kind != "xlsx":
         from attnflow.producer.readers.arrow import read_arrow, read_parquet
 
@@ -193,9 +184,7 @@ def _read_binary(
     return read_xlsx(stream, source, reading)
 
 
-def _read_textual(
-    stream: BinaryIO, kind: str | None, source: str, reading: Reading
-) -> Iterator[Row]:
+def _read_textual(stream: Any, kind: str | None, source: str, reading: Reading) -> Iterator[Row]:
     pieces = decode(stream, source, reading)
     head = next(pieces, "").removeprefix("\ufeff")
     pieces = chain([head], pieces)
@@ -217,9 +206,9 @@ def _read_textual(
     return read_text(lines, source, reading)
 
 
-def _recognised(stream: Any, marks: dict[bytes, Any], stack: ExitStack) -> tuple[Any, Any]:
-    """The stream whole, and what its first bytes mean. A pipe's own `peek` may give too few."""
-    buffered = io.BufferedReader(stream)
+def _match_signature(stream: Any, marks: dict[bytes, Any], stack: ExitStack) -> tuple[Any, Any]:
+    """The unread stream, and the entry of `marks` that its first bytes match, if any."""
+    buffered = io.BufferedReader(stream)  # A pipe's own `peek` may return too few bytes.
     stack.callback(lambda: buffered.closed or buffered.detach())
     head = buffered.peek()
     return buffered, next((what for mark, what in marks.items() if re.match(mark, head)), None)

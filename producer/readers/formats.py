@@ -1,4 +1,4 @@
-"""Telling a file's format, by its name and then by its first lines."""
+"""Detects a file's format from its name and its first lines."""
 
 import json
 import re
@@ -28,7 +28,7 @@ def format_by_name(path: Path) -> str | None:
 
 
 def format_by_content(head: str, named: str | None, source: str, reading: Reading) -> str:
-    """The format of a text that begins so. Names mislead: Excel saves tables as .txt."""
+    """The format of a text that starts with `head`. `named` may be wrong: a .txt may be a table."""
     if reading.format:
         return reading.format
     endings = r"\r\n?|\n" if ends_lines_with_cr(head) else r"\r*\n"
@@ -40,9 +40,8 @@ def format_by_content(head: str, named: str | None, source: str, reading: Readin
         return named or "text"
     if re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^"\n]*"\s*[,\]]', head):
         return _json_layout(lines, "jsonl")
-    if _CONLLU_WORD.fullmatch(
-        next((line.rstrip() for line in lines if not line.startswith("#")), "")
-    ):
+    uncommented = (line.rstrip() for line in lines if not line.startswith("#"))
+    if _CONLLU_WORD.fullmatch(next(uncommented, "")):
         return "conllu"
     if _TMX.match(head):
         return "tmx"
@@ -71,12 +70,8 @@ def format_by_content(head: str, named: str | None, source: str, reading: Readin
             f"{source} has tabs on every line. Give --format tsv if they divide columns, --format "
             "conll if each line is a word and its tags, or --format text if it is one sentence."
         )
-    same_width = len({len(line.split()) for line in lines}) == 1
-    if (
-        len(lines) > 2
-        and same_width
-        and all(_TAGGED_WORD.fullmatch(line.strip()) for line in lines)
-    ):
+    is_grid = len(lines) > 2 and len({len(line.split()) for line in lines}) == 1
+    if is_grid and all(_TAGGED_WORD.fullmatch(line.strip()) for line in lines):
         reading.warn(
             f"{source} is read as one sentence a line. If each line is a word and its tags, give "
             "--format conll."
@@ -85,16 +80,12 @@ def format_by_content(head: str, named: str | None, source: str, reading: Readin
 
 
 def _json_layout(lines: list[str], named: str) -> str:
-    """One record on each line, or one document?"""
+    """Whether the lines are JSON Lines or a single JSON document."""
     first = lines[0].strip() if lines else ""
     if first == "{" or re.match(r'\[\s*($|[{"\]])', first):
         return "json"
-    return "jsonl" if len(lines) > 1 and _is_json(first) else named
-
-
-def _is_json(text: str) -> bool:
     try:
-        json.loads(text)
+        json.loads(first)
     except (ValueError, RecursionError):
-        return False
-    return True
+        return named
+    return "jsonl" if len(lines) > 1 else named

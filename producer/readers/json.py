@@ -69,19 +69,16 @@ def _unwrap(document: "_Document", source: str) -> Iterator[Row]:
 
 
 class _Document:
-    """A window on a JSON text, which always holds a whole record if there is one."""
+    """A streaming JSON parser. Its buffer is always long enough to hold the next record."""
 
     def __init__(self, pieces: Iterator[str], source: str) -> None:
-        self._pieces, self._source = pieces, source
+        self._pieces, self._source = filter(None, pieces), source
         self._text, self._at, self._line = "", 0, 1
 
     def peek(self) -> str:
-        """The next mark that is not space, or nothing at the end."""
+        """The next character that is not whitespace, or "" at the end."""
         while True:
-            while (
-                len(self._text) - self._at <= RECORD_LIMIT
-                and (piece := next(self._pieces, None)) is not None
-            ):
+            while len(self._text) - self._at <= RECORD_LIMIT and (piece := next(self._pieces, "")):
                 self._text, self._at = self._text[self._at :] + piece, 0
             start = self._at
             self._advance(_SPACE.match(self._text, start).end())  # type: ignore[union-attr]
@@ -94,7 +91,7 @@ class _Document:
         self._at += 1
 
     def members(self, opening: str, closing: str) -> Iterator[None]:
-        """Stops at each member of a list or object, for the caller to read."""
+        """Yield before each member of a list or object; the caller must then read that member."""
         self.expect(opening)
         while self.peek() != closing:
             yield
@@ -136,6 +133,6 @@ class _Document:
     def _invalid(self, why: str, at: int) -> CorpusError:
         line = self._line + self._text.count("\n", self._at, at)
         return CorpusError(
-            f"{self._source}, line {line}: not valid JSON ({why}). Mend it, or use JSON Lines "
+            f"{self._source}, line {line}: not valid JSON ({why}). Repair it, or use JSON Lines "
             "(--format jsonl), where a broken record fails alone."
         )

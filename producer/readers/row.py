@@ -1,4 +1,4 @@
-"""What every reader gives."""
+"""The output of every reader."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,9 +12,9 @@ class Row(NamedTuple):
     content: Mapping[str, Any] | Any
     line: int | None = None
     error: str | None = None  # Then `content` is the record as it was written, if that is known.
-    padded: bool = False  # Space around a value means nothing, as in a table's cells.
+    from_table: bool = False  # Its values are cells, so the space around them is stripped.
     from_arrow: bool = False  # Its nested objects have the keys of other rows too, as nulls.
     words: tuple[Word, ...] | None = None
-    id_field: str = "id"  # Where its id is by default. In TMX, `id` is Indonesian.
-    classes: Mapping[str, Any] | None = None  # The names of the classes that its fields number.
+    id_field: str = "id"  # The default id field. In TMX, `id` would be the Indonesian text.
+    classes: Mapping[str, Any] | None = None  # The class names of its ClassLabel fields.
     answer: str | None = None  # Its line of an --answer-file.

@@ -1,9 +1,9 @@
-"""From a grid of cells to rows, for delimited text and spreadsheets: where the header is."""
+"""Finds the header in the cells of a CSV, TSV or spreadsheet, and turns the cells into rows."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, zip_longest
+from statistics import mode
 from typing import Any, NamedTuple
 
 from attnflow.errors import CorpusError
@@ -22,11 +22,11 @@ class Cells(NamedTuple):
 
 
 class Header(NamedTuple):
-    """A guess at the header. The better guess is the greater."""
+    """A candidate for the header row. Compared as tuples, the better candidate is greater."""
 
     names_the_text: bool
     is_wide: bool
-    fit: float  # The part of the rows below that are no wider than it, and not one lone cell.
+    fit: float  # The fraction of the rows below that are no wider than it, and not a single cell.
     earliness: int  # Its index, negated.
 
 
@@ -35,28 +35,25 @@ def is_empty(value: Any) -> bool:
 
 
 def width(values: Sequence[Any]) -> int:
-    """Up to the last cell that is filled."""
+    """The number of cells up to the last one that is not empty."""
     return next((n for n in range(len(values), 0, -1) if not is_empty(values[n - 1])), 0)
 
 
 def guess_header(sample: Sequence[Cells], reading: Reading) -> Header:
     """`sample` is the first rows that are not blank. A title may stand above the header."""
     widths = [width(cells.values) for cells in sample]
-    usual = Counter(widths).most_common(1)[0][0]
-    guesses = []
+    usual = mode(widths)
+    guesses: list[Header] = []
     for index, cells in enumerate(sample[:_TITLE_ROWS] if reading.header else sample[:1]):
         named = any(str(value).strip().casefold() in reading.text_names for value in cells.values)
         # Below a row that is just as wide, "text" is a value, not a name.
-        named &= bool(reading.text_columns) or max(widths[:index], default=0) < max(
-            widths[index], 2
-        )
+        is_widest = max(widths[:index], default=0) < max(widths[index], 2)
+        named &= bool(reading.text_columns) or is_widest
         below = widths[index + 1 :] or [widths[index]]
         fit = sum(min(2, widths[index]) <= each <= widths[index] for each in below) / len(below)
-        if named or widths[index] >= usual or not reading.header:
+        # A later row could fit the few below it by chance, so it must name the text field.
+        if named or (not guesses and (widths[index] >= usual or not reading.header)):
             guesses.append(Header(named, widths[index] > 1 and fit >= 0.5, round(fit, 1), -index))
-            # A late row could fit the few below it by chance; only a name earns it a look.
-            if not named and len(guesses) > 1:
-                guesses.pop()
     return max(guesses, default=Header(False, False, 0, 0))
 
 
@@ -70,16 +67,11 @@ def read_table(
         header, sample = sample[-guess.earliness], sample[1 - guess.earliness :]
         names = _names(header, guess, source)
         if guess.earliness:
-            reading.warn(
-                f"{source}: taking line {header.line} for the header, and skipping what "
-                "is above it."
-            )
+            skipped = "and skipping what is above it"
+            reading.warn(f"{source}: taking line {header.line} for the header, {skipped}.")
     else:
-        header = Cells([], 0)
-        names = [
-            str(number)
-            for number in range(1, Counter(len(c.values) for c in sample).most_common(1)[0][0] + 1)
-        ]
+        usual = mode(len(cells.values) for cells in sample)
+        header, names = Cells([], 0), [str(number) for number in range(1, usual + 1)]
     for values, line, error in chain(sample, rest):
         if values == header.values:  # Joined files repeat it.
             continue
@@ -96,26 +88,23 @@ def read_table(
                 f"{source}: some rows have fewer cells than the header; the missing ones "
                 "count as empty."
             )
-        filled = (
-            None if is_empty(value) else value for value in chain(values, [None] * len(names))
+        named = zip_longest(names, values[: len(names)])
+        yield Row(
+            {name: None if is_empty(cell) else cell for name, cell in named}, line, from_table=True
         )
-        yield Row(dict(zip(names, filled, strict=False)), line, padded=True)
 
 
 def _names(header: Cells, guess: Header, source: str) -> list[str]:
-    cells = [
-        "" if is_empty(value) else str(value).strip()
-        for value in header.values[: width(header.values)]
-    ]
+    values = header.values[: width(header.values)]
+    cells = ["" if value is None else str(value).strip() for value in values]
     if len(cells) == 1 and not guess.names_the_text and not _NAME.fullmatch(cells[0]):
         raise CorpusError(
             f"{source}: cannot tell whether line {header.line}, {cells[0][:60]!r}, is a "
-            "header or a "
-            "sentence. Name the column with --text-field, or give --no-header."
+            "header or a sentence. Name the column with --text-field, or give --no-header."
         )
     names: list[str] = []
     for number, cell in enumerate(cells, 1):
-        # A name that is taken gets spaces: it stays apart, yet still makes a text field ambiguous.
+        # A repeated name gets trailing spaces: a separate key, but still ambiguous as a text field.
         name = cell or f"column_{number}"
         names.append(name + " " * sum(known.rstrip() == name for known in names))
     return names

@@ -6,7 +6,7 @@ from typing import Any
 from xml.parsers import expat
 
 from attnflow.errors import CorpusError
-from attnflow.producer.fields.values import DEEPEST
+from attnflow.producer.fields.values import MAX_DEPTH
 from attnflow.producer.readers.decoding import RECORD_LIMIT, check_size
 from attnflow.producer.readers.row import Row
 
@@ -23,7 +23,7 @@ def read_tmx(pieces: Iterator[str], source: str) -> Iterator[Row]:
     except expat.ExpatError as error:
         raise CorpusError(
             f"{source}, line {error.lineno}: not valid XML ({expat.ErrorString(error.code)}). "
-            "Mend it, or export the translation memory again."
+            "Repair it, or export the translation memory again."
         ) from error
     except UnicodeError as error:
         raise CorpusError(
@@ -32,8 +32,8 @@ def read_tmx(pieces: Iterator[str], source: str) -> Iterator[Row]:
 
 
 class _Units:
-    """Expat's handlers. It fetches no DTD, and a file that declares entities is refused, so a small
-    file can neither expand without end nor read another.
+    """Collects translation units from Expat's events. No DTD is fetched and declared entities are
+    refused, so a file can neither expand without limit nor read other files.
     """
 
     def __init__(self, source: str) -> None:
@@ -41,10 +41,8 @@ class _Units:
         self._parser = parser = expat.ParserCreate()
         parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
         parser.CharacterDataHandler = self._add_text
-        parser.EntityDeclHandler, parser.SkippedEntityHandler = (
-            self._refuse_entity,
-            self._skip_entity,
-        )
+        parser.EntityDeclHandler = self._refuse_entity
+        parser.SkippedEntityHandler = self._skip_entity
         self._open: list[str] = []  # The elements around the parser's position.
         self._rows: list[Row] = []
         self._n_bytes = 0
@@ -71,8 +69,10 @@ class _Units:
             raise CorpusError(
                 f"{self._source} is XML of the kind <{name}>, not TMX; check --format."
             )
-        if len(self._open) > DEEPEST:
-            raise CorpusError(f"{self._source} nests its elements over {DEEPEST} deep; is it TMX?")
+        if len(self._open) > MAX_DEPTH:
+            raise CorpusError(
+                f"{self._source} nests its elements over {MAX_DEPTH} deep; is it TMX?"
+            )
         self._open.append(name)
         self._count(len(name))
         if name == "tu":
@@ -97,9 +97,7 @@ class _Units:
             self._text = []
         elif name == "tu":
             # A unit may have two translations into one language. They become a list.
-            fields = {
-                key: each[0] if len(each) == 1 else each for key, each in self._values.items()
-            }
+            fields = {key: v[0] if len(v) == 1 else v for key, v in self._values.items()}
             self._rows.append(Row(fields, self._line, self._error, id_field="tuid"))
         self._open.pop()
 

@@ -39,20 +39,15 @@ def read_xlsx(stream: BinaryIO, source: str, reading: Reading) -> Iterator[Row]:
 
 
 def _choose_sheet(workbook: Any, source: str, reading: Reading) -> Any:
-    """The one that is named, or the only one with a text column, or the only one with anything."""
+    """The --sheet; else the only sheet with a text column; else the only one that is not empty."""
     sheets = {sheet.title: sheet for sheet in workbook.worksheets}
     if reading.sheet is not None:
         chosen = [title for title in sheets if title == reading.sheet]
     else:
-        samples = {
-            title: list(islice(_grid(sheet), SAMPLE_ROWS)) for title, sheet in sheets.items()
-        }
-        filled = [title for title in sheets if samples[title]] or list(sheets)[:1]
-        chosen = [
-            title
-            for title in filled
-            if samples[title] and guess_header(samples[title], reading).names_the_text
-        ] or filled
+        samples = {name: list(islice(_grid(sheets[name]), SAMPLE_ROWS)) for name in sheets}
+        filled = [name for name in sheets if samples[name]]
+        with_text = [name for name in filled if guess_header(samples[name], reading).names_the_text]
+        chosen = with_text or filled or list(sheets)[:1]
     if len(chosen) != 1:
         raise CorpusError(f"{source} has the sheets {', '.join(sheets)}; choose one with --sheet.")
     return sheets[chosen[0]]
@@ -62,13 +57,13 @@ def _grid(sheet: Any) -> Iterator[Cells]:
     sheet.reset_dimensions()  # Some writers state them wrongly, which would hide rows.
     widest = 0
     for number, cells in enumerate(sheet.iter_rows(), 1):
-        values = [_shown(cell) for cell in cells]
+        values = [_displayed_value(cell) for cell in cells]
         if width(values):
             widest = max(widest, len(values))
             yield Cells(values + [None] * (widest - len(values)), number)
 
 
-def _shown(cell: Any) -> Any:
+def _displayed_value(cell: Any) -> Any:
     if cell.data_type == "e":  # Such as #NAME?, which Excel makes of a text that starts with =.
         return None
     if isinstance(cell.value, str):  # Excel writes control characters as _x000D_.

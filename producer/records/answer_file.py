@@ -1,4 +1,4 @@
-"""Parallel files: a corpus whose answers stand in a second file, line by line."""
+"""--answer-file: pairs each record of a corpus with the same line of a second file."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Which fields a corpus has, and which of them a typed name means."""
+"""Matches the field names in options such as --text-field to the fields of a corpus."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,9 +11,9 @@ from attnflow.errors import CorpusError, SentenceError
 from attnflow.helpers.checks import flag
 from attnflow.producer.fields.cells import parse_cell
 from attnflow.producer.fields.class_names import SUFFIX, ClassField, name_classes
-from attnflow.producer.fields.nested import ABSENT, beginnings, look_up, matching
+from attnflow.producer.fields.nested import ABSENT, look_up, matching, prefixes
 from attnflow.producer.fields.prompt import BRACES
-from attnflow.producer.fields.values import plain
+from attnflow.producer.fields.values import json_value
 from attnflow.producer.options import Reading
 from attnflow.producer.readers.row import Row
 
@@ -21,7 +21,7 @@ _LISTED = 40
 
 
 class FieldNames:
-    """The fields of a corpus's first rows. `shared` are those that every row has besides."""
+    """The fields of a corpus's first rows. `shared` fields come from the file's folder."""
 
     def __init__(self, sample: Sequence[Row], shared: Mapping[str, Any], label: str) -> None:
         self._label, self._shared = label, shared
@@ -29,15 +29,14 @@ class FieldNames:
         self.own = list(dict.fromkeys(str(name) for row in self._rows for name in row.content))
         given = list(dict.fromkeys([*self.own, *shared]))
         self._classes = classes = next((row.classes for row in self._rows if row.classes), {})
-        # The fields with the names of classes, and those with their numbers. A field of the
-        # corpus's own wins over an added one.
+        # Maps each added field of class names, such as `label_name`, to its field of numbers.
         self.added = {
             name + SUFFIX: name
             for name in classes
             if name in self.own and not matching(name + SUFFIX, given)
         }
         self._names = [*given, *self.added]
-        self.nested: list[str] = []  # The paths that `find` has given.
+        self.nested: list[str] = []  # The nested paths that `find` has returned.
 
     def matches(self, name: str) -> list[str]:
         return matching(name, self._names)
@@ -53,16 +52,14 @@ class FieldNames:
         problem = "several fields" if matches else "no field"
         fix = "Rename one" if matches else f"Check {flag(option)}"
         if outer := not matches and self._outer(path):
-            fix += (
-                f": {outer!r} must hold that as an object or a list, or in a table's cell as JSON"
-            )
+            fix += f": {outer!r} must hold that as an object or a list, or as JSON in a cell"
         elif not matches and option == "prompt":
             fix += f". {BRACES}"
         raise CorpusError(f"{self._label} has {problem} {name!r}; {self._listing()}. {fix}.")
 
-    def plain_text(self, reading: Reading, taken: Iterable[str | None]) -> str | None:
+    def default_text_field(self, reading: Reading, taken: Iterable[str | None]) -> str | None:
         """The field that holds the text when none is named; None if the rows are bare texts."""
-        usual = [name for name in self.own if name.strip().casefold() in reading.plain_names]
+        usual = [name for name in self.own if name.strip().casefold() in reading.default_names]
         outers = (self._outer(name) for name in taken if name)
         others = {self.added.get(name, name) for name in outers if name}
         candidates = usual or [name for name in self.own if name not in others]
@@ -78,14 +75,14 @@ class FieldNames:
         return next(iter(candidates), None)
 
     def class_names(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """The added fields of one row."""
+        """One row's added fields of class names."""
         return {
             added: name_classes(fields.get(name), self._classes[name])
             for added, name in self.added.items()
         }
 
     def class_fields(self, option: str, path: str) -> Iterator[ClassField]:
-        """What the corpus says of the classes in a field that `find` has given, if anything."""
+        """The class names of a field that `find` has returned, if the corpus has any."""
         outer = self._outer(path) or path
         numbers, inner = self.added.get(outer, outer), path[len(outer) :]
         # The items of a list have the same classes.
@@ -96,11 +93,11 @@ class FieldNames:
 
     def _outer(self, path: str) -> str | None:
         """The top-level field that a path starts from."""
-        return next(chain.from_iterable(map(self.matches, beginnings(path))), None)
+        return next(chain.from_iterable(map(self.matches, prefixes(path))), None)
 
     @cached_property
     def _values(self) -> list[dict[str, Any]]:
-        rows = (plain({**self._shared, **row.content}, too_deep=str) for row in self._rows)
+        rows = (json_value({**self._shared, **row.content}, too_deep=str) for row in self._rows)
         return [fields | self.class_names(fields) for fields in rows]
 
     def _listing(self) -> str:

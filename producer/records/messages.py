@@ -29,18 +29,18 @@ _RECORD_AS_TEXT = re.compile(r'\s*\{.*"(messages|conversations)"\s*:\s*\[', re.D
 class _Message(NamedTuple):
     role: str
     content: str
-    others: dict[str, Any]  # What the template gets besides, or instead: null content is here.
+    others: dict[str, Any]  # Its other keys for the template, and `content` if that is null.
 
 
 def is_conversation(value: Any) -> bool:
-    """A list of messages, or what a table's cell holds for one."""
+    """Whether a value is a list of messages, or a table's cell that spells one out."""
     if isinstance(value, str):
         return bool(_AS_TEXT.match(value))
     return isinstance(value, list | tuple) and any(isinstance(each, Mapping) for each in value)
 
 
 def split_record(value: Any) -> tuple[Any, Mapping[str, Any]]:
-    """A chat that is given as a whole record, or as its JSON: its messages, and its fields."""
+    """The messages and the fields of a chat that is given as a record, or as a record's JSON."""
     if isinstance(value, str) and _RECORD_AS_TEXT.match(value):
         with suppress(ValueError, RecursionError):
             value = json.loads(value)
@@ -52,14 +52,14 @@ def split_record(value: Any) -> tuple[Any, Mapping[str, Any]]:
 
 
 def read_conversation(value: Any, fields: Mapping[Any, Any], *, answered: bool = False) -> Record:
-    """`fields` are those of its record. If it is `answered`, its last message is the answer."""
+    """`fields` are the record's other fields. If `answered`, the last message is the answer."""
     messages = _messages(value)
     answer = _answer(messages.pop()) if answered else None
     messages = _with_system_prompt(messages, system_prompt(fields))
     extras = _tools_and_documents(fields)
     last = messages[-1] if messages else _Message("", "", {})
     if last.role == ASSISTANT and "tool_calls" not in last.others and not answered:
-        # An empty turn is just where the model would begin.
+        # The model continues this turn. An empty one equals the generation prompt, so drop it.
         extras |= {"continues": True} if last.content.strip() else {}
         messages = messages if last.content.strip() else messages[:-1]
     if any(message.others for message in messages):
@@ -80,7 +80,7 @@ def read_context(fields: Mapping[Any, Any]) -> str | None:
 
 
 def read_answer(value: Any) -> Any:
-    """A completion is often a list of one message."""
+    """The answer's text. Datasets often give a completion as a list of one message."""
     if not is_conversation(value):
         return value
     first, *more = _messages(value)
@@ -90,7 +90,7 @@ def read_answer(value: Any) -> Any:
 
 
 def system_prompt(fields: Mapping[Any, Any]) -> str | None:
-    """ShareGPT keeps it beside the messages."""
+    """The field `system`, where ShareGPT keeps the system prompt."""
     given = _field(fields, "system")
     return given if isinstance(given, str) and given.strip() else None
 
@@ -129,7 +129,7 @@ def _with_system_prompt(messages: list[_Message], prompt: str | None) -> list[_M
 
 
 def _tools_and_documents(fields: Mapping[Any, Any]) -> ChatExtras:
-    """Lists, or their JSON. Another value under one of these names is only metadata."""
+    """The fields `tools` and `documents`, if they hold lists or JSON lists."""
     extras: Any = {}
     for name in ("tools", "documents"):
         given = _field(fields, name)
@@ -179,7 +179,7 @@ def _message(number: int, given: Any) -> _Message:
         raise SentenceError(f"its message {number} needs a `role`: one of {', '.join(_ROLES)}")
     if content is None and "tool_calls" in others:
         return _Message(role, "", others | {"content": None if "content" in given else ""})
-    if isinstance(content, list):  # As multimodal chats have it.
+    if isinstance(content, list):  # Multimodal chats have a list of parts.
         parts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
         content = "".join(map(str, parts)) if all(isinstance(p, str) for p in parts) else None
     if not isinstance(content, str):

@@ -15,19 +15,17 @@ class PromptFields:
         assert reading.prompt
         self._prompt, self._label, self._warn = Prompt(reading.prompt), label, reading.warn
         # For each name in braces, the field that it means. A bare text is the field None.
-        self.names = {
-            name: None
-            if name.casefold() == BARE_TEXT and not known.own
-            else known.find("prompt", name)
-            for name in self._prompt.fields
-        }
+        self.names: dict[str, str | None] = {}
+        for name in self._prompt.fields:
+            is_bare = name.casefold() == BARE_TEXT and not known.own
+            self.names[name] = None if is_bare else known.find("prompt", name)
 
-    def fill(self, fields: Mapping[Any, Any], *, padded: bool) -> Filled:
-        """In a `padded` row, a table's, an empty cell is an empty text and not a missing one."""
+    def fill(self, fields: Mapping[Any, Any], *, from_table: bool) -> Filled:
+        """In a table, an empty cell is an empty text rather than a missing value."""
         values = {}
         for name, field in self.names.items():
             value = fields.get(field)
-            if padded and field in fields and isinstance(value, str | None):
+            if from_table and field in fields and isinstance(value, str | None):
                 value = (value or "").strip()
                 if isinstance(items := parse_cell(value), list):
                     value = items
@@ -40,8 +38,8 @@ class PromptFields:
             values[name] = value
         return self._prompt.fill(values)
 
-    def warn_of_place(self, field: str, given: str) -> None:
-        """Datasets count their offsets from the start of one field, such as the context."""
+    def warn_of_offsets(self, field: str, given: str) -> None:
+        """Warn of numeric offsets: datasets count them from one field, such as the context."""
         if parse_target(given) is not None:
             self._warn(
                 f"The numbers in {field} count from the start of the text that --prompt builds, "

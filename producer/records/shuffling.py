@@ -10,13 +10,14 @@ import regex
 
 from attnflow.core.text.records import Record, Word
 from attnflow.core.text.words import ORIGINAL_INDEX, UNSPACED, split_words
+from attnflow.producer.fields.values import compact_json
 
 _UNSPACED = regex.compile(f"[{UNSPACED}]")
 
 
 def shuffled(record: Record, seed: int) -> Record:
-    """What lies between two spaces moves as one, and stays within its message or its half of a
-    pair. The order depends on the seed and the text alone.
+    """Shuffle the space-separated pieces of the text, each within its message or its half of a
+    pair. The order depends only on the seed and the text.
 
     >>> shuffled(Record("Dogs don't bark, [MASK] do."), 0).text
     "[MASK] Dogs do. don't bark,"
@@ -26,9 +27,9 @@ def shuffled(record: Record, seed: int) -> Record:
     text, words = record.text, record.words or split_words(record.text)
     units = list(_units(record, words))
     spans = [(words[unit[0]].start, words[unit[-1]].end) for unit in units]
-    walls = [turn.start for turn in record.turns or ()] or [record.second or 0]
-    draw = random.Random(f"{seed} {text}").random  # Only `random()` is the same in every Python.
-    order = sorted(range(len(units)), key=lambda n: (bisect_right(walls, spans[n][0]), draw()))
+    bounds = [turn.start for turn in record.turns or ()] or [record.second or 0]
+    draw = random.Random(f"{seed} {text}").random  # Only `random()` is stable across versions.
+    order = sorted(range(len(units)), key=lambda n: (bisect_right(bounds, spans[n][0]), draw()))
 
     written, done, target = "", 0, record.target
     moved: list[Word] = []
@@ -44,7 +45,7 @@ def shuffled(record: Record, seed: int) -> Record:
 
 
 def _units(record: Record, words: Sequence[Word]) -> Iterator[range]:
-    """The words that move together. So do those of a target."""
+    """Groups of words that move together: those with no space between them, and a target's."""
     first, last = record.target if isinstance(record.target, tuple) else (0, 0)
 
     def apart(before: Word, after: Word) -> bool:
@@ -58,5 +59,4 @@ def _units(record: Record, words: Sequence[Word]) -> Iterator[range]:
 
 def _moved(word: Word, index: int, shift: int) -> Word:
     tags = json.loads(word.tags or "{}") | {ORIGINAL_INDEX: index}
-    listed = json.dumps(tags, ensure_ascii=False, separators=(",", ":"))
-    return Word(word.form, word.start + shift, word.end + shift, listed)
+    return Word(word.form, word.start + shift, word.end + shift, compact_json(tags))

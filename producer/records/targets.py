@@ -1,4 +1,4 @@
-"""A place in a text, as people give it: a word, its index, or a span of characters."""
+"""Parses a target, which is given as a word, a word's index, or a span of characters."""
 
 import re
 
@@ -24,8 +24,8 @@ def parse_target(given: str, indent: int = 0) -> Target | None:
     return None
 
 
-def only_place(phrase: str, text: str, start: int = 0) -> Target:
-    """Raises `SentenceError` with what is wrong with the phrase."""
+def _unique_span(phrase: str, text: str, start: int = 0) -> Target:
+    """The span of a phrase. Raises `SentenceError` unless it occurs exactly once."""
     places = occurrences(phrase, text, start)
     if len(places) == 1:
         return places[0]
@@ -35,7 +35,7 @@ def only_place(phrase: str, text: str, start: int = 0) -> Target:
     raise SentenceError(f"is in its text {len(places)} times; give a span, such as {spans}")
 
 
-def within(target: Target, text: str) -> Target:
+def _check_span(target: Target, text: str) -> Target:
     if not isinstance(target, int) and target[1] > len(text):
         raise SentenceError(f"is not {_FORMS}")
     return target
@@ -51,10 +51,10 @@ def place_target(
     target = parse_target(given, indent)
     try:
         if first is not None and target is None:
-            target = only_place(given, text, in_second * (len(first) + 1))
+            target = _unique_span(given, text, in_second * (len(first) + 1))
         elif first is not None and target is not None and in_second:
             target = _after_first(first, target)
-        return target and within(target, text), None
+        return target and _check_span(target, text), None
     except SentenceError as fault:
         return target, str(fault)
 
@@ -67,13 +67,13 @@ def _after_first(first: str, target: Target) -> Target:
 
 
 def find_target(word: object, text: str) -> Target:
-    """For `--word`. Digits that are typed as text may be a word themselves."""
+    """The target of `--word`. A string of digits may be an index, or a word of the text."""
     given = str(word)
     try:
         target = parse_target(given)
         if target is None or not (isinstance(word, str) and occurrences(given, text)):
-            return only_place(given, text) if target is None else within(target, text)
-        words, typed = split_words(text), only_place(given, text)
+            return _unique_span(given, text) if target is None else _check_span(target, text)
+        words, typed = split_words(text), _unique_span(given, text)
         if isinstance(target, int) and target < len(words) and words[target].form != given:
             spans = "{}:{} for that, or {}:{}".format(*typed, *words[target][1:3])  # type: ignore[misc]
             raise SentenceError(f"is a word of the text and an index; give {spans} for the index")

@@ -75,6 +75,12 @@ def test_an_array_in_a_cell_reads_as_in_the_frame(items):
         assert (found.answer, found.external_id) == (expected[0], expected[-1])
 
 
+def test_evidence_in_a_cell_may_be_an_array_of_words():
+    through_parquet([{"text": "The cat sat", "gold": ["cat", "sat"]}]).to_csv("a.csv")
+    with open_corpus("a.csv", Reading(evidence_field="gold")) as corpus:
+        assert [record.evidence for record in corpus.records()] == ['["cat", "sat"]']
+
+
 def test_an_array_that_numpy_cut_short_fails_with_the_cause():
     through_parquet([{"text": "Hi", "l": list(range(2000))}]).to_csv("a.csv")
     for options in ({"answer_field": "l[4]"}, {"prompt": "{l}"}):
