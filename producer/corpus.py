@@ -170,7 +170,7 @@ def _select(rows: Iterator[list[Record]], reading: Reading) -> Iterator[Record]:
 def _numbered(rows: Iterator[list[Record]], reading: Reading) -> Iterator[tuple[int, list[Record]]]:
     for number, row in enumerate(rows):
         if number % 4096 == 4095:
-            reading.watcher(f"Reading: {number + 1:,} records so far")
+            reading.on_progress(f"Reading: {number + 1:,} records so far")
         yield number, row
 
 

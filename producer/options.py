@@ -114,7 +114,7 @@ class Reading:
     seed: int = number(0, "For --sample and --shuffle-words.  [default: 0]", least=0, metavar="S")
     evidence_field: str | None = None  # Only for `evaluate`.
     chat: bool = False  # Copied from `Settings.chat`.
-    watcher: Callable[[str], None] = lambda progress: None  # Gets progress messages.
+    on_progress: Callable[[str], None] = lambda progress: None  # Gets progress messages.
     class_fields: set[ClassField] = field(default_factory=set, init=False)  # Found while reading.
     _warned: set[str] = field(default_factory=set, init=False)
 
@@ -135,7 +135,7 @@ class Reading:
             raise SettingsError("Give --answer-field NAME, or --answer-file FILE, but not both.")
         return cls(**given)
 
-    def aiming(self, options: dict[str, Any]) -> dict[str, Any]:
+    def with_implied_target(self, options: dict[str, Any]) -> dict[str, Any]:
         """`options`, with the --target that --target-field or an answer implies."""
         if self.answer_field or self.answer_file:
             if self.target_field or options.get("target") not in (None, ANSWER_TARGET):
@@ -147,7 +147,7 @@ class Reading:
             raise SettingsError("Give --target, or --target-field NAME, but not both.")
         return options
 
-    def fit_to(self, settings: Settings) -> None:
+    def adopt_settings(self, settings: Settings) -> None:
         """Refuse field options that conflict with the run's settings, and copy `chat` from them."""
         self.chat = settings.chat
         if self.answer_field and settings.generate:

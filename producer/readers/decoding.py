@@ -90,7 +90,7 @@ def _chunks(stream: BinaryIO, source: str, reading: Reading) -> Iterator[bytes]:
     size = 0
     while chunk := stream.read(_CHUNK):
         size += len(chunk)
-        reading.watcher(f"Reading {printable(source)}: {format_size(size)} so far")
+        reading.on_progress(f"Reading {printable(source)}: {format_size(size)} so far")
         yield chunk
 
 

@@ -182,11 +182,11 @@ def prepare(
 ) -> Iterator[Plan]:
     """The quick checks come first, before transformers is imported."""
     reading, storing = Reading.take_from(options), Storing(**take(Storing, options))
-    settings = Settings.from_options(**reading.aiming(options))
-    reading.fit_to(settings)
+    settings = Settings.from_options(**reading.with_implied_target(options))
+    reading.adopt_settings(settings)
     streaming = storing.name is not None and not storing.append
     with Database(db) as database, Progress(progress) as shown:
-        reading.watcher = shown.scanning
+        reading.on_progress = shown.scanning
         if writing:
             database.check_writable()
         with open_corpus(source, reading, streaming=streaming) as corpus:

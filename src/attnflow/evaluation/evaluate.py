@@ -51,14 +51,14 @@ def evaluate(
     reading = Reading.take_from(options)
     if options:
         raise SettingsError(f"evaluate has no option {next(iter(options))!r}.")
-    chosen = reading.aiming(chosen)
-    reading.fit_to(Settings.from_options(**chosen))
+    chosen = reading.with_implied_target(chosen)
+    reading.adopt_settings(Settings.from_options(**chosen))
     if evidence_field and reading.shuffle_words:
         raise SettingsError("Evidence is of the text as it was; leave out --shuffle-words.")
     rows: dict[int, dict[str, tuple[float, ...]]] = {}
     sizes, failures, n_truncated = [], {}, 0
     with Progress(progress) as shown:
-        reading = replace(reading, watcher=shown.scanning, evidence_field=evidence_field)
+        reading = replace(reading, on_progress=shown.scanning, evidence_field=evidence_field)
         with (
             open_corpus(corpus, reading) as sentences,
             prepared(model, tokenizer, device, chosen) as (reader, network),
