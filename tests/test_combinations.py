@@ -24,6 +24,7 @@ from support import reference
 from support.models import TEMPLATE, enlarge_logits, save_model, unsettle
 
 DRAWS = range(*map(int, os.environ.get("DRAWS", "0:48").split(":")))
+FOUND_A_FAULT = [196, 228, 710]
 CAUSAL = "AutoModelForCausalLM"
 MODELS = {
     "classifier": {"family": "bert", "task": "AutoModelForSequenceClassification", "num_labels": 3},
@@ -203,7 +204,7 @@ def assert_alike(found, expected, way):
     ] == []
 
 
-@pytest.mark.parametrize("seed", DRAWS)
+@pytest.mark.parametrize("seed", sorted({*DRAWS, *FOUND_A_FAULT}))
 def test_a_draw_is_refused_or_gives_the_references_numbers_in_every_way(seed, folders):
     rng, db = random.Random(seed), "flows.db"
     name, options, texts = draw(rng)

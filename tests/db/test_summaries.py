@@ -12,8 +12,8 @@ from attnflow.db import summaries
 from attnflow.db.database import Database
 from attnflow.db.read.query import fetch
 from attnflow.db.runs import all_runs
-from attnflow.workers.kinds import flows
 from attnflow.db.schema.sums import MEASURES
+from attnflow.workers.kinds import flows
 from support.corpora import sentences
 from support.releases import restore
 from support.results import assert_summarised, execute, select

@@ -18,8 +18,9 @@ MIGRATIONS = {"format-1": "b3180d6b50905739", "format-2": "7ead171530429e08"}
 
 def assert_finished_alike(release, run, name, db):
     """Format 1 stored a predicted part of a character as U+FFFD, where its id now stands. It
-    did not store what was explained.
+    did not store what was explained. Format 2 did not mark the answers that were cut off.
     """
+    execute(db, "UPDATE attnflow_sentences SET answer_truncated = NULL")
     if release == "format-1":
         unknown = "explained = NULL, explained_versus = NULL, explained_score = NULL"
         execute(db, f"UPDATE attnflow_sentences SET {unknown}")

@@ -116,6 +116,7 @@ class _Case:
             sides[0] = (1, [int(logits.argmax())], sides[0][2])
         each = [self._weigh_side(sentence, predicting, *side, len(sides) > 1) for side in sides]
         score, edges, residuals, own = (sum(parts) for parts in zip(*each, strict=True))
+        edges[abs(edges) < 1e-4 * sum(abs(side[1]) for side in each)] = 0  # The two sides cancel.
         if not sentence.n_source:
             residuals[0] = own - edges[0].sum((0, 1))
         return score, edges, residuals

@@ -49,7 +49,12 @@ class PassInputs:
         keys = (~self.own).byte().argsort(stable=True)[:, None, None, : self._length]
         own = weights * self.own[:, None, None].to(weights.device)
         own = own.take_along_dim(keys.to(weights.device), -1)
-        return self.fold_nodes(own.transpose(1, 2)).transpose(1, 2)
+        folded, sizes = (
+            self.fold_nodes(x.transpose(1, 2)).transpose(1, 2) for x in (own, own.abs())
+        )
+        # A label and a versus that begin with the same token cancel there. What is left is rounding
+        # error, which --drop would scale up to a whole row.
+        return folded.masked_fill(folded.abs() < 1e-4 * sizes, 0)
 
     def _padded(self, flags: Sequence[Any]) -> Any:
         return np.stack([np.pad(each, (0, self.width - len(each))) for each in flags])
