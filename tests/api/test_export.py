@@ -43,9 +43,8 @@ def test_every_view_goes_to_typed_parquet_with_the_runs_settings(db, chatter, mo
             pd.testing.assert_frame_equal(
                 found, pd.DataFrame(expected), check_dtype=False, rtol=1e-14, atol=0
             )
-        assert json.loads(table.schema.metadata[b"attnflow"])["settings"] == run.settings | {
-            "scores": ["rollout"]
-        }
+        lists = {"scores": ["rollout"], "template_option": []}
+        assert json.loads(table.schema.metadata[b"attnflow"])["settings"] == run.settings | lists
     run.export("out.parquet", "token_flows")
     types = {field.name: str(field.type) for field in pyarrow.parquet.read_schema("out.parquet")}
     assert [types[name] for name in ("run", "level", "is_special", "attention")] == [

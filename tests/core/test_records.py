@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from attnflow.core import batches
 from attnflow.core.options.settings import Settings
 from attnflow.core.text import records
 from attnflow.core.text.records import TOKEN, Record, stored_encoding
@@ -27,7 +28,7 @@ def test_a_field_added_later_is_zero_in_older_tokens(monkeypatch):
 
 
 def test_a_series_keeps_its_released_columns_in_their_places():
-    assert records.LAYER_SERIES[:6] == (
+    assert batches.LAYER_SERIES[:6] == (
         *("cut_share", "flow_entropy", "attention_entropy"),
         *("flow_special_share", "attention_special_share", "attention_total"),
     )

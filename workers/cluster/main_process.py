@@ -64,7 +64,7 @@ class MainProcess:
 
     def wind_down(self) -> None:
         """Bound a warm shutdown: long jobs are given back, which halts them, and then all ends."""
-        for seconds, action in ((self._give_back), (STOP_SECONDS, _exit_now)):
+        for seconds, action in ((timers.GRACE, self._give_back), (STOP_SECONDS, _exit_now)):
             timer = Timer(seconds, action)
             timer.daemon = True
             timer.start()
