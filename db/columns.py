@@ -16,13 +16,13 @@ Id = BigInteger().with_variant(Integer(), "sqlite")
 Row = Mapping[str, Any]
 # Rows, column by column: an array with an entry for each row, or one value for them all.
 Block = Mapping[str, Any]
-# How a backend gets either: some of a table's columns, and values in their order.
+# What a backend inserts: some of a table's columns, and rows of values in that order.
 Columns = Sequence[Column[Any]]
 Tuples = Iterable[Sequence[Any]]
 
 
 class Flattened(NamedTuple):
-    """Rows of a table, with their series end to end."""
+    """Rows of a table, with all their series concatenated into one array."""
 
     rows: Sequence[Sequence[Any]]
     lengths: Any
@@ -54,7 +54,7 @@ def _series(element: Series, compiler: Any, **options: Any) -> str:
 
 
 class Sums(Series):
-    """A `Series` of finite doubles. It is read as text."""
+    """A `Series` of finite doubles, which is fetched as text and parsed here."""
 
     cache_ok = True
 

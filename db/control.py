@@ -14,13 +14,13 @@ _RETRIED_AT_ONCE = 4096
 
 
 def cancel(database: Database, run_id: int) -> None:
-    """Stop work on a run, and void its claims. What is done stays."""
+    """Stop work on a run, and take its jobs from the workers. Finished sentences stay."""
     with database.write() as connection:
         _stop(database, connection, run_id)
 
 
 def retry(database: Database, run: RunSpec, group: Grouper) -> int:
-    """Resume a run, with its failed sentences pending again. Returns how many those are.
+    """Resume a run, and make its failed sentences pending again. Returns their number.
 
     A sentence that could not be read or tokenized would only fail again, and stays failed.
     """
@@ -50,8 +50,8 @@ def retry(database: Database, run: RunSpec, group: Grouper) -> int:
 
 
 def delete_run(database: Database, run_id: int) -> None:
-    """With its experiments."""
-    # Apart, so that the long deletion does not hold up the dispatcher.
+    """Delete a run with its results and its experiments."""
+    # Cancelling is its own transaction, so that the long deletion does not block the dispatcher.
     cancel(database, run_id)
     for child in database.transact(children_of, run_id, write=False):
         delete_run(database, child.id)

@@ -19,13 +19,13 @@ from attnflow.errors import DatabaseError, DatabaseUnavailableError, first_line
 log = logging.getLogger(__name__)
 
 _MIGRATION_LOCK, NAMING_LOCK, DISPATCH_LOCK = 1, 2, 3
-SUMMING_LOCKS = 0  # Less the run's id.
+SUMMING_LOCKS = 0  # A run's lock for summing is this number minus the run's id.
 _PATIENCE_SECONDS = 600
 Result = TypeVar("Result")
 
 
 class Database:
-    """Making one touches nothing; use `open` or `create` first."""
+    """The constructor does not connect. Call `open` or `create` before anything else."""
 
     def __init__(self, db: Address = None) -> None:
         self.backend = find_backend(db)
@@ -43,14 +43,14 @@ class Database:
         self.backend.engine.dispose()
 
     def format(self) -> str | None:
-        """The revision of its schema, or None if it is still empty. Refuses what is not ours."""
+        """The schema's revision, or None if the database is empty. Refuses a foreign database."""
         if not self.backend.exists():
             return None
         with self.read() as connection:
             return formats.identify(connection, self.label)
 
     def open(self) -> Self:
-        """Make it ready for reading. Readers never migrate: an older format is read in place."""
+        """Prepare for reading. Readers never migrate: an older format is read as it is."""
         revision = self.format()
         if revision is None:
             raise DatabaseError(
@@ -61,15 +61,15 @@ class Database:
         return self
 
     def check_writable(self) -> None:
-        """Refuse now what `create` would refuse later, and leave no trace."""
+        """Raise any error that `create` would raise, without creating or changing anything."""
         self.format()
         self.backend.check_writable()
 
     def create(self) -> Self:
-        """Make it ready for writing, creating or upgrading it if need be."""
+        """Prepare for writing, creating or upgrading the database if need be."""
         revision = self.format()
         self.backend.check_writable()
-        with self.translating():
+        with self.own_errors():
             self.backend.prepare_for_writing()
         if revision != formats.REVISIONS[-1]:
             formats.load_migrations()
@@ -88,21 +88,21 @@ class Database:
 
     @contextmanager
     def read(self, *, snapshot: bool = False) -> Iterator[Connection]:
-        """With `snapshot`, all its statements see one moment. It ends in a rollback."""
-        with self.translating(), self.backend.engine.connect() as connection:
+        """A transaction that is rolled back. With `snapshot`, it sees no later commits."""
+        with self.own_errors(), self.backend.engine.connect() as connection:
             self.backend.begin_reading(connection, snapshot=snapshot)
             if self._older:
-                self.backend.stand_in(connection, older_formats.for_tables(connection))
+                self.backend.substitute(connection, older_formats.for_tables(connection))
             yield connection
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
-        with self.translating(), self.backend.engine.begin() as connection:
+        with self.own_errors(), self.backend.engine.begin() as connection:
             self.backend.begin_writing(connection)
             yield connection
 
     def with_retries(self, work: Callable[[], Result]) -> Result:
-        """Do work that may be repeated, waiting out a database that is down."""
+        """Call `work`, and repeat it for some minutes while the database is unavailable."""
         return retry_for(DatabaseUnavailableError, _PATIENCE_SECONDS, work)
 
     def transact(
@@ -118,7 +118,7 @@ class Database:
 
     @contextmanager
     def query(self, statement: str) -> Iterator[Any]:
-        """A cursor over a user's statement on the views, which can only read."""
+        """Run a user's SQL read-only, and yield its cursor."""
         older = {}
         if self._older:
             with self.backend.engine.connect() as connection:
@@ -127,14 +127,14 @@ class Database:
             yield cursor
 
     def insert(self, connection: Connection, table: Table, rows: Sequence[Row]) -> None:
-        """Insert many rows that name the same columns, the fastest way there is."""
+        """Bulk-insert rows, which all have the same columns."""
         if rows:
             self.backend.insert(
                 connection, list(table.c[*rows[0]]), map(itemgetter(*rows[0]), rows)
             )
 
     def insert_blocks(self, connection: Connection, table: Table, blocks: Sequence[Block]) -> None:
-        """`insert` for tables of numbers, with no Python step for each row."""
+        """Bulk-insert rows that are given as NumPy columns, with no Python loop over rows."""
         if blocks:
             names = sorted(blocks[0], key=table.c.keys().index)
             self.backend.insert_blocks(
@@ -142,8 +142,8 @@ class Database:
             )
 
     @contextmanager
-    def translating(self) -> Iterator[None]:
-        """Turn a driver's errors into ours."""
+    def own_errors(self) -> Iterator[None]:
+        """Raise the database driver's errors as attnflow's own, with advice."""
         errors: tuple[type[Exception], ...] = (DBAPIError, *self.backend.errors)
         try:
             yield
@@ -151,7 +151,7 @@ class Database:
             if _follows_interrupt(error):  # Ctrl-C in mid-statement makes the rollback fail too.
                 raise KeyboardInterrupt from None
             cause = getattr(error, "orig", None) or error
-            kind = DatabaseUnavailableError if self.backend.is_passing(cause) else DatabaseError
+            kind = DatabaseUnavailableError if self.backend.is_temporary(cause) else DatabaseError
             advice = self.backend.advise(cause)
             raise kind(
                 f"Cannot use the database {self.label}: {first_line(cause)}. {advice}."

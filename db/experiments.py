@@ -42,7 +42,7 @@ def add_experiment(
     chosen: Sequence[int],
     group: Grouper,
 ) -> RunSpec:
-    """It belongs to no worker until `resume_run` gives it to the cluster."""
+    """Create the child run. No worker takes it until `resume_run` gives it to the cluster."""
 
     def create(connection: Connection) -> RunSpec:
         lock_run(connection, parent.id)
@@ -73,7 +73,7 @@ def add_experiment(
 
 
 def abandoned_children(connection: Connection, run_id: int) -> Sequence[int]:
-    """Those that a local process would have deleted, had it not been killed over a day ago."""
+    """Local experiments that have been idle for a day: their process was killed."""
     idle = ~runs.c.on_cluster & (runs.c.progressed_at < Now() - 86400)
     return connection.scalars(select(runs.c.id).filter_by(parent_id=run_id).where(idle)).all()
 
@@ -90,6 +90,6 @@ def stored_max_flows(connection: Connection, run_id: int, index: int) -> dict[in
 
 
 def add_rows_once(connection: Connection, table: Table, key: Row, rows: Sequence[Row]) -> None:
-    """Unless another experiment has stored rows under that key. The caller has locked the run."""
+    """Insert rows, unless that key has some already. The caller has locked the run."""
     if not connection.execute(select(table).filter_by(**key)).first():
         connection.execute(insert(table), [{**key, **row} for row in rows])

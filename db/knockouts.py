@@ -17,7 +17,7 @@ COLUMNS = (
 
 
 def knocked_out(connection: Connection, run: RunSpec, what: str, top: int | None) -> set[int]:
-    """The sentences that need no new test. Those with the easier controls of format 2 do."""
+    """The sentences already tested. Tests from format 2 had easier controls, and do not count."""
     check_same_top(connection, run, what, top)
     mine = select(knockouts.c.sentence).filter_by(run_id=run.id, what=what, rank=0)
     return set(connection.scalars(mine.where(knockouts.c.n_control_edges.is_not(None))))
@@ -36,14 +36,14 @@ def add_knockouts(
 
 
 def read_knockouts(connection: Connection, run_id: int, what: str) -> Floats:
-    """(column, removal), under `COLUMNS`, with NaN for NULL."""
+    """An array (column, removal) in the order of `COLUMNS`, with NaN for NULL."""
     mine = select(*knockouts.c[*COLUMNS]).filter_by(run_id=run_id, what=what)
     rows = connection.execute(mine.order_by("sentence", "rank"))
     return np.array(list(map(tuple, rows)), float).reshape(-1, len(COLUMNS)).T
 
 
 def check_same_top(connection: Connection, run: RunSpec, what: str, top: int | None) -> None:
-    """Means over two sizes of removal would mean nothing. Submitted knockouts count too."""
+    """Refuse a --top that differs from stored or submitted ones, as means would mix them."""
     tops = set(
         connection.scalars(select(knockouts.c.top).filter_by(run_id=run.id, what=what).limit(1))
     )

@@ -1,4 +1,4 @@
-"""The one writer of results, for `run` and for the cluster."""
+"""Writing a batch's results. The local runner and the cluster's workers both use this."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,7 +13,7 @@ from attnflow.db.schema import tables
 def write_results(
     database: Database, connection: Connection, run_id: int, heads: Iterable[HeadResults]
 ) -> None:
-    """Store heads of a locked batch. No view shows them until the batch is finished."""
+    """Store some heads' flows for a locked batch. Views hide them until the batch is finished."""
     profiles, edges, scores, answer_scores = [], [], [], []
     for results in heads:
         key = {"run_id": run_id, "head": results.head}
@@ -31,7 +31,7 @@ def write_results(
 def write_explained(
     database: Database, connection: Connection, run_id: int, explained: Explained
 ) -> None:
-    """Into a locked batch, in place of what an earlier pass found, whose tensors were lost."""
+    """Store what the model predicted for a locked batch, replacing any earlier attempt's."""
     rows = [{"index": index, **each._asdict()} for index, each in explained.predictions.items()]
     _update_sentences(connection, run_id, rows)
     if chances := [
@@ -52,7 +52,7 @@ def write_explained(
 
 
 def mark_failures(connection: Connection, run_id: int, reasons: Mapping[int, str]) -> None:
-    """Have sentences fail when their batch finishes. The first reason given stands."""
+    """Record errors, so that these sentences fail when their batch finishes. The first stays."""
     rows = [{"index": index, "error": reason} for index, reason in reasons.items()]
     _update_sentences(connection, run_id, rows, tables.sentences.c.error.is_(None))
 

@@ -21,7 +21,7 @@ from attnflow.version import VERSION
 _MEMORY_SECONDS = 60.0
 
 FLOWS = "flows"
-OWN_RUNS = runs.c.parent_id.is_(None)  # Those that users see.
+OWN_RUNS = runs.c.parent_id.is_(None)  # Leaves out the hidden child runs of experiments.
 _ACTIVE = runs.c.on_cluster & ~runs.c.cancelled & runs.c.finished_at.is_(None)
 
 
@@ -31,11 +31,11 @@ class RunSpec:
 
     id: int
     name: str
-    stored: Settings | dict[str, Any]  # As they were stored, if this version does not know them.
+    stored: Settings | dict[str, Any]  # The raw dict if they came from a newer version.
     n_layers: int
     n_heads: int
     maths_version: int
-    refusal: str | None = None  # Then this says so.
+    refusal: str | None = None  # In that case, the message that asks for an upgrade.
     triangular: bool = False
     # An experiment, such as a knockout, is a hidden child run with a copy of the chosen sentences.
     kind: str = FLOWS
@@ -73,11 +73,11 @@ class RunSpec:
 
     @property
     def parts(self) -> tuple[int, ...]:
-        """The CPU jobs of each batch. An experiment is all done beside the model."""
+        """The heads that get a CPU job in each batch. An experiment needs only the model: none."""
         return self.heads if self.kind == FLOWS else ()
 
     def tensor_bytes(self, encodings: Sequence[Encoding]) -> int:
-        """What travels from the model to those jobs."""
+        """The size of the tensors that go from the GPU job to the CPU jobs."""
         return self.network.tensor_bytes(encodings) if self.parts else 0
 
 
@@ -130,12 +130,12 @@ def create_run(connection: Connection, name: str, network: NetworkSpec, **column
 
 
 def lock_run(connection: Connection, run_id: int) -> Row[Any]:
-    """`read_run`, holding the row. Lock a run's batches first, or not at all."""
+    """Read and lock a run's row. To avoid deadlock, lock any of its batches before this."""
     return read_run(connection, run_id, lock=True)
 
 
 def read_run(connection: Connection, run_id: int, *, lock: bool = False) -> Row[Any]:
-    """A run's row, and the time `now`."""
+    """A run's row, with the database's current time as `now`."""
     statement = select(runs, Now().label("now")).where(runs.c.id == run_id)
     row = connection.execute(
         statement.with_for_update(key_share=True) if lock else statement
@@ -146,7 +146,7 @@ def read_run(connection: Connection, run_id: int, *, lock: bool = False) -> Row[
 
 
 def tensor_budget(connection: Connection) -> int:
-    """The bytes of tensors that all runs together may have on their way between the stages."""
+    """The most bytes of tensors that may be between GPU and CPU jobs, over all runs."""
     return int(connection.execute(select(cluster.c.tensor_budget)).scalar_one())
 
 
@@ -160,7 +160,7 @@ def change_run(connection: Connection, run_id: int, **values: Any) -> None:
 
 
 def resume_run(connection: Connection, run_id: int, *, on_cluster: bool = False) -> None:
-    """Take up a run again. The time that it lay idle does not count against its rate."""
+    """Continue a run. The time that it was idle does not count against its rate."""
     this = update(runs).filter_by(id=run_id, finished_at=None).values(progressed_at=Now())
     connection.execute(this.values(cancelled=False, on_cluster=runs.c.on_cluster | on_cluster))
 
@@ -175,7 +175,7 @@ def children_of(connection: Connection, run_id: int) -> Sequence[Row[Any]]:
 
 
 def active_runs(connection: Connection) -> Sequence[Row[Any]]:
-    """Those that the cluster is to work on, in the order of their turns."""
+    """The cluster's unfinished runs, starting with the one whose turn is next."""
     return connection.execute(select(runs).where(_ACTIVE).order_by(runs.c.turn, runs.c.id)).all()
 
 

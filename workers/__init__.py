@@ -1,1 +1,1 @@
-"""The two stages, and the local runner and Celery app that drive them."""
+"""The kinds of job, and the local runner and Celery workers that carry them out."""

@@ -40,7 +40,7 @@ app = _broker.app
 app.conf.update(
     task_queues=[Queue(queue_name(kind), routing_key=queue_name(kind)) for kind in KINDS],
     task_default_queue=queue_name("cpu"),
-    # A lease's thread goes on renewing it for a job that hangs, so there must be a limit.
+    # A hanging job's lease is renewed for ever by its thread, so jobs need a time limit.
     task_time_limit=float(os.environ.get("ATTNFLOW_JOB_SECONDS") or 3600),
     # CUDA does not survive a fork, and nor do the main process's threads and SQLite connections.
     worker_pool_start_method="spawn",
@@ -48,7 +48,7 @@ app.conf.update(
     worker_lost_wait=1,
     worker_prefetch_multiplier=1,
     worker_enable_prefetch_count_reduction=False,
-    worker_cancel_long_running_tasks_on_connection_loss=True,  # None is; this quiets a warning.
+    worker_cancel_long_running_tasks_on_connection_loss=True,  # Only silences a warning.
     worker_consumer=f"{__name__}:_SturdyConsumer",
     worker_send_task_events=True,
     worker_redirect_stdouts=False,
@@ -72,9 +72,9 @@ def _handler_class(kind: str) -> Any:
 def _handle(kind: str, worker: str, database: str, message: Message) -> str:
     if kind not in _handlers:
         if kind in _warm_ups:
-            _warm_ups[kind].exception()  # If it failed, so will the job, which can say why.
+            _warm_ups[kind].exception()  # Wait. If the warm-up failed, the job will say why.
         _handlers[kind] = _handler_class(kind)(worker, Database().open(), _broker)
-        gc.set_threshold(100_000)  # Each collection walks the objects of Numba or of torch.
+        gc.set_threshold(100_000)  # Collect rarely: Numba and torch hold many objects.
     try:
         answer = _handlers[kind].handle(database, message)
     except (AttnflowError, MemoryError) as error:  # A MemoryError would stop the whole worker.
@@ -108,7 +108,7 @@ class _SturdyConsumer(Consumer):
 
 
 class _OnceAMinute(logging.Filter):
-    """A server that is down or full would fill the log with the same warning."""
+    """Logs the same warning at most once a minute, or a server that is down would fill the log."""
 
     def __init__(self) -> None:
         self._said: dict[object, float] = {}
@@ -126,7 +126,7 @@ for _name in (__name__, "celery.worker.consumer.consumer"):
 
 
 class _WatchedRequest(Request):
-    """In the main process: a job whose pool process is gone need not wait out its lease."""
+    """Runs in the main process, and expires a job's lease as soon as its pool process dies."""
 
     def on_failure(self, exc_info: Any, *arguments: Any, **options: Any) -> Any:
         if issubclass(exc_info.type, WorkerLostError | TimeLimitExceeded):

@@ -1,4 +1,4 @@
-"""Doing something at intervals, beside the real work."""
+"""Calling a function at intervals, in the background."""
 
 import logging
 from collections.abc import Callable

@@ -1,8 +1,8 @@
 """Working through a run on this machine, with no broker.
 
-The main thread runs the model while a pool solves the batches before, and one thread writes.
-Nothing is claimed: a batch's results commit whole, and only if it is still unfinished. So a killed
-run resumes at once, and two processes on one run may repeat work but never a row.
+The main thread runs the model, a pool of threads solves earlier batches, and one thread writes.
+There are no claims: a batch's results commit together, and only if it is still unfinished. So a
+killed run resumes at once, and two processes on one run may repeat work but never duplicate a row.
 """
 
 import os
@@ -47,7 +47,7 @@ class LocalRunner:
     def work(self) -> None:
         """Solve every unfinished batch."""
         with ExitStack() as stack:
-            # Being present lets `status` see this process, and keeps migrations away.
+            # Announcing this process lets `status` see it, and blocks migrations.
             self._database.with_retries(self._beat)
             stack.callback(self._depart)
             stack.enter_context(Heartbeat(self._beat))
@@ -97,7 +97,7 @@ class LocalRunner:
                 yield batch
 
     def _on_model(self, batch: Batch, budget: int) -> tuple[Batch, ModelOutput] | None:
-        """The batch as the model last saw it, and its output. None if that went wrong."""
+        """Run the model on a batch. Returns the batch with any new answers, and the output."""
         while batch:
             if (size := self._run.tensor_bytes(batch.encodings)) > budget:
                 self._database.transact(self._refuse, batch, batches.over_budget(size, budget))
@@ -139,7 +139,7 @@ class LocalRunner:
             batches.refuse(connection, self._run, row, reason)
 
     def _report(self, batch: Batch, error: Exception) -> None:
-        """The next sweep tries it again, in parts. A model that no longer works ends the sweeps."""
+        """Record a failure, for the next sweep to retry. A broken model ends the run."""
         if reason := sentence_fault(error):
             self._database.transact(batches.report_failure, batch.id, reason)
         if isinstance(error, ModelError):

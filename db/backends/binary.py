@@ -44,7 +44,7 @@ class SumsDumper(Dumper):
 
 
 def copy_rows(block: Sequence[Any], types: Sequence[str]) -> Iterator[bytes]:
-    """The block's part of a COPY stream, in an order of its own."""
+    """A block's rows as part of a COPY stream. Their order may change."""
     for rows in _alike(block):
         part = [column[rows] if isinstance(column, np.ndarray) else column for column in block]
         count = count_rows(part)
@@ -61,7 +61,7 @@ def read_reals(arrays: Sequence[bytes]) -> tuple[Ints, Floats]:
 
 
 def _alike(block: Sequence[Any]) -> Iterator[Ints]:
-    """Groups of rows whose series lack the same numbers. A NULL takes less room than a number."""
+    """Group rows by where their series have NaN, so that a group's rows have equal sizes."""
     series = [column for column in block if np.ndim(column) == 3]
     missing = np.concatenate([np.isnan(each).reshape(len(each), -1) for each in series], axis=1)
     rows = np.arange(len(missing))

@@ -51,24 +51,24 @@ class Postgres:
         return True
 
     def check_writable(self) -> None:
-        """The server will say."""
+        """Nothing to check here: the server reports a missing privilege."""
 
     def prepare_for_writing(self) -> None:
-        """Nothing is needed."""
+        """A server needs no preparation."""
 
     def begin_reading(self, connection: Connection, *, snapshot: bool) -> None:
         if snapshot:
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
 
     def begin_writing(self, connection: Connection) -> None:
-        """A frozen writer loses its locks, and the patrol knows it by name."""
+        """Make an idle writer lose its locks, and name it for `evict_frozen_writers`."""
         connection.exec_driver_sql(
             "SELECT set_config('idle_in_transaction_session_timeout', '10s', true), "
             f"set_config('application_name', '{_WRITER}', true)"
         )
 
-    def stand_in(self, connection: Connection, queries: Mapping[str, str]) -> None:
-        """Let queries take the place of these names. Temporary views would need privileges."""
+    def substitute(self, connection: Connection, queries: Mapping[str, str]) -> None:
+        """Make each name refer to its query, by a WITH clause: temporary views need privileges."""
 
         @event.listens_for(connection, "before_cursor_execute", retval=True)
         def rewrite(_: Any, cursor: Any, statement: str, values: Any, *rest: Any) -> Any:
@@ -82,7 +82,7 @@ class Postgres:
         return connection.scalar(select(take(_LOCK_SPACE, purpose))) is not False
 
     def evict_frozen_writers(self, connection: Connection) -> None:
-        """End sessions that fell silent in mid-statement, where no timeout applies."""
+        """End writers that froze in mid-statement, where PostgreSQL has no timeout."""
         connection.exec_driver_sql(
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
             "WHERE datname = current_database() AND usename = current_user "
@@ -112,7 +112,7 @@ class Postgres:
         rest: str,
         most: str | None,
     ) -> Flattened:
-        """As in `Sqlite`."""
+        """See `Sqlite.read_series`."""
         parts = (f"{series}[{n}:{n}][1:{most or ''}]" for n in range(1, width + 1))
         sent = ", ".join(f"array_send(array_replace({part}, NULL, 'NaN'))" for part in parts)
         driver: Any = connection.connection.driver_connection
@@ -129,7 +129,7 @@ class Postgres:
         pooled.detach()
         try:
             connection.read_only = True
-            # It would compile the parts of a summary that never run, which takes seconds.
+            # The JIT would spend seconds compiling parts of a summary view that never run.
             connection.execute("SET LOCAL jit = off")
             for kind in ("json", "jsonb"):  # As text, like SQLite's.
                 connection.adapters.register_loader(kind, TextLoader)
@@ -149,13 +149,13 @@ class Postgres:
         finally:
             connection.close()
 
-    def is_passing(self, error: BaseException) -> bool:
-        """Whether trying again later may help."""
+    def is_temporary(self, error: BaseException) -> bool:
+        """Whether the error is temporary, so that trying again may help."""
         ended = psycopg.InterfaceError | psycopg.errors.IdleInTransactionSessionTimeout
         return isinstance(error, psycopg.OperationalError | ended)
 
     def advise(self, error: BaseException) -> str:
-        if self.is_passing(error):
+        if self.is_temporary(error):
             return "Check that the server is up, and the address and password in --db"
         return "Check the user's privileges, or choose another --db"
 
@@ -182,8 +182,8 @@ def _types(connection: Connection, columns: Columns) -> list[str]:
 def _set_up(connection: Any, record: Any) -> None:
     connection.adapters.register_dumper(np.ndarray, binary.SeriesDumper)
     connection.adapters.register_dumper(None, binary.SumsDumper)
-    # A pooler such as PgBouncer answers with a process id of its own. It may lend each transaction
-    # another server, which would not know the statements prepared on the last.
+    # A pooler such as PgBouncer reports a process id of its own. It may give each transaction a
+    # different server connection, where earlier prepared statements do not exist.
     if connection.execute("SELECT pg_backend_pid()").fetchone() != (connection.info.backend_pid,):
         connection.prepare_threshold = None
     connection.rollback()

@@ -50,7 +50,7 @@ class Sqlite:
         )
 
     def exists(self) -> bool:
-        """Whether there is anything to open. Refuses what could only be harmed by opening it."""
+        """Whether the file exists. Refuses a path that SQLite would damage or cannot open."""
         try:
             size = self.path.stat().st_size
         except (FileNotFoundError, NotADirectoryError):
@@ -77,12 +77,12 @@ class Sqlite:
                 )
 
     def prepare_for_writing(self) -> None:
-        """Choose the journal. A write-ahead log needs memory that all its users share."""
+        """Use a write-ahead log, except on a network file system: it needs shared memory."""
         shared = is_on_network(self.path)
-        self.engine.dispose()  # Leaving WAL mode takes the file to itself.
+        self.engine.dispose()  # Leaving WAL mode needs exclusive access to the file.
         with closing(self._connect()) as connection:
             if not shared:
-                _patiently(connection, "PRAGMA journal_mode = WAL", self.label)
+                _execute_waiting(connection, "PRAGMA journal_mode = WAL", self.label)
                 return
             connection.execute("PRAGMA busy_timeout = 2000")
             with suppress(sqlite3.OperationalError):
@@ -100,18 +100,18 @@ class Sqlite:
         # A writer that took its lock only at its first write would act on stale reads.
         self._begin(connection, "BEGIN IMMEDIATE")
 
-    def stand_in(self, connection: Connection, queries: Mapping[str, str]) -> None:
-        """Let queries take the place of these names until the transaction is rolled back."""
-        _stand_in(connection.connection.driver_connection, queries)
+    def substitute(self, connection: Connection, queries: Mapping[str, str]) -> None:
+        """Make each name refer to its query, until the transaction is rolled back."""
+        _create_views(connection.connection.driver_connection, queries)
 
     def lock(
         self, connection: Connection, purpose: int, *, wait: bool, shared: bool = False
     ) -> bool:
-        """A writer already has the file to itself."""
+        """Always succeeds: SQLite allows only one writer at a time anyway."""
         return True
 
     def evict_frozen_writers(self, connection: Connection) -> None:
-        """Nothing can take a file's lock from its holder."""
+        """Does nothing, because a file lock cannot be taken from its holder."""
 
     def insert(self, connection: Connection, columns: Columns, rows: Tuples) -> None:
         series = {n for n, column in enumerate(columns) if isinstance(column.type, Series)}
@@ -126,7 +126,8 @@ class Sqlite:
         rows: list[tuple[Any, ...]] = []
         for block in blocks:
             rows += zip(*(_as_list(column, count_rows(block)) for column in block), strict=True)
-        _execute_many(connection, columns, sorted(rows))  # So a sentence's heads share their pages.
+        # Sorted, so that a sentence's heads share pages on disk.
+        _execute_many(connection, columns, sorted(rows))
 
     def read_series(
         self,
@@ -137,8 +138,8 @@ class Sqlite:
         rest: str,
         most: str | None,
     ) -> Flattened:
-        """`SELECT keys, series rest`, for a series of `width` columns. Its rows past the `most`,
-        which is SQL, may be left out.
+        """Run `SELECT keys, series rest`, where the series has `width` columns. `most` is an SQL
+        expression for how many of the series' rows are needed; a backend may return more.
         """
         import pyarrow.compute
 
@@ -156,7 +157,7 @@ class Sqlite:
     def query(self, statement: str, older_formats: Mapping[str, str]) -> Iterator[Any]:
         connection = self._connect()
         try:
-            _stand_in(connection, older_formats)
+            _create_views(connection, older_formats)
             connection.execute("PRAGMA query_only = ON")
             connection.set_authorizer(_allow_reading)
             # Returning to Python now and then lets Ctrl-C end a long query.
@@ -177,8 +178,8 @@ class Sqlite:
         finally:
             connection.close()
 
-    def is_passing(self, error: BaseException) -> bool:
-        """Whether trying again later may help."""
+    def is_temporary(self, error: BaseException) -> bool:
+        """Whether the error is temporary, so that trying again may help."""
         return _is_busy(error)
 
     def advise(self, error: BaseException) -> str:
@@ -190,7 +191,7 @@ class Sqlite:
 
     def _begin(self, connection: Connection, statement: str) -> None:
         driver: Any = connection.connection.driver_connection
-        _patiently(driver, statement, self.label)
+        _execute_waiting(driver, statement, self.label)
         driver.execute(f"PRAGMA busy_timeout = {_LOCK_SECONDS * 1000}")
 
     def _connect(self) -> sqlite3.Connection:
@@ -207,7 +208,7 @@ class Sqlite:
             check_same_thread=False,
         )
         try:
-            connection.execute("PRAGMA page_size = 16384")  # Only a new file takes it.
+            connection.execute("PRAGMA page_size = 16384")  # Affects only a new file.
             connection.execute("PRAGMA foreign_keys = ON")
             add_statistics(connection)
             if connection.execute("PRAGMA journal_mode").fetchone() == ("wal",):
@@ -218,8 +219,8 @@ class Sqlite:
         return connection
 
 
-def _patiently(connection: sqlite3.Connection, statement: str, label: str) -> Any:
-    """Wait for a lock in short spells, between which Ctrl-C is heard."""
+def _execute_waiting(connection: sqlite3.Connection, statement: str, label: str) -> Any:
+    """Execute a statement, waiting for the lock in short steps so that Ctrl-C works."""
     connection.execute("PRAGMA busy_timeout = 20")
     began, warned = time.monotonic(), False
     while True:
@@ -235,7 +236,7 @@ def _patiently(connection: sqlite3.Connection, statement: str, label: str) -> An
             time.sleep(0.002)
 
 
-def _stand_in(connection: Any, queries: Mapping[str, str]) -> None:
+def _create_views(connection: Any, queries: Mapping[str, str]) -> None:
     for name, query in queries.items():
         connection.execute(f"CREATE TEMP VIEW {name} AS {query}")
 

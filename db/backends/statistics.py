@@ -7,7 +7,7 @@ from typing import Any
 
 
 class _Spread:
-    """Welford's method. `lost` is the degrees of freedom that the mean takes."""
+    """Welford's method. `lost` is subtracted from n: 1 for a sample, 0 for a population."""
 
     def __init__(self, lost: int, power: float) -> None:
         self._lost, self._power = lost, power
@@ -22,7 +22,7 @@ class _Spread:
             self._squares *= self._count > 1
 
     def inverse(self, value: Any) -> None:
-        """A value leaves the window."""
+        """Remove a value, as a window function requires."""
         self.step(value, -1)
 
     def value(self) -> Any:

@@ -1,4 +1,4 @@
-"""Which batches go to the workers next. The caller holds the dispatch lock."""
+"""Admitting batches, that is, giving them jobs. The caller holds the dispatch lock."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from attnflow.db.schema.tables import batches, jobs, runs
 
 
 def bytes_in_flight(connection: Connection) -> int:
-    """Of the tensors of all admitted batches."""
+    """The total size of the admitted batches' tensors."""
     admitted = select(func.sum(batches.c.tensor_bytes)).where(_admitted(True))
     return int(connection.scalar(admitted) or 0)
 
@@ -49,7 +49,7 @@ def admit(connection: Connection) -> None:
                 connection, run, batch, batching.over_budget(batch.tensor_bytes, budget)
             )
         elif run.parts and spent + batch.tensor_bytes > budget:
-            cpus_full = True  # It keeps its turn, or small batches could starve a large one.
+            cpus_full = True  # The run keeps its turn, or small batches could starve a large one.
             continue
         else:
             spent, places, turn = spent + batch.tensor_bytes, places - 1, turn + 1
@@ -79,7 +79,7 @@ def withdraw_blocked(connection: Connection) -> bool:
 def admitted_batches(
     connection: Connection, run_id: int, *conditions: Any, wait: bool
 ) -> Sequence[Row[Any]]:
-    """Locked. Unless `wait`, those that another holds are left out."""
+    """Lock a run's admitted batches. Unless `wait`, skip those that are locked already."""
     statement = select(batches).where(_admitted(True), batches.c.run_id == run_id, *conditions)
     return connection.execute(
         statement.order_by(batches.c.id).with_for_update(skip_locked=not wait)

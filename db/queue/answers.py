@@ -1,4 +1,4 @@
-"""Answers. One that the model writes is stored once, before any of its flows is computed."""
+"""Storing answers. A generated answer is stored once, before any of its flows is computed."""
 
 from collections.abc import Iterator, Mapping
 
@@ -20,7 +20,7 @@ def store_answers(
     batch_id: int,
     answers: Mapping[int, Answer],
 ) -> None:
-    """Lengthen a batch's prompts by their answers, unless they have one by now.
+    """Append the answers' tokens to a batch's prompts, except where one is already stored.
 
     The batch is locked and withdrawn. It keeps its place in the queue, with its final size.
     """

@@ -16,11 +16,11 @@ from attnflow.db.runs import RunSpec, count_progress, read_run
 from attnflow.db.schema.tables import RESULTS, batches, jobs, sentences
 from attnflow.helpers.sizes import format_size
 
-# A batch that fails is split so many ways, to corner one bad sentence in a few rounds.
+# A failing batch is split into this many, which isolates a bad sentence in a few rounds.
 _SPLIT_WAYS = 8
 _FAILURES_ALONE = 3
 
-# From sentences' lengths, by index, to the indices of each batch.
+# Takes each sentence's length by its index, and returns the indices of each batch.
 Grouper = Callable[[Mapping[int, int]], Iterable[Sequence[int]]]
 TO_BATCH = sentences.c["sentence", "encoding", "n_tokens"]
 
@@ -59,7 +59,7 @@ def batch_again(
 
 
 def next_batch_id(connection: Connection, run_id: int, after: int) -> int | None:
-    """The run's first unfinished batch past an id; those that no worker has come first."""
+    """The run's next unfinished batch after an id, preferring those not given to workers."""
     for admitted in (False, True):
         mine = (
             (batches.c.admitted == admitted) & (batches.c.run_id == run_id) & (batches.c.id > after)
@@ -72,7 +72,7 @@ def next_batch_id(connection: Connection, run_id: int, after: int) -> int | None
 
 
 def read_batch(connection: Connection, batch_id: int) -> Batch:
-    """It is empty once the batch is finished or split."""
+    """A batch's sentences. There are none once the batch is finished or split."""
     rows = connection.execute(_MEMBERS, {"batch": batch_id}).all()
     encodings = [stored_encoding(*row[1:3]) for row in rows]
     objectives = [Objective.from_json(row[3]) for row in rows]
@@ -85,7 +85,7 @@ def lock_batch(connection: Connection, batch_id: int, *, wait: bool = True) -> R
 
 
 def withdraw(connection: Connection, batch: Row[Any]) -> None:
-    """Take a locked batch back from the workers: void its jobs, and forget its finished heads."""
+    """Take a locked batch back from the workers: delete its jobs and its partial results."""
     if batch.admitted:
         connection.execute(delete(jobs).where(jobs.c.batch_id == batch.id))
         _delete_results(connection, batch.run_id, _members(connection, batch.id))
@@ -109,8 +109,9 @@ def split(connection: Connection, run: RunSpec, batch: Row[Any]) -> None:
 
 
 def count_failure(connection: Connection, batch: Row[Any], before: int, reason: str) -> bool:
-    """Split a locked batch that went wrong, or fail its one sentence if it has often enough
-    `before`. Returns whether it is to be tried again instead.
+    """Handle a locked batch's failure, after `before` earlier ones. True means: retry as it is.
+
+    A batch of several sentences is split. A single sentence fails on its third try.
     """
     if batch.n_sentences == 1 and before + 1 < _FAILURES_ALONE:
         return True
@@ -122,7 +123,7 @@ def count_failure(connection: Connection, batch: Row[Any], before: int, reason: 
 
 
 def report_failure(connection: Connection, batch_id: int, reason: str) -> None:
-    """`count_failure` for a batch that `run` has tried, with no job to keep the count."""
+    """`count_failure` for the local runner, which has no jobs and so counts on the batch."""
     batch = lock_batch(connection, batch_id)
     if batch and count_failure(connection, batch, batch.failures, reason):
         connection.execute(
@@ -141,7 +142,7 @@ def refuse(connection: Connection, run: RunSpec, batch: Row[Any], reason: str) -
 
 
 def over_budget(tensor_bytes: int, budget: int) -> str:
-    """The reason given to a sentence that is too large by itself."""
+    """The error of a sentence whose tensors alone exceed the budget."""
     return (
         f"its tensors take {format_size(tensor_bytes)}, more than the whole budget of "
         f"{format_size(budget)}; raise it with `attnflow retry --tensor-budget`"

@@ -1,7 +1,7 @@
-"""Claims on jobs.
+"""Claiming jobs, and ending them.
 
-A claim raises the job's token. Whatever its holder later does is done in a transaction that checks
-the token, so a holder that is late, or a message that comes twice, changes nothing.
+A claim increments the job's token (a fencing token). Everything that the worker later writes is in
+a transaction that checks the token, so a late worker or a duplicate message changes nothing.
 """
 
 import secrets
@@ -24,7 +24,7 @@ _UNCLAIMED = jobs.c.lease_until.is_(None)
 WAITING = _UNCLAIMED & jobs.c.send_at.is_not(None)
 IS_GPU_JOB = jobs.c.head.is_(None)
 
-# Every job runs these, and to build a statement takes longer than to run it.
+# Built once, because building a statement takes longer than running it.
 _THIS = jobs.c.id == bindparam("job")
 _HELD = _THIS & (jobs.c.token == bindparam("held"))
 _CLAIM = (
@@ -48,7 +48,7 @@ class Claim(NamedTuple):
     head: int | None
     tensors: str
     batch: Batch
-    suspect: bool  # It has failed before, whole or as part of a larger batch.
+    suspect: bool  # The batch has failed before, by itself or within a larger one.
     run_id: int
 
 
@@ -69,7 +69,7 @@ def add_jobs(connection: Connection, batch_id: int, heads: tuple[int, ...] = ())
 
 
 def run_of_waiting_job(connection: Connection, job_id: int) -> RunSpec | None:
-    """None if the job is finished, void or taken."""
+    """The job's run, or None if the job is finished, withdrawn or already claimed."""
     statement = (
         select(runs).select_from(jobs.join(batches).join(runs)).where(jobs.c.id == job_id, WAITING)
     )
@@ -80,7 +80,7 @@ def run_of_waiting_job(connection: Connection, job_id: int) -> RunSpec | None:
 def claim(
     connection: Connection, job_id: int, worker: str, last: Claim | None = None
 ) -> Claim | None:
-    """The worker's `last` claim spares reading the batch again for another of its heads."""
+    """Claim a waiting job, or return None. The `last` claim's batch is reused if it is the same."""
     if not connection.execute(_CLAIM, {"job": job_id, "by": worker}).rowcount:
         return None
     job = connection.execute(_READ, {"job": job_id}).one()
@@ -106,7 +106,7 @@ def pass_on(connection: Connection, job_id: int) -> None:
 
 
 def end_lease(connection: Connection, job_id: int, worker: str) -> None:
-    """Its process is known to be dead, so there is no need to wait for the lease to run out."""
+    """Expire a job's lease at once, because its process is known to be dead."""
     mine = (jobs.c.id == job_id) & (jobs.c.worker == worker) & ~_UNCLAIMED
     connection.execute(update(jobs).where(mine).values(lease_until=0))
 
@@ -114,8 +114,8 @@ def end_lease(connection: Connection, job_id: int, worker: str) -> None:
 def complete_model_job(
     connection: Connection, held: Claim, write: Write, again: bool = False
 ) -> bool:
-    """Finish a GPU job. Its tensors are up, so the batch's CPU jobs may start; with none, the batch
-    is finished. A batch that needs the model `again` waits to be admitted anew instead.
+    """Finish a GPU job and start the batch's CPU jobs, or finish the batch if it has none. With
+    `again`, the batch goes back to wait for the model instead. False if the claim is gone.
     """
     batch = batching.lock_batch(connection, held.batch.id)
     if not (batch and _remove(connection, held)):
@@ -132,8 +132,8 @@ def complete_model_job(
 
 
 def complete(connection: Connection, held: Claim, write: Write) -> Ended:
-    """Finish a CPU job, and with the last one its batch."""
-    # Without the batch's lock, two last heads would each leave the finish to the other.
+    """Finish a CPU job. The last one also finishes its batch."""
+    # Without this lock, the last two jobs could each see the other, and neither would finish it.
     batch = batching.lock_batch(connection, held.batch.id)
     if not (batch and _remove(connection, held)):
         return Ended.NOTHING
@@ -145,8 +145,8 @@ def complete(connection: Connection, held: Claim, write: Write) -> Ended:
 
 
 def recompute(connection: Connection, held: Claim, fault: str | None = None) -> None:
-    """The batch's unfinished heads wait for a new GPU job. A lost tensor counts against nothing,
-    but one with a `fault` does, or it might be computed again for ever.
+    """Add a new GPU job for the batch's unfinished heads. A lost tensor is no failure, but a
+    damaged one (with a `fault`) is, or it might be recomputed for ever.
     """
     batch = batching.lock_batch(connection, held.batch.id)
     if batch and (job := _lock(connection, held)):
@@ -158,7 +158,7 @@ def recompute(connection: Connection, held: Claim, fault: str | None = None) -> 
 
 
 def release_all(connection: Connection, worker: str) -> None:
-    """Take a worker's jobs from it, through no fault of theirs."""
+    """Put all of a worker's jobs back in the queue, without counting a failure."""
     held = (
         select(jobs).where(jobs.c.worker == worker, ~_UNCLAIMED).with_for_update(skip_locked=True)
     )
@@ -167,7 +167,7 @@ def release_all(connection: Connection, worker: str) -> None:
 
 
 def release(connection: Connection, held: Claim) -> None:
-    """Give a job back, through no fault of its own."""
+    """Put a job back in the queue, without counting a failure."""
     if job := _lock(connection, held):
         _requeue(connection, job, job.failures)
 
@@ -181,11 +181,11 @@ def report_failure(connection: Connection, held: Claim, reason: str) -> None:
 def count_failure(
     connection: Connection, batch: Row[Any], job: Row[Any], reason: str, *, certain: bool
 ) -> bool:
-    """Try a locked job again, split its batch, or fail its one sentence. True for the first.
+    """Retry a locked job (and return True), split its batch, or fail its one sentence.
 
-    A worker that vanished was most likely stopped from outside, so unless the failure is `certain`
-    to be the batch's, it gets one more try whole. Failures count for each job, not for the batch:
-    one killed worker may hold several heads of it.
+    A worker that vanished was most likely stopped from outside, so the batch gets one more try
+    unsplit, unless it is `certain` to be at fault. Failures are counted by job and not by batch,
+    because one killed worker may hold several heads of a batch.
     """
     spared = batch.n_sentences > 1 and not (certain or batch.suspect or job.failures > 0)
     if again := spared or batching.count_failure(connection, batch, job.failures, reason):
@@ -194,7 +194,7 @@ def count_failure(
 
 
 def needed_tensors(connection: Connection) -> set[tuple[str, int | None]]:
-    """The tensors and head of each job that has them; a GPU job's head is None, for all."""
+    """The (tensors' name, head) that jobs still need. A GPU job's head is None, meaning all."""
     rows = connection.execute(
         select(jobs.c.tensors, jobs.c.head).where(jobs.c.tensors.is_not(None))
     )
@@ -202,7 +202,7 @@ def needed_tensors(connection: Connection) -> set[tuple[str, int | None]]:
 
 
 def _requeue(connection: Connection, job: Row[Any], failures: int) -> None:
-    """The next patrol sends it again."""
+    """Void the claim on a job. The next patrol sends the job's message again."""
     tensors = None if job.head is None else job.tensors
     values = {"token": job.token + 1, "lease_until": None, "send_at": 0, "failures": failures}
     connection.execute(update(jobs).filter_by(id=job.id).values(**values, tensors=tensors))

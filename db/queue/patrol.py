@@ -1,6 +1,6 @@
-"""Noticing what went wrong with no word: dead workers and lost messages.
+"""The patrol: a regular search for dead workers and lost messages.
 
-The caller holds the dispatch lock. Rows that a worker holds are skipped, never waited for.
+The caller holds the dispatch lock. Rows that a worker has locked are skipped, never waited for.
 """
 
 from collections.abc import Collection
@@ -16,7 +16,7 @@ from attnflow.db.schema.tables import batches, cluster, jobs, runs
 
 
 class Message(NamedTuple):
-    """The job's id says it all; the rest is for people who read Flower."""
+    """A Celery task's arguments. Only `job` is needed; the rest is for display in Flower."""
 
     job: int
     run: str
@@ -26,13 +26,13 @@ class Message(NamedTuple):
 
 
 def begin_patrol(connection: Connection) -> bool:
-    """Returns whether a patrol is due: every worker offers one, and one is enough."""
+    """Whether a patrol is due. Every worker tries on a timer, and one of them is enough."""
     since = connection.execute(select(Now() - cluster.c.patrolled_at)).scalar_one()
     if 0 <= since < timers.PATROL / 2:
         return False
     connection.execute(update(cluster).values(patrolled_at=Now()))
     if since > timers.LEASE / 2:
-        # If nobody could patrol, nobody could renew a lease either. Give them time to.
+        # The database was probably down, so no lease could be renewed. Allow time for that.
         grace = Now() + timers.GRACE
         connection.execute(
             update(jobs)
@@ -83,5 +83,5 @@ def take_messages(connection: Connection, lost: Collection[int] = ()) -> list[Me
 
 
 def _free(condition: Any) -> Any:
-    """The jobs that meet a condition and that nobody else has locked."""
+    """A condition for the jobs that meet `condition` and that nobody else has locked."""
     return jobs.c.id.in_(select(jobs.c.id).where(condition).with_for_update(skip_locked=True))

@@ -1,4 +1,4 @@
-"""Which workers are alive, and what they have to say."""
+"""Which workers are alive, and their notes for `status`."""
 
 from collections.abc import Sequence
 from importlib import import_module
@@ -27,9 +27,9 @@ class LiveWorkers(NamedTuple):
     def slots(self, kind: str) -> int:
         return sum(worker.slots for worker in self.of_kind(kind))
 
-    def store_dispute(self, *, sure: bool) -> str | None:
-        """What to say if workers do not reach the same tensor store. A store that has just
-        restarted is new to some, so to be `sure` takes different addresses as well.
+    def store_mismatch(self, *, sure: bool) -> str | None:
+        """A warning if workers use different tensor stores. A restarted store briefly looks like
+        two, so with `sure` the addresses must differ as well.
         """
         first = {w.store_identity: w for w in self.workers if w.store_identity}.values()
         addresses = {worker.tensor_store for worker in first}
@@ -39,7 +39,7 @@ class LiveWorkers(NamedTuple):
         return f"The workers reach different tensor stores ({uses}); give all one --tensor-store."
 
     def blocked_kinds(self, run: Row[Any]) -> list[str]:
-        """The kinds that have workers, of which none can serve this run now."""
+        """The kinds of worker (gpu, cpu) that are present, but all unable to serve this run."""
         unable = {
             (n.worker, n.kind)
             for n in self.notes
@@ -70,7 +70,7 @@ def read_live_workers(connection: Connection) -> LiveWorkers:
 
 
 def announce(connection: Connection, name: str, kind: str, slots: int, **details: Any) -> None:
-    """Say that a worker is alive. It must say so again within a lease."""
+    """Record that a worker is alive. The record expires after one lease."""
     values = {"slots": slots, "seen_at": Now(), "version": VERSION, "maths_version": MATHS_VERSION}
     _put(connection, workers, {"name": name, "kind": kind}, values | details)
 
@@ -92,7 +92,7 @@ def leave_note(
     *,
     blocks: bool = False,
 ) -> None:
-    """Replace what a worker has to say about a run. A note that `blocks` keeps the run from it."""
+    """Replace a worker's note on a run. With `blocks`, the worker cannot serve that run."""
     key = {"worker": worker, "kind": kind, "run_id": run_id}
     if note is None:
         connection.execute(delete(notes).filter_by(**key))

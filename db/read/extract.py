@@ -31,7 +31,7 @@ def extract_run(database: Database, run_id: int, path: Path) -> Status:
                     copy.insert(writer, table, rows)
         update_summaries(copy, copy.transact(all_runs, write=False)[0], always=True)
         copy.close()
-        with copy.translating(), copy.backend.engine.connect() as connection:
+        with copy.own_errors(), copy.backend.engine.connect() as connection:
             # One file, readable anywhere.
             connection.exec_driver_sql("PRAGMA journal_mode = DELETE")
     return status

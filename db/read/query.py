@@ -24,13 +24,13 @@ class QueryResult(NamedTuple):
 def query(database: Database, statement: str) -> Iterator[QueryResult]:
     if not statement.strip():
         raise QueryError(f"The query is empty; select from {', '.join(views.NAMES)}.")
-    with database.translating():
+    with database.own_errors():
         try:
             with database.query(statement) as cursor:
                 columns = [column[0] for column in cursor.description or ()]
                 yield QueryResult(columns, iter(lambda: cursor.fetchmany(_CHUNK_ROWS), []))
         except database.backend.errors as error:
-            if database.backend.is_passing(error):
+            if database.backend.is_temporary(error):
                 raise
             cause, hint = first_line(error), f"The views are {', '.join(views.NAMES)}."
             if "user-defined aggregate" in cause:  # All that SQLite tells of our own functions.

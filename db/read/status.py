@@ -47,7 +47,7 @@ class Status:
 
     @property
     def unfinished(self) -> list["Status"]:
-        """Of the run itself and its experiments."""
+        """Whether the run or one of its experiments has work left."""
         return [each for each in (self, *self.experiments) if each.state != "done"]
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Why an unfinished run is not moving, in words that name the remedy."""
+"""Why an unfinished run is not moving, and what the user can do about it."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -39,7 +39,7 @@ def _of_workers(live: LiveWorkers, run: Row[Any]) -> Iterator[str]:
                     f"{worker.name} runs attnflow {worker.version}, whose mathematics differs from "
                     f"this run's; start a {kind} worker of attnflow {run.version}."
                 )
-    if dispute := live.store_dispute(sure=True):
+    if dispute := live.store_mismatch(sure=True):
         yield dispute
     for note in live.notes:
         if note.run_id in (run.id, EVERY_RUN):
@@ -64,7 +64,7 @@ def _of_stall(connection: Connection, live: LiveWorkers, run: Row[Any]) -> Itera
     brokers = sorted({worker.broker for worker in live.workers if worker.broker})
     if len(brokers) > 1:
         cause = f"The workers name different brokers ({', '.join(brokers)}); they must share one."
-    elif dispute := live.store_dispute(sure=False):
+    elif dispute := live.store_mismatch(sure=False):
         cause = dispute
     elif working:
         cause = f"Workers are still on {working} of its jobs."

@@ -1,4 +1,4 @@
-"""The pieces of a view that each database spells in its own way."""
+"""The pieces of SQL in a view that differ between the databases."""
 
 from collections.abc import Sequence
 
@@ -16,13 +16,13 @@ class SqliteDialect:
         return f"CROSS JOIN {table} ON {on}"
 
     def below(self, table: str, alias: str, also: str = "") -> str:
-        """The join to a table's rows of the sentence `s`."""
+        """The join from the sentence `s` to its rows in another table."""
         on = f"{alias}.run_id = s.run_id AND {alias}.sentence = s.sentence"
         return self.join(f"attnflow_{table} {alias}", f"{on} AND {also}" if also else on)
 
     def unnest(self, series: str, names: Sequence[str], first: str = "") -> Unnested:
-        """The join that gives a series' rows, each row's index, and its columns. It may leave out
-        all but the `first` so many rows.
+        """Turn a series into rows: returns SQL for the join, the row's index, and each column. If
+        `first` is given, only that many rows are needed.
         """
         columns = {name: f"json_extract(u.value, '$[{n}]')" for n, name in enumerate(names)}
         return f"CROSS JOIN json_each({series}) u", "u.key", columns
@@ -35,7 +35,7 @@ class SqliteDialect:
         return f"json_extract({series}, '$[' || max({index}, 0) || '][{column}]')"
 
     def field(self, json: str, *path: str) -> str:
-        """As text. No name on the path has a double quote."""
+        """A JSON field as text. No name on the path may contain a double quote."""
         place = json + ", " + literal("$" + "".join(f'."{name}"' for name in path))
         return (
             f"CASE json_type({place}) WHEN 'true' THEN 'true' WHEN 'false' THEN 'false' "

@@ -1,4 +1,4 @@
-"""Telling whose a database is, and bringing ours up to date."""
+"""Recognizing a database's format, and upgrading it."""
 
 from importlib import import_module
 from pathlib import Path
@@ -20,7 +20,7 @@ _ALEMBIC_LOCK = Lock()
 
 
 def identify(connection: Connection, label: str) -> str | None:
-    """The revision of our schema, or None where there is room for one."""
+    """The schema's revision, or None if attnflow's tables can still be created here."""
     inspector = inspect(connection)
     names = {*inspector.get_table_names(), *inspector.get_view_names()}
     if VERSION_TABLE not in names and connection.dialect.name == "postgresql":
@@ -34,7 +34,7 @@ def identify(connection: Connection, label: str) -> str | None:
                 "untouched; upgrade attnflow."
             )
         return str(revision)
-    # A server's database may be shared with other tables; a file is ours or it is not.
+    # A PostgreSQL database may hold other tables too. A SQLite file must be attnflow's alone.
     if connection.dialect.name == "postgresql":
         names &= {*views.NAMES, *tables.metadata.tables}
     if names:

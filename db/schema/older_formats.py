@@ -1,6 +1,6 @@
-"""Reading an older format in place: queries stand in for the tables and views that have changed.
+"""Reading an older format without migrating it: queries replace the changed tables and views.
 
-A column that it lacks shows its default, and a table that it lacks is empty.
+A missing column shows its default, and a missing table is empty.
 """
 
 from sqlalchemy import Connection, inspect
@@ -21,7 +21,8 @@ def for_tables(connection: Connection) -> dict[str, str]:
                 f'{column.type.compile(connection.dialect)}) AS "{column.name}"'
                 for column in table.c
             )
-            # SQLite looks a name up at each use, and would find the stand-in itself.
+            # SQLite resolves a name at each use, so an unqualified one would refer to the
+            # replacement.
             schema = "main." if connection.dialect.name == "sqlite" else ""
             source = f"FROM {schema}{name}" if present else "WHERE 1 = 0"
             queries[name] = f"SELECT {columns} {source}"

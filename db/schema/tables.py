@@ -37,7 +37,7 @@ def _sentence_key() -> tuple[Column[int], ...]:
     return _key("run_id"), _key("sentence")
 
 
-# One row: who this database is, and what its dispatcher may spend.
+# One row: the database's identity, and the dispatcher's tensor budget.
 cluster = Table(
     "attnflow_cluster",
     metadata,
@@ -60,7 +60,7 @@ runs = Table(
     Column("version", Text, nullable=False),
     Column("maths_version", Integer, nullable=False),
     Column("on_cluster", Boolean, nullable=False),  # Whether the dispatcher admits its batches.
-    Column("parts", Text, nullable=False),  # JSON: the corpora that it was given.
+    Column("parts", Text, nullable=False),  # JSON: the corpora that the run was given.
     Column("reading", Boolean, nullable=False),
     Column("cancelled", Boolean, nullable=False),
     Column("total", BigInteger, nullable=False),
@@ -68,7 +68,7 @@ runs = Table(
     Column("failed", BigInteger, nullable=False),
     Column("truncated", BigInteger, nullable=False),
     Column("tokens_left", BigInteger, nullable=False),
-    # Sums that fade with time; their ratios are the present rates.
+    # Exponentially decaying sums. Their ratios are the current rates.
     Column("recent_sentences", Double, nullable=False),
     Column("recent_tokens", Double, nullable=False),
     Column("recent_seconds", Double, nullable=False),
@@ -76,9 +76,10 @@ runs = Table(
     Column("created_at", Double, nullable=False),
     Column("progressed_at", Double, nullable=False),
     Column("finished_at", Double),
-    Column("caveat", Text),  # What its flows leave out of the model.
-    Column("triangular", Boolean),  # Of its `Layout`. NULL in a run that format 1 began.
-    Column("attention_layers", Text, info=JSON),  # In a hybrid; NULL where all layers attend.
+    Column("caveat", Text),  # A warning about what the flows leave out of this model.
+    Column("triangular", Boolean),  # See `Layout`. NULL in a run that format 1 began.
+    # Which layers of a hybrid model attend; NULL if all do.
+    Column("attention_layers", Text, info=JSON),
     Column("summed", BigInteger),  # How many of its sentences are in `sums`; NULL for none.
     # These three are NULL except in an experiment's hidden child run.
     Column("kind", Text),
@@ -98,7 +99,7 @@ sentences = Table(
     Column("state", Text, nullable=False),
     Column("n_tokens", Integer, nullable=False),
     Column("truncated", Boolean, nullable=False),
-    Column("batch_id", BigInteger, info=HIDDEN),  # While it is pending.
+    Column("batch_id", BigInteger, info=HIDDEN),  # Set only while the sentence is pending.
     Column("error", Text),  # On a pending sentence: a head has failed, and so will the sentence.
     Column("prediction", Text),
     Column("probability", Double),
@@ -108,7 +109,8 @@ sentences = Table(
     Column("line", BigInteger),
     Column("record", BigInteger, nullable=False),
     Column("field", Text),
-    Column("encoding", LargeBinary, info=HIDDEN),  # NULL where it can never be solved.
+    # NULL if the sentence could not be read or tokenized.
+    Column("encoding", LargeBinary, info=HIDDEN),
     Column("text", Text, nullable=False),
     Column("meta", Text, info=JSON),
     Column("objective", Text, info=HIDDEN),
@@ -117,8 +119,8 @@ sentences = Table(
     Column("explained_versus", Text),
     Column("explained_score", Double),
     Column("answer", Text),
-    Column("summed", Boolean, info=HIDDEN),  # True once it is in `sums`; NULL before.
-    Column("mean_max_flow", Double),  # Stored when it is summed; until then its view computes it.
+    Column("summed", Boolean, info=HIDDEN),  # True once the sentence is in `sums`; NULL before.
+    Column("mean_max_flow", Double),  # Stored with the sums; until then the view computes it.
     Column("answer_truncated", Boolean),
     Index(
         "attnflow_sentences_unsummed",
@@ -237,7 +239,8 @@ sums = Table(
     _key("run_id"),
     Column("kind", Text, primary_key=True),
     Column("name", Text, primary_key=True),
-    Column("n", BigInteger, nullable=False),  # As in the series, for a query to skip rare names.
+    # Repeats the series' count, so that a query can skip rare words.
+    Column("n", BigInteger, nullable=False),
     Column("sums", Sums, nullable=False),
     Index("attnflow_sums_frequent", "run_id", "kind", "n"),
 )
@@ -269,8 +272,9 @@ batches = Table(
     Column("n_sentences", Integer, nullable=False),
     Column("tensor_bytes", BigInteger, nullable=False),
     Column("admitted", Boolean, nullable=False),
-    Column("suspect", Boolean, nullable=False),  # It is a part of a batch that failed.
-    Column("failures", Integer, nullable=False, server_default="0"),  # Under `run`.
+    Column("suspect", Boolean, nullable=False),  # Split from a batch that failed.
+    # Counted here by the local runner, which has no jobs.
+    Column("failures", Integer, nullable=False, server_default="0"),
     Column("moved_at", Double),  # When a worker last stored one of its heads.
     Index("attnflow_batches_next", "admitted", "run_id", "id"),
     sqlite_autoincrement=True,
@@ -283,7 +287,7 @@ jobs = Table(
     Column("id", Id, primary_key=True),
     Column("batch_id", BigInteger, ForeignKey(batches.c.id), nullable=False),
     Column("head", Integer),  # NULL for the GPU job.
-    Column("tensors", Text),  # The start of the keys that it writes or reads; NULL until known.
+    Column("tensors", Text),  # The name of its tensors in the store; NULL until known.
     Column("token", Integer, nullable=False),
     Column("worker", Text),
     Column("lease_until", Double),
@@ -300,7 +304,7 @@ workers = Table(
     metadata,
     Column("name", Text, primary_key=True),
     Column("kind", Text, primary_key=True),  # gpu, cpu or local
-    Column("run_id", Integer),  # Of a local one.
+    Column("run_id", Integer),  # Only for a local runner.
     Column("slots", Integer, nullable=False),
     Column("broker", Text),
     Column("version", Text, nullable=False),
@@ -310,7 +314,7 @@ workers = Table(
     Column("store_identity", Text),
 )
 
-# What a worker has to say of a run: why it cannot serve it, or that it is loading the model.
+# A worker's note on a run: why it cannot serve the run, or that it is loading the model.
 notes = Table(
     "attnflow_notes",
     metadata,

@@ -1,4 +1,4 @@
-"""The public views, made anew after any migration. One gains columns only at its end."""
+"""The public views, which are recreated after any migration. New columns go at the end."""
 
 from datetime import datetime
 from typing import NamedTuple

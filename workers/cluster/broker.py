@@ -32,7 +32,7 @@ _TIMEOUTS: dict[str, Any] = {
     "socket_keepalive": True,
 }
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs")
-_ROLL = "attnflow:workers"
+_WORKER_KEYS = "attnflow:workers"
 
 
 def queue_name(kind: str, database: str | None = None) -> str:
@@ -41,7 +41,7 @@ def queue_name(kind: str, database: str | None = None) -> str:
 
 
 class Broker:
-    """Making one checks the address, and connects to nothing."""
+    """The constructor checks the address, and does not connect."""
 
     def __init__(self, url: str | None = None, option: str = "--broker") -> None:
         self._option = option
@@ -59,11 +59,11 @@ class Broker:
 
         app = Celery("attnflow", set_as_current=False)
         app.conf.update(
-            # Unlike broker_url, these yield to no CELERY_BROKER_URL meant for another project.
+            # Unlike broker_url, these are not overridden by another project's CELERY_BROKER_URL.
             broker_read_url=self._url,
             broker_write_url=self._url,
             broker_use_ssl=self._tls or None,
-            # Leases stand in for acknowledgements, whose records a full Redis could not take.
+            # Leases replace acknowledgements, which a full Redis could not record.
             broker_transport_options={**_TIMEOUTS, "ack_emulation": False},
             accept_content=["json"],
             task_serializer="json",
@@ -73,8 +73,8 @@ class Broker:
         return app
 
     @contextmanager
-    def translating(self) -> Iterator[None]:
-        """Turn the clients' errors into ours."""
+    def own_errors(self) -> Iterator[None]:
+        """Raise the errors of Redis and Celery as attnflow's own, with advice."""
         from kombu.exceptions import OperationalError
 
         try:
@@ -90,7 +90,7 @@ class Broker:
             ) from error
 
     def check(self) -> None:
-        with self.translating():
+        with self.own_errors():
             self.redis.ping()
         if self.info("cluster").get("cluster_enabled"):
             raise BrokerError(
@@ -99,15 +99,15 @@ class Broker:
             )
 
     def info(self, section: str) -> dict[str, Any]:
-        """Empty if Redis will not say."""
-        with self.translating(), suppress(redis.ResponseError):
+        """A section of Redis's INFO, or nothing if that command is forbidden."""
+        with self.own_errors(), suppress(redis.ResponseError):
             return self.redis.info(section)
         return {}
 
     def send(self, database: str, messages: list[Message], *, private: bool = False) -> None:
         if not messages:
             return
-        with self.translating(), self.app.producer_or_acquire() as producer:
+        with self.own_errors(), self.app.producer_or_acquire() as producer:
             for message in messages:
                 kind = "gpu" if message.head is None else "cpu"
                 shown = {k: v for k, v in message._asdict().items() if v is not None and k != "job"}
@@ -121,8 +121,8 @@ class Broker:
                 )
 
     def queue_lengths(self, database: str) -> dict[str, int]:
-        """By kind. The shared queues may also hold other databases' messages."""
-        with self.translating():
+        """The waiting messages for each kind of worker, perhaps including other databases'."""
+        with self.own_errors():
             lengths: Any = {
                 kind: [self.redis.llen(queue_name(kind, each)) for each in (None, database)]
                 for kind in KINDS
@@ -131,7 +131,7 @@ class Broker:
 
     def queued_jobs(self, database: str) -> set[int]:
         """The database's jobs whose messages lie in a queue."""
-        with self.translating():
+        with self.own_errors():
             pipeline = self.redis.pipeline()
             for kind in KINDS:
                 pipeline.lrange(queue_name(kind), 0, -1)
@@ -140,23 +140,23 @@ class Broker:
         mark = re.compile(rb'"%b:(\d+)"' % database.encode())
         return {int(match[1]) for match in map(mark.search, envelopes) if match}
 
-    def enrol(self, worker: str, kind: str, database: str, label: str) -> None:
-        """Say which database a worker serves, for those who wait in vain on another."""
-        with self.translating():
+    def register(self, worker: str, kind: str, database: str, label: str) -> None:
+        """Record which database a worker serves, so that `status` can point out a mismatch."""
+        with self.own_errors():
             entry = json.dumps([worker, kind, database, label])
-            self.redis.set(f"{_ROLL}:{kind}:{worker}", entry, ex=timers.LEASE)
+            self.redis.set(f"{_WORKER_KEYS}:{kind}:{worker}", entry, ex=timers.LEASE)
 
-    def is_enrolled(self, worker: str, kind: str) -> bool:
-        with self.translating():
-            return bool(self.redis.exists(f"{_ROLL}:{kind}:{worker}"))
+    def is_registered(self, worker: str, kind: str) -> bool:
+        with self.own_errors():
+            return bool(self.redis.exists(f"{_WORKER_KEYS}:{kind}:{worker}"))
 
     def explain_absence(
         self, database: str, kinds: list[str], *, quietly: bool = False
     ) -> list[str]:
         """Why a database may have no workers of these kinds, as far as Redis can tell."""
         try:
-            with self.translating():
-                keys = sorted(self.redis.scan_iter(f"{_ROLL}:*", count=1000))
+            with self.own_errors():
+                keys = sorted(self.redis.scan_iter(f"{_WORKER_KEYS}:*", count=1000))
                 entries: Any = self.redis.mget(keys) if keys else []
         except BrokerError as error:
             return [] if quietly else [str(error)]

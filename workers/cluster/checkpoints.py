@@ -24,7 +24,7 @@ def device_name() -> str:
 
 class Checkpoints:
     def __init__(self) -> None:
-        self._loaded: dict[CheckpointKey, Checkpoint] = {}  # The last used comes last.
+        self._loaded: dict[CheckpointKey, Checkpoint] = {}  # The most recently used is last.
 
     def holds(self, settings: Settings) -> bool:
         return CheckpointKey.by(settings) in self._loaded
@@ -39,7 +39,7 @@ class Checkpoints:
         return self.model_for(settings)
 
     def make_room(self, settings: Settings) -> bool:
-        """Unload every model but these settings'. Returns whether there were any."""
+        """Unload every model except the one for these settings. Returns whether any was."""
         return self._unload([key for key in self._loaded if key != CheckpointKey.by(settings)])
 
     def _checkpoint(self, key: CheckpointKey) -> "Checkpoint":

@@ -38,16 +38,16 @@ class CpuHandler(Handler):
         size = run.tensor_bytes(batch.encodings) // len(run.parts)
         if data is None or len(data) != size:
             fault = data is not None and f"its tensor had {len(data):,} bytes, not {size:,}"
-            lease.settle(partial(jobs.recompute, fault=fault or None))
+            lease.transact(partial(jobs.recompute, fault=fault or None))
             self.dispatcher.dispatch(sweep=True)
             return f"{fault or 'its tensor is missing'}, and will be computed again"
         results = lease.halt.run(kind_of(run).on_cpu, run, batch, head, np.frombuffer(data, NUMBER))
         # Deleted first, since the commit may free these bytes in the budget, or end the run.
         self.dispatcher.tensors.discard(name, [head])
-        if not (ended := lease.settle(partial(jobs.complete, write=self.writer(run, [results])))):
+        if not (ended := lease.transact(partial(jobs.complete, write=self.writer(run, [results])))):
             return "dropped: the job was withdrawn meanwhile"
         self.note(run.id, None)
-        if ended == jobs.Ended.BATCH:  # Only that frees any of the budget.
+        if ended == jobs.Ended.BATCH:  # Only a finished batch frees any of the budget.
             self.dispatcher.dispatch()
             update_summaries(self.database, run)
         return "flows stored" + f", but {len(results.failures)} failed" * bool(results.failures)

@@ -1,4 +1,4 @@
-"""The dispatcher: no process of its own. Every worker runs it after a job, and on a timer."""
+"""The dispatcher admits batches and sends their jobs. Every worker runs it, as a function."""
 
 from contextlib import suppress
 
@@ -17,7 +17,8 @@ class Dispatcher:
     def dispatch(self, *, sweep: bool = False) -> None:
         """Admit what fits, and send new jobs. If this fails, the next patrol makes up for it.
 
-        `sweep` first deletes the tensors of jobs just voided, before their bytes are spent again.
+        `sweep` first deletes the tensors of withdrawn jobs, before their share of the budget is
+        reused.
         """
         if sweep:
             with suppress(BrokerError, DatabaseUnavailableError):

@@ -31,7 +31,7 @@ class GpuHandler(Handler):
     def __init__(self, name: str, database: Database, broker: Broker) -> None:
         super().__init__(name, database, broker)
         self._checkpoints = Checkpoints()
-        self._refusals: dict[int, tuple[float, str]] = {}  # By run: when, and why.
+        self._refusals: dict[int, tuple[float, str]] = {}  # By run: when its model failed, and why.
         self._uploader = ThreadPoolExecutor(1)
         self._upload: Future[None] | None = None
 
@@ -87,7 +87,7 @@ class GpuHandler(Handler):
             unless_uploading.pop_all()
         self.close()
         self._upload = self._uploader.submit(self._deliver, run, lease, output, output.tensors)
-        # If the next batch kills this process, one that has failed before must not be blamed.
+        # Finish a suspect batch first, or it would be blamed if the next one kills this process.
         if lease.claim.suspect:
             self.close()
         device = self._checkpoints.model_for(run.settings).device
@@ -100,7 +100,7 @@ class GpuHandler(Handler):
         self._upload = None
 
     def _on_model(self, run: RunSpec, batch: Batch) -> ModelOutput:
-        """If it fails, unload any other models and try once more: they may take the memory."""
+        """Run the batch. On an error, unload any other models to free memory, and try once more."""
         kind = kind_of(run)
         model = self._checkpoints.model_for(settings := kind.model_settings(run))
         try:
@@ -113,13 +113,13 @@ class GpuHandler(Handler):
         return kind.on_model(model, run, batch)
 
     def _restart(self) -> NoReturn:
-        """A broken GPU context lasts as long as its process; Celery starts another."""
+        """Exit, since only a new process repairs a broken CUDA context. Celery starts one."""
         self.close()
         os._exit(1)
 
     def _complete(self, run: RunSpec, lease: Lease, output: ModelOutput) -> None:
         write = self.writer(run, output.results)
-        if stored := lease.settle(
+        if stored := lease.transact(
             partial(jobs.complete_model_job, write=write, again=output.again)
         ):
             self.note(run.id, None)
@@ -139,7 +139,7 @@ class GpuHandler(Handler):
     def _put(self, run: RunSpec, lease: Lease, tensors: Floats) -> bool:
         """Upload, waiting a while for a store that is down or full. False if the claim is gone."""
         deadline = time.monotonic() + timers.GRACE
-        while lease.settle(jobs.renew):
+        while lease.transact(jobs.renew):
             try:
                 self.dispatcher.tensors.put(lease.claim.tensors, run.parts, tensors)
                 return True
@@ -149,6 +149,8 @@ class GpuHandler(Handler):
             if len(lease.claim.batch) > 1 and self.dispatcher.tensors.can_never_hold(
                 tensors.nbytes
             ):
-                lease.settle(partial(jobs.report_failure, reason="too large for the tensor store"))
+                lease.transact(
+                    partial(jobs.report_failure, reason="too large for the tensor store")
+                )
             time.sleep(0.2)
         return False

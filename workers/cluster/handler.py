@@ -1,4 +1,4 @@
-"""What GPU and CPU workers do alike with a message."""
+"""What GPU and CPU workers have in common: claiming a message's job, and handling failure."""
 
 import logging
 import time
@@ -20,27 +20,27 @@ from attnflow.workers.kinds import kind_of
 
 log = logging.getLogger(__name__)
 
-# After giving a job back, or this worker would snatch it again before any other could.
+# The pause after giving a job back, so that another worker can take it.
 _PAUSE_SECONDS = 0.5
 _QUIET_SECONDS = 10  # Between two warnings of a server that is down.
 
 
 class Handler(ABC):
-    """One for each kind of job in each pool process. Its answers are shown in Flower."""
+    """Each pool process has one for each queue. The strings that it returns are shown in Flower."""
 
     kind: str
 
     def __init__(self, name: str, database: Database, broker: Broker) -> None:
         self.name, self.database, self.broker = name, database, broker
         self.dispatcher = Dispatcher(database, broker)
-        self._clear: set[int] = set()  # Not at first: the process before may have left a note.
+        self._clear: set[int] = set()  # The runs known to have no note from this worker.
         self._last_claim: jobs.Claim | None = None
         self._last_run: RunSpec | None = None
         self._quiet_until = 0.0
 
     @abstractmethod
     def prepare(self, run: RunSpec) -> bool:
-        """Do what is slow and is no sentence's fault, before any claim. False declines the job."""
+        """Do slow set-up, such as loading a model, before the claim. False declines the job."""
 
     @abstractmethod
     def work(self, run: RunSpec, lease: Lease) -> str:
@@ -76,7 +76,7 @@ class Handler(ABC):
         return lambda connection: kind_of(run).write(self.database, run, connection, results)
 
     def note(self, run_id: int, text: str | None, *, blocks: bool = False) -> None:
-        """Tell `status` something about a run, or with None take it back."""
+        """Leave a note on a run for `status` to show, or with None remove it."""
         if text is not None or run_id not in self._clear:
             with self.database.write() as connection:
                 presence.leave_note(connection, self.name, self.kind, run_id, text, blocks=blocks)
@@ -85,14 +85,14 @@ class Handler(ABC):
     def recover(self, run: RunSpec, lease: Lease, error: Exception) -> str:
         """Give back a job that went wrong. It counts as a failure unless a server is to blame."""
         if (reason := sentence_fault(error)) is None:
-            lease.settle(jobs.release)
+            lease.transact(jobs.release)
             self.note(run.id, str(error))
             if time.monotonic() > self._quiet_until:
                 log.warning("%s", error)
                 self._quiet_until = time.monotonic() + _QUIET_SECONDS
             time.sleep(_PAUSE_SECONDS)
             return f"given back: {error}"
-        lease.settle(partial(jobs.report_failure, reason=reason))
+        lease.transact(partial(jobs.report_failure, reason=reason))
         self.dispatcher.dispatch(sweep=True)
         # An error's message could quote the corpus, which must stay out of Flower.
         return f"failed ({type(error).__name__}); `attnflow status` says if a sentence is given up"

@@ -24,10 +24,11 @@ class Lease:
     def __exit__(self, *error: object) -> None:
         self._heartbeat.stop()
 
-    def settle(self, action: Callable[[Any, jobs.Claim], Result]) -> Result:
-        """Act on the claim in one transaction, waiting out a database that is down.
+    def transact(self, action: Callable[[Any, jobs.Claim], Result]) -> Result:
+        """Call `action` on the claim in one transaction, retrying while the database is down.
 
-        If a commit went through unheard, the repeat finds the claim gone and does nothing.
+        If a commit succeeded but its reply was lost, the retry finds the claim gone and does
+        nothing.
         """
         return self._database.transact(action, self.claim)
 

@@ -1,4 +1,4 @@
-"""What a worker's main process does beside its pool: it keeps the worker known, and patrols."""
+"""A worker's main process: beside running the pool, it sends heartbeats and patrols."""
 
 import logging
 import os
@@ -48,7 +48,7 @@ class MainProcess:
 
     def start(self) -> None:
         with self._database.write() as connection:
-            presence.depart(connection, self._name)  # Notes left by an earlier worker of this name.
+            presence.depart(connection, self._name)  # Clears an earlier worker's notes.
         with suppress(BrokerError):
             self._tend_redis()
         self._announce()
@@ -63,7 +63,7 @@ class MainProcess:
             presence.depart(connection, self._name)
 
     def wind_down(self) -> None:
-        """Bound a warm shutdown: long jobs are given back, which halts them, and then all ends."""
+        """Limit a warm shutdown: give unfinished jobs back after a grace period, then exit."""
         for seconds, action in ((timers.GRACE, self._give_back), (STOP_SECONDS, _exit_now)):
             timer = Timer(seconds, action)
             timer.daemon = True
@@ -96,7 +96,7 @@ class MainProcess:
         try:
             self._store_identity = self._dispatcher.tensors.identity()
             for kind in self._kinds:
-                self._broker.enrol(self._name, kind, self._database.uuid, self._database.label)
+                self._broker.register(self._name, kind, self._database.uuid, self._database.label)
             self._dispatcher.sweep()
             self._trouble = None
         except BrokerError as error:

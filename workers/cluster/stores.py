@@ -23,7 +23,7 @@ _MARK_PATTERN = "[0-9a-f]" * 8 + ".store"
 
 
 class Store(Protocol):
-    """One database's part of it. Every method may raise `BrokerError`."""
+    """One database's part of a tensor store. Every method may raise `BrokerError`."""
 
     label: str
 
@@ -34,17 +34,17 @@ class Store(Protocol):
     def delete(self, keys: Sequence[str]) -> None: ...
 
     def keys(self) -> list[str]:
-        """Every key that it holds, including any that someone else has put there."""
+        """Every key in the store, including any that someone else has put there."""
 
     def space(self) -> tuple[int, int]:
         """The bytes that it uses, and its limit; 0 if it has none, or will not say."""
 
     def identity(self) -> str:
-        """The same for all who reach it, by whatever address."""
+        """A string that is the same for all who reach this store, by whatever address."""
 
 
 class RedisStore:
-    """A tensor is a list of parts, so that it may have any size, and is there whole or not."""
+    """Stores a tensor as a list of parts, written atomically, so that it may have any size."""
 
     def __init__(self, server: Broker, database: str) -> None:
         self._server, self._redis, self.label = server, server.redis, server.label
@@ -52,7 +52,7 @@ class RedisStore:
 
     def put(self, key: str, data: memoryview) -> None:
         key = self._prefix + key
-        with self._server.translating():
+        with self._server.own_errors():
             for count, start in enumerate(range(0, len(data), _PART_BYTES), 1):
                 steps = self._redis.pipeline(transaction=False)
                 if not start:
@@ -63,16 +63,16 @@ class RedisStore:
                     raise BrokerUnavailableError(f"Redis at {self.label} lost a part of a tensor.")
 
     def get(self, key: str) -> bytes | None:
-        with self._server.translating():
+        with self._server.own_errors():
             parts: Any = self._redis.lrange(self._prefix + key, 0, -1)
         return b"".join(parts) or None
 
     def delete(self, keys: Sequence[str]) -> None:
-        with self._server.translating():
+        with self._server.own_errors():
             self._redis.delete(*(self._prefix + key for key in keys))
 
     def keys(self) -> list[str]:
-        with self._server.translating():
+        with self._server.own_errors():
             found = self._redis.scan_iter(f"{self._prefix}*", count=1000)
             return [key.decode(errors="replace").removeprefix(self._prefix) for key in found]
 
@@ -81,7 +81,7 @@ class RedisStore:
         return info.get("used_memory", 0), info.get("maxmemory", 0)
 
     def identity(self) -> str:
-        with self._server.translating():
+        with self._server.own_errors():
             if not (known := self._redis.get(mark := "attnflow:store")):
                 self._redis.set(mark, secrets.token_hex(4), nx=True)
             found: Any = known or self._redis.get(mark) or b""
@@ -89,7 +89,7 @@ class RedisStore:
 
 
 class FolderStore:
-    """No job looks for a tensor before its file is closed, so none is ever read in part."""
+    """Stores a tensor as a file, which is complete before any job asks for it."""
 
     def __init__(self, folder: Path, database: str) -> None:
         self._root, self._folder, self.label = folder, folder / f"attnflow-{database}", str(folder)
@@ -114,7 +114,7 @@ class FolderStore:
             return [path.stem.replace("_", ":") for path in self._folder.glob("*.tensor")]
 
     def space(self) -> tuple[int, int]:
-        """Others' files count for neither."""
+        """Other programs' files count towards neither the use nor the limit."""
         with self._translating():
             there = next(each for each in (self._root, *self._root.parents) if each.exists())
             return 0, max(shutil.disk_usage(there).free, 1)

@@ -1,10 +1,10 @@
-"""Tensors on their way between the stages: raw float32, one for each batch and head.
+"""Tensors on their way from GPU jobs to CPU jobs: raw float32, one for each batch and head.
 
-A tensor's name holds the database's UUID and the claim that computed it. The wrong tensor would
-pass every later check, so none may ever be found under another's name.
+A tensor's key holds the database's UUID and the claim that computed it. Keys must never collide,
+because the wrong tensor would pass every later check.
 
-The name also says which store to try first. If that is down or full the next takes it, so a reader
-tries them all, and the work goes on while any store does.
+The key's hash says which store to try first. If that one is down or full, the next is used, so a
+reader tries them all, and the work goes on as long as any store works.
 """
 
 import os
@@ -47,7 +47,7 @@ class Tensors:
                 self._raise_any(errors)
 
     def get(self, name: str, head: int) -> bytes | None:
-        """None if it is lost, or is in a store that is down while another works."""
+        """The tensor, or None if it is lost, or in a store that is down while another works."""
         errors: list[BrokerError] = []
         for store in self._in_turn(key := f"{name}:{head}"):
             with self._trying(store, errors):
@@ -58,10 +58,10 @@ class Tensors:
         return None
 
     def discard(self, name: str, heads: Iterable[int]) -> None:
-        """Where a store cannot be reached, a later sweep will do it."""
+        """Delete tensors. If a store cannot be reached, a later `sweep` deletes them."""
         keys = [f"{name}:{head}" for head in heads]
         for store in self.stores:
-            if len(self.stores) == 1 or not self._is_shunned(store):
+            if len(self.stores) == 1 or not self._just_failed(store):
                 with self._trying(store, []):
                     store.delete(keys)
 
@@ -71,21 +71,21 @@ class Tensors:
         for store in self.stores:
             with self._trying(store, errors):
                 keys = store.keys()
-                # Read second: a tensor is named in the database before it is written, so none of
-                # these can be too new to be known.
+                # Read after the keys: a tensor is named in the database before it is written, so
+                # every listed key is already known there.
                 needed = read_needed() if keys else set()
                 if orphans := [key for key in keys if _is_orphan(key, needed)]:
                     store.delete(orphans)
         self._raise_any(errors)
 
     def identity(self) -> str:
-        """Equal for workers that reach the same stores. Empty while one does not answer."""
+        """A string that is equal for workers with the same stores. Empty if a store is down."""
         with suppress(BrokerError):
             return ",".join(sorted(store.identity() for store in self.stores))
         return ""
 
-    def strangers(self, workers: Iterable[Any]) -> list[str]:
-        """What to say of each of these rows of workers that reaches other stores."""
+    def mismatches(self, workers: Iterable[Any]) -> list[str]:
+        """A warning for each of these workers that uses other stores than ours."""
         own = self.identity()
         return [
             f"{w.name} uses another tensor store ({w.tensor_store or 'its broker'}); give every "
@@ -105,7 +105,7 @@ class Tensors:
         return sum(limits) if all(limits) else 0
 
     def can_never_hold(self, size: int) -> bool:
-        """Whether waiting for room is in vain."""
+        """Whether `size` bytes are too many for the stores, however long one waits."""
         with suppress(BrokerError):
             used, limits = zip(*(store.space() for store in self.stores), strict=True)
             return all(limits) and sum(used) < sum(limits) < 3 * size
@@ -120,10 +120,10 @@ class Tensors:
 
     def _in_turn(self, key: str) -> list[Store]:
         first = zlib.crc32(key.encode()) % len(self.stores)
-        return sorted(self.stores[first:] + self.stores[:first], key=self._is_shunned)
+        return sorted(self.stores[first:] + self.stores[:first], key=self._just_failed)
 
-    def _is_shunned(self, store: Store) -> bool:
-        """A store that has just failed is tried last, since each try may take a timeout."""
+    def _just_failed(self, store: Store) -> bool:
+        """Whether a store failed just now. It is then tried last, since a try may time out."""
         return time.monotonic() - self._failed_at.get(store, -1e9) < timers.GRACE
 
     @contextmanager
@@ -143,7 +143,7 @@ def _is_orphan(key: str, needed: set[tuple[str, int | None]]) -> bool:
 
 
 def _check_room(store: Store, size: int) -> None:
-    """A full Redis takes no messages either, so nobody would come to empty it."""
+    """Keep a store from filling up: a full Redis refuses the very messages that would empty it."""
     used, limit = store.space()
     if limit and used + 1.25 * size > 0.9 * limit:
         bound = "its maxmemory" if isinstance(store, RedisStore) else "its free space"

@@ -15,13 +15,13 @@ from attnflow.db.runs import RunSpec
 
 class JobKind(Protocol):
     def model_settings(self, run: RunSpec) -> Settings:
-        """Which model to load, and how much of it."""
+        """The settings that say which model to load, and with which output head."""
 
     def on_model(self, model: Any, run: RunSpec, batch: Batch) -> ModelOutput:
         """The part of a batch's work that needs the model. If it raises, the batch is split."""
 
     def on_cpu(self, run: RunSpec, batch: Batch, part: int, tensor: Floats) -> Any:
-        """One of `run.parts`. A kind that has none leaves this out."""
+        """The CPU job for one of `run.parts`. A kind with no CPU jobs leaves this out."""
 
     def write(self, database: Database, run: RunSpec, connection: Any, results: Any) -> None:
         """Store the results of `on_model`, or a list of those of `on_cpu`. The batch is locked."""

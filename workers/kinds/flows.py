@@ -57,10 +57,10 @@ def write(database: Database, run: RunSpec, connection: Any, results: Any) -> No
 
 
 def attend(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
-    """One flat tensor for each of the run's heads. A joint network's holds all real heads.
+    """Run the model, and return one flat tensor for each of the run's heads.
 
-    With gradients, each step of an answer has weights of its own. Those are scored here, beside
-    the model, and never travel.
+    A joint network counts as one head, whose tensor holds all real heads. With gradients, each step
+    of an answer has its own weights. These are too many to send, so they are scored here.
     """
     tensors, explanations = model.weigh(run.network, batch.encodings, batch.objectives, score_step)
     found = Explained()
@@ -79,7 +79,7 @@ def attend(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
 
 
 def on_cpu(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
-    """From one head's tensor to the rows that are stored for it."""
+    """Solve one head for all of a batch's sentences, and return the rows to store."""
     results = HeadResults(head)
     for block in run.network.blocks(tensor, batch.encodings, head):
         sentences, objectives = batch.sentences[block.sentences], batch.objectives[block.sentences]
@@ -104,7 +104,7 @@ def on_cpu(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults
 
 
 def _answer_series(steps: Floats, objective: Objective, settings: Settings) -> dict[str, Any]:
-    """A series with no rows is NULL."""
+    """An answer's largest scores, by token and by word. An empty series is stored as NULL."""
     written, read = objective.words[-len(steps) :], objective.words[: -len(steps)]
     n_written, n_read = (1 + max(filter(None, each), default=0) for each in (written, read))
     matrices = {"tokens": steps, "words": by_words(steps, objective.words, (n_written, n_read))}

@@ -33,7 +33,7 @@ def model_settings(run: RunSpec) -> Settings:
 
 
 def on_model(model: "GradientModel", run: RunSpec, batch: Batch) -> ModelOutput:
-    """The results are by sentence: its rows, or the reason why it fails."""
+    """Test a batch. Each sentence's result is its rows, or the reason why it failed."""
     from attnflow.attention.checkpoints.task import tested_prediction
     from attnflow.attention.explaining.experiments import predict_without
 
@@ -53,7 +53,7 @@ def on_model(model: "GradientModel", run: RunSpec, batch: Batch) -> ModelOutput:
             continue
         tried = trials(spec, flows, what, top, question.sentence.predicting)
         planned[index] = flows.flow.value, tried
-        # The intact sentence goes first, which settles a label that was left open.
+        # The intact sentence goes first: with no --label, its prediction is the one tested.
         removals = [Removal(), *(side for each in tried for side in (each.removal, each.control))]
         variants += [(question, removal) for removal in removals]
     scores = (prediction.explained_score for prediction in predict_without(model, variants))
@@ -72,14 +72,14 @@ def write(database: Database, run: RunSpec, connection: Any, results: dict[int, 
     assert run.parent_id
     parent, what = RunSpec.from_row(lock_run(connection, run.parent_id)), run.options["what"]
     failures = {index: each for index, each in results.items() if isinstance(each, str)}
-    # Real heads need a joint network, whose flow is not comparable with another kind's.
+    # Check the recomputed flows against the stored ones, unless --what heads changed the network.
     for index in results.keys() - failures if run.settings.heads == parent.settings.heads else ():
         stored = stored_max_flows(connection, parent.id, index)
         if reason := run.network.contradiction(results[index].max_flows, stored):
             failures[index] = reason
     mark_failures(connection, run.id, failures)
     if sound := results.keys() - failures:
-        # The earlier results go only now that there are new ones.
+        # Under --replace, delete the earlier results only once there are new ones.
         if run.options["replace"] and not read_run(connection, run.id).done:
             knockouts.forget_knockouts(connection, parent.id, what)
         knockouts.check_same_top(connection, parent, what, run.options["top"])

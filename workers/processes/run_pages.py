@@ -1,4 +1,4 @@
-"""What Flower lacks: how far each run is, as a page and among its metrics."""
+"""Adding each run's progress to Flower, as a page and as Prometheus metrics."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,8 +28,8 @@ _LINK = """<li class="nav-item"><a class="nav-link{% if active_tab == 'runs' %} 
     href="{{ reverse_url('runs') }}">Runs</a></li>"""
 
 
-class _Sight(NamedTuple):
-    """What cannot be seen is left out, never shown stale."""
+class _State(NamedTuple):
+    """The latest state. Whatever could not be read is left out, and never shown stale."""
 
     runs: list[Status]
     tensors: tuple[int, int] | None = None  # Their bytes in flight, and the budget.
@@ -38,13 +38,13 @@ class _Sight(NamedTuple):
 
 
 class _Watcher(Collector):
-    """It looks on a thread of its own, so a server that hangs does not stop Flower."""
+    """Polls on its own thread, so that a server that hangs does not stop Flower."""
 
     def __init__(self, database: Database, broker: Broker) -> None:
-        self._database, self._broker, self.sight = database, broker, _Sight([])
+        self._database, self._broker, self.state = database, broker, _State([])
 
     def look(self) -> None:
-        sight = _Sight([])
+        state = _State([])
         try:
             with self._database.open().read() as connection:
                 runs = [read_status(connection, run.id) for run in reversed(all_runs(connection))]
@@ -52,13 +52,13 @@ class _Watcher(Collector):
             runs = [each for run in runs for each in (run, *run.experiments)]
             done = [run for run in runs if run.state == "done"]
             going = [run for run in runs if run.state != "done"]
-            sight = _Sight(going + done[:_FINISHED_RUNS], tensors)
-            self.sight = sight._replace(queues=self._broker.queue_lengths(self._database.uuid))
+            state = _State(going + done[:_FINISHED_RUNS], tensors)
+            self.state = state._replace(queues=self._broker.queue_lengths(self._database.uuid))
         except AttnflowError as error:
-            self.sight = sight._replace(trouble=str(error))
+            self.state = state._replace(trouble=str(error))
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        runs, tensors, queues, trouble = self.sight
+        runs, tensors, queues, trouble = self.state
         counts = {
             (run.run, state): getattr(run, state)
             for run in runs
@@ -88,11 +88,11 @@ class _RunsPage(BaseHandler):  # type: ignore[misc]
         self.clear_header("Access-Control-Allow-Origin")
         self.set_header("Refresh", str(_SECONDS + 1))
         words = {"duration": duration, "size": format_size, "plain": printable, "rate": _rate}
-        self.render("runs.html", sight=self._watcher.sight, **words)
+        self.render("runs.html", seen=self._watcher.state, **words)
 
 
 class _Templates(template.Loader):
-    """Flower's, with our page and a link to it."""
+    """Flower's templates, plus the page of runs and a link to it."""
 
     def _create_template(self, name: str) -> template.Template:
         folder = Path(__file__).parent if name == "runs.html" else Path(self.root)

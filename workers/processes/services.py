@@ -1,4 +1,4 @@
-"""Becoming a worker, or Flower."""
+"""Running a Celery worker or Flower in this process."""
 
 import logging
 import os
@@ -32,7 +32,7 @@ def serve_worker(
     os.environ.update(store_environment(broker, tensor_store))
     with Database(db) as database:
         await_servers(database, broker, wait)
-    # In the environment, which other users cannot read, and which the pool inherits.
+    # Addresses go in the environment, which the pool inherits and other users cannot read.
     os.environ.update(
         ATTNFLOW_DB=database.backend.address, ATTNFLOW_BROKER=broker.address, ATTNFLOW_DEVICE=device
     )
@@ -43,7 +43,7 @@ def serve_worker(
 
 
 def store_environment(broker: Broker, tensor_store: str | None) -> dict[str, str]:
-    """After checking its address."""
+    """Check a tensor store's address, and return it as an environment variable."""
     Tensors(broker, "", tensor_store)
     return {VARIABLE: tensor_store} if tensor_store else {}
 
@@ -51,9 +51,9 @@ def store_environment(broker: Broker, tensor_store: str | None) -> dict[str, str
 def serve_flower(
     broker: Broker, db: str | None, address: str, port: int, login: str | None
 ) -> None:
-    """Flower, which only watches: it cannot start, revoke or shut down anything.
+    """Run Flower read-only: it cannot start, revoke or shut down anything.
 
-    The caller has made `check_flower`.
+    The caller has already called `check_flower`.
     """
     os.environ["ATTNFLOW_BROKER"] = broker.address
     os.environ.update(
@@ -66,7 +66,7 @@ def serve_flower(
     options = {
         "address": address,
         "port": port,
-        "conf": os.devnull,  # Not a flowerconfig.py that happens to lie in this folder.
+        "conf": os.devnull,  # Ignore any flowerconfig.py that happens to be in this folder.
         "read_only": True,
         "max_tasks": 20_000,
         "purge_offline_workers": 60,

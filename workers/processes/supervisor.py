@@ -29,7 +29,7 @@ class Child:
         self._start()
 
     def tend(self) -> None:
-        """Restart it if it has died, ever more slowly while it keeps dying."""
+        """Restart the process if it has died, with a longer delay each time that it dies soon."""
         now = time.monotonic()
         if self._restart_at is None and self.process.poll() is not None:
             self.kill()
@@ -44,7 +44,7 @@ class Child:
             self._start()
 
     def kill(self) -> None:
-        """End it and all that it started."""
+        """End the process and all its descendants."""
         if self._restart_at is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""The whole cluster on this machine."""
+"""`attnflow up`: Redis, the workers and Flower on this machine."""
 
 import logging
 import os
@@ -66,7 +66,7 @@ def serve_all(
 
 
 def _devices(device: str) -> list[str]:
-    """Every GPU, or else the one worker that will say where it runs."""
+    """A device for each GPU worker: every GPU, or else one that the worker chooses itself."""
     if device == "cpu":
         return [device]
     from attnflow.attention.devices import available_devices, choose_devices

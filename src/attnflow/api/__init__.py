@@ -1,1 +1,1 @@
-"""What the top-level names do: one sentence, a corpus, a stored run."""
+"""The Python API: analysing one sentence, running a corpus, and using a stored run."""

@@ -1,4 +1,4 @@
-"""One sentence, now."""
+"""Analysing one sentence in memory, with no database."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class Knockout(NamedTuple):
-    """The model without some of its attention."""
+    """What the model predicts with some of its attention removed."""
 
     effect: float
     """The fall in the explained score."""
@@ -105,7 +105,7 @@ class Analysis(SentenceFlows):
         return self.remove([removal])[0]
 
     def remove(self, removals: Sequence[Removal]) -> list[Knockout]:
-        """`knockout` for several removals, each by itself."""
+        """Like `knockout`, for several removals, each tried separately."""
         encoding = self.flows.encodings[0]
         with self.origin.experiments(encoding, self.objective, self.settings) as experiments:
             before = experiments.intact.explained_score
@@ -156,7 +156,7 @@ def analyze_under(
     word: str | None = None,
     **changes: str | None,
 ) -> Analysis:
-    """With a stored run's settings and its very model, but for any `changes`."""
+    """Analyse with a stored run's settings and exact model revision, apart from any `changes`."""
     settings = settings.with_options(**{name: value for name, value in changes.items() if value})
     if settings.target == FIELD_TARGET and word is None:
         raise SettingsError("This run's sentences each have a target; give a word of the text.")
@@ -225,7 +225,7 @@ def _record(text: Any, pair: str | None, word: Any, chat: bool) -> Record:
 
 
 def _place(given: Any, *forms: dict[str, int]) -> list[int]:
-    """Indices, checked against the sizes of the form that has as many."""
+    """An edge's or a head's indices, checked against the sizes of the form of that length."""
     parts = list(given) if isinstance(given, Iterable) else [given]
     form = next((form for form in forms if len(form) == len(parts)), None)
     if form is None:

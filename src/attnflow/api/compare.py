@@ -1,4 +1,4 @@
-"""Two runs of one corpus, or two groups within one run."""
+"""Comparing two runs of one corpus, or two groups within one run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Findings):
-    """Differences are B less A. `print` gives the command's tables."""
+    """Differences are B minus A. Printing it gives the tables of `attnflow compare`."""
 
     def __repr__(self) -> str:
         return f"<attnflow.Comparison of {self.a!r} and {self.b!r}>"

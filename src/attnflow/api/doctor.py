@@ -29,7 +29,7 @@ class Finding(NamedTuple):
 def examine(
     db: Address, broker: str | None, tensor_store: str | None, model: str | None, device: str
 ) -> Iterator[Finding]:
-    """Changes nothing. A part whose check needs another part that failed is not checked."""
+    """Check each part, changing nothing. A check that depends on a failed one is skipped."""
     health = _HealthChecks(db, broker, tensor_store, model, device)
     checks: dict[str, tuple[Callable[[], str], str | None]] = {
         "database": (health.database, None),
@@ -124,12 +124,13 @@ class _HealthChecks:
         return listed
 
     def _on_other_brokers(self, workers: list[Any]) -> list[str]:
-        """By their marks in Redis: one server may have many addresses, and one address many."""
+        """The workers not registered in this Redis. Addresses alone cannot identify a server."""
         broker = Broker(self._broker)
         with suppress(BrokerError):
-            for pause in (0, timers.BEAT + 1):  # A Redis that has just restarted has no marks.
+            # After a restart, workers need a moment to register.
+            for pause in (0, timers.BEAT + 1):
                 time.sleep(pause * bool(workers))
-                workers = [w for w in workers if not broker.is_enrolled(w.name, w.kind)]
+                workers = [w for w in workers if not broker.is_registered(w.name, w.kind)]
             return [
                 f"{w.name} uses another Redis ({w.broker}); give every worker the same --broker."
                 for w in workers
@@ -137,16 +138,16 @@ class _HealthChecks:
         return []
 
     def _on_other_stores(self, kind: str) -> list[str]:
-        """Twice, since a store that has just restarted is new to them."""
+        """The workers on other stores. Looks twice, since a restarted store briefly seems new."""
         strangers: list[str] = []
         for pause in (0, 2 * timers.BEAT + 1) if self._uuid else ():
             time.sleep(pause)
             with Database(self._db) as database, database.read() as connection:
                 live = read_live_workers(connection)
             if self._store:
-                strangers = self._tensors().strangers(live.of_kind(kind))
+                strangers = self._tensors().mismatches(live.of_kind(kind))
             else:
-                strangers = [*filter(None, [live.store_dispute(sure=False)])]
+                strangers = [*filter(None, [live.store_mismatch(sure=False)])]
             if not strangers:
                 break
         return strangers

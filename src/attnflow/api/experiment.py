@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def choose_sentences(database: Database, run: RunSpec, sample: int | None, seed: int) -> list[int]:
-    """Among the finished ones. A larger sample holds the smaller, even after the run grows."""
+    """Sample the finished sentences. A larger sample contains a smaller one with the same seed."""
     done = np.array([*database.transact(errors_in_state, run.id, "done", write=False)], int)
     if not len(done):
         raise SettingsError(f"The run {run.name} has no finished sentence; see `attnflow status`.")
@@ -37,12 +37,12 @@ def choose_sentences(database: Database, run: RunSpec, sample: int | None, seed:
 
 @dataclass(frozen=True)
 class Experiment:
-    """Both ways of doing it return the reason why each sentence has failed so far."""
+    """`run_here` and `submit` both return the error of each sentence that has failed so far."""
 
     database: Database
     parent: RunSpec
     kind: str
-    settings: Settings  # Those of the networks that it needs.
+    settings: Settings  # For the flow networks that the experiment computes.
     options: dict[str, Any]
 
     def run_here(self, chosen: Sequence[int], device: str, progress: bool | None) -> dict[int, str]:
@@ -61,7 +61,7 @@ class Experiment:
                     control.delete_run(self.database, child.id)
 
     def submit(self, chosen: Sequence[int], broker: "Broker") -> dict[int, str]:
-        """Leaves out the sentences that an earlier submission still holds, or has given up."""
+        """Queue the sentences, except those pending or failed in an earlier submission."""
         from attnflow.workers.cluster.dispatcher import Dispatcher
 
         broker.check()
@@ -79,7 +79,7 @@ class Experiment:
         return {index: failures[index] for index in chosen if index in failures}
 
     def submitted(self) -> list[Any]:
-        """The child runs on the cluster that do the same."""
+        """The child runs on the cluster that carry out the same experiment."""
         same = (self.kind, self.options.get("what"))
         children = self.database.transact(children_of, self.parent.id, write=False)
         return [

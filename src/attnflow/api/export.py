@@ -31,7 +31,7 @@ def write_view(frame: Frame, path: Path, form: str, *, raw: bool) -> None:
     if form == "parquet":
         parquet.write_file(_batches(frame), _schema(frame), path)
         return
-    # Without the mark, Excel reads a CSV as Windows-1252.
+    # Without a byte order mark, Excel reads a CSV as Windows-1252.
     encoding = "utf-8-sig" if form == "csv" and not raw else "utf-8"
     with path.open("w", encoding=encoding, newline="") as out:
         if form == "csv":

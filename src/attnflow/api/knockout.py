@@ -31,7 +31,7 @@ _OF_HEADS = (
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Knockouts:
-    """The removals of one kind, in the sentences that were asked for."""
+    """The results of one kind of knockout, for the sentences that were asked for."""
 
     what: str
     _columns: Any  # (column, removal), as the database gives them

@@ -1,4 +1,4 @@
-"""Starting a run, or taking one up again."""
+"""Starting or resuming a run."""
 
 import json
 import logging
@@ -9,7 +9,7 @@ from functools import partial
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any
 
-from attnflow.api.run import Run, settle_budget, warn_of_results
+from attnflow.api.run import Run, apply_budget, warn_of_results
 from attnflow.attention.checkpoints.hub import pin_for
 from attnflow.attention.sources import CheckpointKey
 from attnflow.core.options.declaring import take
@@ -94,7 +94,7 @@ def submit(
         spec, database = plan.open_run(), plan.database
         plan.store(spec, database.with_retries(partial(Dispatcher, database, redis)).dispatch)
         if (stores := Tensors(redis, database.uuid, address)).label:
-            for dispute in stores.strangers(
+            for dispute in stores.mismatches(
                 database.transact(read_live_workers, write=False).workers
             ):
                 log.warning("%s", dispute)
@@ -112,7 +112,7 @@ def preview(
 
 @dataclass(frozen=True)
 class Plan:
-    """A request that has passed every check that needs no writing."""
+    """A checked request for a run. Nothing has been written yet."""
 
     database: Database
     corpus: Corpus
@@ -126,7 +126,8 @@ class Plan:
         settings, info = self.tokenizer.settings, self.tokenizer.info
         exists = self.database.format() is not None
         if known := exists and self.database.open().transact(find_run, self.name, write=False):
-            check_same_settings(known, settings)  # Before an upgrade, which cannot be undone.
+            # Checked before any upgrade, which cannot be undone.
+            check_same_settings(known, settings)
         with self.database.create().write() as connection:
             self.database.backend.lock(connection, NAMING_LOCK, wait=True)
             about = {
@@ -137,13 +138,13 @@ class Plan:
                 connection, self.name, info.network(settings), **about
             )
         check_same_settings(spec, settings)
-        settle_budget(self.database, self.storing.tensor_budget)
+        apply_budget(self.database, self.storing.tensor_budget)
         return spec
 
     def store(self, spec: RunSpec, dispatch: Callable[[], None] | None = None) -> None:
-        """The first window takes up the run, since until then the corpus may yet be refused.
-
-        That undoes a `cancel` from before this command, and no other.
+        """Store the corpus. The run is resumed only with the first window of sentences, because
+        until then the corpus may be refused. Resuming undoes an earlier `cancel`, but not a later
+        one.
         """
         resumed = False
         forgiven = self.database.transact(read_run, spec.id, write=False).cancelled
@@ -180,7 +181,7 @@ def prepare(
     *,
     writing: bool = True,
 ) -> Iterator[Plan]:
-    """The quick checks come first, before transformers is imported."""
+    """Check a request. The quick checks come first, before transformers is imported."""
     reading, storing = Reading.take_from(options), Storing(**take(Storing, options))
     settings = Settings.from_options(**reading.with_implied_target(options))
     reading.adopt_settings(settings)

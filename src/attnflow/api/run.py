@@ -68,7 +68,7 @@ class Run:
             return self._status()
 
     def wait(self, timeout: float | None = None, *, progress: bool | None = None) -> Status:
-        """Wait until the run and its submitted knockouts are done, saying what holds them up."""
+        """Wait until the run and its submitted knockouts are done, logging what holds them up."""
         began = time.monotonic()
         with self._database, Progress(progress) as shown:
             while True:
@@ -102,11 +102,11 @@ class Run:
             self._tell_cluster(self._on_cluster())
 
     def retry(self, tensor_budget: int | str | None = None) -> int:
-        """Resume the run, and try its failed sentences again. Returns how many those are."""
+        """Resume the run, and try its failed sentences again. Returns their number."""
         from attnflow.db.summaries import update_summaries
 
         with self._database:
-            budget, count = settle_budget(self._database.create(), tensor_budget), 0
+            budget, count = apply_budget(self._database.create(), tensor_budget), 0
             for run in self._with_experiments():
                 group = partial(group_by_length, limits=Limits.of(run, LOCAL_BATCH_TOKENS, budget))
                 count += control.retry(self._database, run, group)
@@ -182,7 +182,7 @@ class Run:
             draft.write_text(render_report(self._database, self._spec, knockouts), encoding="utf-8")
 
     def analyze(self, sentence: int, *, device: str = "auto") -> "Analysis":
-        """One of its sentences. Edges that were not stored are computed again."""
+        """The `Analysis` of one of the run's sentences. Edges not stored are recomputed."""
         from attnflow.api.stored_analysis import stored_analysis
 
         with self._database, unless_deleted(self._database, self._spec):
@@ -238,7 +238,7 @@ class Run:
             return [self._spec, *map(RunSpec.from_row, children_of(connection, self._spec.id))]
 
     def _tell_cluster(self, on_cluster: bool) -> None:
-        """Free the tensors at once. New jobs are left to the workers, who know their own broker."""
+        """Free the run's tensors at once. Only workers send jobs, as they know their broker."""
         from attnflow.workers.cluster.dispatcher import Dispatcher
 
         try:
@@ -262,13 +262,13 @@ def list_runs(db: Address = None, broker: str | None = None) -> list[Run]:
 
 
 def warn_of_results(database: Database, run: RunSpec) -> None:
-    """Say what the user of a finished run should know about its numbers."""
+    """Log what the user of a finished run should know about its numbers."""
     first_token.tell_once(run.settings, first_token_note(database, run))
     if note := cut_off_note(database, run):
         log.warning("%s", note)
 
 
-def settle_budget(database: Database, wanted: int | str | None) -> int:
+def apply_budget(database: Database, wanted: int | str | None) -> int:
     """The database's tensor budget, after changing it if another is `wanted`."""
     with database.write() as connection:
         if wanted is not None:

@@ -25,7 +25,7 @@ from attnflow.flow.warmup import warm_up
 
 
 def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -> Analysis:
-    """From its stored edges if it has them all, which needs no model; else computed again."""
+    """Build it from the stored edges if they are complete; otherwise run the model again."""
     stored = read_sentence(database, run, index)
     if stored.max_flows and has_all_edges(run):
         return _from_edges(database, run, index, stored, ModelSource(device))
@@ -37,7 +37,7 @@ def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -
 
 
 def has_all_edges(run: RunSpec) -> bool:
-    """Relevance's negative edges, the residual's part and every step's edges are not stored."""
+    """Whether a run stores all that an `Analysis` needs. Relevance and answers need more."""
     settings = run.settings
     whole = settings.store == "edges" and settings.top_edges is None
     return whole and not (settings.weighting.conserved or settings.answers)

@@ -25,7 +25,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
-        except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        except BrokenPipeError:  # The reading program, such as `head`, has closed the pipe.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return Exit.DONE
 
@@ -46,14 +46,14 @@ for _module in (sentence, launch, services, runs, queries, exploring, evaluate):
 
 
 class _Messages(logging.Handler):
-    """Looks standard error up each time, since a progress bar swaps it to print above itself."""
+    """A log handler that looks up standard error each time, since a progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         print(printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def main() -> NoReturn:
-    # Walking the objects of torch and transformers, as they load and at exit, took two seconds.
+    # Garbage collection would spend two seconds on the objects of torch and transformers.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Data is UTF-8, whatever the locale.

@@ -46,10 +46,10 @@ _LISTED_HEADS = 10
 @options.device
 @options.servers
 def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chosen: Any) -> Exit:
-    """Remove what a run found, and store what that does to the model.
+    """Test a run's findings: remove attention from the model, and store the effect.
 
-    The effect is the fall in the explained score. The control is the fall from as many other edges
-    that lead to the prediction, or from another head, at random. The same command again resumes.
+    The effect is the fall in the explained score. The control is the fall when as many other edges
+    that lead to the prediction, or another head, are removed at random. The same command resumes.
     """
     from attnflow.api.knockout import MEASURES
 
@@ -100,11 +100,11 @@ def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chos
 @options.declared(Reading)
 @options.device
 def evaluate(file: str, as_json: bool, against: str | None, **chosen: Any) -> Exit:
-    """How faithful each ranking of tokens is to a model.
+    """Measure how faithful each ranking of tokens is to a model.
 
     Comprehensiveness is the fall in the model's confidence when a ranking's top tokens are hidden:
-    higher is better. Sufficiency is the fall when all the others are: lower is better. Correlation
-    is Spearman's, with the falls from hiding one token at a time.
+    higher is better. Sufficiency is the fall when all the others are hidden: lower is better.
+    Correlation is Spearman's, between the ranking and the falls from hiding one token at a time.
     """
     from attnflow.evaluation.rankings import RANKINGS
 

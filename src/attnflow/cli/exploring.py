@@ -19,7 +19,7 @@ from attnflow.helpers.text import printable
 )
 @options.device
 def explore(**chosen: Any) -> None:
-    """The database in a browser, until Ctrl-C. It changes nothing."""
+    """Browse the database in a web browser, until Ctrl-C. Changes nothing."""
     attnflow.explore(**chosen)
 
 
@@ -37,10 +37,10 @@ def explore(**chosen: Any) -> None:
 @options.as_json
 @options.db
 def compare(output: str | None, as_json: bool, **chosen: Any) -> None:
-    """Two runs of one corpus, or two groups within one run.
+    """Compare two runs of one corpus, or two groups within one run.
 
-    Gives B less A by head, layer and word, with 95% intervals, and the sentences that changed most.
-    For a baseline, let B be A's command with --shuffle-words.
+    Gives B minus A by head, layer and word, with 95% intervals, and the sentences that changed
+    most. For a baseline, make B with A's command plus --shuffle-words.
     """
     if output is not None:
         form_of(output, ("html", "htm"))

@@ -1,4 +1,4 @@
-"""`--help` under headings, so that a first run needs only what stands on top."""
+"""Grouping `--help` under headings, with what a first run needs on top."""
 
 from collections import defaultdict
 

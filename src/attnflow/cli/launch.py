@@ -21,7 +21,7 @@ from attnflow.figures.terminal.status import describe
 @options.flows
 @options.corpus
 def run(files: tuple[str, ...], db: str | None, dry_run: bool, **chosen: Any) -> Exit:
-    """A corpus on this machine; no server needed.
+    """Compute the flows of a corpus on this machine, with no server.
 
     The same command again resumes its run, and redoes nothing. Prints the run's name.
 
@@ -52,7 +52,7 @@ def submit(
     dry_run: bool,
     **chosen: Any,
 ) -> Exit:
-    """A corpus to the cluster.
+    """Send a corpus to the cluster.
 
     Once it is stored, the run needs this process no more. Prints the run's name.
     """

@@ -23,7 +23,7 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 
 def declared(options: Any, *only: str, but: Iterable[str] = ()) -> Callable[[Command], Command]:
-    """The flags of a dataclass of options. One that is not given is None."""
+    """Add a flag for each field of a dataclass of options. A flag that is not given is None."""
 
     def flag_for(name: str, negated: bool = False, **details: Any) -> Any:
         names = flag(name) + (f"/{flag(f'no_{name}')}" if negated else "")

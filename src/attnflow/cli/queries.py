@@ -13,7 +13,7 @@ from attnflow.helpers.text import printable
 
 class _Query(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """A query that starts with a comment is no option."""
+        """Keep a query that starts with an SQL comment (--) from being read as an option."""
         return super().parse_args(ctx, [re.sub(r"^(?=--(\s|[^=]*\n))", " ", arg) for arg in args])
 
 
@@ -72,7 +72,7 @@ def sql(query: str, form: str, raw: bool, db: str | None) -> None:
 )
 @options.db
 def export(run: str, output: str, view: str | None, db: str | None, **how: Any) -> None:
-    """A view as Parquet, CSV or JSON Lines; or the whole run as a SQLite file."""
+    """Export a view as Parquet, CSV or JSON Lines, or a whole run as SQLite."""
     how |= {name: ",".join(how[name]) or None for name in ("head", "level", "partition_by")}
     attnflow.load(run, db).export(output, view, **how)
     click.echo(f"Wrote {printable(output)}.", err=True)
@@ -83,6 +83,6 @@ def export(run: str, output: str, view: str | None, db: str | None, **how: Any) 
 @click.option("--output", "-o", required=True, metavar="FILE", help="Ending in .html.")
 @options.db
 def report(run: str, output: str, db: str | None) -> None:
-    """One HTML page about a run, which needs no network."""
+    """Write a run's overview as one HTML page, which needs no network."""
     attnflow.load(run, db).report(output)
     click.echo(f"Wrote {printable(output)}.", err=True)

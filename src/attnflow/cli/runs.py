@@ -22,7 +22,7 @@ _WATCH_SECONDS = 1.0
 @options.as_json
 @options.servers
 def status(run: str | None, watch: bool, as_json: bool, db: str | None, broker: str | None) -> None:
-    """A run's progress, failures, and what it is waiting for; or every run's."""
+    """Show the progress, failures and obstacles of a run, or of all runs."""
     last = None
     while True:
         runs = attnflow.list_runs(db, broker) if run is None else [attnflow.load(run, db, broker)]

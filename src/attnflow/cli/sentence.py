@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 @options.device
 @options.db
 def show(head: int | None, plot: str | None, as_json: bool, **chosen: Any) -> None:
-    """One sentence, now: attention beside flow, or why the model predicts what it does."""
+    """Show one sentence's attention and flow, or explain its prediction."""
     from rich.console import Console
 
     from attnflow.figures.terminal.sentence import render

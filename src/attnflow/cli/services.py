@@ -42,7 +42,7 @@ _flower = options.listening("Flower", 5555, "ATTNFLOW_FLOWER_LOGIN")
 @options.servers
 @options.tensor_store
 def worker(broker: str | None, **chosen: Any) -> None:
-    """A Celery worker: gpu computes attention, cpu solves flows."""
+    """Start a Celery worker: gpu computes attention, cpu solves flows."""
     from attnflow.workers.cluster.broker import Broker
     from attnflow.workers.processes.services import serve_worker
 
@@ -54,7 +54,7 @@ def worker(broker: str | None, **chosen: Any) -> None:
 @click.option("--quiet", is_flag=True, help="Do not print the address.")
 @options.servers
 def monitor(port: int, address: str, quiet: bool, db: str | None, broker: str | None) -> None:
-    """Flower, to watch the workers, queues and tasks; with --db, the runs too."""
+    """Start Flower, to watch the workers and tasks; with --db, the runs too."""
     from attnflow.workers.cluster.broker import Broker
     from attnflow.workers.processes.services import check_flower, serve_flower
 
@@ -72,7 +72,7 @@ def monitor(port: int, address: str, quiet: bool, db: str | None, broker: str | 
 @options.servers
 @options.tensor_store
 def up(db: str | None, broker: str | None, **chosen: Any) -> None:
-    """Redis, both workers and Flower on this machine, until Ctrl-C."""
+    """Start Redis, the workers and Flower on this machine, until Ctrl-C."""
     from attnflow.workers.cluster.broker import Broker
     from attnflow.workers.processes.up import serve_all
 

@@ -73,7 +73,7 @@ def test_a_store_that_is_down_is_named_and_is_no_disagreement(servers):
     tensors = Tensors(Broker(), "db", ",".join(server.url for server in servers))
     worker = SimpleNamespace(name="w", tensor_store="both", store_identity=tensors.identity())
     servers[0].stop()
-    assert (tensors.identity(), tensors.strangers([worker])) == ("", [])
+    assert (tensors.identity(), tensors.mismatches([worker])) == ("", [])
     with pytest.raises(BrokerError, match=f"{servers[0].port}.*other stores do its work"):
         tensors.sweep(set)
     servers[1].stop()
