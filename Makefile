@@ -3,17 +3,19 @@ CORPUS ?= examples/sentences.txt
 FAULTS ?= 100
 SEED ?= 0
 export CORPUS
+# The tests start hundreds of processes, and each would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test lint wheel bench gpu-check chaos case-study
+.PHONY: install programs kernels demo quick test lint compose wheel bench gpu-check chaos case-study
 
 install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) .ci/check-platform.py
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
 # Status 3 means that some sentences failed; the others are still worth a look.
@@ -22,9 +24,16 @@ demo: $(READY)
 	$(BIN)/attnflow sql "SELECT head, count(*) AS sentences, avg(max_flow / n_tokens) AS flow_per_token \
 	  FROM head_flows WHERE run = '$$run' GROUP BY head ORDER BY head"
 
-test: $(READY)
-	$(BIN)/python tests/support/programs.py redis-server pg_ctl pgbouncer chromium
-	$(BIN)/python -c 'from attnflow.flow.warmup import warm_up; warm_up()'
+programs:
+	$(PYTHON) tests/support/programs.py redis-server pg_ctl pgbouncer chromium
+
+kernels: $(READY)
+	$(BIN)/python -c 'from attnflow.flow import warmup; warmup.warm_up(); warmup.warm_up_scores()'
+
+quick: lint kernels
+	$(BIN)/pytest --numprocesses 2 --quick
+
+test: programs kernels
 	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: $(READY)
@@ -32,6 +41,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+compose: $(READY) programs
+	bash .ci/check-compose
 
 wheel: $(READY)
 	bash .ci/try-wheel

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
+from support import programs
 from support.models import TEMPLATE, save_model, unsettle
 from support.programs import find_program
 from support.servers import PostgresServer
@@ -17,12 +18,25 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["ATTNFLOW_LEASE_SECONDS"] = "8"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="skip what needs a server, a browser or a download"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        programs.before_use = lambda name: pytest.skip(f"needs {name}")
+
+
 def pytest_collection_modifyitems(items):
     """The tests of workers mostly wait, so they go first, beside those that compute."""
     items.sort(key=lambda item: not item.nodeid.startswith("tests/workers/"))
 
 
 def pytest_runtest_setup(item):
+    if item.config.getoption("quick") and item.get_closest_marker("download"):
+        pytest.skip("needs a download")
     if item.get_closest_marker("cuda"):
         import torch
 
@@ -113,8 +127,9 @@ def db(request, tmp_path):
 def browser():
     from playwright.sync_api import sync_playwright
 
+    chromium = find_program("chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=find_program("chromium"))
+        yield playwright.chromium.launch(executable_path=chromium)
 
 
 class Outcome(NamedTuple):

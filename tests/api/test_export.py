@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -39,11 +40,10 @@ def test_every_view_goes_to_typed_parquet_with_the_runs_settings(db, chatter, mo
         assert table.num_rows == len(expected) > 0
         if view != "runs":  # Its times are text in SQLite.
             found = pd.DataFrame([tuple(row.values()) for row in table.to_pylist()])
+            found, expected = found.fillna(math.nan), pd.DataFrame(expected).fillna(math.nan)
             # A word's sum has no fixed order, and so no fixed last digit.
-            pd.testing.assert_frame_equal(
-                found, pd.DataFrame(expected), check_dtype=False, rtol=1e-14, atol=0
-            )
-        lists = {"scores": ["rollout"], "template_option": []}
+            pd.testing.assert_frame_equal(found, expected, check_dtype=False, rtol=1e-14, atol=0)
+        lists = {"scores": ["rollout"], "template_option": [], "stop_tokens": [0]}
         assert json.loads(table.schema.metadata[b"attnflow"])["settings"] == run.settings | lists
     run.export("out.parquet", "token_flows")
     types = {field.name: str(field.type) for field in pyarrow.parquet.read_schema("out.parquet")}

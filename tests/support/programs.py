@@ -38,7 +38,12 @@ def _locate(name):
     return shutil.which(name, path=os.pathsep.join(map(str, folders)))
 
 
+def before_use(name):
+    """`pytest --quick` replaces this, to skip the test."""
+
+
 def find_program(name):
+    before_use(name)
     path = _locate(name)
     assert path, f"The tests need {name}; `make test` installs it."
     return path
