@@ -6,6 +6,7 @@ import torch
 
 from attnflow.attention.sources import prepared
 from attnflow.core.arrays import Floats
+from attnflow.core.network.layout import Layout
 from attnflow.core.options.settings import DEFAULT_MODEL
 from attnflow.core.text.records import Encoding, Record
 from attnflow.helpers.machine import usable_cores
@@ -21,7 +22,8 @@ def attention_of(lines: list[str]) -> tuple[list[Encoding], list[Floats]]:
         for batch in _batches(encodings):
             together = [encodings[n] for n in batch]
             tensors = model.attend(together, tokenizer.heads)
-            attention |= dict(zip(batch, model.sentences(tensors, together), strict=True))
+            matrices = Layout(model.info.n_layers).sentences(tensors, together)
+            attention |= dict(zip(batch, matrices, strict=True))
     return encodings, [attention[n] for n in range(len(lines))]
 
 

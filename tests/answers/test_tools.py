@@ -170,12 +170,12 @@ def test_tracing_a_long_conversation_reads_each_message_a_few_times(chatter, mon
     """Work that grew with tokens times messages took a minute to refuse 4,000 of them."""
     reads = []
 
-    class Counted(chat_tracing._Place):
+    class Counted(chat_tracing._MessageSpan):
         def __iter__(self):
             reads.append(self)
             return super().__iter__()
 
-    monkeypatch.setattr(chat_tracing, "_Place", Counted)
+    monkeypatch.setattr(chat_tracing, "_MessageSpan", Counted)
     with pytest.raises(SentenceError, match="never cut") as refusal:
         attnflow.analyze(ASKED * 4000, chatter, chat=True)
     n_tokens = int(str(refusal.value).split(" has ")[1].split()[0].replace(",", ""))

@@ -13,6 +13,7 @@ import attnflow
 from attnflow.attention.checkpoints import adapters
 from attnflow.attention.checkpoints.hub import Pin, pin
 from attnflow.attention.loading import Checkpoint
+from attnflow.core.network.layout import Layout
 from attnflow.core.options.settings import Settings
 from attnflow.workers.cluster.checkpoints import Checkpoints
 from support import oracles
@@ -90,7 +91,7 @@ def test_a_run_pins_the_adapter_and_its_base(tmp_path, db):
     settings = Settings.from_options(**stored)
     worker = Checkpoints().model_for(settings)
     tokens = run.analyze(0).flows.encodings[0]
-    (found,) = worker.sentences(worker.attend([tokens], range(4)), [tokens])
+    (found,) = Layout(worker.info.n_layers).sentences(worker.attend([tokens], range(4)), [tokens])
     np.testing.assert_allclose(found, oracles.attention_of(*given, TEXTS[0]), atol=5e-5)
 
     save_model(base, "llama", task=CAUSAL, seed=1)

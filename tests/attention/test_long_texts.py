@@ -38,7 +38,8 @@ def test_a_triangle_holds_the_rows_of_the_whole_matrix(model_of, family, heads, 
     model = load(model_of(family, "AutoModelForCausalLM")).for_weights(settings)
     assert model.info.layout == Layout(3, triangular=True)
     spec = model.info.network(replace(settings, heads="mean" if MEAN_HEAD in heads else (*heads,)))
-    whole = model.sentences(model.weigh(replace(spec, causal=False), SENTENCES)[0], SENTENCES)
+    square = replace(spec, causal=False)
+    whole = square.layout.sentences(model.weigh(square, SENTENCES)[0], SENTENCES)
     packed, _ = model.weigh(spec, SENTENCES)
     rows = [each[..., np.tri(each.shape[-1], dtype=bool)].reshape(len(heads), -1) for each in whole]
     assert packed.shape == (len(heads), 3 * (1 + 15 + 15 + 78))

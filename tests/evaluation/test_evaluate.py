@@ -112,7 +112,7 @@ def test_the_command_prints_a_table_or_json_and_names_what_it_leaves_out(
         (("bert", "AutoModelForMaskedLM"), "Hi", [], "no mask token"),
         (("bert", CLASSIFIER), "Hi", ["--against", "best"], "one of random"),
         (("bert", CLASSIFIER), "Hi", ["--evidence-field", "why"], "no field 'why'"),
-        (("bert", CLASSIFIER), "Hi", ["--evidence-field", "a", "--shuffle-words"], "as it was"),
+        (("bert", CLASSIFIER), "Hi", ["--evidence-field", "a", "--shuffle-words"], "unshuffled"),
         (("bert", CLASSIFIER), "Hi", ["--methods", "best"], "one of random"),
         (("bert", CLASSIFIER), "[SEP]", [], "No sentence could be evaluated"),
         (("bert", CLASSIFIER), "", [], "empty"),

@@ -4,8 +4,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-# On a CPU, half of a long text's pass went on page faults in fresh T x T matrices. With this,
-# PyTorch asks for huge pages. It reads it at its first tensor, and warns where Linux has none.
+# On a CPU, page faults in new T x T matrices take half of a long text's pass, so ask for huge
+# pages. PyTorch reads this at its first tensor, and warns if Linux has no huge pages.
 with suppress(OSError):
     if "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -1,4 +1,4 @@
-"""Choosing where a model runs, and keeping that device sound."""
+"""Choosing the device that a model runs on, and managing its memory and precision."""
 
 import ctypes
 import gc
@@ -114,13 +114,13 @@ def release_memory(device: torch.device) -> None:
 
 
 def trim_heap() -> None:
-    """glibc keeps what loading a model has freed: 380 MiB for SmolLM2-135M."""
+    """Return to the system what glibc keeps after loading: 380 MiB for SmolLM2-135M."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Only CUDA's allocator raises the error of that name."""
+    """Only CUDA raises `torch.OutOfMemoryError`; the CPU and MPS raise `RuntimeError`."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError)
         and bool(re.search("DefaultCPUAllocator|MPS backend out of memory", str(error)))
@@ -138,7 +138,7 @@ def is_broken(device: torch.device) -> bool:
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """The caller, or an NVIDIA image, may have let float32 products round to 10 bits or fewer."""
+    """Turn off autocast and TF32, which the caller or an NVIDIA image may have turned on."""
     backends: Any = torch.backends
     with ExitStack() as stack:
         stack.enter_context(torch.autocast(device.type, enabled=False))

@@ -12,20 +12,20 @@ import transformers
 from attnflow.attention.checkpoints.adapters import Adapter
 from attnflow.attention.checkpoints.hub import Pin, loading, require_lora
 from attnflow.attention.checkpoints.model_info import (
+    attention_stack,
     check_dtype,
     info_of,
     network_class,
     read_config,
     read_tokenizer,
-    self_attending,
 )
 from attnflow.attention.checkpoints.quirks import quantised_dtype
 from attnflow.attention.checkpoints.task import (
     Task,
+    require_generating,
     require_task,
-    require_writing,
+    seq2seq_task,
     task_of,
-    translating,
 )
 from attnflow.attention.devices import (
     choose_devices,
@@ -42,8 +42,8 @@ from attnflow.errors import DeviceError, ModelError, NoRoomError, first_line
 
 
 class Checkpoint:
-    """A model that is loaded once, and serves every weighting. Its task head stays off the device
-    until it is needed. An encoder-decoder is sure to have its decoder only if it is `whole`.
+    """A model that is loaded once, and serves every `--weights`. Its task head stays off the device
+    until it is needed. An encoder-decoder's decoder is guaranteed to be loaded only with `whole`.
     """
 
     def __init__(
@@ -53,8 +53,8 @@ class Checkpoint:
         self.device = self._devices[0]
         pin.verify()
         with self._loading():
-            self._network, self._random = _load(pin, dtype, self._devices, whole)
-            self._place(self_attending(self._network.eval().requires_grad_(False)))
+            self._network, self._untrained = _load(pin, dtype, self._devices, whole)
+            self._place(attention_stack(self._network.eval().requires_grad_(False)))
             info = info_of(self._network, pin.model)
             self.attention = Model(self._network, info, pin.model)
             self.attention.speed_up()
@@ -64,7 +64,7 @@ class Checkpoint:
     def for_weights(self, settings: Settings) -> Model:
         if not settings.needs_outputs:
             return self.attention
-        self._gradients.prove(settings)
+        self._gradients.check_weighting(settings)
         return self._gradients
 
     @cached_property
@@ -72,10 +72,10 @@ class Checkpoint:
         name, info = self._pin.model, self.attention.info
         info = (self._whole and info.whole) or info
         require_task(info.task, name)
-        if self._random:
+        if self._untrained:
             raise ModelError(
-                f"{name} has no trained head: its files lack {min(self._random)}, which would be "
-                "random. Choose another --model, or --weights attention."
+                f"{name} has no trained head: its files lack {min(self._untrained)}, which would "
+                "be random. Choose another --model, or --weights attention."
             )
         with self._loading():
             self._place(self._network)
@@ -89,7 +89,7 @@ class Checkpoint:
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
-        """Blame the device, not the model's files, where it is at fault."""
+        """Report a lack of memory or a broken device as such, not as a fault in the files."""
         try:
             with loading(self._pin.model):
                 yield
@@ -110,9 +110,9 @@ class Checkpoint:
 def _load(pin: Pin, dtype: str, devices: list[torch.device], whole: bool) -> tuple[Any, set[str]]:
     """A network with any trained head, and the names of the weights that no file supplied."""
     config, files, adapter = read_config(pin), pin.base or pin, pin.base and Adapter(pin)
-    task = translating(config) if whole else task_of(config)
+    task = seq2seq_task(config) if whole else task_of(config)
     kind = task.network_class if task else network_class(config)
-    if adapter:  # Its weights are named after their places in this very class.
+    if adapter:  # Its weights are named after the modules of exactly this class.
         kind = getattr(transformers, config.architectures[0])
     network, report = kind.from_pretrained(
         files.model,
@@ -126,18 +126,18 @@ def _load(pin: Pin, dtype: str, devices: list[torch.device], whole: bool) -> tup
     )
     if getattr(network, "peft_config", None):
         raise ModelError(f"{files.model} holds an adapter that was not pinned; start a new run.")
-    random = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    random -= {*adapter.weights} if adapter else set()
+    untrained = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    untrained -= {*adapter.weights} if adapter else set()
     # Marian does not save its position encodings, which follow from a formula.
-    random -= {
+    untrained -= {
         f"{name}.weight"
         for name, part in network.named_modules()
         if "Sinusoidal" in type(part).__name__
     }
-    _refuse_random_weights(files.model, network, random)
+    _refuse_random_weights(files.model, network, untrained)
     if adapter:
         adapter.attach(network)
-    return network, random
+    return network, untrained
 
 
 @contextmanager
@@ -164,8 +164,8 @@ def borrow_model(network: Any, tokenizer: Any, settings: Settings) -> Iterator[M
             network.eval().requires_grad_(False).set_attn_implementation("eager")
         info = info_of(network, name).under(settings)
         if settings.needs_outputs:
-            info = info._replace(task=_own_task(network, name, settings))
-            (model := with_head(network, info, name, tokenizer)).prove(settings)
+            info = info._replace(task=_trained_task(network, name, settings))
+            (model := with_head(network, info, name, tokenizer)).check_weighting(settings)
             yield model
         else:
             yield Model(network, info, name)
@@ -178,26 +178,26 @@ def borrow_model(network: Any, tokenizer: Any, settings: Settings) -> Iterator[M
 
 
 def _in_dtype(network: Any, dtype: torch.dtype) -> Any:
-    """The network itself if it is in that type, and otherwise a copy that is."""
+    """The network itself if it is in `dtype`, and otherwise a converted copy."""
     found = {weight.dtype for weight in network.parameters() if weight.is_floating_point()}
-    if dtype in found and found <= {dtype, torch.float32}:  # Some layers are kept wide on purpose.
+    if dtype in found and found <= {dtype, torch.float32}:  # Some layers must stay float32.
         return network
     network = copy.deepcopy(network)
     if dtype == torch.float32:
         return torch.nn.Module.float(network)
-    # The buffers stay wide, as they do in loading: rounded rotary frequencies would move positions.
+    # Buffers stay in float32, as in `from_pretrained`: rounded rotary frequencies move positions.
     for weight in network.parameters():
         if weight.is_floating_point():  # Quantised weights are stored as whole numbers.
             weight.data = weight.data.to(dtype)
     return network
 
 
-def _own_task(network: Any, name: str, settings: Settings) -> Task:
-    """A head other than the one that the checkpoint was saved with has been made up at random."""
+def _trained_task(network: Any, name: str, settings: Settings) -> Task:
+    """A loaded model's task. Refuses a head that was not saved with it, which is random."""
     config, loaded = copy.copy(network.config), type(network).__name__
     config.architectures = config.architectures or [loaded]
     if settings.answers:
-        task = require_writing(task_of(config) or translating(config), name)
+        task = require_generating(task_of(config) or seq2seq_task(config), name)
     else:
         task = require_task(task_of(config), name)
     if not isinstance(network, task.network_class):
@@ -210,7 +210,7 @@ def _own_task(network: Any, name: str, settings: Settings) -> Task:
 
 def _refuse_random_weights(name: str, network: Any, missing: set[str]) -> None:
     """transformers fills in missing weights at random, and only warns."""
-    used = {id(weight) for weight in self_attending(network).parameters()}
+    used = {id(weight) for weight in attention_stack(network).parameters()}
     weights = dict(network.named_parameters(remove_duplicate=False))
     needed = sorted(key for key in missing if id(weights.get(key)) in used and "pooler" not in key)
     if needed:
@@ -221,7 +221,7 @@ def _refuse_random_weights(name: str, network: Any, missing: set[str]) -> None:
 
 
 def _copy_from_files(network: Any, pin: Pin) -> None:
-    """Weights may be mapped from their files, and would change if a folder were saved over."""
+    """Copy memory-mapped weights, which would change if their folder were overwritten."""
     if (pin.base or pin).is_folder:
         for weight in network.parameters():
             if weight.device.type == "cpu":

@@ -21,14 +21,14 @@ if TYPE_CHECKING:
 
 
 class ModelSource(NamedTuple):
-    """Where a sentence's model can be had again: by its settings' pin, or from the caller."""
+    """How to get a sentence's model again: load it by its pin, or borrow the caller's."""
 
     device: str = "auto"
     loaded: tuple[Any, Any] | None = None  # a model and its tokenizer
 
     @classmethod
     def of(cls, model: Any, tokenizer: Any, device: str) -> Self:
-        model, tokenizer = _apart(model, tokenizer)
+        model, tokenizer = _unpack_pair(model, tokenizer)
         return cls(device, None if isinstance(model, str | PathLike) else (model, tokenizer))
 
     def open(self, settings: Settings) -> AbstractContextManager["Model"]:
@@ -55,7 +55,7 @@ def prepared(
     model: Any, tokenizer: Any, device: str, options: dict[str, Any]
 ) -> Iterator[tuple["Tokenizer", "Model"]]:
     """A tokenizer with checked settings and a model ready to run, from `analyze`'s arguments."""
-    model, tokenizer = _apart(model, tokenizer)
+    model, tokenizer = _unpack_pair(model, tokenizer)
     if isinstance(model, str | PathLike):
         if tokenizer is not None:
             raise ModelError(
@@ -79,13 +79,11 @@ def prepared(
         yield Tokenizer(tokenizer, network.info, settings, generation_of(model)), network
 
 
-def _apart(model: Any, tokenizer: Any) -> tuple[Any, Any]:
+def _unpack_pair(model: Any, tokenizer: Any) -> tuple[Any, Any]:
     return model if isinstance(model, tuple) and len(model) == 2 else (model, tokenizer)
 
 
 class CheckpointKey(NamedTuple):
-    """What must be loaded for some settings."""
-
     pin: Pin
     dtype: str
     whole: bool

@@ -1,4 +1,4 @@
-"""A corpus through a model, every ranking and the tests of them."""
+"""`attnflow.evaluate`: rank a corpus's tokens by each attribution method, and test the rankings."""
 
 import logging
 from collections.abc import Iterable
@@ -54,11 +54,11 @@ def evaluate(
     chosen = reading.with_implied_target(chosen)
     reading.adopt_settings(Settings.from_options(**chosen))
     if evidence_field and reading.shuffle_words:
-        raise SettingsError("Evidence is of the text as it was; leave out --shuffle-words.")
+        raise SettingsError("Evidence refers to the unshuffled text; leave out --shuffle-words.")
     rows: dict[int, dict[str, tuple[float, ...]]] = {}
     sizes, failures, n_truncated = [], {}, 0
-    with Progress(progress) as shown:
-        reading = replace(reading, on_progress=shown.scanning, evidence_field=evidence_field)
+    with Progress(progress) as progress_bar:
+        reading = replace(reading, on_progress=progress_bar.scanning, evidence_field=evidence_field)
         with (
             open_corpus(corpus, reading) as sentences,
             prepared(model, tokenizer, device, chosen) as (reader, network),
@@ -79,10 +79,10 @@ def evaluate(
                     raise
                 except Exception as error:
                     failures[index] = str(sentence_fault(error))
-                shown.counting("Evaluated", index + 1, sentences.size)
+                progress_bar.counting("Evaluated", index + 1, sentences.size)
     if not rows:
         raise CorpusError(
-            f"No sentence could be evaluated; of the first, {next(iter(failures.values()))}."
+            f"No sentence could be evaluated; the first failed: {next(iter(failures.values()))}."
         )
     if n_truncated:
         log.warning("%s truncated at --max-tokens.", count(n_truncated, "sentence"))
@@ -100,7 +100,7 @@ def _check(case: Case) -> None:
 
 
 def _suits(name: str, model: "GradientModel", settings: Settings, optional: bool) -> bool:
-    """The model alone decides, so that no sentence's failure costs the others a method."""
+    """Whether a method works on this model. Decided once, so no one sentence can remove it."""
     try:
         RANKINGS[name].check(model, settings)
     except DeviceError:

@@ -1,4 +1,4 @@
-"""Putting rankings to the test: how high they place the word that is known to decide."""
+"""Testing rankings against gold evidence: how high they place the word that decides."""
 
 import re
 from itertools import chain
@@ -14,7 +14,7 @@ from attnflow.producer.records.targets import parse_target
 
 
 def gold_words(record: Record, pieces: Tokenized) -> Bools:
-    """Its evidence is a word's index, a span, or words as typed, wherever they stand."""
+    """A mask (word,) of the evidence: a word's index, a span, or all matches of typed words."""
     assert record.evidence
     place = parse_target(record.evidence)
     spans = [(word.start, word.end) for word in pieces.words]
@@ -26,7 +26,7 @@ def gold_words(record: Record, pieces: Tokenized) -> Bools:
 
 
 def _places(typed: str, text: str) -> list[Target]:
-    """A phrase or, failing that, a list of words that are all there.
+    """Where `typed` occurs as a phrase or, failing that, as a list of words that all occur.
 
     >>> _places('["keys", "box"]', "The keys to the box"), _places("keys, door", "The keys")
     ([(4, 8), (16, 19)], [])
@@ -36,7 +36,7 @@ def _places(typed: str, text: str) -> list[Target]:
 
 
 def reciprocal_rank(scores: Floats, positions: Floats, pieces: Tokenized, gold: Bools) -> float:
-    """Of the best-placed gold word. `scores` are of the tokens at `positions`; words sum them."""
+    """1 / rank of the best gold word. A word sums the `scores` of its tokens at `positions`."""
     owners = [pieces.word_indices[int(position)] for position in positions]
     sums = sum_by_word(scores, owners, len(gold))
     ranked = gold[~np.isnan(sums)][highest_first(sums[~np.isnan(sums)])]

@@ -1,4 +1,4 @@
-"""Putting rankings to the test: what masking their top tokens does to the prediction."""
+"""Testing rankings by masking: how the prediction changes without their top tokens."""
 
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
@@ -20,28 +20,28 @@ def measure(
 ) -> dict[str, tuple[float, float, float]]:
     """Each ranking's `MEASURES` on one sentence, from the scores of its ordinary tokens.
 
-    `hiding` gives the explained score and the model's confidence under each masking. It is called
-    once, with no masking twice.
+    `hiding` returns the explained score and the model's confidence under each masking. It is called
+    once, with a list of distinct maskings.
     """
     everything = frozenset(range(len(next(iter(rankings.values())))))
     singles = [frozenset([token]) for token in sorted(everything)]
     tops = {name: _tops(scores) for name, scores in rankings.items()}
     rests = {name: [everything - top for top in tops[name]] for name in rankings}
     trials = list(dict.fromkeys(chain([frozenset()], singles, *tops.values(), *rests.values())))
-    explained, found = (dict(zip(trials, each, strict=True)) for each in hiding(trials))
+    explained, confidence = (dict(zip(trials, each, strict=True)) for each in hiding(trials))
 
     def fall(maskings: Iterable[Masked]) -> float:
-        return float(found[frozenset()] - np.mean([found[masked] for masked in maskings]))
+        return float(confidence[frozenset()] - np.mean([confidence[masked] for masked in maskings]))
 
-    harms = -np.array([explained[single] for single in singles])  # A confidence would round to 1.
+    effects = -np.array([explained[single] for single in singles])  # Confidences round to 1.
     return {
-        name: (fall(tops[name]), fall(rests[name]), _spearman(_as_stored(scores), harms))
+        name: (fall(tops[name]), fall(rests[name]), _spearman(_as_stored(scores), effects))
         for name, scores in rankings.items()
     }
 
 
 def highest_first(scores: Floats) -> list[int]:
-    """Ties go to the earlier."""
+    """Indices by descending score. Ties go to the earlier token."""
     return list(np.argsort(-_as_stored(scores), kind="stable").tolist())
 
 
@@ -56,12 +56,12 @@ def _tops(scores: Floats) -> list[Masked]:
 
 
 def _as_stored(scores: Floats) -> Floats:
-    """Flows that fill the same cut are tied, and must not be ranked by their rounding errors."""
+    """In float32, so that flows which fill the same cut tie, whatever their rounding."""
     return scores.astype(np.float32)
 
 
-def _spearman(scores: Floats, harms: Floats) -> float:
-    """NaN if masking tells no tokens apart, and 0 if only the ranking does not."""
-    if np.ptp(harms) == 0:
+def _spearman(scores: Floats, effects: Floats) -> float:
+    """NaN if masking any one token has the same effect; else 0 if all scores are equal."""
+    if np.ptp(effects) == 0:
         return np.nan
-    return float(np.corrcoef(rankdata(scores), rankdata(harms))[0, 1]) if np.ptp(scores) else 0.0
+    return float(np.corrcoef(rankdata(scores), rankdata(effects))[0, 1]) if np.ptp(scores) else 0.0

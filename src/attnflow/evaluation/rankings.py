@@ -26,12 +26,12 @@ STEPS = 16  # of integrated gradients
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """One sentence, and what the model shows of it. Nothing is computed until it is needed."""
+    """One sentence, with its model's results, each computed when first needed."""
 
     pieces: Tokenized
     settings: Settings
     model: "GradientModel"
-    _weighed: dict[tuple[str, Any], tuple[Floats, Any]] = field(default_factory=dict)
+    _weights: dict[tuple[str, Any], tuple[Floats, Any]] = field(default_factory=dict)
     _hidden: dict[Masked, tuple[float, float]] = field(default_factory=dict)
 
     @cached_property
@@ -42,13 +42,13 @@ class Case:
 
     @cached_property
     def ordinary(self) -> Any:
-        """The positions that are ranked, and may be hidden."""
+        """The positions to rank and hide: no special or answer token, and no predicted mask."""
         encoding = self.pieces.encoding
         gaps = encoding["mask"] & predictors(encoding, self.settings) & self.model.task.writes
         return np.flatnonzero(~encoding["special"] & ~encoding["answer"] & ~gaps)
 
     def hiding(self, maskings: list[Masked]) -> tuple[Floats, Floats]:
-        """The explained score and the model's confidence, with those ordinary tokens hidden."""
+        """The explained score and the confidence, with each set of `ordinary` tokens hidden."""
         if new := [masked for masked in maskings if masked not in self._hidden]:
             shown = np.ones((len(new), len(self.pieces.encoding)))
             for variant, masked in zip(shown, new, strict=True):
@@ -59,13 +59,13 @@ class Case:
 
     def weigh(self, weights: str, heads: Any = "mean") -> tuple[Floats, Any]:
         """The tensors that a run would get from the model, and any explanation."""
-        if (weights, heads) not in self._weighed:
+        if (weights, heads) not in self._weights:
             settings = replace(self.settings, weights=weights, heads=heads)
-            self.model.prove(settings)
-            spec, asked = self.model.info.network(settings), self.experiments.question.objective
+            self.model.check_weighting(settings)
+            spec, asked = self.model.info.network(settings), self.experiments.scorer.objective
             tensors, (explanation,) = self.model.weigh(spec, [self.pieces.encoding], [asked])
-            self._weighed[weights, heads] = tensors, explanation
-        return self._weighed[weights, heads]
+            self._weights[weights, heads] = tensors, explanation
+        return self._weights[weights, heads]
 
     def solve(self, settings: Settings) -> Solved:
         """The flows to the positions that predict, unless the settings' target is `all`."""
@@ -79,7 +79,7 @@ class Case:
         return solve_sentence(spec, self.weigh(settings.weights, settings.heads)[0], encoding)
 
     def score(self, method: str, preset: str) -> Any:
-        """A score of the mean of heads, just as that preset stores it; summed over any targets."""
+        """A score of the mean of heads, as `preset` stores it; summed over any targets."""
         settings = Settings.from_options(
             preset=preset, heads="mean", scores=method, predictor=self.settings.predictor
         ).predicting_from(str(self.settings.predictor))
@@ -87,7 +87,7 @@ class Case:
         values = scores.values[0]
         return values if scores.targets is None else np.nansum(values[:, scores.targets[0]], -1)
 
-    def inputs(self, preset: str) -> Any:
+    def input_flows(self, preset: str) -> Any:
         """The flow through level 0, averaged over the heads."""
         flows = self.solve(Settings.from_options(preset=preset)).flows
         return flows.flow.nodes[:, 0].mean(0)
@@ -107,7 +107,7 @@ class Case:
         points, weights = np.polynomial.legendre.leggauss(STEPS)
         shown = np.ones((STEPS, len(self.pieces.encoding)))
         shown[:, self.ordinary] = (points[:, None] + 1) / 2
-        return weights / 2 @ self.experiments.slopes(shown)
+        return weights / 2 @ self.experiments.gradients(shown)
 
     def occlusion(self) -> Any:
         """The fall in the score when that token alone is hidden."""
@@ -119,13 +119,13 @@ class Case:
     def alti(self) -> Any:
         from attnflow.attention.explaining.alti import alti
 
-        question = self.experiments.question
-        return alti(self.model, question)[question.sentence.predicting].sum(0)
+        scorer = self.experiments.scorer
+        return alti(self.model, scorer)[scorer.sentence.predicting].sum(0)
 
 
 class Ranking(NamedTuple):
     rank: Callable[[Case], Floats]
-    # By the number of ordinary tokens: how often the text goes through the model, and back.
+    # From the number of ordinary tokens to the numbers of forward and backward passes.
     passes: Callable[[int], tuple[int, int]] = lambda n: (1, 0)
     # Raises `ModelError` or `SentenceError` if the method does not suit the model.
     check: Callable[["GradientModel", Settings], None] = lambda model, settings: None
@@ -136,7 +136,7 @@ def _of_score(name: str, preset: str) -> Ranking:
     return Ranking(
         partial(Case.score, method=name, preset=preset),
         lambda n: (1, int(WEIGHTINGS[weights].explains)),
-        lambda model, settings: model.prove(replace(settings, weights=weights)),
+        lambda model, settings: model.check_weighting(replace(settings, weights=weights)),
     )
 
 
@@ -157,8 +157,8 @@ RANKINGS: dict[str, Ranking] = {
     "gradient-norm": Ranking(
         lambda case: case.weigh("gradient")[1].gradient_norms, lambda n: (1, 1)
     ),
-    "paper": Ranking(lambda case: case.inputs("paper"), check=_check_one_sided),
-    "heads": Ranking(lambda case: case.inputs("heads")),
+    "paper": Ranking(lambda case: case.input_flows("paper"), check=_check_one_sided),
+    "heads": Ranking(lambda case: case.input_flows("heads")),
     **{name: _of_score(name, score.preset) for name, score in SCORES.items() if score.preset},
     "integrated-gradients": Ranking(Case.integrated_gradients, lambda n: (STEPS, STEPS)),
     "occlusion": Ranking(Case.occlusion, lambda n: (n + 1, 0)),

@@ -12,13 +12,13 @@ from attnflow.helpers.intervals import Estimate
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
     measures: dict[str, Floats]
-    """By method: (sentence, measure), under `names`."""
+    """By method: (sentence, measure). `names` gives the measures' order."""
     sentences: list[int]
     """The index in the corpus of each of those sentences."""
     failures: dict[int, str]
     """Why each other sentence is left out."""
     passes: dict[str, Floats] = field(default_factory=dict)
-    """By method: how often a sentence goes through the model, and back, on average."""
+    """By method: the mean numbers of forward and backward passes for a sentence."""
 
     def __repr__(self) -> str:
         return f"<attnflow.Evaluation of {len(self.sentences)} sentences>"

@@ -39,7 +39,7 @@ def main() -> int:
             try:
                 for finding in CHECKS[name](bench):
                     tell(name, finding)
-            except Exception as error:  # A GPU's time is dear, so the other checks still run.
+            except Exception as error:  # GPU time is costly, so the other checks still run.
                 traceback.print_exc()
                 tell(name, Finding(type(error).__name__, first_line(error), passed=False))
     print(f"{failures} failed, in {time.monotonic() - began:.0f} s")

@@ -29,12 +29,12 @@ from attnflow.helpers.sizes import format_size
 # They go in one pass, so most are padded.
 _SENTENCES = random_sentences([3, 9, 9, 24, 61])
 _SIGNED = Settings(weights="signed", residual=0.5, predictor="first")
-# The most that each type may differ from the CPU's float32, as a part of the whole.
+# The largest relative L1 error that each dtype may have against the CPU's float32.
 _ALLOWED = {"float32": 2e-5, "bfloat16": 0.05, "float16": 0.01}
 
 
 def agreement(bench: Bench) -> Iterator[Finding]:
-    """Every head's attention and maximum flow, in each type, beside plain transformers'."""
+    """Every head's attention and maximum flow, in each dtype, against plain transformers."""
     for name in SMALL:
         expected = plain_attention(bench.pin(name), _SENTENCES)
         for dtype in DTYPES:
@@ -43,7 +43,7 @@ def agreement(bench: Bench) -> Iterator[Finding]:
 
 
 def gradients(bench: Bench) -> Iterator[Finding]:
-    """Signed weights, relevance and their flows, in each type, beside the CPU's."""
+    """Signed weights, relevance and their flows, in each dtype, against the CPU's."""
     for name, weights in product(SMALL, ("signed", "relevance")):
         reference = bench.load(name, device="cpu")
         task = require_task(reference.attention.info.task, name)
@@ -64,7 +64,7 @@ def gradients(bench: Bench) -> Iterator[Finding]:
 
 
 def experiments(bench: Bench) -> Iterator[Finding]:
-    """A knockout, hidden tokens and their slopes, beside the CPU's. The word has two tokens."""
+    """A knockout, hidden tokens and their gradients, against the CPU's, for a 2-token label."""
     tokens, objective = _SENTENCES[1], Objective(Choice("a", (5, 6)), Choice("b", (7,)))
     settings = Settings(heads="mean", weights="relevance", predictor="last")
     removal = Removal(np.array([[1, EVERY_HEAD, 8, 3]]), np.array([[0, 1]]))
@@ -74,13 +74,13 @@ def experiments(bench: Bench) -> Iterator[Finding]:
         trial = Experiments(model, tokens, objective, settings)
         weights, _ = model.weigh(model.info.network(settings), [tokens], [objective])
         score = np.array([trial.without([removal])[0].explained_score])
-        results.append([weights, score, trial.hiding(shown)[0], trial.slopes(shown)])
+        results.append([weights, score, trial.hiding(shown)[0], trial.gradients(shown)])
     error, allowed = _difference(*results), 10 * _ALLOWED["float32"]
     yield Finding("llama", f"off by {error:.1e} (allowed: {allowed:.0e})", error <= allowed)
 
 
 def answers(bench: Bench) -> Iterator[Finding]:
-    """A decoder's own answer, and the relevance of each of its tokens, beside the CPU's."""
+    """A decoder's own answer, and the relevance of each of its tokens, against the CPU's."""
     settings = Settings(heads="mean", weights="relevance", predictor="target", target=ANSWER_TARGET)
     settings, results = replace(settings, scores=("relevance", "relevance-flow")), []
     for checkpoint in (bench.load("llama"), bench.load("llama", device="cpu")):
@@ -168,7 +168,7 @@ def _max_flows(weights: Floats, settings: Settings) -> Floats:
 
 
 def _difference(found: list[Floats], expected: list[Floats]) -> float:
-    """In the worst sentence, as a part of the whole. NaN if any is."""
+    """The largest relative L1 error of any sentence; NaN if any is NaN."""
     pairs = zip(found, expected, strict=True)
     return float(np.max([abs(a - b).sum() / abs(b).sum() for a, b in pairs]))
 

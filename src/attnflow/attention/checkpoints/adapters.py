@@ -1,4 +1,4 @@
-"""A LoRA adapter: what it was trained on, and putting it on its base."""
+"""Reading a LoRA adapter, and attaching it to its base model."""
 
 import warnings
 from functools import cached_property
@@ -23,7 +23,7 @@ _CLASSES = {
     "QUESTION_ANS": "MODEL_FOR_QUESTION_ANSWERING_MAPPING",
 }
 _HEADS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
-# Starts that leave the base alone, or change it in the same way each time.
+# Initialisations that leave the base model unchanged, or always change it in the same way.
 _REPEATABLE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora", "pissa", "olora")
 # With a larger vocabulary, peft saves a replaced module's weights under these names as well.
 _COPIES = (".modules_to_save.", ".original_module.")
@@ -34,13 +34,13 @@ class Adapter:
         self._pin, self._saved = pin, read_adapter_config(pin)
         if (start := str(self._saved.get("init_lora_weights", True))).lower() not in _REPEATABLE:
             raise ModelError(
-                f"The adapter {pin.model} began as {start[:40]!r}, which may have changed its base "
-                "in a way that cannot be repeated. Save the merged model, or save the adapter with "
-                "peft's path_initial_model_for_weight_conversion."
+                f"The adapter {pin.model} was initialised with {start[:40]!r}, which may have "
+                "changed its base in a way that cannot be repeated. Save the merged model, or save "
+                "the adapter with peft's path_initial_model_for_weight_conversion."
             )
 
     def fit(self, config: Any) -> None:
-        """Make the base's configuration that of the model which the adapter was trained in."""
+        """Give the base's `config` the model class and label count the adapter was trained with."""
         named = (self._saved.get("auto_mapping") or {}).get("base_model_class", "")
         classes = _CLASSES.get(self._saved.get("task_type", ""), "MODEL_MAPPING")
         kind = getattr(transformers, named, None) or getattr(transformers, classes)[type(config)]
@@ -51,7 +51,7 @@ class Adapter:
 
     @cached_property
     def weights(self) -> dict[str, torch.Tensor]:
-        """By their names in the model. Besides LoRA's own, they may replace some of the base's."""
+        """The adapter's weights by module name: LoRA matrices, and any that replace the base's."""
         if file := self._pin.file("adapter_model.safetensors"):
             saved = load_file(file)
         elif file := self._pin.file("adapter_model.bin"):
@@ -64,7 +64,7 @@ class Adapter:
         return {name.removeprefix(_PREFIX): weight for name, weight in saved.items()}
 
     def attach(self, network: Any) -> None:
-        """In place, and unmerged: in half precision, merging would round small changes away."""
+        """Attach in place, without merging: in half precision a merge rounds small changes away."""
         if find_spec("peft") is None:
             raise ModelError(f"{self._pin.model} is an adapter; run `pip install peft`.")
         import peft
@@ -80,11 +80,11 @@ class Adapter:
                 if is_out_of_memory(error):
                     raise
                 self._refuse(str(error).strip().rpartition("\n")[2].strip(" \t."))
-        # peft only warns of these, and the adapter would then do nothing, or a part of its work.
+        # peft only warns of unmatched weights, which would disable all or part of the adapter.
         lacking = [name for name in result.missing_keys if ".lora_" in name]
         extra = [name for name in result.unexpected_keys if not any(c in name for c in _COPIES)]
-        if strays := [*extra, *lacking]:
-            self._refuse(f"only one of them has {strays[0].removeprefix(_PREFIX)}")
+        if unmatched := [*extra, *lacking]:
+            self._refuse(f"only one of them has {unmatched[0].removeprefix(_PREFIX)}")
 
     def _refuse(self, reason: str) -> NoReturn:
         assert self._pin.base

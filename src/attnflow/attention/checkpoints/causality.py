@@ -1,6 +1,6 @@
-"""Whether a model hides later tokens, found by running it as far as its first attention.
+"""Finding out whether a model's attention is causal, by running it up to its first softmax.
 
-Its class does not say: XLNet is listed with the decoders, and Gemma may be either.
+The model's class does not tell: XLNet is listed with the decoders, and Gemma may be either.
 """
 
 from typing import Any
@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 _TOKENS = 5
 
 
-class _Seen(Exception):
-    """Carries the attention out, and spares the rest of the pass."""
+class _FoundAttention(Exception):
+    """Stops the forward pass, and carries the first attention matrix."""
 
 
 class _FirstAttention(TorchFunctionMode):
@@ -20,20 +20,20 @@ class _FirstAttention(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         attends = getattr(func, "__name__", "") == "softmax" and result.ndim > 2
         if attends and result.shape[-2] == _TOKENS <= result.shape[-1]:
-            raise _Seen(result[..., :_TOKENS])
+            raise _FoundAttention(result[..., :_TOKENS])
         return result
 
 
 def is_causal(stack: Any) -> bool | None:
-    """None if it shows no attention in this way."""
+    """None if no attention softmax was seen."""
     embeddings = stack.get_input_embeddings().weight
     ids = torch.full((1, _TOKENS), len(embeddings) // 2, device=embeddings.device)
     try:
         with torch.inference_mode(), _FirstAttention():
             stack(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-    except _Seen as seen:
+    except _FoundAttention as seen:
         return not seen.args[0].triu(1).any()
-    except Exception:  # The model's own probe will say what is wrong with it, if anything is.
+    except Exception:  # `Model._probe` will report anything that is wrong with the model.
         return None
     return None
 
@@ -43,7 +43,7 @@ def fill_with_zeros(network: Any) -> None:
     for module in network.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, torch.zeros_like(buffer, device="cpu"))
-    network.initialize_weights()  # Only the buffers, such as a mask, are there to be set.
+    network.initialize_weights()  # This sets only the buffers, such as a causal mask.
     for module in network.modules():
         for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
             zeros = torch.zeros((), dtype=weight.dtype, device="cpu").expand(weight.shape)

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 Generation = Mapping[str, Any]  # A model's generation_config.json.
 # The settings by which transformers' `generate` departs from the likeliest token even with
 # `do_sample=False`, each with the value that does nothing.
-_STEERING = {
+_NON_GREEDY = {
     **dict.fromkeys(["repetition_penalty", "encoder_repetition_penalty", "guidance_scale"], 1),
     **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length"], 0),
     **dict.fromkeys(["suppress_tokens", "begin_suppress_tokens", "bad_words_ids"], []),  # noqa: RUF024
@@ -35,7 +35,6 @@ def read_generation(pin: Pin) -> Generation:
 
 
 def generation_of(network: Any) -> Generation:
-    """Of a model that is loaded."""
     return (getattr(network, "generation_config", None) or network.config).to_dict()  # type: ignore[no-any-return]
 
 
@@ -45,9 +44,9 @@ def stop_ids(generation: Generation, tokenizer: Any) -> tuple[int, ...]:
     return tuple(sorted(ids - {None}))
 
 
-def warn_of_steering(generation: Generation, opening: Sequence[int], model: str) -> None:
-    """`opening` is what an encoder-decoder's decoder is given before its answer."""
-    names = [name for name, idle in _STEERING.items() if generation.get(name) not in (None, idle)]
+def warn_if_not_greedy(generation: Generation, opening: Sequence[int], model: str) -> None:
+    """Warn of settings that attnflow ignores. `opening` is a seq2seq decoder's start tokens."""
+    names = [name for name, off in _NON_GREEDY.items() if generation.get(name) not in (None, off)]
     if opening and generation.get("forced_bos_token_id") not in (None, *opening):
         names.append("forced_bos_token_id")
     if names:

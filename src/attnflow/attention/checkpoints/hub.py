@@ -27,7 +27,7 @@ class Pin(NamedTuple):
 
     model: str
     revision: str
-    base: "Pin | None" = None  # Of an adapter.
+    base: "Pin | None" = None  # The base model, if this is an adapter.
 
     @classmethod
     def of(cls, settings: Settings) -> "Pin":
@@ -47,11 +47,11 @@ class Pin(NamedTuple):
         return self.revision.startswith(_FOLDER_REVISION)
 
     def arguments(self) -> dict[str, Any]:
-        """The keywords for `from_pretrained` to load exactly this, and run none of its code."""
+        """The keywords that make `from_pretrained` load this revision, with no remote code."""
         return {"revision": None if self.is_folder else self.revision, "trust_remote_code": False}
 
     def file(self, name: str) -> Path | None:
-        """None if it has no such file. A Hub that does not answer is an error, not a no."""
+        """None if the model has no such file. Raises if the Hub does not answer."""
         if self.is_folder:
             return path if (path := Path(self.model, name)).is_file() else None
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
@@ -62,13 +62,13 @@ class Pin(NamedTuple):
             return Path(hf_hub_download(self.model, name, revision=self.revision))
         except errors.EntryNotFoundError as error:
             # A mirror's 404 lacks the Hub's own header, and comes wrapped as a failure to connect.
-            answers = (getattr(each, "response", None) for each in (error, error.__cause__))
-            if any(answer is not None and answer.status_code == 404 for answer in answers):
+            responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+            if any(response is not None and response.status_code == 404 for response in responses):
                 return None
             raise
 
     def verify(self) -> None:
-        """Refuse a folder that is not what it was when it was pinned."""
+        """Raise if a folder's files have changed since it was pinned."""
         if self.base:
             self.base.verify()
         if self.is_folder and _hash_folder(Path(self.model)) != self.revision:
@@ -88,7 +88,7 @@ def pin(
     base_model: str | None = None,
     base_revision: str | None = None,
 ) -> Pin:
-    """Find a folder or a Hub model, and an adapter's base. What is cached needs no network."""
+    """Pin a folder or a Hub model, and an adapter's base. Cached models work offline."""
     found = _find(model, revision, "--revision")
     if not _is_adapter(found):
         if base_model or base_revision:
@@ -100,7 +100,7 @@ def pin(
         base_revision = base_revision or saved.get("revision")
     try:
         if not base_model:
-            raise ModelError("It names none.")
+            raise ModelError("Its adapter_config.json names none.")
         if _is_adapter(base := _find(base_model, base_revision, "--base-revision")):
             raise ModelError(f"{base_model} is an adapter too.")
     except ModelError as error:
@@ -136,11 +136,11 @@ def require_lora(saved: dict[str, Any], name: str) -> None:
 @contextmanager
 def loading(model: str) -> Iterator[None]:
     """Silence transformers' advice, and turn whatever it raises into one line."""
-    from transformers.utils import logging as chatter
+    from transformers.utils import logging as hf_logging
 
-    level, bars = chatter.get_verbosity(), chatter.is_progress_bar_enabled()
-    chatter.set_verbosity(logging.CRITICAL)
-    chatter.disable_progress_bar()  # type: ignore[no-untyped-call]
+    level, bars = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
+    hf_logging.set_verbosity(logging.CRITICAL)
+    hf_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
         yield
     except AttnflowError:
@@ -150,9 +150,9 @@ def loading(model: str) -> Iterator[None]:
             f"Cannot load {model}: {first_line(error)}. Check its files, or choose another --model."
         ) from error
     finally:
-        chatter.set_verbosity(level)
+        hf_logging.set_verbosity(level)
         if bars:
-            chatter.enable_progress_bar()  # type: ignore[no-untyped-call]
+            hf_logging.enable_progress_bar()  # type: ignore[no-untyped-call]
 
 
 def _find(model: str, revision: str | None, flag: str) -> Pin:
@@ -168,7 +168,7 @@ def _find(model: str, revision: str | None, flag: str) -> Pin:
 def _is_adapter(found: Pin) -> bool:
     try:
         adapter = found.file(_ADAPTER)
-    except Exception:  # A whole model that is cached needs no answer, and `Checkpoint` looks again.
+    except Exception:  # A cached full model must work offline. `Checkpoint` checks again.
         return False
     if adapter and found.is_folder and any(Path(found.model).glob("model*.safetensors")):
         raise ModelError(

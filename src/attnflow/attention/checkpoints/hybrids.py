@@ -2,18 +2,17 @@
 
 from typing import Any
 
-# transformers' names for kinds of layer. `Model` refuses one whose attention belies this list.
+# transformers' layer types without an attention matrix. `Model` refuses a model that disagrees.
 _NO_MATRIX = {"linear_attention", "conv", "mamba", "recurrent", "mlp", "moe"}
-_BOTH = "hybrid"
 
 
 def attention_layers(config: Any) -> tuple[int, ...]:
     """The layers that have a T x T attention matrix."""
-    return tuple(n for n, kind in enumerate(_kinds(config)) if kind not in _NO_MATRIX)
+    return tuple(n for n, kind in enumerate(_layer_types(config)) if kind not in _NO_MATRIX)
 
 
 def hybrid_caveat(config: Any) -> str | None:
-    kinds, seen = _kinds(config), attention_layers(config)
+    kinds, seen = _layer_types(config), attention_layers(config)
     if len(seen) < len(kinds):
         return (
             f"An attention matrix is in only {len(seen)} of its {len(kinds)} layers "
@@ -21,7 +20,7 @@ def hybrid_caveat(config: Any) -> str | None:
             "cannot see what the others carry between tokens, so a cut need not be a bottleneck "
             "of the model."
         )
-    if any(kind.startswith(_BOTH) for kind in kinds):
+    if any(kind.startswith("hybrid") for kind in kinds):
         return (
             "Its layers also mix tokens beside their attention. The flow cannot see that, so a cut "
             "need not be a bottleneck of the model."
@@ -29,6 +28,6 @@ def hybrid_caveat(config: Any) -> str | None:
     return None
 
 
-def _kinds(config: Any) -> list[str]:
+def _layer_types(config: Any) -> list[str]:
     kinds = [*(getattr(config, "layer_types", None) or ())]
     return kinds if len(kinds) == config.num_hidden_layers else [""] * config.num_hidden_layers

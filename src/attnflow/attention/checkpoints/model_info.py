@@ -21,10 +21,10 @@ from attnflow.attention.checkpoints.task import (
     Task,
     fit_to_task,
     is_listed_as_decoder,
+    require_generating,
     require_task,
-    require_writing,
+    seq2seq_task,
     task_of,
-    translating,
 )
 from attnflow.core.network.layout import Layout
 from attnflow.core.network.spec import NetworkSpec
@@ -40,15 +40,15 @@ class ModelInfo(NamedTuple):
     positions: int | None  # the longest input, where the architecture has one
     causal: bool
     task: Task | None
-    end: str  # The target where the model gathers a text: `first` or `last`.
+    end: str  # Which token sums up a text, `first` or `last`.
     caveat: str | None  # What its flows leave out.
-    layout: Layout  # Of a new run's tensors.
+    layout: Layout  # How a new run's tensors lie in memory.
     hybrid: bool  # It also mixes tokens by other means than attention.
-    layers: tuple[int, ...] | None  # The numbers of those with a matrix, unless that is all.
-    whole: "ModelInfo | None" = None  # Of an encoder-decoder, whose encoder this is: both sides.
-    encoder_layers: int | None = None  # In that, with the token that the decoder starts from.
-    start_id: int = 0
-    sinks: bool = False  # Its rows of attention sum to less than 1.
+    layers: tuple[int, ...] | None  # The layers with an attention matrix; None if all have one.
+    whole: "ModelInfo | None" = None  # If this is an encoder: the info of encoder plus decoder.
+    encoder_layers: int | None = None  # Set only in `whole`.
+    start_id: int = 0  # In `whole`: the token that the decoder starts from.
+    sinks: bool = False  # It has learned attention sinks, so rows of attention sum to less than 1.
     rope_switch: int | None = None  # Longer inputs get another position encoding.
     quantised_dtype: str | None = None
 
@@ -56,7 +56,7 @@ class ModelInfo(NamedTuple):
         return NetworkSpec(settings, self.n_layers, self.n_heads, self.layout.triangular, maths)
 
     def under(self, settings: Settings) -> "ModelInfo":
-        """A decoder runs only where it has an answer to write."""
+        """The info for these settings: an encoder-decoder's decoder runs only for an answer."""
         return (settings.answers and self.whole) or self
 
 
@@ -74,8 +74,8 @@ def read_config(pin: Pin) -> Any:
 
 
 def read_tokenizer(pin: Pin, chat: bool = False) -> Any:
-    """An adapter has its base's, unless it brings its own. A multimodal model may keep its `chat`
-    template in a file that transformers reads only for the processor.
+    """An adapter uses its base's tokenizer, unless it has its own. A multimodal model may keep its
+    `chat` template in a file that transformers reads only for the processor.
     """
     if pin.base and not (pin.file("tokenizer_config.json") or pin.file("tokenizer.json")):
         pin = pin.base
@@ -104,7 +104,7 @@ def read_info(pin: Pin) -> ModelInfo:
 
 
 def fit_to_model(settings: Settings, info: ModelInfo) -> Settings:
-    """Settle the settings that depend on the model, and refuse those that it cannot serve."""
+    """Fill in the settings that depend on the model, and refuse any that it cannot serve."""
     settings.head_ids(info.n_heads)
     check_dtype(settings, info.quantised_dtype)
     if info.sinks and settings.drop != "none" and not settings.weighting.explains:
@@ -113,16 +113,16 @@ def fit_to_model(settings: Settings, info: ModelInfo) -> Settings:
             "take the attention that other decoders park on the first token; leave out --drop."
         )
     if settings.start_token and not info.causal:
-        raise SettingsError(f"--start-token is for decoders, and {settings.model} is none.")
+        raise SettingsError(f"--start-token is for decoders; {settings.model} is not one.")
     if settings.target == END_TARGET:
         settings = settings.with_options(target=info.end)
     if not info.causal and (corrected := [s for s in settings.scores if SCORES[s].needs_decoder]):
         raise SettingsError(
-            f"The score {corrected[0]} is for decoders, and {settings.model} is none; "
+            f"The score {corrected[0]} is for decoders, and {settings.model} is not one; "
             "choose other --scores."
         )
     if settings.answers:
-        require_writing(info.task, settings.model)
+        require_generating(info.task, settings.model)
         return settings.with_options(predictor="target", encoder_layers=info.encoder_layers)
     if settings.weighting.explains:
         return fit_to_task(settings, require_task(info.task, settings.model))
@@ -138,7 +138,7 @@ def check_dtype(settings: Settings, quantised: str | None) -> None:
 
 
 def network_class(config: Any) -> Any:
-    """T5 and its kin have a class for the encoder alone, which spares loading the decoder."""
+    """The Auto class to load with. T5 and the like can be loaded without their decoder."""
     if type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING and hasattr(
         config, "num_decoder_layers"
     ):
@@ -146,7 +146,7 @@ def network_class(config: Any) -> Any:
     return transformers.AutoModel
 
 
-def self_attending(network: Any) -> Any:
+def attention_stack(network: Any) -> Any:
     """The part of a network whose layers attend to the input: no task head, and no decoder."""
     if network.config.is_encoder_decoder:
         return network.get_encoder()
@@ -154,12 +154,12 @@ def self_attending(network: Any) -> Any:
 
 
 def info_of(network: Any, name: str) -> ModelInfo:
-    whole, stack = network.config, self_attending(network)
+    whole, stack = network.config, attention_stack(network)
     config = text_config(whole)
     depth = getattr(config, "num_hidden_layers", None)
     n_heads = getattr(config, "num_attention_heads", None)
     layers = attention_layers(config) if isinstance(depth, int) else ()
-    # CLIP and its kin are two stacks side by side, and do not run without an image.
+    # Models such as CLIP have a text and a vision tower, and do not run without an image.
     reads_text = stack.main_input_name == "input_ids" and not hasattr(stack, "get_text_features")
     if not (reads_text and layers and isinstance(n_heads, int)):
         raise ModelError(
@@ -169,7 +169,7 @@ def info_of(network: Any, name: str) -> ModelInfo:
     positions = getattr(config, "max_position_embeddings", None)
     if not isinstance(positions, int) or positions <= 0:
         positions = None
-    else:  # RoBERTa and its kin number positions from just past the padding's.
+    else:  # Models such as RoBERTa number positions from the padding index + 1.
         table = getattr(getattr(stack, "embeddings", None), "position_embeddings", None)
         padding = getattr(table, "padding_idx", None)
         positions -= 0 if padding is None else padding + 1
@@ -198,7 +198,7 @@ def info_of(network: Any, name: str) -> ModelInfo:
 def _with_decoder(encoder: ModelInfo, config: Any) -> ModelInfo | None:
     depth = getattr(config, "num_decoder_layers", None) or getattr(config, "decoder_layers", None)
     alike = getattr(config, "decoder_attention_heads", encoder.n_heads) == encoder.n_heads
-    if not (depth and alike and (task := translating(config))):
+    if not (depth and alike and (task := seq2seq_task(config))):
         return None
     start = getattr(config, "decoder_start_token_id", None)
     return encoder._replace(

@@ -11,12 +11,12 @@ SINKS_CAVEAT = (
 
 
 def has_sinks(stack: Any) -> bool:
-    """Whether its softmax has a learned column beside the keys, as in GPT-OSS."""
+    """Whether the attention softmax has a learned sink beside the keys, as in GPT-OSS."""
     return any("sink" in name for name, _ in stack.named_parameters())
 
 
 def rope_switch(config: Any) -> int | None:
-    """The length above which LongRoPE takes other rotary frequencies, for a whole pass."""
+    """The input length above which LongRoPE uses other rotary frequencies at all positions."""
     rope = getattr(config, "rope_parameters", None) or {}
     for each in (rope, *rope.values()):  # Some models have parameters for each kind of layer.
         if isinstance(each, dict) and each.get("rope_type") == "longrope":
@@ -25,7 +25,7 @@ def rope_switch(config: Any) -> int | None:
 
 
 def check_one_rope(switch: int | None, n_text: int, n_added: int) -> None:
-    """One pass explains a text with its answer or label, and cannot change frequencies midway."""
+    """Refuse a text whose answer or label crosses `rope_switch`: one pass must run both."""
     if switch and n_text <= switch < n_text + n_added:
         raise SentenceError(
             f"the model changes its position encoding (LongRoPE) above {switch:,} tokens, which "

@@ -40,7 +40,7 @@ class Task(NamedTuple):
         for spell in (str, str.casefold):
             if (names := [*map(spell, self.labels)]).count(spell(label)) == 1:
                 return names.index(spell(label))
-        digits = label.removesuffix(".0")  # pandas writes a column with gaps so.
+        digits = label.removesuffix(".0")  # pandas writes 1 as 1.0 in a column with gaps.
         if digits.isdecimal() and int(digits[:18]) < len(self.labels):
             return int(digits)
         listed = ", ".join(self.labels[:12]) + (", ..." if len(self.labels) > 12 else "")
@@ -51,7 +51,7 @@ class Task(NamedTuple):
 
 
 def is_listed_as_decoder(config: Any) -> bool:
-    """Such a model predicts from its last token, whatever it attends to."""
+    """Whether transformers lists it as a decoder, which predicts from its last token."""
     if config.is_encoder_decoder:
         return False
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
@@ -60,13 +60,13 @@ def is_listed_as_decoder(config: Any) -> bool:
 
 
 def _language_model(config: Any) -> Any:
-    """The class with a head for the next token. A multimodal one may also have one for text."""
+    """The class with a next-token head; for a multimodal model, not its text-only class."""
     whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     return whole or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
 
 
 def task_of(config: Any) -> Task | None:
-    """The head that a checkpoint says it was saved with, if it is one that we can explain."""
+    """The task of the head that the checkpoint was saved with; None if unsupported."""
     if config.is_encoder_decoder:
         return None
     causal = is_listed_as_decoder(config)
@@ -95,13 +95,13 @@ def task_of(config: Any) -> Task | None:
     return None
 
 
-def translating(config: Any) -> Task | None:
+def seq2seq_task(config: Any) -> Task | None:
     """The task of an encoder-decoder that is given an answer."""
     model = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING.get(type(config), None)
     return Task(CAUSAL, model, "target") if model else None
 
 
-def require_writing(task: Task | None, name: str) -> Task:
+def require_generating(task: Task | None, name: str) -> Task:
     if task is None or task.kind != CAUSAL:
         raise ModelError(
             f"{name} cannot write an answer; choose a causal language model, or an "
@@ -121,7 +121,7 @@ def require_task(task: Task | None, name: str) -> Task:
 
 
 def fit_to_task(settings: Settings, task: Task) -> Settings:
-    """Settle where the prediction is made, and spell a named class in one way."""
+    """Set the positions that the model predicts from, and give labels their class names."""
     settings = settings.predicting_from(task.predictor)
     if task.kind == TAGGER and settings.target == "all":
         raise SettingsError(
@@ -130,18 +130,18 @@ def fit_to_task(settings: Settings, task: Task) -> Settings:
         )
     if task.pooled:
         _check_pooling(settings, task)
-    aimed = settings.target != "all" and (task.writes or task.kind == TAGGER)
+    at_target = settings.target != "all" and (task.writes or task.kind == TAGGER)
     named = {"label": settings.label, "versus": settings.versus}
     for option, label in named.items():
         if label is not None and task.labels:
             name = task.labels[task.class_number(label, f"--{option}")]
             named[option] = name if task.labels.count(name) == 1 else label
-    return settings.with_options(predictor="target" if aimed else task.predictor, **named)
+    return settings.with_options(predictor="target" if at_target else task.predictor, **named)
 
 
 def tested_prediction(settings: Settings, task: Task) -> Settings:
-    """The settings that say which prediction a knockout tests. Plain attention explains nothing,
-    so its flows are tested on the model's own prediction.
+    """The settings that say which prediction a knockout tests. Flows of plain attention are tied to
+    no label, so they are tested on the model's own prediction.
     """
     if settings.weighting.explains:
         return settings
@@ -150,8 +150,8 @@ def tested_prediction(settings: Settings, task: Task) -> Settings:
             f"These flows do not say which prediction of {settings.model} is meant; make them "
             "with --preset explain."
         )
-    aimed = task.writes and settings.target not in ("all", "first", "last")
-    return replace(settings, predictor="target" if aimed else task.predictor)
+    at_target = task.writes and settings.target not in ("all", "first", "last")
+    return replace(settings, predictor="target" if at_target else task.predictor)
 
 
 def _check_pooling(settings: Settings, task: Task) -> None:

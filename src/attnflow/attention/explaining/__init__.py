@@ -1,1 +1,1 @@
-"""A model with its head: what its prediction rests on, and experiments that test it."""
+"""A model with its task head: attribution of its prediction, and ablations that test that."""

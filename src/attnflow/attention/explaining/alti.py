@@ -1,12 +1,13 @@
 """ALTI (Ferrando, Gállego and Costa-jussà 2022), a competitor in `evaluate`.
 
-An attention block's output is split into a vector for each key. An edge weighs what the output
-would lose without that vector, in the L1 norm. The blocks are found by watching a pass.
+An attention block's output is split into a vector for each key. An edge's weight is what the output
+would lose without that vector, in the L1 norm. Hooks find the blocks during a forward pass.
 """
 
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from attnflow.attention.explaining.model import GradientModel
 from attnflow.attention.explaining.pass_inputs import PassInputs
-from attnflow.attention.explaining.question import Question
+from attnflow.attention.explaining.scorer import PredictionScorer
 from attnflow.core.arrays import Floats
 from attnflow.core.text.objective import Objective
 from attnflow.errors import SentenceError
@@ -30,76 +31,77 @@ class _Block:
     values: Tensor | None = None  # (head, key, width)
     projection: Any = None
     output: Tensor | None = None  # The projection's.
-    norm: Any = None  # The first after it, with its input.
-    normed: Tensor | None = None
+    norm: Any = None  # The first normalisation layer after the projection.
+    norm_input: Tensor | None = None
 
 
-def alti(model: GradientModel, question: Question) -> Floats:
+def alti(model: GradientModel, scorer: PredictionScorer) -> Floats:
     """(query, input): the product of the layers' matrices. It does not depend on the label."""
     if model.info.encoder_layers:
         raise SentenceError(_UNKNOWN)
-    plain = Question(model.task, *question.sentence[:2], Objective(), question.token_texts)
+    plain = PredictionScorer(model.task, *scorer.sentence[:2], Objective(), scorer.token_texts)
     with torch.inference_mode():
-        return model.guarded(lambda: _rollout(model, PassInputs([plain])))
+        return model.run_or_diagnose(lambda: _rollout(model, PassInputs([plain])))
 
 
 def _rollout(model: GradientModel, rows: PassInputs) -> Floats:
     with ExitStack() as stack:
-        watcher = _Watcher(model, rows)
+        recorder = _BlockRecorder(model, rows)
         for module in model.network.modules():
             if hasattr(module, "weight") or "Norm" in type(module).__name__:
-                stack.enter_context(module.register_forward_pre_hook(watcher.before))
-                stack.enter_context(module.register_forward_hook(watcher.after))
-        stack.enter_context(watcher)
+                stack.enter_context(module.register_forward_pre_hook(recorder.before))
+                stack.enter_context(module.register_forward_hook(recorder.after))
+        stack.enter_context(recorder)
         states = model.trace(rows, layers=True).states
-    if model.info.hybrid or len(watcher.blocks) != len(states) - 1:
+    if model.info.hybrid or len(recorder.blocks) != len(states) - 1:
         raise SentenceError(_UNKNOWN)
-    norms_last = any(each is states[-2] for each in watcher.projected)
+    post_norm = any(each is states[-2] for each in recorder.projected)
     product = torch.eye(rows.width, dtype=torch.float64)
-    for block, state in zip(watcher.blocks, states, strict=False):
-        weights = torch.cat(list(_contributions(block, state[0].float(), norms_last))).double()
+    for block, state in zip(recorder.blocks, states, strict=False):
+        weights = torch.cat(list(_contributions(block, state[0].float(), post_norm))).double()
         weights += torch.diag(weights.sum(-1) == 0)
         product = (weights / weights.sum(-1, keepdim=True)) @ product
     return product.numpy()
 
 
-def _contributions(block: _Block, state: Tensor, norms_last: bool) -> Iterator[Tensor]:
-    """(query, key), for some queries at a time."""
-    if block.values is None or block.output is None or block.normed is None:
+def _contributions(block: _Block, state: Tensor, post_norm: bool) -> Iterator[Tensor]:
+    """Yield the edge weights (query, key), for a chunk of queries at a time."""
+    if block.values is None or block.output is None or block.norm_input is None:
         raise SentenceError(_UNKNOWN)
-    attention, output, normed = (x.float() for x in (block.attention, block.output, block.normed))
+    attention, output = block.attention.float(), block.output.float()
+    feeds_norm = partial(_close, block.norm_input.float(), block=block)
     n_heads, length, _ = block.values.shape
-    alone = torch.einsum("hg,hkw->hkgw", torch.eye(n_heads).to(block.values), block.values)
-    bias = block.projection(alone.new_zeros(1, alone[0, 0].numel())).float()
-    written = block.projection(alone.flatten(2).contiguous()).float() - bias
-    norms_output = _close(normed, output, block)
-    adds_up = _close(torch.einsum("hqk,hkd->qd", attention, written) + bias, output, block)
-    joins = norms_output or _close(normed, state + output, block) or _close(normed, state, block)
+    by_head = torch.einsum("hg,hkw->hkgw", torch.eye(n_heads).to(block.values), block.values)
+    bias = block.projection(by_head.new_zeros(1, by_head[0, 0].numel())).float()
+    by_key = block.projection(by_head.flatten(2).contiguous()).float() - bias
+    norms_output = feeds_norm(output)
+    adds_up = _close(torch.einsum("hqk,hkd->qd", attention, by_key) + bias, output, block)
+    joins = norms_output or feeds_norm(state + output) or feeds_norm(state)
     if not (adds_up and joins):
         raise SentenceError(_UNKNOWN)
-    result = block.norm(block.normed).float() if norms_output or norms_last else state + output
-    step = max(1, _NUMBERS_AT_ONCE // written[0].numel())
+    result = block.norm(block.norm_input).float() if norms_output or post_norm else state + output
+    step = max(1, _NUMBERS_AT_ONCE // by_key[0].numel())
     for queries in torch.arange(length).split(step):  # type: ignore[no-untyped-call]
-        parts = torch.einsum("hqk,hkd->qkd", attention[:, queries], written)
+        parts = torch.einsum("hqk,hkd->qkd", attention[:, queries], by_key)
         whole = result[queries]
         if norms_output:
-            parts, whole = _through(block, queries, parts), whole + state[queries]
+            parts, whole = _apply_norm(block, queries, parts), whole + state[queries]
         parts[range(len(queries)), queries] += state[queries]
-        if norms_last and not norms_output:
-            parts = _through(block, queries, parts)
+        if post_norm and not norms_output:
+            parts = _apply_norm(block, queries, parts)
         left = (whole[:, None] - parts).abs().sum(-1)
         yield (whole.abs().sum(-1, keepdim=True) - left).relu().cpu()
 
 
-def _through(block: _Block, queries: Tensor, parts: Tensor) -> Tensor:
-    """The norm with its deviation held, and no bias."""
-    assert block.normed is not None
-    norm, whole = block.norm, block.normed[queries, None].float()
+def _apply_norm(block: _Block, queries: Tensor, parts: Tensor) -> Tensor:
+    """Apply the block's norm to `parts`, with the whole input's deviation and no bias."""
+    assert block.norm_input is not None
+    norm, whole = block.norm, block.norm_input[queries, None].float()
     if isinstance(norm, nn.LayerNorm):
         parts, whole = (each - each.mean(-1, keepdim=True) for each in (parts, whole))
         gain = norm.weight
     else:
-        gain = norm(torch.ones_like(block.normed[:1]))
+        gain = norm(torch.ones_like(block.norm_input[:1]))
     return parts * gain * (whole.square().mean(-1, keepdim=True) + 1e-12).rsqrt()
 
 
@@ -109,8 +111,8 @@ def _close(found: Tensor, expected: Tensor, block: _Block) -> bool:
     return same_shape and bool((found - expected).norm() <= allowed * expected.norm())
 
 
-class _Watcher(TorchFunctionMode):
-    """After each attention come its product with the values, a projection, and a norm."""
+class _BlockRecorder(TorchFunctionMode):
+    """Records each block: softmax, product with the values, output projection, and norm."""
 
     def __init__(self, model: GradientModel, rows: PassInputs) -> None:
         super().__init__()
@@ -134,7 +136,7 @@ class _Watcher(TorchFunctionMode):
             if block.projection is None:
                 block.projection = module
             elif is_norm and block.norm is None:
-                block.norm, block.normed = module, inputs[0][0].clone()
+                block.norm, block.norm_input = module, inputs[0][0].clone()
 
     def after(self, module: nn.Module, inputs: Any, output: Tensor) -> None:
         if self.blocks and (block := self.blocks[-1]).projection is module:

@@ -1,7 +1,7 @@
-"""The backward pass: attention weighted by what it does for a score.
+"""The backward pass, which weights each attention edge by its effect on the explained score.
 
-The weights are `attention * d score / d attention`. Gradient weights are cut off at 0, and signed
-ones are not. For relevance, the gradient is that of the model made `linear`.
+An edge's weight is `attention * d score / d attention`. `--weights gradient` clips that at 0, and
+`signed` does not. For `relevance`, the gradient is taken in the linearised model of `linear.py`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -19,19 +19,19 @@ from attnflow.core.options.weightings import Weighting
 
 
 class Trace(NamedTuple):
-    """A forward pass."""
+    """What a forward pass keeps for the backward pass."""
 
     outputs: list[list[Tensor]]  # For each sentence and each of its rows: (prediction, class).
     embedded: Tensor
     attention: Sequence[Tensor]
-    states: Sequence[Tensor]  # Before the model's first layer, and after each.
-    # By layer of attention. One that has none is followed at once by another.
+    states: Sequence[Tensor]  # Hidden states: before the first layer, and after each.
+    # The hidden state after each attention layer, unless cross-attention follows at once.
     states_after: Mapping[int, Tensor]
-    places: Sequence[tuple[range, range]]  # The positions of each layer's queries and keys.
+    layer_spans: Sequence[tuple[range, range]]  # The positions of each layer's queries and keys.
 
-    def spread(self, layer: int, values: Tensor) -> Tensor:
-        """A layer's (row, query) or (row, head, query, key), over all positions."""
-        axes = self.places[layer][: values.ndim // 2]
+    def pad(self, layer: int, values: Tensor) -> Tensor:
+        """Pad a layer's (row, query) or (row, head, query, key) with zeros to all positions."""
+        axes = self.layer_spans[layer][: values.ndim // 2]
         pads = [n for axis in axes[::-1] for n in (axis.start, self.embedded.shape[1] - axis.stop)]
         return torch.nn.functional.pad(values, pads) if any(pads) else values
 
@@ -43,27 +43,27 @@ class Backward(NamedTuple):
     linear: Linearised
     check_last: Callable[[Tensor], None]  # Sees the gradient of the last layer's attention.
 
-    def weigh(self, scores: Sequence[Tensor], collector: Collector, *, again: bool) -> Tensor:
-        """Returns the embeddings' gradient. The trace is used up, unless it is needed `again`.
+    def collect(self, scores: Sequence[Tensor], collector: Collector, *, again: bool) -> Tensor:
+        """Give `collector` each layer's weights, and return the gradient of the embeddings.
 
-        Each layer is weighed as the pass reaches it, so that no gradient is kept.
+        Hooks use each gradient as it arrives, so none is kept. `again` retains the graph.
         """
         trace, conserved = self.trace, self.weighting.conserved
-        sums: dict[int, tuple[Tensor, Tensor]] = {}  # Of each layer's edges, by query and by key.
-        nodes: dict[int, Tensor] = {}
+        edge_sums: dict[int, tuple[Tensor, Tensor]] = {}  # Each layer's, by query and by key.
+        node_relevance: dict[int, Tensor] = {}
 
-        def take_edges(layer: int, attention: Tensor, slope: Tensor) -> None:
+        def take_edges(layer: int, attention: Tensor, gradient: Tensor) -> None:
             if layer == len(trace.attention) - 1:
-                self.check_last(trace.spread(layer, slope))
-            weights = self.rows.fold_edges(trace.spread(layer, attention.float() * slope))
+                self.check_last(trace.pad(layer, gradient))
+            weights = self.rows.fold_edges(trace.pad(layer, attention.float() * gradient))
             collector.add(layer, weights if self.weighting.signed else weights.relu_())
             if conserved:
                 merged = weights.sum(1).to(trace.embedded.device)
-                sums[layer] = merged.sum(-1), merged.sum(-2)
+                edge_sums[layer] = merged.sum(-1), merged.sum(-2)
 
-        def take_nodes(layer: int, state: Tensor, slope: Tensor) -> None:
-            parts = trace.spread(layer, (state.float() * slope).sum(-1))
-            nodes[layer] = self.rows.fold_nodes(parts).to(trace.embedded.device)
+        def take_nodes(layer: int, state: Tensor, gradient: Tensor) -> None:
+            parts = trace.pad(layer, (state.float() * gradient).sum(-1))
+            node_relevance[layer] = self.rows.fold_nodes(parts).to(trace.embedded.device)
 
         logits = [each for outputs in trace.outputs for each in outputs]
         with ExitStack() as hooks:
@@ -82,29 +82,29 @@ class Backward(NamedTuple):
                 wholes = [(a * b).sum() for a, b in zip(logits, to_logits, strict=True)]
                 tokens = (trace.embedded.float() * to_inputs).sum(-1)
                 self.linear.check(torch.stack(wholes), tokens, to_inputs.dtype)
-                self._add_residuals(collector, tokens, sums, nodes)
+                self._add_residuals(collector, tokens, edge_sums, node_relevance)
         return to_inputs
 
     def _add_residuals(
         self,
         collector: Collector,
         tokens: Tensor,
-        sums: Mapping[int, tuple[Tensor, Tensor]],
-        nodes: Mapping[int, Tensor],
+        edge_sums: Mapping[int, tuple[Tensor, Tensor]],
+        node_relevance: Mapping[int, Tensor],
     ) -> None:
-        """A node's relevance is its state times its gradient. What its edges do not bring came
-        along the residual stream, or from a bias. The first layer to read some tokens is reckoned
-        from below, so that level 0 holds their own parts.
+        """The residual stream's part, biases included, is a node's relevance (hidden state x
+        gradient) minus its incoming edges'. In the first layer to read some tokens, it is their
+        embeddings' relevance minus their outgoing edges', so that level 0 holds the former.
         """
         own = self.rows.fold_nodes(tokens * self.rows.own.to(tokens.device))
-        queries = [place[0] for place in self.trace.places]
+        queries = [place[0] for place in self.trace.layer_spans]
         residuals = own
-        for layer in sorted(sums, reverse=True):
-            received, sent = sums[layer]
+        for layer in sorted(edge_sums, reverse=True):
+            received, sent = edge_sums[layer]
             if queries.index(queries[layer]) == layer:
                 residuals = own - sent
             else:
-                residuals = nodes.get(layer, residuals) - received
+                residuals = node_relevance.get(layer, residuals) - received
             collector.add_residuals(layer, residuals)
 
 

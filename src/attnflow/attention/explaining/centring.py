@@ -16,7 +16,7 @@ _TRIAL_SHIFT = 20.0
 
 
 class CentredHead:
-    """It keeps a copy of the matrix, which is often the embedding table too."""
+    """Keeps a centred copy, since the output matrix is often tied to the embeddings."""
 
     def __init__(self, head: nn.Linear) -> None:
         self._head = head
@@ -25,7 +25,7 @@ class CentredHead:
 
     @classmethod
     def of(cls, head: Any, logits: Callable[[], Tensor]) -> Self | None:
-        """None where a shift would change the probabilities, as under Gemma's soft cap."""
+        """None if shifting the logits changes the probabilities, as under Gemma's soft cap."""
         if type(head) is not nn.Linear or head.weight.dtype != torch.float32:
             return None
         expected = logits().log_softmax(-1)
@@ -39,7 +39,7 @@ class CentredHead:
 
         def take_states(module: Any, inputs: Any) -> Any:
             states.append(inputs[0])
-            return inputs[0][:0].detach()  # The model's own matrix is spared the work.
+            return inputs[0][:0].detach()  # No rows, so the original matrix does no work.
 
         def give_logits(module: Any, inputs: Any, output: Tensor) -> Tensor:
             return nn.functional.linear(states.pop().to(output.device), self._weight, self._bias)

@@ -16,37 +16,38 @@ from torch import Tensor
 
 class Embeddings:
     def __init__(self, stack: Any, config: Any, mask_id: int | None) -> None:
-        further = [
+        extra_tables = [
             module
             for name, module in stack.named_modules()
             if name.rpartition(".")[2] == "embed_tokens_per_layer"
         ]
-        self._tables = [stack.get_input_embeddings(), *further]
+        self._tables = [stack.get_input_embeddings(), *extra_tables]
         # Gemma's and NLLB's tokenizers have a mask token too, which those models never learned.
         learned = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         self._mask_id = mask_id if learned and not getattr(config, "is_decoder", False) else None
 
     @cached_property
-    def blank(self) -> Tensor:
-        """What hides a token: the mask token in a model that was trained with one, and otherwise
-        the mean of all embeddings.
+    def baseline(self) -> Tensor:
+        """The baseline embedding that replaces a hidden token: the mask token's, in a model that
+        was trained with one, and otherwise the mean of all embeddings.
         """
         first = self._tables[0].weight
-        return torch.cat([self._blank_of(table).to(first) for table in self._tables])
+        return torch.cat([self._baseline_of(table).to(first) for table in self._tables])
 
     @contextmanager
     def editing(self, edit: Callable[[Tensor], Tensor]) -> Iterator[list[Tensor]]:
-        """During a pass, the model gets the embeddings that `edit` makes of its own. The list is
-        filled with the unedited ones, (row, position, width), as a leaf of the gradient's graph.
+        """Within the block, the model receives `edit(embeddings)`. The yielded list is filled with
+        the unedited embeddings (row, position, width), as a leaf of the autograd graph.
         """
-        main, *further = self._tables
+        main, *extra_tables = self._tables
         embedded: list[Tensor] = []
         parts: dict[Any, Tensor] = {}
 
         def look_up(module: Any, inputs: Any, output: Tensor) -> Tensor:
             if output.ndim < 3:  # A multimodal model also looks up its padding token.
                 return output
-            found = [output, *(_rows(table, inputs[0]).to(output) for table in further)]
+            extra = (_look_up_rows(table, inputs[0]).to(output) for table in extra_tables)
+            found = [output, *extra]
             embedded.append(torch.cat(found, -1).detach().requires_grad_(torch.is_grad_enabled()))
             edited = edit(embedded[-1]).split([part.shape[-1] for part in found], -1)  # type: ignore[no-untyped-call]
             parts.update(zip(self._tables, edited, strict=True))
@@ -57,20 +58,17 @@ class Embeddings:
 
         with ExitStack() as hooks:
             hooks.enter_context(main.register_forward_hook(look_up))
-            for table in further:
+            for table in extra_tables:
                 hooks.enter_context(table.register_forward_hook(replace))
             yield embedded
 
-    def _blank_of(self, table: Any) -> Tensor:
-        ids = (
-            torch.arange(len(table.weight))
-            if self._mask_id is None
-            else torch.tensor([self._mask_id])
-        )
-        sums = (_rows(table, part).float().sum(0) for part in ids.split(4096))  # type: ignore[no-untyped-call]
+    def _baseline_of(self, table: Any) -> Tensor:
+        mask_id = self._mask_id
+        ids = torch.arange(len(table.weight)) if mask_id is None else torch.tensor([mask_id])
+        sums = (_look_up_rows(table, part).float().sum(0) for part in ids.split(4096))  # type: ignore[no-untyped-call]
         return torch.stack(list(sums)).sum(0) / len(ids)
 
 
-def _rows(table: Any, ids: Tensor) -> Any:
-    """`forward` goes past the table's hooks. Gemma 3n gives ids beyond a table its first row."""
+def _look_up_rows(table: Any, ids: Tensor) -> Any:
+    """Look up ids, bypassing the table's hooks. As in Gemma 3n, ids out of range get row 0."""
     return table.forward(ids.where(ids < len(table.weight), 0).to(table.weight.device))

@@ -1,4 +1,4 @@
-"""Letting a model answer: always its likeliest token, whatever its own settings for sampling."""
+"""Greedy generation: always the likeliest token, whatever the model's sampling settings."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -18,7 +18,7 @@ from attnflow.errors import SentenceError
 def write_greedily(
     run: Callable[..., Any], ids: Tensor, most: int, stops: Collection[int]
 ) -> list[int]:
-    """What follows `ids` (1, T), up to and with any stop. `run` takes the ids that are new."""
+    """The ids that follow `ids` (1, token), with any stop token. `run` gets only new ids."""
     written: list[int] = []
     cache: dict[str, Cache] = {}
     while len(written) < most and not (written and written[-1] in stops):
@@ -28,14 +28,14 @@ def write_greedily(
         if not torch.isfinite(best):
             raise SentenceError("the model's output is NaN or infinite")
         written.append(int(ids))
-        # Under the name that this version of transformers gives it.
+        # The cache's key differs between versions of transformers.
         if not (cache := {name: part for name, part in found.items() if isinstance(part, Cache)}):
-            raise SentenceError("the model keeps no cache to write with; give it an answer")
+            raise SentenceError("the model has no KV cache to generate with; give it an answer")
     return written
 
 
 def as_answer(ids: list[int], token_texts: TokenTexts, stops: Collection[int]) -> Answer:
-    """The stop is no part of an answer, unless the model writes nothing else."""
+    """The stop token is left out of the answer, unless the model generated nothing else."""
     if ids[-1] in stops:
         if len(ids) == 1:
             return answer_of("", ids, [token_texts.name(ids[0])], [None])
@@ -47,7 +47,7 @@ def as_answer(ids: list[int], token_texts: TokenTexts, stops: Collection[int]) -
         end = start
         while end < len(text) and so_far[end : end + 1] == text[end]:
             end += 1
-        # A token that ends within a character has all of it.
+        # A token that ends inside a multi-byte character spans the whole character.
         unfinished = token_texts[id_] is None and end < min(len(so_far), len(text))
         spans.append(trimmed(text, (start, end + unfinished)))
         start = end

@@ -1,10 +1,9 @@
-"""Running a model so that its backward pass splits the score exactly.
+"""Linearising a model, so that its backward pass splits the explained score exactly.
 
-Attention, each norm's deviation, gates and each activation's ratio `f(x) / x` are held at their
-values, and a product of two live factors gives half to each. The outputs stay the same, but they
-are now linear in the embeddings and the biases, so `value * gradient` is a tensor's part of the
-score. The rules go by operation, not by family; `check` finds out whether they caught
-everything.
+Attention weights, each norm's deviation, gates and each activation's ratio `f(x) / x` are treated
+as constants, and a product of two live factors gives half of its gradient to each. The outputs stay
+the same, but are now linear in the embeddings and the biases, so `value * gradient` is a tensor's
+part of the score. The rules apply to operations, not model families; `check` detects a missed one.
 
 This is layer-wise relevance propagation, after CP-LRP (Ali et al. 2022) and AttnLRP (Achtibat et
 al. 2024).
@@ -23,12 +22,12 @@ from transformers.activations import ACT2CLS
 
 from attnflow.errors import SentenceError
 
-# Some are written out in several operations, and only the whole has a ratio. A sigmoid is a gate.
+# Hooked as modules, since some take several operations. A sigmoid is a gate, not an activation.
 _ACTIVATION_LAYERS: tuple[Any, ...] = tuple(
     {kind[0] if isinstance(kind, tuple) else kind for kind in ACT2CLS.values()} - {nn.Sigmoid}
 )
 _ACTIVATIONS = {"gelu", "silu", "tanh", "mish", "elu", "clamp", "clip"}
-_HELD = {"rsqrt", "sqrt", "pow", "square", "var", "std", "norm", "sigmoid", "softplus", "exp"}
+_DETACHED = {"rsqrt", "sqrt", "pow", "square", "var", "std", "norm", "sigmoid", "softplus", "exp"}
 _PRODUCTS = {"mul", "rmul", "imul", "matmul", "bmm", "einsum"}
 _QUOTIENTS = {"div", "truediv", "itruediv"}
 _SUMS = {"add": 1, "radd": 1, "iadd": 1, "sub": -1, "isub": -1}
@@ -36,23 +35,23 @@ _BIAS_AT = {"linear": 2, "addmm": 0, "conv1d": 2, "packed_linear": 2}
 
 
 class Linearised(TorchFunctionMode):
-    """A tensor is live if it depends on `anchor` or on the embeddings. Ask for both gradients."""
+    """A "live" tensor depends on `anchor` or the embeddings. Differentiate by both."""
 
     def __init__(self, is_attention: Callable[[Tensor], bool], device: torch.device) -> None:
         super().__init__()
         self._is_attention = is_attention
         self.anchor = torch.zeros((), device=device, requires_grad=True)
-        self._constants: list[Tensor] = []
+        self._bias_parts: list[Tensor] = []
 
-    def check(self, wholes: Tensor, tokens: Tensor, dtype: torch.dtype) -> None:
-        """After a backward pass: the tokens' parts and the constants' must make up the scores."""
-        parts = torch.cat([each.flatten().cpu().double() for each in (tokens, *self._constants)])
-        wholes = wholes.cpu().double()
-        self._constants.clear()
-        allowed = max(1e-4, 4 * torch.finfo(dtype).eps) * (parts.abs().sum() + wholes.abs().sum())
-        if not abs(parts.sum() - wholes.sum()) <= allowed:
+    def check(self, scores: Tensor, tokens: Tensor, dtype: torch.dtype) -> None:
+        """After a backward pass, the relevance of tokens and biases must add up to the scores."""
+        parts = torch.cat([each.flatten().cpu().double() for each in (tokens, *self._bias_parts)])
+        scores = scores.cpu().double()
+        self._bias_parts.clear()
+        allowed = max(1e-4, 4 * torch.finfo(dtype).eps) * (parts.abs().sum() + scores.abs().sum())
+        if not abs(parts.sum() - scores.sum()) <= allowed:
             raise SentenceError(
-                f"the parts of its score add up to {parts.sum():.4g}, not {wholes.sum():.4g}"
+                f"the parts of its score add up to {parts.sum():.4g}, not {scores.sum():.4g}"
             )
 
     @contextmanager
@@ -82,36 +81,31 @@ class Linearised(TorchFunctionMode):
         live = [each for each in args if _is_live(each)]
         if not live:
             return func(*args, **kwargs)
-        if all(hasattr(each, "is_attention") for each in live):  # Cast, cut or masked.
-            return _marked(func(*args, **kwargs))
+        if all(hasattr(each, "is_attention") for each in live):  # Casts, slices, masks.
+            return _mark_attention(func(*args, **kwargs))
         return self._apply(name, func, args, kwargs, live)
 
     def _apply(self, name: str, func: Any, args: list[Any], kwargs: Any, live: list[Tensor]) -> Any:
-        def held() -> Any:
+        def detached() -> Any:
             return func(*(each.detach() if _is_live(each) else each for each in args), **kwargs)
 
         if name == "softmax":
-            weights = held()
-            if not self._is_attention(weights):  # A router's.
+            weights = detached()
+            if not self._is_attention(weights):  # Such as a mixture-of-experts router's.
                 return weights
-            return _marked(_watched(weights, self.anchor))
-        if name in _HELD:
-            return held()
+            return _mark_attention(_stop_gradient(weights, self.anchor))
+        if name in _DETACHED:
+            return detached()
         if name in _ACTIVATIONS:
-            return _by_ratio(args[0], held())
+            return _by_ratio(args[0], detached())
         if name in ("layer_norm", "rms_norm"):
-            return self._norm(name == "layer_norm", held(), *args, **kwargs)
+            return self._norm(name == "layer_norm", detached(), *args, **kwargs)
         if name in _QUOTIENTS and _is_live(args[1]):
             args[1] = args[1].detach()
-        if (
-            name == "linalg_solve_triangular"
-        ):  # It mixes tokens in a gated delta rule, as in Qwen3.5.
+        if name == "linalg_solve_triangular":  # Mixes tokens in Qwen3.5's gated delta rule.
             args[0] = args[0].detach()
-        if (
-            name in _PRODUCTS
-            and len(live) > 1
-            and not any(hasattr(x, "is_attention") for x in live)
-        ):
+        has_attention = any(hasattr(x, "is_attention") for x in live)
+        if name in _PRODUCTS and len(live) > 1 and not has_attention:
             args = [_scaled(x, x.detach(), 1 / len(live)) if _is_live(x) else x for x in args]
         constant = None
         if name in _SUMS and len(live) == 1:
@@ -120,7 +114,7 @@ class Linearised(TorchFunctionMode):
             constant = args[_BIAS_AT[name]] if len(args) > _BIAS_AT[name] else kwargs.get("bias")
             if name == "conv1d" and constant is not None:
                 constant = constant[:, None]
-        return self._counting(func(*args, **kwargs), constant)
+        return self._track_bias(func(*args, **kwargs), constant)
 
     def _norm(
         self,
@@ -139,23 +133,23 @@ class Linearised(TorchFunctionMode):
             input = input - input.mean(axes, keepdim=True)
         scale = (input.detach().float().square().mean(axes, keepdim=True) + eps).rsqrt()
         slope = (scale if weight is None else scale * weight).to(input.dtype)
-        return self._counting(_scaled(input, output, slope), given.get("bias"))
+        return self._track_bias(_scaled(input, output, slope), given.get("bias"))
 
-    def _counting(self, output: Any, constant: Any) -> Any:
+    def _track_bias(self, output: Any, constant: Any) -> Any:
         if constant is not None and _is_live(output):
-            output.register_hook(partial(self._count, constant))
+            output.register_hook(partial(self._record_bias, constant))
         return output
 
-    def _count(self, constant: Any, slope: Tensor) -> None:
+    def _record_bias(self, constant: Any, slope: Tensor) -> None:
         shape = getattr(constant, "shape", ())
-        self._constants.append((slope.float().sum_to_size(shape) * constant).sum())
+        self._bias_parts.append((slope.float().sum_to_size(shape) * constant).sum())
 
 
 def _is_live(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-def _marked(value: Any) -> Any:
+def _mark_attention(value: Any) -> Any:
     if isinstance(value, Tensor):
         value.is_attention = True  # type: ignore[attr-defined]
     return value
@@ -168,7 +162,7 @@ def _by_ratio(input: Tensor, output: Tensor) -> Any:
 
 
 class _Scaled(torch.autograd.Function):
-    """Gives `output`, as if that were `input * slope`."""
+    """Returns `output`, with the gradient of `input * slope`."""
 
     @staticmethod
     def forward(context: Any, input: Tensor, output: Tensor, slope: Tensor | float) -> Tensor:
@@ -176,11 +170,11 @@ class _Scaled(torch.autograd.Function):
         return output.detach()
 
     @staticmethod
-    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
-        return slopes[0] * context.slope, None, None
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return gradients[0] * context.slope, None, None
 
 
-class _Watched(torch.autograd.Function):
+class _GradientStop(torch.autograd.Function):
     """Attention that gets a gradient, and passes none on."""
 
     @staticmethod
@@ -188,9 +182,9 @@ class _Watched(torch.autograd.Function):
         return weights.detach()
 
     @staticmethod
-    def backward(context: Any, *slopes: Tensor) -> tuple[None, None]:
+    def backward(context: Any, *gradients: Tensor) -> tuple[None, None]:
         return None, None
 
 
 _scaled: Any = _Scaled.apply
-_watched: Any = _Watched.apply
+_stop_gradient: Any = _GradientStop.apply

@@ -1,4 +1,4 @@
-"""A model with its trained head: what it predicts or writes, and the weights that explain that."""
+"""A model with its task head: its predictions, its answers, and the attributions for them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +20,7 @@ from attnflow.attention.explaining.embeddings import Embeddings
 from attnflow.attention.explaining.generation import as_answer, write_greedily
 from attnflow.attention.explaining.linear import Linearised
 from attnflow.attention.explaining.pass_inputs import PassInputs
-from attnflow.attention.explaining.question import Question
+from attnflow.attention.explaining.scorer import PredictionScorer
 from attnflow.attention.explaining.widening import widened
 from attnflow.attention.forward.collector import Collector
 from attnflow.attention.forward.model import Explanation, Model, ScoreStep
@@ -35,43 +35,44 @@ from attnflow.core.text.objective import Choice, Objective
 from attnflow.core.text.records import Answer, Encoding
 from attnflow.errors import ModelError, SentenceError, first_line
 
-# An operation that mixes tokens without conserving relevance hardly shows in a few of them.
+# With fewer tokens, an operation that mixes them without conserving relevance would hardly show.
 _TRIAL_TOKENS = 24
 
 
 class GradientModel(Model):
-    """A network with its trained head. None of its weights may ask for a gradient."""
+    """A network with its trained head. All its parameters must have `requires_grad` off."""
 
     def __init__(self, network: Any, info: ModelInfo, name: str, tokenizer: Any) -> None:
+        self.network = network  # First, because `Model.__init__` runs it for an encoder-decoder.
         super().__init__(network, info, name)
-        self.network, self._token_texts = network, TokenTexts(tokenizer)
+        self._token_texts = TokenTexts(tokenizer)
         self.task = require_task(info.task, name)
         self.embedded = Embeddings(self._stack, network.config, tokenizer.mask_token_id)
         self._stops = stop_ids(generation_of(network), tokenizer)
         self._centred: CentredHead | None = None
-        # These read the last token, or all of them, and would find that among the padding.
-        self._pads &= not self.task.pooled or self.task.predictor == "first"
-        self._proven: set[bool] = set()
+        # A head that pools the last token, or all tokens, would read the padding.
+        self._can_pad &= not self.task.pooled or self.task.predictor == "first"
+        self._checked: set[bool] = set()
 
     def trial_sentence(self) -> tuple[Encoding, Objective]:
-        """A made-up input, for finding out what the model can do before any sentence is blamed."""
+        """A made-up input, so that a model's limits are not blamed on a real sentence."""
         tokens = self._probe_tokens(_TRIAL_TOKENS)
         tokens["kept"] = tokens["mask"][-1] = tokens["target"][-1] = True
         return tokens, Objective(context=("",) * len(tokens) * (self.task.kind == ANSWER))
 
-    def prove(self, settings: Settings) -> None:
-        """Try these weights on a short input. Relevance must add up to the score there."""
+    def check_weighting(self, settings: Settings) -> None:
+        """Try `settings.weights` once on a short input. Relevance must add up to the score."""
         conserved = settings.weighting.conserved
-        if conserved in self._proven or not settings.weighting.explains:
+        if conserved in self._checked or not settings.weighting.explains:
             return
         tokens, objective = self.trial_sentence()
         trial = Settings(
             self.name, heads="mean", weights=settings.weights, predictor=self.task.predictor
         )
-        narrow = conserved and self.dtype != torch.float32  # Its rounding would hide a fault.
+        narrow = conserved and self.dtype != torch.float32  # 16-bit rounding would hide a fault.
         try:
             with full_precision(self.device):
-                if self.task.writes and not self._proven:
+                if self.task.writes and not self._checked:
                     self._centre(PassInputs([self.ask(tokens, objective, trial)]))
                 with widened() if narrow else nullcontext():
                     self._weigh(self.info.network(trial), [tokens], [objective], None)
@@ -83,7 +84,7 @@ class GradientModel(Model):
                 f"{self.name} gives no usable {what} on {self.device}: {first_line(error)}. "
                 f"Choose another --model, or --weights {fix}."
             ) from error
-        self._proven.add(conserved)
+        self._checked.add(conserved)
 
     def weigh(
         self,
@@ -92,11 +93,11 @@ class GradientModel(Model):
         objectives: Sequence[Objective] = (),
         score_step: ScoreStep | None = None,
     ) -> tuple[Floats, list[Explanation | None]]:
-        """Unscaled. A sentence with nothing to predict has zeros."""
+        """Unscaled edge weights. A sentence with nothing to predict gets zeros."""
         if not spec.settings.needs_outputs:
             return super().weigh(spec, encodings)
         objectives = objectives or [Objective()] * len(encodings)
-        return self.guarded(lambda: self._weigh(spec, encodings, objectives, score_step))
+        return self.run_or_diagnose(lambda: self._weigh(spec, encodings, objectives, score_step))
 
     def write(self, prompt: Encoding, settings: Settings) -> Answer:
         most = settings.generate or 0
@@ -106,18 +107,18 @@ class GradientModel(Model):
         def work() -> list[int]:
             with self._only_logits(lambda states: states[:, -1:]):
                 # One token more tells an answer that is cut off from one that just fits.
-                return write_greedily(*self._reading(prompt), most + 1, stops)
+                return write_greedily(*self._generation_inputs(prompt), most + 1, stops)
 
-        ids = self.guarded(work)
+        ids = self.run_or_diagnose(work)
         answer = as_answer(ids[:most], self._token_texts, stops)
         return answer._replace(truncated=ids[-1] not in stops)
 
-    def ask(self, encoding: Encoding, objective: Objective, settings: Settings) -> Question:
+    def ask(self, encoding: Encoding, objective: Objective, settings: Settings) -> PredictionScorer:
         if settings.label and self.task.pooled and not objective.label:  # As format 1 stored it.
             number = self.task.class_number(settings.label)
             objective = objective._replace(label=Choice(self.task.labels[number], (number,)))
         flags = predictors(encoding, settings)
-        return Question(self.task, encoding, flags, objective, self._token_texts)
+        return PredictionScorer(self.task, encoding, flags, objective, self._token_texts)
 
     def trace(
         self,
@@ -126,11 +127,11 @@ class GradientModel(Model):
         *,
         layers: bool = False,
     ) -> Trace:
-        """`edit` gives the embeddings to use."""
-        if not self._pads and min(map(len, rows.encodings)) < rows.width:
-            raise SentenceError("padding changes this model, so its labels must be single tokens")
+        """Run a forward pass on `edit(embeddings)`. `layers` keeps attention and hidden states."""
+        if not self._can_pad and min(map(len, rows.encodings)) < rows.width:
+            raise SentenceError("this model cannot be padded, so its labels must be single tokens")
         with ExitStack() as stack:
-            stack.enter_context(self._any_batch())
+            stack.enter_context(self._with_pad_id())
             embedded = stack.enter_context(self.embedded.editing(edit))
             narrowed = stack.enter_context(self._only_logits(lambda x: x[rows.predicting][None]))
             wanted = {"output_attentions": layers, "output_hidden_states": layers}
@@ -140,34 +141,35 @@ class GradientModel(Model):
         states = getattr(found, "hidden_states", None) or ()
         numbers = self.info.layers or range(self.info.n_layers)
         after = {layer: states[1 + n] for layer, n in enumerate(numbers) if n + 1 < len(states)}
-        return Trace(outputs, embedded[0], attention, states, after, self.places(rows))
+        return Trace(outputs, embedded[0], attention, states, after, self.layer_spans(rows))
 
     def needs_own_pass(self, encoding: Encoding) -> bool:
-        """Each step of an answer goes back through its pass, and two sides cannot be padded."""
+        """Answers need a backward pass per step, and encoder-decoders cannot be padded."""
         return bool(encoding["answer"].any() or self.info.encoder_layers)
 
-    def places(self, rows: PassInputs) -> list[tuple[range, range]]:
+    def layer_spans(self, rows: PassInputs) -> list[tuple[range, range]]:
         """The positions of each layer's queries and keys."""
         return [(range(rows.width), range(rows.width))] * self.info.n_layers
 
     def is_attention(self, rows: PassInputs, weights: Tensor) -> bool:
-        """Whether a softmax gave attention, perhaps with a column for a sink."""
+        """Whether a softmax's output is attention, perhaps with an extra column for a sink."""
         return weights.ndim > 2 and any(
             weights.shape[-2] == len(queries)
             and weights.shape[-1] >= len(keys)
             and weights.shape[:-2].numel() == len(rows.encodings) * self.info.n_heads
-            for queries, keys in set(self.places(rows))
+            for queries, keys in set(self.layer_spans(rows))
         )
 
-    def _reading(self, prompt: Encoding) -> tuple[Callable[..., Any], Tensor]:
-        """What `write_greedily` needs."""
+    def _generation_inputs(self, prompt: Encoding) -> tuple[Callable[..., Any], Tensor]:
+        """The forward function and the first ids, for `write_greedily`."""
         return self.network, self._inputs([prompt])["input_ids"]
 
     @contextmanager
     def _only_logits(self, choose: Callable[[Tensor], Tensor]) -> Iterator[list[bool]]:
-        """A whole vocabulary of logits at every position would cost more than the layers.
+        """Compute logits only for the hidden states that `choose` picks: at every position, they
+        would cost more than the layers.
 
-        The list is filled if the model's head lets its states be chosen.
+        The yielded list is non-empty afterwards if `choose` was applied.
         """
         chosen: list[bool] = []
 
@@ -190,7 +192,7 @@ class GradientModel(Model):
         self._centred = CentredHead.of(head, lambda: self.trace(trial).outputs[0][0])
 
     def _by_row(self, found: Any, rows: PassInputs, narrowed: bool) -> Sequence[Tensor]:
-        """In float64, on the host: a large vocabulary's softmax needs the digits."""
+        """Each row's logits (prediction, class), in float64 on the CPU for an exact softmax."""
         if self.task.kind == ANSWER:
             ends = torch.stack([found.start_logits, found.end_logits], 1).cpu().double()
             return [each[:, : len(row)] for each, row in zip(ends, rows.encodings, strict=True)]
@@ -198,7 +200,7 @@ class GradientModel(Model):
             return found.logits.cpu().double()[:, None].unbind()  # type: ignore[no-any-return]
         assert self.task.writes or self.task.kind == TAGGER
         logits = found.logits[0] if narrowed else found.logits[rows.predicting]
-        if rows.encodings[0]["answer"].any():  # With a row for each token, they would fill memory.
+        if rows.encodings[0]["answer"].any():  # An answer's logits would fill memory in float64.
             return logits.float().view(len(rows.encodings), -1, logits.shape[-1]).unbind()  # type: ignore[no-any-return]
         return torch.split(logits.cpu().double(), rows.predicting.sum(-1).tolist())
 
@@ -217,10 +219,10 @@ class GradientModel(Model):
         settings, explanations = spec.settings, list[Explanation | None]()
 
         def one_pass(together: Sequence[Encoding], collector: Collector) -> None:
-            asked = zip(together, objectives[len(explanations) :], strict=False)
-            rows = PassInputs([self.ask(*each, settings) for each in asked])
+            pairs = zip(together, objectives[len(explanations) :], strict=False)
+            rows = PassInputs([self.ask(*each, settings) for each in pairs])
             if not settings.weighting.explains:
-                explanations.append(self._listen(rows, collector))
+                explanations.append(self._plain_attention(rows, collector))
                 return
             with torch.enable_grad():
                 backward, steps = self._prepare(rows, settings), {}
@@ -230,18 +232,18 @@ class GradientModel(Model):
 
         return self._collect(encodings, spec.tensor_heads, spec.layout, one_pass), explanations
 
-    def _listen(self, rows: PassInputs, collector: Collector) -> Explanation:
-        """An answer's plain attention."""
+    def _plain_attention(self, rows: PassInputs, collector: Collector) -> Explanation:
+        """Collect the attention of a prompt and its answer, with no backward pass."""
         outputs: list[Tensor] = []
 
         def run() -> Iterator[Tensor]:
             trace = self.trace(rows, layers=True)
             outputs.extend(trace.outputs[0])
-            return (trace.spread(*layer) for layer in enumerate(trace.attention))
+            return (trace.pad(*layer) for layer in enumerate(trace.attention))
 
         self._forward(rows.encodings, collector, run)
-        (asked,) = rows.questions
-        return Explanation(asked.describe(outputs), asked.objective, None, asked.chances(outputs))
+        (scorer,) = rows.scorers
+        return _explanation(scorer, outputs, None, {})
 
     def _prepare(self, rows: PassInputs, settings: Settings) -> Backward:
         linear = Linearised(partial(self.is_attention, rows), self.device)
@@ -253,16 +255,16 @@ class GradientModel(Model):
     def _score_steps(
         self, spec: NetworkSpec, backward: Backward, score_step: ScoreStep
     ) -> dict[str, Floats]:
-        """Each step's weights are scored and dropped, so that memory holds only one's."""
-        (question,), (outputs,) = backward.rows.questions, backward.trace.outputs
-        encoding = question.sentence.encoding
+        """Attribute each token of an answer in turn. Memory holds one step's weights at a time."""
+        (scorer,), (outputs,) = backward.rows.scorers, backward.trace.outputs
+        encoding = scorer.sentence.encoding
         found: dict[str, list[Floats]] = defaultdict(list)
         for step in range(len(outputs[0])):
             check_halt()
-            read, score = up_to_step(encoding, step), question.step_score(outputs, step)
+            read, score = up_to_step(encoding, step), scorer.step_score(outputs, step)
 
             def one_pass(_: Any, collector: Collector, score: Tensor = score) -> None:
-                backward.weigh([score], collector, again=True)
+                backward.collect([score], collector, again=True)
 
             later = ((0, 0), (0, len(encoding) - len(read)))
             tensors = self._collect([read], spec.tensor_heads, spec.layout, one_pass)
@@ -274,35 +276,28 @@ class GradientModel(Model):
         self, backward: Backward, collector: Collector, steps: dict[str, Floats]
     ) -> list[Explanation | None]:
         rows = backward.rows
-        answered = list(zip(rows.questions, backward.trace.outputs, strict=True))
-        # No sentence sees another, so the sum's gradient holds each one's own.
-        scores = [q.score(out) if len(out[0]) else out[0].sum() for q, out in answered]
-        to_inputs = backward.weigh(scores, collector, again=False)
+        answered = list(zip(rows.scorers, backward.trace.outputs, strict=True))
+        # Sentences are independent, so one backward pass of their summed scores serves all.
+        scores = [each.score(out) if len(out[0]) else out[0].sum() for each, out in answered]
+        to_inputs = backward.collect(scores, collector, again=False)
         with torch.no_grad():
-            norms = rows.fold_nodes(to_inputs.float() * rows.own[..., None].to(to_inputs.device))
+            original = to_inputs.float() * rows.own[..., None].to(to_inputs.device)
+            norms = rows.fold_nodes(original).norm(dim=-1).cpu().numpy()
             return [
-                Explanation(
-                    q.describe(out),
-                    q.objective,
-                    norm[: len(q.sentence.encoding)],
-                    q.chances(out),
-                    steps,
-                )
-                if len(out[0])
-                else None
-                for (q, out), norm in zip(answered, norms.norm(dim=-1).cpu().numpy(), strict=True)
+                _explanation(scorer, out, norm, steps) if len(out[0]) else None
+                for (scorer, out), norm in zip(answered, norms, strict=True)
             ]
 
-    def _check_predictors(self, predicting: Tensor, last_slope: Tensor) -> None:
-        if not self.info.hybrid and (last_slope.abs().amax((1, 3)).cpu()[~predicting] > 0).any():
+    def _check_predictors(self, predicting: Tensor, last_gradient: Tensor) -> None:
+        if not self.info.hybrid and (last_gradient.abs().amax((1, 3)).cpu()[~predicting] > 0).any():
             raise SentenceError(
                 f"{self.name} does not predict from its {self.task.predictor} token, as attnflow "
                 "expects of it"
             )
 
     @contextmanager
-    def _any_batch(self) -> Iterator[None]:
-        """A decoder's classifier refuses a batch unless some id means padding, even with none."""
+    def _with_pad_id(self) -> Iterator[None]:
+        """A decoder's classifier refuses any batch, even unpadded, without a `pad_token_id`."""
         config = self.network.config
         padding = getattr(config, "pad_token_id", None)
         config.pad_token_id = -1 if padding is None else padding
@@ -310,3 +305,13 @@ class GradientModel(Model):
             yield
         finally:
             config.pad_token_id = padding
+
+
+def _explanation(
+    scorer: PredictionScorer, outputs: list[Tensor], norms: Floats | None, steps: dict[str, Floats]
+) -> Explanation:
+    prediction = scorer.describe(outputs)
+    norms = None if norms is None else norms[: len(scorer.sentence.encoding)]
+    return Explanation(
+        prediction, scorer.objective, norms, scorer.token_probabilities(outputs), steps
+    )

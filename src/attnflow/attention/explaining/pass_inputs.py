@@ -1,7 +1,7 @@
-"""The rows of one pass, and how they map to its sentences.
+"""The input rows of one forward pass, and how they map back to its sentences.
 
-A token that a long word adds counts as the position that predicts the word: what it reads, that
-position reads. As a key it is no part of the text, and has no edges.
+A label of several tokens adds tokens to a row. As a query, an added token counts towards the
+position that predicts the label. As a key it is no part of the text, and has no edges.
 """
 
 from collections.abc import Sequence
@@ -12,39 +12,39 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnflow.attention.explaining.question import Question
+from attnflow.attention.explaining.scorer import PredictionScorer
 
 
 class PassInputs:
-    def __init__(self, questions: Sequence[Question]) -> None:
-        self.questions = questions
-        self._rows = [row for question in questions for row in question.rows]
+    def __init__(self, scorers: Sequence[PredictionScorer]) -> None:
+        self.scorers = scorers
+        self._rows = [row for scorer in scorers for row in scorer.rows]
         self.encodings = [row.encoding for row in self._rows]
         self.width = max(map(len, self.encodings))
-        self._length = max(len(question.sentence.encoding) for question in questions)
-        self.sentences = np.repeat(range(len(questions)), [len(q.rows) for q in questions])
+        self._length = max(len(scorer.sentence.encoding) for scorer in scorers)
+        self.sentences = np.repeat(range(len(scorers)), [len(scorer.rows) for scorer in scorers])
         self.predicting = torch.from_numpy(self._padded([row.predicting for row in self._rows]))
-        # For each row's position: whether it is the sentence's own, and the sentence's position.
+        # Both (row, position): whether the token is the sentence's, and its position there.
         self.own = torch.from_numpy(self._padded([~row.added for row in self._rows]))
-        self.places = self.own.cumsum(-1) - 1
-        self._plain = not any(row.added.any() for row in self._rows)
+        self.positions = self.own.cumsum(-1) - 1
+        self._nothing_added = not any(row.added.any() for row in self._rows)
 
     def by_sentence(self, outputs: Sequence[Tensor]) -> list[list[Tensor]]:
         each = iter(outputs)
-        return [list(islice(each, len(question.rows))) for question in self.questions]
+        return [list(islice(each, len(scorer.rows))) for scorer in self.scorers]
 
     def fold_nodes(self, values: Tensor) -> Tensor:
         """From (row, position, ...) to (sentence, position, ...), by adding up."""
-        if self._plain:
+        if self._nothing_added:
             return values
-        index = torch.from_numpy(self.sentences)[:, None] * self._length + self.places
-        folded = values.new_zeros((len(self.questions) * self._length, *values.shape[2:]))
+        index = torch.from_numpy(self.sentences)[:, None] * self._length + self.positions
+        folded = values.new_zeros((len(self.scorers) * self._length, *values.shape[2:]))
         folded.index_add_(0, index.flatten().to(values.device), values.flatten(0, 1))
         return folded.view(-1, self._length, *values.shape[2:])
 
     def fold_edges(self, weights: Tensor) -> Tensor:
         """From (row, head, query, key) to (sentence, head, query, key)."""
-        if self._plain:
+        if self._nothing_added:
             return weights
         keys = (~self.own).byte().argsort(stable=True)[:, None, None, : self._length]
         own = weights * self.own[:, None, None].to(weights.device)

@@ -1,4 +1,4 @@
-"""An encoder-decoder, as a model over one list of tokens. The class `Sides` has its layers."""
+"""An encoder-decoder, as one model over source and decoder tokens. `Sides` maps its layers."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -24,10 +24,6 @@ def with_head(network: Any, info: ModelInfo, name: str, tokenizer: Any) -> Gradi
 class TwoSidedModel(GradientModel):
     """The rows of a pass are variants of one sentence, so none is padded."""
 
-    def __init__(self, network: Any, info: ModelInfo, name: str, tokenizer: Any) -> None:
-        self.network = network
-        super().__init__(network, info, name, tokenizer)
-
     def trace(
         self,
         rows: PassInputs,
@@ -45,34 +41,38 @@ class TwoSidedModel(GradientModel):
             for table in set(tables):
                 stack.enter_context(table.register_forward_hook(lambda *_: next(parts)))
             stack.enter_context(self._only_logits(lambda states: states[predicting][None]))
-            found = self._both(source, decoded, layers)
+            found = self._run_both_sides(source, decoded, layers)
         outputs = rows.by_sentence(self._by_row(found, rows, narrowed=True))
         if not layers:
-            return Trace(outputs, embedded, (), (), {}, self.places(rows))
-        below, above = found.encoder_hidden_states[1:], found.decoder_hidden_states[1:]
-        after = dict(enumerate(below)) | {len(below) + 2 * n + 1: x for n, x in enumerate(above)}
-        attention = self._blocks(found, rows.encodings)
-        return Trace(outputs, embedded, attention, (), after, self.places(rows))
+            return Trace(outputs, embedded, (), (), {}, self.layer_spans(rows))
+        encoder_states = found.encoder_hidden_states[1:]
+        decoder_states = found.decoder_hidden_states[1:]
+        after = dict(enumerate(encoder_states))
+        after |= {len(encoder_states) + 2 * n + 1: x for n, x in enumerate(decoder_states)}
+        attention = self._attention_blocks(found, rows.encodings)
+        return Trace(outputs, embedded, attention, (), after, self.layer_spans(rows))
 
-    def places(self, rows: PassInputs) -> list[tuple[range, range]]:
-        return self._places(rows.encodings[0])
+    def layer_spans(self, rows: PassInputs) -> list[tuple[range, range]]:
+        return self._spans_of(rows.encodings[0])
 
-    def _places(self, encoding: Encoding) -> list[tuple[range, range]]:
+    def _spans_of(self, encoding: Encoding) -> list[tuple[range, range]]:
         n_source = int((~encoding["decoded"]).sum())
         positions = {False: range(n_source), True: range(n_source, len(encoding))}
         sides = Sides.of(self.info.n_layers, self.info.encoder_layers or 0)
         return [(positions[queries], positions[keys]) for queries, keys in zip(*sides, strict=True)]
 
-    def _reading(self, prompt: Encoding) -> tuple[Callable[..., Any], Tensor]:
+    def _generation_inputs(self, prompt: Encoding) -> tuple[Callable[..., Any], Tensor]:
         source, opening = self._ids([prompt])
         run = partial(self.network, encoder_outputs=self._stack(source, return_dict=True))
         return lambda ids, **more: run(decoder_input_ids=ids, **more), opening
 
     @torch.inference_mode()
     def _run(self, encodings: Sequence[Encoding]) -> Sequence[Tensor]:
-        blocks = self._blocks(self._both(*self._ids(encodings), layers=True), encodings)
+        blocks = self._attention_blocks(
+            self._run_both_sides(*self._ids(encodings), layers=True), encodings
+        )
         length, squares = len(encodings[0]), []
-        for block, (queries, keys) in zip(blocks, self._places(encodings[0]), strict=True):
+        for block, (queries, keys) in zip(blocks, self._spans_of(encodings[0]), strict=True):
             squares.append(block.new_zeros((*block.shape[:2], length, length)))
             squares[-1][..., queries.start : queries.stop, keys.start : keys.stop] = block
         return squares
@@ -81,16 +81,16 @@ class TwoSidedModel(GradientModel):
         ids, decoded = self._inputs(encodings)["input_ids"], torch.tensor(encodings[0]["decoded"])
         return ids[:, ~decoded], ids[:, decoded]
 
-    def _both(self, source: Tensor, decoded: Tensor, layers: bool) -> Any:
+    def _run_both_sides(self, source: Tensor, decoded: Tensor, layers: bool) -> Any:
         wanted = {"output_attentions": layers, "output_hidden_states": layers}
         return self.network(
             input_ids=source, decoder_input_ids=decoded, **wanted, use_cache=False, return_dict=True
         )
 
-    def _blocks(self, found: Any, encodings: Sequence[Encoding]) -> list[Tensor]:
+    def _attention_blocks(self, found: Any, encodings: Sequence[Encoding]) -> list[Tensor]:
         pairs = zip(found.decoder_attentions, found.cross_attentions, strict=True)
         blocks = [*found.encoder_attentions, *chain.from_iterable(pairs)]
-        expected = [(self.info.n_heads, len(q), len(k)) for q, k in self._places(encodings[0])]
+        expected = [(self.info.n_heads, len(q), len(k)) for q, k in self._spans_of(encodings[0])]
         if [block.shape[1:] for block in blocks] != expected:
             self._refuse("attention of other shapes than an encoder's and a decoder's")
         return blocks

@@ -31,7 +31,7 @@ def _wide(value: Any) -> Any:
 
 
 def _keep(saved: Tensor) -> Any:
-    """For the backward pass: a weight as it was, and the view of it that was used."""
+    """Save the 16-bit weight and the view's geometry for backward, not the float32 copy."""
     source = getattr(saved if saved._base is None else saved._base, "narrow_source", None)
     if source is None:
         return saved.detach()

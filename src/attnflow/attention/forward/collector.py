@@ -27,7 +27,7 @@ class Collector:
             torch.tril_indices(longest, longest, device=out.device) if layout.triangular else None
         )
         self._missing = set(range(layout.n_layers))
-        self._unconserved = set(self._missing if layout.conserved else ())
+        self._missing_residuals = set(self._missing if layout.conserved else ())
         self._looks_ahead = torch.zeros((), dtype=torch.bool, device=out.device)
 
     def add(self, layer: int, weights: torch.Tensor) -> None:
@@ -46,14 +46,14 @@ class Collector:
         self._missing.remove(layer)
 
     def add_residuals(self, layer: int, residuals: torch.Tensor) -> None:
-        """A conserved layout also takes these: (sentence, position)."""
+        """For relevance, store the residual stream's part: (sentence, position)."""
         for rows, length, block in self._blocks:
             block[:, :, layer, -length:].copy_(residuals[rows, :length])
-        self._unconserved.remove(layer)
+        self._missing_residuals.remove(layer)
 
     def check(self) -> None:
-        """Apart from `add`, which would have to wait for the device at every layer."""
-        if missing := self._missing | self._unconserved:
+        """Separate from `add`, where reading the flag would synchronise the GPU at every layer."""
+        if missing := self._missing | self._missing_residuals:
             raise SentenceError(f"the model gave no weights for layer {min(missing)}")
         if self._looks_ahead:
             raise SentenceError("the model was taken for a decoder, but attends to later tokens")

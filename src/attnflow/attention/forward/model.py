@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import numpy as np
 import torch
 
-from attnflow.attention.checkpoints.model_info import ModelInfo, self_attending
+from attnflow.attention.checkpoints.model_info import ModelInfo, attention_stack
 from attnflow.attention.devices import full_precision, is_broken, is_out_of_memory, release_memory
 from attnflow.attention.forward.collector import Collector
 from attnflow.attention.forward.taps import Taps, find_taps, tapping
@@ -31,10 +31,10 @@ Result = TypeVar("Result")
 
 
 class Explanation(NamedTuple):
-    """What the model's trained head gives for a sentence, besides the weights."""
+    """What the task head gives for a sentence, besides the edge weights."""
 
     prediction: Prediction
-    objective: Objective  # with its label settled
+    objective: Objective  # with its label filled in
     gradient_norms: Floats | None  # of each token's embedding
     probabilities: Floats | None = None  # of an answer's tokens
     steps: Mapping[str, Floats] = {}  # by method: (head, step, token)
@@ -45,27 +45,27 @@ ScoreStep = Callable[[NetworkSpec, Floats, Encoding], Mapping[str, Floats]]
 
 
 class Model:
-    """A network in evaluation mode, with eager attention. What it gives is in float32."""
+    """A network in evaluation mode, with eager attention. Its results are in float32."""
 
     def __init__(self, network: Any, info: ModelInfo, name: str) -> None:
-        self._stack, self.info, self.name = self_attending(network), info, name
+        self._stack, self.info, self.name = attention_stack(network), info, name
         self.embeddings = self._stack.get_input_embeddings()
         self.device: torch.device = self.embeddings.weight.device
         self._devices = {weight.device for weight in self._stack.parameters() if not weight.is_meta}
         self.dtype: torch.dtype = self.embeddings.weight.dtype
-        self._pads, self._taps = True, Taps()
-        self._pads = self._probe()
+        self._can_pad, self._taps = True, Taps()
+        self._can_pad = self._probe()
         self._tap_layers()
 
     def attend(
         self, encodings: Sequence[Encoding], heads: Sequence[int], layout: Layout | None = None
     ) -> Floats:
-        """A row for each head, by default with whole matrices. `encodings` are ordered by length.
+        """Attention as (head, `layout`), by default in full matrices. Order inputs by length.
 
         Raises `SentenceError` if these sentences may be to blame, as when memory runs out, and
         `ModelError` if the model or its device no longer works.
         """
-        return self.guarded(lambda: self._attend(encodings, heads, layout))
+        return self.run_or_diagnose(lambda: self._collect(encodings, heads, layout))
 
     def weigh(
         self,
@@ -74,7 +74,7 @@ class Model:
         objectives: Sequence[Objective] = (),
         score_step: ScoreStep | None = None,
     ) -> tuple[Floats, list[Explanation | None]]:
-        """The weights of a run's edges, laid out and raising as in `attend`: here, attention."""
+        """A run's edge weights, here plain attention. Layout and errors are as in `attend`."""
         return self.attend(encodings, spec.tensor_heads, spec.layout), [None] * len(encodings)
 
     def with_answer(self, prompt: Tokenized, settings: Settings) -> Tokenized:
@@ -87,23 +87,19 @@ class Model:
         """The model's own answer, under `--generate`. It raises as `attend` does."""
         raise NotImplementedError
 
-    def sentences(self, tensors: Floats, encodings: Sequence[Encoding]) -> list[Floats]:
-        """Each sentence's (head, layer, query, key), from tensors in the default layout."""
-        return Layout(self.info.n_layers).sentences(tensors, encodings)
-
     def speed_up(self) -> None:
-        """Change the network for good. It gives the same attention, outputs and gradients."""
+        """Optimise the network in place. Its attention, outputs and gradients stay the same."""
         for layers in self._stack.modules():
             for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
                 layer.register_forward_pre_hook(check_halt)
         probe, heads = [self._probe_tokens()], range(self.info.n_heads)
-        drop_unused_layers(self._stack, lambda: self._attend(probe, heads))
+        drop_unused_layers(self._stack, lambda: self._collect(probe, heads))
         if self.device.type == "cpu" and self.dtype == torch.float32:
-            pack_linear_layers(self._stack, lambda: self._attend(probe, heads))
+            pack_linear_layers(self._stack, lambda: self._collect(probe, heads))
         self._probe()
 
-    def guarded(self, work: Callable[[], Result]) -> Result:
-        """Do work with the network, at full precision, and raise as `attend` does."""
+    def run_or_diagnose(self, work: Callable[[], Result]) -> Result:
+        """Run `work` at full precision. If it fails, blame the device, model or sentences."""
         try:
             with full_precision(self.device):
                 return work()
@@ -114,40 +110,35 @@ class Model:
                 reason = first_line(error)
             else:
                 reason = f"the model raised {type(error).__name__}: {first_line(error)}"
-        # Out here, the traceback no longer holds the tensors.
+        # Outside `except`, the traceback no longer keeps the tensors alive.
         release_memory(self.device)
         if any(map(is_broken, self._devices)):
             raise DeviceError(f"{self.device} no longer works in this process: {reason}.")
         self._probe()
         raise SentenceError(reason)
 
-    def _attend(
-        self, encodings: Sequence[Encoding], heads: Sequence[int], layout: Layout | None = None
-    ) -> Floats:
-        return self._collect(encodings, heads, layout, self._forward)
-
     @torch.inference_mode(False)  # A backward pass could not write to a tensor made in that mode.
     def _collect(
         self,
         encodings: Sequence[Encoding],
         heads: Sequence[int],
-        layout: Layout | None,
-        one_pass: Callable[[Sequence[Encoding], Collector], None],
+        layout: Layout | None = None,
+        one_pass: Callable[[Sequence[Encoding], Collector], None] | None = None,
     ) -> Floats:
         layout, passes = layout or Layout(self.info.n_layers), list(self._passes(encodings))
         sizes = [layout.size([len(each) for each in together]) for together in passes]
         out = torch.empty((len(heads), sum(sizes)), dtype=torch.float32, device=self.device)
         for together, part in zip(passes, torch.split(out, sizes, dim=1), strict=True):
-            one_pass(together, collector := Collector(part, together, heads, layout))
+            collector = Collector(part, together, heads, layout)
+            (one_pass or self._forward)(together, collector)
             collector.check()
         return out.cpu().numpy()
 
     def _passes(self, encodings: Sequence[Encoding]) -> Iterator[Sequence[Encoding]]:
         start = 0
         for index, encoding in enumerate(encodings):
-            full = (
-                self.device.type == "cpu" and (index + 1 - start) * len(encoding) > _CPU_PASS_TOKENS
-            )
+            n_tokens = (index + 1 - start) * len(encoding)
+            full = self.device.type == "cpu" and n_tokens > _CPU_PASS_TOKENS
             if index > start and (full or not self.may_pad(len(encodings[start]), len(encoding))):
                 yield encodings[start:index]
                 start = index
@@ -156,7 +147,7 @@ class Model:
     def may_pad(self, length: int, width: int) -> bool:
         """Whether a sentence has the same attention when it is padded to that width."""
         switches = length <= (self.info.rope_switch or 0) < width
-        return length == width or (self._pads and not switches)
+        return length == width or (self._can_pad and not switches)
 
     @torch.inference_mode()
     def _forward(
@@ -169,7 +160,7 @@ class Model:
 
         def take(attention: torch.Tensor) -> None:
             self._check_shape(attention, encodings)
-            collector.add(next(numbers), _widen(attention))
+            collector.add(next(numbers), _to_float32(attention))
 
         with tapping(self._taps, take):
             layers = run() if run else self._run(encodings)
@@ -204,9 +195,8 @@ class Model:
         }
 
     def _layers(self, outputs: Any, encodings: Sequence[Encoding]) -> Sequence[torch.Tensor]:
-        layers = [
-            layer for layer in getattr(outputs, "attentions", None) or () if layer is not None
-        ]
+        attentions = getattr(outputs, "attentions", None) or ()
+        layers = [layer for layer in attentions if layer is not None]
         if len(layers) != self.info.n_layers:
             self._refuse(f"attention for {len(layers)} of its {self.info.n_layers} layers")
         for layer in layers:
@@ -225,17 +215,17 @@ class Model:
         )
 
     def _tap_layers(self) -> None:
-        """Unless that changes the attention, as it would if one layer read another's."""
+        """Take attention by hooks, unless that changes it, as when a layer reads another's."""
         probe, heads = [self._probe_tokens()], range(self.info.n_heads)
-        expected = self._attend(probe, heads)
+        expected = self._collect(probe, heads)
         self._taps = find_taps(self._stack, lambda: self._run(probe))
         with suppress(Exception):
-            if np.allclose(self._attend(probe, heads), expected, rtol=0, atol=self._rounding):
+            if np.allclose(self._collect(probe, heads), expected, rtol=0, atol=self._tolerance):
                 return
         self._taps = {}
 
     @property
-    def _rounding(self) -> float:
+    def _tolerance(self) -> float:
         return max(2e-5, 4 * torch.finfo(self.dtype).eps)
 
     def _probe_tokens(self, length: int = 7) -> Encoding:
@@ -249,8 +239,8 @@ class Model:
         tokens, heads = self._probe_tokens(), range(self.info.n_heads)
         try:
             with full_precision(self.device):
-                alone = self._attend([tokens[:3]], heads)
-                padded = self._attend([tokens[:3], tokens], heads)
+                alone = self._collect([tokens[:3]], heads)
+                padded = self._collect([tokens[:3], tokens], heads)
         except ModelError:
             raise
         except Exception as error:
@@ -258,17 +248,17 @@ class Model:
                 f"{self.name} does not run on {self.device}: {first_line(error)}. Choose another "
                 "--model or --device."
             ) from error
-        # No softmax gives these; a banded matrix that happens to be square might.
+        # No softmax gives such values, but a banded matrix that happens to be square might.
         if (alone < 0).any() or (alone.reshape(-1, 3).sum(-1) > 1.001).any():
             raise ModelError(
                 f"{self.name} returns attention that is not a distribution; choose another --model."
             )
-        return bool(np.allclose(alone, padded[:, : alone.shape[1]], rtol=0, atol=self._rounding))
+        return bool(np.allclose(alone, padded[:, : alone.shape[1]], rtol=0, atol=self._tolerance))
 
 
-def _widen(attention: torch.Tensor) -> torch.Tensor:
-    """In float32. A row that rounding took off a sum of 1 is scaled back to it, or else the
-    rounding would choose between cuts that tie.
+def _to_float32(attention: torch.Tensor) -> torch.Tensor:
+    """Convert to float32. A row that sums to 1 within rounding is scaled to exactly 1, or else
+    rounding errors would choose between minimum cuts that tie.
     """
     if attention.dtype == torch.float32:
         return attention

@@ -1,4 +1,4 @@
-"""Taking each layer's attention as it is made. transformers would keep them all to the end."""
+"""Hooks that take each layer's attention at once. transformers would keep all to the end."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-# The modules that make attention, each with the place of it among its outputs.
+# The modules that compute attention, each with the index of the attention among its outputs.
 Taps = dict[nn.Module, int]
 
 
 def find_taps(stack: nn.Module, attend: Callable[[], Sequence[torch.Tensor]]) -> Taps:
-    """By watching where the layers that `attend` returns first appear. Empty if any does not."""
-    makers: dict[int, tuple[nn.Module, int, Any]] = {}  # Holding each part keeps its id its own.
+    """Find the module that first outputs each of `attend`'s tensors; empty if one has none."""
+    makers: dict[int, tuple[nn.Module, int, Any]] = {}  # Holds each part, so no id is reused.
 
     def note(module: nn.Module, inputs: Any, outputs: Any) -> None:
         for place, part in enumerate(outputs if type(outputs) is tuple else ()):
@@ -29,7 +29,7 @@ def find_taps(stack: nn.Module, attend: Callable[[], Sequence[torch.Tensor]]) ->
 
 @contextmanager
 def tapping(taps: Taps, take: Callable[[torch.Tensor], None]) -> Iterator[None]:
-    """Hand this thread's attention to `take`. The model gets NaN that fills no memory instead."""
+    """Pass this thread's attention to `take`. The model gets a NaN view that uses no memory."""
     thread = get_ident()
 
     def divert(module: nn.Module, inputs: Any, outputs: Any) -> Any:

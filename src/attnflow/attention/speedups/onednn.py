@@ -11,8 +11,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 from transformers.pytorch_utils import Conv1D
 
-# oneDNN and PyTorch keep the code for 1,024 shapes, which takes 500 MB, and nearly every pass has
-# shapes of its own. Both read these at their first use.
+# By default oneDNN and PyTorch cache kernels for 1,024 shapes (500 MB), and nearly every pass has
+# new shapes. Both read these variables at their first use.
 for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_variable, "32")
 
@@ -27,7 +27,7 @@ class _PackedLinear(nn.Module):
 
     @cached_property
     def transposed(self) -> "_PackedLinear":
-        """A packed layer has no gradient. Its inputs' gradient is the layer of its transpose."""
+        """Packed weights have no autograd. The transposed layer computes the input gradient."""
         return _PackedLinear(self.weight.to_dense().T, None)
 
     def forward(self, inputs: torch.Tensor) -> Any:
@@ -38,25 +38,25 @@ class _PackedLinear(nn.Module):
 
 @wrap_torch_function(lambda inputs, layer, bias: (inputs,))
 def packed_linear(inputs: torch.Tensor, layer: _PackedLinear, bias: torch.Tensor | None) -> Any:
-    """A `TorchFunctionMode` sees it, and its bias, as it sees `linear`."""
+    """Wrapped so that a `TorchFunctionMode` sees this call and its bias, as with `linear`."""
     # With more axes, oneDNN would give a view, which a model could then not change in place.
-    rows = _TwoWay.apply(inputs.reshape(-1, inputs.shape[-1]), layer)  # type: ignore[no-untyped-call]
+    rows = _DifferentiableLinear.apply(inputs.reshape(-1, inputs.shape[-1]), layer)  # type: ignore[no-untyped-call]
     return rows.view(*inputs.shape[:-1], rows.shape[-1])
 
 
-class _TwoWay(torch.autograd.Function):
+class _DifferentiableLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: torch.Tensor, layer: _PackedLinear) -> Any:
         context.layer = layer
         return layer.forward(inputs)
 
     @staticmethod
-    def backward(context: Any, *slopes: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return context.layer.transposed.forward(slopes[0].contiguous()), None
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return context.layer.transposed.forward(gradients[0].contiguous()), None
 
 
 class _OtherUses(TorchFunctionMode):
-    """Notes the weights that go into anything but a linear layer's own product, as in Mamba."""
+    """Records the parameters that are used outside a linear layer's product, as in Mamba."""
 
     def __init__(self) -> None:
         self.weights: set[int] = set()

@@ -1,4 +1,4 @@
-"""Leaving out the work that comes after the last attention: a seventh of DistilBERT's."""
+"""Skipping the layers after the last attention, which are a seventh of DistilBERT's work."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -26,7 +26,7 @@ def attention_only() -> Iterator[None]:
 
 
 class _Unused(nn.Module):
-    """It gives NaN, so if any attention did depend on it, that sentence would fail in the open."""
+    """A skipped layer. It returns NaN, so any attention that depends on it fails visibly."""
 
     def __init__(self, layer: nn.Module, width: int) -> None:
         super().__init__()
@@ -43,7 +43,7 @@ class _Unused(nn.Module):
 
 
 def drop_unused_layers(network: nn.Module, attend: Callable[[], Floats]) -> None:
-    """Have `attention_only` skip linear layers, from the last, while `attend` gives the same."""
+    """Make `attention_only` skip the last linear layers, as far as `attend` is unchanged."""
     called: list[tuple[str, int]] = []
 
     def note(name: str, layer: nn.Module, inputs: Any, outputs: torch.Tensor) -> None:

@@ -9,7 +9,7 @@ from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from attnflow.attention.tokenizing.chat_tracing import Places, mark
+from attnflow.attention.tokenizing.chat_tracing import MessageSpans, placeholder
 from attnflow.attention.tokenizing.next_words import Span
 from attnflow.core.options.settings import Settings
 from attnflow.core.options.template_options import template_variables
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _TODAY = date(2025, 1, 1)
 _ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _ANSWER = "\ue002answer"
-_SHORTEST_MARKER = 6  # A template's own text that is shorter could stand in any message.
+_SHORTEST_MARKER = 6  # Shorter template text could occur in any message by chance.
 
 Messages = list[dict[str, Any]]
 
@@ -39,12 +39,10 @@ class Templated(NamedTuple):
 class _Template:
     def __init__(self, source: str) -> None:
         self.source = _ASKS_THE_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), source)
-        self.words = frozenset(re.findall(r"\w+", source))  # The names that it may read.
+        self.words = frozenset(re.findall(r"\w+", source))  # Includes every variable that it reads.
 
 
 class Chat:
-    """Its methods raise `SentenceError` with the reason why a sentence fails."""
-
     def __init__(self, backend: Any, settings: Settings) -> None:
         try:
             source = backend.get_chat_template()
@@ -65,7 +63,7 @@ class Chat:
             )
 
     def encode(self, record: Record, *, answered: bool = False) -> Templated:
-        """Up to where the model would write or, if it is `answered`, where that answer stands."""
+        """Tokenize up to where the model would generate or, if `answered`, the answer begins."""
         extras: ChatExtras = json.loads(record.chat or "{}")
         turns = record.turns or (Turn("user", 0, len(record.text)),)
         others = extras.get("messages") or [{}] * len(turns)
@@ -74,15 +72,15 @@ class Chat:
             for (role, start, end), more in zip(turns, others, strict=True)
         ]
         # Empty content stays empty, since a template may ask whether there is any.
-        marked = [m | {"content": m["content"] and mark(n)} for n, m in enumerate(messages)]
+        marked = [m | {"content": m["content"] and placeholder(n)} for n, m in enumerate(messages)]
         variables = self._variables_for(extras, messages)
         continues = extras.get("continues", False)
         (text, gap), (frame, _) = (
             self._prompt(each, variables, continues, answered) for each in (messages, marked)
         )
-        places = Places(text, frame, record.text, turns)
+        message_spans = MessageSpans(text, frame, record.text, turns)
         (pieces,) = self._backend([text], add_special_tokens=False, verbose=False).encodings
-        spans, roles = places.trace(pieces.offsets)
+        spans, roles = message_spans.trace(pieces.offsets)
         if continues:
             self._warn(
                 "A conversation ends in the assistant's message, so the model continues that "
@@ -96,25 +94,27 @@ class Chat:
         return Templated(text, gap, pieces.ids, spans, roles)
 
     def _variables_for(self, extras: ChatExtras, messages: Messages) -> dict[str, Any]:
-        """The user's options, with those of the record's tools and documents that are read."""
+        """The user's template options, plus the tools and documents that the template uses."""
         given = {name: extras.get(name) for name in ("tools", "documents")}
         given = {name: value for name, value in given.items() if value}
-        read = self._template(self._variables | given).words
+        known_names = self._template(self._variables | given).words
         calls = ["tool_calls"] * any("tool_calls" in message for message in messages)
-        for name in sorted({*given, *calls} - read):
+        for name in sorted({*given, *calls} - known_names):
             self._warn(f"The chat template ignores `{name}`, so the model does not read them.")
-        return self._variables | {name: value for name, value in given.items() if name in read}
+        return self._variables | {
+            name: value for name, value in given.items() if name in known_names
+        }
 
     def _prompt(
         self, messages: Messages, variables: dict[str, Any], continues: bool, answered: bool
     ) -> tuple[str, str | None]:
-        """The text that the model goes on from, and the gap before an answer."""
+        """The text that the model continues, and any whitespace between that and an answer."""
         if continues:
             return self._render(messages, variables, continue_final_message=True), None
         prompt = self._render(messages, variables, add_generation_prompt=True)
         if not answered:
             return prompt, ""
-        # A reasoning model's template opens a finished answer otherwise than one to come.
+        # A reasoning model's template may open a finished answer differently from a new one.
         whole = self._render([*messages, {"role": ASSISTANT, "content": _ANSWER}], variables)
         if _ANSWER not in whole:
             raise SentenceError("the chat template leaves out its answer")
@@ -146,11 +146,11 @@ class Chat:
     def _markers(self) -> list[str]:
         """What the template puts around a message: its special tokens, and its closing text."""
         with suppress(SentenceError):
-            alone = [{"role": "user", "content": mark(0)}]
+            alone = [{"role": "user", "content": placeholder(0)}]
             frame = self._render(alone, self._variables, add_generation_prompt=True)
             added = self._backend.added_tokens_decoder.values()
             markers = [each.content for each in added if each.special and each.content in frame]
-            closing = frame.rpartition(mark(0))[2].strip()
+            closing = frame.rpartition(placeholder(0))[2].strip()
             return markers + [closing] * (len(closing) >= _SHORTEST_MARKER)
         return []
 

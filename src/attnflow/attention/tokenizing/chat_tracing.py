@@ -1,7 +1,7 @@
 """Tracing the tokens of a templated conversation back to its messages.
 
-The template is applied twice: to the messages, and to short marks in their place. What stands
-between the marks is the template's own text, and the rest of the real result is the messages'.
+The template is applied twice: to the messages, and to short placeholders for them. The text between
+the placeholders is the template's own, and the rest of the real result comes from the messages.
 """
 
 import json
@@ -15,79 +15,75 @@ from attnflow.core.text.answers import TEMPLATE
 from attnflow.core.text.records import Turn
 from attnflow.errors import SentenceError
 
-_MARK = re.compile("\ue000([0-9]+)\ue001")
+_PLACEHOLDER = re.compile("\ue000([0-9]+)\ue001")
+_REWRITTEN = (
+    "the chat template rewrites its text, so words cannot be traced; take out what it changes, "
+    "such as a <think> block"
+)
 
 
-def mark(number: int) -> str:
-    """Stands for a message's content, in characters that no text has."""
+def placeholder(number: int) -> str:
+    """A placeholder for a message's content, in private-use characters that no text has."""
     return f"\ue000{number}\ue001"
 
 
-class _Place(NamedTuple):
-    """Where a message's content stands in the templated text."""
-
+class _MessageSpan(NamedTuple):
     start: int
     role: str
     sources: Sequence[int]  # For each of its characters there, the offset in the record's text.
 
 
-class Places:
-    def __init__(self, templated: str, marked: str, own: str, turns: Sequence[Turn]) -> None:
-        """`own` is the record's text, in which the `turns` stand."""
-        opening, *rest = _MARK.split(marked)
+class MessageSpans:
+    def __init__(
+        self, templated: str, marked: str, record_text: str, turns: Sequence[Turn]
+    ) -> None:
+        opening, *rest = _PLACEHOLDER.split(marked)
         filled = {n for n, turn in enumerate(turns) if turn.start < turn.end}
         if lost := filled - set(map(int, rest[::2])):
             raise SentenceError(f"the chat template leaves out its {turns[min(lost)].role} message")
-        self._own, self._places, at = own, list[_Place](), len(opening)
+        self._record_text, self._spans, at = record_text, list[_MessageSpan](), len(opening)
         if not templated.startswith(opening):
-            raise _rewritten()
+            raise SentenceError(_REWRITTEN)
         for number, after in zip(rest[::2], rest[1::2], strict=True):
             turn = turns[int(number)]
             forms = (
-                form for form in _forms(own, turn) if templated.startswith(form[0] + after, at)
+                form
+                for form in _forms(record_text, turn)
+                if templated.startswith(form[0] + after, at)
             )
             if not (form := next(forms, None)):
-                raise _rewritten()
+                raise SentenceError(_REWRITTEN)
             written, sources = form
-            self._places += [_Place(at, turn.role, sources)] * bool(written)
+            self._spans += [_MessageSpan(at, turn.role, sources)] * bool(written)
             at += len(written) + len(after)
         if at != len(templated):
-            raise _rewritten()
+            raise SentenceError(_REWRITTEN)
 
     def trace(self, offsets: Iterable[Span]) -> tuple[list[Span | None], list[str]]:
-        """Each token's span in the record's text, and its role. The template's have no span."""
-        starts = [place.start for place in self._places]
+        """Each token's span in the record's text, and its role. Template tokens have no span."""
+        starts = [message.start for message in self._spans]
         spans: list[Span | None] = []
         roles = []
         for start, end in offsets:
             span, role = None, TEMPLATE
             if index := bisect_left(starts, end):
-                shift, own_role, sources = self._places[index - 1]
+                shift, message_role, sources = self._spans[index - 1]
                 first, stop = max(start - shift, 0), min(end - shift, len(sources))
                 if first < stop:
-                    span, role = (
-                        trimmed(self._own, (sources[first], sources[stop - 1] + 1)),
-                        own_role,
-                    )
+                    span = trimmed(self._record_text, (sources[first], sources[stop - 1] + 1))
+                    role = message_role
                 elif first == stop < len(sources):  # A token of bare space, with no width.
-                    span, role = (sources[first], sources[first]), own_role
+                    span, role = (sources[first], sources[first]), message_role
             spans.append(span)
             roles.append(role)
         return spans, roles
 
 
-def _forms(own: str, turn: Turn) -> Iterator[tuple[str, Sequence[int]]]:
+def _forms(record_text: str, turn: Turn) -> Iterator[tuple[str, Sequence[int]]]:
     """How a template may write a message: as it is, trimmed, or (a tool's result) within JSON."""
-    whole = own[turn.start : turn.end]
+    whole = record_text[turn.start : turn.end]
     for kept in (whole, whole.rstrip(), whole.lstrip(), whole.strip()):
         start = turn.start + whole.index(kept)
         yield kept, range(start, start + len(kept))
     escaped = [json.dumps(character, ensure_ascii=False)[1:-1] for character in whole]
     yield "".join(escaped), [n for n, each in enumerate(escaped, turn.start) for _ in each]
-
-
-def _rewritten() -> SentenceError:
-    return SentenceError(
-        "the chat template rewrites its text, so words cannot be traced; take out what it "
-        "changes, such as a <think> block"
-    )

@@ -1,4 +1,4 @@
-"""From a label as people type it to the outputs of the model that it means."""
+"""Turning a typed label into the class numbers, token ids or positions that it means."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,8 +23,6 @@ Encode = Callable[[Record], tuple[list[int], list[Any]]]
 
 
 class Labels:
-    """Its methods raise `SentenceError` with the reason why a sentence fails."""
-
     def __init__(
         self,
         task: Task,
@@ -62,10 +60,10 @@ class Labels:
             count = 1 if self._task.pooled else len(positions)
             return Choice(self._task.labels[number], (number,) * count)
         if self._task.kind == ANSWER:
-            return Choice(name, _answer(name, record, pieces))
+            return Choice(name, _answer_span(name, record, pieces))
         written = None
         if self._task.kind == CAUSAL:
-            before = self._before(name, record, pieces, positions)
+            before = self._prefix(name, record, pieces, positions)
             written = name if name in self._control else as_written(before, name)
             ids, _ = following(self._backend, before, "", written)
         else:
@@ -80,7 +78,7 @@ class Labels:
         check_one_rope(self._info.rope_switch, len(pieces.tokens), n_added)
         return Choice(name, tuple(ids), written)
 
-    def _before(self, word: str, record: Record, pieces: Tokenized, positions: list[int]) -> str:
+    def _prefix(self, word: str, record: Record, pieces: Tokenized, positions: list[int]) -> str:
         """The text that a next word follows."""
         if len(positions) > 1:
             raise SentenceError("its target has several tokens, and a next word follows one")
@@ -134,8 +132,8 @@ def _context(record: Record, pieces: Tokenized) -> tuple[str | None, ...]:
     return tuple(context)
 
 
-def _answer(name: str, record: Record, pieces: Tokenized) -> tuple[int, int]:
-    """Where the answer stands in the context, which must be in one place."""
+def _answer_span(name: str, record: Record, pieces: Tokenized) -> tuple[int, int]:
+    """An extractive answer's first and last token. It must occur in the context once."""
     places = occurrences(name.strip(), record.text, record.second or 0)
     if len(places) != 1:
         fix = "add a word beside it" if places else "only whole words match"

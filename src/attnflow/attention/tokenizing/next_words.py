@@ -26,7 +26,7 @@ def space_between(before: str, text: str) -> str:
 
 
 def as_written(before: str, word: str) -> str:
-    """A next word as people type it, with any space in front. Tokenizers' own marks settle that.
+    """A next word with any space in front. A prefix ## forces no space, and Ġ or ▁ one.
 
     >>> [as_written("It was in 19", word) for word in ("##84", "Ġ84", "days")]
     ['84', ' 84', ' days']
@@ -35,7 +35,7 @@ def as_written(before: str, word: str) -> str:
         return f"{'' if marked[1] == '##' else ' '}{marked[2]}"
     if word[0].isdigit() and regex.search(r"\d[.,:]?\Z", before):
         raise SentenceError(
-            f"{word[:60]!r} may go on with its last number, or be a new one; write ##{word[:60]} "
+            f"{word[:60]!r} may continue the last number, or be a new one; write ##{word[:60]} "
             f"for the first, or Ġ{word[:60]} for the second"
         )
     return space_between(before, word) + word
@@ -44,7 +44,7 @@ def as_written(before: str, word: str) -> str:
 def following(
     encode: Callable[..., Any], before: str, gap: str, text: str
 ) -> tuple[list[int], list[Span]]:
-    """The ids of `gap + text`, and their spans in `text`."""
+    """Tokenize `gap + text` as it would follow `before`: the ids, and their spans in `text`."""
     known, whole = encode(
         [before, before + gap + text], add_special_tokens=False, verbose=False
     ).encodings
@@ -62,6 +62,6 @@ def following(
 
 
 def trimmed(text: str, span: Span) -> Span:
-    """Byte-level tokenizers count a space into the next word."""
+    """The span without its leading space, which byte-level tokenizers include in a word."""
     start, end = span
     return end - (len(text[start:end].lstrip()) or end - start), end

@@ -20,14 +20,12 @@ log = logging.getLogger(__name__)
 
 
 class Prompts:
-    """Its methods raise `SentenceError` with the reason why a sentence fails."""
-
     def __init__(
         self, backend: Any, info: ModelInfo, settings: Settings, opening: list[int] | None
     ) -> None:
         self._backend, self._settings, self._info = backend, settings, info
         self._token_texts = TokenTexts(backend)
-        # GPT-2 calls its end-of-text token unknown, and has a token for everything.
+        # GPT-2's unknown token is its end-of-text token, and it has a token for every text.
         self._unknown = (
             None if backend.unk_token_id == backend.eos_token_id else backend.unk_token_id
         )
@@ -37,9 +35,11 @@ class Prompts:
             (pieces,) = backend(text_target=["a"]).encodings
             self.opening = [info.start_id, *pieces.ids[: pieces.sequence_ids.index(0)]]
 
-    def complete(self, record: Record, prompt: Tokenized, read: str, gap: str | None) -> Tokenized:
-        """With any answer that is given. `read` is the prompt as the model reads it, and `gap`
-        what a template puts after that.
+    def complete(
+        self, record: Record, prompt: Tokenized, before: str, gap: str | None
+    ) -> Tokenized:
+        """Check that the answer fits, and append it if it is given. `before` is the prompt's text
+        as the model reads it, and `gap` the whitespace that a chat template puts after that.
         """
         if not (self.opening or self._settings.chat or prompt.spans[-1]):
             raise SentenceError(
@@ -48,18 +48,18 @@ class Prompts:
             )
         if self._settings.generate:
             self.check_room(len(prompt.tokens), self._settings.generate)
-            return self._opened(prompt)
+            return self._with_opening(prompt)
         if not (text := record.answer or self._settings.answer):
             raise SentenceError("it has no answer; give one, or --generate N")
-        if self._takes_the_last_space(prompt, read, text):
-            prompt, read, gap = _without_last_token(prompt), read[:-1], " "
-        prompt = self._opened(prompt)
-        answer = self._answer(read, gap, text.strip() if self._settings.chat else text)
+        if self._takes_the_last_space(prompt, before, text):
+            prompt, before, gap = _without_last_token(prompt), before[:-1], " "
+        prompt = self._with_opening(prompt)
+        answer = self._answer(before, gap, text.strip() if self._settings.chat else text)
         self.check_room(len(prompt.tokens) - len(self.opening), len(answer.ids))
         return answered(prompt, answer)
 
     def check_room(self, n_prompt: int, n_answer: int) -> None:
-        """An encoder-decoder has the whole limit on either side."""
+        """Raise if too long. An encoder-decoder's limit applies to each side separately."""
         length = (
             max(n_prompt, len(self.opening) + n_answer) if self.opening else n_prompt + n_answer
         )
@@ -68,15 +68,15 @@ class Prompts:
             raise too_long(size, length, limit, self._info.positions)
         check_one_rope(self._info.rope_switch, n_prompt, n_answer)
 
-    def _takes_the_last_space(self, prompt: Tokenized, read: str, answer: str) -> bool:
+    def _takes_the_last_space(self, prompt: Tokenized, before: str, answer: str) -> bool:
         """Whether a prompt such as "Answer: " loses its last token, a space, to the answer."""
-        if self.opening or not read.endswith(" ") or prompt.tokens[-1] != " ":
+        if self.opening or not before.endswith(" ") or prompt.tokens[-1] != " ":
             return False
-        texts = [read, read + answer]
+        texts = [before, before + answer]
         alone, whole = self._backend(texts, add_special_tokens=False, verbose=False).encodings
         return bool(whole.ids[: len(alone)] != alone.ids)
 
-    def _opened(self, prompt: Tokenized) -> Tokenized:
+    def _with_opening(self, prompt: Tokenized) -> Tokenized:
         opening = np.zeros(len(self.opening), TOKEN)
         opening["id"] = self.opening
         opening["special"] = opening["kept"] = opening["decoded"] = True
@@ -121,7 +121,7 @@ def _without_last_token(prompt: Tokenized) -> Tokenized:
 
 
 def too_long(size: str, length: int, limit: int, positions: int | None) -> SentenceError:
-    """A prompt is never cut: its question may stand at either end."""
+    """A prompt is never truncated, because its question may be at either end."""
     fix = f"give --max-tokens {length}"
     if positions and length > positions:
         fix = "shorten it, or any answer"

@@ -7,11 +7,11 @@ from attnflow.core.text.records import UNSTORABLE
 
 
 class TokenTexts(dict[int, str | None]):
-    """By id; None for a token that holds only a part of a character."""
+    """Each token's text, by id; None for a token that holds only a part of a character."""
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
-        # A byte-level tokenizer would take the letters of an added token for its stand-in bytes.
+        # A byte-level tokenizer would decode an added token's letters as if they stood for bytes.
         self._added = {id_: token.content for id_, token in backend.added_tokens_decoder.items()}
 
     def __missing__(self, token_id: int) -> str | None:
@@ -27,6 +27,6 @@ class TokenTexts(dict[int, str | None]):
         return UNSTORABLE.sub("\ufffd", text)
 
     def name(self, token_id: int) -> str:
-        """For a token with no text around it to show instead."""
+        """The token's text, or `<token N>` if it has none."""
         known = token_id < len(self._backend) and self[token_id]
         return known or f"<token {token_id}>"

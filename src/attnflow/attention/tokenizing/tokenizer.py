@@ -1,4 +1,4 @@
-"""Text to tokens, with the positions that a run's settings drop and drain."""
+"""From text to tokens, marking the tokens that `--drop` keeps and that `--target` selects."""
 
 import logging
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from attnflow.attention.checkpoints.generation_config import (
     Generation,
     read_generation,
     stop_ids,
-    warn_of_steering,
+    warn_if_not_greedy,
 )
 from attnflow.attention.checkpoints.hub import Pin, loading
 from attnflow.attention.checkpoints.model_info import (
@@ -80,11 +80,11 @@ class Tokenizer:
             if settings.generate:
                 # A chosen language takes the place of the one that the file forces.
                 opening = () if self._languages.opening else self._prompts.opening
-                warn_of_steering(generation, opening, settings.model)
+                warn_if_not_greedy(generation, opening, settings.model)
         self._task = info.task if settings.weighting.explains and not settings.answers else None
         unknown = None if backend.unk_token_id in self._special else backend.unk_token_id
         self._labels = self._task and Labels(
-            self._task, self.settings, backend, self._whole, unknown, info
+            self._task, self.settings, backend, self._encode_untruncated, unknown, info
         )
         self._warned = False
         if info.caveat:
@@ -114,7 +114,7 @@ class Tokenizer:
             try:
                 if record.error:
                     raise SentenceError(record.error)
-                found.append(self._read(record, next(encoded, None)))
+                found.append(self._tokenize_one(record, next(encoded, None)))
             except SentenceError as error:
                 found.append(Tokenized(np.zeros(0, TOKEN), [], [], [], [], False, str(error)))
         return found
@@ -140,58 +140,56 @@ class Tokenizer:
             self._backend.truncation_side = side
         return list(encoded.encodings)
 
-    def _whole(self, record: Record) -> tuple[list[int], list[Any]]:
+    def _encode_untruncated(self, record: Record) -> tuple[list[int], list[Any]]:
         (pieces,) = self._encode([record])
         return pieces.ids, _spans(record, pieces)
 
-    def _read(self, record: Record, encoded: Any) -> Tokenized:
+    def _tokenize_one(self, record: Record, encoded: Any) -> Tokenized:
         read, gap, limit = record.text, None, self.settings.max_tokens or 0
         if self._chat:
             answered = self.settings.answers and not self.settings.generate
             read, gap, ids, spans, roles = self._chat.encode(record, answered=answered)
-            lead = self._lead(ids, spans)
-            ids, spans = lead + ids, [None] * len(lead) + spans
+            prefix = self._prefix(ids, spans)
+            ids, spans = prefix + ids, [None] * len(prefix) + spans
             if len(ids) > limit and not self._prompts:
                 size = f"in its template it has {len(ids):,} tokens"
                 raise too_long(size, len(ids), limit, self.info.positions)
-            found = self._describe(record, ids, 0, spans, spans)
-            found = found._replace(roles=[TEMPLATE] * len(lead) + roles)
+            found = self._to_tokenized(record, ids, 0, spans, spans)
+            found = found._replace(roles=[TEMPLATE] * len(prefix) + roles)
         else:
             spans = whole = _spans(record, encoded)
-            lead = self._lead(ids := encoded.ids, spans)
-            if len(lead) + len(ids) > limit and not self._prompts:
+            prefix = self._prefix(ids := encoded.ids, spans)
+            if len(prefix) + len(ids) > limit and not self._prompts:
                 if record.second and limit < self._n_added(self.settings, pair=True) + 2:
                     raise SentenceError("--max-tokens leaves no room for a pair")
-                (encoded,) = self._encode([record], limit - len(lead))
+                (encoded,) = self._encode([record], limit - len(prefix))
                 ids, spans = encoded.ids, _spans(record, encoded)
             segments = encoded.type_ids
-            if lead:
-                ids, spans, whole = lead + ids, [None, *spans], [None, *whole]
+            if prefix:
+                ids, spans, whole = prefix + ids, [None, *spans], [None, *whole]
                 segments = [0, *segments]
-            found = self._describe(record, ids, segments, spans, whole)
+            found = self._to_tokenized(record, ids, segments, spans, whole)
         if found.error:
             return found
-        return (
-            self._prompts.complete(record, found, read, gap)
-            if self._prompts
-            else self._aim(record, found)
-        )
+        if self._prompts:
+            return self._prompts.complete(record, found, read, gap)
+        return self._with_objective(record, found)
 
-    def _lead(self, ids: list[int], spans: list[Any]) -> list[int]:
+    def _prefix(self, ids: list[int], spans: list[Any]) -> list[int]:
         """A token to put before these: Marian's target language, or a decoder's start token."""
         if not (ids and self.info.causal):
-            return self._languages.lead(ids[0]) if ids else []
+            return self._languages.prefix(ids[0]) if ids else []
         if spans[0] is None or ids[0] in self._special:
             return []
         if self._start is None:
-            first_token.tell_once(self.settings, first_token.IS_A_WORD)
+            first_token.tell_once(self.settings, first_token.FIRST_TOKEN_IS_A_WORD)
             return []
         return [self._start]
 
-    def _describe(
+    def _to_tokenized(
         self, record: Record, ids: list[int], segments: Any, spans: list[Any], whole: list[Any]
     ) -> Tokenized:
-        """`whole` are the spans before any cut."""
+        """Build the `Tokenized`. `whole` are the spans before any truncation."""
         truncated = len(spans) < len(whole)
         tokens = [
             self._token_texts[id_] or (record.text[slice(*span)] if span else "")
@@ -211,18 +209,22 @@ class Tokenizer:
             encoding["mask"] = encoding["id"] == self._mask
         if record.target is not None:
             encoding["target"] = tokens_of(record.target, spans, words)
-            # A part of the target would give a number that looks right.
+            # A truncated target counts as none, since its flow would look right and be wrong.
             encoding["target"] &= encoding["target"].sum() == sum(
                 tokens_of(record.target, whole, words)
             )
-        error = self._mark(encoding, record) if any(spans) else "the tokenizer finds no token in it"
+        error = (
+            self._mark_targets(encoding, record)
+            if any(spans)
+            else "the tokenizer finds no token in it"
+        )
         if error and truncated:
             error += f" (it was cut to {len(ids)} tokens)"
         owners = assign_words(spans, words)
         return Tokenized(encoding, tokens, spans, words, owners, truncated, error)
 
-    def _aim(self, record: Record, pieces: Tokenized) -> Tokenized:
-        """Say what is explained in it."""
+    def _with_objective(self, record: Record, pieces: Tokenized) -> Tokenized:
+        """Add the label to explain. For a tagger, also narrow the target to first tokens."""
         if self._task and self._task.kind == TAGGER:  # A word's tag is its first token's.
             marked, owners = pieces.encoding["target"], np.array(pieces.word_indices)
             marked[1:] &= ~(marked[:-1] & (owners[1:] == owners[:-1]))
@@ -234,7 +236,7 @@ class Tokenizer:
             return pieces._replace(error=str(error))
 
     def _warn_of_doubles(self, ids: list[int], spans: list[Any], tokens: list[str]) -> None:
-        """A text that was templated already has the tokens that the tokenizer adds."""
+        """Warn of a doubled special token, as in a text that was templated already."""
         for added, typed in ((0, 1), (-1, -2)) if len(ids) > 1 else ():
             if ids[added] == ids[typed] and spans[added] is None and spans[typed]:
                 self._warned = True
@@ -248,7 +250,7 @@ class Tokenizer:
         added = settings.special_tokens and self._backend.num_special_tokens_to_add(pair)
         return int(added or settings.start_token)
 
-    def _mark(self, encoding: Encoding, record: Record) -> str | None:
+    def _mark_targets(self, encoding: Encoding, record: Record) -> str | None:
         """Mark the kept tokens and the targets, or say why there are none."""
         drop, target = self.settings.drop, self.settings.target
         if (drop, target) == ("none", "all"):  # As below, in a tenth of the time.
@@ -269,11 +271,8 @@ class Tokenizer:
         if not encoding["kept"].any():
             return f"--drop {drop} leaves it no token"
         if not encoding["target"].any():
-            own = (
-                f"word {record.target}"
-                if isinstance(record.target, int)
-                else f"tokens in {record.target}"
-            )
+            unit = "word" if isinstance(record.target, int) else "tokens in"
+            own = f"{unit} {record.target}"
             names: dict[Any, str] = {"mask": self._backend.mask_token, FIELD_TARGET: own}
             wanted = names.get(target, f"position {target}")
             return f"it has no {wanted} to be the target"
@@ -322,7 +321,7 @@ def _read_files(pin: Pin, chat: bool) -> tuple[Any, ModelInfo]:
 
 
 def _start_id(backend: Any, generation: Generation, settings: Settings) -> int:
-    """A model that has no start token has learned that a text begins after the end of another."""
+    """The start token, or else the end token: such a model saw texts begin after one."""
     for id_ in (backend.bos_token_id, generation.get("bos_token_id"), backend.eos_token_id):
         if id_ is not None:
             return int(id_)

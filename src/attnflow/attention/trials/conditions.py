@@ -26,7 +26,7 @@ def memory_in_use(device: torch.device) -> int:
 
 
 def take_peak_memory(device: torch.device) -> int:
-    """The most of `memory_in_use` since the last call."""
+    """The peak of `memory_in_use` since the last call."""
     if device.type != "cuda":
         return 0
     peak = torch.cuda.max_memory_allocated(device)
@@ -37,7 +37,7 @@ def take_peak_memory(device: torch.device) -> int:
 
 @contextmanager
 def careless_precision(device: torch.device) -> Iterator[None]:
-    """TF32 and autocast, as a caller may have left them."""
+    """Turn on TF32 and autocast, as a caller may have."""
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high")
     try:
@@ -49,8 +49,8 @@ def careless_precision(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def scarce_memory(device: torch.device, room: int) -> Iterator[None]:
-    """Leave about so many bytes. Only CUDA can be rationed: elsewhere, a layer whose output is
-    larger asks the allocator for more than any machine has.
+    """Leave about `room` bytes free. Only CUDA's memory can be capped: elsewhere, a hook makes a
+    layer with a large output ask for more memory than any machine has.
     """
 
     def overreach(module: Any, inputs: Any, output: Any) -> None:

@@ -1,11 +1,11 @@
-"""A sentence's objective, put to the model: what it must read, and how its outputs are scored.
+"""The model inputs that a sentence's objective needs, and how their logits become its score.
 
 | The label | Its score |
 |---|---|
 | Alone | The log of its odds, summed over its tokens |
-| An encoder-decoder's answer | Its logit less the mean logit, summed over its tokens |
+| An encoder-decoder's answer | Its logit minus the mean logit, summed over its tokens |
 | Versus another | The log of the ratio of their probabilities |
-| Where outputs do not compete | The output itself, less the other's |
+| A regression or multi-label output | The output itself, minus that of any `versus` |
 """
 
 import math
@@ -27,15 +27,15 @@ from attnflow.errors import SentenceError
 _LONGEST_ANSWER = 30  # in tokens, when the model chooses
 
 
-class Row(NamedTuple):
-    """One input to the model: a sentence, with any tokens that a long word adds to it."""
+class InputRow(NamedTuple):
+    """One input to the model: a sentence, with any tokens that a multi-token label adds."""
 
     encoding: Encoding
     predicting: Bools
     added: Bools
 
 
-class Question:
+class PredictionScorer:
     def __init__(
         self,
         task: Task,
@@ -45,117 +45,117 @@ class Question:
         token_texts: TokenTexts,
     ) -> None:
         self._task, self.token_texts = task, token_texts
-        self._answers = bool(encoding["answer"].any())
-        self._alone = _above_the_mean if encoding["decoded"].any() else _log_odds
-        self.sentence = Row(encoding, predicting, np.zeros(len(encoding), np.bool_))
+        self._is_answer = bool(encoding["answer"].any())
+        self._score_alone = _above_the_mean if encoding["decoded"].any() else _log_odds
+        self.sentence = InputRow(encoding, predicting, np.zeros(len(encoding), np.bool_))
         self.objective = objective
-        sides = [objective.label, objective.versus] if objective.versus else [objective.label]
-        additions = [self._addition(side) for side in sides]
-        # Further masks change what the model puts in the first, so its own choice needs a row.
+        labels = [objective.label, objective.versus] if objective.versus else [objective.label]
+        additions = [self._extra_ids(label) for label in labels]
+        # Extra masks change the prediction at the first mask, so that needs a row without them.
         distinct = list(dict.fromkeys(additions + [()] * (task.kind == MASKED)))
         self.rows = [self._row(addition) for addition in distinct]
-        self._sides = [distinct.index(addition) for addition in additions]
-        self._plain = distinct.index(()) if () in distinct else 0
+        self._label_rows = [distinct.index(addition) for addition in additions]
+        self._plain_row = distinct.index(()) if () in distinct else 0
 
     def require_prediction(self) -> None:
         if not self.sentence.predicting.any():
             raise SentenceError(NO_MASK)
 
     def score(self, outputs: Sequence[Tensor]) -> Tensor:
-        """`outputs` has each row's (prediction, class). A label that was left open is settled."""
-        label, versus = self._settle(outputs), self.objective.versus
-        first = self._allowed(outputs[self._sides[0]])
+        """The explained score, from each row's logits (prediction, class). Sets a missing label."""
+        label, versus = self._resolve_label(outputs), self.objective.versus
+        first = self._allowed(outputs[self._label_rows[0]])
         if not self._task.exclusive:
-            return _at(first, label) - (_at(first, versus) if versus else 0)
+            return _sum_at(first, label) - (_sum_at(first, versus) if versus else 0)
         if versus:
-            second = self._allowed(outputs[self._sides[1]])
-            return _at(first.log_softmax(-1), label) - _at(second.log_softmax(-1), versus)
-        return self._alone(first, label)
+            second = self._allowed(outputs[self._label_rows[1]])
+            return _sum_at(first.log_softmax(-1), label) - _sum_at(second.log_softmax(-1), versus)
+        return self._score_alone(first, label)
 
     def step_score(self, outputs: Sequence[Tensor], step: int) -> Tensor:
-        """The part of an answer's score that is one token's."""
-        label, chosen = self._settle(outputs), slice(step, step + 1)
-        return self._alone(outputs[0][chosen], label._replace(ids=label.ids[chosen]))
+        """The part of an answer's score that belongs to its token number `step`."""
+        label, chosen = self._resolve_label(outputs), slice(step, step + 1)
+        return self._score_alone(outputs[0][chosen], label._replace(ids=label.ids[chosen]))
 
-    def chances(self, outputs: Sequence[Tensor]) -> Floats | None:
+    def token_probabilities(self, outputs: Sequence[Tensor]) -> Floats | None:
         """The probability of each token of an answer."""
-        if not self._answers:
+        if not self._is_answer:
             return None
-        steps = zip(outputs[0].detach(), self._settle(outputs).ids, strict=True)
+        steps = zip(outputs[0].detach(), self._resolve_label(outputs).ids, strict=True)
         return np.array([logits.cpu().double().softmax(-1)[id_].item() for logits, id_ in steps])
 
     def confidence(self, outputs: Sequence[Tensor]) -> Tensor:
         """The label's probability, among the two if there is a `versus`. A regression's output.
 
-        An answer's is the geometric mean over its tokens, since their product is next to nothing.
+        For an answer it is the geometric mean over the tokens, since their product is close to 0.
         """
         if self._task.kind == REGRESSION:
             return self.score(outputs)
         if self._task.kind == MULTI_LABEL or self.objective.versus:
             return self.score(outputs).sigmoid()
-        first = self._allowed(outputs[self._sides[0]])
-        whole = _at(first.log_softmax(-1), self._settle(outputs))
-        return (whole / len(first) if self._answers else whole).exp()
+        first = self._allowed(outputs[self._label_rows[0]])
+        whole = _sum_at(first.log_softmax(-1), self._resolve_label(outputs))
+        return (whole / len(first) if self._is_answer else whole).exp()
 
     def describe(self, outputs: Sequence[Tensor]) -> Prediction:
         """Several predictions in a sentence are joined, and their probabilities multiplied."""
-        label, versus = self._settle(outputs), self.objective.versus
-        logits = self._allowed(outputs[self._plain])
+        label, versus = self._resolve_label(outputs), self.objective.versus
+        logits = self._allowed(outputs[self._plain_row])
         if self._task.writes:
             logits = logits[: self.sentence.predicting.sum()]
         best, probability = self._likeliest(logits), None
         if self._task.kind == REGRESSION:
-            best = best._replace(name=f"{_at(logits, label):.6g}")
+            best = best._replace(name=f"{_sum_at(logits, label):.6g}")
         elif self._task.kind == MULTI_LABEL:
-            probability = float(_at(logits, best).sigmoid())
+            probability = float(_sum_at(logits, best).sigmoid())
         else:
-            probability = math.exp(_at(logits.log_softmax(-1), best))
+            probability = math.exp(_sum_at(logits.log_softmax(-1), best))
         score = float(self.score(outputs))
         return Prediction(best.name, probability, label.name, versus and versus.name, score)
 
-    def _settle(self, outputs: Sequence[Tensor]) -> Choice:
+    def _resolve_label(self, outputs: Sequence[Tensor]) -> Choice:
         if label := self.objective.label:
             return label
-        logits = self._allowed(outputs[self._sides[0]]).detach()
+        logits = self._allowed(outputs[self._label_rows[0]]).detach()
         if self._task.kind == REGRESSION:  # No output is likelier than another; take the first.
             logits = -torch.arange(logits.shape[-1], dtype=logits.dtype)[None]
         label = self._likeliest(logits, self.objective.versus)
         self.objective = self.objective._replace(label=label)
         return label
 
-    def _likeliest(self, logits: Tensor, but: Choice | None = None) -> Choice:
+    def _likeliest(self, logits: Tensor, excluded: Choice | None = None) -> Choice:
         if self._task.kind == ANSWER:
-            return self._likeliest_answer(logits, but)
-        if but and len(but.ids) == len(logits):
-            logits = logits.scatter(-1, _index(logits, but), -torch.inf)
+            return self._likeliest_answer(logits, excluded)
+        if excluded and len(excluded.ids) == len(logits):
+            logits = logits.scatter(-1, _index(logits, excluded), -torch.inf)
         ids = tuple(logits.argmax(-1).tolist())
-        if self._answers:
+        if self._is_answer:
             return Choice(self.token_texts.join(ids), ids)
         names = (
             self._task.labels[n] if self._task.labels else self.token_texts.name(n) for n in ids
         )
         return Choice(UNSTORABLE.sub("\ufffd", " ".join(names)), ids)
 
-    def _likeliest_answer(self, logits: Tensor, but: Choice | None) -> Choice:
+    def _likeliest_answer(self, logits: Tensor, excluded: Choice | None) -> Choice:
         context = self.objective.context
         inside = np.array([piece is not None for piece in context])
         starts, ends = logits.cpu().numpy()
         spans = np.tril(np.triu(inside[:, None] & inside), _LONGEST_ANSWER - 1)
-        if but:
-            spans[but.ids] = False
+        if excluded:
+            spans[excluded.ids] = False
         sums = np.where(spans, starts[:, None] + ends, -np.inf)
         first, last = map(int, np.unravel_index(sums.argmax(), sums.shape))
         return Choice("".join(filter(None, context[first : last + 1])).strip(), (first, last))
 
     def _allowed(self, logits: Tensor) -> Tensor:
-        """An answer starts and ends in the context; the first token stands for no answer."""
+        """Mask an extractive answer's logits outside the context. Token 0 means "no answer"."""
         if self._task.kind != ANSWER:
             return logits
         barred = [n > 0 and piece is None for n, piece in enumerate(self.objective.context)]
         return logits.masked_fill(torch.tensor(barred, device=logits.device), -torch.inf)
 
-    def _addition(self, word: Choice | None) -> tuple[int, ...]:
-        """A next word is read as it is written. A masked one gets a mask for each token."""
+    def _extra_ids(self, word: Choice | None) -> tuple[int, ...]:
+        """The ids to insert: all but the last of a next word's, or a mask for each extra token."""
         encoding, predicting, _ = self.sentence
         if not (word and self._task.writes) or len(word.ids) == predicting.sum():
             return ()
@@ -163,7 +163,7 @@ class Question:
             return (int(encoding["id"][predicting.argmax()]),) * (len(word.ids) - 1)
         return word.ids[:-1]
 
-    def _row(self, addition: tuple[int, ...]) -> Row:
+    def _row(self, addition: tuple[int, ...]) -> InputRow:
         if not addition:
             return self.sentence
         encoding, predicting, _ = self.sentence
@@ -173,7 +173,7 @@ class Question:
         added = np.zeros(len(longer), np.bool_)
         added[place + 1 : place + repeats[place]] = True
         longer["id"][added] = addition
-        return Row(longer, np.repeat(predicting, repeats), added)
+        return InputRow(longer, np.repeat(predicting, repeats), added)
 
 
 def _index(logits: Tensor, choice: Choice) -> Tensor:
@@ -182,13 +182,13 @@ def _index(logits: Tensor, choice: Choice) -> Tensor:
 
 def _log_odds(logits: Tensor, choice: Choice) -> Tensor:
     others = logits.scatter(-1, _index(logits, choice), -torch.inf)
-    return _at(logits, choice) - others.logsumexp(-1).sum()
+    return _sum_at(logits, choice) - others.logsumexp(-1).sum()
 
 
 def _above_the_mean(logits: Tensor, choice: Choice) -> Tensor:
-    """A source word speaks for all its translations, so it would cancel out of one's odds."""
-    return _at(logits, choice) - logits.mean(-1).sum()
+    """Not log odds: a source word supports all its translations, and would cancel out of those."""
+    return _sum_at(logits, choice) - logits.mean(-1).sum()
 
 
-def _at(logits: Tensor, choice: Choice) -> Tensor:
+def _sum_at(logits: Tensor, choice: Choice) -> Tensor:
     return logits.gather(-1, _index(logits, choice)).sum()
