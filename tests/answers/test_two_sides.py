@@ -9,7 +9,7 @@ import transformers
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 import attnflow
-from attnflow.flow.sides import with_idle_edges
+from attnflow.flow.sides import with_bypass_weight
 from support import oracles
 from support.models import save_model, unsettle
 
@@ -176,7 +176,7 @@ def test_a_layer_that_the_flow_bypasses_has_no_entropy_of_rounding_errors(transl
     found = attnflow.analyze(
         "cat purrs", translator, answer="Dogs", preset="gradient", special_tokens=False
     )
-    carried = with_idle_edges(found.edge_flows, found.flows.idle, 0).sum((2, 3))[0]
+    carried = with_bypass_weight(found.edge_flows, found.flows.idle, 0).sum((2, 3))[0]
     assert 0 < carried[3] < 1e-8 < 1 < carried[2]
     for measure in (found.flows.flow_entropy(), found.flows.flow_special_share()):
         assert np.isnan(measure[0]).tolist() == (carried < 1e-8).tolist()

@@ -1,4 +1,4 @@
-"""The kinds of array in signatures."""
+"""Type aliases for NumPy arrays."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ Bools = NDArray[np.bool_]
 
 
 def read_only(array: Floats) -> Floats:
-    """A contiguous view that cannot be written. Numba would compile each other kind apart."""
+    """A contiguous, read-only view. Numba compiles again for each other kind of array."""
     view = np.ascontiguousarray(array).view()
     view.flags.writeable = False
     return view

@@ -12,8 +12,8 @@ from attnflow.core.arrays import Floats
 from attnflow.core.text.objective import Objective, Prediction
 from attnflow.core.text.records import TOKEN, Encoding
 
-# The columns of each stored series. These are formats too: a new one goes at the end. A layer's
-# are the names of `HeadFlows`' methods.
+# The columns of each stored series. They are a storage format, so a new column goes at the end.
+# `LAYER_SERIES` are also the names of `HeadFlows`' methods.
 LAYER_SERIES = (
     *("cut_share", "flow_entropy", "attention_entropy"),
     *("flow_special_share", "attention_special_share", "attention_total"),
@@ -41,13 +41,13 @@ class Batch:
 
     @cached_property
     def unanswered(self) -> dict[int, Encoding]:
-        """The sentences that end in no answer."""
+        """The sentences that have no answer appended, by index."""
         members = zip(self.sentences, self.encodings, strict=True)
         return {index: encoding for index, encoding in members if not encoding["answer"][-1]}
 
 
 def same_length(encodings: Sequence[Encoding]) -> Iterator[slice]:
-    """The stretches of equal length in a list ordered by length."""
+    """A slice for each group of equally long encodings, in a list ordered by length."""
     start = 0
     for _, group in groupby(map(len, encodings)):
         stop = start + sum(1 for _ in group)
@@ -77,7 +77,7 @@ class Explained:
 class ModelOutput(NamedTuple):
     """What any kind of job gets from the model for a batch."""
 
-    results: Any  # For the kind's `write`.
+    results: Any  # Passed to the `write` method of the kind of job.
     tensors: Floats | None = None  # A row for each of the batch's CPU jobs, if it has any.
     again: bool = False  # The results change the batch, which then goes through the model again.
 
@@ -87,7 +87,7 @@ class HeadResults:
     """One head's results for a batch, by column. A series is (columns, length), in float32."""
 
     head: int
-    # Blocks of rows whose series are equally long: an array has an entry for each row.
+    # Each dict maps column names to arrays, for a group of rows whose series are equally long.
     profiles: list[dict[str, Any]] = field(default_factory=list)
     edges: list[dict[str, Any]] = field(default_factory=list)
     scores: list[dict[str, Any]] = field(default_factory=list)

@@ -1,19 +1,14 @@
-"""Whose fault an error is. `run`, the workers and `evaluate` all go by this."""
+"""Whether an error is a sentence's fault. `run`, the workers and `evaluate` share this rule."""
 
 import logging
 
-from attnflow.errors import (
-    AttnflowError,
-    BrokerError,
-    DatabaseError,
-    first_line,
-)
+from attnflow.errors import AttnflowError, BrokerError, DatabaseError, first_line
 
 log = logging.getLogger(__name__)
 
 
 def sentence_fault(error: Exception) -> str | None:
-    """The reason to give a sentence that meets this error alone; None if a server is to blame."""
+    """The failure to record for a sentence that raises this alone; None if a server is at fault."""
     if isinstance(error, BrokerError | DatabaseError):
         return None
     if isinstance(error, AttnflowError):

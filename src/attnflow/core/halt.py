@@ -1,4 +1,4 @@
-"""Stopping work that is under way, from another thread. Models and kernels look at one flag."""
+"""Cancelling work from another thread, through one flag that models and kernels poll."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 class Halted(BaseException):
-    """No `Exception`, so that nothing takes it for a sentence's fault."""
+    """Not an `Exception`, so that no handler records it as a sentence's failure."""
 
 
 class Halt:
@@ -26,7 +26,7 @@ class Halt:
             raise Halted
 
     def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        """Do work that raises `Halted` soon after `set`."""
+        """Call `work`, which raises `Halted` soon after another thread calls `set`."""
         self.check()
         token = _current.set(self)
         try:
@@ -44,8 +44,8 @@ def check_halt(*ignored: object) -> None:
 
 
 def run_kernel(kernel: Callable[..., None], *arguments: Any, slow: bool) -> None:
-    """The kernel takes the flag last. Python hears no Ctrl-C from inside one, so one that may be
-    `slow`, and that nothing else could halt, gets a thread of its own.
+    """Call a kernel, with the halt flag as its last argument. Python cannot handle Ctrl-C inside a
+    kernel, so a `slow` one runs in its own thread, unless a `Halt` is active already.
     """
     halt = _current.get()
     if slow and halt is _NEVER:

@@ -13,16 +13,16 @@ Result = TypeVar("Result")
 
 
 def retry_for(
-    passing: type[Exception] | UnionType, seconds: float, work: Callable[[], Result]
+    transient: type[Exception] | UnionType, seconds: float, work: Callable[[], Result]
 ) -> Result:
-    """Repeat work for so long, while it raises a `passing` error. That is logged once."""
+    """Retry `work` for `seconds`, while it raises a `transient` error. Logs only the first."""
     deadline, warned = None, False
     while True:
         try:
             return work()
         except Exception as error:
             deadline = deadline or time.monotonic() + seconds
-            if not isinstance(error, passing) or time.monotonic() >= deadline:
+            if not isinstance(error, transient) or time.monotonic() >= deadline:
                 raise
             if not warned:
                 log.warning("%s Trying again.", error)

@@ -5,7 +5,7 @@ import os
 DEFAULT_LEASE = 15
 # A worker that has not been heard from for this long is gone, and so is its claim on a job.
 LEASE = max(int(os.environ.get("ATTNFLOW_LEASE_SECONDS") or DEFAULT_LEASE), 1)
-BEAT = LEASE / 5  # Between a worker's signs of life, so that one lost beat costs nothing.
+BEAT = LEASE / 5  # Between a worker's heartbeats, so that losing one does no harm.
 PATROL = LEASE / 15  # Between two searches for expired leases and lost messages.
 # How long to wait for a message to arrive, a store to come back, or a job to end after SIGTERM.
 GRACE = LEASE * 2 / 3

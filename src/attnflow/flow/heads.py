@@ -10,18 +10,18 @@ from attnflow.core.network.spec import Block, NetworkSpec
 from attnflow.core.text.records import Encoding
 from attnflow.flow import weightings
 from attnflow.flow.dinic import try_dinic
-from attnflow.flow.joint import LayerHeads, share_out
+from attnflow.flow.joint import LayerHeads, split_among_heads
 from attnflow.flow.measures import entropy, special_share
 from attnflow.flow.network import add_residuals, adjust, by_level, orient
-from attnflow.flow.sides import mix_with_residual, with_ample_edges, with_idle_edges
+from attnflow.flow.sides import add_bypass_edges, mix_with_residual, with_bypass_weight
 from attnflow.flow.solve import UNPROVED, Flow, try_max_flow
 
-_LEAST_SHARE = 1e-6  # A flow is proved to this part of its value.
+_LEAST_SHARE = 1e-6  # The solver verifies a flow to this fraction of its value.
 
 
 @dataclass(frozen=True, eq=False)
 class HeadFlows:
-    """A stack of networks of one length: many sentences of a head, or many heads of a sentence."""
+    """N networks of T tokens and L layers: a head's sentences, or a sentence's heads."""
 
     attention: Floats
     """(N, L, query, key): the capacities, after any drop and residual."""
@@ -31,23 +31,23 @@ class HeadFlows:
     residuals: Floats
     """(N, L, T): the residual's part of the capacity from each position to itself."""
     opposing: "HeadFlows | None" = None
-    """With signed weights, these are the positive ones' flows, and those the negative ones'."""
+    """With signed weights, the flows of the negative weights; `self` has the positive ones'."""
     layer_heads: LayerHeads | None = None
     """In a joint network, each real head's part: (N, L, head)."""
     idle: Bools | None = None
-    """(N, L, T), in an encoder-decoder: where the residual is an ample edge."""
+    """(N, L, T), in an encoder-decoder: the tokens that bypass a layer (see `flow/sides.py`)."""
 
     @property
     def real_attention(self) -> Floats:
-        """`attention` without any ample edges, which no measure counts."""
-        return with_idle_edges(self.attention, self.idle, 0)
+        """`attention` without an encoder-decoder's bypass edges, which no measure counts."""
+        return with_bypass_weight(self.attention, self.idle, 0)
 
     @property
     def real_flows(self) -> Floats:
-        """Likewise, `edge_flows`. Where the flow bypasses a layer on ample edges, what is left
+        """`edge_flows` without the bypass edges. Where all the flow bypasses a layer, what is left
         there is the solver's rounding error, and counts as 0.
         """
-        flows = with_idle_edges(self.edge_flows, self.idle, 0)
+        flows = with_bypass_weight(self.edge_flows, self.idle, 0)
         if self.idle is not None:
             flows[flows.sum((2, 3)) < _LEAST_SHARE * self.flow.value[:, None]] = 0
         return flows
@@ -106,7 +106,7 @@ class HeadFlows:
         return np.asarray(self.received.sum(-1))
 
     def failures(self) -> dict[int, str]:
-        """Why each network that has no flow has none."""
+        """By network, the reason why it could not be solved."""
         invalid = "the model's attention is NaN, infinite or negative"
         opposing = self.opposing.failures() if self.opposing else {}
         return opposing | {
@@ -136,7 +136,7 @@ def solve_heads(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> 
         helping, *opposing = networks
         if settings.joint:
             own = helping.attended_capacities()
-            shared = share_out(
+            shared = split_among_heads(
                 parts[0], block.packed, helping.attention, own, helping.flow, keys_first
             )
             helping = replace(helping, layer_heads=shared)
@@ -146,20 +146,17 @@ def solve_heads(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> 
 def _capacities(
     spec: NetworkSpec, block: Block, edges: Floats, sign: int
 ) -> tuple[Floats, Floats, Bools | None]:
-    """The capacities; the residual's part of them; and where that is an ample edge."""
+    """The capacities, the residual's part of them, and an encoder-decoder's `idle` mask."""
     kept, share = block.nodes["kept"], spec.settings.residual
     residuals = None if block.residuals is None else np.maximum(sign * block.residuals, 0)
     if spec.sides:
         if residuals is None:
             edges, residuals = mix_with_residual(edges, kept, share, spec.sides, spec.rescales_rows)
         idle = spec.sides.idle(block.nodes["decoded"])
-        return *with_ample_edges(edges, kept, residuals, idle), idle
+        return *add_bypass_edges(edges, kept, residuals, idle), idle
     if residuals is None:
         how = {"rescale": spec.rescales_rows, "packed": block.packed}
-        return (
-            adjust(edges, kept, share, spec.settings.keys_first, **how),
-            share * kept[:, None],
-            None,
-        )
+        capacities = adjust(edges, kept, share, spec.settings.keys_first, **how)
+        return capacities, share * kept[:, None], None
     residuals = residuals * kept[:, None]
     return add_residuals(edges, kept, residuals), residuals, None

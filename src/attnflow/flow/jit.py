@@ -12,7 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _fingerprint() -> str:
-    """Of the files that may be compiled: this one, those that import it, and `simd/`."""
+    """A hash of the files that may be compiled: this one, its importers, and `simd/`."""
     folder = Path(__file__).parent
     sources = ((path, path.read_bytes()) for path in sorted(folder.rglob("*.py")))
     compiled = (code for path, code in sources if b"flow.jit" in code or path.parent.name == "simd")

@@ -24,12 +24,13 @@ class LayerHeads(NamedTuple):
     """Their part of the minimum cut; NaN at zero flow."""
 
 
-def share_out(
+def split_among_heads(
     parts: Floats, packed: bool, capacities: Floats, attended: Floats, flow: Flow, keys_first: bool
 ) -> LayerHeads:
-    """`parts` (N, head, L, ...) weigh each head's edges, and may be `packed` as in a `Block`.
+    """Divide each edge's capacity, flow and cut among the heads, in proportion to `parts`.
 
-    `capacities` (N, L, query, key) are the solved network's. `attended` leaves out the residual.
+    `parts` is (network, head, layer, ...), and may be `packed` as in a `Block`. `capacities`
+    (network, layer, query, key) are the solved network's. `attended` leaves out the residual.
     """
     (n_networks, n_heads, n_layers), n_tokens = parts.shape[:3], capacities.shape[-1]
     pairs: Bools = np.tri(n_tokens, dtype=np.bool_) | (not packed)

@@ -44,14 +44,14 @@ def _entropies(layers: Floats, out: Floats) -> None:
         out[n] = 0.0 - total(column_sums(terms))
 
 
-def shares(nodes: Floats) -> Floats:
-    """Each node's part of its level's sum; NaN if that is zero."""
+def shares(values: Floats, axis: int = -1) -> Floats:
+    """Each value's share of the sum along `axis`, such as a level's nodes; NaN if that is 0."""
     with np.errstate(invalid="ignore"):
-        return np.asarray(nodes / nodes.sum(-1, keepdims=True))
+        return np.asarray(values / values.sum(axis, keepdims=True))
 
 
 def special_share(keyed: Floats, special: Bools) -> Floats:
-    """The part of each layer's `[..., layer, key]` whose key is special; NaN if all are zero."""
+    """From (..., layer, key) to the share of special keys (..., layer); NaN if all are 0."""
     with np.errstate(invalid="ignore"):
         return np.asarray((keyed * special[..., None, :]).sum(-1) / keyed.sum(-1))
 
@@ -59,8 +59,8 @@ def special_share(keyed: Floats, special: Bools) -> Floats:
 def strongest_edges(
     attention: Floats, flow: Floats, most: int | None
 ) -> Iterator[tuple[Ints, Floats]]:
-    """The `EDGE_SERIES` of each (query, key) matrix of a stack, or of the `most` with most flow.
-    They come by their length: which matrices, and (matrix, column, edge).
+    """The `EDGE_SERIES` of each (query, key) matrix, or of its `most` edges with most flow. Yields
+    groups with equally many edges: the matrices' indices, and (matrix, column, edge).
 
     A pair with no attention is no edge. Ties go to the earlier query, then the earlier key.
     """

@@ -18,10 +18,10 @@ def adjust(
 ) -> Floats:
     """Drop tokens and add the residual to `attention` (N, layer, query, key), in float64.
 
-    `kept` is (N, T) or (1, T). A dropped token keeps its position and loses all its edges, and
-    the rows are then scaled to a sum of 1; with `rescale`, they always are. In memory the result
-    already lies as `orient` will turn it. `packed` attention is (N, layer, pair), and holds
-    only the lower triangles.
+    `kept` is (N, T) or (1, T). A dropped token keeps its position and loses all its edges, and the
+    rows are then scaled to a sum of 1; with `rescale`, they always are. The result's memory order
+    makes `orient(result)` contiguous. `packed` attention is (N, layer, pair), and holds only the
+    lower triangles.
 
     >>> attention = np.array([[[[0.5, 0.25, 0.25]] * 3]])
     >>> adjust(attention, np.array([[False, True, True]]), 0.5, keys_first=True).tolist()
@@ -39,16 +39,16 @@ def adjust(
 
 
 def add_residuals(edges: Floats, kept: Bools, residuals: Floats) -> Floats:
-    """`adjust` for parts of a score, which keep their size: `residuals` is (N, layer, T).
+    """Like `adjust`, for relevance, which is never rescaled. `residuals` is (N, layer, T).
 
     >>> add_residuals(np.ones((1, 1, 2, 2)), np.array([[False, True]]), np.array([[[0, 3.0]]]))
     array([[[[0., 0.],
              [0., 4.]]]])
     """
     pairs = kept[:, None, :, None] & kept[:, None, None]
-    turned = np.multiply(edges.mT, pairs, dtype=np.float64, order="C")
-    np.einsum("nlii->nli", turned)[...] += residuals
-    return turned.mT
+    transposed = np.multiply(edges.mT, pairs, dtype=np.float64, order="C")
+    np.einsum("nlii->nli", transposed)[...] += residuals
+    return transposed.mT
 
 
 @entry
@@ -57,7 +57,7 @@ def _adjust(
     triangular: bool,
     kept: Floats,
     residual: float,
-    turn: bool,
+    transpose: bool,
     rescale: bool,
     out: Floats,
 ) -> None:
@@ -78,7 +78,7 @@ def _adjust(
             result = out[n, layer]
             for i in range(n_tokens):
                 for j in range(n_tokens):
-                    result[i, j] = rows[j, i] * scales[j] if turn else rows[i, j] * scales[i]
+                    result[i, j] = rows[j, i] * scales[j] if transpose else rows[i, j] * scales[i]
                 result[i, i] += residual * kept[n, i]
 
 
@@ -93,7 +93,7 @@ def _copy_row(row: Floats, kept: Floats, out: Floats) -> float:
 
 
 def orient(edges: Floats, keys_first: bool) -> Floats:
-    """Turn `[query, key]` into `[tail, head]`, or back."""
+    """Turn `[query, key]` into the solver's `[from, to]`, or back."""
     return edges.swapaxes(-1, -2) if keys_first else edges
 
 

@@ -1,4 +1,4 @@
-"""What a sentence's flows say matters, each beside a random control of the same size.
+"""Choosing what a knockout removes, by its flow, and a random control of the same size.
 
 A control is only fair if it could have mattered. So it is drawn from the network's other edges that
 have some weight and lead to a position that the model predicts from.
@@ -33,9 +33,9 @@ class Trial(NamedTuple):
 def trials(
     spec: NetworkSpec, found: HeadFlows, what: str, top: int | None, predicting: Bools
 ) -> list[Trial]:
-    """`heads` takes a joint network. `predicting` marks the positions that the model predicts from.
+    """`what="heads"` needs a joint network. `predicting` marks the positions that predict.
 
-    The draw depends on the tokens alone, and not on where the sentence stands in its corpus.
+    The random draw depends on the tokens alone, not on the sentence's index in its corpus.
     """
     rng = np.random.default_rng(found.encodings["id"][0].tolist())
     if not found.flow.value.any():  # There is nothing to rank heads or edges by.
@@ -95,16 +95,16 @@ def _could_matter(spec: NetworkSpec, found: HeadFlows, predicting: Bools) -> Boo
 
 
 def _draw(chosen: Bools, others: Bools, rng: np.random.Generator) -> Bools:
-    """As many of the `others` (layer, query, key) as are `chosen` in each layer. What a layer
+    """Draw from `others` (layer, query, key) as many edges per layer as are `chosen`. What a layer
     cannot supply comes from the nearest layers that can.
     """
-    lots, counts = rng.random(others.shape), chosen.sum((1, 2))
+    priorities, counts = rng.random(others.shape), chosen.sum((1, 2))
     control, layers = np.zeros_like(others), np.arange(len(others))
     for distance in layers:
         for layer, source in np.argwhere(abs(layers[:, None] - layers) == distance):
             if counts[layer]:
                 free = np.flatnonzero(others[source] & ~control[source])
-                taken = free[np.argsort(lots[source].flat[free])[: counts[layer]]]
+                taken = free[np.argsort(priorities[source].flat[free])[: counts[layer]]]
                 control[source].flat[taken] = True
                 counts[layer] -= len(taken)
     return control
@@ -119,7 +119,7 @@ def _edges(marked: Bools, spec: NetworkSpec) -> Removal:
 def _heads(
     spec: NetworkSpec, found: HeadFlows, top: int | None, rng: np.random.Generator
 ) -> list[Trial]:
-    """A control is a head outside the `top`. If all are in that, it is any other head."""
+    """Each control is a random head outside the `top` or, if there is none, any other head."""
     assert found.layer_heads
     flows, n_edges = found.layer_heads.flow[0], _possible(spec, found).sum((1, 2)).tolist()
     places = np.argwhere(np.ones(flows.shape))

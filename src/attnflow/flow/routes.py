@@ -30,7 +30,7 @@ class Route(NamedTuple):
 def strongest_routes(edges: Floats, most: int, *, causal: bool = False) -> list[Route]:
     """`edges` is a flow (layer, from, to). A flow that never leaves its token is a path of one.
 
-    What lingers on a `causal` model's first position is idle attention, and no path.
+    With `causal`, flow that stays on the first token (the attention sink) in layer 0 is no path.
 
     >>> flow = np.array([[[3.0, 0], [1, 0]], [[0, 4], [0, 0]]])
     >>> [tuple(route) for route in strongest_routes(flow, 2)]
@@ -83,16 +83,16 @@ def paths_through(edges: Floats, level: int, positions: Sequence[int]) -> Floats
         (edges[:level][::-1].mT, found[:level][::-1].mT),
     ):
         share = np.isin(np.arange(edges.shape[-1]), positions).astype(float)
-        for layer, lit in zip(onward, into, strict=True):
-            lit[:], arriving = share[:, None] * layer, layer.sum(0)
-            share = np.divide(lit.sum(0), arriving, out=np.zeros_like(share), where=arriving > 0)
+        for layer, part in zip(onward, into, strict=True):
+            part[:], arriving = share[:, None] * layer, layer.sum(0)
+            share = np.divide(part.sum(0), arriving, out=np.zeros_like(share), where=arriving > 0)
     return found
 
 
 def _usual_layers(
     onward: Floats, path: tuple[int, ...], arrivals: tuple[Floats, ...]
 ) -> tuple[int, ...]:
-    """Counting only the flow that goes on to finish the path."""
+    """For each move, the layer where most of it is made, among flow that finishes the path."""
     layers, later = [], np.zeros(len(onward) + 1)
     for step in range(len(path) - 1, 0, -1):
         here, last = path[step], step == len(path) - 1

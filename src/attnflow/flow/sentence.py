@@ -22,7 +22,7 @@ from attnflow.flow.solve import Flow
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SentenceFlows:
-    """A sentence's flows. The first axis of every array follows `heads`."""
+    """A sentence's flows. Axes: H follows `heads`, L is the layers, and T the tokens."""
 
     text: str
     tokens: list[str]
@@ -36,15 +36,15 @@ class SentenceFlows:
     caveat: str | None = None
     """What the flows leave out of the model."""
     explained: str | None = None
-    """The class, word or answer that is explained, against `explained_versus` or else all."""
+    """The class, word or answer that is explained, against `explained_versus` or all others."""
     explained_versus: str | None = None
     explained_score: float | None = None
     words: Sequence[Word] = ()
     word_indices: Sequence[int | None] = ()
-    """Each token's word."""
+    """Each token's index in `words`."""
     objective: Objective = field(default_factory=Objective)
     roles: Sequence[str] = ()
-    """Each token's, in a chat."""
+    """Each token's role, in a chat."""
     written: Answer | None = None
     answer_probabilities: Floats | None = None
     answer_scores: Mapping[str, Floats] = field(default_factory=dict)
@@ -90,8 +90,8 @@ class SentenceFlows:
 
     @property
     def answer_word_shares(self) -> dict[str, Floats]:
-        """By method: (H, answer word, 3). How the sizes of a word's scores divide among the
-        prompt's text, the template, and the answer so far.
+        """By method: (H, answer word, 3). How a word's absolute scores divide among the prompt's
+        text, the template, and the answer so far.
         """
         if not self.written:
             return {}
@@ -147,7 +147,7 @@ class SentenceFlows:
 
     @property
     def token_attention(self) -> Floats:
-        """(H, L + 1, T): the attention that each node receives as a key; NaN where it is none."""
+        """(H, L + 1, T): the attention that each node receives; NaN on the level with no keys."""
         return self.flows.node_attention
 
     @property
@@ -163,10 +163,9 @@ class SentenceFlows:
 
     @property
     def signed_weights(self) -> Floats | None:
-        """(H, L, query, key): `attention`, less the capacities of the network that opposes it."""
-        return (
-            None if self.flows.opposing is None else self.attention - self.flows.opposing.attention
-        )
+        """(H, L, query, key): `attention`, minus the capacities of the negative network."""
+        opposing = self.flows.opposing
+        return None if opposing is None else self.attention - opposing.attention
 
     @property
     def word_scores(self) -> dict[str, Floats]:
@@ -179,5 +178,5 @@ class SentenceFlows:
 
     def routes(self, most: int = 5, head: int | None = None) -> list[Route]:
         """The paths of tokens that carry most of a head's flow, the largest first."""
-        idles = self.causal and self.settings.weighting.conserved
-        return strongest_routes(self.flow.edges[self.index_of(head)], most, causal=idles)
+        has_sink = self.causal and self.settings.weighting.conserved
+        return strongest_routes(self.flow.edges[self.index_of(head)], most, causal=has_sink)

@@ -1,4 +1,4 @@
-"""Maximum flows of layered networks: the checked front of the kernels."""
+"""Maximum flows of layered networks: the functions that validate input and call the kernels."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from attnflow.flow.kernels import LARGEST_CAPACITY, solve_flows, solve_values
 from attnflow.flow.simd.vectors import LANES
 
 UNPROVED = "the solver could not prove its flow right to 1e-6, so it gives none"
-SLOW_EDGES = 1 << 20  # Solving fewer is over in a moment.
+SLOW_EDGES = 1 << 20  # Networks with fewer edges in all are solved too fast to need Ctrl-C.
 _NO_NARROW, _NO_WIDE = (np.empty((0, 0, 0, 0), kind) for kind in (np.float32, np.float64))
 
 
@@ -48,7 +48,7 @@ class Flow:
 
 
 def node_flows(edges: Floats) -> Floats:
-    """(N, L + 1, T): the flow through each node, for edges (N, L, T, T) from elsewhere."""
+    """(N, L + 1, T): the flow through each node, from the edges' flows (N, L, T, T)."""
     return np.concatenate([edges.sum(-1), edges[:, -1:].sum(-2)], axis=1)
 
 
@@ -90,14 +90,14 @@ def try_max_flow(capacities: Floats, targets: ArrayLike | None = None) -> Flow:
     slow = networks.size > SLOW_EDGES
     run_kernel(solve_flows, *_by_width(networks), ends, scratch, *results, slow=slow)
     if targets is not None and not ends.all():
-        # An end that is no target takes no flow, so any edge to it has room.
+        # A last-level node that is no target takes no flow, so any edge to it has spare capacity.
         side = results[3]
         side[:, -1] |= ~ends & (side[:, -2, :, None] & (networks[:, -1] > 0)).any(1)
     return Flow(*(result.reshape((*stack, *result.shape[1:]))[()] for result in results))
 
 
 def _edges_and_scratch(count: int, n_layers: int, *layer: int) -> tuple[Floats, Floats]:
-    """The solver works where the last flow will be written, which spares a long text a third."""
+    """The scratch space overlaps the last flow's output, to save a third of the memory."""
     size, width = n_layers * math.prod(layer), -(-layer[0] // LANES) * LANES
     last = max(count - 1, 0) * size
     memory = np.empty(last + n_layers * width**2)
@@ -143,7 +143,7 @@ def as_networks(capacities: ArrayLike) -> Floats:
 
 
 def flatten(capacities: Floats, targets: ArrayLike | None) -> tuple[Floats, Bools]:
-    """As (N, L, T, T) and (N, T), in one block each."""
+    """The networks (N, L, T, T) and their targets (N, T), as contiguous arrays."""
     *stack, n_layers, n_tokens, _ = capacities.shape
     kind: Any = np.float32 if capacities.dtype == np.float32 else np.float64
     networks = np.ascontiguousarray(capacities, kind).reshape(-1, n_layers, n_tokens, n_tokens)
@@ -165,10 +165,8 @@ def flatten(capacities: Floats, targets: ArrayLike | None) -> tuple[Floats, Bool
 
 
 def _by_width(networks: Floats) -> tuple[Floats, Floats]:
-    """The kernels' `narrow` and `wide`."""
-    if networks.dtype == np.float32:
-        return networks, _NO_WIDE
-    return _NO_NARROW, networks
+    """The kernels' `narrow` (float32) and `wide` (float64) arguments. One of them is empty."""
+    return (networks, _NO_WIDE) if networks.dtype == np.float32 else (_NO_NARROW, networks)
 
 
 def check_numbers(capacities: Floats) -> None:

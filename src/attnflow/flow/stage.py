@@ -11,7 +11,7 @@ from attnflow.core.text.records import Encoding
 from attnflow.errors import AttnflowError, SentenceError, SolverError
 from attnflow.flow.heads import HeadFlows, solve_heads
 from attnflow.flow.scores import methods
-from attnflow.flow.scores.stack import Scores, Stack
+from attnflow.flow.scores.stack import ScoreInputs, Scores
 from attnflow.flow.warmup import warm_up, warm_up_scores
 
 
@@ -30,12 +30,12 @@ def warm_up_for(settings: Settings) -> None:
 
 
 def solve(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> Solved:
-    """Without flows, the networks are only built and scored, which is quick."""
+    """Without `with_flows`, the networks are only built and scored, which is quick."""
     settings = spec.settings
     warm_up_for(settings)
     flows = solve_heads(spec, block, with_flows=with_flows)
-    stack = Stack(spec, block, flows)
-    scores = {name: getattr(methods, name.replace("-", "_"))(stack) for name in settings.scores}
+    inputs = ScoreInputs(spec, block, flows)
+    scores = {name: getattr(methods, name.replace("-", "_"))(inputs) for name in settings.scores}
     failures: dict[int, AttnflowError] = {
         n: SentenceError(why) for n, why in unpredictable(block.nodes, settings).items()
     }

@@ -37,7 +37,7 @@ def warm_up() -> None:
 
 @cache
 def warm_up_scores() -> None:
-    """Apart from `warm_up`, so that only those who ask for scores wait for their kernel."""
+    """Separate from `warm_up`, so that only runs with scores wait for their kernel."""
     notice = _Notice("Compiling the scores. This takes some seconds")
     with event.install_listener("numba:compile", notice):
         coalition_values(np.ones((1, 1, 1, 1)), np.ones((1, 1), bool), np.ones((1, 1), bool))

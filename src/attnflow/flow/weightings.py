@@ -1,6 +1,6 @@
 """From the model's weights to capacities: a function for each name in `WEIGHTINGS`.
 
-Each scales the network that is stored; a signed one also gets, and gives, the one that opposes it.
+Each returns a list of networks: one, or for signed weights the positive and the negative one.
 """
 
 import numpy as np
@@ -36,5 +36,5 @@ def signed(helping: Floats, opposing: Floats) -> list[Floats]:
 
 
 def relevance(helping: Floats, opposing: Floats) -> list[Floats]:
-    """In the units of the score."""
+    """Unscaled: relevance stays in the units of the explained score."""
     return [helping, opposing]

@@ -15,7 +15,7 @@ Place = str | os.PathLike[str]
 
 
 def form_of(path: Place, forms: Iterable[str]) -> str:
-    """A file's format, by its ending. Also refuses, before any work, a place where it cannot go."""
+    """A file's format, by its extension. Also refuses an unwritable path, before any work."""
     target = Path(path)
     if (form := target.suffix.lower().removeprefix(".")) not in forms:
         raise SettingsError(f"Cannot write {target}: its name must end in .{', .'.join(forms)}.")

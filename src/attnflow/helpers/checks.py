@@ -26,7 +26,7 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
 
 
 def natural(value: Any) -> int | None:
-    """A whole number from 0, given as one or in digits; or None."""
+    """A non-negative integer, given as a number or as digits; otherwise None."""
     if isinstance(value, str) and value.strip().isdecimal() and len(value) < 19:
         return int(value)
     if isinstance(value, Integral) and not isinstance(value, bool) and 0 <= int(value) < 2**63:
@@ -42,12 +42,12 @@ def name_or_path(name: str, value: Any) -> str:
 
 
 def some_of(name: str, value: Any, choices: Sequence[str]) -> tuple[str, ...]:
-    """In the order of `choices`."""
+    """Like `several_of`, but sorted in the order of `choices`."""
     return tuple(sorted(several_of(name, value, choices), key=choices.index))
 
 
 def several_of(name: str, value: Any, choices: Sequence[str]) -> tuple[str, ...]:
-    """A list or a comma-separated string, in its own order."""
+    """Distinct `choices`, from a list or a comma-separated string, in the order given."""
     parts = [part.strip() for part in value.split(",")] if isinstance(value, str) else value
     listed = parts if isinstance(parts, Iterable) else [parts]
     return tuple(dict.fromkeys(one_of(name, part, choices) for part in listed))

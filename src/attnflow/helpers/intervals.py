@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 
 class Estimate(NamedTuple):
-    """None where there are too few values.
+    """A mean and its interval. Either is None where there are too few values.
 
     >>> print(Estimate.of([1.0, 2, 3]), Estimate.of([4.0]), Estimate.of([]), sep=";")
      2.000 ± 2.484; 4.000;-
@@ -31,12 +31,12 @@ class Estimate(NamedTuple):
             return cls(float(total) if count else None, None)
         mean = float(total / count)
         variance = max(squares - total * mean, 0) / (count - 1)
-        reach = float(stdtrit(count - 1, 0.975) * sqrt(variance / count))
-        return cls(mean, [mean - reach, mean + reach])
+        half_width = float(stdtrit(count - 1, 0.975) * sqrt(variance / count))
+        return cls(mean, [mean - half_width, mean + half_width])
 
     @classmethod
     def between(cls, a: Sequence[float], b: Sequence[float]) -> Self:
-        """Welch's, for b's mean less a's. Each is the sums of an independent sample.
+        """Welch's interval for mean(b) - mean(a), of independent samples as in `of_sums`.
 
         >>> print(Estimate.between((3, 6, 14), (3, 12, 56)))
          2.000 ± 4.155
@@ -48,8 +48,8 @@ class Estimate(NamedTuple):
             return cls(mean, None)
         x, y = (max(squares - total**2 / n, 0) / (n - 1) / n for n, total, squares in (a, b))
         freedom = x + y and 1 / ((x / (x + y)) ** 2 / (a[0] - 1) + (y / (x + y)) ** 2 / (b[0] - 1))
-        reach = freedom and float(stdtrit(freedom, 0.975) * sqrt(x + y))
-        return cls(mean, [mean - reach, mean + reach])
+        half_width = freedom and float(stdtrit(freedom, 0.975) * sqrt(x + y))
+        return cls(mean, [mean - half_width, mean + half_width])
 
     def named(self, name: str) -> dict[str, Any]:
         return {name: self.mean, f"{name}_interval": self.interval}
@@ -61,6 +61,5 @@ class Estimate(NamedTuple):
     def __str__(self) -> str:
         if self.mean is None:
             return "-"
-        return f"{self.mean:6.3f}" + (
-            f" ± {self.interval[1] - self.mean:.3f}" if self.interval else ""
-        )
+        margin = f" ± {self.interval[1] - self.mean:.3f}" if self.interval else ""
+        return f"{self.mean:6.3f}{margin}"

@@ -1,4 +1,4 @@
-"""Where a page of ours may be served."""
+"""Checking the address and port on which a web page is to be served."""
 
 import ipaddress
 import os
@@ -8,7 +8,7 @@ from attnflow.errors import SettingsError
 
 
 def check_listening(what: str, address: str, port: int, login: str | None, variable: str) -> None:
-    """Any address but loopback takes a `login`, which comes from that environment `variable`."""
+    """Any address but loopback needs a `login`, read from the environment `variable`."""
     if login is not None and ("," in login or not all(login.partition(":"))):
         raise SettingsError(f"{variable} is user:password, with both parts and no comma.")
     if login is None and not is_loopback(address):

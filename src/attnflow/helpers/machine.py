@@ -32,6 +32,5 @@ def is_on_network(path: Path) -> bool:
     nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     if nearest is None:
         return False
-    return nearest.fstype.lower().startswith(
-        _NETWORK_FILE_SYSTEMS
-    ) or "remote" in nearest.opts.split(",")
+    is_remote = "remote" in nearest.opts.split(",")
+    return is_remote or nearest.fstype.lower().startswith(_NETWORK_FILE_SYSTEMS)

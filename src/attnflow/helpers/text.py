@@ -7,7 +7,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-
 
 
 def printable(text: str) -> str:
-    r"""Spell out whatever a terminal would obey rather than show.
+    r"""Escape the characters that a terminal would interpret rather than show.
 
     >>> print(printable("\x1b[31mred\n"))
     \x1b[31mred\n

@@ -1,4 +1,4 @@
-"""How the weights of a batch lie in memory, and on their way between the stages."""
+"""How a batch's edge weights lie in memory, and travel from the model to the solver."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -23,19 +23,19 @@ class Layout(NamedTuple):
 
     n_layers: int
     triangular: bool = False  # A query has only the keys up to itself; later ones weigh 0.
-    # The weights are parts of one score. So heads add up, and each layer's pairs are followed by
-    # the residual stream's part at each position.
+    # The weights are relevance, so heads are summed, not averaged. Each layer's (query, key) pairs
+    # are followed by the residual stream's relevance at each position.
     conserved: bool = False
 
     def n_pairs(self, length: int) -> int:
         return length * (length + 1) // 2 if self.triangular else length**2
 
     def width(self, length: int) -> int:
-        """The numbers in one layer of a sentence."""
+        """How many numbers one layer of a sentence takes."""
         return self.n_pairs(length) + length * self.conserved
 
     def size(self, lengths: Sequence[int]) -> int:
-        """The numbers in one head's tensor."""
+        """How many numbers one head's tensor takes."""
         return self.n_layers * sum(map(self.width, lengths))
 
     def n_bytes(self, lengths: Sequence[int]) -> int:

@@ -13,7 +13,7 @@ NO_MASK = (
 
 
 def predictors(encodings: Encoding, settings: Settings) -> Bools:
-    """(..., T): none without gradient weights."""
+    """A mask (..., token) of the positions that predict; all False for plain attention."""
     if settings.predictor in ("target", "mask"):
         return np.array(encodings[settings.predictor])
     flags = np.full(encodings.shape, settings.predictor == "all")
@@ -23,7 +23,7 @@ def predictors(encodings: Encoding, settings: Settings) -> Bools:
 
 
 def unpredictable(encodings: Encoding, settings: Settings) -> dict[int, str]:
-    """Why each of the sentences (N, T) that has no prediction to explain has none."""
+    """For each of `encodings` (sentence, token) with no prediction to explain, the reason."""
     if not settings.weighting.explains:
         return {}
     flags = predictors(encodings, settings)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 EVERY_HEAD = -1
-# What a run can knock out, each with how many by default. A cut is removed whole.
+# The kinds of knockout, each with its default `--top`. A cut is removed whole.
 KNOCKOUTS = {"route": 10, "cut": None, "heads": 5}
 
 

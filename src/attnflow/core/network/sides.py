@@ -31,7 +31,7 @@ class Sides(NamedTuple):
         return np.asarray(self.queries != self.keys)
 
     def idle(self, decoded: Bools) -> Bools:
-        """From (..., token) to (..., layer, token): those that a layer leaves as they are."""
+        """From (..., token) to (..., layer, token): True for a token that is no query there."""
         return np.asarray(self.queries[:, None] != decoded[..., None, :])
 
     def edges(self, decoded: Bools) -> Bools:

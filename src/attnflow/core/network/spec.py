@@ -1,6 +1,6 @@
 """One description of a run's flow networks, made once from its settings and model.
 
-Code that builds a network asks this record what it is. Nothing guesses that from an array's shape.
+Code that builds a network reads its kind from here, and never infers it from an array's shape.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +25,7 @@ class Block(NamedTuple):
     """
 
     sentences: slice  # Which of the encodings they belong to.
-    heads: Sequence[int]  # Each network's number in the views.
+    heads: Sequence[int]  # Each network's `head`, as in the SQL views.
     nodes: Encoding  # (N, T), or (1, T) if they share a sentence
     weights: Floats  # (N, real head, layer, query, key); or (N, real head, layer, pair) if packed
     packed: bool  # Only a decoder's lower triangles are there, which spares a long text a copy.
@@ -46,7 +46,7 @@ class NetworkSpec:
 
     @cached_property
     def heads(self) -> tuple[int, ...]:
-        """A number for each of a sentence's networks."""
+        """The `head` number of each of a sentence's networks."""
         return self.settings.head_ids(self.n_heads)
 
     @property
@@ -56,7 +56,7 @@ class NetworkSpec:
 
     @cached_property
     def sides(self) -> Sides | None:
-        """Of an encoder-decoder with an answer."""
+        """None unless the model is an encoder-decoder with an answer."""
         depth = self.settings.encoder_layers
         return Sides.of(self.n_layers, depth) if depth else None
 
@@ -108,8 +108,8 @@ class NetworkSpec:
         return np.asarray(merge(weights, 1, dtype))
 
     def contradiction(self, max_flows: Floats, stored: Mapping[int, float]) -> str | None:
-        """What to say if a sentence's flows, computed again, are not its stored ones (by head)."""
-        tolerance = max(1e-3, 32 * DTYPES[self.settings.dtype])  # Another batch rounds otherwise.
+        """An error message if a sentence's recomputed flows differ from `stored` (by head)."""
+        tolerance = max(1e-3, 32 * DTYPES[self.settings.dtype])  # Rounding varies with batching.
         for head, value in zip(self.heads, max_flows, strict=True):
             if not np.isclose(value, stored.get(head, value), rtol=tolerance, atol=1e-4):
                 return (

@@ -11,7 +11,7 @@ from attnflow.helpers.checks import one_of, whole_number
 def option(
     default: Any, check: Callable[[str, Any], Any], help: str | None = None, **flag: Any
 ) -> Any:
-    """`check` takes the name and a value, and gives the value to keep. `flag` goes to click."""
+    """`check(name, value)` returns the value to keep. `flag` holds keywords for click."""
     return field(
         default=default, metadata={"check": check, "flag": help and {"help": help, **flag}}
     )
@@ -26,7 +26,7 @@ def number(default: int | None, help: str, least: int = 1, metavar: str = "N") -
 
 
 def switch(default: bool, help: str) -> Any:
-    """One that is on by default also has a flag with `no-` in front."""
+    """A boolean option. If it is on by default, it also gets a `--no-` flag."""
     return option(default, lambda _, value: bool(value), help, is_flag=True, negated=default)
 
 
@@ -36,7 +36,7 @@ def flags_of(options: Any) -> dict[str, Mapping[str, Any]]:
 
 
 def take(options: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """Remove a dataclass's options from `given`, and check those that are not None."""
+    """Pop a dataclass's options from `given`; return the checked values that are not None."""
     taken = [(each, given.pop(each.name, None)) for each in fields(options) if each.metadata]
     return {
         each.name: each.metadata["check"](each.name, value)

@@ -1,6 +1,6 @@
 """What each score needs and costs. Its function, of the same name, is in `flow/scores/methods.py`.
 
-The two lie apart because the producer and `--help` must not wait for the compiler.
+The two are separate so that the producer and `--help` need not wait for Numba.
 """
 
 from collections.abc import Callable
@@ -12,13 +12,13 @@ DEFAULT_SAMPLES, LEAST_SAMPLES = 200, 10
 
 
 class Score(NamedTuple):
-    solves: Callable[[int, int, int], int]  # The flows it solves, by tokens, targets and samples.
-    preset: str | None  # `evaluate` ranks by it under this one.
+    solves: Callable[[int, int, int], int]  # (tokens, targets, samples) -> max-flow solves.
+    preset: str | None  # The preset under which `evaluate` tests this score.
     weights: str | None = None
     needs_keys_first: bool = False
     needs_closest_flow: bool = False
     needs_decoder: bool = False
-    signed: bool = False  # It tells what speaks for the prediction from what speaks against.
+    signed: bool = False  # Positive supports the prediction, and negative opposes it.
     by_target: bool = False  # It has a value for each token and target.
 
 

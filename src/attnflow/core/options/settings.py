@@ -25,16 +25,16 @@ from attnflow.helpers.checks import (
 DEFAULT_MODEL = "distilbert/distilbert-base-cased"
 MEAN_HEAD = -1
 
-# Each type that a model may run in, with the gap between 1 and the next number.
+# Each dtype that a model may run in, with its machine epsilon.
 DTYPES = {"float32": 2.0**-23, "bfloat16": 2.0**-7, "float16": 2.0**-10}
 DIRECTIONS = ("key-to-query", "query-to-key")
 TARGETS = ("all", "first", "last", "mask")
 FIELD_TARGET = "field"  # Each sentence brings its own; --target-field implies it.
 ANSWER_TARGET = "answer"  # The positions that predict an answer's tokens; an answer implies it.
-END_TARGET = "end"  # Until the model is known: then `last` in a decoder, and `first` otherwise.
-# The default where a prediction is explained beside a residual. Until the model is known: then
-# `last` if it predicts from there, and `all` otherwise. In a decoder, each position before the last
-# would send its residual straight to the sink, and drown what explains the prediction.
+END_TARGET = "end"  # A placeholder: becomes `last` for a decoder, and `first` otherwise.
+# The default target with gradient weights and a residual. A placeholder: it becomes `last` if the
+# model predicts from there, and `all` otherwise. Under `all`, a decoder's earlier positions would
+# send their residuals straight to the sink, and drown the flow that explains the prediction.
 PREDICTING_TARGET = "predicting"
 PRESETS: dict[str, dict[str, Any]] = {
     "heads": {},
@@ -54,7 +54,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "explain": {"heads": "mean", "weights": "relevance", "scores": ("relevance", "relevance-flow")},
 }
-# Those of the options that say which prediction of which model is meant.
+# The options that identify a model and one of its predictions.
 OF_A_PREDICTION = (
     *("revision", "base_model", "base_revision", "dtype", "max_tokens", "special_tokens"),
     *("target", "label", "versus", "chat", "generate", "answer"),
@@ -119,8 +119,8 @@ def _scores(name: str, value: Any) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Settings:
-    """Checked options. The model settles the revisions, its base, `max_tokens`, and those that
-    have no help.
+    """Checked options. Loading the model fills in the revisions, `base_model`, `max_tokens`, and
+    the fields that have no help text.
     """
 
     model: str = option(
@@ -133,10 +133,10 @@ class Settings:
     base_model: str | None = option(
         None,
         name_or_path,
-        "The model under a LoRA adapter.  [default: the one that it names]",
+        "The base model of a LoRA adapter.  [default: the one that the adapter names]",
         metavar="ID|FOLDER",
     )
-    base_revision: str | None = option(None, name_or_path, "A branch, tag or commit of that.")
+    base_revision: str | None = option(None, name_or_path, "The base model's revision.")
     dtype: str = choice("float32", DTYPES, "The model's precision.  [default: float32]")
     max_tokens: int | None = number(
         None, "Cut longer text.  [default: the model's limit, at most 512; for prompts 2,048]"
@@ -207,7 +207,7 @@ class Settings:
     top_scores: int | None = number(
         None, "Store the K largest scores of each answer token and word.", metavar="K"
     )
-    encoder_layers: int | None = option(None, whole_number)  # If a decoder's follow them.
+    encoder_layers: int | None = option(None, whole_number)  # Only if a decoder runs too.
     start_token: bool = switch(
         False, "Put a decoder's start token before a text that would begin with a word."
     )
@@ -222,9 +222,9 @@ class Settings:
         None, _language, "The language that a multilingual translator reads.", metavar="CODE"
     )
     target_lang: str | None = option(
-        None, _language, "The language that it writes.", metavar="CODE"
+        None, _language, "The language that the translator writes.", metavar="CODE"
     )
-    # The ids that end a generated answer. None in a run that format 2 began.
+    # The ids that end a generated answer. None in a run that was begun in database format 2.
     stop_tokens: tuple[int, ...] | None = option(None, _token_ids)
 
     @classmethod
@@ -239,8 +239,8 @@ class Settings:
         if chosen:
             known = ", ".join(["preset", *flags_of(cls)])
             raise SettingsError(f"There is no option {min(chosen)!r}; the options are {known}.")
-        aimless = "target" not in PRESETS[preset] | given and settings.keys_first
-        if aimless and settings.weighting.explains and settings.residual:
+        default_target = "target" not in PRESETS[preset] | given and settings.keys_first
+        if default_target and settings.weighting.explains and settings.residual:
             settings = replace(settings, target=PREDICTING_TARGET)
         settings._check_together()
         return settings
@@ -253,11 +253,11 @@ class Settings:
         return self.from_options(**self.to_dict() | options)
 
     def with_trained_head(self) -> Self:
-        """Settings that load the whole model, as an experiment on its prediction needs."""
+        """Settings that load the task head too, which knockouts and ablations need."""
         return self if self.weighting.explains else replace(self, weights="gradient")
 
     def predicting_from(self, predictor: str) -> Self:
-        """With the default target settled, for a model that predicts from these positions."""
+        """Resolve `PREDICTING_TARGET`, for a model that predicts from `predictor`."""
         if self.target != PREDICTING_TARGET:
             return self
         return self.with_options(target="last" if predictor == "last" else "all")
@@ -298,17 +298,17 @@ class Settings:
 
     @property
     def capacity_name(self) -> str:
-        """What to call the capacities, beside the flow."""
+        """What figures call the capacities, such as "raw attention"."""
         state = "adjusted " if self.residual or self.drop != "none" else "raw "
         return ("" if self.weighting.explains else state) + self.weighting.label
 
     @property
     def model_name(self) -> str:
-        """For a heading."""
+        """The model's name for a heading, with any dtype other than float32."""
         return self.model if self.dtype == "float32" else f"{self.model} in {self.dtype}"
 
     def scores_each_step(self, name: str) -> bool:
-        """Whether that is one of the scores, and has values for each token of an answer."""
+        """Whether the score `name` is chosen, and has values for each token of an answer."""
         return name in self.scores and (self.weighting.explains or SCORES[name].by_target)
 
     def count_solves(self, n_tokens: int) -> int:
@@ -335,7 +335,7 @@ class Settings:
         return "the joint network" if self.joint else merged
 
     def head_label(self, head: int) -> str:
-        """For a table or an axis."""
+        """A short `head_name`, for a table or an axis."""
         merged = "sum" if self.weighting.conserved and not self.joint else self.heads
         return str(merged if head == MEAN_HEAD else head)
 
@@ -395,13 +395,13 @@ class Settings:
         if self.generate and self.answer:
             raise SettingsError("Give --generate, or --answer, but not both.")
         if (self.generate or self.answer) and not self.answers:
-            raise SettingsError("The flow ends in the answer; give it no other target.")
+            raise SettingsError("With an answer, the answer is the target; give no other target.")
         if self.answers and (self.label or self.versus):
             raise SettingsError("The answer is what is explained; leave out --label and --versus.")
         if self.answers and not self.keys_first:
             raise SettingsError("Flow runs from a prompt to its answer; use key-to-query.")
         if self.target_lang and not self.answers:
-            raise SettingsError("--target-lang is the answer's; give --generate N, or an answer.")
+            raise SettingsError("--target-lang needs an answer; give one, or --generate N.")
         if self.top_scores and not (self.answers and self.scores):
             raise SettingsError(
                 "--top-scores is for an answer's scores; give --generate or an answer, and a "

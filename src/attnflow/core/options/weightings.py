@@ -8,7 +8,7 @@ class Weighting(NamedTuple):
     memory: int  # On the device, in multiples of the attention's own size.
     explains: bool  # It comes from a backward pass through a prediction.
     signed: bool = False  # Negative weights count.
-    conserved: bool = False  # They are parts of the score, beside the residual stream's own.
+    conserved: bool = False  # The weights and the residual stream's part add up to the score.
 
 
 # A backward pass keeps every layer's activations, and a gradient beside each attention weight.

@@ -14,7 +14,7 @@ from attnflow.core.text.records import TOKEN, Answer, Encoding, Tokenized
 from attnflow.core.text.words import assign_words, split_words, sum_by_word
 
 ASSISTANT, TEMPLATE = "assistant", "template"
-# What a step reads. The template stands for all special tokens, also outside a chat.
+# The parts of the text that a step reads. "template" is all special tokens, even outside a chat.
 SOURCES = ("prompt", TEMPLATE, "answer")
 
 
@@ -36,7 +36,7 @@ def extended(prompt: Encoding, objective: Objective, answer: Answer) -> tuple[En
 
 
 def answered(prompt: Tokenized, answer: Answer) -> Tokenized:
-    """The answer's tokens have no place in the prompt's text."""
+    """Append an answer to a prompt. Its tokens get no span or word in the prompt's text."""
     encoding, objective = extended(prompt.encoding, prompt.objective, answer)
     nowhere = [None] * len(answer.ids)
     return prompt._replace(
@@ -51,7 +51,7 @@ def answered(prompt: Tokenized, answer: Answer) -> Tokenized:
 
 
 def up_to_step(encoding: Encoding, step: int) -> Encoding:
-    """All that the model has read when it predicts that token of the answer."""
+    """The tokens that the model has read when it predicts the answer's token `step`."""
     read = encoding[: np.flatnonzero(encoding["answer"])[step]].copy()
     read["target"][:-1] = False
     return read
@@ -69,7 +69,7 @@ def by_words(steps: Floats, owners: Sequence[int | None], shape: tuple[int, int]
 
 
 def by_source(sizes: Floats, encoding: Encoding) -> Floats:
-    """From (..., token) to shares (..., source), under `SOURCES`. NaN where all sizes are 0."""
+    """Sum `sizes` (..., token) into shares (..., source) of `SOURCES`; NaN if all are 0."""
     answer, template = encoding["answer"], encoding["special"] & ~encoding["answer"]
     sums = np.nan_to_num(sizes) @ np.stack([~(answer | template), template, answer], -1)
     with np.errstate(invalid="ignore"):
@@ -77,7 +77,7 @@ def by_source(sizes: Floats, encoding: Encoding) -> Floats:
 
 
 def strongest(scores: Floats, most: int | None = None) -> Floats:
-    """(row, column, score) of a matrix's numbers, or of the `most` largest in size in each row.
+    """(row, column, score) of each non-NaN entry, or of each row's `most` largest in magnitude.
 
     >>> strongest(np.array([[1, -3, 2], [4, np.nan, np.nan]]), 2).tolist()
     [[0.0, 0.0, 1.0], [1.0, 2.0, 0.0], [-3.0, 2.0, 4.0]]

@@ -1,11 +1,11 @@
-"""What is explained in a sentence, and what the model says of it."""
+"""What is explained in a sentence, and what the model predicts for it."""
 
 import json
 from typing import NamedTuple, Self
 
 
 class Choice(NamedTuple):
-    """One of the things that a model can say."""
+    """One possible output of a model: a class, a word or an answer."""
 
     name: str
     # A class for each prediction; or a word's tokens; or an answer's first and last position.
@@ -14,7 +14,7 @@ class Choice(NamedTuple):
 
 
 class Objective(NamedTuple):
-    """The database holds it as JSON, so this is a format: a new field goes at the end."""
+    """What to explain. The database holds it as a JSON list, so a new field goes last."""
 
     label: Choice | None = None  # None is the model's own choice.
     versus: Choice | None = None  # None is everything else.
@@ -36,7 +36,7 @@ class Objective(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """Under the names of its columns in `sentences`."""
+    """The fields are named after their columns in the `sentences` view."""
 
     prediction: str
     probability: float | None  # A regression has none.

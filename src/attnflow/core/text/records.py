@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from attnflow.core.text.objective import Objective
 
-# All that the workers need of a token. The database holds these bytes, so this is a format: a new
-# field goes at the end, and its 0 must mean what tokens without it meant.
+# All that the workers need of a token. The database stores these bytes, so a new field goes at the
+# end, and its 0 must mean what tokens stored without it meant.
 TOKEN = np.dtype(
     [
         ("id", "<i4"),
@@ -28,21 +28,21 @@ TOKEN = np.dtype(
 Encoding = NDArray[np.void]
 
 UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
-# Data sets also annotate their messages, with a language or a rating. No template reads those, and
-# they are left out of a fingerprint so that runs of format 2 still resume.
+# The keys that a chat template reads. Others, such as a message's language or rating, are left out
+# of a fingerprint, so that runs begun in database format 2 still resume.
 _SHAPES_THE_PROMPT = re.compile(
     r'"(tools|documents|continues|tool_calls|tool_call_id|name|thinking|reasoning\w*)": '
 )
 
 
 def stored_encoding(data: bytes, n_tokens: int) -> Encoding:
-    """A token's width tells which fields it was stored with. Those added since are 0."""
+    """Decode stored tokens. Their width tells their fields; fields added since are 0."""
     stored = np.frombuffer(data, f"V{len(data) // n_tokens}")
     return stored.astype(f"V{TOKEN.itemsize}", copy=False).view(TOKEN)
 
 
 def text_fault(text: object) -> str | None:
-    """Why this cannot be a sentence, if it cannot."""
+    """Why `text` cannot be a sentence, or None if it can."""
     if text is None or (isinstance(text, str) and not text.strip()):
         return "it has no text"
     if not isinstance(text, str):
@@ -95,10 +95,10 @@ class Record(NamedTuple):
     error: str | None = None
     second: int | None = None  # In a pair: where the second sentence starts, after a line break.
     target: Target | None = None
-    words: tuple[Word, ...] | None = None  # A treebank's own.
+    words: tuple[Word, ...] | None = None  # Given by a treebank; None if the text is to be split.
     label: str | None = None  # As typed: what to explain, and what to compare it with.
     versus: str | None = None
-    evidence: str | None = None  # For `evaluate`, which stores nothing: the words that decide.
+    evidence: str | None = None  # Gold evidence words, for `evaluate`. Never stored.
     answer: str | None = None
     turns: tuple[Turn, ...] | None = None
     chat: str | None = None  # `ChatExtras`, as JSON.
@@ -106,7 +106,7 @@ class Record(NamedTuple):
 
     @property
     def fingerprint(self) -> bytes:
-        """What makes it the same sentence when a run resumes; where it was read from does not."""
+        """A hash that identifies the sentence when a run resumes. It ignores file and line."""
         meta = self.given_meta or self.meta
         content: list[Any] = [self.text, self.field, self.external_id, meta, bool(self.error)]
         content += [self.second, self.target, self.words]
@@ -117,7 +117,7 @@ class Record(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """What follows a prompt. Its spans and words are of its own text."""
+    """What follows a prompt. Spans and words refer to the answer's own text."""
 
     text: str
     ids: Sequence[int]

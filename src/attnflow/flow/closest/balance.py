@@ -40,7 +40,7 @@ from attnflow.flow.simd.vectors import (
     where,
 )
 
-# In units of the flow's value: the most that a capacity counts for, and the least that is shrunk.
+# In units of the flow's value: the cap on capacities, and the size above which they are shrunk.
 MOST, _AMPLE = 1e7, 1e4
 # Edges below this part of the value cannot unbalance a node.
 _NEGLIGIBLE = 1e-18

@@ -1,8 +1,8 @@
-"""The sure way to the closest flow's potentials: a primal-dual interior-point method.
+"""The robust fallback for the closest flow's potentials: a primal-dual interior-point method.
 
-Each free edge keeps a fill strictly between empty and full, with a price on either bound. A step
-aims every product of capacity, slack and price at one barrier level, which then falls. This takes
-30 to 200 steps however many orders of magnitude the capacities span, each with an accurate solve.
+Each free edge's fill (flow / capacity) stays strictly between 0 and 1, with a dual price on each
+bound. A step moves every product of capacity, slack and price towards one barrier level, which then
+falls. This takes 30 to 200 accurate solves, however many orders of magnitude the capacities span.
 """
 
 from typing import Any, NamedTuple

@@ -16,7 +16,7 @@ from attnflow.flow.simd.vectors import is_set, load, store
 
 # No potential moves farther than this in a step.
 _REACH = 8.0
-# The few networks that outlast the rough steps get a truer Hessian, solved more accurately.
+# The few networks that the rough steps leave unsolved get a more exact Hessian and solve.
 _ROUGH_STEPS, _STEPS = 35, 300
 _ROUGH_FLOOR, _FLOOR = 3e-4, 1e-6
 _ACCURACY = 1e-4

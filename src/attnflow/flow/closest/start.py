@@ -1,4 +1,4 @@
-"""Where the potentials start."""
+"""The initial node potentials, from which the solver iterates."""
 
 from attnflow.core.arrays import Floats
 from attnflow.flow.closest.balance import Balance

@@ -17,7 +17,7 @@ from attnflow.flow.simd.rows import clear
 from attnflow.flow.simd.tiles import by_column, by_row
 from attnflow.flow.simd.vectors import load
 
-# Room or flow is rounding error when it is dust, and also below this part of its edge's capacity.
+# Room or flow is rounding error if below `DUST` of the value, and this part of its capacity.
 _ROUNDING = 1e-9
 
 

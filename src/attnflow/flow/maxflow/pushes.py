@@ -1,4 +1,4 @@
-"""Moving a group's excess on, or back, one edge at a time.
+"""Pushing a group of nodes' excess forward or back, one edge at a time.
 
 A node fills its edges to the nearest tokens first. In a decoder, flow can only move away from the
 first token, towards those with fewer edges out; spread evenly, it takes six times as many rounds.

@@ -1,4 +1,4 @@
-"""The game behind the scores: `v(S)` is the maximum flow when only the inputs in `S` are fed.
+"""The cooperative game behind the scores: `v(S)` is the maximum flow from the inputs `S` alone.
 
 Feeding one more input leaves the last preflow valid, so a growing coalition is solved by pushing
 on the new excess alone.
@@ -16,7 +16,7 @@ from attnflow.flow.solve import SLOW_EDGES, as_networks, check_numbers, flatten
 
 
 def checked(capacities: ArrayLike, targets: ArrayLike | None) -> tuple[Floats, Bools, list[int]]:
-    """A caller's networks as (N, L, T, T), their targets (N, T), and their leading axes."""
+    """Validate a caller's networks. Returns (N, L, T, T), targets (N, T) and leading axes."""
     array = as_networks(capacities)
     check_numbers(array)
     return *flatten(array.astype(np.float64, copy=False), targets), list(array.shape[:-3])

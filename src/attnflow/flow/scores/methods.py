@@ -1,97 +1,99 @@
-"""A function for each record in `core/options/scores.py`, under its name."""
+"""A function for each entry of `SCORES` in `core/options/scores.py`, with the same name."""
 
 import numpy as np
 
 from attnflow.core.arrays import Floats
 from attnflow.core.network.predictors import predictors
 from attnflow.flow.heads import HeadFlows
+from attnflow.flow.measures import shares
 from attnflow.flow.scores import game, pairs
 from attnflow.flow.scores.shapley import shapley as shapley_values
-from attnflow.flow.scores.stack import Scores, Stack
+from attnflow.flow.scores.stack import ScoreInputs, Scores
 
 
-def shapley(stack: Stack) -> Scores:
-    return Scores(*shapley_values(stack.capacities, stack.targets, samples=stack.settings.samples))
+def shapley(inputs: ScoreInputs) -> Scores:
+    samples = inputs.settings.samples
+    return Scores(*shapley_values(inputs.capacities, inputs.targets, samples=samples))
 
 
-def leave_one_out(stack: Stack) -> Scores:
-    return Scores(game.leave_one_out(stack.capacities, stack.targets))
+def leave_one_out(inputs: ScoreInputs) -> Scores:
+    return Scores(game.leave_one_out(inputs.capacities, inputs.targets))
 
 
-def solo(stack: Stack) -> Scores:
-    return Scores(game.solo(stack.capacities, stack.targets))
+def solo(inputs: ScoreInputs) -> Scores:
+    return Scores(game.solo(inputs.capacities, inputs.targets))
 
 
-def pair_flow(stack: Stack) -> Scores:
-    return stack.by_target(_normalised(stack.pair_flows))
+def pair_flow(inputs: ScoreInputs) -> Scores:
+    return inputs.by_target(shares(inputs.pair_flows, axis=-2))
 
 
-def rollout(stack: Stack) -> Scores:
-    return stack.by_target(pairs.rollout(stack.transitions))
+def rollout(inputs: ScoreInputs) -> Scores:
+    return inputs.by_target(pairs.rollout(inputs.transitions))
 
 
-def pair_flow_corrected(stack: Stack) -> Scores:
-    even = pairs.pair_flows(stack.even_capacities, stack.targets)
-    return stack.by_target(_corrected(stack.pair_flows, even))
+def pair_flow_corrected(inputs: ScoreInputs) -> Scores:
+    uniform = pairs.pair_flows(inputs.uniform_capacities, inputs.targets)
+    return inputs.by_target(_corrected(inputs.pair_flows, uniform))
 
 
-def rollout_corrected(stack: Stack) -> Scores:
-    even = pairs.rollout(stack.even_capacities)
-    return stack.by_target(_corrected(pairs.rollout(stack.capacities), even))
+def rollout_corrected(inputs: ScoreInputs) -> Scores:
+    uniform = pairs.rollout(inputs.uniform_capacities)
+    return inputs.by_target(_corrected(pairs.rollout(inputs.capacities), uniform))
 
 
-def gradient_flow(stack: Stack) -> Scores:
-    return Scores(_throughput(stack.flows))
+def gradient_flow(inputs: ScoreInputs) -> Scores:
+    return Scores(_throughput(inputs.flows))
 
 
-def gradient_rollout(stack: Stack) -> Scores:
-    layers = stack.weights.mT + np.eye(stack.weights.shape[-1])
-    targets = stack.for_each(predictors(stack.flows.encodings, stack.settings))
+def gradient_rollout(inputs: ScoreInputs) -> Scores:
+    layers = inputs.weights.mT + np.eye(inputs.weights.shape[-1])
+    targets = inputs.per_network(predictors(inputs.flows.encodings, inputs.settings))
     return Scores(pairs.rollout(layers), targets=targets)
 
 
-def net_flow(stack: Stack) -> Scores:
-    return Scores(_throughput(stack.flows) - _throughput(stack.flows.opposing))
+def net_flow(inputs: ScoreInputs) -> Scores:
+    return Scores(_throughput(inputs.flows) - _throughput(inputs.flows.opposing))
 
 
-def net_attention(stack: Stack) -> Scores:
-    return Scores(stack.weights.sum((1, 2), dtype=np.float64))
+def net_attention(inputs: ScoreInputs) -> Scores:
+    return Scores(inputs.weights.sum((1, 2), dtype=np.float64))
 
 
-def relevance(stack: Stack) -> Scores:
-    """The mean of a token's own part, and of all that attention reads at its position.
+def relevance(inputs: ScoreInputs) -> Scores:
+    """The mean of a token's own relevance, and of all the attention edges whose key it is.
 
-    Where the first token gathers the text, the others rank better by all that passes through their
-    positions. Elsewhere that would favour the word that the model predicts from. A source token
-    ranks best by what the decoder reads of it.
+    In a model that predicts from its first token, the other tokens rank better by all the relevance
+    that passes through their positions. In other models that would favour the token that predicts.
+    An encoder-decoder's source token ranks best by its cross-attention edges.
 
     The residual stream belongs to no head, so a single head's score leaves it out.
     """
-    kept = stack.flows.encodings["kept"]
-    read = np.einsum("nlqk,nq->nlk", stack.weights, stack.for_each(kept), dtype=np.float64)
-    assert stack.flows.opposing
-    residuals = stack.flows.residuals - stack.flows.opposing.residuals
-    passing = read if stack.spec.scores_own_edges else read + residuals
+    kept = inputs.flows.encodings["kept"]
+    read = np.einsum("nlqk,nq->nlk", inputs.weights, inputs.per_network(kept), dtype=np.float64)
+    assert inputs.flows.opposing
+    residuals = inputs.flows.residuals - inputs.flows.opposing.residuals
+    passing = read if inputs.spec.scores_own_edges else read + residuals
     values = (passing[:, 0] + read.sum(1)) / 2
-    if depth := stack.settings.encoder_layers:
+    if depth := inputs.settings.encoder_layers:
         decoded = (passing[:, depth] + read.sum(1)) / 2
-        values = np.where(stack.flows.encodings["decoded"], decoded, read[:, depth:].sum(1))
-    elif stack.settings.predictor == "first":
+        values = np.where(inputs.flows.encodings["decoded"], decoded, read[:, depth:].sum(1))
+    elif inputs.settings.predictor == "first":
         values[:, 1:] = passing.mean(1)[:, 1:]
-    return Scores(_but_the_sink(stack, values, read[:, 0]) * kept)
+    return Scores(_discount_attention_sink(inputs, values, read[:, 0]) * kept)
 
 
-def relevance_flow(stack: Stack) -> Scores:
-    helping, opposing = stack.flows, stack.flows.opposing
+def relevance_flow(inputs: ScoreInputs) -> Scores:
+    helping, opposing = inputs.flows, inputs.flows.opposing
     assert opposing
     first = (helping.attended_flows(slice(1)) - opposing.attended_flows(slice(1))).sum((1, 2))
     fed = helping.flow.nodes[:, 0] - opposing.flow.nodes[:, 0]
-    if stack.spec.scores_own_edges:
-        fed -= _never_attended(helping) - _never_attended(opposing)
-    return Scores(_but_the_sink(stack, fed, first))
+    if inputs.spec.scores_own_edges:
+        fed -= _residual_only_flow(helping) - _residual_only_flow(opposing)
+    return Scores(_discount_attention_sink(inputs, fed, first))
 
 
-def _never_attended(flows: HeadFlows) -> Floats:
+def _residual_only_flow(flows: HeadFlows) -> Floats:
     """(N, T): the flow from each token that stays on the residual stream all the way up."""
     staying = np.einsum("nlii->nli", flows.edge_flows - flows.attended_flows())
     leaving = flows.flow.nodes[:, :-1]
@@ -99,23 +101,17 @@ def _never_attended(flows: HeadFlows) -> Floats:
     return np.asarray(leaving[:, 0] * parts.prod(1))
 
 
-def _but_the_sink(stack: Stack, whole: Floats, first_layer: Floats) -> Floats:
-    """Past layer 0, a decoder's first position is where idle attention goes, and says much the
-    same whatever its word.
+def _discount_attention_sink(inputs: ScoreInputs, whole: Floats, first_layer: Floats) -> Floats:
+    """Score a decoder's first token by layer 0 alone. In later layers it is an attention sink, and
+    gets much the same whatever its word.
     """
-    if stack.spec.causal:
+    if inputs.spec.causal:
         whole[:, 0] = first_layer[:, 0]
     return whole
 
 
-def _normalised(values: Floats) -> Floats:
-    """Each token's part of its target's sum; NaN if nothing reaches that target."""
-    with np.errstate(invalid="ignore"):
-        return np.asarray(values / values.sum(-2, keepdims=True))
-
-
-def _corrected(values: Floats, even: Floats) -> Floats:
-    return _normalised(np.divide(values, even, out=np.zeros(values.shape), where=even > 0))
+def _corrected(values: Floats, uniform: Floats) -> Floats:
+    return shares(np.divide(values, uniform, out=np.zeros(values.shape), where=uniform > 0), -2)
 
 
 def _throughput(flows: HeadFlows | None) -> Floats:

@@ -1,4 +1,4 @@
-"""Shapley values of the game in `game.py`: an input's mean gain over all orders of feeding.
+"""Shapley values of the game in `game.py`: an input's marginal flow, averaged over all orders.
 
 Up to 12 tokens every coalition is solved. Above that, orders are drawn at random and each is also
 played backwards: an input gains less the later it comes, so the two errors tend to cancel.
@@ -55,8 +55,8 @@ def exact_shapley(networks: Floats, targets: Bools) -> Shapley:
     chained, bits = _chains(n_tokens), 1 << np.arange(n_tokens)
     numbers = np.arange(len(chained))
     without = np.array([numbers[numbers & bit == 0] for bit in bits])
-    chances = 1 / np.array([n_tokens * comb(n_tokens - 1, size) for size in range(n_tokens)])
-    weights, members = chances[np.bitwise_count(without)], chained[:, None] & bits > 0
+    probabilities = 1 / np.array([n_tokens * comb(n_tokens - 1, size) for size in range(n_tokens)])
+    weights, members = probabilities[np.bitwise_count(without)], chained[:, None] & bits > 0
     values, worth = np.empty(targets.shape), np.empty(len(chained))
     for n in range(len(networks)):
         (worth[chained],) = coalition_values(networks[n : n + 1], targets[n], members)
@@ -74,8 +74,8 @@ def sampled_shapley(networks: Floats, targets: Bools, samples: int, seed: int) -
     for pair, turns in enumerate(np.argsort(draws, kind="stable")):
         both = _gains(networks, targets, turns) + _gains(networks, targets, n_tokens - 1 - turns)
         gains[..., pair] = both / 2
-    # An input may gain only when it comes first, and never have come first: its error would be
-    # given as 0. So that pair of orders always counts towards the spread, but not the mean.
+    # An input may gain only when it comes first, and never be drawn first: its error would then be
+    # 0. So the pair of orders with it first and last counts towards the spread, but not the mean.
     gains[..., -1] = (solo(networks, targets) + leave_one_out(networks, targets)) / 2
     return Shapley(gains[..., :-1].mean(-1), gains.std(-1, ddof=1) / np.sqrt(n_pairs))
 

@@ -13,11 +13,11 @@ from attnflow.core.options.settings import Settings
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.network import adjust, orient
 from attnflow.flow.scores import pairs
-from attnflow.flow.sides import with_idle_edges
+from attnflow.flow.sides import with_bypass_weight
 
 
 class Scores(NamedTuple):
-    """One method's scores for a stack of networks."""
+    """One method's scores for N networks of T tokens."""
 
     values: Floats
     """(N, token); or (N, token, target position) for a method that has `targets`."""
@@ -27,7 +27,7 @@ class Scores(NamedTuple):
 
     @classmethod
     def from_series(cls, networks: Sequence[Floats], n_tokens: int) -> Self:
-        """`series` undone, for networks of one sentence. Columns that are no targets are NaN."""
+        """The inverse of `series`, for one sentence's networks. Non-target columns are NaN."""
         _, targets, values, errors = np.stack(networks, axis=1).reshape(
             4, len(networks), -1, n_tokens
         )
@@ -45,7 +45,7 @@ class Scores(NamedTuple):
         return np.where(later > targets[:, None], np.nan, self.values[n].T[targets])
 
     def over_targets(self) -> Self:
-        """Their mean, if it has any."""
+        """The mean over the target positions, if the scores have that axis."""
         if self.targets is None:
             return self
         sums = np.where(self.targets[:, None], self.values, 0).sum(-1)
@@ -56,14 +56,14 @@ class Scores(NamedTuple):
         return np.asarray(self._series(np.array([n]))[0])
 
     def all_series(self) -> Iterator[tuple[Ints, Floats]]:
-        """By their length: which networks, and (network, 4, rows). None has no target."""
+        """Groups of equal length: network indices, and (network, 4, rows). Skips the targetless."""
         counts = np.ones(len(self.values)) if self.targets is None else self.targets.sum(-1)
         for count in np.unique(counts[counts > 0]):
             networks = np.flatnonzero(counts == count)
             yield networks, self._series(networks).astype(np.float32)
 
     def _series(self, networks: Ints) -> Floats:
-        """They have as many targets each."""
+        """These `networks` must all have the same number of targets."""
         values, positions = self.values[networks], np.arange(self.values.shape[1])
         if self.targets is None:
             errors = np.nan if self.errors is None else self.errors[networks]
@@ -76,8 +76,8 @@ class Scores(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Stack:
-    """A network that has no flow is scored as an empty one; its sentence fails."""
+class ScoreInputs:
+    """What scores are computed from. An unsolved network counts as empty; its sentence fails."""
 
     spec: NetworkSpec
     block: Block
@@ -90,23 +90,23 @@ class Stack:
     @cached_property
     def weights(self) -> Floats:
         """(N, L, query, key): gradient weights or relevance, signed and unscaled."""
-        return self.where_solved(self.spec.merge_heads(self.block.weights))
+        return self.zero_if_unsolved(self.spec.merge_heads(self.block.weights))
 
     @cached_property
     def capacities(self) -> Floats:
-        return orient(self.where_solved(self.flows.attention), self.flows.keys_first)
+        return orient(self.zero_if_unsolved(self.flows.attention), self.flows.keys_first)
 
     @property
     def transitions(self) -> Floats:
-        """`capacities`, with 1 for an ample edge."""
-        return with_idle_edges(self.capacities, self.flows.idle, 1)
+        """`capacities`, with a weight of 1 for an encoder-decoder's bypass edges."""
+        return with_bypass_weight(self.capacities, self.flows.idle, 1)
 
     @cached_property
-    def even_capacities(self) -> Floats:
-        """Those of a decoder whose every query attends evenly to itself and what came before."""
+    def uniform_capacities(self) -> Floats:
+        """The capacities of a decoder whose queries attend uniformly to all allowed keys."""
         allowed = np.tri(self.capacities.shape[-1])
-        even = np.broadcast_to(allowed / allowed.sum(-1, keepdims=True), self.capacities.shape)
-        return adjust(even, self.flows.encodings["kept"], self.settings.residual, True).mT
+        uniform = np.broadcast_to(allowed / allowed.sum(-1, keepdims=True), self.capacities.shape)
+        return adjust(uniform, self.flows.encodings["kept"], self.settings.residual, True).mT
 
     @cached_property
     def pair_flows(self) -> Floats:
@@ -114,12 +114,12 @@ class Stack:
 
     @property
     def targets(self) -> Bools:
-        return self.for_each(self.flows.encodings["target"])
+        return self.per_network(self.flows.encodings["target"])
 
-    def for_each(self, flags: Bools) -> Bools:
+    def per_network(self, flags: Bools) -> Bools:
         return np.broadcast_to(flags, (len(self.block.heads), flags.shape[-1]))
 
-    def where_solved(self, edges: Floats) -> Floats:
+    def zero_if_unsolved(self, edges: Floats) -> Floats:
         return np.where(np.isnan(self.flows.flow.value)[:, None, None, None], 0.0, edges)
 
     def by_target(self, values: Floats) -> Scores:
