@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from attnflow.attention.sources import prepared
+from attnflow.attention.sources import open_model
 from attnflow.core.arrays import Floats
 from attnflow.core.network.layout import Layout
 from attnflow.core.options.settings import DEFAULT_MODEL
@@ -16,7 +16,7 @@ from benchmarks.common import race
 
 def attention_of(lines: list[str]) -> tuple[list[Encoding], list[Floats]]:
     """Each line's tokens, and its attention (head, L, query, key)."""
-    with prepared(DEFAULT_MODEL, None, "cpu", {}) as (tokenizer, model):
+    with open_model(DEFAULT_MODEL, None, "cpu", {}) as (tokenizer, model):
         encodings = [pieces.encoding for pieces in tokenizer.tokenize(list(map(Record, lines)))]
         attention = {}
         for batch in _batches(encodings):
@@ -29,7 +29,7 @@ def attention_of(lines: list[str]) -> tuple[list[Encoding], list[Floats]]:
 
 def fastest_forward_pass(lines: list[str]) -> float:
     """Seconds, with the cores sharing each batch or taking one each, whichever is quicker."""
-    with prepared(DEFAULT_MODEL, None, "cpu", {}) as (tokenizer, model):
+    with open_model(DEFAULT_MODEL, None, "cpu", {}) as (tokenizer, model):
         encodings = [pieces.encoding for pieces in tokenizer.tokenize(list(map(Record, lines)))]
         batches = [[encodings[n] for n in batch] for batch in _batches(encodings)]
 

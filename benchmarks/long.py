@@ -1,6 +1,6 @@
 """One long text through a deep decoder with `--heads mean`, beside transformers' eager pass."""
 
-from attnflow.attention.sources import prepared
+from attnflow.attention.sources import open_model
 from attnflow.core.options.settings import MEAN_HEAD
 from attnflow.core.text.records import Record
 from benchmarks.common import long_texts, race, report
@@ -35,7 +35,7 @@ def main(lines: list[str]) -> None:
 
 
 def _attention_stage(text: str) -> float:
-    with prepared(_MODEL, None, "cpu", {"max_tokens": _TOKENS}) as (tokenizer, model):
+    with open_model(_MODEL, None, "cpu", {"max_tokens": _TOKENS}) as (tokenizer, model):
         (pieces,) = tokenizer.tokenize([Record(text)])
         ways = {"": lambda: model.attend([pieces.encoding], [MEAN_HEAD], model.info.layout)}
         return race(ways, rounds=1)[""]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from sqlalchemy import Connection, update
 
-from attnflow.core.text.answers import ASSISTANT, extended
+from attnflow.core.text.answers import ASSISTANT, append_answer
 from attnflow.core.text.records import Answer
 from attnflow.db.columns import Row
 from attnflow.db.database import Database
@@ -31,7 +31,7 @@ def store_answers(
         batch.sentences, batch.encodings, batch.objectives, strict=True
     ):
         if index in answers and index in batch.unanswered:
-            encoding, objective = extended(prompt, asked, answers[index])
+            encoding, objective = append_answer(prompt, asked, answers[index])
             sentence = update(tables.sentences).filter_by(run_id=run.id, sentence=index)
             values = {"encoding": encoding.tobytes(), "objective": objective.to_json()}
             sentence = sentence.values(n_tokens=len(encoding), answer=answers[index].text)

@@ -71,7 +71,7 @@ class _Parts:
         self.plain += ["s.answer"] * run.settings.answers
         if run.settings.weighting.explains and not run.settings.answers:
             self.plain.append("s.prediction")
-        self.plain += ["s.probability"] * run.settings.needs_outputs
+        self.plain += ["s.probability"] * run.settings.needs_task_head
         self.plain += ["s.source", "s.line", "s.error"] * (wanted.state == "failed")
         self.joins, self._of_head, flow = "", "", "s.mean_max_flow / s.n_tokens"
         if (head := wanted.head) is not None:

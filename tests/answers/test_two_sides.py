@@ -74,7 +74,7 @@ def test_the_network_runs_through_both_sides(folder, monkeypatch, residual):
 
     found = attnflow.analyze(SOURCE, folder, answer=ANSWER, preset="abnar", residual=residual)
     assert found.caveat is None and found.settings.encoder_layers == 3
-    assert found.flows.real_attention[0].mT == pytest.approx(network(0), abs=1e-5)
+    assert found.flows.attention_without_bypass[0].mT == pytest.approx(network(0), abs=1e-5)
     assert found.max_flow[0] == pytest.approx(oracles.lp_value(network(1e4), targets), abs=1e-4)
     rollout = reduce(np.matmul, network(1))[:, targets].T
     assert np.nan_to_num(found.answer_scores["rollout"][0]) == pytest.approx(rollout, abs=1e-5)

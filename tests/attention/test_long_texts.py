@@ -39,8 +39,8 @@ def test_a_triangle_holds_the_rows_of_the_whole_matrix(model_of, family, heads, 
     assert model.info.layout == Layout(3, triangular=True)
     spec = model.info.network(replace(settings, heads="mean" if MEAN_HEAD in heads else (*heads,)))
     square = replace(spec, causal=False)
-    whole = square.layout.sentences(model.weigh(square, SENTENCES)[0], SENTENCES)
-    packed, _ = model.weigh(spec, SENTENCES)
+    whole = square.layout.sentences(model.edge_weights(square, SENTENCES)[0], SENTENCES)
+    packed, _ = model.edge_weights(spec, SENTENCES)
     rows = [each[..., np.tri(each.shape[-1], dtype=bool)].reshape(len(heads), -1) for each in whole]
     assert packed.shape == (len(heads), 3 * (1 + 15 + 15 + 78))
     np.testing.assert_array_equal(packed, np.hstack(rows))
@@ -101,7 +101,7 @@ def test_logits_are_computed_only_where_a_prediction_is_explained(model_of):
     head.register_forward_hook(lambda _, __, logits: shapes.append(logits.shape[:-1]))
     model._centred = None  # It would take the place of the watched layer.
     checkpoint.attention.attend(SENTENCES, [0])
-    model.weigh(model.info.network(settings), SENTENCES)
+    model.edge_weights(model.info.network(settings), SENTENCES)
     assert shapes == [(1, 4)]
 
 

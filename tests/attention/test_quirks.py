@@ -10,7 +10,7 @@ import transformers
 
 import attnflow
 from attnflow import SentenceError, SettingsError
-from attnflow.attention.sources import prepared
+from attnflow.attention.sources import open_model
 from attnflow.core.text.records import Record
 from attnflow.evaluation.rankings import Case
 from support import oracles
@@ -29,7 +29,10 @@ def loaded(folder):
 
 
 def score_without_the_first(model, text):
-    with prepared(model, None, "cpu", {"weights": "gradient", "label": "sat"}) as (reader, network):
+    with open_model(model, None, "cpu", {"weights": "gradient", "label": "sat"}) as (
+        reader,
+        network,
+    ):
         case = Case(reader.tokenize([Record(text)])[0], reader.settings, network)
         return case.hiding([frozenset([0])])[0][0]
 

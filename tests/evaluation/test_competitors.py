@@ -9,7 +9,7 @@ from captum.attr import FeatureAblation, IntegratedGradients
 
 import attnflow
 from attnflow.attention.explaining.linear import Linearised
-from attnflow.attention.sources import prepared
+from attnflow.attention.sources import open_model
 from attnflow.core.text.records import Record
 from attnflow.evaluation.rankings import RANKINGS, Case
 from support import by_hand
@@ -27,7 +27,7 @@ def case(request):
     labels = ["cat", "mat"] if causal else [2, 0]
     options = {"weights": "gradient", "label": labels[0], "versus": labels[1]}
     labels = tokenizer(" cat mat").input_ids if causal else labels
-    with prepared(folder, None, "cpu", options) as (reader, network):
+    with open_model(folder, None, "cpu", options) as (reader, network):
         ours = Case(reader.tokenize([Record(TEXT)])[0], reader.settings, network)
         yield ours, model, tokenizer, labels
 

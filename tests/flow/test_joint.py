@@ -134,7 +134,7 @@ def test_show_prints_the_maps_and_gives_them_as_json(cli, tiny):
     [
         ({}, 0, "layer 0 always tie"),
         ({"direction": "query-to-key"}, -1, "the last layer always tie"),
-        ({"target": "last"}, -1, "so do those of the last layer"),
+        ({"target": "last"}, -1, "the last layer's heads"),
         ({"drop": "special"}, 0, None),
     ],
 )

@@ -62,7 +62,9 @@ def attend(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
     A joint network counts as one head, whose tensor holds all real heads. With gradients, each step
     of an answer has its own weights. These are too many to send, so they are scored here.
     """
-    tensors, explanations = model.weigh(run.network, batch.encodings, batch.objectives, score_step)
+    tensors, explanations = model.edge_weights(
+        run.network, batch.encodings, batch.objectives, score_step
+    )
     found = Explained()
     for sentence, each in zip(batch.sentences, explanations, strict=True):
         if each and np.isfinite(each.prediction.explained_score):

@@ -39,23 +39,23 @@ def on_model(model: "GradientModel", run: RunSpec, batch: Batch) -> ModelOutput:
 
     spec, what, top = run.network, run.options["what"], run.options["top"]
     tested = tested_prediction(spec.settings, model.task)
-    tensors, _ = model.weigh(spec, batch.encodings, batch.objectives)
+    tensors, _ = model.edge_weights(spec, batch.encodings, batch.objectives)
     results: dict[int, _Tested | str] = {}
     planned, variants = {}, []
     for n, tensor in enumerate(spec.by_sentence(tensors, batch.encodings)):
         index, encoding = batch.sentences[n], batch.encodings[n]
         try:
-            question = model.ask(encoding, batch.objectives[n], tested)
-            question.require_prediction()
+            scorer = model.scorer_for(encoding, batch.objectives[n], tested)
+            scorer.require_prediction()
             flows = solve_sentence(spec, tensor, encoding).flows
         except (SentenceError, SolverError) as error:
             results[index] = str(error)
             continue
-        tried = trials(spec, flows, what, top, question.sentence.predicting)
+        tried = trials(spec, flows, what, top, scorer.sentence.predicting)
         planned[index] = flows.flow.value, tried
         # The intact sentence goes first: with no --label, its prediction is the one tested.
         removals = [Removal(), *(side for each in tried for side in (each.removal, each.control))]
-        variants += [(question, removal) for removal in removals]
+        variants += [(scorer, removal) for removal in removals]
     scores = (prediction.explained_score for prediction in predict_without(model, variants))
     for index, (max_flows, tried) in planned.items():
         intact = next(scores)
@@ -75,7 +75,7 @@ def write(database: Database, run: RunSpec, connection: Any, results: dict[int, 
     # Check the recomputed flows against the stored ones, unless --what heads changed the network.
     for index in results.keys() - failures if run.settings.heads == parent.settings.heads else ():
         stored = stored_max_flows(connection, parent.id, index)
-        if reason := run.network.contradiction(results[index].max_flows, stored):
+        if reason := run.network.mismatch_with_stored(results[index].max_flows, stored):
             failures[index] = reason
     mark_failures(connection, run.id, failures)
     if sound := results.keys() - failures:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from attnflow.attention.checkpoints.hub import Pin
-from attnflow.attention.sources import ModelSource, prepared
+from attnflow.attention.sources import ModelSource, open_model
 from attnflow.core.network import first_token
 from attnflow.core.network.removal import EVERY_HEAD, Removal
 from attnflow.core.network.spec import NetworkSpec
@@ -139,7 +139,7 @@ def analyze(
         if options.get("target") is not None:
             raise SettingsError("Give --target, or --word, but not both.")
         options["target"] = FIELD_TARGET
-    with prepared(model, tokenizer, device, options) as (reader, network):
+    with open_model(model, tokenizer, device, options) as (reader, network):
         (pieces,) = reader.tokenize([record])
         origin = ModelSource.of(model, tokenizer, device)
         return analyze_tokens(
@@ -183,13 +183,13 @@ def analyze_tokens(
         if pieces.error:
             raise SentenceError(pieces.error)
         pieces = model.with_answer(pieces, settings)
-        tensors, (explanation,) = model.weigh(
+        tensors, (explanation,) = model.edge_weights(
             spec, [pieces.encoding], [pieces.objective], score_step
         )
         flows, scores, _, by_head = solve_sentence(spec, tensors, pieces.encoding)
     if spec.causal and len(pieces.tokens) >= first_token.LEAST_TOKENS:
         warning = first_token.first_token_warning(settings, flows.flow.value.tolist())
-        first_token.tell_once(settings, warning)
+        first_token.warn_once(settings, warning)
     found: dict[str, Any] = {"answer_scores": {name: np.stack(x) for name, x in by_head.items()}}
     if explanation:
         pieces = pieces._replace(objective=explanation.objective)

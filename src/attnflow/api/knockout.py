@@ -174,6 +174,6 @@ def _check_model(settings: Settings) -> None:
     from attnflow.attention.checkpoints.model_info import read_info
     from attnflow.attention.checkpoints.task import require_task, tested_prediction
 
-    if not settings.needs_outputs:
+    if not settings.needs_task_head:
         task = read_info(Pin.of(settings)).task
         tested_prediction(settings, require_task(task, settings.model))

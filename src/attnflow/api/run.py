@@ -263,7 +263,7 @@ def list_runs(db: Address = None, broker: str | None = None) -> list[Run]:
 
 def warn_of_results(database: Database, run: RunSpec) -> None:
     """Log what the user of a finished run should know about its numbers."""
-    first_token.tell_once(run.settings, first_token_note(database, run))
+    first_token.warn_once(run.settings, first_token_note(database, run))
     if note := cut_off_note(database, run):
         log.warning("%s", note)
 

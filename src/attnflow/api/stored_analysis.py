@@ -31,7 +31,7 @@ def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -
         return _from_edges(database, run, index, stored, ModelSource(device))
     with (origin := ModelSource(device)).open(run.settings) as model:
         analysis = analyze_tokens(stored.text, stored.pieces, run.network, model, origin)
-    if reason := run.network.contradiction(analysis.max_flow, stored.max_flows):
+    if reason := run.network.mismatch_with_stored(analysis.max_flow, stored.max_flows):
         raise AttnflowError(f"Sentence {index} of {run.name} cannot be shown: {reason}.")
     return analysis
 

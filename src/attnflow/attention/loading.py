@@ -62,7 +62,7 @@ class Checkpoint:
         trim_heap()
 
     def for_weights(self, settings: Settings) -> Model:
-        if not settings.needs_outputs:
+        if not settings.needs_task_head:
             return self.attention
         self._gradients.check_weighting(settings)
         return self._gradients
@@ -163,7 +163,7 @@ def borrow_model(network: Any, tokenizer: Any, settings: Settings) -> Iterator[M
         with loading(name):
             network.eval().requires_grad_(False).set_attn_implementation("eager")
         info = info_of(network, name).under(settings)
-        if settings.needs_outputs:
+        if settings.needs_task_head:
             info = info._replace(task=_trained_task(network, name, settings))
             (model := with_head(network, info, name, tokenizer)).check_weighting(settings)
             yield model

@@ -51,7 +51,7 @@ class ModelSource(NamedTuple):
 
 
 @contextmanager
-def prepared(
+def open_model(
     model: Any, tokenizer: Any, device: str, options: dict[str, Any]
 ) -> Iterator[tuple["Tokenizer", "Model"]]:
     """A tokenizer with checked settings and a model ready to run, from `analyze`'s arguments."""

@@ -13,7 +13,7 @@ from attnflow.cli.exits import Exit
 from attnflow.cli.help import Command
 from attnflow.cli.summary import resumable
 from attnflow.core.network.removal import KNOCKOUTS
-from attnflow.core.options.settings import OF_A_PREDICTION, Settings
+from attnflow.core.options.settings import PREDICTION_OPTIONS, Settings
 from attnflow.figures.terminal.status import describe
 from attnflow.figures.terminal.tables import write_table
 from attnflow.helpers.checks import one_of
@@ -96,7 +96,7 @@ def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chos
     "--evidence-field", metavar="NAME", help="The word that decides; adds its reciprocal rank."
 )
 @options.as_json
-@options.declared(Settings, *OF_A_PREDICTION)
+@options.declared(Settings, *PREDICTION_OPTIONS)
 @options.declared(Reading)
 @options.device
 def evaluate(file: str, as_json: bool, against: str | None, **chosen: Any) -> Exit:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from attnflow.attention.sources import prepared
+from attnflow.attention.sources import open_model
 from attnflow.core.failures import sentence_fault
-from attnflow.core.options.settings import OF_A_PREDICTION, Settings
+from attnflow.core.options.settings import PREDICTION_OPTIONS, Settings
 from attnflow.core.text.records import Record
 from attnflow.errors import CorpusError, DeviceError, ModelError, SentenceError, SettingsError
 from attnflow.evaluation.gold import gold_words, reciprocal_rank
@@ -47,7 +47,9 @@ def evaluate(
     names = list(RANKINGS if methods is None else some_of("methods", methods, list(RANKINGS)))
     if not names:
         raise SettingsError(f"--methods names at least one of {', '.join(RANKINGS)}.")
-    chosen = {name: options.pop(name, None) for name in OF_A_PREDICTION} | {"weights": "gradient"}
+    chosen = {name: options.pop(name, None) for name in PREDICTION_OPTIONS} | {
+        "weights": "gradient"
+    }
     reading = Reading.take_from(options)
     if options:
         raise SettingsError(f"evaluate has no option {next(iter(options))!r}.")
@@ -61,7 +63,7 @@ def evaluate(
         reading = replace(reading, on_progress=progress_bar.scanning, evidence_field=evidence_field)
         with (
             open_corpus(corpus, reading) as sentences,
-            prepared(model, tokenizer, device, chosen) as (reader, network),
+            open_model(model, tokenizer, device, chosen) as (reader, network),
         ):
             reading.check_pairs(reader)
             reading.check_classes(reader)

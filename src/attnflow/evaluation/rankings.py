@@ -57,13 +57,13 @@ class Case:
         scores, confidences = np.transpose([self._hidden[masked] for masked in maskings])
         return scores, confidences
 
-    def weigh(self, weights: str, heads: Any = "mean") -> tuple[Floats, Any]:
+    def edge_weights(self, weights: str, heads: Any = "mean") -> tuple[Floats, Any]:
         """The tensors that a run would get from the model, and any explanation."""
         if (weights, heads) not in self._weights:
             settings = replace(self.settings, weights=weights, heads=heads)
             self.model.check_weighting(settings)
             spec, asked = self.model.info.network(settings), self.experiments.scorer.objective
-            tensors, (explanation,) = self.model.weigh(spec, [self.pieces.encoding], [asked])
+            tensors, (explanation,) = self.model.edge_weights(spec, [self.pieces.encoding], [asked])
             self._weights[weights, heads] = tensors, explanation
         return self._weights[weights, heads]
 
@@ -76,7 +76,9 @@ class Case:
         spec = self.model.info.network(
             replace(settings, encoder_layers=self.settings.encoder_layers)
         )
-        return solve_sentence(spec, self.weigh(settings.weights, settings.heads)[0], encoding)
+        return solve_sentence(
+            spec, self.edge_weights(settings.weights, settings.heads)[0], encoding
+        )
 
     def score(self, method: str, preset: str) -> Any:
         """A score of the mean of heads, as `preset` stores it; summed over any targets."""
@@ -99,7 +101,7 @@ class Case:
 
     def last_attention(self) -> Any:
         encoding, layout = self.pieces.encoding, self.model.info.layout
-        (attention,) = layout.sentences(self.weigh("attention")[0], [encoding])
+        (attention,) = layout.sentences(self.edge_weights("attention")[0], [encoding])
         return attention[0, -1, predictors(encoding, self.settings)].mean(0)
 
     def integrated_gradients(self) -> Any:
@@ -148,14 +150,14 @@ def _check_one_sided(model: "GradientModel", settings: Settings) -> None:
 def _check_alti(model: "GradientModel", settings: Settings) -> None:
     from attnflow.attention.explaining.alti import alti
 
-    alti(model, model.ask(*model.trial_sentence(), settings))
+    alti(model, model.scorer_for(*model.trial_sentence(), settings))
 
 
 RANKINGS: dict[str, Ranking] = {
     "random": Ranking(Case.random, lambda n: (0, 0)),
     "last-layer-attention": Ranking(Case.last_attention),
     "gradient-norm": Ranking(
-        lambda case: case.weigh("gradient")[1].gradient_norms, lambda n: (1, 1)
+        lambda case: case.edge_weights("gradient")[1].gradient_norms, lambda n: (1, 1)
     ),
     "paper": Ranking(lambda case: case.input_flows("paper"), check=_check_one_sided),
     "heads": Ranking(lambda case: case.input_flows("heads")),

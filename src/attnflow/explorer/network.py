@@ -134,7 +134,10 @@ def _network(
 
 def _layer(subject: Subject, choice: Choice, found: Analysis) -> Section:
     place = found.index_of(choice.head), choice.layer
-    attention, flows = found.flows.real_attention[place], found.flows.real_flows[place]
+    attention, flows = (
+        found.flows.attention_without_bypass[place],
+        found.flows.flows_without_bypass[place],
+    )
     rows = TokenRows.of(subject.tokens, importance(flows[None]), choice.tokens)
     starts, named = [span.start for span in rows.spans], found.settings.capacity_name
     grids = {named: rows.largest(attention, 1, 0), "flow": rows.largest(flows, 1, 0)}

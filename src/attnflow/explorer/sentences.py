@@ -30,7 +30,7 @@ def sentences_page(visit: Visit) -> Page:
 
 def _sorts(visit: Visit) -> dict[str, str]:
     sorts = {"sentence": "the corpus", "flow_per_token": "flow per token"}
-    sorts |= {"probability": "confidence"} if visit.run.settings.needs_outputs else {}
+    sorts |= {"probability": "confidence"} if visit.run.settings.needs_task_head else {}
     sorts |= {"unusual": "unusual flow for its length", "n_tokens": "length"}
     return sorts | ({"real_head_share": "the real head's share"} if visit.text("real_head") else {})
 

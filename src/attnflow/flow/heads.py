@@ -38,12 +38,12 @@ class HeadFlows:
     """(N, L, T), in an encoder-decoder: the tokens that bypass a layer (see `flow/sides.py`)."""
 
     @property
-    def real_attention(self) -> Floats:
+    def attention_without_bypass(self) -> Floats:
         """`attention` without an encoder-decoder's bypass edges, which no measure counts."""
         return with_bypass_weight(self.attention, self.idle, 0)
 
     @property
-    def real_flows(self) -> Floats:
+    def flows_without_bypass(self) -> Floats:
         """`edge_flows` without the bypass edges. Where all the flow bypasses a layer, what is left
         there is the solver's rounding error, and counts as 0.
         """
@@ -75,7 +75,7 @@ class HeadFlows:
     @cached_property
     def received(self) -> Floats:
         """(N, L, key): the attention that each key receives."""
-        return np.asarray(np.einsum("nlqk->nlk", self.real_attention))
+        return np.asarray(np.einsum("nlqk->nlk", self.attention_without_bypass))
 
     @property
     def node_attention(self) -> Floats:
@@ -88,15 +88,15 @@ class HeadFlows:
         return self.flow.cut_shares
 
     def flow_entropy(self) -> Floats:
-        return entropy(self.real_flows)
+        return entropy(self.flows_without_bypass)
 
     def attention_entropy(self) -> Floats:
-        return entropy(self.real_attention)
+        return entropy(self.attention_without_bypass)
 
     def flow_special_share(self) -> Floats:
         keys = self.flow.nodes[:, :-1] if self.keys_first else self.flow.nodes[:, 1:]
         if self.idle is not None:
-            keys = self.real_flows.sum(-2)
+            keys = self.flows_without_bypass.sum(-2)
         return special_share(keys, self.encodings["special"])
 
     def attention_special_share(self) -> Floats:

@@ -18,7 +18,7 @@ from attnflow.core.arrays import Floats
 from attnflow.core.network.removal import EVERY_HEAD, Removal
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import ANSWER_TARGET, DTYPES, MEAN_HEAD, Settings
-from attnflow.core.text.answers import extended
+from attnflow.core.text.answers import append_answer
 from attnflow.core.text.objective import Choice, Objective
 from attnflow.core.text.records import Encoding
 from attnflow.errors import SentenceError
@@ -72,7 +72,7 @@ def experiments(bench: Bench) -> Iterator[Finding]:
     for checkpoint in (bench.load("llama"), bench.load("llama", device="cpu")):
         model = cast(GradientModel, checkpoint.for_weights(settings))
         trial = Experiments(model, tokens, objective, settings)
-        weights, _ = model.weigh(model.info.network(settings), [tokens], [objective])
+        weights, _ = model.edge_weights(model.info.network(settings), [tokens], [objective])
         score = np.array([trial.without([removal])[0].explained_score])
         results.append([weights, score, trial.hiding(shown)[0], trial.gradients(shown)])
     error, allowed = _difference(*results), 10 * _ALLOWED["float32"]
@@ -86,8 +86,10 @@ def answers(bench: Bench) -> Iterator[Finding]:
     for checkpoint in (bench.load("llama"), bench.load("llama", device="cpu")):
         model = checkpoint.for_weights(settings)
         answer = model.write(_SENTENCES[1], Settings(generate=4))
-        tokens, objective = extended(_SENTENCES[1], Objective(), answer)
-        _, (found,) = model.weigh(model.info.network(settings), [tokens], [objective], score_step)
+        tokens, objective = append_answer(_SENTENCES[1], Objective(), answer)
+        _, (found,) = model.edge_weights(
+            model.info.network(settings), [tokens], [objective], score_step
+        )
         assert found and found.probabilities is not None
         results.append([found.probabilities, *map(np.nan_to_num, found.steps.values())])
     error, allowed = _difference(*results), 10 * _ALLOWED["float32"]
@@ -110,7 +112,7 @@ def memory(bench: Bench) -> Iterator[Finding]:
         expected, held = _weights(model, settings), conditions.memory_in_use(bench.device)
         with conditions.scarce_memory(bench.device, 128 << 20):
             try:
-                model.weigh(model.info.network(replace(settings, heads="mean")), too_many)
+                model.edge_weights(model.info.network(replace(settings, heads="mean")), too_many)
             except SentenceError as error:
                 said = str(error)
             kept = conditions.memory_in_use(bench.device) - held
@@ -153,11 +155,13 @@ def _seconds(model: Model, sentences: list[Encoding], heads: list[int]) -> float
 def _weights(model: Model, settings: Settings) -> list[Floats]:
     """Each sentence's (head, layer, query, key)."""
     spec = model.info.network(settings)
-    return spec.layout.sentences(model.weigh(spec, _SENTENCES)[0], _SENTENCES)
+    return spec.layout.sentences(model.edge_weights(spec, _SENTENCES)[0], _SENTENCES)
 
 
 def _predictions(model: Model, settings: Settings) -> list[str]:
-    _, explanations = model.weigh(model.info.network(replace(settings, heads="mean")), _SENTENCES)
+    _, explanations = model.edge_weights(
+        model.info.network(replace(settings, heads="mean")), _SENTENCES
+    )
     return [each.prediction.prediction if each else "" for each in explanations]
 
 

@@ -69,7 +69,7 @@ class Experiments:
     def __init__(
         self, model: GradientModel, encoding: Encoding, objective: Objective, settings: Settings
     ) -> None:
-        self._model, self.scorer = model, model.ask(encoding, objective, settings)
+        self._model, self.scorer = model, model.scorer_for(encoding, objective, settings)
         self.scorer.require_prediction()
         (self.intact,) = self.without([Removal()])
 

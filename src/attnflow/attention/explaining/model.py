@@ -73,7 +73,7 @@ class GradientModel(Model):
         try:
             with full_precision(self.device):
                 if self.task.writes and not self._checked:
-                    self._centre(PassInputs([self.ask(tokens, objective, trial)]))
+                    self._centre(PassInputs([self.scorer_for(tokens, objective, trial)]))
                 with widened() if narrow else nullcontext():
                     self._weigh(self.info.network(trial), [tokens], [objective], None)
         except ModelError:
@@ -86,7 +86,7 @@ class GradientModel(Model):
             ) from error
         self._checked.add(conserved)
 
-    def weigh(
+    def edge_weights(
         self,
         spec: NetworkSpec,
         encodings: Sequence[Encoding],
@@ -94,8 +94,8 @@ class GradientModel(Model):
         score_step: ScoreStep | None = None,
     ) -> tuple[Floats, list[Explanation | None]]:
         """Unscaled edge weights. A sentence with nothing to predict gets zeros."""
-        if not spec.settings.needs_outputs:
-            return super().weigh(spec, encodings)
+        if not spec.settings.needs_task_head:
+            return super().edge_weights(spec, encodings)
         objectives = objectives or [Objective()] * len(encodings)
         return self.run_or_diagnose(lambda: self._weigh(spec, encodings, objectives, score_step))
 
@@ -113,7 +113,9 @@ class GradientModel(Model):
         answer = as_answer(ids[:most], self._token_texts, stops)
         return answer._replace(truncated=ids[-1] not in stops)
 
-    def ask(self, encoding: Encoding, objective: Objective, settings: Settings) -> PredictionScorer:
+    def scorer_for(
+        self, encoding: Encoding, objective: Objective, settings: Settings
+    ) -> PredictionScorer:
         if settings.label and self.task.pooled and not objective.label:  # As format 1 stored it.
             number = self.task.class_number(settings.label)
             objective = objective._replace(label=Choice(self.task.labels[number], (number,)))
@@ -220,7 +222,7 @@ class GradientModel(Model):
 
         def one_pass(together: Sequence[Encoding], collector: Collector) -> None:
             pairs = zip(together, objectives[len(explanations) :], strict=False)
-            rows = PassInputs([self.ask(*each, settings) for each in pairs])
+            rows = PassInputs([self.scorer_for(*each, settings) for each in pairs])
             if not settings.weighting.explains:
                 explanations.append(self._plain_attention(rows, collector))
                 return

@@ -67,7 +67,7 @@ class Model:
         """
         return self.run_or_diagnose(lambda: self._collect(encodings, heads, layout))
 
-    def weigh(
+    def edge_weights(
         self,
         spec: NetworkSpec,
         encodings: Sequence[Encoding],

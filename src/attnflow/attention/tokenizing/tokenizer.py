@@ -182,7 +182,7 @@ class Tokenizer:
         if spans[0] is None or ids[0] in self._special:
             return []
         if self._start is None:
-            first_token.tell_once(self.settings, first_token.FIRST_TOKEN_IS_A_WORD)
+            first_token.warn_once(self.settings, first_token.FIRST_TOKEN_IS_A_WORD)
             return []
         return [self._start]
 

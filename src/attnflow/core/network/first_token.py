@@ -37,7 +37,7 @@ def first_token_warning(settings: Settings, max_flows: Sequence[float]) -> str |
     return None
 
 
-def tell_once(settings: Settings, note: str | None) -> None:
+def warn_once(settings: Settings, note: str | None) -> None:
     """Log each of the two warnings at most once per model and process."""
     if note and (key := (settings.model, note == FIRST_TOKEN_IS_A_WORD)) not in _told:
         _told.add(key)

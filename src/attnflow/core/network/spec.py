@@ -107,7 +107,7 @@ class NetworkSpec:
         merge = np.sum if self.layout.conserved else np.mean
         return np.asarray(merge(weights, 1, dtype))
 
-    def contradiction(self, max_flows: Floats, stored: Mapping[int, float]) -> str | None:
+    def mismatch_with_stored(self, max_flows: Floats, stored: Mapping[int, float]) -> str | None:
         """An error message if a sentence's recomputed flows differ from `stored` (by head)."""
         tolerance = max(1e-3, 32 * DTYPES[self.settings.dtype])  # Rounding varies with batching.
         for head, value in zip(self.heads, max_flows, strict=True):

@@ -55,7 +55,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "explain": {"heads": "mean", "weights": "relevance", "scores": ("relevance", "relevance-flow")},
 }
 # The options that identify a model and one of its predictions.
-OF_A_PREDICTION = (
+PREDICTION_OPTIONS = (
     *("revision", "base_model", "base_revision", "dtype", "max_tokens", "special_tokens"),
     *("target", "label", "versus", "chat", "generate", "answer"),
     *("start_token", "template_option", "source_lang", "target_lang"),
@@ -283,7 +283,7 @@ class Settings:
         return self.target == ANSWER_TARGET
 
     @property
-    def needs_outputs(self) -> bool:
+    def needs_task_head(self) -> bool:
         """Whether the model's trained head must run."""
         return self.answers or self.weighting.explains
 

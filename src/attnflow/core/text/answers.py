@@ -25,7 +25,9 @@ def answer_of(
     return Answer(text, ids, tokens, spans, words, assign_words(spans, words))
 
 
-def extended(prompt: Encoding, objective: Objective, answer: Answer) -> tuple[Encoding, Objective]:
+def append_answer(
+    prompt: Encoding, objective: Objective, answer: Answer
+) -> tuple[Encoding, Objective]:
     added = np.zeros(len(answer.ids), TOKEN)
     added["id"], added["decoded"] = answer.ids, prompt["decoded"][-1]
     added["answer"] = added["kept"] = True
@@ -37,7 +39,7 @@ def extended(prompt: Encoding, objective: Objective, answer: Answer) -> tuple[En
 
 def answered(prompt: Tokenized, answer: Answer) -> Tokenized:
     """Append an answer to a prompt. Its tokens get no span or word in the prompt's text."""
-    encoding, objective = extended(prompt.encoding, prompt.objective, answer)
+    encoding, objective = append_answer(prompt.encoding, prompt.objective, answer)
     nowhere = [None] * len(answer.ids)
     return prompt._replace(
         encoding=encoding,

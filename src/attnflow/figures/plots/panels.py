@@ -27,7 +27,7 @@ def default_layers(analysis: SentenceFlows, index: int) -> list[int]:
     """All layers of a shallow model. For a deep one, the layer in each sixth of its depth where
     most flow passes between different tokens, not counting a decoder's first token.
     """
-    flows = analysis.flows.real_flows[index][:, :, int(analysis.causal) :]
+    flows = analysis.flows.flows_without_bypass[index][:, :, int(analysis.causal) :]
     moving = flows.sum((1, 2)) - np.trace(flows, -int(analysis.causal), 1, 2)
     if len(moving) <= _ALL_LAYERS_UP_TO:
         return [*range(len(moving))]
@@ -43,8 +43,8 @@ def draw_matrices(
     step = -(-n_tokens // _MOST_CELLS)
     weights = "weights" if analysis.settings.weighting.explains else "attention"
     pairs = {
-        weights: _pool(analysis.flows.real_attention[index, layers], step),
-        "flow": _pool(analysis.flows.real_flows[index, layers], step),
+        weights: _pool(analysis.flows.attention_without_bypass[index, layers], step),
+        "flow": _pool(analysis.flows.flows_without_bypass[index, layers], step),
     }
     # A decoder's first key, or its last layer, would take the whole scale and leave the rest blank.
     apart = analysis.causal and n_tokens > step
