@@ -1,8 +1,8 @@
 """Experiments on a run, such as knockouts.
 
 An experiment is a hidden child run with its own copy of the chosen sentences. So it has its own
-batches, progress and failures, and the queue treats it like any run. Its results are stored under
-its parent, and outlive it.
+batches, progress and failures, and the queue treats it like any run. Results are stored under the
+parent run, and stay after the child is deleted.
 """
 
 import json

@@ -2,7 +2,7 @@
 
 1. A file that has only grown since the run read it adds just its new records.
 2. Any other sentence is a repeat if the run has its text, whatever its other fields are. A few
-   repeats are added, since two files may both hold "Yes."; more than chance explains are refused.
+   repeats are added, since two files may both hold "Yes.". Too many to be chance are refused.
 3. `--overlap skip` leaves out all repeats instead, and `--overlap keep` adds them all.
 """
 
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 Hashes = NDArray[np.int64]
 
-_BEYOND_CHANCE = 3  # Fewer different texts than this may fill two unrelated files.
+_BEYOND_CHANCE = 3  # Sharing fewer distinct texts than this may be chance.
 _COPIED_PASSAGE = 10  # Unrelated files do not share this many consecutive texts.
 _STREAMS = ("<stdin>", "/dev/stdin", "/dev/fd/", "/proc/self/fd/")
 
@@ -143,7 +143,7 @@ class Overlap:
                 return min(len(stored), len(given))
             stored = stored[each.span.stop - each.span.start :]
         self.notes.append(
-            f"{self._run} has other sentences from {file.name}, so the file or the options that "
+            f"{self._run} has other sentences from {file.name}: the file or the options that "
             "read it have changed."
         )
         return 0

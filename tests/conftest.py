@@ -20,7 +20,7 @@ os.environ["ATTNFLOW_LEASE_SECONDS"] = "8"
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--quick", action="store_true", help="skip what needs a server, a browser or a download"
+        "--quick", action="store_true", help="skip slow tests, servers, browsers and downloads"
     )
 
 
@@ -35,8 +35,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if item.config.getoption("quick") and item.get_closest_marker("download"):
-        pytest.skip("needs a download")
+    if item.config.getoption("quick") and {"download", "slow"} & {*item.keywords}:
+        pytest.skip("not quick")
     if item.get_closest_marker("cuda"):
         import torch
 

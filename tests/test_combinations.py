@@ -204,7 +204,13 @@ def assert_alike(found, expected, way):
     ] == []
 
 
-@pytest.mark.parametrize("seed", sorted({*DRAWS, *FOUND_A_FAULT}))
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(n, marks=[pytest.mark.slow] * (n >= 8))
+        for n in sorted({*DRAWS, *FOUND_A_FAULT})
+    ],
+)
 def test_a_draw_is_refused_or_gives_the_references_numbers_in_every_way(seed, folders):
     rng, db = random.Random(seed), "flows.db"
     name, options, texts = draw(rng)

@@ -35,7 +35,7 @@ _CLAIM = (
 _READ = select(jobs, *batches.c["run_id", "suspect"]).join(batches).where(_THIS)
 _RENEW = update(jobs).where(_HELD).values(lease_until=Now() + timers.LEASE)
 _LOCK, _REMOVE = select(jobs).where(_HELD).with_for_update(), delete(jobs).where(_HELD)
-_MOVE_ON = (
+_RECORD_PROGRESS = (
     update(batches)
     .where(batches.c.id == bindparam("batch"), exists().where(jobs.c.batch_id == batches.c.id))
     .values(moved_at=Now())
@@ -133,20 +133,21 @@ def complete_model_job(
 
 def complete(connection: Connection, held: Claim, write: Write) -> Ended:
     """Finish a CPU job. The last one also finishes its batch."""
-    # Without this lock, the last two jobs could each see the other, and neither would finish it.
+    # Without this lock, the last two jobs could each see the other pending, and never end the
+    # batch.
     batch = batching.lock_batch(connection, held.batch.id)
     if not (batch and _remove(connection, held)):
         return Ended.NOTHING
     write(connection)
-    if connection.execute(_MOVE_ON, {"batch": batch.id}).rowcount:
+    if connection.execute(_RECORD_PROGRESS, {"batch": batch.id}).rowcount:
         return Ended.JOB
     batching.finish(connection, batch)
     return Ended.BATCH
 
 
 def recompute(connection: Connection, held: Claim, fault: str | None = None) -> None:
-    """Add a new GPU job for the batch's unfinished heads. A lost tensor is no failure, but a
-    damaged one (with a `fault`) is, or it might be recomputed for ever.
+    """Add a new GPU job for the batch's unfinished heads. A lost tensor does not count as a
+    failure. A damaged one (`fault`) does, so that it is not recomputed for ever.
     """
     batch = batching.lock_batch(connection, held.batch.id)
     if batch and (job := _lock(connection, held)):
@@ -184,8 +185,8 @@ def count_failure(
     """Retry a locked job (and return True), split its batch, or fail its one sentence.
 
     A worker that vanished was most likely stopped from outside, so the batch gets one more try
-    unsplit, unless it is `certain` to be at fault. Failures are counted by job and not by batch,
-    because one killed worker may hold several heads of a batch.
+    unsplit, unless it has failed before or is `certain` to be at fault. Failures are counted by job
+    and not by batch, because one killed worker may hold several heads of a batch.
     """
     spared = batch.n_sentences > 1 and not (certain or batch.suspect or job.failures > 0)
     if again := spared or batching.count_failure(connection, batch, job.failures, reason):

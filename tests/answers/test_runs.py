@@ -69,10 +69,11 @@ def test_top_scores_keeps_the_largest_and_words_stay_whole(writer):
         pd.testing.assert_frame_equal(top.to_pandas(view).drop(columns="run"), expected)
 
 
+@pytest.mark.slow
 def test_an_answer_is_written_once_whatever_fails_after_it(writer, db, monkeypatch):
     options = {"model": writer, "preset": "explain", "generate": 3}
     reference = attnflow.run(TEXTS, "reference.db", **options)
-    written, write = [], GradientModel.write
+    written, write = [], GradientModel.generate
 
     def counted(model, prompt, most):
         written.append(1)
@@ -81,7 +82,7 @@ def test_an_answer_is_written_once_whatever_fails_after_it(writer, db, monkeypat
     def fail(*_):
         raise MemoryError
 
-    monkeypatch.setattr(GradientModel, "write", counted)
+    monkeypatch.setattr(GradientModel, "generate", counted)
     with monkeypatch.context() as patch:
         patch.setattr(flows, "on_cpu", fail)
         run = attnflow.run(TEXTS, db, **options)
@@ -92,14 +93,14 @@ def test_an_answer_is_written_once_whatever_fails_after_it(writer, db, monkeypat
 
 
 def test_a_prompt_that_cannot_be_answered_fails_alone(writer, monkeypatch):
-    write = GradientModel.write
+    write = GradientModel.generate
 
     def picky(model, prompt, most):
         if len(prompt) == 1:
             raise MemoryError
         return write(model, prompt, most)
 
-    monkeypatch.setattr(GradientModel, "write", picky)
+    monkeypatch.setattr(GradientModel, "generate", picky)
     stored = attnflow.run(TEXTS, model=writer, generate=2, heads=0).to_pandas("sentences")
     assert stored.answer.isna().tolist() == (stored.state == "failed").tolist()
     assert stored.text[stored.state == "failed"].tolist() == ["Hi"]
@@ -117,6 +118,7 @@ def test_a_dry_run_counts_the_scores(writer, top_scores):
 
 
 @pytest.mark.parametrize("model", ["chatter", "translator"])
+@pytest.mark.slow
 def test_every_command_takes_answers(request, cli, model):
     chosen = ["--model", request.getfixturevalue(model), *["--chat"] * (model == "chatter")]
     Path("a.jsonl").write_text("\n".join(map(json.dumps, ROWS)))

@@ -90,6 +90,7 @@ def test_a_folder_holds_partitioned_parquet(cli, run, db):
     assert len(pd.read_parquet("texts")) == len(CORPUS)
 
 
+@pytest.mark.slow
 def test_hundreds_of_partitions_need_few_open_files_and_get_one_file_each(tmp_path):
     sizes = {"num_hidden_layers": 24, "num_attention_heads": 16, "hidden_size": 32}
     run = attnflow.run(TEXTS, model=save_model(tmp_path / "deep", **sizes), name="deep")
@@ -177,6 +178,7 @@ def test_a_csv_is_safe_for_a_spreadsheet_unless_raw(run):
         ]
 
 
+@pytest.mark.slow
 def test_a_colleague_can_use_the_sqlite_file_with_every_view_and_command(cli, run, db, tiny):
     attnflow.run(TEXTS, db, model=tiny, name="private")
     Path("out").mkdir()

@@ -50,6 +50,7 @@ def out():
         "to_pandas",
     ],
 )
+@pytest.mark.slow
 def test_a_run_that_is_deleted_at_any_moment_gives_an_error_and_no_result(
     cli, db, tiny, out, monkeypatch, command
 ):
@@ -146,6 +147,7 @@ main()
         ("compare mine --by half -o out/a.html", signal.SIGTERM),
     ],
 )
+@pytest.mark.slow
 def test_a_command_that_is_terminated_leaves_nothing_behind(tiny, out, command, stop):
     attnflow.run(CORPUS, model=tiny, name="mine")
     program = [sys.executable, "-c", SIGNALLED.format("SIG_DFL", stop.name), *command.split()]

@@ -228,6 +228,7 @@ def test_the_command_prints_means_with_intervals_and_names_what_it_leaves_out(cl
         ("translator", {"preset": "explain", "answer": "Dogs bark!"}),
     ],
 )
+@pytest.mark.slow
 def test_a_batch_gives_each_sentence_the_effects_that_it_has_alone(
     request, monkeypatch, model, options
 ):

@@ -91,6 +91,7 @@ def test_nan_attention_fails_its_sentence_alone(tmp_path, db):
         assert set(run.to_pandas(view).sentence) == {0, 2, 3, 4, 5}
 
 
+@pytest.mark.slow
 def test_a_sentence_that_exhausts_memory_fails_alone(tiny, monkeypatch):
     forward = BertModel.forward
 

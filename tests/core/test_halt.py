@@ -26,12 +26,14 @@ def endless():
 
 
 @pytest.mark.parametrize("solve", [attnflow.max_flow, attnflow.pair_flows])
+@pytest.mark.slow
 def test_a_halt_ends_a_solve(endless, solve):
     threading.Timer(2, (halt := Halt()).set).start()
     with pytest.raises(Halted):
         halt.run(solve, endless)
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_solve_and_leaves_no_thread(endless):
     before, handler = (
         threading.active_count(),

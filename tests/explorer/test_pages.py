@@ -172,6 +172,7 @@ def test_tags_and_real_heads_lead_to_their_sentences(db, tiny, monkeypatch):
         ("translator", {"preset": "abnar", "generate": 3, "heads": "joint"}),
     ],
 )
+@pytest.mark.slow
 def test_a_tried_text_shows_what_a_stored_one_does_and_every_link_works(request, model, options):
     attnflow.run(TEXTS[:2], model=request.getfixturevalue(model), name="a", **options)
     site, before = Site("attnflow.db"), Path("attnflow.db").read_bytes()

@@ -34,6 +34,7 @@ def test_a_returned_figure_keeps_dollars_as_text_and_its_title_inside(tiny):
     assert 0 < drawn.get_window_extent().x0 < drawn.get_window_extent().x1 < figure.bbox.x1
 
 
+@pytest.mark.slow
 def test_labels_shrink_to_a_size_and_one_that_is_too_small_is_refused(tiny, caplog):
     found = attnflow.analyze(TEXTS[1], tiny)
     figure = found.plot("a.pdf", panels="matrices", size=(3.3, 3), title="")
@@ -165,6 +166,7 @@ def test_show_refuses_what_it_cannot_draw(cli, tiny, arguments, message):
     assert (status, message in err) == (2, True), err
 
 
+@pytest.mark.slow
 def test_an_explanation_is_shaded_by_sign_with_its_prediction_and_route_everywhere(cli, reviewer):
     text = "Dogs <b>bark [red]\x1b $x$ cat"
     found = attnflow.analyze(text, reviewer, preset="explain", label="good", versus="bad")
@@ -195,6 +197,7 @@ def titles_of(figure):
     return [axes.get_title() for axes in figure.axes if axes.images]
 
 
+@pytest.mark.slow
 def test_panels_layers_size_and_title_are_the_users_and_the_figure_comes_back(cli, tiny):
     found = attnflow.analyze(r"$\oops{$ cat", tiny)
     figure = found.plot(panels="network,matrices", layers=[2, 1], size=(6, 5), title=r"$\mine{$")

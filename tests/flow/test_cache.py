@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import attnflow
 
 SCRIPT = """
@@ -29,6 +31,7 @@ def hits(folder, home):
     return int(count)
 
 
+@pytest.mark.slow
 def test_a_read_only_install_caches_where_it_can_and_never_serves_stale_code(tmp_path):
     package = tmp_path / "attnflow"
     shutil.copytree(

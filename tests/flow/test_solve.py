@@ -208,6 +208,7 @@ def in_python(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_the_sure_method_finds_the_flow_that_the_quick_one_does(kind, monkeypatch):
     capacities = random_network(kind, 1)
     quick = max_flow(capacities)
@@ -216,6 +217,7 @@ def test_the_sure_method_finds_the_flow_that_the_quick_one_does(kind, monkeypatc
     assert np.abs(max_flow(capacities).edges - quick.edges).max() <= 1e-6 * quick.value
 
 
+@pytest.mark.slow
 def test_a_flow_that_is_not_proved_is_not_returned(monkeypatch):
     in_python(monkeypatch)
     monkeypatch.setattr(kernels, "_find_potentials", lambda *arguments: None)

@@ -29,6 +29,7 @@ runpy.run_module("attnflow.gpu_check", run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_every_check_passes_on_a_cpu_with_five_libraries_and_no_network():
     done = subprocess.run(
         [sys.executable, "-c", _BARE, "--device", "cpu"], capture_output=True, text=True

@@ -37,6 +37,7 @@ def test_every_view_shows_the_same_rows_before_and_after_a_writer_opens_it(relea
     assert_shows(db, released_rows)
 
 
+@pytest.mark.slow
 def test_the_command_that_began_a_run_finishes_it(release, db):
     restore(release, db)
     for name, (corpus, model, options) in unfinished_runs(release).items():

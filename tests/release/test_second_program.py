@@ -140,6 +140,7 @@ def test_evaluation():
     assert {*found.to_list()[0]} >= {"passes", "backward_passes", "reciprocal_rank_interval"}
 
 
+@pytest.mark.slow
 def test_the_explorers_addresses(tmp_path):
     for name in "ab":
         attnflow.run(TEXTS, model=BERT, preset="explain", name=name)

@@ -20,6 +20,7 @@ from support.results import assert_same_rows, count_done, execute, select
 from support.servers import PostgresServer, wait_until
 
 
+@pytest.mark.slow
 def test_a_run_resumes_after_ctrl_c_and_kill_with_nothing_lost_or_doubled(db, tiny, tmp_path):
     corpus = write_corpus(tmp_path / "corpus.txt", sentences(900, longest=10))
     command = [

@@ -42,7 +42,9 @@ def model_settings(run: RunSpec) -> Settings:
 def on_model(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
     """Answers are stored before they are explained, so that a retry explains the same tokens."""
     if run.settings.generate and batch.unanswered:
-        answers = {n: model.write(prompt, run.settings) for n, prompt in batch.unanswered.items()}
+        answers = {
+            n: model.generate(prompt, run.settings) for n, prompt in batch.unanswered.items()
+        }
         return ModelOutput(_Answers(batch.id, answers), again=True)
     return attend(model, run, batch)
 

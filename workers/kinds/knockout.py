@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from attnflow.attention.explaining.model import GradientModel
 
 
-class _Tested(NamedTuple):
+class _Result(NamedTuple):
     max_flows: Floats  # Computed again, to be checked against the stored ones.
     rows: list[Row]
 
@@ -38,14 +38,14 @@ def on_model(model: "GradientModel", run: RunSpec, batch: Batch) -> ModelOutput:
     from attnflow.attention.explaining.experiments import predict_without
 
     spec, what, top = run.network, run.options["what"], run.options["top"]
-    tested = tested_prediction(spec.settings, model.task)
+    predicted = tested_prediction(spec.settings, model.task)
     tensors, _ = model.edge_weights(spec, batch.encodings, batch.objectives)
-    results: dict[int, _Tested | str] = {}
+    results: dict[int, _Result | str] = {}
     planned, variants = {}, []
     for n, tensor in enumerate(spec.by_sentence(tensors, batch.encodings)):
         index, encoding = batch.sentences[n], batch.encodings[n]
         try:
-            scorer = model.scorer_for(encoding, batch.objectives[n], tested)
+            scorer = model.scorer_for(encoding, batch.objectives[n], predicted)
             scorer.require_prediction()
             flows = solve_sentence(spec, tensor, encoding).flows
         except (SentenceError, SolverError) as error:
@@ -53,7 +53,7 @@ def on_model(model: "GradientModel", run: RunSpec, batch: Batch) -> ModelOutput:
             continue
         tried = trials(spec, flows, what, top, scorer.sentence.predicting)
         planned[index] = flows.flow.value, tried
-        # The intact sentence goes first: with no --label, its prediction is the one tested.
+        # The intact sentence goes first: with no --label, its prediction is the one predicted.
         removals = [Removal(), *(side for each in tried for side in (each.removal, each.control))]
         variants += [(scorer, removal) for removal in removals]
     scores = (prediction.explained_score for prediction in predict_without(model, variants))
@@ -64,7 +64,7 @@ def on_model(model: "GradientModel", run: RunSpec, batch: Batch) -> ModelOutput:
             | {"top": top, "effect": intact - next(scores), "control": intact - next(scores)}
             for trial in tried
         ]
-        results[index] = _Tested(max_flows, rows)
+        results[index] = _Result(max_flows, rows)
     return ModelOutput(results)
 
 
@@ -79,8 +79,8 @@ def write(database: Database, run: RunSpec, connection: Any, results: dict[int, 
             failures[index] = reason
     mark_failures(connection, run.id, failures)
     if sound := results.keys() - failures:
-        # Under --replace, delete the earlier results only once there are new ones.
-        if run.options["replace"] and not read_run(connection, run.id).done:
+        # Under --replace, delete the old results when the first new ones are stored.
+        if run.options["replace"] and read_run(connection, run.id).done == 0:
             knockouts.forget_knockouts(connection, parent.id, what)
         knockouts.check_same_top(connection, parent, what, run.options["top"])
         for index in sorted(sound):

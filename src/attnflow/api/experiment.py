@@ -30,14 +30,14 @@ def choose_sentences(database: Database, run: RunSpec, sample: int | None, seed:
     if not len(done):
         raise SettingsError(f"The run {run.name} has no finished sentence; see `attnflow status`.")
     if sample is not None:
-        lots = np.random.default_rng(whole_number("seed", seed, 0)).random(done[-1] + 1)
-        done = np.sort(done[np.argsort(lots[done])[: whole_number("sample", sample)]])
+        random_keys = np.random.default_rng(whole_number("seed", seed, 0)).random(done[-1] + 1)
+        done = np.sort(done[np.argsort(random_keys[done])[: whole_number("sample", sample)]])
     return list(done.tolist())
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """`run_here` and `submit` both return the error of each sentence that has failed so far."""
+    """An experiment, such as a knockout. `run_here` and `submit` return {sentence: error}."""
 
     database: Database
     parent: RunSpec

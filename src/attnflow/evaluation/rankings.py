@@ -44,7 +44,9 @@ class Case:
     def ordinary(self) -> Any:
         """The positions to rank and hide: no special or answer token, and no predicted mask."""
         encoding = self.pieces.encoding
-        gaps = encoding["mask"] & predictors(encoding, self.settings) & self.model.task.writes
+        gaps = (
+            encoding["mask"] & predictors(encoding, self.settings) & self.model.task.predicts_tokens
+        )
         return np.flatnonzero(~encoding["special"] & ~encoding["answer"] & ~gaps)
 
     def hiding(self, maskings: list[Masked]) -> tuple[Floats, Floats]:

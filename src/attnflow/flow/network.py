@@ -19,9 +19,9 @@ def adjust(
     """Drop tokens and add the residual to `attention` (N, layer, query, key), in float64.
 
     `kept` is (N, T) or (1, T). A dropped token keeps its position and loses all its edges, and the
-    rows are then scaled to a sum of 1; with `rescale`, they always are. The result's memory order
-    makes `orient(result)` contiguous. `packed` attention is (N, layer, pair), and holds only the
-    lower triangles.
+    rows are then scaled to a sum of 1; with `rescale`, also if no token is dropped. `keys_first`
+    (edges run from key to query) sets the memory order, so that `orient(result)` is contiguous.
+    `packed` attention is (N, layer, pair), and holds only the lower triangles.
 
     >>> attention = np.array([[[[0.5, 0.25, 0.25]] * 3]])
     >>> adjust(attention, np.array([[False, True, True]]), 0.5, keys_first=True).tolist()
@@ -30,7 +30,7 @@ def adjust(
     stack, n_tokens = attention.shape[:2], kept.shape[-1]
     pairs = read_only(attention).reshape(*stack, -1)
     if pairs.shape[-1] != (n_tokens * (n_tokens + 1) // 2 if packed else n_tokens**2):
-        raise ValueError(f"{attention.shape} is no shape for the attention of {n_tokens} tokens.")
+        raise ValueError(f"Attention of shape {attention.shape} does not fit {n_tokens} tokens.")
     weights = np.empty((*stack, n_tokens, n_tokens))
     factors = np.zeros((len(attention), n_tokens + LANES))
     factors[:, :n_tokens] = kept
@@ -64,17 +64,17 @@ def _adjust(
     n_networks, n_layers, n_tokens, _ = out.shape
     rows, scales = np.zeros((n_tokens, kept.shape[1])), np.empty(n_tokens)
     for n in range(n_networks):
-        drops = rescale or row_sum(kept[n, :n_tokens]) < n_tokens
+        rescales = rescale or row_sum(kept[n, :n_tokens]) < n_tokens
         for layer in range(n_layers):
             for i in range(n_tokens):
                 first, n_keys = (
                     (i * (i + 1) // 2, i + 1) if triangular else (i * n_tokens, n_tokens)
                 )
-                whole = _copy_row(attention[n, layer, first : first + n_keys], kept[n], rows[i])
+                weight = _copy_row(attention[n, layer, first : first + n_keys], kept[n], rows[i])
                 # Two cuts often differ by one whole row each, and so tie. Unless rows sum to 1
                 # exactly, float32's rounding would choose between them, differently on each device.
-                scaled = whole > 1e-300 and (drops or abs(whole - 1) < 1e-5)
-                scales[i] = kept[n, i] * (1 - residual) / (whole if scaled else 1.0)
+                scaled = weight > 1e-300 and (rescales or abs(weight - 1) < 1e-5)
+                scales[i] = kept[n, i] * (1 - residual) / (weight if scaled else 1.0)
             result = out[n, layer]
             for i in range(n_tokens):
                 for j in range(n_tokens):

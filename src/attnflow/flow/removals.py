@@ -14,7 +14,7 @@ from attnflow.core.network.spec import NetworkSpec
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.network import orient
 
-_TIED = 5e-6  # of the largest flow
+_TIED = 5e-6  # Flows tie if they differ by less than this fraction of the largest.
 
 
 class Trial(NamedTuple):
@@ -31,33 +31,33 @@ class Trial(NamedTuple):
 
 
 def trials(
-    spec: NetworkSpec, found: HeadFlows, what: str, top: int | None, predicting: Bools
+    spec: NetworkSpec, solved: HeadFlows, what: str, top: int | None, predicting: Bools
 ) -> list[Trial]:
     """`what="heads"` needs a joint network. `predicting` marks the positions that predict.
 
     The random draw depends on the tokens alone, not on the sentence's index in its corpus.
     """
-    rng = np.random.default_rng(found.encodings["id"][0].tolist())
-    if not found.flow.value.any():  # There is nothing to rank heads or edges by.
+    rng = np.random.default_rng(solved.encodings["id"][0].tolist())
+    if not solved.flow.value.any():  # There is nothing to rank heads or edges by.
         return [Trial(Removal(), Removal(), 0, 0)]
     if what == "heads":
-        return _heads(spec, found, top, rng)
-    flows = found.attended_flows()
+        return _heads(spec, solved, top, rng)
+    flows = solved.attended_flows()
     if what == "route":
         chosen = np.zeros(flows.shape, np.bool_)
         chosen.flat[_largest_first(flows)[:top]] = True
     else:
-        side = found.flow.source_side
+        side = solved.flow.source_side
         leaving = side[:, :-1, :, None] & ~side[:, 1:, None]
-        chosen = np.asarray(orient(leaving, found.keys_first))  # type: ignore[arg-type]
+        chosen = np.asarray(orient(leaving, solved.keys_first))  # type: ignore[arg-type]
     chosen &= flows > 0
-    others = _could_matter(spec, found, predicting) & ~chosen
+    others = _could_matter(spec, solved, predicting) & ~chosen
     control = np.array([_draw(*each, rng) for each in zip(chosen, others, strict=True)])
     trial = Trial(
         _edges(chosen, spec), _edges(control, spec), int(chosen.sum()), int(control.sum())
     )
-    if what == "cut" and (capacity := found.flow.cut.sum()) > 0:
-        removed = found.attended_capacities()[chosen].sum()
+    if what == "cut" and (capacity := solved.flow.cut.sum()) > 0:
+        removed = solved.attended_capacities()[chosen].sum()
         trial = trial._replace(removed_share=min(float(removed / capacity), 1.0))
     return [trial]
 
@@ -73,9 +73,9 @@ def _largest_first(flows: Floats) -> Ints:
     return order[np.lexsort((order, np.cumsum(gaps > _TIED * flows.max())))]
 
 
-def _possible(spec: NetworkSpec, found: HeadFlows) -> Bools:
-    """(layer, query, key): what attention may join. An answer's last token is never read."""
-    encoding, shape = found.encodings[0], found.attention.shape[1:]
+def _possible(spec: NetworkSpec, solved: HeadFlows) -> Bools:
+    """(layer, query, key): the pairs that can attend. An answer's last token is no input."""
+    encoding, shape = solved.encodings[0], solved.attention.shape[1:]
     pairs = np.tri(len(encoding), dtype=np.bool_) | (not spec.causal)
     if spec.sides:
         pairs = spec.sides.edges(encoding["decoded"])
@@ -83,11 +83,11 @@ def _possible(spec: NetworkSpec, found: HeadFlows) -> Bools:
     return np.broadcast_to(pairs, shape)
 
 
-def _could_matter(spec: NetworkSpec, found: HeadFlows, predicting: Bools) -> Bools:
+def _could_matter(spec: NetworkSpec, solved: HeadFlows, predicting: Bools) -> Bools:
     """(network, layer, query, key). A dropped token has no edges with weight."""
-    networks = filter(None, (found, found.opposing))
+    networks = filter(None, (solved, solved.opposing))
     weighted = np.any([network.attended_capacities() > 0 for network in networks], axis=0)
-    edges, reaching = _possible(spec, found) & weighted, predicting.copy()
+    edges, reaching = _possible(spec, solved) & weighted, predicting.copy()
     for layer in reversed(range(edges.shape[1])):
         edges[:, layer] &= reaching[:, None]
         reaching |= edges[:, layer].any((0, 1))
@@ -117,20 +117,20 @@ def _edges(marked: Bools, spec: NetworkSpec) -> Removal:
 
 
 def _heads(
-    spec: NetworkSpec, found: HeadFlows, top: int | None, rng: np.random.Generator
+    spec: NetworkSpec, solved: HeadFlows, top: int | None, rng: np.random.Generator
 ) -> list[Trial]:
-    """Each control is a random head outside the `top` or, if there is none, any other head."""
-    assert found.layer_heads
-    flows, n_edges = found.layer_heads.flow[0], _possible(spec, found).sum((1, 2)).tolist()
+    """Each control is a random head outside the `top`; if all are in it, any other head."""
+    assert solved.layer_heads
+    flows, n_edges = solved.layer_heads.flow[0], _possible(spec, solved).sum((1, 2)).tolist()
     places = np.argwhere(np.ones(flows.shape))
     order = _largest_first(flows)
     chosen = order[:top]
     rest = np.setdiff1d(order, chosen)
-    found_trials = []
+    head_trials = []
     for n in chosen:
         control = places[rng.permutation(rest if len(rest) else np.setdiff1d(order, n))[:1]]
         sizes = n_edges[places[n, 0]], sum(n_edges[layer] for layer, _ in control)
-        found_trials.append(
+        head_trials.append(
             Trial(Removal(heads=places[[n]]), Removal(heads=control), *sizes, *places[n].tolist())
         )
-    return found_trials
+    return head_trials

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from attnflow.core.arrays import Floats
-from attnflow.core.network.predictors import unpredictable
+from attnflow.core.network.predictors import missing_predictions
 from attnflow.core.network.spec import Block, NetworkSpec
 from attnflow.core.options.scores import SCORES
 from attnflow.core.options.settings import Settings
@@ -19,7 +19,7 @@ class Solved(NamedTuple):
     flows: HeadFlows
     scores: dict[str, Scores]
     failures: dict[int, AttnflowError]  # by network
-    # By method, where one network holds every step of an answer: each network's (step, token).
+    # For answers under plain attention: by method, one (step, token) array for each network.
     steps: dict[str, list[Floats]]
 
 
@@ -37,7 +37,7 @@ def solve(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> Solved
     inputs = ScoreInputs(spec, block, flows)
     scores = {name: getattr(methods, name.replace("-", "_"))(inputs) for name in settings.scores}
     failures: dict[int, AttnflowError] = {
-        n: SentenceError(why) for n, why in unpredictable(block.nodes, settings).items()
+        n: SentenceError(why) for n, why in missing_predictions(block.nodes, settings).items()
     }
     for n, why in flows.failures().items():
         failures.setdefault(n, SolverError(f"{settings.head_name(block.heads[n])}: {why}"))

@@ -50,6 +50,7 @@ def test_reading_leaves_it_as_it_is(cli, db, released_rows):
 
 
 @pytest.mark.parametrize("folder_mode", [0o555, 0o755])
+@pytest.mark.slow
 def test_a_file_that_cannot_be_written_is_read(tmp_path, folder_mode):
     (folder := tmp_path / "theirs").mkdir()
     restore("format-1", str(path := folder / "flows.db"))

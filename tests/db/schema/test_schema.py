@@ -41,6 +41,7 @@ def test_the_migrations_make_the_tables_with_their_columns_in_order(db):
     assert tuple(script.revision for script in scripts.walk_revisions())[::-1] == formats.REVISIONS
 
 
+@pytest.mark.slow
 def test_five_processes_can_create_a_database_together(db):
     script = """if True:
         import sys, alembic.command

@@ -11,6 +11,7 @@ import pytest
 
 import attnflow
 from support.cluster import ATTNFLOW, Cluster
+from support.programs import find_program
 from support.results import EVERYTHING, assert_same_rows, select
 from support.servers import PASSWORD, RedisServer, free_port, wait_until
 
@@ -30,6 +31,7 @@ def fetch(port, path, login=None):
 def test_up_runs_everything_on_loopback_restarts_children_and_leaves_nothing(
     tmp_path, corpus, tiny, reference
 ):
+    find_program("redis-server")  # `up` starts it.
     port, nobody = (
         free_port(),
         SimpleNamespace(url=f"redis://:{PASSWORD}@127.0.0.1:{free_port()}/0"),

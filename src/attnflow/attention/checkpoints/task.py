@@ -10,7 +10,7 @@ from attnflow.core.options.settings import FIELD_TARGET, Settings
 from attnflow.errors import ModelError, SettingsError
 
 CLASSIFIER, MULTI_LABEL, REGRESSION = "classifier", "multi-label", "regression"
-TAGGER, ANSWER, MASKED, CAUSAL = "tagger", "answer", "masked", "causal"
+TAGGER, EXTRACTIVE_QA, MASKED, CAUSAL = "tagger", "answer", "masked", "causal"
 _PROBLEMS = {"multi_label_classification": MULTI_LABEL, "regression": REGRESSION}
 
 
@@ -31,7 +31,7 @@ class Task(NamedTuple):
         return self.kind not in (MULTI_LABEL, REGRESSION)
 
     @property
-    def writes(self) -> bool:
+    def predicts_tokens(self) -> bool:
         """Whether it predicts tokens."""
         return self.kind in (MASKED, CAUSAL)
 
@@ -86,7 +86,7 @@ def task_of(config: Any) -> Task | None:
     if model := saved_as(transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING):
         return Task(TAGGER, model, "target", labels())
     if model := saved_as(transformers.MODEL_FOR_QUESTION_ANSWERING_MAPPING):
-        return Task(ANSWER, model, "all")
+        return Task(EXTRACTIVE_QA, model, "all")
     masked: Any = transformers.MODEL_FOR_MASKED_LM_MAPPING.get(type(config), None)
     model = _language_model(config) if causal else masked
     # Older checkpoints name no class, or the one for pretraining. Loading checks the weights.
@@ -130,7 +130,7 @@ def fit_to_task(settings: Settings, task: Task) -> Settings:
         )
     if task.pooled:
         _check_pooling(settings, task)
-    at_target = settings.target != "all" and (task.writes or task.kind == TAGGER)
+    at_target = settings.target != "all" and (task.predicts_tokens or task.kind == TAGGER)
     named = {"label": settings.label, "versus": settings.versus}
     for option, label in named.items():
         if label is not None and task.labels:
@@ -145,12 +145,12 @@ def tested_prediction(settings: Settings, task: Task) -> Settings:
     """
     if settings.weighting.explains:
         return settings
-    if task.kind in (TAGGER, ANSWER):
+    if task.kind in (TAGGER, EXTRACTIVE_QA):
         raise SettingsError(
             f"These flows do not say which prediction of {settings.model} is meant; make them "
             "with --preset explain."
         )
-    at_target = task.writes and settings.target not in ("all", "first", "last")
+    at_target = task.predicts_tokens and settings.target not in ("all", "first", "last")
     return replace(settings, predictor="target" if at_target else task.predictor)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from attnflow.attention.checkpoints.generation_config import generation_of, stop_ids
 from attnflow.attention.checkpoints.model_info import ModelInfo
-from attnflow.attention.checkpoints.task import ANSWER, TAGGER, require_task
+from attnflow.attention.checkpoints.task import EXTRACTIVE_QA, TAGGER, require_task
 from attnflow.attention.devices import full_precision
 from attnflow.attention.explaining.backward import Backward, Trace
 from attnflow.attention.explaining.centring import CentredHead
@@ -40,7 +40,7 @@ _TRIAL_TOKENS = 24
 
 
 class GradientModel(Model):
-    """A network with its trained head. All its parameters must have `requires_grad` off."""
+    """A Hugging Face model (`network`) with its output head, and `requires_grad` off."""
 
     def __init__(self, network: Any, info: ModelInfo, name: str, tokenizer: Any) -> None:
         self.network = network  # First, because `Model.__init__` runs it for an encoder-decoder.
@@ -58,7 +58,7 @@ class GradientModel(Model):
         """A made-up input, so that a model's limits are not blamed on a real sentence."""
         tokens = self._probe_tokens(_TRIAL_TOKENS)
         tokens["kept"] = tokens["mask"][-1] = tokens["target"][-1] = True
-        return tokens, Objective(context=("",) * len(tokens) * (self.task.kind == ANSWER))
+        return tokens, Objective(context=("",) * len(tokens) * (self.task.kind == EXTRACTIVE_QA))
 
     def check_weighting(self, settings: Settings) -> None:
         """Try `settings.weights` once on a short input. Relevance must add up to the score."""
@@ -69,12 +69,12 @@ class GradientModel(Model):
         trial = Settings(
             self.name, heads="mean", weights=settings.weights, predictor=self.task.predictor
         )
-        narrow = conserved and self.dtype != torch.float32  # 16-bit rounding would hide a fault.
+        widen = conserved and self.dtype != torch.float32  # 16-bit rounding would hide a fault.
         try:
             with full_precision(self.device):
-                if self.task.writes and not self._checked:
+                if self.task.predicts_tokens and not self._checked:
                     self._centre(PassInputs([self.scorer_for(tokens, objective, trial)]))
-                with widened() if narrow else nullcontext():
+                with widened() if widen else nullcontext():
                     self._weigh(self.info.network(trial), [tokens], [objective], None)
         except ModelError:
             raise
@@ -99,14 +99,14 @@ class GradientModel(Model):
         objectives = objectives or [Objective()] * len(encodings)
         return self.run_or_diagnose(lambda: self._weigh(spec, encodings, objectives, score_step))
 
-    def write(self, prompt: Encoding, settings: Settings) -> Answer:
+    def generate(self, prompt: Encoding, settings: Settings) -> Answer:
         most = settings.generate or 0
         stops = self._stops if settings.stop_tokens is None else settings.stop_tokens
 
         @torch.inference_mode()
         def work() -> list[int]:
             with self._only_logits(lambda states: states[:, -1:]):
-                # One token more tells an answer that is cut off from one that just fits.
+                # One extra token distinguishes a truncated answer from one that just fits.
                 return write_greedily(*self._generation_inputs(prompt), most + 1, stops)
 
         ids = self.run_or_diagnose(work)
@@ -175,14 +175,14 @@ class GradientModel(Model):
         """
         chosen: list[bool] = []
 
-        def narrow(module: Any, inputs: Any) -> Any:
+        def select(module: Any, inputs: Any) -> Any:
             chosen.append(True)
             return (choose(inputs[0]), *inputs[1:])
 
-        head = self.task.writes and self.network.get_output_embeddings()
+        head = self.task.predicts_tokens and self.network.get_output_embeddings()
         centred = torch.is_grad_enabled() and self._centred
         with (
-            head.register_forward_pre_hook(narrow) if head else nullcontext(),
+            head.register_forward_pre_hook(select) if head else nullcontext(),
             centred.in_use() if centred else nullcontext(),
         ):
             yield chosen
@@ -195,12 +195,12 @@ class GradientModel(Model):
 
     def _by_row(self, found: Any, rows: PassInputs, narrowed: bool) -> Sequence[Tensor]:
         """Each row's logits (prediction, class), in float64 on the CPU for an exact softmax."""
-        if self.task.kind == ANSWER:
+        if self.task.kind == EXTRACTIVE_QA:
             ends = torch.stack([found.start_logits, found.end_logits], 1).cpu().double()
             return [each[:, : len(row)] for each, row in zip(ends, rows.encodings, strict=True)]
         if self.task.pooled:
             return found.logits.cpu().double()[:, None].unbind()  # type: ignore[no-any-return]
-        assert self.task.writes or self.task.kind == TAGGER
+        assert self.task.predicts_tokens or self.task.kind == TAGGER
         logits = found.logits[0] if narrowed else found.logits[rows.predicting]
         if rows.encodings[0]["answer"].any():  # An answer's logits would fill memory in float64.
             return logits.float().view(len(rows.encodings), -1, logits.shape[-1]).unbind()  # type: ignore[no-any-return]

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnflow.attention.checkpoints.task import ANSWER, MASKED, MULTI_LABEL, REGRESSION, Task
+from attnflow.attention.checkpoints.task import EXTRACTIVE_QA, MASKED, MULTI_LABEL, REGRESSION, Task
 from attnflow.attention.tokenizing.token_texts import TokenTexts
 from attnflow.core.arrays import Bools, Floats
 from attnflow.core.network.predictors import NO_MASK
@@ -24,7 +24,7 @@ from attnflow.core.text.objective import Choice, Objective, Prediction
 from attnflow.core.text.records import UNSTORABLE, Encoding
 from attnflow.errors import SentenceError
 
-_LONGEST_ANSWER = 30  # in tokens, when the model chooses
+_LONGEST_SPAN = 30  # in tokens, when the model chooses
 
 
 class InputRow(NamedTuple):
@@ -62,7 +62,7 @@ class PredictionScorer:
             raise SentenceError(NO_MASK)
 
     def score(self, outputs: Sequence[Tensor]) -> Tensor:
-        """The explained score, from each row's logits (prediction, class). Sets a missing label."""
+        """The explained score of each row's logits. With no label, the likeliest becomes it."""
         label, versus = self._resolve_label(outputs), self.objective.versus
         first = self._allowed(outputs[self._label_rows[0]])
         if not self._task.exclusive:
@@ -85,7 +85,7 @@ class PredictionScorer:
         return np.array([logits.cpu().double().softmax(-1)[id_].item() for logits, id_ in steps])
 
     def confidence(self, outputs: Sequence[Tensor]) -> Tensor:
-        """The label's probability, among the two if there is a `versus`. A regression's output.
+        """P(label), or P(label) / (P(label) + P(versus)). For a regression, the output.
 
         For an answer it is the geometric mean over the tokens, since their product is close to 0.
         """
@@ -101,7 +101,7 @@ class PredictionScorer:
         """Several predictions in a sentence are joined, and their probabilities multiplied."""
         label, versus = self._resolve_label(outputs), self.objective.versus
         logits = self._allowed(outputs[self._plain_row])
-        if self._task.writes:
+        if self._task.predicts_tokens:
             logits = logits[: self.sentence.predicting.sum()]
         best, probability = self._likeliest(logits), None
         if self._task.kind == REGRESSION:
@@ -124,8 +124,8 @@ class PredictionScorer:
         return label
 
     def _likeliest(self, logits: Tensor, excluded: Choice | None = None) -> Choice:
-        if self._task.kind == ANSWER:
-            return self._likeliest_answer(logits, excluded)
+        if self._task.kind == EXTRACTIVE_QA:
+            return self._likeliest_span(logits, excluded)
         if excluded and len(excluded.ids) == len(logits):
             logits = logits.scatter(-1, _index(logits, excluded), -torch.inf)
         ids = tuple(logits.argmax(-1).tolist())
@@ -136,11 +136,11 @@ class PredictionScorer:
         )
         return Choice(UNSTORABLE.sub("\ufffd", " ".join(names)), ids)
 
-    def _likeliest_answer(self, logits: Tensor, excluded: Choice | None) -> Choice:
+    def _likeliest_span(self, logits: Tensor, excluded: Choice | None) -> Choice:
         context = self.objective.context
         inside = np.array([piece is not None for piece in context])
         starts, ends = logits.cpu().numpy()
-        spans = np.tril(np.triu(inside[:, None] & inside), _LONGEST_ANSWER - 1)
+        spans = np.tril(np.triu(inside[:, None] & inside), _LONGEST_SPAN - 1)
         if excluded:
             spans[excluded.ids] = False
         sums = np.where(spans, starts[:, None] + ends, -np.inf)
@@ -149,15 +149,15 @@ class PredictionScorer:
 
     def _allowed(self, logits: Tensor) -> Tensor:
         """Mask an extractive answer's logits outside the context. Token 0 means "no answer"."""
-        if self._task.kind != ANSWER:
+        if self._task.kind != EXTRACTIVE_QA:
             return logits
         barred = [n > 0 and piece is None for n, piece in enumerate(self.objective.context)]
         return logits.masked_fill(torch.tensor(barred, device=logits.device), -torch.inf)
 
     def _extra_ids(self, word: Choice | None) -> tuple[int, ...]:
-        """The ids to insert: all but the last of a next word's, or a mask for each extra token."""
+        """The ids to insert: a next word's ids except its last, or a mask for each extra token."""
         encoding, predicting, _ = self.sentence
-        if not (word and self._task.writes) or len(word.ids) == predicting.sum():
+        if not (word and self._task.predicts_tokens) or len(word.ids) == predicting.sum():
             return ()
         if self._task.kind == MASKED:
             return (int(encoding["id"][predicting.argmax()]),) * (len(word.ids) - 1)
@@ -186,7 +186,7 @@ def _log_odds(logits: Tensor, choice: Choice) -> Tensor:
 
 
 def _above_the_mean(logits: Tensor, choice: Choice) -> Tensor:
-    """Not log odds: a source word supports all its translations, and would cancel out of those."""
+    """Not log odds: a source word raises all its translations' logits, so it would cancel."""
     return _sum_at(logits, choice) - logits.mean(-1).sum()
 
 

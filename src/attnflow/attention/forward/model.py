@@ -80,10 +80,10 @@ class Model:
     def with_answer(self, prompt: Tokenized, settings: Settings) -> Tokenized:
         """Under `--generate`, add the model's own answer to a prompt that has none yet."""
         if settings.generate and not (prompt.answer or prompt.error):
-            return answered(prompt, self.write(prompt.encoding, settings))
+            return answered(prompt, self.generate(prompt.encoding, settings))
         return prompt
 
-    def write(self, prompt: Encoding, settings: Settings) -> Answer:
+    def generate(self, prompt: Encoding, settings: Settings) -> Answer:
         """The model's own answer, under `--generate`. It raises as `attend` does."""
         raise NotImplementedError
 

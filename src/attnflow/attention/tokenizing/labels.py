@@ -7,7 +7,7 @@ import numpy as np
 
 from attnflow.attention.checkpoints.model_info import ModelInfo
 from attnflow.attention.checkpoints.quirks import check_one_rope
-from attnflow.attention.checkpoints.task import ANSWER, CAUSAL, Task
+from attnflow.attention.checkpoints.task import CAUSAL, EXTRACTIVE_QA, Task
 from attnflow.attention.tokenizing.next_words import as_written, following
 from attnflow.core.network.predictors import predictors
 from attnflow.core.options.settings import Settings
@@ -39,7 +39,7 @@ class Labels:
     def objective(self, record: Record, pieces: Tokenized) -> Objective:
         typed = (record.label or self._settings.label, record.versus or self._settings.versus)
         positions = np.flatnonzero(predictors(pieces.encoding, self._settings)).tolist()
-        context = _context(record, pieces) if self._task.kind == ANSWER else ()
+        context = _context(record, pieces) if self._task.kind == EXTRACTIVE_QA else ()
         label, versus = (
             self._choice(name, record, pieces, positions) if name and positions else None
             for name in typed
@@ -59,7 +59,7 @@ class Labels:
                 raise SentenceError(str(error).rstrip(".")) from None
             count = 1 if self._task.pooled else len(positions)
             return Choice(self._task.labels[number], (number,) * count)
-        if self._task.kind == ANSWER:
+        if self._task.kind == EXTRACTIVE_QA:
             return Choice(name, _answer_span(name, record, pieces))
         written = None
         if self._task.kind == CAUSAL:

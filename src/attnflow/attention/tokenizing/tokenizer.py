@@ -21,7 +21,7 @@ from attnflow.attention.checkpoints.model_info import (
     read_info,
     read_tokenizer,
 )
-from attnflow.attention.checkpoints.task import ANSWER, TAGGER
+from attnflow.attention.checkpoints.task import EXTRACTIVE_QA, TAGGER
 from attnflow.attention.tokenizing.chat import Chat
 from attnflow.attention.tokenizing.labels import Labels
 from attnflow.attention.tokenizing.languages import set_languages
@@ -105,7 +105,7 @@ class Tokenizer:
 
     @property
     def needs_pairs(self) -> bool:
-        return self._task is not None and self._task.kind == ANSWER
+        return self._task is not None and self._task.kind == EXTRACTIVE_QA
 
     def tokenize(self, records: Sequence[Record]) -> list[Tokenized]:
         plain = [record for record in records if not (record.error or self._chat)]

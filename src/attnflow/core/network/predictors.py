@@ -22,7 +22,7 @@ def predictors(encodings: Encoding, settings: Settings) -> Bools:
     return flags
 
 
-def unpredictable(encodings: Encoding, settings: Settings) -> dict[int, str]:
+def missing_predictions(encodings: Encoding, settings: Settings) -> dict[int, str]:
     """For each of `encodings` (sentence, token) with no prediction to explain, the reason."""
     if not settings.weighting.explains:
         return {}

@@ -1,6 +1,6 @@
 """An encoder-decoder as one network.
 
-Every level has the source's tokens, and then the decoder's. The encoder's layers come first. Then
+Every level has the encoder's tokens, and then the decoder's. The encoder's layers come first. Then
 each block of the decoder is two layers: its self-attention, and its cross-attention.
 """
 
@@ -31,7 +31,9 @@ class Sides(NamedTuple):
         return np.asarray(self.queries != self.keys)
 
     def idle(self, decoded: Bools) -> Bools:
-        """From (..., token) to (..., layer, token): True for a token that is no query there."""
+        """(..., layer, token): True where a token is not one of a layer's queries. `decoded` (...,
+        token) marks the decoder's tokens.
+        """
         return np.asarray(self.queries[:, None] != decoded[..., None, :])
 
     def edges(self, decoded: Bools) -> Bools:

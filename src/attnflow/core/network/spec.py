@@ -20,15 +20,15 @@ from attnflow.version import MATHS_VERSION
 
 
 class Block(NamedTuple):
-    """N networks of T nodes a level, to be solved together: a head's sentences of one length, or
-    a sentence's heads.
+    """N networks with T nodes per level, solved together: one head for N sentences of equal
+    length, or N heads for one sentence.
     """
 
     sentences: slice  # Which of the encodings they belong to.
     heads: Sequence[int]  # Each network's `head`, as in the SQL views.
     nodes: Encoding  # (N, T), or (1, T) if they share a sentence
     weights: Floats  # (N, real head, layer, query, key); or (N, real head, layer, pair) if packed
-    packed: bool  # Only a decoder's lower triangles are there, which spares a long text a copy.
+    packed: bool  # `weights` holds only a decoder's lower triangles, to avoid a copy.
     residuals: Floats | None  # (N, layer, T): the residual stream's own relevance
 
 
@@ -38,7 +38,7 @@ class NetworkSpec:
     n_layers: int
     n_heads: int  # The model's, in each layer.
     causal: bool = False  # No query attends to a later key.
-    maths: int = MATHS_VERSION
+    maths: int = MATHS_VERSION  # The version that the run began with; see version.py.
 
     @cached_property
     def layout(self) -> Layout:
@@ -51,7 +51,7 @@ class NetworkSpec:
 
     @property
     def tensor_heads(self) -> tuple[int, ...]:
-        """The rows of the model's tensors. A joint network needs every real head's."""
+        """The heads whose weights the model must output. A joint network needs all of them."""
         return tuple(range(self.n_heads)) if self.settings.joint else self.heads
 
     @cached_property
