@@ -33,6 +33,7 @@ ROWS = [
         ("translator", {"preset": "explain", "heads": "joint", "answer_field": "reply"}),
     ],
 )
+@pytest.mark.slow
 def test_a_run_stores_what_analyze_finds(request, db, model, options):
     model = request.getfixturevalue(model)
     run = attnflow.run(ROWS, db, model=model, **options)

@@ -69,6 +69,7 @@ def test_doubled_special_tokens_are_pointed_out_and_can_be_avoided(cli, model_of
 
 
 @pytest.mark.parametrize(("family", "said"), [("t5", True), ("bart", True), ("gpt2", False)])
+@pytest.mark.slow
 def test_an_encoder_decoder_says_that_only_its_encoder_ran(cli, model_of, family, said):
     run = attnflow.run(TEXTS[:1], model=model_of(family))
     run.report("a.html")

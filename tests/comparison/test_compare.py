@@ -75,6 +75,7 @@ def assert_as_scipy_finds(found, runs, choose=lambda values: values):
 
 
 @pytest.mark.parametrize("options", [{"scores": "solo"}, {"heads": "joint"}])
+@pytest.mark.slow
 def test_two_runs_differ_as_paired_tests_say(db, tiny, tuned, options, monkeypatch):
     monkeypatch.setattr(gather, "_AT_ONCE", 7)
     runs = [attnflow.run([*CORPUS, ""], db, model=model, **options) for model in (tiny, tuned)]

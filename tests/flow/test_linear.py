@@ -51,6 +51,7 @@ def network(n_layers, width, sharpness, causal):
 @pytest.mark.parametrize("threshold", [conjugate.SWEEPS, 0.1, conjugate.FINE])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("n_layers", "width"), [(2, 4), (3, 8), (7, 36), (4, 68)])
+@pytest.mark.slow
 def test_each_preconditioner_leads_to_the_solution(n_layers, width, causal, threshold):
     error, after = error_of(network(n_layers, width, 2, causal), 1e-5, threshold)
     assert error < 1e-4
@@ -58,6 +59,7 @@ def test_each_preconditioner_leads_to_the_solution(n_layers, width, causal, thre
 
 
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.slow
 def test_with_no_threshold_the_first_iteration_is_exact(causal):
     error, _ = error_of(network(12, 36, 10, causal), accuracy=0.99, threshold=0.0)
     assert error < 1e-6

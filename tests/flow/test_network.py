@@ -61,5 +61,5 @@ def test_triangles_give_the_capacities_of_their_matrices(n_tokens, keys_first):
     assert (
         adjust(whole[..., allowed], *options, packed=not allowed.all()) == adjust(whole, *options)
     ).all()
-    with pytest.raises(ValueError, match="no shape"):
+    with pytest.raises(ValueError, match="does not fit"):
         adjust(whole[..., allowed][..., 1:], *options, packed=not allowed.all())

@@ -57,6 +57,7 @@ def forget_directories(address):
 
 @pytest.mark.parametrize("released", [False, True])
 @pytest.mark.parametrize("way", ["same", "absolute", "inside", "dots", "link", "folder"])
+@pytest.mark.slow
 def test_a_grown_file_is_known_by_any_path(add, address, monkeypatch, released, way):
     add(file("data/a.txt", "One")), add(file("b.txt", "Two"))
     if released:

@@ -30,6 +30,7 @@ def assert_finished_alike(release, run, name, db):
     assert_same_rows(run, attnflow.load(name, db), views)
 
 
+@pytest.mark.slow
 def test_every_view_shows_the_same_rows_before_and_after_a_writer_opens_it(release, db):
     released_rows = restore(release, db)
     assert_shows(db, released_rows)

@@ -185,6 +185,7 @@ def test_a_cancel_while_reading_holds_until_the_command_is_given_again(
         assert (status.state, status.total) == ("done" if launch == "run" else "running", 50)
 
 
+@pytest.mark.slow
 def test_cancel_halts_the_solves_under_way_and_progress_counts_heads(tiny, monkeypatch):
     solve, shown = flows.on_cpu, []
 
