@@ -46,7 +46,8 @@ def add_experiment(
 
     def create(connection: Connection) -> RunSpec:
         lock_run(connection, parent.id)
-        name = " ".join([f"{parent.name}:", kind, options.get("what", ""), secrets.token_hex(2)])
+        top = f" --top {options['top']}" if options.get("top") else ""
+        name = f"{parent.name}: {kind} {options.get('what', '')}{top} ({secrets.token_hex(2)})"
         columns = {"kind": kind, "parent_id": parent.id, "options": json.dumps(options)}
         return create_run(connection, name, network, **columns)
 

@@ -28,7 +28,7 @@ def choose_sentences(database: Database, run: RunSpec, sample: int | None, seed:
     """Sample the finished sentences. A larger sample contains a smaller one with the same seed."""
     done = np.array([*database.transact(errors_in_state, run.id, "done", write=False)], int)
     if not len(done):
-        raise SettingsError(f"The run {run.name} has no finished sentence; see `attnflow status`.")
+        raise SettingsError(f"The run {run.name} has no finished sentence; `attnflow wait` for it.")
     if sample is not None:
         random_keys = np.random.default_rng(whole_number("seed", seed, 0)).random(done[-1] + 1)
         done = np.sort(done[np.argsort(random_keys[done])[: whole_number("sample", sample)]])
@@ -64,21 +64,23 @@ class Experiment:
         """Queue the sentences, except those pending or failed in an earlier submission."""
         from attnflow.workers.cluster.dispatcher import Dispatcher
 
-        broker.check()
         failures: dict[int, str] = {}
         pending: dict[int, str] = {}
-        for child in self.submitted():
-            if child.cancelled:
-                control.delete_run(self.database, child.id)
-            else:
-                failures |= self.database.transact(errors_in_state, child.id, "failed", write=False)
-                pending |= self.database.transact(errors_in_state, child.id, "pending", write=False)
+        for child in self._submitted():
+            failures |= self.database.transact(errors_in_state, child.id, "failed", write=False)
+            pending |= self.database.transact(errors_in_state, child.id, "pending", write=False)
         if new := [index for index in chosen if index not in failures and index not in pending]:
             self.database.transact(partial(resume_run, on_cluster=True), self._add(new).id)
             Dispatcher(self.database, broker).dispatch()
         return {index: failures[index] for index in chosen if index in failures}
 
-    def submitted(self) -> list[Any]:
+    def withdraw(self, *, only_cancelled: bool = False) -> None:
+        """Delete earlier submissions of this experiment. Their stored results stay."""
+        for child in self._submitted():
+            if child.cancelled or not only_cancelled:
+                control.delete_run(self.database, child.id)
+
+    def _submitted(self) -> list[Any]:
         """The child runs on the cluster that carry out the same experiment."""
         same = (self.kind, self.options.get("what"))
         children = self.database.transact(children_of, self.parent.id, write=False)

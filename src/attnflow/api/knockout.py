@@ -10,7 +10,6 @@ from attnflow.attention.checkpoints.hub import Pin
 from attnflow.core.network.removal import KNOCKOUTS
 from attnflow.core.options.scores import DEFAULT_SAMPLES
 from attnflow.core.options.settings import Settings
-from attnflow.db import control
 from attnflow.db import knockouts as store
 from attnflow.db.database import Database
 from attnflow.db.runs import RunSpec
@@ -37,6 +36,8 @@ class Knockouts:
     _columns: Any  # (column, removal), as the database gives them
     failures: dict[int, str]
     """Why each sentence that was tried in this call is left out."""
+    pending: int = 0
+    """How many sentences the cluster has yet to test."""
 
     def __repr__(self) -> str:
         return f"<attnflow.Knockouts of {self.removals.shape[1]} removals: {self.what}>"
@@ -50,7 +51,7 @@ class Knockouts:
     def notes(self) -> list[str]:
         """What a reader of the means should know."""
         sentences, _, _, n_edges, _, _, n_control_edges, _ = self._columns
-        notes = []
+        notes = [f"Still to be tested: {count(self.pending, 'sentence')}."] * bool(self.pending)
         if empty := len(np.unique(sentences[n_edges == 0])):
             notes.append(
                 f"Left out: {count(empty, 'sentence')} with no attention edge to remove. Either "
@@ -121,13 +122,18 @@ def knock_out(
     top = _top(one_of("what", what, KNOCKOUTS), top)
     chosen = choose_sentences(database, run, sample, seed)
     database.check_writable()
-    known = set() if replace else database.transact(store.knocked_out, run, what, top, write=False)
-    options = {"what": what, "top": top, "replace": replace}
+    options = {"what": what, "top": top, "replace": replace and not broker}
     experiment, failures = Experiment(database, run, "knockout", _settings(run, what), options), {}
+    experiment.withdraw(only_cancelled=True)
+    known = set() if replace else database.transact(store.knocked_out, run, what, top, write=False)
     if untested := [index for index in chosen if index not in known]:
         _check_model(run.settings)
-        for child in experiment.submitted() if replace else ():
-            control.delete_run(database, child.id)
+        if broker:
+            broker.check()
+        if replace:
+            experiment.withdraw()
+        if replace and broker:  # A local knockout keeps the old rows until it has new ones.
+            database.create().transact(store.forget_knockouts, run.id, what)
         if broker:
             failures = experiment.submit(untested, broker)
         else:
@@ -136,8 +142,8 @@ def knock_out(
         first = next(iter(failures.values()))
         raise SentenceError(f"No sentence could be tested; of the first, {first}.")
     removals = _stored(database, run, what)
-    stale = broker and replace  # The workers have yet to replace what is stored.
-    return Knockouts(what, removals[:, np.isin(removals[0], [] if stale else chosen)], failures)
+    pending = len(set(chosen) - {*removals[0], *failures})
+    return Knockouts(what, removals[:, np.isin(removals[0], chosen)], failures, pending)
 
 
 def stored_means(database: Database, run: RunSpec) -> list[dict[str, Any]]:

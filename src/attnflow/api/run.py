@@ -75,7 +75,7 @@ class Run:
                 try:
                     status = self._status()
                 except DatabaseUnavailableError as error:
-                    reasons, state = [str(error)], "out of reach"
+                    reasons, state = [str(error)], f"{self.name} is out of reach"
                 else:
                     if not status.unfinished:
                         warn_of_results(self._database, self._spec)
@@ -85,13 +85,11 @@ class Run:
                         raise RunStoppedError(
                             f"The run {current.run} was cancelled; `attnflow retry` resumes it."
                         )
-                    shown.solving(current)
-                    reasons, state = current.waiting_for, f"at {pace(current)}"
+                    shown.solving(current, named=current is not status)
+                    reasons, state = current.waiting_for, f"{current.run} is at {pace(current)}"
                 shown.waiting_for(reasons)
                 if timeout is not None and time.monotonic() - began >= timeout:
-                    raise WaitTimeoutError(
-                        " ".join([f"After {timeout:g} s, {self.name} is {state}.", *reasons])
-                    )
+                    raise WaitTimeoutError(" ".join([f"After {timeout:g} s, {state}.", *reasons]))
                 time.sleep(_POLL_SECONDS)
 
     def cancel(self) -> None:

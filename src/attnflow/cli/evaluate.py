@@ -36,17 +36,21 @@ _LISTED_HEADS = 10
     "--top",
     type=int,
     metavar="N",
-    help="How many.  [default: {route} edges, or {heads} heads]".format(**KNOCKOUTS),
+    help="Edges of a route, or heads. A cut goes whole.  [default: {route}, or {heads}]".format(
+        **KNOCKOUTS
+    ),
 )
 @click.option("--sample", type=int, metavar="N", help="Only N sentences, at random.")
 @click.option("--seed", type=int, default=0, metavar="S", help="For --sample.  [default: 0]")
 @click.option("--replace", is_flag=True, help="Drop the stored knockouts of this kind.")
-@click.option("--submit", is_flag=True, help="Give the work to the cluster, and return.")
+@click.option(
+    "--submit", is_flag=True, help="Use the cluster. After `wait`, repeat this for the means."
+)
 @options.as_json
 @options.device
 @options.servers
 def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chosen: Any) -> Exit:
-    """Test a run's findings: remove attention from the model, and store the effect.
+    """Test a run's findings: ablate attention edges or heads, and store the effect.
 
     The effect is the fall in the explained score. The control is the fall when as many other edges
     that lead to the prediction, or another head, are removed at random. The same command resumes.
@@ -55,16 +59,15 @@ def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chos
 
     with resumable():
         found = (tested := attnflow.load(run, db, broker)).knockout(progress=True, **chosen)
-    status = tested.status()
-    if chosen["submit"] and any(each.state != "done" for each in status.experiments):
-        click.echo(describe(status), err=True)
-        again = "without --replace " * chosen["replace"]
-        click.echo(f"After `attnflow wait`, the same command {again}prints the means.", err=True)
-        return Exit.DONE
     rows = found.to_list()
     if as_json:
         click.echo(json.dumps(rows))
-    else:
+    if found.pending:
+        click.echo(describe(tested.status()), err=True)
+        again = "without --replace " * chosen["replace"]
+        click.echo(f"After `attnflow wait`, the same command {again}prints the means.", err=True)
+        return Exit.DONE
+    if not as_json:
         cells = (
             [
                 row["what"] if row["head"] is None else "layer {layer}, head {head}".format(**row),

@@ -1,5 +1,7 @@
 """Knockouts on the workers: a hidden child run, steered through its parent."""
 
+import json
+
 import pytest
 
 import attnflow
@@ -54,3 +56,20 @@ def test_a_gpu_worker_alone_gives_one_machines_rows_whatever_is_killed_or_cancel
     run.delete()
     for table in ("runs", "sentences", "batches", "knockouts"):
         assert select(cluster.db, f"SELECT count(*) FROM attnflow_{table}") == [(0,)]
+
+
+def test_replacing_on_the_cluster_leaves_no_old_rows_and_a_cancelled_one_blocks_nothing(pair, cli):
+    cluster, run, _ = pair
+    run.knockout(sample=3)
+    found = run.knockout(top=3, sample=5, replace=True, submit=True)
+    assert (found.pending, found.notes[0]) == (5, "Still to be tested: 5 sentences.")
+    assert select(cluster.db, "SELECT count(*) FROM knockouts") == [(0,)]
+    options = ("--submit", "--json", "--db", cluster.db, "--broker", cluster.redis.url)
+    status, out, _ = cli("knockout", "reviews", "--top", 3, "--sample", 5, *options)
+    assert (status, json.loads(out)[0]["sentences"]) == (0, 0)
+    with pytest.raises(attnflow.WaitTimeoutError, match=r"route --top 3 .* is at 0 of 5"):
+        run.wait(0.1)
+
+    run.cancel()
+    assert run.knockout(top=4, sample=2).pending == 0
+    assert run.wait(5).experiments == []

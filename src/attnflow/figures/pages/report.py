@@ -68,8 +68,8 @@ def _explanations(sample: Sample, method: str) -> Section:
 def _words_by_label(sample: Sample, source: str) -> Iterator[Section]:
     least = min(1 + sample.size // 200, 10)
     note = (
-        f"The highest mean scores, among words with {least} or more occurrences. The {_LABELS} "
-        f"labels that are explained most often get such a table. {source}"
+        f"The highest mean scores, among words with {least} or more occurrences. Up to "
+        f"{_LABELS} labels get such a table, the most frequent first. {source}"
     )
     for n, (label, rows) in enumerate(sample.words_by_label(_LABELS, least).items()):
         title, columns = (
@@ -81,17 +81,18 @@ def _words_by_label(sample: Sample, source: str) -> Iterator[Section]:
 
 def _knockouts(knockouts: Sequence[dict[str, Any]]) -> Section:
     notes = [
-        "The effect is the mean fall in the explained score when the findings are knocked out. The "
-        "control removes as much at random. Both have 95% confidence intervals.",
+        "The effect is the mean fall in the explained score after ablating the edges with most "
+        "flow (route), the minimum cut, or each of the top heads in turn. The control ablates as "
+        "much at random. All have 95% confidence intervals.",
         *(f"{row['what'].capitalize()}: {note}" for row in knockouts for note in row["notes"]),
     ]
     rows = [
         [row["what"], row["sentences"], row["n_edges"]]
-        + [str(Estimate.in_row(row, name)) for name in ("effect", "control")]
+        + [str(Estimate.in_row(row, name)) for name in ("effect", "control", "difference")]
         for row in knockouts
     ]
-    columns = ["removed", "sentences", "edges", "effect", "control"]
-    return Section("knockouts", "Whether the findings hold", " ".join(notes), columns, rows)
+    columns = ["removed", "sentences", "edges", "effect", "control", "difference"]
+    return Section("knockouts", "Knockouts", " ".join(notes), columns, rows)
 
 
 def _punctuation(run: RunSpec, sample: Sample, source: str) -> Section:

@@ -8,6 +8,7 @@ import rich.progress
 from rich.console import Console
 
 from attnflow.figures.terminal.status import pace
+from attnflow.helpers.text import printable
 
 if TYPE_CHECKING:
     from attnflow.db.read.status import Status
@@ -54,8 +55,9 @@ class Progress:
         if time.monotonic() - self._counted > 2:
             self._show(text, 0, None)
 
-    def solving(self, status: "Status") -> None:
-        self._show(pace(status), status.done + status.failed, status.total)
+    def solving(self, status: "Status", *, named: bool = False) -> None:
+        text = f"{printable(status.run)}: " * named + pace(status)
+        self._show(text, status.done + status.failed, status.total)
 
     def waiting_for(self, reasons: list[str]) -> None:
         """Say each new reason once, whether or not progress is shown."""
