@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# A window is the consecutive records that are sorted into batches and stored in one transaction.
+# A window is a chunk of consecutive records, sorted into batches and stored in one transaction.
 _WINDOW_RECORDS = 4096
 _WINDOW_CHARACTERS = 1 << 20
 _OBJECTS_BETWEEN_COLLECTIONS = 2_000_000
@@ -126,7 +126,7 @@ class Ingest:
             return (part, new) if new.size else None
 
     def _refuse_unfinished_prefix(self, corpus: Corpus, parts: Parts) -> None:
-        """Refuse a corpus that grew after an interrupted append, whose indices stay reserved."""
+        """Refuse a corpus that has grown since an unfinished append reserved indices for it."""
         unfinished = {
             (booking.stop - part.start + sum(b - a for a, b in part.skipped), part.digest)
             for part, booking in parts.items()
@@ -191,7 +191,7 @@ class Ingest:
 
 @contextmanager
 def _rare_collections() -> Iterator[None]:
-    """Garbage collection would take a fifth of the time: a window has many objects, no cycles."""
+    """Delay GC, which would take a fifth of the time: a window has many objects but no cycles."""
     usual = gc.get_threshold()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:

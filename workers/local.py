@@ -1,8 +1,8 @@
-"""Working through a run on this machine, with no broker.
+"""Processes a run's batches on this machine, with no broker.
 
 The main thread runs the model, a pool of threads solves earlier batches, and one thread writes.
-There are no claims: a batch's results commit together, and only if it is still unfinished. So a
-killed run resumes at once, and two processes on one run may repeat work but never duplicate a row.
+Batches are not leased: a batch's results commit in one transaction, and only if it is unfinished.
+So a killed run resumes at once, and two processes on a run may repeat work but duplicate no row.
 """
 
 import os
@@ -31,7 +31,7 @@ from attnflow.workers.kinds import kind_of
 if TYPE_CHECKING:
     from attnflow.attention.forward.model import Model
 
-# Batches that may be between the model and the database at once.
+# The most batches that may have left the model without their results being committed yet.
 _IN_FLIGHT = 3
 
 
@@ -63,7 +63,7 @@ class LocalRunner:
                 raise RunStoppedError(self._stopped) from None
 
     def _sweep(self, solvers: ThreadPoolExecutor, writer: ThreadPoolExecutor) -> bool:
-        """Go once through the batches. Returns whether there were any."""
+        """Try each unfinished batch once. Returns whether there were any."""
         commits: deque[Future[None]] = deque()
         found, budget = False, self._database.transact(tensor_budget, write=False)
         for first in self._unfinished():

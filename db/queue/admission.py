@@ -1,4 +1,4 @@
-"""Admitting batches, that is, giving them jobs. The caller holds the dispatch lock."""
+"""Admitting batches, that is, creating their jobs. The caller must hold the dispatch lock."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,8 +21,8 @@ def bytes_in_flight(connection: Connection) -> int:
 def admit(connection: Connection) -> None:
     """Admit batches while their tensors fit the budget. Runs take turns.
 
-    The queues are kept short as well, with just enough to keep every worker busy: a queue is
-    first come, first served, so whatever is in it goes ahead of a run that is submitted later.
+    Only enough jobs are queued to keep every worker busy. A queue is first in, first out, so a
+    long queue would delay any run that is submitted later.
     """
     live = presence.read_live_workers(connection)
     waiting = select(
@@ -38,7 +38,7 @@ def admit(connection: Connection) -> None:
     active = active_runs(connection)
     turn = max((row.turn for row in active), default=0)
     line = [RunSpec.from_row(row) for row in active if not live.blocked_kinds(row)]
-    line = [run for run in line if not run.refusal]  # A newer worker's dispatcher admits those.
+    line = [run for run in line if not run.refusal]  # Only a newer worker admits refused runs.
     while line and places > 0:
         run = line.pop(0)
         batch = None if cpus_full and run.parts else _next_batch(connection, run.id)
@@ -62,7 +62,7 @@ def admit(connection: Connection) -> None:
 
 
 def withdraw_blocked(connection: Connection) -> bool:
-    """Take back the batches that no live worker can serve. Returns whether there were any."""
+    """Undo the admission of batches that no live worker can run. True if there were any."""
     live, found = presence.read_live_workers(connection), False
     for run in active_runs(connection):
         if kinds := live.blocked_kinds(run):

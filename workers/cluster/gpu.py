@@ -1,4 +1,4 @@
-"""A GPU worker's job: one batch through the model, and its tensors into the store."""
+"""A GPU worker's job: run the model on one batch, and upload the output to the tensor store."""
 
 import logging
 import os
@@ -87,14 +87,14 @@ class GpuHandler(Handler):
             unless_uploading.pop_all()
         self.close()
         self._upload = self._uploader.submit(self._deliver, run, lease, output, output.tensors)
-        # Finish a suspect batch first, or it would be blamed if the next one kills this process.
+        # Wait for a suspect batch's upload, or a crash in the next batch would count against it.
         if lease.claim.suspect:
             self.close()
         device = self._checkpoints.model_for(run.settings).device
         return f"{format_size(output.tensors.nbytes)} of attention from {device}"
 
     def close(self) -> None:
-        """Wait for the last upload, which runs beside the next forward pass."""
+        """Wait for the last upload, which otherwise overlaps with the next forward pass."""
         if self._upload and (error := self._upload.exception()):
             log.warning("%s", error)
         self._upload = None
@@ -137,7 +137,7 @@ class GpuHandler(Handler):
                 self.recover(run, lease, error)
 
     def _put(self, run: RunSpec, lease: Lease, tensors: Floats) -> bool:
-        """Upload, waiting a while for a store that is down or full. False if the claim is gone."""
+        """Upload, retrying a while if the store is down or full. False if the lease was lost."""
         deadline = time.monotonic() + timers.GRACE
         while lease.transact(jobs.renew):
             try:

@@ -49,7 +49,7 @@ def run(
     progress: bool | None = None,
     **options: Any,
 ) -> Run:
-    """Store the flows of a corpus, computed on this machine. Called again, it resumes.
+    """Compute a corpus's flows on this machine, and store them. Call it again to resume.
 
     `corpus` is a path, a list of paths, a data frame, or any iterable of strings or dicts.
     `progress` is shown by default in a terminal or a notebook.
@@ -81,7 +81,7 @@ def submit(
 ) -> Run:
     """Store a corpus for the cluster's workers, and return without waiting for them.
 
-    The `tensor_store` is theirs to choose. Given here, it is only checked against theirs.
+    The workers choose the tensor store. Passing `tensor_store` only warns if they use another.
     """
     from attnflow.workers.cluster.broker import Broker
     from attnflow.workers.cluster.dispatcher import Dispatcher
@@ -104,7 +104,7 @@ def submit(
 def preview(
     corpus: Source, db: Address = None, *, progress: bool | None = None, **options: Any
 ) -> Preview:
-    """How `run` or `submit` would read a corpus, and the disk it would take. Stores nothing."""
+    """A dry run: how `run` or `submit` would read a corpus, and the disk space needed."""
     with prepare(corpus, db, dict(options), LOCAL_BATCH_TOKENS, progress, writing=False) as plan:
         dialect, counting = plan.database.dialect, plan.shown.counting
         return preview_corpus(plan.corpus, plan.tokenizer, plan.name, dialect, counting)
@@ -142,9 +142,9 @@ class Plan:
         return spec
 
     def store(self, spec: RunSpec, dispatch: Callable[[], None] | None = None) -> None:
-        """Store the corpus. The run is resumed only with the first window of sentences, because
-        until then the corpus may be refused. Resuming undoes an earlier `cancel`, but not a later
-        one.
+        """Store the corpus. The run is marked as resumed only after the first chunk of sentences,
+        because until then the corpus may be refused. Resuming undoes a `cancel` from before this
+        call, but not a `cancel` during it.
         """
         resumed = False
         forgiven = self.database.transact(read_run, spec.id, write=False).cancelled

@@ -1,4 +1,4 @@
-"""The flows of attention heads: from `attention[..., layer, query, key]` to every measure."""
+"""Builds and solves the flow networks of attention heads, and computes their measures."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,19 +21,19 @@ _LEAST_SHARE = 1e-6  # The solver verifies a flow to this fraction of its value.
 
 @dataclass(frozen=True, eq=False)
 class HeadFlows:
-    """N networks of T tokens and L layers: a head's sentences, or a sentence's heads."""
+    """N solved networks of T tokens and L layers, one for each sentence or for each head."""
 
     attention: Floats
-    """(N, L, query, key): the capacities, after any drop and residual."""
+    """(N, L, query, key): the edge capacities, with `--drop` and `--residual` applied."""
     flow: Flow
     encodings: Encoding
     keys_first: bool
     residuals: Floats
-    """(N, L, T): the residual's part of the capacity from each position to itself."""
+    """(N, L, T): the residual connection's part of each position's edge to itself."""
     opposing: "HeadFlows | None" = None
-    """With signed weights, the flows of the negative weights; `self` has the positive ones'."""
+    """With signed weights, the network of the negative weights; `self` is the positive one."""
     layer_heads: LayerHeads | None = None
-    """In a joint network, each real head's part: (N, L, head)."""
+    """(N, L, head), under `--heads joint`: each head's part of the capacity, flow and cut."""
     idle: Bools | None = None
     """(N, L, T), in an encoder-decoder: the tokens that bypass a layer (see `flow/sides.py`)."""
 
@@ -58,14 +58,14 @@ class HeadFlows:
         return orient(self.flow.edges, self.keys_first)
 
     def attended_capacities(self) -> Floats:
-        """(N, L, query, key): `attention`, less the residual's part."""
+        """(N, L, query, key): `attention`, minus the capacity of the residual connections."""
         capacities = self.attention.copy()
         own = np.einsum("nlii->nli", capacities)
         np.maximum(own - self.residuals, 0, out=own)
         return capacities
 
     def attended_flows(self, layers: slice = slice(None)) -> Floats:
-        """(N, L, query, key): `edge_flows`, less the residual's part."""
+        """(N, L, query, key): `edge_flows`, minus the flow on the residual connections."""
         flows = self.edge_flows[:, layers].copy()
         whole = np.einsum("nlii->nli", self.attention[:, layers])
         own = np.maximum(whole - self.residuals[:, layers], 0)
@@ -118,7 +118,7 @@ class HeadFlows:
 
 
 def solve_heads(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> HeadFlows:
-    """Build a block's networks, and solve them. Signed weights make two networks of each."""
+    """Build and solve a block's networks. Signed weights give a positive and a negative one."""
     settings, keys_first = spec.settings, spec.settings.keys_first
     signs = (1, -1) if settings.weighting.signed else (1,)
     solver = try_dinic if settings.solver == "dinic" else try_max_flow

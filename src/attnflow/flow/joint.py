@@ -1,7 +1,7 @@
-"""Real heads, as the parallel edges of one network.
+"""`--heads joint`: one network, in which the heads of a layer are parallel edges.
 
-The closest flow fills parallel edges to the same degree. So the network of their sums is solved,
-and each head takes its part of every edge.
+The closest flow uses the same fraction of each parallel edge's capacity. So the solver gets the
+summed edges, and each edge's flow is then divided among the heads in proportion to capacity.
 """
 
 from typing import NamedTuple
@@ -14,14 +14,14 @@ from attnflow.flow.solve import Flow
 
 
 class LayerHeads(NamedTuple):
-    """Each is (..., layer, real head). A residual belongs to no head."""
+    """Each field is (..., layer, head). The residual connection is not counted in any head."""
 
     attention: Floats
     """The capacity of the head's edges."""
     flow: Floats
-    """The flow on them."""
+    """The flow on the head's edges."""
     cut_share: Floats
-    """Their part of the minimum cut; NaN at zero flow."""
+    """The head's fraction of the minimum cut's capacity; NaN if the maximum flow is 0."""
 
 
 def split_among_heads(
@@ -29,8 +29,8 @@ def split_among_heads(
 ) -> LayerHeads:
     """Divide each edge's capacity, flow and cut among the heads, in proportion to `parts`.
 
-    `parts` is (network, head, layer, ...), and may be `packed` as in a `Block`. `capacities`
-    (network, layer, query, key) are the solved network's. `attended` leaves out the residual.
+    `parts` (network, head, layer, ...) are the heads' weights: only lower triangles if `packed`.
+    `capacities` (network, layer, query, key) include the residual; `attended` excludes it.
     """
     (n_networks, n_heads, n_layers), n_tokens = parts.shape[:3], capacities.shape[-1]
     pairs: Bools = np.tri(n_tokens, dtype=np.bool_) | (not packed)

@@ -21,7 +21,7 @@ from attnflow.core.options.weightings import Weighting
 class Trace(NamedTuple):
     """What a forward pass keeps for the backward pass."""
 
-    outputs: list[list[Tensor]]  # For each sentence and each of its rows: (prediction, class).
+    outputs: list[list[Tensor]]  # Logits (prediction, class), by sentence and then by input row.
     embedded: Tensor
     attention: Sequence[Tensor]
     states: Sequence[Tensor]  # Hidden states: before the first layer, and after each.
@@ -41,7 +41,7 @@ class Backward(NamedTuple):
     rows: PassInputs
     weighting: Weighting
     linear: Linearised
-    check_last: Callable[[Tensor], None]  # Sees the gradient of the last layer's attention.
+    check_last: Callable[[Tensor], None]  # Called with the gradient of the last layer's attention.
 
     def collect(self, scores: Sequence[Tensor], collector: Collector, *, again: bool) -> Tensor:
         """Give `collector` each layer's weights, and return the gradient of the embeddings.
@@ -49,7 +49,7 @@ class Backward(NamedTuple):
         Hooks use each gradient as it arrives, so none is kept. `again` retains the graph.
         """
         trace, conserved = self.trace, self.weighting.conserved
-        edge_sums: dict[int, tuple[Tensor, Tensor]] = {}  # Each layer's, by query and by key.
+        edge_sums: dict[int, tuple[Tensor, Tensor]] = {}  # By layer: (per query, per key).
         node_relevance: dict[int, Tensor] = {}
 
         def take_edges(layer: int, attention: Tensor, gradient: Tensor) -> None:
@@ -92,9 +92,9 @@ class Backward(NamedTuple):
         edge_sums: Mapping[int, tuple[Tensor, Tensor]],
         node_relevance: Mapping[int, Tensor],
     ) -> None:
-        """The residual stream's part, biases included, is a node's relevance (hidden state x
-        gradient) minus its incoming edges'. In the first layer to read some tokens, it is their
-        embeddings' relevance minus their outgoing edges', so that level 0 holds the former.
+        """A residual edge's relevance, biases included, is its node's (hidden state x gradient)
+        minus that of the incoming attention edges. In an encoder's or decoder's first layer, it is
+        the embedding's minus the outgoing edges', so that level 0 holds the embeddings' relevance.
         """
         own = self.rows.fold_nodes(tokens * self.rows.own.to(tokens.device))
         queries = [place[0] for place in self.trace.layer_spans]

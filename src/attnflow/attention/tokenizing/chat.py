@@ -1,4 +1,4 @@
-"""A chat template around a record, giving the tokens of transformers' `apply_chat_template`."""
+"""Tokenizes a record with its chat template, as transformers' `apply_chat_template` does."""
 
 import hashlib
 import json
@@ -30,9 +30,9 @@ Messages = list[dict[str, Any]]
 
 class Templated(NamedTuple):
     text: str
-    gap: str | None  # Any space that belongs to an answer's first token. None within a message.
+    gap: str | None  # Whitespace that begins the answer's first token. None after a prefill.
     ids: list[int]
-    spans: list[Span | None]  # In the record's own text.
+    spans: list[Span | None]  # Each token's character span in `record.text`, if it has one.
     roles: list[str]
 
 
@@ -53,7 +53,7 @@ class Chat:
             ) from None
         self.digest = "sha256:" + hashlib.sha256(source.encode()).hexdigest()[:16]
         self._backend, self._plain = backend, _Template(source)
-        self._with_tools = _Template(backend.get_chat_template(tools=[]))  # Some have a second one.
+        self._with_tools = _Template(backend.get_chat_template(tools=[]))  # May be a separate one.
         self._variables = template_variables(settings.template_option)
         self._warned: set[str] = set()
         if unknown := self._variables.keys() - self._plain.words - self._with_tools.words:
@@ -63,7 +63,7 @@ class Chat:
             )
 
     def encode(self, record: Record, *, answered: bool = False) -> Templated:
-        """Tokenize up to where the model would generate or, if `answered`, the answer begins."""
+        """Tokenize the prompt. If `answered`, it ends where the template puts a finished answer."""
         extras: ChatExtras = json.loads(record.chat or "{}")
         turns = record.turns or (Turn("user", 0, len(record.text)),)
         others = extras.get("messages") or [{}] * len(turns)
@@ -135,7 +135,7 @@ class Chat:
         except Exception as error:
             if all(message["content"] is not None for message in messages):
                 raise SentenceError(f"the chat template refuses it: {first_line(error)}") from None
-        # Beside a tool call the content is often null, which many templates cannot join to text.
+        # Many templates fail on a tool call's null content, so retry with an empty string.
         filled = [message | {"content": message["content"] or ""} for message in messages]
         return self._render(filled, variables, **ending)
 

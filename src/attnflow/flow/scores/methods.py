@@ -61,13 +61,12 @@ def net_attention(inputs: ScoreInputs) -> Scores:
 
 
 def relevance(inputs: ScoreInputs) -> Scores:
-    """The mean of a token's own relevance, and of all the attention edges whose key it is.
+    """The mean of a token's input relevance and the total relevance of the edges with it as key.
 
-    In a model that predicts from its first token, the other tokens rank better by all the relevance
-    that passes through their positions. In other models that would favour the token that predicts.
-    An encoder-decoder's source token ranks best by its cross-attention edges.
-
-    The residual stream belongs to no head, so a single head's score leaves it out.
+    Two cases use a formula that ranks tokens better. If the model predicts from its first token,
+    each other token gets the relevance through its position, averaged over layers (in other models
+    this would favour the predicting token). An encoder-decoder's source token gets the sum of its
+    cross-attention edges. A single head's score omits the residual stream, which is in no head.
     """
     kept = inputs.flows.encodings["kept"]
     read = np.einsum("nlqk,nq->nlk", inputs.weights, inputs.per_network(kept), dtype=np.float64)
@@ -94,7 +93,7 @@ def relevance_flow(inputs: ScoreInputs) -> Scores:
 
 
 def _residual_only_flow(flows: HeadFlows) -> Floats:
-    """(N, T): the flow from each token that stays on the residual stream all the way up."""
+    """(N, T): the flow from each token that stays on the residual stream through every layer."""
     staying = np.einsum("nlii->nli", flows.edge_flows - flows.attended_flows())
     leaving = flows.flow.nodes[:, :-1]
     parts = np.divide(staying, leaving, out=np.zeros(leaving.shape), where=leaving > 0)
@@ -103,7 +102,7 @@ def _residual_only_flow(flows: HeadFlows) -> Floats:
 
 def _discount_attention_sink(inputs: ScoreInputs, whole: Floats, first_layer: Floats) -> Floats:
     """Score a decoder's first token by layer 0 alone. In later layers it is an attention sink, and
-    gets much the same whatever its word.
+    gets about the same relevance whichever word it is.
     """
     if inputs.spec.causal:
         whole[:, 0] = first_layer[:, 0]
