@@ -1,7 +1,7 @@
 """The main kind of job: the model gives a batch's attention, and a CPU job solves each head."""
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,9 +15,6 @@ from attnflow.core.batches import (
     ModelOutput,
 )
 from attnflow.core.options.settings import Settings
-from attnflow.core.text.answers import by_words, strongest
-from attnflow.core.text.objective import Objective
-from attnflow.core.text.records import Answer
 from attnflow.db.database import Database
 from attnflow.db.queue.answers import store_answers
 from attnflow.db.results import write_explained, write_results
@@ -25,14 +22,10 @@ from attnflow.db.runs import RunSpec
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.measures import strongest_edges
 from attnflow.flow.stage import score_step, solve
+from attnflow.workers import answers
 
 if TYPE_CHECKING:
     from attnflow.attention.forward.model import Model
-
-
-class _Answers(NamedTuple):
-    batch_id: int
-    by_sentence: dict[int, Answer]
 
 
 def model_settings(run: RunSpec) -> Settings:
@@ -42,15 +35,12 @@ def model_settings(run: RunSpec) -> Settings:
 def on_model(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
     """Answers are stored before they are explained, so that a retry explains the same tokens."""
     if run.settings.generate and batch.unanswered:
-        answers = {
-            n: model.generate(prompt, run.settings) for n, prompt in batch.unanswered.items()
-        }
-        return ModelOutput(_Answers(batch.id, answers), again=True)
+        return answers.generate(model, run, batch)
     return attend(model, run, batch)
 
 
 def write(database: Database, run: RunSpec, connection: Any, results: Any) -> None:
-    if isinstance(results, _Answers):
+    if isinstance(results, answers.Generated):
         store_answers(database, run, connection, *results)
     elif isinstance(results, Explained):
         write_explained(database, connection, run.id, results)
@@ -73,12 +63,7 @@ def attend(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
             found.predictions[sentence] = each.prediction
             if each.probabilities is not None:
                 found.probabilities[sentence] = each.probabilities
-            found.answer_scores += [
-                {"sentence": sentence, "head": head, "method": method}
-                | _answer_series(steps, each.objective, run.settings)
-                for method, by_head in each.steps.items()
-                for head, steps in zip(run.heads, by_head, strict=True)
-            ]
+            found.answer_scores += answers.rows_from_model(run, sentence, each)
     return ModelOutput(found, tensors.reshape(len(run.heads), -1))
 
 
@@ -99,21 +84,8 @@ def on_cpu(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults
             for method, each in scores.items()
             for networks, series in each.all_series()
         ]
-        results.answer_scores += [
-            {"sentence": sentence, "method": method} | _answer_series(each, asked, run.settings)
-            for method, found in steps.items()
-            for sentence, asked, each in zip(sentences, objectives, found, strict=True)
-        ]
+        results.answer_scores += answers.rows_from_solver(run, sentences, objectives, steps)
     return results
-
-
-def _answer_series(steps: Floats, objective: Objective, settings: Settings) -> dict[str, Any]:
-    """An answer's largest scores, by token and by word. An empty series is stored as NULL."""
-    written, read = objective.words[-len(steps) :], objective.words[: -len(steps)]
-    n_written, n_read = (1 + max(filter(None, each), default=0) for each in (written, read))
-    matrices = {"tokens": steps, "words": by_words(steps, objective.words, (n_written, n_read))}
-    series = {name: strongest(each, settings.top_scores) for name, each in matrices.items()}
-    return {name: each.astype(np.float32) if each.size else None for name, each in series.items()}
 
 
 def _profiles(flows: HeadFlows, settings: Settings) -> dict[str, Any]:
