@@ -11,6 +11,7 @@ from attnflow.producer.corpus import open_corpus
 NAMES = (
     "solver",
     "run",
+    "replay",
     "worker",
     "growth",
     "dispatcher",

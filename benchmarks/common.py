@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -34,6 +35,19 @@ def race(runners: Mapping[str, Callable[[], object]], rounds: int = 3) -> dict[s
             runner()
             best[name] = min(best[name], time.perf_counter() - began)
     return best
+
+
+def solver_seconds(attention: list[Floats]) -> float:
+    """One thread's best time for these sentences' closest flows, in stacks that suit it."""
+    alike = defaultdict(list)
+    for heads in attention:
+        alike[heads.shape[-1]].append(heads.mT)
+    stacks = [
+        np.ascontiguousarray(sentences[start : start + 16])
+        for sentences in alike.values()
+        for start in range(0, len(sentences), 16)
+    ]
+    return race({"": lambda: [attnflow.max_flow(stack).value for stack in stacks]})[""]
 
 
 def with_ratio(rows: list[list[Any]]) -> list[list[Any]]:

@@ -5,17 +5,15 @@ import os
 import shutil
 import sys
 import time
-from collections import defaultdict
 
 import numpy as np
 
 import attnflow
-from attnflow.core.arrays import Floats
 from attnflow.db.database import Database
 from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.dispatcher import Dispatcher
 from benchmarks import ROOT
-from benchmarks.common import race, report
+from benchmarks.common import report, solver_seconds
 from benchmarks.forward import attention_of
 from benchmarks.processes import cpu_seconds, empty_database, scratch
 from support.cluster import ATTNFLOW, Cluster
@@ -29,7 +27,6 @@ def main(lines: list[str]) -> None:
     logging.getLogger("attnflow").setLevel(logging.ERROR)  # It would say that it waits for workers.
     times = -(-_SENTENCES // len(lines))
     encodings, attention = attention_of(lines)
-    stacks = _by_length(attention)
     with empty_database("PostgreSQL") as db, scratch() as folder, Cluster(folder, db) as cluster:
         names = (encoding["id"].tobytes().hex() for encoding in encodings)
         tensors = (heads.reshape(len(heads), -1) for heads in attention)
@@ -37,19 +34,14 @@ def main(lines: list[str]) -> None:
         run = attnflow.submit(lines * times, db, cluster.redis.url, name="fed", progress=False)
         run.cancel()
         _start_workers(cluster, lines[0])
-
-        def solve() -> None:
-            for stack in stacks:
-                attnflow.max_flow(stack)
-
-        alone = [race({"": solve})[""]]
+        alone = [solver_seconds(attention)]
         before = cpu_seconds(cluster, *_PARTS)
         worker = _time_run(cluster, run) / times
         spent = {
             name: (now - before[name]) / times
             for name, now in cpu_seconds(cluster, *_PARTS).items()
         }
-        alone.append(race({"": solve})[""])
+        alone.append(solver_seconds(attention))
 
         first = select(
             db,
@@ -71,18 +63,6 @@ def main(lines: list[str]) -> None:
             ["PostgreSQL, KB a sentence", disk / len(lines) / times / 1000],
         ],
     )
-
-
-def _by_length(attention: list[Floats]) -> list[Floats]:
-    """The networks in the stacks that suit the solver best."""
-    alike = defaultdict(list)
-    for heads in attention:
-        alike[heads.shape[-1]].append(heads.mT)
-    return [
-        np.ascontiguousarray(sentences[start : start + 16])
-        for sentences in alike.values()
-        for start in range(0, len(sentences), 16)
-    ]
 
 
 def _start_workers(cluster: Cluster, text: str) -> None:

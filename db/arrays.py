@@ -19,6 +19,7 @@ from attnflow.core.batches import (
     SCORE_SERIES,
 )
 from attnflow.core.grouping import mean_by_group, sum_by_group
+from attnflow.db.columns import Flattened
 from attnflow.db.database import Database
 from attnflow.db.runs import RunSpec
 from attnflow.db.schema import tables
@@ -32,7 +33,6 @@ VIEWS = (
     *("token_scores", "word_scores"),
 )
 _NUMBERS_AT_ONCE = 4_000_000
-_VERBATIM = {"no_parameters": True}
 
 
 def split_by_memory(
@@ -62,11 +62,17 @@ class ResultArrays:
         sentences: Sequence[int],
         heads: Sequence[int] | None = None,
     ) -> None:
-        self._backend, self._connection, self.run = database.backend, connection, run
+        self._database, self._connection, self.run = database, connection, run
         self._chosen = among(sentences).text
         self._heads = "" if heads is None else f"AND h.head IN ({', '.join(map(str, heads))})"
-        found = self._read(tables.sentences, "n_tokens")
-        self.sentences, self.lengths = (found[name].to_numpy() for name in ("sentence", "n_tokens"))
+
+    @cached_property
+    def sentences(self) -> Any:
+        return self._sentences["sentence"].to_numpy()
+
+    @cached_property
+    def lengths(self) -> Any:
+        return self._sentences["n_tokens"].to_numpy()
 
     @cached_property
     def tokens(self) -> Any:
@@ -85,12 +91,9 @@ class ResultArrays:
             zip(("layer", "head"), divmod(rows["index"], self.run.n_heads), strict=True)
         )
 
-    def token_flows(self, levels: int | None = None) -> Columns:
-        """With `levels`, only that many levels, starting from level 0."""
-        most = levels and f"{levels} * s.n_tokens"
-        rows = self._unnest(tables.heads, "nodes", NODE_SERIES, "max_flow", most=most or None)
+    def token_flows(self) -> Columns:
+        rows = self._unnest(tables.heads, "nodes", NODE_SERIES, "max_flow")
         rows["level"], rows["position"] = divmod(rows["index"], self.lengths[rows["owner"]])
-        rows = chosen(rows, rows["level"] < levels) if levels else rows
         depth = self.run.n_layers
         layer = np.clip(rows["level"] - (not self.run.settings.keys_first), 0, depth - 1)
         totals = self._layers["attention_total"][rows["row"] * depth + layer]
@@ -98,9 +101,9 @@ class ResultArrays:
         rows["attention_share"] = share(rows["attention"], totals)
         return self._at_tokens(rows)
 
-    def word_flows(self, levels: int | None = None) -> Columns:
+    def word_flows(self) -> Columns:
         amounts = ("flow", "attention", "flow_share", "attention_share")
-        return self._by_word(self.token_flows(levels), ("head", "level"), amounts)
+        return self._by_word(self.token_flows(), ("head", "level"), amounts)
 
     def edge_flows(self) -> Columns:
         return self._unnest(tables.edges, "edges", EDGE_SERIES, "layer")
@@ -113,8 +116,7 @@ class ResultArrays:
 
     def flow_per_token(self) -> Any:
         """(sentence, head)"""
-        flows = self._layers["max_flow"][:: self.run.n_layers].reshape(len(self.sentences), -1)
-        return flows / self.lengths[:, None]
+        return self._in_layer_0("max_flow") / self.lengths[:, None]
 
     def over_heads(self, column: Any) -> Any:
         """A column of `layer_flows` as (sentence, layer), averaged over the heads."""
@@ -126,100 +128,131 @@ class ResultArrays:
         flow = share(rows["flow"], rows["max_flow"])
         return {"flow_share": flow.reshape(shape), "cut_share": rows["cut_share"].reshape(shape)}
 
-    def by_head(self, rows: Columns, name: str) -> Any:
-        """A column of `word_flows` or `word_scores` as (word, head), averaged over any targets."""
-        heads = self.run.heads
-        cells = rows["word_row"] * len(heads) + np.searchsorted(heads, rows["head"])
-        return mean_by_group(rows[name], cells, len(self.words) * len(heads)).reshape(
-            -1, len(heads)
-        )
-
     def word_values(self, measures: Sequence[str]) -> Any:
         """(measure, word, head). A measure is `flow_share` on level 0, or the name of a score."""
-        values = np.zeros((len(measures), len(self.words), len(self.run.heads)))
+        heads = self.run.heads
+        values = np.zeros((len(measures), self.n_words, len(heads)))
         scores = self.word_scores() if {*measures} - {"flow_share"} else {}
         for into, name in zip(values, measures, strict=True):
             if name == "flow_share":
-                into[:] = self.by_head(
-                    chosen(self.lowest_words, self.lowest_words["level"] == 0), name
-                )
-            else:
-                into[:] = self.by_head(chosen(scores, scores["method"] == name), "score")
+                into[:] = self.word_shares("flow", 0)
+                continue
+            rows = chosen(scores, scores["method"] == name)
+            cells = rows["word_row"] * len(heads) + np.searchsorted(heads, rows["head"])
+            into.ravel()[:] = mean_by_group(rows["score"], cells, into.size)  # Over any targets.
         return values
 
+    def word_shares(self, amount: str, level: int) -> Any:
+        """(word, head): the `flow_share` or `attention_share` of `word_flows`, much faster than
+        that method. `level` is 0, or the level of layer 0's keys.
+        """
+        nodes, tokens = self._lowest_nodes, np.flatnonzero(self.word_rows >= 0)
+        owners = np.repeat(np.arange(len(self.lengths)), self.lengths)[tokens]
+        places = tokens - _starts(self.lengths)[owners] + level * self.lengths[owners]
+        series_starts = _starts(nodes.lengths).reshape(len(self.lengths), -1)
+        parts = nodes.numbers[NODE_SERIES.index(amount)][series_starts[owners].T + places]
+        wholes = self._in_layer_0("max_flow" if amount == "flow" else "attention_total")
+        sums = sum_by_group(share(parts, wholes[owners].T), self.word_rows[tokens], self.n_words)
+        sums[:, np.bincount(self.word_rows[tokens], minlength=self.n_words) == 0] = np.nan
+        return sums.T
+
     @cached_property
-    def lowest_words(self) -> Columns:
-        """`word_flows`, up to the level of layer 0's keys."""
-        return self.word_flows(levels=2 - self.run.settings.keys_first)
+    def forms(self) -> Any:
+        """Only the columns `sentence` and `word` of `words`."""
+        return self._read(tables.words, "word")
+
+    @property
+    def n_words(self) -> int:
+        return len(self.forms)
+
+    @cached_property
+    def word_rows(self) -> Any:
+        """Each token's row in `words`, or -1 if it belongs to no word."""
+        firsts = self.forms["sentence"].to_numpy().searchsorted(self.sentences).repeat(self.lengths)
+        indices = self._read(tables.tokens, "word_index")["word_index"].fill_null(-1).to_numpy()
+        return np.where(indices < 0, -1, firsts + indices)
+
+    @cached_property
+    def _sentences(self) -> Any:
+        return self._read(tables.sentences, "n_tokens")
+
+    @cached_property
+    def _lowest_nodes(self) -> Flattened:
+        levels = 2 - self.run.settings.keys_first
+        return self._read_series(tables.heads, "nodes", len(NODE_SERIES), ["head"], levels)
+
+    def _in_layer_0(self, column: str) -> Any:
+        """(sentence, head)"""
+        return self._layers[column][:: self.run.n_layers].reshape(len(self.sentences), -1)
 
     @cached_property
     def _layers(self) -> Columns:
         return self._unnest(tables.heads, "layers", LAYER_SERIES, "max_flow")
 
-    @cached_property
-    def _word_rows(self) -> Any:
-        """Each token's row in `words`, or -1 if it belongs to no word."""
-        firsts = self.words["sentence"].to_numpy().searchsorted(self.sentences).repeat(self.lengths)
-        indices = self._read(tables.tokens, "word_index")["word_index"].fill_null(-1).to_numpy()
-        return np.where(indices < 0, -1, firsts + indices)
-
     def _at_tokens(self, rows: Columns) -> Columns:
-        firsts = np.cumsum(self.lengths) - self.lengths
-        return rows | {"token_row": firsts[rows["owner"]] + rows["position"].astype(int)}
+        firsts = _starts(self.lengths)[rows["owner"]]
+        return rows | {"token_row": firsts + rows["position"].astype(int)}
 
     def _by_word(self, rows: Columns, keys: Sequence[str], amounts: Sequence[str]) -> Columns:
         # The rows go through a sentence's tokens once for each value of the keys.
-        passes, words = (rows["position"] == 0).cumsum(), self._word_rows[rows["token_row"]]
+        passes, words = (rows["position"] == 0).cumsum(), self.word_rows[rows["token_row"]]
         kept = np.flatnonzero(words >= 0)
-        codes = (passes * len(self.words) + words)[kept]
+        codes = (passes * self.n_words + words)[kept]
         _, firsts, groups = np.unique(codes, return_index=True, return_inverse=True)
         sums = {name: sum_by_group(rows[name][kept], groups, len(firsts)) for name in amounts}
         named = {name: rows[name][kept[firsts]] for name in ("owner", *keys)}
         return named | sums | {"word_row": words[kept[firsts]]}
 
-    def _read(self, table: Table, *names: str) -> Any:
-        columns = table.c["sentence", *names]
-        statement = f"""SELECT sentence, {", ".join(names)} FROM {table.name}
-            WHERE run_id = {self.run.id} AND {self._chosen}
-            ORDER BY {", ".join(key.name for key in table.primary_key)}"""
-        rows = self._connection.exec_driver_sql(statement, None, _VERBATIM).cursor.fetchall()
-        kinds = {int: "int64", float: "double", bool: "bool", str: "string"}
-        arrays = [
-            pyarrow.array([row[n] for row in rows]).cast(kinds[column.type.python_type])
-            for n, column in enumerate(columns)
-        ]
-        return pyarrow.record_batch(arrays, [column.name for column in columns])
-
-    def _unnest(
-        self, table: Table, series: str, names: Sequence[str], *more: str, most: str | None = None
-    ) -> Columns:
+    def _unnest(self, table: Table, series: str, names: Sequence[str], *more: str) -> Columns:
         """One row for each element of a series. `row` numbers the series, `index` the element."""
         keys = ("sentence", "head", *more)
-        found = self._backend.read_series(
-            self._connection,
-            ", ".join(f"h.{key}" for key in keys),
-            f"h.{series}",
-            len(names),
-            f"""FROM {table.name} h JOIN attnflow_sentences s USING (run_id, sentence)
-            WHERE h.run_id = {self.run.id} AND h.{self._chosen} {self._heads}
-            AND s.{self._chosen} AND h.{series} IS NOT NULL
-            ORDER BY {", ".join(f"h.{key.name}" for key in table.primary_key)}""",
-            most,
-        )
-        row = np.repeat(np.arange(len(found.rows)), found.lengths)
-        index = np.arange(len(row)) - (np.cumsum(found.lengths) - found.lengths)[row]
-        columns = {
-            key: np.array([each[n] for each in found.rows], _TYPES.get(key, int))
-            for n, key in enumerate(keys)
-        }
+        found = self._read_series(table, series, len(names), keys)
+        row = np.repeat(np.arange(len(found.lengths)), found.lengths)
+        index = np.arange(len(row)) - _starts(found.lengths)[row]
+        pairs = zip(keys, found.keys, strict=True)
+        columns = {key: np.asarray(column, _TYPES.get(key, int)) for key, column in pairs}
         columns["owner"] = self.sentences.searchsorted(columns.pop("sentence"))
         repeated = {name: each[row] for name, each in columns.items()}
         return (
             repeated | {"row": row, "index": index} | dict(zip(names, found.numbers, strict=True))
         )
 
+    def _read(self, table: Table, *names: str) -> Any:
+        """Some columns of a table, after `sentence`, as an Arrow record batch."""
+        names = ("sentence", *names)
+        query = f"""SELECT {", ".join(names)} FROM {table.name}
+            WHERE run_id = {self.run.id} AND {self._chosen}
+            ORDER BY {", ".join(key.name for key in table.primary_key)}"""
+        found = self._database.read_columns(self._connection, names, query)
+        kinds = {int: "int64", bool: "bool", str: "string"}
+        arrays = [
+            pyarrow.array(values).cast(kinds[column.type.python_type])
+            for column, values in zip(table.c[names], found, strict=True)
+        ]
+        return pyarrow.record_batch(arrays, names)
+
+    def _read_series(
+        self, table: Table, series: str, width: int, keys: Sequence[str], levels: int | None = None
+    ) -> Flattened:
+        """In the order of the table's key. Of `nodes`, only the lowest `levels` may be needed."""
+        return self._database.backend.read_series(
+            self._connection,
+            [f"h.{key}" for key in keys],
+            f"h.{series}",
+            width,
+            f"""FROM {table.name} h JOIN attnflow_sentences s USING (run_id, sentence)
+            WHERE h.run_id = {self.run.id} AND h.{self._chosen} {self._heads}
+            AND s.{self._chosen} AND h.{series} IS NOT NULL
+            ORDER BY {", ".join(f"h.{key.name}" for key in table.primary_key)}""",
+            f"{levels} * s.n_tokens" if levels else None,
+        )
+
 
 _TYPES: dict[str, Any] = {"max_flow": float, "method": object}
+
+
+def _starts(lengths: Any) -> Any:
+    return np.cumsum(lengths) - lengths
 
 
 def chosen(rows: Columns, marked: Any) -> Columns:

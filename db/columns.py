@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import orjson
-from sqlalchemy import BigInteger, Column, Double, Integer, Text, cast, type_coerce
+from sqlalchemy import BigInteger, Column, Double, Integer
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import UserDefinedType
@@ -21,10 +20,18 @@ Columns = Sequence[Column[Any]]
 Tuples = Iterable[Sequence[Any]]
 
 
+class Encoded(NamedTuple):
+    """Rows of a table, in the form that one kind of database inserts with no more work."""
+
+    table: str
+    names: Sequence[str]
+    data: Any
+
+
 class Flattened(NamedTuple):
     """Rows of a table, with all their series concatenated into one array."""
 
-    rows: Sequence[Sequence[Any]]
+    keys: Sequence[Sequence[Any]]  # The other columns.
     lengths: Any
     numbers: Any  # (column, number), with NaN for NULL
 
@@ -33,9 +40,18 @@ def count_rows(columns: Iterable[Any]) -> int:
     return next(len(column) for column in columns if isinstance(column, np.ndarray))
 
 
-def listed(columns: Columns) -> str:
-    names = ", ".join(f'"{column.name}"' for column in columns)
-    return f"{columns[0].table.name} ({names})"
+def listed(table: str, names: Iterable[str]) -> str:
+    quoted = ", ".join(f'"{name}"' for name in names)
+    return f"{table} ({quoted})"
+
+
+def parse_series(texts: Iterable[bytes]) -> Any:
+    """All the numbers of some series, in one flat array, from either database's text for them."""
+    import pyarrow.compute
+
+    flat = b",".join(texts).translate(None, b"[]{} ").replace(b"null", b"nan")
+    parts = pyarrow.compute.split_pattern(pyarrow.array([flat] * bool(flat), "large_string"), ",")
+    return parts.flatten().cast("double").to_numpy()
 
 
 class Series(UserDefinedType[Any]):
@@ -54,19 +70,9 @@ def _series(element: Series, compiler: Any, **options: Any) -> str:
 
 
 class Sums(Series):
-    """A `Series` of finite doubles, which is fetched as text and parsed here."""
+    """A `Series` of finite doubles."""
 
     cache_ok = True
-
-    def column_expression(self, column: Any) -> Any:
-        return type_coerce(cast(column, Text), self)
-
-    def result_processor(self, dialect: Any, coltype: Any) -> Any:
-        def as_array(text: str) -> Any:
-            rows = np.array(orjson.loads(text.replace("{", "[").replace("}", "]")), float)
-            return rows if dialect.name == "postgresql" else rows.T
-
-        return as_array
 
 
 @compiles(Sums)

@@ -1,19 +1,22 @@
 """An open database, and its transactions."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from operator import itemgetter
 from typing import Any, Self, TypeVar
 
-from sqlalchemy import Connection, Table, select
+import orjson
+from sqlalchemy import Connection, Table, select, text
 from sqlalchemy.exc import DBAPIError
 
 from attnflow.core.retry import retry_for
 from attnflow.db.backends.address import Address, find_backend
-from attnflow.db.columns import Block, Row
+from attnflow.db.columns import Block, Columns, Encoded, Row, Tuples
 from attnflow.db.schema import formats, older_formats, tables
+from attnflow.db.schema.dialects import dialect_named
 from attnflow.errors import DatabaseError, DatabaseUnavailableError, first_line
 
 log = logging.getLogger(__name__)
@@ -22,6 +25,7 @@ _MIGRATION_LOCK, NAMING_LOCK, DISPATCH_LOCK = 1, 2, 3
 SUMMING_LOCKS = 0  # A run's lock for summing is this number minus the run's id.
 _PATIENCE_SECONDS = 600
 Result = TypeVar("Result")
+Encoder = Callable[[Columns, Tuples], Any]
 
 
 class Database:
@@ -31,6 +35,7 @@ class Database:
         self.backend = find_backend(db)
         self.label = self.backend.label
         self.dialect = self.backend.engine.name
+        self.encoder: Encoder = self.backend.encode
         self._older = False
 
     def __enter__(self) -> Self:
@@ -134,12 +139,25 @@ class Database:
             )
 
     def insert_blocks(self, connection: Connection, table: Table, blocks: Sequence[Block]) -> None:
-        """Bulk-insert rows that are given as NumPy columns, with no Python loop over rows."""
-        if blocks:
-            names = sorted(blocks[0], key=table.c.keys().index)
-            self.backend.insert_blocks(
-                connection, list(table.c[*names]), map(itemgetter(*names), blocks)
-            )
+        """Bulk-insert rows that are given as NumPy columns, with no Python loop over numbers."""
+        self.insert_encoded(connection, encode_blocks(self.encoder, table, blocks))
+
+    def insert_encoded(self, connection: Connection, encoded: Iterable[Encoded]) -> None:
+        parts = defaultdict(list)
+        for table, names, data in encoded:
+            parts[table, names].append(data)
+        for (table, names), each in parts.items():
+            self.backend.insert_encoded(connection, table, names, each)
+
+    def read_columns(
+        self, connection: Connection, names: Sequence[str], query: str, /, **values: Any
+    ) -> list[list[Any]]:
+        """A query's columns of integers, booleans or text. They arrive as JSON, in a single row,
+        since fetching a row at a time is several times as slow.
+        """
+        gather = dialect_named(self.dialect).json_array
+        statement = text(f"SELECT {', '.join(map(gather, names))} FROM ({query}) AS found")
+        return [orjson.loads(each or "[]") for each in connection.execute(statement, values).one()]
 
     @contextmanager
     def own_errors(self) -> Iterator[None]:
@@ -156,6 +174,15 @@ class Database:
             raise kind(
                 f"Cannot use the database {self.label}: {first_line(cause)}. {advice}."
             ) from cause
+
+
+def encode_blocks(encoder: Encoder, table: Table, blocks: Sequence[Block]) -> list[Encoded]:
+    """The costly half of `insert_blocks`. It needs no connection, so any process can do it."""
+    if not blocks:
+        return []
+    names = tuple(sorted(blocks[0], key=table.c.keys().index))
+    data = encoder([table.c[name] for name in names], map(itemgetter(*names), blocks))
+    return [Encoded(table.name, names, data)]
 
 
 def _follows_interrupt(error: BaseException | None) -> bool:

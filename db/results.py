@@ -1,31 +1,54 @@
 """Writing a batch's results. The local runner and the cluster's workers both use this."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, delete, update
+from sqlalchemy import Connection, Table, bindparam, delete, update
 
 from attnflow.core.batches import Explained, HeadResults
-from attnflow.db.database import Database
+from attnflow.db.columns import Block, Encoded
+from attnflow.db.database import Database, Encoder, encode_blocks
 from attnflow.db.schema import tables
 
 
-def write_results(
-    database: Database, connection: Connection, run_id: int, heads: Iterable[HeadResults]
-) -> None:
-    """Store some heads' flows for a locked batch. Views hide them until the batch is finished."""
-    profiles, edges, scores, answer_scores = [], [], [], []
+class ResultRows(NamedTuple):
+    """Some heads' results, ready to insert."""
+
+    encoded: list[Encoded]
+    answer_scores: list[dict[str, Any]]
+    failures: dict[int, str]
+
+
+def result_blocks(run_id: int, heads: Iterable[HeadResults]) -> dict[Table, list[Block]]:
+    blocks: dict[Table, list[Block]] = {tables.heads: [], tables.edges: [], tables.scores: []}
     for results in heads:
         key = {"run_id": run_id, "head": results.head}
-        profiles += [key | block for block in results.profiles]
-        edges += [key | block for block in results.edges]
-        scores += [key | block for block in results.scores]
-        answer_scores += [key | row for row in results.answer_scores]
-        mark_failures(connection, run_id, results.failures)
-    database.insert_blocks(connection, tables.heads, profiles)
-    database.insert_blocks(connection, tables.edges, edges)
-    database.insert_blocks(connection, tables.scores, scores)
-    database.insert(connection, tables.answer_scores, answer_scores)
+        blocks[tables.heads] += [key | block for block in results.profiles]
+        blocks[tables.edges] += [key | block for block in results.edges]
+        blocks[tables.scores] += [key | block for block in results.scores]
+    return blocks
+
+
+def encode_results(encoder: Encoder, run_id: int, heads: Sequence[HeadResults]) -> ResultRows:
+    """Do the work of storing that needs no transaction, so that no lock is held meanwhile."""
+    rows = ResultRows([], [], {})
+    for table, blocks in result_blocks(run_id, heads).items():
+        rows.encoded.extend(encode_blocks(encoder, table, blocks))
+    for results in heads:
+        key = {"run_id": run_id, "head": results.head}
+        rows.answer_scores.extend(key | row for row in results.answer_scores)
+        rows.failures.update(results.failures | rows.failures)  # The first error stays.
+    return rows
+
+
+def write_results(
+    database: Database, connection: Connection, run_id: int, parts: Sequence[ResultRows]
+) -> None:
+    """Store some heads' flows for a locked batch. Views hide them until the batch is finished."""
+    database.insert_encoded(connection, (each for part in parts for each in part.encoded))
+    for part in parts:
+        mark_failures(connection, run_id, part.failures)
+        database.insert(connection, tables.answer_scores, part.answer_scores)
 
 
 def write_explained(

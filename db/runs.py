@@ -7,22 +7,34 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
-from sqlalchemy import Connection, Row, case, func, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, case, func, insert, select, update
 
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
+from attnflow.core.stages import Stage
 from attnflow.core.text.records import Encoding
 from attnflow.db.columns import Now
 from attnflow.db.schema.tables import cluster, runs
 from attnflow.errors import RunStoppedError, SettingsError, UnknownRunError, first_line
 from attnflow.version import VERSION
 
-# The present rate is an average over about this many seconds.
-_MEMORY_SECONDS = 60.0
+# The present rate, and what limits it, are averages over about this many seconds.
+_MEMORY_SECONDS, _LIMITS_MEMORY_SECONDS = 60.0, 600.0
 
 FLOWS = "flows"
 OWN_RUNS = runs.c.parent_id.is_(None)  # Leaves out the hidden child runs of experiments.
 _ACTIVE = runs.c.on_cluster & ~runs.c.cancelled & runs.c.finished_at.is_(None)
+
+# Built once, because building a statement takes longer than running it.
+_THIS = runs.c.id == bindparam("run")
+_READ, _CHANGE = select(runs, Now().label("now")).where(_THIS), update(runs).where(_THIS)
+_LOCK = _READ.with_for_update(key_share=True)
+_UNFINISHED = runs.c.reading | (runs.c.done + runs.c.failed < runs.c.total)
+_MARK_FINISHED = _CHANGE.values(
+    finished_at=case((_UNFINISHED, None), else_=func.coalesce(runs.c.finished_at, Now()))
+)
+_BUDGET = select(cluster.c.tensor_budget)
+_READ_ACTIVE = select(runs).where(_ACTIVE).order_by(runs.c.turn, runs.c.id)
 
 
 @dataclass(frozen=True)
@@ -136,10 +148,7 @@ def lock_run(connection: Connection, run_id: int) -> Row[Any]:
 
 def read_run(connection: Connection, run_id: int, *, lock: bool = False) -> Row[Any]:
     """A run's row, with the database's current time as `now`."""
-    statement = select(runs, Now().label("now")).where(runs.c.id == run_id)
-    row = connection.execute(
-        statement.with_for_update(key_share=True) if lock else statement
-    ).first()
+    row = connection.execute(_LOCK if lock else _READ, {"run": run_id}).first()
     if row is None:
         raise RunStoppedError("The run was deleted.")
     return row
@@ -147,16 +156,13 @@ def read_run(connection: Connection, run_id: int, *, lock: bool = False) -> Row[
 
 def tensor_budget(connection: Connection) -> int:
     """The most bytes of tensors that may be between GPU and CPU jobs, over all runs."""
-    return int(connection.execute(select(cluster.c.tensor_budget)).scalar_one())
+    return int(connection.execute(_BUDGET).scalar_one())
 
 
 def change_run(connection: Connection, run_id: int, **values: Any) -> None:
     """Set columns, and mark the run finished exactly when nothing is left to read or to solve."""
-    this = update(runs).where(runs.c.id == run_id)
-    connection.execute(this.values(values))
-    unfinished = runs.c.reading | (runs.c.done + runs.c.failed < runs.c.total)
-    finished_at = case((unfinished, None), else_=func.coalesce(runs.c.finished_at, Now()))
-    connection.execute(this.values(finished_at=finished_at))
+    connection.execute(_CHANGE, values | {"run": run_id})
+    connection.execute(_MARK_FINISHED, {"run": run_id})
 
 
 def resume_run(connection: Connection, run_id: int, *, on_cluster: bool = False) -> None:
@@ -176,18 +182,24 @@ def children_of(connection: Connection, run_id: int) -> Sequence[Row[Any]]:
 
 def active_runs(connection: Connection) -> Sequence[Row[Any]]:
     """The cluster's unfinished runs, starting with the one whose turn is next."""
-    return connection.execute(select(runs).where(_ACTIVE).order_by(runs.c.turn, runs.c.id)).all()
+    return connection.execute(_READ_ACTIVE).all()
 
 
 def count_progress(
-    connection: Connection, run_id: int, done: int, failed: int, n_tokens: int
+    connection: Connection, run_id: int, done: int, failed: int, n_tokens: int, limit: Stage | None
 ) -> None:
+    """`limit` is the stage that has held the run back since its last progress, if that is known."""
     run = lock_run(connection, run_id)
     seconds = max(run.now - run.progressed_at, 0.0)
     fade = math.exp(-seconds / _MEMORY_SECONDS)
+    kept = math.exp(-seconds / _LIMITS_MEMORY_SECONDS)
+    limits = {stage: kept * each for stage, each in json.loads(run.limits or "{}").items()}
+    if limit:
+        limits[limit] = limits.get(limit, 0) + seconds
     change_run(
         connection,
         run_id,
+        limits=json.dumps(limits),
         done=run.done + done,
         failed=run.failed + failed,
         tokens_left=run.tokens_left - n_tokens,

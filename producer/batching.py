@@ -5,16 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnflow.core.network.layout import NUMBER
 from attnflow.core.text.records import TOKEN
 from attnflow.db.runs import RunSpec
 
-# On one machine small batches keep progress smooth. On a cluster each head of a batch is a
-# message, and must be worth its delivery.
+# On a CPU small batches keep progress smooth. A GPU needs large ones to be busy. So does a cluster,
+# where each head of a batch is a message, and must be worth its delivery.
 LOCAL_BATCH_TOKENS = 2048
-CLUSTER_BATCH_TOKENS = 16384
-# Of every head's attention for a batch. A backward pass holds that, whichever heads are kept.
-_ATTENTION_BYTES = 128 << 20
+CLUSTER_BATCH_TOKENS = GPU_BATCH_TOKENS = 16384
+# The most that a batch's tensors take. The model divides a batch into passes that fit its device.
+_TENSOR_BYTES = 128 << 20
 # Scores solve a network many times over. This many edges, in all, are a few seconds of one core.
 _JOB_EDGES = 1 << 29
 
@@ -27,16 +26,16 @@ class Limits(NamedTuple):
 
     @classmethod
     def of(cls, run: RunSpec, batch_tokens: int, tensor_budget: int) -> "Limits":
-        """A quarter of the budget at most, so that both stages always have a batch to work on."""
-        for_pair = NUMBER.itemsize * run.n_layers  # As if every matrix were whole.
-        on_device = _ATTENTION_BYTES // (for_pair * run.n_heads)
-        on_device //= run.settings.weighting.memory
+        """A quarter of the budget at most, so that both stages always have a batch to work on. A
+        batch with few CPU jobs is smaller, so that the budget holds jobs for many workers.
+        """
+        most_bytes = min(_TENSOR_BYTES, tensor_budget // 4, tensor_budget // 16 * len(run.heads))
 
         def effort(n_tokens: int) -> float:
             return run.settings.count_solves(n_tokens) * run.n_layers * n_tokens**2 / _JOB_EDGES
 
-        in_budget = tensor_budget // 4 // run.network.tensor_bytes([np.zeros(1, TOKEN)])
-        return cls(batch_tokens, min(on_device, in_budget), effort)
+        for_pair = run.network.tensor_bytes([np.zeros(1, TOKEN)])  # As if every matrix were whole.
+        return cls(batch_tokens, most_bytes // for_pair, effort)
 
 
 def group_by_length(lengths: Mapping[int, int], limits: Limits) -> Iterator[list[int]]:

@@ -1,7 +1,7 @@
 """What is particular to PostgreSQL."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,12 +9,14 @@ import numpy as np
 import psycopg
 from psycopg.types.string import TextLoader
 from sqlalchemy import URL, Connection, Engine, create_engine, event, func, select
+from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from attnflow.db.backends import binary
 from attnflow.db.columns import Columns, Flattened, Tuples, listed
 from attnflow.errors import QueryError
 
 _WRITER = "attnflow writer"
+_DIALECT = PGDialect()  # type: ignore[no-untyped-call]
 
 _LOCK_SPACE = 0x4174_466C  # "AtFl"
 # Without these, a connection to a host that has vanished would hang for a quarter of an hour.
@@ -92,21 +94,27 @@ class Postgres:
         )
 
     def insert(self, connection: Connection, columns: Columns, rows: Tuples) -> None:
-        with _copy(connection, columns) as copy:
-            copy.set_types(_types(connection, columns))
+        with _copy(connection, columns[0].table.name, [each.name for each in columns]) as copy:
+            copy.set_types(_types(columns))
             for row in rows:
                 copy.write_row(row)
 
-    def insert_blocks(self, connection: Connection, columns: Columns, blocks: Tuples) -> None:
-        types = _types(connection, columns)
-        rows = [part for block in blocks for part in binary.copy_rows(block, types)]
-        with _copy(connection, columns) as copy:
-            copy.write(b"".join([binary.COPY_START, *rows, binary.COPY_END]))
+    @staticmethod
+    def encode(columns: Columns, blocks: Tuples) -> bytes:
+        """The rows, as a part of a binary COPY."""
+        types = _types(columns)
+        return b"".join(part for block in blocks for part in binary.copy_rows(block, types))
+
+    def insert_encoded(
+        self, connection: Connection, table: str, names: Sequence[str], parts: Sequence[Any]
+    ) -> None:
+        with _copy(connection, table, names) as copy:
+            copy.write(b"".join([binary.COPY_START, *parts, binary.COPY_END]))
 
     def read_series(
         self,
         connection: Connection,
-        keys: str,
+        keys: Sequence[str],
         series: str,
         width: int,
         rest: str,
@@ -117,10 +125,11 @@ class Postgres:
         sent = ", ".join(f"array_send(array_replace({part}, NULL, 'NaN'))" for part in parts)
         driver: Any = connection.connection.driver_connection
         rows = driver.execute(
-            f"SELECT {keys}, {sent} {rest}", binary=True, prepare=False
+            f"SELECT {', '.join(keys)}, {sent} {rest}", binary=True, prepare=False
         ).fetchall()
         columns = [binary.read_reals([row[n] for row in rows]) for n in range(-width, 0)]
-        return Flattened(rows, columns[0][0], np.array([each for _, each in columns], float))
+        numbers = np.array([each for _, each in columns], float)
+        return Flattened([[r[n] for r in rows] for n in range(len(keys))], columns[0][0], numbers)
 
     @contextmanager
     def query(self, statement: str, older_formats: Mapping[str, str]) -> Iterator[Any]:
@@ -170,13 +179,13 @@ def _with(older_formats: Mapping[str, str], statement: str) -> str:
     return f"WITH {named} SELECT * FROM ({inner}\n) AS answer"
 
 
-def _copy(connection: Connection, columns: Columns) -> Any:
+def _copy(connection: Connection, table: str, names: Sequence[str]) -> Any:
     driver: Any = connection.connection.driver_connection
-    return driver.cursor().copy(f"COPY {listed(columns)} FROM STDIN (FORMAT BINARY)")
+    return driver.cursor().copy(f"COPY {listed(table, names)} FROM STDIN (FORMAT BINARY)")
 
 
-def _types(connection: Connection, columns: Columns) -> list[str]:
-    return [column.type.compile(connection.dialect).lower() for column in columns]
+def _types(columns: Columns) -> list[str]:
+    return [column.type.compile(_DIALECT).lower() for column in columns]
 
 
 def _set_up(connection: Any, record: Any) -> None:

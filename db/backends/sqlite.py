@@ -4,8 +4,9 @@ import logging
 import os
 import sqlite3
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import orjson
 from sqlalchemy import URL, Connection, Engine, QueuePool, create_engine
 
 from attnflow.db.backends.statistics import add_statistics
-from attnflow.db.columns import Columns, Flattened, Series, Tuples, count_rows, listed
+from attnflow.db.columns import Columns, Flattened, Series, Tuples, count_rows, listed, parse_series
 from attnflow.errors import DatabaseError, QueryError
 from attnflow.helpers.machine import is_on_network
 
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _OLDEST = (3, 34)  # As in RHEL 9. It has no RETURNING, so no statement here may.
 _LOCK_SECONDS = 120
+# Only these few sizes, because each size is a statement to prepare and keep.
+_ROWS_AT_ONCE = (1024, 128, 16, 1)
 _READS = {
     sqlite3.SQLITE_SELECT,
     sqlite3.SQLITE_READ,
@@ -120,19 +123,39 @@ class Sqlite:
                 [_as_json(v) if n in series and v is not None else v for n, v in enumerate(row)]
                 for row in rows
             )
-        _execute_many(connection, columns, rows)
+        names, values = [column.name for column in columns], list(chain.from_iterable(rows))
+        self.insert_encoded(connection, columns[0].table.name, names, [values])
 
-    def insert_blocks(self, connection: Connection, columns: Columns, blocks: Tuples) -> None:
+    @staticmethod
+    def encode(columns: Columns, blocks: Tuples) -> list[Any]:
+        """The values of all rows, in one flat list."""
         rows: list[tuple[Any, ...]] = []
         for block in blocks:
-            rows += zip(*(_as_list(column, count_rows(block)) for column in block), strict=True)
+            count = count_rows(block)
+            rows += zip(*(_as_list(column, count) for column in block), strict=True)
         # Sorted, so that a sentence's heads share pages on disk.
-        _execute_many(connection, columns, sorted(rows))
+        return list(chain.from_iterable(sorted(rows)))
+
+    def insert_encoded(
+        self, connection: Connection, table: str, names: Sequence[str], parts: Sequence[Any]
+    ) -> None:
+        """Insert many rows with each statement. `executemany` would release and retake the GIL
+        for every row, which takes milliseconds while another thread is busy.
+        """
+        driver: Any = connection.connection.driver_connection
+        values, start, row = list(chain(*parts)), 0, f"({', '.join('?' * len(names))})"
+        for n_rows in _ROWS_AT_ONCE:
+            # OR FAIL spares SQLite a journal for each statement. An error ends the transaction.
+            statement = f"INSERT OR FAIL INTO {listed(table, names)} VALUES {row}"
+            statement += f", {row}" * (n_rows - 1)
+            while (stop := start + n_rows * len(names)) <= len(values):
+                driver.execute(statement, values[start:stop])
+                start = stop
 
     def read_series(
         self,
         connection: Connection,
-        keys: str,
+        keys: Sequence[str],
         series: str,
         width: int,
         rest: str,
@@ -141,17 +164,11 @@ class Sqlite:
         """Run `SELECT keys, series rest`, where the series has `width` columns. `most` is an SQL
         expression for how many of the series' rows are needed; a backend may return more.
         """
-        import pyarrow.compute
-
         driver: Any = connection.connection.driver_connection
-        rows = driver.execute(f"SELECT {keys}, CAST({series} AS BLOB) {rest}").fetchall()
-        texts = [row[-1] for row in rows]
-        flat = b",".join(texts).translate(None, b"[] ").replace(b"null", b"nan")
-        parts = pyarrow.compute.split_pattern(
-            pyarrow.array([flat] * bool(flat), "large_string"), ","
-        )
-        numbers = parts.flatten().cast("double").to_numpy().reshape(-1, width).T
-        return Flattened(rows, np.array([text.count(b"[") - 1 for text in texts], int), numbers)
+        rows = driver.execute(f"SELECT {', '.join(keys)}, CAST({series} AS BLOB) {rest}").fetchall()
+        *columns, texts = ([row[n] for row in rows] for n in range(len(keys) + 1))
+        lengths = np.array([text.count(b"[") - 1 for text in texts], int)
+        return Flattened(columns, lengths, parse_series(texts).reshape(-1, width).T)
 
     @contextmanager
     def query(self, statement: str, older_formats: Mapping[str, str]) -> Iterator[Any]:
@@ -245,19 +262,13 @@ def _is_busy(error: BaseException) -> bool:
     return bool(getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY)
 
 
-def _execute_many(connection: Connection, columns: Columns, rows: Tuples) -> None:
-    driver: Any = connection.connection.driver_connection
-    driver.executemany(
-        f"INSERT INTO {listed(columns)} VALUES ({', '.join('?' * len(columns))})", rows
-    )
-
-
 def _as_list(column: Any, count: int) -> Any:
     if not isinstance(column, np.ndarray):
         return [column] * count
     if column.ndim == 1:
         return column.tolist()
-    return _as_json(column)[1:-1].replace("]],", "]] ").split()
+    each_row = np.ascontiguousarray(column.mT)
+    return [orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY).decode() for row in each_row]
 
 
 def _as_json(series: Any) -> str:

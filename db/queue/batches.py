@@ -6,9 +6,10 @@ Whoever changes a batch, its jobs, its sentences or their results locks the batc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, case, delete, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, case, delete, func, insert, select, update
 
 from attnflow.core.batches import Batch
+from attnflow.core.stages import Stage
 from attnflow.core.text.objective import Objective
 from attnflow.core.text.records import Encoding, stored_encoding
 from attnflow.db.results import mark_failures
@@ -31,6 +32,24 @@ _MEMBERS = (
     .filter_by(batch_id=bindparam("batch"))
     .order_by(sentences.c.n_tokens, sentences.c.sentence)
 )
+_NEXT = (
+    select(batches.c.id)
+    .filter_by(admitted=bindparam("admitted"), run_id=bindparam("run"))
+    .where(batches.c.id > bindparam("after"))
+    .order_by(batches.c.id)
+    .limit(1)
+)
+_IN_THIS = sentences.c.batch_id == bindparam("batch")
+_COUNT = select(func.count(), func.count(sentences.c.error), func.sum(sentences.c.n_tokens)).where(
+    _IN_THIS
+)
+_FAILING = select(sentences.c.sentence).where(_IN_THIS, sentences.c.error.is_not(None))
+_PUBLISH = (
+    update(sentences)
+    .where(_IN_THIS)
+    .values(state=case((sentences.c.error.is_(None), "done"), else_="failed"), batch_id=None)
+)
+_ADD, _DELETE = insert(batches), delete(batches).where(batches.c.id == bindparam("batch"))
 
 
 def add_batch(
@@ -44,7 +63,7 @@ def add_batch(
         "admitted": False,
         "suspect": suspect,
     }
-    return int(connection.execute(insert(batches), values).inserted_primary_key[0])  # type: ignore[index]
+    return int(connection.execute(_ADD, values).inserted_primary_key[0])  # type: ignore[index]
 
 
 def batch_again(
@@ -61,12 +80,7 @@ def batch_again(
 def next_batch_id(connection: Connection, run_id: int, after: int) -> int | None:
     """The run's next unfinished batch after an id, preferring those not given to workers."""
     for admitted in (False, True):
-        mine = (
-            (batches.c.admitted == admitted) & (batches.c.run_id == run_id) & (batches.c.id > after)
-        )
-        if found := connection.scalar(
-            select(batches.c.id).where(mine).order_by(batches.c.id).limit(1)
-        ):
+        if found := connection.scalar(_NEXT, {"admitted": admitted, "run": run_id, "after": after}):
             return int(found)
     return None
 
@@ -149,19 +163,18 @@ def over_budget(tensor_bytes: int, budget: int) -> str:
     )
 
 
-def finish(connection: Connection, batch: Row[Any]) -> None:
-    """Publish a locked batch whose heads are all stored: its sentences are done, or failed."""
-    state = case((sentences.c.error.is_(None), "done"), else_="failed")
-    members = select(*sentences.c["sentence", "error", "n_tokens"]).filter_by(batch_id=batch.id)
-    rows = connection.execute(members).all()
-    connection.execute(
-        update(sentences).filter_by(batch_id=batch.id).values(state=state, batch_id=None)
-    )
-    failed = [row.sentence for row in rows if row.error is not None]
-    _delete_results(connection, batch.run_id, failed)
-    connection.execute(delete(batches).where(batches.c.id == batch.id))
-    n_tokens = sum(row.n_tokens for row in rows)
-    count_progress(connection, batch.run_id, len(rows) - len(failed), len(failed), n_tokens)
+def finish(connection: Connection, batch: Row[Any], limit: Stage | None = None) -> None:
+    """Publish a locked batch whose heads are all stored: its sentences are done, or failed.
+
+    `limit` is the stage that has held the run back since its last batch.
+    """
+    this = {"batch": batch.id}
+    count, n_failed, n_tokens = connection.execute(_COUNT, this).one()
+    if n_failed:
+        _delete_results(connection, batch.run_id, connection.scalars(_FAILING, this).all())
+    connection.execute(_PUBLISH, this)
+    connection.execute(_DELETE, this)
+    count_progress(connection, batch.run_id, count - n_failed, n_failed, n_tokens or 0, limit)
 
 
 def _members(connection: Connection, batch_id: int) -> Sequence[int]:

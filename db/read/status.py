@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, func, select
 
+from attnflow.db.read.limits import Limit, read_limit
 from attnflow.db.read.waiting_for import waiting_for
 from attnflow.db.runs import RunSpec, children_of, read_run
 from attnflow.db.schema.tables import FAILED, batches, jobs, sentences
@@ -44,6 +45,8 @@ class Status:
     """What the run's flows leave out of its model."""
     experiments: list["Status"] = field(default_factory=list)
     """The knockouts that were submitted for it."""
+    limited_by: Limit | None = None
+    """The slowest stage, and what would speed it up."""
 
     @property
     def unfinished(self) -> list["Status"]:
@@ -79,6 +82,7 @@ def read_status(connection: Connection, run_id: int) -> Status:
         experiments=[
             read_status(connection, c.id) for c in children_of(connection, run_id) if c.on_cluster
         ],
+        limited_by=read_limit(run, connection.dialect.name),
     )
 
 

@@ -1,4 +1,4 @@
-"""The pieces of SQL in a view that differ between the databases."""
+"""The pieces of SQL that differ between the databases."""
 
 from collections.abc import Sequence
 
@@ -45,6 +45,14 @@ class SqliteDialect:
     def holds(self, text: str, part: str) -> str:
         return f"instr({text}, {literal(part)}) > 0"
 
+    def json_array(self, column: str) -> str:
+        """An aggregate: all of a column's values, as the text of a JSON array."""
+        return f"json_group_array({column})"
+
+    def json_texts(self, array: str) -> str:
+        """A query for the strings in the text of a JSON array."""
+        return f"SELECT value FROM json_each({array})"
+
 
 class PostgresDialect(SqliteDialect):
     # A sum of `real` would itself be kept in `real`.
@@ -77,6 +85,12 @@ class PostgresDialect(SqliteDialect):
 
     def holds(self, text: str, part: str) -> str:
         return f"strpos({text}, {literal(part)}) > 0"
+
+    def json_array(self, column: str) -> str:
+        return f"CAST(array_to_json(array_agg({column})) AS TEXT)"
+
+    def json_texts(self, array: str) -> str:
+        return f"SELECT json_array_elements_text(CAST({array} AS json))"
 
 
 def dialect_named(dialect: str) -> SqliteDialect:

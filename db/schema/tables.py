@@ -85,6 +85,8 @@ runs = Table(
     Column("kind", Text),
     Column("parent_id", Integer),
     Column("options", Text),  # JSON
+    # JSON: by stage, the recent seconds in which it limited the run's speed.
+    Column("limits", Text),
     sqlite_autoincrement=True,
 )
 

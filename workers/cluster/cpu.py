@@ -6,6 +6,7 @@ import numpy as np
 
 from attnflow.core.network.layout import NUMBER
 from attnflow.db.queue import jobs
+from attnflow.db.results import encode_results
 from attnflow.db.runs import RunSpec
 from attnflow.db.summaries import update_summaries
 from attnflow.flow.warmup import warm_up
@@ -42,9 +43,10 @@ class CpuHandler(Handler):
             self.dispatcher.dispatch(sweep=True)
             return f"{fault or 'its tensor is missing'}, and will be computed again"
         results = lease.halt.run(kind_of(run).on_cpu, run, batch, head, np.frombuffer(data, NUMBER))
+        rows = encode_results(self.database.encoder, run.id, [results])
         # Deleted first, since the commit may free these bytes in the budget, or end the run.
         self.dispatcher.tensors.discard(name, [head])
-        if not (ended := lease.transact(partial(jobs.complete, write=self.writer(run, [results])))):
+        if not (ended := lease.transact(partial(jobs.complete, write=self.writer(run, [rows])))):
             return "dropped: the job was withdrawn meanwhile"
         self.note(run.id, None)
         if ended == jobs.Ended.BATCH:  # Only a finished batch frees any of the budget.

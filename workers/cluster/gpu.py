@@ -128,6 +128,7 @@ class GpuHandler(Handler):
     def _deliver(self, run: RunSpec, lease: Lease, output: ModelOutput, tensors: Floats) -> None:
         with lease:
             try:
+                output.wait()
                 if self._put(run, lease, tensors):
                     self._complete(run, lease, output)
                 else:

@@ -54,6 +54,9 @@ def attend(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
     A joint network counts as one head, whose tensor holds all real heads. With gradients, each step
     of an answer has its own weights. These are too many to send, so they are scored here.
     """
+    if not run.settings.needs_task_head:
+        copy = model.start_attending(batch.encodings, run.network.tensor_heads, run.network.layout)
+        return ModelOutput(Explained(), copy.array.reshape(len(run.heads), -1), wait=copy.wait)
     tensors, explanations = model.edge_weights(
         run.network, batch.encodings, batch.objectives, score_step
     )

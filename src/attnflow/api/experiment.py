@@ -46,7 +46,7 @@ class Experiment:
     options: dict[str, Any]
 
     def run_here(self, chosen: Sequence[int], device: str, progress: bool | None) -> dict[int, str]:
-        from attnflow.workers.local import LocalRunner
+        from attnflow.workers.local.runner import LocalRunner
 
         planned = replace(self.parent, stored=self.settings, kind=self.kind)
         # The model is loaded first, so that a refusal leaves the database as it is.

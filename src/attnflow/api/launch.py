@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,6 @@ from attnflow.core.options.settings import Settings
 from attnflow.db.backends.address import Address
 from attnflow.db.database import NAMING_LOCK, Database
 from attnflow.db.queue.presence import read_live_workers
-from attnflow.db.read.status import read_status
 from attnflow.db.runs import (
     RunSpec,
     check_not_cancelled,
@@ -28,7 +27,7 @@ from attnflow.db.runs import (
     resume_run,
 )
 from attnflow.figures.terminal.progress import Progress
-from attnflow.producer.batching import CLUSTER_BATCH_TOKENS, LOCAL_BATCH_TOKENS
+from attnflow.producer.batching import CLUSTER_BATCH_TOKENS, GPU_BATCH_TOKENS, LOCAL_BATCH_TOKENS
 from attnflow.producer.corpus import Corpus, Source, open_corpus
 from attnflow.producer.ingest import Ingest
 from attnflow.producer.naming import check_same_settings, default_name
@@ -56,15 +55,15 @@ def run(
     """
     with prepare(corpus, db, dict(options), LOCAL_BATCH_TOKENS, progress) as plan:
         from attnflow.db.summaries import update_summaries
-        from attnflow.workers.local import LocalRunner
+        from attnflow.workers.local.runner import LocalRunner
 
         settings, database = plan.tokenizer.settings, plan.database
         model = CheckpointKey.by(settings).load(device).for_weights(settings)
         spec = plan.open_run()
         log.info("Run %s: %s on %s.", spec.name, settings.model, model.device)
-        plan.store(spec)
-        if database.transact(read_status, spec.id, write=False).pending:
-            LocalRunner(database, spec, model, plan.shown.solving).work()
+        if model.device.type != "cpu" and not plan.storing.batch_tokens:
+            plan = replace(plan, batch_tokens=GPU_BATCH_TOKENS)
+        LocalRunner(database, spec, model, plan.shown.solving).work(partial(plan.store, spec))
         update_summaries(database, spec)
         warn_of_results(database, spec)
         return Run(database, spec)
@@ -92,7 +91,8 @@ def submit(
     Tensors(redis, "", address)
     with prepare(corpus, db, dict(options), CLUSTER_BATCH_TOKENS, progress) as plan:
         spec, database = plan.open_run(), plan.database
-        plan.store(spec, database.with_retries(partial(Dispatcher, database, redis)).dispatch)
+        dispatcher = database.with_retries(partial(Dispatcher, database, redis))
+        plan.store(spec, dispatcher.dispatch, on_cluster=True)
         if (stores := Tensors(redis, database.uuid, address)).label:
             for dispute in stores.mismatches(
                 database.transact(read_live_workers, write=False).workers
@@ -141,10 +141,13 @@ class Plan:
         apply_budget(self.database, self.storing.tensor_budget)
         return spec
 
-    def store(self, spec: RunSpec, dispatch: Callable[[], None] | None = None) -> None:
-        """Store the corpus. The run is marked as resumed only after the first chunk of sentences,
-        because until then the corpus may be refused. Resuming undoes a `cancel` from before this
-        call, but not a `cancel` during it.
+    def store(
+        self, spec: RunSpec, start_work: Callable[[], None] = lambda: None, on_cluster: bool = False
+    ) -> None:
+        """Store the corpus, and call `start_work` after each chunk of sentences.
+
+        The run is marked as resumed only after the first chunk, because until then the corpus may
+        be refused. Resuming undoes a `cancel` from before this call, but not a `cancel` during it.
         """
         resumed = False
         forgiven = self.database.transact(read_run, spec.id, write=False).cancelled
@@ -154,7 +157,7 @@ class Plan:
             if resumed or not forgiven:
                 check_not_cancelled(connection, spec.id)
             if not resumed:
-                resume_run(connection, spec.id, on_cluster=dispatch is not None)
+                resume_run(connection, spec.id, on_cluster=on_cluster)
 
         def on_window(count: int) -> None:
             nonlocal resumed
@@ -162,9 +165,8 @@ class Plan:
             if forgiven and not resumed:
                 log.warning("The run %s was cancelled; this resumes all of it.", spec.name)
             resumed = True
-            if dispatch:
-                dispatch()
             self.shown.counting("Reading", count, self.corpus.size)
+            start_work()
 
         Ingest(self.database, spec, self.tokenizer, self.batch_tokens).store(
             self.corpus, on_window, append=self.storing.append, overlap=self.storing.overlap

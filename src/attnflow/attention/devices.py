@@ -6,15 +6,16 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from attnflow.core.arrays import Floats
 from attnflow.errors import SettingsError, first_line
 
 log = logging.getLogger(__name__)
@@ -104,6 +105,36 @@ def _too_old(index: int) -> bool:
 @cache
 def _warn_once(message: str) -> None:
     log.warning("%s", message)
+
+
+class HostCopy(NamedTuple):
+    """Numbers on their way from a device. Read `array` only after `wait` has returned."""
+
+    array: Floats
+    wait: Callable[[], None] = lambda: None
+
+    def result(self) -> Floats:
+        self.wait()
+        return self.array
+
+
+def copy_to_host(tensor: torch.Tensor) -> HostCopy:
+    """With CUDA, the copy holds up neither this thread nor the GPU's next pass."""
+    if tensor.device.type != "cuda":
+        return HostCopy(tensor.cpu().numpy())
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    stream: Any = torch.cuda.Stream(tensor.device)  # type: ignore[no-untyped-call]
+    stream.wait_stream(torch.cuda.current_stream(tensor.device))
+    with torch.cuda.stream(stream):
+        host.copy_(tensor, non_blocking=True)
+    tensor.record_stream(stream)  # Or its memory could be reused before the copy ends.
+    copied = stream.record_event(torch.cuda.Event(blocking=True))  # type: ignore[no-untyped-call]
+    return HostCopy(host.numpy(), copied.synchronize)
+
+
+def in_float64(tensor: torch.Tensor) -> torch.Tensor:
+    """On the same device, unless that is MPS, which has no float64."""
+    return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()
 
 
 def release_memory(device: torch.device) -> None:

@@ -1,6 +1,6 @@
 """A batch of sentences, and the results that each stage of the pipeline gives for it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -38,6 +38,9 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.sentences)
+
+    def __getitem__(self, some: slice) -> "Batch":
+        return Batch(self.id, self.sentences[some], self.encodings[some], self.objectives[some])
 
     @cached_property
     def unanswered(self) -> dict[int, Encoding]:
@@ -80,6 +83,8 @@ class ModelOutput(NamedTuple):
     results: Any  # Passed to the `write` method of the kind of job.
     tensors: Floats | None = None  # A row for each of the batch's CPU jobs, if it has any.
     again: bool = False  # The results change the batch, which then goes through the model again.
+    # `tensors` may still be on their way from a GPU. Read them only after this has returned.
+    wait: Callable[[], None] = lambda: None
 
 
 @dataclass

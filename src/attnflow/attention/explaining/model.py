@@ -13,7 +13,7 @@ from torch import Tensor
 from attnflow.attention.checkpoints.generation_config import generation_of, stop_ids
 from attnflow.attention.checkpoints.model_info import ModelInfo
 from attnflow.attention.checkpoints.task import EXTRACTIVE_QA, TAGGER, require_task
-from attnflow.attention.devices import full_precision
+from attnflow.attention.devices import full_precision, in_float64
 from attnflow.attention.explaining.backward import Backward, Trace
 from attnflow.attention.explaining.centring import CentredHead
 from attnflow.attention.explaining.embeddings import Embeddings
@@ -194,22 +194,22 @@ class GradientModel(Model):
         self._centred = CentredHead.of(head, lambda: self.trace(trial).outputs[0][0])
 
     def _by_row(self, found: Any, rows: PassInputs, narrowed: bool) -> Sequence[Tensor]:
-        """Each row's logits (prediction, class), in float64 on the CPU for an exact softmax."""
+        """Each row's logits (prediction, class), in float64 for an exact softmax."""
         if self.task.kind == EXTRACTIVE_QA:
-            ends = torch.stack([found.start_logits, found.end_logits], 1).cpu().double()
+            ends = in_float64(torch.stack([found.start_logits, found.end_logits], 1))
             return [each[:, : len(row)] for each, row in zip(ends, rows.encodings, strict=True)]
         if self.task.pooled:
-            return found.logits.cpu().double()[:, None].unbind()  # type: ignore[no-any-return]
+            return in_float64(found.logits)[:, None].unbind()
         assert self.task.predicts_tokens or self.task.kind == TAGGER
         logits = found.logits[0] if narrowed else found.logits[rows.predicting]
         if rows.encodings[0]["answer"].any():  # An answer's logits would fill memory in float64.
             return logits.float().view(len(rows.encodings), -1, logits.shape[-1]).unbind()  # type: ignore[no-any-return]
-        return torch.split(logits.cpu().double(), rows.predicting.sum(-1).tolist())
+        return torch.split(in_float64(logits), rows.predicting.sum(-1).tolist())
 
-    def _passes(self, encodings: Sequence[Encoding]) -> Iterator[Sequence[Encoding]]:
+    def _passes(self, encodings: Sequence[Encoding], memory: int) -> Iterator[Sequence[Encoding]]:
         if self.needs_own_pass(encodings[0]):
             return ([encoding] for encoding in encodings)
-        return super()._passes(encodings)
+        return super()._passes(encodings, memory)
 
     def _weigh(
         self,
@@ -232,7 +232,10 @@ class GradientModel(Model):
                     steps = self._score_steps(spec, backward, score_step)
                 explanations.extend(self._explain(backward, collector, steps))
 
-        return self._collect(encodings, spec.tensor_heads, spec.layout, one_pass), explanations
+        memory = settings.weighting.memory
+        return self._collect(
+            encodings, spec.tensor_heads, spec.layout, one_pass, memory
+        ), explanations
 
     def _plain_attention(self, rows: PassInputs, collector: Collector) -> Explanation:
         """Collect the attention of a prompt and its answer, with no backward pass."""

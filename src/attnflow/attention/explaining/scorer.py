@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from attnflow.attention.checkpoints.task import EXTRACTIVE_QA, MASKED, MULTI_LABEL, REGRESSION, Task
+from attnflow.attention.devices import in_float64
 from attnflow.attention.tokenizing.token_texts import TokenTexts
 from attnflow.core.arrays import Bools, Floats
 from attnflow.core.network.predictors import NO_MASK
@@ -82,7 +83,7 @@ class PredictionScorer:
         if not self._is_answer:
             return None
         steps = zip(outputs[0].detach(), self._resolve_label(outputs).ids, strict=True)
-        return np.array([logits.cpu().double().softmax(-1)[id_].item() for logits, id_ in steps])
+        return np.array([in_float64(logits).softmax(-1)[id_].item() for logits, id_ in steps])
 
     def confidence(self, outputs: Sequence[Tensor]) -> Tensor:
         """P(label), or P(label) / (P(label) + P(versus)). For a regression, the output.

@@ -28,7 +28,8 @@ class Collector:
         )
         self._missing = set(range(layout.n_layers))
         self._missing_residuals = set(self._missing if layout.conserved else ())
-        self._looks_ahead = torch.zeros((), dtype=torch.bool, device=out.device)
+        # Whether a decoder attends to later tokens. Reading this would wait for the GPU.
+        self.looks_ahead = torch.zeros((), dtype=torch.bool, device=out.device)
 
     def add(self, layer: int, weights: torch.Tensor) -> None:
         """`weights` is float32 (sentence, head, query, key), padded on the right."""
@@ -42,7 +43,7 @@ class Collector:
             queries, keys = self._triangle[:, : place.shape[-1]]
             place.copy_(squares[..., queries, keys])
             # NaN does not count here: it fills its whole row, and so fails its sentence alone.
-            self._looks_ahead |= (squares.triu(1).abs_() > 0).any()
+            self.looks_ahead |= (squares.triu(1).abs_() > 0).any()
         self._missing.remove(layer)
 
     def add_residuals(self, layer: int, residuals: torch.Tensor) -> None:
@@ -52,11 +53,8 @@ class Collector:
         self._missing_residuals.remove(layer)
 
     def check(self) -> None:
-        """Separate from `add`, where reading the flag would synchronise the GPU at every layer."""
         if missing := self._missing | self._missing_residuals:
             raise SentenceError(f"the model gave no weights for layer {min(missing)}")
-        if self._looks_ahead:
-            raise SentenceError("the model was taken for a decoder, but attends to later tokens")
 
     def _choose(self, weights: torch.Tensor) -> torch.Tensor:
         if self._heads == [MEAN_HEAD]:

@@ -9,8 +9,16 @@ import numpy as np
 import torch
 
 from attnflow.attention.checkpoints.model_info import ModelInfo, attention_stack
-from attnflow.attention.devices import full_precision, is_broken, is_out_of_memory, release_memory
+from attnflow.attention.devices import (
+    HostCopy,
+    copy_to_host,
+    full_precision,
+    is_broken,
+    is_out_of_memory,
+    release_memory,
+)
 from attnflow.attention.forward.collector import Collector
+from attnflow.attention.forward.pass_size import PassSize
 from attnflow.attention.forward.taps import Taps, find_taps, tapping
 from attnflow.attention.speedups.onednn import pack_linear_layers
 from attnflow.attention.speedups.unused import attention_only, drop_unused_layers
@@ -23,9 +31,6 @@ from attnflow.core.text.answers import answered
 from attnflow.core.text.objective import Objective, Prediction
 from attnflow.core.text.records import TOKEN, Answer, Encoding, Tokenized
 from attnflow.errors import AttnflowError, DeviceError, ModelError, SentenceError, first_line
-
-# A CPU gains nothing from passes larger than this, and loses by their padding.
-_CPU_PASS_TOKENS = 1024
 
 Result = TypeVar("Result")
 
@@ -54,6 +59,7 @@ class Model:
         self._devices = {weight.device for weight in self._stack.parameters() if not weight.is_meta}
         self.dtype: torch.dtype = self.embeddings.weight.dtype
         self._can_pad, self._taps = True, Taps()
+        self._pass_size = PassSize(info.n_layers * info.n_heads, self.device.type == "cpu")
         self._can_pad = self._probe()
         self._tap_layers()
 
@@ -65,7 +71,21 @@ class Model:
         Raises `SentenceError` if these sentences may be to blame, as when memory runs out, and
         `ModelError` if the model or its device no longer works.
         """
-        return self.run_or_diagnose(lambda: self._collect(encodings, heads, layout))
+        return self.start_attending(encodings, heads, layout).result()
+
+    def start_attending(
+        self, encodings: Sequence[Encoding], heads: Sequence[int], layout: Layout | None = None
+    ) -> HostCopy:
+        """`attend`, without waiting for a GPU to finish. Any thread may wait, and get its error."""
+        copy = self.run_or_diagnose(lambda: self._start_collecting(encodings, heads, layout))
+
+        def wait() -> None:
+            try:
+                copy.wait()
+            except RuntimeError as error:
+                raise DeviceError(f"{self.device} failed: {first_line(error)}.") from error
+
+        return HostCopy(copy.array, wait)
 
     def edge_weights(
         self,
@@ -99,50 +119,64 @@ class Model:
         self._probe()
 
     def run_or_diagnose(self, work: Callable[[], Result]) -> Result:
-        """Run `work` at full precision. If it fails, blame the device, model or sentences."""
-        try:
-            with full_precision(self.device):
-                return work()
-        except Exception as error:
-            if is_out_of_memory(error):
-                reason = f"{self.device} ran out of memory"
-            elif isinstance(error, AttnflowError):
-                reason = first_line(error)
-            else:
-                reason = f"the model raised {type(error).__name__}: {first_line(error)}"
-        # Outside `except`, the traceback no longer keeps the tensors alive.
-        release_memory(self.device)
-        if any(map(is_broken, self._devices)):
-            raise DeviceError(f"{self.device} no longer works in this process: {reason}.")
-        self._probe()
-        raise SentenceError(reason)
+        """Run `work` at full precision, again in smaller passes if memory runs out. If it fails,
+        blame the device, model or sentences.
+        """
+        while True:
+            try:
+                with full_precision(self.device):
+                    return work()
+            except Exception as error:
+                if no_memory := is_out_of_memory(error):
+                    reason = f"{self.device} ran out of memory"
+                elif isinstance(error, AttnflowError):
+                    reason = first_line(error)
+                else:
+                    reason = f"the model raised {type(error).__name__}: {first_line(error)}"
+            # Outside `except`, the traceback no longer keeps the tensors alive.
+            release_memory(self.device)
+            if any(map(is_broken, self._devices)):
+                raise DeviceError(f"{self.device} no longer works in this process: {reason}.")
+            if not (no_memory and self._pass_size.shrink()):
+                self._probe()
+                raise SentenceError(reason)
+
+    def _collect(self, *arguments: Any, **options: Any) -> Floats:
+        return self._start_collecting(*arguments, **options).result()
 
     @torch.inference_mode(False)  # A backward pass could not write to a tensor made in that mode.
-    def _collect(
+    def _start_collecting(
         self,
         encodings: Sequence[Encoding],
         heads: Sequence[int],
         layout: Layout | None = None,
         one_pass: Callable[[Sequence[Encoding], Collector], None] | None = None,
-    ) -> Floats:
-        layout, passes = layout or Layout(self.info.n_layers), list(self._passes(encodings))
-        sizes = [layout.size([len(each) for each in together]) for together in passes]
-        out = torch.empty((len(heads), sum(sizes)), dtype=torch.float32, device=self.device)
-        for together, part in zip(passes, torch.split(out, sizes, dim=1), strict=True):
-            collector = Collector(part, together, heads, layout)
+        memory: int = 1,
+    ) -> HostCopy:
+        layout, start = layout or Layout(self.info.n_layers), 0
+        size = layout.size([len(each) for each in encodings])
+        out = torch.empty((len(heads), size), dtype=torch.float32, device=self.device)
+        looks_ahead = torch.zeros((), dtype=torch.bool, device=self.device)
+        for together in self._passes(encodings, memory):
+            stop = start + layout.size([len(each) for each in together])
+            collector = Collector(out[:, start:stop], together, heads, layout)
             (one_pass or self._forward)(together, collector)
             collector.check()
-        return out.cpu().numpy()
+            looks_ahead, start = looks_ahead | collector.looks_ahead, stop
+        flag, numbers = copy_to_host(looks_ahead), copy_to_host(out)
 
-    def _passes(self, encodings: Sequence[Encoding]) -> Iterator[Sequence[Encoding]]:
-        start = 0
-        for index, encoding in enumerate(encodings):
-            n_tokens = (index + 1 - start) * len(encoding)
-            full = self.device.type == "cpu" and n_tokens > _CPU_PASS_TOKENS
-            if index > start and (full or not self.may_pad(len(encodings[start]), len(encoding))):
-                yield encodings[start:index]
-                start = index
-        yield encodings[start:]
+        def wait() -> None:
+            numbers.wait()
+            if flag.result():
+                raise SentenceError(
+                    "the model was taken for a decoder, but attends to later tokens"
+                )
+
+        return HostCopy(numbers.array, wait)
+
+    def _passes(self, encodings: Sequence[Encoding], memory: int) -> Iterator[Sequence[Encoding]]:
+        lengths = [len(each) for each in encodings]
+        return (encodings[some] for some in self._pass_size.divide(lengths, memory, self.may_pad))
 
     def may_pad(self, length: int, width: int) -> bool:
         """Whether a sentence has the same attention when it is padded to that width."""
@@ -189,8 +223,9 @@ class Model:
         inputs = {"input_ids": tokens["id"], "attention_mask": present}
         if tokens["segment"].any() and getattr(self._stack.config, "type_vocab_size", 0) > 1:
             inputs["token_type_ids"] = tokens["segment"]
+        on_cuda = self.device.type == "cuda"
         return {
-            name: torch.from_numpy(value.astype(np.int64)).to(self.device)
+            name: torch.from_numpy(value.astype(np.int64)).to(self.device, non_blocking=on_cuda)
             for name, value in inputs.items()
         }
 

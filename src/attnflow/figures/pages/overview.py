@@ -12,7 +12,8 @@ from attnflow.db.read.status import Status, read_status
 from attnflow.db.runs import all_runs
 from attnflow.db.schema.dialects import literal
 from attnflow.db.schema.sums import MEASURES
-from attnflow.db.summaries import Sums, moments, rarest_allowed, read_sums
+from attnflow.db.summaries import Sums, rarest_allowed, read_sums
+from attnflow.db.tally import moments
 from attnflow.figures.pages.sections import Control, Page, Section
 from attnflow.figures.pages.visit import Visit, head_choices, word_measures
 from attnflow.figures.real_heads import head_title, how_to_read

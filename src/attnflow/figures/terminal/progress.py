@@ -36,7 +36,9 @@ class Progress:
         self._task = self._bar.add_task("Starting", total=None)
         self._logged = self._counted = time.monotonic()
         self._reasons: list[str] = []
-        self._partway = False
+        self._partway = self._solving = False
+        self._reading = ""
+        self._expected: int | None = None
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -47,17 +49,22 @@ class Progress:
             self._bar.stop()
 
     def counting(self, doing: str, count: int, total: int | None) -> None:
-        self._counted = time.monotonic()
-        self._show(f"{doing}: {count:,}{f' of {total:,}' if total else ''} sentences", count, total)
+        self._counted, self._expected = time.monotonic(), total
+        self._reading = f"{doing}: {count:,}{f' of {total:,}' if total else ''} sentences"
+        if not self._solving:
+            self._show(self._reading, count, total)
 
     def scanning(self, text: str) -> None:
         """Show how far a file has been read, unless sentences were counted just now."""
-        if time.monotonic() - self._counted > 2:
+        if time.monotonic() - self._counted > 2 and not self._solving:
             self._show(text, 0, None)
 
     def solving(self, status: "Status", *, named: bool = False) -> None:
+        self._solving, total = True, status.total
         text = f"{printable(status.run)}: " * named + pace(status)
-        self._show(text, status.done + status.failed, status.total)
+        if status.state == "reading" and self._reading:
+            text, total = f"{text}. {self._reading}", max(total, self._expected or 0)
+        self._show(text, status.done + status.failed, total)
 
     def waiting_for(self, reasons: list[str]) -> None:
         """Say each new reason once, whether or not progress is shown."""

@@ -30,6 +30,9 @@ def describe(status: "Status") -> str:
         lines.append(f"  {status.caveat}")
     if status.truncated:
         lines.append(f"  {count(status.truncated, 'sentence')} truncated at --max-tokens")
+    if (limit := status.limited_by) and not status.waiting_for:
+        stage = "reading" if limit.stage == "reading" else f"the {limit.stage}"
+        lines.append(f"  Limited by {stage}, {limit.share:.0%} of the time: {limit.remedy}")
     lines += [f"  Waiting: {reason}" for reason in status.waiting_for]
     for failure in status.failures:
         where = place(failure.source, failure.line)

@@ -1,0 +1,1 @@
+"""Running on one machine, with no broker."""

@@ -1,0 +1,71 @@
+"""Dividing a batch's solving into tasks, and doing one task."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from attnflow.core.arrays import Floats
+from attnflow.core.batches import Batch
+from attnflow.db.database import Encoder
+from attnflow.db.fresh import FreshResults, Words
+from attnflow.db.results import ResultRows, encode_results
+from attnflow.db.runs import RunSpec
+from attnflow.db.tally import Tally
+from attnflow.workers.kinds import kind_of
+
+# The edges that one task solves: about a tenth of a second of work, and 16 MB of tensors.
+_TASK_EDGES = 1 << 22
+
+
+class Task(NamedTuple):
+    """Some sentences with all their heads or, if it is `heavy`, one head of one sentence."""
+
+    batch: Batch
+    heads: Sequence[int]
+    tensors: Floats  # A row for each of `heads`.
+    heavy: bool = False
+
+
+class Finished(NamedTuple):
+    rows: ResultRows
+    tally: Tally
+
+
+def divide(run: RunSpec, batch: Batch, tensors: Floats) -> Iterator[Task]:
+    @cache
+    def edges(length: int) -> int:
+        networks = len(run.network.tensor_heads) * (1 + run.settings.count_solves(length))
+        return networks * run.n_layers * length**2
+
+    start = offset = work = 0
+    for stop, encoding in enumerate(batch.encodings, 1):
+        work += edges(len(encoding))
+        if stop < len(batch) and work + edges(len(batch.encodings[stop])) <= _TASK_EDGES:
+            continue
+        some = batch[start:stop]
+        size = run.tensor_bytes(some.encodings) // (len(tensors) * tensors.itemsize)
+        own = tensors[:, offset : offset + size]
+        if work <= _TASK_EDGES:
+            yield Task(some, run.parts, own)
+        else:
+            yield from (Task(some, [h], own[n : n + 1], True) for n, h in enumerate(run.parts))
+        start, offset, work = stop, offset + size, 0
+    assert offset == tensors.shape[1]
+
+
+def perform(
+    run: RunSpec,
+    encoder: Encoder,
+    task: Task,
+    words: Words | None,
+    on_head: Callable[[], object] = lambda: None,
+) -> Finished:
+    """Solve a task, and prepare all that the writer needs. Without `words`, nothing is summed."""
+    results, tally = [], Tally()
+    for head, tensor in zip(task.heads, task.tensors, strict=True):
+        results.append(kind_of(run).on_cpu(run, task.batch, head, tensor))
+        on_head()
+    rows = encode_results(encoder, run.id, results)
+    if words and not rows.failures:
+        tally.add_results(FreshResults(run, words, results))
+    return Finished(rows, tally)
