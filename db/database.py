@@ -2,10 +2,10 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
-from operator import itemgetter
+from functools import cached_property, partial
+from operator import is_not, itemgetter
 from typing import Any, Self, TypeVar
 
 import orjson
@@ -26,6 +26,7 @@ SUMMING_LOCKS = 0  # A run's lock for summing is this number minus the run's id.
 _PATIENCE_SECONDS = 600
 Result = TypeVar("Result")
 Encoder = Callable[[Columns, Tuples], Any]
+_is_given = partial(is_not, None)
 
 
 class Database:
@@ -133,10 +134,15 @@ class Database:
 
     def insert(self, connection: Connection, table: Table, rows: Sequence[Row]) -> None:
         """Bulk-insert rows, which all have the same columns."""
-        if rows:
-            self.backend.insert(
-                connection, list(table.c[*rows[0]]), map(itemgetter(*rows[0]), rows)
-            )
+        columns = {name: [row[name] for row in rows] for name in rows[0]} if rows else {}
+        self.insert_columns(connection, table, columns)
+
+    def insert_columns(
+        self, connection: Connection, table: Table, columns: Mapping[str, Sequence[Any]]
+    ) -> None:
+        """Bulk-insert equally long lists. A column of NULLs is left out, since it costs time."""
+        if used := {name: each for name, each in columns.items() if any(map(_is_given, each))}:
+            self.backend.insert(connection, [*table.c[*used]], zip(*used.values(), strict=True))
 
     def insert_blocks(self, connection: Connection, table: Table, blocks: Sequence[Block]) -> None:
         """Bulk-insert rows that are given as NumPy columns, with no Python loop over numbers."""

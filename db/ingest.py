@@ -3,28 +3,23 @@
 import json
 import zlib
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, repeat
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sqlalchemy import Connection, select
 
+from attnflow.core.stages import Stage
 from attnflow.core.text.records import Record, Tokenized
 from attnflow.db.database import Database
 from attnflow.db.queue.answers import answer_rows
 from attnflow.db.queue.batches import add_batch
-from attnflow.db.runs import RunSpec, change_run, lock_run, read_run
+from attnflow.db.runs import RunSpec, change_run, count_progress, lock_run, read_run
 from attnflow.db.schema import tables
+from attnflow.db.text_columns import sentence_columns, token_columns, word_columns
 
 _PRODUCER_LOCKS, _PART_LOCKS = 1000, 1 << 30
 _PAGE_ROWS = 10_000
-# There are dozens for each sentence, so these rows are plain tuples.
-_PLACE = ("run_id", "sentence", "char_start", "char_end", "word_index", "role")
-_TOKEN_COLUMNS = (*_PLACE, "position", "is_special", "token")
-_WORD_COLUMNS = (*_PLACE, "n_tokens", "word", "tags")
-_FROM_RECORD = [column.name for column in tables.sentences.c if hasattr(Record, column.name)]
 
 
 Ranges = tuple[tuple[int, int], ...]  # Each has a start, and a stop that is excluded.
@@ -172,10 +167,13 @@ def add_sentences(
 
     Returns false, and stores nothing, if the part does not end at `start` or the run takes no more.
     """
-    indexed = list(enumerate((pieces for _, pieces in sentences), start))
-    # These are made as they are sent, so a server takes in some while the next are made.
-    tokens = chain.from_iterable(_token_rows(run.id, *each) for each in indexed)
-    words = chain.from_iterable(_word_rows(run.id, *each) for each in indexed)
+    records, tokenized = zip(*sentences, strict=True)
+    indexed = list(enumerate(tokenized, start))
+    rows = {
+        tables.sentences: sentence_columns(run.id, start, part.first_record, records, tokenized),
+        tables.tokens: token_columns(run.id, start, tokenized),
+        tables.words: word_columns(run.id, start, tokenized),
+    }
     steps = [
         row
         for index, pieces in indexed
@@ -189,16 +187,13 @@ def add_sentences(
         for group in groups:
             encodings = [sentences[offset][1].encoding for offset in group]
             batch_ids |= dict.fromkeys(group, add_batch(connection, run, encodings))
-        rows = [
-            {"run_id": run.id, "sentence": start + offset, "batch_id": batch_ids.get(offset)}
-            | _sentence_row(part, *sentence)
-            for offset, sentence in enumerate(sentences)
-        ]
-        database.insert(connection, tables.sentences, rows)
-        database.backend.insert(connection, list(tables.tokens.c[*_TOKEN_COLUMNS]), tokens)
-        database.backend.insert(connection, list(tables.words.c[*_WORD_COLUMNS]), words)
+        rows[tables.sentences]["batch_id"] = [*map(batch_ids.get, range(len(sentences)))]
+        for table, columns in rows.items():
+            database.insert_columns(connection, table, columns)
         database.insert(connection, tables.answer_tokens, steps)
         counts = lock_run(connection, run.id)
+        if counts.done and counts.done + counts.failed == counts.total:  # The workers were idle.
+            count_progress(connection, run.id, 0, 0, 0, Stage.READING)
         change_run(
             connection,
             run.id,
@@ -222,35 +217,3 @@ def _may_add(
     if parts.get(part):
         return not stored_fingerprints(connection, run_id, start, start + 1)
     return (run.total, run.reading) == (start, True) and not any(parts.values())
-
-
-def _sentence_row(part: Part, record: Record, pieces: Tokenized) -> dict[str, Any]:
-    """A column with the name of one of the record's fields takes that."""
-    return {name: getattr(record, name) for name in _FROM_RECORD} | {
-        "record": part.first_record + record.record,
-        "state": "failed" if pieces.error else "pending",
-        "error": pieces.error,
-        "n_tokens": len(pieces.tokens),
-        "truncated": pieces.truncated,
-        "encoding": None if pieces.error else pieces.encoding.tobytes(),
-        "objective": pieces.objective.to_json(),
-        "answer": pieces.answer.text if pieces.answer else record.answer,
-    }
-
-
-def _token_rows(run_id: int, index: int, pieces: Tokenized) -> Iterator[tuple[Any, ...]]:
-    special, roles = pieces.encoding["special"].tolist(), pieces.roles or repeat(None)
-    columns = zip(pieces.spans, pieces.word_indices, roles, special, pieces.tokens, strict=False)
-    return (
-        (run_id, index, *(span or (None, None)), word, role, position, is_special, token)
-        for position, (span, word, role, is_special, token) in enumerate(columns)
-    )
-
-
-def _word_rows(run_id: int, index: int, pieces: Tokenized) -> Iterator[tuple[Any, ...]]:
-    counts = Counter(pieces.word_indices)
-    roles = dict(zip(pieces.word_indices, pieces.roles, strict=False))
-    return (
-        (run_id, index, start, end, number, roles.get(number), counts[number], form, tags)
-        for number, (form, start, end, tags) in enumerate(pieces.words)
-    )

@@ -1,11 +1,9 @@
 """Tokenizes a corpus and stores it in a run. An interrupted call resumes where it stopped."""
 
-import gc
 import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from itertools import chain, islice, pairwise
 from typing import TYPE_CHECKING
@@ -17,6 +15,7 @@ from attnflow.db.ingest import Booking, Part, Parts
 from attnflow.db.runs import RunSpec, read_run, tensor_budget
 from attnflow.db.schema.tables import MOST_SENTENCES
 from attnflow.errors import RunConflictError
+from attnflow.helpers.machine import rare_collections
 from attnflow.producer.batching import Limits, group_by_length
 from attnflow.producer.corpus import Corpus
 from attnflow.producer.overlap import Overlap, Sentences
@@ -29,7 +28,6 @@ log = logging.getLogger(__name__)
 # A window is a chunk of consecutive records, sorted into batches and stored in one transaction.
 _WINDOW_RECORDS = 4096
 _WINDOW_CHARACTERS = 1 << 20
-_OBJECTS_BETWEEN_COLLECTIONS = 2_000_000
 
 
 class Ingest:
@@ -57,7 +55,7 @@ class Ingest:
         # Do not read ahead in a stream: waiting for its next window would delay the current one.
         read = windows(corpus.records())
         pairs = pairwise(chain(read, [[]])) if corpus.size else ((each, []) for each in read)
-        with _rare_collections(), ThreadPoolExecutor(1) as pool:
+        with rare_collections(), ThreadPoolExecutor(1) as pool:
             ahead: Future[list[Tokenized]] | None = None
             for window, following in pairs:
                 if index + len(window) > MOST_SENTENCES:
@@ -187,18 +185,6 @@ class Ingest:
             f"The run {self._run.name} has another corpus: {difference}. Choose another --name, "
             "or --append."
         )
-
-
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Delay GC, which would take a fifth of the time: a window has many objects but no cycles."""
-    usual = gc.get_threshold()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    try:
-        yield
-    finally:
-        if usual[0] != _OBJECTS_BETWEEN_COLLECTIONS:  # Else another thread set it, and restores it.
-            gc.set_threshold(*usual)
 
 
 def windows(records: Iterable[Record]) -> Iterator[list[Record]]:

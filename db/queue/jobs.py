@@ -5,14 +5,17 @@ a transaction that checks the token, so a late worker or a duplicate message cha
 """
 
 import secrets
+import time
 from collections.abc import Callable
 from enum import IntEnum
+from math import inf
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, bindparam, delete, exists, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, exists, false, insert, select, update
 
 from attnflow.core import timers
 from attnflow.core.batches import Batch
+from attnflow.core.stages import Stage
 from attnflow.db.columns import Now
 from attnflow.db.queue import batches as batching
 from attnflow.db.runs import RunSpec
@@ -39,6 +42,11 @@ _RECORD_PROGRESS = (
     update(batches)
     .where(batches.c.id == bindparam("batch"), exists().where(jobs.c.batch_id == batches.c.id))
     .values(moved_at=Now())
+)
+_PILES = select(
+    exists().where(WAITING, ~IS_GPU_JOB),
+    exists().where(IS_GPU_JOB),
+    exists().where(batches.c.admitted == false(), batches.c.run_id == bindparam("run")),
 )
 
 
@@ -127,12 +135,15 @@ def complete_model_job(
         update(jobs).filter_by(batch_id=batch.id).values(tensors=held.tensors, send_at=0, sends=0)
     )
     if not (again or connection.execute(start).rowcount):
-        batching.finish(connection, batch)
+        batching.finish(connection, batch, Stage.MODEL)
     return True
 
 
-def complete(connection: Connection, held: Claim, write: Write) -> Ended:
-    """Finish a CPU job. The last one also finishes its batch."""
+def complete(connection: Connection, held: Claim, write: Write, solving: float = inf) -> Ended:
+    """Finish a CPU job, which spent `solving` seconds in the solver. The last one also finishes its
+    batch.
+    """
+    began = time.monotonic()
     # Without this lock, the last two jobs could each see the other pending, and never end the
     # batch.
     batch = batching.lock_batch(connection, held.batch.id)
@@ -141,8 +152,17 @@ def complete(connection: Connection, held: Claim, write: Write) -> Ended:
     write(connection)
     if connection.execute(_RECORD_PROGRESS, {"batch": batch.id}).rowcount:
         return Ended.JOB
-    batching.finish(connection, batch)
+    own = Stage.SOLVER if time.monotonic() - began < solving else Stage.DATABASE
+    batching.finish(connection, batch, _slowest_stage(connection, batch.run_id, own))
     return Ended.BATCH
+
+
+def _slowest_stage(connection: Connection, run_id: int, of_cpu_jobs: Stage) -> Stage | None:
+    """Work piles up before the slowest stage. None if no work is left."""
+    for_cpus, for_gpus, for_budget = connection.execute(_PILES, {"run": run_id}).one()
+    if for_cpus or (for_budget and not for_gpus):
+        return of_cpu_jobs
+    return Stage.MODEL if for_gpus else None
 
 
 def recompute(connection: Connection, held: Claim, fault: str | None = None) -> None:

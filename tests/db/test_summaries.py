@@ -14,6 +14,7 @@ from attnflow.db.read.query import fetch
 from attnflow.db.runs import all_runs
 from attnflow.db.schema.sums import MEASURES
 from attnflow.workers.kinds import flows
+from attnflow.workers.local.writer import Writer
 from support.corpora import sentences
 from support.releases import restore
 from support.results import assert_summarised, execute, select
@@ -49,14 +50,14 @@ def test_they_are_exact_whether_sentences_are_summed_or_not(db, reviewer, option
 
 
 def test_they_stay_right_during_a_run_and_through_retry_and_append(db, tiny, monkeypatch):
-    monkeypatch.setattr(summaries, "_DUE", 12)
+    monkeypatch.setattr(summaries, "DUE", 12)
     options, solve = {"model": tiny, "name": "grown", "batch_tokens": 60}, flows.on_cpu
-    behind, update_summaries = [], summaries.update_summaries
+    behind, add_sums = [], Writer._add_sums
 
-    def look_meanwhile(database, run):
+    def look_meanwhile(writer):
         assert_summarised(attnflow.load("grown", db))
         behind.append((count_unsummed(db), select(db, "SELECT done FROM runs")[0][0]))
-        update_summaries(database, run)
+        add_sums(writer)
 
     def spoil_one_head(run, batch, head, tensor):
         results = solve(run, batch, head, tensor)
@@ -65,7 +66,7 @@ def test_they_stay_right_during_a_run_and_through_retry_and_append(db, tiny, mon
 
     with monkeypatch.context() as patch:
         patch.setattr(flows, "on_cpu", spoil_one_head)
-        patch.setattr("attnflow.workers.local.update_summaries", look_meanwhile)
+        patch.setattr(Writer, "_add_sums", look_meanwhile)
         run = attnflow.run(CORPUS[:24], db, **options)
     assert any(0 < unsummed < done for unsummed, done in behind)
     assert set(run.to_pandas("head_summary").n) == {22}

@@ -129,8 +129,8 @@ def test_a_report_includes_the_sentences_that_are_not_summed_yet(db, tiny, monke
     corpus = sentences(40)
     attnflow.run(corpus[:15], db, model=tiny, name="behind")
     with monkeypatch.context() as patch:
-        for user in ("workers.local", "db.summaries"):
-            patch.setattr(f"attnflow.{user}.update_summaries", lambda *_, **__: None)
+        for name in ("add_tally", "update_summaries"):
+            patch.setattr(f"attnflow.db.summaries.{name}", lambda *_, **__: None)
         attnflow.run(corpus[15:], db, model=tiny, name="behind", append=True)
     assert select(db, "SELECT done, summed FROM attnflow_runs") == [(40, 15)]
     behind = sections(db, "behind")

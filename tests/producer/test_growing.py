@@ -180,7 +180,7 @@ def test_a_run_that_would_outgrow_its_indices_is_refused(add, monkeypatch):
 
 def test_producers_that_overlap_leave_garbage_collection_as_they_found_it():
     usual = gc.get_threshold()
-    first, second = ingest._rare_collections(), ingest._rare_collections()
+    first, second = ingest.rare_collections(), ingest.rare_collections()
     first.__enter__()
     second.__enter__()
     assert gc.get_threshold() != usual

@@ -1,5 +1,6 @@
 """A CPU worker's job: one head of one batch, from the tensor store to the database."""
 
+import time
 from functools import partial
 
 import numpy as np
@@ -42,11 +43,13 @@ class CpuHandler(Handler):
             lease.transact(partial(jobs.recompute, fault=fault or None))
             self.dispatcher.dispatch(sweep=True)
             return f"{fault or 'its tensor is missing'}, and will be computed again"
+        began = time.monotonic()
         results = lease.halt.run(kind_of(run).on_cpu, run, batch, head, np.frombuffer(data, NUMBER))
         rows = encode_results(self.database.encoder, run.id, [results])
+        write, solving = self.writer(run, [rows]), time.monotonic() - began
         # Deleted first, since the commit may free these bytes in the budget, or end the run.
         self.dispatcher.tensors.discard(name, [head])
-        if not (ended := lease.transact(partial(jobs.complete, write=self.writer(run, [rows])))):
+        if not (ended := lease.transact(partial(jobs.complete, write=write, solving=solving))):
             return "dropped: the job was withdrawn meanwhile"
         self.note(run.id, None)
         if ended == jobs.Ended.BATCH:  # Only a finished batch frees any of the budget.

@@ -27,6 +27,7 @@ from attnflow.db.read.status import Status, read_status
 from attnflow.db.runs import RunSpec, check_not_cancelled, tensor_budget
 from attnflow.errors import DatabaseError, RunStoppedError
 from attnflow.flow.stage import warm_up_for
+from attnflow.helpers.machine import rare_collections
 from attnflow.workers.heartbeat import Heartbeat
 from attnflow.workers.kinds import kind_of
 from attnflow.workers.local.clock import BACKED_UP, Clock
@@ -66,7 +67,7 @@ class LocalRunner:
 
     def work(self, read: Reader | None = None) -> None:
         """Solve every unfinished batch, beginning while `read` still stores the corpus."""
-        with self._cleanup:
+        with rare_collections(), self._cleanup:
             try:
                 if read:
                     read(lambda: self._halt.run(self._take_turn))

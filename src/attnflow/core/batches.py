@@ -53,7 +53,7 @@ def same_length(encodings: Sequence[Encoding]) -> Iterator[slice]:
     """A slice for each group of equally long encodings, in a list ordered by length."""
     start = 0
     for _, group in groupby(map(len, encodings)):
-        stop = start + sum(1 for _ in group)
+        stop = start + len([*group])
         yield slice(start, stop)
         start = stop
 

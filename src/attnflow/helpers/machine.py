@@ -1,7 +1,10 @@
 """What this process may use of the machine."""
 
+import gc
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -11,6 +14,7 @@ _NETWORK_FILE_SYSTEMS = (
     *("lustre", "gpfs", "beegfs", "ceph", "gluster", "panfs", "weka", "gfs", "ocfs", "pvfs"),
     *("orangefs", "dvs", "fuse.", "osxfuse", "macfuse"),
 )
+_OBJECTS_BETWEEN_COLLECTIONS = 2_000_000
 
 
 def usable_cores() -> int:
@@ -34,3 +38,17 @@ def is_on_network(path: Path) -> bool:
         return False
     is_remote = "remote" in nearest.opts.split(",")
     return is_remote or nearest.fstype.lower().startswith(_NETWORK_FILE_SYSTEMS)
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Delay garbage collection, which would take a fifth of the time: a run's rows are many objects
+    with no cycles, and a full collection walks through all of torch and Numba.
+    """
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        if usual[0] != _OBJECTS_BETWEEN_COLLECTIONS:  # Else another caller set it, and restores it.
+            gc.set_threshold(*usual)

@@ -10,7 +10,7 @@ import attnflow
 from attnflow.core.batches import HeadResults
 from attnflow.db.database import Database
 from attnflow.db.queue import admission, jobs, patrol, presence
-from attnflow.db.results import write_results
+from attnflow.db.results import encode_results, write_results
 from support.cluster import Cluster
 from support.models import TEXTS
 from support.results import execute, select
@@ -48,7 +48,8 @@ class Desk:
         profiles = {"sentence": np.array(claim.batch.sentences), "bottleneck_layer": 0}
         profiles |= {"max_flow": ones, "layers": ones[:, None, None]}
         results = HeadResults(claim.head, [profiles])
-        write = partial(write_results, self.database, run_id=claim.run_id, heads=[results])
+        rows = encode_results(self.database.encoder, claim.run_id, [results])
+        write = partial(write_results, self.database, run_id=claim.run_id, parts=[rows])
         return self.do(jobs.complete, claim, write)
 
     def expire(self):

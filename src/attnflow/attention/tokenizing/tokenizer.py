@@ -330,8 +330,12 @@ def _start_id(backend: Any, generation: Generation, settings: Settings) -> int:
 
 def _spans(record: Record, pieces: Any) -> list[tuple[int, int] | None]:
     spans: list[tuple[int, int] | None] = []
-    for sequence, (start, end) in zip(pieces.sequence_ids, pieces.offsets, strict=True):
-        if sequence and record.second:
-            start, end = start + record.second, end + record.second
-        spans.append(None if sequence is None else trimmed(record.text, (start, end)))
+    text, shift = record.text, record.second
+    for sequence, span in zip(pieces.sequence_ids, pieces.offsets, strict=True):
+        if sequence and shift:
+            span = span[0] + shift, span[1] + shift
+        if sequence is None:
+            spans.append(None)
+        else:  # Most tokens begin with no space, and this check is quicker than trimming.
+            spans.append(trimmed(text, span) if text[span[0] : span[0] + 1].isspace() else span)
     return spans

@@ -46,11 +46,13 @@ class Layout(NamedTuple):
 
         `tensor` is NumPy's or torch's, and `encodings` are ordered by length.
         """
-        if tensor.shape[-1] != (size := self.size([len(each) for each in encodings])):
+        groups = [(rows, self.width(len(encodings[rows.start]))) for rows in same_length(encodings)]
+        size = self.n_layers * sum((rows.stop - rows.start) * pairs for rows, pairs in groups)
+        if tensor.shape[-1] != size:
             raise ValueError(f"These sentences have {size} numbers, not {tensor.shape[-1]}.")
         start = 0
-        for rows in same_length(encodings):
-            count, pairs = rows.stop - rows.start, self.width(len(encodings[rows.start]))
+        for rows, pairs in groups:
+            count = rows.stop - rows.start
             stop = start + count * self.n_layers * pairs
             yield rows, tensor[..., start:stop].reshape(*tensor.shape[:-1], count, -1, pairs)
             start = stop

@@ -178,9 +178,9 @@ def test_a_cancel_while_reading_holds_until_the_command_is_given_again(
         after_windows(monkeypatch, windows, lambda: attnflow.load("mine").cancel())
         with pytest.raises(attnflow.RunStoppedError, match="cancelled"):
             start()
-        assert select(None, "SELECT state, total, done FROM runs") == [
-            ("cancelled", min(7 * windows, 50), 0)
-        ]
+        ((state, total, done),) = select(None, "SELECT state, total, done FROM runs")
+        assert (state, total) == ("cancelled", min(7 * windows, 50))
+        assert done <= 7 * (windows - 1) * (launch == "run")  # Nothing begins after the cancel.
         status = start().status()
         assert (status.state, status.total) == ("done" if launch == "run" else "running", 50)
 

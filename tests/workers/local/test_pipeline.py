@@ -1,0 +1,140 @@
+"""The stages of a local run work side by side, and the run says which of them is the slowest."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from threading import Barrier
+
+import psutil
+import pytest
+
+import attnflow
+from attnflow.producer import ingest
+from attnflow.workers.kinds import flows
+from attnflow.workers.local import solvers, tasks
+from attnflow.workers.local.solver_process import SolverProcess
+from support.corpora import sentences
+from support.results import assert_same_rows, assert_summarised, count_done
+from support.servers import wait_until
+
+
+@pytest.fixture
+def in_processes(monkeypatch):
+    """Every task goes to a solver process. Gives the list of those processes."""
+    used, own, perform = [], solvers.Solvers._own_process, SolverProcess.perform
+    monkeypatch.setenv(solvers.VARIABLE, "1")
+    monkeypatch.setattr(solvers.Solvers, "_own_process", lambda s: wait_until(lambda: own(s), 120))
+    monkeypatch.setattr(SolverProcess, "perform", lambda p, *a: used.append(p) or perform(p, *a))
+    return used
+
+
+def test_results_are_stored_while_the_corpus_is_still_arriving(db, tiny, monkeypatch):
+    monkeypatch.setattr(ingest, "_WINDOW_RECORDS", 101)
+    corpus = sentences(120)
+
+    def stream():
+        yield from corpus[:110]
+        wait_until(lambda: count_done(db))
+        yield from corpus[110:]
+
+    run = attnflow.run(stream(), db, model=tiny, name="stream", heads=0)
+    assert_same_rows(run, attnflow.run(corpus, "whole.db", model=tiny, heads=0))
+
+
+def test_one_batch_of_one_head_keeps_several_solvers_busy(tiny, monkeypatch):
+    abreast, solve, met = Barrier(3), flows.on_cpu, []
+
+    def meeting(*arguments):
+        if not met:
+            met.append(abreast.wait(60))
+        return solve(*arguments)
+
+    whole = attnflow.run(sentences(30), "whole.db", model=tiny, heads="mean")
+    monkeypatch.setattr(solvers, "usable_cores", lambda: 3)
+    monkeypatch.setattr(tasks, "_TASK_EDGES", 5000)
+    monkeypatch.setattr(flows, "on_cpu", meeting)
+    run = attnflow.run(sentences(30), model=tiny, heads="mean", batch_tokens=99_999)
+    assert sorted(met) == [0, 1, 2]
+    assert_same_rows(run, whole)
+    assert_summarised(run)
+
+
+@pytest.mark.slow
+def test_solver_processes_store_what_threads_do(db, reviewer, request):
+    options = {"model": reviewer, "preset": "explain", "heads": "joint", "store": "edges"}
+    expected = attnflow.run(sentences(40), "threads.db", **options)
+    used = request.getfixturevalue("in_processes")
+    run = attnflow.run(sentences(40), db, batch_tokens=150, **options)
+    assert len(used) > 2 and all(process.has_ended() for process in used)
+    assert_same_rows(run, expected)
+    assert_summarised(run)
+
+
+@pytest.mark.slow
+def test_a_solver_process_that_dies_costs_no_sentence(tiny, in_processes, monkeypatch):
+    perform = SolverProcess.perform
+
+    def dying_once(process, *arguments):
+        if not in_processes:
+            process.kill()
+        return perform(process, *arguments)
+
+    monkeypatch.setattr(SolverProcess, "perform", dying_once)
+    status = attnflow.run(sentences(9), model=tiny).status()
+    assert (status.done, len(set(in_processes))) == (9, 2)
+
+
+@pytest.mark.slow
+def test_an_unguarded_script_starts_solvers_and_its_death_leaves_nothing_behind(tiny):
+    Path("script.py").write_text(
+        "import attnflow, itertools\n"
+        "open('started', 'a').write('once')\n"
+        "texts = (f'Sentence number {n}' for n in itertools.count())\n"
+        f"attnflow.run(texts, model={tiny!r}, name='endless')"
+    )
+    variables = os.environ | {solvers.VARIABLE: "2"}
+    script = psutil.Popen([sys.executable, "script.py"], env=variables, stderr=subprocess.DEVNULL)
+
+    def mapped(process):
+        return {region.path for region in process.memory_maps()}
+
+    def at_work():
+        return [c for c in script.children() if any("memfd:attnflow" in p for p in mapped(c))]
+
+    try:
+        children = wait_until(lambda: at_work() and script.children(), 180)
+        assert not any("/dev/shm" in p for each in (script, *children) for p in mapped(each))
+    finally:
+        script.kill()
+        script.wait()
+    wait_until(lambda: not any(c.is_running() and c.status() != "zombie" for c in children))
+    assert Path("started").read_text() == "once"
+
+
+@pytest.mark.parametrize(
+    ("stage", "function", "advice"),
+    [("model", "attend", "GPU"), ("solver", "on_cpu", "cores"), ("database", "write", "disk")],
+)
+def test_a_run_names_its_slowest_stage(tiny, monkeypatch, cli, stage, function, advice):
+    attnflow.run(sentences(1), model=tiny, heads=0)
+    usual = getattr(flows, function)
+    monkeypatch.setattr(flows, function, lambda *given: time.sleep(0.15) or usual(*given))
+    run = attnflow.run(sentences(16), model=tiny, heads=0, batch_tokens=1)
+    assert run.status().limited_by.stage == stage
+    (line,) = [each for each in cli("status", run.name).out.splitlines() if "Limited" in each]
+    assert f"Limited by the {stage}" in line and advice in line
+
+
+def test_a_slow_corpus_is_named_too(tiny, monkeypatch):
+    monkeypatch.setattr(ingest, "_WINDOW_RECORDS", 50)
+    stream = (time.sleep(0.008) or text for text in sentences(300, longest=3))
+    run = attnflow.run(stream, model=tiny, heads=0, name="slow")
+    assert run.status().limited_by.stage == "reading"
+
+
+def test_a_bad_number_of_processes_is_refused(tiny, monkeypatch):
+    monkeypatch.setenv(solvers.VARIABLE, "many")
+    with pytest.raises(attnflow.SettingsError, match="number of processes"):
+        attnflow.run(sentences(1), model=tiny)
