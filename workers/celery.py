@@ -60,6 +60,7 @@ app.conf.update(
 
 # How the main process tells its pool which queues it serves.
 _KINDS_VARIABLE = "ATTNFLOW_WORKER_KINDS"
+_EVENT_SECONDS = 0.2
 _mains: list[MainProcess] = []
 _warm_ups: dict[str, Future[None]] = {}
 _handlers: dict[str, Handler] = {}
@@ -86,6 +87,14 @@ def _handle(kind: str, worker: str, database: str, message: Message) -> str:
 
 
 class _SturdyConsumer(Consumer):
+    _flush_at = 0.0
+
+    def on_send_event_buffered(self) -> None:
+        """Send Flower its events in bundles. One by one, they are a tenth of a job's fixed cost."""
+        if (now := time.monotonic()) >= self._flush_at:
+            self._flush_at = now + _EVENT_SECONDS
+            self.hub.call_later(_EVENT_SECONDS, self._flush_events)
+
     def start(self) -> None:
         """A pool process that dies at start-up is replaced like any other. Celery would exit."""
         self.pool.did_start_ok = lambda: True

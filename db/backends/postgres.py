@@ -1,6 +1,8 @@
 """What is particular to PostgreSQL."""
 
 import re
+import selectors
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,8 +10,9 @@ from typing import Any
 import numpy as np
 import psycopg
 from psycopg.types.string import TextLoader
-from sqlalchemy import URL, Connection, Engine, create_engine, event, func, select
+from sqlalchemy import URL, Connection, Engine, create_engine, event
 from sqlalchemy.dialects.postgresql.base import PGDialect
+from sqlalchemy.exc import DisconnectionError
 
 from attnflow.db.backends import binary
 from attnflow.db.columns import Columns, Flattened, Tuples, listed
@@ -18,6 +21,7 @@ from attnflow.errors import QueryError
 _WRITER = "attnflow writer"
 _DIALECT = PGDialect()  # type: ignore[no-untyped-call]
 
+_TRUSTED_SECONDS = 1.0
 _LOCK_SPACE = 0x4174_466C  # "AtFl"
 # Without these, a connection to a host that has vanished would hang for a quarter of an hour.
 _TIMEOUTS = {
@@ -41,13 +45,13 @@ class Postgres:
         self.engine: Engine = create_engine(
             url.set(drivername="postgresql+psycopg"),
             connect_args={**timeouts, "client_encoding": "utf8", "application_name": "attnflow"},
-            pool_pre_ping=True,
             pool_size=2,
             max_overflow=-1,
             hide_parameters=True,
             isolation_level="READ COMMITTED",
         )
         event.listen(self.engine, "connect", _set_up)
+        event.listen(self.engine, "checkout", _check_if_idle)
 
     def exists(self) -> bool:
         return True
@@ -64,7 +68,8 @@ class Postgres:
 
     def begin_writing(self, connection: Connection) -> None:
         """Make an idle writer lose its locks, and name it for `evict_frozen_writers`."""
-        connection.exec_driver_sql(
+        driver: Any = connection.connection.driver_connection
+        driver.execute(
             "SELECT set_config('idle_in_transaction_session_timeout', '10s', true), "
             f"set_config('application_name', '{_WRITER}', true)"
         )
@@ -80,8 +85,9 @@ class Postgres:
         self, connection: Connection, purpose: int, *, wait: bool, shared: bool = False
     ) -> bool:
         """Take a lock that lasts until the transaction ends."""
-        take = getattr(func, f"pg_{'try_' * (not wait)}advisory_xact_lock{'_shared' * shared}")
-        return connection.scalar(select(take(_LOCK_SPACE, purpose))) is not False
+        take = f"pg_{'try_' * (not wait)}advisory_xact_lock{'_shared' * shared}"
+        statement = f"SELECT {take}({_LOCK_SPACE}, {purpose})"
+        return connection.exec_driver_sql(statement).scalar() is not False
 
     def evict_frozen_writers(self, connection: Connection) -> None:
         """End writers that froze in mid-statement, where PostgreSQL has no timeout."""
@@ -186,6 +192,24 @@ def _copy(connection: Connection, table: str, names: Sequence[str]) -> Any:
 
 def _types(columns: Columns) -> list[str]:
     return [column.type.compile(_DIALECT).lower() for column in columns]
+
+
+def _check_if_idle(connection: Any, record: Any, proxy: Any) -> None:
+    """Have the pool replace a connection that the server has closed. SQLAlchemy's `pool_pre_ping`
+    would add a round trip to every transaction of a busy worker.
+    """
+    used, record.info["used"] = record.info.get("used"), time.monotonic()
+    if used is None:
+        return
+    with selectors.PollSelector() as selector:  # An idle connection gets only news of its end.
+        selector.register(connection.fileno(), selectors.EVENT_READ)
+        doubtful = selector.select(0) or time.monotonic() - used > _TRUSTED_SECONDS
+    try:
+        if doubtful:
+            connection.execute("SELECT 1")
+            connection.rollback()
+    except psycopg.Error as error:
+        raise DisconnectionError from error
 
 
 def _set_up(connection: Any, record: Any) -> None:

@@ -3,7 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, distinct, exists, func, select, update
+from sqlalchemy import (
+    Connection,
+    Row,
+    bindparam,
+    distinct,
+    exists,
+    false,
+    func,
+    select,
+    true,
+    update,
+)
 
 from attnflow.db.queue import batches as batching
 from attnflow.db.queue import presence
@@ -11,11 +22,26 @@ from attnflow.db.queue.jobs import IS_GPU_JOB, WAITING, add_jobs
 from attnflow.db.runs import RunSpec, active_runs, tensor_budget
 from attnflow.db.schema.tables import batches, jobs, runs
 
+# Built once, because building a statement takes longer than running it.
+_ADMITTED = batches.c.admitted == true()
+_IN_FLIGHT = select(func.sum(batches.c.tensor_bytes)).where(_ADMITTED)
+_COUNT_WAITING = select(
+    func.count().filter(IS_GPU_JOB), func.count(distinct(jobs.c.batch_id)).filter(~IS_GPU_JOB)
+).where(WAITING)
+_NEXT = (
+    select(batches)
+    .where(batches.c.admitted == false(), batches.c.run_id == bindparam("run"))
+    .order_by(batches.c.id)
+    .limit(1)
+    .with_for_update(skip_locked=True)
+)
+_ADMIT = update(batches).where(batches.c.id == bindparam("batch")).values(admitted=True)
+_SET_TURN = update(runs).where(runs.c.id == bindparam("run"))
+
 
 def bytes_in_flight(connection: Connection) -> int:
     """The total size of the admitted batches' tensors."""
-    admitted = select(func.sum(batches.c.tensor_bytes)).where(_admitted(True))
-    return int(connection.scalar(admitted) or 0)
+    return int(connection.scalar(_IN_FLIGHT) or 0)
 
 
 def admit(connection: Connection) -> None:
@@ -25,10 +51,7 @@ def admit(connection: Connection) -> None:
     long queue would delay any run that is submitted later.
     """
     live = presence.read_live_workers(connection)
-    waiting = select(
-        func.count().filter(IS_GPU_JOB), func.count(distinct(jobs.c.batch_id)).filter(~IS_GPU_JOB)
-    )
-    for_gpu, for_cpu = connection.execute(waiting.where(WAITING)).one()
+    for_gpu, for_cpu = connection.execute(_COUNT_WAITING).one()
     places = 2 * max(live.slots("gpu"), 1) - for_gpu
     if places <= 0:
         return
@@ -53,11 +76,9 @@ def admit(connection: Connection) -> None:
             continue
         else:
             spent, places, turn = spent + batch.tensor_bytes, places - 1, turn + 1
-            connection.execute(
-                update(batches).where(batches.c.id == batch.id).values(admitted=True)
-            )
+            connection.execute(_ADMIT, {"batch": batch.id})
             add_jobs(connection, batch.id, run.parts)
-            connection.execute(update(runs).where(runs.c.id == run.id).values(turn=turn))
+            connection.execute(_SET_TURN, {"run": run.id, "turn": turn})
         line.append(run)
 
 
@@ -80,18 +101,11 @@ def admitted_batches(
     connection: Connection, run_id: int, *conditions: Any, wait: bool
 ) -> Sequence[Row[Any]]:
     """Lock a run's admitted batches. Unless `wait`, skip those that are locked already."""
-    statement = select(batches).where(_admitted(True), batches.c.run_id == run_id, *conditions)
+    statement = select(batches).where(_ADMITTED, batches.c.run_id == run_id, *conditions)
     return connection.execute(
         statement.order_by(batches.c.id).with_for_update(skip_locked=not wait)
     ).all()
 
 
-def _admitted(value: bool) -> Any:
-    return batches.c.admitted == value
-
-
 def _next_batch(connection: Connection, run_id: int) -> Row[Any] | None:
-    statement = select(batches).where(_admitted(False), batches.c.run_id == run_id)
-    return connection.execute(
-        statement.order_by(batches.c.id).limit(1).with_for_update(skip_locked=True)
-    ).first()
+    return connection.execute(_NEXT, {"run": run_id}).first()

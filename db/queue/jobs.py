@@ -43,6 +43,12 @@ _RECORD_PROGRESS = (
     .where(batches.c.id == bindparam("batch"), exists().where(jobs.c.batch_id == batches.c.id))
     .values(moved_at=Now())
 )
+_ADD, _NAME_TENSORS = insert(jobs), update(jobs).where(_THIS)
+_START = (
+    update(jobs)
+    .where(jobs.c.batch_id == bindparam("batch"))
+    .values(send_at=0, sends=0, tensors=bindparam("name"))
+)
 _PILES = select(
     exists().where(WAITING, ~IS_GPU_JOB),
     exists().where(IS_GPU_JOB),
@@ -73,7 +79,7 @@ def add_jobs(connection: Connection, batch_id: int, heads: tuple[int, ...] = ())
         {**fresh, "head": None, "send_at": 0},
         *({**fresh, "head": head, "send_at": None} for head in heads),
     ]
-    connection.execute(insert(jobs), rows)
+    connection.execute(_ADD, rows)
 
 
 def run_of_waiting_job(connection: Connection, job_id: int) -> RunSpec | None:
@@ -96,7 +102,7 @@ def claim(
     if job.head is None:
         # The random part tells apart copies of a database, which share its UUID and its tokens.
         tensors = f"{job.id}.{job.token}.{secrets.token_hex(4)}"
-        connection.execute(update(jobs).where(jobs.c.id == job_id).values(tensors=tensors))
+        connection.execute(_NAME_TENSORS, {"job": job_id, "tensors": tensors})
         suspect |= job.suspect
     same = last and last.tensors == tensors and last.batch
     batch = same or batching.read_batch(connection, job.batch_id)
@@ -131,10 +137,9 @@ def complete_model_job(
     if again:
         batching.withdraw(connection, batch)
     write(connection)
-    start = (
-        update(jobs).filter_by(batch_id=batch.id).values(tensors=held.tensors, send_at=0, sends=0)
-    )
-    if not (again or connection.execute(start).rowcount):
+    if not (
+        again or connection.execute(_START, {"batch": batch.id, "name": held.tensors}).rowcount
+    ):
         batching.finish(connection, batch, Stage.MODEL)
     return True
 

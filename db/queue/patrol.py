@@ -6,13 +6,28 @@ The caller holds the dispatch lock. Rows that a worker has locked are skipped, n
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, select, update
+from sqlalchemy import Connection, bindparam, select, update
 
 from attnflow.core import timers
 from attnflow.db.columns import Now
 from attnflow.db.queue.batches import lock_batch
 from attnflow.db.queue.jobs import WAITING, count_failure
 from attnflow.db.schema.tables import batches, cluster, jobs, runs
+
+_DESCRIBED = (
+    select(jobs.c.id, runs.c.name, batches.c.id, jobs.c.head, batches.c.n_sentences)
+    .select_from(jobs.join(batches).join(runs))
+    .where(WAITING)
+    .order_by(jobs.c.id)
+    .with_for_update(of=jobs, skip_locked=True)
+)
+_NEW = _DESCRIBED.where(jobs.c.sends == 0)
+_LOST_OR_NEW = _DESCRIBED.where((jobs.c.sends == 0) | jobs.c.id.in_(bindparam("lost")))
+_MARK_SENT = (
+    update(jobs)
+    .where(jobs.c.id.in_(bindparam("sent")))
+    .values(sends=jobs.c.sends + 1, send_at=Now() + timers.GRACE)
+)
 
 
 class Message(NamedTuple):
@@ -70,15 +85,9 @@ def overdue_jobs(connection: Connection) -> set[int]:
 
 def take_messages(connection: Connection, lost: Collection[int] = ()) -> list[Message]:
     """The messages of new jobs, and of the `lost` ones. The caller sends them after committing."""
-    due = (jobs.c.sends == 0) | jobs.c.id.in_(lost) if lost else jobs.c.sends == 0
-    described = select(jobs.c.id, runs.c.name, batches.c.id, jobs.c.head, batches.c.n_sentences)
-    described = described.select_from(jobs.join(batches).join(runs)).where(WAITING, due)
-    rows = connection.execute(
-        described.order_by(jobs.c.id).with_for_update(of=jobs, skip_locked=True)
-    )
+    rows = connection.execute(_LOST_OR_NEW, {"lost": [*lost]}) if lost else connection.execute(_NEW)
     if messages := [Message(*row) for row in rows]:
-        sent = update(jobs).where(jobs.c.id.in_([message.job for message in messages]))
-        connection.execute(sent.values(sends=jobs.c.sends + 1, send_at=Now() + timers.GRACE))
+        connection.execute(_MARK_SENT, {"sent": [message.job for message in messages]})
     return messages
 
 

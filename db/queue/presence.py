@@ -14,6 +14,15 @@ from attnflow.version import MATHS_VERSION, VERSION, knows_maths
 KINDS = ("gpu", "cpu")
 EVERY_RUN = 0
 
+_ALIVE = workers.c.seen_at > Now() - timers.LEASE
+_LIVE = select(workers).where(_ALIVE).order_by(workers.c.name)
+_LIVE_NOTES = (
+    select(notes, (Now() - notes.c.noted_at).label("age"))
+    .join(workers, (workers.c.name == notes.c.worker) & (workers.c.kind == notes.c.kind))
+    .where(_ALIVE)
+    .order_by(notes.c.worker)
+)
+
 
 class LiveWorkers(NamedTuple):
     """The live workers, and their notes."""
@@ -58,15 +67,7 @@ def workers_needed(run: Row[Any]) -> Sequence[str]:
 
 
 def read_live_workers(connection: Connection) -> LiveWorkers:
-    alive = workers.c.seen_at > Now() - timers.LEASE
-    author = (workers.c.name == notes.c.worker) & (workers.c.kind == notes.c.kind)
-    noted = (
-        select(notes, (Now() - notes.c.noted_at).label("age")).join(workers, author).where(alive)
-    )
-    return LiveWorkers(
-        connection.execute(select(workers).where(alive).order_by(workers.c.name)).all(),
-        connection.execute(noted.order_by(notes.c.worker)).all(),
-    )
+    return LiveWorkers(connection.execute(_LIVE).all(), connection.execute(_LIVE_NOTES).all())
 
 
 def announce(connection: Connection, name: str, kind: str, slots: int, **details: Any) -> None:

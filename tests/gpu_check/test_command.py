@@ -38,6 +38,7 @@ def test_every_check_passes_on_a_cpu_with_five_libraries_and_no_network():
     card, *findings, total = done.stdout.splitlines()
     assert card.startswith("cpu: ") and total.startswith("0 failed")
     checks = {"agreement", "gradients", "experiments", "answers", "precision", "memory", "speed"}
+    assert findings.pop().split()[:3] == ["ok", "run", "skipped:"]
     assert {tuple(line.split()[:2]) for line in findings} == {("ok", name) for name in checks}
 
 
@@ -68,3 +69,11 @@ def test_what_is_not_there_is_refused(monkeypatch, capsys, given, message):
     with pytest.raises(SystemExit, match="2"):
         command.main()
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_whole_run_is_timed_beside_the_bare_forward_pass(monkeypatch, capsys, caplog):
+    caplog.set_level("INFO", "attnflow")  # Which restores the level afterwards.
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--device", "cpu", "run"])
+    assert command.main() == 0
+    assert "stored" in (said := capsys.readouterr().out) and "of the bare forward pass" in said

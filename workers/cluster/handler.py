@@ -15,7 +15,7 @@ from attnflow.db.runs import RunSpec
 from attnflow.version import knows_maths
 from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.dispatcher import Dispatcher
-from attnflow.workers.cluster.lease import Lease
+from attnflow.workers.cluster.lease import Lease, Leases
 from attnflow.workers.kinds import kind_of
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Handler(ABC):
 
     def __init__(self, name: str, database: Database, broker: Broker) -> None:
         self.name, self.database, self.broker = name, database, broker
-        self.dispatcher = Dispatcher(database, broker)
+        self.dispatcher, self._leases = Dispatcher(database, broker), Leases(database)
         self._clear: set[int] = set()  # The runs known to have no note from this worker.
         self._last_claim: jobs.Claim | None = None
         self._last_run: RunSpec | None = None
@@ -68,7 +68,7 @@ class Handler(ABC):
             return self._decline(message)
         self._last_claim, self._last_run = claim, run
         try:
-            return self.work(run, Lease(self.database, claim))
+            return self.work(run, self._leases.begin(claim))
         except Halted:
             return "dropped: the job was withdrawn meanwhile"
 

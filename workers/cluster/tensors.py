@@ -36,12 +36,16 @@ class Tensors:
         self._failed_at: dict[Store, float] = {}
 
     def put(self, name: str, heads: Sequence[int], tensors: Floats) -> None:
+        space: dict[Store, tuple[int, int]] = {}  # The bytes in use, and the limit.
         for head, tensor in zip(heads, tensors.astype(NUMBER, copy=False), strict=True):
             errors: list[BrokerError] = []
             for store in self._in_turn(key := f"{name}:{head}"):
                 with self._trying(store, errors):
-                    _check_room(store, tensor.nbytes)
+                    used, limit = space.get(store) or store.space()
+                    _check_room(store, tensor.nbytes, used, limit)
                     store.put(key, tensor.data.cast("B"))
+                    if used + tensors.nbytes < limit / 2 or not limit:  # No need to ask again.
+                        space[store] = used, limit
                     break
             else:
                 self._raise_any(errors)
@@ -142,9 +146,8 @@ def _is_orphan(key: str, needed: set[tuple[str, int | None]]) -> bool:
     return needed.isdisjoint({(parts["name"], None), (parts["name"], int(parts["head"]))})
 
 
-def _check_room(store: Store, size: int) -> None:
+def _check_room(store: Store, size: int, used: int, limit: int) -> None:
     """Keep a store from filling up: a full Redis refuses the very messages that would empty it."""
-    used, limit = store.space()
     if limit and used + 1.25 * size > 0.9 * limit:
         bound = "its maxmemory" if isinstance(store, RedisStore) else "its free space"
         raise BrokerError(

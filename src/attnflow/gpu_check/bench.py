@@ -33,13 +33,13 @@ class Finding(NamedTuple):
 
 class Bench:
     def __init__(self, device: str, folder: Path) -> None:
-        self.device, self._folder = choose_device(device), folder
+        self.device, self.folder = choose_device(device), folder
         self.description = describe(self.device)
         self._pins: dict[str, Pin] = {}
 
     def pin(self, name: str) -> Pin:
         if name not in self._pins:
-            self._pins[name] = save_random_model((SMALL | FULL_SIZE)[name], self._folder / name)
+            self._pins[name] = save_random_model((SMALL | FULL_SIZE)[name], self.folder / name)
         return self._pins[name]
 
     def load(self, name: str, dtype: str = "float32", device: str | None = None) -> Checkpoint:

@@ -24,6 +24,7 @@ from attnflow.core.text.records import Encoding
 from attnflow.errors import SentenceError
 from attnflow.flow.stage import score_step, solve_sentence
 from attnflow.gpu_check.bench import FULL_SIZE, SMALL, Bench, Finding
+from attnflow.gpu_check.whole_run import run
 from attnflow.helpers.sizes import format_size
 
 # They go in one pass, so most are padded.
@@ -105,7 +106,10 @@ def precision(bench: Bench) -> Iterator[Finding]:
 
 
 def memory(bench: Bench) -> Iterator[Finding]:
-    """A batch that does not fit must say so, free what it took, and leave the model working."""
+    """A batch that does not fit must say so, free what it took, and leave the model working. One
+    that fits in smaller passes must give the usual numbers.
+    """
+    yield _in_smaller_passes(bench)
     checkpoint, too_many = bench.load("llama"), random_sentences([1024] * 32)
     for settings in (Settings(), Settings(weights="signed", predictor="last")):
         model, said = checkpoint.for_weights(settings), "the batch fitted"
@@ -122,6 +126,14 @@ def memory(bench: Bench) -> Iterator[Finding]:
             f"{said}; {kept:,} bytes stayed taken; the next batch was off by {error_after:.1e}",
             "out of memory" in said and kept <= 0 and error_after <= _ALLOWED["float32"],
         )
+
+
+def _in_smaller_passes(bench: Bench) -> Finding:
+    model, sentences = bench.load("llama").attention, random_sentences([256] * 64)
+    expected = bench.load("llama").attention.attend(sentences, [0], model.info.layout)
+    with conditions.scarce_memory(bench.device, 96 << 20):
+        error = _difference([model.attend(sentences, [0], model.info.layout)], [expected])
+    return Finding("in little memory", f"off by {error:.1e}", error <= _ALLOWED["float32"])
 
 
 def speed(bench: Bench) -> Iterator[Finding]:
@@ -191,5 +203,5 @@ def _compare(
 
 CHECKS: dict[str, Callable[[Bench], Iterator[Finding]]] = {
     check.__name__: check
-    for check in (agreement, gradients, experiments, answers, precision, memory, speed)
+    for check in (agreement, gradients, experiments, answers, precision, memory, speed, run)
 }

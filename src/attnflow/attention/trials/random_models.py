@@ -41,9 +41,11 @@ def save_random_model(shape: Shape, folder: Path) -> Pin:
         config = transformers.AutoConfig.for_model(shape.model_type, **sizes, **shape.more)
         kind = getattr(transformers, f"AutoModelFor{shape.task}")
         kind.from_config(config).save_pretrained(folder)
-        words = tokenizers.models.WordLevel({str(n): n for n in range(_WORDS)}, "0")
+        vocabulary = {str(n): n for n in range(_WORDS)}
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "0"))
+        words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
         backend: Any = transformers.PreTrainedTokenizerFast
-        backend(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(folder)
+        backend(tokenizer_object=words).save_pretrained(folder)
     return pin(str(folder), None)
 
 
