@@ -1,4 +1,4 @@
-"""An answer's tokens explained at once, beside a loop that explains each afresh; and the memory."""
+"""Answers: explained at once beside a loop over their tokens, the memory, and generating them."""
 
 import sys
 from collections.abc import Callable
@@ -11,6 +11,8 @@ import transformers
 
 import attnflow
 from attnflow.attention.checkpoints.hub import pin
+from attnflow.attention.sources import open_model
+from attnflow.core.text.records import Record
 from benchmarks.common import long_texts, race, report
 from benchmarks.processes import python
 
@@ -22,6 +24,7 @@ _WAYS: dict[str, dict[str, Any]] = {
     "abnar, rollout alone": {"preset": "abnar", "scores": "rollout"},
 }
 _WHOLE, _ANSWERS = 200, (8, 32, 128)
+_N_PROMPTS, _GENERATED = 24, 16
 
 
 def main(lines: list[str]) -> None:
@@ -48,6 +51,33 @@ def main(lines: list[str]) -> None:
     ]
     rows = [[n, peak, peak / peaks[0]] for n, peak in zip(_ANSWERS, peaks, strict=True)]
     report(f"Explaining the end of {_WHOLE} tokens", ["answer tokens", "peak MiB", "ratio"], rows)
+    _time_generation(lines)
+
+
+def _time_generation(lines: list[str]) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(_MODEL, padding_side="left")
+    network: Any = transformers.AutoModelForCausalLM.from_pretrained(_MODEL, dtype="float32")
+    texts = [line for line in lines if 5 <= len(line.split()) <= 20][:_N_PROMPTS]
+    chats = [[{"role": "user", "content": text}] for text in texts]
+    inputs: Any = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    options = {"chat": True, "generate": _GENERATED}
+    with open_model(_MODEL, None, "cpu", options) as (reader, model):
+        prompts = [each.encoding for each in reader.tokenize([Record(text) for text in texts])]
+        generate = partial(model.generate, settings=reader.settings)
+        ways: dict[str, Callable[[], object]] = {
+            "transformers, in one batch": partial(
+                network.generate, **inputs, max_new_tokens=_GENERATED, do_sample=False
+            ),
+            "attnflow, together": partial(generate, prompts),
+            "attnflow, one at a time": lambda: [generate([prompt])[0] for prompt in prompts],
+        }
+        assert ways["attnflow, together"]() == ways["attnflow, one at a time"]()
+        seconds = race(ways, rounds=2)
+    rows = [[name, each, each / next(iter(seconds.values()))] for name, each in seconds.items()]
+    title = f"Generating {len(texts)} answers of up to {_GENERATED} tokens"
+    report(title, ["how", "seconds", "ratio"], rows)
 
 
 def _at_once(prompt: str, steps: list[str], options: dict[str, Any]) -> Any:

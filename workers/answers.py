@@ -24,8 +24,9 @@ class Generated(NamedTuple):
 
 def generate(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
     """Answer the batch's unanswered prompts. The batch then goes through the model again."""
-    answers = {n: model.generate(prompt, run.settings) for n, prompt in batch.unanswered.items()}
-    return ModelOutput(Generated(batch.id, answers), again=True)
+    answers = model.generate([*batch.unanswered.values()], run.settings)
+    by_sentence = dict(zip(batch.unanswered, answers, strict=True))
+    return ModelOutput(Generated(batch.id, by_sentence), again=True)
 
 
 def rows_from_model(run: RunSpec, sentence: int, found: "Explanation") -> Iterator[dict[str, Any]]:

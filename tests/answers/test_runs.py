@@ -76,9 +76,9 @@ def test_an_answer_is_written_once_whatever_fails_after_it(writer, db, monkeypat
     reference = attnflow.run(TEXTS, "reference.db", **options)
     written, write = [], GradientModel.generate
 
-    def counted(model, prompt, most):
-        written.append(1)
-        return write(model, prompt, most)
+    def counted(model, prompts, settings):
+        written.extend(prompts)
+        return write(model, prompts, settings)
 
     def fail(*_):
         raise MemoryError
@@ -96,10 +96,10 @@ def test_an_answer_is_written_once_whatever_fails_after_it(writer, db, monkeypat
 def test_a_prompt_that_cannot_be_answered_fails_alone(writer, monkeypatch):
     write = GradientModel.generate
 
-    def picky(model, prompt, most):
-        if len(prompt) == 1:
+    def picky(model, prompts, settings):
+        if 1 in map(len, prompts):
             raise MemoryError
-        return write(model, prompt, most)
+        return write(model, prompts, settings)
 
     monkeypatch.setattr(GradientModel, "generate", picky)
     stored = attnflow.run(TEXTS, model=writer, generate=2, heads=0).to_pandas("sentences")

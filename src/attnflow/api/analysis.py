@@ -182,7 +182,7 @@ def analyze_tokens(
     with _giving_reasons():
         if pieces.error:
             raise SentenceError(pieces.error)
-        pieces = model.with_answer(pieces, settings)
+        (pieces,) = model.with_answers([pieces], settings)
         tensors, (explanation,) = model.edge_weights(
             spec, [pieces.encoding], [pieces.objective], score_step
         )

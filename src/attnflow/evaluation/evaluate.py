@@ -1,8 +1,10 @@
 """`attnflow.evaluate`: rank a corpus's tokens by each attribution method, and test the rankings."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from attnflow.attention.sources import open_model
 from attnflow.core.failures import sentence_fault
 from attnflow.core.options.settings import PREDICTION_OPTIONS, Settings
-from attnflow.core.text.records import Record
+from attnflow.core.text.records import Record, Tokenized
 from attnflow.errors import CorpusError, DeviceError, ModelError, SentenceError, SettingsError
 from attnflow.evaluation.gold import gold_words, reciprocal_rank
 from attnflow.evaluation.masking import measure
@@ -24,8 +26,11 @@ from attnflow.producer.options import Reading
 
 if TYPE_CHECKING:
     from attnflow.attention.explaining.model import GradientModel
+    from attnflow.attention.tokenizing.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+_ANSWERED_AT_ONCE = 32
 
 
 def evaluate(
@@ -69,10 +74,10 @@ def evaluate(
             reading.check_classes(reader)
             explaining, settings = cast("GradientModel", network), reader.settings
             names = [name for name in names if _suits(name, explaining, settings, methods is None)]
-            for index, record in enumerate(sentences.records()):
-                (pieces,) = reader.tokenize([record])
+            prepared = _prepare(sentences.records(), reader, explaining)
+            for index, (record, pieces) in enumerate(prepared):
                 try:
-                    case = Case(network.with_answer(pieces, settings), settings, explaining)
+                    case = Case(network.with_answers([pieces], settings)[0], settings, explaining)
                     _check(case)
                     rows[index] = _measures(case, record, names)
                     sizes.append(len(case.ordinary))
@@ -91,6 +96,19 @@ def evaluate(
     measures = {name: np.array([row[name] for row in rows.values()]) for name in names}
     passes = {name: np.mean([*map(RANKINGS[name].passes, sizes)], 0) for name in names}
     return Evaluation(measures, list(rows), failures, passes)
+
+
+def _prepare(
+    records: Iterator[Record], reader: "Tokenizer", model: "GradientModel"
+) -> Iterator[tuple[Record, Tokenized]]:
+    """Tokenize the records, and under `--generate` answer several at once. If that fails, they are
+    left unanswered, so that each can be tried alone.
+    """
+    while window := list(islice(records, _ANSWERED_AT_ONCE)):
+        prompts = reader.tokenize(window)
+        with suppress(SentenceError):
+            prompts = model.with_answers(prompts, reader.settings)
+        yield from zip(window, prompts, strict=True)
 
 
 def _check(case: Case) -> None:

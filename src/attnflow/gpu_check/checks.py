@@ -85,7 +85,7 @@ def answers(bench: Bench) -> Iterator[Finding]:
     settings, results = replace(settings, scores=("relevance", "relevance-flow")), []
     for checkpoint in (bench.load("llama"), bench.load("llama", device="cpu")):
         model = checkpoint.for_weights(settings)
-        answer = model.generate(_SENTENCES[1], Settings(generate=4))
+        answer = model.generate(_SENTENCES, Settings(generate=4))[1]
         tokens, objective = append_answer(_SENTENCES[1], Objective(), answer)
         _, (found,) = model.edge_weights(
             model.info.network(settings), [tokens], [objective], score_step

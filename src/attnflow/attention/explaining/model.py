@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ from attnflow.attention.checkpoints.task import EXTRACTIVE_QA, TAGGER, require_t
 from attnflow.attention.devices import full_precision
 from attnflow.attention.explaining.backward import Backward, Trace
 from attnflow.attention.explaining.centring import CentredHead
+from attnflow.attention.explaining.decoding import Decoding
 from attnflow.attention.explaining.embeddings import Embeddings
-from attnflow.attention.explaining.generation import as_answer, write_greedily
+from attnflow.attention.explaining.generation import GreedyWriter, as_answer
 from attnflow.attention.explaining.linear import Linearised
 from attnflow.attention.explaining.pass_inputs import PassInputs
 from attnflow.attention.explaining.scorer import PredictionScorer
@@ -99,19 +100,20 @@ class GradientModel(Model):
         objectives = objectives or [Objective()] * len(encodings)
         return self.run_or_diagnose(lambda: self._weigh(spec, encodings, objectives, score_step))
 
-    def generate(self, prompt: Encoding, settings: Settings) -> Answer:
+    def generate(self, prompts: Sequence[Encoding], settings: Settings) -> list[Answer]:
         most = settings.generate or 0
         stops = self._stops if settings.stop_tokens is None else settings.stop_tokens
 
         @torch.inference_mode()
-        def work() -> list[int]:
+        def work() -> list[list[int]]:
             with self._only_logits(lambda states: states[:, -1:]):
                 # One extra token distinguishes a truncated answer from one that just fits.
-                return write_greedily(*self._generation_inputs(prompt), most + 1, stops)
+                return self._writer.write(prompts, most + 1, stops)
 
-        ids = self.run_or_diagnose(work)
-        answer = as_answer(ids[:most], self._token_texts, stops)
-        return answer._replace(truncated=ids[-1] not in stops)
+        return [
+            as_answer(ids[:most], self._token_texts, stops)._replace(truncated=ids[-1] not in stops)
+            for ids in self.run_or_diagnose(work)
+        ]
 
     def scorer_for(
         self, encoding: Encoding, objective: Objective, settings: Settings
@@ -162,9 +164,15 @@ class GradientModel(Model):
             for queries, keys in set(self.layer_spans(rows))
         )
 
-    def _generation_inputs(self, prompt: Encoding) -> tuple[Callable[..., Any], Tensor]:
-        """The forward function and the first ids, for `write_greedily`."""
-        return self.network, self._inputs([prompt])["input_ids"]
+    @cached_property
+    def _writer(self) -> GreedyWriter:
+        probe = self._probe_tokens(4) if self.dtype == torch.float32 else None
+        return GreedyWriter(self._start_decoding, probe, self.info.rope_switch)
+
+    def _start_decoding(self, prompts: Sequence[Encoding]) -> Decoding:
+        backwards = self._inputs([prompt[::-1] for prompt in prompts])  # To pad on the left.
+        ids, mask = (backwards[name].flip(1) for name in ("input_ids", "attention_mask"))
+        return Decoding(self.network, ids, None if mask.all() else mask)
 
     @contextmanager
     def _only_logits(self, choose: Callable[[Tensor], Tensor]) -> Iterator[list[bool]]:

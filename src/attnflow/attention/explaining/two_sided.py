@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from attnflow.attention.checkpoints.model_info import ModelInfo
 from attnflow.attention.explaining.backward import Trace
+from attnflow.attention.explaining.decoding import Decoding, TwoSidedDecoding
 from attnflow.attention.explaining.model import GradientModel
 from attnflow.attention.explaining.pass_inputs import PassInputs
 from attnflow.core.network.sides import Sides
@@ -61,10 +61,12 @@ class TwoSidedModel(GradientModel):
         sides = Sides.of(self.info.n_layers, self.info.encoder_layers or 0)
         return [(positions[queries], positions[keys]) for queries, keys in zip(*sides, strict=True)]
 
-    def _generation_inputs(self, prompt: Encoding) -> tuple[Callable[..., Any], Tensor]:
-        source, opening = self._ids([prompt])
-        run = partial(self.network, encoder_outputs=self._stack(source, return_dict=True))
-        return lambda ids, **more: run(decoder_input_ids=ids, **more), opening
+    def _start_decoding(self, prompts: Sequence[Encoding]) -> Decoding:
+        source = self._inputs([prompt[~prompt["decoded"]] for prompt in prompts])
+        opening = self._inputs([prompt[prompt["decoded"]] for prompt in prompts])["input_ids"]
+        mask = None if source["attention_mask"].all() else source["attention_mask"]
+        encoded = self._stack(source["input_ids"], attention_mask=mask, return_dict=True)
+        return TwoSidedDecoding(self.network, opening, mask, encoded)
 
     @torch.inference_mode()
     def _run(self, encodings: Sequence[Encoding]) -> Sequence[Tensor]:

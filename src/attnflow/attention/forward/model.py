@@ -77,14 +77,18 @@ class Model:
         """A run's edge weights, here plain attention. Layout and errors are as in `attend`."""
         return self.attend(encodings, spec.tensor_heads, spec.layout), [None] * len(encodings)
 
-    def with_answer(self, prompt: Tokenized, settings: Settings) -> Tokenized:
-        """Under `--generate`, add the model's own answer to a prompt that has none yet."""
-        if settings.generate and not (prompt.answer or prompt.error):
-            return answered(prompt, self.generate(prompt.encoding, settings))
-        return prompt
+    def with_answers(self, prompts: Sequence[Tokenized], settings: Settings) -> list[Tokenized]:
+        """Under `--generate`, add the model's own answer to each prompt that has none yet."""
+        found = list(prompts)
+        waiting = [n for n, prompt in enumerate(prompts) if not (prompt.answer or prompt.error)]
+        if settings.generate and waiting:
+            answers = self.generate([prompts[n].encoding for n in waiting], settings)
+            for n, answer in zip(waiting, answers, strict=True):
+                found[n] = answered(prompts[n], answer)
+        return found
 
-    def generate(self, prompt: Encoding, settings: Settings) -> Answer:
-        """The model's own answer, under `--generate`. It raises as `attend` does."""
+    def generate(self, prompts: Sequence[Encoding], settings: Settings) -> list[Answer]:
+        """The model's own answers, under `--generate`. It raises as `attend` does."""
         raise NotImplementedError
 
     def speed_up(self) -> None:
