@@ -33,9 +33,15 @@ class Limits(NamedTuple):
         on_device //= run.settings.weighting.memory
 
         def effort(n_tokens: int) -> float:
-            return run.settings.count_solves(n_tokens) * run.n_layers * n_tokens**2 / _JOB_EDGES
+            part = run.settings.count_solves(n_tokens) * run.n_layers * n_tokens**2 / _JOB_EDGES
+            if run.parts and run.network.weighs_steps:  # The steps' weights count in the budget.
+                lengths = range(n_tokens - run.settings.count_steps(n_tokens), n_tokens + 1)
+                return max(part, 4 * run.network.n_bytes(lengths) / tensor_budget)
+            return part
 
         in_budget = tensor_budget // 4 // run.network.tensor_bytes([np.zeros(1, TOKEN)])
+        if run.parts and run.settings.generate:  # Generated together, but each has its own pass.
+            return cls(batch_tokens, in_budget, effort)
         return cls(batch_tokens, min(on_device, in_budget), effort)
 
 

@@ -21,7 +21,7 @@ from attnflow.db.results import write_explained, write_results
 from attnflow.db.runs import RunSpec
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.measures import strongest_edges
-from attnflow.flow.stage import score_step, solve
+from attnflow.flow.stage import solve
 from attnflow.workers import answers
 
 if TYPE_CHECKING:
@@ -51,12 +51,12 @@ def write(database: Database, run: RunSpec, connection: Any, results: Any) -> No
 def attend(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
     """Run the model, and return one flat tensor for each of the run's heads.
 
-    A joint network counts as one head, whose tensor holds all real heads. With gradients, each step
-    of an answer has its own weights. These are too many to send, so they are scored here.
+    A joint network counts as one head, whose tensor holds all real heads.
     """
-    tensors, explanations = model.edge_weights(
-        run.network, batch.encodings, batch.objectives, score_step
-    )
+    if run.network.weighs_steps:
+        tensors, explanations = answers.weigh_with_steps(model, run.network, batch)
+    else:
+        tensors, explanations = model.edge_weights(run.network, batch.encodings, batch.objectives)
     found = Explained()
     for sentence, each in zip(batch.sentences, explanations, strict=True):
         if each and np.isfinite(each.prediction.explained_score):
@@ -70,6 +70,8 @@ def attend(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
 def on_cpu(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults:
     """Solve one head for all of a batch's sentences, and return the rows to store."""
     results = HeadResults(head)
+    if run.network.weighs_steps:
+        tensor = answers.solve_steps(run, batch, tensor, results)
     for block in run.network.blocks(tensor, batch.encodings, head):
         sentences, objectives = batch.sentences[block.sentences], batch.objectives[block.sentences]
         flows, scores, failures, steps = solve(run.network, block)

@@ -52,18 +52,25 @@ def solve(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> Solved
 
 
 def solve_sentence(
-    spec: NetworkSpec, tensors: Floats, encoding: Encoding, *, with_flows: bool = True
+    spec: NetworkSpec,
+    tensors: Floats,
+    encoding: Encoding,
+    head: int | None = None,
+    *,
+    with_flows: bool = True,
 ) -> Solved:
-    """All the heads of one sentence. Raises the first head's failure, if any fails."""
-    (block,) = spec.blocks(tensors, [encoding])
+    """One `head` of one sentence, or all its heads. Raises the first failure, if any head fails."""
+    (block,) = spec.blocks(tensors, [encoding], head)
     solved = solve(spec, block, with_flows=with_flows)
     for failure in solved.failures.values():
         raise failure
     return solved
 
 
-def score_step(spec: NetworkSpec, tensors: Floats, encoding: Encoding) -> dict[str, Floats]:
+def score_step(
+    spec: NetworkSpec, tensors: Floats, encoding: Encoding, head: int | None = None
+) -> dict[str, Floats]:
     """By method, (head, token): the scores of one step of an answer."""
     needed = any(SCORES[name].needs_closest_flow for name in spec.settings.scores)
-    scores = solve_sentence(spec, tensors, encoding, with_flows=needed).scores
+    scores = solve_sentence(spec, tensors, encoding, head, with_flows=needed).scores
     return {name: each.values for name, each in scores.items()}

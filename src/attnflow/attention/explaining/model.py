@@ -1,12 +1,10 @@
 """A model with its task head: its predictions, its answers, and the attributions for them."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,7 +29,7 @@ from attnflow.core.halt import check_halt
 from attnflow.core.network.predictors import predictors
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
-from attnflow.core.text.answers import up_to_step
+from attnflow.core.text.answers import stack_steps, up_to_step
 from attnflow.core.text.objective import Choice, Objective
 from attnflow.core.text.records import Answer, Encoding
 from attnflow.errors import ModelError, SentenceError, first_line
@@ -236,7 +234,7 @@ class GradientModel(Model):
                 return
             with torch.enable_grad():
                 backward, steps = self._prepare(rows, settings), {}
-                if score_step and settings.answers and settings.scores:
+                if score_step and spec.weighs_steps:
                     steps = self._score_steps(spec, backward, score_step)
                 explanations.extend(self._explain(backward, collector, steps))
 
@@ -268,7 +266,7 @@ class GradientModel(Model):
         """Attribute each token of an answer in turn. Memory holds one step's weights at a time."""
         (scorer,), (outputs,) = backward.rows.scorers, backward.trace.outputs
         encoding = scorer.sentence.encoding
-        found: dict[str, list[Floats]] = defaultdict(list)
+        found = []
         for step in range(len(outputs[0])):
             check_halt()
             read, score = up_to_step(encoding, step), scorer.step_score(outputs, step)
@@ -276,11 +274,9 @@ class GradientModel(Model):
             def one_pass(_: Any, collector: Collector, score: Tensor = score) -> None:
                 backward.collect([score], collector, again=True)
 
-            later = ((0, 0), (0, len(encoding) - len(read)))
             tensors = self._collect([read], spec.tensor_heads, spec.layout, one_pass)
-            for method, values in score_step(spec, tensors, read).items():
-                found[method].append(np.pad(values, later, constant_values=np.nan))
-        return {method: np.stack(steps, 1) for method, steps in found.items()}
+            found.append(score_step(spec, tensors, read))
+        return stack_steps(found, len(encoding))
 
     def _explain(
         self, backward: Backward, collector: Collector, steps: dict[str, Floats]

@@ -18,6 +18,9 @@ from attnflow.core.options.settings import DTYPES, Settings
 from attnflow.core.text.records import Encoding
 from attnflow.version import MATHS_VERSION
 
+# The most that one answer may take with all its steps: half of the default tensor budget.
+_ANSWER_BYTES = 512 << 20
+
 
 class Block(NamedTuple):
     """N networks with T nodes per level, solved together: one head for N sentences of equal
@@ -54,6 +57,11 @@ class NetworkSpec:
         """The heads whose weights the model must output. A joint network needs all of them."""
         return tuple(range(self.n_heads)) if self.settings.joint else self.heads
 
+    @property
+    def heads_per_network(self) -> int:
+        """How many of `tensor_heads` make one network."""
+        return len(self.tensor_heads) // len(self.heads)
+
     @cached_property
     def sides(self) -> Sides | None:
         """None unless the model is an encoder-decoder with an answer."""
@@ -70,6 +78,12 @@ class NetworkSpec:
         """Whether relevance scores leave out the residual stream, which belongs to no head."""
         return self.settings.splits_relevance and self.maths > 2
 
+    @cached_property
+    def weighs_steps(self) -> bool:
+        """Whether each step of an answer is scored on weights of its own, from a backward pass."""
+        settings = self.settings
+        return settings.answers and settings.weighting.explains and bool(settings.scores)
+
     def nodes(self, encoding: Encoding) -> Encoding:
         """The nodes of one level, with their flags. Each token is one."""
         return encoding
@@ -77,7 +91,33 @@ class NetworkSpec:
     def tensor_bytes(self, encodings: Sequence[Encoding]) -> int:
         """What travels from the model to the solver for these sentences."""
         lengths = [len(self.nodes(encoding)) for encoding in encodings]
+        if self.weighs_steps:
+            lengths += [length for each in encodings for length in self.sent_steps(each)]
+        return self.n_bytes(lengths)
+
+    def n_bytes(self, lengths: Sequence[int]) -> int:
+        """The size of the weights for networks of these lengths, with all of `tensor_heads`."""
         return len(self.tensor_heads) * self.layout.n_bytes(lengths)
+
+    def sent_steps(self, encoding: Encoding) -> list[int]:
+        """The length of each step whose weights travel to the solver with the answer's own.
+
+        The steps' size grows with the cube of the length. So an answer that is too long sends
+        none, and its steps are scored beside the model, one at a time.
+        """
+        lengths = np.flatnonzero(encoding["answer"]).tolist() if self.weighs_steps else []
+        return lengths if self.n_bytes([len(encoding), *lengths]) <= _ANSWER_BYTES else []
+
+    def by_step(self, tensors: Floats, encodings: Sequence[Encoding]) -> list[list[Floats]]:
+        """Views of each sentence's part of `tensors`: the whole answer's weights, then each of its
+        `sent_steps`. `tensors` has a row for each real head.
+        """
+        lengths = [[len(each), *self.sent_steps(each)] for each in encodings]
+        ends = np.cumsum([self.layout.size([length]) for each in lengths for length in each])
+        if tensors.shape[-1] != ends[-1]:
+            raise ValueError(f"These answers have {ends[-1]} numbers, not {tensors.shape[-1]}.")
+        views = iter(np.split(tensors, ends[:-1], axis=-1))
+        return [[next(views) for _ in each] for each in lengths]
 
     def blocks(
         self, tensor: Floats, encodings: Sequence[Encoding], head: int | None = None
@@ -85,7 +125,7 @@ class NetworkSpec:
         """Divide the tensor of one `head` for many sentences, or of all heads for one sentence."""
         assert head is not None or len(encodings) == 1
         heads, nodes = self.heads if head is None else (head,), list(map(self.nodes, encodings))
-        by_network = tensor.reshape(len(heads), len(self.tensor_heads) // len(self.heads), -1)
+        by_network = tensor.reshape(len(heads), self.heads_per_network, -1)
         for rows, numbers in self.layout.blocks(by_network, nodes):
             length, flags = len(nodes[rows.start]), stack_encodings(nodes[rows])
             weights = numbers[:, :, 0] if head is None else numbers[0].swapaxes(0, 1)

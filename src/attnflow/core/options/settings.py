@@ -311,11 +311,15 @@ class Settings:
         """Whether the score `name` is chosen, and has values for each token of an answer."""
         return name in self.scores and (self.weighting.explains or SCORES[name].by_target)
 
+    def count_steps(self, n_tokens: int) -> int:
+        """About how many of these tokens are the answer's."""
+        return self.generate or (n_tokens + 1) // 2
+
     def count_solves(self, n_tokens: int) -> int:
         """About how many maximum flows the scores of one network take."""
         n_targets = n_tokens if self.target == "all" else 1
         if self.answers:
-            n_targets = self.generate or (n_tokens + 1) // 2
+            n_targets = self.count_steps(n_tokens)
         return sum(SCORES[name].solves(n_tokens, n_targets, self.samples) for name in self.scores)
 
     def head_ids(self, n_heads: int) -> tuple[int, ...]:

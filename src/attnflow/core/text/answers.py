@@ -4,7 +4,7 @@ A step is the prediction of one token of the answer. It is made at the position 
 and those positions are the network's targets.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -57,6 +57,16 @@ def up_to_step(encoding: Encoding, step: int) -> Encoding:
     read = encoding[: np.flatnonzero(encoding["answer"])[step]].copy()
     read["target"][:-1] = False
     return read
+
+
+def stack_steps(steps: Sequence[Mapping[str, Floats]], n_tokens: int) -> dict[str, Floats]:
+    """By method, from each step's (head, token) to (head, step, token); NaN for unread tokens."""
+    stacked = {}
+    for method, first in steps[0].items():
+        stacked[method] = np.full((len(first), len(steps), n_tokens), np.nan, first.dtype)
+        for number, step in enumerate(steps):
+            stacked[method][:, number, : step[method].shape[1]] = step[method]
+    return stacked
 
 
 def by_words(steps: Floats, owners: Sequence[int | None], shape: tuple[int, int]) -> Floats:
