@@ -9,8 +9,10 @@ import attnflow
 from attnflow import ModelError, SentenceError, SettingsError
 from attnflow.attention.explaining.generation import as_answer
 from attnflow.attention.explaining.model import GradientModel
+from attnflow.attention.speedups import onednn
 from attnflow.attention.tokenizing.token_texts import TokenTexts
-from support.models import make_tokenizer, save_model
+from attnflow.flow import steps as step_groups
+from support.models import FAMILIES, enlarge_logits, make_tokenizer, save_model, unsettle
 
 CAUSAL, BOTH = "AutoModelForCausalLM", "AutoModelForSeq2SeqLM"
 PROMPT, WORDS = "Dogs bark! The cat", ["sat", "on", "the", "mat"]
@@ -44,6 +46,47 @@ def test_each_step_has_the_scores_of_its_own_prediction(writer, options):
             assert found.answer_word_scores[method][:, step] == pytest.approx(
                 by_word[:, :5], abs=4e-4
             )
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "phi", "hidden head"])
+def test_steps_that_share_a_pass_through_the_output_matrix_keep_their_scores(family, monkeypatch):
+    """GPT-2's matrix is centred, Gemma's logits are capped, and Phi's matrix has a bias."""
+    monkeypatch.setitem(FAMILIES, "phi", ("phi", *FAMILIES["llama"][1:]))
+    monkeypatch.setitem(FAMILIES, "hidden head", FAMILIES["llama"])
+    more = {"partial_rotary_factor": 1.0} if family == "phi" else {}
+    edit = enlarge_logits if family == "gpt2" else unsettle
+    folder = save_model("model", family, task=CAUSAL, edit=edit, **more)
+    if family == "hidden head":
+        monkeypatch.setattr(transformers.LlamaForCausalLM, "get_output_embeddings", lambda _: None)
+    found = attnflow.analyze(PROMPT, folder, answer=" ".join(WORDS), preset="explain")
+    for step, word in enumerate(WORDS):
+        text = " ".join([PROMPT, *WORDS[:step]])
+        alone = attnflow.analyze(text, folder, label=word, preset="explain")
+        for method, scores in alone.scores.items():
+            read = found.answer_scores[method][:, step, : len(alone.tokens)]
+            assert read == pytest.approx(scores.values, abs=2e-4)
+
+
+def test_steps_have_the_same_scores_on_any_number_of_cores(writer, monkeypatch):
+    found = []
+    for cores in (1, 3, 8):
+        monkeypatch.setattr(step_groups, "usable_cores", lambda cores=cores: cores)
+        analysis = attnflow.analyze(PROMPT, writer, answer=" ".join(WORDS), preset="signed")
+        found.append(analysis.answer_scores)
+        np.testing.assert_equal(found[-1], found[0])
+
+
+@pytest.mark.skipif(not onednn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("rows", [[], [0], [39], [3, 20], [*range(30)], [*range(40)]])
+@pytest.mark.parametrize("stray", [0.0, 1.0, np.nan])
+def test_a_packed_layer_skips_only_the_rows_with_no_gradient(rows, stray):
+    torch.manual_seed(0)
+    weight, inputs = torch.randn(5, 7), torch.randn(40, 7, requires_grad=True)
+    gradient = torch.zeros(40, 5)
+    gradient[rows] = torch.randn(len(rows), 5)
+    gradient[35, 2] += stray
+    (found,) = torch.autograd.grad(onednn._PackedLinear(weight, None)(inputs), inputs, gradient)
+    torch.testing.assert_close(found, gradient @ weight, equal_nan=True)
 
 
 @pytest.mark.parametrize("preset", ["explain", "abnar"])

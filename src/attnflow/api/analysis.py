@@ -18,7 +18,8 @@ from attnflow.errors import SentenceError, SettingsError, SolverError
 from attnflow.figures.listing import as_dict
 from attnflow.figures.plots.design import Design
 from attnflow.flow.sentence import SentenceFlows
-from attnflow.flow.stage import score_step, solve_sentence
+from attnflow.flow.stage import solve_sentence
+from attnflow.flow.steps import StepScores
 from attnflow.helpers.atomic import PICTURE_FORMS, Place, form_of, replacing
 from attnflow.helpers.checks import natural
 from attnflow.producer.records.messages import is_conversation, read_conversation, split_record
@@ -178,14 +179,15 @@ def analyze_tokens(
     text: str, pieces: Tokenized, spec: NetworkSpec, model: "Model", origin: ModelSource
 ) -> Analysis:
     """One tokenized sentence, through the model and the solver."""
-    settings = spec.settings
+    settings, steps = spec.settings, StepScores()
     with _giving_reasons():
         if pieces.error:
             raise SentenceError(pieces.error)
         (pieces,) = model.with_answers([pieces], settings)
         tensors, (explanation,) = model.edge_weights(
-            spec, [pieces.encoding], [pieces.objective], score_step
+            spec, [pieces.encoding], [pieces.objective], steps.add
         )
+        by_step = steps.by_method(len(pieces.encoding))
         flows, scores, _, by_head = solve_sentence(spec, tensors, pieces.encoding)
     if spec.causal and len(pieces.tokens) >= first_token.LEAST_TOKENS:
         warning = first_token.first_token_warning(settings, flows.flow.value.tolist())
@@ -193,7 +195,7 @@ def analyze_tokens(
     found: dict[str, Any] = {"answer_scores": {name: np.stack(x) for name, x in by_head.items()}}
     if explanation:
         pieces = pieces._replace(objective=explanation.objective)
-        found["answer_scores"] |= explanation.steps
+        found["answer_scores"] |= by_step
         found |= explanation.prediction._asdict() | {
             "answer_probabilities": explanation.probabilities
         }

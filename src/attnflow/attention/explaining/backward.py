@@ -28,6 +28,8 @@ class Trace(NamedTuple):
     # The hidden state after each attention layer, unless cross-attention follows at once.
     states_after: Mapping[int, Tensor]
     layer_spans: Sequence[tuple[range, range]]  # The positions of each layer's queries and keys.
+    # The hidden states (1, prediction, width) that a language model's output matrix reads.
+    head_inputs: Tensor | None = None
 
     def pad(self, layer: int, values: Tensor) -> Tensor:
         """Pad a layer's (row, query) or (row, head, query, key) with zeros to all positions."""
@@ -84,6 +86,19 @@ class Backward(NamedTuple):
                 self.linear.check(torch.stack(wholes), tokens, to_inputs.dtype)
                 self._add_residuals(collector, tokens, edge_sums, node_relevance)
         return to_inputs
+
+    def for_steps(self) -> tuple["Backward", Sequence[Tensor]]:
+        """A score with the gradient of each step of an answer, and the `Backward` to collect it.
+
+        A step's score depends only on its own row of the output matrix's input. So one pass
+        through that large matrix serves all steps, and their own passes begin below it.
+        """
+        (scorer,), (outputs,) = self.rows.scorers, self.trace.outputs
+        inputs = outputs[0] if self.trace.head_inputs is None else self.trace.head_inputs
+        (slopes,) = torch.autograd.grad(scorer.score(outputs), inputs, retain_graph=True)
+        self.linear.forget_biases()
+        below = self._replace(trace=self.trace._replace(outputs=[[inputs]]))
+        return below, (inputs * slopes).reshape(len(outputs[0]), -1).sum(-1).unbind()
 
     def _add_residuals(
         self,

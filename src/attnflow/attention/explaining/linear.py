@@ -47,12 +47,16 @@ class Linearised(TorchFunctionMode):
         """After a backward pass, the relevance of tokens and biases must add up to the scores."""
         parts = torch.cat([each.flatten().cpu().double() for each in (tokens, *self._bias_parts)])
         scores = scores.cpu().double()
-        self._bias_parts.clear()
+        self.forget_biases()
         allowed = max(1e-4, 4 * torch.finfo(dtype).eps) * (parts.abs().sum() + scores.abs().sum())
         if not abs(parts.sum() - scores.sum()) <= allowed:
             raise SentenceError(
                 f"the parts of its score add up to {parts.sum():.4g}, not {scores.sum():.4g}"
             )
+
+    def forget_biases(self) -> None:
+        """Call this after a backward pass that is not checked."""
+        self._bias_parts.clear()
 
     @contextmanager
     def running(self, network: nn.Module) -> Iterator[None]:

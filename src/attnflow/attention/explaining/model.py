@@ -143,7 +143,8 @@ class GradientModel(Model):
         states = getattr(found, "hidden_states", None) or ()
         numbers = self.info.layers or range(self.info.n_layers)
         after = {layer: states[1 + n] for layer, n in enumerate(numbers) if n + 1 < len(states)}
-        return Trace(outputs, embedded[0], attention, states, after, self.layer_spans(rows))
+        spans = self.layer_spans(rows)
+        return Trace(outputs, embedded[0], attention, states, after, spans, *narrowed)
 
     def needs_own_pass(self, encoding: Encoding) -> bool:
         """Answers need a backward pass per step, and encoder-decoders cannot be padded."""
@@ -173,17 +174,17 @@ class GradientModel(Model):
         return Decoding(self.network, ids, None if mask.all() else mask)
 
     @contextmanager
-    def _only_logits(self, choose: Callable[[Tensor], Tensor]) -> Iterator[list[bool]]:
+    def _only_logits(self, choose: Callable[[Tensor], Tensor]) -> Iterator[list[Tensor]]:
         """Compute logits only for the hidden states that `choose` picks: at every position, they
         would cost more than the layers.
 
-        The yielded list is non-empty afterwards if `choose` was applied.
+        Afterwards the yielded list holds those hidden states, if `choose` was applied.
         """
-        chosen: list[bool] = []
+        chosen: list[Tensor] = []
 
         def select(module: Any, inputs: Any) -> Any:
-            chosen.append(True)
-            return (choose(inputs[0]), *inputs[1:])
+            chosen[:] = [choose(inputs[0])]
+            return (*chosen, *inputs[1:])
 
         head = self.task.predicts_tokens and self.network.get_output_embeddings()
         centred = torch.is_grad_enabled() and self._centred
@@ -264,12 +265,11 @@ class GradientModel(Model):
         self, spec: NetworkSpec, backward: Backward, score_step: ScoreStep
     ) -> dict[str, Floats]:
         """Attribute each token of an answer in turn. Memory holds one step's weights at a time."""
-        (scorer,), (outputs,) = backward.rows.scorers, backward.trace.outputs
-        encoding = scorer.sentence.encoding
-        found = []
-        for step in range(len(outputs[0])):
+        (encoding,), found = backward.rows.encodings, []
+        backward, scores = backward.for_steps()
+        for step, score in enumerate(scores):
             check_halt()
-            read, score = up_to_step(encoding, step), scorer.step_score(outputs, step)
+            read = up_to_step(encoding, step)
 
             def one_pass(_: Any, collector: Collector, score: Tensor = score) -> None:
                 backward.collect([score], collector, again=True)

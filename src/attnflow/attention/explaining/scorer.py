@@ -72,11 +72,6 @@ class PredictionScorer:
             return _sum_at(first.log_softmax(-1), label) - _sum_at(second.log_softmax(-1), versus)
         return self._score_alone(first, label)
 
-    def step_score(self, outputs: Sequence[Tensor], step: int) -> Tensor:
-        """The part of an answer's score that belongs to its token number `step`."""
-        label, chosen = self._resolve_label(outputs), slice(step, step + 1)
-        return self._score_alone(outputs[0][chosen], label._replace(ids=label.ids[chosen]))
-
     def token_probabilities(self, outputs: Sequence[Tensor]) -> Floats | None:
         """The probability of each token of an answer."""
         if not self._is_answer:

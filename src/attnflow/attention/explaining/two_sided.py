@@ -40,7 +40,7 @@ class TwoSidedModel(GradientModel):
         with ExitStack() as stack:
             for table in set(tables):
                 stack.enter_context(table.register_forward_hook(lambda *_: next(parts)))
-            stack.enter_context(self._only_logits(lambda states: states[predicting][None]))
+            narrowed = stack.enter_context(self._only_logits(lambda x: x[predicting][None]))
             found = self._run_both_sides(source, decoded, layers)
         outputs = rows.by_sentence(self._by_row(found, rows, narrowed=True))
         if not layers:
@@ -50,7 +50,7 @@ class TwoSidedModel(GradientModel):
         after = dict(enumerate(encoder_states))
         after |= {len(encoder_states) + 2 * n + 1: x for n, x in enumerate(decoder_states)}
         attention = self._attention_blocks(found, rows.encodings)
-        return Trace(outputs, embedded, attention, (), after, self.layer_spans(rows))
+        return Trace(outputs, embedded, attention, (), after, self.layer_spans(rows), *narrowed)
 
     def layer_spans(self, rows: PassInputs) -> list[tuple[range, range]]:
         return self._spans_of(rows.encodings[0])

@@ -11,10 +11,15 @@ from torch import nn
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 from transformers.pytorch_utils import Conv1D
 
+from attnflow.core.arrays import Floats
+
 # By default oneDNN and PyTorch cache kernels for 1,024 shapes (500 MB), and nearly every pass has
 # new shapes. Both read these variables at their first use.
 for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_variable, "32")
+
+# If a larger share of a gradient's rows is non-zero, skipping the rest saves less than it costs.
+_WORTH_SKIPPING = 0.95
 
 
 class _PackedLinear(nn.Module):
@@ -52,7 +57,21 @@ class _DifferentiableLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return context.layer.transposed.forward(gradients[0].contiguous()), None
+        gradient, transposed = gradients[0].contiguous(), context.layer.transposed
+        n_rows, (start, stop) = gradient.shape[0], _nonzero_rows(gradient.numpy())
+        if stop - start > _WORTH_SKIPPING * n_rows:
+            return transposed.forward(gradient), None
+        found = transposed.forward(gradient[start:stop])
+        return nn.functional.pad(found, (0, 0, start, n_rows - stop)), None
+
+
+def _nonzero_rows(gradient: Floats) -> tuple[int, int]:
+    """A range of rows outside which all are zero. In a decoder, the tokens after the predicting one
+    have no gradient, and in the last layer neither have those before it.
+    """
+    (rows,) = gradient[:, 0].nonzero()  # A guess from one column, so as not to read them all.
+    start, stop = (int(rows[0]), int(rows[-1]) + 1) if len(rows) else (0, 1)
+    return (0, len(gradient)) if gradient[:start].any() or gradient[stop:].any() else (start, stop)
 
 
 class _OtherUses(TorchFunctionMode):
