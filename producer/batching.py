@@ -32,7 +32,11 @@ class Limits(NamedTuple):
         most_bytes = min(_TENSOR_BYTES, tensor_budget // 4, tensor_budget // 16 * len(run.heads))
 
         def effort(n_tokens: int) -> float:
-            return run.settings.count_solves(n_tokens) * run.n_layers * n_tokens**2 / _JOB_EDGES
+            part = run.settings.count_solves(n_tokens) * run.n_layers * n_tokens**2 / _JOB_EDGES
+            if run.parts and run.network.weighs_steps:  # The steps' weights count in the budget.
+                lengths = range(n_tokens - run.settings.count_steps(n_tokens), n_tokens + 1)
+                return max(part, 4 * run.network.n_bytes(lengths) / tensor_budget)
+            return part
 
         for_pair = run.network.tensor_bytes([np.zeros(1, TOKEN)])  # As if every matrix were whole.
         return cls(batch_tokens, most_bytes // for_pair, effort)

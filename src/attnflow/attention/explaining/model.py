@@ -1,12 +1,10 @@
 """A model with its task head: its predictions, its answers, and the attributions for them."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,8 +14,9 @@ from attnflow.attention.checkpoints.task import EXTRACTIVE_QA, TAGGER, require_t
 from attnflow.attention.devices import full_precision, in_float64
 from attnflow.attention.explaining.backward import Backward, Trace
 from attnflow.attention.explaining.centring import CentredHead
+from attnflow.attention.explaining.decoding import Decoding
 from attnflow.attention.explaining.embeddings import Embeddings
-from attnflow.attention.explaining.generation import as_answer, write_greedily
+from attnflow.attention.explaining.generation import GreedyWriter, as_answer
 from attnflow.attention.explaining.linear import Linearised
 from attnflow.attention.explaining.pass_inputs import PassInputs
 from attnflow.attention.explaining.scorer import PredictionScorer
@@ -30,7 +29,7 @@ from attnflow.core.halt import check_halt
 from attnflow.core.network.predictors import predictors
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
-from attnflow.core.text.answers import up_to_step
+from attnflow.core.text.answers import stack_steps, up_to_step
 from attnflow.core.text.objective import Choice, Objective
 from attnflow.core.text.records import Answer, Encoding
 from attnflow.errors import ModelError, SentenceError, first_line
@@ -99,19 +98,20 @@ class GradientModel(Model):
         objectives = objectives or [Objective()] * len(encodings)
         return self.run_or_diagnose(lambda: self._weigh(spec, encodings, objectives, score_step))
 
-    def generate(self, prompt: Encoding, settings: Settings) -> Answer:
+    def generate(self, prompts: Sequence[Encoding], settings: Settings) -> list[Answer]:
         most = settings.generate or 0
         stops = self._stops if settings.stop_tokens is None else settings.stop_tokens
 
         @torch.inference_mode()
-        def work() -> list[int]:
+        def work() -> list[list[int]]:
             with self._only_logits(lambda states: states[:, -1:]):
                 # One extra token distinguishes a truncated answer from one that just fits.
-                return write_greedily(*self._generation_inputs(prompt), most + 1, stops)
+                return self._writer.write(prompts, most + 1, stops)
 
-        ids = self.run_or_diagnose(work)
-        answer = as_answer(ids[:most], self._token_texts, stops)
-        return answer._replace(truncated=ids[-1] not in stops)
+        return [
+            as_answer(ids[:most], self._token_texts, stops)._replace(truncated=ids[-1] not in stops)
+            for ids in self.run_or_diagnose(work)
+        ]
 
     def scorer_for(
         self, encoding: Encoding, objective: Objective, settings: Settings
@@ -143,7 +143,8 @@ class GradientModel(Model):
         states = getattr(found, "hidden_states", None) or ()
         numbers = self.info.layers or range(self.info.n_layers)
         after = {layer: states[1 + n] for layer, n in enumerate(numbers) if n + 1 < len(states)}
-        return Trace(outputs, embedded[0], attention, states, after, self.layer_spans(rows))
+        spans = self.layer_spans(rows)
+        return Trace(outputs, embedded[0], attention, states, after, spans, *narrowed)
 
     def needs_own_pass(self, encoding: Encoding) -> bool:
         """Answers need a backward pass per step, and encoder-decoders cannot be padded."""
@@ -162,22 +163,28 @@ class GradientModel(Model):
             for queries, keys in set(self.layer_spans(rows))
         )
 
-    def _generation_inputs(self, prompt: Encoding) -> tuple[Callable[..., Any], Tensor]:
-        """The forward function and the first ids, for `write_greedily`."""
-        return self.network, self._inputs([prompt])["input_ids"]
+    @cached_property
+    def _writer(self) -> GreedyWriter:
+        probe = self._probe_tokens(4) if self.dtype == torch.float32 else None
+        return GreedyWriter(self._start_decoding, probe, self.info.rope_switch)
+
+    def _start_decoding(self, prompts: Sequence[Encoding]) -> Decoding:
+        backwards = self._inputs([prompt[::-1] for prompt in prompts])  # To pad on the left.
+        ids, mask = (backwards[name].flip(1) for name in ("input_ids", "attention_mask"))
+        return Decoding(self.network, ids, None if mask.all() else mask)
 
     @contextmanager
-    def _only_logits(self, choose: Callable[[Tensor], Tensor]) -> Iterator[list[bool]]:
+    def _only_logits(self, choose: Callable[[Tensor], Tensor]) -> Iterator[list[Tensor]]:
         """Compute logits only for the hidden states that `choose` picks: at every position, they
         would cost more than the layers.
 
-        The yielded list is non-empty afterwards if `choose` was applied.
+        Afterwards the yielded list holds those hidden states, if `choose` was applied.
         """
-        chosen: list[bool] = []
+        chosen: list[Tensor] = []
 
         def select(module: Any, inputs: Any) -> Any:
-            chosen.append(True)
-            return (choose(inputs[0]), *inputs[1:])
+            chosen[:] = [choose(inputs[0])]
+            return (*chosen, *inputs[1:])
 
         head = self.task.predicts_tokens and self.network.get_output_embeddings()
         centred = torch.is_grad_enabled() and self._centred
@@ -228,7 +235,7 @@ class GradientModel(Model):
                 return
             with torch.enable_grad():
                 backward, steps = self._prepare(rows, settings), {}
-                if score_step and settings.answers and settings.scores:
+                if score_step and spec.weighs_steps:
                     steps = self._score_steps(spec, backward, score_step)
                 explanations.extend(self._explain(backward, collector, steps))
 
@@ -261,21 +268,18 @@ class GradientModel(Model):
         self, spec: NetworkSpec, backward: Backward, score_step: ScoreStep
     ) -> dict[str, Floats]:
         """Attribute each token of an answer in turn. Memory holds one step's weights at a time."""
-        (scorer,), (outputs,) = backward.rows.scorers, backward.trace.outputs
-        encoding = scorer.sentence.encoding
-        found: dict[str, list[Floats]] = defaultdict(list)
-        for step in range(len(outputs[0])):
+        (encoding,), found = backward.rows.encodings, []
+        backward, scores = backward.for_steps()
+        for step, score in enumerate(scores):
             check_halt()
-            read, score = up_to_step(encoding, step), scorer.step_score(outputs, step)
+            read = up_to_step(encoding, step)
 
             def one_pass(_: Any, collector: Collector, score: Tensor = score) -> None:
                 backward.collect([score], collector, again=True)
 
-            later = ((0, 0), (0, len(encoding) - len(read)))
             tensors = self._collect([read], spec.tensor_heads, spec.layout, one_pass)
-            for method, values in score_step(spec, tensors, read).items():
-                found[method].append(np.pad(values, later, constant_values=np.nan))
-        return {method: np.stack(steps, 1) for method, steps in found.items()}
+            found.append(score_step(spec, tensors, read))
+        return stack_steps(found, len(encoding))
 
     def _explain(
         self, backward: Backward, collector: Collector, steps: dict[str, Floats]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from attnflow.attention.checkpoints.model_info import ModelInfo
 from attnflow.attention.explaining.backward import Trace
+from attnflow.attention.explaining.decoding import Decoding, TwoSidedDecoding
 from attnflow.attention.explaining.model import GradientModel
 from attnflow.attention.explaining.pass_inputs import PassInputs
 from attnflow.core.network.sides import Sides
@@ -40,7 +40,7 @@ class TwoSidedModel(GradientModel):
         with ExitStack() as stack:
             for table in set(tables):
                 stack.enter_context(table.register_forward_hook(lambda *_: next(parts)))
-            stack.enter_context(self._only_logits(lambda states: states[predicting][None]))
+            narrowed = stack.enter_context(self._only_logits(lambda x: x[predicting][None]))
             found = self._run_both_sides(source, decoded, layers)
         outputs = rows.by_sentence(self._by_row(found, rows, narrowed=True))
         if not layers:
@@ -50,7 +50,7 @@ class TwoSidedModel(GradientModel):
         after = dict(enumerate(encoder_states))
         after |= {len(encoder_states) + 2 * n + 1: x for n, x in enumerate(decoder_states)}
         attention = self._attention_blocks(found, rows.encodings)
-        return Trace(outputs, embedded, attention, (), after, self.layer_spans(rows))
+        return Trace(outputs, embedded, attention, (), after, self.layer_spans(rows), *narrowed)
 
     def layer_spans(self, rows: PassInputs) -> list[tuple[range, range]]:
         return self._spans_of(rows.encodings[0])
@@ -61,10 +61,12 @@ class TwoSidedModel(GradientModel):
         sides = Sides.of(self.info.n_layers, self.info.encoder_layers or 0)
         return [(positions[queries], positions[keys]) for queries, keys in zip(*sides, strict=True)]
 
-    def _generation_inputs(self, prompt: Encoding) -> tuple[Callable[..., Any], Tensor]:
-        source, opening = self._ids([prompt])
-        run = partial(self.network, encoder_outputs=self._stack(source, return_dict=True))
-        return lambda ids, **more: run(decoder_input_ids=ids, **more), opening
+    def _start_decoding(self, prompts: Sequence[Encoding]) -> Decoding:
+        source = self._inputs([prompt[~prompt["decoded"]] for prompt in prompts])
+        opening = self._inputs([prompt[prompt["decoded"]] for prompt in prompts])["input_ids"]
+        mask = None if source["attention_mask"].all() else source["attention_mask"]
+        encoded = self._stack(source["input_ids"], attention_mask=mask, return_dict=True)
+        return TwoSidedDecoding(self.network, opening, mask, encoded)
 
     @torch.inference_mode()
     def _run(self, encodings: Sequence[Encoding]) -> Sequence[Tensor]:

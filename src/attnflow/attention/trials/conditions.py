@@ -1,6 +1,7 @@
-"""Describing a device, and putting it under strain."""
+"""Describing a device, timing it, and putting it under strain."""
 
 import platform
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 import torch
 import transformers
 
-from attnflow.attention.devices import release_memory
+from attnflow.attention.checkpoints.hub import loading
+from attnflow.attention.devices import full_precision, release_memory
+from attnflow.core.arrays import Ints
 
 
 def describe(device: torch.device) -> str:
@@ -17,6 +20,20 @@ def describe(device: torch.device) -> str:
         found = torch.cuda.get_device_properties(device)
         card = f"{found.name}, {found.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}"
     return f"{device}: {card}; torch {torch.__version__}, transformers {transformers.__version__}"
+
+
+@torch.inference_mode()
+def time_bare_forward(model: str, device: torch.device, ids: Ints, at_once: int = 512) -> float:
+    """The seconds that transformers alone needs for these rows of ids, with fused attention."""
+    with loading(model):
+        network = transformers.AutoModel.from_pretrained(model).to(device)
+    parts = torch.split(torch.from_numpy(ids).to(device), at_once)
+    with full_precision(device):
+        for some in (parts[:1], parts):  # The first round warms up.
+            began = time.perf_counter()
+            # Reading a number waits for the device.
+            float(sum(network(part).last_hidden_state[0, 0, 0] for part in some))
+    return time.perf_counter() - began
 
 
 def memory_in_use(device: torch.device) -> int:
