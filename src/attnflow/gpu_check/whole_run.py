@@ -34,7 +34,10 @@ def run(bench: Bench) -> Iterator[Finding]:
 
     timed(texts[:1])  # Compiles the solver.
     seconds, status = timed(texts)
-    rate, bare = count / seconds, count / time_bare_forward(bench.pin(name).model, bench.device, ids)
+    rate, bare = (
+        count / seconds,
+        count / time_bare_forward(bench.pin(name).model, bench.device, ids),
+    )
     yield Finding(
         f"{name}, float32",
         f"{rate:,.0f} sentences a second stored, loading included: {rate / bare:.0%} of the bare "

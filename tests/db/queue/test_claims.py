@@ -43,14 +43,14 @@ class Desk:
     def claim(self, job):
         return self.do(jobs.claim, job, "tester")
 
-    def complete(self, claim):
+    def complete(self, claim, solving=np.inf):
         ones = np.ones(len(claim.batch))
         profiles = {"sentence": np.array(claim.batch.sentences), "bottleneck_layer": 0}
         profiles |= {"max_flow": ones, "layers": ones[:, None, None]}
         results = HeadResults(claim.head, [profiles])
         rows = encode_results(self.database.encoder, claim.run_id, [results])
         write = partial(write_results, self.database, run_id=claim.run_id, parts=[rows])
-        return self.do(jobs.complete, claim, write)
+        return self.do(jobs.complete, claim, write, solving)
 
     def expire(self):
         execute(
@@ -63,7 +63,23 @@ class Desk:
 @pytest.fixture
 def desk_for(db, tmp_path, tiny):
     with Cluster(tmp_path, db) as cluster, Database(db) as database:
-        yield lambda texts: Desk(database, cluster.submit(texts, tiny))
+        yield lambda texts, **options: Desk(database, cluster.submit(texts, tiny, **options))
+
+
+@pytest.mark.parametrize(
+    ("waiting", "solving", "stage"),
+    [("cpu", 60, "solver"), ("cpu", 0, "database"), ("gpu", 60, "model")],
+)
+def test_the_limit_is_the_stage_before_which_jobs_wait(desk_for, waiting, solving, stage):
+    desk = desk_for(TEXTS[:2], batch_tokens=1)
+    first = "batch_id = (SELECT min(batch_id) FROM attnflow_jobs)"
+    if waiting == "gpu":
+        desk.do(jobs.recompute, desk.claim(desk.job_ids(f"NOT {first}")[0]))
+    assert desk.run.status().limited_by is None
+    for job in desk.job_ids(first):
+        desk.complete(desk.claim(job), solving)
+    limit = desk.run.status().limited_by
+    assert (limit.stage, limit.share) == (stage, 1)
 
 
 def test_a_job_has_one_holder_and_a_late_one_writes_nothing(desk_for):
