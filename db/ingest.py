@@ -12,11 +12,11 @@ from sqlalchemy import Connection, select
 from attnflow.core.stages import Stage
 from attnflow.core.text.records import Record, Tokenized
 from attnflow.db.database import Database
-from attnflow.db.queue.answers import answer_rows
+from attnflow.db.queue.answers import answer_rows, answer_span_rows
 from attnflow.db.queue.batches import add_batch
 from attnflow.db.runs import RunSpec, change_run, count_progress, lock_run, read_run
 from attnflow.db.schema import tables
-from attnflow.db.text_columns import sentence_columns, token_columns, word_columns
+from attnflow.db.text_columns import sentence_columns, span_columns, token_columns, word_columns
 
 _PRODUCER_LOCKS, _PART_LOCKS = 1000, 1 << 30
 _PAGE_ROWS = 10_000
@@ -173,13 +173,11 @@ def add_sentences(
         tables.sentences: sentence_columns(run.id, start, part.first_record, records, tokenized),
         tables.tokens: token_columns(run.id, start, tokenized),
         tables.words: word_columns(run.id, start, tokenized),
+        tables.spans: span_columns(run.id, start, tokenized),
     }
-    steps = [
-        row
-        for index, pieces in indexed
-        if (answer := pieces.answer)
-        for row in answer_rows(run.id, index, answer, len(pieces.tokens) - len(answer.ids))
-    ]
+    answers = [(index, each.answer, each.encoding) for index, each in indexed if each.answer]
+    steps = [row for answer in answers for row in answer_rows(run.id, *answer)]
+    written = [row for answer in answers for row in answer_span_rows(run.id, *answer)]
     with database.write() as connection:
         if not _may_add(database, connection, run.id, part, start):
             return False
@@ -191,6 +189,7 @@ def add_sentences(
         for table, columns in rows.items():
             database.insert_columns(connection, table, columns)
         database.insert(connection, tables.answer_tokens, steps)
+        database.insert(connection, tables.answer_spans, written)
         counts = lock_run(connection, run.id)
         if counts.done and counts.done + counts.failed == counts.total:  # The workers were idle.
             count_progress(connection, run.id, 0, 0, 0, Stage.READING)

@@ -10,6 +10,15 @@ from attnflow.db.columns import Block, Encoded
 from attnflow.db.database import Database, Encoder, encode_blocks
 from attnflow.db.schema import tables
 
+# The field of `HeadResults` that holds each table's rows.
+_BLOCKS = {
+    tables.heads: "profiles",
+    tables.edges: "edges",
+    tables.scores: "scores",
+    tables.span_edges: "span_edges",
+    tables.span_scores: "span_scores",
+}
+
 
 class ResultRows(NamedTuple):
     """Some heads' results, ready to insert."""
@@ -20,12 +29,11 @@ class ResultRows(NamedTuple):
 
 
 def result_blocks(run_id: int, heads: Iterable[HeadResults]) -> dict[Table, list[Block]]:
-    blocks: dict[Table, list[Block]] = {tables.heads: [], tables.edges: [], tables.scores: []}
+    blocks: dict[Table, list[Block]] = {table: [] for table in _BLOCKS}
     for results in heads:
         key = {"run_id": run_id, "head": results.head}
-        blocks[tables.heads] += [key | block for block in results.profiles]
-        blocks[tables.edges] += [key | block for block in results.edges]
-        blocks[tables.scores] += [key | block for block in results.scores]
+        for table, name in _BLOCKS.items():
+            blocks[table] += [key | block for block in getattr(results, name)]
     return blocks
 
 

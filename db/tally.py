@@ -87,7 +87,7 @@ def _by_layer(results: ResultArrays) -> Floats:
 
 def _by_word(results: ResultArrays) -> Iterator[tuple[str, Named]]:
     settings, heads, names = results.run.settings, results.run.heads, MEASURES["word"]
-    if not (present := ["flow_share"] * (settings.store != "heads") + [*settings.scores]):
+    if not (present := ["flow_share"] * settings.keeps_token_flows + [*settings.word_scores]):
         return
     read = np.unique(results.word_rows[results.word_rows >= 0])
     forms: dict[str, int] = {}
@@ -97,7 +97,7 @@ def _by_word(results: ResultArrays) -> Iterator[tuple[str, Named]]:
     values = np.full((1 + max(places), len(read), len(heads)), np.nan)
     values[places] = results.word_values(present)[:, read]
     yield "word", Named([*forms], _series(heads, values, owners, len(forms)))
-    if settings.store != "heads":
+    if settings.keeps_token_flows:
         level = int(not settings.keys_first)
         keys = np.array([results.word_shares(each, level)[read] for each in ("flow", "attention")])
         by_form = _series([0], known_mean(keys, axis=2)[..., None], owners, len(forms))

@@ -35,6 +35,7 @@ def sentence_columns(
         "truncated": [each.truncated for each in found],
         "encoding": [None if each.error else each.encoding.tobytes() for each in found],
         "objective": [each.objective.to_json() for each in found],
+        "n_spans": [len(each.text_spans) or None for each in found],
         "answer": [
             each.answer.text if each.answer else record.answer
             for record, each in zip(records, found, strict=True)
@@ -44,15 +45,33 @@ def sentence_columns(
 
 def token_columns(run_id: int, start: int, found: Sequence[Tokenized]) -> Lists:
     spans = _joined(each.spans for each in found)
-    flags = np.frombuffer(b"".join(each.encoding.tobytes() for each in found), TOKEN)["special"]
+    tokens = np.frombuffer(b"".join(each.encoding.tobytes() for each in found), TOKEN)
+    spans_of_tokens = np.ma.masked_where(tokens["n_spans"] == 0, tokens["span"])  # As NULL.
     return _keys(run_id, start, [len(each.tokens) for each in found], "position") | {
         "char_start": [span and span[0] for span in spans],
         "char_end": [span and span[1] for span in spans],
         "word_index": _joined(each.word_indices for each in found),
-        "is_special": flags.astype(int).tolist(),  # SQLite binds an int faster than a bool.
+        "is_special": tokens["special"].astype(int).tolist(),  # SQLite binds an int faster.
         "token": _joined(each.tokens for each in found),
         "role": _joined(each.roles or [None] * len(each.tokens) for each in found),
+        "span": spans_of_tokens.tolist() if tokens["n_spans"].any() else (),
     }
+
+
+def span_columns(run_id: int, start: int, found: Sequence[Tokenized]) -> Lists:
+    if not (spans := _joined(each.text_spans for each in found)):
+        return {}
+    names = ("name", "char_start", "char_end", "field", "item")
+    return _keys(run_id, start, [len(each.text_spans) for each in found], "span") | {
+        "role": _joined(map(_roles_of_spans, found)),
+        **dict(zip(names, zip(*spans, strict=True), strict=True)),
+    }
+
+
+def _roles_of_spans(found: Tokenized) -> Iterable[str | None]:
+    """In a chat, the role of the message that a span of the text is in."""
+    roles = dict(zip(found.encoding["span"].tolist(), found.roles, strict=False))
+    return (None if each.start is None else roles.get(n) for n, each in enumerate(found.text_spans))
 
 
 def word_columns(run_id: int, start: int, found: Sequence[Tokenized]) -> Lists:

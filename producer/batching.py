@@ -3,9 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
-from attnflow.core.text.records import TOKEN
 from attnflow.db.runs import RunSpec
 
 # On a CPU small batches keep progress smooth. A GPU needs large ones to be busy. So does a cluster,
@@ -33,12 +30,14 @@ class Limits(NamedTuple):
 
         def effort(n_tokens: int) -> float:
             part = run.settings.count_solves(n_tokens) * run.n_layers * n_tokens**2 / _JOB_EDGES
-            if run.parts and run.network.weighs_steps:  # The steps' weights count in the budget.
+            if (
+                run.parts and run.network.weighs_steps and not run.settings.pooled
+            ):  # The steps' weights count in the budget.
                 lengths = range(n_tokens - run.settings.count_steps(n_tokens), n_tokens + 1)
                 return max(part, 4 * run.network.n_bytes(lengths) / tensor_budget)
             return part
 
-        for_pair = run.network.tensor_bytes([np.zeros(1, TOKEN)])  # As if every matrix were whole.
+        for_pair = run.network.n_bytes([1])  # As if every matrix were whole, and between tokens.
         return cls(batch_tokens, most_bytes // for_pair, effort)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from attnflow.core.options.declaring import choice, number, option, switch, take
 from attnflow.core.options.settings import ANSWER_TARGET, FIELD_TARGET, Settings
+from attnflow.core.text.spans import NAMED
 from attnflow.errors import SettingsError
 from attnflow.helpers.checks import flag, one_of
 from attnflow.helpers.sizes import parse_size
@@ -93,6 +94,7 @@ class Reading:
     label_field: str | None = _name("Each sentence's --label.")
     versus_field: str | None = _name("Each sentence's --versus.")
     answer_field: str | None = _name("Each prompt's --answer.")
+    spans_field: str | None = _name('Each text\'s named spans: {"subject": [0, 8], "verb": "are"}.')
     answer_file: str | None = option(
         None, _file, "The prompts' answers, one on each line.", metavar="FILE"
     )
@@ -113,7 +115,8 @@ class Reading:
     shuffle_words: bool = switch(False, "Shuffle each text's words, as a baseline for `compare`.")
     seed: int = number(0, "For --sample and --shuffle-words.  [default: 0]", least=0, metavar="S")
     evidence_field: str | None = None  # Only for `evaluate`.
-    chat: bool = False  # Copied from `Settings.chat`.
+    chat: bool = False  # This and `spans` are copied from the `Settings`.
+    spans: str | None = None
     on_progress: Callable[[str], None] = lambda progress: None  # Gets progress messages.
     class_fields: set[ClassField] = field(default_factory=set, init=False)  # Found while reading.
     _warned: set[str] = field(default_factory=set, init=False)
@@ -136,7 +139,11 @@ class Reading:
         return cls(**given)
 
     def with_implied_target(self, options: dict[str, Any]) -> dict[str, Any]:
-        """`options`, with the --target that --target-field or an answer implies."""
+        """`options`, with the --target or --spans that a field or an answer implies."""
+        if self.spans_field:
+            if options.get("spans") not in (None, NAMED):
+                raise SettingsError("Give --spans, or --spans-field NAME, but not both.")
+            options = options | {"spans": NAMED}
         if self.answer_field or self.answer_file:
             if self.target_field or options.get("target") not in (None, ANSWER_TARGET):
                 raise SettingsError("The flow ends in the answer; give it no other target.")
@@ -148,8 +155,17 @@ class Reading:
         return options
 
     def adopt_settings(self, settings: Settings) -> None:
-        """Refuse field options that conflict with the run's settings, and copy `chat` from them."""
-        self.chat = settings.chat
+        """Refuse field options that conflict with the run's settings, and copy some of those."""
+        self.chat, self.spans = settings.chat, settings.spans
+        if self.spans == "fields" and not self.prompt:
+            raise SettingsError("--spans fields takes the fields of a --prompt; give one.")
+        if self.spans == NAMED and not self.spans_field:
+            raise SettingsError("Named spans come from a field; give --spans-field NAME.")
+        if self.shuffle_words and self.spans and (self.prompt or self.spans_field):
+            raise SettingsError(
+                "--shuffle-words would move words out of their fields and ranges; leave it out, or "
+                "leave out the spans."
+            )
         if self.answer_field and settings.generate:
             raise SettingsError("Give --generate, or --answer-field NAME, but not both.")
         if self.answer_file and (settings.generate or settings.answer):
@@ -163,6 +179,10 @@ class Reading:
                 raise SettingsError(f"Give --{name}, or --{name}-field NAME, but not both.")
 
     def check_pairs(self, tokenizer: "Tokenizer") -> None:
+        if tokenizer.embeds and not self.pair_field:
+            raise SettingsError(
+                f"{tokenizer.settings.model} compares two texts; give the second as --pair-field."
+            )
         if tokenizer.needs_pairs and not self.pair_field:
             raise SettingsError(
                 f"{tokenizer.settings.model} answers a question from a context; give the question "

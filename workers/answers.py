@@ -4,7 +4,7 @@ With gradients, each step of an answer has its own weights. They travel to the C
 batch's tensor, right after the weights of their answer as a whole (see `NetworkSpec.by_step`).
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,9 +16,9 @@ from attnflow.core.halt import check_halt
 from attnflow.core.network.layout import NUMBER
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
-from attnflow.core.text.answers import by_words, stack_steps, strongest, up_to_step
-from attnflow.core.text.objective import Objective
+from attnflow.core.text.answers import by_words, stack_steps, strongest
 from attnflow.core.text.records import Answer, Encoding
+from attnflow.core.text.spans import steps_by_span
 from attnflow.db.runs import RunSpec
 from attnflow.errors import SentenceError, SolverError
 from attnflow.flow.stage import score_step
@@ -77,9 +77,8 @@ def solve_steps(run: RunSpec, batch: Batch, tensor: Floats, results: HeadResults
         except (SentenceError, SolverError) as error:
             results.failures[batch.sentences[n]] = str(error)
         else:
-            one = slice(n, n + 1)
-            rows = rows_from_solver(run, batch.sentences[one], batch.objectives[one], scores)
-            results.answer_scores += rows
+            steps_of_one = {method: {n: each[0]} for method, each in scores.items()}
+            results.answer_scores += rows_from_solver(run, batch, steps_of_one)
     return np.concatenate(wholes, axis=-1)
 
 
@@ -87,36 +86,42 @@ def _score_steps(
     spec: NetworkSpec, steps: Sequence[Floats], encoding: Encoding, head: int
 ) -> dict[str, Floats]:
     found = []
-    for step, weights in enumerate(steps):
+    for weights, read in zip(steps, spec.steps(encoding), strict=True):
         check_halt()
-        found.append(score_step(spec, weights, up_to_step(encoding, step), head))
-    return stack_steps(found, len(encoding))
+        found.append(score_step(spec, weights, read, head))
+    return stack_steps(found, len(spec.nodes(encoding)))
 
 
-def rows_from_model(run: RunSpec, sentence: int, found: "Explanation") -> Iterator[dict[str, Any]]:
-    """The rows of `answer_scores` for the steps that were scored beside the model."""
+def rows_from_model(
+    run: RunSpec, batch: Batch, n: int, found: "Explanation"
+) -> Iterator[dict[str, Any]]:
+    """The rows of `answer_scores` for the steps of answer `n` that were scored beside the model."""
     for method, by_head in found.steps.items():
         for head, steps in zip(run.heads, by_head, strict=True):
-            series = _series(steps, found.objective, run.settings)
-            yield {"sentence": sentence, "head": head, "method": method} | series
+            yield {"head": head, "method": method} | _row(run.settings, batch, n, steps)
 
 
 def rows_from_solver(
-    run: RunSpec,
-    sentences: Sequence[int],
-    objectives: Sequence[Objective],
-    steps: Mapping[str, Iterable[Floats]],
+    run: RunSpec, batch: Batch, steps: Mapping[str, Mapping[int, Floats]]
 ) -> Iterator[dict[str, Any]]:
-    """The rows of `answer_scores` for one head. `steps` has a (step, token) for each sentence."""
-    for method, by_sentence in steps.items():
-        for sentence, objective, each in zip(sentences, objectives, by_sentence, strict=True):
-            yield {"sentence": sentence, "method": method} | _series(each, objective, run.settings)
+    """The rows of `answer_scores` for one head. `steps` has (step, node) by place in the batch."""
+    for method, by_answer in steps.items():
+        for n, each in by_answer.items():
+            yield {"method": method} | _row(run.settings, batch, n, each)
 
 
-def _series(steps: Floats, objective: Objective, settings: Settings) -> dict[str, Any]:
-    """An answer's largest scores, by token and by word. An empty series is stored as NULL."""
-    written, read = objective.words[-len(steps) :], objective.words[: -len(steps)]
-    n_written, n_read = (1 + max(filter(None, each), default=0) for each in (written, read))
-    matrices = {"tokens": steps, "words": by_words(steps, objective.words, (n_written, n_read))}
-    series = {name: strongest(each, settings.top_scores) for name, each in matrices.items()}
-    return {name: each.astype(np.float32) if each.size else None for name, each in series.items()}
+def _row(settings: Settings, batch: Batch, n: int, steps: Floats) -> dict[str, Any]:
+    """An answer's largest scores by token and by word, and all by span. An empty series is NULL."""
+    series: dict[str, Floats] = dict.fromkeys(("tokens", "words", "spans"), np.empty(0))
+    if not settings.pooled:
+        owners = batch.objectives[n].words
+        written, read = owners[-len(steps) :], owners[: -len(steps)]
+        n_written, n_read = (1 + max(filter(None, each), default=0) for each in (written, read))
+        series["tokens"] = strongest(steps, settings.top_scores)
+        words = by_words(steps, owners, (n_written, n_read))
+        series["words"] = strongest(words, settings.top_scores)
+    if settings.spans:
+        by_span = steps if settings.pooled else steps_by_span(steps, batch.encodings[n])
+        series["spans"] = strongest(by_span)
+    stored = {name: each.astype(np.float32) if each.size else None for name, each in series.items()}
+    return {"sentence": batch.sentences[n], **stored}

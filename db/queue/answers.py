@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from sqlalchemy import Connection, update
 
 from attnflow.core.text.answers import ASSISTANT, append_answer
-from attnflow.core.text.records import Answer
+from attnflow.core.text.records import Answer, Encoding
+from attnflow.core.text.spans import split_answer
 from attnflow.db.columns import Row
 from attnflow.db.database import Database
 from attnflow.db.queue.batches import read_batch
@@ -27,6 +28,8 @@ def store_answers(
     batch = read_batch(connection, batch_id)
     role = ASSISTANT if run.settings.chat else None
     steps: list[Row] = []
+    written: list[Row] = []
+    last_spans = {}
     for index, prompt, asked in zip(
         batch.sentences, batch.encodings, batch.objectives, strict=True
     ):
@@ -37,12 +40,15 @@ def store_answers(
             sentence = sentence.values(n_tokens=len(encoding), answer=answers[index].text)
             sentence = sentence.values(answer_truncated=answers[index].truncated)
             connection.execute(sentence.values(values))
-            steps += answer_rows(run.id, index, answers[index], len(prompt))
+            steps += answer_rows(run.id, index, answers[index], encoding)
+            written += answer_span_rows(run.id, index, answers[index], encoding)
+            last_spans[index] = int(encoding["span"][-1]) if run.settings.spans else None
     database.insert(connection, tables.answer_tokens, steps)
+    database.insert(connection, tables.answer_spans, written)
     outside = dict.fromkeys(["char_start", "char_end", "word_index"]) | {"is_special": False}
     tokens = [
         {name: step[name] for name in ("run_id", "sentence", "position", "token")}
-        | {**outside, "role": role}
+        | {**outside, "role": role, "span": last_spans[step["sentence"]]}
         for step in steps
     ]
     database.insert(connection, tables.tokens, tokens)
@@ -52,7 +58,8 @@ def store_answers(
     change_run(connection, run.id, tokens_left=tokens_left)
 
 
-def answer_rows(run_id: int, index: int, answer: Answer, n_prompt: int) -> Iterator[Row]:
+def answer_rows(run_id: int, index: int, answer: Answer, encoding: Encoding) -> Iterator[Row]:
+    n_prompt, divided = len(encoding) - len(answer.ids), encoding["n_spans"][0]
     for step, (span, word) in enumerate(zip(answer.spans, answer.word_indices, strict=True)):
         start, end = span or (None, None)
         yield {
@@ -65,4 +72,11 @@ def answer_rows(run_id: int, index: int, answer: Answer, n_prompt: int) -> Itera
             "word_index": word,
             "token": answer.tokens[step],
             "word": None if word is None else answer.words[word].form,
+            "answer_span": int(encoding["answer_span"][n_prompt + step]) if divided else None,
         }
+
+
+def answer_span_rows(run_id: int, index: int, answer: Answer, encoding: Encoding) -> Iterator[Row]:
+    key = {"run_id": run_id, "sentence": index}
+    for number, span in enumerate(split_answer(answer)[0] if encoding["n_spans"][0] else ()):
+        yield key | {"answer_span": number, "char_start": span.start, "char_end": span.end}

@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 
 # Each query reads this many sentences, so that none sorts much or holds the database for long.
 _SENTENCES_AT_ONCE = 200
+_OF_TOKENS = (
+    *("token_flows", "word_flows", "edge_flows", "token_scores", "word_scores", "word_summary"),
+    *("answer_scores", "answer_word_scores"),
+)
 _OF_REAL_HEADS = ("layer_head_flows", "knockouts")
 
 Numbers = int | str | Iterable[int] | None
@@ -50,7 +54,13 @@ class Frame:
     def missing_option(self) -> str | None:
         """The option that the run would have needed to fill this view, if it lacked it."""
         settings = self.run.settings
-        if self.view in ("token_flows", "word_flows") and settings.store == "heads":
+        if "span" in self.view and not settings.spans:
+            return "--spans"
+        if settings.pooled and self.view in _OF_TOKENS:
+            return "--nodes tokens"
+        if self.view == "span_edge_flows" and not (settings.pooled and settings.store == "edges"):
+            return "--nodes spans and --store edges"
+        if self.view in ("token_flows", "word_flows", "span_flows") and settings.store == "heads":
             return "--store tokens"
         if self.view == "word_summary" and settings.store == "heads" and not settings.scores:
             return "--store tokens"

@@ -45,6 +45,23 @@ class SentenceRows(ABC):
             "position, token, attention_share, flow_share", "token_flows", rest, head
         )
 
+    def spans(self, head: int, measure: str) -> Fetched:
+        """`measure` is `flow_share`, or a score, which is averaged over any targets."""
+        view, name, which = "span_scores", "score", f"method = {literal(measure)}"
+        if measure == "flow_share":
+            view, name, which = "span_flows", measure, "level = 0"
+        rest = f" AND {which}\nGROUP BY 1, 2 ORDER BY 1"
+        return self._select(f"span, name, avg({name}) AS {name}", view, rest, head)
+
+    def cited(self, head: int, method: str, answer_span: int) -> Fetched:
+        """The score of each span, for one sentence of the answer."""
+        rest = f" AND method = {literal(method)}\nAND answer_span = {answer_span} ORDER BY 1"
+        return self._select("span, name, score", "answer_span_scores", rest, head)
+
+    def span_level(self, head: int, level: int) -> Fetched:
+        rest = f" AND level = {level} ORDER BY span"
+        return self._select("span, name, attention_share, flow_share", "span_flows", rest, head)
+
     def edges_sql(self, head: int, layer: int | None = None) -> str | None:
         return None
 

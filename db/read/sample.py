@@ -18,7 +18,7 @@ _SENTENCES = 500
 
 
 def first_token_note(database: Database, run: RunSpec) -> str | None:
-    if not run.triangular or run.refusal or not expects_flow_above_one(run.settings):
+    if run.refusal or not run.network.triangular or not expects_flow_above_one(run.settings):
         return None
     return first_token_warning(
         run.settings, database.transact(_first_max_flows, run.id, write=False)

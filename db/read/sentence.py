@@ -9,7 +9,7 @@ from attnflow.core.arrays import Floats
 from attnflow.core.batches import LAYER_HEAD_SERIES, SCORE_SERIES
 from attnflow.core.text.answers import answer_of
 from attnflow.core.text.objective import Objective, Prediction
-from attnflow.core.text.records import Tokenized, Word, stored_encoding
+from attnflow.core.text.records import Span, Tokenized, Word, stored_encoding
 from attnflow.db.database import Database
 from attnflow.db.read.query import query
 from attnflow.db.runs import RunSpec, read_run
@@ -50,6 +50,9 @@ def read_sentence(database: Database, run: RunSpec, index: int) -> StoredSentenc
     words, objective = [Word(*each) for each in spans], Objective.from_json(row.objective)
     encoding = stored_encoding(row.encoding, row.n_tokens)
     pieces = Tokenized(encoding, tokens, [], words, owners, row.truncated, None, objective)
+    if run.settings.spans:
+        parts = _select(database, run, index, "spans", "name, char_start, char_end, field, item")
+        pieces = pieces._replace(text_spans=[Span(*each) for each in parts])
     if run.settings.chat:
         pieces = pieces._replace(roles=roles)
     if run.settings.answers:

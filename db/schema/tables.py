@@ -124,6 +124,7 @@ sentences = Table(
     Column("summed", Boolean, info=HIDDEN),  # True once the sentence is in `sums`; NULL before.
     Column("mean_max_flow", Double),  # Stored with the sums; until then the view computes it.
     Column("answer_truncated", Boolean),
+    Column("n_spans", Integer),
     Index(
         "attnflow_sentences_unsummed",
         "run_id",
@@ -154,6 +155,7 @@ tokens = Table(
     Column("is_special", Boolean, nullable=False),
     Column("token", Text, nullable=False),
     Column("role", Text),
+    Column("span", Integer),
     sqlite_with_rowid=False,
 )
 
@@ -183,6 +185,31 @@ answer_tokens = Table(
     Column("probability", Double),
     Column("token", Text, nullable=False),
     Column("word", Text),
+    Column("answer_span", Integer),
+    sqlite_with_rowid=False,
+)
+
+spans = Table(
+    "attnflow_spans",
+    metadata,
+    *_sentence_key(),
+    _key("span"),
+    Column("name", Text, nullable=False),
+    Column("char_start", Integer),
+    Column("char_end", Integer),
+    Column("field", Text),
+    Column("item", Integer),
+    Column("role", Text),
+    sqlite_with_rowid=False,
+)
+
+answer_spans = Table(
+    "attnflow_answer_spans",
+    metadata,
+    *_sentence_key(),
+    _key("answer_span"),
+    Column("char_start", Integer, nullable=False),
+    Column("char_end", Integer, nullable=False),
     sqlite_with_rowid=False,
 )
 
@@ -199,29 +226,36 @@ heads = Table(
     Column("layers", Series, nullable=False, info=HIDDEN),
     Column("nodes", Series, info=HIDDEN),  # Level by level.
     Column("layer_heads", Series, info=HIDDEN),  # Of a joint network, layer by layer.
+    Column("span_nodes", Series, info=HIDDEN),  # Like `nodes`, by span.
     PrimaryKeyConstraint(*_HEAD_KEY, postgresql_include=_HEAD_NUMBERS),
     Index("attnflow_heads_summary", *_HEAD_KEY, *_HEAD_NUMBERS).ddl_if(dialect="sqlite"),
 )
 
-edges = Table(
-    "attnflow_edges",
-    metadata,
-    *_sentence_key(),
-    _key("head"),
-    _key("layer"),
-    Column("edges", Series, nullable=False),
+edges, span_edges = (
+    Table(
+        name,
+        metadata,
+        *_sentence_key(),
+        _key("head"),
+        _key("layer"),
+        Column("edges", Series, nullable=False),
+    )
+    for name in ("attnflow_edges", "attnflow_span_edges")
 )
 
-scores = Table(
-    "attnflow_scores",
-    metadata,
-    *_sentence_key(),
-    _key("head"),
-    Column("method", Text, primary_key=True),
-    Column("scores", Series, nullable=False),
+scores, span_scores = (
+    Table(
+        name,
+        metadata,
+        *_sentence_key(),
+        _key("head"),
+        Column("method", Text, primary_key=True),
+        Column("scores", Series, nullable=False),
+    )
+    for name in ("attnflow_scores", "attnflow_span_scores")
 )
 
-# Words have a series of their own: summed from the top tokens alone, they would be wrong.
+# Words and spans have their own series: summed from the top tokens alone, they would be wrong.
 answer_scores = Table(
     "attnflow_answer_scores",
     metadata,
@@ -230,9 +264,11 @@ answer_scores = Table(
     Column("method", Text, primary_key=True),
     Column("tokens", Series),
     Column("words", Series),
+    Column("spans", Series),
 )
 
-RESULTS = (heads, edges, scores, answer_scores)
+TEXTS = (sentences, tokens, words, answer_tokens, spans, answer_spans)
+RESULTS = (heads, edges, scores, answer_scores, span_edges, span_scores)
 
 # Running sums over a run's sentences; `db/summaries.py` adds to them, and says what they hold.
 sums = Table(
@@ -262,6 +298,7 @@ knockouts = Table(
     Column("top", Integer, info=HIDDEN),  # How many were asked for.
     Column("n_control_edges", BigInteger),  # NULL for the easier controls of format 2.
     Column("removed_share", Double),
+    Column("span", Integer),
 )
 
 # Unfinished work only: a batch is deleted with its last result, so no query here slows as a run

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, Table
 
 from attnflow.core.batches import (
+    ANSWER_SPAN_SERIES,
     ANSWER_WORD_SERIES,
     EDGE_SERIES,
     LAYER_HEAD_SERIES,
@@ -86,19 +87,33 @@ def _views(sql: SqliteDialect) -> dict[str, View]:
     sentences = f"attnflow_runs r {sql.join('attnflow_sentences s', f's.run_id = r.id AND {own}')}"
     done = f"{sentences} AND s.state = 'done'"
     layers, layer, measures = sql.unnest("h.layers", LAYER_SERIES)
-    nodes, node, amounts = sql.unnest("h.nodes", NODE_SERIES)
     real_heads, real_head, parts = sql.unnest("h.layer_heads", LAYER_HEAD_SERIES)
     edges, _, edge = sql.unnest("h.edges", EDGE_SERIES)
     scores, _, score = sql.unnest("h.scores", SCORE_SERIES)
-    scored = f"t.position = CAST({score.pop('position')} AS INTEGER)"
-    level = f"{node} / s.n_tokens"
-    keyed_layer = f"{level} - CASE r.direction WHEN 'key-to-query' THEN 0 ELSE 1 END"
-    total = sql.element("h.layers", keyed_layer, LAYER_SERIES.index("attention_total"))
-    amounts["flow_share"] = f"{amounts['flow']} / NULLIF(h.max_flow, 0)"
-    amounts["attention_share"] = f"{amounts['attention']} / NULLIF({total}, 0)"
-    at_level: Shown = head | {"level": (level, int)}
-    node_rows = f"""{done} {below("heads", "h")}
-        {nodes} {below("tokens", "t", f"t.position = {node} % s.n_tokens")}"""
+    scored = f"CAST({score.pop('position')} AS INTEGER)"
+
+    def by_level(series: str, width: str, table: str, place: str) -> tuple[Shown, Shown, str]:
+        """Of a series of nodes: the keys, the amounts, and the rows, with `table` joined as t."""
+        nodes, node, amounts = sql.unnest(f"h.{series}", NODE_SERIES)
+        level = f"{node} / s.{width}"
+        keyed_layer = f"{level} - CASE r.direction WHEN 'key-to-query' THEN 0 ELSE 1 END"
+        total = sql.element("h.layers", keyed_layer, LAYER_SERIES.index("attention_total"))
+        amounts["flow_share"] = f"{amounts['flow']} / NULLIF(h.max_flow, 0)"
+        amounts["attention_share"] = f"{amounts['attention']} / NULLIF({total}, 0)"
+        rows = f"""{done} {below("heads", "h")}
+        {nodes} {below(table, "t", f"t.{place} = {node} % s.{width}")}"""
+        return head | {"level": (level, int)}, numbers(amounts), rows
+
+    def part(text: str, alias: str) -> tuple[str, type]:
+        start, end = f"{alias}.char_start", f"{alias}.char_end"
+        return f"substr(s.{text}, {start} + 1, {end} - {start})", str
+
+    at_level, amounts, node_rows = by_level("nodes", "n_tokens", "tokens", "position")
+    span_level, span_amounts, span_rows = by_level("span_nodes", "n_spans", "spans", "span")
+    span = some(tables.spans, "t", "span name")
+    about_span = {"text": part("text", "t")} | some(tables.spans, "t", "field item role")
+    span_pairs, _, cited = sql.unnest("h.spans", ANSWER_SPAN_SERIES)
+    citing = f"a.answer_span = CAST({cited['answer_span']} AS INTEGER)"
     state = """CASE WHEN finished_at IS NOT NULL THEN 'done' WHEN cancelled THEN 'cancelled'
         WHEN reading THEN 'reading' ELSE 'running' END"""
     times = {
@@ -106,7 +121,8 @@ def _views(sql: SqliteDialect) -> dict[str, View]:
         "updated_at": "progressed_at",
         "finished_at": "finished_at",
     }
-    score_rows = f"{done} {below('scores', 'h')} {scores} {below('tokens', 't', scored)}"
+    score_rows = f"""{done} {below("scores", "h")}
+        {scores} {below("tokens", "t", f"t.position = {scored}")}"""
     method = (
         head | some(tables.scores, "h", "method") | numbers({"target": score["target"]}, "target")
     )
@@ -174,10 +190,7 @@ def _views(sql: SqliteDialect) -> dict[str, View]:
         ),
         "token_flows": View(
             "sentence, head, level, position",
-            at_level
-            | some(tables.tokens, "t", "position token is_special")
-            | numbers(amounts)
-            | role,
+            at_level | some(tables.tokens, "t", "position token is_special") | amounts | role,
             node_rows,
         ),
         "word_flows": View(
@@ -186,7 +199,7 @@ def _views(sql: SqliteDialect) -> dict[str, View]:
             | some(tables.words, "f", "word_index")
             | some(tables.words, "w", "word n_tokens tags")
             | numbers({name: f"f.{name}" for name in amounts}),
-            by_word(node_rows, at_level, numbers(amounts)),
+            by_word(node_rows, at_level, amounts),
         ),
         "edge_flows": View(
             "sentence, head, layer, query_position, key_position",
@@ -254,6 +267,49 @@ def _views(sql: SqliteDialect) -> dict[str, View]:
         ),
         "head_summary": summary("head", "head", {}),
         "word_summary": summary("word", "word, head", {"word": ("f.name", str)}),
+        "spans": View(
+            "sentence, span",
+            key | span | some(tables.spans, "t", "char_start char_end") | about_span,
+            f"{sentences} {below('spans', 't')}",
+        ),
+        "answer_spans": View(
+            "sentence, answer_span",
+            key | whole(tables.answer_spans, "a", "answer_span") | {"text": part("answer", "a")},
+            f"{sentences} {below('answer_spans', 'a')}",
+        ),
+        "span_flows": View(
+            "sentence, head, level, span", span_level | span | span_amounts | about_span, span_rows
+        ),
+        "span_edge_flows": View(
+            "sentence, head, layer, query_span, key_span",
+            head
+            | {"layer": ("h.layer", int)}
+            | numbers(
+                {name.replace("position", "span"): each for name, each in edge.items()},
+                "query_span",
+                "key_span",
+            ),
+            f"{done} {below('span_edges', 'h')} {edges}",
+        ),
+        "span_scores": View(
+            "sentence, head, method, target, span",
+            head | span | method | numbers(score, "target") | about_span,
+            f"""{done} {below("span_scores", "h")}
+            {scores} {below("spans", "t", f"t.span = {scored}")}""",
+        ),
+        "answer_span_scores": View(
+            "sentence, head, method, answer_span, span",
+            head
+            | some(tables.answer_spans, "a", "answer_span")
+            | {"answer_text": part("answer", "a")}
+            | span
+            | some(tables.answer_scores, "h", "method")
+            | numbers({"score": cited["score"]})
+            | about_span,
+            f"""{done} {below("answer_scores", "h")} {span_pairs}
+            {below("answer_spans", "a", citing)}
+            {below("spans", "t", f"t.span = CAST({cited['span']} AS INTEGER)")}""",
+        ),
     }
 
 

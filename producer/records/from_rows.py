@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any
 
 from attnflow.core.text.answers import ASSISTANT
-from attnflow.core.text.records import UNSTORABLE, Record, text_fault
+from attnflow.core.text.records import UNSTORABLE, Record, Span, text_fault
 from attnflow.errors import CorpusError, SentenceError
 from attnflow.producer.fields.cells import parse_cell
 from attnflow.producer.fields.nested import ABSENT, look_up
@@ -18,6 +18,7 @@ from attnflow.producer.readers.row import Row
 from attnflow.producer.readers.table import is_empty
 from attnflow.producer.records import messages
 from attnflow.producer.records.field_names import FieldNames
+from attnflow.producer.records.named_spans import field_spans, named_spans
 from attnflow.producer.records.prompt_fields import PromptFields
 from attnflow.producer.records.targets import place_target
 
@@ -68,7 +69,7 @@ class _RecordBuilder:
             for key in ("label", "versus", "evidence")
             if (name := getattr(reading, f"{key}_field"))
         }
-        self._answer = self._find("answer_field")
+        self._answer, self._spans = self._find("answer_field"), self._find("spans_field")
         if reading.answer_file:  # A row's line of that file is treated as a field with this name.
             self._answer = "line in the --answer-file"
         usual_id = "sent_id" if any(row.words for row in valid) else sample[0].id_field
@@ -77,7 +78,8 @@ class _RecordBuilder:
         self._prompt = PromptFields(names, self._label, reading) if reading.prompt else None
         self._texts: list[str | None] = [names.find("text_field", n) for n in reading.text_field]
         if not self._texts:
-            taken = (self._pair, self._target, self._answer, *self._label_fields.values())
+            taken = [self._pair, self._target, self._answer, self._spans]
+            taken += self._label_fields.values()
             self._texts = [None if self._prompt else names.default_text_field(reading, taken)]
         if reading.chat and self._answer:
             self._answer = self._conversation_answer(self._answer)
@@ -173,6 +175,8 @@ class _RecordBuilder:
         extras: dict[str, Any] = {"answer": chat.answer, "turns": chat.turns, "chat": chat.chat}
         try:
             extras |= self._labels(row, fields)
+            if self._reading.spans and not error:
+                extras["ranges"] = self._ranges(row, fields, text, indent)
         except SentenceError as problem:
             error = error or str(problem)
         return Record(
@@ -189,6 +193,21 @@ class _RecordBuilder:
             words=row.words if name == "text" and not (self._pair or error) else None,
             **({} if error else extras),
         )
+
+    def _ranges(
+        self, row: Row, fields: Mapping[Any, Any], text: str, indent: int
+    ) -> tuple[Span, ...] | None:
+        if not self._spans:
+            filled = self._prompt and self._prompt.fill(fields, from_table=row.from_table)
+            return field_spans(filled.ranges) if filled else None
+        if self._prompt:
+            self._reading.warn(
+                f"Any numbers in {self._spans} count from the start of the whole --prompt."
+            )
+        try:
+            return named_spans(fields.get(self._spans), text, indent * (not self._in_second))
+        except SentenceError as fault:
+            raise SentenceError(f"its {self._spans} {fault}") from None
 
     def _labels(self, row: Row, fields: Mapping[Any, Any]) -> Iterator[tuple[str, str]]:
         for key, field in self._label_fields.items():

@@ -10,6 +10,7 @@ from .api.launch import submit as submit
 from .api.run import Run as Run
 from .api.run import list_runs as list_runs
 from .api.run import load as load
+from .core.text.citations import Citation as Citation
 from .db.read.status import Status as Status
 from .errors import AttnflowError as AttnflowError
 from .errors import BrokerError as BrokerError

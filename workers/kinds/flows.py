@@ -1,6 +1,6 @@
 """The main kind of job: the model gives a batch's attention, and a CPU job solves each head."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,12 +15,14 @@ from attnflow.core.batches import (
     ModelOutput,
 )
 from attnflow.core.options.settings import Settings
+from attnflow.core.text.spans import sum_by_span
 from attnflow.db.database import Database
 from attnflow.db.queue.answers import store_answers
 from attnflow.db.results import write_explained, write_results
 from attnflow.db.runs import RunSpec
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.measures import strongest_edges
+from attnflow.flow.scores.stack import Scores
 from attnflow.flow.stage import solve
 from attnflow.workers import answers
 
@@ -53,7 +55,7 @@ def attend(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
 
     A joint network counts as one head, whose tensor holds all real heads.
     """
-    if not run.settings.needs_task_head:
+    if not (run.settings.needs_task_head or run.settings.pooled):
         copy = model.start_attending(batch.encodings, run.network.tensor_heads, run.network.layout)
         return ModelOutput(Explained(), copy.array.reshape(len(run.heads), -1), wait=copy.wait)
     if run.network.weighs_steps:
@@ -61,12 +63,12 @@ def attend(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
     else:
         tensors, explanations = model.edge_weights(run.network, batch.encodings, batch.objectives)
     found = Explained()
-    for sentence, each in zip(batch.sentences, explanations, strict=True):
+    for n, (sentence, each) in enumerate(zip(batch.sentences, explanations, strict=True)):
         if each and np.isfinite(each.prediction.explained_score):
             found.predictions[sentence] = each.prediction
             if each.probabilities is not None:
                 found.probabilities[sentence] = each.probabilities
-            found.answer_scores += answers.rows_from_model(run, sentence, each)
+            found.answer_scores += answers.rows_from_model(run, batch, n, each)
     return ModelOutput(found, tensors.reshape(len(run.heads), -1))
 
 
@@ -76,37 +78,60 @@ def on_cpu(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> HeadResults
     if run.network.weighs_steps:
         tensor = answers.solve_steps(run, batch, tensor, results)
     for block in run.network.blocks(tensor, batch.encodings, head):
-        sentences, objectives = batch.sentences[block.sentences], batch.objectives[block.sentences]
-        flows, scores, failures, steps = solve(run.network, block)
+        some, solved = batch[block.sentences], solve(run.network, block)
         # Rows of a failed sentence are written too, and deleted when its batch finishes.
-        results.failures |= {sentences[n]: str(error) for n, error in failures.items()}
-        indices = np.array(sentences)
-        results.profiles.append({"sentence": indices, **_profiles(flows, run.settings)})
-        if run.settings.store == "edges":
-            results.edges += _edges(indices, flows, run.settings.top_edges)
-        results.scores += [
-            {"sentence": indices[networks], "method": method, "scores": series}
-            for method, each in scores.items()
-            for networks, series in each.all_series()
-        ]
-        results.answer_scores += answers.rows_from_solver(run, sentences, objectives, steps)
+        results.failures |= {some.sentences[n]: str(error) for n, error in solved.failures.items()}
+        _add_flows(results, run.settings, some, solved.flows)
+        _add_scores(results, run.settings, some, solved.scores)
+        results.answer_scores += answers.rows_from_solver(run, some, solved.steps)
     return results
 
 
-def _profiles(flows: HeadFlows, settings: Settings) -> dict[str, Any]:
-    def series(columns: Iterable[Floats]) -> Floats:
-        stacked = np.stack(list(columns), axis=1, dtype=np.float32)
-        return stacked.reshape(*stacked.shape[:2], -1)
-
-    flow, keeps_nodes = flows.flow, settings.store != "heads"
-    nodes = {"flow": flow.nodes, "attention": flows.node_attention}
-    return {
+def _add_flows(results: HeadResults, settings: Settings, batch: Batch, flows: HeadFlows) -> None:
+    """Spans have their own columns and tables, so that no reader takes them for tokens."""
+    flow, indices = flows.flow, np.array(batch.sentences)
+    amounts = {"flow": flow.nodes, "attention": flows.node_attention}
+    nodes = [amounts[name] for name in NODE_SERIES] if settings.store != "heads" else []
+    rows: dict[str, Any] = {
+        "sentence": indices,
         "bottleneck_layer": flow.bottleneck_layer,
         "max_flow": np.where(np.isnan(flow.value), 0, flow.value),
-        "layers": series(getattr(flows, name)() for name in LAYER_SERIES),
-        "nodes": series(nodes[name] for name in NODE_SERIES) if keeps_nodes else None,
-        "layer_heads": series(flows.layer_heads) if flows.layer_heads else None,
+        "layers": _series(getattr(flows, name)() for name in LAYER_SERIES),
+        "nodes": _series(nodes) if settings.keeps_token_flows else None,
+        "layer_heads": _series(flows.layer_heads) if flows.layer_heads else None,
+        "span_nodes": _series(nodes) if nodes and settings.pooled else None,
     }
+    if settings.spans and settings.keeps_token_flows:  # Their numbers of spans differ.
+        for n, tokens in enumerate(batch.encodings):
+            sums = _series(sum_by_span(each[n, None], tokens) for each in nodes)
+            row = {name: each if each is None else each[n, None] for name, each in rows.items()}
+            results.profiles.append(row | {"span_nodes": sums})
+    else:
+        results.profiles.append(rows)
+    if settings.store == "edges":
+        into = results.span_edges if settings.pooled else results.edges
+        into += _edges(indices, flows, settings.top_edges)
+
+
+def _add_scores(
+    results: HeadResults, settings: Settings, batch: Batch, scores: Mapping[str, Scores]
+) -> None:
+    indices, into = (
+        np.array(batch.sentences),
+        results.span_scores if settings.pooled else results.scores,
+    )
+    for method, each in scores.items():
+        for networks, series in each.all_series():
+            into.append({"sentence": indices[networks], "method": method, "scores": series})
+            for n in networks if settings.spans and not settings.pooled else ():
+                sums = each.by_span(n, batch.encodings[n])[None].astype(np.float32)
+                row = {"sentence": indices[n, None], "method": method, "scores": sums}
+                results.span_scores.append(row)
+
+
+def _series(columns: Iterable[Floats]) -> Floats:
+    stacked = np.stack(list(columns), axis=1, dtype=np.float32)
+    return stacked.reshape(*stacked.shape[:2], -1)
 
 
 def _edges(sentences: Ints, flows: HeadFlows, most: int | None) -> Iterator[dict[str, Any]]:

@@ -9,6 +9,7 @@ from attnflow.core.arrays import Floats
 from attnflow.core.batches import Batch, ModelOutput
 from attnflow.core.network.removal import Removal
 from attnflow.core.options.settings import Settings
+from attnflow.core.text.spans import sum_by_span
 from attnflow.db import knockouts
 from attnflow.db.columns import Row
 from attnflow.db.database import Database
@@ -16,7 +17,7 @@ from attnflow.db.experiments import stored_max_flows
 from attnflow.db.results import mark_failures
 from attnflow.db.runs import RunSpec, lock_run, read_run
 from attnflow.errors import SentenceError, SolverError
-from attnflow.flow.removals import trials
+from attnflow.flow.removals import span_trials, trials
 from attnflow.flow.stage import solve_sentence
 
 if TYPE_CHECKING:
@@ -47,16 +48,21 @@ def on_model(model: "GradientModel", run: RunSpec, batch: Batch) -> ModelOutput:
         try:
             scorer = model.scorer_for(encoding, batch.objectives[n], predicted)
             scorer.require_prediction()
-            flows = solve_sentence(spec, tensor, encoding).flows
+            solved = solve_sentence(spec, tensor, encoding)
         except (SentenceError, SolverError) as error:
             results[index] = str(error)
             continue
-        tried = trials(spec, flows, what, top, scorer.sentence.predicting)
-        planned[index] = flows.flow.value, tried
+        ends = scorer.sentence.predicting
+        if what == "spans":
+            tried = span_trials(spec, solved, encoding, top)
+        else:
+            ends = sum_by_span(ends, encoding) > 0 if spec.settings.pooled else ends
+            tried = trials(spec, solved.flows, what, top, ends)
+        planned[index] = solved.flows.flow.value, tried
         # The intact sentence goes first: with no --label, its prediction is the one predicted.
         removals = [Removal(), *(side for each in tried for side in (each.removal, each.control))]
         variants += [(scorer, removal) for removal in removals]
-    scores = (prediction.explained_score for prediction in predict_without(model, variants))
+    scores = (each.explained_score for each in predict_without(model, variants, predicted))
     for index, (max_flows, tried) in planned.items():
         intact = next(scores)
         rows: list[Row] = [

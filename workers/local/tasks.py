@@ -38,9 +38,10 @@ def divide(run: RunSpec, batch: Batch, tensors: Floats) -> Iterator[Task]:
         return networks * run.n_layers * length**2
 
     start = offset = work = 0
-    for stop, encoding in enumerate(batch.encodings, 1):
-        work += edges(len(encoding))
-        if stop < len(batch) and work + edges(len(batch.encodings[stop])) <= _TASK_EDGES:
+    lengths = [len(run.network.nodes(encoding)) for encoding in batch.encodings]
+    for stop in range(1, len(batch) + 1):
+        work += edges(lengths[stop - 1])
+        if stop < len(batch) and work + edges(lengths[stop]) <= _TASK_EDGES:
             continue
         some = batch[start:stop]
         size = run.tensor_bytes(some.encodings) // (len(tensors) * tensors.itemsize)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -13,16 +13,19 @@ from attnflow.core.network import first_token
 from attnflow.core.network.removal import EVERY_HEAD, Removal
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import DEFAULT_MODEL, FIELD_TARGET, Settings
+from attnflow.core.text.answers import stack_steps
 from attnflow.core.text.records import Record, Tokenized, text_fault
+from attnflow.core.text.spans import NAMED
 from attnflow.errors import SentenceError, SettingsError, SolverError
 from attnflow.figures.listing import as_dict
 from attnflow.figures.plots.design import Design
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.flow.stage import solve_sentence
-from attnflow.flow.steps import StepScores
+from attnflow.flow.steps import Step, StepScores
 from attnflow.helpers.atomic import PICTURE_FORMS, Place, form_of, replacing
 from attnflow.helpers.checks import natural
 from attnflow.producer.records.messages import is_conversation, read_conversation, split_record
+from attnflow.producer.records.named_spans import named_spans
 from attnflow.producer.records.targets import find_target
 
 if TYPE_CHECKING:
@@ -51,7 +54,8 @@ class Analysis(SentenceFlows):
     def of(cls, text: str, pieces: Tokenized, spec: NetworkSpec, **found: Any) -> Self:
         names = ("tokens", "truncated", "words", "word_indices", "objective", "roles")
         found |= {name: getattr(pieces, name) for name in names}
-        return cls(text, spec=spec, written=pieces.answer, **found)
+        found |= {"token_encoding": pieces.encoding} if spec.settings.pooled else {}
+        return cls(text, spec=spec, written=pieces.answer, spans=pieces.text_spans, **found)
 
     def __repr__(self) -> str:
         return f"<attnflow.Analysis of {len(self.tokens)} tokens, {len(self.heads)} heads>"
@@ -90,25 +94,31 @@ class Analysis(SentenceFlows):
         return figure
 
     def knockout(
-        self, edges: Iterable[Sequence[int]] = (), heads: Iterable[Sequence[int]] = ()
+        self,
+        edges: Iterable[Sequence[int]] = (),
+        heads: Iterable[Sequence[int]] = (),
+        spans: Iterable[int] = (),
     ) -> Knockout:
         """Set these attention weights to zero together, after the softmax.
 
         An edge is `(layer, query, key)` in every head, or `(layer, head, query, key)`. A head is
-        `(layer, head)`.
+        `(layer, head)`. A span stands for every edge whose key is one of its tokens. With
+        `nodes="spans"`, an edge's query and key are spans too.
         """
         sizes = {"layer": self.spec.n_layers, "head": self.spec.n_heads}
-        pair = dict.fromkeys(("query", "key"), len(self.tokens))
+        pair = dict.fromkeys(("query", "key"), len(self.labels))
         places = [_place(edge, {"layer": sizes["layer"]} | pair, sizes | pair) for edge in edges]
         places = [[row[0], EVERY_HEAD, *row[1:]] if len(row) == 3 else row for row in places]
         whole = [_place(head, sizes) for head in heads]
         removal = Removal(np.array(places, int).reshape(-1, 4), np.array(whole, int).reshape(-1, 2))
-        return self.remove([removal])[0]
+        if (unread := list(spans)) and not self.spans:
+            raise SettingsError("This text has no spans to knock out; give spans='sentences'.")
+        unread = [_place(span, {"span": len(self.spans)})[0] for span in unread]
+        return self.remove([removal._replace(spans=tuple(unread))])[0]
 
     def remove(self, removals: Sequence[Removal]) -> list[Knockout]:
         """Like `knockout`, for several removals, each tried separately."""
-        encoding = self.flows.encodings[0]
-        with self.origin.experiments(encoding, self.objective, self.settings) as experiments:
+        with self.origin.experiments(self.encoding, self.objective, self.settings) as experiments:
             before = experiments.intact.explained_score
             return [
                 Knockout(before - each.explained_score, each.explained_score, *each[:2])
@@ -132,15 +142,19 @@ def analyze(
 
     `model` is a Hub id, a folder, or a loaded model with its `tokenizer` (or the two as a pair).
     The last model loaded by name is kept for the next call. `word` is the target: a word, its
-    index or its span.
+    index or its span. `spans` may also name parts of the text: `{"subject": "keys"}`.
     """
     with _giving_reasons():
         record = _record(text, pair, word, bool(options.get("chat")))
+        if isinstance(given := options.get("spans"), Mapping | list):
+            options["spans"], record = NAMED, _with_ranges(record, given)
     if word is not None:
         if options.get("target") is not None:
             raise SettingsError("Give --target, or --word, but not both.")
         options["target"] = FIELD_TARGET
     with open_model(model, tokenizer, device, options) as (reader, network):
+        if reader.settings.spans == "fields":
+            raise SettingsError("One text has no fields; give --spans sentences or paragraphs.")
         (pieces,) = reader.tokenize([record])
         origin = ModelSource.of(model, tokenizer, device)
         return analyze_tokens(
@@ -159,6 +173,8 @@ def analyze_under(
 ) -> Analysis:
     """Analyse with a stored run's settings and exact model revision, apart from any `changes`."""
     settings = settings.with_options(**{name: value for name, value in changes.items() if value})
+    if settings.spans in ("fields", NAMED):  # A typed text has neither.
+        settings = replace(settings, spans="sentences")
     if settings.target == FIELD_TARGET and word is None:
         raise SettingsError("This run's sentences each have a target; give a word of the text.")
     if settings.answers and not (settings.generate or settings.answer):
@@ -187,15 +203,20 @@ def analyze_tokens(
         tensors, (explanation,) = model.edge_weights(
             spec, [pieces.encoding], [pieces.objective], steps.add
         )
-        by_step = steps.by_method(len(pieces.encoding))
-        flows, scores, _, by_head = solve_sentence(spec, tensors, pieces.encoding)
-    if spec.causal and len(pieces.tokens) >= first_token.LEAST_TOKENS:
+        by_step = steps.result()
+        flows, scores, _, by_head = solved = solve_sentence(spec, tensors, pieces.encoding)
+    if spec.triangular and len(pieces.tokens) >= first_token.LEAST_TOKENS:
         warning = first_token.first_token_warning(settings, flows.flow.value.tolist())
         first_token.warn_once(settings, warning)
-    found: dict[str, Any] = {"answer_scores": {name: np.stack(x) for name, x in by_head.items()}}
+    found: dict[str, Any] = {}
+    if settings.pooled:
+        found["pooled_steps"] = [Step.between_spans(solved)] if by_head else by_step
+    elif by_step:
+        found["answer_scores"] = stack_steps([each.scores for each in by_step], len(pieces.tokens))
+    else:
+        found["answer_scores"] = {name: np.stack([*x.values()]) for name, x in by_head.items()}
     if explanation:
         pieces = pieces._replace(objective=explanation.objective)
-        found["answer_scores"] |= by_step
         found |= explanation.prediction._asdict() | {
             "answer_probabilities": explanation.probabilities
         }
@@ -224,6 +245,13 @@ def _record(text: Any, pair: str | None, word: Any, chat: bool) -> Record:
     else:
         record = Record(text) if pair is None else Record(f"{text}\n{pair}", second=len(text) + 1)
     return record if word is None else record._replace(target=find_target(word, record.text))
+
+
+def _with_ranges(record: Record, given: Any) -> Record:
+    try:
+        return record._replace(ranges=named_spans(given, record.text))
+    except SentenceError as fault:
+        raise SettingsError(f"`spans` {fault}.") from None
 
 
 def _place(given: Any, *forms: dict[str, int]) -> list[int]:

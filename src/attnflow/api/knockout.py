@@ -65,6 +65,9 @@ class Knockouts:
             )
         if self.what == "heads":
             notes.append(_OF_HEADS)
+        elif self.what == "spans":
+            if alone := int(((n_edges > 0) & (n_control_edges == 0)).sum()):
+                notes.append(f"With only one span, {count(alone, 'text')} had no control.")
         elif short := int((n_control_edges < n_edges).sum()):
             notes.append(
                 f"In {count(short, 'short sentence')}, too few other edges can reach the "
@@ -170,7 +173,15 @@ def _top(what: str, top: int | None) -> int | None:
 
 
 def _settings(run: RunSpec, what: str) -> Settings:
-    """A knockout needs the flows again but no scores, and a joint network to rank real heads."""
+    """A knockout needs the flows again and a score only to rank spans. To rank real heads, it
+    needs a joint network.
+    """
+    if what == "spans":
+        if not run.settings.spans:
+            raise SettingsError(f"The run {run.name} has no spans; make one with --preset cite.")
+        first = [run.settings.signed_score] if run.settings.signed_score else run.settings.scores
+        samples = run.settings.samples if "shapley" in first[:1] else DEFAULT_SAMPLES
+        return replace(run.settings, scores=tuple(first[:1]), top_scores=None, samples=samples)
     settings = replace(run.settings, scores=(), top_scores=None, samples=DEFAULT_SAMPLES)
     return replace(settings, heads="joint", solver="closest") if what == "heads" else settings
 

@@ -37,10 +37,10 @@ def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -
 
 
 def has_all_edges(run: RunSpec) -> bool:
-    """Whether a run stores all that an `Analysis` needs. Relevance and answers need more."""
+    """Whether a run stores all that an `Analysis` needs. Relevance, answers and spans need more."""
     settings = run.settings
     whole = settings.store == "edges" and settings.top_edges is None
-    return whole and not (settings.weighting.conserved or settings.answers)
+    return whole and not (settings.weighting.conserved or settings.answers or settings.pooled)
 
 
 def _from_edges(

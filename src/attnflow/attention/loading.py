@@ -21,6 +21,7 @@ from attnflow.attention.checkpoints.model_info import (
 )
 from attnflow.attention.checkpoints.quirks import quantised_dtype
 from attnflow.attention.checkpoints.task import (
+    SIMILARITY,
     Task,
     require_generating,
     require_task,
@@ -135,6 +136,8 @@ def _load(pin: Pin, dtype: str, devices: list[torch.device], whole: bool) -> tup
         if "Sinusoidal" in type(part).__name__
     }
     _refuse_random_weights(files.model, network, untrained)
+    if task and task.kind == SIMILARITY:  # It has no head, and does not use BERT's pooler.
+        untrained = set()
     if adapter:
         adapter.attach(network)
     return network, untrained

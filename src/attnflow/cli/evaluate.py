@@ -30,15 +30,15 @@ _LISTED_HEADS = 10
     "--what",
     default="route",
     metavar="|".join(KNOCKOUTS),
-    help="The edges with most flow, the minimum cut, or real heads in turn.  [default: route]",
+    help="The edges with most flow, the minimum cut, or real heads or cited spans in turn.  "
+    "[default: route]",
 )
 @click.option(
     "--top",
     type=int,
     metavar="N",
-    help="Edges of a route, or heads. A cut goes whole.  [default: {route}, or {heads}]".format(
-        **KNOCKOUTS
-    ),
+    help="Edges of a route, heads or spans. A cut goes whole.  [default: {route}, {heads} or "
+    "{spans}]".format(**KNOCKOUTS),
 )
 @click.option("--sample", type=int, metavar="N", help="Only N sentences, at random.")
 @click.option("--seed", type=int, default=0, metavar="S", help="For --sample.  [default: 0]")
@@ -98,8 +98,11 @@ def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chos
 @click.option(
     "--evidence-field", metavar="NAME", help="The word that decides; adds its reciprocal rank."
 )
+@click.option(
+    "--context-field", metavar="NAME", help="With --spans: rank only this field of the --prompt."
+)
 @options.as_json
-@options.declared(Settings, *PREDICTION_OPTIONS)
+@options.declared(Settings, *PREDICTION_OPTIONS, "spans")
 @options.declared(Reading)
 @options.device
 def evaluate(file: str, as_json: bool, against: str | None, **chosen: Any) -> Exit:
@@ -108,11 +111,19 @@ def evaluate(file: str, as_json: bool, against: str | None, **chosen: Any) -> Ex
     Comprehensiveness is the fall in the model's confidence when a ranking's top tokens are hidden:
     higher is better. Sufficiency is the fall when all the others are hidden: lower is better.
     Correlation is Spearman's, between the ranking and the falls from hiding one token at a time.
+
+    With --spans, it ranks a prompt's spans, and gives the fall in the answer's log-probability when
+    the first one, or the first three, are deleted.
     """
+    from attnflow.evaluation.citing import SPAN_RANKINGS
     from attnflow.evaluation.rankings import RANKINGS
 
     if against is not None:
-        one_of("against", against, RANKINGS)
+        one_of(
+            "against",
+            against,
+            SPAN_RANKINGS if chosen["spans"] or chosen["spans_field"] else RANKINGS,
+        )
         chosen["methods"] = chosen["methods"] and f"{chosen['methods']},{against}"
     evaluation = attnflow.evaluate(Path(file), progress=True, **chosen)
     rows, names = evaluation.to_list(against), evaluation.names

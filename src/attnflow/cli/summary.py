@@ -47,7 +47,19 @@ def _first_query(run: "Run", db: str | None) -> str:
     from attnflow.db.schema.dialects import literal
 
     name = run.name
-    if run.settings["target"] == "answer" and run.settings["scores"]:
+    if run.settings["spans"] and run.settings["scores"]:
+        cites = run.settings["target"] == "answer" and run.settings["weights"] != "attention"
+        query = (
+            f"SELECT {'answer_text, ' * cites}name, text, score FROM {'answer_' * cites}span_scores "
+            f"WHERE run = {literal(name)} AND sentence = 0 AND method = "
+            f"{literal(run.settings['scores'][0])} ORDER BY score DESC LIMIT 10"
+        )
+    elif run.settings["spans"] and run.settings["store"] != "heads":
+        query = (
+            "SELECT name, avg(flow_share) AS share FROM span_flows WHERE run = "
+            f"{literal(name)} AND level = 0 GROUP BY name ORDER BY share DESC"
+        )
+    elif run.settings["target"] == "answer" and run.settings["scores"]:
         query = (
             "SELECT answer_word, word, method, score FROM answer_word_scores WHERE run = "
             f"{literal(name)} AND sentence = 0 ORDER BY score DESC LIMIT 20"

@@ -114,7 +114,7 @@ def _notes(sides: Sides, found: RunningComparison, n: int) -> Iterator[str]:
             "tokens, so a difference in them need not come from the models' attention."
         ).format(*lengths)
     if not found.of_words:
-        yield "To compare words, both runs need --store tokens, or a score in common."
+        yield "To compare words, both runs need --store tokens, or a score for tokens in common."
     if any(cut := [found.counts[f"truncated in {side}"] for side in "AB"]):
         yield "Truncated: {:,} in A, and {:,} in B. A word counts where it was read.".format(*cut)
     if dry := found.counts["no flow"]:

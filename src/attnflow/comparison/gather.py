@@ -27,8 +27,8 @@ class RunningComparison:
     def __init__(self, sides: Sides) -> None:
         self.sides, runs = sides, (sides.a.run, sides.b.run)
         mine, theirs = (run.settings for run in runs)
-        self.of_words = [name for name in mine.scores if name in theirs.scores]
-        self.of_words += ["flow_share"] * ("heads" not in (mine.store, theirs.store))
+        self.of_words = [name for name in mine.word_scores if name in theirs.word_scores]
+        self.of_words += ["flow_share"] * (mine.keeps_token_flows and theirs.keeps_token_flows)
         # A sentence's change is that of its words' signed score, or else of their flow.
         signed = mine.signed_score if mine.signed_score in self.of_words else None
         self.changed_by = signed or next(reversed(self.of_words), "flow_per_token")

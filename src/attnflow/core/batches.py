@@ -25,6 +25,7 @@ EDGE_SERIES = ("query_position", "key_position", "attention", "flow")
 SCORE_SERIES = ("position", "target", "score", "error")
 STEP_SERIES = ("step", "position", "score")
 ANSWER_WORD_SERIES = ("answer_word_index", "word_index", "score")
+ANSWER_SPAN_SERIES = ("answer_span", "span", "score")
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,3 +99,5 @@ class HeadResults:
     scores: list[dict[str, Any]] = field(default_factory=list)
     answer_scores: list[dict[str, Any]] = field(default_factory=list)  # row by row
     failures: dict[int, str] = field(default_factory=dict)
+    span_edges: list[dict[str, Any]] = field(default_factory=list)
+    span_scores: list[dict[str, Any]] = field(default_factory=list)

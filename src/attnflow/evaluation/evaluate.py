@@ -1,7 +1,7 @@
 """`attnflow.evaluate`: rank a corpus's tokens by each attribution method, and test the rankings."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -14,6 +14,8 @@ from attnflow.core.failures import sentence_fault
 from attnflow.core.options.settings import PREDICTION_OPTIONS, Settings
 from attnflow.core.text.records import Record, Tokenized
 from attnflow.errors import CorpusError, DeviceError, ModelError, SentenceError, SettingsError
+from attnflow.evaluation import citing
+from attnflow.evaluation.citing import SPAN_RANKINGS, SpanCase, measure_spans
 from attnflow.evaluation.gold import gold_words, reciprocal_rank
 from attnflow.evaluation.masking import measure
 from attnflow.evaluation.rankings import RANKINGS, Case
@@ -22,6 +24,7 @@ from attnflow.figures.terminal.progress import Progress
 from attnflow.helpers.checks import some_of
 from attnflow.helpers.text import count
 from attnflow.producer.corpus import Source, open_corpus
+from attnflow.producer.fields.prompt import Prompt
 from attnflow.producer.options import Reading
 
 if TYPE_CHECKING:
@@ -40,6 +43,7 @@ def evaluate(
     tokenizer: Any = None,
     methods: str | Iterable[str] | None = None,
     evidence_field: str | None = None,
+    context_field: str | None = None,
     device: str = "auto",
     progress: bool | None = None,
     **options: Any,
@@ -48,18 +52,22 @@ def evaluate(
 
     `corpus` is read as for `run`, with its options. `methods` are by default all the rankings that
     suit the model. `evidence_field` holds the word that decides each prediction.
+
+    With `spans`, the spans of each prompt are ranked instead, as sources of its answer.
+    `context_field` limits them to one field of the `prompt`.
     """
-    names = list(RANKINGS if methods is None else some_of("methods", methods, list(RANKINGS)))
-    if not names:
-        raise SettingsError(f"--methods names at least one of {', '.join(RANKINGS)}.")
-    chosen = {name: options.pop(name, None) for name in PREDICTION_OPTIONS} | {
-        "weights": "gradient"
-    }
+    chosen = {name: options.pop(name, None) for name in (*PREDICTION_OPTIONS, "spans")}
     reading = Reading.take_from(options)
     if options:
         raise SettingsError(f"evaluate has no option {next(iter(options))!r}.")
     chosen = reading.with_implied_target(chosen)
-    reading.adopt_settings(Settings.from_options(**chosen))
+    of_spans = bool(chosen["spans"])
+    chosen |= {"preset": "cite", "scores": "none"} if of_spans else {"weights": "gradient"}
+    known: Mapping[str, Any] = SPAN_RANKINGS if of_spans else RANKINGS
+    if not (names := list(known if methods is None else some_of("methods", methods, list(known)))):
+        raise SettingsError(f"--methods names at least one of {', '.join(known)}.")
+    reading.adopt_settings(asked := Settings.from_options(**chosen))
+    _check_context(asked, reading, context_field)
     if evidence_field and reading.shuffle_words:
         raise SettingsError("Evidence refers to the unshuffled text; leave out --shuffle-words.")
     rows: dict[int, dict[str, tuple[float, ...]]] = {}
@@ -73,13 +81,14 @@ def evaluate(
             reading.check_pairs(reader)
             reading.check_classes(reader)
             explaining, settings = cast("GradientModel", network), reader.settings
-            names = [name for name in names if _suits(name, explaining, settings, methods is None)]
+            if not of_spans:
+                names = [n for n in names if _suits(n, explaining, settings, methods is None)]
             prepared = _prepare(sentences.records(), reader, explaining)
             for index, (record, pieces) in enumerate(prepared):
                 try:
-                    case = Case(network.with_answers([pieces], settings)[0], settings, explaining)
-                    _check(case)
-                    rows[index] = _measures(case, record, names)
+                    given = network.with_answers([pieces], settings)[0], settings, explaining
+                    case: Any = SpanCase(*given, context_field) if of_spans else Case(*given)
+                    rows[index] = (measure_spans if of_spans else _measures)(case, record, names)
                     sizes.append(len(case.ordinary))
                     n_truncated += pieces.truncated
                 except ModelError:
@@ -94,8 +103,17 @@ def evaluate(
     if n_truncated:
         log.warning("%s truncated at --max-tokens.", count(n_truncated, "sentence"))
     measures = {name: np.array([row[name] for row in rows.values()]) for name in names}
-    passes = {name: np.mean([*map(RANKINGS[name].passes, sizes)], 0) for name in names}
-    return Evaluation(measures, list(rows), failures, passes)
+    passes = {name: np.mean([*map(known[name].passes, sizes)], 0) for name in names}
+    about = (citing.MEASURES + citing.WITH_EVIDENCE,) * of_spans
+    return Evaluation(measures, list(rows), failures, passes, *about)
+
+
+def _check_context(settings: Settings, reading: Reading, context_field: str | None) -> None:
+    if settings.spans and not settings.answers:
+        raise SettingsError("Spans are tested as an answer's sources; give one, or --generate N.")
+    fields = Prompt(reading.prompt).fields if reading.prompt and settings.spans else []
+    if context_field and context_field.casefold() not in map(str.casefold, fields):
+        raise SettingsError("--context-field names a field of the --prompt, and needs --spans.")
 
 
 def _prepare(
@@ -122,6 +140,8 @@ def _check(case: Case) -> None:
 def _suits(name: str, model: "GradientModel", settings: Settings, optional: bool) -> bool:
     """Whether a method works on this model. Decided once, so no one sentence can remove it."""
     try:
+        if model.task.pooling and RANKINGS[name].passes(1) == (1, 0):
+            raise SentenceError("plain attention would read the two texts of a pair as one")
         RANKINGS[name].check(model, settings)
     except DeviceError:
         raise
@@ -135,6 +155,7 @@ def _suits(name: str, model: "GradientModel", settings: Settings, optional: bool
 
 
 def _measures(case: Case, record: Record, names: list[str]) -> dict[str, tuple[float, ...]]:
+    _check(case)
     gold = gold_words(record, case.pieces) if record.evidence else None
     rankings = {name: RANKINGS[name].rank(case)[case.ordinary] for name in names}
     measures: dict[str, tuple[float, ...]] = dict(measure(rankings, case.hiding))

@@ -19,14 +19,15 @@ class Evaluation:
     """Why each other sentence is left out."""
     passes: dict[str, Floats] = field(default_factory=dict)
     """By method: the mean numbers of forward and backward passes for a sentence."""
+    _names: tuple[str, ...] = (*MEASURES, "reciprocal_rank")
 
     def __repr__(self) -> str:
         return f"<attnflow.Evaluation of {len(self.sentences)} sentences>"
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Comprehensiveness, sufficiency, correlation and, with evidence, the reciprocal rank."""
-        return (*MEASURES, "reciprocal_rank")[: next(iter(self.measures.values())).shape[1]]
+        """The measures. The last of those for tokens, or for spans, needs evidence."""
+        return self._names[: next(iter(self.measures.values())).shape[1]]
 
     def to_list(self, against: str | None = None) -> list[dict[str, Any]]:
         """For each method, its means and their 95% intervals; None where there are too few.

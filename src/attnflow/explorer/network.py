@@ -33,7 +33,7 @@ class Choice(NamedTuple):
 
     @classmethod
     def of(cls, visit: Visit, subject: Subject) -> Self:
-        run, n_tokens, tokens = visit.run, len(subject.tokens), range(0)
+        run, n_tokens, tokens = visit.run, len(subject.labels), range(0)
         if typed := visit.text("token"):
             ends = [range(n_tokens), range(1, n_tokens + 1)][: 1 + (":" in typed)]
             first, *stop = visit.numbers("token", typed.replace(":", ","), *ends)
@@ -80,9 +80,9 @@ def network_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterator
         yield Section("network", "The network", error=str(error))
         return
     index = found.index_of(choice.head)
-    edges, nodes = found.flow.edges[index], found.token_flows[index]
+    edges, nodes = found.flow.edges[index], found.flow.nodes[index]
     lit = paths_through(edges, choice.level, choice.tokens) if choice.tokens else None
-    rows = TokenRows.of(subject.tokens, importance(edges if lit is None else lit), choice.tokens)
+    rows = TokenRows.of(subject.labels, importance(edges if lit is None else lit), choice.tokens)
     yield _network(
         visit,
         subject,
@@ -114,18 +114,18 @@ def _network(
             "speaks for what is explained."
         )
     whose = "the" if lit is None else "the chosen paths'"
-    notes.append(f"The table has {whose} widest edges between two tokens.")
+    notes.append(f"The table has {whose} widest edges between two {found.settings.nodes}.")
     ranking = orient(network.edges if lit is None else lit, found.settings.keys_first)
-    tokens = {"": "none"} | {n: f"{n} {short(token)}" for n, token in enumerate(subject.tokens)}
+    tokens = {"": "none"} | {n: f"{n} {short(token)}" for n, token in enumerate(subject.labels)}
     span, chosen = choice.tokens, str(next(iter(choice.tokens), ""))
     if span[1:]:
-        joined = " ".join(subject.tokens[span.start : span.stop])
+        joined = " ".join(subject.labels[span.start : span.stop])
         tokens[chosen := visit.text("token")] = f"{span[0]}-{span[-1]} {short(joined)}"
     levels = {n: str(n) for n in range(len(network.nodes))}
     section = _edges("network", "The network", subject, choice, found, ranking)
     section.note, section.picture, section.folded = " ".join(notes), picture, False
     section.controls = [
-        Control("token", "Paths through token", chosen, tokens),
+        Control("token", f"Paths through {found.settings.nodes[:-1]}", chosen, tokens),
         Control("level", "On level", choice.level, levels),
         Control("shown", "Widest edges, as % of the flow drawn", shown, kind="range"),
     ]
@@ -138,7 +138,7 @@ def _layer(subject: Subject, choice: Choice, found: Analysis) -> Section:
         found.flows.attention_without_bypass[place],
         found.flows.flows_without_bypass[place],
     )
-    rows = TokenRows.of(subject.tokens, importance(flows[None]), choice.tokens)
+    rows = TokenRows.of(subject.labels, importance(flows[None]), choice.tokens)
     starts, named = [span.start for span in rows.spans], found.settings.capacity_name
     grids = {named: rows.largest(attention, 1, 0), "flow": rows.largest(flows, 1, 0)}
 
@@ -173,7 +173,7 @@ def _edges(
     """A table of the top edges by `ranking` (layer, query, key). The download has all edges,
     including those from a token to itself.
     """
-    index, tokens = found.index_of(choice.head), subject.tokens
+    index, tokens = found.index_of(choice.head), subject.labels
     side = found.flow.source_side[index]
     cut = orient(side[:-1, :, None] & ~side[1:, None], found.settings.keys_first)
 
@@ -233,7 +233,7 @@ def _knockout(visit: Visit, found: Analysis) -> Section:
             name: [_place(visit, found, name, each) for each in typed[name]] for name in typed
         }
         with MODEL:
-            before, after = found.knockout(), found.knockout(*removed.values())
+            before, after = found.knockout(), found.knockout(removed["edge"], removed["whole"])
     except AttnflowError as error:
         start = "Nothing can be knocked out of this text: " * isinstance(error, SentenceError)
         section.error, section.actions = f"{start}{error}", [undo_all]
@@ -258,7 +258,7 @@ def _knockout(visit: Visit, found: Analysis) -> Section:
 
 
 def _place(visit: Visit, found: Analysis, name: str, typed: str) -> tuple[int, ...]:
-    layers, heads, tokens = map(range, (visit.run.n_layers, visit.run.n_heads, len(found.tokens)))
+    layers, heads, tokens = map(range, (visit.run.n_layers, visit.run.n_heads, len(found.labels)))
     if name == "whole":
         return visit.numbers("head to knock out", typed, layers, heads)
     return visit.numbers(name, typed, layers, *[heads] * (typed.count(",") > 2), tokens, tokens)
@@ -268,7 +268,7 @@ def _named(found: Analysis, place: tuple[int, ...]) -> str:
     layer, *rest = place
     head = f"head {rest.pop(0)}" if len(rest) % 2 else "every head"
     edge = (
-        ": query {}, key {}".format(*(f"{short(found.tokens[n])} {n}" for n in rest))
+        ": query {}, key {}".format(*(f"{short(found.labels[n])} {n}" for n in rest))
         if rest
         else ""
     )

@@ -12,6 +12,7 @@ from attnflow.db.read.groups import count_sentences
 from attnflow.errors import AttnflowError
 from attnflow.explorer.network import Choice, network_sections
 from attnflow.explorer.shading import marked_text, shaded_section
+from attnflow.explorer.spans import citation_sections, spans_section
 from attnflow.explorer.subjects import TRIED, Stored, Subject, Tried
 from attnflow.figures.answers import describe_shares
 from attnflow.figures.explanation import verdict
@@ -75,7 +76,7 @@ def _lines(subject: Subject) -> list[str]:
     said = subject.said.prediction is not None and not subject.answer
     cut = "The text was truncated: the model read only its start."
     lines = [verdict(subject.said) for _ in range(said)] + [cut] * subject.truncated
-    if subject.run.triangular and len(subject.tokens) >= LEAST_TOKENS:
+    if subject.run.network.triangular and len(subject.tokens) >= LEAST_TOKENS:
         flows = [value for _, value, _ in subject.rows.heads().rows]
         lines += filter(None, [first_token_warning(subject.run.settings, flows)])
     return lines
@@ -83,9 +84,14 @@ def _lines(subject: Subject) -> list[str]:
 
 def _sections(visit: Visit, subject: Subject) -> Iterator[Section]:
     choice = Choice.of(visit, subject)
-    if subject.answer:
+    cited = [*citation_sections(visit, subject, choice)]
+    yield from cited
+    if subject.answer and not (cited and subject.run.settings.pooled):
         yield from _answer(visit, subject, choice.head)
-    yield _text(visit, subject, choice)
+    if not subject.run.settings.pooled:
+        yield _text(visit, subject, choice)
+    if subject.spans:
+        yield spans_section(visit, subject, choice)
     yield from network_sections(visit, subject, choice)
     if isinstance(subject, Tried) or subject.run.settings.store != "heads":
         yield _beside(visit, subject, choice)
@@ -166,14 +172,15 @@ def _shares(subject: Subject, rows: Sequence[Any]) -> str:
 
 def _beside(visit: Visit, subject: Subject, choice: Choice) -> Section:
     settings = subject.run.settings
-    found = subject.rows.level(choice.head, choice.layer + (not settings.keys_first))
+    read = subject.rows.span_level if settings.pooled else subject.rows.level
+    found = read(choice.head, choice.layer + (not settings.keys_first))
     values = np.nan_to_num(np.array([row[2:] for row in found.rows], float))
-    rows = TokenRows.of(subject.tokens, values.max(1), choice.tokens)
+    rows = TokenRows.of(subject.labels, values.max(1), choice.tokens)
     series = dict(zip((settings.capacity_name, "flow"), rows.largest(values, 0).T, strict=True))
     return Section(
         "beside",
         "Attention beside flow",
-        "Each token's share of a layer, as a key."
+        f"Each {settings.nodes[:-1]}'s share of a layer, as a key."
         + " A merged row shows its largest token." * rows.merges,
         found.columns,
         found.rows,

@@ -22,10 +22,15 @@ def shaded_section(
     found: Fetched,
     address_of: Callable[[int], str | None] = lambda word: None,
     chosen: Collection[int] = (),
+    units: Sequence[Word] | None = None,
     largest: float = 0,
 ) -> Section:
-    """A row of `found` is a word's index, form and value. The scale covers `largest`."""
-    values = {index: value for index, _, value in found.rows if value is not None}
+    """A row of `found` is a word's index, form and value. The scale covers `largest`.
+
+    `units` are spans to shade in the place of words.
+    """
+    words, unit = (subject.words, "word") if units is None else (units, "span")
+    values = {n: x for n, _, x in found.rows if x is not None and n < len(words)}
     largest, signed = max([largest, *map(abs, values.values())]), SCORES.get(measure)
     if (signed and signed.signed) or min(values.values(), default=0) < 0:
         colours = {n: Piece("", x, abs(x) / (largest or 1)).colour for n, x in values.items()}
@@ -35,10 +40,8 @@ def shaded_section(
         colours = {n: tint(FLOW, 0.6 * (x / (largest or 1)) ** 0.5) for n, x in values.items()}
         note = ""
     tips = {n: f"{x:.3g}" for n, x in values.items()}
-    note = f"Each word's {measure.replace('_', ' ')}; the deepest is {largest:.3g}. {note}"
-    html, picture = marked_text(
-        subject.text, subject.words, colours, tips, address_of, chosen, note
-    )
+    note = f"Each {unit}'s {measure.replace('_', ' ')}; the deepest is {largest:.3g}. {note}"
+    html, picture = marked_text(subject.text, words, colours, tips, address_of, chosen, note)
     return Section(
         name, title, note, found.columns, found.rows, picture=picture, html=html, sql=found.sql
     )

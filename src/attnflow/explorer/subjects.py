@@ -11,6 +11,7 @@ from attnflow.api.analysis import Analysis, analyze_under
 from attnflow.api.stored_analysis import has_all_edges, stored_analysis
 from attnflow.core.text.objective import Prediction
 from attnflow.core.text.records import Encoding
+from attnflow.core.text.spans import span_labels
 from attnflow.db.database import Database
 from attnflow.db.read.one_sentence import SentenceRows, StoredRows, UnstoredRows
 from attnflow.db.read.sentence import read_sentence
@@ -27,6 +28,9 @@ class Subject(ABC):
         self.run, self.text, self.answer = run, text, answer
         self.tokens, self.words, self.owners = pieces.tokens, pieces.words, pieces.word_indices
         self.truncated = pieces.truncated
+        self.spans = pieces.spans if isinstance(pieces, Analysis) else pieces.text_spans
+        # The name of each node of a level.
+        self.labels = span_labels(text, self.spans) if run.settings.pooled else self.tokens
         said = {name: getattr(prediction, name) for name in Prediction._fields}
         self.said = SimpleNamespace(**said, answer=answer and answer.text)
         self.said.answer_truncated = answer and answer.truncated
@@ -68,7 +72,7 @@ class Tried(Subject):
         with MODEL:
             self._found = found = _tried(run, typed, device)
         super().__init__(run, found.text, found, found, found.written)
-        self.rows, self.encoding = UnstoredRows(partial(view_rows, found)), found.flows.encodings[0]
+        self.rows, self.encoding = UnstoredRows(partial(view_rows, found)), found.encoding
         given: dict[str, Any] = {k: v for k, v in zip(TRIED, typed, strict=True) if v}
         given |= {"target": None} if "word" in given else {}
         self.python = f"attnflow.analyze(**{_loading(database, run)}.settings | {given})"
@@ -87,7 +91,9 @@ def _stored_head(
 ) -> Analysis:
     """Computes one head and no scores: those are stored, and other heads may never be needed."""
     heads = (head,) if head >= 0 else run.settings.heads
-    settings = replace(run.settings, heads=heads, scores=(), top_scores=None)
+    # The routes to each sentence of an answer come with its scores.
+    scores = run.settings.scores if run.settings.pooled and run.network.weighs_steps else ()
+    settings = replace(run.settings, heads=heads, scores=scores, top_scores=None)
     return stored_analysis(database, replace(run, stored=settings), index, device)
 
 

@@ -1,12 +1,15 @@
 """What every figure of an explanation shows: the prediction, the shaded text and the routes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from attnflow.core.arrays import Floats
 from attnflow.core.options.settings import FIELD_TARGET
+from attnflow.core.text.records import Span
+from attnflow.core.text.spans import sum_by_span
 from attnflow.figures.svg.elements import tint
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
@@ -52,10 +55,25 @@ def shade(text: str, words: Iterable[tuple[int, int, float | None]]) -> list[Pie
     return pieces + [Piece(rest if len(rest) < _LONGEST_REST else " ...")] * bool(rest)
 
 
+def shade_spans(text: str, spans: Sequence[Span], scores: Floats) -> list[Piece]:
+    pairs = zip(spans, scores.tolist(), strict=True)
+    return shade(text, ((span.start or 0, span.end, x) for span, x in pairs if span.end))
+
+
+def mean_span_scores(analysis: SentenceFlows) -> dict[str, Floats]:
+    """By method, (head, span): `span_scores`, averaged over any targets."""
+    means = {method: each.over_targets().values for method, each in analysis.scores.items()}
+    if analysis.settings.pooled:
+        return means
+    return {method: sum_by_span(each, analysis.encoding) for method, each in means.items()}
+
+
 def shaded_text(analysis: SentenceFlows, index: int) -> list[Piece]:
     """The text shaded by the signed score of the head at `index`; empty without such a score."""
     if not (method := analysis.settings.signed_score):
         return []
+    if analysis.settings.pooled:
+        return shade_spans(analysis.text, analysis.spans, analysis.span_scores[method][index])
     scores = analysis.word_scores[method][index].tolist()
     spans = ((w.start, w.end, score) for w, score in zip(analysis.words, scores, strict=True))
     return shade(analysis.text, spans)
@@ -69,6 +87,8 @@ def verdict(found: Any) -> str:
         written = found.answer.strip() or repr(found.answer)
         cut = " [cut off by --generate]" if found.answer_truncated else ""
         return f"Answer: {written if found.answer else '(none: the model stops at once)'}{cut}"
+    if found.explained == "similarity" and found.probability is None:
+        return f"Cosine similarity: {found.prediction}"
     chance = "" if found.probability is None else f" ({found.probability:.4f})"
     versus = f" rather than {found.explained_versus}" if found.explained_versus else ""
     # Format 1 stored no score, and a regression's prediction is its score.
@@ -82,7 +102,7 @@ def verdict(found: Any) -> str:
 
 def particulars(analysis: SentenceFlows) -> list[str]:
     """Notes on how the target and labels were tokenized, and on a decoder's layers."""
-    lines, targets = [], np.flatnonzero(analysis.flows.encodings["target"][0])
+    lines, targets = [], np.flatnonzero(analysis.encoding["target"])
     if analysis.settings.target == FIELD_TARGET:
         named = " ".join(analysis.tokens[position] for position in targets)
         lines.append(f"The target is {named}, from position {targets[0]}")
@@ -103,11 +123,13 @@ def sides(found: Any) -> tuple[str, str]:
     return f"for {found.explained or 'it'}", other
 
 
-def route_lines(analysis: SentenceFlows, index: int) -> list[tuple[float, str]]:
+def route_lines(
+    analysis: SentenceFlows, index: int, answer_span: int | None = None
+) -> list[tuple[float, str]]:
     """Each route's share, and its tokens with the layers between them."""
-    tokens, lines = analysis.tokens, []
+    tokens, lines = analysis.labels, []
     names = [f"{t}@{n}" if tokens.count(t) > 1 else t for n, t in enumerate(tokens)]
-    for route in analysis.routes(head=analysis.heads[index]):
+    for route in analysis.routes(head=analysis.heads[index], answer_span=answer_span):
         steps = zip(route.layers, route.positions[1:], strict=True)
         moves = "".join(f" ─{layer}→ {names[position]}" for layer, position in steps)
         end = analysis.explained if analysis.probability is not None else "the score"

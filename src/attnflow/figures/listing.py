@@ -13,6 +13,7 @@ from attnflow.core.arrays import Floats
 from attnflow.core.batches import LAYER_MEASURES
 from attnflow.core.text.answers import SOURCES, strongest
 from attnflow.core.text.objective import Prediction
+from attnflow.core.text.spans import span_text, sum_by_span
 from attnflow.core.text.words import sum_by_word
 from attnflow.flow.measures import shares
 from attnflow.flow.sentence import SentenceFlows
@@ -35,14 +36,17 @@ def as_dict(found: SentenceFlows) -> dict[str, Any]:
             "head": head,
             **next(_head_flows(found, index)),
             **{name: values[index] for name, values in measures.items()},
-            "flow": _plain(found.token_flows[index]),
-            "attention": _plain(found.token_attention[index]),
+            "flow": _plain(found.flow.nodes[index]),
+            "attention": _plain(found.flows.node_attention[index]),
             "scores": [*_token_scores(found, index)],
             "word_scores": [*_word_scores(found, index)],
             "routes": [route._asdict() for route in found.routes(head=head)] if explains else [],
             "answer_scores": [*_answer_scores(found, index)],
             "answer_word_scores": [*_answer_word_scores(found, index)],
             "answer_word_shares": [*_answer_word_shares(found, index)],
+            "span_flows": [*_span_flows(found, index)],
+            "span_scores": [*_span_scores(found, index)],
+            "answer_span_scores": [*_answer_span_scores(found, index)],
         }
         for index, head in enumerate(found.heads)
     ]
@@ -61,6 +65,7 @@ def as_dict(found: SentenceFlows) -> dict[str, Any]:
         "answer": found.answer,
         "answer_truncated": found.answer_truncated,
         "answer_tokens": list(_answer_tokens(found)),
+        "spans": [*_spans(found)],
     }
 
 
@@ -73,13 +78,50 @@ def _answer_tokens(found: SentenceFlows) -> Rows:
             yield {"step": step, "token": token, **place, **word}
 
 
+def _spans(found: SentenceFlows) -> Rows:
+    for n, span in enumerate(found.spans):
+        place = {"char_start": span.start, "char_end": span.end}
+        yield {"span": n, "name": span.name, **place, "text": span_text(found.text, span)}
+
+
+def _span_flows(found: SentenceFlows, index: int) -> Rows:
+    if not found.spans:
+        return
+    flows, attention = found.span_flows[index], found.flows.node_attention[index]
+    attention = attention if found.settings.pooled else sum_by_span(attention, found.encoding)
+    both = _plain(np.stack([flows, shares(flows), shares(attention)], -1))
+    for (level, nodes), span in product(enumerate(both), _spans(found)):
+        amounts = zip(("flow", "flow_share", "attention_share"), nodes[span["span"]], strict=True)
+        yield {"level": level, "span": span["span"], "name": span["name"], **dict(amounts)}
+
+
+def _span_scores(found: SentenceFlows, index: int) -> Rows:
+    spans, pooled = [*_spans(found)], found.settings.pooled
+    for method, scores in found.scores.items() if spans else ():
+        series = scores.series(index) if pooled else scores.by_span(index, found.encoding)
+        for span, target, score, _ in _plain(series.T):
+            target = None if target is None else int(target)
+            yield {"method": method, **spans[int(span)], "target": target, "score": score}
+
+
+def _answer_span_scores(found: SentenceFlows, index: int) -> Rows:
+    spans, sentences = [*_spans(found)], found.answer_spans
+    for method, each in found.answer_span_scores.items():
+        for m, n, score in strongest(each[index]).T.tolist():
+            written = span_text(found.answer or "", sentences[int(m)])
+            row = {"method": method, "answer_span": int(m), "answer_text": written}
+            yield row | spans[int(n)] | {"score": score}
+
+
 def _head_flows(found: SentenceFlows, index: int) -> Rows:
     value, layer = float(found.max_flow[index]), int(found.flow.bottleneck_layer[index])
     yield {"max_flow": value, "bottleneck_layer": None if layer < 0 else layer}
 
 
 def _token_flows(found: SentenceFlows, index: int) -> Rows:
-    both = np.stack([shares(found.token_attention[index]), shares(found.token_flows[index])], -1)
+    both = np.stack(
+        [shares(found.flows.node_attention[index]), shares(found.flow.nodes[index])], -1
+    )
     for level, nodes in enumerate(_plain(both)):
         for position, (attention, flow) in enumerate(nodes):
             place = {"level": level, "position": position, "token": found.tokens[position]}
@@ -87,14 +129,15 @@ def _token_flows(found: SentenceFlows, index: int) -> Rows:
 
 
 def _word_flows(found: SentenceFlows, index: int) -> Rows:
-    tokens = shares(found.token_flows[index, 0])
+    tokens = shares(found.flow.nodes[index, 0])
     sums = _plain(sum_by_word(tokens, found.word_indices, len(found.words)))
     for word in _words_with_tokens(found):
         yield {"level": 0, **word, "flow_share": sums[word["word_index"]]}
 
 
 def _token_scores(found: SentenceFlows, index: int) -> Rows:
-    for method, scores in found.scores.items():
+    for method in found.settings.word_scores:
+        scores = found.scores[method]
         for position, target, score, error in _plain(scores.series(index).T):
             place = {"position": int(position), "token": found.tokens[int(position)]}
             place["target"] = None if target is None else int(target)
@@ -159,4 +202,7 @@ _VIEWS: dict[str, Callable[[SentenceFlows, int], Rows]] = {
     "word_scores": _word_scores,
     "answer_scores": _answer_scores,
     "answer_word_scores": _answer_word_scores,
+    "span_flows": _span_flows,
+    "span_scores": _span_scores,
+    "answer_span_scores": _answer_span_scores,
 }

@@ -123,7 +123,9 @@ def solve_heads(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> 
     signs = (1, -1) if settings.weighting.signed else (1,)
     solver = try_dinic if settings.solver == "dinic" else try_max_flow
     with np.errstate(invalid="ignore"):  # NaN attention fails its network.
-        parts = [np.maximum(s * block.weights, 0) for s in signs] if signs[1:] else [block.weights]
+        parts = [*block.pooled.edges] if block.pooled else [block.weights]
+        if signs[1:] and not block.pooled:
+            parts = [np.maximum(sign * block.weights, 0) for sign in signs]
         merged = (spec.merge_heads(part, np.float64) for part in parts)
         networks = []
         for sign, edges in zip(signs, getattr(weightings, settings.weights)(*merged), strict=True):
@@ -149,6 +151,8 @@ def _capacities(
     """The capacities, the residual's part of them, and an encoder-decoder's `idle` mask."""
     kept, share = block.nodes["kept"], spec.settings.residual
     residuals = None if block.residuals is None else np.maximum(sign * block.residuals, 0)
+    if block.pooled:  # --drop and --residual were applied to the tokens.
+        residuals = block.pooled.residuals[int(sign < 0)]
     if spec.sides:
         if residuals is None:
             edges, residuals = mix_with_residual(edges, kept, share, spec.sides, spec.rescales_rows)

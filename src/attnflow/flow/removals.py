@@ -11,8 +11,11 @@ import numpy as np
 from attnflow.core.arrays import Bools, Floats, Ints
 from attnflow.core.network.removal import Removal
 from attnflow.core.network.spec import NetworkSpec
+from attnflow.core.text.records import Encoding
+from attnflow.core.text.spans import as_nodes, sum_by_span, text_nodes
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.network import orient
+from attnflow.flow.stage import Solved
 
 _TIED = 5e-6  # Flows tie if they differ by less than this fraction of the largest.
 
@@ -25,6 +28,7 @@ class Trial(NamedTuple):
     layer: int | None = None
     head: int | None = None
     removed_share: float | None = None  # Of a cut's capacity. The rest is the residual stream's.
+    span: int | None = None
 
     def columns(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._fields[2:]}
@@ -62,6 +66,28 @@ def trials(
     return [trial]
 
 
+def span_trials(spec: NetworkSpec, solved: Solved, encoding: Encoding, top: int) -> list[Trial]:
+    """The text's `top` spans, by the first score or else by their flow. Each one's control is a
+    random span outside the `top`. An edge is a pair of tokens in a layer.
+    """
+    values = solved.flows.flow.nodes[:, 0]
+    for scores in [*solved.scores.values()][:1]:
+        values = scores.over_targets().values
+    values = (values if spec.settings.pooled else sum_by_span(values, encoding)).sum(0)
+    later = np.arange(len(encoding), 0, -1) - encoding["answer"][-1]
+    readers = later if spec.causal else np.full(len(encoding), len(encoding))
+    n_edges = spec.n_layers * sum_by_span(readers, encoding).astype(int)
+    if not (spans := [n for n in text_nodes(as_nodes(encoding)) if n_edges[n]]):
+        return [Trial(Removal(), Removal(), 0, 0)]
+    order = [spans[n] for n in _largest_first(values[spans])]
+    rng, found = np.random.default_rng(encoding["id"].tolist()), []
+    for span in order[:top]:
+        control = rng.permutation(sorted(order[top:] or {*order} - {span}))[:1].tolist()
+        sizes = int(n_edges[span]), int(n_edges[control].sum())
+        found.append(Trial(Removal(spans=(span,)), Removal(spans=(*control,)), *sizes, span=span))
+    return found
+
+
 def _largest_first(flows: Floats) -> Ints:
     """Flat indices. Flows that differ only by rounding are tied, and the earlier comes first.
 
@@ -70,16 +96,16 @@ def _largest_first(flows: Floats) -> Ints:
     """
     order = np.argsort(-flows, axis=None)
     gaps = -np.diff(flows.flat[order], prepend=flows.max())
-    return order[np.lexsort((order, np.cumsum(gaps > _TIED * flows.max())))]
+    return order[np.lexsort((order, np.cumsum(gaps > _TIED * abs(flows).max())))]
 
 
 def _possible(spec: NetworkSpec, solved: HeadFlows) -> Bools:
     """(layer, query, key): the pairs that can attend. An answer's last token is no input."""
     encoding, shape = solved.encodings[0], solved.attention.shape[1:]
-    pairs = np.tri(len(encoding), dtype=np.bool_) | (not spec.causal)
+    pairs = np.tri(len(encoding), dtype=np.bool_) | (not spec.triangular)
     if spec.sides:
         pairs = spec.sides.edges(encoding["decoded"])
-    pairs[..., -1, :] &= not encoding["answer"][-1]
+    pairs[..., -1, :] &= spec.settings.pooled or not encoding["answer"][-1]
     return np.broadcast_to(pairs, shape)
 
 

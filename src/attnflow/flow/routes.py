@@ -70,6 +70,13 @@ def strongest_routes(edges: Floats, most: int, *, causal: bool = False) -> list[
     return routes
 
 
+def routes_from(edges: Floats, starts: Sequence[int], most: int) -> list[Route]:
+    """The strongest routes that begin at one of `starts`. Their shares are of the whole flow."""
+    part = paths_through(edges, 0, starts)
+    scale = float(part[0].sum() / (edges[0].sum() or 1))
+    return [route._replace(share=route.share * scale) for route in strongest_routes(part, most)]
+
+
 def paths_through(edges: Floats, level: int, positions: Sequence[int]) -> Floats:
     """The part of a flow (layer, from, to) that passes through these nodes of one level.
 

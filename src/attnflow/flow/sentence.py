@@ -8,21 +8,35 @@ import numpy as np
 from attnflow.core.arrays import Bools, Floats
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import MEAN_HEAD, Settings
-from attnflow.core.text.answers import by_source, by_words
+from attnflow.core.text.answers import by_source, by_words, stack_steps
+from attnflow.core.text.citations import Citation
 from attnflow.core.text.objective import Objective
-from attnflow.core.text.records import Answer, Word
+from attnflow.core.text.records import Answer, Encoding, Span, Word
+from attnflow.core.text.spans import (
+    span_labels,
+    span_text,
+    split_answer,
+    steps_by_span,
+    sum_by_span,
+    text_nodes,
+)
 from attnflow.core.text.words import sum_by_word
 from attnflow.errors import SettingsError
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.joint import LayerHeads
-from attnflow.flow.routes import Route, strongest_routes
+from attnflow.flow.routes import Route, routes_from, strongest_routes
 from attnflow.flow.scores.stack import Scores
 from attnflow.flow.solve import Flow
+from attnflow.flow.steps import Step
+from attnflow.helpers.checks import one_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SentenceFlows:
-    """A sentence's flows. Axes: H follows `heads`, L is the layers, and T the tokens."""
+    """A sentence's flows. Axes: H follows `heads`, L is the layers, and T the tokens.
+
+    With `nodes="spans"`, the networks, `scores` and routes have the S spans in the tokens' place.
+    """
 
     text: str
     tokens: list[str]
@@ -49,6 +63,10 @@ class SentenceFlows:
     answer_probabilities: Floats | None = None
     answer_scores: Mapping[str, Floats] = field(default_factory=dict)
     """By method: (H, step, token). NaN for the tokens that a step has not read."""
+    spans: Sequence[Span] = ()
+    """The parts of the text, under `spans`; then the template, and any answer."""
+    token_encoding: Encoding | None = None  # Only where the nodes are spans.
+    pooled_steps: Sequence[Step] = ()  # Likewise: one for each sentence of the answer.
 
     @property
     def settings(self) -> Settings:
@@ -60,7 +78,16 @@ class SentenceFlows:
 
     @property
     def causal(self) -> bool:
-        return self.spec.causal
+        return self.spec.triangular
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.flows.encodings[0] if self.token_encoding is None else self.token_encoding
+
+    @property
+    def labels(self) -> list[str]:
+        """The name of each node of a level."""
+        return span_labels(self.text, self.spans) if self.settings.pooled else self.tokens
 
     @property
     def answer(self) -> str | None:
@@ -143,11 +170,13 @@ class SentenceFlows:
     @property
     def token_flows(self) -> Floats:
         """(H, L + 1, T): the flow through each node."""
+        self._require_tokens()
         return self.flow.nodes
 
     @property
     def token_attention(self) -> Floats:
         """(H, L + 1, T): the attention that each node receives; NaN on the level with no keys."""
+        self._require_tokens()
         return self.flows.node_attention
 
     @property
@@ -159,7 +188,7 @@ class SentenceFlows:
     @property
     def is_special(self) -> Bools:
         """(T,)"""
-        return np.asarray(self.flows.encodings["special"][0])
+        return np.asarray(self.encoding["special"])
 
     @property
     def signed_weights(self) -> Floats | None:
@@ -174,9 +203,72 @@ class SentenceFlows:
         return {
             method: sum_by_word(scores.values.swapaxes(1, -1), owners, n_words).swapaxes(1, -1)
             for method, scores in self.scores.items()
+            if not self.settings.pooled
         }
 
-    def routes(self, most: int = 5, head: int | None = None) -> list[Route]:
-        """The paths of tokens that carry most of a head's flow, the largest first."""
+    @property
+    def span_flows(self) -> Floats:
+        """(H, L + 1, S): the flow through each span."""
+        return self._by_span(self.flow.nodes)
+
+    @property
+    def span_scores(self) -> dict[str, Floats]:
+        """By method: (H, S), or (H, S, target). Empty without `spans`."""
+        return {
+            method: self._by_span(scores.values.swapaxes(1, -1)).swapaxes(1, -1)
+            for method, scores in self.scores.items()
+            if self.spans
+        }
+
+    @property
+    def answer_spans(self) -> list[Span]:
+        """The answer's sentences, with offsets into `answer`."""
+        return split_answer(self.written)[0] if self.written and self.spans else []
+
+    @property
+    def answer_span_scores(self) -> dict[str, Floats]:
+        """By method: (H, sentence of the answer, S)."""
+        if steps := [step.scores for step in self.pooled_steps]:
+            return stack_steps(steps, len(self.spans))
+        scores = self.answer_scores if self.spans else {}
+        return {name: steps_by_span(each, self.encoding) for name, each in scores.items()}
+
+    def citations(self, method: str | None = None, head: int | None = None) -> list[Citation]:
+        """Each sentence of the answer with its sources, by `method` or else the first score."""
+        if not (scores := self.answer_span_scores):
+            raise SettingsError("Citations need an answer, scores and spans; use --preset cite.")
+        method = one_of("method", method or next(iter(scores)), scores)
+        written = (span_text(self.answer or "", span) or "" for span in self.answer_spans)
+        return [
+            Citation.of(sentence, self.text, self.spans, row)
+            for sentence, row in zip(written, scores[method][self.index_of(head)], strict=True)
+        ]
+
+    def routes(
+        self, most: int = 5, head: int | None = None, *, answer_span: int | None = None
+    ) -> list[Route]:
+        """The paths that carry most of a head's flow, the largest first.
+
+        Between spans they begin in the text, and may be those to one sentence of the answer.
+        """
+        index = self.index_of(head)
+        if answer_span is not None:
+            if answer_span not in range(len(self.pooled_steps)):
+                raise SettingsError(
+                    f"`answer_span` is one of the answer's {len(self.pooled_steps)} sentences that "
+                    "--preset cite explains, counted from 0."
+                )
+            return self.pooled_steps[answer_span].routes[index][:most]
+        if self.settings.pooled:
+            return routes_from(self.flow.edges[index], text_nodes(self.flows.encodings[0]), most)
         has_sink = self.causal and self.settings.weighting.conserved
-        return strongest_routes(self.flow.edges[self.index_of(head)], most, causal=has_sink)
+        return strongest_routes(self.flow.edges[index], most, causal=has_sink)
+
+    def _by_span(self, values: Floats) -> Floats:
+        if not self.spans:
+            raise SettingsError("This text has no spans; give --spans sentences.")
+        return values if self.settings.pooled else sum_by_span(values, self.encoding)
+
+    def _require_tokens(self) -> None:
+        if self.settings.pooled:
+            raise SettingsError("These nodes are spans; read `span_flows`, or use --nodes tokens.")

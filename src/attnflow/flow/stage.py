@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from attnflow.core.arrays import Floats
 from attnflow.core.network.predictors import missing_predictions
 from attnflow.core.network.spec import Block, NetworkSpec
@@ -19,8 +21,8 @@ class Solved(NamedTuple):
     flows: HeadFlows
     scores: dict[str, Scores]
     failures: dict[int, AttnflowError]  # by network
-    # For answers under plain attention: by method, one (step, token) array for each network.
-    steps: dict[str, list[Floats]]
+    # By method, the (step, node) scores of each answer that needs no weights for its steps.
+    steps: dict[str, dict[int, Floats]]
 
 
 def warm_up_for(settings: Settings) -> None:
@@ -37,18 +39,42 @@ def solve(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> Solved
     inputs = ScoreInputs(spec, block, flows)
     scores = {name: getattr(methods, name.replace("-", "_"))(inputs) for name in settings.scores}
     failures: dict[int, AttnflowError] = {
-        n: SentenceError(why) for n, why in missing_predictions(block.nodes, settings).items()
+        n: SentenceError(why) for n, why in _missing_predictions(block, settings).items()
     }
     for n, why in flows.failures().items():
         failures.setdefault(n, SolverError(f"{settings.head_name(block.heads[n])}: {why}"))
-    steps = {}
+    steps = _steps(settings, block, scores) if settings.answers else {}
     if settings.answers:
-        # With gradients, each step has weights of its own, and `score_step` scores it instead.
-        by_target = [name for name, each in scores.items() if each.targets is not None]
-        for name in () if settings.weighting.explains else by_target:
-            steps[name] = [scores[name].steps(n) for n in range(len(block.heads))]
         scores = {name: each.over_targets() for name, each in scores.items()}
     return Solved(flows, scores, failures, steps)
+
+
+def _missing_predictions(block: Block, settings: Settings) -> dict[int, str]:
+    if not block.pooled:
+        return missing_predictions(block.nodes, settings)
+    each = (missing_predictions(tokens[None], settings) for tokens in block.tokens)
+    return {n: why[0] for n, why in enumerate(each) if why}
+
+
+def _steps(
+    settings: Settings, block: Block, scores: dict[str, Scores]
+) -> dict[str, dict[int, Floats]]:
+    """Under plain attention a step is a target. With gradients `score_step` scores each step,
+    except that between spans an answer of one sentence is its own step.
+    """
+    networks = range(len(block.heads))
+    if settings.pooled and settings.weighting.explains:
+        single = np.broadcast_to(block.nodes["answer_span"][:, -1] == 0, len(networks))
+        return {
+            name: {n: each.over_targets().values[n, None] for n in networks if single[n]}
+            for name, each in scores.items()
+            if single.any()
+        }
+    return {
+        name: {n: each.steps(n) for n in networks}
+        for name, each in scores.items()
+        if each.targets is not None and not (settings.pooled or settings.weighting.explains)
+    }
 
 
 def solve_sentence(
@@ -70,7 +96,7 @@ def solve_sentence(
 def score_step(
     spec: NetworkSpec, tensors: Floats, encoding: Encoding, head: int | None = None
 ) -> dict[str, Floats]:
-    """By method, (head, token): the scores of one step of an answer."""
+    """By method, (head, node): the scores of one step of an answer."""
     needed = any(SCORES[name].needs_closest_flow for name in spec.settings.scores)
     scores = solve_sentence(spec, tensors, encoding, head, with_flows=needed).scores
     return {name: each.values for name, each in scores.items()}

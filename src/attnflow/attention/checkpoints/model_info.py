@@ -9,6 +9,7 @@ import transformers
 
 from attnflow.attention.checkpoints.adapters import Adapter
 from attnflow.attention.checkpoints.causality import fill_with_zeros, is_causal
+from attnflow.attention.checkpoints.embedders import read_pooling
 from attnflow.attention.checkpoints.hub import Pin, loading
 from attnflow.attention.checkpoints.hybrids import attention_layers, hybrid_caveat
 from attnflow.attention.checkpoints.quirks import (
@@ -18,6 +19,8 @@ from attnflow.attention.checkpoints.quirks import (
     rope_switch,
 )
 from attnflow.attention.checkpoints.task import (
+    MASKED,
+    POOLING,
     Task,
     fit_to_task,
     is_listed_as_decoder,
@@ -70,7 +73,11 @@ def read_config(pin: Pin) -> Any:
         raise ModelError(
             f"{pin.model} needs code of its own, which attnflow never runs; choose another --model."
         )
-    return transformers.AutoConfig.from_pretrained(pin.model, **pin.arguments())
+    config = transformers.AutoConfig.from_pretrained(pin.model, **pin.arguments())
+    task = task_of(config)
+    if (not task or task.kind == MASKED) and (pooling := read_pooling(pin)):
+        setattr(config, POOLING, pooling)
+    return config
 
 
 def read_tokenizer(pin: Pin, chat: bool = False) -> Any:

@@ -11,6 +11,8 @@ from attnflow.errors import ModelError, SettingsError
 
 CLASSIFIER, MULTI_LABEL, REGRESSION = "classifier", "multi-label", "regression"
 TAGGER, EXTRACTIVE_QA, MASKED, CAUSAL = "tagger", "answer", "masked", "causal"
+SIMILARITY = "similarity"
+POOLING = "attnflow_pooling"  # In an embedding model's config: what `read_pooling` found.
 _PROBLEMS = {"multi_label_classification": MULTI_LABEL, "regression": REGRESSION}
 
 
@@ -19,6 +21,8 @@ class Task(NamedTuple):
     network_class: Any
     predictor: str  # as in `Settings`, unless a target names another
     labels: tuple[str, ...] = ()  # of its classes, tags or outputs
+    pooling: str | None = None  # Of an embedding model: mean, cls or lasttoken.
+    longest: int | None = None  # Where an embedding model cuts each text, in tokens.
 
     @property
     def pooled(self) -> bool:
@@ -69,6 +73,8 @@ def task_of(config: Any) -> Task | None:
     """The task of the head that the checkpoint was saved with; None if unsupported."""
     if config.is_encoder_decoder:
         return None
+    if pooling := getattr(config, POOLING, None):
+        return Task(SIMILARITY, transformers.MODEL_MAPPING[type(config)], "all", (), *pooling)
     causal = is_listed_as_decoder(config)
     saved: Sequence[str] = config.architectures or ()
 
@@ -114,7 +120,8 @@ def require_task(task: Task | None, name: str) -> Task:
     if task is None:
         raise ModelError(
             f"{name} has no trained head whose prediction can be explained; choose a model for "
-            "classes, tags, scores or extractive answers, or a masked or causal language model. "
+            "classes, tags, scores or extractive answers, a masked or causal language model, or a "
+            "sentence-transformers model with mean, first-token or last-token pooling. "
             "An encoder-decoder needs --generate, or an answer."
         )
     return task
@@ -127,6 +134,10 @@ def fit_to_task(settings: Settings, task: Task) -> Settings:
         raise SettingsError(
             f"{settings.model} tags every word; say which to explain, with --word in `show`, "
             "--target-field for a corpus, or --target N for a position."
+        )
+    if task.kind == SIMILARITY and (settings.label or settings.versus or settings.chat):
+        raise SettingsError(
+            f"{settings.model} gives a pair's similarity; leave out --label, --versus and --chat."
         )
     if task.pooled:
         _check_pooling(settings, task)
@@ -145,7 +156,7 @@ def tested_prediction(settings: Settings, task: Task) -> Settings:
     """
     if settings.weighting.explains:
         return settings
-    if task.kind in (TAGGER, EXTRACTIVE_QA):
+    if task.kind in (TAGGER, EXTRACTIVE_QA, SIMILARITY):
         raise SettingsError(
             f"These flows do not say which prediction of {settings.model} is meant; make them "
             "with --preset explain."

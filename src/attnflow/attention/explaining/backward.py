@@ -9,12 +9,15 @@ from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from attnflow.attention.explaining.linear import Linearised
 from attnflow.attention.explaining.pass_inputs import PassInputs
+from attnflow.attention.forward.blockwise import Blockwise
 from attnflow.attention.forward.collector import Collector
+from attnflow.core.arrays import Ints
 from attnflow.core.options.weightings import Weighting
 
 
@@ -44,6 +47,7 @@ class Backward(NamedTuple):
     weighting: Weighting
     linear: Linearised
     check_last: Callable[[Tensor], None]  # Called with the gradient of the last layer's attention.
+    blockwise: Blockwise | None = None  # If given, it reports the edges: `trace` has no attention.
 
     def collect(self, scores: Sequence[Tensor], collector: Collector, *, again: bool) -> Tensor:
         """Give `collector` each layer's weights, and return the gradient of the embeddings.
@@ -51,22 +55,29 @@ class Backward(NamedTuple):
         Hooks use each gradient as it arrives, so none is kept. `again` retains the graph.
         """
         trace, conserved = self.trace, self.weighting.conserved
-        edge_sums: dict[int, tuple[Tensor, Tensor]] = {}  # By layer: (per query, per key).
+        edge_sums: dict[int, Tensor] = {}  # By layer: (per query, per key).
         node_relevance: dict[int, Tensor] = {}
 
         def take_edges(layer: int, attention: Tensor, gradient: Tensor) -> None:
             if layer == len(trace.attention) - 1:
                 self.check_last(trace.pad(layer, gradient))
-            weights = self.rows.fold_edges(trace.pad(layer, attention.float() * gradient))
-            collector.add(layer, weights if self.weighting.signed else weights.relu_())
+            take_block(layer, self.rows.fold_edges(trace.pad(layer, attention.float() * gradient)))
+
+        def take_block(layer: int, weights: Tensor, start: int = 0) -> None:
+            collector.add(layer, weights if self.weighting.signed else weights.relu_(), start)
             if conserved:
                 merged = weights.sum(1).to(trace.embedded.device)
-                edge_sums[layer] = merged.sum(-1), merged.sum(-2)
+                if layer not in edge_sums:
+                    edge_sums[layer] = merged.new_zeros((2, len(merged), self.rows.length))
+                edge_sums[layer][0, :, start : start + merged.shape[1]] += merged.sum(-1)
+                edge_sums[layer][1, :, : merged.shape[2]] += merged.sum(-2)
 
         def take_nodes(layer: int, state: Tensor, gradient: Tensor) -> None:
             parts = trace.pad(layer, (state.float() * gradient).sum(-1))
             node_relevance[layer] = self.rows.fold_nodes(parts).to(trace.embedded.device)
 
+        if self.blockwise:
+            self.blockwise.on_relevance = take_block
         logits = [each for outputs in trace.outputs for each in outputs]
         with ExitStack() as hooks:
             for layer, attention in enumerate(trace.attention):
@@ -87,10 +98,11 @@ class Backward(NamedTuple):
                 self._add_residuals(collector, tokens, edge_sums, node_relevance)
         return to_inputs
 
-    def for_steps(self) -> tuple["Backward", Sequence[Tensor]]:
+    def for_steps(self, steps: Ints) -> tuple["Backward", Sequence[Tensor]]:
         """A score with the gradient of each step of an answer, and the `Backward` to collect it.
 
-        A step's score depends only on its own row of the output matrix's input. So one pass
+        `steps` has the step of each of the answer's tokens.
+        A token's score depends only on its own row of the output matrix's input. So one pass
         through that large matrix serves all steps, and their own passes begin below it.
         """
         (scorer,), (outputs,) = self.rows.scorers, self.trace.outputs
@@ -98,13 +110,14 @@ class Backward(NamedTuple):
         (slopes,) = torch.autograd.grad(scorer.score(outputs), inputs, retain_graph=True)
         self.linear.forget_biases()
         below = self._replace(trace=self.trace._replace(outputs=[[inputs]]))
-        return below, (inputs * slopes).reshape(len(outputs[0]), -1).sum(-1).unbind()
+        by_token = (inputs * slopes).reshape(len(outputs[0]), -1).sum(-1)
+        return below, [part.sum() for part in torch.split(by_token, np.bincount(steps).tolist())]
 
     def _add_residuals(
         self,
         collector: Collector,
         tokens: Tensor,
-        edge_sums: Mapping[int, tuple[Tensor, Tensor]],
+        edge_sums: Mapping[int, Tensor],
         node_relevance: Mapping[int, Tensor],
     ) -> None:
         """A residual edge's relevance, biases included, is its node's (hidden state x gradient)

@@ -1,6 +1,7 @@
 """Ablations: a sentence's explained score with tokens hidden, or with attention knocked out."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -24,7 +25,7 @@ _PASS_TOKENS = 2048
 _Trials = Sequence[tuple[PredictionScorer, Removal]]
 
 
-def predict_without(model: GradientModel, trials: _Trials) -> list[Prediction]:
+def predict_without(model: GradientModel, trials: _Trials, settings: Settings) -> list[Prediction]:
     """The prediction after each removal, which zeroes attention weights after the softmax and does
     not renormalise the rest. `trials` must be ordered by length, and are batched.
     """
@@ -33,7 +34,11 @@ def predict_without(model: GradientModel, trials: _Trials) -> list[Prediction]:
     @torch.no_grad()
     def one_pass(part: _Trials) -> list[Prediction]:
         scorers, removals = zip(*part, strict=True)
-        with _Knockout(model, rows := PassInputs(scorers), removals) as knockout:
+        knockout = _Knockout(model, rows := PassInputs(scorers), removals, settings.pooled)
+        with (
+            model.in_blocks(settings, knockout.edit) as blockwise,
+            nullcontext() if blockwise else knockout,
+        ):
             outputs = model.trace(rows).outputs
         knockout.check()
         return [each.describe(out) for each, out in zip(scorers, outputs, strict=True)]
@@ -70,11 +75,14 @@ class Experiments:
         self, model: GradientModel, encoding: Encoding, objective: Objective, settings: Settings
     ) -> None:
         self._model, self.scorer = model, model.scorer_for(encoding, objective, settings)
+        self._settings = settings
         self.scorer.require_prediction()
         (self.intact,) = self.without([Removal()])
 
     def without(self, removals: Sequence[Removal]) -> list[Prediction]:
-        return predict_without(self._model, [(self.scorer, removal) for removal in removals])
+        return predict_without(
+            self._model, [(self.scorer, removal) for removal in removals], self._settings
+        )
 
     def hiding(self, shown: Floats) -> tuple[Floats, Floats]:
         """Each variant's explained score and confidence, as two arrays (variant,)."""
@@ -116,40 +124,51 @@ class Experiments:
 
 
 class _Knockout(TorchFunctionMode):
-    def __init__(self, model: GradientModel, rows: PassInputs, removals: Sequence[Removal]) -> None:
+    """Edits the output of each attention softmax, or is given the blocks of blockwise attention."""
+
+    def __init__(
+        self, model: GradientModel, rows: PassInputs, removals: Sequence[Removal], pooled: bool
+    ) -> None:
         super().__init__()
-        self._model, self._rows, self._removals, self._layer = model, rows, removals, 0
-        self._spans = model.layer_spans(rows)
+        self._model, self._rows, self._removals, self._pooled = model, rows, removals, pooled
+        self._positions, self._n_layers = model.layer_spans(rows), 0
 
     def check(self) -> None:
-        if self._layer != self._model.info.n_layers:
+        if self._n_layers != self._model.info.n_layers:
             raise SentenceError("the model's attention is no plain softmax, and cannot be removed")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         rows = self._rows
         if getattr(func, "__name__", "") == "softmax" and self._model.is_attention(rows, result):
-            weights = result.view(len(rows.encodings), -1, *result.shape[-2:])
-            for queries, keys in self._spans[self._layer : self._layer + 1]:
-                for row, sentence in enumerate(rows.sentences):
-                    block = weights[row, ..., : len(keys)]
-                    self._remove(block, row, self._removals[sentence], queries, keys)
-            self._layer += 1
+            self.edit(self._n_layers, result.view(len(rows.encodings), -1, *result.shape[-2:]), 0)
         return result
 
-    def _remove(
-        self, weights: Tensor, row: int, removal: Removal, queries: range, keys: range
-    ) -> None:
+    def edit(self, layer: int, weights: Tensor, start: int) -> None:
+        """`weights` is (row, head, query, key), for the layer's queries from `start`."""
+        self._n_layers = layer + 1
+        for queries, keys in self._positions[layer : layer + 1]:
+            queries, keys = queries[start : start + weights.shape[2]], keys[: weights.shape[3]]
+            for row in range(len(weights)):
+                self._remove(layer, weights[row, ..., : len(keys)], row, queries, keys)
+
+    def _remove(self, layer: int, weights: Tensor, row: int, queries: range, keys: range) -> None:
         """`weights` is (head, query, key)."""
-        edges, heads = (part[part[:, 0] == self._layer, 1:] for part in removal)
+        sentence, positions = self._rows.sentences[row], self._rows.positions[row].numpy()
+        removal, own = self._removals[sentence], self._rows.own[row, keys]
+        spans = self._rows.scorers[sentence].sentence.encoding["span"][positions].astype(int)
+        edges, heads = (part[part[:, 0] == layer, 1:] for part in removal[:2])
         weights[heads[:, 0].tolist()] = 0
+        if removal.spans:
+            unread = torch.from_numpy(np.isin(spans[keys], removal.spans)) & own
+            weights.masked_fill_(unread.to(weights.device), 0)
         if len(edges):
-            positions = self._rows.positions[row].numpy()
-            marked = np.zeros((len(weights) + 1, positions[-1] + 1, positions[-1] + 1), np.bool_)
+            nodes = spans if self._pooled else positions
+            size = max(nodes.max(), edges[:, 1:].max()) + 1
+            marked = np.zeros((len(weights) + 1, size, size), np.bool_)
             marked[*edges.T] = True
             by_head = marked[:EVERY_HEAD] | marked[EVERY_HEAD]
-            in_row = by_head[:, positions[queries, None], positions[keys]]
-            removed = torch.from_numpy(in_row) & self._rows.own[row, keys]
+            removed = torch.from_numpy(by_head[:, nodes[queries, None], nodes[keys]]) & own
             weights.masked_fill_(removed.to(weights.device), 0)
 
 

@@ -170,12 +170,12 @@ class _Scaled(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, input: Tensor, output: Tensor, slope: Tensor | float) -> Tensor:
-        context.slope = slope
+        context.save_for_backward(torch.as_tensor(slope))  # So that checkpointing can free it.
         return output.detach()
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return gradients[0] * context.slope, None, None
+        return gradients[0] * context.saved_tensors[0], None, None
 
 
 class _GradientStop(torch.autograd.Function):

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from attnflow.attention.checkpoints.generation_config import generation_of, stop_ids
 from attnflow.attention.checkpoints.model_info import ModelInfo
-from attnflow.attention.checkpoints.task import EXTRACTIVE_QA, TAGGER, require_task
+from attnflow.attention.checkpoints.task import EXTRACTIVE_QA, SIMILARITY, TAGGER, require_task
 from attnflow.attention.devices import full_precision, in_float64
 from attnflow.attention.explaining.backward import Backward, Trace
 from attnflow.attention.explaining.centring import CentredHead
@@ -19,23 +21,27 @@ from attnflow.attention.explaining.embeddings import Embeddings
 from attnflow.attention.explaining.generation import GreedyWriter, as_answer
 from attnflow.attention.explaining.linear import Linearised
 from attnflow.attention.explaining.pass_inputs import PassInputs
+from attnflow.attention.explaining.recompute import checkpointing
 from attnflow.attention.explaining.scorer import PredictionScorer
+from attnflow.attention.explaining.similarity import SimilarityScorer, pool
 from attnflow.attention.explaining.widening import widened
 from attnflow.attention.forward.collector import Collector
-from attnflow.attention.forward.model import Explanation, Model, ScoreStep
+from attnflow.attention.forward.model import Explanation, Model, ScoreStep, in_trial_spans
 from attnflow.attention.tokenizing.token_texts import TokenTexts
 from attnflow.core.arrays import Floats
 from attnflow.core.halt import check_halt
 from attnflow.core.network.predictors import predictors
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
-from attnflow.core.text.answers import stack_steps, up_to_step
+from attnflow.core.text.answers import stack_steps
 from attnflow.core.text.objective import Choice, Objective
 from attnflow.core.text.records import Answer, Encoding
 from attnflow.errors import ModelError, SentenceError, first_line
 
 # With fewer tokens, an operation that mixes them without conserving relevance would hardly show.
 _TRIAL_TOKENS = 24
+# Between spans, a longer text's layers are run again in the backward pass, instead of being kept.
+_KEPT_TOKENS = 512
 
 
 class GradientModel(Model):
@@ -52,11 +58,13 @@ class GradientModel(Model):
         # A head that pools the last token, or all tokens, would read the padding.
         self._can_pad &= not self.task.pooled or self.task.predictor == "first"
         self._checked: set[bool] = set()
+        self._kept_tokens = _KEPT_TOKENS
 
     def trial_sentence(self) -> tuple[Encoding, Objective]:
         """A made-up input, so that a model's limits are not blamed on a real sentence."""
         tokens = self._probe_tokens(_TRIAL_TOKENS)
         tokens["kept"] = tokens["mask"][-1] = tokens["target"][-1] = True
+        tokens["segment"][len(tokens) // 2 :] = self.task.kind == SIMILARITY
         return tokens, Objective(context=("",) * len(tokens) * (self.task.kind == EXTRACTIVE_QA))
 
     def check_weighting(self, settings: Settings) -> None:
@@ -104,7 +112,7 @@ class GradientModel(Model):
 
         @torch.inference_mode()
         def work() -> list[list[int]]:
-            with self._only_logits(lambda states: states[:, -1:]):
+            with self.in_blocks(settings), self._only_logits(lambda states: states[:, -1:]):
                 # One extra token distinguishes a truncated answer from one that just fits.
                 return self._writer.write(prompts, most + 1, stops)
 
@@ -113,9 +121,26 @@ class GradientModel(Model):
             for ids in self.run_or_diagnose(work)
         ]
 
+    def log_probabilities(
+        self, encoding: Encoding, objective: Objective, settings: Settings
+    ) -> Floats:
+        """Of each token of an answer."""
+        rows = PassInputs([self.scorer_for(encoding, objective, settings)])
+        ids = torch.from_numpy(encoding["id"][encoding["answer"]].astype(np.int64))
+
+        @torch.inference_mode()
+        def work() -> Floats:
+            with self.in_blocks(settings):
+                logits = self.trace(rows).outputs[0][0].cpu().double()
+            return logits.log_softmax(-1)[range(len(ids)), ids].numpy()
+
+        return self.run_or_diagnose(work)
+
     def scorer_for(
         self, encoding: Encoding, objective: Objective, settings: Settings
     ) -> PredictionScorer:
+        if self.task.kind == SIMILARITY:
+            return SimilarityScorer(encoding, settings.weighting.conserved)
         if settings.label and self.task.pooled and not objective.label:  # As format 1 stored it.
             number = self.task.class_number(settings.label)
             objective = objective._replace(label=Choice(self.task.labels[number], (number,)))
@@ -137,9 +162,10 @@ class GradientModel(Model):
             embedded = stack.enter_context(self.embedded.editing(edit))
             narrowed = stack.enter_context(self._only_logits(lambda x: x[rows.predicting][None]))
             wanted = {"output_attentions": layers, "output_hidden_states": layers}
+            wanted |= {"output_attentions": False, "use_cache": False} if self._blockwise else {}
             found = self.network(**self._inputs(rows.encodings), **wanted, return_dict=True)
         outputs = rows.by_sentence(self._by_row(found, rows, bool(narrowed)))
-        attention = self._layers(found, rows.encodings) if layers else ()
+        attention = self._layers(found, rows.encodings) if wanted["output_attentions"] else ()
         states = getattr(found, "hidden_states", None) or ()
         numbers = self.info.layers or range(self.info.n_layers)
         after = {layer: states[1 + n] for layer, n in enumerate(numbers) if n + 1 < len(states)}
@@ -202,6 +228,9 @@ class GradientModel(Model):
 
     def _by_row(self, found: Any, rows: PassInputs, narrowed: bool) -> Sequence[Tensor]:
         """Each row's logits (prediction, class), in float64 for an exact softmax."""
+        if self.task.kind == SIMILARITY:  # In the place of logits, each text's embedding.
+            texts = zip(in_float64(found.last_hidden_state), rows.encodings, strict=True)
+            return [pool(states[: len(row)], self.task.pooling) for states, row in texts]
         if self.task.kind == EXTRACTIVE_QA:
             ends = in_float64(torch.stack([found.start_logits, found.end_logits], 1))
             return [each[:, : len(row)] for each, row in zip(ends, rows.encodings, strict=True)]
@@ -231,55 +260,76 @@ class GradientModel(Model):
             pairs = zip(together, objectives[len(explanations) :], strict=False)
             rows = PassInputs([self.scorer_for(*each, settings) for each in pairs])
             if not settings.weighting.explains:
-                explanations.append(self._plain_attention(rows, collector))
+                explanations.append(self._plain_attention(settings, rows, collector))
                 return
-            with torch.enable_grad():
+            with self.in_blocks(settings, possible=rows.is_plain), torch.enable_grad():
                 backward, steps = self._prepare(rows, settings), {}
                 if score_step and spec.weighs_steps:
                     steps = self._score_steps(spec, backward, score_step)
                 explanations.extend(self._explain(backward, collector, steps))
 
-        memory = settings.weighting.memory
-        return self._collect(
-            encodings, spec.tensor_heads, spec.layout, one_pass, memory
-        ), explanations
+        return self._collect_for(spec, encodings, one_pass), explanations
 
-    def _plain_attention(self, rows: PassInputs, collector: Collector) -> Explanation:
+    def _pool_a_trial(self, conserved: bool) -> Floats:
+        if not conserved:
+            return super()._pool_a_trial(conserved)
+        tokens, objective = self.trial_sentence()
+        settings = Settings(self.name, weights="relevance", nodes="spans")
+        spec = self.info.network(replace(settings, predictor=self.task.predictor))
+        kept, self._kept_tokens = self._kept_tokens, 0
+        try:
+            return self._weigh(spec, [in_trial_spans(tokens)], [objective], None)[0]
+        finally:
+            self._kept_tokens = kept
+
+    def _plain_attention(
+        self, settings: Settings, rows: PassInputs, collector: Collector
+    ) -> Explanation:
         """Collect the attention of a prompt and its answer, with no backward pass."""
         outputs: list[Tensor] = []
 
+        @torch.inference_mode()
         def run() -> Iterator[Tensor]:
             trace = self.trace(rows, layers=True)
             outputs.extend(trace.outputs[0])
             return (trace.pad(*layer) for layer in enumerate(trace.attention))
 
-        self._forward(rows.encodings, collector, run)
+        with self.in_blocks(settings, collector.add) as blockwise:
+            if blockwise:
+                run()
+            else:
+                self._forward(rows.encodings, collector, run)
         (scorer,) = rows.scorers
         return _explanation(scorer, outputs, None, {})
 
     def _prepare(self, rows: PassInputs, settings: Settings) -> Backward:
         linear = Linearised(partial(self.is_attention, rows), self.device)
-        with linear.running(self.network) if settings.weighting.conserved else nullcontext():
+        with ExitStack() as stack:
+            if self._blockwise and rows.width > self._kept_tokens:
+                stack.enter_context(checkpointing(self._stack, linear.running))
+            if settings.weighting.conserved:
+                stack.enter_context(linear.running(self.network))
             trace = self.trace(rows, layers=True)
         check = partial(self._check_predictors, rows.predicting)
-        return Backward(trace, rows, settings.weighting, linear, check)
+        return Backward(trace, rows, settings.weighting, linear, check, self._blockwise)
 
     def _score_steps(
         self, spec: NetworkSpec, backward: Backward, score_step: ScoreStep
     ) -> dict[str, Floats]:
-        """Attribute each token of an answer in turn. Memory holds one step's weights at a time."""
+        """Attribute each step of an answer in turn. Memory holds one step's weights at a time."""
         (encoding,), found = backward.rows.encodings, []
-        backward, scores = backward.for_steps()
-        for step, score in enumerate(scores):
+        written = encoding["answer_span"][encoding["answer"]].astype(int)
+        backward, scores = backward.for_steps(
+            written if spec.settings.pooled else np.arange(len(written))
+        )
+        for read, score in zip(spec.steps(encoding), scores, strict=False):
             check_halt()
-            read = up_to_step(encoding, step)
 
             def one_pass(_: Any, collector: Collector, score: Tensor = score) -> None:
                 backward.collect([score], collector, again=True)
 
-            tensors = self._collect([read], spec.tensor_heads, spec.layout, one_pass)
-            found.append(score_step(spec, tensors, read))
-        return stack_steps(found, len(encoding))
+            found.append(score_step(spec, self._collect_for(spec, [read], one_pass), read))
+        return stack_steps(found, len(spec.nodes(encoding))) if found else {}
 
     def _explain(
         self, backward: Backward, collector: Collector, steps: dict[str, Floats]

@@ -21,13 +21,16 @@ class PassInputs:
         self._rows = [row for scorer in scorers for row in scorer.rows]
         self.encodings = [row.encoding for row in self._rows]
         self.width = max(map(len, self.encodings))
-        self._length = max(len(scorer.sentence.encoding) for scorer in scorers)
+        self.length = max(len(scorer.sentence.encoding) for scorer in scorers)
         self.sentences = np.repeat(range(len(scorers)), [len(scorer.rows) for scorer in scorers])
         self.predicting = torch.from_numpy(self._padded([row.predicting for row in self._rows]))
         # Both (row, position): whether the token is the sentence's, and its position there.
         self.own = torch.from_numpy(self._padded([~row.added for row in self._rows]))
-        self.positions = self.own.cumsum(-1) - 1
-        self._nothing_added = not any(row.added.any() for row in self._rows)
+        self.positions = (
+            self.own.cumsum(-1) - 1 + torch.tensor([[row.offset] for row in self._rows])
+        )
+        # Whether each sentence is one row, with no added token.
+        self.is_plain = not any(row.added.any() or row.offset for row in self._rows)
 
     def by_sentence(self, outputs: Sequence[Tensor]) -> list[list[Tensor]]:
         each = iter(outputs)
@@ -35,20 +38,20 @@ class PassInputs:
 
     def fold_nodes(self, values: Tensor) -> Tensor:
         """From (row, position, ...) to (sentence, position, ...), by adding up."""
-        if self._nothing_added:
+        if self.is_plain:
             return values
-        index = torch.from_numpy(self.sentences)[:, None] * self._length + self.positions
-        folded = values.new_zeros((len(self.scorers) * self._length, *values.shape[2:]))
+        index = torch.from_numpy(self.sentences)[:, None] * self.length + self.positions
+        folded = values.new_zeros((len(self.scorers) * self.length, *values.shape[2:]))
         folded.index_add_(0, index.flatten().to(values.device), values.flatten(0, 1))
-        return folded.view(-1, self._length, *values.shape[2:])
+        return folded.view(-1, self.length, *values.shape[2:])
 
     def fold_edges(self, weights: Tensor) -> Tensor:
         """From (row, head, query, key) to (sentence, head, query, key)."""
-        if self._nothing_added:
+        if self.is_plain:
             return weights
-        keys = (~self.own).byte().argsort(stable=True)[:, None, None, : self._length]
         own = weights * self.own[:, None, None].to(weights.device)
-        own = own.take_along_dim(keys.to(weights.device), -1)
+        keys = self.positions[:, None, None].to(weights.device).expand_as(own)
+        own = own.new_zeros((*own.shape[:3], self.length)).scatter_add_(-1, keys, own)
         folded, sizes = (
             self.fold_nodes(x.transpose(1, 2)).transpose(1, 2) for x in (own, own.abs())
         )

@@ -34,6 +34,7 @@ class InputRow(NamedTuple):
     encoding: Encoding
     predicting: Bools
     added: Bools
+    offset: int = 0  # Its first token's position, if it is only a part of the sentence.
 
 
 class PredictionScorer:
@@ -152,7 +153,7 @@ class PredictionScorer:
 
     def _extra_ids(self, word: Choice | None) -> tuple[int, ...]:
         """The ids to insert: a next word's ids except its last, or a mask for each extra token."""
-        encoding, predicting, _ = self.sentence
+        encoding, predicting, *_ = self.sentence
         if not (word and self._task.predicts_tokens) or len(word.ids) == predicting.sum():
             return ()
         if self._task.kind == MASKED:
@@ -162,7 +163,7 @@ class PredictionScorer:
     def _row(self, addition: tuple[int, ...]) -> InputRow:
         if not addition:
             return self.sentence
-        encoding, predicting, _ = self.sentence
+        encoding, predicting, *_ = self.sentence
         place, repeats = int(predicting.argmax()), np.ones(len(encoding), int)
         repeats[place] += len(addition)
         longer = np.repeat(encoding, repeats)

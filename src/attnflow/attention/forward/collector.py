@@ -31,8 +31,9 @@ class Collector:
         # Whether a decoder attends to later tokens. Reading this would wait for the GPU.
         self.looks_ahead = torch.zeros((), dtype=torch.bool, device=out.device)
 
-    def add(self, layer: int, weights: torch.Tensor) -> None:
+    def add(self, layer: int, weights: torch.Tensor, start: int = 0) -> None:
         """`weights` is float32 (sentence, head, query, key), padded on the right."""
+        assert start == 0, "Only a network of spans takes its queries in blocks."
         chosen = self._choose(weights).to(self._device).transpose(0, 1)
         for rows, length, block in self._blocks:
             squares, place = chosen[:, rows, :length, :length], block[:, :, layer]

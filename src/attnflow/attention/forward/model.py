@@ -1,9 +1,12 @@
 """The forward pass: tokens in, every head's attention out."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import count
+from threading import RLock
 from typing import Any, NamedTuple, NoReturn, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -17,8 +20,10 @@ from attnflow.attention.devices import (
     is_out_of_memory,
     release_memory,
 )
+from attnflow.attention.forward.blockwise import Blockwise, OnBlock
 from attnflow.attention.forward.collector import Collector
 from attnflow.attention.forward.pass_size import PassSize
+from attnflow.attention.forward.span_collector import SpanCollector
 from attnflow.attention.forward.taps import Taps, find_taps, tapping
 from attnflow.attention.speedups.onednn import pack_linear_layers
 from attnflow.attention.speedups.unused import attention_only, drop_unused_layers
@@ -32,7 +37,12 @@ from attnflow.core.text.objective import Objective, Prediction
 from attnflow.core.text.records import TOKEN, Answer, Encoding, Tokenized
 from attnflow.errors import AttnflowError, DeviceError, ModelError, SentenceError, first_line
 
+log = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
+OnePass = Callable[[Sequence[Encoding], Collector], None]
+# A network's attention is switched for some passes, so only one thread at a time may run it.
+_LOCKS: WeakKeyDictionary[Any, RLock] = WeakKeyDictionary()
 
 
 class Explanation(NamedTuple):
@@ -59,6 +69,9 @@ class Model:
         self._devices = {weight.device for weight in self._stack.parameters() if not weight.is_meta}
         self.dtype: torch.dtype = self.embeddings.weight.dtype
         self._can_pad, self._taps = True, Taps()
+        self._lock = _LOCKS.setdefault(self._stack, RLock())
+        self._blocks_agree: dict[bool, bool] = {}  # By whether the weights are relevance.
+        self._blockwise: Blockwise | None = None  # While it is installed.
         self._pass_size = PassSize(info.n_layers * info.n_heads, self.device.type == "cpu")
         self._can_pad = self._probe()
         self._tap_layers()
@@ -95,7 +108,31 @@ class Model:
         score_step: ScoreStep | None = None,
     ) -> tuple[Floats, list[Explanation | None]]:
         """A run's edge weights, here plain attention. Layout and errors are as in `attend`."""
-        return self.attend(encodings, spec.tensor_heads, spec.layout), [None] * len(encodings)
+
+        def one_pass(together: Sequence[Encoding], collector: Collector) -> None:
+            with self.in_blocks(spec.settings, collector.add) as blockwise, torch.inference_mode():
+                if not blockwise:
+                    return self._forward(together, collector)
+                self._stack(**self._inputs(together), use_cache=False)
+            return None
+
+        tensors = self.run_or_diagnose(lambda: self._collect_for(spec, encodings, one_pass))
+        return tensors, [None] * len(encodings)
+
+    @contextmanager
+    def in_blocks(
+        self, settings: Settings, on_weights: OnBlock | None = None, *, possible: bool = True
+    ) -> Iterator[Blockwise | None]:
+        """Under `--nodes spans`, attend a block of queries at a time, if this model can."""
+        if not (possible and settings.pooled and self._can_use_blocks(settings)):
+            yield None
+            return
+        self._blockwise = Blockwise(on_weights)
+        try:
+            with self._blockwise.installed(self._stack):
+                yield self._blockwise
+        finally:
+            self._blockwise = None
 
     def with_answers(self, prompts: Sequence[Tokenized], settings: Settings) -> list[Tokenized]:
         """Under `--generate`, add the model's own answer to each prompt that has none yet."""
@@ -128,7 +165,7 @@ class Model:
         """
         while True:
             try:
-                with full_precision(self.device):
+                with self._lock, full_precision(self.device):
                     return work()
             except Exception as error:
                 if no_memory := is_out_of_memory(error):
@@ -145,6 +182,46 @@ class Model:
                 self._probe()
                 raise SentenceError(reason)
 
+    def _can_use_blocks(self, settings: Settings) -> bool:
+        """Whether blockwise attention gives what the model's own gives, on a short input."""
+        if (conserved := settings.weighting.conserved) in self._blocks_agree:
+            return self._blocks_agree[conserved]
+        agrees, allowed = False, max(1e-3, 16 * torch.finfo(self.dtype).eps)
+        try:
+            self._blocks_agree[conserved] = False
+            expected = self._pool_a_trial(conserved)
+            self._blocks_agree[conserved] = True
+            with suppress(Exception):
+                error = abs(self._pool_a_trial(conserved) - expected).max()
+                agrees = bool(error <= allowed * abs(expected).max())
+        finally:
+            del self._blocks_agree[conserved]
+        if not agrees:
+            log.warning(
+                "%s computes attention in a way of its own, so it holds whole T x T matrices even "
+                "with --nodes spans. A long text may run out of memory.",
+                self.name,
+            )
+        return self._blocks_agree.setdefault(conserved, agrees)
+
+    def _pool_a_trial(self, conserved: bool) -> Floats:
+        spec = self.info.network(Settings(self.name, nodes="spans"))
+        return Model.edge_weights(self, spec, [in_trial_spans(self._probe_tokens(24))])[0]
+
+    @torch.inference_mode(False)
+    def _collect_for(
+        self, spec: NetworkSpec, encodings: Sequence[Encoding], one_pass: OnePass
+    ) -> Floats:
+        """Between spans, each text has a pass of its own."""
+        if not spec.settings.pooled:
+            memory = spec.settings.weighting.memory
+            return self._collect(encodings, spec.tensor_heads, spec.layout, one_pass, memory)
+        tensors = []
+        for encoding in encodings:
+            one_pass([encoding], collector := SpanCollector(spec, encoding, self.device))
+            tensors.append(collector.result())
+        return np.concatenate(tensors, -1) if tensors[1:] else tensors[0]
+
     def _collect(self, *arguments: Any, **options: Any) -> Floats:
         return self._start_collecting(*arguments, **options).result()
 
@@ -154,7 +231,7 @@ class Model:
         encodings: Sequence[Encoding],
         heads: Sequence[int],
         layout: Layout | None = None,
-        one_pass: Callable[[Sequence[Encoding], Collector], None] | None = None,
+        one_pass: OnePass | None = None,
         memory: int = 1,
     ) -> HostCopy:
         layout, start = layout or Layout(self.info.n_layers), 0
@@ -293,6 +370,11 @@ class Model:
                 f"{self.name} returns attention that is not a distribution; choose another --model."
             )
         return bool(np.allclose(alone, padded[:, : alone.shape[1]], rtol=0, atol=self._tolerance))
+
+
+def in_trial_spans(tokens: Encoding) -> Encoding:
+    tokens["span"], tokens["n_spans"], tokens["kept"] = np.arange(len(tokens)) // 4, 6, True
+    return tokens
 
 
 def _to_float32(attention: torch.Tensor) -> torch.Tensor:

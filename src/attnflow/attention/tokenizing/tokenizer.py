@@ -21,24 +21,27 @@ from attnflow.attention.checkpoints.model_info import (
     read_info,
     read_tokenizer,
 )
-from attnflow.attention.checkpoints.task import EXTRACTIVE_QA, TAGGER
+from attnflow.attention.checkpoints.task import EXTRACTIVE_QA, SIMILARITY, TAGGER
 from attnflow.attention.tokenizing.chat import Chat
 from attnflow.attention.tokenizing.labels import Labels
 from attnflow.attention.tokenizing.languages import set_languages
 from attnflow.attention.tokenizing.next_words import trimmed
 from attnflow.attention.tokenizing.offsets import with_offsets
+from attnflow.attention.tokenizing.pairs import Apart
 from attnflow.attention.tokenizing.prompts import Prompts, too_long
 from attnflow.attention.tokenizing.token_texts import TokenTexts
 from attnflow.core.network import first_token
 from attnflow.core.options.settings import ANSWER_TARGET, FIELD_TARGET, Settings
 from attnflow.core.text.answers import TEMPLATE
 from attnflow.core.text.records import TOKEN, Encoding, Record, Tokenized
+from attnflow.core.text.spans import with_spans
 from attnflow.core.text.words import assign_words, split_words, tokens_of
 from attnflow.errors import ModelError, SentenceError, SettingsError
 
 log = logging.getLogger(__name__)
 
 _LONGEST_BY_DEFAULT, _LONGEST_PROMPT_BY_DEFAULT = 512, 2048
+_LONGEST_DOCUMENT = 1 << 17  # Between spans, for a model that states no limit.
 
 
 class Tokenizer:
@@ -60,7 +63,9 @@ class Tokenizer:
         if backend.unk_token_id not in (backend.eos_token_id, backend.bos_token_id):
             self._special.discard(backend.unk_token_id)
         self._token_texts, self._mask = TokenTexts(backend), backend.mask_token_id
-        self._has_segments = "token_type_ids" in backend.model_input_names
+        self._task = info.task if settings.weighting.explains and not settings.answers else None
+        self.embeds = self._task is not None and self._task.kind == SIMILARITY
+        self._has_segments = self.embeds or "token_type_ids" in backend.model_input_names
         self._chat = Chat(backend, settings) if settings.chat else None
         stops = settings.stop_tokens or stop_ids(generation, backend)
         self.settings = replace(
@@ -81,10 +86,11 @@ class Tokenizer:
                 # A chosen language takes the place of the one that the file forces.
                 opening = () if self._languages.opening else self._prompts.opening
                 warn_if_not_greedy(generation, opening, settings.model)
-        self._task = info.task if settings.weighting.explains and not settings.answers else None
         unknown = None if backend.unk_token_id in self._special else backend.unk_token_id
-        self._labels = self._task and Labels(
-            self._task, self.settings, backend, self._encode_untruncated, unknown, info
+        self._labels = (
+            self._task
+            and not self.embeds
+            and Labels(self._task, self.settings, backend, self._encode_untruncated, unknown, info)
         )
         self._warned = False
         if info.caveat:
@@ -108,13 +114,18 @@ class Tokenizer:
         return self._task is not None and self._task.kind == EXTRACTIVE_QA
 
     def tokenize(self, records: Sequence[Record]) -> list[Tokenized]:
+        if self.embeds:
+            records = [*map(_require_bare_pair, records)]
         plain = [record for record in records if not (record.error or self._chat)]
         encoded, found = iter(self._encode(plain)), []
         for record in records:
             try:
                 if record.error:
                     raise SentenceError(record.error)
-                found.append(self._tokenize_one(record, next(encoded, None)))
+                pieces = self._tokenize_one(record, next(encoded, None))
+                if (kind := self.settings.spans) and not pieces.error:
+                    pieces = with_spans(record, pieces, kind, answers=self.settings.answers)
+                found.append(pieces)
             except SentenceError as error:
                 found.append(Tokenized(np.zeros(0, TOKEN), [], [], [], [], False, str(error)))
         return found
@@ -125,6 +136,8 @@ class Tokenizer:
         texts = [
             (r.text[: r.second - 1], r.text[r.second :]) if r.second else r.text for r in records
         ]
+        if self.embeds:
+            texts = [text for pair in texts for text in pair]
         side, self._backend.truncation_side = self._backend.truncation_side, "right"
         try:
             encoded = self._backend(
@@ -138,7 +151,8 @@ class Tokenizer:
             )
         finally:
             self._backend.truncation_side = side
-        return list(encoded.encodings)
+        found = list(encoded.encodings)
+        return [*map(Apart.join, found[::2], found[1::2])] if self.embeds else found
 
     def _encode_untruncated(self, record: Record) -> tuple[list[int], list[Any]]:
         (pieces,) = self._encode([record])
@@ -284,6 +298,8 @@ class Tokenizer:
         if wanted is None:
             uncut = settings.chat or settings.answers
             longest = _LONGEST_PROMPT_BY_DEFAULT if uncut else _LONGEST_BY_DEFAULT
+            longest = (positions or _LONGEST_DOCUMENT) if settings.pooled else longest
+            longest = (self._task and self._task.longest) or longest
             limit = min(longest, self._backend.model_max_length)
             return int(min(limit, positions or limit))
         if positions and wanted > positions:
@@ -326,6 +342,14 @@ def _start_id(backend: Any, generation: Generation, settings: Settings) -> int:
         if id_ is not None:
             return int(id_)
     raise SettingsError(f"{settings.model} has no start or end token; leave out --start-token.")
+
+
+def _require_bare_pair(record: Record) -> Record:
+    if not record.error and (record.label or record.versus):
+        return record._replace(error="the model gives a similarity, and takes no label")
+    if not (record.error or record.second):
+        return record._replace(error="the model compares two texts, so it needs a pair")
+    return record
 
 
 def _spans(record: Record, pieces: Any) -> list[tuple[int, int] | None]:

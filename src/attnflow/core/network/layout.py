@@ -26,13 +26,27 @@ class Layout(NamedTuple):
     # The weights are relevance, so heads are summed, not averaged. Each layer's (query, key) pairs
     # are followed by the residual stream's relevance at each position.
     conserved: bool = False
+    # The nodes are spans. A layer holds its finished capacities and then its residuals. Relevance
+    # has those for each sign, followed by the spans' `relevance` score in layer 0, and zeros above.
+    pooled: bool = False
 
     def n_pairs(self, length: int) -> int:
         return length * (length + 1) // 2 if self.triangular else length**2
 
     def width(self, length: int) -> int:
         """How many numbers one layer of a sentence takes."""
-        return self.n_pairs(length) + length * self.conserved
+        networks = (1 + self.conserved) * self.pooled
+        return self.n_pairs(length) * (networks or 1) + length * (networks + self.conserved)
+
+    def pooled_parts(self, layers: Any, length: int) -> tuple[Any, Any, Any]:
+        """Views of (..., layer, number): the edges (..., layer, sign, query, key), the residuals
+        (..., layer, sign, span), and any relevance score (..., span).
+        """
+        n_signs, n_pairs = 1 + self.conserved, length**2
+        end = n_signs * (n_pairs + length)
+        by_sign = layers[..., :end].reshape(*layers.shape[:-1], n_signs, -1)
+        edges = by_sign[..., :n_pairs].reshape(*by_sign.shape[:-1], length, length)
+        return edges, by_sign[..., n_pairs:], layers[..., 0, end:]
 
     def size(self, lengths: Sequence[int]) -> int:
         """How many numbers one head's tensor takes."""

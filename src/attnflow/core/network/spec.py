@@ -15,11 +15,21 @@ from attnflow.core.batches import stack_encodings
 from attnflow.core.network.layout import Layout
 from attnflow.core.network.sides import Sides
 from attnflow.core.options.settings import DTYPES, Settings
+from attnflow.core.text.answers import for_sentence, up_to_step
 from attnflow.core.text.records import Encoding
+from attnflow.core.text.spans import as_nodes
 from attnflow.version import MATHS_VERSION
 
 # The most that one answer may take with all its steps: half of the default tensor budget.
 _ANSWER_BYTES = 512 << 20
+
+
+class Pooled(NamedTuple):
+    """What networks of spans have in place of weights. Signs are split before tokens are summed."""
+
+    edges: Floats  # (sign, N, real head, layer, query, key)
+    residuals: Floats  # (sign, N, layer, span)
+    relevance: Floats  # (N, span): the tokens' `relevance` scores, summed
 
 
 class Block(NamedTuple):
@@ -33,6 +43,8 @@ class Block(NamedTuple):
     weights: Floats  # (N, real head, layer, query, key); or (N, real head, layer, pair) if packed
     packed: bool  # `weights` holds only a decoder's lower triangles, to avoid a copy.
     residuals: Floats | None  # (N, layer, T): the residual stream's own relevance
+    tokens: Sequence[Encoding] = ()  # Of each of `sentences`.
+    pooled: Pooled | None = None
 
 
 @dataclass(frozen=True)
@@ -45,7 +57,13 @@ class NetworkSpec:
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(self.n_layers, self.causal, self.settings.weighting.conserved)
+        settings = self.settings
+        return Layout(self.n_layers, self.triangular, settings.weighting.conserved, settings.pooled)
+
+    @property
+    def triangular(self) -> bool:
+        """Whether no node has an edge from a later one. Spans are not in the tokens' order."""
+        return self.causal and not self.settings.pooled
 
     @cached_property
     def heads(self) -> tuple[int, ...]:
@@ -85,8 +103,18 @@ class NetworkSpec:
         return settings.answers and settings.weighting.explains and bool(settings.scores)
 
     def nodes(self, encoding: Encoding) -> Encoding:
-        """The nodes of one level, with their flags. Each token is one."""
-        return encoding
+        """The nodes of one level, with their flags. Each is a token or a span."""
+        return as_nodes(encoding) if self.settings.pooled else encoding
+
+    def steps(self, encoding: Encoding) -> Iterator[Encoding]:
+        """The tokens and targets of each step of an answer that has its own backward pass.
+
+        Between spans, a step is a sentence. An answer of one sentence is its own only step.
+        """
+        if not self.settings.pooled:
+            return (up_to_step(encoding, step) for step in range(encoding["answer"].sum()))
+        last = int(encoding["answer_span"][-1])
+        return (for_sentence(encoding, number) for number in range(last + 1 if last else 0))
 
     def tensor_bytes(self, encodings: Sequence[Encoding]) -> int:
         """What travels from the model to the solver for these sentences."""
@@ -106,13 +134,16 @@ class NetworkSpec:
         none, and its steps are scored beside the model, one at a time.
         """
         lengths = np.flatnonzero(encoding["answer"]).tolist() if self.weighs_steps else []
-        return lengths if self.n_bytes([len(encoding), *lengths]) <= _ANSWER_BYTES else []
+        size = len(self.nodes(encoding))
+        if lengths and self.settings.pooled:
+            lengths = [size for _ in self.steps(encoding)]
+        return lengths if self.n_bytes([size, *lengths]) <= _ANSWER_BYTES else []
 
     def by_step(self, tensors: Floats, encodings: Sequence[Encoding]) -> list[list[Floats]]:
         """Views of each sentence's part of `tensors`: the whole answer's weights, then each of its
         `sent_steps`. `tensors` has a row for each real head.
         """
-        lengths = [[len(each), *self.sent_steps(each)] for each in encodings]
+        lengths = [[len(self.nodes(each)), *self.sent_steps(each)] for each in encodings]
         ends = np.cumsum([self.layout.size([length]) for each in lengths for length in each])
         if tensors.shape[-1] != ends[-1]:
             raise ValueError(f"These answers have {ends[-1]} numbers, not {tensors.shape[-1]}.")
@@ -129,12 +160,19 @@ class NetworkSpec:
         for rows, numbers in self.layout.blocks(by_network, nodes):
             length, flags = len(nodes[rows.start]), stack_encodings(nodes[rows])
             weights = numbers[:, :, 0] if head is None else numbers[0].swapaxes(0, 1)
+            about = rows, heads * len(flags), flags
+            if self.settings.pooled:
+                edges, own, relevance = self.layout.pooled_parts(weights, length)
+                edges, own = np.moveaxis(edges, 3, 0), np.moveaxis(own[:, 0], 2, 0)
+                pooled = Pooled(edges, own, relevance[:, 0])
+                yield Block(*about, edges[0], False, None, encodings[rows], pooled)
+                continue
             n_pairs = self.layout.n_pairs(length)
             residuals = weights[:, 0, :, n_pairs:] if self.layout.conserved else None
             # Gradient weights are scaled and scored as whole matrices.
             packed = self.causal and not self.settings.weighting.explains
             weights = weights if packed else self.layout.unpack(weights, length)
-            yield Block(rows, heads * len(flags), flags, weights, packed, residuals)
+            yield Block(*about, weights, packed, residuals, encodings[rows])
 
     def by_sentence(self, tensors: Floats, encodings: Sequence[Encoding]) -> list[Floats]:
         sizes = [self.layout.size([len(self.nodes(encoding))]) for encoding in encodings]

@@ -11,6 +11,7 @@ from attnflow.core.options.scores import DEFAULT_SAMPLES, LEAST_SAMPLES, SCORES
 from attnflow.core.options.template_options import check_template_options
 from attnflow.core.options.weightings import WEIGHTINGS, Weighting
 from attnflow.core.text.records import UNSTORABLE, text_fault
+from attnflow.core.text.spans import KINDS, NAMED
 from attnflow.errors import SettingsError
 from attnflow.helpers.checks import (
     as_typed,
@@ -54,6 +55,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "explain": {"heads": "mean", "weights": "relevance", "scores": ("relevance", "relevance-flow")},
 }
+PRESETS["cite"] = PRESETS["explain"] | {"nodes": "spans"}
 # The options that identify a model and one of its predictions.
 PREDICTION_OPTIONS = (
     *("revision", "base_model", "base_revision", "dtype", "max_tokens", "special_tokens"),
@@ -139,7 +141,9 @@ class Settings:
     base_revision: str | None = option(None, name_or_path, "The base model's revision.")
     dtype: str = choice("float32", DTYPES, "The model's precision.  [default: float32]")
     max_tokens: int | None = number(
-        None, "Cut longer text.  [default: the model's limit, at most 512; for prompts 2,048]"
+        None,
+        "Cut longer text.  [default: the model's limit, at most 512; for prompts 2,048; "
+        "with --nodes spans, the model's limit]",
     )
     heads: str | tuple[int, ...] = option(
         "each",
@@ -226,6 +230,15 @@ class Settings:
     )
     # The ids that end a generated answer. None in a run that was begun in database format 2.
     stop_tokens: tuple[int, ...] | None = option(None, _token_ids)
+    spans: str | None = option(
+        None,
+        partial(one_of, choices=(*KINDS, NAMED)),
+        "Divide each text into these parts, and give flows and scores for each.",
+        metavar="|".join(KINDS),
+    )
+    nodes: str = choice(
+        "tokens", ("tokens", "spans"), "What a network's nodes are. Spans suit long documents."
+    )
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:
@@ -239,6 +252,8 @@ class Settings:
         if chosen:
             known = ", ".join(["preset", *flags_of(cls)])
             raise SettingsError(f"There is no option {min(chosen)!r}; the options are {known}.")
+        if settings.pooled and not settings.spans:
+            settings = replace(settings, spans="sentences")
         default_target = "target" not in PRESETS[preset] | given and settings.keys_first
         if default_target and settings.weighting.explains and settings.residual:
             settings = replace(settings, target=PREDICTING_TARGET)
@@ -271,6 +286,20 @@ class Settings:
     def joint(self) -> bool:
         """Whether the real heads are the parallel edges of one network."""
         return self.heads == "joint"
+
+    @property
+    def pooled(self) -> bool:
+        """Whether the nodes are spans, whose edges are the sums of their tokens' edges."""
+        return self.nodes == "spans"
+
+    @property
+    def word_scores(self) -> tuple[str, ...]:
+        """The scores that are kept for tokens and words."""
+        return () if self.pooled else self.scores
+
+    @property
+    def keeps_token_flows(self) -> bool:
+        return self.store != "heads" and not self.pooled
 
     @property
     def splits_relevance(self) -> bool:
@@ -309,7 +338,9 @@ class Settings:
 
     def scores_each_step(self, name: str) -> bool:
         """Whether the score `name` is chosen, and has values for each token of an answer."""
-        return name in self.scores and (self.weighting.explains or SCORES[name].by_target)
+        return name in self.scores and (
+            self.weighting.explains or (SCORES[name].by_target and not self.pooled)
+        )
 
     def count_steps(self, n_tokens: int) -> int:
         """About how many of these tokens are the answer's."""
@@ -365,6 +396,7 @@ class Settings:
         self._check_scores()
         self._check_explaining()
         self._check_answers()
+        self._check_spans()
         if not self.keys_first and self.target != "all":
             raise SettingsError(
                 "Query-to-key flow ends at the last layer's keys, where a target means nothing; "
@@ -410,6 +442,27 @@ class Settings:
             raise SettingsError(
                 "--top-scores is for an answer's scores; give --generate or an answer, and a "
                 "preset with scores, such as explain."
+            )
+
+    def _check_spans(self) -> None:
+        if self.spans == "messages" and not self.chat:
+            raise SettingsError("--spans messages divides a conversation; add --chat.")
+        if not self.pooled:
+            return
+        if self.weights not in ("attention", "relevance"):
+            raise SettingsError(
+                "--nodes spans takes --weights attention or relevance. To read other scores by "
+                "span, give only --spans."
+            )
+        if self.encoder_layers:
+            raise SettingsError(
+                "An encoder-decoder has no network of spans; use --preset explain with --spans."
+            )
+        if self.top_scores:
+            raise SettingsError("--top-scores is for tokens and words; leave it out with spans.")
+        if corrected := [name for name in self.scores if SCORES[name].needs_decoder]:
+            raise SettingsError(
+                f"The score {corrected[0]} corrects for a token's position; use --nodes tokens."
             )
 
     def _check_scores(self) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from attnflow.core.arrays import Floats
 from attnflow.core.text.objective import Choice, Objective
 from attnflow.core.text.records import TOKEN, Answer, Encoding, Tokenized
+from attnflow.core.text.spans import mark_answer
 from attnflow.core.text.words import assign_words, split_words, sum_by_word
 
 ASSISTANT, TEMPLATE = "assistant", "template"
@@ -33,6 +34,7 @@ def append_answer(
     added["answer"] = added["kept"] = True
     encoding = np.concatenate([prompt, added])
     encoding["target"] = np.roll(encoding["answer"], -1)
+    mark_answer(encoding, answer)
     label, words = Choice(answer.text, tuple(answer.ids)), (*objective.words, *answer.word_indices)
     return encoding, Objective(label, words=words)
 
@@ -57,6 +59,13 @@ def up_to_step(encoding: Encoding, step: int) -> Encoding:
     read = encoding[: np.flatnonzero(encoding["answer"])[step]].copy()
     read["target"][:-1] = False
     return read
+
+
+def for_sentence(encoding: Encoding, answer_span: int) -> Encoding:
+    """The same tokens, whose only targets predict that sentence of the answer."""
+    aimed = encoding.copy()
+    aimed["target"] = np.roll(encoding["answer"] & (encoding["answer_span"] == answer_span), -1)
+    return aimed
 
 
 def stack_steps(steps: Sequence[Mapping[str, Floats]], n_tokens: int) -> dict[str, Floats]:

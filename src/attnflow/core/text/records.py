@@ -23,6 +23,9 @@ TOKEN = np.dtype(
         ("target", "?"),
         ("answer", "?"),
         ("decoded", "?"),  # It is on the decoder's side of an encoder-decoder.
+        ("span", "<u2"),
+        ("n_spans", "<u2"),  # Of its whole text, which may have spans with no token. 0 for none.
+        ("answer_span", "<u2"),  # For a token of an answer: the answer's sentence that it is in.
     ]
 )
 Encoding = NDArray[np.void]
@@ -69,6 +72,16 @@ class Turn(NamedTuple):
     end: int
 
 
+class Span(NamedTuple):
+    """A part of a text, such as a sentence. The template and the answer have no offsets."""
+
+    name: str
+    start: int | None = None
+    end: int | None = None
+    field: str | None = None  # The field of the --prompt that holds most of it.
+    item: int | None = None  # Which item of that field, if it is a list; otherwise 0.
+
+
 class ChatExtras(TypedDict, total=False):
     """What a chat template gets besides each message's role and text."""
 
@@ -103,6 +116,7 @@ class Record(NamedTuple):
     turns: tuple[Turn, ...] | None = None
     chat: str | None = None  # `ChatExtras`, as JSON.
     given_meta: str | None = None  # `meta` as the corpus has it, if names of classes were added.
+    ranges: tuple[Span, ...] | None = None  # For --spans: the --prompt's fields, or named ranges.
 
     @property
     def fingerprint(self) -> bytes:
@@ -113,6 +127,7 @@ class Record(NamedTuple):
         content += [self.label, self.versus] if self.label or self.versus else []
         content += [{"answer": self.answer, "turns": self.turns}] * bool(self.answer or self.turns)
         content += [self.chat] if self.chat and _SHAPES_THE_PROMPT.search(self.chat) else []
+        content += [{"ranges": self.ranges}] * bool(self.ranges)
         return blake2b(json.dumps(content).encode(), digest_size=8).digest()
 
 
@@ -141,3 +156,4 @@ class Tokenized(NamedTuple):
     objective: Objective = Objective()
     roles: Sequence[str] = ()  # for each token, in a chat
     answer: Answer | None = None
+    text_spans: Sequence[Span] = ()  # Under --spans. Each token's is in `encoding`.

@@ -15,6 +15,7 @@ from attnflow.db.schema.sums import MEASURES
 from attnflow.db.summaries import Sums, rarest_allowed, read_sums
 from attnflow.db.tally import moments
 from attnflow.figures.pages.sections import Control, Page, Section
+from attnflow.figures.pages.spans import span_sections
 from attnflow.figures.pages.visit import Visit, head_choices, word_measures
 from attnflow.figures.real_heads import head_title, how_to_read
 from attnflow.figures.svg.charts import Mark, curves, dots, real_head_map
@@ -63,7 +64,7 @@ def run_page(visit: Visit, before: Sequence[Section] = (), after: Sequence[Secti
         sums = read_sums(visit.database, run, least, exact=visit.saved)
         lines += _about_the_means(visit, status, int(sums["head", ""][1, 0]))
         sections += [_heads(visit, sums), _lengths(visit, sums), *_layers(visit, sums)]
-        sections += [*_real_heads(visit, sums), *_words(visit, sums, least)]
+        sections += [*_real_heads(visit, sums), *span_sections(visit), *_words(visit, sums, least)]
         sections += _gains_and_losses(visit, sums, least)
     else:
         lines.append("No sentence is finished yet.")
@@ -86,7 +87,12 @@ def _about_the_means(visit: Visit, status: Status, summed: int) -> Iterator[str]
         yield "Flows are of the network of positive relevance, in units of the explained score."
     elif not settings.weighting.explains:
         yield "These flows describe attention. To explain a prediction, use --preset explain."
-    if settings.scores:
+    if settings.pooled:
+        yield "The nodes are spans, so a flow is at least that between their tokens."
+    if settings.spans and settings.scores:
+        more = ", and an answer's in answer_span_scores" * settings.answers
+        yield f"The spans' scores are in the view span_scores{more}."
+    if settings.word_scores:
         more = ", and an answer's in answer_scores and answer_word_scores" * settings.answers
         yield f"The run's scores are in the views token_scores and word_scores{more}."
 
@@ -269,6 +275,8 @@ def _words(visit: Visit, sums: Sums, least: int) -> Iterator[Section]:
 
 def _gains_and_losses(visit: Visit, sums: Sums, least: int) -> Iterator[Section]:
     run, ratios = visit.run, []
+    if run.settings.pooled:
+        return
     if run.settings.store == "heads":
         said = "This run kept no flows of words or tokens (--store heads), so none are shown."
         yield Section("gain", "Words that gain and lose", empty=said)

@@ -36,11 +36,11 @@ def report_page(database: Database, run: RunSpec, knockouts: Sequence[dict[str, 
         sample = Sample(database, run, indices)
         source = f"This comes from a random sample of {sample.size:,} of the {done:,} sentences."
         source = source if sample.size < done else f"This covers all {count(done, 'sentence')}."
-        if method := run.settings.signed_score:
+        if (method := run.settings.signed_score) and not run.settings.pooled:
             few = Sample(database, run, indices[:_EXAMPLE_SENTENCES])
             findings += [_explanations(few, method), *_words_by_label(sample, source)]
         findings += [_knockouts(knockouts)] if knockouts else []
-        if run.settings.store != "heads":
+        if run.settings.keeps_token_flows:
             few = Sample(database, run, _first(run, drawn, _EXAMPLE_SENTENCES, _EXAMPLE_NODES))
             details = [_punctuation(run, sample, source), _examples(run, few)]
     title, sections, lines = run_page(SavedVisit(database, run), findings, details)

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import urlencode
 
+from attnflow.core.options.settings import Settings
 from attnflow.core.text.records import UNSTORABLE
 from attnflow.db.database import Database
 from attnflow.db.runs import RunSpec, require_run
@@ -104,5 +105,9 @@ def head_choices(run: RunSpec) -> dict[int, str]:
 def word_measures(run: RunSpec) -> dict[str, str]:
     """The measures that the run stores for each word, with labels. The default comes first."""
     settings = run.settings
+    return {} if settings.pooled else node_measures(settings)
+
+
+def node_measures(settings: Settings) -> dict[str, str]:
     names = [*filter(None, [settings.signed_score]), *["flow_share"] * (settings.store != "heads")]
     return {name: name.replace("_", " ") for name in [*names, *settings.scores]}

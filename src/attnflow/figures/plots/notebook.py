@@ -5,6 +5,7 @@ from html import escape
 
 import numpy as np
 
+from attnflow.figures.citations import citations_html
 from attnflow.figures.explanation import Piece, shaded_text, sides, verdict
 from attnflow.figures.plots.design import Design
 from attnflow.figures.plots.plot import draw, saved
@@ -15,6 +16,8 @@ from attnflow.helpers.text import printable
 
 def as_html(analysis: SentenceFlows) -> str:
     """The ignore classes keep Jupyter from typesetting a text's dollars as mathematics."""
+    if analysis.answer_span_scores:
+        return f'<div class="tex2jax_ignore mathjax_ignore">{citations_html(analysis)}</div>'
     picture = b64encode(saved(draw(analysis, 0, Design()), "png")).decode()
     return (
         '<div class="tex2jax_ignore mathjax_ignore">'
@@ -33,11 +36,11 @@ def _by_score(analysis: SentenceFlows) -> str:
 
 
 def _by_flow(analysis: SentenceFlows) -> str:
-    first = np.nan_to_num(shares(analysis.token_flows[0, 0]))
+    first = np.nan_to_num(shares(analysis.flow.nodes[0, 0]))
     spans = " ".join(
         f'<span title="{share:.1%}" style="padding: 2px; border-radius: 3px; '
         f'background: rgba(42, 111, 176, {0.6 * np.sqrt(share / (first.max() or 1)):.2f})">'
         f"{escape(printable(token))}</span>"
-        for token, share in zip(analysis.tokens, first, strict=True)
+        for token, share in zip(analysis.labels, first, strict=True)
     )
     return f"Flow at level 0, {analysis.settings.head_name(analysis.heads[0])}: {spans}"

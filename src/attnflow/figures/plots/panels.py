@@ -52,7 +52,7 @@ def draw_matrices(
     norms = {n: PowerNorm(0.5, 0, float(tops.get(n, pairs[weights].max())) or 1) for n in pairs}
     columns, images = min(n_layers, LAYERS_IN_A_ROW), {}
     grid = panel.subplots(2 * -(-n_layers // columns), columns, squeeze=False)
-    ticks = _ticks(labels, 20 if n_tokens <= 20 else 12, analysis.token_flows[index].sum(0))
+    ticks = _ticks(labels, 20 if n_tokens <= 20 else 12, analysis.flow.nodes[index].sum(0))
     edge = -(-n_tokens // step) * step - 0.5
     for axes in grid.flat:
         axes.set(visible=False, frame_on=False, xticks=[], yticks=[])
@@ -141,7 +141,7 @@ def draw_heads(panel: SubFigure, analysis: SentenceFlows, labels: list[str]) -> 
         rows, [head_title(analysis.settings, head) for head in analysis.heads], fontsize=8
     )
     values.set_title("maximum flow", fontsize=9)
-    first = np.nan_to_num(shares(analysis.token_flows[:, 0]))
+    first = np.nan_to_num(shares(analysis.flow.nodes[:, 0]))
     cells: Any = {"aspect": "auto", "interpolation": "nearest"}
     norm = PowerNorm(0.5, 0, float(first.max()) or 1)
     image = inputs.imshow(first, cmap="Blues", norm=norm, **cells)

@@ -32,7 +32,7 @@ _PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False}
 
 def draw(analysis: SentenceFlows, index: int, design: Design) -> Figure:
     """The picture of the head at `index`."""
-    labels = [printable(token)[:_LABEL_LENGTH] for token in analysis.tokens]
+    labels = [printable(token)[:_LABEL_LENGTH] for token in analysis.labels]
     title = _title(analysis) if design.title is None else design.title
     title = "\n".join(map(printable, title.splitlines()))
     width = design.size[0] if design.size else _WIDTH

@@ -11,9 +11,12 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from attnflow.core.arrays import Floats
+from attnflow.core.text.spans import span_labels
 from attnflow.figures.answers import source_lines
+from attnflow.figures.citations import citation_lines
 from attnflow.figures.explanation import (
     Piece,
+    mean_span_scores,
     particulars,
     route_lines,
     shaded_text,
@@ -21,7 +24,7 @@ from attnflow.figures.explanation import (
     verdict,
 )
 from attnflow.figures.real_heads import head_maps, how_to_read
-from attnflow.figures.svg.elements import FLOW, tint
+from attnflow.figures.svg.elements import FLOW, short, tint
 from attnflow.flow.measures import shares
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
@@ -30,6 +33,7 @@ _LEVEL_WIDTH = 11
 _TOKEN_WIDTH = 24
 _BAR_WIDTH = 10
 _LISTED_WORDS = 6
+_FOR_WORDS = "word's sources, add --preset explain or --preset abnar"
 
 
 def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[RenderableType]:
@@ -44,12 +48,18 @@ def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[Renderab
     if analysis.prediction is not None:
         yield Text(printable(verdict(analysis)))
     yield from (Text(printable(line)) for line in particulars(analysis))
+    if analysis.answer_span_scores:
+        yield from map(Text, citation_lines(analysis, index))
+        if settings.pooled:
+            return
     yield from _explanation(analysis, index)
+    yield from _spans(analysis, index)
     if analysis.answer_scores:  # `--json` has the whole answer's network and scores.
         yield from map(Text, source_lines(analysis, index))
         return
     if settings.answers:
-        yield Text("For each answer word's sources, add --preset explain or --preset abnar.")
+        more = "sentence's sources, use --preset cite" if settings.pooled else _FOR_WORDS
+        yield Text(f"For each answer {more}.")
     conserved = settings.weighting.conserved
     yield Text() if conserved and len(analysis.heads) == 1 else _heads_table(analysis)
     yield from _real_heads(analysis, width)
@@ -63,10 +73,12 @@ def _levels(analysis: SentenceFlows, index: int, width: int) -> Iterator[Rendera
     head = settings.head_name(analysis.heads[index]).capitalize()
     raw = settings.capacity_name
     solver = "" if settings.solver == "closest" else "Dinic's "
-    yield Text(f"{head}: each token's share of a level's {raw} and {solver}flow, in %")
-    tokens = [printable(token) for token in analysis.tokens]
+    yield Text(
+        f"{head}: each {settings.nodes[:-1]}'s share of a level's {raw} and {solver}flow, in %"
+    )
+    tokens = [printable(token) for token in analysis.labels]
     room = _room(tokens, width)
-    n_levels, step = analysis.token_flows.shape[1], max(room // _LEVEL_WIDTH, 1)
+    n_levels, step = analysis.flow.nodes.shape[1], max(room // _LEVEL_WIDTH, 1)
     for start in range(0, n_levels, step):
         yield _levels_table(analysis, index, tokens, range(start, min(start + step, n_levels)))
 
@@ -87,7 +99,9 @@ def _explanation(analysis: SentenceFlows, index: int) -> Iterator[RenderableType
                 (piece for piece in pieces if sign * (piece.score or 0) > 0),
                 key=lambda piece: -piece.depth,
             )
-            listed = ", ".join(f"{word.text} {word.score:+.2g}" for word in words[:_LISTED_WORDS])
+            listed = ", ".join(
+                f"{short(word.text, 40)} {word.score:+.2g}" for word in words[:_LISTED_WORDS]
+            )
             key = (printable(side), f"#000000 on {Piece('', sign, 1).colour}")
             yield Text.assemble("  ", key, printable(f": {listed or 'no word'}"))
     if analysis.settings.weighting.explains and (routes := route_lines(analysis, index)):
@@ -99,15 +113,27 @@ def _explanation(analysis: SentenceFlows, index: int) -> Iterator[RenderableType
 
 
 def _scores(analysis: SentenceFlows, index: int, width: int) -> Iterator[RenderableType]:
-    if analysis.scores:
+    if analysis.scores and not analysis.settings.pooled:
         head = analysis.settings.head_name(analysis.heads[index]).capitalize()
         arrows = any(scores.targets is not None for scores in analysis.scores.values())
         yield Text(
             f"{head}: each input token's scores" + "; → gives the target's position" * arrows
         )
-        tokens = [printable(token) for token in analysis.tokens]
+        tokens = [printable(token) for token in analysis.labels]
         for columns in _fitted(_score_columns(analysis, index), _room(tokens, width)):
             yield _scores_table(tokens, columns)
+
+
+def _spans(analysis: SentenceFlows, index: int) -> Iterator[RenderableType]:
+    if not analysis.spans:
+        return
+    columns = {"flow share": shares(analysis.span_flows[index, 0])} | {
+        method: each[index] for method, each in mean_span_scores(analysis).items()
+    }
+    table = Table("span", *(Column(name, justify="right") for name in columns), box=box.SIMPLE_HEAD)
+    for n, label in enumerate(span_labels(analysis.text, analysis.spans)):
+        table.add_row(Text(printable(label)), *(_decimal(each[n]) for each in columns.values()))
+    yield table
 
 
 def _room(tokens: list[str], width: int) -> int:
@@ -156,7 +182,10 @@ def _token_table(headings: Iterator[str]) -> Table:
 
 
 def _levels_table(analysis: SentenceFlows, index: int, tokens: list[str], levels: range) -> Table:
-    attention, flow = shares(analysis.token_attention[index]), shares(analysis.token_flows[index])
+    attention, flow = (
+        shares(analysis.flows.node_attention[index]),
+        shares(analysis.flow.nodes[index]),
+    )
     table = _token_table(f"level {level}\nattn flow" for level in levels)
     for position, token in enumerate(tokens):
         cells = (
@@ -170,7 +199,7 @@ def _levels_table(analysis: SentenceFlows, index: int, tokens: list[str], levels
 def _score_columns(analysis: SentenceFlows, index: int) -> Iterator[list[str]]:
     """For each method and target, a heading and then a cell for each token."""
     for method, scores in analysis.scores.items():
-        by_target = scores.series(index).T.reshape(-1, len(analysis.tokens), 4)
+        by_target = scores.series(index).T.reshape(-1, len(analysis.labels), 4)
         for rows in by_target:
             target, sampled = rows[0, 1], (rows[:, 3] > 0).any()
             yield [

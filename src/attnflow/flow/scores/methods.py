@@ -4,6 +4,7 @@ import numpy as np
 
 from attnflow.core.arrays import Floats
 from attnflow.core.network.predictors import predictors
+from attnflow.core.network.relevance import discount_attention_sink, token_relevance
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.measures import shares
 from attnflow.flow.scores import game, pairs
@@ -61,25 +62,13 @@ def net_attention(inputs: ScoreInputs) -> Scores:
 
 
 def relevance(inputs: ScoreInputs) -> Scores:
-    """The mean of a token's input relevance and the total relevance of the edges with it as key.
-
-    Two cases use a formula that ranks tokens better. If the model predicts from its first token,
-    each other token gets the relevance through its position, averaged over layers (in other models
-    this would favour the predicting token). An encoder-decoder's source token gets the sum of its
-    cross-attention edges. A single head's score omits the residual stream, which is in no head.
-    """
-    kept = inputs.flows.encodings["kept"]
-    read = np.einsum("nlqk,nq->nlk", inputs.weights, inputs.per_network(kept), dtype=np.float64)
-    assert inputs.flows.opposing
-    residuals = inputs.flows.residuals - inputs.flows.opposing.residuals
-    passing = read if inputs.spec.scores_own_edges else read + residuals
-    values = (passing[:, 0] + read.sum(1)) / 2
-    if depth := inputs.settings.encoder_layers:
-        decoded = (passing[:, depth] + read.sum(1)) / 2
-        values = np.where(inputs.flows.encodings["decoded"], decoded, read[:, depth:].sum(1))
-    elif inputs.settings.predictor == "first":
-        values[:, 1:] = passing.mean(1)[:, 1:]
-    return Scores(_discount_attention_sink(inputs, values, read[:, 0]) * kept)
+    if inputs.block.pooled:
+        return Scores(inputs.block.pooled.relevance.astype(np.float64))
+    flows, kept = inputs.flows, inputs.per_network(inputs.flows.encodings["kept"])
+    read = np.einsum("nlqk,nq->nlk", inputs.weights, kept, dtype=np.float64)
+    assert flows.opposing
+    residuals = flows.residuals - flows.opposing.residuals
+    return Scores(token_relevance(inputs.spec, read, residuals, flows.encodings))
 
 
 def relevance_flow(inputs: ScoreInputs) -> Scores:
@@ -89,7 +78,7 @@ def relevance_flow(inputs: ScoreInputs) -> Scores:
     fed = helping.flow.nodes[:, 0] - opposing.flow.nodes[:, 0]
     if inputs.spec.scores_own_edges:
         fed -= _residual_only_flow(helping) - _residual_only_flow(opposing)
-    return Scores(_discount_attention_sink(inputs, fed, first))
+    return Scores(discount_attention_sink(inputs.spec.triangular, fed, first))
 
 
 def _residual_only_flow(flows: HeadFlows) -> Floats:
@@ -98,15 +87,6 @@ def _residual_only_flow(flows: HeadFlows) -> Floats:
     leaving = flows.flow.nodes[:, :-1]
     parts = np.divide(staying, leaving, out=np.zeros(leaving.shape), where=leaving > 0)
     return np.asarray(leaving[:, 0] * parts.prod(1))
-
-
-def _discount_attention_sink(inputs: ScoreInputs, whole: Floats, first_layer: Floats) -> Floats:
-    """Score a decoder's first token by layer 0 alone. In later layers it is an attention sink, and
-    gets about the same relevance whichever word it is.
-    """
-    if inputs.spec.causal:
-        whole[:, 0] = first_layer[:, 0]
-    return whole
 
 
 def _corrected(values: Floats, uniform: Floats) -> Floats:

@@ -10,7 +10,10 @@ import numpy as np
 from attnflow.core.arrays import Bools, Floats, Ints
 from attnflow.core.network.spec import Block, NetworkSpec
 from attnflow.core.options.settings import Settings
+from attnflow.core.text.records import Encoding
+from attnflow.core.text.spans import sum_by_span
 from attnflow.flow.heads import HeadFlows
+from attnflow.flow.measures import shares
 from attnflow.flow.network import adjust, orient
 from attnflow.flow.scores import pairs
 from attnflow.flow.sides import with_bypass_weight
@@ -37,6 +40,13 @@ class Scores(NamedTuple):
         pairs = np.full((len(networks), n_tokens, n_tokens), np.nan)
         pairs[..., marked] = values.mT
         return cls(pairs, targets=np.tile(marked, (len(networks), 1)))
+
+    def by_span(self, n: int, tokens: Encoding) -> Floats:
+        """Network `n`'s `series`, with spans in the place of the tokens that are scored."""
+        _, targets, values, _ = self.series(n).reshape(4, -1, len(tokens))
+        sums = sum_by_span(values, tokens)
+        columns = np.broadcast_arrays(np.arange(sums.shape[1]), targets[:, :1], sums, np.nan)
+        return np.reshape(columns, (4, -1))
 
     def steps(self, n: int) -> Floats:
         """(target, token): network `n`'s values, with NaN for the tokens after a target."""
@@ -98,7 +108,12 @@ class ScoreInputs:
 
     @property
     def transitions(self) -> Floats:
-        """`capacities`, with a weight of 1 for an encoder-decoder's bypass edges."""
+        """`capacities`, with a weight of 1 for an encoder-decoder's bypass edges.
+
+        Between spans, each query's weights are the mean of its tokens', not their sum.
+        """
+        if self.block.pooled:
+            return np.nan_to_num(shares(self.capacities, axis=-2))
         return with_bypass_weight(self.capacities, self.flows.idle, 1)
 
     @cached_property

@@ -1,0 +1,176 @@
+"""Spans: parts of a text, such as its sentences, which are the same for every model.
+
+A text's own spans come first, in order. The template and the answer follow, so that every token is
+in exactly one span.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import regex
+
+from attnflow.core.arrays import Floats
+from attnflow.core.grouping import sum_by_group
+from attnflow.core.text.records import TOKEN, Answer, Encoding, Record, Span, Tokenized, Word
+from attnflow.core.text.words import assign_words
+from attnflow.errors import SentenceError
+
+KINDS = ("sentences", "paragraphs", "messages", "fields")
+NAMED = "named"  # Each record brings its own ranges; --spans-field implies it.
+OTHER, TEMPLATE, ANSWER = Span("other"), Span("template"), Span("answer")
+MOST_SPANS = np.iinfo(TOKEN["span"]).max
+
+_LONGEST_LABEL = 24
+_BLANK_LINE = regex.compile(r"\n\s*\n")
+# A line that begins in lower case continues a wrapped sentence.
+_NEW_LINE = regex.compile(r"\n\s*\n|\n(?![ \t]*\p{Ll})")
+
+
+def split_text(record: Record, kind: str) -> list[Span]:
+    """A record's own spans. None crosses the end of a message, a list's item or a pair's text.
+
+    >>> text = "Dr. Li paid $4.50, e.g. in cash. 好。对吗？"
+    >>> [text[span.start : span.end] for span in split_text(Record(text), "sentences")]
+    ['Dr. Li paid $4.50, e.g. in cash.', '好。', '对吗？']
+    """  # noqa: RUF002
+    text, given = record.text, record.ranges or ()
+    if kind in ("fields", NAMED):
+        return [span for span in given if text[span.start : span.end].strip()]
+    if kind == "messages":
+        turns = record.turns or [("user", 0, len(text))]
+        return [Span(*turn) for turn in turns if text[turn[1] : turn[2]].strip()]
+    cuts = {0, record.second or 0, len(text), *(turn.start for turn in record.turns or ())}
+    cuts |= {span.start or 0 for span in given if span.item}
+    breaks = _NEW_LINE if kind == "sentences" else _BLANK_LINE
+    cuts |= {match.end() for match in breaks.finditer(text)}
+    if kind == "sentences":
+        cuts |= {
+            start for line in pairwise(sorted(cuts)) for start in _sentence_starts(text, *line)
+        }
+    places = [_trimmed(text, a, b) for a, b in pairwise(sorted(cuts)) if text[a:b].strip()]
+    fields = (given[n][3:] if n is not None else () for n in _owners(places, given))
+    return [Span(kind[:-1], *place, *field) for place, field in zip(places, fields, strict=True)]
+
+
+def with_spans(record: Record, pieces: Tokenized, kind: str, *, answers: bool) -> Tokenized:
+    """Give each token its span. White space between two sentences belongs to the earlier one."""
+    own, encoding = split_text(record, kind), pieces.encoding
+    spans = [*own, *[OTHER] * (kind == NAMED), TEMPLATE, *[ANSWER] * answers]
+    if len(spans) > MOST_SPANS:
+        raise SentenceError(
+            f"it has {len(spans):,} spans, and the limit is {MOST_SPANS:,}; use larger --spans"
+        )
+    owners = _owners(pieces.spans, own)
+    if kind in ("fields", NAMED):  # The text between them is the --prompt's template, or "other".
+        encoding["span"] = [len(own) if n is None else n for n in owners]
+    else:
+        encoding["span"] = _or_previous(owners, pieces.spans, own)
+    encoding["span"][encoding["special"]] = len(spans) - 1 - answers
+    encoding["n_spans"] = len(spans)
+    if pieces.answer:
+        mark_answer(encoding, pieces.answer)
+    return pieces._replace(text_spans=spans)
+
+
+def mark_answer(encoding: Encoding, answer: Answer) -> None:
+    """Put the answer's tokens in the last span, and each in its sentence of the answer."""
+    if n_spans := encoding["n_spans"][0]:
+        written = encoding[-len(answer.ids) :]
+        written["span"], written["n_spans"] = n_spans - 1, n_spans
+        written["answer_span"] = split_answer(answer)[1]
+
+
+def split_answer(answer: Answer) -> tuple[list[Span], list[int]]:
+    """An answer's sentences, and the sentence of each of its tokens. Each sentence has a token."""
+    found = split_text(Record(answer.text), "sentences") or [Span("sentence", 0, 0)]
+    owners = _or_previous(_owners(answer.spans, found), answer.spans, found)
+    used, numbers = np.unique(np.maximum.accumulate(owners), return_inverse=True)
+    ends = [*used[1:] - 1, len(found) - 1]
+    sentences = [found[a]._replace(end=found[b].end) for a, b in zip(used, ends, strict=True)]
+    return sentences, numbers.tolist()
+
+
+def as_nodes(encoding: Encoding) -> Encoding:
+    """A node for each span, with the flags of its tokens. A span with no token is not `kept`."""
+    nodes, spans = np.zeros(encoding["n_spans"][0], TOKEN), encoding["span"]
+    for name in ("id", "mask", "kept", "target", "answer", "answer_span"):
+        np.maximum.at(nodes[name], spans, encoding[name])
+    nodes["special"][spans] = True
+    nodes["special"][spans[~encoding["special"]]] = False
+    nodes["span"], nodes["n_spans"] = np.arange(len(nodes)), len(nodes)
+    return nodes
+
+
+def text_nodes(nodes: Encoding) -> list[int]:
+    """The spans that are neither the answer nor the template."""
+    return list(range(len(nodes) - 1 - int(nodes["answer"][-1])))
+
+
+def sum_by_span(values: Any, encoding: Encoding) -> Floats:
+    """Sum (..., token) into (..., span). A span with no token gets 0.
+
+    >>> tokens = np.zeros(3, TOKEN)
+    >>> tokens["span"], tokens["n_spans"] = [2, 0, 0], 3
+    >>> sum_by_span(np.array([9.0, 1, 2]), tokens).tolist()
+    [3.0, 0.0, 9.0]
+    """
+    return sum_by_group(values, encoding["span"].astype(int), int(encoding["n_spans"][0]))
+
+
+def steps_by_span(steps: Floats, encoding: Encoding) -> Floats:
+    """From an answer's (..., step, token) to (..., sentence of the answer, span), by adding up."""
+    sentences = encoding["answer_span"][encoding["answer"]].astype(int)
+    sources = sum_by_span(np.nan_to_num(steps), encoding)
+    return sum_by_group(sources.mT, sentences, sentences[-1] + 1).mT
+
+
+def span_text(text: str, span: Span) -> str | None:
+    return None if span.start is None else text[span.start : span.end]
+
+
+def span_labels(text: str, spans: Sequence[Span]) -> list[str]:
+    """A short name for each span, for an axis or a route.
+
+    >>> span_labels("So it goes. Yes.", [Span("sentence", 0, 11), Span("verb", 12, 16), TEMPLATE])
+    ['[0] So it goes.', '[1] verb: Yes.', 'template']
+    """
+    labels = []
+    for n, span in enumerate(spans):
+        words = " ".join((span_text(text, span) or "").split())
+        words = words if f"{span.name}s" in KINDS else f"{span.name}: {words}"
+        words = words if len(words) <= _LONGEST_LABEL else words[: _LONGEST_LABEL - 1] + "…"
+        labels.append(span.name if span.start is None else f"[{n}] {words}")
+    return labels
+
+
+def _sentence_starts(text: str, start: int, end: int) -> Iterator[int]:
+    """The English rules know the most abbreviations, and every script's full stops too."""
+    from sentencex import get_sentence_boundaries
+
+    for found in get_sentence_boundaries("en", text[start:end]):
+        # The "1." of a numbered list is no sentence.
+        if not regex.fullmatch(r"\W*\d{1,3}\.\s*", text[start : start + found["start_index"]]):
+            yield start + found["start_index"]
+
+
+def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
+    part = text[start:end]
+    return end - len(part.lstrip()), start + len(part.rstrip())
+
+
+def _owners(places: Sequence[tuple[int, int] | None], spans: Sequence[Span]) -> list[int | None]:
+    return assign_words(places, [Word("", span.start or 0, span.end or 0) for span in spans])
+
+
+def _or_previous(
+    owners: Sequence[int | None], places: Sequence[tuple[int, int] | None], spans: Sequence[Span]
+) -> list[int]:
+    """Give a token that overlaps no span the span before it."""
+    starts, found = [span.start or 0 for span in spans], [0]
+    for owner, place in zip(owners, places, strict=True):
+        before = max(bisect_right(starts, place[0]) - 1, 0) if place else found[-1]
+        found.append(before if owner is None else owner)
+    return found[1:]

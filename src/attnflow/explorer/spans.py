@@ -1,0 +1,134 @@
+"""A text shaded by span, and an answer whose sentences light their sources."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from attnflow.core.text.citations import Citation
+from attnflow.core.text.records import Span, Word
+from attnflow.core.text.spans import span_text, split_answer
+from attnflow.errors import AttnflowError
+from attnflow.explorer.network import Choice
+from attnflow.explorer.shading import marked_text, shaded_section
+from attnflow.explorer.subjects import MODEL, Subject
+from attnflow.figures.citations import RULE
+from attnflow.figures.explanation import route_lines
+from attnflow.figures.pages.sections import Control, Section
+from attnflow.figures.pages.visit import LOADS, Visit, head_choices, node_measures
+from attnflow.figures.svg.routes import draw_routes
+
+
+def spans_section(visit: Visit, subject: Subject, choice: Choice) -> Section:
+    settings, units = subject.run.settings, _as_words(subject.spans)
+    if not (measures := node_measures(settings)):
+        html, picture = marked_text(subject.text, units, {}, {}, lambda span: None, ())
+        note = "This run kept no flows of spans (--store heads)."
+        return Section("spans", "The spans", note, html=html, picture=picture)
+
+    def lighting(span: int) -> str | None:
+        return visit.near("network", token=span, level=None) if settings.pooled else None
+
+    measure, chosen = (
+        visit.choice("span_measure", measures),
+        choice.tokens if settings.pooled else (),
+    )
+    found = subject.rows.spans(choice.head, measure)
+    title = "The spans" + ", for the whole answer" * bool(subject.answer)
+    section = shaded_section("spans", title, subject, measure, found, lighting, chosen, units)
+    section.note += (
+        " The table also has the template." + " Choose a span to light its paths." * settings.pooled
+    )
+    section.controls = [
+        Control("span_measure", "Shaded by", measure, measures),
+        Control("head", "Head", choice.head, head_choices(subject.run)),
+    ]
+    return section
+
+
+def citation_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterator[Section]:
+    settings, answer = subject.run.settings, subject.answer
+    methods = {name: name for name in settings.scores if settings.scores_each_step(name)}
+    if not (answer and subject.spans and methods):
+        return
+    sentences, _ = split_answer(answer)
+    chosen, method = (
+        visit.number("answer_span", range(len(sentences))) or 0,
+        visit.choice("method", methods),
+    )
+    found = subject.rows.cited(choice.head, method, chosen)
+    texts = [span_text(answer.text, each) or "" for each in sentences]
+    scores = np.array([row[2] for row in found.rows])
+    citation = Citation.of(texts[chosen], subject.text, subject.spans, scores)
+
+    colours = dict.fromkeys(range(len(sentences)), "#eef0f3")
+    html, picture = marked_text(
+        answer.text,
+        _as_words(sentences),
+        colours,
+        {},
+        lambda n: visit.near("sentences", answer_span=n),
+        [chosen],
+    )
+    note = "Choose a sentence to see its sources."
+    if answer.truncated:
+        note += f" The answer is cut off: --generate allowed {settings.generate} tokens."
+    listed = ["answer_span", "text"], [*enumerate(texts)]
+    yield Section("sentences", "The answer's sentences", note, *listed, html=html, picture=picture)
+    yield Section(
+        "cited",
+        f"The sources of sentence {chosen}",
+        f"{RULE} {citation.describe_rest()}",
+        ["span", "text", "score", "share", "test"],
+        [[*source, "knock out"] for source in citation.sources],
+        [{"test": visit.near("unread", unread=source.span)} for source in citation.sources],
+        python=f"{subject.python}.citations({method!r}, {choice.head})[{chosen}]",
+        controls=[Control("method", "Score", method, methods)],
+    )
+    yield from _unread(visit, subject, choice)
+    title, units = "Its sources in the text", _as_words(subject.spans)
+    lit = [source.span for source in citation.sources]
+    yield shaded_section("lit", title, subject, method, found, chosen=lit, units=units)
+    if settings.pooled:
+        yield _routes(visit, subject, choice, chosen)
+
+
+def _routes(visit: Visit, subject: Subject, choice: Choice, answer_span: int) -> Section:
+    section = Section("routes", "Its routes between spans")
+    if subject.needs_model and not visit.text("model"):
+        section.empty = f"The run did not store them, so they are computed again. {LOADS}"
+        section.actions = [("Load the model and compute them", visit.near("routes", model=1))]
+        return section
+    try:
+        found = subject.network(choice.head)
+    except AttnflowError as error:
+        section.error = str(error)
+        return section
+    routes = found.routes(head=choice.head, answer_span=answer_span)
+    section.note = "The strongest routes that begin in the text, with their shares of the flow."
+    section.columns, section.empty = ["share", "route"], "Nothing flows from the text."
+    section.rows = route_lines(found, found.index_of(choice.head), answer_span)
+    section.picture = draw_routes(routes, found.labels, subject.run.n_layers) if routes else None
+    section.python = f"{subject.python}.routes(head={choice.head}, answer_span={answer_span})"
+    return section
+
+
+def _unread(visit: Visit, subject: Subject, choice: Choice) -> Iterator[Section]:
+    if (span := visit.number("unread", range(len(subject.spans)))) is None:
+        return
+    note = "No token reads that span, in any layer. The score is the whole answer's."
+    section = Section("unread", f"Without span {span}", note)
+    section.actions = [("Put it back", visit.near("cited", unread=None))]
+    try:
+        with MODEL:
+            after = subject.network(choice.head).knockout(spans=[span])
+    except AttnflowError as error:
+        section.error = str(error)
+    else:
+        section.columns = ["explained_score", "without the span", "change"]
+        section.rows = [[after.score + after.effect, after.score, -after.effect + 0.0]]
+        section.python = f"{subject.python}.knockout(spans=[{span}])"
+    yield section
+
+
+def _as_words(spans: Sequence[Span]) -> list[Word]:
+    return [Word(span.name, span.start, span.end or 0) for span in spans if span.start is not None]

@@ -1,0 +1,34 @@
+"""Which spans a run's texts rest on."""
+
+from collections.abc import Iterator
+
+from attnflow.db.read.query import fetch
+from attnflow.db.schema.dialects import literal
+from attnflow.figures.pages.sections import Control, Section
+from attnflow.figures.pages.visit import Visit, node_measures
+
+_SENTENCES, _ROWS = 500, 30
+
+
+def span_sections(visit: Visit) -> Iterator[Section]:
+    run = visit.run
+    if not (run.settings.spans and (measures := node_measures(run.settings))):
+        return
+    measure = visit.choice("span_measure", measures)
+    view, value, which = "span_scores", "score", f"method = {literal(measure)}"
+    if measure == "flow_share":
+        view, value, which = "span_flows", measure, "level = 0"
+    found = fetch(
+        visit.database,
+        f"SELECT name, field, item, count(DISTINCT sentence) AS texts, avg({value}) AS mean\n"
+        f"FROM {view} WHERE run = {literal(run.name)} AND {which} AND sentence < {_SENTENCES}\n"
+        f"GROUP BY name, field, item ORDER BY mean DESC, name LIMIT {_ROWS}",
+    )
+    note = (
+        f"The mean {measures[measure]} of one span, by its name and its field of the --prompt: the "
+        f"{_ROWS} largest, over all heads and the first {_SENTENCES} texts at most."
+    )
+    controls = [Control("span_measure", "Measure", measure, measures)]
+    yield Section(
+        "spans", "Spans", note, found.columns, found.rows, sql=found.sql, controls=controls
+    )
