@@ -30,6 +30,8 @@ class Limits(NamedTuple):
         batch with few CPU jobs is smaller, so that the budget holds jobs for many workers.
         """
         most_bytes = min(_TENSOR_BYTES, tensor_budget // 4, tensor_budget // 16 * len(run.heads))
+        if run.parts and run.network.weighs_steps:  # `effort` counts its tensors, with the steps'.
+            most_bytes = tensor_budget // 4
 
         def effort(n_tokens: int) -> float:
             part = run.settings.count_solves(n_tokens) * run.n_layers * n_tokens**2 / _JOB_EDGES

@@ -3,6 +3,7 @@ import json
 import math
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -186,7 +187,9 @@ def test_a_colleague_can_use_the_sqlite_file_with_every_view_and_command(cli, ru
     assert [path.name for path in Path("out").iterdir()] == ["copy.db"]
     (copy,) = attnflow.list_runs("out/copy.db")
     assert_same_rows(copy, run, views.NAMES[1:])
-    assert copy.status() == run.status()
+    assert copy.status().limited_by.stage == run.status().limited_by.stage
+    # A remedy for the database depends on its kind.
+    assert replace(copy.status(), limited_by=None) == replace(run.status(), limited_by=None)
     for command in (
         ["report", "mine", "-o", "a.html"],
         ["show", "--run", "mine", "--sentence", 1],

@@ -35,7 +35,7 @@ def address(tmp_path):
 def add(address, tiny):
     """Appends a corpus without solving it, and returns all the run's texts."""
 
-    def to_run(corpus, db=address, dispatch=None, **options):
+    def to_run(corpus, db=address, dispatch=lambda: None, **options):
         options = {"model": tiny, "name": "all", "append": True, "heads": 0} | options
         with prepare(corpus, db, options, 100) as plan:
             plan.store(plan.open_run(), dispatch)

@@ -37,20 +37,22 @@ def divide(run: RunSpec, batch: Batch, tensors: Floats) -> Iterator[Task]:
         networks = len(run.network.tensor_heads) * (1 + run.settings.count_solves(length))
         return networks * run.n_layers * length**2
 
+    # A joint network's row holds its real heads one after another, each with all the sentences.
+    by_head = tensors.reshape(len(run.parts), run.network.heads_per_network, -1)
     start = offset = work = 0
     for stop, encoding in enumerate(batch.encodings, 1):
         work += edges(len(encoding))
         if stop < len(batch) and work + edges(len(batch.encodings[stop])) <= _TASK_EDGES:
             continue
         some = batch[start:stop]
-        size = run.tensor_bytes(some.encodings) // (len(tensors) * tensors.itemsize)
-        own = tensors[:, offset : offset + size]
+        size = run.tensor_bytes(some.encodings) // by_head[..., 0].nbytes
+        own = by_head[..., offset : offset + size].reshape(len(run.parts), -1)
         if work <= _TASK_EDGES:
             yield Task(some, run.parts, own)
         else:
             yield from (Task(some, [h], own[n : n + 1], True) for n, h in enumerate(run.parts))
         start, offset, work = stop, offset + size, 0
-    assert offset == tensors.shape[1]
+    assert offset == by_head.shape[2]
 
 
 def perform(

@@ -61,6 +61,15 @@ def test_one_batch_of_one_head_keeps_several_solvers_busy(tiny, monkeypatch):
     assert_summarised(run)
 
 
+@pytest.mark.parametrize("heads", ["each", "joint", "1,3"])
+@pytest.mark.parametrize("edges", [1, 20_000])
+def test_a_batch_gives_the_same_rows_however_it_is_divided(writer, monkeypatch, heads, edges):
+    options = {"model": writer, "preset": "explain", "heads": heads, "answer": "Dogs bark"}
+    alone = attnflow.run(sentences(8), "alone.db", batch_tokens=1, **options)
+    monkeypatch.setattr(tasks, "_TASK_EDGES", edges)
+    assert_same_rows(attnflow.run(sentences(8), **options), alone)
+
+
 @pytest.mark.slow
 def test_solver_processes_store_what_threads_do(db, reviewer, request):
     options = {"model": reviewer, "preset": "explain", "heads": "joint", "store": "edges"}
