@@ -6,19 +6,16 @@ import re
 from html import unescape
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 import attnflow
-from attnflow.db.database import Database
 from attnflow.db.schema.sums import MEASURES
 from attnflow.explorer import sentences as listing
-from attnflow.explorer.app import PAGES, make_app
-from attnflow.figures.pages.visit import Visit
 from attnflow.flow.routes import paths_through
 from support.corpora import TREEBANK, sentences
+from support.explorer import Site, assert_sql_gives
 from support.models import TEXTS, save_model
 from support.releases import restore
 from support.results import execute, select
@@ -28,46 +25,6 @@ ROWS = [
     {"text": text, "label": n % 2, "fine": n % 3 == 0, "item": n // 2}
     for n, text in enumerate([*sentences(27, longest=5), *ODD, ""])
 ]
-
-
-class Site:
-    def __init__(self, db):
-        self.db, self.database = db, Database(db).open()
-        self.client = make_app(self.database, "cpu").test_client()
-
-    def sections(self, address):
-        parts = urlsplit(address)
-        page = PAGES[parts.path](Visit(self.database, "cpu", parts.path, parse_qs(parts.query)))
-        return {section.name: section for section in page.sections}
-
-    def text(self, address, status=200):
-        answer = self.client.get(f"/{address}")
-        assert answer.status_code == status, (address, re.findall(r'"alert">(.*)', answer.text))
-        return answer.text
-
-    def crawl(self, start):
-        """Follow one link of each kind, from each kind of page. Returns how many."""
-        seen, waiting = set(), [start]
-        while waiting:
-            text = self.text(address := waiting.pop())
-            if re.search(r"download=[\w-]+\.svg", address):
-                ElementTree.fromstring(text)
-            for link in map(unescape, re.findall(r'<a [^>]*href="(\w[^"]*)"', text)):
-                parts = urlsplit(link)
-                asked = parse_qs(parts.query)
-                new = asked.keys() - parse_qs(urlsplit(address).query).keys()
-                kind = parts.path, *asked.get("download", sorted(new))
-                if kind not in seen and "download" not in address:
-                    seen.add(kind), waiting.append(link.partition("#")[0])
-        return len(seen)
-
-
-def assert_sql_gives(db, section, width=None):
-    """The first `width` columns, or all."""
-    found = select(db, section.sql)
-    assert len(found) == len(section.rows) > 0, section.name
-    for shown, given in zip(section.rows, found, strict=True):
-        assert [*shown[:width]] == pytest.approx([*given[:width]], abs=1e-6), section.name
 
 
 def test_a_runs_figures_are_those_of_their_sql_summed_or_not(db, reviewer):

@@ -50,7 +50,8 @@ def _first_query(run: "Run", db: str | None) -> str:
     if run.settings["spans"] and run.settings["scores"]:
         cites = run.settings["target"] == "answer" and run.settings["weights"] != "attention"
         query = (
-            f"SELECT {'answer_text, ' * cites}name, text, score FROM {'answer_' * cites}span_scores "
+            f"SELECT {'answer_text, ' * cites}name, text, score "
+            f"FROM {'answer_' * cites}span_scores "
             f"WHERE run = {literal(name)} AND sentence = 0 AND method = "
             f"{literal(run.settings['scores'][0])} ORDER BY score DESC LIMIT 10"
         )

@@ -134,5 +134,9 @@ def route_lines(
         moves = "".join(f" ─{layer}→ {names[position]}" for layer, position in steps)
         end = analysis.explained if analysis.probability is not None else "the score"
         end = "the answer" if analysis.written else end
-        lines.append((route.share, f"{names[route.positions[0]]}{moves} ⇒ {end or 'it'}"))
+        arrived = (
+            analysis.settings.pooled and analysis.flows.encodings["answer"][0, route.positions[-1]]
+        )
+        ending = "" if arrived else f" ⇒ {end or 'it'}"
+        lines.append((route.share, f"{names[route.positions[0]]}{moves}{ending}"))
     return lines

@@ -30,6 +30,7 @@ def test_the_clusters_rows_are_those_of_run_for_several_runs_and_models(
     cases = [
         (tiny, {"top_edges": 4, "drop": "special"}),
         (model_of("llama"), {"heads": "mean", "target": "last"}),
+        (model_of("llama"), {"nodes": "spans", "store": "edges"}),
     ]
     runs = [cluster.submit(corpus, model, **options) for model, options in cases]
     for run, (model, options) in zip(runs, cases, strict=True):
@@ -56,6 +57,14 @@ def test_relevance_of_each_sentences_own_labels_is_that_of_run(cluster, corpus, 
     run = cluster.submit(rows, writer, **options)
     assert run.wait(180).done == 12
     assert set(run.to_pandas("sentences").explained_versus) == {"xyz"}
+    assert_same_rows(run, attnflow.run(rows, model=writer, **options))
+
+
+def test_citations_are_those_of_run(cluster, corpus, writer):
+    rows = [f"{text} Hi. Dogs bark!" for text in corpus[:6]]
+    options = {"preset": "cite", "answer": "Birds sing. The cat sat."}
+    run = cluster.submit(rows, writer, **options)
+    assert run.wait(180).done == 6 and len(run.to_pandas("answer_span_scores"))
     assert_same_rows(run, attnflow.run(rows, model=writer, **options))
 
 
