@@ -4,22 +4,33 @@ import numba
 import numpy as np
 import pytest
 
-from attnflow.flow.closest import conjugate
+from attnflow.flow.closest import band, conjugate
 from attnflow.flow.closest.laplacian import Laplacian
 from support.networks import softmax
 
 solve = numba.njit(conjugate.solve.py_func)
 
 
+@numba.njit
+def solve_directly(system, work, right, out):
+    if band.outline(system, work):
+        band.solve_band(system, work, right, out)
+
+
 def laplacian(weights, tie):
-    """Only the tiles that hold an edge are kept, as in the solver."""
+    """Laid out as in the solver: one vector for both ends, and only the tiles that hold an edge."""
     n_layers, width, _ = weights.shape
-    tiles = weights.reshape(-1, 4, width // 4, 4).swapaxes(1, 2).reshape(-1, width // 4, 16)
+    starts = np.r_[0, 4 + width * np.arange(n_layers)]
+    edges = np.zeros((starts[-1], starts[-1]), np.float32)
+    nodes = [np.arange(width) % 4, *(start + np.arange(width) for start in starts[1:-1])]
+    for layer, tails in enumerate(nodes):
+        np.add.at(edges, np.ix_(tails, nodes[(layer + 1) % n_layers]), weights[layer])
+    tiles = edges.reshape(-1, 4, len(edges) // 4, 4).swapaxes(1, 2).reshape(len(edges) // 4, -1, 16)
     rows, columns = np.nonzero(tiles.any(-1))
     firsts = np.searchsorted(rows, np.arange(len(tiles) + 1))
-    heads = (rows * 4 // width + 1) * width + columns * 4
-    ties, halt = np.full((n_layers + 1, width), tie), np.zeros(1, np.int64)
-    return Laplacian(firsts, heads.astype(np.uint32), tiles[rows, columns], ties, halt)
+    ties, halt = np.full((n_layers + 1) * width, tie), np.zeros(1, np.int64)
+    heads = (columns * 4).astype(np.uint32)
+    return Laplacian(starts, firsts, heads, tiles[rows, columns], ties, halt)
 
 
 def dense(weights, tie):
@@ -31,16 +42,26 @@ def dense(weights, tie):
     return (np.diag(edges.sum(0) + tie) - edges)[width:-width, width:-width]
 
 
-def error_of(weights, accuracy, threshold):
-    """In the matrix's own norm, as a part of the solution's; and the next threshold."""
+def right_side(weights):
     n_layers, width, _ = weights.shape
-    right = np.random.default_rng(0).normal(size=(n_layers + 1, width))
-    out, work = np.zeros_like(right), conjugate.new_conjugate(n_layers, width)
-    threshold = solve(laplacian(weights, 1e-9), work, right, out, accuracy, threshold)
+    return np.random.default_rng(0).normal(size=(n_layers + 1) * width)
+
+
+def distance(weights, right, out):
+    """From the dense solution, in the matrix's own norm, as a part of that solution's."""
     matrix = dense(weights, 1e-9)
-    expected = np.linalg.solve(matrix, right[1:-1].ravel())
-    off = out[1:-1].ravel() - expected
-    return (off @ matrix @ off / (expected @ matrix @ expected)) ** 0.5, threshold
+    inner = slice(4, 4 + len(matrix))
+    expected = np.linalg.solve(matrix, right[inner])
+    off = out[inner] - expected
+    return (off @ matrix @ off / (expected @ matrix @ expected)) ** 0.5
+
+
+def error_of(weights, accuracy, threshold):
+    """Of conjugate gradients; and the next threshold."""
+    system, right = laplacian(weights, 1e-9), right_side(weights)
+    out, work = np.zeros_like(right), conjugate.new_conjugate(*weights.shape[:2])
+    threshold = solve(system, work, right, out, accuracy, threshold, conjugate.MOST_SWEEPS)
+    return distance(weights, right, out), threshold
 
 
 def network(n_layers, width, sharpness, causal):
@@ -72,3 +93,24 @@ def test_a_deep_peaked_network_turns_from_sweeps_to_elimination():
     assert rough > 1e-3
     assert threshold < conjugate.SWEEPS
     assert error_of(weights, 1e-6, conjugate.FINE)[0] < 1e-4
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("sharpness", [2, 10])
+@pytest.mark.parametrize(("n_layers", "width"), [(2, 4), (3, 8), (30, 12), (7, 36), (4, 68)])
+@pytest.mark.slow
+def test_the_band_gives_the_solution_directly(n_layers, width, sharpness, causal):
+    weights = network(n_layers, width, sharpness, causal)
+    right = right_side(weights)
+    out = np.zeros_like(right)
+    solve_directly(laplacian(weights, 1e-9), band.new_band(n_layers, width), right, out)
+    assert distance(weights, right, out) < 1e-4
+
+
+def test_the_sweeps_move_whole_levels_of_a_deep_network_in_few_iterations():
+    """Without the chain of merged levels, these iterations come nowhere near the solution."""
+    weights = network(200, 8, 1, causal=False)
+    right = np.ones_like(right_side(weights))
+    out, work = np.zeros_like(right), conjugate.new_conjugate(200, 8)
+    solve(laplacian(weights, 1e-9), work, right, out, 1e-9, conjugate.SWEEPS, 6.0)
+    assert distance(weights, right, out) < 0.01

@@ -17,7 +17,9 @@ every_network = pytest.mark.parametrize(
 STEPS = (
     "_push",
     "find_source_side",
-    "fix_cut",
+    "find_supply",
+    "gather_side",
+    "scatter_potentials",
     "start_evenly",
     "start_half_full",
     "write_flow",

@@ -7,13 +7,15 @@ solver is compiled only once. A wide network is read where it lies.
 import numpy as np
 
 from attnflow.core.arrays import Bools, Floats, Ints
-from attnflow.flow.closest.balance import MOST, Balance, fix_cut, new_balance, write_flow
+from attnflow.flow.closest.balance import Balance, new_balance
+from attnflow.flow.closest.edges import MOST, find_supply, write_flow
+from attnflow.flow.closest.gather import Divided, gather_side, scatter_potentials
 from attnflow.flow.closest.interior import balance_surely
 from attnflow.flow.closest.newton import balance_quickly
 from attnflow.flow.closest.proof import TOLERANCE_OF_CUT, TOLERANCE_OF_LARGEST, is_proved
 from attnflow.flow.closest.start import start_evenly, start_half_full
 from attnflow.flow.jit import entry, routine
-from attnflow.flow.maxflow.cut import find_source_side
+from attnflow.flow.maxflow.cut import SINK, SOURCE, find_source_side
 from attnflow.flow.maxflow.preflow import Preflow, flood, new_preflow, on_network, survey
 from attnflow.flow.maxflow.rounds import push_relabel
 from attnflow.flow.simd.rows import clear
@@ -52,6 +54,7 @@ def solve_flows(
     _, n_layers, n_tokens, _ = edges.shape
     spare = new_preflow(scratch[: n_layers * n_tokens**2].reshape(edges.shape[1:]))
     side, through = np.zeros_like(spare.excess), np.zeros_like(spare.excess)
+    supply, potential = np.zeros_like(side), np.zeros_like(side)
     balance = new_balance(n_layers, len(spare.ends), scratch, halt)  # The preflow is spent by then.
     widened = np.empty(narrow.shape[1:])
     for n in range(len(values)):
@@ -66,9 +69,11 @@ def solve_flows(
         find_source_side(state, value, side)
         unit = max(value, min(largest, MOST * value) * (TOLERANCE_OF_LARGEST / TOLERANCE_OF_CUT))
         if value > 0:
-            fix_cut(balance, capacity, side, value, largest, unit)
-            _find_potentials(balance, side)
-        cut = write_flow(capacity, side, balance.potential, value, largest, edges[n], cuts[n])
+            find_supply(capacity, side, supply)
+            network = Divided(capacity, side, supply, potential, value, largest, unit)
+            for which in (SOURCE, SINK):
+                _find_potentials(balance, network, which)
+        cut = write_flow(capacity, side, potential, value, largest, edges[n], cuts[n])
         if is_proved(edges[n], value, cut, TOLERANCE_OF_CUT * unit, through):
             values[n] = value
         for level in range(n_layers + 1):
@@ -98,9 +103,12 @@ def _push(state: Preflow, targets: Bools, halt: Ints) -> tuple[float, float]:
 
 
 @entry
-def _find_potentials(balance: Balance, side: Floats) -> None:
-    """Aim ten times closer than the check demands."""
-    start_evenly(balance, side)
-    if not balance_quickly(balance, TOLERANCE_OF_CUT / 10) and not balance.system.halt[0]:
-        start_half_full(balance, side)
-        balance_surely(balance, TOLERANCE_OF_CUT / 10)
+def _find_potentials(balance: Balance, network: Divided, which: float) -> None:
+    """Set one side's potentials. The two sides aim ten times closer than the check demands."""
+    goal = TOLERANCE_OF_CUT / 20
+    gather_side(balance, network, which)
+    start_evenly(balance, which)
+    if not balance_quickly(balance, goal) and not balance.system.halt[0]:
+        start_half_full(balance, which)
+        balance_surely(balance, goal)
+    scatter_potentials(balance, network)

@@ -6,15 +6,15 @@ import numpy as np
 
 from attnflow.core.arrays import Floats
 from attnflow.flow.closest.elimination import Factor, eliminate, new_factor, substitute
-from attnflow.flow.closest.laplacian import Laplacian, combine, dot, multiply
+from attnflow.flow.closest.laplacian import Laplacian, combine, dot, inner, multiply
 from attnflow.flow.closest.sweeps import Sweeps, new_sweeps, prepare, solve_by_sweeps
 from attnflow.flow.jit import entry, kernel, routine
-from attnflow.flow.simd.rows import inner
 from attnflow.flow.simd.vectors import is_set, store
 
 # Thresholds for elimination. The first stands for none: sweeps alone.
 SWEEPS, _COARSE, FINE = 1.0, 0.1, 0.005
-_ITERATIONS = 50
+# Beyond these, a stronger preconditioner is the quicker way.
+MOST_SWEEPS, _ITERATIONS = 70.0, 50
 
 
 class Conjugate(NamedTuple):
@@ -29,7 +29,7 @@ class Conjugate(NamedTuple):
 
 @entry
 def new_conjugate(n_layers: int, width: int) -> Conjugate:
-    nodes = np.zeros((3, n_layers + 1, width))
+    nodes = np.zeros((3, (n_layers + 1) * width))
     sweeps, factor = new_sweeps(n_layers, width), new_factor(n_layers, width)
     return Conjugate(sweeps, factor, nodes[0], nodes[1], nodes[2])
 
@@ -42,18 +42,20 @@ def solve(
     out: Floats,
     accuracy: float,
     threshold: float,
+    most_sweeps: float,
 ) -> float:
     """Shrink the residual to `accuracy` of its size, and return the threshold for the next system.
 
     If that takes too long, `out` is as far as it came, and the next threshold is lower.
     """
-    for n in inner(out):
+    for n in inner(system):
         store(out, n, 0.0)
     prepare(system, work.sweeps, right)
     if threshold == SWEEPS:
-        return SWEEPS if solve_by_sweeps(system, work.sweeps, out, accuracy) else _COARSE
+        solved = solve_by_sweeps(system, work.sweeps, out, accuracy, int(most_sweeps))
+        return SWEEPS if solved else _COARSE
     count = eliminate(system, work.sweeps, threshold, work.factor)
-    combine(work.residual, right, 0.0, right)
+    combine(system, work.residual, right, 0.0, right)
     return threshold if _solve_by_factor(system, work, count, out, accuracy) else threshold / 4
 
 
@@ -62,19 +64,19 @@ def _solve_by_factor(
     system: Laplacian, work: Conjugate, count: int, out: Floats, accuracy: float
 ) -> bool:
     _, factor, residual, direction, product = work
-    substitute(factor, count, residual, direction)
-    size = dot(residual, direction)
+    substitute(system, factor, count, residual, direction)
+    size = dot(system, residual, direction)
     goal = size * accuracy**2
     for _ in range(_ITERATIONS):
         multiply(system, direction, product)
-        curvature = dot(direction, product)
+        curvature = dot(system, direction, product)
         if is_set(system.halt) or not curvature > 0:
             break
-        combine(out, out, size / curvature, direction)
-        combine(residual, residual, -size / curvature, product)
-        substitute(factor, count, residual, product)
-        size, previous = dot(residual, product), size
+        combine(system, out, out, size / curvature, direction)
+        combine(system, residual, residual, -size / curvature, product)
+        substitute(system, factor, count, residual, product)
+        size, previous = dot(system, residual, product), size
         if size <= goal:
             break
-        combine(direction, product, size / previous, direction)
+        combine(system, direction, product, size / previous, direction)
     return size <= goal

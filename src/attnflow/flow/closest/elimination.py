@@ -15,12 +15,19 @@ from numba import uint64
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from attnflow.core.arrays import Floats, Ints
-from attnflow.flow.closest.laplacian import Laplacian, depth, heads_of, tails_of, tiles_from
+from attnflow.flow.closest.laplacian import (
+    Laplacian,
+    depth,
+    heads_of,
+    inner,
+    tails_of,
+    tie_to_ends,
+    tiles_from,
+)
 from attnflow.flow.closest.sweeps import Sweeps
 from attnflow.flow.jit import entry, kernel, routine
 from attnflow.flow.maxflow.bitsets import WORD
-from attnflow.flow.simd.rows import add_to, inner
-from attnflow.flow.simd.tiles import by_column, by_row, column_sums, load_tile, row_sums
+from attnflow.flow.simd.tiles import by_column, by_row, load_tile
 from attnflow.flow.simd.vectors import LANES, is_set, load, minimum, store, to_bits
 
 
@@ -55,29 +62,23 @@ def new_factor(n_layers: int, width: int) -> Factor:
 @routine
 def eliminate(system: Laplacian, sweeps: Sweeps, threshold: float, factor: Factor) -> int:
     """Returns the number of edges kept. `sweeps` has estimates of the pivots yet to come."""
-    width, count = system.tie.shape[1], 0
-    _tie_to_ends(system, factor.tie)
+    starts, count = system.starts, 0
+    tie_to_ends(system, factor.tie)
     for level in range(depth(system) - 1, 0, -1):
         if level > 1:
             _open_level(system, sweeps, threshold, factor, level)
-        for i in range(width - 1, -1, -1):
+        for node in range(starts[level + 1] - 1, starts[level] - 1, -1):
             if is_set(system.halt):
                 return 0
-            first, count = count, _choose_edges(factor, level, i, sweeps.pivot, threshold, count)
-            _join_neighbours(factor, level, i, first, count)
+            first, count = count, _gather_edges(factor, starts, level, node, count)
+            count = _drop_weak_edges(factor, node, sweeps.pivot, threshold, first, count)
+            _join_neighbours(factor, starts, level, node, first, count)
     return count
 
 
 @kernel
-def _tie_to_ends(system: Laplacian, tie: Floats) -> None:
-    for n in range(len(tie)):
-        tie[n] = system.tie.flat[n]
-    for i in tails_of(system, 0, 1):
-        for tile in tiles_from(system, i):
-            add_to(tie, heads_of(system, tile), column_sums(load_tile(system.weight, tile)))
-    for i in tails_of(system, depth(system) - 1, depth(system)):
-        for tile in tiles_from(system, i):
-            add_to(tie, i, row_sums(load_tile(system.weight, tile)))
+def _row_of(factor: Factor, starts: Ints, level: int, node: int) -> int:
+    return int((level & 1) * (len(factor.rows) >> 1) + node - starts[uint64(level)])
 
 
 @kernel
@@ -91,7 +92,7 @@ def _open_level(
     system: Laplacian, sweeps: Sweeps, threshold: float, factor: Factor, level: int
 ) -> None:
     """Enter the edges into a level, but for those that are sure to be too weak."""
-    width = system.tie.shape[1]
+    starts = system.starts
     for i in tails_of(system, level - 1, level):
         pivots = by_row(load(sweeps.pivot, i))
         for tile in tiles_from(system, i):
@@ -100,42 +101,49 @@ def _open_level(
             strong = to_bits(load_tile(system.weight, tile) > least)
             while strong:
                 cell = trailing_zeros(strong)
-                row = j - (level & -2) * width + (cell & LANES - 1)
+                row = _row_of(factor, starts, level, j + (cell & LANES - 1))
                 weight = system.weight[uint64(tile), uint64(cell)]
-                _add(factor, row, i - (level - 1) * width + (cell >> 2), weight)
+                _add(factor, row, i - starts[level - 1] + (cell >> 2), weight)
                 strong &= strong - 1
 
 
 @kernel
-def _choose_edges(
-    factor: Factor, level: int, i: int, pivots: Floats, threshold: float, count: int
-) -> int:
-    """Move the strong edges from a node's row to the factor, and return its new count of edges."""
-    width = pivots.shape[1]
-    node, index = level * width + i, uint64((level & 1) * width + i)
-    row, filled, pivot, stop = factor.rows[index], factor.filled[index], factor.tie[node], count
+def _gather_edges(factor: Factor, starts: Ints, level: int, node: int, count: int) -> int:
+    """Move the edges from a node's row to the factor, and return its new count of edges."""
+    index, base = uint64(_row_of(factor, starts, level, node)), starts[level - 1]
+    row, filled = factor.rows[index], factor.filled[index]
     for word in range(len(filled)):
         bits, filled[word] = filled[word], 0
         while bits:
-            j, edge = word * WORD + trailing_zeros(bits), uint64(stop)
-            factor.neighbours[edge], factor.parts[edge] = (level - 1) * width + j, row[uint64(j)]
-            pivot += row[uint64(j)]
+            j, edge = word * WORD + trailing_zeros(bits), uint64(count)
+            factor.neighbours[edge], factor.parts[edge] = base + j, row[uint64(j)]
             row[uint64(j)] = 0.0
             bits &= bits - 1
-            stop += 1
-    for found in range(count, stop):
-        other, weight = factor.neighbours[uint64(found)], factor.parts[uint64(found)]
-        edge = uint64(count)
-        factor.nodes[edge], factor.neighbours[edge], factor.parts[edge] = node, other, weight
-        count += weight > min(pivots.flat[other], pivot) * threshold
+            count += 1
     return count
 
 
 @kernel
-def _join_neighbours(factor: Factor, level: int, i: int, first: int, stop: int) -> None:
+def _drop_weak_edges(
+    factor: Factor, node: int, pivots: Floats, threshold: float, first: int, stop: int
+) -> int:
+    """Of a node's edges, from `first` to `stop`, keep the strong. Returns where they end."""
+    pivot, count = factor.tie[node], first
+    for weight in factor.parts[first:stop]:
+        pivot += weight
+    for found in range(first, stop):
+        other, weight = factor.neighbours[uint64(found)], factor.parts[uint64(found)]
+        edge = uint64(count)
+        factor.nodes[edge], factor.neighbours[edge], factor.parts[edge] = node, other, weight
+        count += weight > min(pivots[other], pivot) * threshold
+    return count
+
+
+@kernel
+def _join_neighbours(
+    factor: Factor, starts: Ints, level: int, node: int, first: int, stop: int
+) -> None:
     """Replace a node by edges between each two of its neighbours."""
-    width = len(factor.rows) // 2
-    node = level * width + i
     neighbours, parts = factor.neighbours[first:stop], factor.parts[first:stop]
     pivot = tie = factor.tie[node]
     for weight in parts:
@@ -143,8 +151,8 @@ def _join_neighbours(factor: Factor, level: int, i: int, first: int, stop: int) 
     inverse = factor.inverse[node] = 1 / pivot
     for a in range(len(parts) - 1, -1, -1):
         other = neighbours[uint64(a)]
-        own = level - (other < level * width)
-        row, base = other - (own & -2) * width, (own - 1) * width
+        own = level - (other < starts[level])
+        row, base = _row_of(factor, starts, own, other), starts[uint64(own - 1)]
         part = parts[uint64(a)] = parts[uint64(a)] * inverse
         factor.tie[other] += part * tie
         for b in range(a):
@@ -152,15 +160,15 @@ def _join_neighbours(factor: Factor, level: int, i: int, first: int, stop: int) 
 
 
 @routine
-def substitute(factor: Factor, count: int, right: Floats, out: Floats) -> None:
+def substitute(system: Laplacian, factor: Factor, count: int, right: Floats, out: Floats) -> None:
     """Solve the factored system. A loop for each node would cost more in branches than in sums."""
     nodes, neighbours, parts, inverse, _, _, _ = factor
-    for n in inner(out):
+    for n in inner(system):
         store(out, n, load(right, n))
     for on in range(count):
-        out.flat[neighbours[on]] += parts[on] * out.flat[nodes[on]]
-    for n in inner(out):
+        out[neighbours[on]] += parts[on] * out[nodes[on]]
+    for n in inner(system):
         store(out, n, load(out, n) * load(inverse, n))
     for back in range(count):
         edge = uint64(count - 1 - back)
-        out.flat[nodes[edge]] += parts[edge] * out.flat[neighbours[edge]]
+        out[nodes[edge]] += parts[edge] * out[neighbours[edge]]

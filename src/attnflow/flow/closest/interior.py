@@ -10,11 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnflow.core.arrays import Floats
-from attnflow.flow.closest.balance import Balance, measure_imbalance
+from attnflow.flow.closest.balance import Balance
 from attnflow.flow.closest.conjugate import FINE, solve
-from attnflow.flow.closest.laplacian import combine, depth, heads_of, tails_of, tiles_from
+from attnflow.flow.closest.imbalance import measure_imbalance
+from attnflow.flow.closest.laplacian import (
+    combine,
+    count_tiles,
+    depth,
+    heads_of,
+    inner,
+    tails_of,
+    tiles_from,
+)
 from attnflow.flow.jit import entry, kernel
-from attnflow.flow.simd.rows import add_to, inner
+from attnflow.flow.simd.rows import add_to
 from attnflow.flow.simd.tiles import (
     CELLS,
     by_column,
@@ -43,7 +52,7 @@ class Edges(NamedTuple):
 @entry
 def balance_surely(state: Balance, goal: float) -> None:
     """Move the potentials until the imbalances add up to `goal`, or the steps run out."""
-    arrays = np.empty((5, state.system.firsts[-1], CELLS))
+    arrays = np.empty((5, count_tiles(state.system), CELLS))
     edges = Edges(arrays[0], arrays[1], arrays[2], arrays[3], arrays[4])
     barrier, length, threshold = _start(state, edges), 0.5, FINE
     for _ in range(_STEPS):
@@ -54,13 +63,15 @@ def balance_surely(state: Balance, goal: float) -> None:
         threshold = _solve_accurately(state, threshold)
         length = _longest_step(state, edges, aim)
         barrier = _advance(edges, aim, length)
-        combine(state.potential, state.potential, length, state.step)
+        combine(state.system, state.potential, state.potential, length, state.step)
 
 
 @kernel
 def _solve_accurately(state: Balance, threshold: float) -> float:
     while True:
-        lower = solve(state.system, state.work, state.imbalance, state.step, _ACCURACY, threshold)
+        lower = solve(
+            state.system, state.work, state.imbalance, state.step, _ACCURACY, threshold, 0.0
+        )
         if lower == threshold or lower < _ACCURACY**2:
             return threshold
         threshold = lower
@@ -96,7 +107,7 @@ def _linearise(state: Balance, edges: Edges, aim: float) -> None:
     end empty or full would otherwise drive potentials to 1e7, where they lose their digits.
     """
     system, potential = state.system, state.potential
-    for n in inner(potential):
+    for n in inner(system):
         store(system.tie, n, aim)
         store(state.imbalance, n, load(state.supply, n) - load(potential, n) * aim)
     for i in tails_of(system, 0, depth(system)):

@@ -1,57 +1,53 @@
 """The initial node potentials, from which the solver iterates."""
 
-from attnflow.core.arrays import Floats
 from attnflow.flow.closest.balance import Balance
+from attnflow.flow.closest.laplacian import depth, tails_of
 from attnflow.flow.jit import kernel
-from attnflow.flow.simd.vectors import LANES, load, splat, store, total, where
-
-_SOURCE, _SINK = 1.0, 0.0
+from attnflow.flow.maxflow.cut import SOURCE
+from attnflow.flow.simd.vectors import load, splat, store, total
 
 
 @kernel
-def start_half_full(state: Balance, side: Floats) -> None:
+def start_half_full(state: Balance, which: float) -> None:
     """Every free edge is half full."""
-    n_layers = len(side) - 1
+    n_layers = depth(state.system)
     for level in range(1, n_layers):
-        _set_where(state.potential[level], side[level], _SOURCE, -level / 2)
-        _set_where(state.potential[level], side[level], _SINK, (n_layers - level) / 2)
+        _set_level(state, level, -level / 2 if which == SOURCE else (n_layers - level) / 2)
 
 
 @kernel
-def start_evenly(state: Balance, side: Floats) -> None:
-    """On each side of the cut, a layer's free edges are as full as its whole flow makes them."""
-    n_layers, height, carried = len(side) - 1, 0.0, 0.0
+def start_evenly(state: Balance, which: float) -> None:
+    """A layer's free edges are as full as its whole flow makes them."""
+    n_layers, height, carried = depth(state.system), 0.0, 0.0
     for level in range(1, n_layers):
-        carried -= _sum_where(state.supply[level], side[level], _SOURCE)
-    for level in range(1, n_layers):
-        height -= _fill(state, side, level - 1, _SOURCE, carried)
-        _set_where(state.potential[level], side[level], _SOURCE, height)
-        carried += _sum_where(state.supply[level], side[level], _SOURCE)
-    height = carried = 0.0
-    for level in range(1, n_layers):
-        carried += _sum_where(state.supply[level], side[level], _SINK)
-    for level in range(n_layers - 1, 0, -1):
-        height += _fill(state, side, level, _SINK, carried)
-        _set_where(state.potential[level], side[level], _SINK, height)
-        carried -= _sum_where(state.supply[level], side[level], _SINK)
+        carried += _supply_of(state, level)
+    if which == SOURCE:
+        for level in range(1, n_layers):
+            height -= _fill(state, level - 1, -carried)
+            _set_level(state, level, height)
+            carried -= _supply_of(state, level)
+    else:
+        for level in range(n_layers - 1, 0, -1):
+            height += _fill(state, level, carried)
+            _set_level(state, level, height)
+            carried -= _supply_of(state, level)
 
 
 @kernel
-def _fill(state: Balance, side: Floats, layer: int, which: float, carried: float) -> float:
+def _fill(state: Balance, layer: int, carried: float) -> float:
     """Never quite empty or full, so that every edge has a say in the first step."""
-    capacity = _sum_where(state.onward[layer], side[layer], which) + 1e-30
-    return min(max(carried / capacity, 1e-3), 0.9)
+    return min(max(carried / (float(state.onward[layer]) + 1e-30), 1e-3), 0.9)
 
 
 @kernel
-def _sum_where(amounts: Floats, side: Floats, which: float) -> float:
+def _supply_of(state: Balance, level: int) -> float:
     lanes = splat(0.0)
-    for i in range(0, len(side), LANES):
-        lanes += where(load(side, i) == which, load(amounts, i), 0.0)
+    for n in tails_of(state.system, level, level + 1):
+        lanes += load(state.supply, n)
     return float(total(lanes))
 
 
 @kernel
-def _set_where(potential: Floats, side: Floats, which: float, height: float) -> None:
-    for i in range(0, len(side), LANES):
-        store(potential, i, where(load(side, i) == which, height, load(potential, i)))
+def _set_level(state: Balance, level: int, height: float) -> None:
+    for n in tails_of(state.system, level, level + 1):
+        store(state.potential, n, height)

@@ -4,8 +4,6 @@ Every minimum cut keeps the source and all stranded excess on its source side, a
 room leaves that side. So the smallest is what those nodes reach in a maximum preflow.
 """
 
-from typing import Any
-
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from attnflow.core.arrays import Floats, Ints
@@ -14,9 +12,8 @@ from attnflow.flow.maxflow import bitsets
 from attnflow.flow.maxflow.bitsets import WORD
 from attnflow.flow.maxflow.preflow import DUST, Preflow
 from attnflow.flow.simd.rows import clear
-from attnflow.flow.simd.tiles import by_column, by_row
-from attnflow.flow.simd.vectors import load
 
+SINK, SOURCE = 0.0, 1.0
 # Room or flow is rounding error if below `DUST` of the value, and this part of its capacity.
 _ROUNDING = 1e-9
 
@@ -79,9 +76,3 @@ def _reach_tails(state: Preflow, layer: int, dust: float, reached: Ints) -> bool
                     grown = True
                 heads &= heads - 1
     return grown
-
-
-@kernel
-def crossing(side: Floats, layer: int, i: int, j: int) -> Any:
-    """For a tile of edges: 1 where they leave the source side, below 0 where they enter it."""
-    return by_row(load(side[layer], i)) - by_column(load(side[layer + 1], j))

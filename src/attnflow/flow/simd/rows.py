@@ -42,9 +42,3 @@ def size_of(lanes: Any) -> Any:
 def clip(lanes: Any) -> Any:
     """To the range from 0 to 1."""
     return minimum(maximum(lanes, 0.0), 1.0)
-
-
-@kernel
-def inner(nodes: Floats) -> range:
-    """The flat starts of a node array's vectors, without the first and last level's."""
-    return range(nodes.shape[1], nodes.size - nodes.shape[1], LANES)

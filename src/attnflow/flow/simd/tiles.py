@@ -13,11 +13,11 @@ from attnflow.core.arrays import Floats
 from attnflow.flow.jit import kernel
 from attnflow.flow.simd.vectors import (
     LANES,
-    TILE,
-    VECTOR,
+    Lanes,
     address,
     convert,
     lanes_of,
+    load,
     load_some,
     shuffle,
     unary,
@@ -58,18 +58,18 @@ def store_tile(typing: Any, tiles: Any, index: Any, tile: Any) -> Any:
 
 
 @intrinsic
-def _from_rows(typing: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+def from_rows(typing: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, rows: Any) -> Any:
         halves = (shuffle(builder, range(2 * LANES), *pair) for pair in (rows[:2], rows[2:]))
         return shuffle(builder, _CELLS, *halves)
 
-    return TILE(VECTOR, VECTOR, VECTOR, VECTOR), emit
+    return Lanes(a.element, CELLS)(a, a, a, a), emit
 
 
 @kernel
 def read_tile(matrix: Floats, i: int, j: int) -> Any:
     """From `[i, j]` of a square matrix with no padding. Cells beyond it are 0."""
-    return _from_rows(
+    return from_rows(
         _read_row(matrix, i, j),
         _read_row(matrix, i + 1, j),
         _read_row(matrix, i + 2, j),
@@ -102,3 +102,22 @@ by_row = unary(CELLS, lambda builder, v: shuffle(builder, (n // LANES for n in _
 by_column = unary(CELLS, lambda builder, v: shuffle(builder, (n % LANES for n in _CELLS), v))
 row_sums = unary(LANES, _row_sums)
 column_sums = unary(LANES, _column_sums)
+
+
+def _down(row: int) -> Any:
+    cells = [row * LANES + n // LANES for n in _CELLS]
+    return unary(CELLS, lambda builder, tile: shuffle(builder, cells, tile))
+
+
+_down_0, _down_1, _down_2, _down_3 = map(_down, range(LANES))
+
+
+@kernel
+def transposed_product(left: Any, tiles: Floats, index: int) -> Any:
+    """The matrix product `left.T @ tiles[index]`. It is quickest in a loop that keeps `left`."""
+    start = index * CELLS
+    upper = _down_0(left) * by_column(load(tiles, start))
+    upper += _down_1(left) * by_column(load(tiles, start + LANES))
+    lower = _down_2(left) * by_column(load(tiles, start + 2 * LANES))
+    lower += _down_3(left) * by_column(load(tiles, start + 3 * LANES))
+    return upper + lower

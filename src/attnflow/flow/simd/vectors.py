@@ -19,23 +19,23 @@ from numba.extending import intrinsic, models, overload, register_model
 LANES = 4
 
 
-class _Lanes(types.Type):
+class Lanes(types.Type):
     def __init__(self, element: Any, count: int) -> None:
         self.element, self.count, self.in_llvm = element, count, ir.VectorType(element, count)
         super().__init__(f"attnflow.{count}x{element}")
 
 
 _BIT, _SINGLE, _DOUBLE = ir.IntType(1), ir.FloatType(), ir.DoubleType()
-VECTOR, TILE = (_Lanes(_DOUBLE, count) for count in (LANES, LANES**2))
+VECTOR, TILE = (Lanes(_DOUBLE, count) for count in (LANES, LANES**2))
 
 
-def lanes_of(array: Any, count: int) -> _Lanes:
-    return _Lanes(_SINGLE if array.dtype == types.float32 else _DOUBLE, count)
+def lanes_of(array: Any, count: int) -> Lanes:
+    return Lanes(_SINGLE if array.dtype == types.float32 else _DOUBLE, count)
 
 
-@register_model(_Lanes)
+@register_model(Lanes)
 class _LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, lanes: _Lanes) -> None:
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
         super().__init__(manager, lanes, lanes.in_llvm)
 
 
@@ -69,6 +69,20 @@ def load(typing: Any, array: Any, start: Any) -> Any:
         return builder.load(address(context, builder, array, *values), align=4)
 
     return lanes_of(array, LANES)(array, types.intp), emit
+
+
+@intrinsic
+def vector(typing: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """From four numbers, in the precision of the last."""
+    lanes = Lanes(_SINGLE if d == types.float32 else _DOUBLE, LANES)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = lanes.in_llvm(None)
+        for lane, value in enumerate(values):
+            result = builder.insert_element(result, value, ir.IntType(32)(lane))
+        return result
+
+    return lanes(d, d, d, d), emit
 
 
 def _first_lanes(builder: Any, count: Any) -> Any:
@@ -141,19 +155,19 @@ def meet(typing: Any, words: Any, start: Any, bits: Any) -> Any:
         shared = builder.and_(loaded, _repeat(builder, values[2], LANES))
         return builder.icmp_unsigned("!=", shared, shared.type(None))
 
-    return _Lanes(_BIT, LANES)(words, types.intp, types.int64), emit
+    return Lanes(_BIT, LANES)(words, types.intp, types.int64), emit
 
 
-def _common(kinds: Iterable[Any]) -> _Lanes:
+def _common(kinds: Iterable[Any]) -> Lanes:
     """The lanes that operands are brought to."""
-    lanes = [kind for kind in kinds if isinstance(kind, _Lanes)]
+    lanes = [kind for kind in kinds if isinstance(kind, Lanes)]
     single = {kind.element for kind in lanes} - {_BIT} == {_SINGLE}
-    return _Lanes(_SINGLE if single else _DOUBLE, max([LANES, *(kind.count for kind in lanes)]))
+    return Lanes(_SINGLE if single else _DOUBLE, max([LANES, *(kind.count for kind in lanes)]))
 
 
-def convert(context: Any, builder: Any, value: Any, kind: Any, to: _Lanes) -> Any:
+def convert(context: Any, builder: Any, value: Any, kind: Any, to: Lanes) -> Any:
     """A number fills every lane, and a mask stays as it is."""
-    if not isinstance(kind, _Lanes):
+    if not isinstance(kind, Lanes):
         number = types.float32 if to.element == _SINGLE else types.float64
         return _repeat(builder, context.cast(builder, value, kind, number), to.count)
     if kind.element in (_BIT, to.element):
@@ -165,7 +179,7 @@ def unary(result: Any, build: Callable[..., Any]) -> Any:
     """`result` is a type, or a number of lanes of the operand's precision."""
 
     def typer(typing: Any, a: Any) -> Any:
-        kind = _Lanes(_common([a]).element, result) if isinstance(result, int) else result
+        kind = Lanes(_common([a]).element, result) if isinstance(result, int) else result
         return kind(a), _emitter(build)
 
     return intrinsic(typer)
@@ -174,7 +188,7 @@ def unary(result: Any, build: Callable[..., Any]) -> Any:
 def _binary(build: Callable[..., Any], *, mask: bool = False) -> Any:
     def typer(typing: Any, a: Any, b: Any) -> Any:
         kind = _common((a, b))
-        return (_Lanes(_BIT, kind.count) if mask else kind)(a, b), _emitter(build)
+        return (Lanes(_BIT, kind.count) if mask else kind)(a, b), _emitter(build)
 
     return intrinsic(typer)
 
@@ -218,7 +232,7 @@ def _to_bits(builder: Any, mask: Any) -> Any:
 
 to_bits = unary(types.int64, _to_bits)
 splat = unary(LANES, lambda builder, vector: vector)
-single = unary(_Lanes(_SINGLE, LANES), lambda b, v: b.fptrunc(v, ir.VectorType(_SINGLE, LANES)))
+single = unary(Lanes(_SINGLE, LANES), lambda b, v: b.fptrunc(v, ir.VectorType(_SINGLE, LANES)))
 total = unary(types.float64, _fold(ir.IRBuilder.fadd))
 greatest = unary(types.float64, _fold(_choose(">")))
 minimum = _binary(_choose("<"))
@@ -230,7 +244,7 @@ def _define(symbol: Any, operation: Any) -> None:
         return operation(a, b)
 
     def choose(a: Any, b: Any) -> Any:
-        return apply if isinstance(a, _Lanes) or isinstance(b, _Lanes) else None
+        return apply if isinstance(a, Lanes) or isinstance(b, Lanes) else None
 
     overload(symbol)(choose)
 
