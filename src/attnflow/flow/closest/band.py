@@ -29,6 +29,7 @@ from attnflow.flow.jit import entry, kernel, routine
 from attnflow.flow.simd.rows import add_to
 from attnflow.flow.simd.tiles import (
     CELLS,
+    add_product,
     by_column,
     by_row,
     column_sums,
@@ -36,7 +37,6 @@ from attnflow.flow.simd.tiles import (
     load_tile,
     row_sums,
     store_tile,
-    transposed_product,
 )
 from attnflow.flow.simd.vectors import LANES, load, maximum, single, store, vector
 
@@ -161,7 +161,7 @@ def _mix_row(band: Band, i: int, parts: Any) -> None:
     right = column_sums(parts * by_row(load(band.right, i))) * inverse
     store(band.right, i, right)
     for tile in range(first + 1, stop):
-        mixed, j = transposed_product(parts, band.tiles, tile), i + (tile - first) * LANES
+        mixed, j = add_product(0.0, parts, band.tiles, tile), i + (tile - first) * LANES
         store_tile(band.tiles, tile, mixed)
         add_to(band.tie, j, column_sums(mixed * tie))
         add_to(band.right, j, column_sums(mixed * by_row(right)))
@@ -176,7 +176,7 @@ def _join_neighbours(band: Band, i: int) -> None:
         parts = maximum(load_tile(tiles, near) * inverse, NEGLIGIBLE)
         offset = _row(band, i + (near - first) * LANES)[0] - near
         for far in range(near, stop):
-            joined = load_tile(tiles, far + offset) + transposed_product(parts, tiles, far)
+            joined = add_product(load_tile(tiles, far + offset), parts, tiles, far)
             store_tile(tiles, far + offset, joined)
 
 

@@ -38,7 +38,7 @@ def balance_quickly(state: Balance, goal: float) -> bool:
     for step in range(_STEPS):
         if error <= goal or is_set(system.halt):
             break
-        floor, accuracy = _ROUGH_FLOOR, _rough_accuracy(error, goal)
+        floor, accuracy = _ROUGH_FLOOR, _rough_accuracy(error, goal, depth(system))
         if step >= _ROUGH_STEPS:
             floor, accuracy, threshold = _FLOOR, _ACCURACY, min(threshold, FINE)
         _tie(state, error)
@@ -67,9 +67,14 @@ def _find_step(state: Balance, accuracy: float, threshold: float, cost: float) -
 
 
 @kernel
-def _rough_accuracy(error: float, goal: float) -> float:
-    """Early steps change which edges are full, so their systems deserve only a rough solution."""
-    return 0.05 if error > 1e-2 else min(max(0.3 * goal / error, 0.003), 0.3)
+def _rough_accuracy(error: float, goal: float, n_layers: int) -> float:
+    """Early steps change which edges are full, so their systems deserve only a rough solution.
+
+    In a deep network, too rough a solution costs more in extra steps than it saves.
+    """
+    if error > 1e-2:
+        return min(max(1.2 / n_layers, 0.05), 0.1)
+    return min(max(0.3 * goal / error, 0.003), 0.3)
 
 
 @kernel

@@ -19,6 +19,7 @@ from attnflow.flow.simd.vectors import (
     lanes_of,
     load,
     load_some,
+    multiply_add,
     shuffle,
     unary,
 )
@@ -113,11 +114,10 @@ _down_0, _down_1, _down_2, _down_3 = map(_down, range(LANES))
 
 
 @kernel
-def transposed_product(left: Any, tiles: Floats, index: int) -> Any:
-    """The matrix product `left.T @ tiles[index]`. It is quickest in a loop that keeps `left`."""
+def add_product(base: Any, left: Any, tiles: Floats, index: int) -> Any:
+    """`base + left.T @ tiles[index]`. It is quickest in a loop that keeps `left`."""
     start = index * CELLS
-    upper = _down_0(left) * by_column(load(tiles, start))
-    upper += _down_1(left) * by_column(load(tiles, start + LANES))
-    lower = _down_2(left) * by_column(load(tiles, start + 2 * LANES))
-    lower += _down_3(left) * by_column(load(tiles, start + 3 * LANES))
-    return upper + lower
+    base = multiply_add(_down_0(left), by_column(load(tiles, start)), base)
+    base = multiply_add(_down_1(left), by_column(load(tiles, start + LANES)), base)
+    base = multiply_add(_down_2(left), by_column(load(tiles, start + 2 * LANES)), base)
+    return multiply_add(_down_3(left), by_column(load(tiles, start + 3 * LANES)), base)
