@@ -23,6 +23,7 @@ NAMES = (
     "explain",
     "answers",
     "long",
+    "documents",
     "dtypes",
     "findings",
 )

@@ -1,4 +1,4 @@
-"""python -m benchmarks.eager MODEL FILE TOKENS: the seconds of transformers' own eager pass.
+"""python -m benchmarks.eager MODEL FILE TOKENS [sdpa]: the seconds of transformers' own pass.
 
 It keeps no attention and computes no logits, in a process that attnflow has not tuned.
 """
@@ -13,11 +13,11 @@ if __name__ == "__main__":
     import torch
     import transformers
 
-    name, file, n_tokens = sys.argv[1:]
+    name, file, n_tokens, *fused = sys.argv[1:]
     ids = transformers.AutoTokenizer.from_pretrained(name)(Path(file).read_text("utf-8")).input_ids
     ids = torch.tensor([ids[: int(n_tokens)]])
     model = transformers.AutoModel.from_pretrained(
-        name, attn_implementation="eager", dtype="float32"
+        name, attn_implementation=(*fused, "eager")[0], dtype="float32"
     )
     with torch.inference_mode():
         print(min(timeit.repeat(lambda: model(ids, use_cache=False), number=1, repeat=2)))

@@ -86,10 +86,11 @@ class ResultArrays:
         return self._layers | {"layer": self._layers["index"]}
 
     def layer_head_flows(self) -> Columns:
-        rows = self._unnest(tables.heads, "layer_heads", LAYER_HEAD_SERIES, "max_flow")
-        return rows | dict(
-            zip(("layer", "head"), divmod(rows["index"], self.run.n_heads), strict=True)
-        )
+        rows = self._real_heads()
+        signed = self._unnest(tables.heads, "head_relevance", ["relevance"])
+        rows["relevance"] = np.full(len(rows["owner"]), np.nan)
+        rows["relevance"][np.isin(rows["owner"], signed["owner"])] = signed["relevance"]
+        return rows
 
     def token_flows(self) -> Columns:
         rows = self._unnest(tables.heads, "nodes", NODE_SERIES, "max_flow")
@@ -124,7 +125,7 @@ class ResultArrays:
 
     def real_head_shares(self) -> dict[str, Any]:
         """Each real head's share of its layer's flow and of the cut: (sentence, layer and head)."""
-        rows, shape = self.layer_head_flows(), (len(self.sentences), -1)
+        rows, shape = self._real_heads(), (len(self.sentences), -1)
         flow = share(rows["flow"], rows["max_flow"])
         return {"flow_share": flow.reshape(shape), "cut_share": rows["cut_share"].reshape(shape)}
 
@@ -180,6 +181,11 @@ class ResultArrays:
     def _lowest_nodes(self) -> Flattened:
         levels = 2 - self.run.settings.keys_first
         return self._read_series(tables.heads, "nodes", len(NODE_SERIES), ["head"], levels)
+
+    def _real_heads(self) -> Columns:
+        rows = self._unnest(tables.heads, "layer_heads", LAYER_HEAD_SERIES, "max_flow")
+        layers, heads = divmod(rows["index"], self.run.n_heads)
+        return rows | {"layer": layers, "head": heads}
 
     def _in_layer_0(self, column: str) -> Any:
         """(sentence, head)"""

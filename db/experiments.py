@@ -7,12 +7,13 @@ parent run, and stay after the child is deleted.
 
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Table, insert, literal, select
+from sqlalchemy import Connection, Table, bindparam, insert, literal, select, update
 
 from attnflow.core.network.spec import NetworkSpec
+from attnflow.core.text.objective import Objective
 from attnflow.db.columns import Now, Row
 from attnflow.db.database import Database
 from attnflow.db.queue.batches import TO_BATCH, Grouper, batch_again
@@ -41,13 +42,15 @@ def add_experiment(
     options: dict[str, Any],
     chosen: Sequence[int],
     group: Grouper,
+    objectives: Mapping[int, Objective],
 ) -> RunSpec:
     """Create the child run. No worker takes it until `resume_run` gives it to the cluster."""
 
     def create(connection: Connection) -> RunSpec:
         lock_run(connection, parent.id)
         top = f" --top {options['top']}" if options.get("top") else ""
-        name = f"{parent.name}: {kind} {options.get('what', '')}{top} ({secrets.token_hex(2)})"
+        what = options.get("what") or options.get("field", "")
+        name = f"{parent.name}: {kind} {what}{top} ({secrets.token_hex(2)})"
         columns = {"kind": kind, "parent_id": parent.id, "options": json.dumps(options)}
         return create_run(connection, name, network, **columns)
 
@@ -58,6 +61,9 @@ def add_experiment(
             these, sentences.c.run_id == parent.id
         )
         connection.execute(insert(sentences).from_select([*_COPIED.keys(), *own], rows))
+        if changed := [{"index": n, "objective": objectives[n].to_json()} for n in indices if n in objectives]:
+            this = update(sentences).filter_by(run_id=child.id, sentence=bindparam("index"))
+            connection.execute(this, changed)
         added = connection.execute(select(*TO_BATCH).filter_by(run_id=child.id).where(these)).all()
         batch_again(connection, child, added, group, suspect=False)
         counts = lock_run(connection, child.id)

@@ -1,9 +1,12 @@
 """A run's stored knockouts."""
 
+from collections.abc import Sequence
+
 import numpy as np
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import Connection, delete, func, select
 
 from attnflow.core.arrays import Floats
+from attnflow.core.network.removal import CHOSEN_HEADS
 from attnflow.db.columns import Row
 from attnflow.db.experiments import add_rows_once
 from attnflow.db.runs import RunSpec, children_of
@@ -16,11 +19,14 @@ COLUMNS = (
 )
 
 
-def knocked_out(connection: Connection, run: RunSpec, what: str, top: int | None) -> set[int]:
-    """The sentences already tested. Tests from format 2 had easier controls, and do not count."""
+def knocked_out(
+    connection: Connection, run: RunSpec, what: str, top: int | None, ranks: Sequence[int]
+) -> set[int]:
+    """The sentences tested at all `ranks`. Tests from format 2 had easier controls: none counts."""
     check_same_top(connection, run, what, top)
-    mine = select(knockouts.c.sentence).filter_by(run_id=run.id, what=what, rank=0)
-    return set(connection.scalars(mine.where(knockouts.c.n_control_edges.is_not(None))))
+    mine = select(knockouts.c.sentence).filter_by(run_id=run.id, what=what)
+    mine = mine.where(knockouts.c.n_control_edges.is_not(None), knockouts.c.rank.in_(ranks))
+    return set(connection.scalars(mine.group_by("sentence").having(func.count() == len(ranks))))
 
 
 def forget_knockouts(connection: Connection, run_id: int, what: str) -> None:
@@ -32,7 +38,10 @@ def add_knockouts(
 ) -> None:
     key = {"run_id": run_id, "sentence": sentence, "what": what}
     connection.execute(delete(knockouts).filter_by(**key, n_control_edges=None))
-    add_rows_once(connection, knockouts, key, [{**row, "rank": n} for n, row in enumerate(rows)])
+    if what != CHOSEN_HEADS:
+        add_rows_once(connection, knockouts, key, rows)
+    for row in rows if what == CHOSEN_HEADS else ():  # A later call may add other heads.
+        add_rows_once(connection, knockouts, key | {"rank": row["rank"]}, [row])
 
 
 def read_knockouts(connection: Connection, run_id: int, what: str) -> Floats:

@@ -50,7 +50,11 @@ def test_every_command_line_in_the_manual_parses():
 
 
 @pytest.fixture
-def runs(db, tiny, model_of):
+def runs(db, tiny, model_of, writer):
+    rows = [{"passages": ["Hi.", "Dogs bark."], "parts": {"subject": n}} for n in (0, 2)]
+    options = {"model": writer, "prompt": "{passages}", "preset": "cite", "answer": "Hi"}
+    attnflow.run(rows, db, name="rag", **options)
+    attnflow.run(rows, db, name="agreement", spans_field="parts", heads="joint", **options)
     Path("a.conllu").write_text(TREEBANK, encoding="utf-8")
     attnflow.run("a.conllu", db, model=model_of("gpt2"), name="gpt")
     attnflow.run(
@@ -65,8 +69,8 @@ def runs(db, tiny, model_of):
 def test_every_query_of_the_cookbook_gives_rows(db, runs):
     queries = re.findall(r"```sql\n(.*?)```", PAGES[ROOT / "docs/cookbook.md"], re.DOTALL)
     answers = [select(db, query) for query in queries]
-    assert len(answers) == 11
-    assert all(answers) and all(None not in row for rows in answers[:9] for row in rows)
+    assert len(answers) == 13
+    assert all(answers) and all(None not in row for rows in answers[:9] + answers[11:] for row in rows)
     assert sum(share for _, share in answers[1]) == pytest.approx(1)
     assert [row[:2] for row in answers[5]] == [("neg", 1), ("pos", 1)]
 

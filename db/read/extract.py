@@ -16,7 +16,7 @@ from attnflow.db.schema import tables
 from attnflow.db.summaries import update_summaries
 
 _ROWS_AT_ONCE = 500
-_MAY_BE_HUGE = (tables.edges, tables.scores, tables.answer_scores, tables.span_edges)
+_MAY_BE_HUGE = (tables.edges, tables.scores, tables.answer_scores, tables.span_edges, tables.patches)
 # The copy has no cluster, and no sums yet. An unfinished run goes on there with `attnflow run`.
 _AT_REST = {"on_cluster": False, "admitted": False, "summed": None}
 
@@ -40,7 +40,7 @@ def extract_run(database: Database, run_id: int, path: Path) -> Status:
 def _selections(run_id: int) -> Iterator[tuple[Table, Select[Any]]]:
     yield tables.runs, select(tables.runs).where(tables.runs.c.id == run_id)
     sentences = tables.sentences
-    for table in (tables.batches, *tables.TEXTS, *tables.RESULTS, tables.knockouts):
+    for table in (tables.batches, *tables.TEXTS, *tables.RESULTS, tables.knockouts, tables.patches):
         statement = select(table).where(table.c.run_id == run_id).order_by(*table.primary_key)
         if table in tables.RESULTS:
             same = (sentences.c.run_id == table.c.run_id) & (

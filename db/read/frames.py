@@ -26,7 +26,7 @@ _OF_TOKENS = (
     *("token_flows", "word_flows", "edge_flows", "token_scores", "word_scores", "word_summary"),
     *("answer_scores", "answer_word_scores"),
 )
-_OF_REAL_HEADS = ("layer_head_flows", "knockouts")
+_OF_REAL_HEADS = ("layer_head_flows", "layer_head_scores", "knockouts", "patches", "token_patches")
 
 Numbers = int | str | Iterable[int] | None
 
@@ -54,6 +54,11 @@ class Frame:
     def missing_option(self) -> str | None:
         """The option that the run would have needed to fill this view, if it lacked it."""
         settings = self.run.settings
+        joins_relevance = settings.joint and settings.weighting.conserved
+        if self.view == "layer_head_scores" and not (joins_relevance and settings.spans):
+            return "--preset explain, --heads joint and --spans"
+        if self.view == "layer_head_scores":
+            return None
         if "span" in self.view and not settings.spans:
             return "--spans"
         if settings.pooled and self.view in _OF_TOKENS:

@@ -1,6 +1,7 @@
 """Finding sentences. Each search can be had as one plain query on the views."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -32,6 +33,8 @@ class Search:
     below: int | None = None  # Only the sentences before this one.
     sort: str = "sentence"
     descending: bool = False
+    patch: tuple[int, int] | None = None  # A layer, and a head; or -1 for its MLP, -2 for all heads.
+    patch_at: str = ""  # position:N, from_end:N or span:NAME
 
 
 class Matches(NamedTuple):
@@ -100,6 +103,8 @@ class _Parts:
     SELECT flow FROM layer_head_flows l
     WHERE l.run = s.run AND l.sentence = s.sentence AND layer = {layer} AND head = {head}
 ) / NULLIF(s.mean_max_flow, 0)"""
+        if wanted.patch:
+            self.added["patch"] = _patch_sql(*wanted.patch, wanted.patch_at)
 
     def query(self, columns: list[str]) -> str:
         wanted = self._wanted
@@ -158,6 +163,22 @@ class _Parts:
         paths = [[name]] if name in TAGS else [["feats", name], ["misc", name]]
         tests = (f"{self._sql.field('tags', *path)} = {literal(value)}" for path in paths)
         return self._has("words", f"({' OR '.join(tests)})")
+
+
+def _patch_sql(layer: int, head: int, place: str) -> str:
+    which = {-1: "part = 'mlp'", -2: "part = 'head'"}.get(head, f"head = {head}")
+    by, _, at = place.partition(":")
+    view = "token_patches p" if place else "patches p"
+    if by == "span":
+        view, which = f"{view} JOIN spans n USING (run, sentence, span)", f"{which} AND name = {literal(at)}"
+    elif by in ("position", "from_end") and re.fullmatch("-?[0-9]{1,9}", at):
+        which += f" AND position = {at}" + " + s.n_tokens" * (by == "from_end")
+    elif place:
+        raise SettingsError("A patch's place is position:N, from_end:N or span:NAME.")
+    return f"""(
+    SELECT sum(estimate) FROM {view}
+    WHERE p.run = s.run AND p.sentence = s.sentence AND layer = {layer} AND {which}
+)"""
 
 
 def _contains(term: str) -> str:

@@ -44,7 +44,7 @@ class Status:
     caveat: str | None = None
     """What the run's flows leave out of its model."""
     experiments: list["Status"] = field(default_factory=list)
-    """The knockouts that were submitted for it."""
+    """The knockouts and patches that were submitted for it."""
     limited_by: Limit | None = None
     """The slowest stage, and what would speed it up."""
 

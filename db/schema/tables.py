@@ -227,6 +227,8 @@ heads = Table(
     Column("nodes", Series, info=HIDDEN),  # Level by level.
     Column("layer_heads", Series, info=HIDDEN),  # Of a joint network, layer by layer.
     Column("span_nodes", Series, info=HIDDEN),  # Like `nodes`, by span.
+    Column("head_relevance", Series, info=HIDDEN),  # Beside `layer_heads`, and signed.
+    Column("head_scores", Series, info=HIDDEN),  # That, with each head's spans in turn.
     PrimaryKeyConstraint(*_HEAD_KEY, postgresql_include=_HEAD_NUMBERS),
     Index("attnflow_heads_summary", *_HEAD_KEY, *_HEAD_NUMBERS).ddl_if(dialect="sqlite"),
 )
@@ -299,6 +301,20 @@ knockouts = Table(
     Column("n_control_edges", BigInteger),  # NULL for the easier controls of format 2.
     Column("removed_share", Double),
     Column("span", Integer),
+)
+
+# A run has the patches of one counterfactual field, `steps` and `n_exact`.
+patches = Table(
+    "attnflow_patches",
+    metadata,
+    *_sentence_key(),
+    Column("field", Text, nullable=False),
+    Column("steps", Integer, nullable=False),
+    Column("n_exact", Integer, nullable=False),
+    Column("score", Double, nullable=False),
+    Column("counterfactual_score", Double, nullable=False),
+    Column("parts", Series, nullable=False, info=HIDDEN),
+    Column("tokens", Series, nullable=False, info=HIDDEN),
 )
 
 # Unfinished work only: a batch is deleted with its last result, so no query here slows as a run

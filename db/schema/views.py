@@ -13,8 +13,10 @@ from attnflow.core.batches import (
     LAYER_MEASURES,
     LAYER_SERIES,
     NODE_SERIES,
+    PATCH_SERIES,
     SCORE_SERIES,
     STEP_SERIES,
+    TOKEN_PATCH_SERIES,
 )
 from attnflow.db.schema import tables
 from attnflow.db.schema.dialects import SqliteDialect, dialect_named
@@ -88,6 +90,13 @@ def _views(sql: SqliteDialect) -> dict[str, View]:
     done = f"{sentences} AND s.state = 'done'"
     layers, layer, measures = sql.unnest("h.layers", LAYER_SERIES)
     real_heads, real_head, parts = sql.unnest("h.layer_heads", LAYER_HEAD_SERIES)
+    signed = sql.element("h.head_relevance", real_head, 0)
+    head_spans, head_span, read = sql.unnest("h.head_scores", ["score"])
+    patched, _, patch = sql.unnest("h.parts", PATCH_SERIES)
+    patched_tokens, _, token_patch = sql.unnest("h.tokens", TOKEN_PATCH_SERIES)
+    patched_at = f"t.position = CAST({token_patch['position']} AS INTEGER)"
+    kind_of_part = f"CASE WHEN {patch['head']} IS NULL THEN 'mlp' ELSE 'head' END"
+    patch_columns = key | {"part": (kind_of_part, str)} | numbers(patch, "layer", "head")
     edges, _, edge = sql.unnest("h.edges", EDGE_SERIES)
     scores, _, score = sql.unnest("h.scores", SCORE_SERIES)
     scored = f"CAST({score.pop('position')} AS INTEGER)"
@@ -222,7 +231,7 @@ def _views(sql: SqliteDialect) -> dict[str, View]:
                 "layer": (f"{real_head} / r.n_heads", int),
                 "head": (f"{real_head} % r.n_heads", int),
             }
-            | numbers(parts),
+            | numbers(parts | {"relevance": f"CAST({signed} AS {sql.real})"}),
             f"{done} {below('heads', 'h')} {real_heads}",
         ),
         "word_scores": View(
@@ -296,6 +305,33 @@ def _views(sql: SqliteDialect) -> dict[str, View]:
             head | span | method | numbers(score, "target") | about_span,
             f"""{done} {below("span_scores", "h")}
             {scores} {below("spans", "t", f"t.span = {scored}")}""",
+        ),
+        "layer_head_scores": View(
+            "sentence, layer, head, span",
+            key
+            | {
+                "layer": (f"{head_span} / s.n_spans / r.n_heads", int),
+                "head": (f"{head_span} / s.n_spans % r.n_heads", int),
+            }
+            | span
+            | numbers(read)
+            | about_span,
+            f"""{done} {below("heads", "h")}
+            {head_spans} {below("spans", "t", f"t.span = {head_span} % s.n_spans")}""",
+        ),
+        "counterfactuals": View(
+            "sentence", key | whole(tables.patches, "h", "field"), f"{done} {below('patches', 'h')}"
+        ),
+        "patches": View(
+            "sentence, part, layer, head",
+            patch_columns,
+            f"{done} {below('patches', 'h')} {patched}",
+        ),
+        "token_patches": View(
+            "sentence, part, layer, head, position",
+            patch_columns | some(tables.tokens, "t", "position token span"),
+            f"""{done} {below("patches", "h")}
+            {patched_tokens} {below("tokens", "t", patched_at)}""",
         ),
         "answer_span_scores": View(
             "sentence, head, method, answer_span, span",

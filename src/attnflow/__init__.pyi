@@ -1,5 +1,6 @@
 from .api.analysis import Analysis as Analysis
 from .api.analysis import Knockout as Knockout
+from .api.analysis import Patch as Patch
 from .api.analysis import analyze as analyze
 from .api.compare import Comparison as Comparison
 from .api.compare import compare as compare
@@ -7,6 +8,7 @@ from .api.knockout import Knockouts as Knockouts
 from .api.launch import preview as preview
 from .api.launch import run as run
 from .api.launch import submit as submit
+from .api.patch import Patches as Patches
 from .api.run import Run as Run
 from .api.run import list_runs as list_runs
 from .api.run import load as load

@@ -101,11 +101,17 @@ def _add_flows(results: HeadResults, settings: Settings, batch: Batch, flows: He
         "layer_heads": _series(flows.layer_heads) if flows.layer_heads else None,
         "span_nodes": _series(nodes) if nodes and settings.pooled else None,
     }
-    if settings.spans and settings.keeps_token_flows:  # Their numbers of spans differ.
+    read = flows.head_relevance
+    rows["head_relevance"] = None if read is None else _series([read.sum(-1)])
+    rows["head_scores"] = _series([read]) if read is not None and settings.pooled else None
+    if settings.spans and not settings.pooled:  # The texts' numbers of spans differ.
         for n, tokens in enumerate(batch.encodings):
-            sums = _series(sum_by_span(each[n, None], tokens) for each in nodes)
             row = {name: each if each is None else each[n, None] for name, each in rows.items()}
-            results.profiles.append(row | {"span_nodes": sums})
+            if nodes:
+                row["span_nodes"] = _series(sum_by_span(each[n, None], tokens) for each in nodes)
+            if read is not None:
+                row["head_scores"] = _series([sum_by_span(read[n, None], tokens)])
+            results.profiles.append(row)
     else:
         results.profiles.append(rows)
     if settings.store == "edges":

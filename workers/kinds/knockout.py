@@ -1,13 +1,15 @@
 """A knockout: remove what each sentence's flows say matters, and measure the fall in its score.
 
-The run's options are `what` to remove, how many (`top`), and whether to `replace` earlier results.
+The run's options are `what` to remove, how many (`top`) or which `heads`,
+and whether to `replace` earlier results.
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from attnflow.core.arrays import Floats
+from attnflow.core.arrays import Bools, Floats
+from attnflow.core.text.records import Encoding
 from attnflow.core.batches import Batch, ModelOutput
-from attnflow.core.network.removal import Removal
+from attnflow.core.network.removal import CHOSEN_HEADS, Removal
 from attnflow.core.options.settings import Settings
 from attnflow.core.text.spans import sum_by_span
 from attnflow.db import knockouts
@@ -17,7 +19,7 @@ from attnflow.db.experiments import stored_max_flows
 from attnflow.db.results import mark_failures
 from attnflow.db.runs import RunSpec, lock_run, read_run
 from attnflow.errors import SentenceError, SolverError
-from attnflow.flow.removals import span_trials, trials
+from attnflow.flow.removals import Trial, chosen_head_trials, span_trials, trials
 from attnflow.flow.stage import solve_sentence
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class _Result(NamedTuple):
-    max_flows: Floats  # Computed again, to be checked against the stored ones.
+    max_flows: Floats | None  # Computed again, to be checked against the stored ones.
     rows: list[Row]
 
 
@@ -40,25 +42,20 @@ def on_model(model: "GradientModel", run: RunSpec, batch: Batch) -> ModelOutput:
 
     spec, what, top = run.network, run.options["what"], run.options["top"]
     predicted = tested_prediction(spec.settings, model.task)
-    tensors, _ = model.edge_weights(spec, batch.encodings, batch.objectives)
+    tensors: list[Any] = [None] * len(batch)
+    if what != CHOSEN_HEADS:
+        weights, _ = model.edge_weights(spec, batch.encodings, batch.objectives)
+        tensors = spec.by_sentence(weights, batch.encodings)
     results: dict[int, _Result | str] = {}
     planned, variants = {}, []
-    for n, tensor in enumerate(spec.by_sentence(tensors, batch.encodings)):
-        index, encoding = batch.sentences[n], batch.encodings[n]
+    for n, (index, tensor) in enumerate(zip(batch.sentences, tensors, strict=True)):
         try:
-            scorer = model.scorer_for(encoding, batch.objectives[n], predicted)
+            scorer = model.scorer_for(batch.encodings[n], batch.objectives[n], predicted)
             scorer.require_prediction()
-            solved = solve_sentence(spec, tensor, encoding)
+            _, tried = planned[index] = _plan(run, tensor, *scorer.sentence[:2])
         except (SentenceError, SolverError) as error:
             results[index] = str(error)
             continue
-        ends = scorer.sentence.predicting
-        if what == "spans":
-            tried = span_trials(spec, solved, encoding, top)
-        else:
-            ends = sum_by_span(ends, encoding) > 0 if spec.settings.pooled else ends
-            tried = trials(spec, solved.flows, what, top, ends)
-        planned[index] = solved.flows.flow.value, tried
         # The intact sentence goes first: with no --label, its prediction is the one predicted.
         removals = [Removal(), *(side for each in tried for side in (each.removal, each.control))]
         variants += [(scorer, removal) for removal in removals]
@@ -67,11 +64,26 @@ def on_model(model: "GradientModel", run: RunSpec, batch: Batch) -> ModelOutput:
         intact = next(scores)
         rows: list[Row] = [
             trial.columns()
+            | {"rank": trial.layer * run.n_heads + trial.head if what == CHOSEN_HEADS else rank}  # type: ignore[operator]
             | {"top": top, "effect": intact - next(scores), "control": intact - next(scores)}
-            for trial in tried
+            for rank, trial in enumerate(tried)
         ]
         results[index] = _Result(max_flows, rows)
     return ModelOutput(results)
+
+
+def _plan(
+    run: RunSpec, tensor: Floats, encoding: Encoding, predicting: Bools
+) -> tuple[Floats | None, list[Trial]]:
+    """A sentence's maximum flows, if they are needed, and what to remove from it."""
+    spec, what, top = run.network, run.options["what"], run.options["top"]
+    if what == CHOSEN_HEADS:
+        return None, chosen_head_trials(spec, encoding, run.options["heads"])
+    solved = solve_sentence(spec, tensor, encoding)
+    if what == "spans":
+        return solved.flows.flow.value, span_trials(spec, solved, encoding, top)
+    predicting = sum_by_span(predicting, encoding) > 0 if spec.settings.pooled else predicting
+    return solved.flows.flow.value, trials(spec, solved.flows, what, top, predicting)
 
 
 def write(database: Database, run: RunSpec, connection: Any, results: dict[int, Any]) -> None:
@@ -79,7 +91,8 @@ def write(database: Database, run: RunSpec, connection: Any, results: dict[int, 
     parent, what = RunSpec.from_row(lock_run(connection, run.parent_id)), run.options["what"]
     failures = {index: each for index, each in results.items() if isinstance(each, str)}
     # Check the recomputed flows against the stored ones, unless --what heads changed the network.
-    for index in results.keys() - failures if run.settings.heads == parent.settings.heads else ():
+    same = run.settings.heads == parent.settings.heads and what != CHOSEN_HEADS
+    for index in results.keys() - failures if same else ():
         stored = stored_max_flows(connection, parent.id, index)
         if reason := run.network.mismatch_with_stored(results[index].max_flows, stored):
             failures[index] = reason

@@ -18,6 +18,19 @@ def upgrade() -> None:
     op.add_column("attnflow_knockouts", sa.Column("n_control_edges", sa.BigInteger()))
     op.add_column("attnflow_knockouts", sa.Column("removed_share", sa.Double()))
     _add_spans()
+    op.add_column("attnflow_heads", sa.Column("head_relevance", Series()))
+    op.add_column("attnflow_heads", sa.Column("head_scores", Series()))
+    op.create_table(
+        "attnflow_patches",
+        *_keys(),
+        sa.Column("field", sa.Text(), nullable=False),
+        sa.Column("steps", sa.Integer(), nullable=False),
+        sa.Column("n_exact", sa.Integer(), nullable=False),
+        sa.Column("score", sa.Double(), nullable=False),
+        sa.Column("counterfactual_score", sa.Double(), nullable=False),
+        sa.Column("parts", Series(), nullable=False),
+        sa.Column("tokens", Series(), nullable=False),
+    )
 
 
 def _add_spans() -> None:

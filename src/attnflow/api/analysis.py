@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import numpy as np
 
-from attnflow.attention.checkpoints.hub import Pin
 from attnflow.attention.sources import ModelSource, open_model
 from attnflow.core.network import first_token
-from attnflow.core.network.removal import EVERY_HEAD, Removal
+from attnflow.core.network.removal import EVERY_HEAD, EVERY_POSITION, MLP, Removal
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import DEFAULT_MODEL, FIELD_TARGET, Settings
 from attnflow.core.text.answers import stack_steps
@@ -24,6 +23,7 @@ from attnflow.flow.stage import solve_sentence
 from attnflow.flow.steps import Step, StepScores
 from attnflow.helpers.atomic import PICTURE_FORMS, Place, form_of, replacing
 from attnflow.helpers.checks import natural
+from attnflow.producer.records.counterfactuals import aligned_ids
 from attnflow.producer.records.messages import is_conversation, read_conversation, split_record
 from attnflow.producer.records.named_spans import named_spans
 from attnflow.producer.records.targets import find_target
@@ -31,7 +31,10 @@ from attnflow.producer.records.targets import find_target
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from attnflow.attention.explaining.model import GradientModel
     from attnflow.attention.forward.model import Model
+
+_ANY_LAYER = {"layer": 10_000}  # Which layers have an MLP is known only after a pass.
 
 
 class Knockout(NamedTuple):
@@ -42,6 +45,18 @@ class Knockout(NamedTuple):
     score: float
     prediction: str
     probability: float | None
+
+
+class Patch(NamedTuple):
+    """What the model predicts when some of its parts give their output on another text."""
+
+    effect: float
+    """The fall in the explained score."""
+    score: float
+    prediction: str
+    probability: float | None
+    counterfactual_score: float
+    """The score on the other text itself."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -116,6 +131,38 @@ class Analysis(SentenceFlows):
         unread = [_place(span, {"span": len(self.spans)})[0] for span in unread]
         return self.remove([removal._replace(spans=tuple(unread))])[0]
 
+    def patch(
+        self,
+        counterfactual: Any,
+        heads: Iterable[Sequence[int]] = (),
+        mlps: Iterable[int | Sequence[int]] = (),
+        positions: Iterable[int] | None = None,
+    ) -> Patch:
+        """Replace these parts' outputs together by their outputs on the `counterfactual`, a text of
+        as many tokens.
+
+        A head is `(layer, head)` and an MLP is its layer. They are patched at `positions`, by
+        default all; `(layer, head, position)` and `(layer, position)` name their own.
+        """
+        from attnflow.attention.checkpoints.task import tested_prediction
+        from attnflow.attention.explaining.patching import Pair, patched
+
+        layer, position = {"layer": self.spec.n_layers}, {"position": len(self.tokens)}
+        head = layer | {"head": self.spec.n_heads}
+        places = [_place(each, head, head | position) for each in heads]
+        for number, *rest in (_place(each, _ANY_LAYER, _ANY_LAYER | position) for each in mlps):
+            places.append([number, MLP, *rest])
+        usual = [EVERY_POSITION] if positions is None else [_place(n, position)[0] for n in positions]
+        places = [[*each[:2], n] for each in places for n in each[2:] or usual]
+        reader = self.origin.tokenizer(self.settings)
+        with _giving_reasons(), self.origin.open(self.settings.with_trained_head()) as opened:
+            ids = aligned_ids(reader, counterfactual, self.encoding, self.answer, {})
+            model, objective = cast("GradientModel", opened), self.objective._replace(counterfactual=ids)
+            pair = Pair.of(model, self.encoding, objective, tested_prediction(self.settings, model.task))
+            (before, after), other = patched(model, pair, [[], places])
+        score = after.explained_score
+        return Patch(before.explained_score - score, score, *after[:2], other)
+
     def remove(self, removals: Sequence[Removal]) -> list[Knockout]:
         """Like `knockout`, for several removals, each tried separately."""
         with self.origin.experiments(self.encoding, self.objective, self.settings) as experiments:
@@ -181,10 +228,8 @@ def analyze_under(
         raise SettingsError("This run's sentences each have an answer; give one.")
     with _giving_reasons():
         record = _record(text, pair, word, settings.chat)
-    from attnflow.attention.tokenizing.tokenizer import Tokenizer
-
     with (origin := ModelSource(device)).open(settings) as model:
-        reader = Tokenizer.load(Pin.of(settings), settings)
+        reader = origin.tokenizer(settings)
         (pieces,) = reader.tokenize([record])
         return analyze_tokens(
             record.text, pieces, model.info.network(reader.settings, maths), model, origin

@@ -1,8 +1,8 @@
 """Carrying out an experiment on some of a run's sentences: here, or on the cluster."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from attnflow.attention.sources import ModelSource
 from attnflow.core.options.settings import Settings
+from attnflow.core.text.objective import Objective
 from attnflow.db import control
 from attnflow.db.database import Database
 from attnflow.db.experiments import abandoned_children, add_experiment, errors_in_state
@@ -22,6 +23,8 @@ from attnflow.workers.kinds import kind_of
 
 if TYPE_CHECKING:
     from attnflow.workers.cluster.broker import Broker
+
+_IDENTIFYING = ("what", "heads")  # Experiments that differ in these options go side by side.
 
 
 def choose_sentences(database: Database, run: RunSpec, sample: int | None, seed: int) -> list[int]:
@@ -44,6 +47,7 @@ class Experiment:
     kind: str
     settings: Settings  # For the flow networks that the experiment computes.
     options: dict[str, Any]
+    objectives: Mapping[int, Objective] = field(default_factory=dict)  # In place of the stored ones.
 
     def run_here(self, chosen: Sequence[int], device: str, progress: bool | None) -> dict[int, str]:
         from attnflow.workers.local.runner import LocalRunner
@@ -82,13 +86,13 @@ class Experiment:
 
     def _submitted(self) -> list[Any]:
         """The child runs on the cluster that carry out the same experiment."""
-        same = (self.kind, self.options.get("what"))
+        same = (self.kind, *map(self.options.get, _IDENTIFYING))
         children = self.database.transact(children_of, self.parent.id, write=False)
         return [
             child
             for child in children
             if child.on_cluster
-            and (child.kind, RunSpec.from_row(child).options.get("what")) == same
+            and (child.kind, *map(RunSpec.from_row(child).options.get, _IDENTIFYING)) == same
         ]
 
     def _add(self, chosen: Sequence[int]) -> RunSpec:
@@ -98,5 +102,5 @@ class Experiment:
             control.delete_run(self.database, child_id)
         group = partial(group_by_length, limits=Limits.of(planned, LOCAL_BATCH_TOKENS, budget))
         return add_experiment(
-            self.database, self.parent, self.kind, planned.network, self.options, chosen, group
+            self.database, self.parent, self.kind, planned.network, self.options, chosen, group, self.objectives
         )

@@ -1,13 +1,14 @@
 """Testing a run's findings on the model."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from attnflow.api.experiment import Experiment, choose_sentences
 from attnflow.attention.checkpoints.hub import Pin
-from attnflow.core.network.removal import KNOCKOUTS
+from attnflow.core.network.removal import CHOSEN_HEADS, KNOCKOUTS, parse_heads
 from attnflow.core.options.scores import DEFAULT_SAMPLES
 from attnflow.core.options.settings import Settings
 from attnflow.db import knockouts as store
@@ -68,7 +69,7 @@ class Knockouts:
         elif self.what == "spans":
             if alone := int(((n_edges > 0) & (n_control_edges == 0)).sum()):
                 notes.append(f"With only one span, {count(alone, 'text')} had no control.")
-        elif short := int((n_control_edges < n_edges).sum()):
+        elif self.what != CHOSEN_HEADS and (short := int((n_control_edges < n_edges).sum())):
             notes.append(
                 f"In {count(short, 'short sentence')}, too few other edges can reach the "
                 "prediction, so the control is smaller."
@@ -86,7 +87,7 @@ class Knockouts:
         """
         tested = self._columns[:, self._columns[3] > 0]
         rows = [self._row(tested, None, None)]
-        if self.what == "heads":
+        if self.what in ("heads", CHOSEN_HEADS):
             places = tested[1:3].T.astype(int)
             heads, counts = np.unique(places, axis=0, return_counts=True)
             for head in heads[np.argsort(-counts, kind="stable")]:
@@ -114,6 +115,7 @@ def knock_out(
     what: str,
     *,
     top: int | None,
+    heads: Any,
     sample: int | None,
     seed: int,
     replace: bool,
@@ -122,15 +124,21 @@ def knock_out(
     broker: "Broker | None",
 ) -> Knockouts:
     """With a `broker`, the work goes to the cluster, and the result has what is stored so far."""
-    top = _top(one_of("what", what, KNOCKOUTS), top)
+    named = [] if heads is None else parse_heads(heads, run.n_layers, run.n_heads)
+    if named and (top is not None or what not in ("route", "heads")):
+        raise SettingsError("--heads says what to remove; leave out --what and --top.")
+    top = None if named else _top(one_of("what", what, KNOCKOUTS), top)
+    what, ranks = CHOSEN_HEADS if named else what, [a * run.n_heads + b for a, b in named]
     chosen = choose_sentences(database, run, sample, seed)
     database.check_writable()
-    options = {"what": what, "top": top, "replace": replace and not broker}
+    options: dict[str, Any] = {"what": what, "top": top, "replace": replace and not broker}
+    options |= {"heads": [*map(list, named)]} if named else {}
     experiment, failures = Experiment(database, run, "knockout", _settings(run, what), options), {}
     experiment.withdraw(only_cancelled=True)
-    known = set() if replace else database.transact(store.knocked_out, run, what, top, write=False)
+    tested = partial(database.transact, store.knocked_out, run, what, top, ranks or [0], write=False)
+    known = set() if replace else tested()
     if untested := [index for index in chosen if index not in known]:
-        _check_model(run.settings)
+        check_model(run.settings)
         if broker:
             broker.check()
         if replace:
@@ -145,13 +153,15 @@ def knock_out(
         first = next(iter(failures.values()))
         raise SentenceError(f"No sentence could be tested; of the first, {first}.")
     removals = _stored(database, run, what)
-    pending = len(set(chosen) - {*removals[0], *failures})
+    if named:
+        removals = removals[:, np.isin(removals[1] * run.n_heads + removals[2], ranks)]
+    pending = len(set(chosen) - {*(tested() if named else removals[0]), *failures})
     return Knockouts(what, removals[:, np.isin(removals[0], chosen)], failures, pending)
 
 
 def stored_means(database: Database, run: RunSpec) -> list[dict[str, Any]]:
     """A row for each kind of knockout that the run has, with its `notes`."""
-    kinds = (Knockouts(what, _stored(database, run, what), {}) for what in KNOCKOUTS)
+    kinds = (Knockouts(what, _stored(database, run, what), {}) for what in (*KNOCKOUTS, CHOSEN_HEADS))
     # The report lists no single heads, so it needs no note on their means.
     return [
         kind.to_list()[0] | {"notes": [note for note in kind.notes if note != _OF_HEADS]}
@@ -186,7 +196,7 @@ def _settings(run: RunSpec, what: str) -> Settings:
     return replace(settings, heads="joint", solver="closest") if what == "heads" else settings
 
 
-def _check_model(settings: Settings) -> None:
+def check_model(settings: Settings) -> None:
     """Refuse a model with no prediction to test now, and not on a worker."""
     from attnflow.attention.checkpoints.model_info import read_info
     from attnflow.attention.checkpoints.task import require_task, tested_prediction

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
     from attnflow.api.analysis import Analysis
     from attnflow.api.knockout import Knockouts
+    from attnflow.api.patch import Patches
     from attnflow.workers.cluster.broker import Broker
 
 log = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ class Run:
             return self._status()
 
     def wait(self, timeout: float | None = None, *, progress: bool | None = None) -> Status:
-        """Wait until the run and its submitted knockouts are done, logging what holds them up."""
+        """Wait until the run and its submitted experiments are done, logging what holds them up."""
         began = time.monotonic()
         with self._database, Progress(progress) as shown:
             while True:
@@ -197,9 +198,10 @@ class Run:
         device: str = "auto",
         progress: bool | None = None,
         submit: bool = False,
+        heads: str | Iterable[Any] | None = None,
     ) -> "Knockouts":
-        """Remove each sentence's `route`, `cut` or `heads` from the model, and store what that
-        does. Called again, it resumes.
+        """Remove each sentence's `route`, `cut`, `heads` or `spans` from the model, and store what
+        that does. `heads="9.9,10.7"` tests each of those in every sentence. Called again, it resumes.
 
         With `submit`, the cluster does the work and this returns at once, with what is stored so
         far. After `wait`, the same call gives it all.
@@ -207,9 +209,36 @@ class Run:
         from attnflow.api.knockout import knock_out
 
         choice: dict[str, Any] = {"top": top, "sample": sample, "seed": seed, "replace": replace}
-        choice["broker"] = self._broker if submit else None
+        choice |= {"broker": self._broker if submit else None, "heads": heads}
         with self._database as database:
             return knock_out(database, self._spec, what, device=device, progress=progress, **choice)
+
+    def patch(
+        self,
+        counterfactual_field: str,
+        *,
+        steps: int = 1,
+        exact: int = 0,
+        sample: int | None = None,
+        seed: int = 0,
+        replace: bool = False,
+        device: str = "auto",
+        progress: bool | None = None,
+        submit: bool = False,
+    ) -> "Patches":
+        """Activation patching: for each head and MLP, store the fall in the explained score when
+        its output is replaced by its output on the other text, which that field holds.
+
+        The estimate's gradient is averaged over `steps` points. The `exact` largest of a sentence
+        are then patched for real. It resumes, and takes `submit`, as `knockout` does.
+        """
+        from attnflow.api.patch import Request, patch_run
+
+        request = Request.checked(counterfactual_field, steps, exact)
+        choice: dict[str, Any] = {"sample": sample, "seed": seed, "replace": replace}
+        choice |= {"broker": self._broker if submit else None, "device": device}
+        with self._database as database:
+            return patch_run(database, self._spec, request, progress=progress, **choice)
 
     @cached_property
     def _broker(self) -> "Broker":

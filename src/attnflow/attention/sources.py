@@ -38,6 +38,16 @@ class ModelSource(NamedTuple):
             return borrow_model(*self.loaded, settings)
         return nullcontext(_cached_model(settings, self.device))
 
+    def tokenizer(self, settings: Settings) -> "Tokenizer":
+        """For settings that a tokenizer has already completed."""
+        from attnflow.attention.checkpoints.generation_config import generation_of
+        from attnflow.attention.tokenizing.tokenizer import Tokenizer
+
+        if not self.loaded:
+            return Tokenizer.load(Pin.of(settings), settings)
+        with self.open(settings) as model:
+            return Tokenizer(self.loaded[1], model.info, settings, generation_of(self.loaded[0]))
+
     @contextmanager
     def experiments(
         self, encoding: Encoding, objective: Objective, settings: Settings

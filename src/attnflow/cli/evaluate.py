@@ -40,6 +40,7 @@ _LISTED_HEADS = 10
     help="Edges of a route, heads or spans. A cut goes whole.  [default: {route}, {heads} or "
     "{spans}]".format(**KNOCKOUTS),
 )
+@click.option("--heads", metavar="9.9,10.7", help="Test each of these real heads in every sentence.")
 @click.option("--sample", type=int, metavar="N", help="Only N sentences, at random.")
 @click.option("--seed", type=int, default=0, metavar="S", help="For --sample.  [default: 0]")
 @click.option("--replace", is_flag=True, help="Drop the stored knockouts of this kind.")
@@ -68,6 +69,7 @@ def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chos
         click.echo(f"After `attnflow wait`, the same command {again}prints the means.", err=True)
         return Exit.DONE
     if not as_json:
+        listed = len(rows) if chosen["heads"] else 1 + _LISTED_HEADS
         cells = (
             [
                 row["what"] if row["head"] is None else "layer {layer}, head {head}".format(**row),
@@ -75,10 +77,10 @@ def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chos
                 round(row["n_edges"] or 0, 1),
                 *(str(Estimate.in_row(row, name)) for name in MEASURES),
             ]
-            for row in rows[: 1 + _LISTED_HEADS]
+            for row in rows[:listed]
         )
         write_table(sys.stdout, ["removed", "sentences", "edges", *MEASURES], cells)
-        if (more := len(rows) - 1 - _LISTED_HEADS) > 0:
+        if (more := len(rows) - listed) > 0:
             click.echo(f"--json also lists {count(more, 'rarer head')}.", err=True)
         click.echo(
             "Mean falls in the explained score, with 95% confidence intervals. Each removal is in "
@@ -87,7 +89,7 @@ def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chos
         )
     for note in found.notes:
         click.echo(note, err=True)
-    return _left_out(found.failures)
+    return left_out(found.failures)
 
 
 @click.command(cls=Command)
@@ -138,7 +140,7 @@ def evaluate(file: str, as_json: bool, against: str | None, **chosen: Any) -> Ex
         sentences = count(len(evaluation.sentences), "sentence")
         less = f", less those of {against}" if against else ""
         click.echo(f"Means of {sentences}{less}, with 95% confidence intervals.", err=True)
-    return _left_out(evaluation.failures)
+    return left_out(evaluation.failures)
 
 
 def _passes(row: dict[str, Any]) -> str:
@@ -146,7 +148,7 @@ def _passes(row: dict[str, Any]) -> str:
     return f"{row['passes']:.3g}{back}"
 
 
-def _left_out(failures: dict[int, str]) -> Exit:
+def left_out(failures: dict[int, str]) -> Exit:
     for index, reason in failures.items():
         click.echo(printable(f"Sentence {index} is left out: {reason}."), err=True)
     return Exit.SOME_FAILED if failures else Exit.DONE

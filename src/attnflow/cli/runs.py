@@ -49,7 +49,7 @@ def status(run: str | None, watch: bool, as_json: bool, db: str | None, broker: 
 @options.timeout
 @options.servers
 def wait(run: str, timeout: float | None, db: str | None, broker: str | None) -> Exit:
-    """Wait until a run and its submitted knockouts are done."""
+    """Wait until a run and its submitted knockouts and patches are done."""
     awaited = attnflow.load(run, db, broker)
     with waiting():
         awaited.wait(timeout, progress=True)
@@ -60,7 +60,7 @@ def wait(run: str, timeout: float | None, db: str | None, broker: str | None) ->
 @click.argument("run")
 @options.servers
 def cancel(run: str, db: str | None, broker: str | None) -> None:
-    """Stop a run and its knockouts. What is done stays; `retry` resumes."""
+    """Stop a run and its experiments. What is done stays; `retry` resumes."""
     stopped = attnflow.load(run, db, broker)
     stopped.cancel()
     click.echo(describe(stopped.status()), err=True)

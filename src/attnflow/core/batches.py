@@ -25,6 +25,8 @@ EDGE_SERIES = ("query_position", "key_position", "attention", "flow")
 SCORE_SERIES = ("position", "target", "score", "error")
 STEP_SERIES = ("step", "position", "score")
 ANSWER_WORD_SERIES = ("answer_word_index", "word_index", "score")
+PATCH_SERIES = ("layer", "head", "estimate", "exact")  # An MLP has no head.
+TOKEN_PATCH_SERIES = (*PATCH_SERIES, "position")
 ANSWER_SPAN_SERIES = ("answer_span", "span", "score")
 
 

@@ -16,6 +16,7 @@ from attnflow.explorer.spans import citation_sections, spans_section
 from attnflow.explorer.subjects import TRIED, Stored, Subject, Tried
 from attnflow.figures.answers import describe_shares
 from attnflow.figures.explanation import verdict
+from attnflow.figures.pages.causes import cause_sections
 from attnflow.figures.pages.sections import Control, Page, Section
 from attnflow.figures.pages.visit import LOADS, Visit, head_choices, word_measures
 from attnflow.figures.real_heads import head_title
@@ -34,7 +35,7 @@ def sentence_page(visit: Visit) -> Page:
     columns, (row,), _ = subject.rows.about()
     about = [f"{name} {value}" for name, value in zip(columns, row, strict=True) if value]
     lines = [*_lines(subject), " · ".join([count(len(subject.tokens), "token"), *about])[:400]]
-    sections = [*_sections(visit, subject)]
+    sections = [*_sections(visit, subject), *cause_sections(visit, index)]
     sections[0].actions = [
         (name, visit.of_run("sentence", sentence=n, head=visit.text("head")))
         for name, n in (("Previous sentence", index - 1), ("Next sentence", index + 1))

@@ -32,6 +32,7 @@ def _sorts(visit: Visit) -> dict[str, str]:
     sorts = {"sentence": "the corpus", "flow_per_token": "flow per token"}
     sorts |= {"probability": "confidence"} if visit.run.settings.needs_task_head else {}
     sorts |= {"unusual": "unusual flow for its length", "n_tokens": "length"}
+    sorts |= {"patch": "the patch's estimate"} if visit.text("patch") else {}
     return sorts | ({"real_head_share": "the real head's share"} if visit.text("real_head") else {})
 
 
@@ -48,6 +49,8 @@ def _controls(visit: Visit) -> list[Control]:
         Control("bottleneck", "Bottleneck", choices=layers),
         Control("head", "Head", choices={"": "all", **head_choices(run)} if run.heads[1:] else {}),
         *[Control("real_head", "Real head", hint="layer,head")] * run.settings.joint,
+        *[Control("patch", "Patch", hint="layer,head"), Control("patch_at", "At")]
+        * bool(visit.text("patch")),
         Control("sort", "Sort by", choices=_sorts(visit)),
         Control("order", "First", choices=_ORDERS),
     ]
@@ -69,12 +72,15 @@ def _wanted(visit: Visit) -> Search:
     elif sort == "real_head_share":
         raise SettingsError("Only a run with --heads joint has real heads; choose another sort.")
     order = visit.choice("order", _ORDERS) or ("asc" if sort == "sentence" else "desc")
+    patch = visit.text("patch") and visit.numbers("patch", visit.text("patch"), range(10_000), range(-2, run.n_heads))
     return Search(
         **typed,
         state=visit.choice("state", _STATES),
         bottleneck=visit.number("bottleneck", range(run.n_layers)),
         head=visit.number("head", run.heads),
         real_head=real_head,
+        patch=(patch[0], patch[1]) if isinstance(patch, tuple) else None,
+        patch_at=visit.text("patch_at"),
         below=None if visit.text("all") else below,
         sort=sort,
         descending=order == "desc",

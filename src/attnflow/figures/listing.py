@@ -66,6 +66,10 @@ def as_dict(found: SentenceFlows) -> dict[str, Any]:
         "answer_truncated": found.answer_truncated,
         "answer_tokens": list(_answer_tokens(found)),
         "spans": [*_spans(found)],
+        **{
+            name: None if (each := getattr(found, name)) is None else _plain(each)
+            for name in ("layer_head_relevance", "layer_head_scores")
+        },
     }
 
 

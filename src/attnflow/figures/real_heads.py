@@ -1,10 +1,18 @@
 """What all figures of heads share: their names, and the maps of a joint network's real heads."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from attnflow.core.arrays import Floats
 from attnflow.core.options.settings import Settings
 from attnflow.flow.sentence import SentenceFlows
+
+FIXED_ATTENTION = (
+    "A head's flow counts only its positive relevance. Relevance also misses heads that steer "
+    "other heads' attention; `attnflow patch` finds those."
+)
+_LISTED = 6
 
 
 def head_title(settings: Settings, head: int) -> str:
@@ -29,4 +37,17 @@ def how_to_read(settings: Settings) -> str:
         notes.append(f"Every head's rows sum to 1, so the heads of {tied} always tie.")
         if settings.target != "all":
             notes.append("With one target, the last layer's heads and the cut's heads also tie.")
+    if settings.weighting.conserved:
+        notes.append(FIXED_ATTENTION)
     return " ".join(notes)
+
+
+def signed_heads(analysis: SentenceFlows) -> Iterator[str]:
+    """The real heads with most relevance of each sign, as LAYER.HEAD."""
+    if (relevance := analysis.layer_head_relevance) is None:
+        return
+    for side, sign in (("for", 1), ("against", -1)):
+        order = np.argsort(-sign * relevance, axis=None, kind="stable")[:_LISTED]
+        places = np.transpose(np.unravel_index(order, relevance.shape)).tolist()
+        listed = (f"{a}.{b} {relevance[a, b]:+.2g}" for a, b in places if sign * relevance[a, b] > 0)
+        yield f"Heads with most relevance {side}: {', '.join(listed) or 'none'}"

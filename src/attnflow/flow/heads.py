@@ -36,6 +36,8 @@ class HeadFlows:
     """(N, L, head), under `--heads joint`: each head's part of the capacity, flow and cut."""
     idle: Bools | None = None
     """(N, L, T), in an encoder-decoder: the tokens that bypass a layer (see `flow/sides.py`)."""
+    head_relevance: Floats | None = None
+    """(N, L, head, key), in a joint network of relevance: each head's signed edges from a key."""
 
     @property
     def attention_without_bypass(self) -> Floats:
@@ -141,8 +143,16 @@ def solve_heads(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> 
             shared = split_among_heads(
                 parts[0], block.packed, helping.attention, own, helping.flow, keys_first
             )
-            helping = replace(helping, layer_heads=shared)
+            signed = _head_relevance(block) if settings.weighting.conserved else None
+            helping = replace(helping, layer_heads=shared, head_relevance=signed)
     return replace(helping, opposing=opposing[0]) if opposing else helping
+
+
+def _head_relevance(block: Block) -> Floats:
+    weights = np.subtract(*block.pooled.edges) if block.pooled else block.weights
+    kept = np.broadcast_to(block.nodes["kept"], (len(weights), weights.shape[-1]))
+    read = np.einsum("nhlqk,nq->nlhk", weights, kept, dtype=np.float64)
+    return np.asarray(read * kept[:, None, None])
 
 
 def _capacities(

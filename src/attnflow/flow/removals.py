@@ -4,6 +4,7 @@ A control is only fair if it could have mattered. So it is drawn from the networ
 have some weight and lead to a position that the model predicts from.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,6 +89,21 @@ def span_trials(spec: NetworkSpec, solved: Solved, encoding: Encoding, top: int)
     return found
 
 
+def chosen_head_trials(
+    spec: NetworkSpec, encoding: Encoding, heads: Sequence[Sequence[int]]
+) -> list[Trial]:
+    """Each control is any other head, whichever heads are tested with this one."""
+    n_edges = _possible(spec, spec.nodes(encoding)).sum((1, 2)).tolist()
+    places, found = np.argwhere(np.ones((spec.n_layers, spec.n_heads))), []
+    for layer, head in heads:
+        rng = np.random.default_rng([layer, head, *encoding["id"].tolist()])
+        own = (places == (layer, head)).all(1)
+        control = rng.permutation(places[~own])[:1]
+        sizes = n_edges[layer], sum(n_edges[n] for n, _ in control)
+        found.append(Trial(Removal(heads=places[own]), Removal(heads=control), *sizes, layer, head))
+    return found
+
+
 def _largest_first(flows: Floats) -> Ints:
     """Flat indices. Flows that differ only by rounding are tied, and the earlier comes first.
 
@@ -99,21 +115,20 @@ def _largest_first(flows: Floats) -> Ints:
     return order[np.lexsort((order, np.cumsum(gaps > _TIED * abs(flows).max())))]
 
 
-def _possible(spec: NetworkSpec, solved: HeadFlows) -> Bools:
+def _possible(spec: NetworkSpec, encoding: Encoding) -> Bools:
     """(layer, query, key): the pairs that can attend. An answer's last token is no input."""
-    encoding, shape = solved.encodings[0], solved.attention.shape[1:]
     pairs = np.tri(len(encoding), dtype=np.bool_) | (not spec.triangular)
     if spec.sides:
         pairs = spec.sides.edges(encoding["decoded"])
     pairs[..., -1, :] &= spec.settings.pooled or not encoding["answer"][-1]
-    return np.broadcast_to(pairs, shape)
+    return np.broadcast_to(pairs, (spec.n_layers, len(encoding), len(encoding)))
 
 
 def _could_matter(spec: NetworkSpec, solved: HeadFlows, predicting: Bools) -> Bools:
     """(network, layer, query, key). A dropped token has no edges with weight."""
     networks = filter(None, (solved, solved.opposing))
     weighted = np.any([network.attended_capacities() > 0 for network in networks], axis=0)
-    edges, reaching = _possible(spec, solved) & weighted, predicting.copy()
+    edges, reaching = _possible(spec, solved.encodings[0]) & weighted, predicting.copy()
     for layer in reversed(range(edges.shape[1])):
         edges[:, layer] &= reaching[:, None]
         reaching |= edges[:, layer].any((0, 1))
@@ -147,7 +162,7 @@ def _heads(
 ) -> list[Trial]:
     """Each control is a random head outside the `top`; if all are in it, any other head."""
     assert solved.layer_heads
-    flows, n_edges = solved.layer_heads.flow[0], _possible(spec, solved).sum((1, 2)).tolist()
+    flows, n_edges = solved.layer_heads.flow[0], _possible(spec, solved.encodings[0]).sum((1, 2)).tolist()
     places = np.argwhere(np.ones(flows.shape))
     order = _largest_first(flows)
     chosen = order[:top]

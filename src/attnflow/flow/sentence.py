@@ -186,6 +186,18 @@ class SentenceFlows:
         return None if shared is None else LayerHeads(*(part[0] for part in shared))
 
     @property
+    def layer_head_relevance(self) -> Floats | None:
+        """(L, head), in a joint network of relevance: each real head's signed relevance."""
+        read = self.flows.head_relevance
+        return None if read is None else read[0].sum(-1)
+
+    @property
+    def layer_head_scores(self) -> Floats | None:
+        """(L, head, S): `layer_head_relevance`, split over the spans that the head reads."""
+        read = self.flows.head_relevance
+        return None if read is None or not self.spans else self._by_span(read[0])
+
+    @property
     def is_special(self) -> Bools:
         """(T,)"""
         return np.asarray(self.encoding["special"])

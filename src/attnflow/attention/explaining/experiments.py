@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from attnflow.core.text.records import Encoding
 from attnflow.errors import SentenceError
 
 _PASS_TOKENS = 2048
+Trial = TypeVar("Trial", bound=tuple[PredictionScorer, Any])
 _Trials = Sequence[tuple[PredictionScorer, Removal]]
 
 
@@ -44,13 +45,14 @@ def predict_without(model: GradientModel, trials: _Trials, settings: Settings) -
         return [each.describe(out) for each, out in zip(scorers, outputs, strict=True)]
 
     found: list[Prediction] = []
-    for part in _passes(model, trials):
+    for part in in_passes(model, trials):
         found += model.run_or_diagnose(partial(one_pass, part))
-    _require_finite([each.explained_score for each in found])
+    require_finite([each.explained_score for each in found])
     return found
 
 
-def _passes(model: GradientModel, trials: _Trials) -> Iterator[_Trials]:
+def in_passes(model: GradientModel, trials: Sequence[Trial]) -> Iterator[Sequence[Trial]]:
+    """Divide trials, each a scorer and what to do to its sentence, into passes."""
     start = n_tokens = 0
     for index, (scorer, _) in enumerate(trials):
         first, encoding = trials[start][0], scorer.sentence.encoding
@@ -93,7 +95,7 @@ class Experiments:
             measures = (self.scorer.score, self.scorer.confidence)
             return [[float(measure(each)) for measure in measures] for each in outputs]
 
-        scores, confidences = _require_finite(self._in_passes(one_pass, shown)).T
+        scores, confidences = require_finite(self._in_passes(one_pass, shown)).T
         return scores, confidences
 
     def gradients(self, shown: Floats) -> Floats:
@@ -106,7 +108,7 @@ class Experiments:
             score = torch.stack(list(map(self.scorer.score, outputs))).sum()
             return torch.autograd.grad(score, amounts)[0].numpy()
 
-        return _require_finite(self._in_passes(one_pass, shown))
+        return require_finite(self._in_passes(one_pass, shown))
 
     def _in_passes(self, one_pass: Callable[[PassInputs, Any], Any], variants: Any) -> list[Any]:
         step = max(1, _PASS_TOKENS // sum(len(row.encoding) for row in self.scorer.rows))
@@ -172,7 +174,7 @@ class _Knockout(TorchFunctionMode):
             weights.masked_fill_(removed.to(weights.device), 0)
 
 
-def _require_finite(values: Any) -> Floats:
+def require_finite(values: Any) -> Floats:
     if not np.isfinite(found := np.array(values, float)).all():
         raise SentenceError("the model's output is NaN or infinite")
     return found

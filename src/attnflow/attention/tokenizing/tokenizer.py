@@ -113,6 +113,9 @@ class Tokenizer:
     def needs_pairs(self) -> bool:
         return self._task is not None and self._task.kind == EXTRACTIVE_QA
 
+    def token_names(self, encoding: Encoding) -> list[str]:
+        return [*map(self._token_texts.name, encoding["id"].tolist())]
+
     def tokenize(self, records: Sequence[Record]) -> list[Tokenized]:
         if self.embeds:
             records = [*map(_require_bare_pair, records)]

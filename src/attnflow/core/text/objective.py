@@ -22,6 +22,7 @@ class Objective(NamedTuple):
     context: tuple[str | None, ...] = ()
     # Where an answer is explained: each token's word, in the prompt or in the answer.
     words: tuple[int | None, ...] = ()
+    counterfactual: tuple[int, ...] = ()  # In a patch's copy of a sentence: the other text's ids.
 
     def to_json(self) -> str | None:
         return json.dumps(self, separators=(",", ":")) if any(self) else None
@@ -30,9 +31,9 @@ class Objective(NamedTuple):
     def from_json(cls, text: str | None) -> Self:
         if text is None:
             return cls()
-        *choices, context, words = json.loads(text)
-        label, versus = (each and Choice(each[0], tuple(each[1]), each[2]) for each in choices)
-        return cls(label, versus, tuple(context), tuple(words))
+        stored = json.loads(text)
+        label, versus = (each and Choice(each[0], tuple(each[1]), each[2]) for each in stored[:2])
+        return cls(label, versus, *map(tuple, stored[2:]))
 
 
 class Prediction(NamedTuple):

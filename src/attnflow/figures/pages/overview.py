@@ -14,6 +14,7 @@ from attnflow.db.schema.dialects import literal
 from attnflow.db.schema.sums import MEASURES
 from attnflow.db.summaries import Sums, rarest_allowed, read_sums
 from attnflow.db.tally import moments
+from attnflow.figures.pages.causes import cause_sections
 from attnflow.figures.pages.sections import Control, Page, Section
 from attnflow.figures.pages.spans import span_sections
 from attnflow.figures.pages.visit import Visit, head_choices, word_measures
@@ -64,7 +65,7 @@ def run_page(visit: Visit, before: Sequence[Section] = (), after: Sequence[Secti
         sums = read_sums(visit.database, run, least, exact=visit.saved)
         lines += _about_the_means(visit, status, int(sums["head", ""][1, 0]))
         sections += [_heads(visit, sums), _lengths(visit, sums), *_layers(visit, sums)]
-        sections += [*_real_heads(visit, sums), *span_sections(visit), *_words(visit, sums, least)]
+        sections += [*_real_heads(visit, sums), *cause_sections(visit), *span_sections(visit), *_words(visit, sums, least)]
         sections += _gains_and_losses(visit, sums, least)
     else:
         lines.append("No sentence is finished yet.")

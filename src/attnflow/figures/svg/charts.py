@@ -144,17 +144,20 @@ def twin_bars(
     return picture(left + 320, _ROW * len(labels) + 28, " beside ".join(series), parts)
 
 
+Describe = Callable[[int, int], tuple[str, str | None]]
+
+
 def maps(
     grids: Mapping[str, Floats],
     rows: Sequence[str],
     columns: Sequence[str],
-    describe: Callable[[int, int], tuple[str, str | None]],
+    describe: Describe | Sequence[Describe],
     *,
     roots: bool = False,
 ) -> Markup:
     """Heat maps (row, column) side by side, each on its own scale: of square roots if `roots`.
 
-    `describe` gives a cell's name and the address that it links to.
+    `describe` gives a cell's name and the address that it links to, in all maps or in each.
     """
     cell = int(np.clip(420 // max(len(rows), len(columns)), 12, 26))
     upright = max(map(len, columns)) > 2
@@ -162,6 +165,7 @@ def maps(
     width, parts = left + max(cell * len(columns), 230) + 24, []
     for number, (title, grid) in enumerate(grids.items()):
         x, values = number * width + left, np.nan_to_num(grid)
+        of_cell = describe if callable(describe) else describe[number]
         largest = float(abs(values).max()) or 1
         deepest = {f"{largest:.3g}": FLOW} | ({f"{-largest:.3g}": LIT} if values.min() < 0 else {})
         parts += [text(title, x, 12, font_weight="bold"), *_key({"0": "white"} | deepest, x, 32)]
@@ -175,7 +179,7 @@ def maps(
             anchor = None if upright else "middle"
             parts.append(text(label, middle, top - 5, anchor, transform=turned, **small))
         for row, column in np.argwhere(values).tolist():
-            value, (name, address) = float(values[row, column]), describe(row, column)
+            value, (name, address) = float(values[row, column]), of_cell(row, column)
             colour = tint(FLOW if value > 0 else LIT, (abs(value) / largest) ** (1 - roots / 2))
             drawn = box(x + cell * column, top + cell * row, cell, cell, colour)
             parts.append(link(address, drawn, tip=f"{name}: {value:.4g}", tabbed=False))

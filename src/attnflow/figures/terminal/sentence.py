@@ -23,7 +23,7 @@ from attnflow.figures.explanation import (
     sides,
     verdict,
 )
-from attnflow.figures.real_heads import head_maps, how_to_read
+from attnflow.figures.real_heads import head_maps, how_to_read, signed_heads
 from attnflow.figures.svg.elements import FLOW, short, tint
 from attnflow.flow.measures import shares
 from attnflow.flow.sentence import SentenceFlows
@@ -159,6 +159,7 @@ def _real_heads(analysis: SentenceFlows, width: int) -> Iterator[RenderableType]
         yield Text(f"Each real head's {title}, in %")
         for start in range(0, parts.shape[1], step):
             yield _map_table(parts, range(start, min(start + step, parts.shape[1])))
+    yield from map(Text, signed_heads(analysis))
     if analysis.settings.joint and (note := how_to_read(analysis.settings)):
         yield Text(note + "\n")
 

@@ -1,0 +1,62 @@
+"""python -m benchmarks.citing XQUAD.jsonl [N]
+
+How well each ranking of sentences cites, on N questions with three paragraphs each: for the right
+answer, for the model's own answer, and with the answer's words in a second, irrelevant sentence.
+"""
+
+import json
+import random
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import attnflow
+from attnflow.helpers.intervals import Estimate
+from benchmarks.common import report
+
+_OPTIONS: dict[str, Any] = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "prompt": "{passages}\n\nQuestion: {question}",
+    "context_field": "passages",
+    "evidence_field": "place",
+    "chat": True,
+    "spans": "sentences",
+}
+_DECOYS = (
+    "A sticker on an old suitcase reads {}.",
+    "Someone had scribbled {} on the back of a receipt.",
+    "The password of the guest network was {}.",
+)
+# The lasso takes three quarters of the time, so only the first test has it.
+_QUICK = "mean-attention,relevance,relevance-flow,leave-one-out"
+
+
+def questions(file: Path, count: int, *, decoy: bool = False) -> Iterator[dict[str, Any]]:
+    records = [json.loads(line) for line in file.read_text("utf-8").splitlines()]
+    contexts, rng = sorted({record["context"] for record in records}), random.Random(0)
+    for n, record in enumerate(rng.sample(records, count)):
+        own, (answer, *_), (start, *_) = record["context"], *record["answers"].values()
+        passages = rng.sample([each for each in contexts if each != own], 2)
+        passages[0] += f" {_DECOYS[n % len(_DECOYS)].format(answer)}" * decoy
+        passages = rng.sample([own, *passages], 3)
+        start += sum(len(each) + 1 for each in passages[: passages.index(own)])
+        place = [start, start + len(answer)]
+        yield {"passages": passages, "question": record["question"], "answer": answer, "place": place}
+
+
+def main(file: Path, count: int) -> None:
+    for title, decoy, options in [
+        ("The right answer", False, {"answer_field": "answer"}),
+        ("With a decoy", True, {"answer_field": "answer", "methods": _QUICK}),
+        ("The model's own answer", False, {"generate": 20, "methods": _QUICK}),
+    ]:
+        found = attnflow.evaluate([*questions(file, count, decoy=decoy)], **_OPTIONS | options)
+        rows = [(row["method"], row) for row in found.to_list()]
+        rows += [(f"{row['method']} less relevance", row) for row in found.to_list("relevance")]
+        cells = [[name, *(str(Estimate.in_row(row, m)) for m in found.names)] for name, row in rows]
+        report(f"{title}: {len(found.sentences)} questions", ["ranking", *found.names], cells)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int((*sys.argv[2:], 30)[0]))

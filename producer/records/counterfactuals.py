@@ -1,0 +1,60 @@
+"""A sentence's counterfactual: another text, which must line up with it token for token."""
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from attnflow.core.text.records import Encoding, Record, text_fault
+from attnflow.errors import SentenceError
+from attnflow.producer.fields.cells import parse_cell
+from attnflow.producer.fields.nested import ABSENT, look_up
+from attnflow.producer.records.messages import is_conversation, read_context, read_conversation
+
+if TYPE_CHECKING:
+    from attnflow.attention.tokenizing.tokenizer import Tokenizer
+
+_SHOWN = 60  # tokens
+
+
+def read_field(meta: str | None, field: str) -> tuple[Any, dict[str, Any]]:
+    """The field's value in a stored sentence's `meta`, and all its fields."""
+    fields = json.loads(meta or "{}")
+    if (value := look_up(fields, field)) is ABSENT or value in (None, ""):
+        raise SentenceError(f"its {field} is missing")
+    return value, fields
+
+
+def aligned_ids(
+    reader: "Tokenizer", other: Any, own: Encoding, answer: str | None, fields: dict[str, Any]
+) -> tuple[int, ...]:
+    """`own`'s ids, with those of the `other` text in the place of its own. Any answer stays."""
+    record = _record(other, reader.settings.chat, fields)._replace(answer=answer)
+    (pieces,) = reader.tokenize([record])
+    # An error with tokens is about a label or a target, and those are the sentence's own.
+    if pieces.error and not pieces.tokens:
+        raise SentenceError(f"as to its counterfactual, {pieces.error}")
+    ours, theirs = (each[~each["answer"]] for each in (own, pieces.encoding))
+    problem = None
+    if len(ours) != len(theirs):
+        problem = f"it has {len(ours)} tokens and its counterfactual {len(theirs)}"
+    elif any((ours[name] != theirs[name]).any() for name in ("segment", "mask")):
+        problem = "its counterfactual has its mask, or its second text, at another position"
+    if problem:
+        first, second = (_shown(reader.token_names(each)) for each in (ours, theirs))
+        raise SentenceError(f"{problem}: {first} against {second}; make them line up")
+    return *theirs["id"].tolist(), *own["id"][own["answer"]].tolist()
+
+
+def _record(given: Any, chat: bool, fields: dict[str, Any]) -> Record:
+    if chat and is_conversation(given):
+        return read_conversation(given, fields)
+    if isinstance(pair := parse_cell(given), list | tuple) and len(pair) == 2:
+        if not any(map(text_fault, pair)):
+            return Record("\n".join(pair), second=len(pair[0]) + 1)
+    if fault := text_fault(given):
+        raise SentenceError(f"as to its counterfactual, {fault}")
+    return Record(given, chat=read_context(fields) if chat else None)
+
+
+def _shown(tokens: Sequence[str]) -> str:
+    return "|".join(tokens[:_SHOWN]) + "|..." * (len(tokens) > _SHOWN)
