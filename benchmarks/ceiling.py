@@ -13,6 +13,7 @@ import numpy as np
 
 import attnflow
 from attnflow.core.batches import Batch, Explained, HeadResults, ModelOutput
+from attnflow.core.provenance import Provenance
 from attnflow.db.runs import RunSpec
 from attnflow.workers.cluster.checkpoints import Checkpoints
 from attnflow.workers.cluster.cpu import CpuHandler
@@ -65,5 +66,5 @@ def _solve(run: RunSpec, batch: Batch, head: int, tensor: object) -> HeadResults
 if os.environ.get("FREE_STAGES"):
     flows.attend, flows.on_cpu = _attend, _solve
     CpuHandler.warm_up = GpuHandler.warm_up = staticmethod(lambda: None)
-    Checkpoints.model_for = lambda *_: SimpleNamespace(device="nowhere")
+    Checkpoints.model_for = lambda *_: SimpleNamespace(device="nowhere", provenance=Provenance())
     Checkpoints.holds = lambda *_: True

@@ -62,10 +62,14 @@ def _compare(title: str, records: list[dict[str, Any]], field: str, db: Path) ->
         "estimate, 5 steps": integrated,
         "exact": exact,
     }
-    rows = [[name, *_agreement(np.nanmean(each, 0), exact.mean(0))] for name, each in rankings.items()]
+    rows = [
+        [name, *_agreement(np.nanmean(each, 0), exact.mean(0))] for name, each in rankings.items()
+    ]
     columns = ["Pearson", "Spearman of sizes", f"of the top {_TOP}", "of the circuit", "signs"]
     report(f"{title}: {slow / quick:.0f} times as fast as each head in turn", ["", *columns], rows)
-    print(f"Sentence by sentence, Pearson: {np.corrcoef(estimates.ravel(), exact.ravel())[0, 1]:.3f}")
+    print(
+        f"Sentence by sentence, Pearson: {np.corrcoef(estimates.ravel(), exact.ravel())[0, 1]:.3f}"
+    )
 
 
 def _each_head(found: attnflow.Analysis, other: str) -> list[float]:

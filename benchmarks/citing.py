@@ -42,7 +42,12 @@ def questions(file: Path, count: int, *, decoy: bool = False) -> Iterator[dict[s
         passages = rng.sample([own, *passages], 3)
         start += sum(len(each) + 1 for each in passages[: passages.index(own)])
         place = [start, start + len(answer)]
-        yield {"passages": passages, "question": record["question"], "answer": answer, "place": place}
+        yield {
+            "passages": passages,
+            "question": record["question"],
+            "answer": answer,
+            "place": place,
+        }
 
 
 def main(file: Path, count: int) -> None:

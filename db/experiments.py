@@ -61,7 +61,9 @@ def add_experiment(
             these, sentences.c.run_id == parent.id
         )
         connection.execute(insert(sentences).from_select([*_COPIED.keys(), *own], rows))
-        if changed := [{"index": n, "objective": objectives[n].to_json()} for n in indices if n in objectives]:
+        if changed := [
+            {"index": n, "objective": objectives[n].to_json()} for n in indices if n in objectives
+        ]:
             this = update(sentences).filter_by(run_id=child.id, sentence=bindparam("index"))
             connection.execute(this, changed)
         added = connection.execute(select(*TO_BATCH).filter_by(run_id=child.id).where(these)).all()

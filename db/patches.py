@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row as Found, delete, select
+from sqlalchemy import Connection, delete, select
+from sqlalchemy import Row as Found
 
 from attnflow.db.columns import Row
 from attnflow.db.database import Database
@@ -49,7 +50,9 @@ def check_same_request(connection: Connection, run: RunSpec, request: Row) -> No
             )
 
 
-def read_for_patching(database: Database, run_id: int, chosen: Sequence[int]) -> Iterator[Found[Any]]:
+def read_for_patching(
+    database: Database, run_id: int, chosen: Sequence[int]
+) -> Iterator[Found[Any]]:
     columns = sentences.c["sentence", "encoding", "n_tokens", "objective", "meta", "answer"]
     mine = select(*columns).filter_by(run_id=run_id).order_by("sentence")
     for start in range(0, len(chosen), _AT_ONCE):

@@ -107,11 +107,10 @@ def draw(rng):
     ]
     own = [name for name in fitting if SCORES[name].weights]
     options["scores"] = sorted({*own, *rng.sample(fitting, 2)})
-    return (
-        model,
-        options,
-        rng.sample(TEXTS[:3], 1) + rng.sample(TEXTS[3:5], 1) + rng.sample(TEXTS[5:], 2),
-    )
+    texts = rng.sample(TEXTS[:3], 1) + rng.sample(TEXTS[3:5], 1) + rng.sample(TEXTS[5:], 2)
+    if sometimes(0.5):
+        options["spans"] = "messages" if options["chat"] else "sentences"
+    return model, options, texts
 
 
 def select(db, query):
@@ -204,6 +203,32 @@ def assert_alike(found, expected, way):
     ] == []
 
 
+def assert_spans_are_sums(db, text, index, options):
+    """The tokens' numbers have been checked, so they are the reference here."""
+    this = f"run = 'batch' AND sentence = {index} GROUP BY 1, 2, 3 HAVING abs(sum(x)) > 1e-3"
+    for view, key, value in (("flows", "level", "flow"), ("scores", "method", "score")):
+        joined = f"(SELECT *, {value} AS x FROM token_{view} JOIN tokens USING (run, sentence, position))"
+        expected, found = (
+            {
+                row[:3]: row[3]
+                for row in select(db, f"SELECT head, {key}, span, sum(x) FROM {rows} WHERE {this}")
+            }
+            for rows in (joined, f"(SELECT *, {value} AS x FROM span_{view})")
+        )
+        assert found == pytest.approx(expected, abs=1e-4)
+    tokens = attnflow.analyze(text, **options)
+    try:
+        pooled = attnflow.analyze(text, nodes="spans", **options)
+    except attnflow.SettingsError:
+        return
+    members = np.eye(len(tokens.spans))[tokens.encoding["span"]]
+    np.testing.assert_allclose(pooled.attention, members.T @ tokens.attention @ members, atol=2e-3)
+    if "relevance" in tokens.scores:
+        np.testing.assert_allclose(
+            *(x.span_scores["relevance"] for x in (pooled, tokens)), atol=2e-3
+        )
+
+
 @pytest.mark.parametrize(
     "seed",
     [
@@ -245,3 +270,5 @@ def test_a_draw_is_refused_or_gives_the_references_numbers_in_every_way(seed, fo
         assert_alike(analysed(attnflow.analyze(text, **options)), expected, f"{text!r} analysed")
         for run, n in places.items():
             assert_alike(stored(db, run, n), expected, f"{text!r} in the run {run}")
+        if "spans" in options:
+            assert_spans_are_sums(db, text, index, options)

@@ -70,7 +70,9 @@ def test_every_query_of_the_cookbook_gives_rows(db, runs):
     queries = re.findall(r"```sql\n(.*?)```", PAGES[ROOT / "docs/cookbook.md"], re.DOTALL)
     answers = [select(db, query) for query in queries]
     assert len(answers) == 13
-    assert all(answers) and all(None not in row for rows in answers[:9] + answers[11:] for row in rows)
+    assert all(answers) and all(
+        None not in row for rows in answers[:9] + answers[11:] for row in rows
+    )
     assert sum(share for _, share in answers[1]) == pytest.approx(1)
     assert [row[:2] for row in answers[5]] == [("neg", 1), ("pos", 1)]
 

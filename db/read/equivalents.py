@@ -69,11 +69,14 @@ ORDER BY ratio{" DESC" * gaining}, word LIMIT {most}"""
 
 
 def differences_sql(
-    part: str, measure: str, runs: list[str], sides: list[str], pair: str | None
+    part: str, measure: str, runs: list[str], sides: list[str], pair: str | None, only: str = ""
 ) -> str:
-    """`sides` are two conditions on the view `sentences`. A pair has one value of `pair`."""
+    """`sides` are two conditions on the view `sentences`. A pair has one value of `pair`.
+
+    `only` continues a WHERE clause, to take a sample.
+    """
     keys = _PARTS[part][0]
-    tables = [f"v AS ({_by_sentence(part, measure, runs)}\n)"]
+    tables = [f"v AS ({_by_sentence(part, measure, runs, only)}\n)"]
     for name, side in zip("ab", sides, strict=True):
         tables.append(f"""{name} AS (
     SELECT {keys}, {pair or "NULL"} AS pair, value
@@ -89,7 +92,7 @@ FROM {both} GROUP BY {keys}, side ORDER BY {keys}, side"""
 FROM a JOIN b USING ({keys}, pair) GROUP BY {keys} ORDER BY {keys}"""
 
 
-def _by_sentence(part: str, measure: str, runs: list[str]) -> str:
+def _by_sentence(part: str, measure: str, runs: list[str], only: str = "") -> str:
     keys, special = _PARTS[part]
     usual = {
         "layers": ("layer_flows", _OF_LAYERS.get(measure, measure)),
@@ -101,4 +104,4 @@ def _by_sentence(part: str, measure: str, runs: list[str]) -> str:
     return f"""
     SELECT {listed}, avg({value}) AS value
     FROM {rows}
-    WHERE run IN ({", ".join(map(literal, runs))}) GROUP BY {listed}"""
+    WHERE run IN ({", ".join(map(literal, runs))}){only} GROUP BY {listed}"""

@@ -16,7 +16,13 @@ from attnflow.db.schema import tables
 from attnflow.db.summaries import update_summaries
 
 _ROWS_AT_ONCE = 500
-_MAY_BE_HUGE = (tables.edges, tables.scores, tables.answer_scores, tables.span_edges, tables.patches)
+_MAY_BE_HUGE = (
+    tables.edges,
+    tables.scores,
+    tables.answer_scores,
+    tables.span_edges,
+    tables.patches,
+)
 # The copy has no cluster, and no sums yet. An unfinished run goes on there with `attnflow run`.
 _AT_REST = {"on_cluster": False, "admitted": False, "summed": None}
 

@@ -9,6 +9,7 @@ from sqlalchemy import select
 from attnflow.core.options.settings import MEAN_HEAD
 from attnflow.db.database import Database
 from attnflow.db.ingest import end_of
+from attnflow.db.provenance import read_provenance
 from attnflow.db.read.query import query
 from attnflow.db.read.status import read_status
 from attnflow.db.runs import RunSpec
@@ -49,6 +50,7 @@ class Frame:
         with database.read() as connection:
             # Read before any row, so the rows include every sentence that it counts as done.
             self.status = read_status(connection, run.id)
+            self.provenance = read_provenance(connection, run.id)
 
     @property
     def missing_option(self) -> str | None:

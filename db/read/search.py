@@ -16,6 +16,7 @@ from attnflow.errors import SettingsError
 SORTS = ("sentence", "flow_per_token", "probability", "unusual", "n_tokens", "real_head_share")
 TAGS = ("upos", "xpos", "lemma", "deprel")  # Any other name is one of `feats`, or of `misc`.
 _MOST_FOLDED = 20  # SQLite's parser takes few nested calls.
+_NEAR = 8  # lengths on each side
 _BEHIND = {"head_flows": "attnflow_heads", "words": "attnflow_words"}
 
 
@@ -33,7 +34,9 @@ class Search:
     below: int | None = None  # Only the sentences before this one.
     sort: str = "sentence"
     descending: bool = False
-    patch: tuple[int, int] | None = None  # A layer, and a head; or -1 for its MLP, -2 for all heads.
+    patch: tuple[int, int] | None = (
+        None  # A layer, and a head; or -1 for its MLP, -2 for all heads.
+    )
     patch_at: str = ""  # position:N, from_end:N or span:NAME
 
 
@@ -75,6 +78,7 @@ class _Parts:
         if run.settings.weighting.explains and not run.settings.answers:
             self.plain.append("s.prediction")
         self.plain += ["s.probability"] * run.settings.needs_task_head
+        self.plain += ["s.state", "CAST(s.meta AS TEXT) AS meta"]
         self.plain += ["s.source", "s.line", "s.error"] * (wanted.state == "failed")
         self.joins, self._of_head, flow = "", "", "s.mean_max_flow / s.n_tokens"
         if (head := wanted.head) is not None:
@@ -86,12 +90,11 @@ class _Parts:
         self.start = ""
         if wanted.sort == "unusual":
             # Where it expects few matches, PostgreSQL would work this out anew for each.
-            self.start = f"""WITH usual AS {"MATERIALIZED " * (database.dialect == "postgresql")}(
-    SELECT n_tokens, avg(flow) AS mean, avg(flow * flow) - avg(flow) * avg(flow) AS variance
-    FROM (SELECT s.n_tokens, {flow} AS flow FROM sentences s{self.joins} WHERE s.{self._mine}) flows
-    GROUP BY n_tokens
-)
-"""
+            self.start = _trend(
+                f"SELECT s.n_tokens, {flow} AS y FROM sentences s{self.joins} WHERE s.{self._mine}",
+                "MATERIALIZED " * (database.dialect == "postgresql"),
+                self._sql.real,
+            )
             self.joins += "\nJOIN usual ON usual.n_tokens = s.n_tokens"
             deviations = f"({flow} - mean) / sqrt(variance)"
             self.added["unusual"] = (
@@ -165,12 +168,42 @@ class _Parts:
         return self._has("words", f"({' OR '.join(tests)})")
 
 
+def _trend(flows: str, materialized: str, real: str) -> str:
+    """`usual`: each length's mean and variance, by a line through the lengths around it.
+
+    The line is in 1 / length, which flow per token follows. A sentence much longer than the rest
+    then lies near them, and does not decide its own trend.
+    """
+    terms = {"x": "x", "y": "y", "xx": "x * x", "xy": "x * y", "yy": "y * y"}
+    sums = ", ".join(f"sum({term}) AS {name}" for name, term in terms.items())
+    means = ", ".join(f"sum({name}) OVER near / sum(n) OVER near AS {name}" for name in terms)
+    return f"""WITH lengths AS (
+    SELECT n_tokens, CAST(count(*) AS {real}) AS n, {sums}
+    FROM (SELECT *, 1 / CAST(n_tokens AS {real}) AS x FROM ({flows}) f WHERE y IS NOT NULL) flows
+    GROUP BY n_tokens
+), means AS (
+    SELECT n_tokens, {means}
+    FROM lengths WINDOW near AS (ORDER BY n_tokens ROWS BETWEEN {_NEAR} PRECEDING AND {_NEAR} FOLLOWING)
+), lines AS (
+    SELECT *, CASE WHEN xx - x * x > 1e-12 * xx THEN (xy - x * y) / (xx - x * x) ELSE 0 END AS slope
+    FROM means
+), usual AS {materialized}(
+    SELECT n_tokens, y + slope * (1 / CAST(n_tokens AS {real}) - x) AS mean,
+        yy - y * y - slope * (xy - x * y) AS variance
+    FROM lines
+)
+"""
+
+
 def _patch_sql(layer: int, head: int, place: str) -> str:
     which = {-1: "part = 'mlp'", -2: "part = 'head'"}.get(head, f"head = {head}")
     by, _, at = place.partition(":")
     view = "token_patches p" if place else "patches p"
     if by == "span":
-        view, which = f"{view} JOIN spans n USING (run, sentence, span)", f"{which} AND name = {literal(at)}"
+        view, which = (
+            f"{view} JOIN spans n USING (run, sentence, span)",
+            f"{which} AND name = {literal(at)}",
+        )
     elif by in ("position", "from_end") and re.fullmatch("-?[0-9]{1,9}", at):
         which += f" AND position = {at}" + " + s.n_tokens" * (by == "from_end")
     elif place:

@@ -87,6 +87,7 @@ runs = Table(
     Column("options", Text),  # JSON
     # JSON: by stage, the recent seconds in which it limited the run's speed.
     Column("limits", Text),
+    Column("provenance", Text, info=JSON),
     sqlite_autoincrement=True,
 )
 

@@ -163,7 +163,7 @@ def _views(sql: SqliteDialect) -> dict[str, View]:
             | {"state": (state, str)}
             | some(tables.runs, "r", "total done failed truncated")
             | {name: (sql.time(column), datetime) for name, column in times.items()}
-            | some(tables.runs, "r", "version caveat attention_layers"),
+            | some(tables.runs, "r", "version caveat attention_layers provenance"),
             f"attnflow_runs r WHERE {own}",
         ),
         "sentences": View(

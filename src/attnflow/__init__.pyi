@@ -3,6 +3,7 @@ from .api.analysis import Knockout as Knockout
 from .api.analysis import Patch as Patch
 from .api.analysis import analyze as analyze
 from .api.compare import Comparison as Comparison
+from .api.compare import Trend as Trend
 from .api.compare import compare as compare
 from .api.knockout import Knockouts as Knockouts
 from .api.launch import preview as preview
@@ -32,6 +33,7 @@ from .errors import UnknownRunError as UnknownRunError
 from .errors import WaitTimeoutError as WaitTimeoutError
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.results import Evaluation as Evaluation
+from .explorer.server import Explorer as Explorer
 from .explorer.server import explore as explore
 from .flow.scores.pairs import pair_flows as pair_flows
 from .flow.scores.shapley import Shapley as Shapley

@@ -92,7 +92,10 @@ def test_any_parts_of_an_analysis_are_patched_together(writer):
     found, by_hand = attnflow.analyze(TEXT, writer, **ASKED), ByHand(writer)
     for given, places in [
         ({"heads": [(0, 1), (2, 3, 5)], "mlps": [1]}, [(0, 1, None), (2, 3, 5), (1, None, None)]),
-        ({"heads": [(1, 0)], "mlps": [(0, 1)], "positions": [4, 5]}, [(1, 0, 4), (1, 0, 5), (0, None, 1)]),
+        (
+            {"heads": [(1, 0)], "mlps": [(0, 1)], "positions": [4, 5]},
+            [(1, 0, 4), (1, 0, 5), (0, None, 1)],
+        ),
     ]:
         assert found.patch(OTHER, **given).effect == pytest.approx(by_hand.fall(places), abs=1e-4)
     with pytest.raises(attnflow.SentenceError, match=r"The\|cat\|sat\|on\|the\|mat against Hi;"):
@@ -120,7 +123,9 @@ def test_any_parts_of_an_analysis_are_patched_together(writer):
         ),
     ],
 )
-def test_every_family_has_its_parts_and_batches_change_nothing(tmp_path, family, task, options, n_mlps):
+def test_every_family_has_its_parts_and_batches_change_nothing(
+    tmp_path, family, task, options, n_mlps
+):
     more = {"decoder_start_token_id": 1} if family == "t5" else {}
     model = save_model(tmp_path / "m", family, task=task, edit=unsettle, **more)
     options = {"model": model, "preset": "explain"} | options
@@ -181,7 +186,10 @@ def test_a_model_whose_parts_cannot_be_found_is_refused(writer, monkeypatch):
 
 
 def test_signed_heads_are_their_edges_and_split_over_spans(db, writer):
-    rows = [{"text": TEXT, "parts": {"subject": "cat", "place": "mat"}}, {"text": "Hi", "parts": {}}]
+    rows = [
+        {"text": TEXT, "parts": {"subject": "cat", "place": "mat"}},
+        {"text": "Hi", "parts": {}},
+    ]
     options = {"model": writer, "spans_field": "parts", **ASKED}
     each = attnflow.analyze(TEXT, writer, heads="each", **ASKED)
     residuals = each.flows.residuals - each.flows.opposing.residuals
@@ -192,7 +200,9 @@ def test_signed_heads_are_their_edges_and_split_over_spans(db, writer):
         np.testing.assert_allclose(whole, by_key.sum(-1).ravel(), atol=1e-4)
         assert whole.min() < 0 < whole.max()
         split = run.to_pandas("layer_head_scores").query("sentence == 0")
-        np.testing.assert_allclose(split.query("name == 'subject'").score, by_key[..., 1].ravel(), atol=1e-4)
+        np.testing.assert_allclose(
+            split.query("name == 'subject'").score, by_key[..., 1].ravel(), atol=1e-4
+        )
         np.testing.assert_allclose(split.groupby(["layer", "head"]).score.sum(), whole, atol=1e-4)
         np.testing.assert_allclose(run.analyze(0).layer_head_scores.ravel(), split.score, atol=1e-4)
 
@@ -201,7 +211,10 @@ def test_chosen_heads_are_knocked_out_of_every_sentence(db, writer):
     run = attnflow.run(ROWS, db, model=writer, **ASKED)
     run.knockout(heads="2.1", sample=2)
     found = run.knockout(heads="2.1, 0.3").to_list()[1:]
-    assert [(row["layer"], row["head"], row["sentences"]) for row in found] == [(0, 3, 3), (2, 1, 3)]
+    assert [(row["layer"], row["head"], row["sentences"]) for row in found] == [
+        (0, 3, 3),
+        (2, 1, 3),
+    ]
     for row in run.to_pandas("knockouts").itertuples():
         expected = run.analyze(row.sentence).knockout(heads=[(row.layer, row.head)])
         assert row.effect == pytest.approx(expected.effect, abs=1e-4)

@@ -12,6 +12,7 @@ from attnflow.core import timers
 from attnflow.core.arrays import Floats
 from attnflow.core.batches import Batch, ModelOutput
 from attnflow.db.database import Database
+from attnflow.db.provenance import add_provenance
 from attnflow.db.queue import jobs
 from attnflow.db.runs import RunSpec
 from attnflow.errors import BrokerError, DeviceError, InputError, ModelError
@@ -32,6 +33,7 @@ class GpuHandler(Handler):
         super().__init__(name, database, broker)
         self._checkpoints = Checkpoints()
         self._refusals: dict[int, tuple[float, str]] = {}  # By run: when its model failed, and why.
+        self._recorded: set[int] = set()  # The runs whose provenance names this worker's device.
         self._uploader = ThreadPoolExecutor(1)
         self._upload: Future[None] | None = None
 
@@ -53,7 +55,7 @@ class GpuHandler(Handler):
             if loads and not refusal:
                 self.note(run.id, f"loading {run.settings.model}")
             try:
-                self._checkpoints.model_for(settings)
+                model = self._checkpoints.model_for(settings)
             except InputError as error:
                 log.warning("%s", error)
                 since, refusal = time.monotonic(), str(error)
@@ -63,6 +65,9 @@ class GpuHandler(Handler):
             else:
                 if loads or refusal:
                     self.note(run.id, None)
+                if run.id not in self._recorded:
+                    self.database.transact(add_provenance, run.id, model.provenance)
+                    self._recorded.add(run.id)
                 return True
         self._refusals[run.id] = (since, refusal)
         self.note(run.id, refusal, blocks=True)

@@ -7,10 +7,10 @@ and whether to `replace` earlier results.
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from attnflow.core.arrays import Bools, Floats
-from attnflow.core.text.records import Encoding
 from attnflow.core.batches import Batch, ModelOutput
 from attnflow.core.network.removal import CHOSEN_HEADS, Removal
 from attnflow.core.options.settings import Settings
+from attnflow.core.text.records import Encoding
 from attnflow.core.text.spans import sum_by_span
 from attnflow.db import knockouts
 from attnflow.db.columns import Row

@@ -70,9 +70,14 @@ def _series(
     """The columns of `TOKEN_PATCH_SERIES`."""
     from attnflow.attention.explaining.patching import patched
 
-    exact, largest = np.full(len(places), np.nan), np.argsort(-abs(estimates), kind="stable")[:n_exact]
+    exact, largest = (
+        np.full(len(places), np.nan),
+        np.argsort(-abs(estimates), kind="stable")[:n_exact],
+    )
     if n_exact:
         (intact, *after), _ = patched(model, pair, [[], *places[largest, None].tolist()])
         exact[largest] = [intact.explained_score - each.explained_score for each in after]
     layers, heads, positions = places.T
-    return np.array([layers, np.where(heads == MLP, np.nan, heads), estimates, exact, positions], np.float32)
+    return np.array(
+        [layers, np.where(heads == MLP, np.nan, heads), estimates, exact, positions], np.float32
+    )

@@ -22,6 +22,7 @@ from attnflow.core.batches import Batch, ModelOutput
 from attnflow.core.halt import Halt, Halted
 from attnflow.core.stages import Stage
 from attnflow.db.database import Database
+from attnflow.db.provenance import add_provenance
 from attnflow.db.queue import batches, presence
 from attnflow.db.read.status import Status, read_status
 from attnflow.db.runs import RunSpec, check_not_cancelled, tensor_budget
@@ -83,6 +84,7 @@ class LocalRunner:
         """Only once there is a batch to do: by then a cancelled run has been resumed."""
         self._started, later = True, self._cleanup.callback
         self._budget = self._database.transact(tensor_budget, write=False)
+        self._database.transact(add_provenance, self._run.id, self._model.provenance)
         # Announcing this process lets `status` see it, and blocks migrations.
         self._database.with_retries(self._beat)
         later(self._depart)

@@ -2,16 +2,18 @@
 
 import logging
 import os
+from collections.abc import Iterable
 from threading import Event
 
 from attnflow.db.database import Database
 from attnflow.errors import AttnflowError
-from attnflow.helpers.listening import check_listening
+from attnflow.helpers.listening import check_listening, own_names
 from attnflow.workers.cluster.broker import Broker, queue_name
 from attnflow.workers.cluster.main_process import await_servers
 from attnflow.workers.cluster.tensors import VARIABLE, Tensors
 
 LOGIN_VARIABLE = "ATTNFLOW_FLOWER_LOGIN"
+_HOSTS_VARIABLE = "ATTNFLOW_ALLOW_HOST"
 
 
 def serve_worker(
@@ -62,7 +64,8 @@ def serve_flower(
     if db:
         from attnflow.workers.processes.run_pages import add_to_flower
 
-        add_to_flower(Database(db), broker)
+        names = own_names(address) | {*os.environ.get(_HOSTS_VARIABLE, "").split()}
+        add_to_flower(Database(db), broker, {name.lower() for name in names})
     options = {
         "address": address,
         "port": port,
@@ -74,6 +77,11 @@ def serve_flower(
         "logging": "error",
     }
     _start_celery(["flower", *(f"--{name}={value}" for name, value in options.items())])
+
+
+def allow_hosts(names: Iterable[str]) -> None:
+    """Let Flower's page of runs answer to these names, in this process or one that it starts."""
+    os.environ[_HOSTS_VARIABLE] = " ".join([os.environ.get(_HOSTS_VARIABLE, ""), *names])
 
 
 def check_flower(address: str, port: int, login: str | None) -> None:

@@ -1,5 +1,6 @@
 """Analysing one sentence in memory, with no database."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ from attnflow.core.network import first_token
 from attnflow.core.network.removal import EVERY_HEAD, EVERY_POSITION, MLP, Removal
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import DEFAULT_MODEL, FIELD_TARGET, Settings
+from attnflow.core.provenance import Provenance
 from attnflow.core.text.answers import stack_steps
 from attnflow.core.text.records import Record, Tokenized, text_fault
 from attnflow.core.text.spans import NAMED
@@ -64,6 +66,7 @@ class Analysis(SentenceFlows):
     """A sentence's flows, which can draw themselves and be tested on the model."""
 
     origin: ModelSource = field(default_factory=ModelSource)
+    provenance: Provenance = field(default_factory=Provenance)
 
     @classmethod
     def of(cls, text: str, pieces: Tokenized, spec: NetworkSpec, **found: Any) -> Self:
@@ -105,8 +108,14 @@ class Analysis(SentenceFlows):
         figure = draw(self, self.index_of(head), design)
         if path is not None and form:
             with replacing(path) as draft:
-                draft.write_bytes(saved(figure, form))
+                draft.write_bytes(saved(figure, form, self._how_made()))
         return figure
+
+    def _how_made(self) -> str:
+        defaults, given = Settings().to_dict(), self.settings.to_dict()
+        chosen = {name: each for name, each in given.items() if each != defaults[name]}
+        made = {"text": self.text, "settings": {"model": self.settings.model} | chosen}
+        return json.dumps(made | {"provenance": self.provenance._asdict()})
 
     def knockout(
         self,
@@ -152,13 +161,20 @@ class Analysis(SentenceFlows):
         places = [_place(each, head, head | position) for each in heads]
         for number, *rest in (_place(each, _ANY_LAYER, _ANY_LAYER | position) for each in mlps):
             places.append([number, MLP, *rest])
-        usual = [EVERY_POSITION] if positions is None else [_place(n, position)[0] for n in positions]
+        usual = (
+            [EVERY_POSITION] if positions is None else [_place(n, position)[0] for n in positions]
+        )
         places = [[*each[:2], n] for each in places for n in each[2:] or usual]
         reader = self.origin.tokenizer(self.settings)
         with _giving_reasons(), self.origin.open(self.settings.with_trained_head()) as opened:
             ids = aligned_ids(reader, counterfactual, self.encoding, self.answer, {})
-            model, objective = cast("GradientModel", opened), self.objective._replace(counterfactual=ids)
-            pair = Pair.of(model, self.encoding, objective, tested_prediction(self.settings, model.task))
+            model, objective = (
+                cast("GradientModel", opened),
+                self.objective._replace(counterfactual=ids),
+            )
+            pair = Pair.of(
+                model, self.encoding, objective, tested_prediction(self.settings, model.task)
+            )
             (before, after), other = patched(model, pair, [[], places])
         score = after.explained_score
         return Patch(before.explained_score - score, score, *after[:2], other)
@@ -266,6 +282,7 @@ def analyze_tokens(
             "answer_probabilities": explanation.probabilities
         }
     found |= {"flows": flows, "scores": scores, "caveat": model.info.caveat, "origin": origin}
+    found["provenance"] = model.provenance
     return Analysis.of(text, pieces, spec, **found)
 
 

@@ -1,14 +1,19 @@
 """Comparing two runs of one corpus, or two groups within one run."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, overload
 
 from attnflow.api.run import Run, load
 from attnflow.comparison.findings import PARTS, Findings
 from attnflow.comparison.sides import Side, Sides, two_groups, two_runs
+from attnflow.comparison.trend import PARTS as TREND_PARTS
+from attnflow.comparison.trend import TrendFindings
 from attnflow.db.backends.address import Address
 from attnflow.errors import SettingsError
+from attnflow.figures.pages import trends
 from attnflow.figures.pages.comparison import as_page, as_text
 from attnflow.figures.terminal.progress import Progress
 from attnflow.helpers.atomic import Place, form_of, replacing
@@ -43,8 +48,39 @@ class Comparison(Findings):
             draft.write_text(as_page(self), encoding="utf-8")
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Trend(TrendFindings):
+    """Heads, layers and words over runs in order. Printing it gives the command's tables."""
+
+    def __repr__(self) -> str:
+        return f"<attnflow.Trend of {', '.join(self.runs)}>"
+
+    def __str__(self) -> str:
+        return trends.as_text(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    def to_pandas(self, part: str = "heads") -> "pandas.DataFrame":
+        import pandas
+
+        return pandas.DataFrame(getattr(self, one_of("part", part, [*TREND_PARTS.values()])))
+
+    def report(self, path: Place) -> None:
+        """Write one HTML page, which needs no network."""
+        form_of(path, ("html", "htm"))
+        with replacing(path) as draft:
+            draft.write_text(trends.as_page(self), encoding="utf-8")
+
+
+@overload
 def compare(
-    a: Run | str,
+    a: Run | str, b: Run | str | None = None, db: Address = None, **how: Any
+) -> Comparison: ...
+@overload
+def compare(a: list[Any] | tuple[Any, ...], *, db: Address = None, **how: Any) -> Trend: ...
+def compare(  # type: ignore[misc]
+    a: Run | str | Sequence[Run | str],
     b: Run | str | None = None,
     db: Address = None,
     *,
@@ -54,16 +90,33 @@ def compare(
     sample: int | None = None,
     seed: int = 0,
     progress: bool | None = None,
-) -> Comparison:
+) -> Comparison | Trend:
     """Two runs, or the two `groups` that the field `by` makes of one. A name is looked up in `db`.
 
-    With `pair_by`, sentences that agree in that field are a pair.
+    With `pair_by`, sentences that agree in that field are a pair. A list of runs gives their
+    `Trend`.
     """
-    runs = [load(run, db) if isinstance(run, str) else run for run in (a, b) if run is not None]
+    listed = [a] if isinstance(a, Run | str) else list(a)
+    runs = [
+        load(run, db) if isinstance(run, str) else run for run in (*listed, b) if run is not None
+    ]
     wholes = [Side(run.name, run._database, run._spec) for run in runs]
-    with wholes[0].database, wholes[-1].database, Progress(progress) as shown:
+    with ExitStack() as stack:
+        shown = stack.enter_context(Progress(progress))
+        for side in wholes:
+            stack.enter_context(side.database)
+        if not isinstance(a, Run | str):
+            if len(wholes) < 2 or by or groups or pair_by:
+                raise SettingsError(
+                    "A trend follows several whole runs; leave out --by and its options."
+                )
+            drawing = (
+                None if sample is None else whole_number("sample", sample),
+                whole_number("seed", seed, 0),
+            )
+            return Trend.of(wholes, *drawing, partial(shown.counting, "Compared"))
         sides = choose_sides(wholes, by, groups, pair_by, sample, seed)
-        return Comparison.of(sides, lambda done, total: shown.counting("Compared", done, total))
+        return Comparison.of(sides, partial(shown.counting, "Compared"))
 
 
 def choose_sides(

@@ -47,7 +47,9 @@ class Experiment:
     kind: str
     settings: Settings  # For the flow networks that the experiment computes.
     options: dict[str, Any]
-    objectives: Mapping[int, Objective] = field(default_factory=dict)  # In place of the stored ones.
+    objectives: Mapping[int, Objective] = field(
+        default_factory=dict
+    )  # In place of the stored ones.
 
     def run_here(self, chosen: Sequence[int], device: str, progress: bool | None) -> dict[int, str]:
         from attnflow.workers.local.runner import LocalRunner
@@ -102,5 +104,12 @@ class Experiment:
             control.delete_run(self.database, child_id)
         group = partial(group_by_length, limits=Limits.of(planned, LOCAL_BATCH_TOKENS, budget))
         return add_experiment(
-            self.database, self.parent, self.kind, planned.network, self.options, chosen, group, self.objectives
+            self.database,
+            self.parent,
+            self.kind,
+            planned.network,
+            self.options,
+            chosen,
+            group,
+            self.objectives,
         )

@@ -97,6 +97,7 @@ def _provenance(frame: Frame) -> dict[str, Any]:
     what: dict[str, Any] = {"run": frame.run.name, "view": frame.view}
     what |= {"heads": frame.heads, "levels": frame.levels}
     what["status"] = {name: getattr(frame.status, name) for name in _STATUS_FIELDS}
+    what["provenance"] = json.loads(frame.provenance.to_json())
     return what | {"settings": frame.run.settings.to_dict(), "exported_by": VERSION}
 
 

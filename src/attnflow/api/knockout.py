@@ -135,7 +135,9 @@ def knock_out(
     options |= {"heads": [*map(list, named)]} if named else {}
     experiment, failures = Experiment(database, run, "knockout", _settings(run, what), options), {}
     experiment.withdraw(only_cancelled=True)
-    tested = partial(database.transact, store.knocked_out, run, what, top, ranks or [0], write=False)
+    tested = partial(
+        database.transact, store.knocked_out, run, what, top, ranks or [0], write=False
+    )
     known = set() if replace else tested()
     if untested := [index for index in chosen if index not in known]:
         check_model(run.settings)
@@ -161,7 +163,9 @@ def knock_out(
 
 def stored_means(database: Database, run: RunSpec) -> list[dict[str, Any]]:
     """A row for each kind of knockout that the run has, with its `notes`."""
-    kinds = (Knockouts(what, _stored(database, run, what), {}) for what in (*KNOCKOUTS, CHOSEN_HEADS))
+    kinds = (
+        Knockouts(what, _stored(database, run, what), {}) for what in (*KNOCKOUTS, CHOSEN_HEADS)
+    )
     # The report lists no single heads, so it needs no note on their means.
     return [
         kind.to_list()[0] | {"notes": [note for note in kind.notes if note != _OF_HEADS]}

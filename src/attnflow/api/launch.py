@@ -14,8 +14,10 @@ from attnflow.attention.checkpoints.hub import pin_for
 from attnflow.attention.sources import CheckpointKey
 from attnflow.core.options.declaring import take
 from attnflow.core.options.settings import Settings
+from attnflow.core.provenance import Provenance, describe_call
 from attnflow.db.backends.address import Address
 from attnflow.db.database import NAMING_LOCK, Database
+from attnflow.db.provenance import add_provenance
 from attnflow.db.queue.presence import read_live_workers
 from attnflow.db.runs import (
     RunSpec,
@@ -59,7 +61,7 @@ def run(
 
         settings, database = plan.tokenizer.settings, plan.database
         model = CheckpointKey.by(settings).load(device).for_weights(settings)
-        spec = plan.open_run()
+        spec = plan.open_run(describe_call("run", corpus, options | {"device": device}))
         log.info("Run %s: %s on %s.", spec.name, settings.model, model.device)
         if model.device.type != "cpu" and not plan.storing.batch_tokens:
             plan = replace(plan, batch_tokens=GPU_BATCH_TOKENS)
@@ -90,7 +92,7 @@ def submit(
     address = None if tensor_store is None else fspath(tensor_store)
     Tensors(redis, "", address)
     with prepare(corpus, db, dict(options), CLUSTER_BATCH_TOKENS, progress) as plan:
-        spec, database = plan.open_run(), plan.database
+        spec, database = plan.open_run(describe_call("submit", corpus, options)), plan.database
         dispatcher = database.with_retries(partial(Dispatcher, database, redis))
         plan.store(spec, dispatcher.dispatch, on_cluster=True)
         if (stores := Tensors(redis, database.uuid, address)).label:
@@ -122,7 +124,7 @@ class Plan:
     batch_tokens: int
     shown: Progress
 
-    def open_run(self) -> RunSpec:
+    def open_run(self, command: str = "") -> RunSpec:
         settings, info = self.tokenizer.settings, self.tokenizer.info
         exists = self.database.format() is not None
         if known := exists and self.database.open().transact(find_run, self.name, write=False):
@@ -138,6 +140,8 @@ class Plan:
                 connection, self.name, info.network(settings), **about
             )
         check_same_settings(spec, settings)
+        given = Provenance((command,) if command else (), (), info.task.kind if info.task else "")
+        self.database.transact(add_provenance, spec.id, given)
         apply_budget(self.database, self.storing.tensor_budget)
         return spec
 

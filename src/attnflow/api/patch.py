@@ -73,14 +73,18 @@ class Patches:
         own, other = self.scores
         if len(own):
             means = (str(Estimate.of(each)).strip() for each in (own, other))
-            notes.append("The score is {} on the texts, and {} on their counterfactuals.".format(*means))
+            notes.append(
+                "The score is {} on the texts, and {} on their counterfactuals.".format(*means)
+            )
         if same := int((abs(own - other) <= _UNCHANGED * abs(own)).sum()):
             notes.append(
                 f"In {count(same, 'sentence')} the counterfactual moves the score by "
                 f"{_UNCHANGED:.0%} or less, so the patches there say little."
             )
         if self.correlation is not None:
-            notes.append(f"Where both were computed, estimate and exact correlate at {self.correlation:.3f}.")
+            notes.append(
+                f"Where both were computed, estimate and exact correlate at {self.correlation:.3f}."
+            )
         if any(0 < row["exact_sentences"] < row["sentences"] for row in self._parts):
             notes.append(
                 "A part's exact mean covers only the sentences where its estimate was among the "
@@ -145,7 +149,9 @@ def _counterfactuals(
         except SentenceError as error:
             failures[row.sentence] = str(error)
         else:
-            objectives[row.sentence] = Objective.from_json(row.objective)._replace(counterfactual=ids)
+            objectives[row.sentence] = Objective.from_json(row.objective)._replace(
+                counterfactual=ids
+            )
     return objectives, failures
 
 

@@ -13,6 +13,7 @@ from attnflow.core.network import first_token
 from attnflow.db import control
 from attnflow.db.backends.address import Address
 from attnflow.db.database import Database
+from attnflow.db.provenance import read_provenance
 from attnflow.db.read.deletion import unless_deleted
 from attnflow.db.read.frames import Frame, Numbers
 from attnflow.db.read.sample import cut_off_note, first_token_note
@@ -63,6 +64,12 @@ class Run:
     def settings(self) -> dict[str, Any]:
         stored = self._spec.stored
         return dict(stored) if isinstance(stored, dict) else stored.to_dict()
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """The `commands` that made the run, and the versions and devices it was `computed_with`."""
+        with self._database:
+            return self._database.transact(read_provenance, self._spec.id, write=False)._asdict()
 
     def status(self) -> Status:
         with self._database:

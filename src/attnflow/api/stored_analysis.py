@@ -7,6 +7,7 @@ import numpy as np
 from attnflow.api.analysis import Analysis, analyze_tokens
 from attnflow.attention.sources import ModelSource
 from attnflow.db.database import Database
+from attnflow.db.provenance import read_provenance
 from attnflow.db.read.sentence import (
     StoredSentence,
     read_edges,
@@ -27,13 +28,16 @@ from attnflow.flow.warmup import warm_up
 def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -> Analysis:
     """Build it from the stored edges if they are complete; otherwise run the model again."""
     stored = read_sentence(database, run, index)
+    made = database.transact(read_provenance, run.id, write=False)
     if stored.max_flows and has_all_edges(run):
-        return _from_edges(database, run, index, stored, ModelSource(device))
+        return replace(
+            _from_edges(database, run, index, stored, ModelSource(device)), provenance=made
+        )
     with (origin := ModelSource(device)).open(run.settings) as model:
         analysis = analyze_tokens(stored.text, stored.pieces, run.network, model, origin)
     if reason := run.network.mismatch_with_stored(analysis.max_flow, stored.max_flows):
         raise AttnflowError(f"Sentence {index} of {run.name} cannot be shown: {reason}.")
-    return analysis
+    return replace(analysis, provenance=made.joined(analysis.provenance))
 
 
 def has_all_edges(run: RunSpec) -> bool:

@@ -13,6 +13,7 @@ import click
 from attnflow.cli import evaluate, exploring, launch, patching, queries, runs, sentence, services
 from attnflow.cli.exits import Exit
 from attnflow.cli.help import format_commands
+from attnflow.core.provenance import ARGUMENTS
 from attnflow.errors import AttnflowError, InputError
 from attnflow.helpers.text import printable
 from attnflow.version import VERSION
@@ -63,6 +64,7 @@ def main() -> NoReturn:
     logger = logging.getLogger("attnflow")
     logger.handlers, logger.propagate = [_Messages()], False
     logger.setLevel(logging.INFO)
+    typed = ARGUMENTS.set(sys.argv[1:])
     try:
         sys.exit(cli.main(prog_name="attnflow", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
@@ -77,6 +79,8 @@ def main() -> NoReturn:
         _fail(str(error), Exit.FAILED)
     except (click.Abort, KeyboardInterrupt):
         sys.exit(Exit.INTERRUPTED)
+    finally:
+        ARGUMENTS.reset(typed)
 
 
 def _fail(message: str, status: Exit) -> NoReturn:

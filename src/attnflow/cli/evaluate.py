@@ -40,7 +40,9 @@ _LISTED_HEADS = 10
     help="Edges of a route, heads or spans. A cut goes whole.  [default: {route}, {heads} or "
     "{spans}]".format(**KNOCKOUTS),
 )
-@click.option("--heads", metavar="9.9,10.7", help="Test each of these real heads in every sentence.")
+@click.option(
+    "--heads", metavar="9.9,10.7", help="Test each of these real heads in every sentence."
+)
 @click.option("--sample", type=int, metavar="N", help="Only N sentences, at random.")
 @click.option("--seed", type=int, default=0, metavar="S", help="For --sample.  [default: 0]")
 @click.option("--replace", is_flag=True, help="Drop the stored knockouts of this kind.")

@@ -14,18 +14,20 @@ from attnflow.helpers.text import printable
 @click.command()
 @options.db
 @options.listening("The explorer", 5556, "ATTNFLOW_EXPLORE_LOGIN")
+@options.allow_host
 @click.option(
-    "--allow-host", multiple=True, metavar="NAME", help="Another name that leads to this machine."
+    "--url-prefix", default="", metavar="PATH", help="Serve under this path, for a proxy."
 )
 @options.device
 def explore(**chosen: Any) -> None:
     """Browse the database in a web browser, until Ctrl-C. Changes nothing."""
-    attnflow.explore(**chosen)
+    attnflow.explore(**chosen, block=True)
 
 
 @click.command()
 @click.argument("a")
 @click.argument("b", required=False)
+@click.argument("later", nargs=-1, metavar="[C]...")
 @click.option("--by", metavar="FIELD", help="In place of B: two groups of A, by this field.")
 @click.option("--groups", metavar="X,Y", help="Two of its values, if it has more.")
 @click.option("--pair-by", metavar="FIELD", help="Sentences that agree in this field are a pair.")
@@ -36,14 +38,17 @@ def explore(**chosen: Any) -> None:
 @click.option("--output", "-o", metavar="FILE", help="Also write a page, ending in .html.")
 @options.as_json
 @options.db
-def compare(output: str | None, as_json: bool, **chosen: Any) -> None:
+def compare(later: tuple[str, ...], output: str | None, as_json: bool, **chosen: Any) -> None:
     """Compare two runs of one corpus, or two groups within one run.
 
     Gives B minus A by head, layer and word, with 95% intervals, and the sentences that changed
-    most. For a baseline, make B with A's command plus --shuffle-words.
+    most. For a baseline, make B with A's command plus --shuffle-words. Three runs or more,
+    such as the checkpoints of a training, give a trend.
     """
     if output is not None:
         form_of(output, ("html", "htm"))
+    if later:
+        chosen["a"] = [chosen["a"], chosen.pop("b"), *later]
     found = attnflow.compare(progress=True, **chosen)
     if output is not None:
         found.report(output)

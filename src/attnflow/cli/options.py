@@ -95,3 +95,8 @@ corpus = together(
     declared(Storing),
     declared(Reading),
 )
+
+
+allow_host = click.option(
+    "--allow-host", multiple=True, metavar="NAME", help="Another name that leads to this machine."
+)

@@ -52,16 +52,25 @@ def worker(broker: str | None, **chosen: Any) -> None:
 @click.command()
 @_flower
 @click.option("--quiet", is_flag=True, help="Do not print the address.")
+@options.allow_host
 @options.servers
-def monitor(port: int, address: str, quiet: bool, db: str | None, broker: str | None) -> None:
+def monitor(
+    port: int,
+    address: str,
+    quiet: bool,
+    allow_host: tuple[str, ...],
+    db: str | None,
+    broker: str | None,
+) -> None:
     """Start Flower, to watch the workers and tasks; with --db, the runs too."""
     from attnflow.workers.cluster.broker import Broker
-    from attnflow.workers.processes.services import check_flower, serve_flower
+    from attnflow.workers.processes.services import allow_hosts, check_flower, serve_flower
 
     check_flower(address, port, _login())
     (redis := Broker(broker)).check()
     if not quiet:
         click.echo(f"Flower: {page_url(address, port)}")
+    allow_hosts(allow_host)
     serve_flower(redis, db, address, port, _login())
 
 
@@ -69,13 +78,16 @@ def monitor(port: int, address: str, quiet: bool, db: str | None, broker: str | 
 @options.device
 @_concurrency
 @_flower
+@options.allow_host
 @options.servers
 @options.tensor_store
-def up(db: str | None, broker: str | None, **chosen: Any) -> None:
+def up(db: str | None, broker: str | None, allow_host: tuple[str, ...], **chosen: Any) -> None:
     """Start Redis, the workers and Flower on this machine, until Ctrl-C."""
     from attnflow.workers.cluster.broker import Broker
+    from attnflow.workers.processes.services import allow_hosts
     from attnflow.workers.processes.up import serve_all
 
+    allow_hosts(allow_host)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.

@@ -1,19 +1,24 @@
 """What a comparison found, as plain rows."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import islice
 from statistics import fmean
 from typing import Any, Self
 
 from attnflow.comparison.gather import RunningComparison
-from attnflow.comparison.sides import Sides
+from attnflow.comparison.sides import Side, Sides
+from attnflow.db.provenance import read_provenance
 from attnflow.db.read.sample import first_token_note
 from attnflow.helpers.intervals import Estimate
 from attnflow.helpers.text import count
 
 Rows = list[dict[str, Any]]
 PARTS = ("overall", "agreement", "heads", "layers", "real_heads", "words", "sentences")
+HEADS_FLOW = (
+    "The tables by head show whose flow changed, not whose attention did: a head's flow also "
+    "depends on the other layers, and may stay the same while its attention moves."
+)
 MIXED_LABELS = (
     "A score is for the label that its own sentence explains. Where the labels differ, a mean "
     "mixes support for one with support for another. Use --label to explain one label throughout."
@@ -44,13 +49,16 @@ class Findings:
     """The words in two or more sentences, by measure, with the clearest differences first."""
     sentences: Rows
     """The sentences that changed most."""
+    sampled: bool = False
+    provenance: dict[str, list[str]] = field(default_factory=dict)
+    """By run: how it was made."""
 
     @classmethod
     def of(cls, sides: Sides, tell: Callable[[int, int], None] = lambda done, total: None) -> Self:
         n = len(sides.a.sentences) + (not sides.paired) * len(sides.b.sentences)
         with sides.a.unless_deleted(), sides.b.unless_deleted():
             (found := RunningComparison(sides)).read(lambda done: tell(done, n))
-            notes = [*sides.notes, *_notes(sides, found, n)]
+            notes = [*sides.notes, *notes_on(sides, found, n)]
         width = sides.a.run.n_heads
 
         def rows(by: str, name: Callable[[Any], dict[str, Any]], least: int = 1) -> Rows:
@@ -79,7 +87,21 @@ class Findings:
                 words, key=lambda row: (row["measure"], _is_rare(row), -clearness(row), row["word"])
             ),
             sentences=found.changed,
+            sampled=n < sides.of,
+            provenance=provenance_of(sides[:2]),
         )
+
+
+def provenance_of(sides: Iterable[Side]) -> dict[str, list[str]]:
+    found = {}
+    for side in sides:
+        made, settings = (
+            side.database.transact(read_provenance, side.run.id, write=False),
+            side.run.settings,
+        )
+        facts = [("model", f"{settings.model_name}, revision {settings.revision}"), *made.facts()]
+        found[side.run.name] = [f"{name}: {value}" for name, value in facts]
+    return found
 
 
 def clearness(row: dict[str, Any]) -> float:
@@ -93,7 +115,7 @@ def _is_rare(row: dict[str, Any]) -> bool:
     return bool(min(row["n_a"], row["n_b"]) < 5)
 
 
-def _notes(sides: Sides, found: RunningComparison, n: int) -> Iterator[str]:
+def notes_on(sides: Sides, found: RunningComparison, n: int) -> Iterator[str]:
     a, b = sides.a.run, sides.b.run
     if n < sides.of:
         yield f"This is a random sample, of {n:,} among {sides.of:,}."
@@ -113,6 +135,8 @@ def _notes(sides: Sides, found: RunningComparison, n: int) -> Iterator[str]:
             "{:.1f} in B. Flow per token, entropies and the special tokens' share depend on the "
             "tokens, so a difference in them need not come from the models' attention."
         ).format(*lengths)
+    if found.heads or (found.same_shape and a.settings.joint and b.settings.joint):
+        yield HEADS_FLOW
     if not found.of_words:
         yield "To compare words, both runs need --store tokens, or a score for tokens in common."
     if any(cut := [found.counts[f"truncated in {side}"] for side in "AB"]):

@@ -33,6 +33,12 @@ class Tally:
             values = np.where(np.isnan(b - a) & self._paired, np.nan, values)
             sums += moments_by_group(values.ravel(), cells, size)
 
+    def means(self, least: int = 1) -> Iterator[tuple[Any, int, list[Estimate]]]:
+        """For each key of paired sides: the count, and the estimates of a, b and b - a."""
+        for key, place in self._places.items():
+            if (n := int(self._sums[0, 0, place])) >= least:
+                yield key, n, [Estimate.of_sums(*sums) for sums in self._sums[..., place].tolist()]
+
     def rows(self, least: int = 1) -> Iterator[tuple[Any, dict[str, Any]]]:
         """A row for each key with `least` or more values on each side. Differences are b - a."""
         for key, place in self._places.items():

@@ -1,23 +1,23 @@
 """The web application: pages by their addresses, and their sections as downloads."""
 
-import io
 import logging
-import tempfile
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Sequence
 
-from flask import Flask, Response, abort, request, send_file
+from flask import Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException
 
 from attnflow.db.database import Database
 from attnflow.errors import AttnflowError, DatabaseError, InputError, UnknownRunError
 from attnflow.explorer import guard
 from attnflow.explorer.comparing import compare_page, pair_page
+from attnflow.explorer.downloads import download
 from attnflow.explorer.sentence import sentence_page, try_page
 from attnflow.explorer.sentences import sentences_page
 from attnflow.figures.pages.overview import run_page, runs_page
-from attnflow.figures.pages.sections import Page, Section, render
+from attnflow.figures.pages.sections import Control, Page, Section, render
 from attnflow.figures.pages.visit import Visit, address
-from attnflow.figures.terminal.tables import write_csv
+from attnflow.figures.svg.elements import WHOLE_LABELS
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +34,20 @@ _STATUSES = {UnknownRunError: 404, DatabaseError: 503, InputError: 400}
 
 
 def make_app(
-    database: Database, device: str = "auto", hosts: Collection[str] = (), login: str | None = None
+    database: Database,
+    device: str = "auto",
+    hosts: Collection[str] = (),
+    login: str | None = None,
+    *,
+    framed: bool = False,
 ) -> Flask:
+    """With `framed`, any page may show it in a frame. Serve it then under a secret path."""
     app, known = Flask(__package__), {host.lower() for host in hosts}
-    app.before_request(lambda: guard.refusal(request, known, login))
+    app.before_request(lambda: guard.refusal(request, known, login, framed=framed))
 
     @app.after_request
     def add_headers(response: Response) -> Response:
-        response.headers.update(guard.HEADERS)
+        response.headers.update(guard.headers(framed=framed))
         return response
 
     @app.get("/", defaults={"name": ""})
@@ -50,9 +56,16 @@ def make_app(
         make_page = PAGES.get(name) or abort(404, "There is no such page.")
         # Open the database for each request: a writer may have upgraded its format meanwhile.
         visit = Visit(database.open(), device, name, request.args.to_dict(flat=False))
-        page = make_page(visit)
-        if wanted := visit.text("download"):
-            return _download(page, wanted)
+        wanted = visit.text("download")
+        labels = WHOLE_LABELS.set(wanted.endswith(".svg"))
+        try:
+            page = make_page(visit)
+            if wanted:
+                return download(page, visit, wanted)
+        finally:
+            WHOLE_LABELS.reset(labels)
+        for section in page.sections:
+            section.error = _in_the_forms_words(section.error, section.controls)
         return _render(database, page, visit, 400 if any(s.error for s in page.sections) else 200)
 
     @app.errorhandler(Exception)
@@ -64,10 +77,24 @@ def make_app(
         elif not isinstance(error, AttnflowError):
             log.exception("A page failed: %s: %s", type(error).__name__, error)
             message = f"A fault in attnflow ({type(error).__name__}); its terminal says more."
-        section = Section("error", "What went wrong", error=message)
+        section = Section("error", "What went wrong", error=_in_the_forms_words(message, ()))
         return _render(database, Page("This cannot be shown", [section]), None, status)
 
     return app
+
+
+def _in_the_forms_words(error: str, controls: Sequence[Control]) -> str:
+    """A message names command-line flags, which a page has as fields or as the run's settings.
+
+    >>> _in_the_forms_words("Give --pair-by, or --max-tokens 9.", [Control("pair_by", "Paired by")])
+    "Give “Paired by”, or a run's setting max tokens 9."
+    """
+    fields = {each.name.replace("_", "-"): f"“{each.label}”" for each in controls}
+
+    def named(flag: re.Match[str]) -> str:
+        return fields.get(flag[1]) or f"a run's setting {flag[1].replace('-', ' ')}"
+
+    return re.sub(r"(?<![\w'\"-])--([a-z][a-z-]*)(?: FIELD)?", named, error)
 
 
 def _render(database: Database, page: Page, visit: Visit | None, status: int) -> Response:
@@ -75,19 +102,3 @@ def _render(database: Database, page: Page, visit: Visit | None, status: int) ->
     values = {"page": page, "visit": visit, "run": run, "db": database.label}
     html = render("page.html", __package__, **values, address=address)
     return Response(str(html), status, {"Cache-Control": "no-cache"})
-
-
-def _download(page: Page, wanted: str) -> Response:
-    name, _, form = wanted.rpartition(".")
-    section = next((each for each in page.sections if each.name == name), None)
-    if section is None or form not in ("csv", "svg"):
-        abort(404, "This page has no such download.")
-    kept = tempfile.TemporaryFile()  # noqa: SIM115 (The response closes it.)
-    file = io.TextIOWrapper(kept, "utf-8-sig" if form == "csv" else "utf-8", newline="")
-    if form == "svg":
-        file.write(section.svg())
-    else:
-        with section.table() as (columns, rows):
-            write_csv(file, columns, rows)
-    file.seek(0)
-    return send_file(file.detach(), as_attachment=True, download_name=wanted)

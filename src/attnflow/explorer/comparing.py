@@ -7,23 +7,32 @@ from typing import Any
 from attnflow.api.compare import choose_sides
 from attnflow.comparison.findings import Findings
 from attnflow.comparison.sides import Side, Sides
+from attnflow.comparison.trend import TrendFindings
 from attnflow.comparison.words import aligned, unshuffled
+from attnflow.db.arrays import among
 from attnflow.db.read import measured
 from attnflow.db.read.equivalents import differences_sql
-from attnflow.db.read.groups import field_sql
-from attnflow.db.runs import RunSpec, all_runs
+from attnflow.db.read.groups import count_sentences, field_sql
+from attnflow.db.runs import RunSpec, all_runs, require_run
 from attnflow.db.schema.dialects import literal
-from attnflow.errors import InputError
+from attnflow.errors import InputError, SettingsError
 from attnflow.explorer.shading import shaded_section
 from attnflow.explorer.subjects import Stored
 from attnflow.figures.explanation import verdict
-from attnflow.figures.pages import comparison
+from attnflow.figures.pages import comparison, trends
 from attnflow.figures.pages.sections import Control, Page, Section
 from attnflow.figures.pages.visit import Visit, address, word_measures
 from attnflow.figures.svg.charts import Mark, dots
 
 _CHANGED_WORDS = 20
-_SAMPLES = {"200": "200", "2000": "2,000", "20000": "20,000 (slow)", "all": "all (slow)"}
+_QUICK, _SAMPLE = 3000, 200
+_SAMPLES = {
+    "": f"all, or {_SAMPLE} if over {_QUICK:,}",
+    "200": "200",
+    "2000": "2,000",
+    "20000": "20,000 (slow)",
+    "all": "all (slow)",
+}
 
 
 def compare_page(visit: Visit) -> Page:
@@ -32,6 +41,7 @@ def compare_page(visit: Visit) -> Page:
     controls = [
         Control("run", "Run A", choices={"": "choose"} | names),
         Control("other", "Run B", choices={"": "none: two groups of A"} | names),
+        Control("more", "Add a later run", choices={"": "none"} | names, kind="adding"),
         Control("by", "Groups by field", hint="label"),
         Control("groups", "Two of its values", hint="A,B"),
         Control("pair_by", "Paired by field", hint="id"),
@@ -39,6 +49,14 @@ def compare_page(visit: Visit) -> Page:
     ]
     form = Section("choose", "What to compare", button="Compare", starts_anew=True)
     form.controls = [each._replace(value=visit.text(each.name)) for each in controls]
+    later = [*dict.fromkeys(visit.parts.get("more", ()))]
+    form.controls[2:3] = [
+        controls[2],
+        *(Control("more", "", name, kind="hidden") for name in later),
+    ]
+    form.actions = [
+        (f"Take out {name}", visit.near(more=[n for n in later if n != name])) for name in later
+    ]
     if not visit.text("run") or not (visit.text("other") or visit.text("by")):
         form.empty = "Choose two runs of one corpus, or one run and a field of its metadata."
         return Page("Compare", [form])
@@ -49,7 +67,11 @@ def compare_page(visit: Visit) -> Page:
     given: dict[str, Any] = {name: visit.text(name) or None for name in ("by", "groups", "pair_by")}
     try:
         size = visit.choice("sample", _SAMPLES)
+        if not size:
+            size = "all" if count_sentences(visit.database, runs[0])[1] <= _QUICK else str(_SAMPLE)
         given["sample"] = None if size == "all" else int(size)
+        if later:
+            return _trend_page(visit, form, runs, later, given)
         sides = choose_sides([Side(run.name, visit.database, run) for run in runs], **given, seed=0)
         found = Findings.of(sides)
     except InputError as error:
@@ -64,6 +86,27 @@ def compare_page(visit: Visit) -> Page:
         if part not in ("agreement", "sentences"):
             section.sql = _sql(visit, sides, part, measure)
     title, lines = comparison.heading(found)
+    return Page(title, [form, *sections], lines)
+
+
+def _trend_page(
+    visit: Visit, form: Section, runs: list[RunSpec], later: list[str], given: dict[str, Any]
+) -> Page:
+    if len(runs) < 2:
+        raise SettingsError("A trend follows whole runs; choose a run B, and no groups.")
+    with visit.database.read() as connection:
+        runs = runs + [require_run(connection, name) for name in later]
+    found = TrendFindings.of(
+        [Side(run.name, visit.database, run) for run in runs], given["sample"], 0
+    )
+    sections = [
+        *trends.sections(found, lambda run, **parts: address("sentences", run=run, **parts))
+    ]
+    sampled = f", sample={given['sample']}" * bool(given["sample"])
+    for section in sections:
+        call = f"attnflow.compare({found.runs}, db={visit.database.label!r}{sampled})"
+        section.python = f"{call}.{section.name.partition('-')[0]}"
+    title, lines = trends.heading(found)
     return Page(title, [form, *sections], lines)
 
 
@@ -141,7 +184,10 @@ def _sql(visit: Visit, sides: Sides, part: str, measure: str) -> str:
         conditions = [f"{field} = {literal(side.label)}" for side in both]
         pair = (sides.pair_by and field_sql(visit.database, visit.run, sides.pair_by)) or ""
     runs = [*dict.fromkeys(side.run.name for side in both)]
-    note = "Over all sentences. A mean's interval reaches t * sd / sqrt(n) each way."
+    note, only = "A mean's interval reaches t * sd / sqrt(n) each way.", ""
+    if len(sides.a.sentences) + (not sides.paired) * len(sides.b.sentences) < sides.of:
+        sample = sorted({index for side in both for index, _ in side.sentences})
+        note, only = f"Over this page's sample. {note}", f" AND {among(sample).text}"
     if part == "words" and sides.by and sides.paired:
         note += "\n-- Words in each other's place, as is → are, are paired only by the Python."
-    return f"{differences_sql(part, measure, runs, conditions, pair or None)}\n-- {note}"
+    return f"{differences_sql(part, measure, runs, conditions, pair or None, only)}\n-- {note}"

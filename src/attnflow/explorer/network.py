@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from attnflow.api.analysis import Analysis
+from attnflow.db.provenance import read_provenance
 from attnflow.errors import AttnflowError, SentenceError
 from attnflow.explorer.subjects import MODEL, Subject
 from attnflow.figures.pages.sections import Control, Section
@@ -19,6 +20,10 @@ from attnflow.flow.network import orient
 from attnflow.flow.routes import paths_through
 
 _LISTED = 12
+_NO_PREDICTION = (
+    "Nothing can be knocked out here. That needs a prediction: a classifier's, a decoder's, or one "
+    "for a mask token in the text."
+)
 _PLACE = ["layer", "query_position", "query", "key_position", "key"]
 
 
@@ -30,6 +35,7 @@ class Choice(NamedTuple):
     layer: int
     tokens: range
     level: int
+    can_knock_out: bool
 
     @classmethod
     def of(cls, visit: Visit, subject: Subject) -> Self:
@@ -40,7 +46,8 @@ class Choice(NamedTuple):
             tokens = range(first, *stop or [first + 1])
         head, layer = visit.number("head", run.heads), visit.number("layer", range(run.n_layers))
         level = visit.number("level", range(run.n_layers + 1))
-        return cls(visit, run.heads[0] if head is None else head, layer or 0, tokens, level or 0)
+        head = run.heads[0] if head is None else head
+        return cls(visit, head, layer or 0, tokens, level or 0, _has_prediction(visit, subject))
 
     def controls(self) -> list[Control]:
         layers = {n: str(n) for n in range(self.visit.run.n_layers)}
@@ -59,9 +66,23 @@ class Choice(NamedTuple):
         return self.knocking(layer, *((head, tail) if keys_first else (tail, head)))
 
     def knocking(self, layer: int, query: int, key: int) -> str:
+        if not self.can_knock_out:
+            return ""
         edge = ",".join(map(str, [layer, *[self.head] * (self.head >= 0), query, key]))
         edges = dict.fromkeys([*self.visit.parts.get("edge", ()), edge])
         return self.visit.near("knockout", edge=[*edges])
+
+
+def _has_prediction(visit: Visit, subject: Subject) -> bool:
+    """Whether there is a prediction to test, as far as can be told without loading the model."""
+    run = subject.run
+    if run.settings.needs_task_head:
+        return True
+    task = visit.database.transact(read_provenance, run.id, write=False).task
+    aimed = run.settings.target not in ("all", "first", "last")
+    if task == "masked":
+        return aimed or bool(subject.encoding["mask"].any())
+    return task in (None, "causal", "classifier", "multi-label", "regression")
 
 
 def network_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterator[Section]:
@@ -90,7 +111,11 @@ def network_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterator
         found,
         Network(edges, nodes, found.flow.source_side[index], rows, lit),
     )
-    yield _knockout(visit, found)
+    yield (
+        _knockout(visit, found)
+        if choice.can_knock_out or knocks
+        else Section("knockout", "Knock out", empty=_NO_PREDICTION)
+    )
     yield _layer(subject, choice, found)
 
 
@@ -102,7 +127,7 @@ def _network(
     notes = [f"Maximum flow {value:.4g}, in {found.settings.head_name(choice.head)}."]
     if lit is not None:
         notes.append(
-            f"The chosen paths carry {lit[0].sum() / (value or 1):.1%}, on a scale of their own."
+            f"The chosen paths carry {lit[0].sum() / (value or 1):.1%}, on a square-root scale of their own."
         )
     if network.rows.merges:
         notes.append("A merged row shows the widest edges of its tokens; choose it to open it.")
@@ -152,9 +177,8 @@ def _layer(subject: Subject, choice: Choice, found: Analysis) -> Section:
     section = _edges(
         "layer", f"Layer {choice.layer}'s edges", subject, choice, found, ranking, choice.layer
     )
-    section.note = (
-        "Rows are queries, and columns keys, on square-root scales. Choose a cell to knock it out."
-    )
+    section.note = "Rows are queries, and columns keys, on square-root scales."
+    section.note += " Choose a cell to knock it out." * choice.can_knock_out
     section.note += " A merged cell shows its largest edge." * rows.merges
     section.picture = maps(grids, rows.labels, rows.labels, describe, roots=True)
     section.controls = choice.controls()
@@ -192,12 +216,12 @@ def _edges(
             values = (float(each[*at]) for each in amounts.values())
             yield [*place, *values, "yes" if cut[*at] else "no"]
 
-    rows: list[list[Any]] = [[*row, "knock out"] for row in listed(_LISTED)]
+    rows: list[list[Any]] = [row + ["knock out"] * choice.can_knock_out for row in listed(_LISTED)]
     links = [{"test": choice.knocking(row[0], row[1], row[3])} for row in rows]
     return Section(
         name,
         title,
-        columns=[*columns, "test"],
+        columns=columns + ["test"] * choice.can_knock_out,
         rows=rows,
         links=links,
         empty="Nothing flows from one token to another here.",
@@ -215,8 +239,6 @@ def _knockout(visit: Visit, found: Analysis) -> Section:
         for head in range(run.n_heads)
     }
     note = "Sets an edge's or a real head's attention to zero, and runs the model again."
-    if not (run.settings.weighting.explains or run.triangular):
-        note += " This needs a prediction: a classifier's, or one for a mask token in the text."
     section = Section(
         "knockout",
         "Knock out",
@@ -243,6 +265,10 @@ def _knockout(visit: Visit, found: Analysis) -> Section:
         ["whole", before.prediction, before.probability, before.score, None],
         ["knocked out", after.prediction, after.probability, after.score, -after.effect + 0.0],
     ]
+    if found.answer is not None:
+        section.columns = ["model", "probability of the answer", *section.columns[3:]]
+        section.rows = [[row[0], *row[2:]] for row in section.rows]
+        section.note += " The answer stays the same; the model does not write a new one."
     section.python = f"found.knockout(edges={removed['edge']}, heads={removed['whole']})"
     section.actions = [
         (

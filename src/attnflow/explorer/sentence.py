@@ -1,5 +1,6 @@
 """The page for one sentence: a stored one, or a typed text under a run's settings."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from attnflow.core.text.answers import by_source
 from attnflow.db.read.groups import count_sentences
 from attnflow.errors import AttnflowError
 from attnflow.explorer.network import Choice, network_sections
+from attnflow.explorer.sentences import neighbours
 from attnflow.explorer.shading import marked_text, shaded_section
 from attnflow.explorer.spans import citation_sections, spans_section
 from attnflow.explorer.subjects import TRIED, Stored, Subject, Tried
@@ -25,6 +27,8 @@ from attnflow.figures.svg.token_rows import TokenRows
 from attnflow.helpers.text import count
 
 _SOURCES = 8
+_LONGEST_IN_A_LINK, _KEPT_TEXTS = 100, 200
+_LONG_TEXTS: dict[str, dict[str, str]] = {}
 
 
 def sentence_page(visit: Visit) -> Page:
@@ -36,16 +40,12 @@ def sentence_page(visit: Visit) -> Page:
     about = [f"{name} {value}" for name, value in zip(columns, row, strict=True) if value]
     lines = [*_lines(subject), " · ".join([count(len(subject.tokens), "token"), *about])[:400]]
     sections = [*_sections(visit, subject), *cause_sections(visit, index)]
-    sections[0].actions = [
-        (name, visit.of_run("sentence", sentence=n, head=visit.text("head")))
-        for name, n in (("Previous sentence", index - 1), ("Next sentence", index + 1))
-        if 0 <= n < total
-    ]
+    sections[0].actions = [*neighbours(visit, index, total), *sections[0].actions]
     return Page(f"Sentence {index} of {run.name}", sections, lines)
 
 
 def try_page(visit: Visit) -> Page:
-    settings = visit.run.settings
+    settings, typed = visit.run.settings, _typed(visit)
     asks = settings.weighting.explains and not settings.answers
     controls = [
         Control("text", "Text", kind="textarea"),
@@ -59,18 +59,39 @@ def try_page(visit: Visit) -> Page:
         "try",
         "A text of your own",
         f"It goes through {settings.model_name} as set for this run, and is not stored. {LOADS}",
-        controls=[each._replace(value=visit.text(each.name)) for each in controls],
+        controls=[
+            *(each._replace(value=typed[each.name]) for each in controls),
+            Control("sent", "", 1, kind="hidden"),
+        ],
         button="Load the model and try it",
         starts_anew=True,
     )
     sections, lines = [form], []
-    if visit.text("text"):
+    if not typed["text"] and visit.text("tried"):
+        form.error = "The explorer no longer has that text; paste it again."
+    elif not typed["text"] and (visit.text("sent") or any(typed.values())):
+        form.error = "The text is empty; type or paste one."
+    elif typed["text"]:
         try:
-            subject = Tried(visit.database, visit.run, tuple(map(visit.text, TRIED)), visit.device)
+            subject = Tried(visit.database, visit.run, (*typed.values(),), visit.device)
             sections, lines = [form, *_sections(visit, subject)], _lines(subject)
         except AttnflowError as error:
             form.error = str(error)
     return Page(f"Try a text with {visit.run.name}", sections, lines)
+
+
+def _typed(visit: Visit) -> dict[str, str]:
+    """The form's fields. Long ones are kept here under a key, or every link would repeat them."""
+    typed = {name: visit.text(name) for name in TRIED}
+    if not typed["text"]:
+        return _LONG_TEXTS.get(visit.text("tried"), typed)
+    if sum(map(len, typed.values())) > _LONGEST_IN_A_LINK:
+        key = hashlib.sha256(repr(typed).encode()).hexdigest()[:16]
+        _LONG_TEXTS[key] = _LONG_TEXTS.pop(key, typed)
+        for old in [*_LONG_TEXTS][:-_KEPT_TEXTS]:
+            _LONG_TEXTS.pop(old, None)
+        visit.parts = {k: v for k, v in visit.parts.items() if k not in TRIED} | {"tried": [key]}
+    return typed
 
 
 def _lines(subject: Subject) -> list[str]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+from urllib.parse import parse_qs, urlencode
 
 from attnflow.db.read.groups import count_sentences, describe_fields, field_names
 from attnflow.db.read.query import query
@@ -26,6 +28,39 @@ def sentences_page(visit: Visit) -> Page:
     except SettingsError as error:
         section.error = str(error)
     return Page(f"Sentences of {visit.run.name}", [section])
+
+
+def neighbours(visit: Visit, index: int, total: int) -> list[tuple[str, str]]:
+    """Links from a sentence to those around it: in the search that led to it, or in the corpus."""
+    kept = {name: visit.text(name) for name in ("head", "shown")}
+    if not (asked := visit.text("search")):
+        around = {"Previous sentence": index - 1, "Next sentence": index + 1}
+        return [(k, _link(visit, n, 0, "", **kept)) for k, n in around.items() if 0 <= n < total]
+    listing = Visit(
+        visit.database, visit.device, "sentences", parse_qs(asked) | {"run": [visit.run.name]}
+    )
+    rank = visit.number("rank", range(2**31)) or 0
+    page = search(visit.database, visit.run, _wanted(listing), first := max(rank - 1, 0), 3).page
+    names = {rank - 1: "Previous match", rank + 1: "Next match"}
+    links = [
+        (names[n], _link(visit, row[0], n, asked, **kept))
+        for n, row in enumerate(page.rows, first)
+        if n in names
+    ]
+    return [*links, ("Back to the search", listing.near(start=rank - rank % _PAGE or None))]
+
+
+def _as_text(visit: Visit) -> str:
+    """The search's own parameters, as one."""
+    return urlencode(
+        {k: v for k, v in visit.parts.items() if k not in ("run", "start", "download")}, True
+    )
+
+
+def _link(visit: Visit, index: int, rank: int, asked: str, **kept: Any) -> str:
+    return visit.of_run(
+        "sentence", sentence=index, **kept, search=asked, rank=rank if asked else None
+    )
 
 
 def _sorts(visit: Visit) -> dict[str, str]:
@@ -72,7 +107,9 @@ def _wanted(visit: Visit) -> Search:
     elif sort == "real_head_share":
         raise SettingsError("Only a run with --heads joint has real heads; choose another sort.")
     order = visit.choice("order", _ORDERS) or ("asc" if sort == "sentence" else "desc")
-    patch = visit.text("patch") and visit.numbers("patch", visit.text("patch"), range(10_000), range(-2, run.n_heads))
+    patch = visit.text("patch") and visit.numbers(
+        "patch", visit.text("patch"), range(10_000), range(-2, run.n_heads)
+    )
     return Search(
         **typed,
         state=visit.choice("state", _STATES),
@@ -104,14 +141,16 @@ def _find(visit: Visit, section: Section) -> None:
     if wanted.meta:
         section.empty += f" In this run, {describe_fields(visit.database, visit.run)}."
     section.links = [
-        dict.fromkeys(["text"], visit.of_run("sentence", sentence=row[0], head=wanted.head))
-        for row in page.rows * (wanted.state != "failed")
+        {"text": _link(visit, row[0], start + n, _as_text(visit), head=wanted.head)}
+        if row[page.columns.index("state")] == "done"
+        else {}
+        for n, row in enumerate(page.rows)
     ]
     notes, actions = [], []
     if page.rows:
         notes.append(f"{start + 1:,} to {start + len(page.rows):,} of {count(total, 'sentence')}.")
     if wanted.sort == "unusual":
-        notes.append("Unusual is the flow's distance from the mean of its length, in deviations.")
+        notes.append("Unusual is the flow's distance from the trend over length, in deviations.")
     if start:
         actions.append(("Previous", visit.near(start=max(start - _PAGE, 0) * bool(total) or None)))
     if start + _PAGE < total:

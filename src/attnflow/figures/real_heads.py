@@ -49,5 +49,7 @@ def signed_heads(analysis: SentenceFlows) -> Iterator[str]:
     for side, sign in (("for", 1), ("against", -1)):
         order = np.argsort(-sign * relevance, axis=None, kind="stable")[:_LISTED]
         places = np.transpose(np.unravel_index(order, relevance.shape)).tolist()
-        listed = (f"{a}.{b} {relevance[a, b]:+.2g}" for a, b in places if sign * relevance[a, b] > 0)
+        listed = (
+            f"{a}.{b} {relevance[a, b]:+.2g}" for a, b in places if sign * relevance[a, b] > 0
+        )
         yield f"Heads with most relevance {side}: {', '.join(listed) or 'none'}"

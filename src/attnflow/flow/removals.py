@@ -162,7 +162,10 @@ def _heads(
 ) -> list[Trial]:
     """Each control is a random head outside the `top`; if all are in it, any other head."""
     assert solved.layer_heads
-    flows, n_edges = solved.layer_heads.flow[0], _possible(spec, solved.encodings[0]).sum((1, 2)).tolist()
+    flows, n_edges = (
+        solved.layer_heads.flow[0],
+        _possible(spec, solved.encodings[0]).sum((1, 2)).tolist(),
+    )
     places = np.argwhere(np.ones(flows.shape))
     order = _largest_first(flows)
     chosen = order[:top]

@@ -1,8 +1,11 @@
-"""Checking the address and port on which a web page is to be served."""
+"""Checking the address and port on which a web page is served, and whom it answers."""
 
 import ipaddress
 import os
 import socket
+from collections.abc import Collection
+from typing import Any
+from urllib.parse import urlsplit
 
 from attnflow.errors import SettingsError
 
@@ -36,3 +39,40 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False
+
+
+def own_names(address: str) -> set[str]:
+    """The host names, other than loopback's, that reach a server on this address."""
+    import psutil
+
+    if is_loopback(address):
+        return set()
+    cards = psutil.net_if_addrs().values()
+    return {address, socket.gethostname(), *(each.address for card in cards for each in card)}
+
+
+def foreign_request(
+    what: str, headers: Any, hosts: Collection[str], *, framed: bool = False
+) -> str | None:
+    """Why a request may be another site's, made through its visitor's browser; or None.
+
+    `hosts` are in lower case.
+    """
+    given = headers.get("Host", "")
+    host = _host_in(given)
+    if not (host and (is_loopback(host) or host in hosts)):
+        return f"This host name is not {what}'s; if it is yours, add --allow-host."
+    origin, site = headers.get("Origin"), headers.get("Sec-Fetch-Site")
+    foreign = origin is not None and origin.partition("://")[2].lower() != given.lower()
+    # A link that was shared, or a notebook's frame.
+    followed = headers.get("Sec-Fetch-Dest") in ("document", *["iframe"] * framed)
+    if foreign or (site in ("cross-site", "same-site") and not followed):
+        return f"A page of another origin may not use {what}."
+    return None
+
+
+def _host_in(header: str) -> str | None:
+    try:
+        return None if "@" in header else urlsplit(f"//{header}").hostname
+    except ValueError:
+        return None

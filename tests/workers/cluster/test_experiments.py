@@ -73,3 +73,20 @@ def test_replacing_on_the_cluster_leaves_no_old_rows_and_a_cancelled_one_blocks_
     run.cancel()
     assert run.knockout(top=4, sample=2).pending == 0
     assert run.wait(5).experiments == []
+
+
+def test_patches_on_the_cluster_are_one_machines(reviewer, db, tmp_path):
+    rows = [{"text": text, "other": text.replace("cat", "mat")} for text in CORPUS[:20]]
+    options = {"model": reviewer, "preset": "explain", "name": "reviews"}
+    reference = attnflow.run(rows, "reference.db", **options)
+    expected = reference.patch("other", steps=2, exact=2)
+    attnflow.run(rows, db, **options)
+    with Cluster(tmp_path, db) as cluster:
+        run = attnflow.load("reviews", db, cluster.redis.url)
+        assert run.patch("other", steps=2, exact=2, submit=True).pending == 20
+        with pytest.raises(attnflow.RunConflictError, match="--steps 2"):
+            run.patch("other", submit=True)
+        cluster.start_worker("gpu")
+        run.wait(120)
+        assert run.patch("other", steps=2, exact=2, submit=True).notes == expected.notes
+    assert_same_rows(run, reference, ["counterfactuals", "patches", "token_patches"])

@@ -65,7 +65,8 @@ def test_citations_are_those_of_run(cluster, corpus, writer):
     options = {"preset": "cite", "answer": "Birds sing. The cat sat."}
     run = cluster.submit(rows, writer, **options)
     assert run.wait(180).done == 6 and len(run.to_pandas("answer_span_scores"))
-    assert_same_rows(run, attnflow.run(rows, model=writer, **options))
+    assert_same_rows(run, local := attnflow.run(rows, model=writer, **options))
+    assert run.provenance["computed_with"] == local.provenance["computed_with"] != ()
 
 
 @pytest.mark.parametrize("preset", ["explain", "abnar"])

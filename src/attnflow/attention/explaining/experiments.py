@@ -42,7 +42,7 @@ def predict_without(model: GradientModel, trials: _Trials, settings: Settings) -
         ):
             outputs = model.trace(rows).outputs
         knockout.check()
-        return [each.describe(out) for each, out in zip(scorers, outputs, strict=True)]
+        return [each.describe_changed(out) for each, out in zip(scorers, outputs, strict=True)]
 
     found: list[Prediction] = []
     for part in in_passes(model, trials):

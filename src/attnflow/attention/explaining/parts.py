@@ -44,7 +44,9 @@ def editing_parts(model: GradientModel, rows: PassInputs, edit: Edit) -> Iterato
             yield
     info = model.info
     uneven = info.hybrid or info.encoder_layers
-    if parts.n_layers != info.n_layers or not (parts.n_mlps == info.n_layers or (uneven and parts.n_mlps)):
+    if parts.n_layers != info.n_layers or not (
+        parts.n_mlps == info.n_layers or (uneven and parts.n_mlps)
+    ):
         raise ModelError(
             f"{model.name} cannot be patched: of its {info.n_layers} layers, the heads' outputs "
             f"were found in {parts.n_layers}, and an MLP in {parts.n_mlps}. Choose another --model."

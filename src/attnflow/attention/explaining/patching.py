@@ -84,7 +84,7 @@ def patched(
         for some in in_passes(model, [(pair.scorer, places) for places in variants]):
             rows = PassInputs([pair.scorer] * len(some))
             with editing_parts(model, rows, partial(_patch, rows, [v for _, v in some], theirs)):
-                found += map(pair.scorer.describe, model.trace(rows).outputs)
+                found += map(pair.scorer.describe_changed, model.trace(rows).outputs)
         return found, float(pair.scorer.score(other.outputs[0]))
 
     found, other_score = model.run_or_diagnose(work)
@@ -99,12 +99,17 @@ def _estimate(model: GradientModel, pairs: Sequence[Pair], steps: int) -> list[E
     with torch.no_grad():
         own, ours = _record(model, rows)
         other, theirs = _record(model, PassInputs([pair.other for pair in pairs]))
-        scores = [[float(s.score(out)) for s, out in zip(scorers, each.outputs, strict=True)] for each in (own, other)]
+        scores = [
+            [float(s.score(out)) for s, out in zip(scorers, each.outputs, strict=True)]
+            for each in (own, other)
+        ]
         changes = {site: ours[site].float() - theirs.pop(site).float() for site in ours}
     falls = {site: change.new_zeros(change.shape[:3]) for site, change in changes.items()}
     for step in range(steps):
         with torch.enable_grad():
-            blend = partial(torch.lerp, end=other.embedded, weight=(step + 0.5 * (steps > 1)) / steps)
+            blend = partial(
+                torch.lerp, end=other.embedded, weight=(step + 0.5 * (steps > 1)) / steps
+            )
             trace, outputs = _record(model, rows, blend)
             total = [s.score(out) for s, out in zip(scorers, trace.outputs, strict=True)]
             slopes = torch.autograd.grad(total, [*outputs.values()], materialize_grads=True)
@@ -136,13 +141,22 @@ def _record(
 
 
 def _patch(
-    rows: PassInputs, variants: Sequence[Places], theirs: dict[Site, Tensor], site: Site, ours: Tensor
+    rows: PassInputs,
+    variants: Sequence[Places],
+    theirs: dict[Site, Tensor],
+    site: Site,
+    ours: Tensor,
 ) -> Tensor:
-    marked, positions = torch.zeros(ours.shape[:3], dtype=torch.bool), rows.positions[:, site.positions]
+    marked, positions = (
+        torch.zeros(ours.shape[:3], dtype=torch.bool),
+        rows.positions[:, site.positions],
+    )
     for row, variant in enumerate(rows.sentences):
         for layer, head, position in variants[variant]:
             if (layer, head == MLP) == (site.layer, site.is_mlp):
                 marked[row, head] |= (positions[row] == position) | (position == EVERY_POSITION)
     if not marked.any():
         return ours
-    return theirs[site].repeat(len(variants), 1, 1, 1).where(marked[..., None].to(ours.device), ours)
+    return (
+        theirs[site].repeat(len(variants), 1, 1, 1).where(marked[..., None].to(ours.device), ours)
+    )

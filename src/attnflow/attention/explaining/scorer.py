@@ -110,6 +110,15 @@ class PredictionScorer:
         score = float(self.score(outputs))
         return Prediction(best.name, probability, label.name, versus and versus.name, score)
 
+    def describe_changed(self, outputs: Sequence[Tensor]) -> Prediction:
+        """After a knockout or a patch. An answer stays the prediction, with its own probability:
+        the likeliest tokens along the old answer would read as a new one, which they are not.
+        """
+        found, chances = self.describe(outputs), self.token_probabilities(outputs)
+        if chances is None:
+            return found
+        return found._replace(prediction=found.explained, probability=float(chances.prod()))
+
     def _resolve_label(self, outputs: Sequence[Tensor]) -> Choice:
         if label := self.objective.label:
             return label

@@ -1,6 +1,7 @@
 """The forward pass: tokens in, every head's attention out."""
 
 import logging
+import platform
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -32,6 +33,7 @@ from attnflow.core.halt import check_halt
 from attnflow.core.network.layout import Layout
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
+from attnflow.core.provenance import Provenance, software
 from attnflow.core.text.answers import answered
 from attnflow.core.text.objective import Objective, Prediction
 from attnflow.core.text.records import TOKEN, Answer, Encoding, Tokenized
@@ -75,6 +77,12 @@ class Model:
         self._pass_size = PassSize(info.n_layers * info.n_heads, self.device.type == "cpu")
         self._can_pad = self._probe()
         self._tap_layers()
+
+    @property
+    def provenance(self) -> Provenance:
+        on_cuda = self.device.type == "cuda"
+        name = torch.cuda.get_device_name(self.device) if on_cuda else platform.machine()
+        return Provenance(computed_with=(software(f"{self.device.type} ({name})"),))
 
     def attend(
         self, encodings: Sequence[Encoding], heads: Sequence[int], layout: Layout | None = None

@@ -41,25 +41,52 @@ slider?.addEventListener("input", () => {
 });
 slider?.addEventListener("change", () => {
   history.replaceState(null, "", withShown(location.href));
-  for (const link of document.querySelectorAll("#network a")) {
-    link.setAttribute("href", withShown(link.getAttribute("href")));
+  for (const link of document.querySelectorAll("main a")) {
+    const address = new URL(link.getAttribute("href"), location);
+    if (address.pathname === location.pathname) link.setAttribute("href", withShown(address));
+  }
+  for (const form of document.forms) {
+    if (!form.elements.shown) form.insertAdjacentHTML("beforeend", '<input type="hidden" name="shown">');
+    form.elements.shown.value = slider.value;
   }
 });
 
+// What the user has opened, scrolled or chosen stays as it is.
+function renew(fresh) {
+  const main = document.querySelector("main");
+  const within = (root, id) => [...root.querySelectorAll(`[id="${id}"] :is(details, a, [tabindex])`)];
+  let focused;
+  for (const { id } of main.querySelectorAll("section")) {
+    const after = within(fresh, id);
+    within(main, id).forEach((element, n) => {
+      if (!after[n]) return;
+      if (element.open) after[n].open = true;
+      if (element.contains(document.activeElement)) focused = after[n];
+      if (element.scrollLeft) requestAnimationFrame(((x) => () => (after[n].scrollLeft = x))(element.scrollLeft));
+    });
+    const form = main.querySelector(`[id="${id}"] form`);
+    if (form?.contains(document.activeElement)) focused = document.activeElement;
+    if (form) fresh.querySelector(`[id="${id}"] form`)?.replaceWith(form);
+  }
+  main.replaceWith(fresh);
+  (focused?.querySelector("summary") ?? focused)?.focus({ preventScroll: true });
+}
+
+// While a run is going, the whole page is renewed, so that all its figures are of one moment.
 async function keepUp() {
-  const section = document.querySelector(".live");
-  if (!section) return;
-  if (!document.hidden && !section.querySelector(":focus, [open]")) {
+  if (!document.querySelector(".live")) return;
+  const began = performance.now();
+  if (!document.hidden && !document.querySelector("select:focus:hover")) {
     try {
       const text = await (await fetch(location.href)).text();
       const page = new DOMParser().parseFromString(text, "text/html");
-      const fresh = page.getElementById(section.id);
-      if (fresh) section.replaceWith(fresh);
-      busy.textContent = fresh ? "" : page.querySelector(".error").textContent;
+      const error = page.querySelector("#error .error");
+      if (!error) renew(page.querySelector("main"));
+      busy.textContent = error?.textContent ?? "";
     } catch {
       busy.textContent = "The explorer does not answer, so this may be out of date.";
     }
   }
-  setTimeout(keepUp, 3000);
+  setTimeout(keepUp, Math.max(3000, 4 * (performance.now() - began)));
 }
 setTimeout(keepUp, 3000);

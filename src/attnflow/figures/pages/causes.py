@@ -24,7 +24,9 @@ def cause_sections(visit: Visit, sentence: int | None = None) -> Iterator[Sectio
     if settings.joint and settings.weighting.conserved:
         yield from _signed_heads(visit, *_chosen(visit, "head_flows", sentence), sentence)
     these, covered = _chosen(visit, "counterfactuals", sentence)
-    scores = f"SELECT min(field), avg(score), avg(counterfactual_score) FROM counterfactuals\n{these}"
+    scores = (
+        f"SELECT min(field), avg(score), avg(counterfactual_score) FROM counterfactuals\n{these}"
+    )
     ((field, own, other),) = fetch(visit.database, scores).rows
     if field is not None:
         note = (
@@ -48,7 +50,9 @@ def _chosen(visit: Visit, view: str, sentence: int | None) -> tuple[str, str]:
     )
 
 
-def _signed_heads(visit: Visit, these: str, covered: str, sentence: int | None) -> Iterator[Section]:
+def _signed_heads(
+    visit: Visit, these: str, covered: str, sentence: int | None
+) -> Iterator[Section]:
     listed = f"SELECT name FROM spans {these} GROUP BY name ORDER BY count(*) DESC, name"
     names = [name for (name,) in fetch(visit.database, f"{listed} LIMIT {_NAMES}").rows]
     choices = {"all": "the whole text"} | {f"span{n}": name for n, name in enumerate(names)}
@@ -62,7 +66,9 @@ def _signed_heads(visit: Visit, these: str, covered: str, sentence: int | None) 
             )
         found = fetch_means(visit.database, "layer, head", "relevance", rows)
         marks = {
-            (layer, head): _mark(rest, _sentences(visit, sentence, "real_head_share", real_head=f"{layer},{head}"))
+            (layer, head): _mark(
+                rest, _sentences(visit, sentence, "real_head_share", real_head=f"{layer},{head}")
+            )
             for layer, head, _, *rest in found.rows
         }
         if any(mark.value is not None for mark in marks.values()):  # Format 2 stored none.
@@ -77,7 +83,8 @@ def _patched_heads(visit: Visit, these: str, note: str, sentence: int | None) ->
     found = fetch_means(visit.database, "part, layer, head", "estimate", f"FROM patches {these}")
     cells = {
         ("MLP" if head is None else f"head {head}", layer): _mark(
-            rest, _sentences(visit, sentence, "patch", patch=f"{layer},{-1 if head is None else head}")
+            rest,
+            _sentences(visit, sentence, "patch", patch=f"{layer},{-1 if head is None else head}"),
         )
         for _, layer, head, _, *rest in found.rows
     }
@@ -87,7 +94,9 @@ def _patched_heads(visit: Visit, these: str, note: str, sentence: int | None) ->
     return _section("patches", "Patches by head", note, found, picture)
 
 
-def _patched_positions(visit: Visit, these: str, covered: str, sentence: int | None) -> Iterator[Section]:
+def _patched_positions(
+    visit: Visit, these: str, covered: str, sentence: int | None
+) -> Iterator[Section]:
     run = visit.run
     choices = {k: v for k, v in _BY.items() if k != "span" or run.settings.spans}
     for section, by in visit.shown("patches_by", choices).items():
@@ -110,7 +119,10 @@ def _patched_positions(visit: Visit, these: str, covered: str, sentence: int | N
         cells: dict[str, dict[tuple[str, int], Mark]] = {"heads": {}, "MLPs": {}}
         for part, at, layer, _, *rest in found.rows:
             if at in drawn:
-                aimed = {"patch_at": f"{by}:{at}", "patch": f"{layer},{-1 if part == 'mlp' else -2}"}
+                aimed = {
+                    "patch_at": f"{by}:{at}",
+                    "patch": f"{layer},{-1 if part == 'mlp' else -2}",
+                }
                 label = short(f"{at} {names[at]}" if names else str(at))
                 mark = _mark(rest, _sentences(visit, sentence, "patch", **aimed))
                 cells["MLPs" if part == "mlp" else "heads"][label, layer] = mark

@@ -35,7 +35,8 @@ def heading(found: Findings) -> tuple[str, list[str]]:
     named = f"{found.by} = " if found.by else ""
     first = f"A is {named}{found.a}, and B is {named}{found.b}: {counted}."
     second = f"A difference is B less A, with a 95% interval {how}."
-    return f"{named}{found.a} and {found.b}", [f"{first} {second}", *found.notes]
+    sample = f", on a sample of {found.n:,}" * found.sampled
+    return f"{named}{found.a} and {found.b}{sample}", [f"{first} {second}", *found.notes]
 
 
 def sections(found: Findings, linker: Linker = lambda part, row: None) -> Iterator[Section]:
@@ -75,7 +76,13 @@ def sections(found: Findings, linker: Linker = lambda part, row: None) -> Iterat
 
 def as_page(found: Findings) -> str:
     title, lines = heading(found)
-    return render("saved.html", page=Page(title, [*sections(found)], lines), scripted=False)
+    shown = [*sections(found), provenance_section(found.provenance)]
+    return render("saved.html", page=Page(title, shown, lines), scripted=False)
+
+
+def provenance_section(by_run: dict[str, list[str]]) -> Section:
+    rows = [[run, fact] for run, facts in by_run.items() for fact in facts]
+    return Section("provenance", "How the runs were made", "", ["run", "fact"], rows)
 
 
 def as_text(found: Findings) -> str:
@@ -134,7 +141,8 @@ def _changed(found: Findings, linker: Linker) -> Section:
         )
     links = [{"text": each} if (each := linker("sentences", row)) else {} for row in rows]
     cells = [[row[name] for name in shown.values()] for row in rows]
-    return Section("sentences", "The sentences that changed most", note, [*shown], cells, links)
+    title = "The sentences that changed most" + " within this sample" * found.sampled
+    return Section("sentences", title, note, [*shown], cells, links)
 
 
 def _ends(row: dict[str, Any], name: str) -> list[Any]:

@@ -5,11 +5,12 @@ from typing import Any
 
 from attnflow.comparison.findings import MIXED_LABELS
 from attnflow.core.arrays import Floats
+from attnflow.db.provenance import read_provenance
 from attnflow.db.read.equivalents import means_sql, ratios_sql, words_sql
 from attnflow.db.read.query import fetch
 from attnflow.db.read.sample import first_token_note
 from attnflow.db.read.status import Status, read_status
-from attnflow.db.runs import all_runs
+from attnflow.db.runs import all_runs, read_run
 from attnflow.db.schema.dialects import literal
 from attnflow.db.schema.sums import MEASURES
 from attnflow.db.summaries import Sums, rarest_allowed, read_sums
@@ -38,6 +39,10 @@ _OF_LAYERS = {
 }
 _ATTENTION_BESIDE = {"flow_entropy": "attention_entropy", "flow_special": "attention_special"}
 
+# A worker adds to the sums every 4,096 sentences. The page reads the sentences since then itself.
+_MOST_UNSUMMED = 6000
+_FROM_SUMS = ("heads", "lengths", "layers", "real", "words", "gain", "lose")
+
 
 def runs_page(visit: Visit) -> Page:
     with visit.database.read() as connection:
@@ -52,7 +57,7 @@ def run_page(visit: Visit, before: Sequence[Section] = (), after: Sequence[Secti
     """A report adds sections of its own `before` and `after` the means."""
     run = visit.run
     with visit.database.read() as connection:
-        status = read_status(connection, run.id)
+        status, summed = read_status(connection, run.id), read_run(connection, run.id).summed or 0
     sections = [_progress(visit, [status], f"WHERE run = {literal(run.name)} "), *before]
     if run.refusal:
         return Page(run.name, sections, [run.refusal])
@@ -62,11 +67,23 @@ def run_page(visit: Visit, before: Sequence[Section] = (), after: Sequence[Secti
             min(5 + status.done // 500, 50) if status.done > 99 else 2
         )
         least = max(least, rarest_allowed(visit.database, run, _MOST_FORMS))
-        sums = read_sums(visit.database, run, least, exact=visit.saved)
-        lines += _about_the_means(visit, status, int(sums["head", ""][1, 0]))
+        exact = visit.saved or status.done - summed <= _MOST_UNSUMMED
+        sums = read_sums(visit.database, run, least, exact=exact)
+        lines += _about_the_means(visit, status, n_summed := int(sums["head", ""][1, 0]))
+        first = len(sections)
         sections += [_heads(visit, sums), _lengths(visit, sums), *_layers(visit, sums)]
-        sections += [*_real_heads(visit, sums), *cause_sections(visit), *span_sections(visit), *_words(visit, sums, least)]
+        sections += [
+            *_real_heads(visit, sums),
+            *cause_sections(visit),
+            *span_sections(visit),
+            *_words(visit, sums, least),
+        ]
         sections += _gains_and_losses(visit, sums, least)
+        for section in sections[first:]:
+            if n_summed < status.done and section.name.split("-")[0] in _FROM_SUMS:
+                section.sql = None  # It would cover other sentences than the picture.
+            elif section.sql and status.state != "done":
+                section.sql += f"\n-- Shown here when {n_summed:,} sentences were done."
     else:
         lines.append("No sentence is finished yet.")
     sections += [*after, *_failed_and_truncated(visit, status), _settings(visit)]
@@ -79,11 +96,14 @@ def _about_the_means(visit: Visit, status: Status, summed: int) -> Iterator[str]
         f"Means over {count(summed, 'sentence')}, with 95% intervals.",
     )
     if summed < status.done:
-        line += f" The other {status.done - summed:,} are not summed yet"
+        line += f" The other {status.done - summed:,} are not summed yet, so no SQL is shown"
         line += "; `attnflow retry` does that." if status.state == "done" else "."
     yield line + " Every mark leads to its sentences." * (not visit.saved)
     if status.state != "done":
-        yield f"The run is {status.state}. Short sentences go first, so they weigh more here."
+        yield (
+            f"The run is {status.state}. Short sentences finish first, so these means are biased "
+            "towards them until it is done."
+        )
     if settings.weighting.conserved:
         yield "Flows are of the network of positive relevance, in units of the explained score."
     elif not settings.weighting.explains:
@@ -325,5 +345,6 @@ def _settings(visit: Visit) -> Section:
         for name, value in visit.run.settings.to_dict().items()
         if value not in (None, ())
     ]
-    sql = f"SELECT settings FROM runs WHERE run = {literal(visit.run.name)}"
-    return Section("settings", "Settings", "", ["option", "value"], rows, sql=sql)
+    rows += map(list, visit.database.transact(read_provenance, visit.run.id, write=False).facts())
+    sql = f"SELECT settings, provenance FROM runs WHERE run = {literal(visit.run.name)}"
+    return Section("settings", "Settings and provenance", "", ["option", "value"], rows, sql=sql)

@@ -13,7 +13,7 @@ from attnflow.figures.svg import lettering
 from attnflow.helpers.text import printable
 
 Table = tuple[Sequence[str], Iterable[Sequence[Any]]]
-_LONGEST_CELL = 300
+_LONGEST_CELL = 600
 
 
 class Control(NamedTuple):

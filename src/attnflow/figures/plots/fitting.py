@@ -13,6 +13,7 @@ from attnflow.errors import SettingsError
 log = logging.getLogger(__name__)
 
 _LEAST_POINTS = 4.0
+DRAWN_IN_POINTS = "points"  # The label of axes whose lettering is placed by hand.
 _FIX = "choose fewer --panels or --layers, an empty --title, or a larger --size"
 
 
@@ -26,8 +27,14 @@ def fit(figure: Figure) -> None:
             crowded |= points < 0.8 * _LEAST_POINTS
             for label in labels:
                 label.set_fontsize(max(points, _LEAST_POINTS))
+    for axes in (each for each in figure.axes if each.get_label() == DRAWN_IN_POINTS):
+        scale = min(1, axes.get_window_extent().height * 72 / figure.dpi / axes.get_ylim()[0])
+        axes.set_xlim(0, axes.get_xlim()[1] / scale)
+        for text in axes.texts:
+            text.set_fontsize(points := float(text.get_fontsize()) * scale)
+            crowded |= points < _LEAST_POINTS
     if crowded:
-        log.warning("At this size some labels overlap; %s.", _FIX)
+        log.warning("At this size some labels overlap or are too small; %s.", _FIX)
 
 
 def _lay_out(figure: Figure) -> None:

@@ -5,6 +5,7 @@ import logging
 import textwrap
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import matplotlib
@@ -54,6 +55,8 @@ def draw(analysis: SentenceFlows, index: int, design: Design) -> Figure:
         with_text = {name: panel.translate(boxes) for name, panel in with_text.items()}
         title += f"\n{note}" * (design.title is None)
     chosen = _choose(_panels(analysis, index, labels, with_text, design), design)
+    if design.size and design.panels is None:
+        chosen = _that_fit(chosen, design.size[1])
     heights = [height for height, _ in chosen.values()]
     natural = (
         with_text["answer"].width if "answer" in chosen else width,
@@ -78,10 +81,13 @@ def draw(analysis: SentenceFlows, index: int, design: Design) -> Figure:
     return figure
 
 
-def saved(figure: Figure, form: str) -> bytes:
+def saved(figure: Figure, form: str, description: str = "") -> bytes:
+    metadata = {"Subject" if form == "pdf" else "Description": description} if description else {}
     with matplotlib.rc_context(_PLAIN_TEXT | {"pdf.fonttype": 42}):  # Journals refuse Type 3.
         small = max(figure.get_size_inches()) < _WIDTH  # As for print.
-        figure.savefig(out := io.BytesIO(), format=form, dpi=300 if small else 100)
+        figure.savefig(
+            out := io.BytesIO(), format=form, dpi=300 if small else 100, metadata=metadata
+        )
     return out.getvalue()
 
 
@@ -133,6 +139,16 @@ def _panels(
         height = 1.4 + 0.2 * min(next(iter(maps.values())).shape[1], 24)
         found["real-heads"] = height, partial(panels.draw_real_heads, analysis=analysis)
     return found
+
+
+def _that_fit(panels: Panels, inches: float) -> Panels:
+    """The first panels, as far as each keeps half of its natural height."""
+    ends = accumulate(height for height, _ in panels.values())
+    names = [name for name, end in zip(panels, ends, strict=True) if end <= 2 * inches]
+    names = names or [*panels][:1]
+    if left_out := [name for name in panels if name not in names]:
+        log.warning("At this --size there is no room for %s; see --panels.", ", ".join(left_out))
+    return {name: panels[name] for name in names}
 
 
 def _choose(possible: Panels, design: Design) -> Panels:

@@ -17,6 +17,7 @@ from attnflow.figures.explanation import (
     sides,
     verdict,
 )
+from attnflow.figures.plots.fitting import DRAWN_IN_POINTS
 from attnflow.figures.svg.elements import short
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
@@ -84,6 +85,7 @@ class ShadedPanel(NamedTuple):
             (0, 0, 1, 1), xlim=(0, 72 * panel.figure.get_figwidth()), ylim=(72 * self.inches, 0)
         )
         axes.set_axis_off()
+        axes.set_label(DRAWN_IN_POINTS)
         for piece, left, line, width in self._placed():
             x, y = left + 30, (line + 1) * _LINE
             if piece.score is not None:

@@ -38,8 +38,8 @@ class Mark(NamedTuple):
 def dots(marks: Sequence[Mark], axis: str, *, from_zero: bool = False) -> Markup:
     """A row for each mark: a dot on its interval. An arrow shows where that leaves the axis."""
     labels = [short(mark.label, 24) for mark in marks]
-    ends = _ends(marks)
-    ticks = _ticks(ends + [0] * (from_zero or not ends))
+    ends = axis_ends(marks)
+    ticks = axis_ticks(ends + [0] * (from_zero or not ends))
     left, bottom = max(widest(labels), 20) + 12, _ROW * len(marks) + 4
 
     def at(value: float) -> float:
@@ -76,7 +76,9 @@ def dots(marks: Sequence[Mark], axis: str, *, from_zero: bool = False) -> Markup
 def curves(series: Mapping[str, Mapping[int, Mark]], x_axis: str, y_axis: str) -> Markup:
     """One or two series of marks by a whole number, such as the layer, with their intervals."""
     first, *_, last = sorted(2 * [x for marks in series.values() for x in marks])
-    ticks = _ticks([0, *(end for marks in series.values() for end in _ends([*marks.values()]))])
+    ticks = axis_ticks(
+        [0, *(end for marks in series.values() for end in axis_ends([*marks.values()]))]
+    )
     left, top, width, height = 56, 26, 420, 170
 
     def at(x: float, y: float) -> tuple[float, float]:
@@ -107,10 +109,10 @@ def curves(series: Mapping[str, Mapping[int, Mark]], x_axis: str, y_axis: str) -
     return picture(left + width + 8, top + height + 42, f"{y_axis}, by {x_axis}", parts)
 
 
-def _ends(marks: Sequence[Mark]) -> list[float]:
+def axis_ends(marks: Sequence[Mark]) -> list[float]:
     """What an axis must span. Very long intervals are cut, or they would flatten the rest.
 
-    >>> _ends([Mark("", 0, (-1, 1)), Mark("", 1, (0, 2)), Mark("", 2, (-98, 102))])
+    >>> axis_ends([Mark("", 0, (-1, 1)), Mark("", 1, (0, 2)), Mark("", 2, (-98, 102))])
     [-1, 1, 0, 2, 0, 4]
     """
     means = [mark.value for mark in marks if mark.value is not None]
@@ -209,9 +211,9 @@ def _key(colours: Mapping[str, str], x: float, y: float) -> Iterator[str]:
         x += widest([name]) + 28
 
 
-def _ticks(values: Sequence[float]) -> list[float]:
+def axis_ticks(values: Sequence[float]) -> list[float]:
     """
-    >>> _ticks([0.13, 0.58]), _ticks([1.0, 1.0000001])
+    >>> axis_ticks([0.13, 0.58]), axis_ticks([1.0, 1.0000001])
     ([0.0, 0.2, 0.4, 0.6], [0.999, 1.0, 1.001, 1.002])
     """
     low, high = min(values), max(values)

@@ -1,6 +1,7 @@
 """SVG's elements. All text is escaped here."""
 
 from collections.abc import Iterable
+from contextvars import ContextVar
 from html import escape
 from typing import Any
 
@@ -12,6 +13,7 @@ from attnflow.helpers.text import printable
 FLOW, CUT, LIT = "#2a6fb0", "#d1392b", "#e08600"
 INK, FAINT, RULE = "#1d232a", "#5b6570", "#dde1e6"
 LETTER = 7  # A generous width for one letter, at the font size of 12.
+WHOLE_LABELS = ContextVar("whole_labels", default=False)  # A file has no tips to show the rest.
 _NOT_IN_XML = {0xFFFE: "\ufffd", 0xFFFF: "\ufffd"}
 
 
@@ -73,7 +75,7 @@ def tint(colour: str, depth: float) -> str:
 
 def short(words: str, most: int = 18) -> str:
     shown = printable(words)
-    return shown if len(shown) <= most else shown[: most - 1] + "…"
+    return shown if len(shown) <= most or WHOLE_LABELS.get() else shown[: most - 1] + "…"
 
 
 def widest(labels: Iterable[str]) -> int:

@@ -63,7 +63,7 @@ class Network(NamedTuple):
             if not places:
                 continue
             kind, *place = places[0]
-            pen = min(7, pitch / 3) / kinds[first + kind][0][*place]
+            pen = min(7, pitch / 3) / (top := kinds[first + kind][0][*place])
             faded = self.lit is not None and not first
             drawn = []
             for (kind, layer, tail, head), at in reversed([*zip(places, before, strict=True)]):
@@ -71,7 +71,10 @@ class Network(NamedTuple):
                 flow, (start, end) = flows[layer, tail, head], (rows.spans[n] for n in (tail, head))
                 stroke = line(
                     *(xs[layer], ys[tail], xs[layer + 1], ys[head], colour),
-                    stroke_width=round(max(pen * flow, 0.3), 2),
+                    stroke_width=round(
+                        max(pen * flow, 0.3) if not first else 1 + pen * flow * (top / flow) ** 0.5,
+                        2,
+                    ),
                     data_at=round(at, 1),
                     display="none" if at and at >= shown else None,
                 )
@@ -79,9 +82,9 @@ class Network(NamedTuple):
                 address = addresses.of_edge(layer, start[0], end[0]) if single else None
                 tip = f"Layer {layer}: {rows.labels[tail]} → {rows.labels[head]}, flow {flow:.3g}"
                 tip += f" of its {widths[layer, tail, head]:.3g} on these paths" * bool(first)
-                tip += ". Click to knock it out." * single
+                tip += ". Click to knock it out." * bool(address)
                 drawn.append(link(address, stroke, tip=tip, tabbed=False))
-            parts.append(element("g", *drawn, stroke_opacity=0.2 if faded else 0.75))
+            parts.append(element("g", *drawn, stroke_opacity=0.12 if faded else 0.75))
         parts += self._nodes(xs, ys, addresses)
         parts += [text(str(n), x, _TOP - 16, "middle", fill=FAINT) for n, x in enumerate(xs)]
         parts.append(text("level", left - 16, _TOP - 16, "end", fill=FAINT))

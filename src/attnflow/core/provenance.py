@@ -1,0 +1,78 @@
+"""How a result was made: the command or call, and the software and devices that computed it."""
+
+import json
+import platform
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from os import PathLike, fspath
+from typing import Any, NamedTuple, Self
+
+from attnflow.helpers.urls import redact
+from attnflow.version import VERSION
+
+# The command line's arguments, while it runs.
+ARGUMENTS: ContextVar[Sequence[str] | None] = ContextVar("arguments", default=None)
+_MOST = 20  # A run that is resumed or appended to for months keeps the first of each.
+
+
+class Provenance(NamedTuple):
+    commands: tuple[str, ...] = ()
+    computed_with: tuple[dict[str, str], ...] = ()
+    task: str | None = None  # The kind of the model's prediction; "" if it makes none.
+
+    @classmethod
+    def from_json(cls, text: str | None) -> Self:
+        given = json.loads(text or "{}")
+        lists = (tuple(given.get(name, ())) for name in ("commands", "computed_with"))
+        return cls(next(lists), next(lists), given.get("task"))
+
+    def to_json(self) -> str:
+        return json.dumps(self._asdict())
+
+    def joined(self, other: "Provenance") -> "Provenance":
+        commands, software = (
+            (*mine, *(each for each in theirs if each not in mine))[:_MOST]
+            for mine, theirs in zip(self[:2], other[:2], strict=True)
+        )
+        return Provenance(commands, software, self.task if other.task is None else other.task)
+
+    def facts(self) -> Iterator[tuple[str, str]]:
+        yield from (("command", each) for each in self.commands)
+        for each in self.computed_with:
+            yield "computed with", ", ".join(f"{name} {value}" for name, value in each.items())
+        if not (self.commands or self.computed_with):
+            yield "provenance", "not recorded by the attnflow that made this run"
+
+
+def software(device: str) -> dict[str, str]:
+    """Of this process, which has a model loaded."""
+    versions = {name: str(sys.modules[name].__version__) for name in ("torch", "transformers")}
+    return {"attnflow": VERSION, **versions, "python": platform.python_version(), "device": device}
+
+
+def describe_call(function: str, corpus: Any, options: Mapping[str, Any]) -> str:
+    """The command, or else the call. Neither has a password.
+
+    >>> describe_call("run", ["Hi", "Yo"], {"model": "gpt2", "drop": None})
+    "attnflow.run(<list>, model='gpt2')"
+    """
+    if (arguments := ARGUMENTS.get()) is not None:
+        call = shlex.join(["attnflow", *map(redact, arguments)])
+    else:
+        given = [_shown(corpus) if _is_paths(corpus) else f"<{type(corpus).__name__}>"]
+        given += [f"{name}={_shown(each)}" for name, each in options.items() if each is not None]
+        call = f"attnflow.{function}({', '.join(given)})"
+    return call.encode(errors="backslashreplace").decode()
+
+
+def _is_paths(corpus: Any) -> bool:
+    several = isinstance(corpus, list) and all(isinstance(each, PathLike) for each in corpus)
+    return several or isinstance(corpus, str | PathLike)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_shown, value))}]"
+    return repr(fspath(value) if isinstance(value, PathLike) else value)
