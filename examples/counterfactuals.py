@@ -9,14 +9,28 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-NAMES = ["Mary", "John", "Tom", "James", "Anna", "Paul", "Sarah", "David", "Laura", "Mark", "Alice", "Peter", "Kate", "Sam", "Lisa", "Dan"]
+NAMES = (
+    *("Mary", "John", "Tom", "James", "Anna", "Paul", "Sarah", "David"),
+    *("Laura", "Mark", "Alice", "Peter", "Kate", "Sam", "Lisa", "Dan"),
+)
 ERRANDS = (
     "After {} and {} left the office, {} handed the keys to",
     "When {} and {} got to the park, {} threw a ball to",
     "While {} and {} were at the market, {} passed an apple to",
     "Then {} and {} stopped by the school, and {} gave a book to",
 )
-NOUNS = ["key", "book", "car", "door", "author", "pilot", "farmer", "teacher", "painting", "student"]
+NOUNS = (
+    "key",
+    "book",
+    "car",
+    "door",
+    "author",
+    "pilot",
+    "farmer",
+    "teacher",
+    "painting",
+    "student",
+)
 PLACES = ("near the", "behind the", "next to the", "in front of the")
 
 

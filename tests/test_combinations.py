@@ -207,7 +207,8 @@ def assert_spans_are_sums(db, text, index, options):
     """The tokens' numbers have been checked, so they are the reference here."""
     this = f"run = 'batch' AND sentence = {index} GROUP BY 1, 2, 3 HAVING abs(sum(x)) > 1e-3"
     for view, key, value in (("flows", "level", "flow"), ("scores", "method", "score")):
-        joined = f"(SELECT *, {value} AS x FROM token_{view} JOIN tokens USING (run, sentence, position))"
+        joined = f"(SELECT *, {value} AS x FROM token_{view} "
+        joined += "JOIN tokens USING (run, sentence, position))"
         expected, found = (
             {
                 row[:3]: row[3]

@@ -183,7 +183,8 @@ def _trend(flows: str, materialized: str, real: str) -> str:
     GROUP BY n_tokens
 ), means AS (
     SELECT n_tokens, {means}
-    FROM lengths WINDOW near AS (ORDER BY n_tokens ROWS BETWEEN {_NEAR} PRECEDING AND {_NEAR} FOLLOWING)
+    FROM lengths
+    WINDOW near AS (ORDER BY n_tokens ROWS BETWEEN {_NEAR} PRECEDING AND {_NEAR} FOLLOWING)
 ), lines AS (
     SELECT *, CASE WHEN xx - x * x > 1e-12 * xx THEN (xy - x * y) / (xx - x * x) ELSE 0 END AS slope
     FROM means

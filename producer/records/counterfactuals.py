@@ -48,9 +48,9 @@ def aligned_ids(
 def _record(given: Any, chat: bool, fields: dict[str, Any]) -> Record:
     if chat and is_conversation(given):
         return read_conversation(given, fields)
-    if isinstance(pair := parse_cell(given), list | tuple) and len(pair) == 2:
-        if not any(map(text_fault, pair)):
-            return Record("\n".join(pair), second=len(pair[0]) + 1)
+    pair = parse_cell(given)
+    if isinstance(pair, list | tuple) and len(pair) == 2 and not any(map(text_fault, pair)):
+        return Record("\n".join(pair), second=len(pair[0]) + 1)
     if fault := text_fault(given):
         raise SentenceError(f"as to its counterfactual, {fault}")
     return Record(given, chat=read_context(fields) if chat else None)

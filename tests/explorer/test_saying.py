@@ -59,7 +59,8 @@ def test_a_sampled_comparison_says_so_and_its_sql_takes_the_sample(db, tiny, mon
 def test_a_long_sentence_can_be_unusual_for_the_trend(db, tiny):
     attnflow.run([" ".join(["cat"] * n) for n in range(1, 40)], db, model=tiny, name="r", heads=0)
     execute(
-        db, "UPDATE attnflow_sentences SET mean_max_flow = 0.5 * n_tokens + 1 + sentence % 2 * 0.01"
+        db,
+        "UPDATE attnflow_sentences SET mean_max_flow = 0.5 * n_tokens + 1 + (sentence & 1) * 0.01",
     )
     execute(db, "UPDATE attnflow_sentences SET mean_max_flow = 15 WHERE sentence = 35")
     section = Site(db).sections("sentences?run=r&sort=unusual")["sentences"]

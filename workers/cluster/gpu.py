@@ -56,6 +56,8 @@ class GpuHandler(Handler):
                 self.note(run.id, f"loading {run.settings.model}")
             try:
                 model = self._checkpoints.model_for(settings)
+                if run.id not in self._recorded:
+                    kind_of(run).check_model(model)
             except InputError as error:
                 log.warning("%s", error)
                 since, refusal = time.monotonic(), str(error)

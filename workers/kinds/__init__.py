@@ -17,6 +17,9 @@ class JobKind(Protocol):
     def model_settings(self, run: RunSpec) -> Settings:
         """The settings that say which model to load, and with which output head."""
 
+    def check_model(self, model: Any) -> None:
+        """Raise `ModelError` if the loaded model cannot do this kind of work."""
+
     def on_model(self, model: Any, run: RunSpec, batch: Batch) -> ModelOutput:
         """The part of a batch's work that needs the model. If it raises, the batch is split."""
 

@@ -34,6 +34,10 @@ def model_settings(run: RunSpec) -> Settings:
     return run.settings
 
 
+def check_model(model: object) -> None:
+    """Loading it has checked all that is needed."""
+
+
 def on_model(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
     """Answers are stored before they are explained, so that a retry explains the same tokens."""
     if run.settings.generate and batch.unanswered:

@@ -35,6 +35,10 @@ def model_settings(run: RunSpec) -> Settings:
     return run.settings.with_trained_head()
 
 
+def check_model(model: object) -> None:
+    """Loading it has checked all that is needed."""
+
+
 def on_model(model: "GradientModel", run: RunSpec, batch: Batch) -> ModelOutput:
     """Test a batch. Each sentence's result is its rows, or the reason why it failed."""
     from attnflow.attention.checkpoints.task import tested_prediction

@@ -28,6 +28,12 @@ def model_settings(run: RunSpec) -> Settings:
     return replace(run.settings, weights="gradient")
 
 
+def check_model(model: "GradientModel") -> None:
+    from attnflow.attention.explaining.parts import check_parts
+
+    check_parts(model)
+
+
 def on_model(model: "GradientModel", run: RunSpec, batch: Batch) -> ModelOutput:
     from attnflow.attention.checkpoints.task import tested_prediction
     from attnflow.attention.explaining.patching import Pair, estimate

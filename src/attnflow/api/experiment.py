@@ -57,6 +57,7 @@ class Experiment:
         planned = replace(self.parent, stored=self.settings, kind=self.kind)
         # The model is loaded first, so that a refusal leaves the database as it is.
         with ModelSource(device).open(kind_of(planned).model_settings(planned)) as model:
+            kind_of(planned).check_model(model)
             child = self._add(chosen)
             try:
                 with Progress(progress) as shown:

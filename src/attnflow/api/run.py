@@ -208,7 +208,7 @@ class Run:
         heads: str | Iterable[Any] | None = None,
     ) -> "Knockouts":
         """Remove each sentence's `route`, `cut`, `heads` or `spans` from the model, and store what
-        that does. `heads="9.9,10.7"` tests each of those in every sentence. Called again, it resumes.
+        that does. `heads="9.9,10.7"` tests each of those in every sentence. It resumes.
 
         With `submit`, the cluster does the work and this returns at once, with what is stored so
         far. After `wait`, the same call gives it all.

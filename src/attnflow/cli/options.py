@@ -97,6 +97,6 @@ corpus = together(
 )
 
 
-allow_host = click.option(
+allow_host = option(
     "--allow-host", multiple=True, metavar="NAME", help="Another name that leads to this machine."
 )

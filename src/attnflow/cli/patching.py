@@ -77,7 +77,7 @@ def _print_leading(rows: list[dict[str, Any]], *, exact: bool) -> None:
             name = ("head {layer}.{head}" if part == "head" else "mlp {layer}").format(**row)
             more = [str(Estimate.in_row(row, "exact")), row["exact_sentences"]] * exact
             cells.append([name, str(Estimate.in_row(row, "estimate")), *more])
-    write_table(sys.stdout, ["part", "estimate", *["exact", "in sentences"] * exact], cells)
+    write_table(sys.stdout, ["part", "estimate", *["exact", "in sentences"] * exact], iter(cells))
     click.echo(
         f"Mean falls in the explained score over {count(rows[0]['sentences'], 'sentence')}, with "
         f"95% confidence intervals: the {len(cells)} largest heads and MLPs of {len(rows)}. All "

@@ -23,8 +23,8 @@ _LEAST_SENTENCES = 2  # of a word
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TrendFindings:
-    """A row has its `measure`, `run` and count `n`; the `mean`; and the `change` since the first run,
-    sentence by sentence. Both have 95% intervals. All runs are read on the same sentences.
+    """A row has its `measure`, `run` and count `n`; the `mean`; and the `change` since the first
+    run, sentence by sentence. Both have 95% intervals. All runs are read on the same sentences.
     """
 
     runs: list[str]

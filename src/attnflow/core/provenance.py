@@ -32,11 +32,9 @@ class Provenance(NamedTuple):
         return json.dumps(self._asdict())
 
     def joined(self, other: "Provenance") -> "Provenance":
-        commands, software = (
-            (*mine, *(each for each in theirs if each not in mine))[:_MOST]
-            for mine, theirs in zip(self[:2], other[:2], strict=True)
-        )
-        return Provenance(commands, software, self.task if other.task is None else other.task)
+        task = self.task if other.task is None else other.task
+        commands = _with_new(self.commands, other.commands)
+        return Provenance(commands, _with_new(self.computed_with, other.computed_with), task)
 
     def facts(self) -> Iterator[tuple[str, str]]:
         yield from (("command", each) for each in self.commands)
@@ -65,6 +63,10 @@ def describe_call(function: str, corpus: Any, options: Mapping[str, Any]) -> str
         given += [f"{name}={_shown(each)}" for name, each in options.items() if each is not None]
         call = f"attnflow.{function}({', '.join(given)})"
     return call.encode(errors="backslashreplace").decode()
+
+
+def _with_new(known: tuple[Any, ...], more: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (*known, *(each for each in more if each not in known))[:_MOST]
 
 
 def _is_paths(corpus: Any) -> bool:

@@ -127,7 +127,8 @@ def _network(
     notes = [f"Maximum flow {value:.4g}, in {found.settings.head_name(choice.head)}."]
     if lit is not None:
         notes.append(
-            f"The chosen paths carry {lit[0].sum() / (value or 1):.1%}, on a square-root scale of their own."
+            f"The chosen paths carry {lit[0].sum() / (value or 1):.1%}, on a square-root "
+            "scale of their own."
         )
     if network.rows.merges:
         notes.append("A merged row shows the widest edges of its tokens; choose it to open it.")

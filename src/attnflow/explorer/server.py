@@ -89,7 +89,7 @@ def explore(
     secret, sockets = "" if block else f"/{secrets.token_urlsafe(16)}", dict[int, Any]()
     with Database(db) as database:
         app = make_app(database.open(), device, hosts, login, framed=not block)
-        listening = {
+        listening: dict[str, Any] = {
             "host": "127.0.0.1" if address == "localhost" else address or "0.0.0.0",
             "port": port,
         }

@@ -16,13 +16,15 @@ from support.results import EVERYTHING, assert_same_rows, select
 from support.servers import PASSWORD, RedisServer, free_port, wait_until
 
 
-def fetch(port, path, login=None):
+def fetch(port, path, login=None, **more):
     headers = (
         {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"} if login else {}
     )
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     return (
-        opener.open(urllib.request.Request(f"http://127.0.0.1:{port}{path}", headers=headers))
+        opener.open(
+            urllib.request.Request(f"http://127.0.0.1:{port}{path}", headers=headers | more)
+        )
         .read()
         .decode()
     )
@@ -79,6 +81,9 @@ def test_up_runs_everything_on_loopback_restarts_children_and_leaves_nothing(
         for line in ('queue_length{queue="cpu"} 0.0', "tensor_bytes_in_flight 0.0", "up 1.0"):
             wait_until(lambda line=line: f"attnflow_{line}" in fetch(port, "/metrics"))
         assert "100 of 100" in fetch(port, "/runs") and 'href="/runs"' in fetch(port, "/tasks")
+        for header in ({"Host": "other.example"}, {"Origin": "http://other.example"}):
+            with pytest.raises(urllib.error.HTTPError, match="403"):
+                fetch(port, "/runs", **header)
         workers = json.loads(fetch(port, "/api/workers?refresh=1"))
         assert {
             queue["name"] for worker in workers.values() for queue in worker["active_queues"]

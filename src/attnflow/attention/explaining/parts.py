@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from attnflow.attention.explaining.model import GradientModel
 from attnflow.attention.explaining.pass_inputs import PassInputs
+from attnflow.core.options.settings import Settings
 from attnflow.errors import ModelError
 
 _MLP = re.compile(
@@ -53,12 +55,23 @@ def editing_parts(model: GradientModel, rows: PassInputs, edit: Edit) -> Iterato
         )
 
 
+@torch.inference_mode()
+def check_parts(model: GradientModel) -> None:
+    """Raise `ModelError` unless a short input shows all the parts."""
+    settings = Settings(model.name, weights="gradient", predictor=model.task.predictor)
+    tokens, objective = model.trial_sentence()
+    rows = PassInputs([model.scorer_for(tokens, objective, settings)])
+    with editing_parts(model, rows, lambda site, output: output):
+        model.trace(rows)
+
+
 def _mlps(network: nn.Module) -> list[nn.Module]:
     found: dict[str, nn.Module] = {}
     for name, module in network.named_modules():
         if _MLP.search(name) and not any(name.startswith(f"{outer}.") for outer in found):
             found[name] = module
-    return [*found.values()]
+    # ALBERT's `ffn` is only the first half.
+    return [module for name, module in found.items() if f"{name}_output" not in found]
 
 
 class _Parts(TorchFunctionMode):

@@ -38,7 +38,8 @@ def parse_heads(given: Any, n_layers: int, n_heads: int) -> list[tuple[int, int]
         match = isinstance(typed, str) and re.fullmatch(r"(?i)l?(\d{1,4})[.h](\d{1,4})", typed)
         if not (match and int(match[1]) < n_layers and int(match[2]) < n_heads):
             raise SettingsError(
-                f"--heads lists LAYER.HEAD, from '0.0' to '{n_layers - 1}.{n_heads - 1}'; not {each!r}."
+                f"--heads lists LAYER.HEAD, from '0.0' to '{n_layers - 1}.{n_heads - 1}'; "
+                f"not {each!r}."
             )
         found.add((int(match[1]), int(match[2])))
     return sorted(found)

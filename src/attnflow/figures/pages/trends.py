@@ -20,8 +20,8 @@ _KEYS = {"heads": ["head"], "layers": ["layer"], "real_heads": ["layer", "head"]
 
 def heading(found: TrendFindings) -> tuple[str, list[str]]:
     first = (
-        f"Means over the same {count(found.n, 'sentence')} in each run, with 95% intervals. A change "
-        f"is since {found.runs[0]}, sentence by sentence."
+        f"Means over the same {count(found.n, 'sentence')} in each run, with 95% intervals. A "
+        f"change is since {found.runs[0]}, sentence by sentence."
     )
     title = " → ".join(found.runs) + f", on a sample of {found.n:,}" * found.sampled
     return title, [first, *found.notes]
@@ -53,7 +53,7 @@ def as_text(found: TrendFindings) -> str:
         n_keys, cells = section.columns.index("run"), []
         for key, rows in groupby(section.rows, lambda row: row[:n_keys]):  # noqa: B023
             cells.append([*key, *(_with_margin(*row[n_keys + 2 : n_keys + 5]) for row in rows)])
-        write_table(out, [*section.columns[:n_keys], *found.runs], cells)
+        write_table(out, [*section.columns[:n_keys], *found.runs], iter(cells))
     return out.getvalue().rstrip()
 
 

@@ -19,7 +19,7 @@ from attnflow.figures.svg.elements import (
 
 # Okabe and Ito's, which differ in every common kind of colour blindness.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#000000")
-_LEFT, _TOP, _WIDTH, _HEIGHT = 64, 26, 340, 180
+_LEFT, _TOP, _WIDTH, _HEIGHT = 64, 26.0, 340, 180
 
 
 def lines(series: Mapping[str, Sequence[Mark]], y_axis: str) -> Markup:
