@@ -129,7 +129,7 @@ def _tally(
 
 def _store(database: Database, connection: Connection, run_id: int, tally: Tally) -> None:
     """Add a tally to the stored sums, and mark its sentences as summed."""
-    known = f"name IN ({dialect_named(database.dialect).json_texts(':names')})"
+    known = dialect_named(database.dialect).is_listed("name", ":names")
     for kind, added in tally:
         listed = orjson.dumps(added.names).decode()
         stored = _read_stored(database, connection, run_id, kind, known, names=listed)

@@ -49,9 +49,9 @@ class SqliteDialect:
         """An aggregate: all of a column's values, as the text of a JSON array."""
         return f"json_group_array({column})"
 
-    def json_texts(self, array: str) -> str:
-        """A query for the strings in the text of a JSON array."""
-        return f"SELECT value FROM json_each({array})"
+    def is_listed(self, column: str, array: str) -> str:
+        """A condition: the column is one of the strings in the text of a JSON array."""
+        return f"{column} IN (SELECT value FROM json_each({array}))"
 
 
 class PostgresDialect(SqliteDialect):
@@ -89,8 +89,9 @@ class PostgresDialect(SqliteDialect):
     def json_array(self, column: str) -> str:
         return f"CAST(array_to_json(array_agg({column})) AS TEXT)"
 
-    def json_texts(self, array: str) -> str:
-        return f"SELECT json_array_elements_text(CAST({array} AS json))"
+    def is_listed(self, column: str, array: str) -> str:
+        # With IN, a table that has no statistics yet would parse the array again for each row.
+        return f"{column} = ANY(ARRAY(SELECT json_array_elements_text(CAST({array} AS json))))"
 
 
 def dialect_named(dialect: str) -> SqliteDialect:
