@@ -32,6 +32,7 @@ _NAMES = np.array([f"{layer}.{head}" for layer, head in _HEADS])
 def main() -> None:
     tasks = {
         "indirect objects, new names": ([*ioi(_SENTENCES)], "new_names"),
+        "indirect objects, the other name repeated": ([*ioi(_SENTENCES)], "swapped"),
         "agreement": ([*agreement(_SENTENCES)], "swapped"),
     }
     for title, (records, field) in tasks.items():
@@ -74,13 +75,13 @@ def _compare(title: str, records: list[dict[str, Any]], field: str, db: Path) ->
 
 def _each_head(found: attnflow.Analysis, other: str) -> list[float]:
     """One pass for each head, batched, with the counterfactual's outputs computed once."""
-    from attnflow.attention.explaining.patching import Pair, patched
+    from attnflow.attention.explaining.patching import Contrast, patched
 
     (pieces,) = found.origin.tokenizer(found.settings).tokenize([Record(other)])
     objective = found.objective._replace(counterfactual=(*pieces.encoding["id"].tolist(),))
     with found.origin.open(found.settings) as model:
-        pair = Pair.of(model, found.encoding, objective, found.settings)
-        after, _ = patched(model, pair, [[(*head, -1)] for head in _HEADS])
+        contrast = Contrast.of(model, found.encoding, objective, found.settings)
+        after, _ = patched(model, contrast, [[(*head, -1)] for head in _HEADS])
     return [found.explained_score - each.explained_score for each in after]
 
 

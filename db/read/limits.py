@@ -16,7 +16,7 @@ _REMEDIES = {
         "use a faster source or format, or `submit` parts of the corpus at once with --append",
     ),
     Stage.MODEL: (
-        "use a GPU; on one, try --dtype bfloat16, or `submit` to several",
+        "use a GPU; on one, try --dtype bfloat16, or `submit` to several GPUs",
         "start `attnflow worker gpu` on more GPUs, or try --dtype bfloat16",
     ),
     Stage.SOLVER: (

@@ -20,6 +20,7 @@ class FieldRange(NamedTuple):
     field: str
     start: int
     end: int
+    item: int = 0
 
 
 class Filled(NamedTuple):
@@ -30,7 +31,7 @@ class Filled(NamedTuple):
 class Prompt:
     r"""
     >>> Prompt(r"{{Q}}: {question}\nA:").fill({"question": "Why?"})
-    Filled(text='{Q}: Why?\nA:', ranges=(FieldRange(field='question', start=5, end=9),))
+    Filled(text='{Q}: Why?\nA:', ranges=(FieldRange(field='question', start=5, end=9, item=0),))
     """
 
     def __init__(self, template: str) -> None:
@@ -60,10 +61,10 @@ class Prompt:
         for field, following in zip(self.fields, self._literals[1:], strict=True):
             for number, item in enumerate(_items(field, values[field])):
                 text += "\n" if number else ""
-                ranges.append(FieldRange(field, len(text), len(text) + len(item)))
+                ranges.append(FieldRange(field, len(text), len(text) + len(item), number))
                 text += item
             text += following
-        if not any(text[start:end].strip() for _, start, end in ranges):
+        if not any(text[start:end].strip() for _, start, end, _ in ranges):
             raise SentenceError("all the fields of its --prompt are empty")
         return Filled(text, tuple(ranges))
 

@@ -37,8 +37,8 @@ def aligned_ids(
     problem = None
     if len(ours) != len(theirs):
         problem = f"it has {len(ours)} tokens and its counterfactual {len(theirs)}"
-    elif any((ours[name] != theirs[name]).any() for name in ("segment", "mask")):
-        problem = "its counterfactual has its mask, or its second text, at another position"
+    elif any((ours[name] != theirs[name]).any() for name in ("segment", "special", "mask")):
+        problem = "its counterfactual has a mask or a special token at another position"
     if problem:
         first, second = (_shown(reader.token_names(each)) for each in (ours, theirs))
         raise SentenceError(f"{problem}: {first} against {second}; make them line up")

@@ -1,12 +1,11 @@
 """The spans that a record brings: named ranges from a field, or the fields of its --prompt."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 from attnflow.core.text.records import Span, text_fault
-from attnflow.core.text.words import split_words
+from attnflow.core.text.words import occurrences, split_words
 from attnflow.errors import SentenceError
 from attnflow.producer.fields.cells import parse_cell
 from attnflow.producer.fields.prompt import FieldRange
@@ -17,12 +16,7 @@ _FORMS = 'named spans such as {"subject": [0, 8]} or [{"name": "subject", "start
 
 
 def field_spans(ranges: Sequence[FieldRange]) -> tuple[Span, ...]:
-    seen: Counter[str] = Counter()
-    spans = []
-    for field, start, end in ranges:
-        spans.append(Span(field, start, end, field, seen[field]))
-        seen[field] += 1
-    return tuple(spans)
+    return tuple(Span(field, start, end, field, item) for field, start, end, item in ranges)
 
 
 def named_spans(given: Any, text: str, indent: int = 0) -> tuple[Span, ...]:
@@ -35,12 +29,20 @@ def named_spans(given: Any, text: str, indent: int = 0) -> tuple[Span, ...]:
     for name, place in _pairs(parse_cell(given) if isinstance(given, str) else given):
         if text_fault(name):
             raise SentenceError(f"is not {_FORMS}")
-        found, fault = place_target(as_option(place), text, text, indent, in_second=False)
+        # A string that stands in the text, such as "3" or "10:30", is that text and no position.
+        literal = isinstance(place, str) and occurrences(place, text)
+        typed = "{}:{}".format(*literal[0]) if literal and not literal[1:] else as_option(place)
+        found, fault = place_target(typed, text, text, 0 if literal else indent, in_second=False)
+        if literal and literal[1:]:
+            fault = f"is in its text {len(literal)} times; give a range, such as {[*literal[0]]}"
         if isinstance(found, int) and not fault:
             words = split_words(text)
             found = words[found][1:3] if found < len(words) else None
         if fault or not isinstance(found, tuple):
-            raise SentenceError(f"has a span {name[:40]!r} that {fault or 'is past its last word'}")
+            raise SentenceError(
+                f"has a span {name[:40]!r}, {as_option(place)[:40]}, that "
+                f"{fault or 'is past its last word'}; the text has {len(text):,} characters"
+            )
         spans.append(Span(name, *found))
     spans.sort(key=lambda span: span[1:3])
     for first, second in pairwise(spans):

@@ -76,7 +76,7 @@ def test_next_follows_the_search_and_the_list_has_state_and_metadata(db, tiny):
     shown = [dict(zip(listed.columns, row, strict=True)) for row in listed.rows]
     assert [row["state"] for row in shown] == ["done"] * 3 + ["failed"] and not listed.links[3]
     assert json.loads(shown[0]["meta"]) == {"label": 1}
-    actions = dict(next(iter(site.sections(f"{listed.links[1]['text']}&shown=9").values())).actions)
+    actions = dict(site.page(f"{listed.links[1]['text']}&shown=9").actions)
     assert "sentence=1&" in actions["Previous match"] and "sentence=7&" in actions["Next match"]
     assert "shown=9" in actions["Next match"]
     assert site.sections(actions["Back to the search"])["sentences"].rows == listed.rows

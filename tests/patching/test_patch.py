@@ -226,10 +226,11 @@ def test_chosen_heads_are_knocked_out_of_every_sentence(db, writer):
 @pytest.mark.slow
 def test_the_maps_show_their_sql_and_lead_to_their_sentences(db, writer):
     run = attnflow.run(ROWS, db, model=writer, name="r", heads="joint", spans="sentences", **ASKED)
-    run.patch("other")
+    run.patch("other", exact=2)
     site = Site(db)
     for more, name in [
-        ("", "patches"),
+        ("", "patches-head"),
+        ("", "patches-mlp"),
         ("", "head-relevance"),
         ("&head_relevance=span0", "head-relevance"),
         *((f"&patches_by={by}", "patches-by") for by in ("position", "from_end", "span")),
@@ -240,7 +241,10 @@ def test_the_maps_show_their_sql_and_lead_to_their_sentences(db, writer):
         link = section.picture.split('href="')[-1].split('"')[0].replace("&amp;", "&")
         assert len(site.sections(link)["sentences"].rows) == 3
     listed = site.sections("sentences?run=r&sort=patch&patch=1,2")["sentences"].rows
-    expected = run.to_pandas("patches").query("layer == 1 and head == 2").estimate
+    rows = run.to_pandas("patches").eval("fall = exact.fillna(estimate)")
+    expected, mlps = rows.query("layer == 1 and head == 2").fall, rows.query("part == 'mlp'")
+    drawn = [row[3] for row in site.sections("run?run=r")["patches-mlp"].rows]
+    assert mlps.exact.count() and drawn == pytest.approx([*mlps.groupby("layer").fall.mean()], 1e-5)
     assert [row[-1] for row in listed] == pytest.approx(sorted(expected, reverse=True))
     run.report("a.html"), run.export("copy.db")
     assert_same_rows(attnflow.load("r", "copy.db"), run)

@@ -8,6 +8,8 @@ import torch
 
 import attnflow
 from attnflow.core.network import spec
+from attnflow.core.text.records import Span
+from attnflow.core.text.spans import ANSWER, OTHER, TEMPLATE
 from support.explorer import Site, assert_sql_gives
 from support.results import assert_same_rows
 
@@ -160,3 +162,11 @@ def test_evaluate_deletes_the_top_spans_from_the_prompt(writer):
     assert best == pytest.approx([max(falls), everything, float(np.argmax(falls) == 1)], abs=1e-3)
     assert len(found.measures) == 6
     assert all(min(abs(each[0, 0] - np.array(falls))) < 1e-3 for each in found.measures.values())
+
+
+def test_a_passage_that_ends_in_a_question_and_unnamed_text_are_context():
+    text, own = "Tom is here. Where is Tom?", [Span("user", 0, 26), TEMPLATE, ANSWER]
+    assert attnflow.Citation.of("Here", text, own, np.array([9.0, 1, 0])).rests_on_context
+    named = [Span("name", 0, 3), OTHER, TEMPLATE, ANSWER]
+    found = attnflow.Citation.of("Here", text, named, np.array([0.5, 8.5, 1, 0]))
+    assert found.rests_on_context and "outside the named spans has 85%" in found.describe_rest()

@@ -128,3 +128,15 @@ def test_what_has_no_meaning_is_refused_before_any_work(translator, options, rea
     with pytest.raises(attnflow.SettingsError, match=reason):
         attnflow.run([{"text": "Hi", "a": {}}], model=translator, **options)
     assert not Path("attnflow.db").exists()
+
+
+def test_a_number_that_stands_in_the_text_is_no_position(tiny):
+    text = "Tom has 3 red apples at 10:30 and sells them all on the mat"
+    found = attnflow.analyze(text, tiny, spans={"n": "3", "time": "10:30", "word": 4})
+    assert [text[span.start : span.end] for span in found.spans[:3]] == ["3", "apples", "10:30"]
+
+
+def test_no_sentence_joins_two_fields_lines_and_a_repeated_list_keeps_its_items(writer):
+    rows = [{"a": ["the cat", "the mat"], "q": "dogs bark"}]
+    run = attnflow.run(rows, model=writer, prompt="{a}\n{q}\n{a}", spans="sentences", heads=0)
+    assert listed(run, "field", "item")[:5] == [["a", 0], ["a", 1], ["q", 0], ["a", 0], ["a", 1]]

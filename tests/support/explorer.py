@@ -18,10 +18,12 @@ class Site:
         self.db, self.database = db, Database(db).open()
         self.client = make_app(self.database, "cpu").test_client()
 
-    def sections(self, address):
+    def page(self, address):
         parts = urlsplit(address)
-        page = PAGES[parts.path](Visit(self.database, "cpu", parts.path, parse_qs(parts.query)))
-        return {section.name: section for section in page.sections}
+        return PAGES[parts.path](Visit(self.database, "cpu", parts.path, parse_qs(parts.query)))
+
+    def sections(self, address):
+        return {section.name: section for section in self.page(address).sections}
 
     def text(self, address, status=200):
         answer = self.client.get(f"/{address}")

@@ -20,7 +20,7 @@ from attnflow.db.runs import RunSpec, lock_run, read_run
 
 if TYPE_CHECKING:
     from attnflow.attention.explaining.model import GradientModel
-    from attnflow.attention.explaining.patching import Estimates, Pair
+    from attnflow.attention.explaining.patching import Contrast, Estimates
 
 
 def model_settings(run: RunSpec) -> Settings:
@@ -36,12 +36,14 @@ def check_model(model: "GradientModel") -> None:
 
 def on_model(model: "GradientModel", run: RunSpec, batch: Batch) -> ModelOutput:
     from attnflow.attention.checkpoints.task import tested_prediction
-    from attnflow.attention.explaining.patching import Pair, estimate
+    from attnflow.attention.explaining.patching import Contrast, estimate
 
     predicted = tested_prediction(run.settings, model.task)
     members = zip(batch.encodings, batch.objectives, strict=True)
-    pairs = [Pair.of(model, *each, predicted) for each in members]
-    found = zip(batch.sentences, pairs, estimate(model, pairs, run.options["steps"]), strict=True)
+    contrasts = [Contrast.of(model, *each, predicted) for each in members]
+    found = zip(
+        batch.sentences, contrasts, estimate(model, contrasts, run.options["steps"]), strict=True
+    )
     return ModelOutput({n: _row(model, *each, run.options["n_exact"]) for n, *each in found})  # type: ignore[call-arg,arg-type]
 
 
@@ -56,7 +58,7 @@ def write(database: Database, run: RunSpec, connection: Any, results: dict[int, 
     patches.add_patches(database, connection, parent.id, request, results)
 
 
-def _row(model: "GradientModel", pair: "Pair", found: "Estimates", n_exact: int) -> Row:
+def _row(model: "GradientModel", contrast: "Contrast", found: "Estimates", n_exact: int) -> Row:
     """The largest parts are patched at all positions, and the largest single positions alone."""
     n_parts, n_tokens = found.falls.shape
     positions = np.tile(np.arange(n_tokens), n_parts)
@@ -65,13 +67,13 @@ def _row(model: "GradientModel", pair: "Pair", found: "Estimates", n_exact: int)
     return {
         "score": found.score,
         "counterfactual_score": found.counterfactual_score,
-        "parts": _series(model, pair, whole, found.falls.sum(1), n_exact)[:-1],
-        "tokens": _series(model, pair, single, found.falls.ravel(), n_exact),
+        "parts": _series(model, contrast, whole, found.falls.sum(1), n_exact)[:-1],
+        "tokens": _series(model, contrast, single, found.falls.ravel(), n_exact),
     }
 
 
 def _series(
-    model: "GradientModel", pair: "Pair", places: Any, estimates: Floats, n_exact: int
+    model: "GradientModel", contrast: "Contrast", places: Any, estimates: Floats, n_exact: int
 ) -> Floats:
     """The columns of `TOKEN_PATCH_SERIES`."""
     from attnflow.attention.explaining.patching import patched
@@ -81,7 +83,7 @@ def _series(
         np.argsort(-abs(estimates), kind="stable")[:n_exact],
     )
     if n_exact:
-        (intact, *after), _ = patched(model, pair, [[], *places[largest, None].tolist()])
+        (intact, *after), _ = patched(model, contrast, [[], *places[largest, None].tolist()])
         exact[largest] = [intact.explained_score - each.explained_score for each in after]
     layers, heads, positions = places.T
     return np.array(

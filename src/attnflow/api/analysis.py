@@ -154,7 +154,7 @@ class Analysis(SentenceFlows):
         default all; `(layer, head, position)` and `(layer, position)` name their own.
         """
         from attnflow.attention.checkpoints.task import tested_prediction
-        from attnflow.attention.explaining.patching import Pair, patched
+        from attnflow.attention.explaining.patching import Contrast, patched
 
         layer, position = {"layer": self.spec.n_layers}, {"position": len(self.tokens)}
         head = layer | {"head": self.spec.n_heads}
@@ -172,7 +172,7 @@ class Analysis(SentenceFlows):
                 cast("GradientModel", opened),
                 self.objective._replace(counterfactual=ids),
             )
-            pair = Pair.of(
+            pair = Contrast.of(
                 model, self.encoding, objective, tested_prediction(self.settings, model.task)
             )
             (before, after), other = patched(model, pair, [[], places])

@@ -10,10 +10,12 @@ import numpy as np
 
 from attnflow.attention.sources import ModelSource
 from attnflow.core.options.settings import Settings
+from attnflow.core.provenance import Provenance, describe_call
 from attnflow.core.text.objective import Objective
 from attnflow.db import control
 from attnflow.db.database import Database
 from attnflow.db.experiments import abandoned_children, add_experiment, errors_in_state
+from attnflow.db.provenance import add_provenance
 from attnflow.db.runs import RunSpec, children_of, resume_run, tensor_budget
 from attnflow.errors import DatabaseError, SettingsError
 from attnflow.figures.terminal.progress import Progress
@@ -103,6 +105,10 @@ class Experiment:
         budget = self.database.create().transact(tensor_budget, write=False)
         for child_id in self.database.transact(abandoned_children, self.parent.id, write=False):
             control.delete_run(self.database, child_id)
+        call = describe_call(
+            f"Run.{self.kind}", self.parent.name, self.options | {"sentences": len(chosen)}
+        )
+        self.database.transact(add_provenance, self.parent.id, Provenance((call,)))
         group = partial(group_by_length, limits=Limits.of(planned, LOCAL_BATCH_TOKENS, budget))
         return add_experiment(
             self.database,

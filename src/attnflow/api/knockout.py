@@ -100,6 +100,8 @@ class Knockouts:
         n_edges, effect, control, n_control_edges, removed_share = (
             np.bincount(groups, column) / sizes for column in columns
         )
+        if self.what == "spans":
+            control = np.where(n_control_edges > 0, control, np.nan)
         row: dict[str, Any] = {"what": self.what, "layer": layer, "head": head}
         row |= {"sentences": len(sizes), "n_edges": Estimate.of(n_edges).mean}
         row["n_control_edges"] = Estimate.of(n_control_edges).mean
@@ -161,17 +163,25 @@ def knock_out(
     return Knockouts(what, removals[:, np.isin(removals[0], chosen)], failures, pending)
 
 
+def removed_in(row: dict[str, Any]) -> str:
+    """What a row of `Knockouts.to_list` is about."""
+    if row["head"] is not None:
+        return "layer {layer}, head {head}".format(**row)
+    return "a chosen head, on average" if row["what"] == CHOSEN_HEADS else str(row["what"])
+
+
 def stored_means(database: Database, run: RunSpec) -> list[dict[str, Any]]:
     """A row for each kind of knockout that the run has, with its `notes`."""
     kinds = (
         Knockouts(what, _stored(database, run, what), {}) for what in (*KNOCKOUTS, CHOSEN_HEADS)
     )
-    # The report lists no single heads, so it needs no note on their means.
-    return [
-        kind.to_list()[0] | {"notes": [note for note in kind.notes if note != _OF_HEADS]}
-        for kind in kinds
-        if kind.removals[3].any()
-    ]
+    rows: list[dict[str, Any]] = []
+    for kind in (each for each in kinds if each.removals[3].any()):
+        whole, *heads = ({"notes": [], "removed": removed_in(row)} | row for row in kind.to_list())
+        # Only chosen heads are listed singly, so the note on the others' means is not needed.
+        whole["notes"] = [note for note in kind.notes if note != _OF_HEADS]
+        rows += [whole, *(heads if kind.what == CHOSEN_HEADS else ())]
+    return rows
 
 
 def _stored(database: Database, run: RunSpec, what: str) -> Any:

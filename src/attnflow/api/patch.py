@@ -85,12 +85,25 @@ class Patches:
             notes.append(
                 f"Where both were computed, estimate and exact correlate at {self.correlation:.3f}."
             )
+        if reversed_ := [name_of(row) for row in self._parts if _has_the_wrong_sign(row)]:
+            notes.append(
+                f"Trust exact for {', '.join(reversed_[:8])}: the estimate has the other sign."
+            )
         if any(0 < row["exact_sentences"] < row["sentences"] for row in self._parts):
             notes.append(
                 "A part's exact mean covers only the sentences where its estimate was among the "
                 "largest, which overstates it."
             )
         return notes
+
+
+def name_of(row: dict[str, Any]) -> str:
+    return ("head {layer}.{head}" if row["part"] == "head" else "mlp {layer}").format(**row)
+
+
+def _has_the_wrong_sign(row: dict[str, Any]) -> bool:
+    """Whether the whole interval of the exact falls lies on the other side of 0."""
+    return all(end * row["estimate"] < 0 for end in row["exact_interval"] or [0])
 
 
 def patch_run(

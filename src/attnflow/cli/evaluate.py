@@ -43,12 +43,7 @@ _LISTED_HEADS = 10
 @click.option(
     "--heads", metavar="9.9,10.7", help="Test each of these real heads in every sentence."
 )
-@click.option("--sample", type=int, metavar="N", help="Only N sentences, at random.")
-@click.option("--seed", type=int, default=0, metavar="S", help="For --sample.  [default: 0]")
-@click.option("--replace", is_flag=True, help="Drop the stored knockouts of this kind.")
-@click.option(
-    "--submit", is_flag=True, help="Use the cluster. After `wait`, repeat this for the means."
-)
+@options.experiment
 @options.as_json
 @options.device
 @options.servers
@@ -58,7 +53,7 @@ def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chos
     The effect is the fall in the explained score. The control is the fall when as many other edges
     that lead to the prediction, or another head, are removed at random. The same command resumes.
     """
-    from attnflow.api.knockout import MEASURES
+    from attnflow.api.knockout import MEASURES, removed_in
 
     with resumable():
         found = (tested := attnflow.load(run, db, broker)).knockout(progress=True, **chosen)
@@ -74,7 +69,7 @@ def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chos
         listed = len(rows) if chosen["heads"] else 1 + _LISTED_HEADS
         cells = (
             [
-                row["what"] if row["head"] is None else "layer {layer}, head {head}".format(**row),
+                removed_in(row),
                 row["sentences"],
                 round(row["n_edges"] or 0, 1),
                 *(str(Estimate.in_row(row, name)) for name in MEASURES),

@@ -38,12 +38,7 @@ _LISTED = {"head": 15, "mlp": 3}
 @click.option(
     "--exact", type=int, default=0, metavar="K", help="Patch each sentence's K largest for real."
 )
-@click.option("--sample", type=int, metavar="N", help="Only N sentences, at random.")
-@click.option("--seed", type=int, default=0, metavar="S", help="For --sample.  [default: 0]")
-@click.option("--replace", is_flag=True, help="Drop the run's stored patches.")
-@click.option(
-    "--submit", is_flag=True, help="Use the cluster. After `wait`, repeat this for the means."
-)
+@options.experiment
 @options.as_json
 @options.device
 @options.servers
@@ -71,12 +66,13 @@ def patch(run: str, as_json: bool, db: str | None, broker: str | None, **chosen:
 
 
 def _print_leading(rows: list[dict[str, Any]], *, exact: bool) -> None:
+    from attnflow.api.patch import name_of
+
     cells = []
     for part, most in _LISTED.items():
         for row in [row for row in rows if row["part"] == part][:most]:
-            name = ("head {layer}.{head}" if part == "head" else "mlp {layer}").format(**row)
             more = [str(Estimate.in_row(row, "exact")), row["exact_sentences"]] * exact
-            cells.append([name, str(Estimate.in_row(row, "estimate")), *more])
+            cells.append([name_of(row), str(Estimate.in_row(row, "estimate")), *more])
     write_table(sys.stdout, ["part", "estimate", *["exact", "in sentences"] * exact], iter(cells))
     click.echo(
         f"Mean falls in the explained score over {count(rows[0]['sentences'], 'sentence')}, with "

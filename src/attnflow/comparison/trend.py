@@ -65,7 +65,11 @@ class TrendFindings:
             with a.unless_deleted(), b.unless_deleted():
                 found = RunningComparison(sides)
                 found.read(lambda done: tell(before + done, len(pairs) * len(chosen)))  # noqa: B023
-                notes += [*pair.notes, *notes_on(sides, found, len(chosen))]
+                said = [*pair.notes, *notes_on(sides, found, len(chosen))]
+            sides_named = f"With A as {a.label} and B as {b.label}: "
+            notes += [sides_named * (" in A" in x) + x for x in said if "--shuffle-words" not in x]
+            if "positions" in found.agreement:
+                notes.append(f"{a.label} and {b.label} have their words in different orders.")
             for (part, measure), tally in found.tallies.items():
                 for key, n, (first, mean, change) in tally.means(
                     _LEAST_SENTENCES if part == "word" else 1
@@ -86,7 +90,7 @@ class TrendFindings:
 
 
 def movement(line: Rows) -> float:
-    """How far the clearest change along a line lies from 0. A rare word's counts for less."""
+    """The largest distance from 0 to the interval of a change. Rare words rank last."""
     ends = [row["change_interval"] for row in line if row["change_interval"]]
     clearest = max((max(low, -high) for low, high in ends), default=-1e9)
     return float(clearest - 1e6 * (line[0]["n"] < 5))

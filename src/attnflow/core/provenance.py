@@ -77,4 +77,4 @@ def _is_paths(corpus: Any) -> bool:
 def _shown(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_shown, value))}]"
-    return repr(fspath(value) if isinstance(value, PathLike) else value)
+    return repr(redact(str(fspath(value))) if isinstance(value, str | PathLike) else value)

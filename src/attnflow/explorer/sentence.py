@@ -40,8 +40,7 @@ def sentence_page(visit: Visit) -> Page:
     about = [f"{name} {value}" for name, value in zip(columns, row, strict=True) if value]
     lines = [*_lines(subject), " · ".join([count(len(subject.tokens), "token"), *about])[:400]]
     sections = [*_sections(visit, subject), *cause_sections(visit, index)]
-    sections[0].actions = [*neighbours(visit, index, total), *sections[0].actions]
-    return Page(f"Sentence {index} of {run.name}", sections, lines)
+    return Page(f"Sentence {index} of {run.name}", sections, lines, neighbours(visit, index, total))
 
 
 def try_page(visit: Visit) -> Page:

@@ -67,7 +67,7 @@ def _sorts(visit: Visit) -> dict[str, str]:
     sorts = {"sentence": "the corpus", "flow_per_token": "flow per token"}
     sorts |= {"probability": "confidence"} if visit.run.settings.needs_task_head else {}
     sorts |= {"unusual": "unusual flow for its length", "n_tokens": "length"}
-    sorts |= {"patch": "the patch's estimate"} if visit.text("patch") else {}
+    sorts |= {"patch": "the patch's fall"} if visit.text("patch") else {}
     return sorts | ({"real_head_share": "the real head's share"} if visit.text("real_head") else {})
 
 

@@ -15,6 +15,7 @@ from attnflow.figures.citations import RULE
 from attnflow.figures.explanation import route_lines
 from attnflow.figures.pages.sections import Control, Section
 from attnflow.figures.pages.visit import LOADS, Visit, head_choices, node_measures
+from attnflow.figures.svg.elements import short
 from attnflow.figures.svg.routes import draw_routes
 
 
@@ -76,7 +77,7 @@ def citation_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterato
     yield Section("sentences", "The answer's sentences", note, *listed, html=html, picture=picture)
     yield Section(
         "cited",
-        f"The sources of sentence {chosen}",
+        f"The sources of “{short(texts[chosen], 60)}”",
         f"{RULE} {citation.describe_rest()}",
         ["span", "text", "score", "share", "test"],
         [[*source, "knock out"] for source in citation.sources],
@@ -104,7 +105,10 @@ def _routes(visit: Visit, subject: Subject, choice: Choice, answer_span: int) ->
         section.error = str(error)
         return section
     routes = found.routes(head=choice.head, answer_span=answer_span)
-    section.note = "The strongest routes that begin in the text, with their shares of the flow."
+    section.note = (
+        "The strongest routes that begin in the text, with their shares of the flow. One may end "
+        "at the prompt's last token, often the template's, which predicts the answer's first."
+    )
     section.columns, section.empty = ["share", "route"], "Nothing flows from the text."
     section.rows = route_lines(found, found.index_of(choice.head), answer_span)
     section.picture = draw_routes(routes, found.labels, subject.run.n_layers) if routes else None

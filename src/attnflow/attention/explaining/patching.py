@@ -33,7 +33,7 @@ from attnflow.errors import SentenceError
 Places = Sequence[Sequence[int]]
 
 
-class Pair(NamedTuple):
+class Contrast(NamedTuple):
     """A sentence and its counterfactual. The sentence's scorer scores both, for the same label."""
 
     scorer: PredictionScorer
@@ -42,12 +42,12 @@ class Pair(NamedTuple):
     @classmethod
     def of(
         cls, model: GradientModel, encoding: Encoding, objective: Objective, settings: Settings
-    ) -> "Pair":
+    ) -> "Contrast":
         other, settings = encoding.copy(), replace(settings, weights="gradient")
         other["id"] = objective.counterfactual
-        pair = cls(*(model.scorer_for(each, objective, settings) for each in (encoding, other)))
-        pair.scorer.require_prediction()
-        return pair
+        contrast = cls(*(model.scorer_for(each, objective, settings) for each in (encoding, other)))
+        contrast.scorer.require_prediction()
+        return contrast
 
 
 class Estimates(NamedTuple):
@@ -57,10 +57,10 @@ class Estimates(NamedTuple):
     counterfactual_score: float
 
 
-def estimate(model: GradientModel, pairs: Sequence[Pair], steps: int) -> list[Estimates]:
-    """`pairs` must be ordered by length, and are batched."""
+def estimate(model: GradientModel, contrasts: Sequence[Contrast], steps: int) -> list[Estimates]:
+    """`contrasts` must be ordered by length, and are batched."""
     found: list[Estimates] = []
-    for some in in_passes(model, pairs):
+    for some in in_passes(model, contrasts):
         found += model.run_or_diagnose(partial(_estimate, model, some, steps))
     for each in found:
         require_finite([each.falls.sum(), each.score, each.counterfactual_score])
@@ -68,24 +68,26 @@ def estimate(model: GradientModel, pairs: Sequence[Pair], steps: int) -> list[Es
 
 
 def patched(
-    model: GradientModel, pair: Pair, variants: Sequence[Places]
+    model: GradientModel, contrast: Contrast, variants: Sequence[Places]
 ) -> tuple[list[Prediction], float]:
     """The prediction under each variant, and the counterfactual's own score."""
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def work() -> tuple[list[Prediction], float]:
-        pair.scorer.score(model.trace(PassInputs([pair.scorer])).outputs[0])  # Fixes the label.
-        other, theirs = _record(model, PassInputs([pair.other]))
+        contrast.scorer.score(
+            model.trace(PassInputs([contrast.scorer])).outputs[0]
+        )  # Fixes the label.
+        other, theirs = _record(model, PassInputs([contrast.other]))
         found, with_mlp = list[Prediction](), [site.layer for site in theirs if site.is_mlp]
         for layer, head, _ in chain.from_iterable(variants):
             if head == MLP and layer not in with_mlp:
                 raise SentenceError(f"it has MLPs in the layers {with_mlp}, and none in {layer}")
-        for some in in_passes(model, [(pair.scorer, places) for places in variants]):
-            rows = PassInputs([pair.scorer] * len(some))
+        for some in in_passes(model, [(contrast.scorer, places) for places in variants]):
+            rows = PassInputs([contrast.scorer] * len(some))
             with editing_parts(model, rows, partial(_patch, rows, [v for _, v in some], theirs)):
-                found += map(pair.scorer.describe_changed, model.trace(rows).outputs)
-        return found, float(pair.scorer.score(other.outputs[0]))
+                found += map(contrast.scorer.describe_changed, model.trace(rows).outputs)
+        return found, float(contrast.scorer.score(other.outputs[0]))
 
     found, other_score = model.run_or_diagnose(work)
     require_finite([other_score, *(each.explained_score for each in found)])
@@ -93,12 +95,12 @@ def patched(
 
 
 @torch.inference_mode(False)
-def _estimate(model: GradientModel, pairs: Sequence[Pair], steps: int) -> list[Estimates]:
-    scorers = [pair.scorer for pair in pairs]
+def _estimate(model: GradientModel, contrasts: Sequence[Contrast], steps: int) -> list[Estimates]:
+    scorers = [contrast.scorer for contrast in contrasts]
     rows = PassInputs(scorers)
     with torch.no_grad():
         own, ours = _record(model, rows)
-        other, theirs = _record(model, PassInputs([pair.other for pair in pairs]))
+        other, theirs = _record(model, PassInputs([contrast.other for contrast in contrasts]))
         scores = [
             [float(s.score(out)) for s, out in zip(scorers, each.outputs, strict=True)]
             for each in (own, other)

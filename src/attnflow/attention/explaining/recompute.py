@@ -23,11 +23,13 @@ def checkpointing(stack: nn.Module, rules: Rules) -> Iterator[None]:
                     undo.callback(setattr, layer, "forward", layer.forward)
                 else:
                     undo.callback(delattr, layer, "forward")
-                layer.forward = partial(_run, layer.forward, _Again(partial(rules, layer)))
+                layer.forward = partial(
+                    _run, layer.forward, _ReusableContext(partial(rules, layer))
+                )
         yield
 
 
-class _Again(ExitStack[Any]):
+class _ReusableContext(ExitStack[Any]):
     """A context that can be entered once for each backward pass."""
 
     def __init__(self, make: Callable[[], AbstractContextManager[Any]]) -> None:
@@ -38,7 +40,7 @@ class _Again(ExitStack[Any]):
         return self.enter_context(self._make())
 
 
-def _run(forward: Any, again: _Again, /, *given: Any, **named: Any) -> Any:
+def _run(forward: Any, again: _ReusableContext, /, *given: Any, **named: Any) -> Any:
     return checkpoint(
         partial(forward, **named),
         *given,

@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from attnflow.core.arrays import Floats
-from attnflow.core.text.records import Span
-from attnflow.core.text.spans import ANSWER, TEMPLATE, span_text
+from attnflow.core.text.records import Record, Span
+from attnflow.core.text.spans import ANSWER, OTHER, TEMPLATE, span_text, split_text
 
 LEAST_SHARE, MOST_SOURCES = 0.1, 3
 _QUESTION_MARKS = ("?", "\uff1f", "\u061f")
@@ -22,7 +22,11 @@ class Source(NamedTuple):
 
     @property
     def is_question(self) -> bool:
-        return self.text.endswith(_QUESTION_MARKS)
+        """Whether it is one question and nothing else."""
+        return (
+            self.text.endswith(_QUESTION_MARKS)
+            and not split_text(Record(self.text), "sentences")[1:]
+        )
 
 
 class Citation(NamedTuple):
@@ -32,7 +36,9 @@ class Citation(NamedTuple):
     sources: list[Source]
     template_share: float
     answer_share: float
-    """The share of the answer so far. Both shares are of absolute scores."""
+    """The share of the answer so far."""
+    other_share: float | None = None
+    """Of the text outside any named spans. These three shares are of absolute scores."""
 
     @classmethod
     def of(cls, written: str, text: str, spans: Sequence[Span], scores: Floats) -> Self:
@@ -47,19 +53,26 @@ class Citation(NamedTuple):
             for n in np.argsort(-shares, kind="stable").tolist()
             if (quoted := span_text(text, spans[n])) and shares[n] >= LEAST_SHARE
         ]
-        others = (float(abs(shares[spans.index(each)])) for each in (TEMPLATE, ANSWER))
+        others = (
+            float(abs(shares[spans.index(each)]))
+            for each in (TEMPLATE, ANSWER, OTHER)
+            if each in spans
+        )
         return cls(written, sources[:MOST_SOURCES], *others)
 
     @property
     def rests_on_context(self) -> bool:
-        """Whether it has a source that is not a question."""
-        return not all(source.is_question for source in self.sources)
+        """Whether it has a source in the text that is not a question."""
+        unnamed = (self.other_share or 0) >= LEAST_SHARE
+        return unnamed or not all(source.is_question for source in self.sources)
 
     def describe_rest(self) -> str:
         rest = (
             f"The template has {self.template_share:.0%}, and the answer so far "
             f"{self.answer_share:.0%}."
         )
+        if self.other_share is not None:
+            rest = f"The text outside the named spans has {self.other_share:.0%}. {rest}"
         if self.rests_on_context:
             return rest
         other = " other than a question" * bool(self.sources)

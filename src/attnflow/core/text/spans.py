@@ -30,7 +30,7 @@ _NEW_LINE = regex.compile(r"\n\s*\n|\n(?![ \t]*\p{Ll})")
 
 
 def split_text(record: Record, kind: str) -> list[Span]:
-    """A record's own spans. None crosses the end of a message, a list's item or a pair's text.
+    """A record's own spans. A message, a pair's text, and a field's last line each end a span.
 
     >>> text = "Dr. Li paid $4.50, e.g. in cash. 好。对吗？"
     >>> [text[span.start : span.end] for span in split_text(Record(text), "sentences")]
@@ -43,7 +43,7 @@ def split_text(record: Record, kind: str) -> list[Span]:
         turns = record.turns or [("user", 0, len(text))]
         return [Span(*turn) for turn in turns if text[turn[1] : turn[2]].strip()]
     cuts = {0, record.second or 0, len(text), *(turn.start for turn in record.turns or ())}
-    cuts |= {span.start or 0 for span in given if span.item}
+    cuts |= {text.rfind("\n", a.end, b.start) + 1 for a, b in pairwise(given)}
     breaks = _NEW_LINE if kind == "sentences" else _BLANK_LINE
     cuts |= {match.end() for match in breaks.finditer(text)}
     if kind == "sentences":

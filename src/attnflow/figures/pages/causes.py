@@ -12,10 +12,11 @@ from attnflow.figures.pages.sections import Control, Section
 from attnflow.figures.pages.visit import Visit
 from attnflow.figures.real_heads import FIXED_ATTENTION
 from attnflow.figures.svg.charts import Mark, maps, real_head_map
-from attnflow.figures.svg.elements import short
+from attnflow.figures.svg.elements import FLOW, LIT, short
 
 _SENTENCES, _POSITIONS, _NAMES = 500, 40, 6
-_BY = {"position": "position", "from_end": "position from the end", "span": "span"}
+_COLOURS = LIT, FLOW  # As in a shaded text: orange is for the label, and blue against.
+_BY = {"position": "position", "from_end": "position from the end", "span": "span name"}
 
 
 def cause_sections(visit: Visit, sentence: int | None = None) -> Iterator[Section]:
@@ -30,10 +31,11 @@ def cause_sections(visit: Visit, sentence: int | None = None) -> Iterator[Sectio
     ((field, own, other),) = fetch(visit.database, scores).rows
     if field is not None:
         note = (
-            f"The estimated fall in the score, {own:.3g}, when a part gives its output on the text "
-            f"in {field}, whose own score is {other:.3g}. Layers run across. {covered}"
+            f"The score is {own:.3g} on the text, and {other:.3g} on its counterfactual, {field}. "
+            "A cell is the score's fall when that part gives its output on the counterfactual: exact "
+            f"where --exact covered it, and otherwise estimated. Layers run across. {covered}"
         )
-        yield _patched_heads(visit, these, note, sentence)
+        yield from _patched_parts(visit, these, note, sentence)
         yield from _patched_positions(visit, these, covered, sentence)
 
 
@@ -44,7 +46,7 @@ def _chosen(visit: Visit, view: str, sentence: int | None) -> tuple[str, str]:
         return f"{mine} AND sentence = {sentence}", ""
     first = f"SELECT sentence FROM {view} {mine} ORDER BY sentence LIMIT {_SENTENCES + 1}"
     if len(rows := fetch(visit.database, first).rows) <= _SENTENCES:
-        return mine, f"Means over all {len(rows):,} sentences, with 95% intervals."
+        return mine, f"Means over all {len(rows):,} sentences that have them, with 95% intervals."
     return f"{mine} AND sentence < {rows[-1][0]}", (
         f"Means over the first {_SENTENCES} sentences only, with 95% intervals."
     )
@@ -73,25 +75,35 @@ def _signed_heads(
         }
         if any(mark.value is not None for mark in marks.values()):  # Format 2 stored none.
             title = f"relevance from {choices[chosen]}"
-            note = f"Layers run across. {covered} {FIXED_ATTENTION}"
-            shown = _section(section, "Signed heads", note, found, real_head_map(title, marks))
+            having = f" Of those, {found.rows[0][2]:,} have this span." * bool(
+                covered and chosen != "all"
+            )
+            note = f"Layers run across. {covered}{having} {FIXED_ATTENTION}"
+            shown = _section(
+                section, "Signed heads", note, found, real_head_map(title, marks, _COLOURS)
+            )
             shown.controls = [Control("head_relevance", "Read from", chosen, choices)]
             yield shown
 
 
-def _patched_heads(visit: Visit, these: str, note: str, sentence: int | None) -> Section:
-    found = fetch_means(visit.database, "part, layer, head", "estimate", f"FROM patches {these}")
-    cells = {
-        ("MLP" if head is None else f"head {head}", layer): _mark(
-            rest,
-            _sentences(visit, sentence, "patch", patch=f"{layer},{-1 if head is None else head}"),
-        )
-        for _, layer, head, _, *rest in found.rows
-    }
-    of_heads = {place: mark for place, mark in cells.items() if place[0] != "MLP"}
-    of_mlps = {place: mark for place, mark in cells.items() if place[0] == "MLP"}
-    picture = _map({"heads": of_heads, "MLPs": of_mlps})
-    return _section("patches", "Patches by head", note, found, picture)
+def _patched_parts(visit: Visit, these: str, note: str, sentence: int | None) -> Iterator[Section]:
+    """An estimate can even have the wrong sign, so an exact fall takes its place if there is one."""
+    falls = f"(SELECT part, layer, head, coalesce(exact, estimate) AS fall FROM patches {these}) p"
+    for part, title in {"head": "Patches by head", "mlp": "Patches by MLP"}.items():
+        rows = f"FROM {falls} WHERE part = '{part}'"
+        found = fetch_means(visit.database, "layer, head", "fall", rows)
+        cells = {
+            ("MLP" if head is None else f"head {head}", layer): _mark(
+                rest,
+                _sentences(
+                    visit, sentence, "patch", patch=f"{layer},{-1 if head is None else head}"
+                ),
+            )
+            for layer, head, _, *rest in found.rows
+        }
+        shown = _section(f"patches-{part}", title, note, found, _map({"fall": cells}))
+        shown.wide, note = False, "The same for each layer's MLP, on a scale of its own."
+        yield shown
 
 
 def _patched_positions(
@@ -126,7 +138,9 @@ def _patched_positions(
                 label = short(f"{at} {names[at]}" if names else str(at))
                 mark = _mark(rest, _sentences(visit, sentence, "patch", **aimed))
                 cells["MLPs" if part == "mlp" else "heads"][label, layer] = mark
-        note = f"The estimates of a layer's heads are added up. Layers run across. {covered}"
+        note = (
+            f"Estimates only; those of a layer's heads are added up. Layers run across. {covered}"
+        )
         if len(sizes) > _POSITIONS:
             note += f" The picture has the {_POSITIONS} largest of {len(sizes)} rows."
         shown = _section(section, f"Patches by {choices[by]}", note, found, _map(cells))
@@ -169,4 +183,10 @@ def _map(grids: dict[str, dict[tuple[str, int], Mark]]) -> Any:
 
         return describe
 
-    return maps(arrays, rows, [*map(str, range(n_layers))], [*map(describer, grids.values())])
+    return maps(
+        arrays,
+        rows,
+        [*map(str, range(n_layers))],
+        [*map(describer, grids.values())],
+        colours=_COLOURS,
+    )

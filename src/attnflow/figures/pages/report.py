@@ -82,12 +82,12 @@ def _words_by_label(sample: Sample, source: str) -> Iterator[Section]:
 def _knockouts(knockouts: Sequence[dict[str, Any]]) -> Section:
     notes = [
         "The effect is the mean fall in the explained score after ablating the edges with most "
-        "flow (route), the minimum cut, or each of the top heads in turn. The control ablates as "
+        "flow (route), the minimum cut, or each head or span in turn. The control ablates as "
         "much at random. All have 95% confidence intervals.",
         *(f"{row['what'].capitalize()}: {note}" for row in knockouts for note in row["notes"]),
     ]
     rows = [
-        [row["what"], row["sentences"], row["n_edges"]]
+        [row["removed"], row["sentences"], row["n_edges"]]
         + [str(Estimate.in_row(row, name)) for name in ("effect", "control", "difference")]
         for row in knockouts
     ]

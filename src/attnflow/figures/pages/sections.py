@@ -77,6 +77,7 @@ class Page(NamedTuple):
     title: str
     sections: Sequence[Section]
     lines: Sequence[str] = ()  # Shown below the title.
+    actions: Sequence[tuple[str, str]] = ()  # Links below those.
 
 
 def render(template: str, package: str = __package__, /, **values: Any) -> Markup:

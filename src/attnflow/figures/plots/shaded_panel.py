@@ -112,4 +112,4 @@ class ShadedPanel(NamedTuple):
 
 
 def _short(text: str) -> str:
-    return short(text if text.strip() else " ", _LONGEST_WORD)
+    return short(text if text.strip() else "/" if "\n" in text else " ", _LONGEST_WORD)

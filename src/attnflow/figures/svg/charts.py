@@ -156,10 +156,12 @@ def maps(
     describe: Describe | Sequence[Describe],
     *,
     roots: bool = False,
+    colours: tuple[str, str] = (FLOW, LIT),
 ) -> Markup:
     """Heat maps (row, column) side by side, each on its own scale: of square roots if `roots`.
 
     `describe` gives a cell's name and the address that it links to, in all maps or in each.
+    `colours` are those of positive and of negative values.
     """
     cell = int(np.clip(420 // max(len(rows), len(columns)), 12, 26))
     upright = max(map(len, columns)) > 2
@@ -169,7 +171,8 @@ def maps(
         x, values = number * width + left, np.nan_to_num(grid)
         of_cell = describe if callable(describe) else describe[number]
         largest = float(abs(values).max()) or 1
-        deepest = {f"{largest:.3g}": FLOW} | ({f"{-largest:.3g}": LIT} if values.min() < 0 else {})
+        deepest = {f"{largest:.3g}": colours[0]}
+        deepest |= {f"{-largest:.3g}": colours[1]} if values.min() < 0 else {}
         parts += [text(title, x, 12, font_weight="bold"), *_key({"0": "white"} | deepest, x, 32)]
         small = {"font_size": min(cell - 2, 12)}
         parts += [
@@ -182,7 +185,7 @@ def maps(
             parts.append(text(label, middle, top - 5, anchor, transform=turned, **small))
         for row, column in np.argwhere(values).tolist():
             value, (name, address) = float(values[row, column]), of_cell(row, column)
-            colour = tint(FLOW if value > 0 else LIT, (abs(value) / largest) ** (1 - roots / 2))
+            colour = tint(colours[value < 0], (abs(value) / largest) ** (1 - roots / 2))
             drawn = box(x + cell * column, top + cell * row, cell, cell, colour)
             parts.append(link(address, drawn, tip=f"{name}: {value:.4g}", tabbed=False))
         frame: Any = {"width": cell * len(columns), "height": cell * len(rows)}
@@ -190,7 +193,9 @@ def maps(
     return picture(width * len(grids), top + cell * len(rows) + 4, ", ".join(grids), parts)
 
 
-def real_head_map(title: str, marks: Mapping[tuple[int, int], Mark]) -> Markup:
+def real_head_map(
+    title: str, marks: Mapping[tuple[int, int], Mark], colours: tuple[str, str] = (FLOW, LIT)
+) -> Markup:
     """A cell for each (layer, head). Layers run across, as in the picture of the network."""
     grid = np.zeros(np.max([*marks], axis=0) + 1)
     grid[*np.transpose([*marks])] = np.array([mark.value for mark in marks.values()], float)
@@ -201,7 +206,7 @@ def real_head_map(title: str, marks: Mapping[tuple[int, int], Mark]) -> Markup:
         return f"Layer {layer}, head {head}{ends}", address
 
     heads, layers = [f"head {n}" for n in range(grid.shape[1])], [*map(str, range(len(grid)))]
-    return maps({title: grid.T}, heads, layers, describe)
+    return maps({title: grid.T}, heads, layers, describe, colours=colours)
 
 
 def _key(colours: Mapping[str, str], x: float, y: float) -> Iterator[str]:

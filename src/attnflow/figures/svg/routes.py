@@ -23,7 +23,7 @@ def draw_routes(routes: Sequence[Route], labels: Sequence[str], n_layers: int) -
         parts += [line(left, y, left + _WIDTH, y, RULE), text(labels[node], left - 8, y + 4, "end")]
     bottom = _TOP + _PITCH * len(nodes)
     for n, (route, colour) in enumerate(zip(routes, _COLOURS, strict=False)):
-        ys = [rows[node] + 5 * (n - (len(routes) - 1) / 2) for node in route.positions]
+        ys = [rows[node] + 3 * (n - (len(routes) - 1) / 2) for node in route.positions]
         points = [(float(left), ys[0])]
         for layer, before, after in zip(route.layers, ys, ys[1:], strict=False):
             start = max(left + step * layer, points[-1][0])
