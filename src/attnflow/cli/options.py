@@ -102,18 +102,11 @@ allow_host = option(
 )
 
 
-def experiment(command: Command) -> Command:
-    """The options that `knockout` and `patch` share."""
-    shared = [
-        option("--sample", type=int, metavar="N", help="Only N sentences, at random."),
-        option("--seed", type=int, default=0, metavar="S", help="For --sample.  [default: 0]"),
-        option("--replace", is_flag=True, help="Drop the run's stored results of this kind."),
-        option(
-            "--submit",
-            is_flag=True,
-            help="Use the cluster. After `wait`, repeat this for the means.",
-        ),
-    ]
-    for each in reversed(shared):
-        command = each(command)
-    return command
+experiment = together(
+    option("--sample", type=int, metavar="N", help="Only N sentences, at random."),
+    option("--seed", type=int, default=0, metavar="S", help="For --sample.  [default: 0]"),
+    option("--replace", is_flag=True, help="Drop the run's stored results of this kind."),
+    option(
+        "--submit", is_flag=True, help="Use the cluster. After `wait`, repeat this for the means."
+    ),
+)

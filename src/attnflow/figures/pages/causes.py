@@ -32,8 +32,9 @@ def cause_sections(visit: Visit, sentence: int | None = None) -> Iterator[Sectio
     if field is not None:
         note = (
             f"The score is {own:.3g} on the text, and {other:.3g} on its counterfactual, {field}. "
-            "A cell is the score's fall when that part gives its output on the counterfactual: exact "
-            f"where --exact covered it, and otherwise estimated. Layers run across. {covered}"
+            "A cell is the score's fall when that part gives its output on the counterfactual: "
+            "exact where that was computed, and otherwise estimated. "
+            f"Layers run across. {covered}"
         )
         yield from _patched_parts(visit, these, note, sentence)
         yield from _patched_positions(visit, these, covered, sentence)
@@ -87,7 +88,7 @@ def _signed_heads(
 
 
 def _patched_parts(visit: Visit, these: str, note: str, sentence: int | None) -> Iterator[Section]:
-    """An estimate can even have the wrong sign, so an exact fall takes its place if there is one."""
+    """An estimate can have the wrong sign, so an exact fall takes its place if there is one."""
     falls = f"(SELECT part, layer, head, coalesce(exact, estimate) AS fall FROM patches {these}) p"
     for part, title in {"head": "Patches by head", "mlp": "Patches by MLP"}.items():
         rows = f"FROM {falls} WHERE part = '{part}'"

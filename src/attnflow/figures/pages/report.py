@@ -43,7 +43,7 @@ def report_page(database: Database, run: RunSpec, knockouts: Sequence[dict[str, 
         if run.settings.keeps_token_flows:
             few = Sample(database, run, _first(run, drawn, _EXAMPLE_SENTENCES, _EXAMPLE_NODES))
             details = [_punctuation(run, sample, source), _examples(run, few)]
-    title, sections, lines = run_page(SavedVisit(database, run), findings, details)
+    title, sections, lines, _ = run_page(SavedVisit(database, run), findings, details)
     return Page(f"{title}: attention flows", sections, [*lines, f"Written by attnflow {VERSION}."])
 
 
