@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -32,12 +33,17 @@ def run(db, tiny, monkeypatch):
 def test_every_view_goes_to_typed_parquet_with_the_runs_settings(db, chatter, monkeypatch):
     monkeypatch.setattr(frames, "_SENTENCES_AT_ONCE", 4)
     options = {"top_edges": 2, "scores": "rollout", "heads": "joint", "chat": True, "generate": 2}
-    run = attnflow.run(CORPUS, db, model=chatter, **options)
-    run.knockout(sample=2)
+    of_tokens = attnflow.run(CORPUS, db, model=chatter, **options)
+    of_tokens.knockout(sample=2)
+    rows = [{"text": "The cat sat. Hi", "other": "The mat sat. Hi"}]
+    of_spans = attnflow.run(rows, db, model=chatter, preset="cite", **options)
+    of_spans.patch("other", exact=2)
     for view in views.NAMES:
+        run = of_spans if re.search("span|patch|counter|head_scores", view) else of_tokens
         run.export("out.parquet", view)
         table = pyarrow.parquet.read_table("out.parquet")
-        expected = select(db, f"SELECT * FROM {view} ORDER BY {views.VIEWS[view].order}")
+        listed = f"SELECT * FROM {view} WHERE run = '{run.name}'"
+        expected = select(db, f"{listed} ORDER BY {views.VIEWS[view].order}")
         assert table.num_rows == len(expected) > 0
         if view != "runs":  # Its times are text in SQLite.
             found = pd.DataFrame([tuple(row.values()) for row in table.to_pylist()])
@@ -46,7 +52,7 @@ def test_every_view_goes_to_typed_parquet_with_the_runs_settings(db, chatter, mo
             pd.testing.assert_frame_equal(found, expected, check_dtype=False, rtol=1e-14, atol=0)
         lists = {"scores": ["rollout"], "template_option": [], "stop_tokens": [0]}
         assert json.loads(table.schema.metadata[b"attnflow"])["settings"] == run.settings | lists
-    run.export("out.parquet", "token_flows")
+    of_tokens.export("out.parquet", "token_flows")
     types = {field.name: str(field.type) for field in pyarrow.parquet.read_schema("out.parquet")}
     assert [types[name] for name in ("run", "level", "is_special", "attention")] == [
         "string",

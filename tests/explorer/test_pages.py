@@ -55,8 +55,11 @@ def test_searches_filters_and_sorts_give_what_pandas_and_their_sql_do(db, review
     run = attnflow.run(ROWS, db, model=reviewer, name="a", weights="gradient")
     site, rows, heads = Site(db), run.to_pandas("sentences"), run.to_pandas("head_flows")
     flow = heads.eval("max_flow / n_tokens").groupby(heads.sentence).mean()
-    alike = flow.groupby(rows.n_tokens)
-    unusual = ((flow - alike.transform("mean")) / alike.transform("std", ddof=0)).abs()
+    x, unusual = 1 / rows.n_tokens[flow.index], flow * np.nan
+    for n, own in enumerate(ends := sorted({*x})):
+        near = x.isin(ends[max(n - 8, 0) : n + 9])
+        errors = flow[near] - np.polyval(np.polyfit(x[near], flow[near], 1), x[near])
+        unusual[x == own] = errors.abs() / errors.std(ddof=0)
     third = heads.query("head == 3").set_index("sentence")
     for asked, expected in {
         "text=THE mat": rows.text.str.contains("(?is)(?=.*the)(?=.*mat)"),

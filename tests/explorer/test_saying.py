@@ -137,7 +137,7 @@ def test_a_download_says_what_it_shows(tiny):
 def test_every_file_carries_the_command_and_the_versions(cli, db, tiny):
     from PIL import Image
 
-    write_corpus("a.txt", TEXTS[:3])
+    write_corpus(Path("a.txt"), TEXTS[:3])
     cli("run", "a.txt", "--model", tiny, "--name", "r", "--db", db)
     run = attnflow.run(Path("a.txt"), db, model=tiny, name="r")
     typed, called = run.provenance["commands"]

@@ -46,7 +46,16 @@ def test_labels_shrink_to_a_size_and_one_that_is_too_small_is_refused(tiny, capl
     attnflow.analyze(TEXTS[2], tiny).plot(panels="network", size=(3.3, 1.3), title="")
     assert "some labels overlap" in caplog.text
     with pytest.raises(attnflow.SettingsError, match="fewer --panels"):
-        found.plot(size=(3, 2))
+        found.plot(size=(3, 2), panels="matrices,network,heads")
+
+
+@pytest.mark.slow
+def test_at_a_papers_size_no_lettering_is_printed_over_another(reviewer, caplog):
+    figure = attnflow.analyze(TEXTS[2], reviewer, preset="explain").plot(size=(6.5, 3))
+    figure.draw_without_rendering()
+    boxes = [each.get_window_extent() for each in figure.axes[0].texts if each.get_text()]
+    assert len(boxes) > 15 and {box.count_overlaps(boxes) for box in boxes} == {1}
+    assert "no room for matrices" in caplog.text
 
 
 def test_the_picture_holds_the_heads_own_numbers_on_one_scale(tiny):

@@ -25,8 +25,9 @@ def select(db, statement):
 
 
 def execute(db, statement):
-    with Database(db) as database, database.write() as connection:
-        connection.exec_driver_sql(statement)
+    """It is tried again if it deadlocks with a worker."""
+    with Database(db) as database:
+        database.transact(lambda connection: connection.exec_driver_sql(statement))
 
 
 def count_done(db):

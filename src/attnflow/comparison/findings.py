@@ -59,6 +59,7 @@ class Findings:
         with sides.a.unless_deleted(), sides.b.unless_deleted():
             (found := RunningComparison(sides)).read(lambda done: tell(done, n))
             notes = [*sides.notes, *notes_on(sides, found, n)]
+            provenance = provenance_of(sides[:2])
         width = sides.a.run.n_heads
 
         def rows(by: str, name: Callable[[Any], dict[str, Any]], least: int = 1) -> Rows:
@@ -88,7 +89,7 @@ class Findings:
             ),
             sentences=found.changed,
             sampled=n < sides.of,
-            provenance=provenance_of(sides[:2]),
+            provenance=provenance,
         )
 
 

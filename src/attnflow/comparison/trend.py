@@ -56,7 +56,7 @@ class TrendFindings:
             raise ComparisonError("No sentence is finished in all the runs; see `attnflow status`.")
         chosen = {*random.Random(seed).sample(common, min(sample or len(common), len(common)))}
         lines: dict[tuple[str, str, Any], Rows] = defaultdict(list)
-        notes = []
+        notes, provenance = [], {}
         for number, pair in enumerate(pairs):
             a, b = (
                 s._replace(sentences=[x for x in s.sentences if x[0] in chosen]) for s in pair[:2]
@@ -66,6 +66,7 @@ class TrendFindings:
                 found = RunningComparison(sides)
                 found.read(lambda done: tell(before + done, len(pairs) * len(chosen)))  # noqa: B023
                 said = [*pair.notes, *notes_on(sides, found, len(chosen))]
+                provenance |= provenance_of([a, b])
             sides_named = f"With A as {a.label} and B as {b.label}: "
             notes += [sides_named * (" in A" in x) + x for x in said if "--shuffle-words" not in x]
             if "positions" in found.agreement:
@@ -86,7 +87,7 @@ class TrendFindings:
         order = sorted(whole, key=lambda key: (key[1], -movement(whole[key]) * (key[0] == "word")))
         parts = ([row for key in order if key[0] == part for row in whole[key]] for part in PARTS)
         about_all = len(chosen), len(chosen) < len(common), [*dict.fromkeys(notes)]
-        return cls(names, *about_all, provenance_of(runs), *parts)
+        return cls(names, *about_all, provenance, *parts)
 
 
 def movement(line: Rows) -> float:

@@ -143,7 +143,7 @@ def solve_heads(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> 
             shared = split_among_heads(
                 parts[0], block.packed, helping.attention, own, helping.flow, keys_first
             )
-            signed = _head_relevance(block) if settings.weighting.conserved else None
+            signed = _head_relevance(block) if spec.signs_heads else None
             helping = replace(helping, layer_heads=shared, head_relevance=signed)
     return replace(helping, opposing=opposing[0]) if opposing else helping
 

@@ -138,10 +138,17 @@ def test_one_sentences_rows_are_found_by_index(db, tiny):
         sentences(1500, longest=6), db, model=tiny, name="many", top_edges=1, scores="solo"
     )
     on_server = db.startswith("postgres")
+    empty = "'{}'" if on_server else "'[]'"
     fillers = {  # No index is of use on an empty table.
         "answer_tokens (run_id, sentence, step, position, token)": "0, 0, 'a'",
         "answer_scores (run_id, sentence, head, method)": "0, 'a'",
         "knockouts (run_id, sentence, what, rank, n_edges, effect, control)": "'a', 0, 0, 0, 0",
+        "spans (run_id, sentence, span, name)": "0, 'a'",
+        "answer_spans (run_id, sentence, answer_span, char_start, char_end)": "0, 0, 0",
+        "span_edges (run_id, sentence, head, layer, edges)": f"0, 0, {empty}",
+        "span_scores (run_id, sentence, head, method, scores)": f"0, 'a', {empty}",
+        "patches (run_id, sentence, field, steps, n_exact, score, counterfactual_score, parts, "
+        "tokens)": f"'a', 0, 0, 0, 0, {empty}, {empty}",
     }
     for table, values in fillers.items():
         rows = f"SELECT run_id, sentence, {values} FROM attnflow_sentences"

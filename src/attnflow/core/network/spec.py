@@ -96,6 +96,11 @@ class NetworkSpec:
         """Whether relevance scores leave out the residual stream, which belongs to no head."""
         return self.settings.splits_relevance and self.maths > 2
 
+    @property
+    def signs_heads(self) -> bool:
+        """Whether real heads get their signed relevance. An older run has none for any sentence."""
+        return self.settings.joint and self.settings.weighting.conserved and self.maths > 2
+
     @cached_property
     def weighs_steps(self) -> bool:
         """Whether each step of an answer is scored on weights of its own, from a backward pass."""

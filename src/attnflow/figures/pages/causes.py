@@ -21,8 +21,7 @@ _BY = {"position": "position", "from_end": "position from the end", "span": "spa
 
 def cause_sections(visit: Visit, sentence: int | None = None) -> Iterator[Section]:
     """Of a run's sentences on average, or of one."""
-    settings = visit.run.settings
-    if settings.joint and settings.weighting.conserved:
+    if visit.run.network.signs_heads:
         yield from _signed_heads(visit, *_chosen(visit, "head_flows", sentence), sentence)
     these, covered = _chosen(visit, "counterfactuals", sentence)
     scores = (
@@ -74,17 +73,16 @@ def _signed_heads(
             )
             for layer, head, _, *rest in found.rows
         }
-        if any(mark.value is not None for mark in marks.values()):  # Format 2 stored none.
-            title = f"relevance from {choices[chosen]}"
-            having = f" Of those, {found.rows[0][2]:,} have this span." * bool(
-                covered and chosen != "all"
-            )
-            note = f"Layers run across. {covered}{having} {FIXED_ATTENTION}"
-            shown = _section(
-                section, "Signed heads", note, found, real_head_map(title, marks, _COLOURS)
-            )
-            shown.controls = [Control("head_relevance", "Read from", chosen, choices)]
-            yield shown
+        title = f"relevance from {choices[chosen]}"
+        having = f" Of those, {found.rows[0][2]:,} have this span." * bool(
+            covered and chosen != "all"
+        )
+        note = f"Layers run across. {covered}{having} {FIXED_ATTENTION}"
+        shown = _section(
+            section, "Signed heads", note, found, real_head_map(title, marks, _COLOURS)
+        )
+        shown.controls = [Control("head_relevance", "Read from", chosen, choices)]
+        yield shown
 
 
 def _patched_parts(visit: Visit, these: str, note: str, sentence: int | None) -> Iterator[Section]:
