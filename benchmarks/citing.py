@@ -1,4 +1,4 @@
-"""python -m benchmarks.citing XQUAD.jsonl [N]
+"""python -m benchmarks.citing XQUAD.jsonl N [right|decoy|own]...
 
 How well each ranking of sentences cites, on N questions with three paragraphs each: for the right
 answer, for the model's own answer, and with the answer's words in a second, irrelevant sentence.
@@ -30,6 +30,11 @@ _DECOYS = (
 )
 # The lasso takes three quarters of the time, so only the first test has it.
 _QUICK = "mean-attention,relevance,relevance-flow,leave-one-out"
+_TESTS: dict[str, tuple[str, bool, dict[str, Any]]] = {
+    "right": ("The right answer", False, {"answer_field": "answer"}),
+    "decoy": ("With a decoy", True, {"answer_field": "answer", "methods": _QUICK}),
+    "own": ("The model's own answer", False, {"generate": 20, "methods": _QUICK}),
+}
 
 
 def questions(file: Path, count: int, *, decoy: bool = False) -> Iterator[dict[str, Any]]:
@@ -50,12 +55,8 @@ def questions(file: Path, count: int, *, decoy: bool = False) -> Iterator[dict[s
         }
 
 
-def main(file: Path, count: int) -> None:
-    for title, decoy, options in [
-        ("The right answer", False, {"answer_field": "answer"}),
-        ("With a decoy", True, {"answer_field": "answer", "methods": _QUICK}),
-        ("The model's own answer", False, {"generate": 20, "methods": _QUICK}),
-    ]:
+def main(file: Path, count: int, tests: list[str]) -> None:
+    for title, decoy, options in map(_TESTS.__getitem__, tests or _TESTS):
         found = attnflow.evaluate([*questions(file, count, decoy=decoy)], **_OPTIONS | options)
         rows = [(row["method"], row) for row in found.to_list()]
         rows += [(f"{row['method']} less relevance", row) for row in found.to_list("relevance")]
@@ -64,4 +65,4 @@ def main(file: Path, count: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int((*sys.argv[2:], 30)[0]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

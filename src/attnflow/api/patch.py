@@ -54,6 +54,8 @@ class Patches:
     """(2, sentence): the explained score on each text, and on its counterfactual."""
     correlation: float | None
     """Pearson's, of `estimate` with `exact`, over each sentence's parts that have both."""
+    head_correlation: float | None
+    """The same for the heads alone."""
     failures: dict[int, str] = field(default_factory=dict)
     """Why each sentence that was tried in this call is left out."""
     pending: int = 0
@@ -82,8 +84,10 @@ class Patches:
                 f"{_UNCHANGED:.0%} or less, so the patches there say little."
             )
         if self.correlation is not None:
+            heads = self.head_correlation
             notes.append(
-                f"Where both were computed, estimate and exact correlate at {self.correlation:.3f}."
+                f"Where both were computed, estimate and exact correlate at {self.correlation:.3f}"
+                + ("." if heads is None else f", and for the heads alone at {heads:.3f}.")
             )
         if reversed_ := [name_of(row) for row in self._parts if _has_the_wrong_sign(row)]:
             notes.append(
@@ -168,7 +172,9 @@ def _counterfactuals(
     return objectives, failures
 
 
-def _summary(database: Database, run: RunSpec) -> tuple[list[dict[str, Any]], Any, float | None]:
+def _summary(
+    database: Database, run: RunSpec
+) -> tuple[list[dict[str, Any]], Any, float | None, float | None]:
     mine, parts = f"WHERE run = {literal(run.name)}", dict[Any, dict[str, Any]]()
     for value, counted in (("estimate", "sentences"), ("exact", "exact_sentences")):
         found = fetch_means(database, "part, layer, head", value, f"FROM patches {mine}")
@@ -176,8 +182,13 @@ def _summary(database: Database, run: RunSpec) -> tuple[list[dict[str, Any]], An
             row = parts.setdefault((layer, head), {"part": part, "layer": layer, "head": head})
             row |= {counted: n} | Estimate(mean, None if low is None else [low, high]).named(value)
     scores = fetch(database, f"SELECT score, counterfactual_score FROM counterfactuals {mine}")
-    both = fetch(database, f"SELECT estimate, exact FROM patches {mine} AND exact IS NOT NULL")
-    pairs = np.array(both.rows, float).reshape(-1, 2).T
+    tested = f"SELECT estimate, exact FROM patches {mine} AND exact IS NOT NULL"
+    both, heads = (fetch(database, tested + only).rows for only in ("", " AND part = 'head'"))
+    by_text = np.array(scores.rows, float).reshape(-1, 2).T
+    return [*parts.values()], by_text, _correlation(both), _correlation(heads)
+
+
+def _correlation(rows: Any) -> float | None:
+    pairs = np.array(rows, float).reshape(-1, 2).T
     varies = pairs.shape[1] > 2 and np.ptp(pairs, axis=1).all()
-    correlation = float(np.corrcoef(pairs)[0, 1]) if varies else None
-    return [*parts.values()], np.array(scores.rows, float).reshape(-1, 2).T, correlation
+    return float(np.corrcoef(pairs)[0, 1]) if varies else None

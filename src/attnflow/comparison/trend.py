@@ -56,7 +56,7 @@ class TrendFindings:
             raise ComparisonError("No sentence is finished in all the runs; see `attnflow status`.")
         chosen = {*random.Random(seed).sample(common, min(sample or len(common), len(common)))}
         lines: dict[tuple[str, str, Any], Rows] = defaultdict(list)
-        notes, provenance = [], {}
+        notes, provenance = [], dict[str, list[str]]()
         for number, pair in enumerate(pairs):
             a, b = (
                 s._replace(sentences=[x for x in s.sentences if x[0] in chosen]) for s in pair[:2]
