@@ -28,12 +28,15 @@ _DECOYS = (
     "Someone had scribbled {} on the back of a receipt.",
     "The password of the guest network was {}.",
 )
-# The lasso takes three quarters of the time, so only the first test has it.
-_QUICK = "mean-attention,relevance,relevance-flow,leave-one-out"
+_QUICK = "mean-attention,relevance,relevance-flow"  # The ablations take most of the time.
 _TESTS: dict[str, tuple[str, bool, dict[str, Any]]] = {
     "right": ("The right answer", False, {"answer_field": "answer"}),
     "decoy": ("With a decoy", True, {"answer_field": "answer", "methods": _QUICK}),
-    "own": ("The model's own answer", False, {"generate": 20, "methods": _QUICK}),
+    "own": (
+        "The model's own answer",
+        False,
+        {"generate": 20, "methods": f"{_QUICK},leave-one-out"},
+    ),
 }
 
 
