@@ -177,11 +177,11 @@ def test_a_path_that_leads_nowhere_is_refused_with_those_that_there_are(path):
 def test_a_prompt_tells_where_each_field_and_each_item_stands():
     text, ranges = Prompt(r"{{{a}}}\t{b} \\n {a}").fill({"a": "{b}\\n", "b": ["x", 2.0]})
     assert text == "{{b}\\n}\tx\n2 \\n {b}\\n"
-    assert [(field, text[start:end]) for field, start, end in ranges] == [
-        ("a", "{b}\\n"),
-        ("b", "x"),
-        ("b", "2"),
-        ("a", "{b}\\n"),
+    assert [(field, item, text[start:end]) for field, start, end, item in ranges] == [
+        ("a", 0, "{b}\\n"),
+        ("b", 0, "x"),
+        ("b", 1, "2"),
+        ("a", 0, "{b}\\n"),
     ]
 
 

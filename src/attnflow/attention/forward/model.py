@@ -116,6 +116,8 @@ class Model:
         score_step: ScoreStep | None = None,
     ) -> tuple[Floats, list[Explanation | None]]:
         """A run's edge weights, here plain attention. Layout and errors are as in `attend`."""
+        if not spec.settings.pooled:
+            return self.attend(encodings, spec.tensor_heads, spec.layout), [None] * len(encodings)
 
         def one_pass(together: Sequence[Encoding], collector: Collector) -> None:
             with self.in_blocks(spec.settings, collector.add) as blockwise, torch.inference_mode():
