@@ -13,6 +13,13 @@ from attnflow.db.schema.dialects import literal
 from attnflow.db.schema.views import VIEWS
 
 
+def locate_measure(unit: str, measure: str) -> tuple[str, str, str]:
+    """The view, column and SQL condition that give a measure of each "word" or "span"."""
+    if measure == "flow_share":
+        return f"{unit}_flows", measure, "level = 0"
+    return f"{unit}_scores", "score", f"method = {literal(measure)}"
+
+
 class SentenceRows(ABC):
     def about(self) -> Fetched:
         return self._select("source, line, external_id, field, meta", "sentences")
@@ -22,9 +29,7 @@ class SentenceRows(ABC):
 
     def words(self, head: int | None, measure: str) -> Fetched:
         """`measure` is `flow_share`, or a score. With no `head`, the mean over all heads."""
-        view, name, which = "word_scores", "score", f"method = {literal(measure)}"
-        if measure == "flow_share":
-            view, name, which = "word_flows", measure, "level = 0"
+        view, name, which = locate_measure("word", measure)
         rest = f" AND {which}\nGROUP BY 1, 2 ORDER BY 1"
         return self._select(f"word_index, word, avg({name}) AS {name}", view, rest, head)
 
@@ -47,9 +52,7 @@ class SentenceRows(ABC):
 
     def spans(self, head: int, measure: str) -> Fetched:
         """`measure` is `flow_share`, or a score, which is averaged over any targets."""
-        view, name, which = "span_scores", "score", f"method = {literal(measure)}"
-        if measure == "flow_share":
-            view, name, which = "span_flows", measure, "level = 0"
+        view, name, which = locate_measure("span", measure)
         rest = f" AND {which}\nGROUP BY 1, 2 ORDER BY 1"
         return self._select(f"span, name, avg({name}) AS {name}", view, rest, head)
 

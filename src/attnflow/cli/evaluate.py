@@ -61,9 +61,7 @@ def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chos
     if as_json:
         click.echo(json.dumps(rows))
     if found.pending:
-        click.echo(describe(tested.status()), err=True)
-        again = "without --replace " * chosen["replace"]
-        click.echo(f"After `attnflow wait`, the same command {again}prints the means.", err=True)
+        report_pending(describe(tested.status()), replace=chosen["replace"])
         return Exit.DONE
     if not as_json:
         listed = len(rows) if chosen["heads"] else 1 + _LISTED_HEADS
@@ -143,6 +141,13 @@ def evaluate(file: str, as_json: bool, against: str | None, **chosen: Any) -> Ex
 def _passes(row: dict[str, Any]) -> str:
     back = f" + {row['backward_passes']:.3g} back" if row["backward_passes"] else ""
     return f"{row['passes']:.3g}{back}"
+
+
+def report_pending(status: str, *, replace: bool) -> None:
+    """Say how to get the means of an experiment that the workers have not finished."""
+    click.echo(status, err=True)
+    again = "without --replace " if replace else ""
+    click.echo(f"After `attnflow wait`, the same command {again}prints the means.", err=True)
 
 
 def left_out(failures: dict[int, str]) -> Exit:

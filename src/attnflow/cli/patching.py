@@ -8,7 +8,7 @@ import click
 
 import attnflow
 from attnflow.cli import options
-from attnflow.cli.evaluate import left_out
+from attnflow.cli.evaluate import left_out, report_pending
 from attnflow.cli.exits import Exit
 from attnflow.cli.help import Command
 from attnflow.cli.summary import resumable
@@ -54,9 +54,7 @@ def patch(run: str, as_json: bool, db: str | None, broker: str | None, **chosen:
     if as_json:
         click.echo(json.dumps(rows))
     if found.pending:
-        click.echo(describe(tested.status()), err=True)
-        again = "without --replace " * chosen["replace"]
-        click.echo(f"After `attnflow wait`, the same command {again}prints the means.", err=True)
+        report_pending(describe(tested.status()), replace=chosen["replace"])
         return left_out(found.failures)
     if not as_json:
         _print_leading(rows, exact=bool(chosen["exact"]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from attnflow.db.read.one_sentence import locate_measure
 from attnflow.db.read.query import fetch
 from attnflow.db.schema.dialects import literal
 from attnflow.figures.pages.sections import Control, Section
@@ -15,9 +16,7 @@ def span_sections(visit: Visit) -> Iterator[Section]:
     if not (run.settings.spans and (measures := node_measures(run.settings))):
         return
     measure = visit.choice("span_measure", measures)
-    view, value, which = "span_scores", "score", f"method = {literal(measure)}"
-    if measure == "flow_share":
-        view, value, which = "span_flows", measure, "level = 0"
+    view, value, which = locate_measure("span", measure)
     found = fetch(
         visit.database,
         f"SELECT name, field, item, count(DISTINCT sentence) AS texts, avg({value}) AS mean\n"
