@@ -144,6 +144,14 @@ class Database:
         if used := {name: each for name, each in columns.items() if any(map(_is_given, each))}:
             self.backend.insert(connection, [*table.c[*used]], zip(*used.values(), strict=True))
 
+    def encode_columns(self, table: Table, columns: Mapping[str, Any]) -> list[Encoded]:
+        """Prepare many rows of numbers and text for `insert_encoded`. A column may be None."""
+        used = {name: each for name, each in columns.items() if each is not None and len(each)}
+        if not used:
+            return []
+        data = self.backend.encode_columns([*table.c[*used]], [*used.values()])
+        return [Encoded(table.name, tuple(used), data)]
+
     def insert_blocks(self, connection: Connection, table: Table, blocks: Sequence[Block]) -> None:
         """Bulk-insert rows that are given as NumPy columns, with no Python loop over numbers."""
         self.insert_encoded(connection, encode_blocks(self.encoder, table, blocks))

@@ -11,6 +11,7 @@ from sqlalchemy import Connection, select
 
 from attnflow.core.stages import Stage
 from attnflow.core.text.records import Record, Tokenized
+from attnflow.db.columns import Encoded
 from attnflow.db.database import Database
 from attnflow.db.queue.answers import answer_rows, answer_span_rows
 from attnflow.db.queue.batches import add_batch
@@ -155,26 +156,34 @@ def lock_corpus(database: Database, connection: Connection, run_id: int) -> None
     database.backend.lock(connection, _PRODUCER_LOCKS + run_id, wait=True)
 
 
+def encode_pieces(
+    database: Database, run_id: int, start: int, found: Sequence[Tokenized]
+) -> list[Encoded]:
+    """The rows of the tokens, words and spans of the sentences from index `start`."""
+    return [
+        *database.encode_columns(tables.tokens, token_columns(run_id, start, found)),
+        *database.encode_columns(tables.words, word_columns(run_id, start, found)),
+        *database.encode_columns(tables.spans, span_columns(run_id, start, found)),
+    ]
+
+
 def add_sentences(
     database: Database,
     run: RunSpec,
     part: Part,
     start: int,
     sentences: Sequence[tuple[Record, Tokenized]],
+    encoded: Sequence[Encoded],
     groups: Sequence[Sequence[int]],
 ) -> bool:
     """Store sentences from index `start`, with a batch for each group of offsets into them.
+    `encoded` is what `encode_pieces` gave for them.
 
     Returns false, and stores nothing, if the part does not end at `start` or the run takes no more.
     """
     records, tokenized = zip(*sentences, strict=True)
     indexed = list(enumerate(tokenized, start))
-    rows = {
-        tables.sentences: sentence_columns(run.id, start, part.first_record, records, tokenized),
-        tables.tokens: token_columns(run.id, start, tokenized),
-        tables.words: word_columns(run.id, start, tokenized),
-        tables.spans: span_columns(run.id, start, tokenized),
-    }
+    columns = sentence_columns(run.id, start, part.first_record, records, tokenized)
     answers = [(index, each.answer, each.encoding) for index, each in indexed if each.answer]
     steps = [row for answer in answers for row in answer_rows(run.id, *answer)]
     written = [row for answer in answers for row in answer_span_rows(run.id, *answer)]
@@ -185,9 +194,9 @@ def add_sentences(
         for group in groups:
             encodings = [sentences[offset][1].encoding for offset in group]
             batch_ids |= dict.fromkeys(group, add_batch(connection, run, encodings))
-        rows[tables.sentences]["batch_id"] = [*map(batch_ids.get, range(len(sentences)))]
-        for table, columns in rows.items():
-            database.insert_columns(connection, table, columns)
+        columns["batch_id"] = [*map(batch_ids.get, range(len(sentences)))]
+        database.insert_columns(connection, tables.sentences, columns)
+        database.insert_encoded(connection, encoded)
         database.insert(connection, tables.answer_tokens, steps)
         database.insert(connection, tables.answer_spans, written)
         counts = lock_run(connection, run.id)
@@ -200,7 +209,7 @@ def add_sentences(
             failed=counts.failed + len(sentences) - len(batch_ids),
             truncated=counts.truncated + sum(pieces.truncated for _, pieces in sentences),
             tokens_left=counts.tokens_left
-            + sum(len(sentences[offset][1].tokens) for offset in batch_ids),
+            + sum(len(sentences[offset][1].encoding) for offset in batch_ids),
         )
     return True
 

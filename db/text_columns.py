@@ -1,10 +1,11 @@
-"""The rows of consecutive sentences, their tokens and their words, as a list for each column.
+"""The rows of consecutive sentences, their tokens and their words, column by column.
 
 There are dozens of rows for each sentence, so no Python step is taken for a single row.
 """
 
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from attnflow.core.text.records import TOKEN, Record, Tokenized
 from attnflow.db.schema import tables
 
-Lists = dict[str, Sequence[Any]]
+Lists = dict[str, Any]  # By column: its values, or None if they are all NULL.
+_NULL = -1
 
 
 def sentence_columns(
@@ -31,7 +33,7 @@ def sentence_columns(
         "record": [first_record + record.record for record in records],
         "state": ["failed" if each.error else "pending" for each in found],
         "error": [each.error for each in found],
-        "n_tokens": [len(each.tokens) for each in found],
+        "n_tokens": [len(each.encoding) for each in found],
         "truncated": [each.truncated for each in found],
         "encoding": [None if each.error else each.encoding.tobytes() for each in found],
         "objective": [each.objective.to_json() for each in found],
@@ -46,25 +48,31 @@ def sentence_columns(
 def token_columns(run_id: int, start: int, found: Sequence[Tokenized]) -> Lists:
     spans = _joined(each.spans for each in found)
     tokens = np.frombuffer(b"".join(each.encoding.tobytes() for each in found), TOKEN)
-    spans_of_tokens = np.ma.masked_where(tokens["n_spans"] == 0, tokens["span"])  # As NULL.
+    offsets = _numbers(chain.from_iterable([span or (_NULL, _NULL) for span in spans]))
+    in_span = np.ma.masked_where(tokens["n_spans"] == 0, tokens["span"].astype(int))
+    roles = any(each.roles for each in found)
     return _keys(run_id, start, [len(each.tokens) for each in found], "position") | {
-        "char_start": [span and span[0] for span in spans],
-        "char_end": [span and span[1] for span in spans],
-        "word_index": _joined(each.word_indices for each in found),
-        "is_special": tokens["special"].astype(int).tolist(),  # SQLite binds an int faster.
+        "char_start": offsets[::2],
+        "char_end": offsets[1::2],
+        "word_index": _word_indices(found),
+        "is_special": tokens["special"],
         "token": _joined(each.tokens for each in found),
-        "role": _joined(each.roles or [None] * len(each.tokens) for each in found),
-        "span": spans_of_tokens.tolist() if tokens["n_spans"].any() else (),
+        "role": _joined(e.roles or [None] * len(e.tokens) for e in found) if roles else None,
+        "span": in_span if in_span.count() else None,
     }
 
 
 def span_columns(run_id: int, start: int, found: Sequence[Tokenized]) -> Lists:
     if not (spans := _joined(each.text_spans for each in found)):
         return {}
-    names = ("name", "char_start", "char_end", "field", "item")
+    names, starts, ends, fields, items = zip(*spans, strict=True)
     return _keys(run_id, start, [len(each.text_spans) for each in found], "span") | {
+        "name": names,
+        "char_start": _optional(starts),
+        "char_end": _optional(ends),
+        "field": fields,
+        "item": _optional(items),
         "role": _joined(map(_roles_of_spans, found)),
-        **dict(zip(names, zip(*spans, strict=True), strict=True)),
     }
 
 
@@ -78,29 +86,42 @@ def word_columns(run_id: int, start: int, found: Sequence[Tokenized]) -> Lists:
     if not (words := _joined(each.words for each in found)):
         return {}
     counts = [len(each.words) for each in found]
-    owners = np.array(_joined(each.word_indices for each in found), float)  # None becomes NaN.
-    owners += np.repeat(np.cumsum(counts) - counts, [len(each.word_indices) for each in found])
-    columns = zip(("word", "char_start", "char_end", "tags"), zip(*words, strict=True), strict=True)
+    firsts = np.repeat(np.cumsum(counts) - counts, [len(each.word_indices) for each in found])
+    forms, starts, ends, tags = ([*map(itemgetter(n), words)] for n in range(4))
+    roles = any(each.roles for each in found)
     return _keys(run_id, start, counts, "word_index") | {
-        "n_tokens": np.bincount(owners[owners >= 0].astype(int), minlength=len(words)).tolist(),
-        "role": _joined(map(_roles_of_words, found)),
-        **dict(columns),
+        "char_start": _numbers(starts),
+        "char_end": _numbers(ends),
+        "n_tokens": np.bincount((_word_indices(found) + firsts).compressed(), minlength=len(words)),
+        "word": forms,
+        "tags": tags if any(tags) else None,
+        "role": _joined(map(_roles_of_words, found)) if roles else None,
     }
 
 
 def _roles_of_words(found: Tokenized) -> Iterable[str | None]:
-    if not found.roles:
-        return [None] * len(found.words)
-    roles = dict(zip(found.word_indices, found.roles, strict=True))
+    roles = dict(zip(found.word_indices, found.roles, strict=False))
     return map(roles.get, range(len(found.words)))
+
+
+def _word_indices(found: Sequence[Tokenized]) -> Any:
+    return _optional(chain.from_iterable(each.word_indices for each in found))
 
 
 def _keys(run_id: int, start: int, counts: Sequence[int], numbered: str) -> Lists:
     return {
-        "run_id": [run_id] * sum(counts),
-        "sentence": np.arange(start, start + len(counts)).repeat(counts).tolist(),
-        numbered: _joined(map(range, counts)),
+        "run_id": np.full(sum(counts), run_id),
+        "sentence": np.arange(start, start + len(counts)).repeat(counts),
+        numbered: np.arange(sum(counts)) - np.repeat(np.cumsum(counts) - counts, counts),
     }
+
+
+def _optional(values: Iterable[int | None]) -> Any:
+    return _numbers([_NULL if value is None else value for value in values])
+
+
+def _numbers(values: Iterable[int]) -> Any:
+    return np.ma.masked_equal(np.fromiter(values, int), _NULL)
 
 
 def _joined(parts: Iterable[Iterable[Any]]) -> list[Any]:

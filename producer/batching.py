@@ -1,6 +1,7 @@
 """Grouping sentences of like length into batches."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import NamedTuple
 
 from attnflow.db.runs import RunSpec
@@ -30,6 +31,7 @@ class Limits(NamedTuple):
         if run.parts and run.network.weighs_steps:  # `effort` counts its tensors, with the steps'.
             most_bytes = tensor_budget // 4
 
+        @cache
         def effort(n_tokens: int) -> float:
             part = run.settings.count_solves(n_tokens) * run.n_layers * n_tokens**2 / _JOB_EDGES
             if (

@@ -161,7 +161,7 @@ def _select(rows: Iterator[list[Record]], reading: Reading) -> Iterator[Record]:
         numbered = _sample(numbered, reading.sample, reading.seed)
     for number, records in numbered:
         for record in records:
-            record = record._replace(record=number)
+            record = record.numbered(number)
             yield shuffled(record, reading.seed) if reading.shuffle_words else record
     if reading.answer_file:  # The lengths of the two files are compared even under --limit.
         deque(rows, maxlen=0)

@@ -3,19 +3,20 @@
 import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
 from itertools import chain, islice, pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from attnflow.core.text.records import Record, Tokenized
 from attnflow.db import ingest as store
+from attnflow.db.columns import Encoded
 from attnflow.db.database import Database
 from attnflow.db.ingest import Booking, Part, Parts
 from attnflow.db.runs import RunSpec, read_run, tensor_budget
 from attnflow.db.schema.tables import MOST_SENTENCES
 from attnflow.errors import RunConflictError
-from attnflow.helpers.machine import rare_collections
+from attnflow.helpers.machine import quick_switches, rare_collections
 from attnflow.producer.batching import Limits, group_by_length
 from attnflow.producer.corpus import Corpus
 from attnflow.producer.overlap import Overlap, Sentences
@@ -28,6 +29,14 @@ log = logging.getLogger(__name__)
 # A window is a chunk of consecutive records, sorted into batches and stored in one transaction.
 _WINDOW_RECORDS = 4096
 _WINDOW_CHARACTERS = 1 << 20
+
+
+class Prepared(NamedTuple):
+    """A window that is ready to store."""
+
+    start: int
+    pieces: list[Tokenized]
+    encoded: list[Encoded]  # The rows of its tokens, words and spans.
 
 
 class Ingest:
@@ -51,12 +60,12 @@ class Ingest:
             on_window(0)
             return
         part, corpus = placed
-        index, tokenize = part.start, self._tokenizer.tokenize
+        index = part.start
         # Do not read ahead in a stream: waiting for its next window would delay the current one.
         read = windows(corpus.records())
         pairs = pairwise(chain(read, [[]])) if corpus.size else ((each, []) for each in read)
-        with rare_collections(), ThreadPoolExecutor(1) as pool:
-            ahead: Future[list[Tokenized]] | None = None
+        with rare_collections(), quick_switches(), ThreadPoolExecutor(1) as pool:
+            ahead: Future[Prepared] | None = None
             for window, following in pairs:
                 if index + len(window) > MOST_SENTENCES:
                     raise RunConflictError(
@@ -66,9 +75,10 @@ class Ingest:
                 known = self._database.with_retries(partial(self._count_known, index, window))
                 begun, ahead = ahead, None
                 if known < len(window):  # Tokenize the next window while this one is stored.
-                    pieces = (begun or pool.submit(tokenize, window)).result()
-                    ahead = pool.submit(tokenize, following) if following else None
-                    storing = partial(self._store_window, part, index, window, pieces)
+                    prepared = begun or pool.submit(self._prepare, index, window)
+                    if following:
+                        ahead = pool.submit(self._prepare, index + len(window), following)
+                    storing = partial(self._store_window, part, window, prepared.result(), pool)
                     self._database.with_retries(storing)
                 index += len(window)
                 on_window(index - part.start)
@@ -141,12 +151,20 @@ class Ingest:
                     f"adding --limit {record.record + 1} to this one. Then append the whole."
                 )
 
+    def _prepare(self, start: int, window: Sequence[Record]) -> Prepared:
+        pieces = self._tokenizer.tokenize(window)
+        encoded = store.encode_pieces(self._database, self._run.id, start, pieces)
+        return Prepared(start, pieces, encoded)
+
     def _store_window(
-        self, part: Part, start: int, window: Sequence[Record], pieces: Sequence[Tokenized]
+        self, part: Part, window: Sequence[Record], prepared: Prepared, pool: Executor
     ) -> None:
+        start, pieces, encoded = prepared
         # The loop repeats only if another producer stores some of these sentences first.
         while (known := self._count_known(start, window)) < len(window):
-            start, window, pieces = start + known, window[known:], pieces[known:]
+            if known:
+                window = window[known:]
+                start, pieces, encoded = pool.submit(self._prepare, start + known, window).result()
             with self._database.read() as connection:
                 run, budget = read_run(connection, self._run.id), tensor_budget(connection)
                 parts = store.read_parts(connection, self._run.id)
@@ -156,11 +174,13 @@ class Ingest:
                     continue
                 raise self._conflict(f"it has {run.total:,} sentences, and this one more")
             more = self._run.settings.generate or 0
-            lengths = {n: len(p.tokens) + more for n, p in enumerate(pieces) if not p.error}
+            lengths = {n: len(p.encoding) + more for n, p in enumerate(pieces) if not p.error}
             limits = Limits.of(self._run, self._batch_tokens, budget)
             groups = list(group_by_length(lengths, limits))
             sentences = list(zip(window, pieces, strict=True))
-            if store.add_sentences(self._database, self._run, part, start, sentences, groups):
+            if store.add_sentences(
+                self._database, self._run, part, start, sentences, encoded, groups
+            ):
                 return
 
     def _count_known(self, start: int, window: Sequence[Record]) -> int:

@@ -16,7 +16,7 @@ COPY_START, COPY_END = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
 
 _REAL, _DOUBLE = psycopg.postgres.types["float4"], psycopg.postgres.types["float8"]
 _SIZED_DOUBLE = np.dtype([("size", ">i4"), ("value", ">f8")])
-_NUMBERS = {"integer": ">i4", "bigint": ">i8", "double precision": ">f8"}
+_NUMBERS = {"boolean": "?", "integer": ">i4", "bigint": ">i8", "double precision": ">f8"}
 _HEADER_BYTES = 28
 _NULL = -1  # in place of a size
 
@@ -51,6 +51,34 @@ def copy_rows(block: Sequence[Any], types: Sequence[str]) -> Iterator[bytes]:
         fields = [_field(column, kind, count) for column, kind in zip(part, types, strict=True)]
         start = np.full((count, 1), len(fields), ">i2")
         yield np.concatenate([each.view(np.uint8) for each in (start, *fields)], axis=1).tobytes()
+
+
+def copy_columns(columns: Sequence[Any], types: Sequence[str]) -> bytes:
+    """Rows as part of a COPY stream, from a list for each column of text, and otherwise arrays."""
+    import pyarrow.compute
+
+    count = len(columns[0])
+    parts = [_as_binary(np.full(count, len(columns), ">i2"), np.full(count, 2))]
+    for values, kind in zip(columns, types, strict=True):
+        if kind == "text":
+            field = pyarrow.array(values, "large_string").cast("large_binary")
+            sizes = pyarrow.compute.binary_length(field).fill_null(_NULL).to_numpy()
+        else:
+            numbers = np.ma.compressed(values).astype(_NUMBERS[kind])
+            sizes = np.where(np.ma.getmaskarray(values), _NULL, numbers.itemsize)
+            field = _as_binary(numbers, np.maximum(sizes, 0))
+        parts += [_as_binary(sizes.astype(">i4"), np.full(count, 4)), field]
+    nothing = pyarrow.scalar(b"", "large_binary")
+    rows = pyarrow.compute.binary_join_element_wise(*parts, nothing, null_handling="replace")
+    return bytes(rows.buffers()[2][: rows.total_values_length])
+
+
+def _as_binary(data: Any, sizes: Ints) -> Any:
+    """An Arrow array that divides the bytes of `data` into strings of these sizes."""
+    import pyarrow
+
+    buffers = map(pyarrow.py_buffer, (np.append(0, sizes.cumsum()), data))
+    return pyarrow.Array.from_buffers(pyarrow.large_binary(), len(sizes), [None, *buffers])
 
 
 def read_reals(arrays: Sequence[bytes]) -> tuple[Ints, Floats]:

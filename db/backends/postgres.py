@@ -111,6 +111,11 @@ class Postgres:
         types = _types(columns)
         return b"".join(part for block in blocks for part in binary.copy_rows(block, types))
 
+    @staticmethod
+    def encode_columns(columns: Columns, values: Sequence[Any]) -> bytes:
+        """See `Sqlite.encode_columns`."""
+        return binary.copy_columns(values, _types(columns))
+
     def insert_encoded(
         self, connection: Connection, table: str, names: Sequence[str], parts: Sequence[Any]
     ) -> None:

@@ -38,6 +38,7 @@ class Sqlite:
     """A database in one file."""
 
     errors: tuple[type[Exception], ...] = (sqlite3.Error,)
+    pages_per_checkpoint = 1000  # A commit that leaves a longer log moves it into the file.
 
     def __init__(self, path: Path) -> None:
         if sqlite3.sqlite_version_info < _OLDEST:
@@ -101,7 +102,8 @@ class Sqlite:
 
     def begin_writing(self, connection: Connection) -> None:
         # A writer that took its lock only at its first write would act on stale reads.
-        self._begin(connection, "BEGIN IMMEDIATE")
+        driver = self._begin(connection, "BEGIN IMMEDIATE")
+        driver.execute(f"PRAGMA wal_autocheckpoint = {self.pages_per_checkpoint}")
 
     def substitute(self, connection: Connection, queries: Mapping[str, str]) -> None:
         """Make each name refer to its query, until the transaction is rolled back."""
@@ -136,6 +138,16 @@ class Sqlite:
         # Sorted, so that a sentence's heads share pages on disk.
         return list(chain.from_iterable(sorted(rows)))
 
+    @staticmethod
+    def encode_columns(columns: Columns, values: Sequence[Any]) -> list[Any]:
+        """Like `encode`, from a list for each column of text, and an array for each other column.
+        Numbers that are masked become NULL.
+        """
+        flat: list[Any] = [None] * (len(values) * len(values[0]))
+        for n, each in enumerate(values):  # SQLite binds an int faster than a bool.
+            flat[n :: len(values)] = (each + 0).tolist() if isinstance(each, np.ndarray) else each
+        return flat
+
     def insert_encoded(
         self, connection: Connection, table: str, names: Sequence[str], parts: Sequence[Any]
     ) -> None:
@@ -143,7 +155,11 @@ class Sqlite:
         for every row, which takes milliseconds while another thread is busy.
         """
         driver: Any = connection.connection.driver_connection
-        values, start, row = list(chain(*parts)), 0, f"({', '.join('?' * len(names))})"
+        values, start, row = (
+            parts[0] if len(parts) == 1 else [*chain(*parts)],
+            0,
+            f"({', '.join('?' * len(names))})",
+        )
         for n_rows in _ROWS_AT_ONCE:
             # OR FAIL spares SQLite a journal for each statement. An error ends the transaction.
             statement = f"INSERT OR FAIL INTO {listed(table, names)} VALUES {row}"
@@ -206,10 +222,11 @@ class Sqlite:
             return "It was left untouched; choose another --db"
         return "Check its permissions and the free space, or choose another --db"
 
-    def _begin(self, connection: Connection, statement: str) -> None:
+    def _begin(self, connection: Connection, statement: str) -> Any:
         driver: Any = connection.connection.driver_connection
         _execute_waiting(driver, statement, self.label)
         driver.execute(f"PRAGMA busy_timeout = {_LOCK_SECONDS * 1000}")
+        return driver
 
     def _connect(self) -> sqlite3.Connection:
         # A file in WAL mode cannot be read without a companion file beside it, unless it is
@@ -267,8 +284,9 @@ def _as_list(column: Any, count: int) -> Any:
         return [column] * count
     if column.ndim == 1:
         return column.tolist()
-    each_row = np.ascontiguousarray(column.mT)
-    return [orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY).decode() for row in each_row]
+    from attnflow.db.backends.json_series import as_json  # Only a solver has Numba loaded.
+
+    return as_json(column)
 
 
 def _as_json(series: Any) -> str:

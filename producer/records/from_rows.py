@@ -13,7 +13,7 @@ from attnflow.producer.fields.cells import parse_cell
 from attnflow.producer.fields.nested import ABSENT, look_up
 from attnflow.producer.fields.values import MAX_DEPTH, as_option, as_text, compact_json, json_value
 from attnflow.producer.options import Reading
-from attnflow.producer.readers.decoding import check_size
+from attnflow.producer.readers.decoding import RECORD_LIMIT, check_size
 from attnflow.producer.readers.row import Row
 from attnflow.producer.readers.table import is_empty
 from attnflow.producer.records import messages
@@ -24,6 +24,7 @@ from attnflow.producer.records.targets import place_target
 
 # The fields of a file are those of its first rows, since one row may lack some.
 _SAMPLE_ROWS = 100
+_MAPPING = (dict, Mapping)  # The test for a dict is the quicker.
 _TOO_DEEP = "<nested too deeply>"
 # An escaped NUL (not an escaped backslash followed by u0000), or a lone surrogate.
 _UNSTORABLE_JSON = re.compile(r"(?<!\\)(\\\\)*\\u0000|[\ud800-\udfff]")
@@ -87,6 +88,8 @@ class _RecordBuilder:
         self._text_and_id = self._used | {*(self._prompt.names.values() if self._prompt else ())}
         for key in self._label_fields.keys() & {"label", "versus"}:
             reading.class_fields.update(names.class_fields(f"{key}_field", self._label_fields[key]))
+        extras = (self._pair, self._target, self._answer, self._prompt, self._label_fields)
+        self._is_plain = not (any(extras) or reading.chat or reading.spans or names.added)
         if self._pair and self._target and not reading.target_in:
             reading.warn(
                 f"{self._target} counts from the start of the first text. If it counts from "
@@ -107,11 +110,11 @@ class _RecordBuilder:
 
     def records(self, row: Row) -> list[Record]:
         fields: dict[Any, Any] = {self._answer: row.answer} if self._reading.answer_file else {}
-        if row.error or not isinstance(row.content, Mapping):
+        if row.error or not isinstance(row.content, _MAPPING):
             fields[None] = self._json_value(self._decoded(row.content))
             return [self._record(row, None, fields, {})]
         given = self._values(row.content)
-        added = self._names.class_names(given)
+        added = self._names.class_names(given) if self._names.added else {}
         given |= added
         others = {
             name: value.strip() if row.from_table and isinstance(value, str) else value
@@ -134,7 +137,7 @@ class _RecordBuilder:
         for name, value in fields.items():
             if isinstance(value, bytes):
                 fields[name] = self._from_binary(name, value)
-            elif not isinstance(value, str | int):
+            elif not isinstance(value, (str, int)):
                 fields[name] = self._json_value(value)
         return fields
 
@@ -142,6 +145,11 @@ class _RecordBuilder:
         self, row: Row, name: str | None, fields: Mapping[Any, Any], others: dict[str, Any]
     ) -> Record:
         """The sentence in the field `name`. `others` are the fields that go to `meta`."""
+        identity = fields.get(self._id) if self._id else None
+        identity = identity if identity is None else as_text(identity).strip()
+        meta, given_meta = compact_json(others) if others else None, None
+        if self._is_plain and (plain := self._plain_record(row, name, fields, identity, meta)):
+            return plain
         parts, indent, error = self._parts(row, name, fields)
         chat_input: list[Any] = [None if self._prompt else parts[0], fields]
         if row.from_arrow and self._reading.chat:
@@ -153,9 +161,6 @@ class _RecordBuilder:
         if not error and len(parts) > 1 and (fault := text_fault(parts[1])):
             error = f"as to its {self._pair}, {fault}"
         text = "\n".join(["" if part is None else as_text(part) for part in parts])
-        identity = fields.get(self._id) if self._id else None
-        identity = identity if identity is None else as_text(identity).strip()
-        meta, given_meta = compact_json(others) if others else None, None
         if added := self._names.added:
             given_meta = compact_json(
                 {key: value for key, value in others.items() if key not in added}
@@ -193,6 +198,24 @@ class _RecordBuilder:
             words=row.words if name == "text" and not (self._pair or error) else None,
             **({} if error else extras),
         )
+
+    def _plain_record(
+        self,
+        row: Row,
+        name: str | None,
+        fields: Mapping[Any, Any],
+        identity: str | None,
+        meta: str | None,
+    ) -> Record | None:
+        """The same in half the time, if the row is one ordinary text; otherwise None."""
+        if not isinstance(text := fields.get(name), str) or row.error or row.words:
+            return None
+        text = text.strip() if row.from_table else text
+        whole = f"{text}{name}{identity}{meta}"
+        odd = UNSTORABLE.search(whole) or "\\u0000" in whole or messages.is_conversation(text)
+        if odd or not text.strip() or len(whole) > RECORD_LIMIT:
+            return None
+        return Record(text, self._source, row.line, 0, name, identity, meta)
 
     def _ranges(
         self, row: Row, fields: Mapping[Any, Any], text: str, indent: int

@@ -9,7 +9,6 @@ So a killed run resumes at once, and two processes on a run may repeat work but 
 
 import os
 import socket
-import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -28,7 +27,7 @@ from attnflow.db.read.status import Status, read_status
 from attnflow.db.runs import RunSpec, check_not_cancelled, tensor_budget
 from attnflow.errors import DatabaseError, RunStoppedError
 from attnflow.flow.stage import warm_up_for
-from attnflow.helpers.machine import rare_collections
+from attnflow.helpers.machine import quick_switches, rare_collections
 from attnflow.workers.heartbeat import Heartbeat
 from attnflow.workers.kinds import kind_of
 from attnflow.workers.local.clock import BACKED_UP, Clock
@@ -43,9 +42,6 @@ if TYPE_CHECKING:
 # solved and not stored, or the tensors under way fill the tensor budget.
 _TASKS_AHEAD, _BATCHES_AHEAD = 3, 3
 _PROGRESS_SECONDS = 0.25
-# How long a thread waits for the GIL before it claims it. Python's own 5 ms would stall the
-# solvers and the writer, which retake it hundreds of times for a batch, while the corpus is read.
-_SWITCH_SECONDS = 0.0005
 
 # Stores a corpus, and calls its argument whenever it has stored some more.
 Reader = Callable[[Callable[[], None]], None]
@@ -68,7 +64,7 @@ class LocalRunner:
 
     def work(self, read: Reader | None = None) -> None:
         """Solve every unfinished batch, beginning while `read` still stores the corpus."""
-        with rare_collections(), self._cleanup:
+        with rare_collections(), quick_switches(), self._cleanup:
             try:
                 if read:
                     read(lambda: self._halt.run(self._take_turn))
@@ -90,9 +86,6 @@ class LocalRunner:
         later(self._depart)
         self._cleanup.enter_context(Heartbeat(self._beat))
         warm_up_for(self._run.settings)
-        if sys.getswitchinterval() > 2 * _SWITCH_SECONDS:
-            later(sys.setswitchinterval, sys.getswitchinterval())
-            sys.setswitchinterval(_SWITCH_SECONDS)
         for close in (self._writer.close, self._arrivals.shutdown, self._solvers.close):
             later(close)
         later(self._halt.set)

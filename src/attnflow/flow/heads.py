@@ -11,7 +11,7 @@ from attnflow.core.text.records import Encoding
 from attnflow.flow import weightings
 from attnflow.flow.dinic import try_dinic
 from attnflow.flow.joint import LayerHeads, split_among_heads
-from attnflow.flow.measures import entropy, special_share
+from attnflow.flow.measures import entropy, row_totals, special_share
 from attnflow.flow.network import add_residuals, adjust, by_level, orient
 from attnflow.flow.sides import add_bypass_edges, mix_with_residual, with_bypass_weight
 from attnflow.flow.solve import UNPROVED, Flow, try_max_flow
@@ -105,7 +105,7 @@ class HeadFlows:
         return special_share(self.received, self.encodings["special"])
 
     def attention_total(self) -> Floats:
-        return np.asarray(self.received.sum(-1))
+        return row_totals(self.received)
 
     def failures(self) -> dict[int, str]:
         """By network, the reason why it could not be solved."""

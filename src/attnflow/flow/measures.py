@@ -10,8 +10,8 @@ import numpy as np
 from attnflow.core.arrays import Bools, Floats, Ints, read_only
 from attnflow.flow.jit import entry
 from attnflow.flow.simd.logarithm import log
-from attnflow.flow.simd.tiles import CELLS, by_row, column_sums, load_tile
-from attnflow.flow.simd.vectors import LANES, load, load_some, splat, store, total
+from attnflow.flow.simd.tiles import CELLS, column_sums, load_tile
+from attnflow.flow.simd.vectors import LANES, load_some, multiply_add, store, total
 
 
 def entropy(edges: Floats) -> Floats:
@@ -30,18 +30,27 @@ def entropy(edges: Floats) -> Floats:
 
 @entry
 def _entropies(layers: Floats, out: Floats) -> None:
-    size = layers.shape[1]
-    padded = np.zeros((-(-size // CELLS), CELLS))
+    n_whole, n_left = divmod(layers.shape[1], CELLS)
+    last = np.zeros((1, CELLS))  # A layer's edges after its whole tiles.
     for n in range(len(layers)):
-        sums, terms = splat(0.0), by_row(0.0)
-        for start in range(0, size, LANES):
-            store(padded, start, load_some(layers[n], start, size - start))
-            sums += load(padded, start)
-        scale = 1 / total(sums)
-        for index in range(len(padded)):
-            parts = load_tile(padded, index) * scale
-            terms += parts * log(parts)
+        edges = layers[n]
+        for start in range(0, n_left, LANES):
+            store(last, start, load_some(edges, n_whole * CELLS + start, n_left - start))
+        sums = load_tile(last, 0)
+        for index in range(n_whole):
+            sums += load_tile(edges, index)
+        scale = 1 / total(column_sums(sums))
+        parts = load_tile(last, 0) * scale
+        terms = parts * log(parts)
+        for index in range(n_whole):
+            parts = load_tile(edges, index) * scale
+            terms = multiply_add(parts, log(parts), terms)
         out[n] = 0.0 - total(column_sums(terms))
+
+
+def row_totals(values: Floats) -> Floats:
+    """`values.sum(-1)`, which is several times as slow on short rows."""
+    return np.asarray(np.einsum("...k->...", values))
 
 
 def shares(values: Floats, axis: int = -1) -> Floats:
@@ -53,7 +62,7 @@ def shares(values: Floats, axis: int = -1) -> Floats:
 def special_share(keyed: Floats, special: Bools) -> Floats:
     """From (..., layer, key) to the share of special keys (..., layer); NaN if all are 0."""
     with np.errstate(invalid="ignore"):
-        return np.asarray((keyed * special[..., None, :]).sum(-1) / keyed.sum(-1))
+        return np.asarray(np.einsum("...lk,...k->...l", keyed, special * 1.0) / row_totals(keyed))
 
 
 def strongest_edges(

@@ -1,10 +1,12 @@
 """From attention to a network's capacities."""
 
+import math
+
 import numpy as np
 
 from attnflow.core.arrays import Bools, Floats, read_only
 from attnflow.flow.jit import entry, kernel
-from attnflow.flow.simd.rows import row_sum
+from attnflow.flow.simd.rows import load_column, padded, row_sum
 from attnflow.flow.simd.vectors import LANES, load, load_some, splat, store, total
 
 
@@ -31,11 +33,12 @@ def adjust(
     pairs = read_only(attention).reshape(*stack, -1)
     if pairs.shape[-1] != (n_tokens * (n_tokens + 1) // 2 if packed else n_tokens**2):
         raise ValueError(f"Attention of shape {attention.shape} does not fit {n_tokens} tokens.")
-    weights = np.empty((*stack, n_tokens, n_tokens))
+    size = math.prod(stack) * n_tokens**2
+    weights = np.empty(size + LANES)  # The last row's last vector may reach past its end.
     factors = np.zeros((len(attention), n_tokens + LANES))
     factors[:, :n_tokens] = kept
     _adjust(pairs, packed, factors, float(residual), keys_first, rescale, weights)
-    return orient(weights, keys_first)
+    return orient(weights[:size].reshape(*stack, n_tokens, n_tokens), keys_first)
 
 
 def add_residuals(edges: Floats, kept: Bools, residuals: Floats) -> Floats:
@@ -61,35 +64,53 @@ def _adjust(
     rescale: bool,
     out: Floats,
 ) -> None:
-    n_networks, n_layers, n_tokens, _ = out.shape
-    rows, scales = np.zeros((n_tokens, kept.shape[1])), np.empty(n_tokens)
-    for n in range(n_networks):
-        rescales = rescale or row_sum(kept[n, :n_tokens]) < n_tokens
-        for layer in range(n_layers):
+    n_tokens, width = kept.shape[1] - LANES, padded(kept.shape[1])
+    rows, scales, start = np.zeros((width, width)), np.zeros(width), 0
+    for n in range(len(attention)):
+        flags = kept[n]
+        rescales = rescale or row_sum(flags[:n_tokens]) < n_tokens
+        for layer in range(attention.shape[1]):
+            pairs = attention[n, layer]
             for i in range(n_tokens):
                 first, n_keys = (
                     (i * (i + 1) // 2, i + 1) if triangular else (i * n_tokens, n_tokens)
                 )
-                weight = _copy_row(attention[n, layer, first : first + n_keys], kept[n], rows[i])
+                weight = _copy_row(pairs, first, n_keys, flags, rows, i * width)
                 # Two cuts often differ by one whole row each, and so tie. Unless rows sum to 1
                 # exactly, float32's rounding would choose between them, differently on each device.
                 scaled = weight > 1e-300 and (rescales or abs(weight - 1) < 1e-5)
-                scales[i] = kept[n, i] * (1 - residual) / (weight if scaled else 1.0)
-            result = out[n, layer]
-            for i in range(n_tokens):
-                for j in range(n_tokens):
-                    result[i, j] = rows[j, i] * scales[j] if transpose else rows[i, j] * scales[i]
-                result[i, i] += residual * kept[n, i]
+                scales[i] = flags[i] * (1 - residual) / (weight if scaled else 1.0)
+            _write_layer(rows, scales, n_tokens, transpose, out, start)
+            for i in range(n_tokens if residual else 0):
+                out[start + i * n_tokens + i] += residual * flags[i]
+            start += n_tokens**2
 
 
 @kernel
-def _copy_row(row: Floats, kept: Floats, out: Floats) -> float:
-    """Copy the weights of the kept keys, and return their sum."""
+def _copy_row(pairs: Floats, first: int, count: int, kept: Floats, out: Floats, at: int) -> float:
+    """Copy the weights of a row's kept keys, and return their sum."""
     whole = splat(0.0)
-    for j in range(0, len(row), LANES):
-        store(out, j, load_some(row, j, len(row) - j) * load(kept, j))
-        whole += load(out, j)
+    for j in range(0, count, LANES):
+        weights = load_some(pairs, first + j, count - j) * load(kept, j)
+        store(out, at + j, weights)
+        whole += weights
     return float(total(whole))
+
+
+@kernel
+def _write_layer(
+    rows: Floats, scales: Floats, n_tokens: int, transpose: bool, out: Floats, start: int
+) -> None:
+    """Write the scaled rows with no padding. What a vector writes past a row's end is then
+    overwritten by the next row.
+    """
+    for i in range(n_tokens):
+        for j in range(0, n_tokens, LANES):
+            if transpose:
+                weights = load_column(rows, j, i) * load(scales, j)
+            else:
+                weights = load(rows, i * len(rows) + j) * scales[i]
+            store(out, start + i * n_tokens + j, weights)
 
 
 def orient(edges: Floats, keys_first: bool) -> Floats:

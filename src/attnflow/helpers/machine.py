@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ _NETWORK_FILE_SYSTEMS = (
     *("orangefs", "dvs", "fuse.", "osxfuse", "macfuse"),
 )
 _OBJECTS_BETWEEN_COLLECTIONS = 2_000_000
+_SWITCH_SECONDS = 0.0005
 
 
 def usable_cores() -> int:
@@ -52,3 +54,17 @@ def rare_collections() -> Iterator[None]:
     finally:
         if usual[0] != _OBJECTS_BETWEEN_COLLECTIONS:  # Else another caller set it, and restores it.
             gc.set_threshold(*usual)
+
+
+@contextmanager
+def quick_switches() -> Iterator[None]:
+    """Let a thread claim the GIL sooner. Python's own 5 ms would stall a solver, or a thread that
+    talks to the database, since they retake it hundreds of times for a batch.
+    """
+    if changes := (usual := sys.getswitchinterval()) > 2 * _SWITCH_SECONDS:
+        sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        if changes:
+            sys.setswitchinterval(usual)

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from attnflow.db.backends.json_series import as_json
 from attnflow.db.database import Database
 from attnflow.db.schema import tables
 from support.results import select
@@ -46,3 +47,45 @@ def test_a_block_is_stored_as_its_rows_would_be_whatever_they_lack(db, with_node
     assert [row[:4] for row in by_block] == [row[1:5] for row in rows]
     stored = [row[4] if "://" in db else np.transpose(json.loads(row[4])) for row in by_block]
     np.testing.assert_array_equal(np.array(stored, np.float32), layers)
+
+
+def test_columns_are_stored_as_their_rows_would_be(db):
+    texts = ["plain", "", "猫 🐈", 'a\n\\.\n"b"', "NULL"]
+    rows = [
+        {"position": n * 256, "char_start": n or None, "is_special": n == 1, "token": text}
+        | {"sentence": tables.MOST_SENTENCES - 1, "role": [None, "user", ""][n % 3]}
+        for n, text in enumerate(texts)
+    ]
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    columns |= {name: np.array(columns[name]) for name in ("sentence", "position", "is_special")}
+    columns |= {
+        "run_id": np.full(5, 1),
+        "char_start": np.ma.masked_equal(range(5), 0),
+        "span": None,
+    }
+    with Database(db) as database, database.create().write() as connection:
+        database.insert_encoded(connection, database.encode_columns(tables.tokens, columns))
+        database.insert(connection, tables.tokens, [row | {"run_id": 2} for row in rows])
+    stored = select(db, "SELECT * FROM attnflow_tokens ORDER BY run_id, position")
+    assert len(stored) == 10
+    assert [row[1:] for row in stored[:5]] == [row[1:] for row in stored[5:]]
+
+
+def test_any_float32_survives_sqlites_json_as_a_real_number():
+    rng = np.random.default_rng(0)
+    any_bits = rng.integers(0, 2**32, 60_000, np.uint32).view(np.float32)
+    tens = np.float32(10.0 ** np.arange(-45, 39))
+    edges = [np.nextafter(tens, np.float32(side)) for side in (0, np.inf)]
+    numbers = np.hstack([any_bits, tens, *edges, np.float32([0, 3, 2**24, np.inf, -np.inf, 0.5])])
+    series = numbers.reshape(-1, 2, 3)
+    read = [json.loads(text) for text in as_json(series)]
+    assert {type(x) for row in read for pair in row for x in pair} == {float, type(None)}
+    expected = np.where(np.isfinite(series), series, np.nan)
+    np.testing.assert_array_equal(np.array(read, np.float32).mT, expected)
+
+
+def test_sqlites_json_has_no_needless_digit():
+    numbers = np.exp(np.random.default_rng(0).normal(-2, 3, 5000)).astype(np.float32)
+    (text,) = as_json(numbers[None, None])
+    assert np.ravel(json.loads(text)).tolist() == [float(str(each)) for each in numbers]
+    assert as_json(np.zeros((2, 3, 0), np.float32)) == ["[]", "[]"]

@@ -1,4 +1,4 @@
-"""From text to tokens, marking the tokens that `--drop` keeps and that `--target` selects."""
+"""From text to tokens: a model's tokenizer, with templates, limits and labels around it."""
 
 import logging
 from collections.abc import Sequence
@@ -25,17 +25,17 @@ from attnflow.attention.checkpoints.task import EXTRACTIVE_QA, SIMILARITY, TAGGE
 from attnflow.attention.tokenizing.chat import Chat
 from attnflow.attention.tokenizing.labels import Labels
 from attnflow.attention.tokenizing.languages import set_languages
+from attnflow.attention.tokenizing.marking import Marker
 from attnflow.attention.tokenizing.next_words import trimmed
 from attnflow.attention.tokenizing.offsets import with_offsets
 from attnflow.attention.tokenizing.pairs import Apart
 from attnflow.attention.tokenizing.prompts import Prompts, too_long
 from attnflow.attention.tokenizing.token_texts import TokenTexts
 from attnflow.core.network import first_token
-from attnflow.core.options.settings import ANSWER_TARGET, FIELD_TARGET, Settings
+from attnflow.core.options.settings import Settings
 from attnflow.core.text.answers import TEMPLATE
 from attnflow.core.text.records import TOKEN, Encoding, Record, Tokenized
 from attnflow.core.text.spans import with_spans
-from attnflow.core.text.words import assign_words, split_words, tokens_of
 from attnflow.errors import ModelError, SentenceError, SettingsError
 
 log = logging.getLogger(__name__)
@@ -58,11 +58,7 @@ class Tokenizer:
                 f"{settings.model} has no tokenizer files; save them there with "
                 "tokenizer.save_pretrained."
             )
-        # An unknown word and a mask stand for text, so they are not special.
-        self._special = set(backend.all_special_ids) - {backend.mask_token_id}
-        if backend.unk_token_id not in (backend.eos_token_id, backend.bos_token_id):
-            self._special.discard(backend.unk_token_id)
-        self._token_texts, self._mask = TokenTexts(backend), backend.mask_token_id
+        self._token_texts = TokenTexts(backend)
         self._task = info.task if settings.weighting.explains and not settings.answers else None
         self.embeds = self._task is not None and self._task.kind == SIMILARITY
         self._has_segments = self.embeds or "token_type_ids" in backend.model_input_names
@@ -77,6 +73,7 @@ class Tokenizer:
             stop_tokens=stops if settings.generate else None,
         )
         self.heads = self.settings.head_ids(info.n_heads)
+        self._marker = Marker(backend, self.settings, self._token_texts)
         self._start = _start_id(backend, generation, settings) if settings.start_token else None
         self._check_target()
         self._prompts = None
@@ -86,13 +83,12 @@ class Tokenizer:
                 # A chosen language takes the place of the one that the file forces.
                 opening = () if self._languages.opening else self._prompts.opening
                 warn_if_not_greedy(generation, opening, settings.model)
-        unknown = None if backend.unk_token_id in self._special else backend.unk_token_id
+        unknown = None if backend.unk_token_id in self._marker.special_ids else backend.unk_token_id
         self._labels = (
             self._task
             and not self.embeds
             and Labels(self._task, self.settings, backend, self._encode_untruncated, unknown, info)
         )
-        self._warned = False
         if info.caveat:
             log.warning("%s: %s", settings.model, info.caveat)
         if settings.dtype == "float16" and settings.drop != "none":
@@ -171,7 +167,7 @@ class Tokenizer:
             if len(ids) > limit and not self._prompts:
                 size = f"in its template it has {len(ids):,} tokens"
                 raise too_long(size, len(ids), limit, self.info.positions)
-            found = self._to_tokenized(record, ids, 0, spans, spans)
+            found = self._marker.mark(record, ids, None, spans, spans)
             found = found._replace(roles=[TEMPLATE] * len(prefix) + roles)
         else:
             spans = whole = _spans(record, encoded)
@@ -181,11 +177,11 @@ class Tokenizer:
                     raise SentenceError("--max-tokens leaves no room for a pair")
                 (encoded,) = self._encode([record], limit - len(prefix))
                 ids, spans = encoded.ids, _spans(record, encoded)
-            segments = encoded.type_ids
+            segments = encoded.type_ids if self._has_segments else None
             if prefix:
                 ids, spans, whole = prefix + ids, [None, *spans], [None, *whole]
-                segments = [0, *segments]
-            found = self._to_tokenized(record, ids, segments, spans, whole)
+                segments = segments and [0, *segments]
+            found = self._marker.mark(record, ids, segments, spans, whole)
         if found.error:
             return found
         if self._prompts:
@@ -196,49 +192,12 @@ class Tokenizer:
         """A token to put before these: Marian's target language, or a decoder's start token."""
         if not (ids and self.info.causal):
             return self._languages.prefix(ids[0]) if ids else []
-        if spans[0] is None or ids[0] in self._special:
+        if spans[0] is None or ids[0] in self._marker.special_ids:
             return []
         if self._start is None:
             first_token.warn_once(self.settings, first_token.FIRST_TOKEN_IS_A_WORD)
             return []
         return [self._start]
-
-    def _to_tokenized(
-        self, record: Record, ids: list[int], segments: Any, spans: list[Any], whole: list[Any]
-    ) -> Tokenized:
-        """Build the `Tokenized`. `whole` are the spans before any truncation."""
-        truncated = len(spans) < len(whole)
-        tokens = [
-            self._token_texts[id_] or (record.text[slice(*span)] if span else "")
-            for id_, span in zip(ids, spans, strict=True)
-        ]
-        words = record.words or split_words(record.text)
-        encoding = np.zeros(len(ids), TOKEN)
-        encoding["id"] = ids
-        if self._has_segments:
-            encoding["segment"] = segments
-        encoding["special"] = special = [
-            span is None or id_ in self._special for span, id_ in zip(spans, ids, strict=True)
-        ]
-        if not (self._warned or all(special)):
-            self._warn_of_doubles(ids, spans, tokens)
-        if self._mask in ids:
-            encoding["mask"] = encoding["id"] == self._mask
-        if record.target is not None:
-            encoding["target"] = tokens_of(record.target, spans, words)
-            # A truncated target counts as none, since its flow would look right and be wrong.
-            encoding["target"] &= encoding["target"].sum() == sum(
-                tokens_of(record.target, whole, words)
-            )
-        error = (
-            self._mark_targets(encoding, record)
-            if any(spans)
-            else "the tokenizer finds no token in it"
-        )
-        if error and truncated:
-            error += f" (it was cut to {len(ids)} tokens)"
-        owners = assign_words(spans, words)
-        return Tokenized(encoding, tokens, spans, words, owners, truncated, error)
 
     def _with_objective(self, record: Record, pieces: Tokenized) -> Tokenized:
         """Add the label to explain. For a tagger, also narrow the target to first tokens."""
@@ -252,49 +211,9 @@ class Tokenizer:
         except SentenceError as error:
             return pieces._replace(error=str(error))
 
-    def _warn_of_doubles(self, ids: list[int], spans: list[Any], tokens: list[str]) -> None:
-        """Warn of a doubled special token, as in a text that was templated already."""
-        for added, typed in ((0, 1), (-1, -2)) if len(ids) > 1 else ():
-            if ids[added] == ids[typed] and spans[added] is None and spans[typed]:
-                self._warned = True
-                log.warning(
-                    "A text has %s, and the tokenizer adds another; --no-special-tokens adds none.",
-                    tokens[added],
-                )
-                return
-
     def _n_added(self, settings: Settings, *, pair: bool = False) -> int:
         added = settings.special_tokens and self._backend.num_special_tokens_to_add(pair)
         return int(added or settings.start_token)
-
-    def _mark_targets(self, encoding: Encoding, record: Record) -> str | None:
-        """Mark the kept tokens and the targets, or say why there are none."""
-        drop, target = self.settings.drop, self.settings.target
-        if (drop, target) == ("none", "all"):  # As below, in a tenth of the time.
-            encoding["kept"] = encoding["target"] = True
-            return None
-        encoding["kept"] = ~encoding["special"] if drop == "special" else True
-        encoding["kept"][0] &= drop != "first"
-        if target == "all":
-            encoding["target"] = True
-        elif target == "mask":
-            encoding["target"] = encoding["mask"]
-        elif isinstance(target, int):
-            encoding["target"][target : target + 1] = True
-        elif target == ANSWER_TARGET:  # `Prompts` marks those.
-            return None
-        elif target != FIELD_TARGET:
-            encoding["target"][0 if target == "first" else -1] = True
-        if not encoding["kept"].any():
-            return f"--drop {drop} leaves it no token"
-        if not encoding["target"].any():
-            unit = "word" if isinstance(record.target, int) else "tokens in"
-            own = f"{unit} {record.target}"
-            names: dict[Any, str] = {"mask": self._backend.mask_token, FIELD_TARGET: own}
-            wanted = names.get(target, f"position {target}")
-            return f"it has no {wanted} to be the target"
-        encoding["target"] &= encoding["kept"]
-        return None if encoding["target"].any() else f"--drop {drop} removes its target"
 
     def _limit(self, settings: Settings) -> int:
         wanted, positions = settings.max_tokens, self.info.positions
@@ -356,13 +275,17 @@ def _require_bare_pair(record: Record) -> Record:
 
 
 def _spans(record: Record, pieces: Any) -> list[tuple[int, int] | None]:
-    spans: list[tuple[int, int] | None] = []
-    text, shift = record.text, record.second
-    for sequence, span in zip(pieces.sequence_ids, pieces.offsets, strict=True):
-        if sequence and shift:
-            span = span[0] + shift, span[1] + shift
-        if sequence is None:
-            spans.append(None)
-        else:  # Most tokens begin with no space, and this check is quicker than trimming.
-            spans.append(trimmed(text, span) if text[span[0] : span[0] + 1].isspace() else span)
-    return spans
+    text, spans, sequences = record.text, pieces.offsets, pieces.sequence_ids
+    if shift := record.second:
+        spans = [
+            (a + shift, b + shift) if n else (a, b)
+            for n, (a, b) in zip(sequences, spans, strict=True)
+        ]
+    return [
+        None
+        if sequence is None
+        else trimmed(text, span)
+        if text[span[0] : span[0] + 1].isspace()
+        else span
+        for sequence, span in zip(sequences, spans, strict=True)
+    ]

@@ -36,6 +36,7 @@ UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
 _SHAPES_THE_PROMPT = re.compile(
     r'"(tools|documents|continues|tool_calls|tool_call_id|name|thinking|reasoning\w*)": '
 )
+_as_json = json.JSONEncoder(check_circular=False).encode
 
 
 def stored_encoding(data: bytes, n_tokens: int) -> Encoding:
@@ -118,6 +119,10 @@ class Record(NamedTuple):
     given_meta: str | None = None  # `meta` as the corpus has it, if names of classes were added.
     ranges: tuple[Span, ...] | None = None  # For --spans: the --prompt's fields, or named ranges.
 
+    def numbered(self, number: int) -> "Record":
+        """`_replace(record=number)`, three times as fast."""
+        return tuple.__new__(Record, (*self[:3], number, *self[4:]))
+
     @property
     def fingerprint(self) -> bytes:
         """A hash that identifies the sentence when a run resumes. It ignores file and line."""
@@ -128,7 +133,7 @@ class Record(NamedTuple):
         content += [{"answer": self.answer, "turns": self.turns}] * bool(self.answer or self.turns)
         content += [self.chat] if self.chat and _SHAPES_THE_PROMPT.search(self.chat) else []
         content += [{"ranges": self.ranges}] * bool(self.ranges)
-        return blake2b(json.dumps(content).encode(), digest_size=8).digest()
+        return blake2b(_as_json(content).encode(), digest_size=8).digest()
 
 
 class Answer(NamedTuple):

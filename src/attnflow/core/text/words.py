@@ -27,12 +27,19 @@ def split_words(text: str) -> list[Word]:
     >>> [word.form for word in split_words("a <unk>, <b>")]
     ['a', '<unk>', ',', '<', 'b', '>']
     """
-    words, start = [], 0
-    for part in _split_around_unknown(text) if "<" in text else _BOUNDARY.split(text):
-        if part != " " and (form := part.strip()):
-            offset = start if form is part else start + part.index(form)
-            words.append(_new(Word, (form, offset, offset + len(form), None)))
-        start += len(part)
+    words, end = [], 0
+    # Without `concurrent=False`, each call would give up the GIL, and wait to get it back.
+    parts = _split_around_unknown(text) if "<" in text else _BOUNDARY.split(text, concurrent=False)
+    for part in parts:
+        start, end = end, end + len(part)
+        if part == " ":
+            continue
+        if (form := part.strip()) is part:
+            if part:
+                words.append(_new(Word, (part, start, end, None)))
+        elif form:
+            start += part.index(form)
+            words.append(Word(form, start, start + len(form)))
     return words
 
 
@@ -63,23 +70,29 @@ def assign_words(
     >>> assign_words([None, (0, 3), (3, 4), (4, 5)], [Word("do", 0, 2), Word("n't", 2, 5)])
     [None, 0, 1, 1]
     """
-    starts, ends = [word.start for word in words], [word.end for word in words]
+    if not words:
+        return [None] * len(spans)
+    _, starts, ends, _ = zip(*words, strict=True)
     owners: list[int | None] = []
     for span in spans:
-        owner, most = None, 0
+        owner = None
         if span:
             start, end = span
-            index = bisect_right(ends, start)
-            if index < len(ends) and starts[index] <= start < end <= ends[index]:
-                owners.append(index)
-                continue
-            while index < len(ends) and starts[index] < end:
-                overlap = min(end, ends[index]) - max(start, starts[index])
-                if overlap > most:
-                    owner, most = index, overlap
-                index += 1
+            owner = bisect_right(ends, start)
+            if not (owner < len(ends) and starts[owner] <= start < end <= ends[owner]):
+                owner = _most_overlapped(start, end, words, owner)
         owners.append(owner)
     return owners
+
+
+def _most_overlapped(start: int, end: int, words: Sequence[Word], first: int) -> int | None:
+    owner, most = None, 0
+    for index in range(first, len(words)):
+        if words[index].start >= end:
+            break
+        if (overlap := min(end, words[index].end) - max(start, words[index].start)) > most:
+            owner, most = index, overlap
+    return owner
 
 
 def sum_by_word(values: Floats, owners: Sequence[int | None], n_words: int) -> Floats:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from attnflow.flow.simd.vectors import TILE, unary
+from attnflow.flow.simd.vectors import TILE, fused, unary
 
 _SINGLES = ir.VectorType(ir.FloatType(), TILE.count)
 _INTEGERS = ir.VectorType(ir.IntType(32), TILE.count)
@@ -28,9 +28,9 @@ def _log(builder: Any, tile: Any) -> Any:
     s = builder.fdiv(builder.fsub(m, _all(1.0)), builder.fadd(m, _all(1.0)))
     square, series = builder.fmul(s, s), _all(2 / 7)
     for power in (5, 3, 1):
-        series = builder.fadd(builder.fmul(series, square), _all(2 / power))
+        series = fused(builder, series, square, _all(2 / power))
     whole = builder.fmul(builder.sitofp(e, _SINGLES), _all(float(np.log(2))))
-    return builder.fpext(builder.fadd(builder.fmul(series, s), whole), tile.type)
+    return builder.fpext(fused(builder, series, s, whole), tile.type)
 
 
 log = unary(TILE, _log)

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from numpy import uint64
+
 from attnflow.core.arrays import Floats, Ints
 from attnflow.flow.jit import kernel
-from attnflow.flow.simd.vectors import LANES, load, maximum, minimum, splat, store, total
+from attnflow.flow.simd.vectors import LANES, load, maximum, minimum, splat, store, total, vector
 
 
 @kernel
@@ -29,8 +31,15 @@ def row_sum(row: Floats) -> float:
 
 
 @kernel
-def add_to(array: Floats, start: int, vector: Any) -> None:
-    store(array, start, load(array, start) + vector)
+def load_column(matrix: Floats, i: int, j: int) -> Any:
+    """`matrix[i : i + LANES, j]`. Unsigned indices spare Numba the test for negative ones."""
+    a, b, c, d, column = uint64(i), uint64(i + 1), uint64(i + 2), uint64(i + 3), uint64(j)
+    return vector(matrix[a, column], matrix[b, column], matrix[c, column], matrix[d, column])
+
+
+@kernel
+def add_to(array: Floats, start: int, lanes: Any) -> None:
+    store(array, start, load(array, start) + lanes)
 
 
 @kernel

@@ -226,14 +226,14 @@ def where(typing: Any, mask: Any, a: Any, b: Any) -> Any:
     return _common([mask, a, b])(mask, a, b), _emitter(ir.IRBuilder.select)
 
 
-def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+def fused(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return builder.fadd(builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
 
 
 @intrinsic
 def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, in one instruction where the processor has one."""
-    return _common([a, b, c])(a, b, c), _emitter(_multiply_add)
+    return _common([a, b, c])(a, b, c), _emitter(fused)
 
 
 def _to_bits(builder: Any, mask: Any) -> Any:

@@ -1,0 +1,48 @@
+"""Moving SQLite's write-ahead log into the database file, on a thread of its own.
+
+SQLite does this within a commit, where it takes a third of a busy writer's time and all of its
+waiting for the disk.
+"""
+
+import sqlite3
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+
+from attnflow.db.backends.sqlite import Sqlite
+
+# SQLite starts its log afresh only if a checkpoint has caught up with it. Once the log has this
+# many pages, the writer therefore stops and finishes one.
+_LONG_LOG_PAGES = 8192
+
+
+class Checkpoints:
+    """For the thread that writes. It does nothing for a database on a server."""
+
+    def __init__(self, backend: object) -> None:
+        self._backend = backend if isinstance(backend, Sqlite) else None
+        self._pool = ThreadPoolExecutor(1, "attnflow-checkpoints")
+        self._last: Future[int] | None = None
+
+    def after_commit(self) -> None:
+        if not self._backend or (self._last and not self._last.done()):
+            return
+        self._backend.pages_per_checkpoint = 4 * _LONG_LOG_PAGES
+        if self._last and self._last.result() >= _LONG_LOG_PAGES:
+            self._last = None
+            _checkpoint(self._backend)
+        else:
+            self._last = self._pool.submit(_checkpoint, self._backend)
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        if self._backend:
+            self._backend.pages_per_checkpoint = Sqlite.pages_per_checkpoint
+
+
+def _checkpoint(backend: Sqlite) -> int:
+    """Returns the log's length in pages. A failure loses nothing: the log keeps every commit."""
+    with suppress(sqlite3.Error), backend.engine.connect() as connection:
+        driver = connection.connection.driver_connection
+        assert driver
+        return int(driver.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()[1])
+    return 0
