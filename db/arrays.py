@@ -5,6 +5,7 @@ This is far faster than a query on a view, which takes a step for each number.
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ def split_by_memory(
     run: RunSpec, sizes: Sequence[Sequence[int]], edges: bool = False
 ) -> list[list[int]]:
     """Split (index, length) pairs into lists of indices whose results fit well in memory."""
-    indices, lengths = np.array(sizes, int).reshape(-1, 2).T
+    indices, lengths = np.fromiter(chain.from_iterable(sizes), int).reshape(-1, 2).T
     pairs = edges or (run.settings.target == "all" and run.settings.scores)
     for_token = (run.n_layers + 1) * (lengths if edges else 1) + (lengths if pairs else 0)
     parts = np.cumsum(len(run.heads) * lengths * for_token) // _NUMBERS_AT_ONCE

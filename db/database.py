@@ -102,9 +102,10 @@ class Database:
             yield connection
 
     @contextmanager
-    def write(self) -> Iterator[Connection]:
+    def write(self, *, one_statement: bool = False) -> Iterator[Connection]:
+        """A transaction. With `one_statement`, PostgreSQL commits each statement by itself."""
         with self.own_errors(), self.backend.engine.begin() as connection:
-            self.backend.begin_writing(connection)
+            self.backend.begin_writing(connection, one_statement=one_statement)
             yield connection
 
     def with_retries(self, work: Callable[[], Result]) -> Result:

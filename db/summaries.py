@@ -91,8 +91,9 @@ def read_sums(database: Database, run: RunSpec, least: int, *, exact: bool) -> S
             parts = _unsummed(connection, run, parts[-1][-1]) if exact else []
         least_stored = 0 if found else least  # Unsummed occurrences may make a word common enough.
         for kind in MEASURES:
-            common = f"n >= {least_stored if kind in _OF_WORDS else 0}"
-            for named in _read_stored(database, connection, run.id, kind, common):
+            fewest = least_stored if kind in _OF_WORDS else 0
+            common = f"run_id = {run.id} AND kind = '{kind}' AND n >= {fewest}"
+            for named in _read_stored(database, connection, common):
                 add(kind, named)
     return {
         (kind, name): series
@@ -129,12 +130,12 @@ def _tally(
 
 def _store(database: Database, connection: Connection, run_id: int, tally: Tally) -> None:
     """Add a tally to the stored sums, and mark its sentences as summed."""
-    known = dialect_named(database.dialect).is_listed("name", ":names")
     for kind, added in tally:
+        known = dialect_named(database.dialect).named_sums(run_id, kind, ":names")
         listed = orjson.dumps(added.names).decode()
-        stored = _read_stored(database, connection, run_id, kind, known, names=listed)
+        stored = _read_stored(database, connection, known, names=listed)
         names, series = merged([added, *stored])
-        connection.execute(text(f"DELETE {_rows_of(run_id, kind)} AND {known}"), {"names": listed})
+        connection.execute(text(f"DELETE FROM {sums.name} WHERE {known}"), {"names": listed})
         counts = series[:, 1, 0].astype(int).tolist()
         rows = [(run_id, kind, names[n], counts[n], series[n]) for n in _sorting(names)]
         database.backend.insert(connection, list(sums.c), rows)
@@ -149,15 +150,11 @@ def _sorting(names: Sequence[str]) -> list[int]:
     return sorted(range(len(names)), key=names.__getitem__)
 
 
-def _rows_of(run_id: int, kind: str) -> str:
-    return f"FROM {sums.name} WHERE run_id = {run_id} AND kind = '{kind}'"
-
-
 def _read_stored(
-    database: Database, connection: Connection, run_id: int, kind: str, only: str, **values: Any
+    database: Database, connection: Connection, only: str, **values: Any
 ) -> list[Named]:
     """The stored sums that meet an SQL condition. The list is empty if none does."""
-    query = f"SELECT name, CAST(sums AS TEXT) AS series {_rows_of(run_id, kind)} AND {only}"
+    query = f"SELECT name, CAST(sums AS TEXT) AS series FROM {sums.name} WHERE {only}"
     names, texts = database.read_columns(connection, ["name", "series"], query, **values)
     if not names:
         return []

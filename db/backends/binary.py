@@ -17,7 +17,7 @@ COPY_START, COPY_END = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
 _REAL, _DOUBLE = psycopg.postgres.types["float4"], psycopg.postgres.types["float8"]
 _SIZED_DOUBLE = np.dtype([("size", ">i4"), ("value", ">f8")])
 _NUMBERS = {"boolean": "?", "integer": ">i4", "bigint": ">i8", "double precision": ">f8"}
-_HEADER_BYTES = 28
+_HEADER_WORDS = 7
 _NULL = -1  # in place of a size
 
 
@@ -81,11 +81,17 @@ def _as_binary(data: Any, sizes: Ints) -> Any:
     return pyarrow.Array.from_buffers(pyarrow.large_binary(), len(sizes), [None, *buffers])
 
 
-def read_reals(arrays: Sequence[bytes]) -> tuple[Ints, Floats]:
-    """The lengths and the numbers of two-dimensional real[]s, which have no NULL."""
-    pairs = [each[_HEADER_BYTES:] for each in arrays]  # Each number follows its size.
-    lengths = np.fromiter(map(len, pairs), int, len(pairs)) // 8
-    return lengths, np.frombuffer(b"".join(pairs), ">f4")[1::2]
+def read_reals(arrays: Sequence[bytes], width: int) -> tuple[Ints, Floats]:
+    """The lengths of real[]s of `width` columns and no NULL, and their numbers (column, number)."""
+    sizes = np.fromiter(map(len, arrays), int, len(arrays)) // 4
+    lengths = np.maximum(sizes - _HEADER_WORDS, 0) // (2 * width)  # Each number follows its size.
+    firsts = sizes.cumsum() - sizes + _HEADER_WORDS + 1 - 2 * (lengths.cumsum() - lengths)
+    places, steps = (
+        firsts.repeat(lengths) + 2 * np.arange(lengths.sum()),
+        2 * lengths.repeat(lengths),
+    )
+    words = np.frombuffer(b"".join(arrays), ">f4")
+    return lengths, np.array([words.take(places + n * steps) for n in range(width)], float)
 
 
 def _alike(block: Sequence[Any]) -> Iterator[Ints]:

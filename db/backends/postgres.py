@@ -5,6 +5,7 @@ import selectors
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from attnflow.db.backends import binary
 from attnflow.db.columns import Columns, Flattened, Tuples, listed
 from attnflow.errors import QueryError
 
-_WRITER = "attnflow writer"
+_WRITER, _USUAL = "attnflow writer", "READ COMMITTED"
 _DIALECT = PGDialect()  # type: ignore[no-untyped-call]
 
 _TRUSTED_SECONDS = 1.0
@@ -48,7 +49,7 @@ class Postgres:
             pool_size=2,
             max_overflow=-1,
             hide_parameters=True,
-            isolation_level="READ COMMITTED",
+            isolation_level="AUTOCOMMIT",  # Transactions begin with the statements below.
         )
         event.listen(self.engine, "connect", _set_up)
         event.listen(self.engine, "checkout", _check_if_idle)
@@ -63,16 +64,18 @@ class Postgres:
         """A server needs no preparation."""
 
     def begin_reading(self, connection: Connection, *, snapshot: bool) -> None:
-        if snapshot:
-            connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        _begin(connection, f"BEGIN ISOLATION LEVEL {'REPEATABLE READ' if snapshot else _USUAL}")
 
-    def begin_writing(self, connection: Connection) -> None:
-        """Make an idle writer lose its locks, and name it for `evict_frozen_writers`."""
-        driver: Any = connection.connection.driver_connection
-        driver.execute(
-            "SELECT set_config('idle_in_transaction_session_timeout', '10s', true), "
-            f"set_config('application_name', '{_WRITER}', true)"
-        )
+    def begin_writing(self, connection: Connection, *, one_statement: bool = False) -> None:
+        """Make an idle writer lose its locks, and name it for `evict_frozen_writers`. One statement
+        needs none of that, and commits by itself.
+        """
+        if not one_statement:
+            _begin(
+                connection,
+                f"BEGIN ISOLATION LEVEL {_USUAL}; SET LOCAL application_name = '{_WRITER}'; "
+                "SET LOCAL idle_in_transaction_session_timeout = '10s'",
+            )
 
     def substitute(self, connection: Connection, queries: Mapping[str, str]) -> None:
         """Make each name refer to its query, by a WITH clause: temporary views need privileges."""
@@ -132,15 +135,14 @@ class Postgres:
         most: str | None,
     ) -> Flattened:
         """See `Sqlite.read_series`."""
-        parts = (f"{series}[{n}:{n}][1:{most or ''}]" for n in range(1, width + 1))
-        sent = ", ".join(f"array_send(array_replace({part}, NULL, 'NaN'))" for part in parts)
+        part = f"{series}[:][:{most}]" if most else series
+        sent = f"array_send(array_replace({part}, NULL, 'NaN'))"
         driver: Any = connection.connection.driver_connection
         rows = driver.execute(
             f"SELECT {', '.join(keys)}, {sent} {rest}", binary=True, prepare=False
         ).fetchall()
-        columns = [binary.read_reals([row[n] for row in rows]) for n in range(-width, 0)]
-        numbers = np.array([each for _, each in columns], float)
-        return Flattened([[r[n] for r in rows] for n in range(len(keys))], columns[0][0], numbers)
+        *columns, arrays = ([*map(itemgetter(n), rows)] for n in range(len(keys) + 1))
+        return Flattened(columns, *binary.read_reals(arrays, width))
 
     @contextmanager
     def query(self, statement: str, older_formats: Mapping[str, str]) -> Iterator[Any]:
@@ -148,7 +150,7 @@ class Postgres:
         connection: Any = pooled.driver_connection
         pooled.detach()
         try:
-            connection.read_only = True
+            connection.autocommit, connection.read_only = False, True
             # The JIT would spend seconds compiling parts of a summary view that never run.
             connection.execute("SET LOCAL jit = off")
             for kind in ("json", "jsonb"):  # As text, like SQLite's.
@@ -178,6 +180,12 @@ class Postgres:
         if self.is_temporary(error):
             return "Check that the server is up, and the address and password in --db"
         return "Check the user's privileges, or choose another --db"
+
+
+def _begin(connection: Connection, statements: str) -> None:
+    """All in one round trip, of which a cluster job's fixed cost mostly consists."""
+    driver: Any = connection.connection.driver_connection
+    driver.execute(statements, prepare=False)
 
 
 def _with(older_formats: Mapping[str, str], statement: str) -> str:

@@ -100,7 +100,7 @@ class Sqlite:
     def begin_reading(self, connection: Connection, *, snapshot: bool) -> None:
         self._begin(connection, "BEGIN")
 
-    def begin_writing(self, connection: Connection) -> None:
+    def begin_writing(self, connection: Connection, *, one_statement: bool = False) -> None:
         # A writer that took its lock only at its first write would act on stale reads.
         driver = self._begin(connection, "BEGIN IMMEDIATE")
         driver.execute(f"PRAGMA wal_autocheckpoint = {self.pages_per_checkpoint}")

@@ -27,11 +27,9 @@ TO_BATCH = sentences.c["sentence", "encoding", "n_tokens"]
 
 _THIS = select(batches).where(batches.c.id == bindparam("batch"))
 _LOCK = {wait: _THIS.with_for_update(skip_locked=not wait) for wait in (False, True)}
-_MEMBERS = (
-    select(*sentences.c["sentence", "encoding", "n_tokens", "objective"])
-    .filter_by(batch_id=bindparam("batch"))
-    .order_by(sentences.c.n_tokens, sentences.c.sentence)
-)
+MEMBER = sentences.c["sentence", "encoding", "n_tokens", "objective"]
+MEMBERS_ORDER = sentences.c["n_tokens", "sentence"]
+_MEMBERS = select(*MEMBER).filter_by(batch_id=bindparam("batch")).order_by(*MEMBERS_ORDER)
 _NEXT = (
     select(batches.c.id)
     .filter_by(admitted=bindparam("admitted"), run_id=bindparam("run"))
@@ -87,7 +85,11 @@ def next_batch_id(connection: Connection, run_id: int, after: int) -> int | None
 
 def read_batch(connection: Connection, batch_id: int) -> Batch:
     """A batch's sentences. There are none once the batch is finished or split."""
-    rows = connection.execute(_MEMBERS, {"batch": batch_id}).all()
+    return as_batch(batch_id, connection.execute(_MEMBERS, {"batch": batch_id}).all())
+
+
+def as_batch(batch_id: int, rows: Sequence[Any]) -> Batch:
+    """Each row begins with the `MEMBER` columns."""
     encodings = [stored_encoding(*row[1:3]) for row in rows]
     objectives = [Objective.from_json(row[3]) for row in rows]
     return Batch(batch_id, [row[0] for row in rows], encodings, objectives)

@@ -11,7 +11,22 @@ from enum import IntEnum
 from math import inf
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, bindparam, delete, exists, false, insert, select, update
+from sqlalchemy import (
+    Connection,
+    FromClause,
+    Row,
+    Select,
+    Text,
+    bindparam,
+    case,
+    cast,
+    delete,
+    exists,
+    false,
+    insert,
+    select,
+    update,
+)
 
 from attnflow.core import timers
 from attnflow.core.batches import Batch
@@ -19,7 +34,7 @@ from attnflow.core.stages import Stage
 from attnflow.db.columns import Now
 from attnflow.db.queue import batches as batching
 from attnflow.db.runs import RunSpec
-from attnflow.db.schema.tables import batches, jobs, runs
+from attnflow.db.schema.tables import batches, jobs, runs, sentences
 
 Write = Callable[[Connection], None]  # Stores a job's results, once its token is checked.
 
@@ -30,20 +45,27 @@ IS_GPU_JOB = jobs.c.head.is_(None)
 # Built once, because building a statement takes longer than running it.
 _THIS = jobs.c.id == bindparam("job")
 _HELD = _THIS & (jobs.c.token == bindparam("held"))
+_NEXT_TOKEN = jobs.c.token + 1
+# The random part tells apart copies of a database, which share its UUID and its tokens.
+_NEW_NAME = cast(jobs.c.id, Text) + "." + cast(_NEXT_TOKEN, Text) + "." + bindparam("random")
 _CLAIM = (
     update(jobs)
     .where(_THIS, WAITING)
-    .values(token=jobs.c.token + 1, worker=bindparam("by"), lease_until=Now() + timers.LEASE)
+    .values(token=_NEXT_TOKEN, worker=bindparam("by"), lease_until=Now() + timers.LEASE)
+    .values(tensors=case((IS_GPU_JOB, _NEW_NAME), else_=jobs.c.tensors))
 )
-_READ = select(jobs, *batches.c["run_id", "suspect"]).join(batches).where(_THIS)
 _RENEW = update(jobs).where(_HELD).values(lease_until=Now() + timers.LEASE)
-_LOCK, _REMOVE = select(jobs).where(_HELD).with_for_update(), delete(jobs).where(_HELD)
+_LOCK = select(jobs).where(_HELD).with_for_update()
+# It locks the job's batch first. Otherwise the last two jobs could each see the other pending, and
+# never end the batch.
+_LOCKED_BATCH = select(batches.c.id).filter_by(id=bindparam("batch")).with_for_update()
+_REMOVE = delete(jobs).where(_HELD, jobs.c.batch_id == _LOCKED_BATCH.scalar_subquery())
 _RECORD_PROGRESS = (
     update(batches)
     .where(batches.c.id == bindparam("batch"), exists().where(jobs.c.batch_id == batches.c.id))
     .values(moved_at=Now())
 )
-_ADD, _NAME_TENSORS = insert(jobs), update(jobs).where(_THIS)
+_ADD = insert(jobs)
 _START = (
     update(jobs)
     .where(jobs.c.batch_id == bindparam("batch"))
@@ -54,6 +76,19 @@ _PILES = select(
     exists().where(IS_GPU_JOB),
     exists().where(batches.c.admitted == false(), batches.c.run_id == bindparam("run")),
 )
+
+
+def _with_members(job: FromClause) -> Select[Any]:
+    """A row for each sentence of a job's batch, or just one if its tensors are the `known` ones."""
+    new = (sentences.c.batch_id == job.c.batch_id) & (job.c.tensors != bindparam("known"))
+    joined = job.join(batches, batches.c.id == job.c.batch_id).outerjoin(sentences, new)
+    about = job.c["batch_id", "token", "head", "tensors", "failures"]
+    columns = select(*batching.MEMBER, *about, *batches.c["run_id", "suspect"])
+    return columns.select_from(joined).order_by(*batching.MEMBERS_ORDER)
+
+
+_READ = _with_members(jobs).where(_THIS)
+_CLAIM_AND_READ = _with_members(_CLAIM.returning(jobs).cte())
 
 
 class Claim(NamedTuple):
@@ -94,19 +129,24 @@ def run_of_waiting_job(connection: Connection, job_id: int) -> RunSpec | None:
 def claim(
     connection: Connection, job_id: int, worker: str, last: Claim | None = None
 ) -> Claim | None:
-    """Claim a waiting job, or return None. The `last` claim's batch is reused if it is the same."""
-    if not connection.execute(_CLAIM, {"job": job_id, "by": worker}).rowcount:
+    """Claim a waiting job, or return None. The `last` claim's batch is reused if it is the same.
+
+    On PostgreSQL this is one statement. An older SQLite has no RETURNING.
+    """
+    claiming = {"job": job_id, "by": worker, "random": secrets.token_hex(4)}
+    reading = {"job": job_id, "known": last.tensors if last else ""}
+    if connection.dialect.name == "postgresql":
+        rows = connection.execute(_CLAIM_AND_READ, claiming | reading).all()
+    else:
+        claimed = connection.execute(_CLAIM, claiming).rowcount
+        rows = connection.execute(_READ, reading).all() if claimed else []
+    if not rows:
         return None
-    job = connection.execute(_READ, {"job": job_id}).one()
-    tensors, suspect = job.tensors, job.failures > 0
-    if job.head is None:
-        # The random part tells apart copies of a database, which share its UUID and its tokens.
-        tensors = f"{job.id}.{job.token}.{secrets.token_hex(4)}"
-        connection.execute(_NAME_TENSORS, {"job": job_id, "tensors": tensors})
-        suspect |= job.suspect
-    same = last and last.tensors == tensors and last.batch
-    batch = same or batching.read_batch(connection, job.batch_id)
-    return Claim(job.id, job.token, job.head, tensors, batch, suspect, job.run_id)
+    job = rows[0]
+    same = last and last.tensors == job.tensors and last.batch
+    batch = same or batching.as_batch(job.batch_id, rows)
+    suspect = job.failures > 0 or (job.head is None and job.suspect)
+    return Claim(job_id, job.token, job.head, job.tensors, batch, suspect, job.run_id)
 
 
 def renew(connection: Connection, held: Claim) -> bool:
@@ -149,14 +189,13 @@ def complete(connection: Connection, held: Claim, write: Write, solving: float =
     batch.
     """
     began = time.monotonic()
-    # Without this lock, the last two jobs could each see the other pending, and never end the
-    # batch.
-    batch = batching.lock_batch(connection, held.batch.id)
-    if not (batch and _remove(connection, held)):
+    if not _remove(connection, held):
         return Ended.NOTHING
     write(connection)
-    if connection.execute(_RECORD_PROGRESS, {"batch": batch.id}).rowcount:
+    if connection.execute(_RECORD_PROGRESS, {"batch": held.batch.id}).rowcount:
         return Ended.JOB
+    batch = batching.lock_batch(connection, held.batch.id)
+    assert batch, "It is locked already."
     own = Stage.SOLVER if time.monotonic() - began < solving else Stage.DATABASE
     batching.finish(connection, batch, _slowest_stage(connection, batch.run_id, own))
     return Ended.BATCH
@@ -243,4 +282,4 @@ def _lock(connection: Connection, held: Claim) -> Row[Any] | None:
 
 
 def _remove(connection: Connection, held: Claim) -> bool:
-    return connection.execute(_REMOVE, _key(held)).rowcount > 0
+    return connection.execute(_REMOVE, _key(held) | {"batch": held.batch.id}).rowcount > 0

@@ -49,9 +49,10 @@ class SqliteDialect:
         """An aggregate: all of a column's values, as the text of a JSON array."""
         return f"json_group_array({column})"
 
-    def is_listed(self, column: str, array: str) -> str:
-        """A condition: the column is one of the strings in the text of a JSON array."""
-        return f"{column} IN (SELECT value FROM json_each({array}))"
+    def named_sums(self, run_id: int, kind: str, names: str) -> str:
+        """A condition for the rows of `attnflow_sums` with a name from the text of a JSON array."""
+        listed = f"name IN (SELECT value FROM json_each({names}))"
+        return f"run_id = {run_id} AND kind = '{kind}' AND {listed}"
 
 
 class PostgresDialect(SqliteDialect):
@@ -89,9 +90,14 @@ class PostgresDialect(SqliteDialect):
     def json_array(self, column: str) -> str:
         return f"CAST(array_to_json(array_agg({column})) AS TEXT)"
 
-    def is_listed(self, column: str, array: str) -> str:
-        # With IN, a table that has no statistics yet would parse the array again for each row.
-        return f"{column} = ANY(ARRAY(SELECT json_array_elements_text(CAST({array} AS json))))"
+    def named_sums(self, run_id: int, kind: str, names: str) -> str:
+        # Without statistics on a new run, the planner would compare each of its rows with each
+        # name. Asking for the first row from a key makes it use the primary key.
+        key, wanted = "run_id, kind, name", f"({run_id}, '{kind}', wanted)"
+        first = f"SELECT ctid, {key} FROM attnflow_sums WHERE ({key}) >= {wanted} ORDER BY {key}"
+        return f"""ctid = ANY(ARRAY(
+            SELECT ctid FROM json_array_elements_text(CAST({names} AS json)) wanted,
+            LATERAL ({first} LIMIT 1) found WHERE (({key}) = {wanted}) IS TRUE))"""
 
 
 def dialect_named(dialect: str) -> SqliteDialect:

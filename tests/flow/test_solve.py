@@ -225,3 +225,26 @@ def test_a_flow_that_is_not_proved_is_not_returned(monkeypatch):
     monkeypatch.setattr(kernels, "_find_potentials", lambda *arguments: None)
     with pytest.raises(SolverError, match="could not prove"):
         max_flow([[[3, 0], [1, 0]], [[2, 0], [0, 0]]])
+
+
+@every_network
+def test_two_threads_give_the_very_same_flow_as_one(kind, seed, monkeypatch):
+    network, calls = random_network(kind, seed), []
+    alone = solve.try_max_flow(network)
+    monkeypatch.setattr(solve, "SLOW_EDGES", 0)
+    monkeypatch.setattr(solve, "usable_cores", lambda: 2)
+    monkeypatch.setattr(
+        solve, "solve_flows", lambda *given: calls.append(kernels.solve_flows(*given))
+    )
+    shared = solve.try_max_flow(network, threads=True)
+    assert len(calls) == 4
+    for name, expected in vars(alone).items():
+        np.testing.assert_array_equal(getattr(shared, name), expected)
+
+
+def test_two_threads_fail_a_network_with_nan(monkeypatch):
+    monkeypatch.setattr(solve, "SLOW_EDGES", 0)
+    monkeypatch.setattr(solve, "usable_cores", lambda: 2)
+    found = solve.try_max_flow(np.full((3, 4, 4), np.nan), threads=True)
+    assert np.isnan(found.value)
+    assert not found.edges.any()

@@ -31,6 +31,7 @@ _TIMEOUTS: dict[str, Any] = {
     "socket_connect_timeout": 5,
     "socket_keepalive": True,
 }
+_READ_BYTES = 1 << 19  # In redis-py's own small reads, a tensor would take hundreds.
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs")
 _WORKER_KEYS = "attnflow:workers"
 
@@ -50,7 +51,11 @@ class Broker:
         self._url, self._tls = _parse(self.address, option)
         # One more try replaces a connection that Redis has dropped.
         self.redis = redis.Redis.from_url(
-            self._url, retry=Retry(NoBackoff(), 1), **_TIMEOUTS, **self._tls
+            self._url,
+            retry=Retry(NoBackoff(), 1),
+            socket_read_size=_READ_BYTES,
+            **_TIMEOUTS,
+            **self._tls,
         )
 
     @cached_property

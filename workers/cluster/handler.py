@@ -59,7 +59,7 @@ class Handler(ABC):
                 run = jobs.run_of_waiting_job(connection, message.job)
         if run and (run.refusal or not (knows_maths(run.maths_version) and self.prepare(run))):
             return self._decline(message)
-        with self.database.write() as connection:
+        with self.database.write(one_statement=True) as connection:
             claim = run and jobs.claim(connection, message.job, self.name, self._last_claim)
         if not (run and claim):
             return "skipped: taken, finished or withdrawn"

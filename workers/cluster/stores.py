@@ -16,8 +16,9 @@ from attnflow.workers.cluster.broker import Broker
 OPTION = "--tensor-store"
 # A tensor that outlives this is computed again. It only matters if every worker is gone.
 _EXPIRY_SECONDS = 3600
-# Redis takes 512 MiB at once, and answers nobody else meanwhile.
-_PART_BYTES = 32 << 20
+# Redis answers nobody else while it takes a part. It also reuses the memory of small parts, but
+# gives that of 8 MiB or more back to the system, which doubles its CPU time.
+_PART_BYTES = 2 << 20
 # The empty file whose random name tells one folder store from another.
 _MARK_PATTERN = "[0-9a-f]" * 8 + ".store"
 

@@ -1,7 +1,7 @@
 """Builds and solves the flow networks of attention heads, and computes their measures."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -123,7 +123,7 @@ def solve_heads(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> 
     """Build and solve a block's networks. Signed weights give a positive and a negative one."""
     settings, keys_first = spec.settings, spec.settings.keys_first
     signs = (1, -1) if settings.weighting.signed else (1,)
-    solver = try_dinic if settings.solver == "dinic" else try_max_flow
+    solver = try_dinic if settings.solver == "dinic" else partial(try_max_flow, threads=True)
     with np.errstate(invalid="ignore"):  # NaN attention fails its network.
         parts = [*block.pooled.edges] if block.pooled else [block.weights]
         if signs[1:] and not block.pooled:

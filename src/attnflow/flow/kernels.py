@@ -22,6 +22,8 @@ from attnflow.flow.simd.rows import clear
 
 # Above this, sums of capacities could overflow.
 LARGEST_CAPACITY = 1e150
+# The stages of solving a network, as bits. The two sides of the cut are independent of each other.
+CUT, SOURCE_SIDE, SINK_SIDE, FLOW, ALL_STAGES = 1, 2, 4, 8, 15
 
 
 @entry
@@ -39,6 +41,8 @@ def solve_flows(
     narrow: Floats,
     wide: Floats,
     targets: Bools,
+    stages: int,
+    progress: Floats,
     scratch: Floats,
     values: Floats,
     edges: Floats,
@@ -50,32 +54,38 @@ def solve_flows(
     """Fill in the closest flows, with a value of NaN where one is not proved right.
 
     `scratch` is flat, with room for a padded network. It may overlap the last network's `edges`.
+    A single network may go through its `stages` in separate calls, which share `progress`.
     """
     _, n_layers, n_tokens, _ = edges.shape
     spare = new_preflow(scratch[: n_layers * n_tokens**2].reshape(edges.shape[1:]))
-    side, through = np.zeros_like(spare.excess), np.zeros_like(spare.excess)
-    supply, potential = np.zeros_like(side), np.zeros_like(side)
+    side, supply, potential, through = progress[0], progress[1], progress[2], progress[3]
+    largest_of = progress[4, 0]
     balance = new_balance(n_layers, len(spare.ends), scratch, halt)  # The preflow is spent by then.
     widened = np.empty(narrow.shape[1:])
     for n in range(len(values)):
-        capacity, values[n] = _network(narrow, wide, n, widened), np.nan
-        state = on_network(spare, capacity)
-        value, largest = _push(state, targets[n], halt)
+        capacity = _network(narrow, wide, n, widened)
+        if stages & CUT:
+            state = on_network(spare, capacity)
+            values[n], largest_of[0] = _push(state, targets[n], halt)
+            if not (halt[0] or np.isnan(values[n])):
+                find_source_side(state, values[n], side)
+                find_supply(capacity, side, supply)
         if halt[0]:
             return
+        value, largest = values[n], largest_of[0]
         if np.isnan(value):
             clear(edges[n])
             continue
-        find_source_side(state, value, side)
         unit = max(value, min(largest, MOST * value) * (TOLERANCE_OF_LARGEST / TOLERANCE_OF_CUT))
-        if value > 0:
-            find_supply(capacity, side, supply)
-            network = Divided(capacity, side, supply, potential, value, largest, unit)
-            for which in (SOURCE, SINK):
+        network = Divided(capacity, side, supply, potential, value, largest, unit)
+        for which, stage in ((SOURCE, SOURCE_SIDE), (SINK, SINK_SIDE)):
+            if value > 0 and stages & stage:
                 _find_potentials(balance, network, which)
+        if not stages & FLOW:
+            continue
         cut = write_flow(capacity, side, potential, value, largest, edges[n], cuts[n])
-        if is_proved(edges[n], value, cut, TOLERANCE_OF_CUT * unit, through):
-            values[n] = value
+        if not is_proved(edges[n], value, cut, TOLERANCE_OF_CUT * unit, through):
+            values[n] = np.nan
         for level in range(n_layers + 1):
             for i in range(n_tokens):
                 nodes[n, level, i] = through[level, i]

@@ -1,17 +1,30 @@
 """Maximum flows of layered networks: the functions that validate input and call the kernels."""
 
 import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from attnflow.core.arrays import Bools, Floats
+from attnflow.core.arrays import Bools, Floats, Ints
 from attnflow.core.halt import run_kernel
 from attnflow.errors import CapacityError, SolverError
-from attnflow.flow.kernels import LARGEST_CAPACITY, solve_flows, solve_values
+from attnflow.flow.kernels import (
+    ALL_STAGES,
+    CUT,
+    FLOW,
+    LARGEST_CAPACITY,
+    SINK_SIDE,
+    SOURCE_SIDE,
+    solve_flows,
+    solve_values,
+)
 from attnflow.flow.simd.vectors import LANES
+from attnflow.helpers.machine import usable_cores
 
 UNPROVED = "the solver could not prove its flow right to 1e-6, so it gives none"
 SLOW_EDGES = 1 << 20  # Networks with fewer edges in all are solved too fast to need Ctrl-C.
@@ -74,8 +87,13 @@ def max_flow(capacities: ArrayLike, targets: ArrayLike | None = None) -> Flow:
     return flow
 
 
-def try_max_flow(capacities: Floats, targets: ArrayLike | None = None) -> Flow:
-    """`max_flow` for callers that go on past a failure: such a network's value is NaN."""
+def try_max_flow(
+    capacities: Floats, targets: ArrayLike | None = None, *, threads: bool = False
+) -> Flow:
+    """`max_flow` for callers that go on past a failure: such a network's value is NaN.
+
+    With `threads`, a single large network is solved on two of them, with the same result.
+    """
     *stack, n_layers, n_tokens, _ = capacities.shape
     networks, ends = flatten(capacities, targets)
     levels = (len(networks), n_layers + 1, n_tokens)
@@ -88,12 +106,31 @@ def try_max_flow(capacities: Floats, targets: ArrayLike | None = None) -> Flow:
         np.zeros((len(networks), n_layers)),
     )
     slow = networks.size > SLOW_EDGES
-    run_kernel(solve_flows, *_by_width(networks), ends, scratch, *results, slow=slow)
+    progress = np.zeros((5, n_layers + 1, -(-n_tokens // LANES) * LANES))
+
+    def run(stages: int, scratch: Floats, halt: Ints) -> None:
+        given: Any = (*_by_width(networks), ends, stages, progress, scratch, *results, halt)
+        solve_flows(*given)
+
+    in_two = threads and slow and len(networks) == 1 and usable_cores() > 1
+    run_kernel(
+        partial(_in_two_threads, run) if in_two else partial(run, ALL_STAGES), scratch, slow=slow
+    )
     if targets is not None and not ends.all():
         # A last-level node that is no target takes no flow, so any edge to it has spare capacity.
         side = results[3]
         side[:, -1] |= ~ends & (side[:, -2, :, None] & (networks[:, -1] > 0)).any(1)
     return Flow(*(result.reshape((*stack, *result.shape[1:]))[()] for result in results))
+
+
+def _in_two_threads(run: Callable[[int, Floats, Ints], None], scratch: Floats, halt: Ints) -> None:
+    """Each side of the cut has its own scratch space, and touches only what its edges take."""
+    run(CUT, scratch, halt)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(run, SINK_SIDE, np.empty_like(scratch), halt)
+        run(SOURCE_SIDE, scratch, halt)
+        other.result()
+    run(FLOW, scratch, halt)
 
 
 def _edges_and_scratch(count: int, n_layers: int, *layer: int) -> tuple[Floats, Floats]:

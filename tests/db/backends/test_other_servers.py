@@ -38,7 +38,9 @@ def test_a_role_that_may_only_select_reads_an_older_database(cli, postgres):
 
 def test_no_statement_needs_more_than_sqlite_3_34():
     sources = (path.read_text() for path in (Path(attnflow.__file__).parent / "db").rglob("*.py"))
-    assert not any(".returning(" in source for source in sources)
+    uses = [line for source in sources for line in source.splitlines() if ".returning(" in line]
+    # `test_claims.py` shows that SQLite never gets this one.
+    assert [line.split()[0] for line in uses] == ["_CLAIM_AND_READ"]
 
 
 def test_an_older_sqlite_is_refused_by_name(cli, monkeypatch):

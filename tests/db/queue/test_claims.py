@@ -5,11 +5,12 @@ from functools import partial
 
 import numpy as np
 import pytest
+from sqlalchemy import event
 
 import attnflow
 from attnflow.core.batches import HeadResults
 from attnflow.db.database import Database
-from attnflow.db.queue import admission, jobs, patrol, presence
+from attnflow.db.queue import admission, batches, jobs, patrol, presence
 from attnflow.db.results import encode_results, write_results
 from support.cluster import Cluster
 from support.models import TEXTS
@@ -186,3 +187,18 @@ def test_a_run_whose_heads_are_being_stored_is_not_called_stalled(desk_for, db):
     assert "Nothing has moved" in desk.run.status().waiting_for[0]
     desk.complete(desk.claim(desk.job_ids()[0]))
     assert (desk.run.status().waiting_for, desk.run.status().heads_solved) == ([], 2)
+
+
+def test_a_claim_is_one_statement_on_postgresql_and_suits_an_old_sqlite(desk_for, db):
+    desk, statements = desk_for(TEXTS), []
+    first, second, *_ = desk.job_ids()
+    engine = desk.database.backend.engine
+    event.listen(engine, "before_cursor_execute", lambda *given: statements.append(given[2]))
+    with desk.database.write(one_statement=True) as connection:
+        claim = jobs.claim(connection, first, "tester")
+    assert ["RETURNING" in each for each in statements] == ([True] if "://" in db else [False] * 2)
+    assert desk.claim(first) is None
+    stored = desk.do(batches.read_batch, claim.batch.id)
+    assert claim.batch.sentences == stored.sentences
+    assert [*map(bytes, claim.batch.encodings)] == [*map(bytes, stored.encodings)]
+    assert desk.do(jobs.claim, second, "tester", claim).batch is claim.batch

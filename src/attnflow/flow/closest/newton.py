@@ -74,7 +74,7 @@ def _rough_accuracy(error: float, goal: float, n_layers: int) -> float:
     """
     if error > 1e-2:
         return min(max(1.2 / n_layers, 0.05), 0.1)
-    return min(max(0.3 * goal / error, 0.003), 0.3)
+    return min(max(0.3 * goal / error, 0.01), 0.3)
 
 
 @kernel
