@@ -1,7 +1,8 @@
-"""python -m benchmarks.citing XQUAD.jsonl N [right|decoy|own]...
+"""python -m benchmarks.citing XQUAD.jsonl N [right|decoy|own|absent]...
 
 How well each ranking of sentences cites, on N questions with three paragraphs each: for the right
 answer, for the model's own answer, and with the answer's words in a second, irrelevant sentence.
+`absent` counts how often an answer is said to rest on the context, with its paragraph and without.
 """
 
 import json
@@ -9,6 +10,7 @@ import random
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import attnflow
@@ -59,12 +61,37 @@ def questions(file: Path, count: int, *, decoy: bool = False) -> Iterator[dict[s
 
 
 def main(file: Path, count: int, tests: list[str]) -> None:
-    for title, decoy, options in map(_TESTS.__getitem__, tests or _TESTS):
+    for test in tests or [*_TESTS, "absent"]:
+        if test == "absent":
+            _report_absent(file, count)
+            continue
+        title, decoy, options = _TESTS[test]
         found = attnflow.evaluate([*questions(file, count, decoy=decoy)], **_OPTIONS | options)
         rows = [(row["method"], row) for row in found.to_list()]
         rows += [(f"{row['method']} less relevance", row) for row in found.to_list("relevance")]
         cells = [[name, *(str(Estimate.in_row(row, m)) for m in found.names)] for name, row in rows]
         report(f"{title}: {len(found.sentences)} questions", ["ranking", *found.names], cells)
+
+
+def _report_absent(file: Path, count: int) -> None:
+    rows = []
+    for title, present in (("with its paragraph", True), ("without", False)):
+        found = [_cite(question, present) for question in questions(file, count)]
+        shares = [max([0, *(s.share for s in each.sources if not s.is_question)]) for each in found]
+        rows.append([title, sum(each.rests_on_context for each in found), median(shares)])
+    columns = ["answer", "rests on the context", "median share of the first source"]
+    report(f"The right answer: {count} questions", columns, rows)
+
+
+def _cite(question: dict[str, Any], present: bool) -> attnflow.Citation:
+    passages, start = [], 0
+    for passage in question["passages"]:
+        if present or not start <= question["place"][0] < start + len(passage):
+            passages.append(passage)
+        start += len(passage) + 1
+    text = _OPTIONS["prompt"].format(passages="\n".join(passages), question=question["question"])
+    options = {"preset": "cite", "chat": True, "answer": question["answer"]}
+    return attnflow.analyze(text, _OPTIONS["model"], **options).citations()[0]
 
 
 if __name__ == "__main__":

@@ -74,15 +74,21 @@ def _score_numbers(
     pieces: Tokenized, settings: Settings, length: int, n_steps: int, dialect: str
 ) -> int:
     """How many numbers the scores take. In SQLite's JSON, a position counts as less than one."""
-    n_targets = 1 if settings.answers else int(pieces.encoding["target"].sum())
-    most = settings.top_scores or length
-    n_words = len(pieces.answer.words) if pieces.answer else n_steps * 3 // 4
-    cells = sum(min(length - step - 1, most) for step in range(n_steps))
-    cells += n_words * min(len(pieces.words), most)
-    for_token, for_cell = (2.2, 1.7) if dialect == "sqlite" else (4, 3)
+    n_spans, targets = len(pieces.text_spans), pieces.encoding["target"]
+    n_targets = len({*pieces.encoding["span"][targets]}) if settings.pooled else int(targets.sum())
+    n_nodes, cells = n_spans, 0
+    if n_spans and n_steps:
+        cells += n_spans * (1 + int(pieces.encoding["answer_span"][-1]))
+    if not settings.pooled:
+        most = settings.top_scores or length
+        n_words = len(pieces.answer.words) if pieces.answer else n_steps * 3 // 4
+        n_nodes += length
+        cells += sum(min(length - step - 1, most) for step in range(n_steps))
+        cells += n_words * min(len(pieces.words), most)
+    for_node, for_cell = (2.2, 1.7) if dialect == "sqlite" else (4, 3)
     numbers = 0.0
     for score in map(SCORES.__getitem__, settings.scores):
-        numbers += for_token * length * (n_targets if score.by_target else 1)
+        numbers += for_node * n_nodes * (n_targets if score.by_target and not n_steps else 1)
         numbers += for_cell * cells * (score.by_target or settings.weighting.explains)
     return round(numbers)
 
@@ -90,20 +96,23 @@ def _score_numbers(
 def _disk_bytes(record: Record, pieces: Tokenized, tokenizer: "Tokenizer", dialect: str) -> int:
     for_number, for_head, for_row = _BYTES[dialect]
     settings, n_layers, length = tokenizer.settings, tokenizer.info.n_layers, len(pieces.tokens)
+    n_spans = len(pieces.text_spans)
     texts = (record.text, record.meta, record.source, *(word.tags for word in pieces.words))
     size = sum(map(len, filter(None, texts))) + pieces.encoding.nbytes
-    size += for_row * (3 + length + len(pieces.words))
-    to_come = 0 if pieces.error else settings.generate or 0
+    size += for_row * (3 + length + len(pieces.words) + n_spans)
+    if pieces.error:
+        return size
+    to_come = settings.generate or 0
     n_steps = len(pieces.answer.ids) if pieces.answer else to_come
     size += for_row * (n_steps + to_come)
     length += to_come
-    numbers = n_layers * (6 + 3 * tokenizer.info.n_heads * settings.joint)
+    for_real_head = 3 + settings.weighting.conserved * (1 + n_spans)
+    numbers = n_layers * (6 + for_real_head * tokenizer.info.n_heads * settings.joint)
     numbers += _score_numbers(pieces, settings, length, n_steps, dialect)
     if settings.store != "heads":
-        numbers += 2 * (n_layers + 1) * length
+        numbers += 2 * (n_layers + 1) * (n_spans + length * (not settings.pooled))
     if settings.store == "edges":
-        pairs = tokenizer.info.layout.n_pairs(length)
+        pairs = tokenizer.info.layout.n_pairs(n_spans if settings.pooled else length)
         for_edge = 3 if dialect == "sqlite" else 4  # In JSON, positions are shorter than weights.
         numbers += for_edge * n_layers * min(pairs, settings.top_edges or pairs)
-    n_heads = 0 if pieces.error else len(tokenizer.heads)
-    return size + round(n_heads * (for_head + for_number * numbers))
+    return size + round(len(tokenizer.heads) * (for_head + for_number * numbers))

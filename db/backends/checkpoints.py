@@ -13,6 +13,7 @@ from attnflow.db.backends.sqlite import Sqlite
 # SQLite starts its log afresh only if a checkpoint has caught up with it. Once the log has this
 # many pages, the writer therefore stops and finishes one.
 _LONG_LOG_PAGES = 8192
+_MOST_COMMITS = 8  # during one checkpoint. Then the writer waits for it, as a slow disk needs.
 
 
 class Checkpoints:
@@ -22,16 +23,21 @@ class Checkpoints:
         self._backend = backend if isinstance(backend, Sqlite) else None
         self._pool = ThreadPoolExecutor(1, "attnflow-checkpoints")
         self._last: Future[int] | None = None
+        self._n_commits = 0
 
     def after_commit(self) -> None:
-        if not self._backend or (self._last and not self._last.done()):
+        if not self._backend:
             return
         self._backend.pages_per_checkpoint = 4 * _LONG_LOG_PAGES
+        self._n_commits += 1
+        if self._last and not self._last.done() and self._n_commits < _MOST_COMMITS:
+            return
         if self._last and self._last.result() >= _LONG_LOG_PAGES:
             self._last = None
             _checkpoint(self._backend)
         else:
             self._last = self._pool.submit(_checkpoint, self._backend)
+        self._n_commits = 0
 
     def close(self) -> None:
         self._pool.shutdown()

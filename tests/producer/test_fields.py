@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import sys
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
@@ -14,6 +15,7 @@ from attnflow import CorpusError, SettingsError
 from attnflow.producer.corpus import open_corpus
 from attnflow.producer.fields.prompt import Prompt
 from attnflow.producer.options import Reading
+from attnflow.producer.records import from_rows
 from support.corpora import write_corpus
 from support.reading import read, records, texts
 
@@ -341,3 +343,21 @@ def test_the_commands_take_a_prompt_and_an_answer_file(cli, writer):
     assert "Means of 2 sentences" in cli("evaluate", *given, "--methods", "random").err
     for clash in (["--generate", 2], ["--answer", "Hi"]):
         assert "--answer-file FILE, but not both" in cli("run", *given, *clash).err
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "python.csv"])
+def test_an_ordinary_record_takes_a_shortcut_to_the_same_result(name, monkeypatch):
+    values = ["Hi.", " Hi ", "", " ", None, 7, 2.0, "a\0b", "a\\u0000", '[{"role": "user"}]', ["x"]]
+    frame = pd.DataFrame(product(values, repeat=3), columns=["text", "id", "note"])
+    SAVERS[name](frame if name == "a.jsonl" else frame.replace("a\0b", "ab"), name)
+    shortcut, taken = from_rows._RecordBuilder._plain_record, []
+
+    def watched(*given):
+        taken.append(shortcut(*given))
+        return taken[-1]
+
+    monkeypatch.setattr(from_rows._RecordBuilder, "_plain_record", watched)
+    quick = records(name)
+    assert any(taken) and not all(taken)
+    monkeypatch.setattr(from_rows._RecordBuilder, "_plain_record", lambda *given: None)
+    assert quick == records(name)

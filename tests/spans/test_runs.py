@@ -1,6 +1,7 @@
 """Spans through `run`: the views, knockouts, pages and `evaluate`."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -170,3 +171,23 @@ def test_a_passage_that_ends_in_a_question_and_unnamed_text_are_context():
     named = [Span("name", 0, 3), OTHER, TEMPLATE, ANSWER]
     found = attnflow.Citation.of("Here", text, named, np.array([0.5, 8.5, 1, 0]))
     assert found.rests_on_context and "outside the named spans has 85%" in found.describe_rest()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"preset": "cite", "heads": "each", "store": "edges"},
+        {"preset": "cite", "heads": "joint"},
+        {"preset": "abnar", "heads": "each", "spans": "sentences"},
+    ],
+)
+def test_a_dry_run_counts_spans_in_its_estimate_of_the_disk(chatter, options):
+    rows = [row | {"text": " ".join([row["text"]] * 3)} for row in ROWS] * 20
+    options = options | {"model": chatter, "answer_field": "reply"}
+
+    def taken(rows, name):
+        attnflow.run(rows, name, **options)
+        return sum(path.stat().st_size for path in Path().glob(f"{name}*"))
+
+    growth = taken(rows * 3, "large.db") - taken(rows, "small.db")
+    assert 0.65 < attnflow.preview(rows * 2, **options).disk_bytes / growth < 1.5

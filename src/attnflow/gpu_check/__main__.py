@@ -33,7 +33,7 @@ def main() -> int:
             nonlocal failures
             failures += not finding.passed
             mark = "ok" if finding.passed else "FAIL"
-            print(f"{mark:4}  {name:10} {finding.subject}: {finding.text}", flush=True)
+            print(f"{mark:4}  {name:11} {finding.subject}: {finding.text}", flush=True)
 
         for name in given.names or CHECKS:
             try:

@@ -11,11 +11,12 @@ import numpy as np
 from attnflow.attention.checkpoints.task import require_task
 from attnflow.attention.explaining.experiments import Experiments
 from attnflow.attention.explaining.model import GradientModel
+from attnflow.attention.explaining.patching import Contrast, estimate, patched
 from attnflow.attention.forward.model import Model
 from attnflow.attention.trials import conditions
 from attnflow.attention.trials.random_models import plain_attention, random_sentences
 from attnflow.core.arrays import Floats
-from attnflow.core.network.removal import EVERY_HEAD, Removal
+from attnflow.core.network.removal import EVERY_HEAD, EVERY_POSITION, MLP, Removal
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import ANSWER_TARGET, DTYPES, MEAN_HEAD, Settings
 from attnflow.core.text.answers import append_answer
@@ -69,32 +70,62 @@ def experiments(bench: Bench) -> Iterator[Finding]:
     tokens, objective = _SENTENCES[1], Objective(Choice("a", (5, 6)), Choice("b", (7,)))
     settings = Settings(heads="mean", weights="relevance", predictor="last")
     removal = Removal(np.array([[1, EVERY_HEAD, 8, 3]]), np.array([[0, 1]]))
-    shown, results = 1 - np.eye(len(tokens)) / 2, []
-    for checkpoint in (bench.load("llama"), bench.load("llama", device="cpu")):
-        model = cast(GradientModel, checkpoint.for_weights(settings))
+    shown = 1 - np.eye(len(tokens)) / 2
+
+    def compute(model: GradientModel) -> list[Floats]:
         trial = Experiments(model, tokens, objective, settings)
         weights, _ = model.edge_weights(model.info.network(settings), [tokens], [objective])
         score = np.array([trial.without([removal])[0].explained_score])
-        results.append([weights, score, trial.hiding(shown)[0], trial.gradients(shown)])
-    error, allowed = _difference(*results), 10 * _ALLOWED["float32"]
-    yield Finding("llama", f"off by {error:.1e} (allowed: {allowed:.0e})", error <= allowed)
+        return [weights, score, trial.hiding(shown)[0], trial.gradients(shown)]
+
+    yield _beside_the_cpu(bench, settings, compute)
+
+
+def patching(bench: Bench) -> Iterator[Finding]:
+    """Every part's estimate, and exact patches of a head and an MLP, against the CPU's."""
+    tokens, settings = _SENTENCES[1], Settings(weights="gradient", predictor="last")
+    objective = Objective(counterfactual=tuple(tokens["id"][::-1].tolist()))
+
+    def compute(model: GradientModel) -> list[Floats]:
+        contrast = Contrast.of(model, tokens, objective, settings)
+        (found,) = estimate(model, [contrast], steps=2)
+        exact, _ = patched(model, contrast, [[(0, 1, EVERY_POSITION)], [(1, MLP, 8)]])
+        return [found.falls, np.array([each.explained_score for each in exact])]
+
+    yield _beside_the_cpu(bench, settings, compute)
+
+
+def spans(bench: Bench) -> Iterator[Finding]:
+    """Networks of spans against the CPU's, on a text so long that its layers are run again."""
+    (tokens,) = random_sentences([600])
+    tokens["span"], tokens["n_spans"] = np.arange(len(tokens)) // 50, 12
+    for weights in ("attention", "relevance"):
+        settings = Settings(heads="mean", weights=weights, predictor="last", nodes="spans")
+
+        def compute(model: GradientModel, settings: Settings = settings) -> list[Floats]:
+            with model.in_blocks(settings) as blockwise:
+                if not blockwise:
+                    raise SentenceError("blockwise attention differs from the model's own")
+            return [model.edge_weights(model.info.network(settings), [tokens])[0]]
+
+        yield _beside_the_cpu(bench, settings, compute)._replace(subject=f"llama, {weights}")
 
 
 def answers(bench: Bench) -> Iterator[Finding]:
     """A decoder's own answer, and the relevance of each of its tokens, against the CPU's."""
     settings = Settings(heads="mean", weights="relevance", predictor="target", target=ANSWER_TARGET)
-    settings, results = replace(settings, scores=("relevance", "relevance-flow")), []
-    for checkpoint in (bench.load("llama"), bench.load("llama", device="cpu")):
-        model = checkpoint.for_weights(settings)
+    settings = replace(settings, scores=("relevance", "relevance-flow"))
+
+    def compute(model: GradientModel) -> list[Floats]:
         answer = model.generate(_SENTENCES, Settings(generate=4))[1]
         tokens, objective = append_answer(_SENTENCES[1], Objective(), answer)
         _, (found,) = model.edge_weights(
             model.info.network(settings), [tokens], [objective], score_step
         )
         assert found and found.probabilities is not None
-        results.append([found.probabilities, *map(np.nan_to_num, found.steps.values())])
-    error, allowed = _difference(*results), 10 * _ALLOWED["float32"]
-    yield Finding("llama", f"off by {error:.1e} (allowed: {allowed:.0e})", error <= allowed)
+        return [found.probabilities, *map(np.nan_to_num, found.steps.values())]
+
+    yield _beside_the_cpu(bench, settings, compute)
 
 
 def precision(bench: Bench) -> Iterator[Finding]:
@@ -155,6 +186,15 @@ def speed(bench: Bench) -> Iterator[Finding]:
         )
 
 
+def _beside_the_cpu(
+    bench: Bench, settings: Settings, compute: Callable[[GradientModel], list[Floats]]
+) -> Finding:
+    checkpoints = bench.load("llama"), bench.load("llama", device="cpu")
+    results = (compute(cast(GradientModel, each.for_weights(settings))) for each in checkpoints)
+    error, allowed = _difference(*results), 10 * _ALLOWED["float32"]
+    return Finding("llama", f"off by {error:.1e} (allowed: {allowed:.0e})", error <= allowed)
+
+
 def _seconds(model: Model, sentences: list[Encoding], heads: list[int]) -> float:
     times = []
     for _ in range(4):
@@ -203,5 +243,8 @@ def _compare(
 
 CHECKS: dict[str, Callable[[Bench], Iterator[Finding]]] = {
     check.__name__: check
-    for check in (agreement, gradients, experiments, answers, precision, memory, speed, run)
+    for check in (
+        *(agreement, gradients, experiments, patching, spans, answers),
+        *(precision, memory, speed, run),
+    )
 }

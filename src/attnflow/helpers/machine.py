@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
-
 _NETWORK_FILE_SYSTEMS = (
     *("nfs", "cifs", "smb", "afp", "webdav", "davfs", "afs", "9p", "virtiofs", "vboxsf", "drvfs"),
     *("lustre", "gpfs", "beegfs", "ceph", "gluster", "panfs", "weka", "gfs", "ocfs", "pvfs"),
@@ -33,6 +31,8 @@ def usable_cores() -> int:
 
 def is_on_network(path: Path) -> bool:
     """Whether a path lies on a file system that other machines may share."""
+    import psutil  # The solver uses this module, and `gpu_check` runs without psutil.
+
     mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
     # Of several mounts on one folder, the last hides the others.
     nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
