@@ -65,7 +65,6 @@ def analyse(database: Database) -> None:
     """What PostgreSQL's autovacuum does by itself within a minute."""
     with database.backend.engine.connect() as connection:
         if connection.dialect.name == "postgresql":
-            connection.execution_options(isolation_level="AUTOCOMMIT")
             connection.exec_driver_sql("VACUUM ANALYZE")
 
 

@@ -12,6 +12,8 @@ from sqlalchemy.types import UserDefinedType
 # SQLite counts up, and never reuses a key, only in a column that is called INTEGER.
 Id = BigInteger().with_variant(Integer(), "sqlite")
 
+WRITER = "attnflow writer"  # The `application_name` of a PostgreSQL session while it writes.
+
 Row = Mapping[str, Any]
 # Rows, column by column: an array with an entry for each row, or one value for them all.
 Block = Mapping[str, Any]

@@ -13,7 +13,7 @@ import numpy as np
 from attnflow.core.text.records import TOKEN, Record, Tokenized
 from attnflow.db.schema import tables
 
-Lists = dict[str, Any]  # By column: its values, or None if they are all NULL.
+ColumnValues = dict[str, Any]  # By column: its values, or None if they are all NULL.
 _NULL = -1
 
 
@@ -23,7 +23,7 @@ def sentence_columns(
     first_record: int,
     records: Sequence[Record],
     found: Sequence[Tokenized],
-) -> Lists:
+) -> ColumnValues:
     """A column with the name of one of the record's fields takes that."""
     fields = zip(Record._fields, zip(*records, strict=True), strict=True)
     return {name: values for name, values in fields if name in tables.sentences.c} | {
@@ -45,7 +45,7 @@ def sentence_columns(
     }
 
 
-def token_columns(run_id: int, start: int, found: Sequence[Tokenized]) -> Lists:
+def token_columns(run_id: int, start: int, found: Sequence[Tokenized]) -> ColumnValues:
     spans = _joined(each.spans for each in found)
     tokens = np.frombuffer(b"".join(each.encoding.tobytes() for each in found), TOKEN)
     offsets = _numbers(chain.from_iterable([span or (_NULL, _NULL) for span in spans]))
@@ -62,7 +62,7 @@ def token_columns(run_id: int, start: int, found: Sequence[Tokenized]) -> Lists:
     }
 
 
-def span_columns(run_id: int, start: int, found: Sequence[Tokenized]) -> Lists:
+def span_columns(run_id: int, start: int, found: Sequence[Tokenized]) -> ColumnValues:
     if not (spans := _joined(each.text_spans for each in found)):
         return {}
     names, starts, ends, fields, items = zip(*spans, strict=True)
@@ -82,7 +82,7 @@ def _roles_of_spans(found: Tokenized) -> Iterable[str | None]:
     return (None if each.start is None else roles.get(n) for n, each in enumerate(found.text_spans))
 
 
-def word_columns(run_id: int, start: int, found: Sequence[Tokenized]) -> Lists:
+def word_columns(run_id: int, start: int, found: Sequence[Tokenized]) -> ColumnValues:
     if not (words := _joined(each.words for each in found)):
         return {}
     counts = [len(each.words) for each in found]
@@ -108,7 +108,7 @@ def _word_indices(found: Sequence[Tokenized]) -> Any:
     return _optional(chain.from_iterable(each.word_indices for each in found))
 
 
-def _keys(run_id: int, start: int, counts: Sequence[int], numbered: str) -> Lists:
+def _keys(run_id: int, start: int, counts: Sequence[int], numbered: str) -> ColumnValues:
     return {
         "run_id": np.full(sum(counts), run_id),
         "sentence": np.arange(start, start + len(counts)).repeat(counts),

@@ -18,7 +18,7 @@ from attnflow.core.arrays import Floats, Ints, read_only
 _LONGEST = len("-1.23456789e-38,")
 _MIDDLE = 64  # `_POWERS[_MIDDLE + n]` is 10 to the power n.
 _POWERS = np.array([float(f"1e{n}") for n in range(-_MIDDLE, _MIDDLE)])
-_OPEN, _CLOSE, _COMMA, _MINUS, _ZERO, _E = b"[],-0e"
+_OPEN, _CLOSE, _COMMA, _MINUS, _POINT, _ZERO, _E = b"[],-.0e"
 # Eight characters in one integer, the first in its lowest byte.
 _NULL, _ZERO_POINT, _ZEROS = (int.from_bytes(t, "little") for t in (b"null", b"0.000000", b"0" * 8))
 
@@ -29,7 +29,7 @@ def as_json(series: Floats) -> list[str]:
     """From (row, column, element) to each row's text. NaN and infinity become null.
 
     >>> as_json(np.array([[[0.1, 25], [np.nan, -0.003]]], np.float32))
-    ['[[0.1,null],[2.5e01,-0.003]]']
+    ['[[0.1,null],[25.0,-0.003]]']
     """
     count, width, length = series.shape
     text = np.empty(count * (length * (width * _LONGEST + 2) + 2) + _LONGEST, np.uint8)
@@ -70,7 +70,14 @@ def _put_eight(text: Any, at: int, characters: int) -> None:
 
 
 @_inlined
-def _put_number(text: Any, at: int, number: Any) -> int:
+def _put_digits(text: Any, at: int, digits: int, at_least_one: int) -> int:
+    """Up to eight, without the zeros at their end."""
+    _put_eight(text, at, digits | _ZEROS)
+    return int(at + 8 - (leading_zeros(digits | at_least_one) >> 3))
+
+
+@_inlined
+def _put_number(text: Any, at: int, number: Any) -> Any:
     """Returns where the number ends. It always has a point, so SQLite takes it for a REAL."""
     if not np.isfinite(number):
         _put_eight(text, at, _NULL)
@@ -81,12 +88,14 @@ def _put_number(text: Any, at: int, number: Any) -> int:
     if number == 0:
         return at + 3
     digits, exponent = _nine_digits(abs(number))
-    n_zeros = -exponent if -4 <= exponent < 0 else 0  # Those of 0.00123, with the first.
     first, rest = divmod(np.uint32(digits), np.uint32(10**8))
+    others = _one_in_each_byte(np.int64(rest))
+    if 0 < exponent < 8:
+        _put_eight(text, _put(text, at, _ZERO + first), others | _ZEROS)
+        return _put_digits(text, _put(text, at + 1 + exponent, _POINT), others >> 8 * exponent, 1)
+    n_zeros = -exponent if -4 <= exponent < 0 else 0  # Those of 0.00123, with the first.
     _put(text, at + n_zeros + (n_zeros > 0), _ZERO + first)
-    at, others = at + n_zeros + 2, _one_in_each_byte(np.int64(rest))
-    _put_eight(text, at, others | _ZEROS)
-    at += 8 - (leading_zeros(others | (n_zeros == 0)) >> 3)  # Without the zeros at the end.
+    at = _put_digits(text, at + n_zeros + 2, others, n_zeros == 0)
     if exponent != -n_zeros:
         at = _put(text, at, _E)
         at = _put(text, at, _MINUS) if exponent < 0 else at

@@ -16,10 +16,10 @@ from sqlalchemy.dialects.postgresql.base import PGDialect
 from sqlalchemy.exc import DisconnectionError
 
 from attnflow.db.backends import binary
-from attnflow.db.columns import Columns, Flattened, Tuples, listed
+from attnflow.db.columns import WRITER, Columns, Flattened, Tuples, listed
 from attnflow.errors import QueryError
 
-_WRITER, _USUAL = "attnflow writer", "READ COMMITTED"
+_ISOLATION = "READ COMMITTED"
 _DIALECT = PGDialect()  # type: ignore[no-untyped-call]
 
 _TRUSTED_SECONDS = 1.0
@@ -64,16 +64,16 @@ class Postgres:
         """A server needs no preparation."""
 
     def begin_reading(self, connection: Connection, *, snapshot: bool) -> None:
-        _begin(connection, f"BEGIN ISOLATION LEVEL {'REPEATABLE READ' if snapshot else _USUAL}")
+        _begin(connection, f"BEGIN ISOLATION LEVEL {'REPEATABLE READ' if snapshot else _ISOLATION}")
 
     def begin_writing(self, connection: Connection, *, one_statement: bool = False) -> None:
-        """Make an idle writer lose its locks, and name it for `evict_frozen_writers`. One statement
-        needs none of that, and commits by itself.
+        """Make an idle writer lose its locks, and name it for `evict_frozen_writers`. A single
+        statement is never idle and commits by itself, but must give itself that name.
         """
         if not one_statement:
             _begin(
                 connection,
-                f"BEGIN ISOLATION LEVEL {_USUAL}; SET LOCAL application_name = '{_WRITER}'; "
+                f"BEGIN ISOLATION LEVEL {_ISOLATION}; SET LOCAL application_name = '{WRITER}'; "
                 "SET LOCAL idle_in_transaction_session_timeout = '10s'",
             )
 
@@ -97,7 +97,7 @@ class Postgres:
         connection.exec_driver_sql(
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
             "WHERE datname = current_database() AND usename = current_user "
-            f"AND application_name = '{_WRITER}' AND state = 'active' "
+            f"AND application_name = '{WRITER}' AND state = 'active' "
             "AND wait_event IN ('ClientRead', 'ClientWrite') "
             "AND query_start < now() - interval '30s'"
         )

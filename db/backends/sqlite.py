@@ -284,7 +284,7 @@ def _as_list(column: Any, count: int) -> Any:
         return [column] * count
     if column.ndim == 1:
         return column.tolist()
-    from attnflow.db.backends.json_series import as_json  # Only a solver has Numba loaded.
+    from attnflow.db.backends.json_series import as_json  # Late: readers need no Numba.
 
     return as_json(column)
 

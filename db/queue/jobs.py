@@ -23,6 +23,7 @@ from sqlalchemy import (
     delete,
     exists,
     false,
+    func,
     insert,
     select,
     update,
@@ -31,7 +32,7 @@ from sqlalchemy import (
 from attnflow.core import timers
 from attnflow.core.batches import Batch
 from attnflow.core.stages import Stage
-from attnflow.db.columns import Now
+from attnflow.db.columns import WRITER, Now
 from attnflow.db.queue import batches as batching
 from attnflow.db.runs import RunSpec
 from attnflow.db.schema.tables import batches, jobs, runs, sentences
@@ -56,8 +57,8 @@ _CLAIM = (
 )
 _RENEW = update(jobs).where(_HELD).values(lease_until=Now() + timers.LEASE)
 _LOCK = select(jobs).where(_HELD).with_for_update()
-# It locks the job's batch first. Otherwise the last two jobs could each see the other pending, and
-# never end the batch.
+# Removing a job locks its batch first. Otherwise the last two jobs could each see the other
+# pending, and never end the batch.
 _LOCKED_BATCH = select(batches.c.id).filter_by(id=bindparam("batch")).with_for_update()
 _REMOVE = delete(jobs).where(_HELD, jobs.c.batch_id == _LOCKED_BATCH.scalar_subquery())
 _RECORD_PROGRESS = (
@@ -88,7 +89,9 @@ def _with_members(job: FromClause) -> Select[Any]:
 
 
 _READ = _with_members(jobs).where(_THIS)
-_CLAIM_AND_READ = _with_members(_CLAIM.returning(jobs).cte())
+# A worker could freeze while the rows are sent. The name lets the patrol end its session.
+_AS_WRITER = func.set_config("application_name", WRITER, True)
+_CLAIM_AND_READ = _with_members(_CLAIM.returning(jobs, _AS_WRITER).cte())
 
 
 class Claim(NamedTuple):

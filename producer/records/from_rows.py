@@ -207,7 +207,7 @@ class _RecordBuilder:
         identity: str | None,
         meta: str | None,
     ) -> Record | None:
-        """The same in half the time, if the row is one ordinary text; otherwise None."""
+        """A shortcut to what `_record` returns, if the row is one ordinary text; otherwise None."""
         if not isinstance(text := fields.get(name), str) or row.error or row.words:
             return None
         text = text.strip() if row.from_table else text

@@ -4,6 +4,8 @@ A stack comes as `narrow` in float32 or as `wide` in float64, with the other one
 solver is compiled only once. A wide network is read where it lies.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from attnflow.core.arrays import Bools, Floats, Ints
@@ -26,6 +28,16 @@ LARGEST_CAPACITY = 1e150
 CUT, SOURCE_SIDE, SINK_SIDE, FLOW, ALL_STAGES = 1, 2, 4, 8, 15
 
 
+class Progress(NamedTuple):
+    """What a network's stages pass on to each other. Node arrays are (L + 1, padded T)."""
+
+    side: Floats
+    supply: Floats
+    potential: Floats
+    through: Floats
+    largest: Floats  # One number: the largest capacity.
+
+
 @entry
 def solve_values(narrow: Floats, wide: Floats, targets: Bools, values: Floats, halt: Ints) -> None:
     """Fill `values` for networks (N, L, T, T), with NaN where the capacities are invalid."""
@@ -42,7 +54,7 @@ def solve_flows(
     wide: Floats,
     targets: Bools,
     stages: int,
-    progress: Floats,
+    progress: Progress,
     scratch: Floats,
     values: Floats,
     edges: Floats,
@@ -58,21 +70,20 @@ def solve_flows(
     """
     _, n_layers, n_tokens, _ = edges.shape
     spare = new_preflow(scratch[: n_layers * n_tokens**2].reshape(edges.shape[1:]))
-    side, supply, potential, through = progress[0], progress[1], progress[2], progress[3]
-    largest_of = progress[4, 0]
+    side, supply, potential, through, _ = progress
     balance = new_balance(n_layers, len(spare.ends), scratch, halt)  # The preflow is spent by then.
     widened = np.empty(narrow.shape[1:])
     for n in range(len(values)):
         capacity = _network(narrow, wide, n, widened)
         if stages & CUT:
             state = on_network(spare, capacity)
-            values[n], largest_of[0] = _push(state, targets[n], halt)
+            values[n], progress.largest[0] = _push(state, targets[n], halt)
             if not (halt[0] or np.isnan(values[n])):
                 find_source_side(state, values[n], side)
                 find_supply(capacity, side, supply)
         if halt[0]:
             return
-        value, largest = values[n], largest_of[0]
+        value, largest = values[n], progress.largest[0]
         if np.isnan(value):
             clear(edges[n])
             continue

@@ -20,6 +20,7 @@ from attnflow.flow.kernels import (
     LARGEST_CAPACITY,
     SINK_SIDE,
     SOURCE_SIDE,
+    Progress,
     solve_flows,
     solve_values,
 )
@@ -92,7 +93,7 @@ def try_max_flow(
 ) -> Flow:
     """`max_flow` for callers that go on past a failure: such a network's value is NaN.
 
-    With `threads`, a single large network is solved on two of them, with the same result.
+    With `threads`, a single large network is solved on two threads, with the same result.
     """
     *stack, n_layers, n_tokens, _ = capacities.shape
     networks, ends = flatten(capacities, targets)
@@ -106,7 +107,9 @@ def try_max_flow(
         np.zeros((len(networks), n_layers)),
     )
     slow = networks.size > SLOW_EDGES
-    progress = np.zeros((5, n_layers + 1, -(-n_tokens // LANES) * LANES))
+    progress = Progress._make(
+        (*np.zeros((4, n_layers + 1, n_tokens + -n_tokens % LANES)), np.zeros(1))
+    )
 
     def run(stages: int, scratch: Floats, halt: Ints) -> None:
         given: Any = (*_by_width(networks), ends, stages, progress, scratch, *results, halt)
@@ -124,7 +127,7 @@ def try_max_flow(
 
 
 def _in_two_threads(run: Callable[[int, Floats, Ints], None], scratch: Floats, halt: Ints) -> None:
-    """Each side of the cut has its own scratch space, and touches only what its edges take."""
+    """Each side of the cut has its own scratch space. Only the filled pages take memory."""
     run(CUT, scratch, halt)
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(run, SINK_SIDE, np.empty_like(scratch), halt)

@@ -89,3 +89,4 @@ def test_sqlites_json_has_no_needless_digit():
     (text,) = as_json(numbers[None, None])
     assert np.ravel(json.loads(text)).tolist() == [float(str(each)) for each in numbers]
     assert as_json(np.zeros((2, 3, 0), np.float32)) == ["[]", "[]"]
+    assert as_json(np.float32([[[12, 4096, 0.25]]])) == ["[[12.0],[4096.0],[0.25]]"]

@@ -9,6 +9,7 @@ from sqlalchemy import event
 
 import attnflow
 from attnflow.core.batches import HeadResults
+from attnflow.db.columns import WRITER
 from attnflow.db.database import Database
 from attnflow.db.queue import admission, batches, jobs, patrol, presence
 from attnflow.db.results import encode_results, write_results
@@ -191,7 +192,7 @@ def test_a_run_whose_heads_are_being_stored_is_not_called_stalled(desk_for, db):
 
 def test_a_claim_is_one_statement_on_postgresql_and_suits_an_old_sqlite(desk_for, db):
     desk, statements = desk_for(TEXTS), []
-    first, second, *_ = desk.job_ids()
+    first, second, third, *_ = desk.job_ids()
     engine = desk.database.backend.engine
     event.listen(engine, "before_cursor_execute", lambda *given: statements.append(given[2]))
     with desk.database.write(one_statement=True) as connection:
@@ -202,3 +203,8 @@ def test_a_claim_is_one_statement_on_postgresql_and_suits_an_old_sqlite(desk_for
     assert claim.batch.sentences == stored.sentences
     assert [*map(bytes, claim.batch.encodings)] == [*map(bytes, stored.encodings)]
     assert desk.do(jobs.claim, second, "tester", claim).batch is claim.batch
+    if "://" in db:
+        with desk.database.write(one_statement=True) as connection:
+            connection.exec_driver_sql("BEGIN")  # So that the statement's name can be read.
+            assert jobs.claim(connection, third, "tester")
+            assert connection.exec_driver_sql("SHOW application_name").scalar() == WRITER
