@@ -114,5 +114,7 @@ def _disk_bytes(record: Record, pieces: Tokenized, tokenizer: "Tokenizer", diale
     if settings.store == "edges":
         pairs = tokenizer.info.layout.n_pairs(n_spans if settings.pooled else length)
         for_edge = 3 if dialect == "sqlite" else 4  # In JSON, positions are shorter than weights.
-        numbers += for_edge * n_layers * min(pairs, settings.top_edges or pairs)
+        # Only the predicting span has edges in the last layer of an explanation.
+        n_full = n_layers - (settings.pooled and settings.weighting.explains)
+        numbers += for_edge * n_full * min(pairs, settings.top_edges or pairs)
     return size + round(len(tokenizer.heads) * (for_head + for_number * numbers))

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import socket
@@ -16,6 +17,8 @@ from support.servers import PostgresServer
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A lost worker or message is noticed sooner. Much less, and a busy machine would lose live ones.
 os.environ["ATTNFLOW_LEASE_SECONDS"] = "8"
+# As in the command line: each full collection walks through all of torch and Numba.
+gc.set_threshold(100_000)
 
 
 def pytest_addoption(parser):

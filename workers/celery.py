@@ -75,7 +75,6 @@ def _handle(kind: str, worker: str, database: str, message: Message) -> str:
         if kind in _warm_ups:
             _warm_ups[kind].exception()  # Wait. If the warm-up failed, the job will say why.
         _handlers[kind] = _handler_class(kind)(worker, Database().open(), _broker)
-        gc.set_threshold(100_000)  # Collect rarely: Numba and torch hold many objects.
     try:
         answer = _handlers[kind].handle(database, message)
     except (AttnflowError, MemoryError) as error:  # A MemoryError would stop the whole worker.
@@ -192,6 +191,7 @@ def _wind_down(**details: Any) -> None:
 @signals.worker_process_init.connect
 def _warm_up(**details: Any) -> None:
     """Import and compile on a thread: Celery kills a pool process that is slow to start."""
+    gc.set_threshold(100_000)  # Collect rarely: Numba and torch hold many objects.
     starter = ThreadPoolExecutor(1)
     for kind in os.environ.get(_KINDS_VARIABLE, "").split():
         _warm_ups[kind] = starter.submit(lambda name: _handler_class(name).warm_up(), kind)

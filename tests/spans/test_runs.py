@@ -182,12 +182,37 @@ def test_a_passage_that_ends_in_a_question_and_unnamed_text_are_context():
     ],
 )
 def test_a_dry_run_counts_spans_in_its_estimate_of_the_disk(chatter, options):
-    rows = [row | {"text": " ".join([row["text"]] * 3)} for row in ROWS] * 20
+    rows = [{"text": "Hi. Dogs bark! " * 10, "reply": "Hi"}] * 20
     options = options | {"model": chatter, "answer_field": "reply"}
 
     def taken(rows, name):
         attnflow.run(rows, name, **options)
         return sum(path.stat().st_size for path in Path().glob(f"{name}*"))
 
-    growth = taken(rows * 3, "large.db") - taken(rows, "small.db")
-    assert 0.65 < attnflow.preview(rows * 2, **options).disk_bytes / growth < 1.5
+    growth = taken(rows * 3, "large.db") - taken(rows[:1], "small.db")
+    assert 0.65 < attnflow.preview(rows * 3, **options).disk_bytes / growth < 1.5
+
+
+def test_the_cite_preset_keeps_its_sentences_between_tokens(writer):
+    given = {"preset": "cite", "answer": "Hi", "scores": "relevance"}
+    by_token = attnflow.analyze(ROWS[0]["text"], writer, nodes="tokens", **given)
+    by_span = attnflow.analyze(ROWS[0]["text"], writer, **given)
+    assert by_token.spans == by_span.spans
+    np.testing.assert_allclose(
+        *(a.span_scores["relevance"] for a in (by_token, by_span)), atol=1e-4
+    )
+
+
+def test_a_span_that_is_tested_is_never_a_control(writer):
+    run = cited(writer)
+    assert "3 texts had no control" in " ".join(run.knockout("spans", top=9).notes)
+    assert not run.to_pandas("knockouts").n_control_edges.any()
+
+
+def test_a_dry_run_refuses_what_the_run_would_and_needs_no_server(writer, closed_port):
+    cited(writer, name="rag")
+    options = {"model": writer, "answer_field": "reply", "name": "rag", "preset": "cite"}
+    assert attnflow.preview(ROWS, **options).total == 3
+    with pytest.raises(attnflow.RunConflictError, match="--heads"):
+        attnflow.preview(ROWS, heads="joint", **options)
+    assert attnflow.preview(ROWS, f"postgresql://127.0.0.1:{closed_port}/a", **options).total == 3

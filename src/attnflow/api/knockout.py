@@ -67,8 +67,10 @@ class Knockouts:
         if self.what == "heads":
             notes.append(_OF_HEADS)
         elif self.what == "spans":
-            if alone := int(((n_edges > 0) & (n_control_edges == 0)).sum()):
-                notes.append(f"With only one span, {count(alone, 'text')} had no control.")
+            if alone := len(np.unique(sentences[(n_edges > 0) & (n_control_edges == 0)])):
+                notes.append(
+                    f"With no span outside the --top, {count(alone, 'text')} had no control."
+                )
         elif self.what != CHOSEN_HEADS and (short := int((n_control_edges < n_edges).sum())):
             notes.append(
                 f"In {count(short, 'short sentence')}, too few other edges can reach the "

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike, fspath
@@ -28,6 +28,7 @@ from attnflow.db.runs import (
     read_run,
     resume_run,
 )
+from attnflow.errors import DatabaseError
 from attnflow.figures.terminal.progress import Progress
 from attnflow.producer.batching import CLUSTER_BATCH_TOKENS, GPU_BATCH_TOKENS, LOCAL_BATCH_TOKENS
 from attnflow.producer.corpus import Corpus, Source, open_corpus
@@ -108,6 +109,8 @@ def preview(
 ) -> Preview:
     """A dry run: how `run` or `submit` would read a corpus, and the disk space needed."""
     with prepare(corpus, db, dict(options), LOCAL_BATCH_TOKENS, progress, writing=False) as plan:
+        with suppress(DatabaseError):  # A dry run needs no working database.
+            plan.check_resumable()
         dialect, counting = plan.database.dialect, plan.shown.counting
         return preview_corpus(plan.corpus, plan.tokenizer, plan.name, dialect, counting)
 
@@ -124,12 +127,15 @@ class Plan:
     batch_tokens: int
     shown: Progress
 
-    def open_run(self, command: str = "") -> RunSpec:
-        settings, info = self.tokenizer.settings, self.tokenizer.info
+    def check_resumable(self) -> None:
+        """Refuse other settings under an existing run's name. It writes nothing."""
         exists = self.database.format() is not None
         if known := exists and self.database.open().transact(find_run, self.name, write=False):
-            # Checked before any upgrade, which cannot be undone.
-            check_same_settings(known, settings)
+            check_same_settings(known, self.tokenizer.settings)
+
+    def open_run(self, command: str = "") -> RunSpec:
+        settings, info = self.tokenizer.settings, self.tokenizer.info
+        self.check_resumable()  # Before any upgrade, which cannot be undone.
         with self.database.create().write() as connection:
             self.database.backend.lock(connection, NAMING_LOCK, wait=True)
             about = {

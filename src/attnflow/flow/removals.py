@@ -69,7 +69,7 @@ def trials(
 
 def span_trials(spec: NetworkSpec, solved: Solved, encoding: Encoding, top: int) -> list[Trial]:
     """The text's `top` spans, by the first score or else by their flow. Each one's control is a
-    random span outside the `top`. An edge is a pair of tokens in a layer.
+    random span outside the `top`, if there is one. An edge is a pair of tokens in a layer.
     """
     values = solved.flows.flow.nodes[:, 0]
     for scores in [*solved.scores.values()][:1]:
@@ -83,7 +83,7 @@ def span_trials(spec: NetworkSpec, solved: Solved, encoding: Encoding, top: int)
     order = [spans[n] for n in _largest_first(values[spans])]
     rng, found = np.random.default_rng(encoding["id"].tolist()), []
     for span in order[:top]:
-        control = rng.permutation(sorted(order[top:] or {*order} - {span}))[:1].tolist()
+        control = rng.permutation(np.sort(order[top:]).astype(int))[:1].tolist()
         sizes = int(n_edges[span]), int(n_edges[control].sum())
         found.append(Trial(Removal(spans=(span,)), Removal(spans=(*control,)), *sizes, span=span))
     return found

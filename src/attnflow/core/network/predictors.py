@@ -8,7 +8,7 @@ from attnflow.core.text.records import Encoding
 
 NO_MASK = (
     "it has no mask token for the model to predict; put in the model's own, such as [MASK] or "
-    "<mask>, or name a --target"
+    "<mask>, or name a --target. To explain an answer, choose a --model that writes text"
 )
 
 

@@ -252,7 +252,7 @@ class Settings:
         if chosen:
             known = ", ".join(["preset", *flags_of(cls)])
             raise SettingsError(f"There is no option {min(chosen)!r}; the options are {known}.")
-        if settings.pooled and not settings.spans:
+        if (settings.pooled or preset == "cite") and not settings.spans:
             settings = replace(settings, spans="sentences")
         default_target = "target" not in PRESETS[preset] | given and settings.keys_first
         if default_target and settings.weighting.explains and settings.residual:

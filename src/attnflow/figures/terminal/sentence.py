@@ -60,6 +60,8 @@ def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[Renderab
     if settings.answers:
         more = "sentence's sources, use --preset cite" if settings.pooled else _FOR_WORDS
         yield Text(f"For each answer {more}.")
+    elif settings.pooled and settings.chat:
+        yield Text("This is for the next token alone. For citations, add --answer or --generate N.")
     conserved = settings.weighting.conserved
     yield Text() if conserved and len(analysis.heads) == 1 else _heads_table(analysis)
     yield from _real_heads(analysis, width)
