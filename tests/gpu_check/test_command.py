@@ -49,7 +49,7 @@ def test_a_device_with_wrong_numbers_fails(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["gpu_check", "--device", "cpu", "precision"])
     assert command.main() == 1
     assert (
-        "FAIL  precision  under TF32 and autocast: weights off by 1.0e-04"
+        "FAIL  precision   under TF32 and autocast: weights off by 1.0e-04"
         in capsys.readouterr().out
     )
 
