@@ -13,20 +13,26 @@ from support.results import assert_same_rows, execute
 
 pytestmark = pytest.mark.parametrize("release", FORMATS)
 
-MIGRATIONS = {"format-1": "b3180d6b50905739", "format-2": "7ead171530429e08"}
+MIGRATIONS = {
+    "format-1": "b3180d6b50905739",
+    "format-2": "7ead171530429e08",
+    "format-3": "614590fd4b69b51a",
+}
+EXPERIMENTS = ("knockouts", "counterfactuals", "patches", "token_patches")
 
 
 def assert_finished_alike(release, run, name, db):
     """Format 1 stored a predicted part of a character as U+FFFD, where its id now stands. It
     did not store what was explained. Format 2 did not mark the answers that were cut off.
     """
-    execute(db, "UPDATE attnflow_sentences SET answer_truncated = NULL")
+    if release < "format-3":
+        execute(db, "UPDATE attnflow_sentences SET answer_truncated = NULL")
     if release == "format-1":
         unknown = "explained = NULL, explained_versus = NULL, explained_score = NULL"
         execute(db, f"UPDATE attnflow_sentences SET {unknown}")
         parts = "substr(prediction, 1, 7) = '<token '"
         execute(db, f"UPDATE attnflow_sentences SET prediction = '\ufffd' WHERE {parts}")
-    views = [view for view in VIEWS[release] if view not in ("runs", "knockouts")]
+    views = [view for view in VIEWS[release] if view not in ("runs", *EXPERIMENTS)]
     assert_same_rows(run, attnflow.load(name, db), views)
 
 
@@ -57,6 +63,9 @@ def test_workers_finish_what_a_release_submitted(release, postgres, tmp_path):
         for name in unfinished_runs(release):
             (run := attnflow.load(f"{name}-submitted", db, cluster.redis.url)).wait(240)
             assert_finished_alike(release, run, name, db)
+        if release == "format-3":
+            (run := attnflow.load("pairs", db, cluster.redis.url)).wait(240)
+            assert len(run.to_pandas("counterfactuals")) == run.status().done
 
 
 def test_a_released_migration_is_never_edited(release):

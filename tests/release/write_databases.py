@@ -40,8 +40,11 @@ def fill(release, db, broker):
     for name, (corpus, model, options) in RUNS[release].items():
         options = {"model": WRITTEN_IN / model, **options}
         run = attnflow.run(corpus, db, name=name, **options)
-        for what in ("route", "cut", "heads") if name in KNOCKED_OUT[release] else ():
+        for what in KNOCKED_OUT[release].get(name, ()):
             run.knockout(what)
+        if name == "pairs":  # Three sentences are patched, and the others wait for the workers.
+            run.patch("other", exact=3, sample=3)
+            attnflow.load(name, db, broker).patch("other", exact=3, submit=True)
         if name != "treebank":
             interrupt(corpus, db, name=f"{name}-interrupted", **options)
             attnflow.submit(corpus, db, broker, name=f"{name}-submitted", **options)

@@ -22,7 +22,15 @@ _SECOND_VIEWS = (
     *("layer_head_flows", "word_scores", "answer_tokens", "answer_scores", "answer_word_scores"),
     *("head_summary", "word_summary", "knockouts"),
 )
-VIEWS = {"format-1": _FIRST_VIEWS, "format-2": _FIRST_VIEWS + _SECOND_VIEWS}
+_THIRD_VIEWS = (
+    *("spans", "answer_spans", "span_flows", "span_scores", "answer_span_scores"),
+    *("span_edge_flows", "layer_head_scores", "counterfactuals", "patches", "token_patches"),
+)
+VIEWS = {
+    "format-1": _FIRST_VIEWS,
+    "format-2": _FIRST_VIEWS + _SECOND_VIEWS,
+    "format-3": _FIRST_VIEWS + _SECOND_VIEWS + _THIRD_VIEWS,
+}
 
 _TEXTS = ["Dogs bark!", "Birds sing.", "The cat sat.", "Hi", "The mat sat on the cat.", "cat 猫"]
 _REVIEWS = [
@@ -33,6 +41,16 @@ _CHATS = [
     {"messages": [{"role": "system", "content": "Hi"}, {"role": "user", "content": text}]}
     for text in _TEXTS
 ]
+QUESTIONS = [
+    {"passages": [first, "The cat sat."], "question": "Dogs bark?", "answer": f"Hi! {first}"}
+    for first in ("Birds sing.", "Dogs bark!", "The mat sat.", "Birds bark.", "Dogs sing.")
+]
+PAIRS = [
+    {"text": f"The cat {verb}.", "other": f"The mat {verb}.", "parts": {"subject": "cat"}}
+    for verb in ("sat", "sat on the mat", "sing", "bark", "sat on the mat sat")
+]
+_CITED = {"preset": "cite", "chat": True, "answer_field": "answer", "store": "edges"}
+_SIGNED = {"preset": "explain", "heads": "joint", "label": "mat", "start_token": True}
 _TREEBANK = ("treebank.conllu", "bert", {"store": "edges", "scores": "shapley,rollout"})
 # name: corpus, model, options. All but the treebank are also there unfinished, in two ways.
 RUNS = {
@@ -49,8 +67,21 @@ RUNS = {
         "chats": (_CHATS, "chat", {"preset": "explain", "chat": True, "generate": 3}),
         "translations": (_REVIEWS, "t5", {"preset": "abnar", "answer_field": "reply"}),
     },
+    "format-3": {
+        "treebank": _TREEBANK,
+        "reviews": (_REVIEWS, "bert", {"preset": "explain", "max_tokens": 6}),
+        "decoder": (_TEXTS, "gpt2", {}),
+        "chats": (_CHATS, "chat", {"preset": "explain", "chat": True, "generate": 3}),
+        "passages": (QUESTIONS, "chat", _CITED | {"prompt": "{passages}\n\n{question}"}),
+        "pairs": (PAIRS, "gpt2", _SIGNED | {"spans_field": "parts"}),
+    },
 }
-KNOCKED_OUT = {"format-1": (), "format-2": ("reviews", "chats")}
+_ALL = ("route", "cut", "heads")
+KNOCKED_OUT = {
+    "format-1": {},
+    "format-2": {"reviews": _ALL, "chats": _ALL},
+    "format-3": {"reviews": _ALL, "passages": ("spans",)},
+}
 
 
 def unfinished_runs(release):
@@ -81,9 +112,8 @@ def restore(release, db):
     kind = "postgres" if "://" in db else "sqlite"
     data = lzma.decompress((FOLDER / release / f"{kind}.xz").read_bytes())
     here = str(MODELS)
-    moved = ", ".join(
-        f"{c} = replace({c}, '{WRITTEN_IN}', '{here}')" for c in ("model", "settings")
-    )
+    with_paths = ["model", "settings", *["provenance"] * (release >= "format-3")]
+    moved = ", ".join(f"{c} = replace({c}, '{WRITTEN_IN}', '{here}')" for c in with_paths)
     if kind == "sqlite":
         Path(db).write_bytes(data)
         with closing(sqlite3.connect(db, isolation_level=None)) as connection:
