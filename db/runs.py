@@ -58,7 +58,8 @@ class RunSpec:
     def from_row(cls, row: Row[Any]) -> Self:
         stored, refusal = json.loads(row.settings), None
         try:
-            stored = Settings.from_options(**stored)
+            # Formats 1 and 2 had no such option, and added no start token.
+            stored = Settings.from_options(**{"start_token": False} | stored)
         except SettingsError as error:
             refusal = (
                 f"The run {row.name} needs a newer attnflow than {VERSION}; upgrade. "

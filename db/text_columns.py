@@ -35,6 +35,7 @@ def sentence_columns(
         "error": [each.error for each in found],
         "n_tokens": [len(each.encoding) for each in found],
         "truncated": [each.truncated for each in found],
+        "n_unread_tokens": [each.n_unread_tokens for each in found],
         "encoding": [None if each.error else each.encoding.tobytes() for each in found],
         "objective": [each.objective.to_json() for each in found],
         "n_spans": [len(each.text_spans) or None for each in found],

@@ -1,8 +1,11 @@
 import re
 import shlex
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import click
+import psycopg
 import pytest
 
 import attnflow
@@ -13,7 +16,7 @@ from support.results import select
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
-    path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    path: path.read_text(encoding="utf-8") for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 }
 
 
@@ -68,12 +71,19 @@ def runs(db, tiny, model_of, writer):
 
 def test_every_query_of_the_cookbook_gives_rows(db, runs):
     queries = re.findall(r"```sql\n(.*?)```", PAGES[ROOT / "docs/cookbook.md"], re.DOTALL)
-    answers = [select(db, query) for query in queries]
+    plain = psycopg.connect(db) if "://" in db else sqlite3.connect(db)  # With no function of ours.
+    with closing(plain):
+        answers = [plain.execute(query).fetchall() for query in queries]
+    assert [len(select(db, query)) for query in queries] == [*map(len, answers)]
     assert len(answers) == 13
     assert all(answers) and all(
         None not in row for rows in answers[:9] + answers[11:] for row in rows
     )
     assert sum(share for _, share in answers[1]) == pytest.approx(1)
+    scores = attnflow.load("agreement", db).to_pandas("layer_head_scores")
+    errors = scores.groupby(["name", "layer", "head"]).score.sem()
+    for name, layer, head, _, _, margin in answers[12]:
+        assert margin == pytest.approx(1.96 * errors[name, layer, head], rel=1e-3)
     assert [row[:2] for row in answers[5]] == [("neg", 1), ("pos", 1)]
 
 

@@ -6,7 +6,7 @@ from sqlalchemy import Connection, update
 
 from attnflow.core.text.answers import ASSISTANT, append_answer
 from attnflow.core.text.records import Answer, Encoding
-from attnflow.core.text.spans import split_answer
+from attnflow.core.text.spans import answer_sentences
 from attnflow.db.columns import Row
 from attnflow.db.database import Database
 from attnflow.db.queue.batches import read_batch
@@ -78,5 +78,7 @@ def answer_rows(run_id: int, index: int, answer: Answer, encoding: Encoding) -> 
 
 def answer_span_rows(run_id: int, index: int, answer: Answer, encoding: Encoding) -> Iterator[Row]:
     key = {"run_id": run_id, "sentence": index}
-    for number, span in enumerate(split_answer(answer)[0] if encoding["n_spans"][0] else ()):
+    for number, span in enumerate(
+        answer_sentences(answer, encoding) if encoding["n_spans"][0] else ()
+    ):
         yield key | {"answer_span": number, "char_start": span.start, "char_end": span.end}

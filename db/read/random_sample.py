@@ -6,6 +6,8 @@ from collections import defaultdict
 from types import SimpleNamespace
 from typing import Any
 
+from attnflow.core.text.records import Word
+from attnflow.core.text.unread import Ranges, unread_ranges
 from attnflow.db.database import Database
 from attnflow.db.read.query import fetch
 from attnflow.db.runs import RunSpec
@@ -49,6 +51,19 @@ class Sample:
         return self._by_first_column(f"""SELECT sentence, char_start, char_end, score
             FROM {self._scores} JOIN (SELECT * FROM words WHERE {self._these}) words
             USING (sentence, word_index) ORDER BY sentence, word_index""")
+
+    def unread(self) -> dict[int, Ranges]:
+        """By sentence: the ranges of characters that truncation cut off."""
+        by_sentence = self._by_first_column(f"""
+            SELECT sentence, word, char_start, char_end, n_tokens FROM words WHERE {self._these}
+            AND sentence IN (SELECT sentence FROM sentences WHERE {self._these} AND truncated)
+            ORDER BY sentence, word_index""")
+        return {
+            sentence: unread_ranges(
+                [Word(*row[:3]) for row in rows], {n for n, row in enumerate(rows) if row[3]}
+            )
+            for sentence, rows in by_sentence.items()
+        }
 
     def words_by_label(self, n_labels: int, least: int) -> dict[str, list[Any]]:
         """For the commonest explained labels: each word with a positive mean score, best first.

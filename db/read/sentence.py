@@ -50,6 +50,8 @@ def read_sentence(database: Database, run: RunSpec, index: int) -> StoredSentenc
     words, objective = [Word(*each) for each in spans], Objective.from_json(row.objective)
     encoding = stored_encoding(row.encoding, row.n_tokens)
     pieces = Tokenized(encoding, tokens, [], words, owners, row.truncated, None, objective)
+    if row.truncated:
+        pieces = pieces._replace(n_unread_tokens=row.n_unread_tokens)
     if run.settings.spans:
         parts = _select(database, run, index, "spans", "name, char_start, char_end, field, item")
         pieces = pieces._replace(text_spans=[Span(*each) for each in parts])

@@ -1,5 +1,6 @@
 """The texts and tokens that a run stored, by which two runs are checked against each other."""
 
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -46,6 +47,20 @@ def find_shuffled(connection: Connection, run_id: int, indices: Sequence[int]) -
     first_words = select(words.c.sentence).filter_by(run_id=run_id, word_index=0)
     moved = words.c.tags.contains(f'"{ORIGINAL_INDEX}":', autoescape=True)
     return set(connection.scalars(first_words.where(among(indices), moved)))
+
+
+def is_shuffled(connection: Connection, run_id: int) -> bool | None:
+    """Whether the run's words were shuffled. None if it has no word yet."""
+    first = select(words.c.sentence).filter_by(run_id=run_id).order_by(words.c.sentence).limit(1)
+    index = connection.scalar(first)
+    return None if index is None else bool(find_shuffled(connection, run_id, [index]))
+
+
+def read_word_order(connection: Connection, run_id: int, index: int) -> list[int]:
+    """Each word's index before a sentence was shuffled. Empty if it was not."""
+    listed = select(words.c.tags).filter_by(run_id=run_id, sentence=index).order_by("word_index")
+    tags = (json.loads(each or "{}") for each in connection.scalars(listed))
+    return [each[ORIGINAL_INDEX] for each in tags if ORIGINAL_INDEX in each]
 
 
 def read_words(connection: Connection, run_id: int, index: int) -> Sequence[str]:

@@ -12,7 +12,7 @@ from attnflow.db.schema import tables, views
 from attnflow.errors import DatabaseError
 
 # Oldest first. They are listed here so that reading a database needs no Alembic.
-REVISIONS = ("0001", "0002", "0003")
+REVISIONS = ("0001", "0002", "0003", "0004")
 VERSION_TABLE = "attnflow_version"
 
 # Alembic keeps its connection in a global, so two threads would migrate each other's database.

@@ -126,6 +126,7 @@ sentences = Table(
     Column("mean_max_flow", Double),  # Stored with the sums; until then the view computes it.
     Column("answer_truncated", Boolean),
     Column("n_spans", Integer),
+    Column("n_unread_tokens", Integer),
     Index(
         "attnflow_sentences_unsummed",
         "run_id",
@@ -316,6 +317,19 @@ patches = Table(
     Column("counterfactual_score", Double, nullable=False),
     Column("parts", Series, nullable=False, info=HIDDEN),
     Column("tokens", Series, nullable=False, info=HIDDEN),
+    # With the counterfactual's tokens. NULL in format 3, which only estimated the MLPs.
+    Column("objective", Text, info=HIDDEN),
+)
+
+# The heads to patch for real are known only once every sentence has its row in `patches`.
+exact_heads = Table(
+    "attnflow_exact_heads",
+    metadata,
+    *_sentence_key(),
+    Column("layer", Integer, primary_key=True, autoincrement=False),
+    Column("head", Integer, primary_key=True, autoincrement=False),
+    Column("exact", Double, nullable=False),
+    sqlite_with_rowid=False,
 )
 
 # Unfinished work only: a batch is deleted with its last result, so no query here slows as a run

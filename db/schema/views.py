@@ -97,6 +97,10 @@ def _views(sql: SqliteDialect) -> dict[str, View]:
     patched_at = f"t.position = CAST({token_patch['position']} AS INTEGER)"
     kind_of_part = f"CASE WHEN {patch['head']} IS NULL THEN 'mlp' ELSE 'head' END"
     patch_columns = key | {"part": (kind_of_part, str)} | numbers(patch, "layer", "head")
+    exact_head = f"""(SELECT CAST(x.exact AS {sql.real}) FROM attnflow_exact_heads x
+        WHERE x.run_id = s.run_id AND x.sentence = s.sentence
+        AND x.layer = CAST({patch["layer"]} AS INTEGER)
+        AND x.head = CAST({patch["head"]} AS INTEGER))"""
     edges, _, edge = sql.unnest("h.edges", EDGE_SERIES)
     scores, _, score = sql.unnest("h.scores", SCORE_SERIES)
     scored = f"CAST({score.pop('position')} AS INTEGER)"
@@ -171,7 +175,8 @@ def _views(sql: SqliteDialect) -> dict[str, View]:
             key
             | whole(tables.sentences, "s", first)
             | {"error": ("CASE s.state WHEN 'failed' THEN s.error END", str)}
-            | {"mean_max_flow": (f"coalesce(s.mean_max_flow, {mean_max_flow})", float)},
+            | {"mean_max_flow": (f"coalesce(s.mean_max_flow, {mean_max_flow})", float)}
+            | {"n_unread_tokens": ("CASE WHEN s.truncated THEN s.n_unread_tokens ELSE 0 END", int)},
             sentences,
         ),
         "tokens": View(
@@ -324,7 +329,7 @@ def _views(sql: SqliteDialect) -> dict[str, View]:
         ),
         "patches": View(
             "sentence, part, layer, head",
-            patch_columns,
+            patch_columns | numbers({"exact": f"coalesce({patch['exact']}, {exact_head})"}),
             f"{done} {below('patches', 'h')} {patched}",
         ),
         "token_patches": View(

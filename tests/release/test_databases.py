@@ -8,7 +8,15 @@ import pytest
 
 import attnflow
 from support.cluster import Cluster
-from support.releases import FORMATS, MODELS, VIEWS, assert_shows, restore, unfinished_runs
+from support.releases import (
+    FORMATS,
+    MODELS,
+    VIEWS,
+    assert_shows,
+    restore,
+    unfinished_runs,
+    with_upgrade_steps,
+)
 from support.results import assert_same_rows, execute
 
 pytestmark = pytest.mark.parametrize("release", FORMATS)
@@ -48,6 +56,7 @@ def test_every_view_shows_the_same_rows_before_and_after_a_writer_opens_it(relea
 def test_the_command_that_began_a_run_finishes_it(release, db):
     restore(release, db)
     for name, (corpus, model, options) in unfinished_runs(release).items():
+        options = with_upgrade_steps(model, options)
         for how in ("interrupted", "submitted"):
             assert attnflow.load(f"{name}-{how}", db).status().pending
             run = attnflow.run(corpus, db, name=f"{name}-{how}", model=MODELS / model, **options)

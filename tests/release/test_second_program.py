@@ -121,9 +121,9 @@ def test_the_explorers_addresses(tmp_path):
     command = [*ATTNFLOW, "explore", "--port", port, "--address", "127.0.0.1", "--device", "cpu"]
     server = Process(command, tmp_path, os.environ)
     try:
-        wait_until(lambda: server.says("Explorer: http://"), 120)
+        printed = wait_until(lambda: re.search(r"Explorer: (\S+)/", server.log.read_text()), 120)
         for address in RELEASED["addresses"]:
-            with urllib.request.urlopen(f"http://127.0.0.1:{port}{address}") as page:
+            with urllib.request.urlopen(printed[1] + address) as page:
                 assert page.status == 200
     finally:
         server.kill()

@@ -84,6 +84,11 @@ KNOCKED_OUT = {
 }
 
 
+def with_upgrade_steps(model, options):
+    """What CHANGELOG.md says to add, for a decoder's numbers from before format 4."""
+    return options if model in ("bert", "t5") else {"start_token": False, "drop": "none"} | options
+
+
 def unfinished_runs(release):
     return {name: run for name, run in RUNS[release].items() if name != "treebank"}
 

@@ -60,8 +60,10 @@ def attend(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
     A joint network counts as one head, whose tensor holds all real heads.
     """
     if not (run.settings.needs_task_head or run.settings.pooled):
-        copy = model.start_attending(batch.encodings, run.network.tensor_heads, run.network.layout)
-        return ModelOutput(Explained(), copy.array.reshape(len(run.heads), -1), wait=copy.wait)
+        spec = run.network
+        arriving = model.start_attending(batch.encodings, spec.tensor_heads, spec.layout)
+        by_head = arriving.then(lambda tensors: tensors.reshape(len(run.heads), -1))
+        return ModelOutput(Explained(), by_head)
     if run.network.weighs_steps:
         tensors, explanations = answers.weigh_with_steps(model, run.network, batch)
     else:

@@ -15,7 +15,7 @@ from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import DEFAULT_MODEL, FIELD_TARGET, Settings
 from attnflow.core.provenance import Provenance
 from attnflow.core.text.answers import stack_steps
-from attnflow.core.text.records import Record, Tokenized, text_fault
+from attnflow.core.text.records import Encoding, Record, Tokenized, text_fault
 from attnflow.core.text.spans import NAMED
 from attnflow.errors import SentenceError, SettingsError, SolverError
 from attnflow.figures.listing import as_dict
@@ -25,6 +25,8 @@ from attnflow.flow.stage import solve_sentence
 from attnflow.flow.steps import Step, StepScores
 from attnflow.helpers.atomic import PICTURE_FORMS, Place, form_of, replacing
 from attnflow.helpers.checks import natural
+from attnflow.helpers.machine import usable_memory
+from attnflow.helpers.sizes import format_size
 from attnflow.producer.records.counterfactuals import aligned_ids
 from attnflow.producer.records.messages import is_conversation, read_conversation, split_record
 from attnflow.producer.records.named_spans import named_spans
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from attnflow.attention.explaining.model import GradientModel
     from attnflow.attention.forward.model import Model
 
+_MEMORY_PER_TENSOR = 8  # An analysis also holds the capacities and the flows, whole and in float64.
 _ANY_LAYER = {"layer": 10_000}  # Which layers have an MLP is known only after a pass.
 
 
@@ -70,7 +73,8 @@ class Analysis(SentenceFlows):
 
     @classmethod
     def of(cls, text: str, pieces: Tokenized, spec: NetworkSpec, **found: Any) -> Self:
-        names = ("tokens", "truncated", "words", "word_indices", "objective", "roles")
+        names: tuple[str, ...] = ("tokens", "words", "word_indices", "objective", "roles")
+        names += ("truncated", "n_unread_tokens")
         found |= {name: getattr(pieces, name) for name in names}
         found |= {"token_encoding": pieces.encoding} if spec.settings.pooled else {}
         return cls(text, spec=spec, written=pieces.answer, spans=pieces.text_spans, **found)
@@ -165,6 +169,7 @@ class Analysis(SentenceFlows):
             [EVERY_POSITION] if positions is None else [_place(n, position)[0] for n in positions]
         )
         places = [[*each[:2], n] for each in places for n in each[2:] or usual]
+        self._require_all_that_fits()
         reader = self.origin.tokenizer(self.settings)
         with _giving_reasons(), self.origin.open(self.settings.with_trained_head()) as opened:
             ids = aligned_ids(reader, counterfactual, self.encoding, self.answer, {})
@@ -181,12 +186,19 @@ class Analysis(SentenceFlows):
 
     def remove(self, removals: Sequence[Removal]) -> list[Knockout]:
         """Like `knockout`, for several removals, each tried separately."""
+        self._require_all_that_fits()
         with self.origin.experiments(self.encoding, self.objective, self.settings) as experiments:
             before = experiments.intact.explained_score
             return [
                 Knockout(before - each.explained_score, each.explained_score, *each[:2])
                 for each in experiments.without(removals)
             ]
+
+    def _require_all_that_fits(self) -> None:
+        """An experiment tests a prediction, and that needs all the text that the model can read."""
+        if self.truncated:
+            with _giving_reasons():
+                self.origin.tokenizer(self.settings).require_all_that_fits(self.n_unread_tokens)
 
 
 def analyze(
@@ -215,6 +227,8 @@ def analyze(
         if options.get("target") is not None:
             raise SettingsError("Give --target, or --word, but not both.")
         options["target"] = FIELD_TARGET
+    if options.get("label_ids") and options.get("label") is options.get("versus") is None:
+        raise SettingsError("--label-ids says how a label is read; give --label too.")
     with open_model(model, tokenizer, device, options) as (reader, network):
         if reader.settings.spans == "fields":
             raise SettingsError("One text has no fields; give --spans sentences or paragraphs.")
@@ -260,6 +274,7 @@ def analyze_tokens(
     with _giving_reasons():
         if pieces.error:
             raise SentenceError(pieces.error)
+        _check_size(spec, pieces.encoding)
         (pieces,) = model.with_answers([pieces], settings)
         tensors, (explanation,) = model.edge_weights(
             spec, [pieces.encoding], [pieces.objective], steps.add
@@ -284,6 +299,20 @@ def analyze_tokens(
     found |= {"flows": flows, "scores": scores, "caveat": model.info.caveat, "origin": origin}
     found["provenance"] = model.provenance
     return Analysis.of(text, pieces, spec, **found)
+
+
+def _check_size(spec: NetworkSpec, encoding: Encoding) -> None:
+    """Refuse at once what would fill the memory."""
+    n_nodes = len(spec.nodes(encoding))
+    needed, usable = _MEMORY_PER_TENSOR * spec.n_bytes([n_nodes]), usable_memory()
+    if needed > usable:
+        fix = "--heads mean" if len(spec.tensor_heads) > 1 else "--nodes spans"
+        fix = "fewer spans, as with --spans paragraphs" if spec.settings.pooled else fix
+        raise SentenceError(
+            f"networks of {n_nodes:,} {spec.settings.nodes} would take about "
+            f"{format_size(needed)} of memory, and there is {format_size(usable)}; use {fix}, or "
+            "a shorter text"
+        )
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from attnflow.db import arrays
 from attnflow.db.read.frames import Frame
 from attnflow.db.read.status import Status
 from attnflow.errors import SettingsError
+from attnflow.figures.terminal.status import truncation
 from attnflow.figures.terminal.tables import json_lines, write_csv
 from attnflow.helpers.checks import several_of
 from attnflow.helpers.text import count
@@ -23,7 +24,7 @@ from attnflow.version import VERSION
 log = logging.getLogger(__name__)
 
 _PARTITIONS = ("head", "level", "layer", "method")
-_STATUS_FIELDS = ("state", "total", "done", "failed", "pending")
+_STATUS_FIELDS = ("state", "total", "done", "failed", "pending", "truncated")
 
 
 def write_view(frame: Frame, path: Path, form: str, *, raw: bool) -> None:
@@ -67,7 +68,9 @@ def to_pandas(frame: Frame) -> Any:
 
 
 def tell_what_is_missing(status: Status) -> None:
-    """Say which of the run's sentences had no results when an export began."""
+    """Say which of the run's sentences had no results, or only part, when an export began."""
+    if status.truncated:
+        log.warning("The run %s has %s.", status.run, truncation(status))
     if status.state != "done":
         log.warning(
             "The run %s is not finished: of its %s, %s done, %s failed and %s pending%s. Only "

@@ -19,6 +19,7 @@ from attnflow.db.backends.address import Address
 from attnflow.db.database import NAMING_LOCK, Database
 from attnflow.db.provenance import add_provenance
 from attnflow.db.queue.presence import read_live_workers
+from attnflow.db.read.texts import is_shuffled
 from attnflow.db.runs import (
     RunSpec,
     check_not_cancelled,
@@ -28,7 +29,7 @@ from attnflow.db.runs import (
     read_run,
     resume_run,
 )
-from attnflow.errors import DatabaseError
+from attnflow.errors import DatabaseError, RunConflictError
 from attnflow.figures.terminal.progress import Progress
 from attnflow.producer.batching import CLUSTER_BATCH_TOKENS, GPU_BATCH_TOKENS, LOCAL_BATCH_TOKENS
 from attnflow.producer.corpus import Corpus, Source, open_corpus
@@ -126,12 +127,19 @@ class Plan:
     storing: Storing
     batch_tokens: int
     shown: Progress
+    shuffled: bool
 
     def check_resumable(self) -> None:
-        """Refuse other settings under an existing run's name. It writes nothing."""
+        """Refuse other settings, or shuffling, under an existing run's name. It writes nothing."""
         exists = self.database.format() is not None
         if known := exists and self.database.open().transact(find_run, self.name, write=False):
             check_same_settings(known, self.tokenizer.settings)
+            if self.database.transact(is_shuffled, known.id, write=False) is (not self.shuffled):
+                had, fix = ("real", "Leave out") if self.shuffled else ("shuffled", "Give")
+                raise RunConflictError(
+                    f"The run {known.name} has {had} sentences, and a mean must not mix real ones "
+                    f"with shuffled ones. {fix} --shuffle-words, or choose another --name."
+                )
 
     def open_run(self, command: str = "") -> RunSpec:
         settings, info = self.tokenizer.settings, self.tokenizer.info
@@ -211,4 +219,13 @@ def prepare(
             reading.check_classes(tokenizer)
             name = storing.name or default_name(corpus, tokenizer.settings)
             batch_tokens = storing.batch_tokens or batch_tokens
-            yield Plan(database, corpus, tokenizer, name, storing, batch_tokens, shown)
+            yield Plan(
+                database,
+                corpus,
+                tokenizer,
+                name,
+                storing,
+                batch_tokens,
+                shown,
+                reading.shuffle_words,
+            )

@@ -19,7 +19,7 @@ _FIRST = ("model", "preset", "db", "name")
 _OPTIONS = {
     "The model": "revision base_model base_revision dtype max_tokens special_tokens "
     "start_token source_lang target_lang device",
-    "What is explained": "label versus chat template_option generate answer",
+    "What is explained": "label versus label_ids chat template_option generate answer",
     "Spans": "spans spans_field nodes",
     "The picture": "panels layers size title",
     "What is stored": " ".join(["store top_edges top_scores", *flags_of(Storing)]),

@@ -84,7 +84,7 @@ flows = together(
     option(
         "--preset",
         metavar="|".join(PRESETS),
-        help="explain: the words behind a prediction; heads: each head's flow of plain "
+        help="explain: the words behind a prediction; heads: each chain's flow of plain "
         "attention; the others are published methods. Options override it.  [default: heads]",
     ),
     declared(Settings, but=_STORED),

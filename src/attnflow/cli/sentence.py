@@ -26,7 +26,10 @@ if TYPE_CHECKING:
 @click.option("--run", metavar="RUN", help="In place of TEXT: a stored run, with --sentence.")
 @click.option("--sentence", type=int, metavar="N", help="The stored sentence's index, from 0.")
 @click.option(
-    "--head", type=int, metavar="N", help="The head to show in detail.  [default: the first]"
+    "--head",
+    type=int,
+    metavar="N",
+    help="The chain of heads to show in detail.  [default: the first]",
 )
 @click.option("--plot", metavar="FILE", help="Also draw it, to a .png, .svg or .pdf.")
 @options.declared(Design)

@@ -46,7 +46,7 @@ def _on_interrupt(message: str) -> Iterator[None]:
 def _first_query(run: "Run", db: str | None) -> str:
     from attnflow.db.schema.dialects import literal
 
-    name = run.name
+    name, chained = run.name, run.settings["heads"] not in ("mean", "joint")
     if run.settings["spans"] and run.settings["scores"]:
         cites = run.settings["target"] == "answer" and run.settings["weights"] != "attention"
         query = (
@@ -73,7 +73,8 @@ def _first_query(run: "Run", db: str | None) -> str:
         )
     elif run.settings["target"] == "all" or run.settings["store"] == "heads":
         query = (
-            "SELECT head, avg(max_flow / n_tokens) AS flow_per_token FROM head_flows "
+            f"SELECT head{' AS chain' * chained}, avg(max_flow / n_tokens) AS flow_per_token "
+            "FROM head_flows "
             f"WHERE run = {literal(name)} GROUP BY head ORDER BY head"
         )
     else:  # To one target, every head's maximum flow is 1.

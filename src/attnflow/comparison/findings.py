@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from attnflow.comparison.gather import RunningComparison
 from attnflow.comparison.sides import Side, Sides
+from attnflow.core.options.settings import CHAINS
 from attnflow.db.provenance import read_provenance
 from attnflow.db.read.sample import first_token_note
 from attnflow.helpers.intervals import Estimate
@@ -15,9 +16,9 @@ from attnflow.helpers.text import count
 
 Rows = list[dict[str, Any]]
 PARTS = ("overall", "agreement", "heads", "layers", "real_heads", "words", "sentences")
-HEADS_FLOW = (
-    "The tables by head show whose flow changed, not whose attention did: a head's flow also "
-    "depends on the other layers, and may stay the same while its attention moves."
+WHOSE_FLOW = (
+    "The tables by chain or real head show whose flow changed, not whose attention did: a flow "
+    "also depends on the other layers, and may stay the same while a head's attention moves."
 )
 MIXED_LABELS = (
     "A score is for the label that its own sentence explains. Where the labels differ, a mean "
@@ -136,8 +137,10 @@ def notes_on(sides: Sides, found: RunningComparison, n: int) -> Iterator[str]:
             "{:.1f} in B. Flow per token, entropies and the special tokens' share depend on the "
             "tokens, so a difference in them need not come from the models' attention."
         ).format(*lengths)
+    if found.heads and a.settings.chained:
+        yield CHAINS
     if found.heads or (found.same_shape and a.settings.joint and b.settings.joint):
-        yield HEADS_FLOW
+        yield WHOSE_FLOW
     if not found.of_words:
         yield "To compare words, both runs need --store tokens, or a score for tokens in common."
     if any(cut := [found.counts[f"truncated in {side}"] for side in "AB"]):

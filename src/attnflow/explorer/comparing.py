@@ -134,7 +134,7 @@ def pair_page(visit: Visit) -> Page:
         sections.append(section)
     if measures:
         sections.append(_changes(visit, runs, indices, measure))
-    lines = ["A word's value is the mean over the heads. Both sides have one scale."]
+    lines = ["A word's value is the mean over any chains of heads. Both sides have one scale."]
     return Page("Side by side", sections, lines)
 
 

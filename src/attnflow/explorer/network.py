@@ -11,7 +11,7 @@ from attnflow.db.provenance import read_provenance
 from attnflow.errors import AttnflowError, SentenceError
 from attnflow.explorer.subjects import MODEL, Subject
 from attnflow.figures.pages.sections import Control, Section
-from attnflow.figures.pages.visit import LOADS, Visit, head_choices
+from attnflow.figures.pages.visit import LOADS, Visit, head_control
 from attnflow.figures.svg.charts import maps
 from attnflow.figures.svg.elements import short
 from attnflow.figures.svg.network import MOST_EDGES, Network
@@ -51,9 +51,8 @@ class Choice(NamedTuple):
 
     def controls(self) -> list[Control]:
         layers = {n: str(n) for n in range(self.visit.run.n_layers)}
-        heads = head_choices(self.visit.run)
         return [
-            Control("head", "Head", self.head, heads),
+            head_control(self.visit.run, self.head),
             Control("layer", "Layer", self.layer, layers),
         ]
 

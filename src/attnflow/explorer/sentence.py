@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 
 from attnflow.core.network.first_token import LEAST_TOKENS, first_token_warning
-from attnflow.core.options.settings import FIELD_TARGET
+from attnflow.core.options.settings import CHAINS, FIELD_TARGET
 from attnflow.core.text.answers import by_source
 from attnflow.db.read.groups import count_sentences
 from attnflow.errors import AttnflowError
 from attnflow.explorer.network import Choice, network_sections
 from attnflow.explorer.sentences import neighbours
-from attnflow.explorer.shading import marked_text, shaded_section
+from attnflow.explorer.shading import marked_text, plain_text, shaded_section
 from attnflow.explorer.spans import citation_sections, spans_section
 from attnflow.explorer.subjects import TRIED, Stored, Subject, Tried
 from attnflow.figures.answers import describe_shares
 from attnflow.figures.explanation import verdict
 from attnflow.figures.pages.causes import cause_sections
 from attnflow.figures.pages.sections import Control, Page, Section
-from attnflow.figures.pages.visit import LOADS, Visit, head_choices, word_measures
-from attnflow.figures.real_heads import head_title
+from attnflow.figures.pages.visit import LOADS, Visit, head_control, word_measures
+from attnflow.figures.real_heads import head_title, network_kind
 from attnflow.figures.svg.charts import Mark, dots, twin_bars
 from attnflow.figures.svg.token_rows import TokenRows
 from attnflow.helpers.text import count
@@ -95,8 +95,9 @@ def _typed(visit: Visit) -> dict[str, str]:
 
 def _lines(subject: Subject) -> list[str]:
     said = subject.said.prediction is not None and not subject.answer
-    cut = "The text was truncated: the model read only its start."
-    lines = [verdict(subject.said) for _ in range(said)] + [cut] * subject.truncated
+    lines = [verdict(subject.said)] if said else []
+    if subject.unread_note:
+        lines.append(f"{subject.unread_note} That part is struck through.")
     if subject.run.network.triangular and len(subject.tokens) >= LEAST_TOKENS:
         flows = [value for _, value, _ in subject.rows.heads().rows]
         lines += filter(None, [first_token_warning(subject.run.settings, flows)])
@@ -125,7 +126,7 @@ def _text(visit: Visit, subject: Subject, choice: Choice) -> Section:
         {"flow_share": "flow share"} if isinstance(subject, Tried) else {}
     )
     if not measures:
-        html, picture = marked_text(subject.text, subject.words, {}, {}, lambda word: None, ())
+        html, picture = plain_text(subject, subject.words)
         note = "This run kept no flows of words (--store heads)."
         return Section("text", "The text", note, html=html, picture=picture)
 
@@ -139,7 +140,7 @@ def _text(visit: Visit, subject: Subject, choice: Choice) -> Section:
     section.note += " Choose a word to light its paths."
     section.controls = [
         Control("shade", "Shaded by", measure, measures),
-        Control("head", "Head", choice.head, head_choices(run)),
+        head_control(run, choice.head),
     ]
     return section
 
@@ -213,11 +214,14 @@ def _beside(visit: Visit, subject: Subject, choice: Choice) -> Section:
 
 
 def _heads(visit: Visit, subject: Subject) -> Section:
-    columns, rows, sql = subject.rows.heads()
+    settings, (columns, rows, sql) = subject.run.settings, subject.rows.heads()
     marks = [
-        Mark(head_title(subject.run.settings, head), value, None, visit.near("text", head=head))
+        Mark(head_title(settings, head), value, None, visit.near("text", head=head))
         for head, value, _ in rows
     ]
-    links = [{"head": mark.address or ""} for mark in marks]
+    kind = network_kind(settings)
+    links = [{kind: mark.address or ""} for mark in marks]
     picture = dots(marks, "maximum flow", from_zero=True)
-    return Section("heads", "Heads", "", columns, rows, links, picture=picture, sql=sql, wide=False)
+    title, note = ("Chains of heads", CHAINS) if settings.chained else ("Heads", "")
+    columns = [kind, *columns[1:]]
+    return Section("heads", title, note, columns, rows, links, picture=picture, sql=sql, wide=False)

@@ -6,9 +6,10 @@ from markupsafe import Markup
 
 from attnflow.core.options.scores import SCORES
 from attnflow.core.text.records import Word
+from attnflow.core.text.unread import Ranges, divide
 from attnflow.db.read.query import Fetched
 from attnflow.explorer.subjects import Subject
-from attnflow.figures.explanation import Piece, sides
+from attnflow.figures.explanation import UNREAD_STYLE, Piece, sides
 from attnflow.figures.pages.sections import Section, render
 from attnflow.figures.svg import lettering
 from attnflow.figures.svg.elements import FLOW, tint
@@ -41,7 +42,10 @@ def shaded_section(
         note = ""
     tips = {n: f"{x:.3g}" for n, x in values.items()}
     note = f"Each {unit}'s {measure.replace('_', ' ')}; the deepest is {largest:.3g}. {note}"
-    html, picture = marked_text(subject.text, words, colours, tips, address_of, chosen, note)
+    note += " The model did not read what is struck through." * bool(subject.unread)
+    html, picture = marked_text(
+        subject.text, words, colours, tips, address_of, chosen, note, subject.unread
+    )
     return Section(
         name, title, note, found.columns, found.rows, picture=picture, html=html, sql=found.sql
     )
@@ -55,19 +59,15 @@ def marked_text(
     address_of: Callable[[int], str | None],
     chosen: Collection[int],
     caption: str = "",
+    unread: Ranges = (),
 ) -> tuple[Markup, Markup]:
-    """The text as HTML and as SVG. If words share a span, as in a treebank, the first is used."""
-    pieces: list[tuple[str, int | None]] = []
-    done = 0
-    for index, word in enumerate(words):
-        if word.end > done:
-            pieces += [
-                (text[done : word.start], None),
-                (text[max(word.start, done) : word.end], index),
-            ]
-            done = word.end
-    pieces = [piece for piece in [*pieces, (text[done:], None)] if piece[0]]
+    """The text as HTML and as SVG."""
+    parts = [*divide(text, [(word.start, word.end) for word in words], unread)]
     marks = {"colours": colours, "tips": tips, "address_of": address_of, "chosen": chosen}
-    html = render("shaded.html", __package__, pieces=pieces, **marks)
-    coloured = [(letters, None if n is None else colours.get(n)) for letters, n in pieces]
-    return html, lettering.shaded(coloured, "The text", caption)
+    html = render("shaded.html", __package__, pieces=parts, unread_style=UNREAD_STYLE, **marks)
+    return html, lettering.shaded(parts, colours, "The text", caption)
+
+
+def plain_text(subject: Subject, units: Sequence[Word]) -> tuple[Markup, Markup]:
+    """For a run that stored nothing to shade it by."""
+    return marked_text(subject.text, units, {}, {}, lambda unit: None, (), unread=subject.unread)

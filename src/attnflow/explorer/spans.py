@@ -6,15 +6,15 @@ import numpy as np
 
 from attnflow.core.text.citations import Citation
 from attnflow.core.text.records import Span, Word
-from attnflow.core.text.spans import span_text, split_answer
+from attnflow.core.text.spans import answer_sentences, span_text
 from attnflow.errors import AttnflowError
 from attnflow.explorer.network import Choice
-from attnflow.explorer.shading import marked_text, shaded_section
+from attnflow.explorer.shading import marked_text, plain_text, shaded_section
 from attnflow.explorer.subjects import MODEL, Subject
 from attnflow.figures.citations import RULE
 from attnflow.figures.explanation import route_lines
 from attnflow.figures.pages.sections import Control, Section
-from attnflow.figures.pages.visit import LOADS, Visit, head_choices, node_measures
+from attnflow.figures.pages.visit import LOADS, Visit, head_control, node_measures
 from attnflow.figures.svg.elements import short
 from attnflow.figures.svg.routes import draw_routes
 
@@ -22,7 +22,7 @@ from attnflow.figures.svg.routes import draw_routes
 def spans_section(visit: Visit, subject: Subject, choice: Choice) -> Section:
     settings, units = subject.run.settings, _as_words(subject.spans)
     if not (measures := node_measures(settings)):
-        html, picture = marked_text(subject.text, units, {}, {}, lambda span: None, ())
+        html, picture = plain_text(subject, units)
         note = "This run kept no flows of spans (--store heads)."
         return Section("spans", "The spans", note, html=html, picture=picture)
 
@@ -41,7 +41,7 @@ def spans_section(visit: Visit, subject: Subject, choice: Choice) -> Section:
     )
     section.controls = [
         Control("span_measure", "Shaded by", measure, measures),
-        Control("head", "Head", choice.head, head_choices(subject.run)),
+        head_control(subject.run, choice.head),
     ]
     return section
 
@@ -51,7 +51,7 @@ def citation_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterato
     methods = {name: name for name in settings.scores if settings.scores_each_step(name)}
     if not (answer and subject.spans and methods):
         return
-    sentences, _ = split_answer(answer)
+    sentences = answer_sentences(answer, subject.encoding)
     chosen, method = (
         visit.number("answer_span", range(len(sentences))) or 0,
         visit.choice("method", methods),

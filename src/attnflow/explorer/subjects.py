@@ -12,6 +12,7 @@ from attnflow.api.stored_analysis import has_all_edges, stored_analysis
 from attnflow.core.text.objective import Prediction
 from attnflow.core.text.records import Encoding
 from attnflow.core.text.spans import span_labels
+from attnflow.core.text.unread import unread_note, unread_ranges
 from attnflow.db.database import Database
 from attnflow.db.read.one_sentence import SentenceRows, StoredRows, UnstoredRows
 from attnflow.db.read.sentence import read_sentence
@@ -27,7 +28,8 @@ class Subject(ABC):
     def __init__(self, run: RunSpec, text: str, pieces: Any, prediction: Any, answer: Any) -> None:
         self.run, self.text, self.answer = run, text, answer
         self.tokens, self.words, self.owners = pieces.tokens, pieces.words, pieces.word_indices
-        self.truncated = pieces.truncated
+        self.unread = unread_ranges(self.words, {*self.owners}) if pieces.truncated else ()
+        self.unread_note = unread_note(pieces.truncated, pieces.n_unread_tokens)
         self.spans = pieces.spans if isinstance(pieces, Analysis) else pieces.text_spans
         # The name of each node of a level.
         self.labels = span_labels(text, self.spans) if run.settings.pooled else self.tokens

@@ -38,7 +38,7 @@ def citations_html(analysis: SentenceFlows) -> str:
     for n, citation in enumerate(analysis.citations()):
         own, pieces = (
             f"{group}-{n}",
-            shade_spans(analysis.text, analysis.spans, scores[_method(analysis)][0, n]),
+            shade_spans(analysis, scores[_method(analysis)][0, n]),
         )
         choices.append(
             f'<input type="radio" name="{group}" id="{own}"{" checked" * (n == 0)}> '

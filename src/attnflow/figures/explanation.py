@@ -1,6 +1,6 @@
 """What every figure of an explanation shows: the prediction, the shaded text and the routes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from html import escape
 from typing import Any, NamedTuple
 
@@ -8,23 +8,27 @@ import numpy as np
 
 from attnflow.core.arrays import Floats
 from attnflow.core.options.settings import FIELD_TARGET
-from attnflow.core.text.records import Span
+from attnflow.core.text.similarities import SIMILARITIES
 from attnflow.core.text.spans import sum_by_span
+from attnflow.core.text.unread import Ranges, divide, unread_note
 from attnflow.figures.svg.elements import tint
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
 
 # Orange and blue differ in every common kind of colour blindness, and black reads on both.
 FOR, AGAINST = "#f18f01", "#56a0e6"
-_LONGEST_REST = 10
+UNREAD = "#767676"  # The letters of a part that was cut off. It is also struck through.
+UNREAD_STYLE = f"color: {UNREAD}; text-decoration: line-through"
+_LONGEST_UNREAD = 160
 
 
 class Piece(NamedTuple):
-    """A word with its score, or what lies between two words."""
+    """A word with its score, or what lies between two words, or a part that was cut off."""
 
     text: str
     score: float | None = None
     depth: float = 0.0  # The absolute score, divided by the largest in the text.
+    unread: bool = False
 
     @property
     def colour(self) -> str:
@@ -32,6 +36,8 @@ class Piece(NamedTuple):
 
     def as_html(self, titled: bool = True) -> str:
         text = "<br>".join(escape(printable(line)) for line in self.text.split("\n"))
+        if self.unread:
+            return f'<del title="Not read by the model" style="{UNREAD_STYLE}">{text}</del>'
         if self.score is None:
             return text
         title = f' title="{self.score:+.3g}"' * titled
@@ -39,25 +45,32 @@ class Piece(NamedTuple):
         return f'<span{title} style="{style}">{text}</span>'
 
 
-def shade(text: str, words: Iterable[tuple[int, int, float | None]]) -> list[Piece]:
-    """Split a text at `words`, each (start, end, score). A truncated end is left out.
+def shade(
+    text: str, words: Iterable[tuple[int, int, float | None]], unread: Ranges = ()
+) -> list[Piece]:
+    """Split a text at `words`, each (start, end, score). A long `unread` part is shortened.
 
     >>> [(p.text, p.colour) for p in shade("so dull", [(0, 2, -1.0), (3, 7, 2.0)])]
     [('so', '#aad0f2'), (' ', '#ffffff'), ('dull', '#f18f01')]
     """
     scored = [(a, b, score) for a, b, score in words if score is not None and not np.isnan(score)]
-    largest, pieces, done = max((abs(score) for *_, score in scored), default=0) or 1, [], 0
-    for start, end, score in scored:
-        pieces += [Piece(text[done:start])] * (start > done)
-        pieces.append(Piece(text[max(start, done) : end], score, abs(score) / largest))
-        done = max(done, end)
-    rest = text[done:].rstrip()
-    return pieces + [Piece(rest if len(rest) < _LONGEST_REST else " ...")] * bool(rest)
+    largest, pieces = max((abs(score) for *_, score in scored), default=0) or 1, []
+    for part in divide(text.rstrip(), [(start, end) for start, end, _ in scored], unread):
+        if part.unread:
+            more = " ..." * (len(part.text) > _LONGEST_UNREAD)
+            pieces.append(Piece(part.text[:_LONGEST_UNREAD] + more, unread=True))
+        elif part.unit is None:
+            pieces.append(Piece(part.text))
+        else:
+            *_, score = scored[part.unit]
+            pieces.append(Piece(part.text, score, abs(score) / largest))
+    return pieces
 
 
-def shade_spans(text: str, spans: Sequence[Span], scores: Floats) -> list[Piece]:
-    pairs = zip(spans, scores.tolist(), strict=True)
-    return shade(text, ((span.start or 0, span.end, x) for span, x in pairs if span.end))
+def shade_spans(analysis: SentenceFlows, scores: Floats) -> list[Piece]:
+    pairs = zip(analysis.spans, scores.tolist(), strict=True)
+    spans = ((span.start or 0, span.end, score) for span, score in pairs if span.end)
+    return shade(analysis.text, spans, analysis.unread)
 
 
 def mean_span_scores(analysis: SentenceFlows) -> dict[str, Floats]:
@@ -73,10 +86,10 @@ def shaded_text(analysis: SentenceFlows, index: int) -> list[Piece]:
     if not (method := analysis.settings.signed_score):
         return []
     if analysis.settings.pooled:
-        return shade_spans(analysis.text, analysis.spans, analysis.span_scores[method][index])
+        return shade_spans(analysis, analysis.span_scores[method][index])
     scores = analysis.word_scores[method][index].tolist()
     spans = ((w.start, w.end, score) for w, score in zip(analysis.words, scores, strict=True))
-    return shade(analysis.text, spans)
+    return shade(analysis.text, spans, analysis.unread)
 
 
 def verdict(found: Any) -> str:
@@ -87,8 +100,9 @@ def verdict(found: Any) -> str:
         written = found.answer.strip() or repr(found.answer)
         cut = " [cut off by --generate]" if found.answer_truncated else ""
         return f"Answer: {written if found.answer else '(none: the model stops at once)'}{cut}"
-    if found.explained == "similarity" and found.probability is None:
-        return f"Cosine similarity: {found.prediction}"
+    for similarity in SIMILARITIES.values():
+        if found.explained == similarity.explained and found.probability is None:
+            return f"{similarity.title}: {found.prediction}"
     chance = "" if found.probability is None else f" ({found.probability:.4f})"
     versus = f" rather than {found.explained_versus}" if found.explained_versus else ""
     # Format 1 stored no score, and a regression's prediction is its score.
@@ -101,8 +115,10 @@ def verdict(found: Any) -> str:
 
 
 def particulars(analysis: SentenceFlows) -> list[str]:
-    """Notes on how the target and labels were tokenized, and on a decoder's layers."""
+    """Notes on any cut, on how the target and labels were tokenized, and on a decoder's layers."""
     lines, targets = [], np.flatnonzero(analysis.encoding["target"])
+    if note := unread_note(analysis.truncated, analysis.n_unread_tokens):
+        lines.append(note)
     if analysis.settings.target == FIELD_TARGET:
         named = " ".join(analysis.tokens[position] for position in targets)
         lines.append(f"The target is {named}, from position {targets[0]}")

@@ -55,6 +55,7 @@ def as_dict(found: SentenceFlows) -> dict[str, Any]:
         "tokens": found.tokens,
         "is_special": found.is_special.tolist(),
         "truncated": found.truncated,
+        "n_unread_tokens": found.n_unread_tokens,
         **{name: getattr(found, name) for name in Prediction._fields},
         "settings": found.settings.to_dict(),
         "heads": heads,

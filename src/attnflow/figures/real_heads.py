@@ -15,9 +15,14 @@ FIXED_ATTENTION = (
 _LISTED = 6
 
 
+def network_kind(settings: Settings) -> str:
+    """The heading over the `head_label` of each network."""
+    return "chain" if settings.chained else "heads"
+
+
 def head_title(settings: Settings, head: int) -> str:
-    """As on an axis: "head 3", or "mean"."""
-    return "head " * (head >= 0) + settings.head_label(head)
+    """As on an axis: "chain 3", or "mean"."""
+    return "chain " * (head >= 0) + settings.head_label(head)
 
 
 def head_maps(analysis: SentenceFlows) -> dict[str, Floats]:
@@ -32,7 +37,7 @@ def head_maps(analysis: SentenceFlows) -> dict[str, Floats]:
 def how_to_read(settings: Settings) -> str:
     """Warns of the patterns in the maps that follow from the settings, not from the model."""
     notes = ["The residual takes the rest of the flow and of the cut."] * bool(settings.residual)
-    if not settings.weighting.explains and settings.drop == "none":
+    if not settings.weighting.explains and not settings.drops:
         tied = "layer 0" if settings.keys_first else "the last layer"
         notes.append(f"Every head's rows sum to 1, so the heads of {tied} always tie.")
         if settings.target != "all":

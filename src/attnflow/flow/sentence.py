@@ -13,13 +13,14 @@ from attnflow.core.text.citations import Citation
 from attnflow.core.text.objective import Objective
 from attnflow.core.text.records import Answer, Encoding, Span, Word
 from attnflow.core.text.spans import (
+    answer_sentences,
     span_labels,
     span_text,
-    split_answer,
     steps_by_span,
     sum_by_span,
     text_nodes,
 )
+from attnflow.core.text.unread import Ranges, unread_ranges
 from attnflow.core.text.words import sum_by_word
 from attnflow.errors import SettingsError
 from attnflow.flow.heads import HeadFlows
@@ -65,6 +66,8 @@ class SentenceFlows:
     """By method: (H, step, token). NaN for the tokens that a step has not read."""
     spans: Sequence[Span] = ()
     """The parts of the text, under `spans`; then the template, and any answer."""
+    n_unread_tokens: int | None = 0
+    """How many tokens of a `truncated` text were cut off. None if its run did not store that."""
     token_encoding: Encoding | None = None  # Only where the nodes are spans.
     pooled_steps: Sequence[Step] = ()  # Likewise: one for each sentence of the answer.
 
@@ -88,6 +91,11 @@ class SentenceFlows:
     def labels(self) -> list[str]:
         """The name of each node of a level."""
         return span_labels(self.text, self.spans) if self.settings.pooled else self.tokens
+
+    @property
+    def unread(self) -> Ranges:
+        """The ranges of characters in `text` that were cut off."""
+        return unread_ranges(self.words, {*self.word_indices}) if self.truncated else ()
 
     @property
     def answer(self) -> str | None:
@@ -235,7 +243,7 @@ class SentenceFlows:
     @property
     def answer_spans(self) -> list[Span]:
         """The answer's sentences, with offsets into `answer`."""
-        return split_answer(self.written)[0] if self.written and self.spans else []
+        return answer_sentences(self.written, self.encoding) if self.written and self.spans else []
 
     @property
     def answer_span_scores(self) -> dict[str, Floats]:

@@ -29,6 +29,15 @@ def usable_cores() -> int:
         return cores
 
 
+def usable_memory() -> int:
+    """In bytes: a container's or a scheduler's limit, or else all the machine's memory."""
+    whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    try:
+        return min(whole, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):  # No such file, or a limit of "max".
+        return whole
+
+
 def is_on_network(path: Path) -> bool:
     """Whether a path lies on a file system that other machines may share."""
     import psutil  # The solver uses this module, and `gpu_check` runs without psutil.

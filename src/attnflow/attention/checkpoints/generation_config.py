@@ -27,9 +27,7 @@ def read_generation(pin: Pin) -> Generation:
     files = pin.base or pin
     with loading(files.model):
         try:
-            return GenerationConfig.from_pretrained(
-                files.model, revision=files.arguments()["revision"]
-            ).to_dict()
+            return GenerationConfig.from_pretrained(files.model, **files.arguments()).to_dict()
         except OSError:
             return PreTrainedConfig.get_config_dict(files.model, **files.arguments())[0]
 

@@ -9,19 +9,15 @@ import transformers
 
 from attnflow.attention.checkpoints.adapters import Adapter
 from attnflow.attention.checkpoints.causality import fill_with_zeros, is_causal
-from attnflow.attention.checkpoints.embedders import read_pooling
+from attnflow.attention.checkpoints.embedders import Embedder, read_embedder
 from attnflow.attention.checkpoints.hub import Pin, loading
 from attnflow.attention.checkpoints.hybrids import attention_layers, hybrid_caveat
-from attnflow.attention.checkpoints.quirks import (
-    SINKS_CAVEAT,
-    has_sinks,
-    quantised_dtype,
-    rope_switch,
-)
+from attnflow.attention.checkpoints.quantised import Quantisation, check_quantised, quantisation_of
+from attnflow.attention.checkpoints.quirks import SINKS_CAVEAT, has_sinks, rope_switch
 from attnflow.attention.checkpoints.task import (
-    MASKED,
-    POOLING,
+    EMBEDDER,
     Task,
+    embedder_of,
     fit_to_task,
     is_listed_as_decoder,
     require_generating,
@@ -53,7 +49,13 @@ class ModelInfo(NamedTuple):
     start_id: int = 0  # In `whole`: the token that the decoder starts from.
     sinks: bool = False  # It has learned attention sinks, so rows of attention sum to less than 1.
     rope_switch: int | None = None  # Longer inputs get another position encoding.
-    quantised_dtype: str | None = None
+    quantised: Quantisation | None = None
+    embedder: Embedder | None = None
+
+    @property
+    def parks_attention(self) -> bool:
+        """Whether its first token is an attention sink. Learned sinks take that token's place."""
+        return self.causal and not self.sinks
 
     def network(self, settings: Settings, maths: int = MATHS_VERSION) -> NetworkSpec:
         return NetworkSpec(settings, self.n_layers, self.n_heads, self.layout.triangular, maths)
@@ -75,8 +77,9 @@ def read_config(pin: Pin) -> Any:
         )
     config = transformers.AutoConfig.from_pretrained(pin.model, **pin.arguments())
     task = task_of(config)
-    if (not task or task.kind == MASKED) and (pooling := read_pooling(pin)):
-        setattr(config, POOLING, pooling)
+    # An embedding model's config may still name the language model that it was trained from.
+    if (not task or task.predicts_tokens) and (embedder := read_embedder(pin)):
+        setattr(config, EMBEDDER, embedder)
     return config
 
 
@@ -113,8 +116,13 @@ def read_info(pin: Pin) -> ModelInfo:
 def fit_to_model(settings: Settings, info: ModelInfo) -> Settings:
     """Fill in the settings that depend on the model, and refuse any that it cannot serve."""
     settings.head_ids(info.n_heads)
-    check_dtype(settings, info.quantised_dtype)
-    if info.sinks and settings.drop != "none" and not settings.weighting.explains:
+    check_quantised(settings, info.quantised)
+    if settings.dtype == "float16" and settings.drops:
+        raise SettingsError(
+            "float16 rounds attention below 3e-8 to 0, and that may be all that is left of a row "
+            f"under --drop {settings.drop}; give --dtype bfloat16, or --drop none."
+        )
+    if info.sinks and settings.drops and not settings.weighting.explains:
         raise SettingsError(
             f"{settings.model} has learned attention sinks, which --drop would scale away. They "
             "take the attention that other decoders park on the first token; leave out --drop."
@@ -134,14 +142,6 @@ def fit_to_model(settings: Settings, info: ModelInfo) -> Settings:
     if settings.weighting.explains:
         return fit_to_task(settings, require_task(info.task, settings.model))
     return settings
-
-
-def check_dtype(settings: Settings, quantised: str | None) -> None:
-    if quantised not in (None, settings.dtype):
-        raise SettingsError(
-            f"{settings.model} is quantised with bitsandbytes, which computes in {quantised} "
-            f"whatever --dtype says; give --dtype {quantised}, or use the unquantised model."
-        )
 
 
 def network_class(config: Any) -> Any:
@@ -197,7 +197,8 @@ def info_of(network: Any, name: str) -> ModelInfo:
         layers=None if len(layers) == depth else layers,
         sinks=has_sinks(stack),
         rope_switch=rope_switch(config),
-        quantised_dtype=quantised_dtype(whole),
+        quantised=quantisation_of(whole),
+        embedder=embedder_of(whole),
     )
     return info._replace(whole=_with_decoder(info, whole))
 
@@ -231,7 +232,7 @@ def _caveat(config: Any, sinks: bool) -> str | None:
         text_config(config) is not config and "Only its text side runs, with no image or sound.",
         hybrid_caveat(text_config(config)),
         sinks and SINKS_CAVEAT,
-        quantised_dtype(config)
+        quantisation_of(config)
         and "Its weights are quantised, so these are not the original's flows.",
     ]
     return " ".join(caveat for caveat in caveats if caveat) or None

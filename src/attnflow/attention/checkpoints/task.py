@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import transformers
 
+from attnflow.attention.checkpoints.embedders import Embedder
 from attnflow.core.options.settings import FIELD_TARGET, Settings
+from attnflow.core.text.objective import labels_in
 from attnflow.errors import ModelError, SettingsError
 
 CLASSIFIER, MULTI_LABEL, REGRESSION = "classifier", "multi-label", "regression"
 TAGGER, EXTRACTIVE_QA, MASKED, CAUSAL = "tagger", "answer", "masked", "causal"
 SIMILARITY = "similarity"
-POOLING = "attnflow_pooling"  # In an embedding model's config: what `read_pooling` found.
+EMBEDDER = "attnflow_embedder"  # In an embedding model's config: what `read_embedder` found.
 _PROBLEMS = {"multi_label_classification": MULTI_LABEL, "regression": REGRESSION}
 
 
@@ -21,8 +23,7 @@ class Task(NamedTuple):
     network_class: Any
     predictor: str  # as in `Settings`, unless a target names another
     labels: tuple[str, ...] = ()  # of its classes, tags or outputs
-    pooling: str | None = None  # Of an embedding model: mean, cls or lasttoken.
-    longest: int | None = None  # Where an embedding model cuts each text, in tokens.
+    embedder: Embedder | None = None  # Only for `SIMILARITY`.
 
     @property
     def pooled(self) -> bool:
@@ -69,12 +70,18 @@ def _language_model(config: Any) -> Any:
     return whole or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
 
 
+def embedder_of(config: Any) -> Embedder | None:
+    saved = getattr(config, EMBEDDER, None)
+    return Embedder(*saved) if saved else None
+
+
 def task_of(config: Any) -> Task | None:
     """The task of the head that the checkpoint was saved with; None if unsupported."""
     if config.is_encoder_decoder:
         return None
-    if pooling := getattr(config, POOLING, None):
-        return Task(SIMILARITY, transformers.MODEL_MAPPING[type(config)], "all", (), *pooling)
+    if embedder := embedder_of(config):
+        task = Task(SIMILARITY, transformers.MODEL_MAPPING[type(config)], "all", (), embedder)
+        return task if embedder.supported else None
     causal = is_listed_as_decoder(config)
     saved: Sequence[str] = config.architectures or ()
 
@@ -144,7 +151,7 @@ def fit_to_task(settings: Settings, task: Task) -> Settings:
     at_target = settings.target != "all" and (task.predicts_tokens or task.kind == TAGGER)
     named = {"label": settings.label, "versus": settings.versus}
     for option, label in named.items():
-        if label is not None and task.labels:
+        if label is not None and task.labels and labels_in(label) == [label]:
             name = task.labels[task.class_number(label, f"--{option}")]
             named[option] = name if task.labels.count(name) == 1 else label
     return settings.with_options(predictor="target" if at_target else task.predictor, **named)
@@ -166,7 +173,7 @@ def tested_prediction(settings: Settings, task: Task) -> Settings:
 
 
 def _check_pooling(settings: Settings, task: Task) -> None:
-    if task.predictor == "first" and settings.drop != "none":
+    if task.predictor == "first" and settings.drops:
         raise SettingsError(
             f"{settings.model} predicts from its first token, which --drop {settings.drop} "
             "removes; leave out --drop."

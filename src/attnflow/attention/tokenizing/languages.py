@@ -8,7 +8,6 @@
 """
 
 import copy
-import logging
 import re
 from collections.abc import Collection
 from difflib import get_close_matches
@@ -18,8 +17,6 @@ from attnflow.attention.checkpoints.generation_config import Generation
 from attnflow.core.options.settings import Settings
 from attnflow.errors import SentenceError, SettingsError
 from attnflow.helpers.checks import flag
-
-log = logging.getLogger(__name__)
 
 _NLLB_CODE = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}")
 # A tokenizer that is given no source language assumes English, and is saved with that.
@@ -82,13 +79,7 @@ def _with_codes(
     if source:
         backend.src_lang = source
     elif backend.src_lang in _DEFAULT_SOURCES and not backend.tgt_lang:
-        if settings.answers:
-            raise _missing_language("source_lang", settings, codes)
-        log.warning(
-            "%s reads the texts as %s; --source-lang names another language.",
-            settings.model,
-            backend.src_lang,
-        )
+        raise _missing_language("source_lang", settings, codes)
     if not settings.answers:
         return Languages(backend, source)
     by_id = {id_: code for code, id_ in codes.items()}

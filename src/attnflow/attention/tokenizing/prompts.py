@@ -1,6 +1,5 @@
 """Prompts, and the answers that are given for them."""
 
-import logging
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,6 @@ from attnflow.core.text.records import TOKEN, Answer, Record, Tokenized
 from attnflow.errors import SentenceError
 from attnflow.helpers.text import count
 
-log = logging.getLogger(__name__)
-
 
 class Prompts:
     def __init__(
@@ -29,7 +26,6 @@ class Prompts:
         self._unknown = (
             None if backend.unk_token_id == backend.eos_token_id else backend.unk_token_id
         )
-        self._warned = False
         self.opening = opening or []  # What an encoder-decoder's decoder reads before the answer.
         if info.encoder_layers and not opening:
             (pieces,) = backend(text_target=["a"]).encodings
@@ -99,12 +95,10 @@ class Prompts:
             ids, spans = following(self._backend, before, gap, text)
         if not ids:
             raise SentenceError("the tokenizer finds no token in its answer")
-        if self._unknown in ids and not self._warned:
-            self._warned, (start, end) = True, spans[ids.index(self._unknown)]
-            log.warning(
-                "The model has no token for %r in an answer. There, what is explained is its "
-                "unknown token, and not that text.",
-                text[start:end],
+        if self._unknown in ids:  # Its unknown token would be explained, under that text's name.
+            start, end = spans[ids.index(self._unknown)]
+            raise SentenceError(
+                f"the model has no token for {text[start:end]!r} in its answer; replace that"
             )
         tokens = [
             self._token_texts[id_] or text[a:b] for id_, (a, b) in zip(ids, spans, strict=True)

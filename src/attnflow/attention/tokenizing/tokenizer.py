@@ -25,13 +25,14 @@ from attnflow.attention.checkpoints.task import EXTRACTIVE_QA, SIMILARITY, TAGGE
 from attnflow.attention.tokenizing.chat import Chat
 from attnflow.attention.tokenizing.labels import Labels
 from attnflow.attention.tokenizing.languages import set_languages
+from attnflow.attention.tokenizing.length import cut_too_soon, default_limit, own_limit
 from attnflow.attention.tokenizing.marking import Marker
 from attnflow.attention.tokenizing.next_words import trimmed
 from attnflow.attention.tokenizing.offsets import with_offsets
-from attnflow.attention.tokenizing.pairs import Apart
+from attnflow.attention.tokenizing.pairs import Apart, PairEncoder, lower_casing
 from attnflow.attention.tokenizing.prompts import Prompts, too_long
+from attnflow.attention.tokenizing.sink import settle_sink, start_id
 from attnflow.attention.tokenizing.token_texts import TokenTexts
-from attnflow.core.network import first_token
 from attnflow.core.options.settings import Settings
 from attnflow.core.text.answers import TEMPLATE
 from attnflow.core.text.records import TOKEN, Encoding, Record, Tokenized
@@ -39,9 +40,6 @@ from attnflow.core.text.spans import with_spans
 from attnflow.errors import ModelError, SentenceError, SettingsError
 
 log = logging.getLogger(__name__)
-
-_LONGEST_BY_DEFAULT, _LONGEST_PROMPT_BY_DEFAULT = 512, 2048
-_LONGEST_DOCUMENT = 1 << 17  # Between spans, for a model that states no limit.
 
 
 class Tokenizer:
@@ -52,7 +50,10 @@ class Tokenizer:
     ) -> None:
         self.info = info = info.under(settings)
         self._languages = set_languages(backend, settings, generation, info.start_id)
-        self._backend = backend = with_offsets(self._languages.backend, settings.model)
+        backend = with_offsets(self._languages.backend, settings.model)
+        if info.embedder and info.embedder.lower_case:
+            backend = lower_casing(backend)
+        self._backend, self.own_limit = backend, own_limit(info, backend)
         if len(backend) <= len(backend.all_special_ids) + 1:
             raise ModelError(
                 f"{settings.model} has no tokenizer files; save them there with "
@@ -61,8 +62,12 @@ class Tokenizer:
         self._token_texts = TokenTexts(backend)
         self._task = info.task if settings.weighting.explains and not settings.answers else None
         self.embeds = self._task is not None and self._task.kind == SIMILARITY
+        self._pairs = None
+        if self.embeds and info.embedder:
+            self._pairs = PairEncoder(backend, info.embedder, settings.special_tokens)
         self._has_segments = self.embeds or "token_type_ids" in backend.model_input_names
         self._chat = Chat(backend, settings) if settings.chat else None
+        settings = settle_sink(settings, info, backend, self._chat)
         stops = settings.stop_tokens or stop_ids(generation, backend)
         self.settings = replace(
             fit_to_model(settings, info),
@@ -74,7 +79,9 @@ class Tokenizer:
         )
         self.heads = self.settings.head_ids(info.n_heads)
         self._marker = Marker(backend, self.settings, self._token_texts)
-        self._start = _start_id(backend, generation, settings) if settings.start_token else None
+        self._start = (
+            start_id(backend, generation, settings.model) if settings.start_token else None
+        )
         self._check_target()
         self._prompts = None
         if settings.answers:
@@ -91,18 +98,13 @@ class Tokenizer:
         )
         if info.caveat:
             log.warning("%s: %s", settings.model, info.caveat)
-        if settings.dtype == "float16" and settings.drop != "none":
-            log.warning(
-                "float16 rounds attention below 3e-8 to 0, and that may be all that --drop leaves "
-                "of a row; --dtype bfloat16 keeps it."
-            )
 
     @classmethod
     def load(cls, pin: Pin, settings: Settings) -> Self:
         # A folder's hash leaves out its template, which may have changed since it was last read.
         read = _read_files.__wrapped__ if settings.chat and pin.is_folder else _read_files
         backend, info = read(pin, settings.chat)
-        generation = read_generation(pin) if settings.answers or settings.start_token else {}
+        generation = read_generation(pin) if settings.answers or info.causal else {}
         return cls(backend, info, pin.record_in(settings), generation)
 
     @property
@@ -111,6 +113,11 @@ class Tokenizer:
 
     def token_names(self, encoding: Encoding) -> list[str]:
         return [*map(self._token_texts.name, encoding["id"].tolist())]
+
+    def require_all_that_fits(self, n_unread: int | None) -> None:
+        """Raise for a text with so many tokens cut off, if the model could have read more."""
+        if (limit := self.settings.max_tokens or 0) < self.own_limit:
+            raise cut_too_soon(n_unread and limit + n_unread, limit, self.own_limit)
 
     def tokenize(self, records: Sequence[Record]) -> list[Tokenized]:
         if self.embeds:
@@ -132,11 +139,17 @@ class Tokenizer:
     def _encode(self, records: Sequence[Record], limit: int | None = None) -> list[Any]:
         if not records:
             return []
-        texts = [
-            (r.text[: r.second - 1], r.text[r.second :]) if r.second else r.text for r in records
-        ]
-        if self.embeds:
-            texts = [text for pair in texts for text in pair]
+        if not self._pairs:
+            return self._encode_texts([*map(self._texts_of, records)], limit)
+        pairs = [*map(_halves, records)]
+        texts = [text for pair in pairs for text in self._pairs.with_prompts(pair)]
+        found = self._encode_texts(texts, limit)
+        return [self._pairs.join(pair, found[2 * n : 2 * n + 2]) for n, pair in enumerate(pairs)]
+
+    def _texts_of(self, record: Record) -> str | tuple[str, str]:
+        return _halves(record) if record.second else record.text
+
+    def _encode_texts(self, texts: list[Any], limit: int | None) -> list[Any]:
         side, self._backend.truncation_side = self._backend.truncation_side, "right"
         try:
             encoded = self._backend(
@@ -150,8 +163,7 @@ class Tokenizer:
             )
         finally:
             self._backend.truncation_side = side
-        found = list(encoded.encodings)
-        return [*map(Apart.join, found[::2], found[1::2])] if self.embeds else found
+        return list(encoded.encodings)
 
     def _encode_untruncated(self, record: Record) -> tuple[list[int], list[Any]]:
         (pieces,) = self._encode([record])
@@ -172,7 +184,10 @@ class Tokenizer:
         else:
             spans = whole = _spans(record, encoded)
             prefix = self._prefix(ids := encoded.ids, spans)
-            if len(prefix) + len(ids) > limit and not self._prompts:
+            length = len(prefix) + _longest_input(encoded)
+            if length > limit and not self._prompts:
+                if self._task:
+                    self.require_all_that_fits(length - limit)
                 if record.second and limit < self._n_added(self.settings, pair=True) + 2:
                     raise SentenceError("--max-tokens leaves no room for a pair")
                 (encoded,) = self._encode([record], limit - len(prefix))
@@ -182,6 +197,10 @@ class Tokenizer:
                 ids, spans, whole = prefix + ids, [None, *spans], [None, *whole]
                 segments = segments and [0, *segments]
             found = self._marker.mark(record, ids, segments, spans, whole)
+            if found.truncated:
+                found = found._replace(n_unread_tokens=len(whole) - len(spans))
+            if self._pairs:
+                found.encoding["unpooled"][len(prefix) :] = encoded.unpooled
         if found.error:
             return found
         if self._prompts:
@@ -192,10 +211,7 @@ class Tokenizer:
         """A token to put before these: Marian's target language, or a decoder's start token."""
         if not (ids and self.info.causal):
             return self._languages.prefix(ids[0]) if ids else []
-        if spans[0] is None or ids[0] in self._marker.special_ids:
-            return []
-        if self._start is None:
-            first_token.warn_once(self.settings, first_token.FIRST_TOKEN_IS_A_WORD)
+        if self._start is None or spans[0] is None or ids[0] in self._marker.special_ids:
             return []
         return [self._start]
 
@@ -213,17 +229,12 @@ class Tokenizer:
 
     def _n_added(self, settings: Settings, *, pair: bool = False) -> int:
         added = settings.special_tokens and self._backend.num_special_tokens_to_add(pair)
-        return int(added or settings.start_token)
+        return int(added or bool(settings.start_token))
 
     def _limit(self, settings: Settings) -> int:
         wanted, positions = settings.max_tokens, self.info.positions
         if wanted is None:
-            uncut = settings.chat or settings.answers
-            longest = _LONGEST_PROMPT_BY_DEFAULT if uncut else _LONGEST_BY_DEFAULT
-            longest = (positions or _LONGEST_DOCUMENT) if settings.pooled else longest
-            longest = (self._task and self._task.longest) or longest
-            limit = min(longest, self._backend.model_max_length)
-            return int(min(limit, positions or limit))
+            return default_limit(settings, self.info, self._backend)
         if positions and wanted > positions:
             raise SettingsError(
                 f"{settings.model} takes at most {positions} tokens; lower --max-tokens."
@@ -258,20 +269,24 @@ def _read_files(pin: Pin, chat: bool) -> tuple[Any, ModelInfo]:
         return read_tokenizer(pin, chat), info
 
 
-def _start_id(backend: Any, generation: Generation, settings: Settings) -> int:
-    """The start token, or else the end token: such a model saw texts begin after one."""
-    for id_ in (backend.bos_token_id, generation.get("bos_token_id"), backend.eos_token_id):
-        if id_ is not None:
-            return int(id_)
-    raise SettingsError(f"{settings.model} has no start or end token; leave out --start-token.")
-
-
 def _require_bare_pair(record: Record) -> Record:
     if not record.error and (record.label or record.versus):
         return record._replace(error="the model gives a similarity, and takes no label")
     if not (record.error or record.second):
         return record._replace(error="the model compares two texts, so it needs a pair")
     return record
+
+
+def _halves(record: Record) -> tuple[str, str]:
+    assert record.second
+    return record.text[: record.second - 1], record.text[record.second :]
+
+
+def _longest_input(encoded: Any) -> int:
+    """An embedding model reads a pair's texts one at a time, so its limit is for each."""
+    if isinstance(encoded, Apart):
+        return max(map(encoded.type_ids.count, (0, 1)))
+    return len(encoded)
 
 
 def _spans(record: Record, pieces: Any) -> list[tuple[int, int] | None]:

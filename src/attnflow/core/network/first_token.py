@@ -1,4 +1,4 @@
-"""Warnings about a decoder's first token, which is usually an attention sink."""
+"""A warning for a network that keeps a decoder's attention sink, as `--drop none` does."""
 
 import logging
 from collections.abc import Sequence
@@ -11,19 +11,13 @@ log = logging.getLogger(__name__)
 # The first token alone carries a flow of 1. With 8 tokens, uniform attention carries over 2.5.
 LEAST_TOKENS, _ABOUT_ONE = 8, 1.5
 
-FIRST_TOKEN_IS_A_WORD = (
-    "This model adds no start token, so a text's first word acts as the attention sink, and its "
-    "flow and scores cannot be compared with other words'. "
-    "--start-token puts a start token before it."
-)
-
-_told: set[tuple[str, bool]] = set()
+_told: set[str] = set()
 
 
 def expects_flow_above_one(settings: Settings) -> bool:
     """True for plain attention to all targets, with no token dropped. One target gets 1."""
     plain = settings.target == "all" and not settings.weighting.explains
-    return plain and settings.drop == "none"
+    return plain and not settings.drops
 
 
 def first_token_warning(settings: Settings, max_flows: Sequence[float]) -> str | None:
@@ -38,7 +32,7 @@ def first_token_warning(settings: Settings, max_flows: Sequence[float]) -> str |
 
 
 def warn_once(settings: Settings, note: str | None) -> None:
-    """Log each of the two warnings at most once per model and process."""
-    if note and (key := (settings.model, note == FIRST_TOKEN_IS_A_WORD)) not in _told:
-        _told.add(key)
+    """Log it at most once per model and process."""
+    if note and settings.model not in _told:
+        _told.add(settings.model)
         log.warning("%s", note)

@@ -89,7 +89,7 @@ class NetworkSpec:
     @property
     def rescales_rows(self) -> bool:
         """Whether every query's weights are scaled to a sum of 1, even if no token is dropped."""
-        return self.settings.drop != "none" and self.maths > 1
+        return self.settings.drops and self.maths > 1
 
     @property
     def scores_own_edges(self) -> bool:

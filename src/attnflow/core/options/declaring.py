@@ -25,9 +25,10 @@ def number(default: int | None, help: str, least: int = 1, metavar: str = "N") -
     return option(default, partial(whole_number, least=least), help, type=int, metavar=metavar)
 
 
-def switch(default: bool, help: str) -> Any:
-    """A boolean option. If it is on by default, it also gets a `--no-` flag."""
-    return option(default, lambda _, value: bool(value), help, is_flag=True, negated=default)
+def switch(default: bool, help: str, *, negated: bool = False) -> Any:
+    """A boolean option. If it is on by default, or `negated`, it also gets a `--no-` flag."""
+    negated = default or negated
+    return option(default, lambda _, value: bool(value), help, is_flag=True, negated=negated)
 
 
 def flags_of(options: Any) -> dict[str, Mapping[str, Any]]:

@@ -1,5 +1,6 @@
 """The options that decide a run's numbers, and what it stores."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
@@ -25,6 +26,10 @@ from attnflow.helpers.checks import (
 
 DEFAULT_MODEL = "distilbert/distilbert-base-cased"
 MEAN_HEAD = -1
+CHAINS = (
+    "A chain is not one head: chain 3 joins head 3 of every layer. For single heads, use --heads "
+    "joint."
+)
 
 # Each dtype that a model may run in, with its machine epsilon.
 DTYPES = {"float32": 2.0**-23, "bfloat16": 2.0**-7, "float16": 2.0**-10}
@@ -59,7 +64,7 @@ PRESETS["cite"] = PRESETS["explain"] | {"nodes": "spans"}
 # The options that identify a model and one of its predictions.
 PREDICTION_OPTIONS = (
     *("revision", "base_model", "base_revision", "dtype", "max_tokens", "special_tokens"),
-    *("target", "label", "versus", "chat", "generate", "answer"),
+    *("target", "label", "versus", "label_ids", "chat", "generate", "answer"),
     *("start_token", "template_option", "source_lang", "target_lang"),
 )
 
@@ -91,6 +96,10 @@ def _target(name: str, value: Any) -> str | int:
 
 
 def _label(name: str, value: Any) -> str:
+    """A set of labels is kept as the text of a JSON array."""
+    if isinstance(value, list | tuple) and value:
+        labels = [_label(name, each) for each in value]
+        return labels[0] if len(labels) == 1 else json.dumps(labels, ensure_ascii=False)
     typed = isinstance(value, str) and value and not UNSTORABLE.search(value)
     if not typed and natural(value) is None:
         raise SettingsError(
@@ -121,8 +130,8 @@ def _scores(name: str, value: Any) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Settings:
-    """Checked options. Loading the model fills in the revisions, `base_model`, `max_tokens`, and
-    the fields that have no help text.
+    """Checked options. Loading the model fills in the revisions, `base_model`, `max_tokens`, the
+    fields that have no help text, and `drop` and `start_token` unless they were given.
     """
 
     model: str = option(
@@ -142,18 +151,22 @@ class Settings:
     dtype: str = choice("float32", DTYPES, "The model's precision.  [default: float32]")
     max_tokens: int | None = number(
         None,
-        "Cut longer text.  [default: the model's limit, at most 512; for prompts 2,048; "
-        "with --nodes spans, the model's limit]",
+        "Cut longer text, or fail it if it is a prompt or is explained.  [default: the model's "
+        "limit; at most 512, or 2,048 for those; with --nodes spans, only the model's]",
     )
     heads: str | tuple[int, ...] = option(
         "each",
         _heads,
-        "A network for each head, for their mean, for all in parallel, or for some.",
+        "A network for each chain of heads with one index, for the heads' mean, for all heads in "
+        "parallel, or for some chains.",
         metavar="each|mean|joint|0,3,7",
     )
     direction: str = choice("key-to-query", DIRECTIONS, "Which way the edges point.")
-    drop: str = choice(
-        "none", ("none", "special", "first"), "Remove these tokens, and renormalise."
+    drop: str | None = choice(
+        "none",
+        ("none", "special", "first"),
+        "Remove these tokens, and renormalise.  [default: a decoder's start token under plain "
+        "attention, and otherwise none]",
     )
     residual: float = option(
         0.0, _residual, "Use (1 - R) * attention + R * identity.", type=float, metavar="R"
@@ -212,8 +225,11 @@ class Settings:
         None, "Store the K largest scores of each answer token and word.", metavar="K"
     )
     encoder_layers: int | None = option(None, whole_number)  # Only if a decoder runs too.
-    start_token: bool = switch(
-        False, "Put a decoder's start token before a text that would begin with a word."
+    start_token: bool | None = switch(
+        False,
+        "Put a start token before a decoder's text.  [default: if its tokenizer adds none, except "
+        "for a chat or an embedding model]",
+        negated=True,
     )
     template_option: tuple[str, ...] = option(
         (),
@@ -239,6 +255,7 @@ class Settings:
     nodes: str = choice(
         "tokens", ("tokens", "spans"), "What a network's nodes are. Spans suit long documents."
     )
+    label_ids: bool = switch(False, "The labels are token ids, as in published patching data.")
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:
@@ -248,7 +265,8 @@ class Settings:
         implied = {"store": "edges"} if "top_edges" in given else {}
         if given.keys() & {"generate", "answer"}:
             given.setdefault("target", ANSWER_TARGET)
-        settings = cls(**take(cls, chosen := PRESETS[preset] | implied | given))
+        by_model: dict[str, Any] = {"drop": None, "start_token": None}
+        settings = cls(**by_model | take(cls, chosen := PRESETS[preset] | implied | given))
         if chosen:
             known = ", ".join(["preset", *flags_of(cls)])
             raise SettingsError(f"There is no option {min(chosen)!r}; the options are {known}.")
@@ -283,9 +301,19 @@ class Settings:
         return self.direction == "key-to-query"
 
     @property
+    def drops(self) -> bool:
+        """Whether some tokens are left out of the network."""
+        return self.drop not in (None, "none")
+
+    @property
     def joint(self) -> bool:
         """Whether the real heads are the parallel edges of one network."""
         return self.heads == "joint"
+
+    @property
+    def chained(self) -> bool:
+        """Whether each network chains the heads of one index, through all the layers."""
+        return self.heads not in ("mean", "joint")
 
     @property
     def pooled(self) -> bool:
@@ -304,7 +332,7 @@ class Settings:
     @property
     def splits_relevance(self) -> bool:
         """Whether each network has the relevance of only one head index."""
-        return self.weighting.conserved and self.heads not in ("mean", "joint")
+        return self.weighting.conserved and self.chained
 
     @property
     def answers(self) -> bool:
@@ -328,7 +356,7 @@ class Settings:
     @property
     def capacity_name(self) -> str:
         """What figures call the capacities, such as "raw attention"."""
-        state = "adjusted " if self.residual or self.drop != "none" else "raw "
+        state = "adjusted " if self.residual or self.drops else "raw "
         return ("" if self.weighting.explains else state) + self.weighting.label
 
     @property
@@ -364,8 +392,9 @@ class Settings:
         return self.heads
 
     def head_name(self, head: int) -> str:
+        """What to call the network that the SQL views number `head`."""
         if head != MEAN_HEAD:
-            return f"head {head}"
+            return f"chain {head}"
         merged = "the sum of heads" if self.weighting.conserved else "the mean of heads"
         return "the joint network" if self.joint else merged
 

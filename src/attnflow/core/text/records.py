@@ -26,6 +26,7 @@ TOKEN = np.dtype(
         ("span", "<u2"),
         ("n_spans", "<u2"),  # Of its whole text, which may have spans with no token. 0 for none.
         ("answer_span", "<u2"),  # For a token of an answer: the answer's sentence that it is in.
+        ("unpooled", "?"),  # It is in a prompt that an embedding model leaves out of its pooling.
     ]
 )
 Encoding = NDArray[np.void]
@@ -116,7 +117,7 @@ class Record(NamedTuple):
     answer: str | None = None
     turns: tuple[Turn, ...] | None = None
     chat: str | None = None  # `ChatExtras`, as JSON.
-    given_meta: str | None = None  # `meta` as the corpus has it, if names of classes were added.
+    given_meta: str | None = None  # `meta` without any fields that attnflow added; "" for none.
     ranges: tuple[Span, ...] | None = None  # For --spans: the --prompt's fields, or named ranges.
 
     def numbered(self, number: int) -> "Record":
@@ -126,7 +127,7 @@ class Record(NamedTuple):
     @property
     def fingerprint(self) -> bytes:
         """A hash that identifies the sentence when a run resumes. It ignores file and line."""
-        meta = self.given_meta or self.meta
+        meta = self.meta if self.given_meta is None else self.given_meta or None
         content: list[Any] = [self.text, self.field, self.external_id, meta, bool(self.error)]
         content += [self.second, self.target, self.words]
         content += [self.label, self.versus] if self.label or self.versus else []
@@ -162,3 +163,4 @@ class Tokenized(NamedTuple):
     roles: Sequence[str] = ()  # for each token, in a chat
     answer: Answer | None = None
     text_spans: Sequence[Span] = ()  # Under --spans. Each token's is in `encoding`.
+    n_unread_tokens: int | None = 0  # How many were cut off. None if a run did not store that.

@@ -4,7 +4,7 @@ import io
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from attnflow.comparison.findings import Findings, Rows, clearness
 from attnflow.figures.pages.sections import Page, Section, cell, render
@@ -15,7 +15,18 @@ from attnflow.helpers.text import count, printable
 # Given a part's name and one of its rows, the address of that row's sentences.
 Linker = Callable[[str, dict[str, Any]], str | None]
 
-_KEYS = {"heads": ["head"], "layers": ["layer"], "real_heads": ["layer", "head"], "words": ["word"]}
+
+class Grouping(NamedTuple):
+    name: str
+    keys: dict[str, str]  # By a column's heading, its key in a row.
+
+
+GROUPINGS = {
+    "heads": Grouping("chain of heads", {"chain": "head"}),
+    "layers": Grouping("layer", {"layer": "layer"}),
+    "real_heads": Grouping("real head", {"layer": "layer", "head": "head"}),
+    "words": Grouping("word", {"word": "word"}),
+}
 _WORDS_ON_A_PAGE, _ROWS_IN_A_TERMINAL = 20, 10
 _AGREEMENT = {
     "words": "correlation of each word's {} on the two sides",
@@ -52,7 +63,7 @@ def sections(found: Findings, linker: Linker = lambda part, row: None) -> Iterat
         ]
         note = "Means over the pairs. A correlation is Pearson's, within a pair."
         yield Section("agreement", "How far they agree", note, ["of", "mean", "low", "high"], rows)
-    for part in _KEYS:
+    for part, grouping in GROUPINGS.items():
         for measure, group in groupby(getattr(found, part), lambda row: row["measure"]):
             rows_of = [*group]
             if not any(row["a"] or row["b"] for row in rows_of):
@@ -67,7 +78,7 @@ def sections(found: Findings, linker: Linker = lambda part, row: None) -> Iterat
                     "chance: confirm a word on other sentences."
                 )
             addresses = [linker(part, row) for row in rows_of]
-            section.links = [{_KEYS[part][-1]: each} if each else {} for each in addresses]
+            section.links = [{[*grouping.keys][-1]: each} if each else {} for each in addresses]
             section.picture, section.wide = _picture(part, measure, rows_of, addresses), False
             yield section
     if found.sentences:
@@ -102,21 +113,22 @@ def as_text(found: Findings) -> str:
 
 
 def _differences(found: Findings, part: str, measure: str, rows: Rows) -> Section:
-    keys = _KEYS.get(part, ["measure"])
+    name, keys = GROUPINGS.get(part, ("", {"measure": "measure"}))
     counts = {"n": "n_a"} if found.paired else {"n_a": "n_a", "n_b": "n_b"}
-    shown = {key: key for key in keys} | counts | {"A": "a", "B": "b", "difference": "difference"}
+    shown = keys | counts | {"A": "a", "B": "b", "difference": "difference"}
     return Section(
         f"{part}-{measure}".strip("-"),
-        f"By {_spaced(part[:-1])}: {_spaced(measure)}" if measure else "Overall",
+        f"By {name}: {_spaced(measure)}" if measure else "Overall",
         columns=[*shown, "low", "high"],
-        rows=[[*(row[name] for name in shown.values()), *_ends(row, "difference")] for row in rows],
+        rows=[[*(row[key] for key in shown.values()), *_ends(row, "difference")] for row in rows],
     )
 
 
 def _picture(part: str, measure: str, rows: Rows, addresses: list[str | None]) -> Any:
     axis = f"{_spaced(measure)}, B less A"
+    key, prefix = next(iter(GROUPINGS[part].keys.values())), "chain " * (part == "heads")
     marks = [
-        Mark(str(row[_KEYS[part][0]]), row["difference"], row["difference_interval"], address)
+        Mark(f"{prefix}{row[key]}", row["difference"], row["difference_interval"], address)
         for row, address in zip(rows, addresses, strict=True)
     ]
     if part != "real_heads":

@@ -5,6 +5,7 @@ from typing import Any
 
 from attnflow.comparison.findings import MIXED_LABELS
 from attnflow.core.arrays import Floats
+from attnflow.core.options.settings import CHAINS
 from attnflow.db.provenance import read_provenance
 from attnflow.db.read.equivalents import means_sql, ratios_sql, words_sql
 from attnflow.db.read.query import fetch
@@ -18,10 +19,10 @@ from attnflow.db.tally import moments
 from attnflow.figures.pages.causes import cause_sections
 from attnflow.figures.pages.sections import Control, Page, Section
 from attnflow.figures.pages.spans import span_sections
-from attnflow.figures.pages.visit import Visit, head_choices, word_measures
-from attnflow.figures.real_heads import head_title, how_to_read
+from attnflow.figures.pages.visit import Visit, head_control, word_measures
+from attnflow.figures.real_heads import head_title, how_to_read, network_kind
 from attnflow.figures.svg.charts import Mark, curves, dots, real_head_map
-from attnflow.figures.terminal.status import pace
+from attnflow.figures.terminal.status import pace, truncation
 from attnflow.helpers.checks import as_typed
 from attnflow.helpers.intervals import Estimate
 from attnflow.helpers.text import count
@@ -62,6 +63,8 @@ def run_page(visit: Visit, before: Sequence[Section] = (), after: Sequence[Secti
     if run.refusal:
         return Page(run.name, sections, [run.refusal])
     lines = [*filter(None, [status.caveat, first_token_note(visit.database, run)])]
+    if status.truncated:
+        lines.append(f"{truncation(status)}.")
     if status.done:
         least = visit.number("least", range(1, 2**31)) or (
             min(5 + status.done // 500, 50) if status.done > 99 else 2
@@ -159,14 +162,15 @@ def _with_dots(section: Section, labels: Sequence[str], addresses: Sequence[str]
 
 def _heads(visit: Visit, sums: Sums) -> Section:
     settings, rows = visit.run.settings, _estimates("head", sums["head", ""], "flow_per_token")
-    note = "A head's maximum flow, divided by the sentence's tokens."
+    title = "Chains of heads" if settings.chained else "Heads"
+    note = "The maximum flow, divided by the sentence's tokens." + f" {CHAINS}" * settings.chained
     if settings.target != "all" and not settings.weighting.explains:
         note += " To one target, plain attention always has a maximum flow of 1, so this shows only"
         note += " the sentences' lengths, and the cut says little."
-    columns = ["head", "n", "flow_per_token", "low", "high"]
+    columns = [network_kind(settings), "n", "flow_per_token", "low", "high"]
     sql = means_sql(visit.run.name, "heads", "flow_per_token")
     return _with_dots(
-        Section("heads", "Heads", note, columns, rows, sql=sql, wide=False),
+        Section("heads", title, note, columns, rows, sql=sql, wide=False),
         [head_title(settings, head) for head in visit.run.heads],
         [visit.of_run("sentences", head=head, sort="flow_per_token") for head in visit.run.heads],
     )
@@ -182,7 +186,8 @@ def _lengths(visit: Visit, sums: Sums) -> Section:
     return Section(
         "lengths",
         "Sentence lengths",
-        "The mean over heads. A length with one sentence is least certain, and has no interval.",
+        "The mean over chains. " * visit.run.settings.chained
+        + "A length with one sentence is least certain, and has no interval.",
         ["n_tokens", "n", "flow_per_token", "low", "high"],
         rows,
         [{"n_tokens": mark.address or ""} for mark in marks.values()],
@@ -208,7 +213,7 @@ def _layers(visit: Visit, sums: Sums) -> Iterator[Section]:
             if m
         }
         others = [m for m in found if m != measure]
-        note = f"{note.format(capacity)} This is the mean over heads."
+        note = note.format(capacity) + " This is the mean over chains." * run.settings.chained
         yield Section(
             name,
             f"Layers: {title}",
@@ -284,7 +289,7 @@ def _words(visit: Visit, sums: Sums, least: int) -> Iterator[Section]:
         sql=words_sql(run.name, head, measure, least, descending, _WORDS),
         controls=[
             Control("measure", "Measure", measure, measures),
-            Control("head", "Head", head, head_choices(run)),
+            head_control(run, head),
             Control("order", "First", order, orders),
             Control("least", "Least occurrences", least, kind="number"),
         ],
@@ -309,7 +314,7 @@ def _gains_and_losses(visit: Visit, sums: Sums, least: int) -> Iterator[Section]
                 ratios.append((word, int(series[1, 0]), float(flow / attention)))
     note = (
         f"A word's share of the flow, divided by its share of {run.settings.capacity_name}, as a "
-        f"key of layer 0 in all heads. Up to {_LISTED} words with {least:,} or more occurrences."
+        f"key of layer 0 in all networks. Up to {_LISTED} words with {least:,} or more occurrences."
     )
     for name, sign in (("gain", 1), ("lose", -1)):
         rows = [row for row in ratios if sign * row[2] > sign]
@@ -323,7 +328,7 @@ def _gains_and_losses(visit: Visit, sums: Sums, least: int) -> Iterator[Section]
 def _failed_and_truncated(visit: Visit, status: Status) -> Iterator[Section]:
     for name, state, columns, condition in (
         ("failures", "failed", "error, ", "state = 'failed'"),
-        ("truncated", "truncated", "", "truncated"),
+        ("truncated", "truncated", "n_unread_tokens, ", "truncated"),
     ):
         if total := getattr(status, state):
             found = fetch(

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
+from attnflow.core.text.unread import unread_note
 from attnflow.db.database import Database
 from attnflow.db.read.groups import count_sentences
 from attnflow.db.read.random_sample import Sample, draw_sentences
@@ -12,6 +13,7 @@ from attnflow.figures.explanation import shade, verdict
 from attnflow.figures.pages.overview import run_page
 from attnflow.figures.pages.sections import Page, Section, render
 from attnflow.figures.pages.visit import SavedVisit, head_choices
+from attnflow.figures.real_heads import network_kind
 from attnflow.figures.svg.charts import Mark, curves
 from attnflow.figures.svg.elements import short
 from attnflow.helpers.intervals import Estimate
@@ -55,8 +57,11 @@ def _first(run: RunSpec, drawn: list[tuple[int, int]], sentences: int, nodes: in
 
 
 def _explanations(sample: Sample, method: str) -> Section:
-    words = sample.scored_words()
-    rows = [(s.sentence, shade(s.text, words[s.sentence]), verdict(s)) for s in sample.sentences()]
+    words, unread, rows = sample.scored_words(), sample.unread(), []
+    for each in sample.sentences():
+        pieces = shade(each.text, words[each.sentence], unread.get(each.sentence, ()))
+        said = filter(None, [verdict(each), unread_note(each.truncated, each.n_unread_tokens)])
+        rows.append((each.sentence, pieces, ". ".join(said)))
     note = (
         f"{count(sample.size, 'sentence')} at random, shaded by {method}, each on its own scale. "
         "Orange is for what is explained, and blue against. Point at a word for its score."
@@ -108,10 +113,12 @@ def _examples(run: RunSpec, sample: Sample) -> Section:
     for row in sample.sentences():
         tokens, *shares = zip(*nodes[row.sentence], strict=True)
         flow, attention = ([x and round(x, 4) for x in each] for each in shares)
-        about = {"sentence": row.sentence, "text": row.text[:80], "tokens": tokens[: row.n_tokens]}
-        sentences.append(about | {"flow": flow, "attention": attention})
+        text = "(truncated) " * row.truncated + row.text[:80]
+        shown = {"sentence": row.sentence, "text": text, "tokens": tokens[: row.n_tokens]}
+        sentences.append(shown | {"flow": flow, "attention": attention})
     data = {"heads": [*head_choices(run).values()], "levels": run.n_layers + 1}
-    html = render("examples.html", data=data | {"sentences": sentences}, settings=run.settings)
+    about = {"settings": run.settings, "network": network_kind(run.settings).capitalize()}
+    html = render("examples.html", data=data | {"sentences": sentences}, **about)
     note = (
         f"{count(sample.size, 'sentence')} at random. A darker token has a larger share of the "
         "level; point at it for the number."

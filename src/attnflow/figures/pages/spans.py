@@ -25,7 +25,7 @@ def span_sections(visit: Visit) -> Iterator[Section]:
     )
     note = (
         f"The mean {measures[measure]} of one span, by its name and its field of the --prompt: the "
-        f"{_ROWS} largest, over all heads and the first {_SENTENCES} texts at most."
+        f"{_ROWS} largest, over all networks and the first {_SENTENCES} texts at most."
     )
     controls = [Control("span_measure", "Measure", measure, measures)]
     yield Section(

@@ -8,14 +8,12 @@ from typing import Any
 
 from attnflow.comparison.findings import Rows
 from attnflow.comparison.trend import PARTS, TrendFindings, movement
-from attnflow.figures.pages.comparison import provenance_section
+from attnflow.figures.pages.comparison import GROUPINGS, Grouping, provenance_section
 from attnflow.figures.pages.sections import Page, Section, render
 from attnflow.figures.svg.charts import Mark
 from attnflow.figures.svg.lines import COLOURS, lines
 from attnflow.figures.terminal.tables import write_table
 from attnflow.helpers.text import count, printable
-
-_KEYS = {"heads": ["head"], "layers": ["layer"], "real_heads": ["layer", "head"], "words": ["word"]}
 
 
 def heading(found: TrendFindings) -> tuple[str, list[str]]:
@@ -58,10 +56,21 @@ def as_text(found: TrendFindings) -> str:
 
 
 def _section(part: str, measure: str, every: list[Rows], link: Callable[..., str]) -> Section:
-    keys, spaced = _KEYS.get(part, []), measure.replace("_", " ")
+    grouping, spaced = GROUPINGS.get(part, Grouping("", {})), measure.replace("_", " ")
+    keys = [*grouping.keys.values()]
     leading = sorted(every, key=movement, reverse=True)[: len(COLOURS)]
     drawn = [line for line in every if any(line is each for each in leading)]
-    columns = [*keys, "run", "n", "mean", "low", "high", "change", "change_low", "change_high"]
+    columns = [
+        *grouping.keys,
+        "run",
+        "n",
+        "mean",
+        "low",
+        "high",
+        "change",
+        "change_low",
+        "change_high",
+    ]
 
     def table(chosen: list[Rows]) -> list[list[Any]]:
         return [
@@ -81,15 +90,14 @@ def _section(part: str, measure: str, every: list[Rows], link: Callable[..., str
         aimed = {name: row[name] for name in keys if part in ("heads", "words")}
         return Mark(row["run"], row["mean"], row["mean_interval"], link(row["run"], **aimed))
 
-    series = {
-        (", ".join(f"{key} {line[0][key]}" for key in keys).removeprefix("word ") or spaced): [
-            *map(mark, line)
-        ]
-        for line in drawn
-    }
+    def label(row: dict[str, Any]) -> str:
+        named = (f"{heading} {row[key]}" for heading, key in grouping.keys.items())
+        return ", ".join(named).removeprefix("word ") or spaced
+
+    series = {label(line[0]): [*map(mark, line)] for line in drawn}
     return Section(
         f"{part}-{measure}",
-        f"By {part[:-1].replace('_', ' ')}: {spaced}" if keys else f"Overall: {spaced}",
+        f"By {grouping.name}: {spaced}" if keys else f"Overall: {spaced}",
         f"The {len(drawn)} of {len(every):,} that changed most clearly."
         * (len(drawn) < len(every)),
         columns,

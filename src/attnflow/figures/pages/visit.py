@@ -10,6 +10,8 @@ from attnflow.core.text.records import UNSTORABLE
 from attnflow.db.database import Database
 from attnflow.db.runs import RunSpec, require_run
 from attnflow.errors import SettingsError
+from attnflow.figures.pages.sections import Control
+from attnflow.figures.real_heads import network_kind
 
 LOADS = "Loads the model, which may take a minute the first time."
 
@@ -96,6 +98,10 @@ class SavedVisit(Visit):
     def __init__(self, database: Database, run: RunSpec) -> None:
         super().__init__(database, "cpu", "", {})
         self.run = run
+
+
+def head_control(run: RunSpec, head: int) -> Control:
+    return Control("head", network_kind(run.settings).capitalize(), head, head_choices(run))
 
 
 def head_choices(run: RunSpec) -> dict[int, str]:

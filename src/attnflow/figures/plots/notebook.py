@@ -5,8 +5,9 @@ from html import escape
 
 import numpy as np
 
+from attnflow.core.text.unread import unread_note
 from attnflow.figures.citations import citations_html
-from attnflow.figures.explanation import Piece, shaded_text, sides, verdict
+from attnflow.figures.explanation import Piece, shade, shaded_text, sides, verdict
 from attnflow.figures.plots.design import Design
 from attnflow.figures.plots.plot import draw, saved
 from attnflow.flow.measures import shares
@@ -16,12 +17,13 @@ from attnflow.helpers.text import printable
 
 def as_html(analysis: SentenceFlows) -> str:
     """The ignore classes keep Jupyter from typesetting a text's dollars as mathematics."""
+    note = unread_note(analysis.truncated, analysis.n_unread_tokens)
+    opening = '<div class="tex2jax_ignore mathjax_ignore">' + (f"<p>{note}</p>" if note else "")
     if analysis.answer_span_scores:
-        return f'<div class="tex2jax_ignore mathjax_ignore">{citations_html(analysis)}</div>'
+        return f"{opening}{citations_html(analysis)}</div>"
     picture = b64encode(saved(draw(analysis, 0, Design()), "png")).decode()
     return (
-        '<div class="tex2jax_ignore mathjax_ignore">'
-        f'<p style="line-height: 2">{_by_score(analysis) or _by_flow(analysis)}</p>'
+        f'{opening}<p style="line-height: 2">{_by_score(analysis) or _by_flow(analysis)}</p>'
         f'<img alt="Attention, flow and the minimum cut" style="max-width: 100%" '
         f'src="data:image/png;base64,{picture}"></div>'
     )
@@ -43,4 +45,8 @@ def _by_flow(analysis: SentenceFlows) -> str:
         f"{escape(printable(token))}</span>"
         for token, share in zip(analysis.labels, first, strict=True)
     )
-    return f"Flow at level 0, {analysis.settings.head_name(analysis.heads[0])}: {spans}"
+    unread = (
+        piece.as_html() for piece in shade(analysis.text, (), analysis.unread) if piece.unread
+    )
+    name = analysis.settings.head_name(analysis.heads[0])
+    return " ".join([f"Flow at level 0, {name}:", spans, *unread])

@@ -153,7 +153,8 @@ def draw_heads(panel: SubFigure, analysis: SentenceFlows, labels: list[str]) -> 
     cuts.locator_params("x", integer=True, min_n_ticks=1)
     cuts.set_title("each layer's share of the cut", fontsize=9)
     panel.colorbar(image, ax=cuts, pad=0.02)
-    panel.suptitle("The whole network" if analysis.settings.joint else "All heads")
+    chains = "All chains; each joins the heads of one index in every layer"
+    panel.suptitle(chains if analysis.settings.chained else "The whole network")
 
 
 def draw_real_heads(panel: SubFigure, analysis: SentenceFlows) -> None:

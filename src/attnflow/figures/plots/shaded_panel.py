@@ -1,5 +1,6 @@
 """The top of an explanation's picture: the shaded text, with the prediction and route beside it."""
 
+import re
 import textwrap
 from collections.abc import Iterator
 from typing import NamedTuple, Self
@@ -10,6 +11,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.textpath import text_to_path
 
 from attnflow.figures.explanation import (
+    UNREAD,
     Piece,
     particulars,
     route_lines,
@@ -46,7 +48,7 @@ class ShadedPanel(NamedTuple):
         notes = [textwrap.shorten(verdict(analysis), 400), *particulars(analysis)]
         notes += ["The route, with ─layer→ of each move:"] * bool(routes)
         return cls(
-            [piece._replace(text=_short(piece.text)) for piece in pieces],
+            [word._replace(text=_short(word.text)) for piece in pieces for word in _words(piece)],
             [key._replace(text=_short(key.text)) for key in keys],
             [
                 part
@@ -90,7 +92,10 @@ class ShadedPanel(NamedTuple):
             x, y = left + 30, (line + 1) * _LINE
             if piece.score is not None:
                 axes.add_patch(Rectangle((x, y - 14), width, 19, facecolor=piece.colour))
-            axes.text(x + _PAD, y, piece.text.strip(), fontsize=_SIZE, in_layout=False)
+            if piece.unread:
+                axes.plot([x, x + width], [y - 4, y - 4], color=UNREAD, linewidth=0.8)
+            colour = UNREAD if piece.unread else "black"
+            axes.text(x + _PAD, y, piece.text.strip(), size=_SIZE, color=colour, in_layout=False)
         x, y = self._notes_corner
         for number, note in enumerate(self.notes):
             axes.text(x, y + 15 * number, note, fontsize=9.5, in_layout=False)
@@ -109,6 +114,13 @@ class ShadedPanel(NamedTuple):
                 yield piece, left, line, width
                 left += width
             line += 1.5
+
+
+def _words(piece: Piece) -> list[Piece]:
+    """An unread part is divided, so that lines can break within it."""
+    if not piece.unread:
+        return [piece]
+    return [piece._replace(text=each) for each in re.split(r"(\s+)", piece.text) if each]
 
 
 def _short(text: str) -> str:

@@ -1,10 +1,11 @@
 """A shaded text, or a table, as a picture to download."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from markupsafe import Markup
 
+from attnflow.core.text.unread import Part
 from attnflow.figures.svg.elements import (
     FAINT,
     LETTER,
@@ -20,17 +21,21 @@ from attnflow.figures.svg.elements import (
 _WIDTH, _LINE = 720, 24
 
 
-def shaded(pieces: Sequence[tuple[str, str | None]], label: str, caption: str) -> Markup:
-    """Each piece is its letters, and any colour."""
+def shaded(
+    text_parts: Sequence[Part], colours: Mapping[int, str], label: str, caption: str
+) -> Markup:
+    """`colours` are by word or span. What was not read is struck through."""
     parts, x, y = [], 4, 18
-    for letters, colour in pieces:
+    for letters, unit, unread in text_parts:
         shown = short(letters.strip(), 90)
         width = widest([shown]) + 4
         if x + width > _WIDTH or "\n" in letters:
             x, y = 4, y + _LINE
-        if colour:
-            parts.append(box(x, y - 14, width, 20, colour))
-        parts.append(text(shown, x + width / 2, y, "middle"))
+        if unit is not None and unit in colours:
+            parts.append(box(x, y - 14, width, 20, colours[unit]))
+        if unread:
+            parts.append(line(x, y - 4, x + width, y - 4, FAINT))
+        parts.append(text(shown, x + width / 2, y, "middle", fill=FAINT if unread else None))
         x += width
     for words in textwrap.wrap(caption, _WIDTH // LETTER):
         parts.append(text(words, 4, y := y + _LINE, fill=FAINT))

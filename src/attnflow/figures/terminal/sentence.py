@@ -11,10 +11,12 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from attnflow.core.arrays import Floats
+from attnflow.core.options.settings import CHAINS
 from attnflow.core.text.spans import span_labels
 from attnflow.figures.answers import source_lines
 from attnflow.figures.citations import citation_lines
 from attnflow.figures.explanation import (
+    UNREAD,
     Piece,
     mean_span_scores,
     particulars,
@@ -23,7 +25,7 @@ from attnflow.figures.explanation import (
     sides,
     verdict,
 )
-from attnflow.figures.real_heads import head_maps, how_to_read, signed_heads
+from attnflow.figures.real_heads import head_maps, how_to_read, network_kind, signed_heads
 from attnflow.figures.svg.elements import FLOW, short, tint
 from attnflow.flow.measures import shares
 from attnflow.flow.sentence import SentenceFlows
@@ -39,11 +41,8 @@ _FOR_WORDS = "word's sources, add --preset explain or --preset abnar"
 def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[RenderableType]:
     """Every head's value, then the head at `index` token by token."""
     settings = analysis.settings
-    cut = ", truncated" if analysis.truncated else ""
     yield Text(
-        printable(
-            f"{settings.model_name}, {settings.direction}, {len(analysis.tokens)} tokens{cut}"
-        )
+        printable(f"{settings.model_name}, {settings.direction}, {len(analysis.tokens)} tokens")
     )
     if analysis.prediction is not None:
         yield Text(printable(verdict(analysis)))
@@ -64,6 +63,8 @@ def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[Renderab
         yield Text("This is for the next token alone. For citations, add --answer or --generate N.")
     conserved = settings.weighting.conserved
     yield Text() if conserved and len(analysis.heads) == 1 else _heads_table(analysis)
+    if settings.chained:
+        yield Text(CHAINS + "\n")
     yield from _real_heads(analysis, width)
     if not conserved:  # For relevance, only `--json` and `--plot` show the levels.
         yield from _levels(analysis, index, width)
@@ -87,14 +88,7 @@ def _levels(analysis: SentenceFlows, index: int, width: int) -> Iterator[Rendera
 
 def _explanation(analysis: SentenceFlows, index: int) -> Iterator[RenderableType]:
     if pieces := shaded_text(analysis, index):
-        marked = (
-            (
-                "\n".join(map(printable, piece.text.split("\n"))),
-                "" if piece.score is None else f"#000000 on {piece.colour}",
-            )
-            for piece in pieces
-        )
-        yield Padding(Text.assemble(*marked), (1, 2), expand=False)
+        yield Padding(Text.assemble(*map(_styled, pieces)), (1, 2), expand=False)
         # In words too: a pipe or a screen reader has no colours.
         for side, sign in zip(sides(analysis), (1, -1), strict=True):
             words = sorted(
@@ -112,6 +106,13 @@ def _explanation(analysis: SentenceFlows, index: int) -> Iterator[RenderableType
         for share, line in routes:
             bar = "█" * max(1, round(_BAR_WIDTH * share / routes[0][0]))
             yield Text(printable(f"  {share:5.1%} {bar:{_BAR_WIDTH}} {line}"))
+
+
+def _styled(piece: Piece) -> tuple[str, str]:
+    text = "\n".join(map(printable, piece.text.split("\n")))
+    if piece.unread:  # In words too, for a pipe.
+        return f"[not read: {text}]", UNREAD
+    return text, "" if piece.score is None else f"#000000 on {piece.colour}"
 
 
 def _scores(analysis: SentenceFlows, index: int, width: int) -> Iterator[RenderableType]:
@@ -143,7 +144,8 @@ def _room(tokens: list[str], width: int) -> int:
 
 
 def _heads_table(analysis: SentenceFlows) -> Table:
-    names = ("head", "max flow", "per token", "bottleneck layer", "its share of the cut")
+    network = network_kind(analysis.settings)
+    names = (network, "max flow", "per token", "bottleneck layer", "its share of the cut")
     table = Table(*(Column(name, justify="right") for name in names), box=box.SIMPLE_HEAD)
     flow = analysis.flow
     for head, value, layer, cut in zip(

@@ -12,7 +12,7 @@ def pace(status: "Status") -> str:
     """As in '1,200 of 2,001 sentences, 85 a second, 9s left'."""
     parts = [f"{status.done:,} of {count(status.total, 'sentence')}"]
     if status.heads_solved:
-        parts.append(f"{count(status.heads_solved, 'head')} solved in the rest")
+        parts.append(f"{count(status.heads_solved, 'network')} solved in the rest")
     if status.failed:
         parts.append(f"{status.failed:,} failed")
     if status.rate and not status.waiting_for:
@@ -24,12 +24,19 @@ def pace(status: "Status") -> str:
     return ", ".join(parts)
 
 
+def truncation(status: "Status") -> str:
+    return (
+        f"{count(status.truncated, 'sentence')} truncated, so the model did not read the end; "
+        "the column sentences.n_unread_tokens says how much"
+    )
+
+
 def describe(status: "Status") -> str:
     lines = [f"{status.run} ({status.model}): {status.state}, {pace(status)}"]
     if status.caveat:
         lines.append(f"  {status.caveat}")
     if status.truncated:
-        lines.append(f"  {count(status.truncated, 'sentence')} truncated at --max-tokens")
+        lines.append(f"  {truncation(status)}")
     if (limit := status.limited_by) and not status.waiting_for:
         stage = "reading" if limit.stage == "reading" else f"the {limit.stage}"
         lines.append(f"  Limited by {stage}, {limit.share:.0%} of the time: {limit.remedy}")
