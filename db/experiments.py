@@ -93,6 +93,21 @@ def errors_in_state(connection: Connection, run_id: int, state: str) -> dict[int
     return {index: error for index, error in connection.execute(rows.order_by("sentence"))}  # noqa: C416
 
 
+def sentences_from_field(connection: Connection, run_id: int, field: str) -> set[int]:
+    """The sentences whose text is that field of their record, in any letter case."""
+    mine = select(sentences.c.field).filter_by(run_id=run_id)
+    names = connection.scalars(mine.where(sentences.c.field.is_not(None)).distinct())
+    alike = [name for name in names if name.casefold() == field.casefold()]
+    indices = select(sentences.c.sentence).filter_by(run_id=run_id)
+    return set(connection.scalars(indices.where(sentences.c.field.in_(alike))))
+
+
+def truncated_sentences(connection: Connection, run_id: int) -> dict[int, int | None]:
+    """The number of unread tokens of each sentence that has some."""
+    rows = select(*sentences.c["sentence", "n_unread_tokens"]).filter_by(run_id=run_id)
+    return dict(connection.execute(rows.where(sentences.c.truncated)).all())
+
+
 def stored_max_flows(connection: Connection, run_id: int, index: int) -> dict[int, float]:
     rows = select(*heads.c["head", "max_flow"]).filter_by(run_id=run_id, sentence=index)
     return {head: value for head, value in connection.execute(rows)}  # noqa: C416

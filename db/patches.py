@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import Connection, Select, delete, insert, select
 from sqlalchemy import Row as Found
 
+from attnflow.core.text.objective import Objective
 from attnflow.db.columns import Row
 from attnflow.db.database import Database
 from attnflow.db.runs import RunSpec, children_of
-from attnflow.db.schema.tables import patches, sentences
+from attnflow.db.schema.tables import exact_heads, patches, sentences
 from attnflow.errors import RunConflictError
 
 REQUEST = ("field", "steps", "n_exact")
@@ -21,7 +22,8 @@ def patched_sentences(connection: Connection, run_id: int) -> set[int]:
 
 
 def forget_patches(connection: Connection, run_id: int) -> None:
-    connection.execute(delete(patches).filter_by(run_id=run_id))
+    for table in (patches, exact_heads):
+        connection.execute(delete(table).filter_by(run_id=run_id))
 
 
 def add_patches(
@@ -30,8 +32,50 @@ def add_patches(
     """Store the rows of the sentences that have none. The caller has locked the run."""
     mine = select(patches.c.sentence).filter_by(run_id=run_id)
     known = set(connection.scalars(mine.where(patches.c.sentence.in_(found))))
-    rows = [{"run_id": run_id, "sentence": n, **request, **found[n]} for n in found.keys() - known]
+    shared = {"run_id": run_id} | {name: request[name] for name in REQUEST}
+    rows = [{"sentence": n, **shared, **found[n]} for n in found.keys() - known]
     database.insert(connection, patches, rows)
+
+
+def add_exact_heads(
+    connection: Connection,
+    run_id: int,
+    heads: Sequence[Sequence[int]],
+    falls: Mapping[int, Sequence[float]],
+) -> None:
+    """Store the falls that are new. `falls` has one for each of `heads`, by sentence."""
+    keys = exact_heads.c["sentence", "layer", "head"]
+    mine = select(*keys).filter_by(run_id=run_id).where(exact_heads.c.sentence.in_(falls))
+    known = {*map(tuple, connection.execute(mine))}
+    rows = [
+        {"run_id": run_id, "sentence": sentence, "layer": layer, "head": head, "exact": fall}
+        for sentence, each in falls.items()
+        for (layer, head), fall in zip(heads, each, strict=True)
+        if (sentence, layer, head) not in known
+    ]
+    if rows:
+        connection.execute(insert(exact_heads), rows)
+
+
+def has_estimated_mlps(connection: Connection, run_id: int) -> bool:
+    """Whether the run has patches of format 3, in which an MLP's sign may be wrong."""
+    older = select(patches.c.sentence).filter_by(run_id=run_id, objective=None).limit(1)
+    return connection.scalar(older) is not None
+
+
+def check_exact_mlps(connection: Connection, run: RunSpec) -> None:
+    if has_estimated_mlps(connection, run.id):
+        raise RunConflictError(
+            f"An earlier attnflow only estimated the MLPs of {run.name}, and such an estimate can "
+            "have the wrong sign; give --replace."
+        )
+
+
+def read_objectives(database: Database, run_id: int, chosen: Sequence[int]) -> dict[int, Objective]:
+    """What these sentences were patched for, with their counterfactuals."""
+    mine = select(*patches.c["sentence", "objective"]).filter_by(run_id=run_id)
+    rows = _of_sentences(database, mine, chosen)
+    return {row.sentence: Objective.from_json(row.objective) for row in rows}
 
 
 def check_same_request(connection: Connection, run: RunSpec, request: Row) -> None:
@@ -42,7 +86,7 @@ def check_same_request(connection: Connection, run: RunSpec, request: Row) -> No
         if child.kind == "patch" and child.on_cluster and child.finished_at is None:
             others.append({name: RunSpec.from_row(child).options[name] for name in REQUEST})
     for other in others:
-        if other != request:
+        if other != {name: request[name] for name in REQUEST}:
             given = "--counterfactual-field {field} --steps {steps} --exact {n_exact}"
             raise RunConflictError(
                 f"The run {run.name} has patches with {given.format(**other)}; use those, or "
@@ -54,9 +98,15 @@ def read_for_patching(
     database: Database, run_id: int, chosen: Sequence[int]
 ) -> Iterator[Found[Any]]:
     columns = sentences.c["sentence", "encoding", "n_tokens", "objective", "meta", "answer"]
-    mine = select(*columns).filter_by(run_id=run_id).order_by("sentence")
+    return _of_sentences(database, select(*columns).filter_by(run_id=run_id), chosen)
+
+
+def _of_sentences(
+    database: Database, rows: Select[*tuple[Any, ...]], chosen: Sequence[int]
+) -> Iterator[Found[Any]]:
+    sentence = rows.selected_columns.sentence
     for start in range(0, len(chosen), _AT_ONCE):
+        these = rows.where(sentence.in_(chosen[start : start + _AT_ONCE])).order_by(sentence)
         with database.read() as connection:
-            these = sentences.c.sentence.in_(chosen[start : start + _AT_ONCE])
-            rows = connection.execute(mine.where(these)).all()
-        yield from rows
+            found = connection.execute(these).all()
+        yield from found

@@ -22,6 +22,7 @@ _MAY_BE_HUGE = (
     tables.answer_scores,
     tables.span_edges,
     tables.patches,
+    tables.exact_heads,
 )
 # The copy has no cluster, and no sums yet. An unfinished run goes on there with `attnflow run`.
 _AT_REST = {"on_cluster": False, "admitted": False, "summed": None}
@@ -46,7 +47,8 @@ def extract_run(database: Database, run_id: int, path: Path) -> Status:
 def _selections(run_id: int) -> Iterator[tuple[Table, Select[Any]]]:
     yield tables.runs, select(tables.runs).where(tables.runs.c.id == run_id)
     sentences = tables.sentences
-    for table in (tables.batches, *tables.TEXTS, *tables.RESULTS, tables.knockouts, tables.patches):
+    of_experiments = tables.knockouts, tables.patches, tables.exact_heads
+    for table in (tables.batches, *tables.TEXTS, *tables.RESULTS, *of_experiments):
         statement = select(table).where(table.c.run_id == run_id).order_by(*table.primary_key)
         if table in tables.RESULTS:
             same = (sentences.c.run_id == table.c.run_id) & (

@@ -210,7 +210,7 @@ def _patch_sql(layer: int, head: int, place: str) -> str:
     elif place:
         raise SettingsError("A patch's place is position:N, from_end:N or span:NAME.")
     return f"""(
-    SELECT sum({"estimate" if place else "coalesce(exact, estimate)"}) FROM {view}
+    SELECT {"abs(sum(estimate))" if place else "sum(exact)"} FROM {view}
     WHERE p.run = s.run AND p.sentence = s.sentence AND layer = {layer} AND {which}
 )"""
 

@@ -9,6 +9,7 @@ from attnflow.errors import SentenceError
 from attnflow.producer.fields.cells import parse_cell
 from attnflow.producer.fields.nested import ABSENT, look_up
 from attnflow.producer.records.messages import is_conversation, read_context, read_conversation
+from attnflow.producer.records.shuffling import shuffled_like
 
 if TYPE_CHECKING:
     from attnflow.attention.tokenizing.tokenizer import Tokenizer
@@ -25,11 +26,19 @@ def read_field(meta: str | None, field: str) -> tuple[Any, dict[str, Any]]:
 
 
 def aligned_ids(
-    reader: "Tokenizer", other: Any, own: Encoding, answer: str | None, fields: dict[str, Any]
+    reader: "Tokenizer",
+    other: Any,
+    own: Encoding,
+    answer: str | None,
+    fields: dict[str, Any],
+    word_order: Sequence[int] = (),
 ) -> tuple[int, ...]:
-    """`own`'s ids, with those of the `other` text in the place of its own. Any answer stays."""
+    """`own`'s ids, with those of the `other` text in the place of its own. Any answer stays.
+
+    `word_order` is that of a shuffled sentence, which its counterfactual must follow.
+    """
     record = _record(other, reader.settings.chat, fields)._replace(answer=answer)
-    (pieces,) = reader.tokenize([record])
+    (pieces,) = reader.tokenize([shuffled_like(record, word_order) if word_order else record])
     # An error with tokens is about a label or a target, and those are the sentence's own.
     if pieces.error and not pieces.tokens:
         raise SentenceError(f"as to its counterfactual, {pieces.error}")

@@ -10,6 +10,7 @@ import regex
 
 from attnflow.core.text.records import Record, Word
 from attnflow.core.text.words import ORIGINAL_INDEX, UNSPACED, split_words
+from attnflow.errors import SentenceError
 from attnflow.producer.fields.values import compact_json
 
 _UNSPACED = regex.compile(f"[{UNSPACED}]")
@@ -24,13 +25,35 @@ def shuffled(record: Record, seed: int) -> Record:
     """
     if record.error:
         return record
-    text, words = record.text, record.words or split_words(record.text)
+    words = record.words or split_words(record.text)
     units = list(_units(record, words))
-    spans = [(words[unit[0]].start, words[unit[-1]].end) for unit in units]
     bounds = [turn.start for turn in record.turns or ()] or [record.second or 0]
-    draw = random.Random(f"{seed} {text}").random  # Only `random()` is stable across versions.
-    order = sorted(range(len(units)), key=lambda n: (bisect_right(bounds, spans[n][0]), draw()))
+    draw = random.Random(f"{seed} {record.text}").random  # Only this is stable across versions.
+    keys = [(bisect_right(bounds, words[unit[0]].start), draw()) for unit in units]
+    return _reordered(record, words, units, sorted(range(len(units)), key=keys.__getitem__))
 
+
+def shuffled_like(record: Record, originals: Sequence[int]) -> Record:
+    """Put a text's words in the order of another's shuffle, given as each word's original index.
+
+    >>> shuffled_like(Record("Cats can purr"), [2, 0, 1]).text
+    'purr Cats can'
+    """
+    if len(words := split_words(record.text)) != len(originals):
+        raise SentenceError(
+            f"it has {len(originals)} words and its counterfactual {len(words)}, so they cannot be "
+            "shuffled alike; make them line up"
+        )
+    units = list(_units(record, words))
+    order = sorted(range(len(units)), key=lambda n: originals.index(units[n][0]))
+    return _reordered(record, words, units, order)
+
+
+def _reordered(
+    record: Record, words: Sequence[Word], units: Sequence[range], order: Sequence[int]
+) -> Record:
+    text = record.text
+    spans = [(words[unit[0]].start, words[unit[-1]].end) for unit in units]
     written, done, target = "", 0, record.target
     moved: list[Word] = []
     for (slot_start, slot_end), n in zip(spans, order, strict=True):

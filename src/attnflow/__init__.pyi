@@ -9,7 +9,7 @@ from .api.knockout import Knockouts as Knockouts
 from .api.launch import preview as preview
 from .api.launch import run as run
 from .api.launch import submit as submit
-from .api.patch import Patches as Patches
+from .api.patches import Patches as Patches
 from .api.run import Run as Run
 from .api.run import list_runs as list_runs
 from .api.run import load as load

@@ -1,7 +1,8 @@
-"""Activation patching of every head and MLP. Each sentence's objective has its counterfactual.
+"""Activation patching. Each sentence's objective has its counterfactual.
 
-The run's options are the counterfactuals' `field`, the estimate's `steps`, how many parts to patch
-for real (`n_exact`), and whether to `replace` earlier results.
+The run's options are the counterfactuals' `field`, the estimate's `steps`, how many single places
+to patch for real (`n_exact`), and whether to `replace` earlier results. With the option `heads`,
+the job only patches those heads exactly, in sentences that have their estimates already.
 """
 
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from attnflow.core.arrays import Floats
+from attnflow.core.arrays import Bools, Floats, Ints
 from attnflow.core.batches import Batch, ModelOutput
 from attnflow.core.network.removal import EVERY_POSITION, MLP
 from attnflow.core.options.settings import Settings
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from attnflow.attention.explaining.model import GradientModel
     from attnflow.attention.explaining.patching import Contrast, Estimates
 
+_MOST_CHANGED_TOKENS = 32  # Each takes a forward pass.
+
 
 def model_settings(run: RunSpec) -> Settings:
     """Patching needs the model's own gradient, so a model that relevance refuses will do."""
@@ -31,61 +34,76 @@ def model_settings(run: RunSpec) -> Settings:
 def check_model(model: "GradientModel") -> None:
     from attnflow.attention.explaining.parts import check_parts
 
-    check_parts(model)
+    with model.in_trial():
+        check_parts(model)
 
 
 def on_model(model: "GradientModel", run: RunSpec, batch: Batch) -> ModelOutput:
     from attnflow.attention.checkpoints.task import tested_prediction
-    from attnflow.attention.explaining.patching import Contrast, estimate
+    from attnflow.attention.explaining.patching import Contrast, estimate, exact_falls
 
     predicted = tested_prediction(run.settings, model.task)
     members = zip(batch.encodings, batch.objectives, strict=True)
     contrasts = [Contrast.of(model, *each, predicted) for each in members]
-    found = zip(
-        batch.sentences, contrasts, estimate(model, contrasts, run.options["steps"]), strict=True
-    )
-    return ModelOutput({n: _row(model, *each, run.options["n_exact"]) for n, *each in found})  # type: ignore[call-arg,arg-type]
+    if heads := run.options.get("heads"):
+        places = [[layer, head, EVERY_POSITION] for layer, head in heads]
+        falls = (exact_falls(model, contrast, places) for contrast in contrasts)
+        return ModelOutput(dict(zip(batch.sentences, falls, strict=True)))
+    rows = {}
+    for n, found in enumerate(estimate(model, contrasts, run.options["steps"])):
+        row = _row(model, contrasts[n], found, run.options["n_exact"])
+        rows[batch.sentences[n]] = {**row, "objective": batch.objectives[n].to_json()}
+    return ModelOutput(rows)
 
 
-def write(database: Database, run: RunSpec, connection: Any, results: dict[int, Row]) -> None:
+def write(database: Database, run: RunSpec, connection: Any, results: dict[int, Any]) -> None:
     assert run.parent_id
     parent = RunSpec.from_row(lock_run(connection, run.parent_id))
     # Under --replace, delete the old results when the first new ones are stored.
-    if run.options["replace"] and read_run(connection, run.id).done == 0:
+    if run.options.get("replace") and read_run(connection, run.id).done == 0:
         patches.forget_patches(connection, parent.id)
-    request = {name: run.options[name] for name in patches.REQUEST}
-    patches.check_same_request(connection, parent, request)
-    patches.add_patches(database, connection, parent.id, request, results)
+    patches.check_same_request(connection, parent, run.options)
+    if heads := run.options.get("heads"):
+        patches.add_exact_heads(connection, parent.id, heads, results)
+    else:
+        patches.add_patches(database, connection, parent.id, run.options, results)
 
 
 def _row(model: "GradientModel", contrast: "Contrast", found: "Estimates", n_exact: int) -> Row:
-    """The largest parts are patched at all positions, and the largest single positions alone."""
+    """Patch every MLP for real, and also some parts at single positions."""
+    from attnflow.attention.explaining.patching import exact_falls
+
     n_parts, n_tokens = found.falls.shape
-    positions = np.tile(np.arange(n_tokens), n_parts)
     whole = np.column_stack([found.parts, np.full(n_parts, EVERY_POSITION)])
-    single = np.column_stack([found.parts.repeat(n_tokens, 0), positions])
+    single = np.column_stack(
+        [found.parts.repeat(n_tokens, 0), np.tile(np.arange(n_tokens), n_parts)]
+    )
+    places = np.concatenate([whole, single])
+    estimates = np.concatenate([found.falls.sum(1), found.falls.ravel()])
+    is_mlp = places[:, 1] == MLP
+    tested = np.concatenate([is_mlp[:n_parts], _worth_testing(single, found, contrast, n_exact)])
+    exact = np.full(len(places), np.nan)
+    exact[tested] = exact_falls(model, contrast, places[tested].tolist())
+    # A patched MLP's gradient is not kept: for GPT-2's first, it has the wrong sign.
+    estimates[tested & is_mlp] = exact[tested & is_mlp]
+    layers, heads, positions = places.T
+    series: Floats = np.array(  # The columns of `TOKEN_PATCH_SERIES`.
+        [layers, np.where(is_mlp, np.nan, heads), estimates, exact, positions], np.float32
+    )
     return {
         "score": found.score,
         "counterfactual_score": found.counterfactual_score,
-        "parts": _series(model, contrast, whole, found.falls.sum(1), n_exact)[:-1],
-        "tokens": _series(model, contrast, single, found.falls.ravel(), n_exact),
+        "parts": series[:-1, :n_parts].copy(),
+        "tokens": series[:, n_parts:].copy(),
     }
 
 
-def _series(
-    model: "GradientModel", contrast: "Contrast", places: Any, estimates: Floats, n_exact: int
-) -> Floats:
-    """The columns of `TOKEN_PATCH_SERIES`."""
-    from attnflow.attention.explaining.patching import patched
-
-    exact, largest = (
-        np.full(len(places), np.nan),
-        np.argsort(-abs(estimates), kind="stable")[:n_exact],
-    )
-    if n_exact:
-        (intact, *after), _ = patched(model, contrast, [[], *places[largest, None].tolist()])
-        exact[largest] = [intact.explained_score - each.explained_score for each in after]
-    layers, heads, positions = places.T
-    return np.array(
-        [layers, np.where(heads == MLP, np.nan, heads), estimates, exact, positions], np.float32
-    )
+def _worth_testing(single: Ints, found: "Estimates", contrast: "Contrast", n_exact: int) -> Bools:
+    """The places with the largest estimates, and the first MLP at the tokens that differ. That MLP
+    extends a token's embedding, so its patch is far too large for a gradient to describe.
+    """
+    layers, heads, positions = single.T
+    first_mlp = (heads == MLP) & (layers == layers[heads == MLP].min())
+    tested = first_mlp & np.isin(positions, contrast.changed[:_MOST_CHANGED_TOKENS])
+    tested[np.argsort(-abs(found.falls.ravel()), kind="stable")[:n_exact]] = True
+    return np.asarray(tested)

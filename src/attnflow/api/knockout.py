@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from attnflow.api.experiment import Experiment, choose_sentences
-from attnflow.attention.checkpoints.hub import Pin
+from attnflow.api.experiment import Experiment, check_model, choose_sentences, cut_too_soon
 from attnflow.core.network.removal import CHOSEN_HEADS, KNOCKOUTS, parse_heads
 from attnflow.core.options.scores import DEFAULT_SAMPLES
 from attnflow.core.options.settings import Settings
@@ -135,33 +134,41 @@ def knock_out(
     what, ranks = CHOSEN_HEADS if named else what, [a * run.n_heads + b for a, b in named]
     chosen = choose_sentences(database, run, sample, seed)
     database.check_writable()
-    options: dict[str, Any] = {"what": what, "top": top, "replace": replace and not broker}
+    options: dict[str, Any] = {"what": what, "top": top}
     options |= {"heads": [*map(list, named)]} if named else {}
-    experiment, failures = Experiment(database, run, "knockout", _settings(run, what), options), {}
-    experiment.withdraw(only_cancelled=True)
-    tested = partial(
-        database.transact, store.knocked_out, run, what, top, ranks or [0], write=False
-    )
-    known = set() if replace else tested()
-    if untested := [index for index in chosen if index not in known]:
+    planned = partial(Experiment, database, run, "knockout", _settings(run, what))
+    planned(options).withdraw(only_cancelled=True)
+    failures: dict[int, str] = {}
+
+    def untested() -> list[int]:
+        known = database.transact(store.knocked_out, run, what, top, ranks or [0], write=False)
+        return [index for index in chosen if index not in known and index not in failures]
+
+    # Here the loop repeats only if another command replaces the knockouts meanwhile.
+    while sentences := chosen if replace else untested():
         check_model(run.settings)
         if broker:
             broker.check()
+        failures |= cut_too_soon(database, run, sentences)
+        if not (sentences := [index for index in sentences if index not in failures]):
+            break
+        experiment = planned(options | {"replace": replace and not broker})
         if replace:
             experiment.withdraw()
         if replace and broker:  # A local knockout keeps the old rows until it has new ones.
             database.create().transact(store.forget_knockouts, run.id, what)
         if broker:
-            failures = experiment.submit(untested, broker)
-        else:
-            failures = experiment.run_here(untested, device, progress)
+            failures |= experiment.submit(sentences, broker)
+            break
+        failures |= experiment.run_here(sentences, device, progress)
+        replace = False
     if len(failures) == len(chosen):
         first = next(iter(failures.values()))
         raise SentenceError(f"No sentence could be tested; of the first, {first}.")
     removals = _stored(database, run, what)
     if named:
         removals = removals[:, np.isin(removals[1] * run.n_heads + removals[2], ranks)]
-    pending = len(set(chosen) - {*(tested() if named else removals[0]), *failures})
+    pending = len(untested())
     return Knockouts(what, removals[:, np.isin(removals[0], chosen)], failures, pending)
 
 
@@ -210,13 +217,3 @@ def _settings(run: RunSpec, what: str) -> Settings:
         return replace(run.settings, scores=tuple(first[:1]), top_scores=None, samples=samples)
     settings = replace(run.settings, scores=(), top_scores=None, samples=DEFAULT_SAMPLES)
     return replace(settings, heads="joint", solver="closest") if what == "heads" else settings
-
-
-def check_model(settings: Settings) -> None:
-    """Refuse a model with no prediction to test now, and not on a worker."""
-    from attnflow.attention.checkpoints.model_info import read_info
-    from attnflow.attention.checkpoints.task import require_task, tested_prediction
-
-    if not settings.needs_task_head:
-        task = read_info(Pin.of(settings)).task
-        tested_prediction(settings, require_task(task, settings.model))

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
     from attnflow.api.analysis import Analysis
     from attnflow.api.knockout import Knockouts
-    from attnflow.api.patch import Patches
+    from attnflow.api.patches import Patches
     from attnflow.workers.cluster.broker import Broker
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class Run:
         with self._database, Progress(progress) as shown:
             while True:
                 try:
-                    status = self._status()
+                    status = self._status_after_next_rounds()
                 except DatabaseUnavailableError as error:
                     reasons, state = [str(error)], f"{self.name} is out of reach"
                 else:
@@ -225,7 +225,8 @@ class Run:
         counterfactual_field: str,
         *,
         steps: int = 1,
-        exact: int = 0,
+        exact: int = 15,
+        heads: str | Iterable[Any] | None = None,
         sample: int | None = None,
         seed: int = 0,
         replace: bool = False,
@@ -236,16 +237,17 @@ class Run:
         """Activation patching: for each head and MLP, store the fall in the explained score when
         its output is replaced by its output on the other text, which that field holds.
 
-        The estimate's gradient is averaged over `steps` points. The `exact` largest of a sentence
-        are then patched for real. It resumes, and takes `submit`, as `knockout` does.
+        MLPs are patched for real. Heads are estimated from a gradient, averaged over `steps`
+        points. The `exact` heads with the largest means, and any `heads="9.9,10.7"`, are then
+        patched for real in every sentence. It resumes, and takes `submit`, as `knockout` does.
         """
-        from attnflow.api.patch import Request, patch_run
+        from attnflow.api.patch import Patching, Request
 
-        request = Request.checked(counterfactual_field, steps, exact)
-        choice: dict[str, Any] = {"sample": sample, "seed": seed, "replace": replace}
-        choice |= {"broker": self._broker if submit else None, "device": device}
+        request = Request.checked(self._spec, counterfactual_field, steps, exact, heads)
+        broker = self._broker if submit else None
         with self._database as database:
-            return patch_run(database, self._spec, request, progress=progress, **choice)
+            patching = Patching(database, self._spec, request, device, progress, broker)
+            return patching.carry_out(sample, seed, replace=replace)
 
     @cached_property
     def _broker(self) -> "Broker":
@@ -261,6 +263,15 @@ class Run:
             more = self._broker.explain_absence(self._database.uuid, absent)
             return replace(status, waiting_for=status.waiting_for + more)
         return status
+
+    def _status_after_next_rounds(self) -> Status:
+        """A submitted patch has a second round, whose heads follow from the first's results."""
+        if (status := self._status()).unfinished or not status.experiments:
+            return status
+        from attnflow.api.patch import queue_second_rounds
+
+        queue_second_rounds(self._database, self._spec)
+        return self._status()
 
     def _on_cluster(self) -> bool:
         with self._database.read() as connection:

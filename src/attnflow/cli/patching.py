@@ -17,7 +17,7 @@ from attnflow.figures.terminal.tables import write_table
 from attnflow.helpers.intervals import Estimate
 from attnflow.helpers.text import count
 
-_LISTED = {"head": 15, "mlp": 3}
+_LISTED_MLPS, _LISTED_ESTIMATES = 3, 15
 
 
 @click.command(cls=Command)
@@ -36,8 +36,13 @@ _LISTED = {"head": 15, "mlp": 3}
     help="Average the gradient over N points between the two texts.  [default: 1]",
 )
 @click.option(
-    "--exact", type=int, default=0, metavar="K", help="Patch each sentence's K largest for real."
+    "--exact",
+    type=int,
+    default=15,
+    metavar="K",
+    help="Really patch the K heads with the largest mean estimates.  [default: 15]",
 )
+@click.option("--heads", metavar="9.9,10.7", help="Really patch these heads too.")
 @options.experiment
 @options.as_json
 @options.device
@@ -57,24 +62,38 @@ def patch(run: str, as_json: bool, db: str | None, broker: str | None, **chosen:
         report_pending(describe(tested.status()), replace=chosen["replace"])
         return left_out(found.failures)
     if not as_json:
-        _print_leading(rows, exact=bool(chosen["exact"]))
+        _print_leading(rows)
     for note in found.notes:
         click.echo(note, err=True)
     return left_out(found.failures)
 
 
-def _print_leading(rows: list[dict[str, Any]], *, exact: bool) -> None:
-    from attnflow.api.patch import name_of
+def _print_leading(rows: list[dict[str, Any]]) -> None:
+    """The parts that were really patched. Only if no head was, the heads' estimates stand in."""
+    from attnflow.api.patches import is_exact, name_of
 
-    cells = []
-    for part, most in _LISTED.items():
-        for row in [row for row in rows if row["part"] == part][:most]:
-            more = [str(Estimate.in_row(row, "exact")), row["exact_sentences"]] * exact
-            cells.append([name_of(row), str(Estimate.in_row(row, "estimate")), *more])
-    write_table(sys.stdout, ["part", "estimate", *["exact", "in sentences"] * exact], iter(cells))
+    exact = sorted(filter(is_exact, rows), key=lambda row: -abs(row["exact"]))
+    heads, mlps = ([row for row in exact if row["part"] == part] for part in ("head", "mlp"))
+    estimated = [row for row in rows if not is_exact(row)]
+    cells = [
+        *([name_of(row), str(Estimate.in_row(row, "exact"))] for row in heads),
+        *(
+            [f"{name_of(row)}, estimated", str(Estimate.in_row(row, "estimate"))]
+            for row in ([] if heads else estimated[:_LISTED_ESTIMATES])
+        ),
+        *([name_of(row), str(Estimate.in_row(row, "exact"))] for row in mlps[:_LISTED_MLPS]),
+    ]
+    write_table(sys.stdout, ["part", "fall"], iter(cells))
     click.echo(
-        f"Mean falls in the explained score over {count(rows[0]['sentences'], 'sentence')}, with "
-        f"95% confidence intervals: the {len(cells)} largest heads and MLPs of {len(rows)}. All "
-        "are in the views patches and token_patches.",
+        f"Mean falls in the score over {count(rows[0]['sentences'], 'sentence')}, with 95% "
+        f"intervals: {count(len(heads), 'head')} that were really patched, and the largest of "
+        f"{count(len(mlps), 'MLP')}. All {len(rows)} parts are in the views patches and "
+        "token_patches.",
         err=True,
     )
+    if estimated:
+        click.echo(
+            f"Only estimated: {count(len(estimated), 'head')}. An estimate can miss a head; "
+            "--heads or a larger --exact patches more.",
+            err=True,
+        )

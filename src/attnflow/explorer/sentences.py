@@ -67,7 +67,8 @@ def _sorts(visit: Visit) -> dict[str, str]:
     sorts = {"sentence": "the corpus", "flow_per_token": "flow per token"}
     sorts |= {"probability": "confidence"} if visit.run.settings.needs_task_head else {}
     sorts |= {"unusual": "unusual flow for its length", "n_tokens": "length"}
-    sorts |= {"patch": "the patch's fall"} if visit.text("patch") else {}
+    fall = "the size of the patch's fall" if visit.text("patch_at") else "the patch's exact fall"
+    sorts |= {"patch": fall} if visit.text("patch") else {}
     return sorts | ({"real_head_share": "the real head's share"} if visit.text("real_head") else {})
 
 
@@ -82,7 +83,7 @@ def _controls(visit: Visit) -> list[Control]:
         *[Control("prediction", "Prediction")] * run.settings.weighting.explains,
         Control("state", "State", choices=_STATES),
         Control("bottleneck", "Bottleneck", choices=layers),
-        Control("head", "Head", choices={"": "all", **head_choices(run)} if run.heads[1:] else {}),
+        Control("head", "Chain", choices={"": "all", **head_choices(run)} if run.heads[1:] else {}),
         *[Control("real_head", "Real head", hint="layer,head")] * run.settings.joint,
         *[Control("patch", "Patch", hint="layer,head"), Control("patch_at", "At")]
         * bool(visit.text("patch")),

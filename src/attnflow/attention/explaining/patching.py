@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnflow.attention.explaining.backward import Trace
+from attnflow.attention.explaining.backward import Trace, gradients_of
 from attnflow.attention.explaining.experiments import in_passes, require_finite
 from attnflow.attention.explaining.model import GradientModel
 from attnflow.attention.explaining.parts import Site, editing_parts
@@ -49,6 +49,12 @@ class Contrast(NamedTuple):
         contrast.scorer.require_prediction()
         return contrast
 
+    @property
+    def changed(self) -> Ints:
+        """The positions at which the two texts have different tokens."""
+        ours, theirs = (each.sentence.encoding["id"] for each in self)
+        return np.flatnonzero(ours != theirs)
+
 
 class Estimates(NamedTuple):
     parts: Ints  # (part, 2): the layer, and the head or MLP
@@ -65,6 +71,12 @@ def estimate(model: GradientModel, contrasts: Sequence[Contrast], steps: int) ->
     for each in found:
         require_finite([each.falls.sum(), each.score, each.counterfactual_score])
     return found
+
+
+def exact_falls(model: GradientModel, contrast: Contrast, places: Places) -> list[float]:
+    """The fall in the score when each of these places is patched alone."""
+    (intact, *after), _ = patched(model, contrast, [[], *([place] for place in places)])
+    return [intact.explained_score - each.explained_score for each in after]
 
 
 def patched(
@@ -114,7 +126,7 @@ def _estimate(model: GradientModel, contrasts: Sequence[Contrast], steps: int) -
             )
             trace, outputs = _record(model, rows, blend)
             total = [s.score(out) for s, out in zip(scorers, trace.outputs, strict=True)]
-            slopes = torch.autograd.grad(total, [*outputs.values()], materialize_grads=True)
+            slopes = gradients_of(total, [*outputs.values()])
         for site, slope in zip(outputs, slopes, strict=True):
             falls[site] += (changes[site] * slope).sum(-1) / steps
     parts, columns = [], []

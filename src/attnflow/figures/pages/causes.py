@@ -1,10 +1,12 @@
 """Maps of the parts that cause a prediction: signed relevance by real head, and patches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from attnflow.db.patches import has_estimated_mlps
+from attnflow.db.read.explained import describe_score
 from attnflow.db.read.means import fetch_means
 from attnflow.db.read.query import Fetched, fetch
 from attnflow.db.schema.dialects import literal
@@ -16,6 +18,11 @@ from attnflow.figures.svg.elements import FLOW, LIT, short
 
 _SENTENCES, _POSITIONS, _NAMES = 500, 40, 6
 _COLOURS = LIT, FLOW  # As in a shaded text: orange is for the label, and blue against.
+_SIZE = "size of the estimate"
+_OLDER_PATCHES = (
+    "An earlier attnflow only estimated these, and some signs may be wrong, so they are not drawn. "
+    "The view patches has them. Repeat `attnflow patch` with --replace."
+)
 _BY = {"position": "position", "from_end": "position from the end", "span": "span name"}
 
 
@@ -29,13 +36,17 @@ def cause_sections(visit: Visit, sentence: int | None = None) -> Iterator[Sectio
     )
     ((field, own, other),) = fetch(visit.database, scores).rows
     if field is not None:
+        run = visit.run
+        if visit.database.transact(has_estimated_mlps, run.id, write=False):
+            yield Section("patches-head", "Patches", empty=_OLDER_PATCHES)
+            return
         note = (
-            f"The score is {own:.3g} on the text, and {other:.3g} on its counterfactual, {field}. "
-            "A cell is the score's fall when that part gives its output on the counterfactual: "
-            "exact where that was computed, and otherwise estimated. "
-            f"Layers run across. {covered}"
+            f"The score is {describe_score(visit.database, run)}: {own:.3g} on the text, and "
+            f"{other:.3g} on its counterfactual, {field}. A cell is the score's fall when that "
+            f"part gives its output on the counterfactual. Layers run across. {covered}"
         )
-        yield from _patched_parts(visit, these, note, sentence)
+        yield _patched_heads(visit, these, note, sentence)
+        yield _patched_mlps(visit, these, sentence)
         yield from _patched_positions(visit, these, covered, sentence)
 
 
@@ -85,24 +96,44 @@ def _signed_heads(
         yield shown
 
 
-def _patched_parts(visit: Visit, these: str, note: str, sentence: int | None) -> Iterator[Section]:
-    """An estimate can have the wrong sign, so an exact fall takes its place if there is one."""
-    falls = f"(SELECT part, layer, head, coalesce(exact, estimate) AS fall FROM patches {these}) p"
-    for part, title in {"head": "Patches by head", "mlp": "Patches by MLP"}.items():
-        rows = f"FROM {falls} WHERE part = '{part}'"
-        found = fetch_means(visit.database, "layer, head", "fall", rows)
-        cells = {
-            ("MLP" if head is None else f"head {head}", layer): _mark(
-                rest,
-                _sentences(
-                    visit, sentence, "patch", patch=f"{layer},{-1 if head is None else head}"
-                ),
-            )
-            for layer, head, _, *rest in found.rows
-        }
-        shown = _section(f"patches-{part}", title, note, found, _map({"fall": cells}))
-        shown.wide, note = False, "The same for each layer's MLP, on a scale of its own."
-        yield shown
+def _patched_heads(visit: Visit, these: str, note: str, sentence: int | None) -> Section:
+    """An estimate can have the wrong sign, so only its size is drawn."""
+    heads = f"FROM patches {these} AND part = 'head'"
+    in_all = f"SELECT layer, head {heads} GROUP BY layer, head HAVING count(exact) = count(*)"
+    rows = (
+        f"FROM (SELECT layer, head, exact AS fall {heads}\n    AND (layer, head) IN ({in_all})) p"
+    )
+    found = fetch_means(visit.database, "layer, head", "fall", rows)
+    exact = {
+        (f"head {head}", layer): _mark(
+            rest, _sentences(visit, sentence, "patch", patch=f"{layer},{head}")
+        )
+        for layer, head, _, *rest in found.rows
+    }
+    sizes = f"SELECT layer, head, abs(avg(estimate)) {heads} GROUP BY layer, head ORDER BY 1, 2"
+    estimated = {
+        (f"head {head}", layer): Mark("", size)
+        for layer, head, size in fetch(visit.database, sizes).rows
+    }
+    note += (
+        f" The first map has the {len(exact):,} of {len(estimated):,} heads that were really "
+        "patched. The second has no signs, because an estimate's can be wrong."
+    )
+    picture = _map({"fall": exact, _SIZE: estimated}, unsigned={_SIZE})
+    return _section("patches-head", "Patches by head", note, found, picture)
+
+
+def _patched_mlps(visit: Visit, these: str, sentence: int | None) -> Section:
+    rows = f"FROM (SELECT layer, exact AS fall FROM patches {these} AND part = 'mlp') p"
+    found = fetch_means(visit.database, "layer", "fall", rows)
+    cells = {
+        ("MLP", layer): _mark(rest, _sentences(visit, sentence, "patch", patch=f"{layer},-1"))
+        for layer, _, *rest in found.rows
+    }
+    note = "The same for each layer's MLP, on a scale of its own. All were really patched."
+    shown = _section("patches-mlp", "Patches by MLP", note, found, _map({"fall": cells}))
+    shown.wide = False
+    return shown
 
 
 def _patched_positions(
@@ -117,11 +148,11 @@ def _patched_positions(
             "span": ("name", " JOIN spans USING (run, sentence, span)"),
         }[by]
         rows = (
-            f"FROM (SELECT part, layer, {place} AS place, sum(estimate) AS estimate\n"
+            f"FROM (SELECT part, layer, {place} AS place, abs(sum(estimate)) AS size\n"
             f"    FROM token_patches{joined} {these}\n"
             f"    GROUP BY sentence, part, layer, {place}) by_sentence"
         )
-        found = fetch_means(visit.database, "part, place, layer", "estimate", rows)
+        found = fetch_means(visit.database, "part, place, layer", "size", rows)
         sizes: dict[Any, float] = {}
         for _, at, _, _, mean, *_ in found.rows:
             sizes[at] = max(sizes.get(at, 0), abs(mean))
@@ -138,11 +169,14 @@ def _patched_positions(
                 mark = _mark(rest, _sentences(visit, sentence, "patch", **aimed))
                 cells["MLPs" if part == "mlp" else "heads"][label, layer] = mark
         note = (
-            f"Estimates only; those of a layer's heads are added up. Layers run across. {covered}"
+            "Where a patch matters: the size of its fall, with a layer's heads added up. Most are "
+            f"estimates, whose signs can be wrong, so none is drawn. Layers run across. {covered}"
         )
         if len(sizes) > _POSITIONS:
             note += f" The picture has the {_POSITIONS} largest of {len(sizes)} rows."
-        shown = _section(section, f"Patches by {choices[by]}", note, found, _map(cells))
+        shown = _section(
+            section, f"Patches by {choices[by]}", note, found, _map(cells, unsigned={*cells})
+        )
         shown.controls = [Control("patches_by", "By", by, choices)]
         yield shown
 
@@ -165,9 +199,9 @@ def _section(name: str, title: str, note: str, found: Fetched, picture: Any) -> 
     return Section(name, title, note, found.columns, found.rows, picture=picture, sql=found.sql)
 
 
-def _map(grids: dict[str, dict[tuple[str, int], Mark]]) -> Any:
-    """Maps side by side. Each has marks by row and layer."""
-    places = [place for marks in grids.values() for place in marks]
+def _map(grids: dict[str, dict[tuple[str, int], Mark]], unsigned: Collection[str] = ()) -> Any:
+    """Maps side by side. Each has marks by row and layer. Those of sizes are grey."""
+    places = [place for marks in reversed(grids.values()) for place in marks]
     rows, n_layers = [*dict.fromkeys(row for row, _ in places)], 1 + max(n for _, n in places)
     arrays = {title: np.zeros((len(rows), n_layers)) for title in grids}
     for title, marks in grids.items():
@@ -188,4 +222,5 @@ def _map(grids: dict[str, dict[tuple[str, int], Mark]]) -> Any:
         [*map(str, range(n_layers))],
         [*map(describer, grids.values())],
         colours=_COLOURS,
+        grey=unsigned,
     )

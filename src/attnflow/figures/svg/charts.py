@@ -1,6 +1,6 @@
 """Means with their intervals, bars side by side, and maps."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -157,11 +157,12 @@ def maps(
     *,
     roots: bool = False,
     colours: tuple[str, str] = (FLOW, LIT),
+    grey: Collection[str] = (),
 ) -> Markup:
     """Heat maps (row, column) side by side, each on its own scale: of square roots if `roots`.
 
     `describe` gives a cell's name and the address that it links to, in all maps or in each.
-    `colours` are those of positive and of negative values.
+    `colours` are those of positive and of negative values, except in the maps that are `grey`.
     """
     cell = int(np.clip(420 // max(len(rows), len(columns)), 12, 26))
     upright = max(map(len, columns)) > 2
@@ -171,8 +172,9 @@ def maps(
         x, values = number * width + left, np.nan_to_num(grid)
         of_cell = describe if callable(describe) else describe[number]
         largest = float(abs(values).max()) or 1
-        deepest = {f"{largest:.3g}": colours[0]}
-        deepest |= {f"{-largest:.3g}": colours[1]} if values.min() < 0 else {}
+        shades = (FAINT, FAINT) if title in grey else colours
+        deepest = {f"{largest:.3g}": shades[0]}
+        deepest |= {f"{-largest:.3g}": shades[1]} if values.min() < 0 else {}
         parts += [text(title, x, 12, font_weight="bold"), *_key({"0": "white"} | deepest, x, 32)]
         small = {"font_size": min(cell - 2, 12)}
         parts += [
@@ -185,7 +187,7 @@ def maps(
             parts.append(text(label, middle, top - 5, anchor, transform=turned, **small))
         for row, column in np.argwhere(values).tolist():
             value, (name, address) = float(values[row, column]), of_cell(row, column)
-            colour = tint(colours[value < 0], (abs(value) / largest) ** (1 - roots / 2))
+            colour = tint(shades[value < 0], (abs(value) / largest) ** (1 - roots / 2))
             drawn = box(x + cell * column, top + cell * row, cell, cell, colour)
             parts.append(link(address, drawn, tip=f"{name}: {value:.4g}", tabbed=False))
         frame: Any = {"width": cell * len(columns), "height": cell * len(rows)}
