@@ -51,9 +51,9 @@ def log_odds(logits, number):
 )
 def test_a_next_word_is_the_whole_word_as_it_would_be_written(writer, text, label, versus, written):
     model, tokenizer = by_hand.load(writer, CAUSAL)
-    length, score, tokens, edges = len(tokenizer(text).input_ids), 0, 0, 0
+    length, score, tokens, edges = 1 + len(tokenizer(text).input_ids), 0, 0, 0
     for sign, word in zip((1, -1), written, strict=True):
-        ids = tokenizer(text + word).input_ids
+        ids = [tokenizer.bos_token_id, *tokenizer(text + word).input_ids]
         found = by_hand.forward(model, ids[:-1], linear=True)
         logs = found.logits[length - 1 :].log_softmax(-1)
         part = sign * logs[range(len(logs)), ids[length:]].sum()
@@ -82,7 +82,7 @@ def test_a_typed_word_is_never_taken_for_another_in_silence(writer, reviewer, cl
     with pytest.raises(SettingsError, match="give 4:5 for that, or 6:9 for the index"):
         signed("The 2 cat", writer, word="2")
     shown = cli("show", "The 19 cat", "--model", writer, "--preset", "explain", "--word", 19).out
-    assert "The target is 1 9, from position 2" in shown
+    assert "The target is 1 9, from position 3" in shown
     shown = cli("show", "The", "--model", writer, "--preset", "explain", "--label", "cat").out
     assert "Scored as ' cat'" in shown
 
@@ -230,9 +230,10 @@ def test_an_answer_is_a_span_of_the_context_as_it_was_written(cli, model_of):
     ("family", "text", "options", "cause"),
     [
         ("llama", "The cat ", {"label": "sat"}, "ends in a space"),
-        ("llama", "The cat sat on", {"label": "the", "max_tokens": 2}, "cut short"),
+        ("llama", "The cat sat on", {"label": "the", "max_tokens": 2}, "give --max-tokens 5"),
+        ("llama", "The" + " cat" * 99, {"label": "sat"}, "cut short"),
         ("llama", "The cat", {"label": "z" * 40}, "at most 32 tokens"),
-        ("llama", "The" + " cat" * 94, {"label": "purr"}, "longer than the model's 96"),
+        ("llama", "The" + " cat" * 93, {"label": "purr"}, "longer than the model's 96"),
         ("bert", "[MASK] cat [MASK]", {"label": "The"}, "several masks"),
         ("bert", "The [MASK]", {"label": "🙂"}, "no token for"),
     ],

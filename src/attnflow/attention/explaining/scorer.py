@@ -5,6 +5,7 @@
 | Alone | The log of its odds, summed over its tokens |
 | An encoder-decoder's answer | Its logit minus the mean logit, summed over its tokens |
 | Versus another | The log of the ratio of their probabilities |
+| A set | The same, from the sum of its members' probabilities |
 | A regression or multi-label output | The output itself, minus that of any `versus` |
 """
 
@@ -21,7 +22,7 @@ from attnflow.attention.devices import in_float64
 from attnflow.attention.tokenizing.token_texts import TokenTexts
 from attnflow.core.arrays import Bools, Floats
 from attnflow.core.network.predictors import NO_MASK
-from attnflow.core.text.objective import Choice, Objective, Prediction
+from attnflow.core.text.objective import Choice, Ids, Objective, Prediction
 from attnflow.core.text.records import UNSTORABLE, Encoding
 from attnflow.errors import SentenceError
 
@@ -51,13 +52,13 @@ class PredictionScorer:
         self._score_alone = _above_the_mean if encoding["decoded"].any() else _log_odds
         self.sentence = InputRow(encoding, predicting, np.zeros(len(encoding), np.bool_))
         self.objective = objective
-        labels = [objective.label, objective.versus] if objective.versus else [objective.label]
-        additions = [self._extra_ids(label) for label in labels]
+        additions = self._additions(objective.label)
+        if objective.versus:
+            additions += self._additions(objective.versus)
         # Extra masks change the prediction at the first mask, so that needs a row without them.
         distinct = list(dict.fromkeys(additions + [()] * (task.kind == MASKED)))
         self.rows = [self._row(addition) for addition in distinct]
-        self._label_rows = [distinct.index(addition) for addition in additions]
-        self._plain_row = distinct.index(()) if () in distinct else 0
+        self._row_numbers = {addition: number for number, addition in enumerate(distinct)}
 
     def require_prediction(self) -> None:
         if not self.sentence.predicting.any():
@@ -66,12 +67,14 @@ class PredictionScorer:
     def score(self, outputs: Sequence[Tensor]) -> Tensor:
         """The explained score of each row's logits. With no label, the likeliest becomes it."""
         label, versus = self._resolve_label(outputs), self.objective.versus
-        first = self._allowed(outputs[self._label_rows[0]])
+        first = self._allowed(outputs[0])
         if not self._task.exclusive:
             return _sum_at(first, label) - (_sum_at(first, versus) if versus else 0)
         if versus:
-            second = self._allowed(outputs[self._label_rows[1]])
-            return _sum_at(first.log_softmax(-1), label) - _sum_at(second.log_softmax(-1), versus)
+            return self._log_probability(outputs, label) - self._log_probability(outputs, versus)
+        if label.others:
+            inside = self._log_probability(outputs, label)
+            return inside - (-inside.expm1()).log()
         return self._score_alone(first, label)
 
     def token_probabilities(self, outputs: Sequence[Tensor]) -> Floats | None:
@@ -90,14 +93,13 @@ class PredictionScorer:
             return self.score(outputs)
         if self._task.kind == MULTI_LABEL or self.objective.versus:
             return self.score(outputs).sigmoid()
-        first = self._allowed(outputs[self._label_rows[0]])
-        whole = _sum_at(first.log_softmax(-1), self._resolve_label(outputs))
-        return (whole / len(first) if self._is_answer else whole).exp()
+        whole = self._log_probability(outputs, self._resolve_label(outputs))
+        return (whole / len(outputs[0]) if self._is_answer else whole).exp()
 
     def describe(self, outputs: Sequence[Tensor]) -> Prediction:
         """Several predictions in a sentence are joined, and their probabilities multiplied."""
         label, versus = self._resolve_label(outputs), self.objective.versus
-        logits = self._allowed(outputs[self._plain_row])
+        logits = self._allowed(outputs[self._row_numbers.get((), 0)])
         if self._task.predicts_tokens:
             logits = logits[: self.sentence.predicting.sum()]
         best, probability = self._likeliest(logits), None
@@ -119,10 +121,21 @@ class PredictionScorer:
             return found
         return found._replace(prediction=found.explained, probability=float(chances.prod()))
 
+    def _log_probability(self, outputs: Sequence[Tensor], choice: Choice) -> Tensor:
+        """Of a set, the log of the sum. Members that add the same tokens share a row."""
+        by_row: dict[int, list[Ids]] = {}
+        for ids, addition in zip(choice.members, self._additions(choice), strict=True):
+            by_row.setdefault(self._row_numbers[addition], []).append(ids)
+        members = []
+        for row, listed in by_row.items():
+            logs = self._allowed(outputs[row]).log_softmax(-1)
+            members.append(logs.gather(-1, torch.tensor(listed, device=logs.device).T).sum(0))
+        return torch.cat(members).logsumexp(0)
+
     def _resolve_label(self, outputs: Sequence[Tensor]) -> Choice:
         if label := self.objective.label:
             return label
-        logits = self._allowed(outputs[self._label_rows[0]]).detach()
+        logits = self._allowed(outputs[0]).detach()
         if self._task.kind == REGRESSION:  # No output is likelier than another; take the first.
             logits = -torch.arange(logits.shape[-1], dtype=logits.dtype)[None]
         label = self._likeliest(logits, self.objective.versus)
@@ -132,8 +145,9 @@ class PredictionScorer:
     def _likeliest(self, logits: Tensor, excluded: Choice | None = None) -> Choice:
         if self._task.kind == EXTRACTIVE_QA:
             return self._likeliest_span(logits, excluded)
-        if excluded and len(excluded.ids) == len(logits):
-            logits = logits.scatter(-1, _index(logits, excluded), -torch.inf)
+        members = excluded.members if excluded else ()
+        if barred := [ids for ids in members if len(ids) == len(logits)]:
+            logits = logits.scatter(-1, torch.tensor(barred, device=logits.device).T, -torch.inf)
         ids = tuple(logits.argmax(-1).tolist())
         if self._is_answer:
             return Choice(self.token_texts.join(ids), ids)
@@ -147,8 +161,8 @@ class PredictionScorer:
         inside = np.array([piece is not None for piece in context])
         starts, ends = logits.cpu().numpy()
         spans = np.tril(np.triu(inside[:, None] & inside), _LONGEST_SPAN - 1)
-        if excluded:
-            spans[excluded.ids] = False
+        for ends_of_span in excluded.members if excluded else ():
+            spans[ends_of_span] = False
         sums = np.where(spans, starts[:, None] + ends, -np.inf)
         first, last = map(int, np.unravel_index(sums.argmax(), sums.shape))
         return Choice("".join(filter(None, context[first : last + 1])).strip(), (first, last))
@@ -160,16 +174,19 @@ class PredictionScorer:
         barred = [n > 0 and piece is None for n, piece in enumerate(self.objective.context)]
         return logits.masked_fill(torch.tensor(barred, device=logits.device), -torch.inf)
 
-    def _extra_ids(self, word: Choice | None) -> tuple[int, ...]:
+    def _additions(self, choice: Choice | None) -> list[Ids]:
+        return [self._extra_ids(ids) for ids in choice.members] if choice else [()]
+
+    def _extra_ids(self, word: Ids) -> Ids:
         """The ids to insert: a next word's ids except its last, or a mask for each extra token."""
         encoding, predicting, *_ = self.sentence
-        if not (word and self._task.predicts_tokens) or len(word.ids) == predicting.sum():
+        if not self._task.predicts_tokens or len(word) == predicting.sum():
             return ()
         if self._task.kind == MASKED:
-            return (int(encoding["id"][predicting.argmax()]),) * (len(word.ids) - 1)
-        return word.ids[:-1]
+            return (int(encoding["id"][predicting.argmax()]),) * (len(word) - 1)
+        return word[:-1]
 
-    def _row(self, addition: tuple[int, ...]) -> InputRow:
+    def _row(self, addition: Ids) -> InputRow:
         if not addition:
             return self.sentence
         encoding, predicting, *_ = self.sentence

@@ -1,16 +1,45 @@
 """What is explained in a sentence, and what the model predicts for it."""
 
 import json
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple, Self
+
+Ids = tuple[int, ...]
+
+
+def labels_in(typed: str) -> list[str]:
+    """The labels of a set, which is written as a JSON array. Any other text is one label.
+
+    >>> labels_in('["he", "him"]'), labels_in("[5613]"), labels_in("[MASK]")
+    (['he', 'him'], ['5613'], ['[MASK]'])
+    """
+    if typed.startswith("["):
+        with suppress(ValueError, RecursionError):
+            items = json.loads(typed)
+            if items and all(type(item) in (str, int, float) and item != "" for item in items):
+                return [str(item) for item in items]
+    return [typed]
 
 
 class Choice(NamedTuple):
-    """One possible output of a model: a class, a word or an answer."""
+    """One possible output of a model: a class, a word or an answer. Or a set of those."""
 
     name: str
     # A class for each prediction; or a word's tokens; or an answer's first and last position.
-    ids: tuple[int, ...]
+    ids: Ids
     written: str | None = None  # A next word, with any space in front.
+    others: tuple[Ids, ...] = ()  # In a set, the `ids` of each member after the first.
+
+    @property
+    def members(self) -> tuple[Ids, ...]:
+        return self.ids, *self.others
+
+    @classmethod
+    def from_stored(
+        cls, name: str, ids: list[int], written: str | None, others: Sequence[list[int]] = ()
+    ) -> Self:
+        return cls(name, tuple(ids), written, tuple(map(tuple, others)))
 
 
 class Objective(NamedTuple):
@@ -32,7 +61,7 @@ class Objective(NamedTuple):
         if text is None:
             return cls()
         stored = json.loads(text)
-        label, versus = (each and Choice(each[0], tuple(each[1]), each[2]) for each in stored[:2])
+        label, versus = (each and Choice.from_stored(*each) for each in stored[:2])
         return cls(label, versus, *map(tuple, stored[2:]))
 
 
