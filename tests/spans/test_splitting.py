@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import attnflow
+from attnflow.core.text import spans
 from attnflow.core.text.records import Record
 from attnflow.core.text.spans import split_text
 
@@ -22,8 +23,22 @@ def listed(run, *columns):
         "Mr. Li saw Prof. J. Roe of the U.S. Army at 5 p.m. on Jan. 3.| He paid $4.50, e.g. here.",
         "今天天气很好。|你去哪儿？|他说：“我不知道。”|好的！",
         "A title|\nThis line is\nwrapped.|\n\n1. First item|\n2. Second item",
-        "She said “Go. Now.”| 😀 Then left?!| Yes…",
+        "She said “Go.| Now.”| 😀 Then left?!| Yes…",
+        'Given the note "Ida is a baker.| She lives in Bergen."| where does Ida live?',
+        '"Go!" she said.| "Who?", he asked (it was approx. noon).| He didn\'t.| Nobody did.',
+        'A 5" nail fell.| It rang.| A 7" nail did not.| (One aside.)| [A stray bracket.| The end.',
+        pytest.param('"' + "| ".join(["It rains."] * 200) + '"', id="a long quotation"),
+        "**One.**| **Two.**| _Three!_| Call `a. B` or torch.Tensor.[1]| See [it](http://a.B/c?D).",
+        "# A heading|\nsome text.\n\n---|\n\n- an item|\n- another|\n\n> Quoted and\n> wrapped.",
+        "The treaty was signed in Lisbon by\nPresident Roe and the envoy, Anna"
+        "\nLind, at noon on the third of May"
+        "\n1999.| It held until the war with\nSpain.|\nA short line|\nEnds here.",
+        "The first headline of this morning|\nThe second headline of this morning|\nA third one",
+        "It has rained.| The road is wet and so is everything|\nQuestion: Why?",
+        "今天的天气非常好，我们一起去公园\n里散步。|2007年他搬到了北京，从此\n再也没有回来。",
+        '**一。**|**二。**|他说"三。|四。"|五。',
         "  no end  ",
+        "We met\u00a0J.\u2028R. Roe.|\u00a0He left.",
     ],
 )
 def test_sentences_end_where_a_reader_would_end_them(marked):
@@ -72,7 +87,7 @@ def test_a_prompts_fields_and_a_lists_items_are_spans(writer):
         ["template", "", ""],
     ]
     tokens = run.to_pandas("tokens")
-    assert "".join(tokens.token[tokens.span == 3]).replace(" ", "") == "Read\n\n\nQ:"
+    assert "".join(tokens.token[tokens.span == 3]).replace(" ", "") == "<|endoftext|>Read\n\n\nQ:"
     run = attnflow.run(rows, spans="sentences", **options)
     assert listed(run, "field", "item")[:4] == [["docs", 0], ["docs", 2], ["docs", 2], ["q", 0]]
 
@@ -85,6 +100,7 @@ def test_a_prompts_fields_and_a_lists_items_are_spans(writer):
         {"subject": [[4, 7]], "place": {"start": 19, "end": 22}},
         [{"name": "subject", "start": 4, "end": 7}, {"label": "place", "start": 19, "end": 22}],
         [[19, 22, "place"], [4, 7, "subject"]],
+        {"subject": [4.0, 7.0], "place": ["19", "22"]},
     ],
 )
 def test_named_ranges_may_be_written_in_several_ways(tiny, given):
@@ -140,3 +156,15 @@ def test_no_sentence_joins_two_fields_lines_and_a_repeated_list_keeps_its_items(
     rows = [{"a": ["the cat", "the mat"], "q": "dogs bark"}]
     run = attnflow.run(rows, model=writer, prompt="{a}\n{q}\n{a}", spans="sentences", heads=0)
     assert listed(run, "field", "item")[:5] == [["a", 0], ["a", 1], ["q", 0], ["a", 0], ["a", 1]]
+
+
+def test_a_line_break_in_a_prompts_own_words_ends_a_sentence(writer):
+    rows = [{"q": "the cat sat. Dogs bark at it"}]
+    run = attnflow.run(rows, model=writer, prompt="Read\n{q}\nso", spans="sentences", heads=0)
+    assert listed(run, "text")[:4] == [["Read"], ["the cat sat."], ["Dogs bark at it"], ["so"]]
+
+
+def test_a_stored_answer_keeps_the_sentences_that_its_scores_are_for(writer, monkeypatch):
+    found = attnflow.analyze("Hi", writer, answer="Dogs bark! The cat sat.", preset="cite")
+    monkeypatch.setattr(spans, "sentence_starts", lambda text: [0])
+    assert [each.text for each in found.citations()] == ["Dogs bark!", "The cat sat."]

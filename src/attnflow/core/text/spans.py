@@ -15,6 +15,7 @@ import regex
 from attnflow.core.arrays import Floats
 from attnflow.core.grouping import sum_by_group
 from attnflow.core.text.records import TOKEN, Answer, Encoding, Record, Span, Tokenized, Word
+from attnflow.core.text.sentences import sentence_starts
 from attnflow.core.text.words import assign_words
 from attnflow.errors import SentenceError
 
@@ -25,8 +26,6 @@ MOST_SPANS = np.iinfo(TOKEN["span"]).max
 
 _LONGEST_LABEL = 24
 _BLANK_LINE = regex.compile(r"\n\s*\n")
-# A line that begins in lower case continues a wrapped sentence.
-_NEW_LINE = regex.compile(r"\n\s*\n|\n(?![ \t]*\p{Ll})")
 
 
 def split_text(record: Record, kind: str) -> list[Span]:
@@ -44,12 +43,11 @@ def split_text(record: Record, kind: str) -> list[Span]:
         return [Span(*turn) for turn in turns if text[turn[1] : turn[2]].strip()]
     cuts = {0, record.second or 0, len(text), *(turn.start for turn in record.turns or ())}
     cuts |= {text.rfind("\n", a.end, b.start) + 1 for a, b in pairwise(given)}
-    breaks = _NEW_LINE if kind == "sentences" else _BLANK_LINE
-    cuts |= {match.end() for match in breaks.finditer(text)}
     if kind == "sentences":
-        cuts |= {
-            start for line in pairwise(sorted(cuts)) for start in _sentence_starts(text, *line)
-        }
+        cuts |= {*_prompts_line_starts(text, given)}
+        cuts |= {a + at for a, b in pairwise(sorted(cuts)) for at in sentence_starts(text[a:b])}
+    else:
+        cuts |= {match.end() for match in _BLANK_LINE.finditer(text)}
     places = [_trimmed(text, a, b) for a, b in pairwise(sorted(cuts)) if text[a:b].strip()]
     fields = (given[n][3:] if n is not None else () for n in _owners(places, given))
     return [Span(kind[:-1], *place, *field) for place, field in zip(places, fields, strict=True)]
@@ -91,6 +89,18 @@ def split_answer(answer: Answer) -> tuple[list[Span], list[int]]:
     ends = [*used[1:] - 1, len(found) - 1]
     sentences = [found[a]._replace(end=found[b].end) for a, b in zip(used, ends, strict=True)]
     return sentences, numbers.tolist()
+
+
+def answer_sentences(answer: Answer, encoding: Encoding) -> list[Span]:
+    """The sentences that `mark_answer` put the tokens in. A stored answer is never split again,
+    since its scores belong to the sentences that it had then.
+    """
+    numbers, starts = encoding["answer_span"][-len(answer.ids) :], [0]
+    for step in np.flatnonzero(numbers[1:] != numbers[:-1]) + 1:
+        place = answer.spans[step]
+        starts.append(place[0] if place else starts[-1])
+    places = (_trimmed(answer.text, a, b) for a, b in pairwise([*starts, len(answer.text)]))
+    return [Span("sentence", min(start, end), end) for start, end in places]
 
 
 def as_nodes(encoding: Encoding) -> Encoding:
@@ -146,14 +156,11 @@ def span_labels(text: str, spans: Sequence[Span]) -> list[str]:
     return labels
 
 
-def _sentence_starts(text: str, start: int, end: int) -> Iterator[int]:
-    """The English rules know the most abbreviations, and every script's full stops too."""
-    from sentencex import get_sentence_boundaries
-
-    for found in get_sentence_boundaries("en", text[start:end]):
-        # The "1." of a numbered list is no sentence.
-        if not regex.fullmatch(r"\W*\d{1,3}\.\s*", text[start : start + found["start_index"]]):
-            yield start + found["start_index"]
+def _prompts_line_starts(text: str, fields: Sequence[Span]) -> Iterator[int]:
+    """A line break before a --prompt's first field, or after its last, wraps no sentence."""
+    if fields:
+        yield text.rfind("\n", 0, fields[0].start) + 1
+        yield text.find("\n", fields[-1].end) + 1
 
 
 def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
