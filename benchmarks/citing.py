@@ -22,6 +22,7 @@ _OPTIONS: dict[str, Any] = {
     "prompt": "{passages}\n\nQuestion: {question}",
     "context_field": "passages",
     "evidence_field": "place",
+    "offsets_in": "whole",
     "chat": True,
     "spans": "sentences",
 }

@@ -23,6 +23,7 @@ from attnflow.producer.readers.formats import format_by_name
 from attnflow.producer.readers.memory import read_object
 from attnflow.producer.records.answer_file import with_answers
 from attnflow.producer.records.from_rows import to_records
+from attnflow.producer.records.nested_records import nested_rows
 from attnflow.producer.records.shuffling import shuffled
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
@@ -65,7 +66,7 @@ def open_corpus(
     records are passed on as they arrive instead, and the corpus has no size or digest.
     """
     options = reading or Reading()
-    paths = _as_paths(source, options)
+    paths = _as_paths(source)
     relative = any(path != files.STDIN and not path.is_absolute() for path in paths or ())
     found = files.list_files(paths or (), options)
     if paths is None:
@@ -82,6 +83,7 @@ def open_corpus(
     def read_rows() -> Iterator[list[Record]]:
         for path, shared in [(None, dict[str, Any]())] if paths is None else found:
             rows = files.read_file(path, options) if path else read_object(source, options)
+            rows = nested_rows(rows, options.records) if options.records else rows
             rows = with_answers(rows, label, options) if options.answer_file else rows
             yield from to_records(rows, files.source_name(path) if path else None, options, shared)
 
@@ -113,7 +115,7 @@ def _check_answer_file(found: Sequence[tuple[Path, Any]], reading: Reading) -> N
         raise CorpusError("Standard input can hold the corpus or its answers, but not both.")
 
 
-def _as_paths(source: Source, reading: Reading) -> list[Path] | None:
+def _as_paths(source: Source) -> list[Path] | None:
     """The paths that `source` names, or None if it holds the sentences themselves."""
     if isinstance(source, str) and (" " in source or not source) and not _may_be_path(source):
         raise CorpusError(
@@ -125,11 +127,10 @@ def _as_paths(source: Source, reading: Reading) -> list[Path] | None:
         return None
     elif not any(map(_is_clearly_path, source)):
         if all(re.search(r"\w", item) and _exists(item) for item in source):
-            doubt = f"{source[0]!r} may be a sentence, or the file or folder of that name"
-            fix = 'Pass a path as Path(...), or a sentence as {"text": ...}.'
-            if len(set(source)) > 1:
-                raise CorpusError(f"{doubt}, and so may the rest of the list. {fix}")
-            reading.warn(f"{doubt}; reading it as a sentence. {fix}")
+            raise CorpusError(
+                f"{source[0]!r} may be a sentence, or the file or folder of that name. Pass a path "
+                'as Path(...), or a sentence as {"text": ...}.'
+            )
         return None
     return [Path(os.path.expanduser(item)) for item in source]  # noqa: PTH111
 

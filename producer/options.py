@@ -13,8 +13,8 @@ from attnflow.core.text.spans import NAMED
 from attnflow.errors import SettingsError
 from attnflow.helpers.checks import flag, one_of
 from attnflow.helpers.sizes import parse_size
-from attnflow.producer.fields.class_names import ClassField
-from attnflow.producer.fields.nested import prefixes
+from attnflow.producer.fields.class_names import ClassField, NumberField
+from attnflow.producer.fields.nested import SEVERAL, prefixes
 from attnflow.producer.fields.prompt import Prompt
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 BINARY_FORMATS = ("parquet", "arrow", "xlsx")
 FORMATS = ("text", "csv", "tsv", "jsonl", "json", *BINARY_FORMATS, "conllu", "conll", "tmx")
 BARE_TEXT = "text"  # In a --prompt, {text} is the whole record if the record has no fields.
+WHOLE = "whole"  # For --offsets-in: the whole text, and not one of its fields.
 _DEFAULT_TEXT_FIELDS = ("text", "sentence")
 _FORMAT_HELP = f"{', '.join(FORMATS)}.  [default: detected]"
 _LONGEST_NAME = 200
@@ -42,6 +43,13 @@ def _names(name: str, value: Any) -> tuple[str, ...]:
 def _prompt(name: str, value: Any) -> str:
     Prompt(value)
     return str(value)
+
+
+def _path_of_records(name: str, value: Any) -> str:
+    path = value.strip().removeprefix("[*]").removeprefix(".") if isinstance(value, str) else ""
+    if not path:
+        raise SettingsError(f"--records names a list, as in data[*].qas; not {value!r:.60}.")
+    return path
 
 
 def _file(name: str, value: Any) -> str:
@@ -81,25 +89,50 @@ class Reading:
     text_field: tuple[str, ...] = option(
         (),
         _names,
-        "Repeat it for several sentences from each record. Any field may be nested: a.b or a.b[0].",
+        "Repeat it for several sentences from each record. Any field may be nested: a.b, a[0] or "
+        "a[*].b.",
         multiple=True,
         metavar="NAME",
     )
     prompt: str | None = option(
         None, _prompt, 'Build each text from its fields: "Q: {question}\\nA:".', metavar="TEMPLATE"
     )
+    records: str | None = option(
+        None,
+        _path_of_records,
+        "The list whose items are the records, as in data[*].paragraphs[*].qas.",
+        metavar="PATH",
+    )
+    split: str | None = _name("Only this split of a data set's folder, such as test.")
     pair_field: str | None = _name("The second sentence of a pair, where it is not empty.")
     id_field: str | None = _name("Stored as external_id.  [default: id]")
     target_field: str | None = _name("Each sentence's target: a word, its index, or START:END.")
     label_field: str | None = _name("Each sentence's --label.")
     versus_field: str | None = _name("Each sentence's --versus.")
+    literal_labels: bool = switch(
+        False, "Numbers in those fields are numerals, or the model's own class numbers."
+    )
     answer_field: str | None = _name("Each prompt's --answer.")
     spans_field: str | None = _name('Each text\'s named spans: {"subject": [0, 8], "verb": "are"}.')
     answer_file: str | None = option(
         None, _file, "The prompts' answers, one on each line.", metavar="FILE"
     )
+    system_field: str | None = _name("Each chat's system prompt.")
+    ignore_field: tuple[str, ...] = option(
+        (),
+        _names,
+        "A field such as system or tools that the chat template is not to get.",
+        multiple=True,
+        metavar="NAME",
+    )
+    offsets_in: str | None = option(
+        None,
+        lambda _, value: str(value).strip(),
+        "What the numbers of targets, spans and evidence count from, under a --prompt.",
+        metavar=f"{WHOLE}|FIELD",
+    )
     target_in: str | None = choice(
-        None, ("first", "second"), "The text of a pair that targets count from.  [default: first]"
+        None, ("first", "second"), "The text of a pair that those numbers count from."
     )
     encoding: str | None = option(
         None, _encoding, "The files' text encoding.  [default: detected]", metavar="NAME"
@@ -119,6 +152,7 @@ class Reading:
     spans: str | None = None
     on_progress: Callable[[str], None] = lambda progress: None  # Gets progress messages.
     class_fields: set[ClassField] = field(default_factory=set, init=False)  # Found while reading.
+    number_fields: set[NumberField] = field(default_factory=set, init=False)
     _warned: set[str] = field(default_factory=set, init=False)
 
     @classmethod
@@ -127,8 +161,10 @@ class Reading:
         given = take(cls, options)
         if "seed" in given and not ("sample" in given or given.get("shuffle_words")):
             raise SettingsError("--seed chooses a sample; give --sample N too, or --shuffle-words.")
-        if "target_in" in given and not given.keys() >= {"pair_field", "target_field"}:
+        if "target_in" in given and "pair_field" not in given:
             raise SettingsError("--target-in is for a --target-field beside a --pair-field.")
+        if given.keys() >= {"system_field", "pair_field"}:
+            raise SettingsError("A --system-field takes no pair; join the texts with --prompt.")
         if "prompt" in given and given.get("text_field"):
             raise SettingsError(
                 "--prompt builds the text, so leave out --text-field; name that field in the "
@@ -136,7 +172,34 @@ class Reading:
             )
         if given.keys() >= {"answer_field", "answer_file"}:
             raise SettingsError("Give --answer-field NAME, or --answer-file FILE, but not both.")
-        return cls(**given)
+        reading = cls(**given)
+        reading._check_offsets_in()
+        reading._check_lists()
+        return reading
+
+    def _check_offsets_in(self) -> None:
+        if self.offsets_in in (None, WHOLE):
+            return
+        if self.target_in == "second":
+            raise SettingsError("Give --offsets-in FIELD, or --target-in second, but not both.")
+        name = self.prompt and Prompt(self.prompt).range_name(str(self.offsets_in))
+        if not name:
+            raise SettingsError(
+                f"--offsets-in is {WHOLE}, or a field of the --prompt; not {self.offsets_in!r}."
+            )
+        self.offsets_in = name
+
+    def _check_lists(self) -> None:
+        """Refuse [*] in a field of one value, and in a field that would go with a list of texts."""
+        names = ["pair_field", "id_field", "target_field", "answer_field"]
+        if any(map(SEVERAL.search, self.text_field)):
+            names += ["label_field", "versus_field", "spans_field"]
+        for name in names:
+            if SEVERAL.search(path := getattr(self, name) or ""):
+                raise SettingsError(
+                    f"{flag(name)} {path} gives several values for one sentence. Name one, as with "
+                    "[0], or make each item a record with --records."
+                )
 
     def with_implied_target(self, options: dict[str, Any]) -> dict[str, Any]:
         """`options`, with the --target or --spans that a field or an answer implies."""
@@ -157,6 +220,13 @@ class Reading:
     def adopt_settings(self, settings: Settings) -> None:
         """Refuse field options that conflict with the run's settings, and copy some of those."""
         self.chat, self.spans = settings.chat, settings.spans
+        if (self.system_field or self.ignore_field) and not self.chat:
+            raise SettingsError("--system-field and --ignore-field are for a chat; add --chat.")
+        has_label_fields = bool(self.label_field or self.versus_field)
+        if settings.label_ids and not (has_label_fields or settings.label or settings.versus):
+            raise SettingsError("--label-ids says what the labels are; give --label-field NAME.")
+        if self.literal_labels and (settings.label_ids or not has_label_fields):
+            raise SettingsError("--literal-labels is for a --label-field, without --label-ids.")
         if self.spans == "fields" and not self.prompt:
             raise SettingsError("--spans fields takes the fields of a --prompt; give one.")
         if self.spans == NAMED and not self.spans_field:
@@ -171,7 +241,7 @@ class Reading:
         if self.answer_file and (settings.generate or settings.answer):
             other = "--generate" if settings.generate else "--answer"
             raise SettingsError(f"Give {other}, or --answer-file FILE, but not both.")
-        if settings.answers and (self.label_field or self.versus_field):
+        if settings.answers and has_label_fields:
             raise SettingsError("The answer is what is explained; leave out the labels' fields.")
         settings.require_explaining(label_field=self.label_field, versus_field=self.versus_field)
         for name in ("label", "versus", "answer"):
@@ -190,10 +260,19 @@ class Reading:
             )
 
     def check_classes(self, tokenizer: "Tokenizer") -> None:
-        """Compare the corpus's names for its classes with the model's."""
+        """Refuse numbers in the labels' fields that may mean something else to the model."""
+        task, model = tokenizer.info.task, tokenizer.settings.model
+        if not task:
+            return
         for each in sorted(self.class_fields):
-            if task := tokenizer.info.task:
-                each.check(task, tokenizer.settings.model, self.warn)
+            each.check(task, model, literal=self.literal_labels)
+        is_settled = self.literal_labels or tokenizer.settings.label_ids
+        if task.predicts_tokens and self.number_fields and not is_settled:
+            option, name, example = min(self.number_fields)
+            raise SettingsError(
+                f"{option} {name} holds numbers, such as {example}. Give --label-ids if they are "
+                f"token ids of {model}, or --literal-labels if they are the numerals to predict."
+            )
 
     @cached_property
     def text_columns(self) -> tuple[str, ...]:

@@ -15,6 +15,22 @@ _VALUE_END = re.compile(
 )
 
 
+class Quoted(str):
+    """A cell whose space at either end is part of it, as it is between quotes."""
+
+    __slots__ = ()
+
+
+def trimmed(cell: Any) -> Any:
+    """
+    >>> trimmed(" a "), trimmed(Quoted(" a "))
+    ('a', ' a ')
+    """
+    if isinstance(cell, Quoted):
+        return str(cell)
+    return cell.strip() if isinstance(cell, str) else cell
+
+
 def parse_cell(value: Any) -> Any:
     """The list or object that a text spells out. Any other value is returned as it is.
 

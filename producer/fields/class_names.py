@@ -3,7 +3,7 @@
 A field such as `label` keeps its number, and the name goes in another field, `label_name`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from attnflow.errors import SettingsError
@@ -56,8 +56,10 @@ class ClassField(NamedTuple):
     classes: tuple[str, ...]
     by_name: bool  # Whether the flag named `names` rather than `numbers`.
 
-    def check(self, task: "Task", model: str, warn: Callable[[str], None]) -> None:
-        """Refuse values that would mean another class to the model than to the corpus."""
+    def check(self, task: "Task", model: str, *, literal: bool) -> None:
+        """Refuse values that would mean another class to the model than to the corpus. Numbers
+        whose meaning cannot be checked are refused too, unless they are `literal`.
+        """
         labels = [label.casefold() for label in task.labels]
         classes = [name.casefold() for name in self.classes]
         # A name such as "1" may match by chance, unless the model has exactly the same names.
@@ -83,11 +85,20 @@ class ClassField(NamedTuple):
                     f"{both} The number {number} would mean another class; give {self.flag} "
                     f"{self.names} to match the classes by name."
                 )
-        if not all(known):
-            warn(
-                f"{both} {self.flag} passes on the numbers: check that they mean the same to both. "
-                f"{self.flag} {self.names} would pass on the names."
+        if not (all(known) or literal):
+            meaning = "mean the same to both" if labels else "are the words to explain"
+            raise SettingsError(
+                f"{both} Give {self.flag} {self.names} to pass on the names, or --literal-labels "
+                f"if the numbers {meaning}."
             )
+
+
+class NumberField(NamedTuple):
+    """A --label-field or --versus-field whose first records hold only whole numbers."""
+
+    flag: str
+    name: str
+    example: str
 
 
 def _listed(names: Sequence[str]) -> str:

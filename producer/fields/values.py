@@ -2,12 +2,15 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from datetime import date, time
 from decimal import Decimal
 from typing import Any
 
 MAX_DEPTH = 50
+# Beside `start_char`, spaCy's `start` counts tokens. doccano writes `start_offset`.
+_RANGE_KEYS = (("start_char", "end_char"), ("start_offset", "end_offset"), ("start", "end"))
 compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -43,5 +46,30 @@ def as_text(value: Any) -> str:
 def as_option(value: Any) -> str:
     """A label or a target, as it would be typed after its flag; empty if it is missing."""
     if isinstance(value, dict):
-        value = [value.get("start"), value.get("end")]
+        value = range_in(value) or value
     return "" if value is None else as_text(value).strip(" ")
+
+
+def range_in(given: Mapping[str, Any]) -> list[Any] | None:
+    """The offsets of a span that is written as an object, if it is one.
+
+    >>> range_in({"start": 1, "end": 2, "start_char": 4, "end_char": 7})
+    [4, 7]
+    """
+    for start, end in _RANGE_KEYS:
+        if given.get(start) is not None and given.get(end) is not None:
+            return [given[start], given[end]]
+    first, words = as_text(given.get("answer_start")), given.get("text")  # As in SQuAD.
+    if isinstance(words, str) and re.fullmatch("[0-9]{1,9}", first):
+        return [int(first), int(first) + len(words)]
+    return None
+
+
+def flattened(value: Any) -> list[Any]:
+    """
+    >>> flattened([1, [2, [3]]]), flattened("ab")
+    ([1, 2, 3], ['ab'])
+    """
+    if isinstance(value, list | tuple):
+        return [each for item in value for each in flattened(item)]
+    return [value]

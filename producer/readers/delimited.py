@@ -13,12 +13,14 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 from attnflow.errors import CorpusError
+from attnflow.producer.fields.cells import Quoted
 from attnflow.producer.options import Reading
 from attnflow.producer.readers.decoding import RECORD_LIMIT, check_size
 from attnflow.producer.readers.row import Row
 from attnflow.producer.readers.table import SAMPLE_ROWS, Cells, guess_header, read_table, width
 
 _SAMPLE_LINES = 200
+_SPACES = re.compile(" *")
 _NO_DELIMITER = "\x1f"
 # The csv module refuses a lone CR in an unquoted cell. No decoded text holds this stand-in for one.
 _LONE_CR, _HIDDEN_CR = re.compile(r"\r(?!\r*$)"), "\ud800"
@@ -112,9 +114,10 @@ class _Splitter:
         lines = (_LONE_CR.sub(_HIDDEN_CR, line) for line in feed())
         reader = csv.reader(lines, delimiter=self._delimiter, strict=True, skipinitialspace=True)
         try:
-            return [cell.replace(_HIDDEN_CR, "\r") for cell in next(reader)]
+            cells = [cell.replace(_HIDDEN_CR, "\r") for cell in next(reader)]
         except csv.Error:
             return None
+        return list(_as_written(cells, "".join(used)))
 
     def _is_quoting(self, quoted: list[str], used: list[str], number: int) -> bool:
         check_size(sum(map(len, used)), self._source, number)
@@ -137,3 +140,23 @@ class _Splitter:
         # No writer would quote a cell that needs none, so such quotes are the sentence's own.
         cells = zip(quoted, self._split_unquoted(used[0]), strict=False)
         return len(used) == 1 and any('"' in value and '""' in cell for value, cell in cells)
+
+
+def _as_written(cells: list[str], record: str) -> Iterator[str]:
+    """Mark the cells that stood in quotes, and give the others back the space in front of them.
+
+    >>> [(type(cell), cell) for cell in _as_written([" a", "b"], '" a", b')] == [
+    ...     (Quoted, " a"), (str, " b")
+    ... ]
+    True
+    """
+    at = 0
+    for cell in cells:
+        space = _SPACES.match(record, at)[0]  # type: ignore[index]
+        at += len(space)
+        if record.startswith('"', at):
+            at += cell.count('"') + 2
+            yield Quoted(cell)
+        else:
+            yield space + cell
+        at += len(cell) + 1

@@ -10,9 +10,9 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -28,8 +28,9 @@ from attnflow.producer.readers.formats import COMPRESSIONS, format_by_content, f
 from attnflow.producer.readers.json import read_json, read_json_lines
 from attnflow.producer.readers.row import Row
 from attnflow.producer.readers.saved_datasets import dataset_files, is_saved_dataset
+from attnflow.producer.readers.splits import Files, chosen_split, split_names
 from attnflow.producer.readers.text import read_text
-from attnflow.producer.readers.tmx import read_tmx
+from attnflow.producer.readers.tmx import declared_encoding, read_tmx
 
 STDIN = Path("-")
 
@@ -47,8 +48,7 @@ _OPENERS: dict[bytes, Any] = {
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstandard,
 }
 _SIGNATURES = {rb"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx", rb"ARROW1\0\0|\xff{4}": "arrow"}
-# These are read only if a folder has no other corpus files. Beside other files they often hold the
-# same texts again, as a cache or as the original of a conversion.
+# Beside other files, these often hold the same texts again, as the original of a conversion.
 _READ_ALONE = ("arrow", "conll", "tmx")
 # Where Spark and Delta Lake keep unfinished files and their logs.
 _NOT_DATA = {"_temporary", "_spark_metadata", "_delta_log"}
@@ -58,26 +58,28 @@ _NOT_A_CORPUS = re.compile(
 )
 
 
-def list_files(paths: Sequence[Path], reading: Reading) -> list[tuple[Path, dict[str, Any]]]:
+def list_files(paths: Sequence[Path], reading: Reading) -> Files:
     """Replace each folder with the corpus files in and below it, sorted by name.
 
     Each file comes with the fields that its folders imply, such as `lang=en/` or a dataset's split.
     """
-    files: list[tuple[Path, dict[str, Any]]] = []
+    files: Files = []
     for path in paths:
         if path == STDIN or not path.is_dir():
-            files.append((path, {}))
+            found: Files = [(path, {})]
         elif is_saved_dataset(path, reading):
-            files += dataset_files(path, reading)
+            found = dataset_files(path)
         else:
-            files += _list_folder(path, reading)
-    places = Counter(os.path.realpath(file) for file, _ in files)
-    if repeated := next((place for place, times in places.items() if times > 1), None):
-        reading.warn(f"{repeated} is named more than once, and is read each time.")
-    return files
+            found = _list_folder(path, reading)
+        files += chosen_split(found, path, reading)
+    by_place: dict[str, tuple[Path, dict[str, Any]]] = {}
+    for each in files:
+        if by_place.setdefault(os.path.realpath(each[0]), each) is not each:
+            reading.warn(f"{each[0]} is named more than once, and is read only the first time.")
+    return list(by_place.values())
 
 
-def _list_folder(folder: Path, reading: Reading) -> list[tuple[Path, dict[str, Any]]]:
+def _list_folder(folder: Path, reading: Reading) -> Files:
     inside = [path.relative_to(folder) for path in sorted(folder.rglob("*"))]
     visible = [path for path in inside if "/." not in f"/{path.as_posix()}"]
     saved = {path for path in visible if is_saved_dataset(folder / path, reading)}
@@ -88,8 +90,13 @@ def _list_folder(folder: Path, reading: Reading) -> list[tuple[Path, dict[str, A
         if saved.isdisjoint(path.parents) and (path in saved or (folder / path).is_file())
     }
     chosen = [path for path, named in formats.items() if _is_corpus_file(path, named, reading)]
-    if not reading.format:
-        chosen = [path for path in chosen if formats[path] not in _READ_ALONE] or chosen
+    alone = [path for path in chosen if formats[path] in _READ_ALONE]
+    if not reading.format and 0 < len(alone) < len(chosen):
+        other = next(path for path in chosen if path not in alone)
+        raise CorpusError(
+            f"The folder {folder} has both {alone[0]} and {other}, which may hold the same texts; "
+            "name the files to read, or their --format."
+        )
     if not chosen:
         raise CorpusError(
             f"The folder {folder} has no corpus files; name the files, or their --format."
@@ -97,10 +104,12 @@ def _list_folder(folder: Path, reading: Reading) -> list[tuple[Path, dict[str, A
     if skipped := [str(path) for path in sorted({*formats} - {*chosen})]:
         others = " and others" * (len(skipped) > 5)
         reading.warn(f"{folder}: skipping {', '.join(skipped[:5])}{others}.")
-    files: list[tuple[Path, dict[str, Any]]] = []
-    for path in chosen:
-        whole = folder / path
-        files += dataset_files(whole, reading) if path in saved else [(whole, _partition(path))]
+    files: Files = []
+    for path, split in zip(chosen, split_names(chosen, reading), strict=True):
+        found = (
+            dataset_files(folder / path) if path in saved else [(folder / path, _partition(path))]
+        )
+        files += [(file, {"split": split} | own if split else own) for file, own in found]
     return files
 
 
@@ -185,6 +194,9 @@ def _read_binary(stream: Any, kind: str | None, source: str, reading: Reading) -
 
 
 def _read_textual(stream: Any, kind: str | None, source: str, reading: Reading) -> Iterator[Row]:
+    if kind in (None, "text", "tmx") and not (reading.encoding or reading.format == "text"):
+        declared = declared_encoding(stream.peek(), source)
+        reading = replace(reading, encoding=declared) if declared else reading
     pieces = decode(stream, source, reading)
     head = next(pieces, "").removeprefix("\ufeff")
     pieces = chain([head], pieces)

@@ -72,9 +72,9 @@ def format_by_content(head: str, named: str | None, source: str, reading: Readin
         )
     is_grid = len(lines) > 2 and len({len(line.split()) for line in lines}) == 1
     if is_grid and all(_TAGGED_WORD.fullmatch(line.strip()) for line in lines):
-        reading.warn(
-            f"{source} is read as one sentence a line. If each line is a word and its tags, give "
-            "--format conll."
+        raise CorpusError(
+            f"{source} has equally many words on every line. Give --format conll if each line is "
+            "a word and its tags, or --format text if it is one sentence."
         )
     return "text"
 

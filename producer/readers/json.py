@@ -4,8 +4,10 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import Any
 
 from attnflow.errors import CorpusError
+from attnflow.producer.fields.nested import first_key
 from attnflow.producer.options import Reading
 from attnflow.producer.readers.decoding import RECORD_LIMIT, check_size
 from attnflow.producer.readers.row import Row
@@ -39,10 +41,35 @@ def read_json(pieces: Iterator[str], source: str, reading: Reading) -> Iterator[
     while mark := document.peek():
         if mark == "[":
             yield from document.items()
+        elif mark == "{" and reading.records:
+            yield from _by_outermost_item(document, reading.records)
         elif mark == "{" and not document.holds_record(reading):
             yield from _unwrap(document, source)
         else:
             yield document.row()
+
+
+def _by_outermost_item(document: "_Document", path: str) -> Iterator[Row]:
+    """For --records: the object once for each item of its list, so that only one is in memory.
+
+    Of an object over the limit of a record, only the fields before that list are inherited.
+    """
+    fields = document.look_ahead() or {}
+    is_found, line = False, document.line
+    for _ in document.members("{", "}"):
+        key = str(document.row().content)
+        document.expect(":")
+        match, rest = first_key([key], path)
+        if document.peek() != "[":
+            fields[key] = document.row().content
+        elif match and (rest.startswith("[*]") or not rest.startswith("[")):
+            is_found = True
+            for item in document.items():
+                yield item._replace(content=fields | {key: [item.content]})
+        else:
+            fields[key] = [item.content for item in document.items()]
+    if not is_found:
+        yield Row(fields, line)
 
 
 def _unwrap(document: "_Document", source: str) -> Iterator[Row]:
@@ -57,7 +84,7 @@ def _unwrap(document: "_Document", source: str) -> Iterator[Row]:
         if len(lists) > 1:
             raise CorpusError(
                 f"{source} holds several lists ({lists[0]!r}, {key!r}); save the records "
-                "as one list."
+                "as one list, or name one with --records."
             )
         yield from document.items()
     if not lists:
@@ -73,7 +100,7 @@ class _Document:
 
     def __init__(self, pieces: Iterator[str], source: str) -> None:
         self._pieces, self._source = filter(None, pieces), source
-        self._text, self._at, self._line = "", 0, 1
+        self._text, self._at, self.line = "", 0, 1
 
     def peek(self) -> str:
         """The next character that is not whitespace, or "" at the end."""
@@ -104,7 +131,7 @@ class _Document:
 
     def row(self) -> Row:
         self.peek()
-        line, start = self._line, self._at
+        line, start = self.line, self._at
         try:
             value, end = _DECODER.raw_decode(self._text, start)
         except json.JSONDecodeError as error:
@@ -116,22 +143,25 @@ class _Document:
         self._advance(end)
         return Row(value, line)
 
-    def holds_record(self, reading: Reading) -> bool:
+    def look_ahead(self) -> dict[str, Any] | None:
+        """The object that comes next, unless it is broken or too long. It stays unread."""
         with suppress(ValueError, RecursionError):
-            fields = _DECODER.raw_decode(self._text, self._at)[0]
-            return any(
-                (name.casefold() in reading.text_names and isinstance(value, str))
-                or (name.casefold() in reading.outer_names and isinstance(value, dict))
-                for name, value in fields.items()
-            )
-        return False
+            return dict(_DECODER.raw_decode(self._text, self._at)[0])
+        return None
+
+    def holds_record(self, reading: Reading) -> bool:
+        return any(
+            (name.casefold() in reading.text_names and isinstance(value, str))
+            or (name.casefold() in reading.outer_names and isinstance(value, dict | list))
+            for name, value in (self.look_ahead() or {}).items()
+        )
 
     def _advance(self, end: int) -> None:
-        self._line += self._text.count("\n", self._at, end)
+        self.line += self._text.count("\n", self._at, end)
         self._at = end
 
     def _invalid(self, why: str, at: int) -> CorpusError:
-        line = self._line + self._text.count("\n", self._at, at)
+        line = self.line + self._text.count("\n", self._at, at)
         return CorpusError(
             f"{self._source}, line {line}: not valid JSON ({why}). Repair it, or use JSON Lines "
             "(--format jsonl), where a broken record fails alone."

@@ -15,6 +15,12 @@ from attnflow.producer.readers.text import read_text
 
 def read_object(corpus: Any, reading: Reading) -> Iterator[Row]:
     """Any iterable of strings or dicts, such as a Hugging Face dataset; or a data frame."""
+    if reading.split is not None:
+        if not (isinstance(corpus, Mapping) and reading.split in corpus):
+            raise CorpusError(f"The corpus has no split {reading.split!r}. Check --split.")
+        corpus = corpus[reading.split]
+    elif isinstance(corpus, Mapping) and reading.records:
+        corpus = [corpus]
     if isinstance(corpus, io.TextIOBase):
         return read_text(corpus, "The corpus", reading)
     if isinstance(corpus, Mapping):

@@ -16,7 +16,7 @@ def is_saved_dataset(folder: Path, reading: Reading) -> bool:
     return reading.format in (None, "arrow") and (has_state or (folder / _SPLITS).is_file())
 
 
-def dataset_files(folder: Path, reading: Reading) -> list[tuple[Path, dict[str, Any]]]:
+def dataset_files(folder: Path) -> list[tuple[Path, dict[str, Any]]]:
     """The Arrow files that the dataset lists, each with its split if there are splits.
 
     Other Arrow files in the folder are caches, which hold the same rows again.
@@ -25,18 +25,12 @@ def dataset_files(folder: Path, reading: Reading) -> list[tuple[Path, dict[str, 
         if not (folder / _SPLITS).is_file():
             return [(file, {}) for file in _shards(folder)]
         splits = json.loads((folder / _SPLITS).read_bytes())["splits"]
-        found = [(file, {"split": split}) for split in splits for file in _shards(folder / split)]
+        return [(file, {"split": split}) for split in splits for file in _shards(folder / split)]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise CorpusError(
             f"Cannot read the dataset in {folder}: {first_line(error)}. Save it again with "
             "save_to_disk, or name its .arrow files."
         ) from error
-    if len(splits) > 1:
-        reading.warn(
-            f"{folder} has the splits {', '.join(splits)}; reading them all, with the field "
-            f"`split`. For only one, name its folder, such as {folder / splits[0]}."
-        )
-    return found
 
 
 def _shards(folder: Path) -> list[Path]:

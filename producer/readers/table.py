@@ -7,6 +7,7 @@ from statistics import mode
 from typing import Any, NamedTuple
 
 from attnflow.errors import CorpusError
+from attnflow.producer.fields.cells import Quoted
 from attnflow.producer.options import Reading
 from attnflow.producer.readers.row import Row
 
@@ -72,6 +73,7 @@ def read_table(
     else:
         usual = mode(len(cells.values) for cells in sample)
         header, names = Cells([], 0), [str(number) for number in range(1, usual + 1)]
+    spaced = _columns_with_own_space(header, sample, reading)
     for values, line, error in chain(sample, rest):
         if values == header.values:  # Joined files repeat it.
             continue
@@ -88,10 +90,34 @@ def read_table(
                 f"{source}: some rows have fewer cells than the header; the missing ones "
                 "count as empty."
             )
+        if spaced:
+            values = [_as_own(cell) if n in spaced else cell for n, cell in enumerate(values)]
         named = zip_longest(names, values[: len(names)])
-        yield Row(
-            {name: None if is_empty(cell) else cell for name, cell in named}, line, from_table=True
-        )
+        yield Row({name: _or_none(cell) for name, cell in named}, line, from_table=True)
+
+
+def _columns_with_own_space(header: Cells, sample: Sequence[Cells], reading: Reading) -> set[int]:
+    """The columns of texts that all begin with a space, as prompts for GPT-2 often do. pandas puts
+    no quotes around those. People who pad their cells pad the header too.
+    """
+    names = [str(name) for name in header.values]
+    if any(name != name.strip() for name in names):
+        return set()
+    found = set()
+    for n, name in enumerate(names):
+        cells = [each for row in sample for each in row.values[n : n + 1] if not is_empty(each)]
+        is_spaced = cells and all(str(cell) == f" {str(cell).strip()}" for cell in cells)
+        if is_spaced and name.casefold() in reading.text_names:
+            found.add(n)
+    return found
+
+
+def _as_own(cell: Any) -> Any:
+    return Quoted(cell) if isinstance(cell, str) else cell
+
+
+def _or_none(cell: Any) -> Any:
+    return None if is_empty(cell) and not (cell and isinstance(cell, Quoted)) else cell
 
 
 def _names(header: Cells, guess: Header, source: str) -> list[str]:

@@ -1,6 +1,6 @@
 """--answer-file: pairs each record of a corpus with the same line of a second file."""
 
-import re
+import json
 from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
@@ -9,6 +9,7 @@ from attnflow.errors import CorpusError
 from attnflow.helpers.text import count
 from attnflow.producer.options import Reading
 from attnflow.producer.readers import files
+from attnflow.producer.readers.formats import format_by_name
 from attnflow.producer.readers.row import Row
 
 
@@ -19,6 +20,8 @@ def with_answers(rows: Iterator[Row], source: str, reading: Reading) -> Iterator
     """
     assert reading.answer_file
     path = Path(reading.answer_file)
+    if (named := format_by_name(path)) not in (None, "text"):
+        raise _not_plain_text(path, named)
     lengths, last_filled = [0, 0], [0, 0]  # Of the corpus, and of the answers.
     for number, pair in enumerate(zip_longest(rows, files.read_lines(path, reading)), 1):
         for side, each in enumerate(pair):
@@ -27,12 +30,8 @@ def with_answers(rows: Iterator[Row], source: str, reading: Reading) -> Iterator
                 last_filled[side] = last_filled[side] if _is_blank(each) else number
         row, answer = pair
         if row is not None and answer is not None and number in last_filled:
-            if re.fullmatch(r'\{\s*".*\}', str(answer.content)):
-                reading.warn(
-                    f"{path} seems to hold JSON, but each line of an --answer-file is taken as "
-                    "it is. Put the answers in the corpus and give --answer-field, or save them "
-                    "as plain text."
-                )
+            if _is_json_object(str(answer.content)):
+                raise _not_plain_text(path, "JSON")
             yield row._replace(answer=str(answer.content))
     if lengths[0] != lengths[1] and last_filled[0] != last_filled[1]:
         raise CorpusError(
@@ -40,6 +39,20 @@ def with_answers(rows: Iterator[Row], source: str, reading: Reading) -> Iterator
             f"{files.source_name(path)}, has {count(lengths[1], 'line')}. They are matched one by "
             "one, blank lines included, so give files of the same length."
         )
+
+
+def _is_json_object(line: str) -> bool:
+    try:
+        return line.startswith("{") and bool(json.loads(line))
+    except (ValueError, RecursionError):
+        return False
+
+
+def _not_plain_text(path: Path, kind: str) -> CorpusError:
+    return CorpusError(
+        f"{path} seems to hold {kind}, but an --answer-file is plain text with an answer on each "
+        "line. Save it as such, or put the answers in the corpus and give --answer-field."
+    )
 
 
 def _is_blank(row: Row) -> bool:

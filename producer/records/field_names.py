@@ -1,6 +1,5 @@
 """Matches the field names in options such as --text-field to the fields of a corpus."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -11,7 +10,7 @@ from attnflow.errors import CorpusError, SentenceError
 from attnflow.helpers.checks import flag
 from attnflow.producer.fields.cells import parse_cell
 from attnflow.producer.fields.class_names import SUFFIX, ClassField, name_classes
-from attnflow.producer.fields.nested import ABSENT, look_up, matching, prefixes
+from attnflow.producer.fields.nested import ABSENT, BRACKET, look_up, matching, prefixes
 from attnflow.producer.fields.prompt import BRACES
 from attnflow.producer.fields.values import json_value
 from attnflow.producer.options import Reading
@@ -55,7 +54,8 @@ class FieldNames:
             fix += f": {outer!r} must hold that as an object or a list, or as JSON in a cell"
         elif not matches and option == "prompt":
             fix += f". {BRACES}"
-        raise CorpusError(f"{self._label} has {problem} {name!r}; {self._listing()}. {fix}.")
+        hint = "" if matches or outer else self._records_hint()
+        raise CorpusError(f"{self._label} has {problem} {name!r}; {self._listing()}. {fix}.{hint}")
 
     def default_text_field(self, reading: Reading, taken: Iterable[str | None]) -> str | None:
         """The field that holds the text when none is named; None if the rows are bare texts."""
@@ -63,16 +63,25 @@ class FieldNames:
         outers = (self._outer(name) for name in taken if name)
         others = {self.added.get(name, name) for name in outers if name}
         candidates = usual or [name for name in self.own if name not in others]
-        if len(candidates) > 1 or (self.own and not candidates):
+        is_only_an_id = len(self.own) > 1 and candidates == self.matches("id")
+        if len(candidates) > 1 or (self.own and not candidates) or is_only_an_id:
             if reading.chat and (sharegpt := self.matches("conversations")):
                 return sharegpt[0]
             has_chats = self.matches("messages") or self.matches("conversations")
             chat = ", or give --chat" if has_chats and not reading.chat else ""
             raise CorpusError(
                 f"{self._label}: cannot tell which field is the text; {self._listing()}. Name "
-                f"it with --text-field{chat}."
+                f"it with --text-field{chat}.{self._records_hint()}"
             )
         return next(iter(candidates), None)
+
+    def sampled(self, path: str) -> list[Any]:
+        """The values that the first rows have for a field that `find` has returned."""
+        found = []
+        for fields in self._values:
+            with suppress(SentenceError):
+                found.append(fields[path] if path in fields else look_up(fields, path))
+        return [value for value in found if value is not ABSENT and value is not None]
 
     def class_names(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """One row's added fields of class names."""
@@ -86,7 +95,7 @@ class FieldNames:
         outer = self._outer(path) or path
         numbers, inner = self.added.get(outer, outer), path[len(outer) :]
         # The items of a list have the same classes.
-        classes = look_up(self._classes, numbers + re.sub(r"\[-?[0-9]+\]", "", inner))
+        classes = look_up(self._classes, numbers + BRACKET.sub("", inner))
         if isinstance(classes, list):
             fields = numbers + inner, numbers + SUFFIX + inner
             yield ClassField(flag(option), *fields, tuple(classes), outer in self.added)
@@ -110,6 +119,17 @@ class FieldNames:
             with suppress(SentenceError):
                 if isinstance(inner := parse_cell(value), dict):
                     yield from (f"{name}.{key}" for key in inner)
+                elif _holds_objects(inner):
+                    yield from (f"{name}[*].{key}" for key in inner[0])
+
+    def _records_hint(self) -> str:
+        pairs = chain.from_iterable(fields.items() for fields in self._values)
+        has_lists = any(_holds_objects(value) for _, value in pairs)
+        return " If the records are the items of a list, name it with --records." * has_lists
+
+
+def _holds_objects(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def _has_path(fields: Mapping[str, Any], path: str) -> bool:

@@ -15,6 +15,10 @@ from attnflow.core.text.records import UNSTORABLE, ChatExtras, Record, Turn, tex
 from attnflow.errors import SentenceError
 from attnflow.producer.fields.cells import is_numpy_text, parse_cell
 
+# The fields beside the messages that a template reads. `functions` is OpenAI's older `tools`.
+SYSTEM_FIELDS = ("system", "instructions", "system_prompt")
+CONTEXT_FIELDS = (*SYSTEM_FIELDS, "tools", "functions", "documents")
+
 _ROLES = ("system", "developer", "user", "tool", "function", "ipython", ASSISTANT)
 _SHAREGPT_KEYS = {"from": "role", "value": "content", "role": "role", "content": "content"}
 _SHAREGPT_ROLES = {"human": "user", "gpt": ASSISTANT, "observation": "tool"}
@@ -23,6 +27,7 @@ _AS_TEXT = re.compile(
     r"""\s*\[\s*\{\s*(["'](role|content|from)["']\s*:|.*["'](role|from)["']: ["'](user|human))""",
     re.IGNORECASE | re.DOTALL,
 )
+_BLOCKS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](type|text|cache_control)["']\s*:""")
 _RECORD_AS_TEXT = re.compile(r'\s*\{.*"(messages|conversations)"\s*:\s*\[', re.DOTALL)
 
 
@@ -55,7 +60,7 @@ def read_conversation(value: Any, fields: Mapping[Any, Any], *, answered: bool =
     """`fields` are the record's other fields. If `answered`, the last message is the answer."""
     messages = _messages(value)
     answer = _answer(messages.pop()) if answered else None
-    messages = _with_system_prompt(messages, system_prompt(fields))
+    messages = _with_system_prompt(messages, _system_prompt(fields))
     extras = _tools_and_documents(fields)
     last = messages[-1] if messages else _Message("", "", {})
     if last.role == ASSISTANT and "tool_calls" not in last.others and not answered:
@@ -89,12 +94,6 @@ def read_answer(value: Any) -> Any:
     return _answer(first)
 
 
-def system_prompt(fields: Mapping[Any, Any]) -> str | None:
-    """The field `system`, where ShareGPT keeps the system prompt."""
-    given = _field(fields, "system")
-    return given if isinstance(given, str) and given.strip() else None
-
-
 def without_null_keys(value: Any) -> Any:
     """Arrow gives each object the keys of all others in its column, with null values. A chat
     template would write those into the prompt. Only a message's null `content` has a meaning.
@@ -121,23 +120,56 @@ def _answer(message: _Message) -> str:
     return message.content
 
 
+def _system_prompt(fields: Mapping[Any, Any]) -> str | None:
+    """It may be a text or a list of text blocks, as a message's content may."""
+    prompts: dict[str, str] = {}
+    for name in SYSTEM_FIELDS:
+        given = _field(fields, name)
+        if isinstance(given, str) and _BLOCKS_AS_TEXT.match(given):
+            given = _parsed(given, f"blocks of `{name}`")
+        blocks = list(given) if isinstance(given, list | tuple) else [given]
+        text = "" if given is None else _text_of_blocks(blocks)
+        if text is None:
+            raise SentenceError(
+                f"its `{name}` is no text; if it is no system prompt, give --ignore-field {name}"
+            )
+        prompts |= {name: text} if text.strip() else {}
+    if len({text.strip() for text in prompts.values()}) > 1:
+        first, second, *_ = prompts
+        raise SentenceError(f"its `{first}` and `{second}` differ; name one as --system-field")
+    return next(iter(prompts.values()), None)
+
+
 def _with_system_prompt(messages: list[_Message], prompt: str | None) -> list[_Message]:
     own = next((message.content for message in messages[:1] if message.role == "system"), None)
     if prompt and own is not None and own.strip() != prompt.strip():
-        raise SentenceError("its field `system` and its system message differ; keep one of them")
+        raise SentenceError("its system prompt and its system message differ; keep one of them")
     return [_Message("system", prompt, {}), *messages] if prompt and own is None else messages
 
 
 def _tools_and_documents(fields: Mapping[Any, Any]) -> ChatExtras:
-    """The fields `tools` and `documents`, if they hold lists or JSON lists."""
     extras: Any = {}
-    for name in ("tools", "documents"):
-        given = _field(fields, name)
-        if isinstance(given, str) and re.match(r"\s*\[\s*[{\]]", given):
-            given = _parsed(given, name)
-        if given and isinstance(given, list | tuple):
-            extras[name] = list(given)
+    functions = [{"type": "function", "function": each} for each in _listed(fields, "functions")]
+    for name, more in (("tools", functions), ("documents", [])):
+        if listed := _listed(fields, name) + more:
+            extras[name] = listed
     return cast(ChatExtras, extras)
+
+
+def _listed(fields: Mapping[Any, Any], name: str) -> list[Any]:
+    """A field's list or lone object, which may be written as JSON."""
+    given = _field(fields, name)
+    if isinstance(given, str) and given.lstrip().startswith(("[", "{")):
+        given = _parsed(given, name)
+    if isinstance(given, Mapping):
+        return [given] if given else []
+    if isinstance(given, list | tuple):
+        return list(given)
+    if given and str(given).strip() not in ("", "null"):
+        raise SentenceError(
+            f"its `{name}` is no list; if the model need not read it, give --ignore-field {name}"
+        )
+    return []
 
 
 def _field(fields: Mapping[Any, Any], name: str) -> Any:
@@ -175,16 +207,23 @@ def _message(number: int, given: Any) -> _Message:
     role = _SHAREGPT_ROLES.get(role, role)
     if role == _SHAREGPT_CALL:
         return _Message(ASSISTANT, "", others | {"tool_calls": _calls(content)})
+    if call := others.pop(_SHAREGPT_CALL, None):  # OpenAI's older form of `tool_calls`.
+        others.setdefault("tool_calls", _calls(call))
     if role not in _ROLES:
         raise SentenceError(f"its message {number} needs a `role`: one of {', '.join(_ROLES)}")
     if content is None and "tool_calls" in others:
         return _Message(role, "", others | {"content": None if "content" in given else ""})
     if isinstance(content, list):  # Multimodal chats have a list of parts.
-        parts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
-        content = "".join(map(str, parts)) if all(isinstance(p, str) for p in parts) else None
+        content = _text_of_blocks(content)
     if not isinstance(content, str):
         raise SentenceError(f"its message {number} needs text as its `content`")
     return _Message(role, content, others)
+
+
+def _text_of_blocks(blocks: list[Any]) -> str | None:
+    """Each block on a line of its own, as vLLM joins them. None if one is not text."""
+    texts: list[Any] = [each.get("text") if isinstance(each, Mapping) else each for each in blocks]
+    return "\n".join(filter(None, texts)) if all(isinstance(t, str) for t in texts) else None
 
 
 def _calls(content: Any) -> list[dict[str, Any]]:

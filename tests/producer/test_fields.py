@@ -119,17 +119,17 @@ def test_a_conversations_last_message_is_never_read_twice():
     assert chats([rows[0] | {"text": "Own"}])[0][0] == "Own"
 
 
-def test_a_list_of_folders_is_never_taken_for_sentences(caplog):
+def test_a_list_of_folders_is_never_taken_for_sentences():
     for folder in ("dd/train", "rev", "tests"):
         Path(folder).mkdir(parents=True)
         write_corpus(Path(folder, "a.txt"), [f"In {folder}"])
     assert texts(records(["dd/train", "rev"])) == ["In dd/train", "In rev"]
     assert texts(records(["rev", "tests/a.txt"])) == ["In rev", "In tests"]
-    for sentences in (["tests"], ["rev", "Hi"], [".", "/"], ["and/or"]):
+    for sentences in (["rev", "Hi"], [".", "/"], ["and/or"]):
         assert texts(records(sentences)) == sentences
-    assert "'tests' may be a sentence, or the file or folder" in caplog.text
-    with pytest.raises(CorpusError, match=r"Pass a path as Path"):
-        records(["rev", "tests"])
+    for doubtful in (["tests"], ["rev", "tests"]):
+        with pytest.raises(CorpusError, match=r"Pass a path as Path"):
+            records(doubtful)
     with pytest.raises(CorpusError, match="Cannot read dd/tset"):
         records(["dd/train", "dd/tset"])
 
@@ -145,7 +145,9 @@ def test_every_field_may_be_nested():
         "versus": "y[1]",
     }
     (record,) = records(
-        [{"r": inner}], **{f"{key}_field": f"r.{path}" for key, path in paths.items()}
+        [{"r": inner}],
+        target_in="first",
+        **{f"{key}_field": f"r.{path}" for key, path in paths.items()},
     )
     assert (record.text, record.external_id, record.target) == ("The cat\nsat", "7", (4, 7))
     assert (record.label, record.versus, json.loads(record.meta)) == ("x", "1", {"r": inner})
@@ -220,14 +222,6 @@ def test_a_prompt_wraps_bare_lines():
 def test_options_that_cannot_work_are_refused(options, message):
     with pytest.raises((SettingsError, CorpusError), match=message):
         records(SQUAD, **options)
-
-
-def test_a_target_counts_in_the_built_text_and_numbers_get_a_note(caplog):
-    options = {"prompt": "Say: {a}", "target_field": "at"}
-    assert records([{"a": "The cat", "at": "cat"}], **options)[0].target == (9, 12)
-    assert not caplog.text
-    assert records([{"a": "The cat", "at": "4:7"}], **options)[0].target == (4, 7)
-    assert "count from the start of the text that --prompt builds" in caplog.text
 
 
 def test_in_a_chat_the_built_text_is_the_users_message(chatter):
@@ -308,15 +302,18 @@ def test_parallel_files_of_unequal_length_are_refused(prompts, answers, options)
         answered(prompts, answers, **options)
 
 
-def test_an_answer_file_goes_with_any_one_corpus_and_is_always_plain_text(caplog):
-    Path("b.json.gz").write_bytes(gzip.compress(b'{"a": 1}\nx\ty\n'))
+def test_an_answer_file_goes_with_any_one_corpus_and_is_always_plain_text():
+    Path("b.gz").write_bytes(gzip.compress(b"{a}\nx\ty\n"))
     Path("a.csv").write_text("id,text\n\n1,a\n2,b\n")
     for corpus in ("a.csv", ["a", "b"], iter([{"text": "a"}, {"text": "b"}])):
-        found = records(corpus, answer_file="b.json.gz")
-        assert [(r.text, r.answer) for r in found] == [("a", '{"a": 1}'), ("b", "x\ty")]
-    assert "b.json.gz seems to hold JSON" in caplog.text
+        found = records(corpus, answer_file="b.gz")
+        assert [(r.text, r.answer) for r in found] == [("a", "{a}"), ("b", "x\ty")]
+    for name, data in {"b.jsonl": '"A"\n"B"', "b.csv": "de\nA", "b.txt": '{"de": "A"}\nB'}.items():
+        Path(name).write_text(data)
+        with pytest.raises(CorpusError, match=f"{name} seems to hold"):
+            records("a.csv", answer_file=name)
     with pytest.raises(CorpusError, match="lines of one file"):
-        records(["a.csv", "a.csv"], answer_file="b.json.gz")
+        records(["a.csv", "b.csv"], answer_file="b.gz")
     with pytest.raises(CorpusError, match=r"Cannot read gone\.txt"):
         records("a.csv", answer_file="gone.txt")
 

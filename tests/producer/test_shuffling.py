@@ -1,6 +1,8 @@
 import json
 import random
 
+import pytest
+
 import attnflow
 from attnflow.core.text.records import Record, Turn
 from attnflow.core.text.words import split_words
@@ -56,3 +58,15 @@ def test_a_run_stores_the_shuffled_text_and_keeps_a_treebanks_tags(cli, tiny, tm
     plain, mixed = (attnflow.load(name.strip()).to_pandas("sentences").text for name in names)
     assert (plain != mixed).any()
     assert [sorted(text.split()) for text in plain] == [sorted(text.split()) for text in mixed]
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_shuffled_and_real_sentences_are_never_in_one_run(tiny, shuffled):
+    options = {"model": tiny, "name": "r", "append": True}
+    run = attnflow.run(
+        [{"text": None}, {"text": "The cat sat."}], shuffle_words=shuffled, **options
+    )
+    with pytest.raises(attnflow.RunConflictError, match="--shuffle-words, or choose another"):
+        attnflow.run(["Dogs bark!"], shuffle_words=not shuffled, **options)
+    attnflow.run(["Birds sing."], shuffle_words=shuffled, **options)
+    assert run.status().total == 3

@@ -68,7 +68,8 @@ def test_word_flows_sum_their_tokens_once_and_join_across_models(db, tiny, model
         nodes = run.to_pandas("token_flows").merge(
             run.to_pandas("tokens"), on=["sentence", "position"]
         )
-        assert nodes[nodes.word_index.isna()].token_x.isin(["[CLS]", "[SEP]", " "]).all()
+        wordless = nodes[nodes.word_index.isna()].token_x
+        assert wordless.isin(["[CLS]", "[SEP]", "<|endoftext|>", " "]).all()
         expected, found = nodes.groupby(key)[amounts].sum(min_count=1), run.to_pandas("word_flows")
         np.testing.assert_allclose(
             found[key + amounts].astype(float), expected.reset_index().astype(float), rtol=1e-6
@@ -148,7 +149,8 @@ def test_a_target_may_count_from_the_second_text(cli, tiny, answer):
     Path("a.csv").write_text(f"text,context,ans\nDogs bark?,The cat sat.,{answer}\n")
     command = ["run", "a.csv", "--model", tiny, "--pair-field", "context", "--target-field", "ans"]
     unsaid, second = cli(*command, "--dry-run"), cli(*command, "--dry-run", "--target-in", "second")
-    assert "target bark\n" in unsaid.out and "give --target-in second" in unsaid.err
+    assert unsaid.status == 2 and "--target-in second for context" in unsaid.err
+    assert "target bark\n" in cli(*command, "--dry-run", "--target-in", "first").out
     assert "target cat\n" in second.out and second.err == ""
     run = attnflow.load(cli(*command, "--target-in", "second").out.strip())
     ends = run.to_pandas("token_flows", head=0, level=3)

@@ -67,7 +67,7 @@ def evaluate(
     if not (names := list(known if methods is None else some_of("methods", methods, list(known)))):
         raise SettingsError(f"--methods names at least one of {', '.join(known)}.")
     reading.adopt_settings(asked := Settings.from_options(**chosen))
-    _check_context(asked, reading, context_field)
+    context_field = _context_name(asked, reading, context_field)
     if evidence_field and reading.shuffle_words:
         raise SettingsError("Evidence refers to the unshuffled text; leave out --shuffle-words.")
     rows: dict[int, dict[str, tuple[float, ...]]] = {}
@@ -101,19 +101,26 @@ def evaluate(
             f"No sentence could be evaluated; the first failed: {next(iter(failures.values()))}."
         )
     if n_truncated:
-        log.warning("%s truncated at --max-tokens.", count(n_truncated, "sentence"))
+        log.warning(
+            "%s longer than the model can read, so the end was left out.",
+            count(n_truncated, "sentence"),
+        )
     measures = {name: np.array([row[name] for row in rows.values()]) for name in names}
     passes = {name: np.mean([*map(known[name].passes, sizes)], 0) for name in names}
     about = (citing.MEASURES + citing.WITH_EVIDENCE,) * of_spans
     return Evaluation(measures, list(rows), failures, passes, *about)
 
 
-def _check_context(settings: Settings, reading: Reading, context_field: str | None) -> None:
+def _context_name(settings: Settings, reading: Reading, context_field: str | None) -> str | None:
+    """The `field` that the spans of the context have."""
     if settings.spans and not settings.answers:
         raise SettingsError("Spans are tested as an answer's sources; give one, or --generate N.")
-    fields = Prompt(reading.prompt).fields if reading.prompt and settings.spans else []
-    if context_field and context_field.casefold() not in map(str.casefold, fields):
+    if not context_field:
+        return None
+    name = reading.prompt and settings.spans and Prompt(reading.prompt).range_name(context_field)
+    if not name:
         raise SettingsError("--context-field names a field of the --prompt, and needs --spans.")
+    return name
 
 
 def _prepare(
@@ -140,7 +147,7 @@ def _check(case: Case) -> None:
 def _suits(name: str, model: "GradientModel", settings: Settings, optional: bool) -> bool:
     """Whether a method works on this model. Decided once, so no one sentence can remove it."""
     try:
-        if model.task.pooling and RANKINGS[name].passes(1) == (1, 0):
+        if model.task.embedder and RANKINGS[name].passes(1) == (1, 0):
             raise SentenceError("plain attention would read the two texts of a pair as one")
         RANKINGS[name].check(model, settings)
     except DeviceError:

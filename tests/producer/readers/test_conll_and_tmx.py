@@ -87,7 +87,10 @@ def test_what_only_resembles_conll_is_read_as_it_was(caplog):
     for lines in (["Line 1", "Line 2", "Line 3"], ["Кошка спит"] * 3, ["STOP IT", "NO", "GO ON"]):
         assert texts(read("a.txt", "\n".join(lines))) == lines
     assert not caplog.text
-    assert len(read("a.txt", "The DT\ncat NN\n. .\n")) == 3 and "--format conll" in caplog.text
+    with pytest.raises(CorpusError, match="Give --format conll"):
+        read("a.txt", "The DT\ncat NN\n. .\n")
+    assert texts(records("a.txt", format="conll")) == ["The cat ."]
+    assert texts(records("a.txt", format="text")) == ["The DT", "cat NN", ". ."]
     assert texts(records("a.txt", format="conll")) == ["The cat ."]
 
 
@@ -167,3 +170,45 @@ def test_an_endless_unit_is_refused_in_bounded_memory(start):
         assert tracemalloc.get_traced_memory()[1] < 24 * decoding.RECORD_LIMIT
     finally:
         tracemalloc.stop()
+
+
+def one_unit(segment, declaration=""):
+    unit = f'<tu><tuv xml:lang="en"><seg>{segment}</seg></tuv></tu>'
+    return f"{declaration}<tmx><body>{unit}</body></tmx>"
+
+
+@pytest.mark.parametrize(
+    ("segment", "text"),
+    [
+        ("house<ph>&lt;br/&gt;</ph>is", "house is"),
+        ('house<ph x="1"/><ph>{1}</ph>is<ph>{2}</ph>.', "house is."),
+        ("house <ph>&lt;br/&gt;</ph>is", "house is"),
+        ("Hi.<ept>&lt;/p&gt;</ept><bpt>&lt;p&gt;</bpt>Yo", "Hi. Yo"),
+        ("<bpt>&lt;b&gt;</bpt>H<ept>&lt;/b&gt;</ept>ou<ph>&amp;shy;</ph>se", "House"),
+        ("房子<ph>&lt;br/&gt;</ph>很大", "房子很大"),
+    ],
+)
+def test_a_code_that_separates_words_leaves_a_space(segment, text):
+    assert texts(read("a.tmx", one_unit(segment))) == [text]
+
+
+@pytest.mark.parametrize(
+    ("declared", "actual", "text"),
+    [
+        ("ISO-8859-2", "iso8859-2", "Łódź"),
+        ("ISO-8859-15", "iso8859-15", "5 €"),
+        ("Shift_JIS", "shift_jis", "猫"),
+        ("UTF-16", "utf-16", "猫"),
+        ("UTF-16", "utf-8", "Łódź"),
+    ],
+)
+def test_a_translation_memory_is_read_in_its_declared_encoding(declared, actual, text):
+    data = one_unit(text, f"<?xml version='1.0' encoding='{declared}'?>").encode(actual)
+    assert texts(read("a.tmx", data)) == texts(read("a.xml", data)) == [text]
+
+
+def test_an_encoding_that_is_given_beats_the_declared_one():
+    data = one_unit("Łódź", '<?xml version="1.0" encoding="Klingon"?>')
+    with pytest.raises(CorpusError, match="unknown encoding 'Klingon'"):
+        read("a.tmx", data)
+    assert texts(records("a.tmx", encoding="utf-8")) == ["Łódź"]

@@ -78,14 +78,58 @@ def test_a_dataset_dict_gives_its_splits_in_their_order(caplog):
     found = [(r.text, json.loads(r.meta)["split"]) for r in records("all")]
     assert found == [("Dogs bark!", "train"), ("Hi", "test")]
     assert "reading them all" in caplog.text
-    assert texts(records("all/test")) == ["Hi"]
+    assert texts(records("all/test")) == texts(records("all", split="test")) == ["Hi"]
 
 
-def test_a_folder_with_other_corpus_files_skips_its_arrow_files_unless_asked(caplog):
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("data/train-00000-of-00001.parquet", "data/test-00000-of-00001-5f2a.parquet"),
+        ("train-0.parquet", "test-0.parquet"),
+        ("reviews_train.parquet", "Test.parquet"),
+        ("train/data-00000-of-00001.parquet", "test/0000.parquet"),
+        ("split=train/a.parquet", "split=test/a.parquet"),
+    ],
+)
+def test_a_hub_folders_files_know_their_split(train, test):
+    for name, row in zip((train, test), ROWS, strict=True):
+        Path("hub", name).parent.mkdir(parents=True, exist_ok=True)
+        parquet(table([row]), f"hub/{name}")
+    found = {r.text: json.loads(r.meta)["split"] for r in records("hub")}
+    assert found == {"Dogs bark!": "train", "Hi": "test"}
+    (only,) = records("hub", split="test")
+    assert (only.text, only.record, json.loads(only.meta)["split"]) == ("Hi", 0, "test")
+    with pytest.raises(
+        CorpusError, match=r"no split 'dev'; its splits are (test, train|train, te)"
+    ):
+        records("hub", split="dev")
+
+
+def test_a_split_has_the_hubs_whole_name_and_other_folders_have_none():
+    Path("hub").mkdir(), Path("plain").mkdir()
+    parquet(table(), "hub/validation_matched-00000-of-00001.parquet")
+    assert json.loads(records("hub")[0].meta)["split"] == "validation_matched"
+    Path("plain/my-test.txt").write_text("Hi"), Path("plain/latest.txt").write_text("Yo")
+    assert [record.meta for record in records("plain")] == [None, None]
+    assert texts(records({"train": ["Hi"], "test": ["Yo"]}, split="test")) == ["Yo"]
+    for corpus in ("plain/my-test.txt", ["Hi there"]):
+        with pytest.raises(CorpusError, match="has no split 'test'"):
+            records(corpus, split="test")
+
+
+def test_a_file_that_is_named_twice_is_read_once():
+    Path("all").mkdir()
+    Path("all/a.txt").write_text("Hi")
+    assert texts(records(["all/a.txt", "all"])) == ["Hi"]
+
+
+def test_a_folder_of_arrow_files_and_others_needs_a_format():
     Path("all").mkdir()
     Path("all/a.csv").write_text("text\nFrom the table\n")
     Path("all/a.arrow").write_bytes(as_arrow(table()))
-    assert texts(records("all")) == ["From the table"] and "skipping a.arrow" in caplog.text
+    with pytest.raises(CorpusError, match=r"both a\.arrow and a\.csv"):
+        records("all")
+    assert texts(records("all", format="csv")) == ["From the table"]
     assert texts(records("all", format="arrow")) == ["Dogs bark!", "Hi"]
 
 
@@ -150,9 +194,9 @@ def test_a_run_that_was_begun_without_the_names_is_resumed(tiny):
     assert select("new.db", query) == [(1, "pos"), (0, "neg")]
 
 
-def explained(model, names, field):
+def explained(model, names, field, **options):
     corpus = parquet(table(label=classes(*names)))
-    run = attnflow.run(corpus, model=model, preset="explain", label_field=field)
+    run = attnflow.run(corpus, model=model, preset="explain", label_field=field, **options)
     return run.to_pandas("sentences").explained.tolist()
 
 
@@ -165,11 +209,18 @@ def test_numbers_that_mean_other_classes_to_the_model_are_refused(reviewer):
     assert explained(reviewer, reversed_names, "label_name") == ["so-so", "good"]
 
 
-def test_numbers_are_passed_on_with_a_note_unless_the_names_agree(reviewer, caplog):
+def test_numbers_whose_names_the_model_lacks_are_refused_until_they_are_vouched_for(
+    reviewer, writer
+):
     assert explained(reviewer, ("bad", "so-so", "good"), "label") == ["so-so", "bad"]
-    assert "numbers the classes" not in caplog.text
-    assert explained(reviewer, ("neg", "neu", "pos"), "label") == ["so-so", "bad"]
-    assert "0 = neg, 1 = neu, 2 = pos" in caplog.text and "0 = bad" in caplog.text
+    names = ("neg", "neu", "pos")
+    with pytest.raises(SettingsError, match=r"0 = neg, 1 = neu.*0 = bad.*--literal-labels"):
+        explained(reviewer, names, "label")
+    assert explained(reviewer, names, "label", literal_labels=True) == ["so-so", "bad"]
+    with pytest.raises(SettingsError, match="would mean another class"):
+        explained(reviewer, ("good", "neu", "pos"), "label", literal_labels=True)
+    with pytest.raises(SettingsError, match="--label-field label_name"):
+        explained(writer, names, "label", label_ids=True)
 
 
 def test_names_that_would_pass_for_other_numbers_are_refused(reviewer):

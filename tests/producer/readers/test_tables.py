@@ -178,3 +178,25 @@ def test_a_workbook_gives_what_its_cells_show():
     with pytest.raises(CorpusError, match="--sheet"):
         records("a.xlsx")
     assert len(records("a.xlsx", sheet="data Copy")) == 3
+
+
+def test_space_inside_quotes_is_text_as_it_is_in_json():
+    rows = [{"text": " Warsaw is ", "note": ' a "b" ', "next": " 5"}]
+    table = 'id, text, note, next\n1, " Warsaw is ", " a ""b"" "," 5"\n2,  Bare , " ", x \n'
+    for options in ({"label_field": "next"}, {"prompt": "{text}|{note}"}, {"pair_field": "note"}):
+        cell, item = read("a.csv", table, **options)[0], records(rows, **options)[0]
+        assert (cell.text, cell.meta, cell.label) == (item.text, item.meta, item.label)
+        assert cell.text.startswith(" Warsaw is ") and type(cell.text) is str
+    assert texts(records("a.csv", prompt="{text}|{note}|{next}"))[1] == "Bare| |x"
+    assert texts(read("a.csv", 'text\n" Warsaw"\n Bare \n')) == [" Warsaw", "Bare"]
+
+
+def test_a_space_that_every_text_begins_with_needs_no_quotes():
+    assert texts(read("a.csv", ",text\n0, Warsaw is\n1, Oslo is\n")) == [" Warsaw is", " Oslo is"]
+    for padded in ("id, text\n0, Warsaw is\n1, Oslo is\n", "id,text\n0, Warsaw is\n1,Oslo is\n"):
+        assert texts(read("a.csv", padded)) == ["Warsaw is", "Oslo is"]
+
+
+def test_an_id_is_not_taken_for_the_text_that_a_table_lacks():
+    with pytest.raises(CorpusError, match="cannot tell which field is the text"):
+        read("a.csv", "id,gold\n1,pos\n", label_field="gold")
