@@ -107,14 +107,21 @@ def test_records_that_differ_only_in_a_call_are_different_corpora(agent):
     assert names[0] != names[1] and names[2] == names[3]
 
 
-def test_what_a_template_ignores_is_named(writer, caplog):
+def test_what_a_template_ignores_is_refused(writer):
     folder = shutil.copytree(writer, "model")
-    Path("model/chat_template.jinja").write_text(
-        TEMPLATE.replace("m.content | trim", "'' + m.content")
-    )
-    found = attnflow.analyze({"messages": CALLED, "tools": TOOLS}, folder, chat=True, heads=0)
-    assert ids_of(found) == templated(folder, [m | {"content": m["content"] or ""} for m in CALLED])
-    assert "ignores `tool_calls`" in caplog.text and "ignores `tools`" in caplog.text
+    # It names the tools, but writes them only beside a system message.
+    tools = "{% if tools and messages[0].role == 'system' %}{{ tools }}{% endif %}"
+    template = tools + TEMPLATE.replace("m.content | trim", "'' + m.content")
+    Path("model/chat_template.jinja").write_text(template)
+    for name, record in {
+        "tools": {"messages": ASKED, "tools": TOOLS},
+        "documents": {"messages": ASKED, "documents": [{"text": "Hi"}]},
+        "tool_calls": {"messages": CALLED},
+    }.items():
+        with pytest.raises(SentenceError, match=f"ignores its `{name}`"):
+            attnflow.analyze(record, folder, chat=True, heads=0)
+    rows = [{"messages": ASKED, "Tools": TOOLS}]
+    assert stored_ids(rows, folder, ignore_field="tools") == [templated(folder, ASKED)]
     with pytest.raises(attnflow.SentenceError, match="its answer is a tool call"):
         corpus = [{"messages": CALLED[:2]}]
         attnflow.run(corpus, model=folder, chat=True, answer_field="messages").analyze(0)
@@ -133,11 +140,71 @@ def test_a_begun_turn_is_continued(agent):
     assert ids_of(attnflow.analyze(empty, **options)) == templated(agent, ASKED)
 
 
-def test_a_text_that_is_templated_already_gets_a_warning(agent, caplog):
-    attnflow.analyze("u: The cat", agent, chat=True, heads=0)
-    assert "templated already" not in caplog.text
-    attnflow.analyze("u: The cat<|endoftext|>a:", agent, chat=True, heads=0)
-    assert "templated already" in caplog.text
+def test_a_text_that_is_templated_already_is_refused(agent, tiny):
+    assert ids_of(attnflow.analyze("u: The cat", agent, chat=True, heads=0))
+    with pytest.raises(SentenceError, match="templated already"):
+        attnflow.analyze("u: The cat<|endoftext|>a:", agent, chat=True, heads=0)
+    for text in ("[CLS] The cat", "The cat [SEP]"):
+        with pytest.raises(SentenceError, match="adds another; take it out, or give --no-special"):
+            attnflow.analyze(text, tiny, heads=0)
+        assert attnflow.analyze(text, tiny, heads=0, special_tokens=False).tokens == text.split()
+
+
+SYSTEM = {"role": "system", "content": "Birds sing.\nHi"}
+BLOCKS = [{"type": "text", "text": "Birds sing."}, {"type": "text", "text": "Hi"}]
+IN_BLOCKS = [
+    SYSTEM | {"content": BLOCKS},
+    ASKED[0] | {"content": [BLOCKS[0] | {"text": "The cat"}]},
+]
+
+
+@pytest.mark.parametrize(
+    ("record", "field"),
+    [
+        ({"system": BLOCKS, "messages": ASKED, "tools": TOOLS}, "messages"),
+        ({"messages": IN_BLOCKS, "tools": TOOLS[0]}, "messages"),
+        ({"id": 1, "body": {"system": BLOCKS, "messages": ASKED, "tools": TOOLS}}, "body.messages"),
+        ({"tools": TOOLS, "b": {"instructions": SYSTEM["content"], "input": ASKED}}, "b.input"),
+        ({"b.System": SYSTEM["content"], "b.messages": ASKED, "b.tools": TOOLS}, "b.messages"),
+    ],
+)
+def test_the_system_prompt_and_tools_are_read_wherever_the_messages_are(agent, record, field):
+    pd.DataFrame([record]).to_csv("a.csv", index=False)
+    pd.DataFrame([record]).to_parquet("a.parquet")
+    expected = [templated(agent, [SYSTEM, *ASKED], tools=TOOLS)]
+    for corpus in ([record], "a.csv", "a.parquet"):
+        assert stored_ids(corpus, agent, text_field=field) == expected, corpus
+
+
+def test_openais_older_functions_are_tools(agent):
+    called = [*ASKED, {"role": "assistant", "content": None, "function_call": CALL}]
+    expected = templated(agent, CALLED[:2], tools=[{"type": "function", "function": TOOLS[0]}])
+    assert stored_ids([{"messages": called, "functions": TOOLS}], agent) == [expected]
+
+
+def test_a_system_prompt_that_cannot_be_read_fails_its_record(agent):
+    faults = {
+        "is no text": {"system": [{"type": "image"}]},
+        "differ": {"system": "Hi", "instructions": "Yo"},
+        "`tools` is no list": {"tools": "a hammer"},
+    }
+    for fault, fields in faults.items():
+        found = attnflow.preview([{"messages": ASKED} | fields], model=agent, chat=True)
+        assert fault in found.failures[0].error
+
+
+def test_beside_a_plain_text_a_system_field_must_be_named_or_ignored(agent):
+    rows = [{"text": "The cat", "system": SYSTEM["content"], "parts": {"animal": [4, 7]}}]
+    with pytest.raises(attnflow.CorpusError, match=r"--system-field system.*--ignore-field system"):
+        stored_ids(rows, agent)
+    assert stored_ids(rows, agent, ignore_field="system") == [templated(agent, ASKED)]
+    for options in ({}, {"prompt": "{text}"}):
+        options |= {"system_field": "system", "spans_field": "parts"}
+        assert stored_ids(rows, agent, **options) == [templated(agent, [SYSTEM, *ASKED])]
+        run = attnflow.run(rows, model=agent, chat=True, heads="mean", **options)
+        assert run.to_pandas("spans").text[0] == "cat"
+    in_prompt = [{"role": "user", "content": "Birds sing.\nHi The cat"}]
+    assert stored_ids(rows, agent, prompt="{system} {text}") == [templated(agent, in_prompt)]
 
 
 def test_template_options_reach_the_template_however_they_are_typed(agent, cli):
@@ -179,7 +246,7 @@ def test_tracing_a_long_conversation_reads_each_message_a_few_times(chatter, mon
     with pytest.raises(SentenceError, match="never cut") as refusal:
         attnflow.analyze(ASKED * 4000, chatter, chat=True)
     n_tokens = int(str(refusal.value).split(" has ")[1].split()[0].replace(",", ""))
-    assert 4000 <= len(reads) <= n_tokens
+    assert 4000 <= len(reads) <= n_tokens + 1  # Loading the tokenizer tries one message.
 
 
 def test_a_run_that_format_2_began_without_its_tools_still_resumes(agent, monkeypatch):

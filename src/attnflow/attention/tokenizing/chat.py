@@ -73,11 +73,14 @@ class Chat:
         ]
         # Empty content stays empty, since a template may ask whether there is any.
         marked = [m | {"content": m["content"] and placeholder(n)} for n, m in enumerate(messages)]
-        variables = self._variables_for(extras, messages)
+        given = {name: value for name in ("tools", "documents") if (value := extras.get(name))}
+        variables = self._variables | given
+        self._refuse_templated(record.text)
         continues = extras.get("continues", False)
         (text, gap), (frame, _) = (
             self._prompt(each, variables, continues, answered) for each in (messages, marked)
         )
+        self._require_reading(text, messages, given, continues, answered)
         message_spans = MessageSpans(text, frame, record.text, turns)
         (pieces,) = self._backend([text], add_special_tokens=False, verbose=False).encodings
         spans, roles = message_spans.trace(pieces.offsets)
@@ -86,24 +89,42 @@ class Chat:
                 "A conversation ends in the assistant's message, so the model continues that "
                 "message. To explain the message itself, name its field as --answer-field too."
             )
-        if marker := next((each for each in self._markers if each in record.text), None):
-            self._warn(
-                f"A text holds {marker!r}, which the chat template adds too. If it is templated "
-                "already, give --no-special-tokens in place of --chat."
-            )
         return Templated(text, gap, pieces.ids, spans, roles)
 
-    def _variables_for(self, extras: ChatExtras, messages: Messages) -> dict[str, Any]:
-        """The user's template options, plus the tools and documents that the template uses."""
-        given = {name: extras.get(name) for name in ("tools", "documents")}
-        given = {name: value for name, value in given.items() if value}
-        known_names = self._template(self._variables | given).words
-        calls = ["tool_calls"] * any("tool_calls" in message for message in messages)
-        for name in sorted({*given, *calls} - known_names):
-            self._warn(f"The chat template ignores `{name}`, so the model does not read them.")
-        return self._variables | {
-            name: value for name, value in given.items() if name in known_names
-        }
+    def _refuse_templated(self, text: str) -> None:
+        """The template's closing words, such as "Assistant:", are harmless inside a text."""
+        tokens, closing = self._markers
+        found = [token for token in tokens if token in text]
+        if found or (closing and text.rstrip().endswith(closing)):
+            raise SentenceError(
+                f"it holds {[*found, closing][0]!r}, which the chat template adds too; if it is "
+                "templated already, give --no-special-tokens in place of --chat"
+            )
+
+    def _require_reading(
+        self, text: str, messages: Messages, given: dict[str, Any], continues: bool, answered: bool
+    ) -> None:
+        """Raise if the prompt is the same without the record's tools, documents or calls."""
+
+        def is_same(messages: Messages, kept: dict[str, Any]) -> bool:
+            with suppress(SentenceError):
+                return (
+                    self._prompt(messages, self._variables | kept, continues, answered)[0] == text
+                )
+            return False
+
+        for name in given:
+            if is_same(messages, given | {name: None}):
+                raise SentenceError(
+                    f"the chat template ignores its `{name}`; choose a model whose template reads "
+                    f"them, put them in the text, or give --ignore-field {name}"
+                )
+        uncalled = [{k: v for k, v in each.items() if k != "tool_calls"} for each in messages]
+        if uncalled != messages and is_same(uncalled, given):
+            raise SentenceError(
+                "the chat template ignores its `tool_calls`; choose a model whose template reads "
+                "them, or write each call as its message's text"
+            )
 
     def _prompt(
         self, messages: Messages, variables: dict[str, Any], continues: bool, answered: bool
@@ -143,7 +164,7 @@ class Chat:
         return self._with_tools if variables.get("tools") else self._plain
 
     @cached_property
-    def _markers(self) -> list[str]:
+    def _markers(self) -> tuple[list[str], str]:
         """What the template puts around a message: its special tokens, and its closing text."""
         with suppress(SentenceError):
             alone = [{"role": "user", "content": placeholder(0)}]
@@ -151,8 +172,8 @@ class Chat:
             added = self._backend.added_tokens_decoder.values()
             markers = [each.content for each in added if each.special and each.content in frame]
             closing = frame.rpartition(placeholder(0))[2].strip()
-            return markers + [closing] * (len(closing) >= _SHORTEST_MARKER)
-        return []
+            return markers, closing if len(closing) >= _SHORTEST_MARKER else ""
+        return [], ""
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

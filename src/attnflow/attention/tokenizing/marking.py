@@ -1,6 +1,5 @@
 """Marking a text's tokens: which are special, which `--drop` keeps and which `--target` selects."""
 
-import logging
 from functools import cache
 from operator import not_
 from typing import Any
@@ -12,8 +11,6 @@ from attnflow.core.options.settings import ANSWER_TARGET, FIELD_TARGET, Settings
 from attnflow.core.text.records import TOKEN, Encoding, Record, Tokenized
 from attnflow.core.text.words import assign_words, split_words, tokens_of
 
-log = logging.getLogger(__name__)
-
 
 class Marker:
     def __init__(self, backend: Any, settings: Settings, token_texts: TokenTexts) -> None:
@@ -24,7 +21,7 @@ class Marker:
         if backend.unk_token_id not in (backend.eos_token_id, backend.bos_token_id):
             self.special_ids.discard(backend.unk_token_id)
         self._all_are_targets = (settings.drop, settings.target) == ("none", "all")
-        self._token_bytes, self._warned = cache(self._pack), False
+        self._token_bytes = cache(self._pack)
 
     def mark(
         self, record: Record, ids: list[int], segments: Any, spans: list[Any], whole: list[Any]
@@ -42,14 +39,13 @@ class Marker:
         encoding = np.frombuffer(packed, TOKEN)
         if segments and any(segments):
             encoding["segment"] = segments
-        if not self._warned:
-            self._warn_of_doubles(encoding, ids, spans, tokens)
         if record.target is not None and not self._all_are_targets:
             encoding["target"] = tokens_of(record.target, spans, words)
             # A truncated target counts as none, since its flow would look right and be wrong.
             n_wanted = sum(tokens_of(record.target, whole, words))
             encoding["target"] &= encoding["target"].sum() == n_wanted
         error = None if any(spans) else "the tokenizer finds no token in it"
+        error = error or _doubled(encoding, ids, spans, tokens)
         if not (error or self._all_are_targets):
             error = self._mark_targets(encoding, record)
         if error and truncated:
@@ -64,21 +60,6 @@ class Marker:
         token["special"] = added or token_id in self.special_ids
         token["kept"] = token["target"] = self._all_are_targets
         return token.tobytes()
-
-    def _warn_of_doubles(
-        self, encoding: Encoding, ids: list[int], spans: list[Any], tokens: list[str]
-    ) -> None:
-        """Warn of a doubled special token, as in a text that was templated already."""
-        for added, typed in ((0, 1), (-1, -2)) if len(ids) > 1 else ():
-            if ids[added] == ids[typed] and spans[added] is None and spans[typed]:
-                if encoding["special"].all():  # The text is that token alone.
-                    return
-                self._warned = True
-                log.warning(
-                    "A text has %s, and the tokenizer adds another; --no-special-tokens adds none.",
-                    tokens[added],
-                )
-                return
 
     def _mark_targets(self, encoding: Encoding, record: Record) -> str | None:
         """Mark the kept tokens and the targets, or say why there are none."""
@@ -105,3 +86,15 @@ class Marker:
             return f"it has no {wanted} to be the target"
         encoding["target"] &= encoding["kept"]
         return None if encoding["target"].any() else f"--drop {drop} removes its target"
+
+
+def _doubled(encoding: Encoding, ids: list[int], spans: list[Any], tokens: list[str]) -> str | None:
+    """The fault of a text that has its special tokens already, as a templated one does."""
+    for added, typed in ((0, 1), (-1, -2)) if len(ids) > 1 else ():
+        is_double = ids[added] == ids[typed] and spans[added] is None and spans[typed]
+        if is_double and not encoding["special"].all():  # Or else the text is that token alone.
+            return (
+                f"it has {tokens[added]}, and the tokenizer adds another; take it out, or give "
+                "--no-special-tokens"
+            )
+    return None
