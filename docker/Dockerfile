@@ -6,7 +6,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-de
 RUN useradd --create-home --uid 1000 attnflow && install --directory --owner attnflow /cache
 
 COPY . /src
-RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[adapters,gpus]" && rm -r /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[adapters]" && rm -r /src
 
 USER attnflow
 WORKDIR /home/attnflow

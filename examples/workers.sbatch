@@ -4,6 +4,8 @@
 #     export ATTNFLOW_DB=postgresql://... ATTNFLOW_BROKER=redis://...
 #     sbatch --array=1-8 examples/workers.sbatch
 #
+# The memory is for the solvers: a model's weights go straight to the GPU.
+#
 #SBATCH --job-name=attnflow
 #SBATCH --gres=gpu:1
 #SBATCH --cpus-per-task=8

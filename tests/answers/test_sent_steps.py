@@ -84,7 +84,7 @@ def test_a_step_that_cannot_be_solved_fails_its_sentence_alone(writer, monkeypat
     def spoiled(model, run, batch):
         output = on_model(model, run, batch)
         assert output.tensors.nbytes == run.tensor_bytes(batch.encodings)
-        places = run.network.by_step(output.tensors, batch.encodings)
+        places = run.network.by_step(output.tensors.result(), batch.encodings)
         places[batch.sentences.index(1)][2][:] = np.nan
         return output
 

@@ -1,9 +1,5 @@
 """Architectures that do something unusual are right, or refused with the cause."""
 
-import json
-import shutil
-from pathlib import Path
-
 import numpy as np
 import pytest
 import transformers
@@ -17,6 +13,7 @@ from support import oracles
 from support.models import TEXTS, enlarge_logits, save_model, unsettle
 
 CAUSAL = "AutoModelForCausalLM"
+BARE = {"start_token": False, "drop": "none"}  # As the oracles read a text.
 
 
 def saved(folder, family, **more):
@@ -47,7 +44,7 @@ def test_large_logits_leave_relevance_precise(tmp_path):
     model, tokenizer = loaded(folder := saved(tmp_path, "gpt2", edit=enlarge, vocab_size=50_000))
     for text in TEXTS:
         assert attnflow.analyze(text, folder, preset="explain", answer="Dogs bark!").max_flow > 0
-    weights = attnflow.analyze(TEXTS[0], folder, preset="signed", heads="each", residual=0)
+    weights = attnflow.analyze(TEXTS[0], folder, preset="signed", heads="each", residual=0, **BARE)
     expected = oracles.signed_weights_of(model.double(), tokenizer, TEXTS[0])
     expected /= abs(expected).sum((1, 2, 3), keepdims=True) / 3 / len(weights.tokens)
     np.testing.assert_allclose(weights.signed_weights, expected, atol=2e-4)
@@ -59,7 +56,7 @@ def test_a_soft_cap_on_the_logits_is_not_disturbed(tmp_path):
 
     model, tokenizer = loaded(folder := saved(tmp_path, "gemma2", edit=shift))
     chances = model(tokenizer(TEXTS[0], return_tensors="pt").input_ids).logits[0, -1].softmax(-1)
-    found = attnflow.analyze(TEXTS[0], folder, preset="explain")
+    found = attnflow.analyze(TEXTS[0], folder, preset="explain", **BARE)
     assert found.probability == pytest.approx(chances.max().item(), rel=1e-4)
 
 
@@ -84,7 +81,7 @@ def test_per_layer_embeddings_are_part_of_their_tokens_relevance(tmp_path):
 
 
 def test_attention_sinks_get_a_caveat_and_are_never_scaled_away(tmp_path):
-    found = attnflow.analyze(TEXTS[0], folder := saved(tmp_path, "gpt_oss"))
+    found = attnflow.analyze(TEXTS[0], folder := saved(tmp_path, "gpt_oss"), **BARE)
     assert "attention sinks" in found.caveat and found.attention.sum(-1).min() < 0.99
     np.testing.assert_allclose(
         found.attention, oracles.attention_of(*loaded(folder), TEXTS[0]), atol=1e-5
@@ -108,36 +105,48 @@ def test_a_gated_delta_rule_conserves_relevance_in_either_precision(tmp_path, fa
 
 def test_under_longrope_a_sentence_does_not_depend_on_its_batch(tmp_path):
     folder = saved(tmp_path, "phi3")
-    run = attnflow.run(TEXTS, model=folder, store="edges")
+    run = attnflow.run(TEXTS, model=folder, store="edges", **BARE)
     for index, text in enumerate(TEXTS):
         expected = oracles.attention_of(*loaded(folder), text)
         np.testing.assert_allclose(run.analyze(index).attention, expected, atol=1e-5)
     for crossing in ({"answer": "Birds sing."}, {"preset": "explain", "label": "purr"}):
         with pytest.raises(SentenceError, match=r"\(LongRoPE\) above 8 tokens"):
-            attnflow.analyze(TEXTS[0], folder, **crossing)
+            attnflow.analyze(TEXTS[0], folder, **crossing, **BARE)
 
 
-@pytest.mark.parametrize(
-    ("quantised", "dtype"),
-    [
-        ({"load_in_4bit": True, "bnb_4bit_compute_dtype": "bfloat16"}, "bfloat16"),
-        ({"load_in_8bit": True}, "float16"),
-    ],
-)
-def test_a_quantised_checkpoint_is_refused_in_a_type_that_it_would_ignore(writer, quantised, dtype):
-    file = shutil.copytree(writer, Path("model")) / "config.json"
-    quantised = {"quantization_config": {"quant_method": "bitsandbytes", **quantised}}
-    file.write_text(json.dumps(json.loads(file.read_text()) | quantised))
-    (own := loaded(writer))[0].config.update(quantised)
-    for model in ("model", own):
-        with pytest.raises(SettingsError, match=f"give --dtype {dtype}"):
-            attnflow.analyze("Hi", model)
+def with_experts(model, tokenizer):
+    """Llama 4 leaves its experts' weights unset."""
+    unsettle(model, tokenizer)
+    for name, weight in model.named_parameters():
+        if ".experts." in name:
+            weight.normal_(std=0.3)
+
+
+@pytest.mark.parametrize("family", ["llama4_text", "phimoe", "olmo"])
+def test_routers_that_return_tuples_and_clipped_values_give_the_models_own_numbers(
+    tmp_path, family
+):
+    model, tokenizer = loaded(folder := saved(tmp_path, family, edit=with_experts))
+    options = {"model": folder, **BARE}
+    plain = attnflow.analyze(TEXTS[0], **options)
+    expected = oracles.attention_of(model, tokenizer, TEXTS[0])
+    np.testing.assert_allclose(plain.attention, expected, atol=1e-5)
+    signed = attnflow.analyze(TEXTS[0], preset="signed", heads="each", residual=0, **options)
+    expected = oracles.signed_weights_of(model, tokenizer, TEXTS[0])
+    expected /= abs(expected).sum((1, 2, 3), keepdims=True) / 3 / len(signed.tokens)
+    np.testing.assert_allclose(signed.signed_weights, expected, atol=1e-3)
+    found = attnflow.analyze(TEXTS[0], preset="explain", label=" sat", versus=" mat", **options)
+    logits = model(tokenizer(TEXTS[0], return_tensors="pt").input_ids).logits[0, -1].tolist()
+    sat, mat = (logits[n] for n in tokenizer(" sat mat").input_ids)
+    assert found.explained_score == pytest.approx(sat - mat, abs=1e-4)
+    if family != "phimoe":  # The others have no bias, so all the score reaches the tokens.
+        assert found.signed_weights[0, 0].sum() == pytest.approx(sat - mat, abs=1e-4)
 
 
 def test_a_model_may_change_a_linear_layers_output_in_place(tmp_path):
     """Gemma 3n does, which broke the gradients of oneDNN's layers."""
     folder = saved(tmp_path, "gemma3n_text")
-    found = attnflow.analyze(TEXTS[0], folder, preset="signed", heads="each", residual=0)
+    found = attnflow.analyze(TEXTS[0], folder, preset="signed", heads="each", residual=0, **BARE)
     expected = oracles.signed_weights_of(*loaded(folder), TEXTS[0])
     expected /= abs(expected).sum((1, 2, 3), keepdims=True) / 3 / len(found.tokens)
     np.testing.assert_allclose(found.signed_weights, expected, atol=1e-3)

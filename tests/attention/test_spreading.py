@@ -19,7 +19,7 @@ def three_gpus(monkeypatch):
 
 
 def test_only_the_named_gpus_are_offered_to_one_worker(three_gpus):
-    placement = devices.spread_over(devices.choose_devices("cuda:2, cuda:0"))
+    placement = devices.placement(devices.choose_devices("cuda:2, cuda:0"))
     assert placement == {"device_map": "balanced", "max_memory": {2: 102, 0: 100}}
     assert _devices("cuda:2, cuda:0") == ["cuda:2,cuda:0"]
 
@@ -42,7 +42,7 @@ def test_a_model_that_the_gpus_cannot_hold_is_not_run_from_the_disk(model_of, mo
     monkeypatch.setattr(loading, "choose_devices", lambda _: [torch.device("cpu")] * 2)
     for room, fits in ((1 << 30, True), (60_000, False)):
         placement = {"device_map": "balanced", "max_memory": {"cpu": room}}
-        monkeypatch.setattr(loading, "spread_over", lambda _, placement=placement: placement)
+        monkeypatch.setattr(loading, "placement", lambda _, placement=placement: placement)
         if fits:
             assert loading.Checkpoint(pin(folder, None)).attention.info.n_layers == 3
         else:

@@ -65,6 +65,7 @@ HYBRIDS = {
 _PER_LAYER = {"vocab_size_per_layer_input": 400, "hidden_size_per_layer_input": 4, "head_dim": 8}
 _PER_LAYER |= {"layer_types": ["sliding_attention", "full_attention", "full_attention"]}
 _LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 3, "long_factor": [4.0] * 3}
+_ROUTED = {"num_local_experts": 4, "num_experts_per_tok": 2}
 # Decoders that each do something that the families above do not.
 UNUSUAL = {
     "gemma2": {**_GROUPED, "head_dim": 8, "final_logit_softcapping": 5.0},
@@ -72,6 +73,9 @@ UNUSUAL = {
     | {"activation_sparsity_pattern": [0.0] * 3},
     "gemma4_text": {**_GROUPED, **_PER_LAYER, "global_head_dim": 8},
     "gpt_oss": {**_GROUPED, "head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "llama4_text": {**_GROUPED, **_ROUTED, "head_dim": 8, "intermediate_size_mlp": 32},
+    "olmo": {**_GROUPED, "clip_qkv": 1.0},
+    "phimoe": {**_GROUPED, **_ROUTED},
     "phi3": {**_GROUPED, "original_max_position_embeddings": 8, "rope_parameters": _LONG_ROPE},
     "qwen3_5_text": {
         key: value for key, value in HYBRIDS["qwen3_next"].items() if "exp" not in key

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from attnflow.attention.sources import CheckpointKey
@@ -29,18 +30,28 @@ class Checkpoints:
     def holds(self, settings: Settings) -> bool:
         return CheckpointKey.by(settings) in self._loaded
 
-    def model_for(self, settings: Settings) -> "Model":
+    def model_for(
+        self, settings: Settings, check: Callable[["Model"], None] | None = None
+    ) -> "Model":
+        """If there is no room to load or to `check` the model, the others are unloaded."""
         try:
-            return self._checkpoint(CheckpointKey.by(settings)).for_weights(settings)
+            return self._checked(settings, check)
         except NoRoomError:
             if not self._loaded.keys() - {CheckpointKey.by(settings)}:
                 raise
         self.make_room(settings)
-        return self.model_for(settings)
+        return self._checked(settings, check)
 
     def make_room(self, settings: Settings) -> bool:
         """Unload every model except the one for these settings. Returns whether any was."""
         return self._unload([key for key in self._loaded if key != CheckpointKey.by(settings)])
+
+    def _checked(self, settings: Settings, check: Callable[["Model"], None] | None) -> "Model":
+        model = self._checkpoint(CheckpointKey.by(settings)).for_weights(settings)
+        if check:
+            with model.in_trial():
+                check(model)
+        return model
 
     def _checkpoint(self, key: CheckpointKey) -> "Checkpoint":
         if key not in self._loaded:

@@ -1,6 +1,5 @@
 """A CPU worker's job: one head of one batch, from the tensor store to the database."""
 
-import time
 from functools import partial
 
 import numpy as np
@@ -10,6 +9,7 @@ from attnflow.db.queue import jobs
 from attnflow.db.results import encode_results
 from attnflow.db.runs import RunSpec
 from attnflow.db.summaries import update_summaries
+from attnflow.flow.compiling import working_time
 from attnflow.flow.warmup import warm_up
 from attnflow.workers.cluster.handler import Handler
 from attnflow.workers.cluster.lease import Lease
@@ -43,10 +43,10 @@ class CpuHandler(Handler):
             lease.transact(partial(jobs.recompute, fault=fault or None))
             self.dispatcher.dispatch(sweep=True)
             return f"{fault or 'its tensor is missing'}, and will be computed again"
-        began = time.monotonic()
+        began = working_time()
         results = lease.halt.run(kind_of(run).on_cpu, run, batch, head, np.frombuffer(data, NUMBER))
         rows = encode_results(self.database.encoder, run.id, [results])
-        write, solving = self.writer(run, [rows]), time.monotonic() - began
+        write, solving = self.writer(run, [rows]), working_time() - began
         # Deleted first, since the commit may free these bytes in the budget, or end the run.
         self.dispatcher.tensors.discard(name, [head])
         if not (ended := lease.transact(partial(jobs.complete, write=write, solving=solving))):

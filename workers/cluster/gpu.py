@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from attnflow.core import timers
 from attnflow.core.arrays import Floats
+from attnflow.core.arriving import Arriving
 from attnflow.core.batches import Batch, ModelOutput
 from attnflow.db.database import Database
 from attnflow.db.provenance import add_provenance
@@ -55,9 +56,8 @@ class GpuHandler(Handler):
             if loads and not refusal:
                 self.note(run.id, f"loading {run.settings.model}")
             try:
-                model = self._checkpoints.model_for(settings)
-                if run.id not in self._recorded:
-                    kind_of(run).check_model(model)
+                check = None if run.id in self._recorded else kind_of(run).check_model
+                model = self._checkpoints.model_for(settings, check)
             except InputError as error:
                 log.warning("%s", error)
                 since, refusal = time.monotonic(), str(error)
@@ -132,11 +132,10 @@ class GpuHandler(Handler):
             self.note(run.id, None)
         self.dispatcher.dispatch(sweep=not stored)
 
-    def _deliver(self, run: RunSpec, lease: Lease, output: ModelOutput, tensors: Floats) -> None:
+    def _deliver(self, run: RunSpec, lease: Lease, output: ModelOutput, tensors: Arriving) -> None:
         with lease:
             try:
-                output.wait()
-                if self._put(run, lease, tensors):
+                if self._put(run, lease, tensors.result()):
                     self._complete(run, lease, output)
                 else:
                     self.dispatcher.dispatch(sweep=True)

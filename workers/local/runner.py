@@ -17,6 +17,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from attnflow.core.arriving import Arriving
 from attnflow.core.batches import Batch, ModelOutput
 from attnflow.core.halt import Halt, Halted
 from attnflow.core.stages import Stage
@@ -155,10 +158,13 @@ class LocalRunner:
             batches.refuse(connection, self._run, row, reason)
 
     def _pass_on(self, batch: Batch, output: ModelOutput) -> None:
-        n_bytes = 0 if output.tensors is None else output.tensors.nbytes
-        work = UnderWay(batch, output.results, n_bytes, self._arrivals.submit(output.wait))
-        for task in () if output.tensors is None else divide(self._run, batch, output.tensors):
-            work.tasks.append(self._solvers.submit(task, work.arrival, work.solved))
+        tensors = output.tensors or Arriving.of(np.empty(0, np.float32))
+        work = UnderWay(
+            batch, output.results, tensors.nbytes, self._arrivals.submit(tensors.result)
+        )
+        if output.tensors:
+            for share in divide(self._run, batch, tensors.nbytes):
+                work.tasks.append(self._solvers.submit(share, work.arrival, work.solved))
         work.commit = self._writer.submit(work)
         self._under_way.append(work)
 

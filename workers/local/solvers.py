@@ -6,18 +6,19 @@ of a task on short sentences holds the GIL, so busy solvers would hold up each o
 
 import logging
 import os
-import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from threading import Lock, get_ident
 
+from attnflow.core.arrays import Floats
 from attnflow.core.halt import Halt
 from attnflow.db.database import Database
 from attnflow.db.fresh import Words, read_words
 from attnflow.db.runs import RunSpec
 from attnflow.errors import SettingsError
+from attnflow.flow.compiling import working_time
 from attnflow.helpers.machine import usable_cores
 from attnflow.workers.local.solver_process import SolverProcess
-from attnflow.workers.local.tasks import Finished, Task, perform
+from attnflow.workers.local.tasks import Finished, Share, perform
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +38,11 @@ class Solvers:
         self._pool = ThreadPoolExecutor(self.count, "attnflow-solver")
         self._processes: dict[int, SolverProcess] = {}  # by thread
         self._lock, self._reading = Lock(), Lock()
-        self._began, self._busy_seconds = time.monotonic(), 0.0
+        self._began, self._busy_seconds = working_time(), 0.0
 
-    def submit(self, task: Task, arrival: Future[None], solved: list[int]) -> Future[Finished]:
+    def submit(self, share: Share, arrival: Future[Floats], solved: list[int]) -> Future[Finished]:
         """The task waits for the `arrival` of its tensors. It adds its progress to `solved`."""
-        return self._pool.submit(self._halt.run, self._perform, task, arrival, solved)
+        return self._pool.submit(self._halt.run, self._perform, share, arrival, solved)
 
     def close(self) -> None:
         """Call this once the halt is set, so that the threads' work ends too."""
@@ -53,23 +54,23 @@ class Solvers:
         for process in processes:
             process.close()
 
-    def _perform(self, task: Task, arrival: Future[None], solved: list[int]) -> Finished:
-        words = None if task.heavy else self._read_words(task)
-        arrival.result()
+    def _perform(self, share: Share, arrival: Future[Floats], solved: list[int]) -> Finished:
+        words = None if share.heavy else self._read_words(share)
+        task = share.take(self._run, arrival.result())
         if not task.heavy and (process := self._own_process()):
             finished = process.perform(task, words)
             solved.append(len(task.batch) * len(task.heads))
             return finished
-        began, encoder = time.monotonic(), self._database.encoder
+        began, encoder = working_time(), self._database.encoder
         finished = perform(self._run, encoder, task, words, lambda: solved.append(len(task.batch)))
         if not task.heavy:  # Heavy tasks spend their time in kernels, which need no GIL.
-            self._busy_seconds += (now := time.monotonic()) - began
+            self._busy_seconds += (now := working_time()) - began
             self._wants_processes |= self._busy_seconds > max(_WORTH_SECONDS, now - self._began)
         return finished
 
-    def _read_words(self, task: Task) -> Words:
+    def _read_words(self, share: Share) -> Words:
         with self._reading:  # So that all the solvers need only one connection.
-            asked = (self._database, self._run, task.batch.sentences)
+            asked = (self._database, self._run, share.batch.sentences)
             return self._database.transact(read_words, *asked, write=False)
 
     def _own_process(self) -> SolverProcess | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from attnflow.core.arrays import Floats
 from attnflow.core.batches import Batch
+from attnflow.core.network.layout import NUMBER
 from attnflow.db.database import Encoder
 from attnflow.db.fresh import FreshResults, Words
 from attnflow.db.results import ResultRows, encode_results
@@ -26,19 +27,35 @@ class Task(NamedTuple):
     heavy: bool = False
 
 
+class Share(NamedTuple):
+    """A task before its batch's tensors have arrived, and its place in them."""
+
+    batch: Batch
+    rows: slice
+    columns: slice  # Within each real head.
+    heavy: bool = False
+
+    def take(self, run: RunSpec, tensors: Floats) -> Task:
+        # A joint network's row holds its real heads one after another, each with all the sentences.
+        by_head = tensors.reshape(len(run.parts), run.network.heads_per_network, -1)
+        own = by_head[self.rows, :, self.columns]
+        return Task(self.batch, run.parts[self.rows], own.reshape(len(own), -1), self.heavy)
+
+
 class Finished(NamedTuple):
     rows: ResultRows
     tally: Tally
 
 
-def divide(run: RunSpec, batch: Batch, tensors: Floats) -> Iterator[Task]:
+def divide(run: RunSpec, batch: Batch, n_bytes: int) -> Iterator[Share]:
+    """`n_bytes` is the size of the batch's tensors."""
+
     @cache
     def edges(length: int) -> int:
         networks = len(run.network.tensor_heads) * (1 + run.settings.count_solves(length))
         return networks * run.n_layers * length**2
 
-    # A joint network's row holds its real heads one after another, each with all the sentences.
-    by_head = tensors.reshape(len(run.parts), run.network.heads_per_network, -1)
+    column_bytes = len(run.parts) * run.network.heads_per_network * NUMBER.itemsize
     start = offset = work = 0
     lengths = [len(run.network.nodes(encoding)) for encoding in batch.encodings]
     for stop in range(1, len(batch) + 1):
@@ -46,14 +63,14 @@ def divide(run: RunSpec, batch: Batch, tensors: Floats) -> Iterator[Task]:
         if stop < len(batch) and work + edges(lengths[stop]) <= _TASK_EDGES:
             continue
         some = batch[start:stop]
-        size = run.tensor_bytes(some.encodings) // by_head[..., 0].nbytes
-        own = by_head[..., offset : offset + size].reshape(len(run.parts), -1)
+        size = run.tensor_bytes(some.encodings) // column_bytes
+        columns = slice(offset, offset + size)
         if work <= _TASK_EDGES:
-            yield Task(some, run.parts, own)
+            yield Share(some, slice(None), columns)
         else:
-            yield from (Task(some, [h], own[n : n + 1], True) for n, h in enumerate(run.parts))
+            yield from (Share(some, slice(n, n + 1), columns, True) for n in range(len(run.parts)))
         start, offset, work = stop, offset + size, 0
-    assert offset == by_head.shape[2]
+    assert offset * column_bytes == n_bytes
 
 
 def perform(

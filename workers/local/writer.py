@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+from attnflow.core.arrays import Floats
 from attnflow.core.batches import Batch
 from attnflow.core.failures import sentence_fault
 from attnflow.core.halt import Halt
@@ -29,7 +30,7 @@ class UnderWay:
     batch: Batch
     from_model: Any
     n_bytes: int
-    arrival: Future[None]  # Of its tensors, from the device.
+    arrival: Future[Floats]  # Of its tensors, from the device.
     tasks: list[Future[Finished]] = field(default_factory=list)
     solved: list[int] = field(default_factory=list)  # Counts of the heads that are solved so far.
     commit: Future[None] = field(init=False)

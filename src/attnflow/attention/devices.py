@@ -6,17 +6,17 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from attnflow.core.arrays import Floats
-from attnflow.errors import SettingsError, first_line
+from attnflow.core.arriving import Arriving
+from attnflow.errors import DeviceError, NoRoomError, SettingsError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -24,27 +24,46 @@ _DRIVER = Path("/dev/nvidiactl")
 _OLDER_WHEEL = (
     "`pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126`"
 )
+# These have no streams, and only one device.
+_PLAIN = ("cpu", "mps")
+# Only PyTorch's own allocator on CUDA raises `torch.OutOfMemoryError`. The driver, cuBLAS, cuDNN,
+# MPS and the CPU raise a `RuntimeError` that says one of these.
+_NO_MEMORY = re.compile("out of memory|_ALLOC(ATION)?_FAILED|DefaultCPUAllocator")
 
 
 def choose_devices(names: str) -> list[torch.device]:
     """One device, or several GPUs with commas between, to spread a model over."""
     devices = [choose_device(name.strip()) for name in str(names).split(",")]
-    if len(devices) > 1:
-        if len({device for device in devices if device.type == "cuda"}) < len(devices):
-            raise SettingsError(
-                f"A model is spread over different GPUs, as in cuda:0,cuda:1; not {names!r}."
-            )
-        if find_spec("accelerate") is None:
-            raise SettingsError("To spread a model over GPUs, run `pip install accelerate`.")
+    if len(devices) > 1 and len({each for each in devices if each.type == "cuda"}) < len(devices):
+        raise SettingsError(
+            f"A model is spread over different GPUs, as in cuda:0,cuda:1; not {names!r}."
+        )
     return devices
 
 
-def spread_over(devices: list[torch.device]) -> dict[str, Any]:
-    """The keywords for `from_pretrained` to share a model's layers evenly among several GPUs."""
+def placement(devices: list[torch.device]) -> dict[str, Any]:
+    """The keywords for `from_pretrained` to read each weight straight onto its device, so that the
+    host never holds the whole model. Several GPUs share the layers evenly.
+    """
     if len(devices) == 1:
-        return {}
+        return {} if devices[0].type == "cpu" else {"device_map": devices[0]}
     free = {device.index: torch.cuda.mem_get_info(device)[0] for device in devices}
     return {"device_map": "balanced", "max_memory": free}
+
+
+@contextmanager
+def outputs_left_in_place(network: torch.nn.Module) -> Iterator[None]:
+    """accelerate copies a divided model's outputs to its first device. A copy of the attention or
+    of a hidden state is not on the way to the logits, and so would get no gradient.
+    """
+    with ExitStack() as undo:
+        for module in network.modules():
+            hook = getattr(module, "_hf_hook", None)
+            for each in getattr(hook, "hooks", [hook]):
+                if getattr(each, "io_same_device", False):
+                    undo.callback(setattr, each, "io_same_device", True)
+                    each.io_same_device = False
+        yield
 
 
 def choose_device(name: str) -> torch.device:
@@ -107,29 +126,39 @@ def _warn_once(message: str) -> None:
     log.warning("%s", message)
 
 
-class HostCopy(NamedTuple):
-    """Numbers on their way from a device. Read `array` only after `wait` has returned."""
-
-    array: Floats
-    wait: Callable[[], None] = lambda: None
-
-    def result(self) -> Floats:
-        self.wait()
-        return self.array
+def selected(device: torch.device) -> AbstractContextManager[Any]:
+    """Make this the thread's current device. Streams, events and the allocator's cache would
+    otherwise start a context on GPU 0, which takes hundreds of megabytes there.
+    """
+    if device.type in _PLAIN:
+        return nullcontext()
+    return torch.get_device_module(device).device(device)  # type: ignore[no-any-return]
 
 
-def copy_to_host(tensor: torch.Tensor) -> HostCopy:
-    """With CUDA, the copy holds up neither this thread nor the GPU's next pass."""
-    if tensor.device.type != "cuda":
-        return HostCopy(tensor.cpu().numpy())
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-    stream: Any = torch.cuda.Stream(tensor.device)  # type: ignore[no-untyped-call]
-    stream.wait_stream(torch.cuda.current_stream(tensor.device))
-    with torch.cuda.stream(stream):
-        host.copy_(tensor, non_blocking=True)
-    tensor.record_stream(stream)  # Or its memory could be reused before the copy ends.
-    copied = stream.record_event(torch.cuda.Event(blocking=True))  # type: ignore[no-untyped-call]
-    return HostCopy(host.numpy(), copied.synchronize)
+def copy_to_host(tensor: torch.Tensor) -> Arriving:
+    """On a GPU, the copy holds up neither this thread nor the GPU's next pass."""
+    device = tensor.device
+    if device.type in _PLAIN:
+        return Arriving.of(tensor.cpu().numpy())
+    backend = torch.get_device_module(device)
+    with selected(device):
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        stream = backend.Stream(device)
+        stream.wait_stream(backend.current_stream(device))
+        with backend.stream(stream):
+            host.copy_(tensor, non_blocking=True)
+        tensor.record_stream(stream)  # Or its memory could be reused before the copy ends.
+        copied = stream.record_event(backend.Event(blocking=True))
+
+    def result() -> Floats:
+        try:
+            with selected(device):
+                copied.synchronize()
+        except RuntimeError as error:
+            raise DeviceError(f"{device} failed: {first_line(error)}.") from error
+        return host.numpy()
+
+    return Arriving(host.nbytes, result)
 
 
 def in_float64(tensor: torch.Tensor) -> torch.Tensor:
@@ -140,8 +169,8 @@ def in_float64(tensor: torch.Tensor) -> torch.Tensor:
 def release_memory(device: torch.device) -> None:
     gc.collect()
     if device.type != "cpu":
-        with suppress(RuntimeError):  # A broken GPU refuses even this.
-            getattr(torch, device.type).empty_cache()
+        with suppress(RuntimeError), selected(device):  # A broken GPU refuses even this.
+            torch.get_device_module(device).empty_cache()
 
 
 def trim_heap() -> None:
@@ -151,11 +180,42 @@ def trim_heap() -> None:
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Only CUDA raises `torch.OutOfMemoryError`; the CPU and MPS raise `RuntimeError`."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError)
-        and bool(re.search("DefaultCPUAllocator|MPS backend out of memory", str(error)))
-    )
+    """Also if that was the error's cause."""
+    if error is None:
+        return False
+    if isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)):
+        return True
+    kinds = MemoryError | torch.OutOfMemoryError | NoRoomError
+    return isinstance(error, kinds) or is_out_of_memory(error.__cause__)
+
+
+@contextmanager
+def may_fail() -> Iterator[None]:
+    """For trying whether a model can do something. Lack of memory is no answer, and is raised."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+
+
+@contextmanager
+def blaming_devices(model: str, devices: Collection[torch.device]) -> Iterator[None]:
+    """Report a lack of memory or a broken device as such, and not as a fault of the model."""
+    try:
+        yield
+    except (NoRoomError, DeviceError):
+        raise
+    except Exception as error:
+        names, cause = ",".join(sorted(map(str, devices))), error.__cause__ or error
+        if is_out_of_memory(error):
+            raise NoRoomError(
+                f"{model} does not fit in the free memory of {names}; free some, or choose "
+                "another --device or --dtype."
+            ) from None
+        if any(map(is_broken, devices)):
+            raise DeviceError(f"{names} does not work: {first_line(cause)}.") from None
+        raise
 
 
 def is_broken(device: torch.device) -> bool:
@@ -163,7 +223,7 @@ def is_broken(device: torch.device) -> bool:
     try:
         torch.ones(1, device=device).add(1).item()
     except RuntimeError as error:
-        return not isinstance(error, torch.OutOfMemoryError)
+        return not is_out_of_memory(error)
     return False
 
 

@@ -13,13 +13,17 @@ from attnflow.attention.checkpoints.adapters import Adapter
 from attnflow.attention.checkpoints.hub import Pin, loading, require_lora
 from attnflow.attention.checkpoints.model_info import (
     attention_stack,
-    check_dtype,
     info_of,
     network_class,
     read_config,
     read_tokenizer,
 )
-from attnflow.attention.checkpoints.quirks import quantised_dtype
+from attnflow.attention.checkpoints.quantised import (
+    ask_to_unpack,
+    check_quantised,
+    quantisation_of,
+    require_unpacked,
+)
 from attnflow.attention.checkpoints.task import (
     SIMILARITY,
     Task,
@@ -29,22 +33,22 @@ from attnflow.attention.checkpoints.task import (
     task_of,
 )
 from attnflow.attention.devices import (
+    blaming_devices,
     choose_devices,
-    is_broken,
-    is_out_of_memory,
-    spread_over,
+    placement,
+    selected,
     trim_heap,
 )
 from attnflow.attention.explaining.model import GradientModel
 from attnflow.attention.explaining.two_sided import with_head
 from attnflow.attention.forward.model import Model
 from attnflow.core.options.settings import Settings
-from attnflow.errors import DeviceError, ModelError, NoRoomError, first_line
+from attnflow.errors import ModelError
 
 
 class Checkpoint:
-    """A model that is loaded once, and serves every `--weights`. Its task head stays off the device
-    until it is needed. An encoder-decoder's decoder is guaranteed to be loaded only with `whole`.
+    """A model that is loaded once, and serves every `--weights`. An encoder-decoder's decoder is
+    guaranteed to be loaded only with `whole`.
     """
 
     def __init__(
@@ -55,7 +59,7 @@ class Checkpoint:
         pin.verify()
         with self._loading():
             self._network, self._untrained = _load(pin, dtype, self._devices, whole)
-            self._place(attention_stack(self._network.eval().requires_grad_(False)))
+            self._network.eval().requires_grad_(False)
             info = info_of(self._network, pin.model)
             self.attention = Model(self._network, info, pin.model)
             self.attention.speed_up()
@@ -79,33 +83,13 @@ class Checkpoint:
                 "be random. Choose another --model, or --weights attention."
             )
         with self._loading():
-            self._place(self._network)
             return with_head(self._network, info, name, read_tokenizer(self._pin))
-
-    def _place(self, part: Any) -> None:
-        if len(self._devices) == 1:
-            part.to(self.device)
-        elif any(weight.is_meta for weight in part.parameters()):  # It was left on the disk.
-            raise MemoryError
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
-        """Report a lack of memory or a broken device as such, not as a fault in the files."""
-        try:
-            with loading(self._pin.model):
-                yield
-        except ModelError as error:
-            names = ",".join(map(str, self._devices))
-            if is_out_of_memory(error.__cause__):
-                raise NoRoomError(
-                    f"{self._pin.model} does not fit in the free memory of {names}; free "
-                    "some, or choose another --device or --dtype."
-                ) from None
-            if any(map(is_broken, self._devices)):
-                raise DeviceError(
-                    f"{names} does not work: {first_line(error.__cause__ or error)}."
-                ) from None
-            raise
+        name = self._pin.model
+        with blaming_devices(name, self._devices), loading(name), selected(self.device):
+            yield
 
 
 def _load(pin: Pin, dtype: str, devices: list[torch.device], whole: bool) -> tuple[Any, set[str]]:
@@ -115,16 +99,24 @@ def _load(pin: Pin, dtype: str, devices: list[torch.device], whole: bool) -> tup
     kind = task.network_class if task else network_class(config)
     if adapter:  # Its weights are named after the modules of exactly this class.
         kind = getattr(transformers, config.architectures[0])
+    unpacking, source = ask_to_unpack(config), files.arguments()
     network, report = kind.from_pretrained(
         files.model,
         config=config,
         attn_implementation="eager",
+        use_kernels=False,  # On a GPU it would fetch fused layers, which may have no gradient.
         dtype=getattr(torch, dtype),
         output_loading_info=True,
         ignore_mismatched_sizes=True,
-        **spread_over(devices),
-        **files.arguments(),
+        **placement(devices),
+        **source,
+        # The Auto classes look for an adapter by these alone.
+        adapter_kwargs={"local_files_only": source.get("local_files_only", False)},
     )
+    if unpacking:  # transformers forgets it, but the weights are still not the original's.
+        network.config.quantization_config = unpacking
+    if len(devices) > 1 and any(weight.is_meta for weight in network.parameters()):
+        raise MemoryError  # What did not fit was left on the disk.
     if getattr(network, "peft_config", None):
         raise ModelError(f"{files.model} holds an adapter that was not pinned; start a new run.")
     untrained = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
@@ -157,13 +149,17 @@ def borrow_model(network: Any, tokenizer: Any, settings: Settings) -> Iterator[M
         )
     if tokenizer is None:
         raise ModelError("A loaded model needs its tokenizer; pass `tokenizer=...` too.")
-    check_dtype(settings, quantised_dtype(network.config))
+    require_unpacked(network.config, settings.model)
+    check_quantised(settings, quantisation_of(network.config))
     name, network = settings.model, _in_dtype(network, getattr(torch, settings.dtype))
     modes = {module: module.training for module in network.modules()}
     learning = [weight for weight in network.parameters() if weight.requires_grad]
     implementation = network.config._attn_implementation
+    kernels = network.use_kernels
     try:
         with loading(name):
+            if kernels:  # Fused layers from the Hub, which may have no gradient.
+                network.use_kernels = False
             network.eval().requires_grad_(False).set_attn_implementation("eager")
         info = info_of(network, name).under(settings)
         if settings.needs_task_head:
@@ -176,6 +172,8 @@ def borrow_model(network: Any, tokenizer: Any, settings: Settings) -> Iterator[M
         network.set_attn_implementation(implementation)
         for module, training in modes.items():
             module.training = training
+        if kernels:
+            network.use_kernels = True
         for weight in learning:
             weight.requires_grad_()
 

@@ -1,14 +1,15 @@
 """A batch of sentences, and the results that each stage of the pipeline gives for it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from attnflow.core.arrays import Floats
+from attnflow.core.arriving import Arriving
 from attnflow.core.text.objective import Objective, Prediction
 from attnflow.core.text.records import TOKEN, Encoding
 
@@ -80,14 +81,16 @@ class Explained:
     answer_scores: list[dict[str, Any]] = field(default_factory=list)
 
 
-class ModelOutput(NamedTuple):
+class ModelOutput:
     """What any kind of job gets from the model for a batch."""
 
-    results: Any  # Passed to the `write` method of the kind of job.
-    tensors: Floats | None = None  # A row for each of the batch's CPU jobs, if it has any.
-    again: bool = False  # The results change the batch, which then goes through the model again.
-    # `tensors` may still be on their way from a GPU. Read them only after this has returned.
-    wait: Callable[[], None] = lambda: None
+    def __init__(
+        self, results: Any, tensors: Floats | Arriving | None = None, again: bool = False
+    ) -> None:
+        self.results = results  # Passed to the `write` method of the kind of job.
+        # A row for each of the batch's CPU jobs, if it has any.
+        self.tensors = Arriving.of(tensors) if isinstance(tensors, np.ndarray) else tensors
+        self.again = again  # The results change the batch, which then goes through the model again.
 
 
 @dataclass

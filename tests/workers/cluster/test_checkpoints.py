@@ -9,10 +9,19 @@ import torch
 from transformers import BertModel
 
 from attnflow.attention.checkpoints.hub import pin
+from attnflow.attention.explaining.backward import Backward
+from attnflow.attention.forward.blockwise import Blockwise
 from attnflow.core.options.settings import Settings
 from attnflow.db.runs import RunSpec
+from attnflow.errors import NoRoomError
 from attnflow.workers.cluster.checkpoints import Checkpoints
 from attnflow.workers.cluster.gpu import GpuHandler
+
+NO_MEMORY = [
+    torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB"),
+    torch.AcceleratorError("CUDA error: out of memory"),
+    RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+]
 
 
 @pytest.fixture
@@ -44,4 +53,45 @@ def test_for_a_sentence(crowded):
     batch = SimpleNamespace(objectives=(), sentences=[0], encodings=[model._probe_tokens()])
     crowd()
     handler = SimpleNamespace(_checkpoints=checkpoints)
-    assert GpuHandler._on_model(handler, run, batch).tensors.shape == (1, 3 * 7 * 7)
+    assert GpuHandler._on_model(handler, run, batch).tensors.result().shape == (1, 3 * 7 * 7)
+
+
+def short_of_memory(monkeypatch, owner, method, error, is_short):
+    usual = getattr(owner, method)
+
+    def needing_room(*arguments, **options):
+        if is_short():
+            raise type(error)(*error.args)
+        return usual(*arguments, **options)
+
+    monkeypatch.setattr(owner, method, needing_room)
+
+
+@pytest.mark.parametrize("error", NO_MEMORY, ids=["allocator", "driver", "cublas"])
+def test_for_the_trial_of_relevance(crowded, writer, monkeypatch, error):
+    checkpoints, *_ = crowded
+    llama = Settings(*pin(writer, None)[:2], weights="relevance", predictor="last")
+    short_of_memory(monkeypatch, Backward, "collect", error, lambda: len(checkpoints._loaded) > 1)
+    assert checkpoints.model_for(llama).task.predicts_tokens
+    assert not checkpoints.make_room(llama)
+    short_of_memory(monkeypatch, Backward, "collect", error, lambda: True)
+    with pytest.raises(NoRoomError, match="does not fit in the free memory"):
+        checkpoints.model_for(replace(llama, weights="signed"))
+
+
+def test_for_the_check_that_a_kind_of_job_makes(crowded):
+    checkpoints, bert, crowd = crowded
+    checkpoints.model_for(bert), crowd()
+    checkpoints.model_for(bert, lambda model: model._run([model._probe_tokens()]))
+    assert not checkpoints.make_room(bert)
+
+
+def test_lack_of_memory_is_not_taken_for_attention_of_an_odd_kind(writer, monkeypatch):
+    settings, short = Settings(*pin(writer, None)[:2], nodes="spans"), [True]
+    model = Checkpoints().model_for(settings)
+    short_of_memory(monkeypatch, Blockwise, "attend", NO_MEMORY[1], lambda: short)
+    with pytest.raises(NoRoomError), model.in_trial(), model.in_blocks(settings):
+        pass
+    short.clear()
+    with model.in_blocks(settings) as blockwise:
+        assert blockwise

@@ -9,6 +9,7 @@ from threading import Barrier
 
 import psutil
 import pytest
+from numba.core.compiler_lock import global_compiler_lock
 
 import attnflow
 from attnflow.producer import ingest
@@ -134,6 +135,20 @@ def test_a_run_names_its_slowest_stage(tiny, monkeypatch, cli, stage, function, 
     assert run.status().limited_by.stage == stage
     (line,) = [each for each in cli("status", run.name).out.splitlines() if "Limited" in each]
     assert f"Limited by the {stage}" in line and advice in line
+
+
+def test_compiling_is_blamed_on_no_stage(tiny, monkeypatch):
+    attend, solve = flows.attend, flows.on_cpu
+
+    def compiling(*given):
+        with global_compiler_lock:
+            time.sleep(1)
+        return solve(*given)
+
+    attnflow.run(sentences(1), model=tiny, heads=0)
+    monkeypatch.setattr(flows, "attend", lambda *given: time.sleep(0.5) or attend(*given))
+    monkeypatch.setattr(flows, "on_cpu", compiling)
+    assert attnflow.run(sentences(2), model=tiny, heads=0).status().limited_by.stage == "model"
 
 
 def test_a_slow_corpus_is_named_too(tiny, monkeypatch):

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from attnflow.attention.devices import is_out_of_memory
+
 _TOKENS = 5
 
 
@@ -33,8 +35,9 @@ def is_causal(stack: Any) -> bool | None:
             stack(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
     except _FoundAttention as seen:
         return not seen.args[0].triu(1).any()
-    except Exception:  # `Model._probe` will report anything that is wrong with the model.
-        return None
+    except Exception as error:  # `Model._probe` will report anything that is wrong with the model.
+        if is_out_of_memory(error):
+            raise
     return None
 
 

@@ -31,12 +31,3 @@ def check_one_rope(switch: int | None, n_text: int, n_added: int) -> None:
             f"the model changes its position encoding (LongRoPE) above {switch:,} tokens, which "
             f"its {n_text:,} tokens pass with the {n_added:,} to explain; shorten either"
         )
-
-
-def quantised_dtype(config: Any) -> str | None:
-    """The type that bitsandbytes computes in, whatever the model is loaded as."""
-    saved = getattr(config, "quantization_config", None) or {}
-    saved = saved if isinstance(saved, dict) else saved.to_dict()
-    if saved.get("load_in_8bit"):
-        return "float16"
-    return saved.get("bnb_4bit_compute_dtype") or "float32" if saved.get("load_in_4bit") else None

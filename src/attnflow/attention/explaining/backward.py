@@ -21,6 +21,17 @@ from attnflow.core.arrays import Ints
 from attnflow.core.options.weightings import Weighting
 
 
+def gradients_of(
+    scores: Tensor | Sequence[Tensor], inputs: Sequence[Tensor], *, again: bool = False
+) -> tuple[Tensor, ...]:
+    """The gradient of the scores' sum for each input. `again` retains the graph.
+
+    It runs on this thread. A GPU's own autograd thread would not see that the job was cancelled.
+    """
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.grad(scores, inputs, retain_graph=again, materialize_grads=True)
+
+
 class Trace(NamedTuple):
     """What a forward pass keeps for the backward pass."""
 
@@ -84,11 +95,8 @@ class Backward(NamedTuple):
                 _on_gradient(hooks, attention, partial(take_edges, layer))
             for layer, state in trace.states_after.items() if conserved else ():
                 _on_gradient(hooks, state, partial(take_nodes, layer))
-            to_inputs, _, *to_logits = torch.autograd.grad(
-                scores,
-                [trace.embedded, self.linear.anchor, *logits],
-                retain_graph=again,
-                materialize_grads=True,
+            to_inputs, _, *to_logits = gradients_of(
+                scores, [trace.embedded, self.linear.anchor, *logits], again=again
             )
         if conserved:
             with torch.no_grad():
@@ -107,7 +115,7 @@ class Backward(NamedTuple):
         """
         (scorer,), (outputs,) = self.rows.scorers, self.trace.outputs
         inputs = outputs[0] if self.trace.head_inputs is None else self.trace.head_inputs
-        (slopes,) = torch.autograd.grad(scorer.score(outputs), inputs, retain_graph=True)
+        (slopes,) = gradients_of(scorer.score(outputs), [inputs], again=True)
         self.linear.forget_biases()
         below = self._replace(trace=self.trace._replace(outputs=[[inputs]]))
         by_token = (inputs * slopes).reshape(len(outputs[0]), -1).sum(-1)

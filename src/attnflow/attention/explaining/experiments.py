@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from attnflow.attention.explaining.backward import gradients_of
 from attnflow.attention.explaining.model import GradientModel
 from attnflow.attention.explaining.pass_inputs import PassInputs
 from attnflow.attention.explaining.scorer import PredictionScorer
@@ -106,7 +107,7 @@ class Experiments:
             amounts = torch.tensor(part, requires_grad=True)
             outputs = self._model.trace(rows, partial(self._blend, rows, amounts)).outputs
             score = torch.stack(list(map(self.scorer.score, outputs))).sum()
-            return torch.autograd.grad(score, amounts)[0].numpy()
+            return gradients_of(score, [amounts])[0].numpy()
 
         return require_finite(self._in_passes(one_pass, shown))
 

@@ -100,6 +100,10 @@ class Linearised(TorchFunctionMode):
             return _mark_attention(_stop_gradient(weights, self.anchor))
         if name in _DETACHED:
             return detached()
+        if name in _ACTIVATIONS and func.__name__.endswith("_"):  # In place, as OLMo's clip_qkv.
+            before = args[0].clone()
+            after = func(before.detach().clone(), *args[1:], **kwargs)
+            return args[0].copy_(_by_ratio(before, after))
         if name in _ACTIVATIONS:
             return _by_ratio(args[0], detached())
         if name in ("layer_norm", "rms_norm"):

@@ -13,7 +13,7 @@ from torch import Tensor
 from attnflow.attention.checkpoints.generation_config import generation_of, stop_ids
 from attnflow.attention.checkpoints.model_info import ModelInfo
 from attnflow.attention.checkpoints.task import EXTRACTIVE_QA, SIMILARITY, TAGGER, require_task
-from attnflow.attention.devices import full_precision, in_float64
+from attnflow.attention.devices import in_float64
 from attnflow.attention.explaining.backward import Backward, Trace
 from attnflow.attention.explaining.centring import CentredHead
 from attnflow.attention.explaining.decoding import Decoding
@@ -23,7 +23,7 @@ from attnflow.attention.explaining.linear import Linearised
 from attnflow.attention.explaining.pass_inputs import PassInputs
 from attnflow.attention.explaining.recompute import checkpointing
 from attnflow.attention.explaining.scorer import PredictionScorer
-from attnflow.attention.explaining.similarity import SimilarityScorer, pool
+from attnflow.attention.explaining.similarity import SimilarityScorer, embed
 from attnflow.attention.explaining.widening import widened
 from attnflow.attention.forward.collector import Collector
 from attnflow.attention.forward.model import Explanation, Model, ScoreStep, in_trial_spans
@@ -48,7 +48,6 @@ class GradientModel(Model):
     """A Hugging Face model (`network`) with its output head, and `requires_grad` off."""
 
     def __init__(self, network: Any, info: ModelInfo, name: str, tokenizer: Any) -> None:
-        self.network = network  # First, because `Model.__init__` runs it for an encoder-decoder.
         super().__init__(network, info, name)
         self._token_texts = TokenTexts(tokenizer)
         self.task = require_task(info.task, name)
@@ -78,7 +77,7 @@ class GradientModel(Model):
         )
         widen = conserved and self.dtype != torch.float32  # 16-bit rounding would hide a fault.
         try:
-            with full_precision(self.device):
+            with self.in_trial():
                 if self.task.predicts_tokens and not self._checked:
                     self._centre(PassInputs([self.scorer_for(tokens, objective, trial)]))
                 with widened() if widen else nullcontext():
@@ -139,8 +138,8 @@ class GradientModel(Model):
     def scorer_for(
         self, encoding: Encoding, objective: Objective, settings: Settings
     ) -> PredictionScorer:
-        if self.task.kind == SIMILARITY:
-            return SimilarityScorer(encoding, settings.weighting.conserved)
+        if self.task.embedder:
+            return SimilarityScorer(encoding, self.task.embedder, settings.weighting.conserved)
         if settings.label and self.task.pooled and not objective.label:  # As format 1 stored it.
             number = self.task.class_number(settings.label)
             objective = objective._replace(label=Choice(self.task.labels[number], (number,)))
@@ -228,9 +227,9 @@ class GradientModel(Model):
 
     def _by_row(self, found: Any, rows: PassInputs, narrowed: bool) -> Sequence[Tensor]:
         """Each row's logits (prediction, class), in float64 for an exact softmax."""
-        if self.task.kind == SIMILARITY:  # In the place of logits, each text's embedding.
+        if embedder := self.task.embedder:  # In the place of logits, each text's embedding.
             texts = zip(in_float64(found.last_hidden_state), rows.encodings, strict=True)
-            return [pool(states[: len(row)], self.task.pooling) for states, row in texts]
+            return [embed(states[: len(row)], row, embedder) for states, row in texts]
         if self.task.kind == EXTRACTIVE_QA:
             ends = in_float64(torch.stack([found.start_logits, found.end_logits], 1))
             return [each[:, : len(row)] for each, row in zip(ends, rows.encodings, strict=True)]

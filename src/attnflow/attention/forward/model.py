@@ -3,7 +3,7 @@
 import logging
 import platform
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import count
 from threading import RLock
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -14,12 +14,15 @@ import torch
 
 from attnflow.attention.checkpoints.model_info import ModelInfo, attention_stack
 from attnflow.attention.devices import (
-    HostCopy,
+    blaming_devices,
     copy_to_host,
     full_precision,
     is_broken,
     is_out_of_memory,
+    may_fail,
+    outputs_left_in_place,
     release_memory,
+    selected,
 )
 from attnflow.attention.forward.blockwise import Blockwise, OnBlock
 from attnflow.attention.forward.collector import Collector
@@ -29,6 +32,7 @@ from attnflow.attention.forward.taps import Taps, find_taps, tapping
 from attnflow.attention.speedups.onednn import pack_linear_layers
 from attnflow.attention.speedups.unused import attention_only, drop_unused_layers
 from attnflow.core.arrays import Floats
+from attnflow.core.arriving import Arriving
 from attnflow.core.halt import check_halt
 from attnflow.core.network.layout import Layout
 from attnflow.core.network.spec import NetworkSpec
@@ -65,7 +69,8 @@ class Model:
     """A network in evaluation mode, with eager attention. Its results are in float32."""
 
     def __init__(self, network: Any, info: ModelInfo, name: str) -> None:
-        self._stack, self.info, self.name = attention_stack(network), info, name
+        self.network, self._stack = network, attention_stack(network)
+        self.info, self.name = info, name
         self.embeddings = self._stack.get_input_embeddings()
         self.device: torch.device = self.embeddings.weight.device
         self._devices = {weight.device for weight in self._stack.parameters() if not weight.is_meta}
@@ -75,8 +80,9 @@ class Model:
         self._blocks_agree: dict[bool, bool] = {}  # By whether the weights are relevance.
         self._blockwise: Blockwise | None = None  # While it is installed.
         self._pass_size = PassSize(info.n_layers * info.n_heads, self.device.type == "cpu")
-        self._can_pad = self._probe()
-        self._tap_layers()
+        with self.in_trial():
+            self._can_pad = self._probe()
+            self._tap_layers()
 
     @property
     def provenance(self) -> Provenance:
@@ -96,17 +102,9 @@ class Model:
 
     def start_attending(
         self, encodings: Sequence[Encoding], heads: Sequence[int], layout: Layout | None = None
-    ) -> HostCopy:
+    ) -> Arriving:
         """`attend`, without waiting for a GPU to finish. Any thread may wait, and get its error."""
-        copy = self.run_or_diagnose(lambda: self._start_collecting(encodings, heads, layout))
-
-        def wait() -> None:
-            try:
-                copy.wait()
-            except RuntimeError as error:
-                raise DeviceError(f"{self.device} failed: {first_line(error)}.") from error
-
-        return HostCopy(copy.array, wait)
+        return self.run_or_diagnose(lambda: self._start_collecting(encodings, heads, layout))
 
     def edge_weights(
         self,
@@ -162,12 +160,31 @@ class Model:
         """Optimise the network in place. Its attention, outputs and gradients stay the same."""
         for layers in self._stack.modules():
             for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
-                layer.register_forward_pre_hook(check_halt)
+                layer.register_forward_pre_hook(_heed_halt)
         probe, heads = [self._probe_tokens()], range(self.info.n_heads)
-        drop_unused_layers(self._stack, lambda: self._collect(probe, heads))
-        if self.device.type == "cpu" and self.dtype == torch.float32:
-            pack_linear_layers(self._stack, lambda: self._collect(probe, heads))
-        self._probe()
+        with self.in_trial():
+            drop_unused_layers(self._stack, lambda: self._collect(probe, heads))
+            if self.device.type == "cpu" and self.dtype == torch.float32:
+                pack_linear_layers(self._stack, lambda: self._collect(probe, heads))
+            self._probe()
+
+    @contextmanager
+    def in_trial(self) -> Iterator[None]:
+        """For running a made-up input. Raises `NoRoomError` if memory is too short even for that,
+        so that a worker unloads its other models.
+        """
+        with blaming_devices(self.name, self._devices), self._running():
+            yield
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with (
+            self._lock,
+            selected(self.device),
+            full_precision(self.device),
+            outputs_left_in_place(self.network),
+        ):
+            yield
 
     def run_or_diagnose(self, work: Callable[[], Result]) -> Result:
         """Run `work` at full precision, again in smaller passes if memory runs out. If it fails,
@@ -175,7 +192,7 @@ class Model:
         """
         while True:
             try:
-                with self._lock, full_precision(self.device):
+                with self._running():
                     return work()
             except Exception as error:
                 if no_memory := is_out_of_memory(error):
@@ -189,8 +206,9 @@ class Model:
             if any(map(is_broken, self._devices)):
                 raise DeviceError(f"{self.device} no longer works in this process: {reason}.")
             if not (no_memory and self._pass_size.shrink()):
-                self._probe()
-                raise SentenceError(reason)
+                with self.in_trial():
+                    self._probe()
+                raise SentenceError(reason) from (MemoryError() if no_memory else None)
 
     def _can_use_blocks(self, settings: Settings) -> bool:
         """Whether blockwise attention gives what the model's own gives, on a short input."""
@@ -201,7 +219,7 @@ class Model:
             self._blocks_agree[conserved] = False
             expected = self._pool_a_trial(conserved)
             self._blocks_agree[conserved] = True
-            with suppress(Exception):
+            with may_fail():
                 error = abs(self._pool_a_trial(conserved) - expected).max()
                 agrees = bool(error <= allowed * abs(expected).max())
         finally:
@@ -243,7 +261,7 @@ class Model:
         layout: Layout | None = None,
         one_pass: OnePass | None = None,
         memory: int = 1,
-    ) -> HostCopy:
+    ) -> Arriving:
         layout, start = layout or Layout(self.info.n_layers), 0
         size = layout.size([len(each) for each in encodings])
         out = torch.empty((len(heads), size), dtype=torch.float32, device=self.device)
@@ -256,14 +274,14 @@ class Model:
             looks_ahead, start = looks_ahead | collector.looks_ahead, stop
         flag, numbers = copy_to_host(looks_ahead), copy_to_host(out)
 
-        def wait() -> None:
-            numbers.wait()
+        def result() -> Floats:
             if flag.result():
                 raise SentenceError(
                     "the model was taken for a decoder, but attends to later tokens"
                 )
+            return numbers.result()
 
-        return HostCopy(numbers.array, wait)
+        return Arriving(numbers.nbytes, result)
 
     def _passes(self, encodings: Sequence[Encoding], memory: int) -> Iterator[Sequence[Encoding]]:
         lengths = [len(each) for each in encodings]
@@ -345,7 +363,7 @@ class Model:
         probe, heads = [self._probe_tokens()], range(self.info.n_heads)
         expected = self._collect(probe, heads)
         self._taps = find_taps(self._stack, lambda: self._run(probe))
-        with suppress(Exception):
+        with may_fail():
             if np.allclose(self._collect(probe, heads), expected, rtol=0, atol=self._tolerance):
                 return
         self._taps = {}
@@ -364,9 +382,8 @@ class Model:
         """Try the model on two short inputs. Returns whether padding leaves attention unchanged."""
         tokens, heads = self._probe_tokens(), range(self.info.n_heads)
         try:
-            with full_precision(self.device):
-                alone = self._collect([tokens[:3]], heads)
-                padded = self._collect([tokens[:3], tokens], heads)
+            alone = self._collect([tokens[:3]], heads)
+            padded = self._collect([tokens[:3], tokens], heads)
         except ModelError:
             raise
         except Exception as error:
@@ -380,6 +397,13 @@ class Model:
                 f"{self.name} returns attention that is not a distribution; choose another --model."
             )
         return bool(np.allclose(alone, padded[:, : alone.shape[1]], rtol=0, atol=self._tolerance))
+
+
+def _heed_halt(layer: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
+    """Let a cancelled job stop at any layer, on the way forward or back."""
+    check_halt()
+    if inputs and isinstance(inputs[0], torch.Tensor) and inputs[0].requires_grad:
+        inputs[0].register_hook(check_halt)  # type: ignore[no-untyped-call]
 
 
 def in_trial_spans(tokens: Encoding) -> Encoding:

@@ -41,7 +41,7 @@ class SpanCollector(Collector):
         """`weights` is (1, head, query, key), for some queries from `start` and the first keys."""
         chosen = self._choose(weights)[0].to(self._device)
         queries, keys = slice(start, start + chosen.shape[1]), slice(chosen.shape[2])
-        if self._spec.settings.drop != "none":
+        if self._spec.settings.drops:
             chosen = chosen * self._kept[keys] * self._kept[queries, None]
         if self._layout.conserved:
             self._read[:, layer, keys] += chosen.sum(1)

@@ -13,6 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from attnflow.core.arrays import Floats
 
+# Not those of every subclass: the routers of Llama 4 and Phi-MoE are linear layers that do more.
+_LINEAR = (nn.Linear.forward, Conv1D.forward)
 _attention_only = ContextVar("attention_only", default=False)
 
 
@@ -51,7 +53,7 @@ def drop_unused_layers(network: nn.Module, attend: Callable[[], Floats]) -> None
 
     with ExitStack() as hooks:
         for name, layer in network.named_modules():
-            if isinstance(layer, nn.Linear | Conv1D):
+            if type(layer).forward in _LINEAR:
                 hooks.enter_context(layer.register_forward_hook(partial(note, name)))
         expected = attend()
     for name, width in reversed(called):
