@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -15,11 +16,14 @@ from attnflow.core.options.settings import Settings
 from attnflow.errors import AttnflowError, ModelError, first_line
 
 _FOLDER_REVISION = "sha256:"
-_CONFIG, _ADAPTER = "config.json", "adapter_config.json"
+_CONFIG, _ADAPTER, _MODULES = "config.json", "adapter_config.json", "modules.json"
 _MODEL_FILES = (
     *(_CONFIG, "*.safetensors", "pytorch_model*.bin", "*.index.json", _ADAPTER, "adapter_*.bin"),
     *("tokenizer*.json", "vocab.*", "merges.txt", "*.model", "*.spm", "*_tokens*.json"),
+    *(_MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"),
 )
+# How long to wait for the Hub when a model is cached, and how long to trust what that showed.
+_HUB_SECONDS, _TRUSTED_SECONDS = 3, 60
 
 
 class Pin(NamedTuple):
@@ -48,7 +52,8 @@ class Pin(NamedTuple):
 
     def arguments(self) -> dict[str, Any]:
         """The keywords that make `from_pretrained` load this revision, with no remote code."""
-        return {"revision": None if self.is_folder else self.revision, "trust_remote_code": False}
+        source = {"revision": None} if self.is_folder else _source(self.model, self.revision)
+        return source | {"trust_remote_code": False}
 
     def file(self, name: str) -> Path | None:
         """None if the model has no such file. Raises if the Hub does not answer."""
@@ -59,7 +64,7 @@ class Pin(NamedTuple):
         if known := try_to_load_from_cache(self.model, name, revision=self.revision):
             return Path(known) if isinstance(known, str) else None
         try:
-            return Path(hf_hub_download(self.model, name, revision=self.revision))
+            return Path(hf_hub_download(self.model, name, **_source(self.model, self.revision)))
         except errors.EntryNotFoundError as error:
             # A mirror's 404 lacks the Hub's own header, and comes wrapped as a failure to connect.
             responses = (getattr(each, "response", None) for each in (error, error.__cause__))
@@ -182,9 +187,10 @@ def _find_commit(model: str, revision: str | None, flag: str) -> str:
     from huggingface_hub import errors, hf_hub_download
 
     try:
+        source = _source(model, revision)
         with suppress(errors.EntryNotFoundError):
-            return Path(hf_hub_download(model, _CONFIG, revision=revision)).parent.name
-        return Path(hf_hub_download(model, _ADAPTER, revision=revision)).parent.name
+            return Path(hf_hub_download(model, _CONFIG, **source)).parent.name
+        return Path(hf_hub_download(model, _ADAPTER, **source)).parent.name
     except errors.RevisionNotFoundError as error:
         raise ModelError(f"{model} has no revision {revision}; check {flag}.") from error
     except errors.GatedRepoError as error:
@@ -200,6 +206,30 @@ def _find_commit(model: str, revision: str | None, flag: str) -> str:
         ) from error
 
 
+def _source(model: str, revision: str | None) -> dict[str, Any]:
+    """The keywords that find a Hub model's files. If it is cached and the Hub is down, only the
+    cache is used: the library would retry for 23 s for each file that the model does not have.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    files = (try_to_load_from_cache(model, name, revision=revision) for name in (_CONFIG, _ADAPTER))
+    cached = any(isinstance(file, str) for file in files)
+    offline = cached and not _hub_answers(model, time.monotonic() // _TRUSTED_SECONDS)
+    return {"revision": revision, "local_files_only": offline}
+
+
+@lru_cache(maxsize=16)
+def _hub_answers(model: str, period: float) -> bool:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    seconds = float(os.environ.get("HF_HUB_ETAG_TIMEOUT") or _HUB_SECONDS)
+    try:
+        get_hf_file_metadata(hf_hub_url(model, _CONFIG), timeout=seconds)
+    except Exception as error:  # Such as "no such file", which is an answer.
+        return getattr(getattr(error, "response", None), "status_code", 0) in (401, 403, 404)
+    return True
+
+
 def _hash_folder(folder: Path) -> str:
     try:
         if not any((folder / name).is_file() for name in (_CONFIG, _ADAPTER)):
@@ -207,13 +237,24 @@ def _hash_folder(folder: Path) -> str:
                 f"There is no model in {folder}: it has no config.json on this machine. Give a "
                 "folder written by save_pretrained, or a Hub id."
             )
-        paths = sorted(
-            {path for name in _MODEL_FILES for path in folder.glob(name) if path.is_file()}
+        names = {path.name for pattern in _MODEL_FILES for path in folder.glob(pattern)}
+        paths = {name: folder / name for name in sorted(names | _module_configs(folder))}
+        files = "".join(
+            f"{name} {_hash_file(path, _stamp(path))}\n"
+            for name, path in paths.items()
+            if path.is_file()
         )
-        files = "".join(f"{path.name} {_hash_file(path, _stamp(path))}\n" for path in paths)
     except OSError as error:
         raise ModelError(f"Cannot read the model in {folder}: {error.strerror}.") from error
     return _FOLDER_REVISION + hashlib.sha256(files.encode()).hexdigest()[:40]
+
+
+def _module_configs(folder: Path) -> set[str]:
+    """Those of a sentence-transformers model's modules, such as its pooling's."""
+    with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
+        modules = json.loads((folder / _MODULES).read_bytes())
+        return {Path(module["path"], _CONFIG).as_posix() for module in modules}
+    return set()
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
