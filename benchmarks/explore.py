@@ -14,7 +14,7 @@ from benchmarks.common import race, report
 from benchmarks.processes import DATABASES, analyse, empty_database, scratch
 from benchmarks.queries import STORED, multiply
 from support.cluster import ATTNFLOW, Process
-from support.servers import free_port, wait_until
+from support.servers import free_port
 
 _MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _SOLVED = 250
@@ -59,14 +59,14 @@ def _measure(kind: str, lines: list[str]) -> dict[str, float]:
         port = free_port()
         server = Process([*ATTNFLOW, "explore", "--db", db, "--port", port], folder, os.environ)
         try:
-            wait_until(lambda: server.says("Explorer:"), 120)
-            return race({page: partial(_get, port, page) for page in _PAGES})
+            url = server.printed_address("Explorer")
+            return race({page: partial(_get, url, page) for page in _PAGES})
         finally:
             server.kill()
 
 
-def _get(port: int, page: str) -> None:
-    with urllib.request.urlopen(f"http://127.0.0.1:{port}/{page}") as answer:
+def _get(url: str, page: str) -> None:
+    with urllib.request.urlopen(f"{url}/{page}") as answer:
         assert b"<h1>" in answer.read()
 
 

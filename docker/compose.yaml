@@ -73,7 +73,7 @@ services:
   flower:
     <<: *attnflow
     restart: unless-stopped
-    command: [monitor, --address, 0.0.0.0, --port, "5555"]
+    command: [monitor, --address, 0.0.0.0, --port, "5555", --allow-host, flower]
     environment:
       ATTNFLOW_DB: postgresql://attnflow:${POSTGRES_PASSWORD:?set it in docker/.env}@postgres:5432/attnflow
       ATTNFLOW_BROKER: redis://:${REDIS_PASSWORD:?set it in docker/.env}@redis:6379/0

@@ -56,12 +56,13 @@ def closed_port():
 
 
 @pytest.fixture(autouse=True)
-def _own_folder_and_environment(tmp_path, monkeypatch, closed_port):
+def _own_folder_and_environment(tmp_path, tmp_path_factory, monkeypatch, closed_port):
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith("ATTNFLOW_")]:
         if name == "ATTNFLOW_LEASE_SECONDS":
             continue
         monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
     # No test may reach a Redis on the default port, which could be the developer's own.
     monkeypatch.setenv("ATTNFLOW_BROKER", f"redis://127.0.0.1:{closed_port}")
 

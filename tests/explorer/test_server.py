@@ -15,7 +15,7 @@ from attnflow.explorer.app import make_app
 from support.cluster import ATTNFLOW, Process
 from support.models import TEXTS
 from support.results import execute
-from support.servers import PASSWORD, free_port, wait_until
+from support.servers import PASSWORD, free_port
 
 ATTACK = '</title></svg></textarea><img src=x onerror=alert(1)>" onfocus="alert(2) {{7*7}} cat'
 NAME = '<i>mine"&'
@@ -27,8 +27,7 @@ def serving(db, *options, **environment):
     command = [*ATTNFLOW, "explore", "--db", db, "--port", port, "--device", "cpu", *options]
     server = Process(command, db.parent, os.environ | environment)
     try:
-        wait_until(lambda: server.says("Explorer: http://"), 120)
-        yield f"http://127.0.0.1:{port}"
+        yield server.printed_address("Explorer")
     finally:
         server.kill()
 
@@ -58,7 +57,7 @@ def page(browser, url):
     for event in ("pageerror", "dialog", "console"):
         page.on(event, lambda what: events.append(what))
     page.on("request", lambda request: request.url.startswith(url) or events.append(request.url))
-    page.goto(url)
+    page.goto(f"{url}/")
     yield page
     page.close()
     assert events == []
@@ -161,6 +160,19 @@ def test_a_foreign_host_or_origin_is_refused(flows, headers, status):
     client = make_app(Database(flows), hosts=["mine.example"]).test_client()
     answer = client.get("/", headers=headers)
     assert (answer.status_code, "run=other" in answer.text) == (status, status == 200)
+
+
+def test_only_the_printed_address_opens_the_corpus(url, page):
+    root, _, secret = url.rpartition("/")
+    assert len(secret) >= 24 and page.get_by_role("link", name=NAME).count()
+    assert page.context.cookies() == [], "A browser would send them to every port"
+    for path in ("", "/", "/sentences?run=other", "/static/explorer.js", f"/{secret[:-1]}/"):
+        with pytest.raises(HTTPError, match="404") as refusal:
+            urllib.request.urlopen(root + path)
+        said = refusal.value.read().decode()
+        assert "address that attnflow printed" in said and secret not in said
+    for download in ("sentences?run=other&download=sentences.csv", "run?run=other"):
+        assert secret not in urllib.request.urlopen(f"{url}/{download}").read().decode()
 
 
 def test_any_address_but_loopback_demands_a_login(cli, flows):

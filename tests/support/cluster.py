@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -52,6 +53,11 @@ class Process:
 
     def says(self, text):
         return text in self.log.read_text()
+
+    def printed_address(self, what):
+        """That of the Explorer or Flower, with its secret, and with no slash at the end."""
+        printed = re.compile(rf"{what}: (http://\S+?)/?\n")
+        return wait_until(lambda: printed.search(self.log.read_text()), 180)[1]
 
 
 class Cluster:

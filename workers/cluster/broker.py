@@ -20,6 +20,7 @@ from attnflow.db.queue.patrol import Message
 from attnflow.db.queue.presence import KINDS
 from attnflow.errors import BrokerError, BrokerUnavailableError, first_line
 from attnflow.helpers.urls import has_stray_password, redact
+from attnflow.workers.cluster import own_redis
 
 if TYPE_CHECKING:
     from celery import Celery
@@ -46,12 +47,15 @@ class Broker:
 
     def __init__(self, url: str | None = None, option: str = "--broker") -> None:
         self._option = option
-        self.address = url or os.environ.get("ATTNFLOW_BROKER") or DEFAULT_BROKER
+        named = url or os.environ.get("ATTNFLOW_BROKER")
+        self.address, self.is_default = named or _default_address(), not named
         self.label = redact(self.address)
         self._url, self._tls = _parse(self.address, option)
+        self.own_password = own_redis.OwnPassword.for_url(self._url)
         # One more try replaces a connection that Redis has dropped.
         self.redis = redis.Redis.from_url(
             self._url,
+            credential_provider=self.own_password,
             retry=Retry(NoBackoff(), 1),
             socket_read_size=_READ_BYTES,
             **_TIMEOUTS,
@@ -62,7 +66,7 @@ class Broker:
     def app(self) -> "Celery":
         from celery import Celery
 
-        app = Celery("attnflow", set_as_current=False)
+        app = Celery("attnflow", amqp="attnflow.workers.cluster.amqp:Amqp", set_as_current=False)
         app.conf.update(
             # Unlike broker_url, these are not overridden by another project's CELERY_BROKER_URL.
             broker_read_url=self._url,
@@ -88,6 +92,11 @@ class Broker:
             by_up = " (`attnflow up` does)" * (self._option == "--broker")
             full = any(isinstance(e, OutOfMemoryError) for e in (error, error.__cause__))
             advice = f"Start it{by_up}, or check the address and password in {self._option}"
+            if self.own_password and isinstance(error, AuthenticationError):
+                advice = (
+                    "It is not the Redis of your own `attnflow up`; start that, or give its "
+                    f"password in {self._option}"
+                )
             advice = "Raise its maxmemory, or lower --tensor-budget" if full else advice
             kind = BrokerError if isinstance(error, AuthenticationError) else BrokerUnavailableError
             raise kind(
@@ -170,6 +179,12 @@ class Broker:
             for worker, kind, uuid, label in map(json.loads, filter(None, entries))
             if kind in kinds and uuid != database
         ]
+
+
+def _default_address() -> str:
+    """This user's `up` takes another port if the usual one is someone else's."""
+    own = [f"redis://{r.host}:{r.port}/0" for r in own_redis.running() if r.is_default]
+    return own[0] if own else DEFAULT_BROKER
 
 
 def _parse(address: str, option: str) -> tuple[str, dict[str, Any]]:

@@ -1,6 +1,6 @@
 """Adding each run's progress to Flower, as a page and as Prometheus metrics."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,6 @@ from attnflow.db.queue.admission import bytes_in_flight
 from attnflow.db.read.status import Status, read_status
 from attnflow.db.runs import all_runs, tensor_budget
 from attnflow.errors import AttnflowError
-from attnflow.helpers.listening import foreign_request
 from attnflow.helpers.sizes import format_size
 from attnflow.helpers.text import duration, printable
 from attnflow.workers.cluster.broker import Broker
@@ -81,16 +80,10 @@ class _Watcher(Collector):
 
 
 class _RunsPage(BaseHandler):  # type: ignore[misc]
-    def initialize(self, watcher: _Watcher, hosts: Collection[str]) -> None:
-        self._watcher, self._hosts = watcher, hosts
+    def initialize(self, watcher: _Watcher) -> None:
+        self._watcher = watcher
 
-    @web.authenticated
     def get(self) -> None:
-        self.clear_header("Access-Control-Allow-Origin")
-        if reason := foreign_request("Flower", self.request.headers, self._hosts):
-            self.set_status(403)
-            self.finish(reason)
-            return
         self.set_header("Refresh", str(_SECONDS + 1))
         words = {"duration": duration, "size": format_size, "plain": printable, "rate": _rate}
         self.render("runs.html", seen=self._watcher.state, **words)
@@ -105,13 +98,11 @@ class _Templates(template.Loader):
         return template.Template(text, name=name, loader=self)
 
 
-def add_to_flower(database: Database, broker: Broker, hosts: Collection[str]) -> None:
+def add_to_flower(database: Database, broker: Broker) -> None:
     REGISTRY.register(watcher := _Watcher(database, broker))
     watcher.look()
     Heartbeat(watcher.look, _SECONDS).start()
-    urls.handlers.insert(
-        0, web.url("/runs", _RunsPage, {"watcher": watcher, "hosts": hosts}, name="runs")
-    )
+    urls.handlers.insert(0, web.url("/runs", _RunsPage, {"watcher": watcher}, name="runs"))
     urls.settings["template_loader"] = _Templates(urls.settings["template_path"])
 
 

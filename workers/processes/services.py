@@ -2,17 +2,19 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable
 from threading import Event
 
 from attnflow.db.database import Database
-from attnflow.errors import AttnflowError
-from attnflow.helpers.listening import check_listening, own_names
+from attnflow.errors import AttnflowError, SettingsError
+from attnflow.helpers.listening import check_listening, own_names, secret_path
 from attnflow.workers.cluster.broker import Broker, queue_name
 from attnflow.workers.cluster.main_process import await_servers
 from attnflow.workers.cluster.tensors import VARIABLE, Tensors
 
 LOGIN_VARIABLE = "ATTNFLOW_FLOWER_LOGIN"
+SECRET_VARIABLE = "ATTNFLOW_FLOWER_SECRET"
 _HOSTS_VARIABLE = "ATTNFLOW_ALLOW_HOST"
 
 
@@ -51,36 +53,40 @@ def store_environment(broker: Broker, tensor_store: str | None) -> dict[str, str
 
 
 def serve_flower(
-    broker: Broker, db: str | None, address: str, port: int, login: str | None
+    broker: Broker, db: str | None, address: str, port: int, login: str | None, secret: str
 ) -> None:
-    """Run Flower read-only: it cannot start, revoke or shut down anything.
+    """The caller has already called `check_flower`."""
+    from attnflow.workers.processes import flower_server
 
-    The caller has already called `check_flower`.
-    """
     os.environ["ATTNFLOW_BROKER"] = broker.address
-    os.environ.update(
-        {"FLOWER_BASIC_AUTH": login} if login else {"FLOWER_UNAUTHENTICATED_API": "true"}
-    )
     if db:
         from attnflow.workers.processes.run_pages import add_to_flower
 
-        names = own_names(address) | {*os.environ.get(_HOSTS_VARIABLE, "").split()}
-        add_to_flower(Database(db), broker, {name.lower() for name in names})
-    options = {
-        "address": address,
-        "port": port,
-        "conf": os.devnull,  # Ignore any flowerconfig.py that happens to be in this folder.
-        "read_only": True,
-        "max_tasks": 20_000,
-        "purge_offline_workers": 60,
-        "tasks_columns": "name,state,kwargs,result,received",
-        "logging": "error",
-    }
-    _start_celery(["flower", *(f"--{name}={value}" for name, value in options.items())])
+        add_to_flower(Database(db), broker)
+    names = own_names(address) | {*os.environ.get(_HOSTS_VARIABLE, "").split()}
+    _log_as_a_service()
+    hosts = {name.lower() for name in names}
+    flower_server.serve(broker, address, port, hosts, login, flower_path(secret))
+
+
+def flower_secret(login: str | None) -> str:
+    """A login takes its place. `up` chooses it, so that it outlasts a restart of Flower."""
+    if login:
+        return ""
+    secret = os.environ.get(SECRET_VARIABLE) or secret_path().lstrip("/")
+    if not re.fullmatch(r"[\w-]{16,}", secret, re.ASCII):
+        raise SettingsError(f"{SECRET_VARIABLE} is at least 16 letters, digits, - or _.")
+    return secret
+
+
+def flower_path(secret: str) -> str:
+    """Flower's own variable may put it under a path, for a proxy."""
+    parts = os.environ.get("FLOWER_URL_PREFIX", "").strip("/"), secret
+    return "".join(f"/{part}" for part in parts if part)
 
 
 def allow_hosts(names: Iterable[str]) -> None:
-    """Let Flower's page of runs answer to these names, in this process or one that it starts."""
+    """Let Flower answer to these names, in this process or one that it starts."""
     os.environ[_HOSTS_VARIABLE] = " ".join([os.environ.get(_HOSTS_VARIABLE, ""), *names])
 
 
@@ -106,6 +112,11 @@ def _start_celery(arguments: list[str]) -> object:
 
     from attnflow.workers.celery import app
 
-    logger = logging.getLogger("attnflow")
-    logger.handlers, logger.propagate = [], True  # A service's log has times, in Celery's format.
+    _log_as_a_service()
     return celery.main(["--quiet", *arguments], default_map={"app": app}, standalone_mode=False)
+
+
+def _log_as_a_service() -> None:
+    """With times, in Celery's or Flower's format."""
+    logger = logging.getLogger("attnflow")
+    logger.handlers, logger.propagate = [], True

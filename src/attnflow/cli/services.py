@@ -11,6 +11,7 @@ import click
 from attnflow.cli import options
 from attnflow.cli.exits import Exit
 from attnflow.core.options.settings import Settings
+from attnflow.errors import SettingsError
 from attnflow.helpers.listening import page_url
 from attnflow.helpers.text import printable
 
@@ -64,14 +65,20 @@ def monitor(
 ) -> None:
     """Start Flower, to watch the workers and tasks; with --db, the runs too."""
     from attnflow.workers.cluster.broker import Broker
-    from attnflow.workers.processes.services import allow_hosts, check_flower, serve_flower
+    from attnflow.workers.processes import services
 
-    check_flower(address, port, _login())
+    services.check_flower(address, port, login := _login())
+    if quiet and not (login or os.environ.get(services.SECRET_VARIABLE)):
+        raise SettingsError(
+            "With --quiet nobody would learn the secret in Flower's address; set "
+            f"{services.SECRET_VARIABLE}, or {services.LOGIN_VARIABLE}=user:password."
+        )
+    secret = services.flower_secret(login)
     (redis := Broker(broker)).check()
     if not quiet:
-        click.echo(f"Flower: {page_url(address, port)}")
-    allow_hosts(allow_host)
-    serve_flower(redis, db, address, port, _login())
+        click.echo(f"Flower: {page_url(address, port)}{services.flower_path(secret)}/")
+    services.allow_hosts(allow_host)
+    services.serve_flower(redis, db, address, port, login, secret)
 
 
 @click.command()

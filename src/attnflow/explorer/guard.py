@@ -1,11 +1,10 @@
 """Access control. Another site must not read the corpus through its visitor's browser."""
 
 from collections.abc import Collection
-from secrets import compare_digest
 
 from flask import Request, Response
 
-from attnflow.helpers.listening import foreign_request
+from attnflow.helpers.listening import foreign_request, logs_in
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src data:; "
@@ -27,18 +26,11 @@ def refusal(
     """The response that refuses a request, or None to serve it. `hosts` are in lower case."""
     if reason := foreign_request("the explorer", request.headers, hosts, framed=framed):
         return _plain(reason, 403)
-    if login and not _logs_in(request, login):
+    if login and not logs_in(request.headers, login):
         answer = _plain("This explorer takes a login.", 401)
         answer.headers["WWW-Authenticate"] = 'Basic realm="attnflow", charset="UTF-8"'
         return answer
     return None
-
-
-def _logs_in(request: Request, login: str) -> bool:
-    sent = request.authorization
-    return bool(
-        sent and compare_digest(f"{sent.username}:{sent.password}".encode(), login.encode())
-    )
 
 
 def _plain(text: str, status: int) -> Response:

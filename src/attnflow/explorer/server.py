@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import secrets
 import sys
 from collections.abc import Callable, Iterable
 from html import escape
@@ -23,7 +22,14 @@ from attnflow.explorer.app import make_app
 from attnflow.explorer.subjects import MODEL
 from attnflow.flow.warmup import warm_up
 from attnflow.helpers.intervals import Estimate
-from attnflow.helpers.listening import check_listening, own_names, page_url
+from attnflow.helpers.listening import (
+    NO_SECRET,
+    check_listening,
+    is_under,
+    own_names,
+    page_url,
+    secret_path,
+)
 
 LOGIN_VARIABLES = ("ATTNFLOW_EXPLORE_LOGIN", "ATTNFLOW_FLOWER_LOGIN")
 _PORT = 5556
@@ -76,8 +82,8 @@ def explore(
 ) -> Explorer | None:
     """Serve the database's pages until Ctrl-C, on port 5556. It writes nothing.
 
-    In a notebook, or with `block=False`, it returns an `Explorer` at once. That one is on any free
-    port by default, and under a secret path.
+    Its address has a secret path, which keeps the machine's other users out. In a notebook, or with
+    `block=False`, it returns an `Explorer` at once, which is on any free port by default.
     """
     block = "ipykernel" not in sys.modules if block is None else block
     port, prefix = _PORT * block if port is None else port, _checked(url_prefix)
@@ -86,7 +92,8 @@ def explore(
     check_listening("The explorer", address, port, login, variable)
     hosts = own_names(address) | {*([allow_host] if isinstance(allow_host, str) else allow_host)}
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)
-    secret, sockets = "" if block else f"/{secrets.token_urlsafe(16)}", dict[int, Any]()
+    # Any page may frame a notebook's explorer, and a browser would add the login for it.
+    secret, sockets = "" if block and login else secret_path(), dict[int, Any]()
     with Database(db) as database:
         app = make_app(database.open(), device, hosts, login, framed=not block)
         listening: dict[str, Any] = {
@@ -124,10 +131,8 @@ def _under(prefix: str, secret: str, app: Any) -> Any:
         whole = path = environ["PATH_INFO"]
         if f"{path}/".startswith(f"{prefix}/"):
             path = path[len(prefix) :]
-        if not secrets.compare_digest(
-            f"{path}/"[: len(secret) + 1].encode(), f"{secret}/".encode()
-        ):
-            return NotFound()(environ, start_response)
+        if not is_under(path, secret):
+            return NotFound(NO_SECRET)(environ, start_response)
         if not (path := path[len(secret) :]):
             return redirect(f"./{whole.rpartition('/')[2]}/")(environ, start_response)
         return app(environ | {"SCRIPT_NAME": prefix + secret, "PATH_INFO": path}, start_response)

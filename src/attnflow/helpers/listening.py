@@ -2,12 +2,16 @@
 
 import ipaddress
 import os
+import secrets
 import socket
+from base64 import b64encode
 from collections.abc import Collection
 from typing import Any
 from urllib.parse import urlsplit
 
 from attnflow.errors import SettingsError
+
+NO_SECRET = "Open the whole address that attnflow printed. It has a secret, new at every start."
 
 
 def check_listening(what: str, address: str, port: int, login: str | None, variable: str) -> None:
@@ -28,6 +32,35 @@ def check_listening(what: str, address: str, port: int, login: str | None, varia
             f"{what} cannot listen on {address}:{port}: {os.strerror(error.errno or 0)}. "
             "Choose another --port or --address."
         ) from error
+
+
+def secret_path() -> str:
+    """Every user of a machine can reach its loopback. The secret is a path and not a cookie, which
+    a browser would also send to their servers: it does not tell one port from another.
+    """
+    return f"/{secrets.token_urlsafe(18)}"
+
+
+def is_under(path: str, secret: str) -> bool:
+    """
+    >>> is_under("/key/page", "/key"), is_under("/key", "/key"), is_under("/keys", "/key")
+    (True, True, False)
+    """
+    return secrets.compare_digest(f"{path}/"[: len(secret) + 1].encode(), f"{secret}/".encode())
+
+
+def logs_in(headers: Any, login: str) -> bool:
+    scheme, _, sent = headers.get("Authorization", "").partition(" ")
+    expected = b64encode(login.encode())
+    return scheme.lower() == "basic" and secrets.compare_digest(sent.strip().encode(), expected)
+
+
+def listens(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), timeout=2).close()
+    except OSError:
+        return False
+    return True
 
 
 def page_url(address: str, port: int) -> str:

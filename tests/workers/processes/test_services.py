@@ -1,13 +1,17 @@
 import base64
 import json
+import os
+import re
 import signal
 import subprocess
 import urllib.error
 import urllib.request
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
+import redis
 
 import attnflow
 from support.cluster import ATTNFLOW, Cluster
@@ -16,28 +20,32 @@ from support.results import EVERYTHING, assert_same_rows, select
 from support.servers import PASSWORD, RedisServer, free_port, wait_until
 
 
-def fetch(port, path, login=None, **more):
+def fetch(url, path, login=None, **more):
     headers = (
         {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"} if login else {}
     )
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    return (
-        opener.open(
-            urllib.request.Request(f"http://127.0.0.1:{port}{path}", headers=headers | more)
-        )
-        .read()
-        .decode()
-    )
+    answer = opener.open(urllib.request.Request(url + path, headers=headers | more))
+    assert "Access-Control-Allow-Origin" not in answer.headers
+    return answer.read().decode()
+
+
+def assert_guarded(url, login=None):
+    for path in ("/", "/runs", "/tasks", "/metrics", "/api/tasks", "/api/workers", "/nothing"):
+        for header in ({"Host": "other.example"}, {"Origin": "http://other.example"}):
+            with pytest.raises(urllib.error.HTTPError, match="403"):
+                fetch(url, path, login, **header)
+        root, secret = re.fullmatch(r"(http://[^/]+)/?(.*)", url).groups()
+        with pytest.raises(urllib.error.HTTPError, match="401" if login else "404") as refusal:
+            fetch(root, path)
+        assert login or secret not in refusal.value.read().decode()
 
 
 def test_up_runs_everything_on_loopback_restarts_children_and_leaves_nothing(
-    tmp_path, corpus, tiny, reference
+    tmp_path, corpus, tiny, reference, browser
 ):
     find_program("redis-server")  # `up` starts it.
-    port, nobody = (
-        free_port(),
-        SimpleNamespace(url=f"redis://:{PASSWORD}@127.0.0.1:{free_port()}/0"),
-    )
+    port, nobody = free_port(), SimpleNamespace(url=f"redis://127.0.0.1:{free_port()}/0")
     with Cluster(tmp_path, tmp_path / "flows.db", nobody) as cluster:
         up = cluster.start(
             *ATTNFLOW,
@@ -49,7 +57,13 @@ def test_up_runs_everything_on_loopback_restarts_children_and_leaves_nothing(
             ATTNFLOW_DEVICE="auto",
             CUDA_VISIBLE_DEVICES="",
         )
-        wait_until(lambda: up.says(f"Flower: http://127.0.0.1:{port}"), 180)
+        url = up.printed_address("Flower")
+        assert url.startswith(f"http://127.0.0.1:{port}/")
+        with pytest.raises(redis.AuthenticationError):
+            redis.Redis.from_url(nobody.url).ping()
+        (file,) = Path(os.environ["XDG_STATE_HOME"]).rglob(f"redis-{up.popen.pid}.json")
+        assert (file.stat().st_mode & 0o777, file.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+        password, secret = json.loads(file.read_text())["password"], url.rpartition("/")[2]
         run = cluster.submit(corpus, tiny, name="watched", **EVERYTHING)
         run.wait(240)
         assert_same_rows(run, reference)
@@ -63,10 +77,13 @@ def test_up_runs_everything_on_loopback_restarts_children_and_leaves_nothing(
             if c.status == "LISTEN"
         ]
         assert listeners == ["127.0.0.1"] * 2
-        assert PASSWORD not in str([child.cmdline() for child in up.family()])
+        commands = str([child.cmdline() for child in up.family()])
+        stored = b"".join(part.read_bytes() for part in tmp_path.glob("flows.db*"))
+        for each in (password, secret):
+            assert each not in commands and each.encode() not in stored
 
         def results():
-            return [task["result"] or "" for task in json.loads(fetch(port, "/api/tasks")).values()]
+            return [task["result"] or "" for task in json.loads(fetch(url, "/api/tasks")).values()]
 
         wait_until(
             lambda: any(
@@ -77,19 +94,29 @@ def test_up_runs_everything_on_loopback_restarts_children_and_leaves_nothing(
             )
         )
         gauge = 'attnflow_run_sentences{run="watched",state="done"} 100.0'
-        wait_until(lambda: gauge in fetch(port, "/metrics"))
+        wait_until(lambda: gauge in fetch(url, "/metrics"))
         for line in ('queue_length{queue="cpu"} 0.0', "tensor_bytes_in_flight 0.0", "up 1.0"):
-            wait_until(lambda line=line: f"attnflow_{line}" in fetch(port, "/metrics"))
-        assert "100 of 100" in fetch(port, "/runs") and 'href="/runs"' in fetch(port, "/tasks")
-        for header in ({"Host": "other.example"}, {"Origin": "http://other.example"}):
-            with pytest.raises(urllib.error.HTTPError, match="403"):
-                fetch(port, "/runs", **header)
-        workers = json.loads(fetch(port, "/api/workers?refresh=1"))
+            wait_until(lambda line=line: f"attnflow_{line}" in fetch(url, "/metrics"))
+        assert_guarded(url)
+        with browser.new_page() as page:
+            failed = []
+            page.on("response", lambda answer: answer.ok or failed.append(answer.url))
+            page.goto(f"{url}/")
+            page.get_by_role("link", name="cpu-").first.wait_for()
+            for link, text in (
+                ("Tasks", "flows stored"),
+                ("Broker", "attnflow.gpu"),
+                ("Runs", "100 of 100"),
+            ):
+                page.get_by_role("link", name=link, exact=True).first.click()
+                page.get_by_text(text).first.wait_for()
+            assert failed == []
+        workers = json.loads(fetch(url, "/api/workers?refresh=1"))
         assert {
             queue["name"] for worker in workers.values() for queue in worker["active_queues"]
         } >= {"attnflow.gpu", "attnflow.cpu"}
         pages = [
-            fetch(port, path)
+            fetch(url, path)
             for path in (
                 "/api/tasks",
                 "/api/workers",
@@ -97,7 +124,7 @@ def test_up_runs_everything_on_loopback_restarts_children_and_leaves_nothing(
                 *(f"/worker/{name}" for name in workers),
             )
         ]
-        assert not [secret for secret in (PASSWORD, *corpus[:5]) if secret in "".join(pages)]
+        assert not [each for each in (password, *corpus[:5]) if each in "".join(pages)]
 
         for child in psutil.Process(up.popen.pid).children():
             if "redis-server" in child.name() or "cpu" in child.cmdline():
@@ -113,6 +140,8 @@ def test_up_runs_everything_on_loopback_restarts_children_and_leaves_nothing(
         family = up.family()
         up.signal(signal.SIGINT)
         assert up.popen.wait(60) == 130
+        assert not file.exists() and not up.says(password)
+        assert up.log.read_text().count(secret) == 1
         wait_until(
             lambda: (
                 not [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
@@ -151,6 +180,8 @@ def test_with_no_worker_status_and_wait_say_so_and_run_can_finish_the_job(
 def test_flower_beyond_loopback_demands_a_login(tmp_path, cli):
     status, _, err = cli("monitor", "--address", "0.0.0.0")
     assert (status, "ATTNFLOW_FLOWER_LOGIN" in err) == (2, True)
+    status, _, err = cli("monitor", "--quiet", "--port", free_port())
+    assert (status, "ATTNFLOW_FLOWER_SECRET" in err) == (2, True)
     with Cluster(tmp_path, "unused.db") as cluster:
         port = free_port()
         flower = cluster.start(
@@ -163,12 +194,10 @@ def test_flower_beyond_loopback_demands_a_login(tmp_path, cli):
                 if c.status == "LISTEN"
             ]
         )
-        with pytest.raises(urllib.error.HTTPError, match="401"):
-            fetch(port, "/tasks")
-        assert "Flower" in fetch(port, "/tasks", f"me:{PASSWORD}")
-        with pytest.raises(urllib.error.HTTPError, match="401"):
-            fetch(port, "/runs")
-        assert "no attnflow database" in fetch(port, "/runs", f"me:{PASSWORD}")
+        assert_guarded(url := flower.printed_address("Flower"), f"me:{PASSWORD}")
+        assert "Flower" in fetch(url, "/tasks", f"me:{PASSWORD}")
+        assert "attnflow_up" in fetch(url, "/metrics", f"me:{PASSWORD}")
+        assert "no attnflow database" in fetch(url, "/runs", f"me:{PASSWORD}")
 
 
 def test_tls_works_and_checks_the_certificate(tmp_path, corpus, tiny, reference):
