@@ -143,7 +143,7 @@ def test_evaluate_deletes_the_top_spans_from_the_prompt(writer):
 
     @torch.no_grad()
     def log_probability(prompt):
-        ids = torch.tensor([reader.encode(f"{prompt} cat")])
+        ids = torch.tensor([[reader.bos_token_id, *reader.encode(f"{prompt} cat")]])
         return network(ids).logits[0, -2].log_softmax(-1)[ids[0, -1]].item()
 
     parts = [" The cat sat.", " Dogs bark!", " Birds sing."]

@@ -78,17 +78,15 @@ def mark_answer(encoding: Encoding, answer: Answer) -> None:
     if n_spans := encoding["n_spans"][0]:
         written = encoding[-len(answer.ids) :]
         written["span"], written["n_spans"] = n_spans - 1, n_spans
-        written["answer_span"] = split_answer(answer)[1]
+        written["answer_span"] = _sentence_numbers(answer)
 
 
-def split_answer(answer: Answer) -> tuple[list[Span], list[int]]:
-    """An answer's sentences, and the sentence of each of its tokens. Each sentence has a token."""
+def _sentence_numbers(answer: Answer) -> list[int]:
+    """The sentence of each of an answer's tokens. Only sentences that have a token are counted."""
     found = split_text(Record(answer.text), "sentences") or [Span("sentence", 0, 0)]
     owners = _or_previous(_owners(answer.spans, found), answer.spans, found)
-    used, numbers = np.unique(np.maximum.accumulate(owners), return_inverse=True)
-    ends = [*used[1:] - 1, len(found) - 1]
-    sentences = [found[a]._replace(end=found[b].end) for a, b in zip(used, ends, strict=True)]
-    return sentences, numbers.tolist()
+    _, numbers = np.unique(np.maximum.accumulate(owners), return_inverse=True)
+    return list(map(int, numbers))
 
 
 def answer_sentences(answer: Answer, encoding: Encoding) -> list[Span]:
