@@ -41,17 +41,17 @@ def main() -> None:
 
 
 def _compare(title: str, records: list[dict[str, Any]], field: str, db: Path) -> None:
-    options: dict[str, Any] = {"model": _MODEL, "heads": "joint", "start_token": True}
+    options: dict[str, Any] = {"model": _MODEL, "heads": "joint"}
     run = attnflow.run(records, db, **options, **_EXPLAINED)
     plain = attnflow.run(records, db, **options, residual=0.5, target="last")
-    run.patch(field, sample=1)  # Loads the model.
+    run.patch(field, exact=0, sample=1)  # Loads the model.
     began = time.perf_counter()
-    run.patch(field, replace=True)
+    run.patch(field, exact=0, replace=True)
     quick, estimates = time.perf_counter() - began, _by_head(run, "patches", "estimate")
     began = time.perf_counter()
     exact = np.array([_each_head(run.analyze(n), each[field]) for n, each in enumerate(records)])
     slow = time.perf_counter() - began
-    run.patch(field, steps=5, replace=True)
+    run.patch(field, steps=5, exact=0, replace=True)
     integrated = _by_head(run, "patches", "estimate")
     rankings = {
         "attention's flow": _by_head(plain, "layer_head_flows", "flow"),
@@ -68,6 +68,11 @@ def _compare(title: str, records: list[dict[str, Any]], field: str, db: Path) ->
     ]
     columns = ["Pearson", "Spearman of sizes", f"of the top {_TOP}", "of the circuit", "signs"]
     report(f"{title}: {slow / quick:.0f} times as fast as each head in turn", ["", *columns], rows)
+    means, largest = exact.mean(0), np.argsort(-abs(estimates.mean(0)))
+    wrong = means * estimates.mean(0) < 0
+    print(f"Wrong signs: {wrong.sum()}; the largest fall among them: {abs(means[wrong]).max():.2f}")
+    missed = largest[15:][abs(means[largest[15:]]).argmax()]
+    print(f"The largest fall outside the 15 largest estimates: {_NAMES[missed]} {means[missed]:.2f}")
     print(
         f"Sentence by sentence, Pearson: {np.corrcoef(estimates.ravel(), exact.ravel())[0, 1]:.3f}"
     )

@@ -9,8 +9,8 @@ from benchmarks.common import report
 
 _CASES = (
     (DEFAULT_MODEL, {}),
-    ("openai-community/gpt2", {"drop": "first"}),
-    ("HuggingFaceTB/SmolLM2-135M", {"drop": "first"}),
+    ("openai-community/gpt2", {}),
+    ("HuggingFaceTB/SmolLM2-135M", {}),
     ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", {"preset": "gradient"}),
 )
 _SENTENCES = 50
@@ -22,7 +22,10 @@ def main(lines: list[str]) -> None:
     for model, options in _CASES:
         values, shares, layers = _flows(texts, model, options)
         for dtype in ("bfloat16", "float16"):
-            found = _flows(texts, model, options | {"dtype": dtype})
+            try:
+                found = _flows(texts, model, options | {"dtype": dtype})
+            except attnflow.SettingsError:  # float16, where a token is dropped.
+                continue
             moved = [abs(a - b).sum() / 2 for a, b in zip(found[1], shares, strict=True)]
             errors = (abs(found[0] / values - 1), moved)
             percents = (100 * float(f(each)) for each in errors for f in (np.median, np.max))

@@ -113,6 +113,7 @@ def _positions(lines: list[str]) -> None:
             preset="abnar",
             scores=PAIR_SCORES,
             max_tokens=_DECODER_TOKENS,
+            start_token=False,
             drop=drop,
         )
         for drop in ("none", "first")

@@ -22,7 +22,7 @@ def main(corpus: str, folder: Path) -> None:
         )
 
     print(
-        "| Direction | Solver | Heads with flow more concentrated, by layer | Mean fall in "
+        "| Direction | Solver | Chains with flow more concentrated, by layer | Mean fall in "
         "entropy, nats |"
     )
     print("|---|---|---|---|")

@@ -1,7 +1,8 @@
 """Options in combination, drawn at random, against a slow reference.
 
-A draw is refused before any work, or gives every sentence the reference's numbers: alone, in a
-batch, in a shuffled corpus, and through `analyze`. Add each new option to `draw`.
+A draw gives every sentence the reference's numbers: alone, in a batch, in a shuffled corpus, and
+through `analyze`. Only one whose options conflict is refused instead, and before any work. Add each
+new option to the end of `draw`, so that the seeds that found a fault keep their other options.
 
     DRAWS=0:3000 pytest tests/test_combinations.py    # a long search
 """
@@ -10,9 +11,11 @@ import functools
 import os
 import random
 import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import psycopg
 import pytest
 
 import attnflow
@@ -22,9 +25,11 @@ from attnflow.attention.tokenizing import tokenizer
 from attnflow.core.options.scores import SCORES
 from support import reference
 from support.models import TEMPLATE, enlarge_logits, save_model, unsettle
+from support.oracles import lp_value
 
 DRAWS = range(*map(int, os.environ.get("DRAWS", "0:48").split(":")))
 FOUND_A_FAULT = [196, 228, 710]
+WITH_RARE_OPTIONS = [88, 112]  # A token id as the label, and a set of words against a word.
 CAUSAL = "AutoModelForCausalLM"
 MODELS = {
     "classifier": {"family": "bert", "task": "AutoModelForSequenceClassification", "num_labels": 3},
@@ -110,7 +115,47 @@ def draw(rng):
     texts = rng.sample(TEXTS[:3], 1) + rng.sample(TEXTS[3:5], 1) + rng.sample(TEXTS[5:], 2)
     if sometimes(0.5):
         options["spans"] = "messages" if options["chat"] else "sentences"
-    return model, options, texts
+    for name in ("start_token", "drop"):
+        if options[name] in (False, "none") and sometimes(0.5):
+            options[name] = None
+    if sometimes(0.3):
+        options["store"] = "heads"
+    if sometimes(0.3, options["heads"] != "joint"):
+        options["solver"] = "dinic"
+        options["scores"] = [n for n in options["scores"] if not SCORES[n].needs_closest_flow]
+    if "label" in options and options.get("target") != "first" and options.get("target") != 1:
+        if decoder and sometimes(0.3):
+            ids = dict(zip(("label", "versus"), rng.sample(range(5, 200), 2), strict=True))
+            options |= {name: ids[name] for name in ids if name in options} | {"label_ids": True}
+        elif sometimes(0.5):
+            others = ["cat", "on"] if decoder else [0, 1, 2]
+            options["label"] = [each for each in others if each != options.get("versus")][:2]
+    return model, options, texts, rng.choice(["sqlite", "sqlite", "postgres"])
+
+
+def conflicts(model, options):
+    """Whether the manual says that these options are refused."""
+    decoder, translator = MODELS[model]["task"] == CAUSAL, model == "translator"
+    options = reference.with_defaults(options, decoder)
+    weights, target, drop = options["weights"], options.get("target"), options["drop"]
+    explains, answers = weights != "attention", target is None
+    backwards = options["direction"] == "query-to-key"
+    special_ends = {"first", "last"} if options["special_tokens"] and not decoder else set()
+    special_ends |= {"first"} if options["start_token"] else set()
+    return any(
+        [
+            options["start_token"] and not decoder,
+            answers and not (decoder or translator),
+            explains and translator and not answers,
+            not explains and options.keys() & {"label", "versus"},
+            backwards and (target != "all" or weights == "relevance"),
+            options["residual"] and weights == "relevance",
+            drop == "first" and target == "first",
+            drop == "special" and target in special_ends,
+            drop != "none" and explains and model == "classifier",
+            options.get("solver") == "dinic" and options["heads"] == "joint",
+        ]
+    )
 
 
 def select(db, query):
@@ -203,73 +248,137 @@ def assert_alike(found, expected, way):
     ] == []
 
 
-def assert_spans_are_sums(db, text, index, options):
+def as_checked(expected, options, kept=True):
+    """Without the numbers that Dinic's algorithm chooses freely, or that a run has not `kept`."""
+    left_out = ["flow", "edge_flow", "flow_entropy", "flow_special_share"] * ("solver" in options)
+    left_out += ["flow", "attention"] * (not kept)
+    return {name: numbers for name, numbers in expected.items() if name not in left_out}
+
+
+def assert_every_level_carries_the_flow(found):
+    flows = np.atleast_1d(found["max_flow"])[:, None]
+    totals = found["flow"].sum(-1)
+    np.testing.assert_allclose(totals, np.broadcast_to(flows, totals.shape), 1e-4, 1e-5)
+    assert (found["edge_flow"] <= found["edge_attention"] + 1e-5).all()
+
+
+def assert_spans_are_sums(db, index, options):
     """The tokens' numbers have been checked, so they are the reference here."""
     this = f"run = 'batch' AND sentence = {index} GROUP BY 1, 2, 3 HAVING abs(sum(x)) > 1e-3"
-    for view, key, value in (("flows", "level", "flow"), ("scores", "method", "score")):
+    views = [("scores", "method", "score"), ("flows", "level", "flow")]
+    for view, key, value in views[: 1 if options["store"] == "heads" else 2]:
         joined = f"(SELECT *, {value} AS x FROM token_{view} "
-        joined += "JOIN tokens USING (run, sentence, position))"
+        joined += "JOIN tokens USING (run, sentence, position)) t"
         expected, found = (
             {
                 row[:3]: row[3]
                 for row in select(db, f"SELECT head, {key}, span, sum(x) FROM {rows} WHERE {this}")
             }
-            for rows in (joined, f"(SELECT *, {value} AS x FROM span_{view})")
+            for rows in (joined, f"(SELECT *, {value} AS x FROM span_{view}) t")
         )
         assert found == pytest.approx(expected, abs=1e-4)
+
+
+def has_networks_of_spans(model, options):
+    by_position = any(SCORES[name].needs_decoder for name in options["scores"])
+    two_sided = model == "translator" and "target" not in options
+    fits = options["weights"] in ("attention", "relevance") and not (by_position or two_sided)
+    return fits and "spans" in options
+
+
+def assert_networks_of_spans(db, text, index, options):
+    """Their capacities are the tokens' sums, and the run `spans` has stored their flows."""
     tokens = attnflow.analyze(text, **options)
-    try:
-        pooled = attnflow.analyze(text, nodes="spans", **options)
-    except attnflow.SettingsError:
-        return
+    pooled = attnflow.analyze(text, nodes="spans", **options)
     members = np.eye(len(tokens.spans))[tokens.encoding["span"]]
     np.testing.assert_allclose(pooled.attention, members.T @ tokens.attention @ members, atol=2e-3)
     if "relevance" in tokens.scores:
         np.testing.assert_allclose(
             *(x.span_scores["relevance"] for x in (pooled, tokens)), atol=2e-3
         )
+    capacities = pooled.attention.mT if pooled.settings.keys_first else pooled.attention
+    targets = (members.T @ tokens.encoding["target"]) > 0
+    expected = {("head_flows", "max_flow", "head"): [lp_value(c, targets) for c in capacities]}
+    if options["store"] != "heads" and "solver" not in options:
+        expected["span_flows", "flow", "head, level, span"] = pooled.span_flows
+    for method, scores in pooled.span_scores.items():
+        if scores.ndim == 2:
+            expected[f"span_scores WHERE method = '{method}'", "score", "head, span"] = scores
+    for (rows, value, order), right in expected.items():
+        this = f"run = 'spans' AND sentence = {index} ORDER BY {order}"
+        found = select(db, f"SELECT {value} FROM (SELECT * FROM {rows}) t WHERE {this}")
+        size = max(np.nan_to_num(np.abs(right)).max(), 1)
+        np.testing.assert_allclose(np.array(found, float).ravel(), np.ravel(right), 0, 2e-3 * size)
+
+
+SEEDS = sorted({*DRAWS, *FOUND_A_FAULT, *WITH_RARE_OPTIONS})
+
+
+def test_few_draws_are_refused_and_the_others_cover_every_way_to_store_and_solve():
+    draws = [draw(random.Random(seed)) for seed in [*range(48), *WITH_RARE_OPTIONS]]
+    usable = [each for each in draws if not conflicts(*each[:2])]
+    assert len(usable) >= 0.9 * len(draws)
+    assert {store for *_, store in usable} == {"sqlite", "postgres"}
+    assert {options["store"] for _, options, *_ in usable} == {"heads", "tokens", "edges"}
+    assert any("label_ids" in options for _, options, *_ in usable)
+    assert any(isinstance(options.get("label"), list) for _, options, *_ in usable)
+    assert sum("solver" in options for _, options, *_ in usable) >= 3
+    assert sum(has_networks_of_spans(model, options) for model, options, *_ in usable) >= 3
 
 
 @pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(n, marks=[pytest.mark.slow] * (n >= 8))
-        for n in sorted({*DRAWS, *FOUND_A_FAULT})
-    ],
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 8)) for n in SEEDS]
 )
-def test_a_draw_is_refused_or_gives_the_references_numbers_in_every_way(seed, folders):
+def test_a_draw_gives_the_references_numbers_in_every_way_unless_it_conflicts(
+    seed, folders, request
+):
     rng, db = random.Random(seed), "flows.db"
-    name, options, texts = draw(rng)
-    print(name, options, texts)
+    name, options, texts, store = draw(rng)
+    print(name, options, texts, store)
     options["model"] = folders[name]
-    try:
-        attnflow.run(texts, db, name="batch", **options)
-    except (attnflow.SettingsError, attnflow.ModelError) as refusal:
+    if conflicts(name, options):
+        with pytest.raises((attnflow.SettingsError, attnflow.ModelError)) as refusal:
+            attnflow.run(texts, db, **options)
         assert not Path(db).exists()
-        with pytest.raises(type(refusal)):
+        with pytest.raises(refusal.type):
             attnflow.analyze(texts[0], **options)
         return
+    if store == "postgres":
+        db = request.getfixturevalue("postgres").new_database()
     shuffled = rng.sample([*texts, *TEXTS[-2:]], len(texts) + 2)
+    attnflow.run(texts, db, name="batch", **options)
     attnflow.run(texts, db, name="alone", batch_tokens=1, **options)
     attnflow.run(shuffled, db, name="shuffled", batch_tokens=rng.choice([24, 2048]), **options)
-    db = sqlite3.connect(db)
-    for index, text in enumerate(texts):
-        places = {"batch": index, "alone": index, "shuffled": shuffled.index(text)}
-        errors = {
-            select(db, f"SELECT error FROM sentences WHERE run = '{run}' AND sentence = {n}")[0][0]
-            for run, n in places.items()
-        }
-        try:
-            expected = reference.expected(folders[name], text, options)
-        except reference.Unusable:
-            with pytest.raises(attnflow.SentenceError) as failure:
-                attnflow.analyze(text, **options)
-            (error,) = errors
-            assert error in str(failure.value)
-            continue
-        assert errors == {None}, text
-        assert_alike(analysed(attnflow.analyze(text, **options)), expected, f"{text!r} analysed")
-        for run, n in places.items():
-            assert_alike(stored(db, run, n), expected, f"{text!r} in the run {run}")
-        if "spans" in options:
-            assert_spans_are_sums(db, text, index, options)
+    if has_networks_of_spans(name, options):
+        attnflow.run(texts, db, name="spans", nodes="spans", **options)
+    with closing(psycopg.connect(db) if store == "postgres" else sqlite3.connect(db)) as plain:
+        for index, text in enumerate(texts):
+            places = {"batch": index, "alone": index, "shuffled": shuffled.index(text)}
+            assert_right(plain, name, options, text, places)
+
+
+def assert_right(db, model, options, text, places):
+    """`places` has the text's index in each run."""
+    errors = {
+        select(db, f"SELECT error FROM sentences WHERE run = '{run}' AND sentence = {n}")[0][0]
+        for run, n in places.items()
+    }
+    try:
+        expected = as_checked(reference.expected(options["model"], text, options), options)
+    except reference.Unusable:
+        with pytest.raises(attnflow.SentenceError) as failure:
+            attnflow.analyze(text, **options)
+        (error,) = errors
+        assert error in str(failure.value)
+        return
+    assert errors == {None}, text
+    found = analysed(attnflow.analyze(text, **options))
+    assert_alike(found, expected, f"{text!r} analysed")
+    assert_every_level_carries_the_flow(found)
+    expected = as_checked(expected, options, kept=options["store"] != "heads")
+    for run, n in places.items():
+        assert_alike(stored(db, run, n), expected, f"{text!r} in the run {run}")
+    if "spans" in options:
+        assert_spans_are_sums(db, places["batch"], options)
+    if has_networks_of_spans(model, options):
+        assert_networks_of_spans(db, text, places["batch"], options)

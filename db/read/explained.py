@@ -35,4 +35,4 @@ def describe_score(database: Database, run: RunSpec) -> str:
 
 
 def _named(labels: list[str | None], option: str) -> str:
-    return repr(labels[0]) if len({*labels}) == 1 else f"each text's {option}"
+    return repr(labels[0]) if len({*labels}) == 1 else f"each text's --{option}"

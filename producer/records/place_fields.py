@@ -54,6 +54,11 @@ class PlaceFields:
                 raise CorpusError(f"{self._source}: the numbers in {field} {doubt}.") from None
             except SentenceError as fault:
                 raise SentenceError(f"its {field} {fault}") from None
+        if isinstance(found.get("target"), int) and self._pair_doubt(layout):
+            self._reading.warn(
+                f"{self.target} is a word's index from the start of the first text. If it counts "
+                f"from {self._reading.pair_field}, give --target-in second."
+            )
         return found
 
     def _target(self, given: Any, text: str, origin: Origin) -> Target:
@@ -81,16 +86,19 @@ class PlaceFields:
             if len(ranges) != 1:
                 raise SentenceError(f"counts from {name}, which is {len(ranges)} texts, not one")
             return Origin(ranges[0].start, ranges[0].end, layout.indent)
-        return Origin(start, None, layout.indent, self._doubt(layout))
+        return Origin(start, None, layout.indent, self._doubt(layout), self._pair_doubt(layout))
+
+    def _pair_doubt(self, layout: TextLayout) -> str | None:
+        """A word's index is not in doubt: it is the `word_index` of the views."""
+        if not layout.second or self._reading.target_in:
+            return None
+        return (
+            "may count from either text of the pair. Give --target-in first, or --target-in "
+            f"second for {self._reading.pair_field}"
+        )
 
     def _doubt(self, layout: TextLayout) -> str | None:
-        reading = self._reading
-        if layout.second and not reading.target_in:
-            return (
-                "may count from either text of the pair. Give --target-in first, or --target-in "
-                f"second for {reading.pair_field}"
-            )
-        if reading.offsets_in:
+        if self._reading.offsets_in:
             return None
         if layout.start is None:
             return (

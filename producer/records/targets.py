@@ -24,6 +24,7 @@ class Origin(NamedTuple):
     end: int | None = None
     indent: int = 0  # The space that was stripped from that part's start, and that offsets count.
     doubt: str | None = None  # If the part is only a guess: why, and what would settle it.
+    offsets_doubt: str | None = None  # The same, where it concerns only offsets of characters.
 
 
 WHOLE_TEXT = Origin()
@@ -61,6 +62,8 @@ def place(given: Any, text: str, origin: Origin, *, words_first: bool) -> Target
         raise UnknownOriginError(origin.doubt)
     if isinstance(target, int):
         return _word(target, text, origin)
+    if origin.offsets_doubt:
+        raise UnknownOriginError(origin.offsets_doubt)
     start, end = (origin.start + each - origin.indent for each in target)
     if start < origin.start or end > len(upto):
         raise SentenceError(f"is not {_FORMS}")

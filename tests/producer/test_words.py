@@ -149,7 +149,8 @@ def test_a_target_may_count_from_the_second_text(cli, tiny, answer):
     Path("a.csv").write_text(f"text,context,ans\nDogs bark?,The cat sat.,{answer}\n")
     command = ["run", "a.csv", "--model", tiny, "--pair-field", "context", "--target-field", "ans"]
     unsaid, second = cli(*command, "--dry-run"), cli(*command, "--dry-run", "--target-in", "second")
-    assert unsaid.status == 2 and "--target-in second for context" in unsaid.err
+    assert "--target-in second" in unsaid.err and unsaid.status == (0 if answer == 1 else 2)
+    assert ("target bark\n" in unsaid.out) == (answer == 1)
     assert "target bark\n" in cli(*command, "--dry-run", "--target-in", "first").out
     assert "target cat\n" in second.out and second.err == ""
     run = attnflow.load(cli(*command, "--target-in", "second").out.strip())

@@ -19,8 +19,11 @@ EXACT_SHAPLEY = 12
 
 
 def expected(folder, text, options):
-    """By name, an array with NaN where a view has no number. All `options` are spelled out."""
+    """By name, an array with NaN where a view has no number. All `options` are spelled out, but
+    `start_token` and `drop` may be None.
+    """
     model, tokenizer = model_side.load(folder)
+    options = with_defaults(options, model_side.is_decoder(model))
     sentence = model_side.tokenize(model, tokenizer, text, options)
     case = _Case(model, tokenizer, options)
     if not sentence.n_answer:
@@ -50,6 +53,18 @@ def expected(folder, text, options):
     return _with_words(found, sentence)
 
 
+def with_defaults(options, decoder):
+    """The tiny decoders' tokenizers add no token, and their chat template opens with one."""
+    options, chat = dict(options), options["chat"]
+    if options["start_token"] is None:
+        options["start_token"] = decoder and options["special_tokens"] and not chat
+    if options["drop"] is None:
+        has_sink = decoder and (chat or options["start_token"])
+        plain = options["weights"] == "attention" and options.get("target") != "first"
+        options["drop"] = "first" if has_sink and plain else "none"
+    return options
+
+
 def _with_words(found, sentence):
     owners = np.array([-1 if word is None else word for word in sentence.words])
     for name in [name for name in found if name.startswith("score ")]:
@@ -75,10 +90,18 @@ class _Case:
             return self.solve(sentence, targets, [0], [(s, [n], False) for s, n in labels])
         gap = "" if sentence.special[targets[-1]] else " "  # A text's first word has no space.
         sides = [
-            (sign, self.tokenizer(gap + word).input_ids if word else [None], True)
+            (sign, self._ids(gap, word) if word else [None], True)
             for sign, word in [(1, self.options.get("label")), (-1, self.options.get("versus"))]
         ]
         return self.solve(sentence, targets, targets[-1:], sides)
+
+    def _ids(self, gap, label):
+        """A set of words of one token each has one place, with a list of their ids."""
+        if self.options.get("label_ids"):
+            return [label]
+        if isinstance(label, list):
+            return [[id_ for word in label for id_ in self.tokenizer(gap + word).input_ids]]
+        return self.tokenizer(gap + label).input_ids
 
     def solve(self, sentence, targets, predicting, sides, first_step=None):
         kept = np.ones(len(sentence), bool)
@@ -129,12 +152,11 @@ class _Case:
 
         def score_of(logits):
             logits = logits[places] if logits.ndim == 2 else logits[None]
-            chosen = logits[range(len(ids)), ids]
+            members = torch.tensor(ids).reshape(len(ids), -1)
+            chosen = logits.gather(1, members).logsumexp(-1)
             if sentence.n_source:
                 return (chosen - logits.mean(-1)).sum()
-            others = (
-                logits if contrast else logits.scatter(1, torch.tensor(ids)[:, None], -math.inf)
-            )
+            others = logits if contrast else logits.scatter(1, members, -math.inf)
             return sign * (chosen - others.logsumexp(-1)).sum()
 
         linear = self.weights == "relevance"

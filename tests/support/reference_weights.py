@@ -62,6 +62,8 @@ def tokenize(model, tokenizer, text, options):
     tokenizer.truncation_side = "right"
     cut = {"truncation": True, "max_length": limit - len(lead)} if limit else {}
     (pieces,) = tokenizer([read], add_special_tokens=special_tokens, **cut).encodings
+    if pieces.overflowing and options["weights"] != "attention":
+        raise Unusable  # The model could have read it all.
     words = [match.span() for match in re.finditer(r"\w+|\S", text)]
     found = Sentence(lead + pieces.ids, [True] * len(lead), [None] * len(lead))
     for start, end in pieces.offsets:

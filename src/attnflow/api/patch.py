@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from attnflow.workers.cluster.broker import Broker
 
 _MOST_STEPS = 1000
+_BATCH_TOKENS = 128  # Each sentence takes dozens of passes, and a batch is stored only whole.
 
 
 class Request(NamedTuple):
@@ -128,7 +129,8 @@ class Patching:
 
     def _experiment(self, **more: Any) -> Experiment:
         options = self.request._asdict() | more
-        return Experiment(self.database, self.run, "patch", self.run.settings, options)
+        about = self.database, self.run, "patch", self.run.settings
+        return Experiment(*about, options, batch_tokens=_BATCH_TOKENS)
 
     def _start(self, experiment: Experiment) -> None:
         sentences = [*experiment.objectives]

@@ -72,9 +72,12 @@ class Case:
     def solve(self, settings: Settings) -> Solved:
         """The flows to the positions that predict, unless the settings' target is `all`."""
         encoding = self.pieces.encoding.copy()
+        has_sink = self.model.info.parks_attention and self.pieces.spans[0] is None
+        if has_sink and not settings.weighting.explains:  # As a run does by default.
+            settings, encoding["kept"][0] = replace(settings, drop="first"), False
         encoding["target"] = predictors(encoding, self.settings)
         if self.settings.predictor != "target":
-            encoding["target"] |= settings.target == "all"
+            encoding["target"] |= encoding["kept"] & (settings.target == "all")
         spec = self.model.info.network(
             replace(settings, encoder_layers=self.settings.encoder_layers)
         )
