@@ -5,7 +5,7 @@ import pytest
 
 from attnflow.attention.forward.model import Model
 from attnflow.gpu_check import __main__ as command
-from attnflow.gpu_check import bench
+from attnflow.gpu_check import bench, whole_run
 
 # Every installed package that the five do not require is made to look absent.
 _BARE = """
@@ -78,3 +78,21 @@ def test_a_whole_run_is_timed_beside_the_bare_forward_pass(monkeypatch, capsys, 
     monkeypatch.setattr(sys, "argv", ["gpu_check", "--device", "cpu", "run"])
     assert command.main() == 0
     assert "stored" in (said := capsys.readouterr().out) and "of the bare forward pass" in said
+    assert said.count("stored flows off by") == 3
+
+
+@pytest.mark.slow
+def test_a_whole_run_that_stores_every_sentence_wrongly_fails(tmp_path, monkeypatch):
+    start, factors = Model.start_attending, iter([0.99, 1])
+    run = whole_run._run
+
+    def with_factor(*arguments, **options):
+        factor = next(factors)
+        monkeypatch.setattr(
+            Model, "start_attending", lambda *given: start(*given).then(lambda x: x * factor)
+        )
+        return run(*arguments, **options)
+
+    monkeypatch.setattr(whole_run, "_run", with_factor)
+    (finding,) = whole_run.whole_runs(bench.Bench("cpu", tmp_path), ["plain"])
+    assert not finding.passed and "off by 1.0e-02" in finding.text
