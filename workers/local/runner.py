@@ -18,6 +18,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow
 
 from attnflow.core.arriving import Arriving
 from attnflow.core.batches import Batch, ModelOutput
@@ -89,6 +90,7 @@ class LocalRunner:
         later(self._depart)
         self._cleanup.enter_context(Heartbeat(self._beat))
         warm_up_for(self._run.settings)
+        pyarrow.array([0])  # Its first call imports pandas, which would be blamed on the solver.
         for close in (self._writer.close, self._arrivals.shutdown, self._solvers.close):
             later(close)
         later(self._halt.set)

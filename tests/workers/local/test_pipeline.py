@@ -6,15 +6,19 @@ import sys
 import time
 from pathlib import Path
 from threading import Barrier
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from numba.core.compiler_lock import global_compiler_lock
 
 import attnflow
+from attnflow.core.stages import Stage
+from attnflow.flow import compiling
 from attnflow.producer import ingest
 from attnflow.workers.kinds import flows
 from attnflow.workers.local import solvers, tasks
+from attnflow.workers.local.clock import Clock
 from attnflow.workers.local.solver_process import SolverProcess
 from support.corpora import sentences
 from support.results import assert_same_rows, assert_summarised, count_done
@@ -137,18 +141,18 @@ def test_a_run_names_its_slowest_stage(tiny, monkeypatch, cli, stage, function, 
     assert f"Limited by the {stage}" in line and advice in line
 
 
-def test_compiling_is_blamed_on_no_stage(tiny, monkeypatch):
-    attend, solve = flows.attend, flows.on_cpu
-
-    def compiling(*given):
+def test_compiling_is_charged_to_no_stage(monkeypatch):
+    now = [1e9]
+    monkeypatch.setattr(compiling, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(compiling._pauses, "_seconds", 0.0)
+    clock = Clock()
+    with clock.charging(Stage.MODEL):
+        now[0] += 2
+    with clock.charging(Stage.SOLVER):
+        now[0] += 1
         with global_compiler_lock:
-            time.sleep(1)
-        return solve(*given)
-
-    attnflow.run(sentences(1), model=tiny, heads=0)
-    monkeypatch.setattr(flows, "attend", lambda *given: time.sleep(0.5) or attend(*given))
-    monkeypatch.setattr(flows, "on_cpu", compiling)
-    assert attnflow.run(sentences(2), model=tiny, heads=0).status().limited_by.stage == "model"
+            now[0] += 60
+    assert clock.take_limit() == Stage.MODEL
 
 
 def test_a_slow_corpus_is_named_too(tiny, monkeypatch):
