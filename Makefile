@@ -21,7 +21,7 @@ $(READY): pyproject.toml constraints.txt
 # Status 3 means that some sentences failed; the others are still worth a look.
 demo: $(READY)
 	@run=$$($(BIN)/attnflow run "$$CORPUS") || test $$? = 3 && \
-	$(BIN)/attnflow sql "SELECT head AS chain, count(*) AS sentences, avg(max_flow / n_tokens) AS flow_per_token \
+	$(BIN)/attnflow sql "SELECT head AS chain_of_heads, count(*) AS sentences, avg(max_flow / n_tokens) AS flow_per_token \
 	  FROM head_flows WHERE run = '$$run' GROUP BY head ORDER BY head"
 
 programs:

@@ -17,7 +17,8 @@ def default_name(corpus: Corpus, settings: Settings) -> str:
     """The same corpus and settings give the same name, so the same command resumes its run."""
     # Options at their defaults are left out, so that a new option renames no run.
     defaults = Settings().to_dict()
-    chosen = {name: value for name, value in settings.to_dict().items() if value != defaults[name]}
+    given = settings.to_dict().items()
+    chosen = {name: value for name, value in given if value not in (defaults[name], None)}
     chosen.pop("stop_tokens", None)  # Older runs lack it; `check_same_settings` compares it.
     # Likewise, a new MATHS_VERSION renames only the runs whose numbers it may change.
     maths = 2 if settings.drop == "special" and settings.weighting.explains else 1

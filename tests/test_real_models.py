@@ -20,5 +20,5 @@ def test_gpt2s_relevance_adds_up_though_its_logits_lie_near_minus_100(prompt, an
 
 
 def test_gpt2s_lone_token_counts_only_by_its_edge_in_layer_0():
-    found = attnflow.analyze("Hello", GPT2, preset="explain")
+    found = attnflow.analyze("Hello", GPT2, preset="explain", start_token=False)
     assert found.scores["relevance"].values[0, 0] == pytest.approx(-0.074, abs=1e-3)

@@ -100,8 +100,7 @@ def test_the_shares_of_the_template_and_the_earlier_answer_are_shown(chatter, cl
             assert said.format(*last) in html
 
 
-def test_an_answer_that_the_model_cannot_spell_gets_a_warning(translator, caplog):
-    attnflow.analyze(PROMPT, translator, answer="Dogs bark")
-    assert "no token for" not in caplog.text
-    attnflow.analyze(PROMPT, translator, answer="Dogs Кошка")
-    assert "no token for 'Кошка'" in caplog.text
+def test_an_answer_that_the_model_cannot_spell_fails(translator):
+    assert attnflow.analyze(PROMPT, translator, answer="Dogs bark").answer == "Dogs bark"
+    with pytest.raises(attnflow.SentenceError, match="no token for 'Кошка' in its answer"):
+        attnflow.analyze(PROMPT, translator, answer="Dogs Кошка")

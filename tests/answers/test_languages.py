@@ -98,8 +98,9 @@ def test_languages_are_never_guessed(translator_of, writer, caplog):
     ]:
         with pytest.raises(SettingsError, match=fix):
             attnflow.analyze(TEXT, **{"model": folder, "generate": 1} | options)
-    attnflow.analyze(TEXT, folder)
-    assert "reads the texts as eng_Latn" in caplog.text
+    with pytest.raises(SettingsError, match="does not guess; give --source-lang"):
+        attnflow.analyze(TEXT, folder)
+    assert attnflow.analyze(TEXT, folder, source_lang="deu_Latn").tokens[0] == "deu_Latn"
 
 
 def test_the_target_that_a_checkpoint_forces_is_used_and_recorded(translator_of):

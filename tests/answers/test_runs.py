@@ -25,6 +25,11 @@ ROWS = [
 ]
 
 
+def rows_for(model):
+    """The tiny translator has no token for a digit."""
+    return [*ROWS[:2], {"text": "Hi", "reply": "Birds"}] if model == "translator" else ROWS
+
+
 @pytest.mark.parametrize(
     ("model", "options"),
     [
@@ -35,10 +40,10 @@ ROWS = [
 )
 @pytest.mark.slow
 def test_a_run_stores_what_analyze_finds(request, db, model, options):
-    model = request.getfixturevalue(model)
-    run = attnflow.run(ROWS, db, model=model, **options)
+    rows, model = rows_for(model), request.getfixturevalue(model)
+    run = attnflow.run(rows, db, model=model, **options)
     stored = {view: run.to_pandas(view) for view in ("sentences", "answer_tokens", *VIEWS)}
-    for index, row in enumerate(ROWS):
+    for index, row in enumerate(rows):
         asked = {k: v for k, v in options.items() if k != "answer_field"}
         asked["answer"] = None if "generate" in asked else str(row["reply"])
         found = attnflow.analyze(row["text"], model, **asked).to_dict()
@@ -97,7 +102,7 @@ def test_a_prompt_that_cannot_be_answered_fails_alone(writer, monkeypatch):
     write = GradientModel.generate
 
     def picky(model, prompts, settings):
-        if 1 in map(len, prompts):
+        if len(["<|endoftext|>", "Hi"]) in map(len, prompts):
             raise MemoryError
         return write(model, prompts, settings)
 
@@ -122,7 +127,7 @@ def test_a_dry_run_counts_the_scores(writer, top_scores):
 @pytest.mark.slow
 def test_every_command_takes_answers(request, cli, model):
     chosen = ["--model", request.getfixturevalue(model), *["--chat"] * (model == "chatter")]
-    Path("a.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, rows_for(model))))
     given = ["a.jsonl", *chosen, "--answer-field", "reply"]
     assert cli("run", *given, "--preset", "explain", "--name", "a").status == 0
     found = attnflow.load("a").analyze(0)
@@ -141,7 +146,7 @@ def test_every_command_takes_answers(request, cli, model):
         ",",
         "cat",
         "Hi",
-        "1984",
+        str(rows_for(model)[2]["reply"]),
     }
     assert cli("report", "a", "-o", "a.html").status == 0
     assert "Answer: Dogs purr, cat" in Path("a.html").read_text(encoding="utf-8")
@@ -153,11 +158,11 @@ def test_every_command_takes_answers(request, cli, model):
 
 def test_evaluate_hides_the_prompt_and_keeps_the_answer(writer):
     found = attnflow.evaluate(["Dogs bark"], writer, generate=3, methods=["occlusion"])
-    analysis = attnflow.analyze("Dogs bark", writer, generate=3)
+    analysis = attnflow.analyze("Dogs bark", writer, generate=3, drop="none")
     with analysis.origin.experiments(
         analysis.flows.encodings[0], analysis.objective, analysis.settings
     ) as experiments:
-        scores, confidences = experiments.hiding(1 - np.eye(5)[[0, 1, 4]])
+        scores, confidences = experiments.hiding(1 - np.eye(6)[[1, 2, 5]])
     assert confidences[2] == pytest.approx(
         analysis.answer_probabilities.prod() ** (1 / 3), rel=1e-4
     )

@@ -15,6 +15,7 @@ from attnflow.flow import steps as step_groups
 from support.models import FAMILIES, enlarge_logits, make_tokenizer, save_model, unsettle
 
 CAUSAL, BOTH = "AutoModelForCausalLM", "AutoModelForSeq2SeqLM"
+START = "<|endoftext|>"
 PROMPT, WORDS = "Dogs bark! The cat", ["sat", "on", "the", "mat"]
 
 
@@ -99,7 +100,9 @@ def test_the_whole_answer_takes_one_forward_pass_and_is_the_sum_of_its_steps(
     monkeypatch.setattr(GradientModel, "trace", lambda *a, **k: calls.append(1) or trace(*a, **k))
     found = attnflow.analyze(PROMPT, writer, **options)
     assert len(calls) == 1
-    ids = transformers.AutoTokenizer.from_pretrained(writer)(f"{PROMPT} {found.answer}").input_ids
+    ids = transformers.AutoTokenizer.from_pretrained(writer)(
+        f"{START}{PROMPT} {found.answer}"
+    ).input_ids
     model = getattr(transformers, CAUSAL).from_pretrained(writer)
     chances = model(torch.tensor([ids])).logits[0, -5:-1].softmax(-1)[range(4), ids[-4:]].detach()
     assert found.answer_probabilities == pytest.approx(chances.numpy(), rel=1e-3)
@@ -116,7 +119,9 @@ def test_a_model_answers_as_transformers_would_greedily(family):
     more |= {"decoder_attention_heads": 4} if family == "bart" else {}
     folder = save_model("model", family, task=BOTH if both else CAUSAL, **more)
     model = getattr(transformers, BOTH if both else CAUSAL).from_pretrained(folder)
-    given = transformers.AutoTokenizer.from_pretrained(folder)([PROMPT], return_tensors="pt")
+    given = transformers.AutoTokenizer.from_pretrained(folder)(
+        [START * (not both) + PROMPT], return_tensors="pt"
+    )
     opening = {"decoder_input_ids": torch.tensor([[2, 0]])} if both else {}
     expected = model.generate(given.input_ids, max_new_tokens=7, do_sample=False, **opening)[0]
     model.generation_config.update(do_sample=True, repetition_penalty=9.0, temperature=5.0)
@@ -129,11 +134,12 @@ def test_a_model_answers_as_transformers_would_greedily(family):
 def test_an_answer_ends_at_any_of_the_models_stops(writer):
     model = getattr(transformers, CAUSAL).from_pretrained(writer)
     loaded = model, transformers.AutoTokenizer.from_pretrained(writer)
-    ids = attnflow.analyze(PROMPT, loaded, generate=6).written.ids
+    ids = attnflow.analyze(PROMPT, loaded, generate=6, start_token=False).written.ids
+    assert ids[3] not in ids[:3]
     model.generation_config.eos_token_id = [0, ids[3]]
-    assert attnflow.analyze(PROMPT, loaded, generate=6).written.ids == ids[:3]
+    assert attnflow.analyze(PROMPT, loaded, generate=6, start_token=False).written.ids == ids[:3]
     model.generation_config.eos_token_id = ids[0]
-    silent = attnflow.analyze(PROMPT, loaded, generate=6, preset="explain")
+    silent = attnflow.analyze(PROMPT, loaded, generate=6, start_token=False, preset="explain")
     assert (silent.answer, silent.written.ids, silent.written.spans) == ("", ids[:1], [None])
     assert silent.to_dict()["heads"][0]["answer_word_scores"] == []
 
@@ -158,7 +164,7 @@ def test_the_parts_of_a_written_character_each_have_all_of_it():
         ({"generate": 3, "preset": "explain", "label": "a"}, SettingsError, "leave out --label"),
         ({"generate": 3, "preset": "paper"}, SettingsError, "key-to-query"),
         ({"preset": "explain", "top_scores": 3}, SettingsError, "give --generate"),
-        ({"generate": 4, "max_tokens": 8}, SentenceError, "never cut; give --max-tokens 10"),
+        ({"generate": 4, "max_tokens": 8}, SentenceError, "never cut; give --max-tokens 11"),
         ({"answer": "sat " * 99}, SentenceError, "never cut; shorten it"),
         ({"chat": True}, ModelError, "no chat template"),
     ],
@@ -179,5 +185,5 @@ def test_a_space_at_a_prompts_end_joins_the_answer_as_in_one_text(writer):
         attnflow.analyze(prompt, writer, answer="sat", preset="explain")
         for prompt in ("The cat ", "The cat")
     )
-    assert spaced.tokens == plain.tokens == ["The", "cat", "sat"]
+    assert spaced.tokens == plain.tokens == [START, "The", "cat", "sat"]
     assert spaced.edge_flows.tolist() == plain.edge_flows.tolist()

@@ -59,7 +59,9 @@ def test_an_edge_into_the_last_position_is_cut_for_every_token_of_a_long_word(wr
         by_hand.forward(model, ids, keep=k).logits[2:-1].softmax(-1)[range(len(ids) - 3), ids[3:]]
         for k in (None, keep)
     )
-    found = attnflow.analyze("The cat sat", writer, preset="explain", label="purr")
+    found = attnflow.analyze(
+        "The cat sat", writer, preset="explain", label="purr", start_token=False
+    )
     expected = (before.logit() - after.logit()).sum().item()
     assert found.knockout([(1, 2, 1)], [(2, 0)]).effect == pytest.approx(expected, abs=1e-3)
 

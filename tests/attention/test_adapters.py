@@ -70,11 +70,12 @@ def test_an_adapter_gives_the_attention_and_gradients_that_peft_does(
     given = save_adapter(base, **options)
     expected = oracles.attention_of(*given, text)
     for model in ("adapter", given):
-        np.testing.assert_allclose(attnflow.analyze(text, model).attention, expected, atol=5e-5)
-    plain = attnflow.analyze(TEXTS[0], base).attention
+        found = attnflow.analyze(text, model, start_token=False)
+        np.testing.assert_allclose(found.attention, expected, atol=5e-5)
+    plain = attnflow.analyze(TEXTS[0], base, start_token=False).attention
     assert abs(plain - oracles.attention_of(*given, TEXTS[0])).max() > 0.01
     if options.get("task") != "AutoModel":
-        found = attnflow.analyze(text, "adapter", preset="signed", heads="each")
+        found = attnflow.analyze(text, "adapter", preset="signed", heads="each", start_token=False)
         weights = oracles.signed_weights_of(*given, text).sum((1, 2))
         np.testing.assert_allclose(
             found.scores["net-attention"].values, weights, rtol=2e-3, atol=2e-4
@@ -84,7 +85,7 @@ def test_an_adapter_gives_the_attention_and_gradients_that_peft_does(
 def test_a_run_pins_the_adapter_and_its_base(tmp_path, db):
     base = save_model(tmp_path / "base", "llama", task=CAUSAL)
     given, pinned = save_adapter(base), pin(base, None)
-    run = attnflow.run(TEXTS[:2], db, model="adapter", name="mine")
+    run = attnflow.run(TEXTS[:2], db, model="adapter", name="mine", start_token=False)
     stored = json.loads(run.to_pandas("runs").settings[0])
     assert (stored["base_model"], stored["base_revision"]) == (base, pinned.revision)
     assert stored["revision"] == pin("adapter", None).revision != pinned.revision
@@ -96,7 +97,7 @@ def test_a_run_pins_the_adapter_and_its_base(tmp_path, db):
 
     save_model(base, "llama", task=CAUSAL, seed=1)
     with pytest.raises(attnflow.RunConflictError, match="--base-revision sha256:"):
-        attnflow.run(TEXTS[:2], db, model="adapter", name="mine")
+        attnflow.run(TEXTS[:2], db, model="adapter", name="mine", start_token=False)
     with pytest.raises(attnflow.ModelError, match="base have changed"):
         Checkpoint(Pin.of(settings))
     change_adapter(lora_alpha=3)
@@ -117,7 +118,7 @@ def test_an_adapter_from_the_hub_is_pinned_to_both_commits(tmp_path, model_of, m
         (absent / name).touch()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    found = attnflow.analyze(TEXTS[0], "lab/lora")
+    found = attnflow.analyze(TEXTS[0], "lab/lora", start_token=False)
     assert Pin.of(found.settings) == Pin("lab/lora", "b" * 40, Pin("lab/base", "a" * 40))
     np.testing.assert_allclose(found.attention, oracles.attention_of(*given, TEXTS[0]), atol=5e-5)
 
@@ -126,7 +127,8 @@ def test_a_base_that_has_moved_can_be_named(cli, tmp_path, model_of):
     given = save_adapter(base := model_of("llama", CAUSAL))
     change_adapter(base_model_name_or_path=str(tmp_path / "gone"))
     assert "--base-model can name" in cli("show", "Hi", "--model", "adapter").err
-    shown = cli("show", TEXTS[0], "--model", "adapter", "--base-model", base, "--json", "--head", 1)
+    options = "--base-model", base, "--no-start-token", "--json", "--head", 1
+    shown = cli("show", TEXTS[0], "--model", "adapter", *options)
     expected = oracles.lp_value(oracles.attention_of(*given, TEXTS[0])[1].mT)
     assert json.loads(shown.out)["heads"][0]["max_flow"] == pytest.approx(expected, rel=1e-4)
     assert "is no adapter" in cli("show", "Hi", "--model", base, "--base-model", base).err
@@ -134,7 +136,7 @@ def test_a_base_that_has_moved_can_be_named(cli, tmp_path, model_of):
 
 def test_an_adapter_runs_in_half_precision(model_of):
     expected = oracles.attention_of(*save_adapter(model_of("llama", CAUSAL)), TEXTS[0])
-    found = attnflow.analyze(TEXTS[0], "adapter", dtype="float16").attention
+    found = attnflow.analyze(TEXTS[0], "adapter", dtype="float16", start_token=False).attention
     assert 1e-6 < abs(found - expected).mean() < 2e-3
 
 

@@ -27,7 +27,9 @@ def test_attention_is_what_transformers_gives_in_that_type_with_whole_rows(model
     assert abs(rounded.sum(-1) - 1).max() > 1e-4
     wide = transformers.AutoModel.from_pretrained(folder)
     for given in (folder, (model, tokenizer), *[(wide, tokenizer)] * (family != "t5")):
-        found = attnflow.analyze(TEXTS[2], given, dtype=dtype, device="cpu").attention
+        found = attnflow.analyze(
+            TEXTS[2], given, dtype=dtype, device="cpu", start_token=False
+        ).attention
         np.testing.assert_allclose(found, rounded / rounded.sum(-1, keepdims=True), atol=1e-6)
     assert wide.dtype == torch.float32
 
@@ -43,10 +45,10 @@ def test_a_run_records_its_type_and_is_never_resumed_in_another(cli, tiny, db, d
         attnflow.run(TEXTS, db, model=tiny, name=half.name)
 
 
-def test_float16_with_a_drop_gets_a_warning(cli, tiny):
+def test_float16_with_a_drop_is_refused(cli, tiny):
     for dtype, drop in (("float16", "first"), ("float16", "none"), ("bfloat16", "first")):
-        said = cli("show", "Hi", "--model", tiny, "--dtype", dtype, "--drop", drop).err
-        assert ("bfloat16 keeps it" in said) == ((dtype, drop) == ("float16", "first"))
+        status = cli("show", "Hi", "--model", tiny, "--dtype", dtype, "--drop", drop).status
+        assert (status == 2) == ((dtype, drop) == ("float16", "first"))
 
 
 def test_a_worker_keeps_a_model_apart_for_each_type(tiny):

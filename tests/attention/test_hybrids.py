@@ -20,7 +20,7 @@ CAUSAL = "AutoModelForCausalLM"
 def assert_flows_and_gradients_are_the_models_own(folder, task):
     model = getattr(transformers, task).from_pretrained(folder, attn_implementation="eager")
     given = (model, transformers.AutoTokenizer.from_pretrained(folder))
-    run = attnflow.run(TEXTS[:3], model=folder)
+    run = attnflow.run(TEXTS[:3], model=folder, start_token=False)
     expected = [
         oracles.lp_value(head.mT)
         for text in TEXTS[:3]
@@ -28,11 +28,11 @@ def assert_flows_and_gradients_are_the_models_own(folder, task):
     ]
     assert run.to_pandas().max_flow.tolist() == pytest.approx(expected, rel=1e-4)
     assert read_info(pin(folder, None)).layout.triangular
-    found = attnflow.analyze(TEXTS[2], folder, preset="signed", heads="each").scores[
-        "net-attention"
-    ]
+    found = attnflow.analyze(TEXTS[2], folder, preset="signed", heads="each", start_token=False)
     weights = oracles.signed_weights_of(*given, TEXTS[2])
-    np.testing.assert_allclose(found.values, weights.sum((1, 2)), rtol=1e-3, atol=1e-4)
+    np.testing.assert_allclose(
+        found.scores["net-attention"].values, weights.sum((1, 2)), rtol=1e-3, atol=1e-4
+    )
     return run
 
 

@@ -90,7 +90,7 @@ def test_a_run_shows_what_was_not_read(cli, db, short_reader):
     run = attnflow.run([REVIEW, "Hi"], db, name="r", **options)
     assert run.to_pandas("sentences").n_unread_tokens.tolist() == [5, 0]
     assert run.analyze(0).n_unread_tokens == 5
-    assert run.to_pandas("word_scores").attrs["attnflow"]["status"]["truncated"] == 1
+    assert run.to_pandas("word_scores").attrs["attnflow"]["truncated"] == 1
     for command in (["status", "r"], ["export", "r", "-o", "a.csv"]):
         assert "1 sentence truncated" in "".join(cli(*command, "--db", db)[1:])
     run.report("a.html")

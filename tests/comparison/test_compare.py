@@ -110,9 +110,9 @@ def test_different_tokenizers_and_depths_meet_at_words_even_across_databases(tin
 
 
 def test_a_treebanks_words_meet_the_plain_texts_where_they_are_the_same(tiny):
-    Path("a.conllu").write_text(TREEBANK.split("\n\n")[0] + "\n\n", encoding="utf-8")
+    Path("a.conllu").write_text((TREEBANK.split("\n\n")[0] + "\n\n") * 2, encoding="utf-8")
     runs = (
-        attnflow.run(["a.conllu"] * 2, model=tiny),
+        attnflow.run("a.conllu", model=tiny),
         attnflow.run(["Dogs don't bark."] * 2, model=tiny),
     )
     words = {row["word"]: row["difference"] for row in attnflow.compare(*runs).words}

@@ -99,6 +99,7 @@ def test_by_default_the_sink_is_no_word_and_no_part_of_the_network(cli, soaked):
         ("bare_chatter", {"chat": True}, "Dogs", (False, "none")),
         ("own_start", {}, "<s>", (False, "first")),
         ("learned_sinks", {}, "<|endoftext|>", (True, "none")),
+        ("classifier", {"preset": "explain"}, "Dogs", (False, "none")),
         ("tiny", {}, "[CLS]", (False, "none")),
     ],
 )
@@ -120,6 +121,11 @@ def bare_chatter(writer, tmp_path):
 @pytest.fixture
 def own_start(tmp_path):
     return save_model(tmp_path / "roberta", "roberta", is_decoder=True)
+
+
+@pytest.fixture
+def classifier(model_of):
+    return model_of("gpt2", "AutoModelForSequenceClassification")
 
 
 @pytest.fixture

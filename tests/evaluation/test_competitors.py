@@ -25,7 +25,7 @@ def case(request):
     folder, causal = request.getfixturevalue(request.param), request.param == "writer"
     model, tokenizer = by_hand.load(folder, CAUSAL if causal else CLASSIFIER)
     labels = ["cat", "mat"] if causal else [2, 0]
-    options = {"weights": "gradient", "label": labels[0], "versus": labels[1]}
+    options = {"weights": "gradient", "label": labels[0], "versus": labels[1], "start_token": False}
     labels = tokenizer(" cat mat").input_ids if causal else labels
     with open_model(folder, None, "cpu", options) as (reader, network):
         ours = Case(reader.tokenize([Record(TEXT)])[0], reader.settings, network)
@@ -92,7 +92,7 @@ def test_gold_words_are_ranked_among_words_and_each_method_has_its_cost(cli, wri
         found = attnflow.analyze(text, writer, preset="explain", label=good, versus=bad)
         scores = found.word_scores["relevance"][0]
         ranks.append((scores >= scores[gold]).sum())
-        sizes.append(len(found.tokens))
+        sizes.append((~found.is_special).sum())
     relevance, occlusion = json.loads(out)
     assert relevance["reciprocal_rank"] == pytest.approx(np.mean(1 / np.array(ranks)))
     assert (relevance["passes"], relevance["backward_passes"]) == (1, 1)
@@ -125,6 +125,19 @@ def test_the_order_of_the_corpus_changes_no_method_and_no_number(reviewer, monke
         np.testing.assert_allclose(measures, backwards.measures[method][::-1], err_msg=method)
 
 
-def test_truncated_sentences_are_counted(reviewer, caplog):
-    attnflow.evaluate(["Hi", TEXTS[0]], reviewer, methods="random", max_tokens=5)
-    assert "1 sentence truncated" in caplog.text
+def test_truncated_sentences_are_counted_and_max_tokens_cuts_none(reviewer, caplog):
+    found = attnflow.evaluate(["Hi", TEXTS[0]], reviewer, methods="random", max_tokens=5)
+    assert "give --max-tokens 9" in found.failures[1] and "1 sentence" not in caplog.text
+    attnflow.evaluate(["Hi", TEXTS[0] * 20], reviewer, methods="random")
+    assert "1 sentence longer than the model can read" in caplog.text
+
+
+def test_plain_attention_is_ranked_without_the_sink_as_a_run_stores_it(writer):
+    with open_model(writer, None, "cpu", {"weights": "gradient"}) as (reader, network):
+        case = Case(reader.tokenize([Record(TEXT)])[0], reader.settings, network)
+        rollout, flows = (RANKINGS[name].rank(case) for name in ("rollout", "heads"))
+    abnar = attnflow.analyze(TEXT, writer, preset="abnar")
+    assert rollout == pytest.approx(abnar.scores["rollout"].values[0, :, -1], abs=1e-5)
+    assert flows == pytest.approx(
+        attnflow.analyze(TEXT, writer).token_flows[:, 0].mean(0), abs=1e-5
+    )

@@ -90,11 +90,13 @@ def test_knockouts_are_offered_only_for_a_prediction_and_give_an_answers_probabi
     site = Site("attnflow.db")
     page = site.text("sentence?run=plain&sentence=0")
     assert "edge=" not in page and "Nothing can be knocked out" in page
-    ids = torch.tensor([AutoTokenizer.from_pretrained(writer).encode("The cat sat on")])
+    ids = torch.tensor(
+        [AutoTokenizer.from_pretrained(writer).encode("<|endoftext|>The cat sat on")]
+    )
     chances = AutoModelForCausalLM.from_pretrained(writer)(ids).logits[0].softmax(-1)
     section = site.sections("sentence?run=chat&sentence=0&whole=1,1")["knockout"]
     assert section.columns[1] == "probability of the answer" and "prediction" not in section.columns
-    assert section.rows[0][1] == pytest.approx(chances[[1, 2], ids[0, 2:]].prod().item(), rel=1e-3)
+    assert section.rows[0][1] == pytest.approx(chances[[2, 3], ids[0, 3:]].prod().item(), rel=1e-3)
     assert (
         section.rows[1][1]
         == run.analyze(0).knockout(heads=[(1, 1)]).probability
@@ -122,10 +124,10 @@ def test_a_download_says_what_it_shows(tiny):
     site = Site("attnflow.db")
     address = "sentence?run=r&sentence=1&head=2&download=beside"
     (row, *_) = csv.DictReader(io.StringIO(site.text(f"{address}.csv")))
-    assert (row["run"], row["sentence"], row["choices"]) == ("r", "1", "Head: 2, Layer: 0")
+    assert (row["run"], row["sentence"], row["choices"]) == ("r", "1", "Chain: 2, Layer: 0")
     picture = ElementTree.fromstring(site.text(f"{address}.svg"))
     said = " ".join(picture.itertext())
-    assert "Sentence 1 of r" in said and "Head: 2" in said and torch.__version__ in said
+    assert "Sentence 1 of r" in said and "Chain: 2" in said and torch.__version__ in said
     links = [each.get("href") for each in picture.iter() if each.get("href")]
     assert links and all(link.startswith("http://localhost/sentence?") for link in links)
     labels = ElementTree.fromstring(site.text("run?run=r&download=words.svg")).findall(

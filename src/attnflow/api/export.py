@@ -24,7 +24,7 @@ from attnflow.version import VERSION
 log = logging.getLogger(__name__)
 
 _PARTITIONS = ("head", "level", "layer", "method")
-_STATUS_FIELDS = ("state", "total", "done", "failed", "pending", "truncated")
+_STATUS_FIELDS = ("state", "total", "done", "failed", "pending")
 
 
 def write_view(frame: Frame, path: Path, form: str, *, raw: bool) -> None:
@@ -100,6 +100,7 @@ def _provenance(frame: Frame) -> dict[str, Any]:
     what: dict[str, Any] = {"run": frame.run.name, "view": frame.view}
     what |= {"heads": frame.heads, "levels": frame.levels}
     what["status"] = {name: getattr(frame.status, name) for name in _STATUS_FIELDS}
+    what["truncated"] = frame.status.truncated
     what["provenance"] = json.loads(frame.provenance.to_json())
     return what | {"settings": frame.run.settings.to_dict(), "exported_by": VERSION}
 

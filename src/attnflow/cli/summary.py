@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from attnflow.cli.exits import Exit
+from attnflow.core.options.settings import CHAINS
 from attnflow.figures.terminal.status import describe
 from attnflow.helpers.text import printable
 from attnflow.helpers.urls import redact
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 def summarise(run: "Run", db: str | None) -> Exit:
     status = run.status()
     click.echo(describe(status), err=True)
+    if status.done and run.settings["heads"] not in ("mean", "joint"):
+        click.echo(f"In the views, `head` numbers a chain. {CHAINS}", err=True)
     if status.done:
         click.echo(f"A first query:\n  {printable(_first_query(run, db))}", err=True)
     failed = any(each.failed for each in (status, *status.experiments))
@@ -46,7 +49,7 @@ def _on_interrupt(message: str) -> Iterator[None]:
 def _first_query(run: "Run", db: str | None) -> str:
     from attnflow.db.schema.dialects import literal
 
-    name, chained = run.name, run.settings["heads"] not in ("mean", "joint")
+    name = run.name
     if run.settings["spans"] and run.settings["scores"]:
         cites = run.settings["target"] == "answer" and run.settings["weights"] != "attention"
         query = (
@@ -73,8 +76,7 @@ def _first_query(run: "Run", db: str | None) -> str:
         )
     elif run.settings["target"] == "all" or run.settings["store"] == "heads":
         query = (
-            f"SELECT head{' AS chain' * chained}, avg(max_flow / n_tokens) AS flow_per_token "
-            "FROM head_flows "
+            "SELECT head, avg(max_flow / n_tokens) AS flow_per_token FROM head_flows "
             f"WHERE run = {literal(name)} GROUP BY head ORDER BY head"
         )
     else:  # To one target, every head's maximum flow is 1.

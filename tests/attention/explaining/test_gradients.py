@@ -61,7 +61,7 @@ def classifier(tmp_path_factory):
 def test_weights_and_scores_follow_their_definitions_alone_and_in_a_batch(
     model_of, family, task, text, positions, options
 ):
-    folder = model_of(family, task)
+    folder, options = model_of(family, task), options | {"start_token": False}
     weights, prediction, probability = plain_gradients(folder, task, text, positions)
     mean = weights.mean(1)
     analysis = attnflow.analyze(text, folder, **BOTH, **options)
@@ -194,7 +194,9 @@ def test_on_a_decoder_a_residual_leads_only_to_the_position_that_predicts(model_
             attnflow.max_flow((np.maximum(part, 0) + np.eye(7)).mT / 2, ends).nodes[:-1].sum(0)
             for part in (weights, -weights)
         )
-        found = attnflow.analyze(TEXTS[0], folder, preset="signed", target=target)
+        found = attnflow.analyze(
+            TEXTS[0], folder, preset="signed", target=target, start_token=False
+        )
         assert found.scores["net-flow"].values[0] == pytest.approx(helping - opposing, abs=1e-3)
     assert (
         attnflow.analyze(TEXTS[0], folder, preset="gradient", residual=0.2).settings.target
@@ -207,14 +209,24 @@ def test_on_a_decoder_a_residual_leads_only_to_the_position_that_predicts(model_
 
 @pytest.mark.parametrize("weights", ["gradient", "signed"])
 def test_drop_gives_a_sentence_that_loses_no_token_the_same_scale(model_of, weights):
-    options = {"model": model_of("gpt2", CAUSAL), "weights": weights, "drop": "special"}
+    options = {
+        "model": model_of("gpt2", CAUSAL),
+        "weights": weights,
+        "drop": "special",
+        "start_token": False,
+    }
     for text in (TEXTS[0], "<|endoftext|>" + TEXTS[0]):
         sums = attnflow.analyze(text, **options).attention.sum(-1)
         assert sums[sums > 0] == pytest.approx(1)
 
 
 def test_a_run_that_began_with_the_older_scale_is_finished_with_it(model_of, monkeypatch):
-    options = {"model": model_of("gpt2", CAUSAL), "weights": "gradient", "name": "old"}
+    options = {
+        "model": model_of("gpt2", CAUSAL),
+        "weights": "gradient",
+        "name": "old",
+        "start_token": False,
+    }
     with monkeypatch.context() as patch:
         patch.setattr(ModelInfo.network, "__defaults__", (1,))
         attnflow.run(TEXTS[:1], **options, drop="special")

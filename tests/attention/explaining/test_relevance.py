@@ -33,6 +33,7 @@ def case(request):
     folder, causal = request.getfixturevalue(request.param), request.param == "writer"
     labels = ("cat", "mat") if causal else (2, 0)
     options = {"model": folder, "preset": "explain", "label": labels[0], "versus": labels[1]}
+    options["start_token"] = False
     return options, causal, *parts_of(folder, CAUSAL if causal else CLASSIFIER, *labels)
 
 
@@ -204,7 +205,7 @@ def test_a_lone_token_follows_the_rule_for_a_decoders_first_position(writer):
     model, tokenizer = by_hand.load(writer, CAUSAL)
     made_linear = by_hand.forward(model, tokenizer("Hi").input_ids, linear=True)
     _, edges, _ = by_hand.split(made_linear, made_linear.logits[-1].softmax(-1).max().logit())
-    found = attnflow.analyze("Hi", writer, preset="explain")
+    found = attnflow.analyze("Hi", writer, preset="explain", start_token=False)
     assert found.scores["relevance"].values.tolist() == [[pytest.approx(edges[0].sum(), abs=1e-5)]]
 
 

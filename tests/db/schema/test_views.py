@@ -147,6 +147,7 @@ def test_one_sentences_rows_are_found_by_index(db, tiny):
         "answer_spans (run_id, sentence, answer_span, char_start, char_end)": "0, 0, 0",
         "span_edges (run_id, sentence, head, layer, edges)": f"0, 0, {empty}",
         "span_scores (run_id, sentence, head, method, scores)": f"0, 'a', {empty}",
+        "exact_heads (run_id, sentence, layer, head, exact)": "0, 0, 0",
         "patches (run_id, sentence, field, steps, n_exact, score, counterfactual_score, parts, "
         "tokens)": f"'a', 0, 0, 0, 0, {empty}, {empty}",
     }

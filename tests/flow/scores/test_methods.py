@@ -26,7 +26,7 @@ def test_abnar_ends_at_the_first_token_or_a_decoders_last(model_of, family, targ
     layers = oracles.plain_attention(model_of(family), TEXTS[0]).mean(1)
     n_tokens = layers.shape[-1]
     layers, target = (layers + np.eye(n_tokens)) / 2, target % n_tokens
-    analysis = attnflow.analyze(TEXTS[0], model_of(family), preset="abnar")
+    analysis = attnflow.analyze(TEXTS[0], model_of(family), preset="abnar", start_token=False)
     assert analysis.settings.target == ("last" if target else "first")
     assert list(analysis.scores) == ["pair-flow", "rollout"]
     flows = np.array([pair_flow(layers.mT, i, target) for i in range(n_tokens)])
@@ -127,7 +127,7 @@ def test_settings_survive_json(preset):
 
 def test_options_override_a_preset_and_the_order_of_scores_is_immaterial():
     plain = Settings.from_options(preset="abnar", scores="none", residual=0, target="all")
-    assert plain == Settings(heads="mean")
+    assert plain == Settings(heads="mean", drop=None, start_token=None)
     both = Settings.from_options(preset="abnar", scores="rollout, pair-flow,rollout")
     assert both == Settings.from_options(preset="abnar")
 

@@ -22,14 +22,20 @@ def settle_sink(settings: Settings, info: ModelInfo, backend: Any, chat: Chat | 
     """Fill in `start_token` and `drop`, where the user has left them open."""
     opens_itself = info.causal and _adds_a_first_token(settings, backend, chat)
     if settings.start_token is None:
-        # A template, or an embedding model's files, fix what the model was trained to read.
-        fixed = settings.chat or info.embedder is not None or not settings.special_tokens
+        fixed = settings.chat or _is_trained_without(info) or not settings.special_tokens
         settings = replace(settings, start_token=info.causal and not (opens_itself or fixed))
     if settings.drop is None:
         has_sink = (opens_itself or settings.start_token) and info.parks_attention
         wanted = settings.weighting.explains or settings.target in ("first", 0)
         settings = replace(settings, drop="first" if has_sink and not wanted else "none")
     return settings
+
+
+def _is_trained_without(info: ModelInfo) -> bool:
+    """A language model has seen texts begin after a start or an end token. An embedding model or a
+    fine-tuned head has seen only its tokenizer's tokens, and one more would change its prediction.
+    """
+    return info.embedder is not None or bool(info.task and not info.task.predicts_tokens)
 
 
 def start_id(backend: Any, generation: Generation, model: str) -> int:

@@ -228,7 +228,7 @@ class Settings:
     start_token: bool | None = switch(
         False,
         "Put a start token before a decoder's text.  [default: if its tokenizer adds none, except "
-        "for a chat or an embedding model]",
+        "for a chat, a classifier or an embedding model]",
         negated=True,
     )
     template_option: tuple[str, ...] = option(
