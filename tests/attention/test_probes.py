@@ -1,5 +1,6 @@
 """What is found out about a model, its tokens and its device, and said."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -127,7 +128,8 @@ def test_a_broken_device_stops_a_run_and_blames_no_sentence(tiny, monkeypatch):
 
 def test_a_gpu_that_refuses_to_free_its_memory_raises_nothing(monkeypatch):
     monkeypatch.setattr(torch.cuda, "empty_cache", refusal := Mock(side_effect=RuntimeError))
-    devices.release_memory(torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    devices.release_memory(torch.device("cuda:0"))
     assert refusal.called
 
 

@@ -77,7 +77,8 @@ def test_nothing_is_said_of_even_attention(caplog, tmp_path):
 
 
 def test_by_default_the_sink_is_no_word_and_no_part_of_the_network(cli, soaked):
-    assert cli("show", LONG, "--model", soaked).err == ""
+    shown = cli("show", LONG, "--model", soaked)
+    assert shown.err == "" and "The first token is left out of the network" in shown.out
     found, run = attnflow.analyze(LONG, soaked), attnflow.run([LONG], model=soaked)
     assert (found.tokens[:2], found.word_indices[:2]) == (["<|endoftext|>", "A"], [None, 0])
     assert not found.token_flows[..., 0].any() and found.max_flow.min() > 2.5

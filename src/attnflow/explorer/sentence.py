@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from attnflow.core.network.first_token import LEAST_TOKENS, first_token_warning
+from attnflow.core.network.first_token import LEAST_TOKENS, dropped_note, first_token_warning
 from attnflow.core.options.settings import CHAINS, FIELD_TARGET
 from attnflow.core.text.answers import by_source
 from attnflow.db.read.groups import count_sentences
@@ -98,6 +98,7 @@ def _lines(subject: Subject) -> list[str]:
     lines = [verdict(subject.said)] if said else []
     if subject.unread_note:
         lines.append(f"{subject.unread_note} That part is struck through.")
+    lines += filter(None, [dropped_note(subject.run.settings)])
     if subject.run.network.triangular and len(subject.tokens) >= LEAST_TOKENS:
         flows = [value for _, value, _ in subject.rows.heads().rows]
         lines += filter(None, [first_token_warning(subject.run.settings, flows)])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnflow.core.arrays import Floats
+from attnflow.core.network.first_token import dropped_note
 from attnflow.core.options.settings import FIELD_TARGET
 from attnflow.core.text.similarities import SIMILARITIES
 from attnflow.core.text.spans import sum_by_span
@@ -115,10 +116,10 @@ def verdict(found: Any) -> str:
 
 
 def particulars(analysis: SentenceFlows) -> list[str]:
-    """Notes on any cut, on how the target and labels were tokenized, and on a decoder's layers."""
-    lines, targets = [], np.flatnonzero(analysis.encoding["target"])
-    if note := unread_note(analysis.truncated, analysis.n_unread_tokens):
-        lines.append(note)
+    """Notes on what is left out, the tokens of the target and labels, and a decoder's layers."""
+    lines, targets = list[str](), np.flatnonzero(analysis.encoding["target"])
+    cut = unread_note(analysis.truncated, analysis.n_unread_tokens)
+    lines += filter(None, [cut, dropped_note(analysis.settings)])
     if analysis.settings.target == FIELD_TARGET:
         named = " ".join(analysis.tokens[position] for position in targets)
         lines.append(f"The target is {named}, from position {targets[0]}")

@@ -1,4 +1,4 @@
-"""A warning for a network that keeps a decoder's attention sink, as `--drop none` does."""
+"""What to say of a decoder's first token: that it was left out, or that it is an attention sink."""
 
 import logging
 from collections.abc import Sequence
@@ -12,6 +12,13 @@ log = logging.getLogger(__name__)
 LEAST_TOKENS, _ABOUT_ONE = 8, 1.5
 
 _told: set[str] = set()
+
+
+def dropped_note(settings: Settings) -> str | None:
+    if settings.drop != "first":
+        return None
+    rescaled = "" if settings.weighting.conserved else ", and each row of weights is rescaled"
+    return f"The first token is left out of the network{rescaled}; --drop none keeps it."
 
 
 def expects_flow_above_one(settings: Settings) -> bool:

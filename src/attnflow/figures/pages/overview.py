@@ -5,6 +5,7 @@ from typing import Any
 
 from attnflow.comparison.findings import MIXED_LABELS
 from attnflow.core.arrays import Floats
+from attnflow.core.network.first_token import dropped_note
 from attnflow.core.options.settings import CHAINS
 from attnflow.db.provenance import read_provenance
 from attnflow.db.read.equivalents import means_sql, ratios_sql, words_sql
@@ -62,7 +63,8 @@ def run_page(visit: Visit, before: Sequence[Section] = (), after: Sequence[Secti
     sections = [_progress(visit, [status], f"WHERE run = {literal(run.name)} "), *before]
     if run.refusal:
         return Page(run.name, sections, [run.refusal])
-    lines = [*filter(None, [status.caveat, first_token_note(visit.database, run)])]
+    notes = status.caveat, dropped_note(run.settings), first_token_note(visit.database, run)
+    lines = [*filter(None, notes)]
     if status.truncated:
         lines.append(f"{truncation(status)}.")
     if status.done:

@@ -23,12 +23,19 @@ _NARROW_INCHES = 6.4
 _MOST_EDGES = 250  # in each layer
 
 
+def _n_leading(analysis: SentenceFlows) -> int:
+    """How many tokens set no scale. In a decoder, the first that is kept reads only itself."""
+    first_kept = int(analysis.encoding["kept"].argmax())
+    return min(first_kept + 1, len(analysis.labels) - 1) if analysis.causal else 0
+
+
 def default_layers(analysis: SentenceFlows, index: int) -> list[int]:
     """All layers of a shallow model. For a deep one, the layer in each sixth of its depth where
     most flow passes between different tokens, not counting a decoder's first token.
     """
-    flows = analysis.flows.flows_without_bypass[index][:, :, int(analysis.causal) :]
-    moving = flows.sum((1, 2)) - np.trace(flows, -int(analysis.causal), 1, 2)
+    leading = _n_leading(analysis)
+    flows = analysis.flows.flows_without_bypass[index][:, :, leading:]
+    moving = flows.sum((1, 2)) - np.trace(flows, -leading, 1, 2)
     if len(moving) <= _ALL_LAYERS_UP_TO:
         return [*range(len(moving))]
     sixths = np.array_split(np.arange(len(moving)), LAYERS_IN_A_ROW)
@@ -47,8 +54,9 @@ def draw_matrices(
         "flow": _pool(analysis.flows.flows_without_bypass[index, layers], step),
     }
     # A decoder's first key, or its last layer, would take the whole scale and leave the rest blank.
-    apart = analysis.causal and n_tokens > step
-    tops = {name: np.median(each[..., 1:].max((1, 2))) for name, each in pairs.items() if apart}
+    skip = -(-_n_leading(analysis) // step)
+    apart = 0 < skip < pairs["flow"].shape[-1]
+    tops = {name: np.median(each[..., skip:].max((1, 2))) for name, each in pairs.items() if apart}
     norms = {n: PowerNorm(0.5, 0, float(tops.get(n, pairs[weights].max())) or 1) for n in pairs}
     columns, images = min(n_layers, LAYERS_IN_A_ROW), {}
     grid = panel.subplots(2 * -(-n_layers // columns), columns, squeeze=False)
@@ -92,7 +100,7 @@ def draw_network(
 ) -> None:
     flow, axes = analysis.flow, panel.subplots()
     edges, side, nodes = flow.edges[index], flow.source_side[index], flow.nodes[index]
-    own = int(analysis.causal and len(labels) > 1)  # A decoder's first token sets no scale.
+    own = _n_leading(analysis)
     widest, pen = float(edges[:, own:].max()) or 1, min(7, 50 / len(labels) ** 0.5)
     narrow = panel.bbox.width < _NARROW_INCHES * panel.dpi
     pen /= 1 + narrow

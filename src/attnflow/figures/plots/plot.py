@@ -12,6 +12,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure, SubFigure
 
+from attnflow.core.network.first_token import dropped_note
 from attnflow.core.text.unread import unread_note
 from attnflow.errors import SettingsError
 from attnflow.figures.answers import AnswerPanel
@@ -109,7 +110,8 @@ def _title(analysis: SentenceFlows) -> str:
         explained += f" rather than {analysis.explained_versus}" * bool(analysis.explained_versus)
         facts.append(f"predicts {analysis.prediction}, explains {explained}")
     lines = [text if len(text) <= 110 else text[:107] + "...", printable(", ".join(facts))]
-    lines += filter(None, [unread_note(analysis.truncated, analysis.n_unread_tokens)])
+    cut = unread_note(analysis.truncated, analysis.n_unread_tokens)
+    lines += filter(None, [cut, dropped_note(settings)])
     return "\n".join([*lines, *textwrap.wrap(analysis.caveat or "", 140)])
 
 
