@@ -72,7 +72,9 @@ def _compare(title: str, records: list[dict[str, Any]], field: str, db: Path) ->
     wrong = means * estimates.mean(0) < 0
     print(f"Wrong signs: {wrong.sum()}; the largest fall among them: {abs(means[wrong]).max():.2f}")
     missed = largest[15:][abs(means[largest[15:]]).argmax()]
-    print(f"The largest fall outside the 15 largest estimates: {_NAMES[missed]} {means[missed]:.2f}")
+    print(
+        f"The largest fall outside the 15 largest estimates: {_NAMES[missed]} {means[missed]:.2f}"
+    )
     print(
         f"Sentence by sentence, Pearson: {np.corrcoef(estimates.ravel(), exact.ravel())[0, 1]:.3f}"
     )

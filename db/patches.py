@@ -97,7 +97,9 @@ def check_same_request(connection: Connection, run: RunSpec, request: Row) -> No
 def read_for_patching(
     database: Database, run_id: int, chosen: Sequence[int]
 ) -> Iterator[Found[Any]]:
-    columns = sentences.c["sentence", "encoding", "n_tokens", "objective", "meta", "answer"]
+    columns = sentences.c[
+        "sentence", "encoding", "n_tokens", "objective", "meta", "context", "answer"
+    ]
     return _of_sentences(database, select(*columns).filter_by(run_id=run_id), chosen)
 
 

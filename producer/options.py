@@ -132,7 +132,9 @@ class Reading:
         metavar=f"{WHOLE}|FIELD",
     )
     target_in: str | None = choice(
-        None, ("first", "second"), "The text of a pair that those numbers count from.  [default: first for a word's index]"
+        None,
+        ("first", "second"),
+        "The text of a pair that those numbers count from.  [default: first for a word's index]",
     )
     encoding: str | None = option(
         None, _encoding, "The files' text encoding.  [default: detected]", metavar="NAME"

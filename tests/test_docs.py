@@ -57,7 +57,15 @@ def runs(db, tiny, model_of, writer):
     rows = [{"passages": ["Hi.", "Dogs bark."], "parts": {"subject": n}} for n in (0, 2)]
     options = {"model": writer, "prompt": "{passages}", "preset": "cite", "answer": "Hi"}
     attnflow.run(rows, db, name="rag", **options)
-    attnflow.run(rows, db, name="agreement", spans_field="parts", offsets_in="whole", heads="joint", **options)
+    attnflow.run(
+        rows,
+        db,
+        name="agreement",
+        spans_field="parts",
+        offsets_in="whole",
+        heads="joint",
+        **options,
+    )
     Path("a.conllu").write_text(TREEBANK, encoding="utf-8")
     attnflow.run("a.conllu", db, model=model_of("gpt2"), name="gpt")
     attnflow.run(

@@ -25,13 +25,15 @@ def describe_score(database: Database, run: RunSpec) -> str:
     own = all(label == prediction for label, _, prediction in rows) and not run.settings.label
     label = "each text's own prediction" if own else _named([row[0] for row in rows], "label")
     rivals = [row[1] for row in rows]
+    versus = _named(rivals, "versus")
     if task in ("regression", "multi-label"):
-        less = f", less that for {_named(rivals, 'versus')}" if any(rivals) else ""
-        return "the model's output" + f" for {label}" * (task != "regression" or not own) + less
+        output = f"the model's output for {label}"
+        if task == "regression" and not any(rivals):
+            return "the model's output" if own else output
+        return f"{output}, less that for {versus}" if any(rivals) else output
     if not any(rivals):
         return f"the log-odds of {label}"
-    difference = f"the log-probability of {label}, less that of {_named(rivals, 'versus')}"
-    return difference + " (or its log-odds, where there is none)" * (not all(rivals))
+    return f"the log-probability of {label}, less that of {versus}"
 
 
 def _named(labels: list[str | None], option: str) -> str:

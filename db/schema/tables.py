@@ -127,6 +127,7 @@ sentences = Table(
     Column("answer_truncated", Boolean),
     Column("n_spans", Integer),
     Column("n_unread_tokens", Integer),
+    Column("context", Text, info=HIDDEN),  # See `Record`. Before format 4 it was only in `meta`.
     Index(
         "attnflow_sentences_unsummed",
         "run_id",

@@ -97,19 +97,26 @@ def read_table(
 
 
 def _columns_with_own_space(header: Cells, sample: Sequence[Cells], reading: Reading) -> set[int]:
-    """The columns of texts that all begin with a space, as prompts for GPT-2 often do. pandas puts
-    no quotes around those. People who pad their cells pad the header too.
+    """The columns whose space is text even without quotes, as pandas writes them.
+
+    Those are the columns where a quoted cell has some; and the texts or labels that all begin with
+    a space, as they often do for GPT-2. If the texts do, any such column counts, since it may hold
+    their counterfactuals. People who pad their cells pad the header too.
     """
     names = [str(name) for name in header.values]
     if any(name != name.strip() for name in names):
         return set()
-    found = set()
-    for n, name in enumerate(names):
+    quoted, spaced = set(), set()
+    for n in range(len(names)):
         cells = [each for row in sample for each in row.values[n : n + 1] if not is_empty(each)]
-        is_spaced = cells and all(str(cell) == f" {str(cell).strip()}" for cell in cells)
-        if is_spaced and name.casefold() in reading.text_names:
-            found.add(n)
-    return found
+        if any(isinstance(cell, Quoted) and cell != cell.strip(" ") for cell in cells):
+            quoted.add(n)
+        if cells and all(str(cell) == f" {str(cell).strip()}" for cell in cells):
+            spaced.add(n)
+    if any(names[n].casefold() in reading.text_names for n in spaced | quoted):
+        return quoted | spaced
+    labels = {name.casefold() for name in (reading.label_field, reading.versus_field) if name}
+    return quoted | {n for n in spaced if names[n].casefold() in labels}
 
 
 def _as_own(cell: Any) -> Any:

@@ -1,5 +1,6 @@
 """A record's conversation and answer, with the system prompt and tools that stand beside them."""
 
+import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -33,10 +34,9 @@ class ChatFields(NamedTuple):
             if not self.reading.prompt and messages.is_conversation(text):
                 if self.reading.pair_field or not self.reading.chat:
                     raise SentenceError("it is a list of messages; give --chat, and no pair")
-                found = messages.read_conversation(
-                    text, self._beside(name, fields), answered=is_own
-                )
-                chat = Chat(found, None if len(found.turns or ()) > 1 else 0)
+                beside = self._beside(name, fields)
+                found = messages.read_conversation(text, beside, answered=is_own)
+                chat = Chat(_with_context(found, beside), None if len(found.turns or ()) > 1 else 0)
             elif is_own:
                 raise SentenceError("to hold its own answer, it must be a --chat's messages")
             elif self.reading.chat and not text_fault(text):
@@ -52,14 +52,14 @@ class ChatFields(NamedTuple):
     def _user_turn(self, text: str, beside: dict[str, Any]) -> Chat:
         named = [key for key in messages.SYSTEM_FIELDS if beside.get(key) not in (None, "", [])]
         if not named:
-            return Chat(Record("", chat=messages.read_context(beside)))
+            return Chat(_with_context(Record("", chat=messages.read_context(beside)), beside))
         if not self.system:  # Beside a plain text, `system` often names a program.
             raise CorpusError(
                 f"{self.source}: cannot tell whether its field `{named[0]}` is a system prompt. "
                 f"Give --system-field {named[0]} if it is, or else --ignore-field {named[0]}."
             )
         found = messages.read_conversation([{"role": "user", "content": text}], beside)
-        return Chat(found, len(found.text) - len(text))
+        return Chat(_with_context(found, beside), len(found.text) - len(text))
 
     def _beside(self, name: str | None, fields: Mapping[Any, Any]) -> dict[str, Any]:
         """What the template reads besides the messages, from each object that holds them."""
@@ -91,6 +91,11 @@ class ChatFields(NamedTuple):
         if last and last.role == ASSISTANT and found.text[last.start :].strip() == answer:
             return found._replace(error=f"it ends with its answer; give --answer-field {name}")
         return found._replace(answer=answer)
+
+
+def _with_context(record: Record, beside: Mapping[str, Any]) -> Record:
+    """It is stored, so that a counterfactual can be given the same."""
+    return record._replace(context=json.dumps(beside, default=str))
 
 
 def conversation_answer(path: str, texts: Collection[str | None]) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from attnflow.core.text.records import UNSTORABLE, Record, text_fault
 from attnflow.errors import CorpusError, SentenceError
 from attnflow.producer.fields.cells import trimmed
-from attnflow.producer.fields.nested import ABSENT, SEVERAL, look_up
+from attnflow.producer.fields.nested import ABSENT, SEVERAL, look_up, prefixes
 from attnflow.producer.fields.prompt import FieldRange
 from attnflow.producer.fields.values import (
     MAX_DEPTH,
@@ -99,8 +99,8 @@ class _RecordBuilder:
         plain_ids = names.matches(usual_id) if len(names.own) > 1 else []
         self._id = self._find("id_field") or next(iter(plain_ids), None)
         self._prompt = PromptFields(names, self._label, reading) if reading.prompt else None
-        system = self._find("system_field")
-        ignored = [names.find("ignore_field", name) for name in reading.ignore_field]
+        system = reading.system_field and self._find_context("system_field", reading.system_field)
+        ignored = [self._find_context("ignore_field", name) for name in reading.ignore_field]
         taken = [self._pair, self._answer, places.target, places.spans, places.evidence, system]
         taken += [*self._labels.fields.values(), *ignored]
         self._texts: list[str | None] = [names.find("text_field", n) for n in reading.text_field]
@@ -113,7 +113,11 @@ class _RecordBuilder:
             self._answer = conversation_answer(self._answer, self._texts)
         self._used = {*self._texts, self._pair, self._id, self._answer}
         self._text_and_id = self._used | {*(self._prompt.names.values() if self._prompt else ())}
-        unread = {name.strip().casefold() for name in (*self._text_and_id, *ignored) if name}
+        unread = {
+            path.strip().casefold()
+            for name in filter(None, (*self._text_and_id, *ignored))
+            for path in (name, *prefixes(name))
+        }
         self._chats = ChatFields(reading, self._label, self._answer, system, unread)
         self._is_plain = not (any(taken) or self._prompt or reading.chat or reading.spans)
 
@@ -220,6 +224,7 @@ class _RecordBuilder:
             answer=chat.answer,
             turns=chat.turns,
             chat=chat.chat,
+            context=chat.context,
             **found,
         )
 
@@ -295,6 +300,13 @@ class _RecordBuilder:
             f"{_TOO_DEEP!r}."
         )
         return _TOO_DEEP
+
+    def _find_context(self, option: str, name: str) -> str:
+        """A system prompt or tools may first appear after the records that were sampled."""
+        is_usual = name in messages.CONTEXT_FIELDS
+        return (
+            name if is_usual and not self._names.matches(name) else self._names.find(option, name)
+        )
 
     def _find(self, option: str) -> str | None:
         name = getattr(self._reading, option)

@@ -14,7 +14,7 @@ from attnflow.producer.fields.values import as_text, flattened
 from attnflow.producer.options import Reading
 from attnflow.producer.records.field_names import FieldNames
 
-_WHOLE_NUMBER = re.compile(r"\s*(0|[1-9][0-9]*)(\.0)?\s*")
+_WHOLE_NUMBER = re.compile(r"\s*-?(0|[1-9][0-9]*)(\.0)?\s*")
 
 
 class LabelFields:
@@ -28,8 +28,9 @@ class LabelFields:
                 self.fields[key] = field = names.find(option, name)
                 reading.class_fields.update(names.class_fields(option, field))
                 sampled = [each for value in names.sampled(field) for each in self._sampled(value)]
-                if sampled and all(map(_WHOLE_NUMBER.fullmatch, sampled)):
-                    reading.number_fields.add(NumberField(flag(option), field, sampled[0].strip()))
+                numbers = [each for each in sampled if _WHOLE_NUMBER.fullmatch(each)]
+                if 2 * len(numbers) > len(sampled):  # A few may say that a label is missing.
+                    reading.number_fields.add(NumberField(flag(option), field, numbers[0].strip()))
 
     def read(self, fields: Mapping[Any, Any]) -> Iterator[tuple[str, str]]:
         """Each label as it would be typed after its flag."""

@@ -1,6 +1,7 @@
 """Comparisons, beside what pandas and SciPy make of the views."""
 
 import json
+import re
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -329,3 +330,15 @@ def test_what_cannot_be_compared_is_refused_with_the_reason(cli, tiny):
     }.items():
         status, out, err = cli("compare", *arguments.split())
         assert (status, out, reason in err) == (2, "", True), err
+
+
+def test_a_chain_is_never_called_a_head(tiny):
+    texts = ["The cat sat.", "Dogs bark!", "Birds sing."]
+    runs = [attnflow.run(texts, model=tiny, residual=share) for share in (0, 0.2, 0.4)]
+    for found in (attnflow.compare(*runs[:2]), attnflow.compare(runs)):
+        found.report("a.html")
+        page, printed = Path("a.html").read_text(), str(found)
+        for shown in (page, printed):
+            assert "By chain of heads: flow per token" in shown and "is not one head" in shown
+        assert "chain 1<" in page and not re.search(r"[> ]head( \d+)?<", page)
+        assert re.search(r"(?m)^chain ", printed) and not re.search(r"(?m)^head ", printed)

@@ -141,3 +141,9 @@ def test_plain_attention_is_ranked_without_the_sink_as_a_run_stores_it(writer):
     assert flows == pytest.approx(
         attnflow.analyze(TEXT, writer).token_flows[:, 0].mean(0), abs=1e-5
     )
+
+
+def test_plain_attention_of_a_decoder_is_not_ranked_in_float16(writer):
+    for method in ("heads", "paper", "rollout"):
+        with pytest.raises(attnflow.ModelError, match="float16 rounds away"):
+            attnflow.evaluate([TEXT], writer, methods=method, dtype="float16")

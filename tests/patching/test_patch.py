@@ -254,6 +254,35 @@ def test_a_shuffled_sentences_counterfactual_is_shuffled_alike(writer):
     assert run.to_pandas("counterfactuals").counterfactual_score[0] == pytest.approx(expected, 1e-4)
 
 
+def test_a_counterfactual_that_max_tokens_would_cut_fails(writer):
+    rows = [{"text": "The cat sat", "other": OTHER}, ROWS[1]]
+    failures = attnflow.run(rows, model=writer, max_tokens=4).patch("other").failures
+    assert [*failures] == [0] and "counterfactual, it has 7 tokens" in failures[0]
+
+
+def said(text):
+    return [{"role": "user", "content": text}]
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "system"),
+    [
+        ({"text": TEXT, "other": OTHER, "rules": "Hi"}, {"system_field": "rules"}, "Hi"),
+        ({"text": TEXT, "other": OTHER, "tools": [{"name": "a"}]}, {"ignore_field": "tools"}, None),
+        (
+            {"body": {"system": "Hi", "messages": said(TEXT)}, "other": said(OTHER)},
+            {"text_field": "body.messages"},
+            "Hi",
+        ),
+    ],
+)
+def test_a_counterfactual_gets_its_sentences_system_prompt(chatter, row, options, system):
+    asked = {"model": chatter, "chat": True, "preset": "explain", "answer": "cat"}
+    found = attnflow.run([row], **asked, **options).patch("other", exact=0)
+    expected = attnflow.analyze({"system": system, "messages": said(OTHER)}, **asked)
+    assert found.scores[1, 0] == pytest.approx(expected.explained_score, abs=1e-4)
+
+
 def test_one_text_field_may_be_the_others_counterfactual(writer):
     both = attnflow.run(ROWS, model=writer, text_field=["text", "other"], **ASKED)
     found, alone = both.patch("Other"), attnflow.run(ROWS, model=writer, **ASKED).patch("other")

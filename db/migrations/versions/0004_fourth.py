@@ -9,6 +9,7 @@ down_revision = "0003"
 
 def upgrade() -> None:
     op.add_column("attnflow_sentences", sa.Column("n_unread_tokens", sa.Integer()))
+    op.add_column("attnflow_sentences", sa.Column("context", sa.Text()))
     op.add_column("attnflow_patches", sa.Column("objective", sa.Text()))
     op.create_table(
         "attnflow_exact_heads",

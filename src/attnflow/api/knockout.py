@@ -144,24 +144,29 @@ def knock_out(
         known = database.transact(store.knocked_out, run, what, top, ranks or [0], write=False)
         return [index for index in chosen if index not in known and index not in failures]
 
-    # Here the loop repeats only if another command replaces the knockouts meanwhile.
-    while sentences := chosen if replace else untested():
+    def start(sentences: list[int], *, replacing: bool) -> None:
         check_model(run.settings)
         if broker:
             broker.check()
-        failures |= cut_too_soon(database, run, sentences)
-        if not (sentences := [index for index in sentences if index not in failures]):
-            break
-        experiment = planned(options | {"replace": replace and not broker})
-        if replace:
+        failures.update(cut_too_soon(database, run, sentences))
+        if not (usable := [index for index in sentences if index not in failures]):
+            return
+        experiment = planned(options | {"replace": replacing and not broker})
+        if replacing:
             experiment.withdraw()
-        if replace and broker:  # A local knockout keeps the old rows until it has new ones.
+        if replacing and broker:  # A local knockout keeps the old rows until it has new ones.
             database.create().transact(store.forget_knockouts, run.id, what)
         if broker:
-            failures |= experiment.submit(sentences, broker)
-            break
-        failures |= experiment.run_here(sentences, device, progress)
-        replace = False
+            failures.update(experiment.submit(usable, broker))
+        else:
+            failures.update(experiment.run_here(usable, device, progress))
+
+    if replace:
+        start(chosen, replacing=True)
+    elif sentences := untested():
+        start(sentences, replacing=False)
+    while not broker and len(failures) < len(chosen) and (sentences := untested()):
+        start(sentences, replacing=False)  # Another command has replaced them meanwhile.
     if len(failures) == len(chosen):
         first = next(iter(failures.values()))
         raise SentenceError(f"No sentence could be tested; of the first, {first}.")

@@ -4,6 +4,7 @@ The first patches every MLP, and estimates every head from the gradient. An esti
 wrong sign, so the second really patches the heads with the largest means, in every sentence.
 """
 
+import json
 from dataclasses import dataclass, field
 from dataclasses import replace as with_changes
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -150,9 +151,10 @@ class Patching:
             if shuffled:
                 order = database.transact(read_word_order, run.id, row.sentence, write=False)
             try:
-                other, fields = read_field(row.meta, self.request.field)
+                other = read_field(row.meta, self.request.field)
+                context = json.loads(row.context or row.meta)
                 own = stored_encoding(row.encoding, row.n_tokens)
-                ids = aligned_ids(reader, other, own, row.answer, fields, order)
+                ids = aligned_ids(reader, other, own, row.answer, context, order)
             except SentenceError as error:
                 self.failures[row.sentence] = str(error)
             else:

@@ -75,14 +75,13 @@ def _print_leading(rows: list[dict[str, Any]]) -> None:
     exact = sorted(filter(is_exact, rows), key=lambda row: -abs(row["exact"]))
     heads, mlps = ([row for row in exact if row["part"] == part] for part in ("head", "mlp"))
     estimated = [row for row in rows if not is_exact(row)]
-    cells = [
-        *([name_of(row), str(Estimate.in_row(row, "exact"))] for row in heads),
-        *(
+    cells = [[name_of(row), str(Estimate.in_row(row, "exact"))] for row in heads]
+    if not heads:
+        cells = [
             [f"{name_of(row)}, estimated", str(Estimate.in_row(row, "estimate"))]
-            for row in ([] if heads else estimated[:_LISTED_ESTIMATES])
-        ),
-        *([name_of(row), str(Estimate.in_row(row, "exact"))] for row in mlps[:_LISTED_MLPS]),
-    ]
+            for row in estimated[:_LISTED_ESTIMATES]
+        ]
+    cells += [[name_of(row), str(Estimate.in_row(row, "exact"))] for row in mlps[:_LISTED_MLPS]]
     write_table(sys.stdout, ["part", "fall"], iter(cells))
     click.echo(
         f"Mean falls in the score over {count(rows[0]['sentences'], 'sentence')}, with 95% "
@@ -94,6 +93,6 @@ def _print_leading(rows: list[dict[str, Any]]) -> None:
     if estimated:
         click.echo(
             f"Only estimated: {count(len(estimated), 'head')}. An estimate can miss a head; "
-            "--heads or a larger --exact patches more.",
+            "--heads patches more, and so does a larger --exact with --replace.",
             err=True,
         )

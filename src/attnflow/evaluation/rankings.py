@@ -140,14 +140,26 @@ class Ranking(NamedTuple):
 
 def _of_score(name: str, preset: str) -> Ranking:
     weights = PRESETS[preset].get("weights", "attention")
+
+    def check(model: "GradientModel", settings: Settings) -> None:
+        model.check_weighting(replace(settings, weights=weights))
+        if not WEIGHTINGS[weights].explains:
+            _check_plain(model, settings)
+
     return Ranking(
         partial(Case.score, method=name, preset=preset),
         lambda n: (1, int(WEIGHTINGS[weights].explains)),
-        lambda model, settings: model.check_weighting(replace(settings, weights=weights)),
+        check,
     )
 
 
+def _check_plain(model: "GradientModel", settings: Settings) -> None:
+    if settings.dtype == "float16" and model.info.parks_attention:
+        raise SentenceError("float16 rounds away the attention that a decoder's sink leaves")
+
+
 def _check_one_sided(model: "GradientModel", settings: Settings) -> None:
+    _check_plain(model, settings)
     if settings.encoder_layers:
         raise SentenceError("an encoder-decoder has no query-to-key network")
 
@@ -165,7 +177,7 @@ RANKINGS: dict[str, Ranking] = {
         lambda case: case.edge_weights("gradient")[1].gradient_norms, lambda n: (1, 1)
     ),
     "paper": Ranking(lambda case: case.input_flows("paper"), check=_check_one_sided),
-    "heads": Ranking(lambda case: case.input_flows("heads")),
+    "heads": Ranking(lambda case: case.input_flows("heads"), check=_check_plain),
     **{name: _of_score(name, score.preset) for name, score in SCORES.items() if score.preset},
     "integrated-gradients": Ranking(Case.integrated_gradients, lambda n: (STEPS, STEPS)),
     "occlusion": Ranking(Case.occlusion, lambda n: (n + 1, 0)),

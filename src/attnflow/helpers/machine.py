@@ -30,7 +30,7 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    """In bytes: a container's or a scheduler's limit, or else all the machine's memory."""
+    """In bytes: a container's limit, or else all the machine's memory."""
     whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     try:
         return min(whole, int(Path("/sys/fs/cgroup/memory.max").read_text()))

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 from attnflow.attention.checkpoints.hub import Pin
 from attnflow.core.text.similarities import SIMILARITIES
+from attnflow.errors import ModelError
 
 _MODES = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "lasttoken"}
+_PROMPTS_FILE = "config_sentence_transformers.json"
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 
 
@@ -38,7 +40,13 @@ def read_embedder(pin: Pin) -> Embedder | None:
         return None
     pooling = _read(pin, f"{modules['Pooling']['path']}/config.json")
     reading = _read(pin, "sentence_bert_config.json")
-    whole = _read(pin, "config_sentence_transformers.json")
+    try:
+        whole = _read(pin, _PROMPTS_FILE)
+    except OSError as error:
+        raise ModelError(
+            f"{pin.model} is cached without its {_PROMPTS_FILE}, which says how it reads a text; "
+            "open it once where the Hub can be reached."
+        ) from error
     prompts = whole.get("prompts") or {}
     default_prompt = prompts.get(whole.get("default_prompt_name")) or ""
     document_prompts = (prompts[name] for name in _DOCUMENT_PROMPTS if prompts.get(name))

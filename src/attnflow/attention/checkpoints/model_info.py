@@ -118,9 +118,11 @@ def fit_to_model(settings: Settings, info: ModelInfo) -> Settings:
     settings.head_ids(info.n_heads)
     check_quantised(settings, info.quantised)
     if settings.dtype == "float16" and settings.drops:
+        has_choice = not (info.quantised and info.quantised.dtype)
+        fix = "--dtype bfloat16, or --drop none" if has_choice else "--drop none"
         raise SettingsError(
             "float16 rounds attention below 3e-8 to 0, and that may be all that is left of a row "
-            f"under --drop {settings.drop}; give --dtype bfloat16, or --drop none."
+            f"under --drop {settings.drop}; give {fix}."
         )
     if info.sinks and settings.drops and not settings.weighting.explains:
         raise SettingsError(

@@ -119,6 +119,7 @@ class Record(NamedTuple):
     chat: str | None = None  # `ChatExtras`, as JSON.
     given_meta: str | None = None  # `meta` without any fields that attnflow added; "" for none.
     ranges: tuple[Span, ...] | None = None  # For --spans: the --prompt's fields, or named ranges.
+    context: str | None = None  # JSON: the system prompt and tools that stood beside a chat.
 
     def numbered(self, number: int) -> "Record":
         """`_replace(record=number)`, three times as fast."""
