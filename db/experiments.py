@@ -19,6 +19,7 @@ from attnflow.db.database import Database
 from attnflow.db.queue.batches import TO_BATCH, Grouper, batch_again
 from attnflow.db.runs import RunSpec, change_run, create_run, lock_run
 from attnflow.db.schema.tables import heads, runs, sentences
+from attnflow.helpers.text import count
 
 _COPIED_AT_ONCE = 4096
 _COPIED = sentences.c[
@@ -50,7 +51,9 @@ def add_experiment(
         lock_run(connection, parent.id)
         top = f" --top {options['top']}" if options.get("top") else ""
         what = options.get("what") or options.get("field", "")
-        name = f"{parent.name}: {kind} {what}{top} ({secrets.token_hex(2)})"
+        chosen_heads = options.get("heads")
+        of_heads = f", {count(len(chosen_heads), 'head')}" if chosen_heads else ""
+        name = f"{parent.name}: {kind} {what}{top}{of_heads} ({secrets.token_hex(2)})"
         columns = {"kind": kind, "parent_id": parent.id, "options": json.dumps(options)}
         return create_run(connection, name, network, **columns)
 

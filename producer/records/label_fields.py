@@ -15,6 +15,7 @@ from attnflow.producer.options import Reading
 from attnflow.producer.records.field_names import FieldNames
 
 _WHOLE_NUMBER = re.compile(r"\s*-?(0|[1-9][0-9]*)(\.0)?\s*")
+_LIST_OF_WORDS = re.compile(r"""\[\s*['"]""")  # A table that became JSON has its lists as text.
 
 
 class LabelFields:
@@ -47,7 +48,8 @@ class LabelFields:
 
     def _labels(self, value: Any) -> list[str]:
         """A space in front of a word is part of it: " 5" and "5" are different tokens."""
-        if self._from_table and isinstance(parsed := parse_cell(value), list):
+        may_be_list = self._from_table or (isinstance(value, str) and _LIST_OF_WORDS.match(value))
+        if may_be_list and isinstance(parsed := parse_cell(value), list):
             value = parsed
         items = flattened(value)
         if any(isinstance(item, Mapping) for item in items):

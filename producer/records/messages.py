@@ -16,7 +16,10 @@ from attnflow.errors import SentenceError
 from attnflow.producer.fields.cells import is_numpy_text, parse_cell
 
 # The fields beside the messages that a template reads. `functions` is OpenAI's older `tools`.
-SYSTEM_FIELDS = ("system", "instructions", "system_prompt")
+SYSTEM_FIELDS = (  # In lower case.
+    *("system", "instructions", "system_prompt", "systemprompt", "system_message"),
+    *("system_instruction", "systeminstruction", "preamble"),
+)
 CONTEXT_FIELDS = (*SYSTEM_FIELDS, "tools", "functions", "documents")
 
 _ROLES = ("system", "developer", "user", "tool", "function", "ipython", ASSISTANT)

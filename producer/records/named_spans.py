@@ -113,7 +113,8 @@ def _name_in(span: Mapping[str, Any]) -> str | None:
     for key in _NAME_KEYS:
         if span.get(key) not in (None, "", []):
             return ", ".join(map(as_text, flattened(span[key])))
-    return "answer" if span.keys() & {"answer", "answer_start"} else None
+    # Not `answer`, which is the span of the answer that is explained.
+    return "marked answer" if span.keys() & {"answer", "answer_start"} else None
 
 
 def _offsets(where: Any) -> Any:

@@ -1,6 +1,7 @@
 """Parses a target, which is given as a word, a word's index, or a span of characters."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -69,6 +70,7 @@ def place(given: Any, text: str, origin: Origin, *, words_first: bool) -> Target
         raise SentenceError(f"is not {_FORMS}")
     if isinstance(given, Mapping):
         _check_words(given.get("text"), text[start:end])
+        _check_decoded_words(given.get("word"), text[start:end])
     return start, end
 
 
@@ -88,6 +90,17 @@ def _check_words(quoted: Any, found: str) -> None:
         first, second = (re.sub(r"\s|\\n", "", each) for each in (quoted, found))
         if first != second:
             raise SentenceError(f"quotes {quoted[:40]!r}, but its offsets give {found[:40]!r}")
+
+
+def _check_decoded_words(decoded: Any, found: str) -> None:
+    """A pipeline decodes a span's tokens, which may have lost their case and their accents."""
+
+    def letters(text: str) -> str:
+        return re.sub("[^a-z0-9]", "", unicodedata.normalize("NFKD", text.casefold()))
+
+    is_known = isinstance(decoded, str) and "unk" not in letters(decoded)
+    if is_known and letters(decoded) != letters(found):
+        raise SentenceError(f"quotes {decoded[:40]!r}, but its offsets give {found[:40]!r}")
 
 
 def _unique_span(phrase: str, text: str, start: int = 0) -> Target:

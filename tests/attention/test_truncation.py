@@ -48,6 +48,15 @@ def test_a_text_that_only_max_tokens_would_cut_fails_and_names_what_it_needs(
     assert re.search("the model can read 10, .* give --max-tokens 10$", rows.error[0])
 
 
+def test_no_next_word_is_explained_from_the_middle_of_a_text(writer):
+    text = "The" + " cat sat" * 60
+    with pytest.raises(attnflow.SentenceError, match=r"the 96 tokens that .* shorten it"):
+        attnflow.analyze(text, writer, preset="explain")
+    assert attnflow.analyze(text, writer, preset="explain", target=5).n_unread_tokens == 26
+    with pytest.raises(attnflow.SentenceError, match="shorten it"):
+        attnflow.run([text], model=writer, heads=0).knockout()
+
+
 def test_no_experiment_tests_a_prediction_from_a_text_that_max_tokens_cut(reviewer, short_reader):
     rows = [{"text": text, "other": text.replace("cat", "mat")} for text in (REVIEW, "The cat")]
     run = attnflow.run(rows, model=reviewer, max_tokens=8)
@@ -76,6 +85,7 @@ def test_one_text_shows_what_was_not_read(cli, short_reader, options):
     ]
     printed = cli(*command).out
     assert NOTE in printed and (f"[not read: {UNREAD}]" in printed) == bool(options)
+    assert bool(re.search(r"Birds sing\. +not read", printed)) == bool(found.spans)
     assert json.loads(cli(*command, "--json").out)["n_unread_tokens"] == 5
 
 

@@ -48,3 +48,24 @@ def test_a_system_prompt_may_first_appear_late(chatter, option, text):
     rows = [*[{"text": "Hi"}] * 120, {"text": "Hi", "system": "Dogs"}]
     run = attnflow.run(rows, model=chatter, chat=True, heads=0, **{option: "system"})
     assert run.status().done == 121 and run.to_pandas("sentences").text[120] == text
+
+
+@pytest.mark.parametrize("name", ["system_instruction", "systemPrompt", "preamble"])
+def test_a_system_prompt_goes_by_several_names(chatter, name):
+    rows = [{name: "Dogs", "messages": [{"role": "user", "content": "Hi"}]}]
+    assert attnflow.run(rows, model=chatter, chat=True).analyze(0).text == "Dogs\nHi"
+
+
+def test_a_list_that_python_printed_is_a_set_in_json_too(writer):
+    rows = [{"text": "The", "label": label} for label in (["cat", "mat"], "['cat', 'mat']")]
+    run = attnflow.run(rows, model=writer, preset="explain", label_field="label")
+    assert run.to_pandas("sentences").explained.tolist() == ["cat | mat"] * 2
+
+
+def test_a_pipelines_offsets_must_give_its_word(tiny):
+    rows = [
+        {"text": "Zoë sat", "found": [{"entity_group": "PER", "word": word, "start": 0, "end": 3}]}
+        for word in ("zo ##e", "sat")
+    ]
+    stored = attnflow.run(rows, model=tiny, spans_field="found").to_pandas("sentences")
+    assert stored.state.tolist() == ["done", "failed"] and "quotes 'sat'" in stored.error[1]

@@ -72,7 +72,9 @@ def test_spacys_training_examples_and_an_extracted_answer_are_spans():
         PLACE | {"answer": "Oslo", "score": 0.9},
         [{"text": "Oslo", "answer_start": 18}],
     ):
-        assert pointed([{"text": TEXT, "a": answer}], spans_field="a") == [{"answer": "Oslo"}]
+        assert pointed([{"text": TEXT, "a": answer}], spans_field="a") == [
+            {"marked answer": "Oslo"}
+        ]
 
 
 @pytest.mark.parametrize(

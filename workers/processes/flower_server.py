@@ -68,6 +68,7 @@ class _GuardedFlower(Flower):  # type: ignore[misc]
     def find_handler(self, request: HTTPServerRequest, **more: Any) -> Any:
         if answer := self._answer_at_once(request):
             return self.get_handler_delegate(request, _Plain, {"answer": answer})
+        request.path += "/" * (request.path == self._path)  # Flower knows no page without it.
         # Tornado logs this when a page fails, and finds the page by `request.path`.
         request.uri = (request.uri or "").removeprefix(self._path)
         return super().find_handler(request, **more)

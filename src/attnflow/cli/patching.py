@@ -84,9 +84,9 @@ def _print_leading(rows: list[dict[str, Any]]) -> None:
     cells += [[name_of(row), str(Estimate.in_row(row, "exact"))] for row in mlps[:_LISTED_MLPS]]
     write_table(sys.stdout, ["part", "fall"], iter(cells))
     click.echo(
-        f"Mean falls in the score over {count(rows[0]['sentences'], 'sentence')}, with 95% "
-        f"intervals: {count(len(heads), 'head')} that were really patched, and the largest of "
-        f"{count(len(mlps), 'MLP')}. All {len(rows)} parts are in the views patches and "
+        f"Mean falls in the score over {count(rows[0]['sentences'], 'sentence')}, with any 95% "
+        f"intervals. Really patched: {count(len(heads), 'head')}, and {count(len(mlps), 'MLP')}, "
+        f"of which the largest are listed. All {len(rows)} parts are in the views patches and "
         "token_patches.",
         err=True,
     )

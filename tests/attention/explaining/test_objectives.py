@@ -231,7 +231,7 @@ def test_an_answer_is_a_span_of_the_context_as_it_was_written(cli, model_of):
     [
         ("llama", "The cat ", {"label": "sat"}, "ends in a space"),
         ("llama", "The cat sat on", {"label": "the", "max_tokens": 2}, "give --max-tokens 5"),
-        ("llama", "The" + " cat" * 99, {"label": "sat"}, "cut short"),
+        ("llama", "The" + " cat" * 99, {"label": "sat"}, "shorten it"),
         ("llama", "The cat", {"label": "z" * 40}, "at most 32 tokens"),
         ("llama", "The" + " cat" * 93, {"label": "purr"}, "longer than the model's 96"),
         ("bert", "[MASK] cat [MASK]", {"label": "The"}, "several masks"),

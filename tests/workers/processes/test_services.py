@@ -63,6 +63,7 @@ def test_up_runs_everything_on_loopback_restarts_children_and_leaves_nothing(
             redis.Redis.from_url(nobody.url).ping()
         (file,) = Path(os.environ["XDG_STATE_HOME"]).rglob(f"redis-{up.popen.pid}.json")
         assert (file.stat().st_mode & 0o777, file.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+        assert "Flower" in fetch(url, "")
         password, secret = json.loads(file.read_text())["password"], url.rpartition("/")[2]
         run = cluster.submit(corpus, tiny, name="watched", **EVERYTHING)
         run.wait(240)

@@ -153,8 +153,6 @@ class Labels:
         """The text that a next word follows."""
         if len(positions) > 1:
             raise SentenceError("its target has several tokens, and a next word follows one")
-        if pieces.truncated and "last" in (self._settings.predictor, self._settings.target):
-            raise SentenceError(f"it was cut short, so {word!r} would not follow its last word")
         spans = pieces.spans[: positions[0] + 1]
         if spans[-1] is None and self._settings.chat:
             return ""

@@ -21,7 +21,7 @@ from attnflow.attention.checkpoints.model_info import (
     read_info,
     read_tokenizer,
 )
-from attnflow.attention.checkpoints.task import EXTRACTIVE_QA, SIMILARITY, TAGGER
+from attnflow.attention.checkpoints.task import CAUSAL, EXTRACTIVE_QA, SIMILARITY, TAGGER
 from attnflow.attention.tokenizing.chat import Chat
 from attnflow.attention.tokenizing.labels import Labels
 from attnflow.attention.tokenizing.languages import set_languages
@@ -115,8 +115,17 @@ class Tokenizer:
         return [*map(self._token_texts.name, encoding["id"].tolist())]
 
     def require_all_that_fits(self, n_unread: int | None) -> None:
-        """Raise for a text with so many tokens cut off, if the model could have read more."""
-        if (limit := self.settings.max_tokens or 0) < self.own_limit:
+        """Raise for a text with so many tokens cut off, if the model could have read more, or if
+        it predicts what follows the text's end.
+        """
+        limit, task = self.settings.max_tokens or 0, self.info.task
+        at_the_end = task and task.kind == CAUSAL and self.settings.target in ("all", "last")
+        if at_the_end and limit + (n_unread or 1) > self.own_limit:
+            raise SentenceError(
+                f"it is longer than the {self.own_limit:,} tokens that the model can read, and a "
+                "next word follows the whole text; shorten it"
+            )
+        if limit < self.own_limit:
             raise cut_too_soon(n_unread and limit + n_unread, limit, self.own_limit)
 
     def tokenize(self, records: Sequence[Record]) -> list[Tokenized]:

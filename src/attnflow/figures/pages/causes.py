@@ -117,7 +117,8 @@ def _patched_heads(visit: Visit, these: str, note: str, sentence: int | None) ->
     }
     note += (
         f" The first map has the {len(exact):,} of {len(estimated):,} heads that were really "
-        "patched. The second has no signs, because an estimate's can be wrong."
+        "patched; the others are blank. The second has no signs, because an estimate's can "
+        "be wrong."
     )
     picture = _map({"fall": exact, _SIZE: estimated}, unsigned={_SIZE})
     return _section("patches-head", "Patches by head", note, found, picture)

@@ -17,11 +17,12 @@ def span_sections(visit: Visit) -> Iterator[Section]:
         return
     measure = visit.choice("span_measure", measures)
     view, value, which = locate_measure("span", measure)
+    # The template and the answer have no text, and a user's own span may have their names.
     found = fetch(
         visit.database,
         f"SELECT name, field, item, count(DISTINCT sentence) AS texts, avg({value}) AS mean\n"
         f"FROM {view} WHERE run = {literal(run.name)} AND {which} AND sentence < {_SENTENCES}\n"
-        f"GROUP BY name, field, item ORDER BY mean DESC, name LIMIT {_ROWS}",
+        f"GROUP BY name, field, item, text IS NULL ORDER BY mean DESC, name LIMIT {_ROWS}",
     )
     note = (
         f"The mean {measures[measure]} of one span, by its name and its field of the --prompt: the "

@@ -134,8 +134,11 @@ def _spans(analysis: SentenceFlows, index: int) -> Iterator[RenderableType]:
         method: each[index] for method, each in mean_span_scores(analysis).items()
     }
     table = Table("span", *(Column(name, justify="right") for name in columns), box=box.SIMPLE_HEAD)
+    with_tokens = {*analysis.encoding["span"].tolist()}
     for n, label in enumerate(span_labels(analysis.text, analysis.spans)):
-        table.add_row(Text(printable(label)), *(_decimal(each[n]) for each in columns.values()))
+        is_unread = analysis.truncated and analysis.spans[n].end and n not in with_tokens
+        cells = ("not read" if is_unread else _decimal(each[n]) for each in columns.values())
+        table.add_row(Text(printable(label)), *cells)
     yield table
 
 
