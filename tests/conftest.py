@@ -33,8 +33,10 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """The tests of workers mostly wait, so they go first, beside those that compute."""
-    items.sort(key=lambda item: not item.nodeid.startswith("tests/workers/"))
+    """The tests of workers mostly wait, so they go first, beside those that compute. So does the
+    one long test of stand-in devices, which would otherwise end the run alone.
+    """
+    items.sort(key=lambda item: not item.nodeid.startswith(("tests/stand_in/", "tests/workers/")))
 
 
 def pytest_runtest_setup(item):

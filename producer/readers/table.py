@@ -13,6 +13,7 @@ from attnflow.producer.readers.row import Row
 
 SAMPLE_ROWS = 60
 _TITLE_ROWS = 20
+_NEEDS_QUOTES = re.compile(r'[,;"\n]')
 _NAME = re.compile(r"[\w-]{1,40}")
 
 
@@ -99,9 +100,9 @@ def read_table(
 def _columns_with_own_space(header: Cells, sample: Sequence[Cells], reading: Reading) -> set[int]:
     """The columns whose space is text even without quotes, as pandas writes them.
 
-    Those are the columns where a quoted cell has some; and the texts or labels that all begin with
-    a space, as they often do for GPT-2. If the texts do, any such column counts, since it may hold
-    their counterfactuals. People who pad their cells pad the header too.
+    Those are the columns where a cell that needed its quotes has some; and the texts or labels that
+    all begin with a space, as they often do for GPT-2. If the texts do, any such column counts,
+    since it may hold their counterfactuals. People who pad their cells pad the header too.
     """
     names = [str(name) for name in header.values]
     if any(name != name.strip() for name in names):
@@ -109,7 +110,8 @@ def _columns_with_own_space(header: Cells, sample: Sequence[Cells], reading: Rea
     quoted, spaced = set(), set()
     for n in range(len(names)):
         cells = [each for row in sample for each in row.values[n : n + 1] if not is_empty(each)]
-        if any(isinstance(cell, Quoted) and cell != cell.strip(" ") for cell in cells):
+        forced = (cell for cell in cells if isinstance(cell, Quoted) and _NEEDS_QUOTES.search(cell))
+        if any(cell != cell.strip(" ") for cell in forced):
             quoted.add(n)
         if cells and all(str(cell) == f" {str(cell).strip()}" for cell in cells):
             spaced.add(n)

@@ -227,8 +227,8 @@ def test_panels_layers_size_and_title_are_the_users_and_the_figure_comes_back(cl
 def test_a_deep_decoder_gets_six_layers_on_scales_that_its_first_token_does_not_set(tmp_path):
     found = attnflow.analyze(TEXTS[2], save_model(tmp_path / "deep", "llama", num_hidden_layers=18))
     figure = found.plot(panels="matrices")
-    moving = np.tril(found.edge_flows[0], -1)[:, :, 1:].sum((1, 2))
+    moving = np.tril(found.edge_flows[0], -1)[:, :, 2:].sum((1, 2))
     layers = (moving.reshape(6, 3).argmax(1) + np.arange(0, 18, 3)).tolist()
     assert titles_of(figure)[:6] == [f"layer {n}: attention" for n in layers]
-    tops = found.edge_flows[0, layers][..., 1:].max((1, 2))
+    tops = found.edge_flows[0, layers][..., 2:].max((1, 2))
     assert figure.axes[6].images[0].norm.vmax == np.median(tops)

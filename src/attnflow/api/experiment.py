@@ -92,7 +92,7 @@ class Experiment:
     objectives: Mapping[int, Objective] = field(
         default_factory=dict
     )  # In place of the stored ones.
-    batch_tokens: int = LOCAL_BATCH_TOKENS
+    batch_tokens: int | None = None  # By default, as for a local run.
 
     def run_here(self, chosen: Sequence[int], device: str, progress: bool | None) -> dict[int, str]:
         from attnflow.workers.local.runner import LocalRunner
@@ -155,7 +155,8 @@ class Experiment:
             f"Run.{self.kind}", self.parent.name, self.options | {"sentences": len(chosen)}
         )
         self.database.transact(add_provenance, self.parent.id, Provenance((call,)))
-        group = partial(group_by_length, limits=Limits.of(planned, self.batch_tokens, budget))
+        limits = Limits.of(planned, self.batch_tokens or LOCAL_BATCH_TOKENS, budget)
+        group = partial(group_by_length, limits=limits)
         return add_experiment(
             self.database,
             self.parent,

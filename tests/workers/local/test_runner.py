@@ -202,7 +202,7 @@ def test_cancel_halts_the_solves_under_way_and_progress_counts_heads(tiny, monke
     monkeypatch.setattr(flows, "on_cpu", slow), monkeypatch.setattr(Progress, "solving", watching)
     with pytest.raises(attnflow.RunStoppedError, match="cancelled"):
         attnflow.run(TEXTS[:2], model=tiny, name="mine")
-    assert shown[-1] == "0 of 2 sentences, 6 heads solved in the rest"
+    assert shown[-1] == "0 of 2 sentences, 6 networks solved in the rest"
 
 
 @pytest.mark.parametrize("when", ["reading", "solving"])
