@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from attnflow.attention.devices import is_out_of_memory
+from attnflow.attention.devices import may_fail
 
 _TOKENS = 5
 
@@ -30,14 +30,12 @@ def is_causal(stack: Any) -> bool | None:
     """None if no attention softmax was seen."""
     embeddings = stack.get_input_embeddings().weight
     ids = torch.full((1, _TOKENS), len(embeddings) // 2, device=embeddings.device)
-    try:
-        with torch.inference_mode(), _FirstAttention():
-            stack(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-    except _FoundAttention as seen:
-        return not seen.args[0].triu(1).any()
-    except Exception as error:  # `Model._probe` will report anything that is wrong with the model.
-        if is_out_of_memory(error):
-            raise
+    with may_fail():  # `Model._probe` will report anything that is wrong with the model.
+        try:
+            with torch.inference_mode(), _FirstAttention():
+                stack(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        except _FoundAttention as seen:
+            return not seen.args[0].triu(1).any()
     return None
 
 
