@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install programs kernels demo quick test lint compose wheel bench gpu-check chaos case-study
+.PHONY: install programs kernels demo quick test lint compose wheel bench gpu-check chaos case-study reference
 
 install: $(READY)
 
@@ -58,6 +58,9 @@ gpu-check: $(READY)
 chaos: $(READY)
 	$(BIN)/python tests/support/programs.py redis-server pg_ctl
 	$(BIN)/python tests/chaos.py --faults $(FAULTS) --seed $(SEED)
+
+reference: $(READY)
+	$(BIN)/python docs/write_reference.py
 
 case-study: $(READY)
 	$(BIN)/python examples/case_study.py "$$CORPUS" case-study

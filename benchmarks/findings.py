@@ -1,4 +1,4 @@
-"""The figures in docs/scores.md that are not timings: what flows do and do not show."""
+"""The figures in docs/measurements.md on what plain flows do and do not show."""
 
 from itertools import product
 

@@ -1,4 +1,4 @@
-# docs/deployment.md explains this file. The passwords go into URLs: use letters and digits only.
+# docs/cluster.md explains this file. The passwords go into URLs: use letters and digits only.
 name: attnflow
 
 x-attnflow: &attnflow

@@ -89,8 +89,8 @@ class Reading:
     text_field: tuple[str, ...] = option(
         (),
         _names,
-        "Repeat it for several sentences from each record. Any field may be nested: a.b, a[0] or "
-        "a[*].b.",
+        "The field with the text. Repeat it for several sentences from each record. Any field may "
+        "be nested: a.b, a[0] or a[*].b.",
         multiple=True,
         metavar="NAME",
     )
@@ -105,7 +105,7 @@ class Reading:
     )
     split: str | None = _name("Only this split of a data set's folder, such as test.")
     pair_field: str | None = _name("The second sentence of a pair, where it is not empty.")
-    id_field: str | None = _name("Stored as external_id.  [default: id]")
+    id_field: str | None = _name("Each record's id, stored as external_id.  [default: id]")
     target_field: str | None = _name("Each sentence's target: a word, its index, or START:END.")
     label_field: str | None = _name("Each sentence's --label.")
     versus_field: str | None = _name("Each sentence's --versus.")
@@ -143,7 +143,7 @@ class Reading:
         None, _delimiter, "What divides a table's cells.  [default: detected]", metavar="MARK|tab"
     )
     quoting: str | None = choice(None, ("csv", "none"), "Whether quotes enclose cells.")
-    header: bool = switch(True, "Without a header, columns are named 1, 2, ...")
+    header: bool = switch(True, "Whether a table has one. If not, its columns are named 1, 2, ...")
     sheet: str | None = _name("A workbook's sheet.")
     limit: int | None = number(None, "Take only the first N records.")
     sample: int | None = number(None, "Take N records at random.")
@@ -318,11 +318,15 @@ class Storing:
         "What --append does with sentences whose text the run already has.  [default: refuse if "
         "there are many]",
     )
-    batch_tokens: int | None = number(None, "The most tokens in a batch.")
+    batch_tokens: int | None = number(
+        None,
+        "The most tokens in a batch, with padding. It changes results only by rounding.  "
+        "[default: 2,048; 16,384 on a GPU and for `submit`]",
+    )
     tensor_budget: int | None = option(
         None,
         lambda name, value: parse_size(flag(name), value),
-        "The most tensors between the stages, for all the database's runs.  "
+        "The most bytes of attention waiting to be solved, for all the database's runs.  "
         "[default: as last given, or 1GiB]",
         metavar="SIZE",
     )

@@ -1,4 +1,5 @@
 import re
+import runpy
 import shlex
 import sqlite3
 from contextlib import closing
@@ -30,6 +31,11 @@ def test_every_command_and_option_is_documented():
         ]
         assert f"attnflow {name}" in manual
         assert [flag for flag, *_ in flags if not re.search(rf"{flag}\b", manual)] == []
+
+
+def test_the_reference_is_what_the_options_say():
+    current_page = runpy.run_path(str(ROOT / "docs/write_reference.py"))["current_page"]
+    assert PAGES[ROOT / "docs/reference.md"] == current_page(), "Run `make reference`."
 
 
 def test_every_link_leads_somewhere():
@@ -78,7 +84,7 @@ def runs(db, tiny, model_of, writer):
 
 
 def test_every_query_of_the_cookbook_gives_rows(db, runs):
-    queries = re.findall(r"```sql\n(.*?)```", PAGES[ROOT / "docs/cookbook.md"], re.DOTALL)
+    queries = re.findall(r"```sql\n(.*?)```", PAGES[ROOT / "docs/views.md"], re.DOTALL)
     plain = psycopg.connect(db) if "://" in db else sqlite3.connect(db)  # With no function of ours.
     with closing(plain):
         answers = [plain.execute(query).fetchall() for query in queries]
@@ -98,6 +104,6 @@ def test_every_query_of_the_cookbook_gives_rows(db, runs):
 def test_every_column_of_every_view_is_documented(tiny):
     run, page = attnflow.run(["Hi"], model=tiny), PAGES[ROOT / "docs/views.md"]
     for view in views.NAMES:
-        section = page.split(f"\n## {view}\n")[1].split("\n## ")[0]
+        section = page.split(f"\n### {view}\n")[1].split("\n#")[0]
         names = (name.removesuffix("_sd") for name in run.to_pandas(view))
         assert [name for name in names if f"`{name}`" not in f"`run` `sentence` {section}"] == []

@@ -29,14 +29,20 @@ _OPTIONS = {
 _FEW = 12
 
 
+def heading_of(option: click.Parameter) -> str | None:
+    """The heading that an option stands under, or None if it stands on top."""
+    if option.name in _FIRST:
+        return None
+    return next((name for name, some in _OPTIONS.items() if option.name in some.split()), None)
+
+
 class Command(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         listed = defaultdict(list)
         for option in self.get_params(ctx):
             if record := isinstance(option, click.Option) and option.get_help_record(ctx):
-                headings = (name for name, some in _OPTIONS.items() if option.name in some.split())
-                on_top = option.name in _FIRST or len(self.params) <= _FEW
-                listed["Options" if on_top else next(headings, "Options")].append(record)
+                heading = heading_of(option) if len(self.params) > _FEW else None
+                listed[heading or "Options"].append(record)
         for heading in filter(listed.get, ["Options", *_OPTIONS]):
             with formatter.section(heading):
                 formatter.write_dl(listed[heading])

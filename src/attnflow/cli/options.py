@@ -64,7 +64,7 @@ broker = option(
     envvar="ATTNFLOW_BROKER",
     show_envvar=True,
     metavar="URL",
-    help="Redis.  [default: redis://127.0.0.1:6379/0]",
+    help="Redis.  [default: that of your `up`, or else redis://127.0.0.1:6379/0]",
 )
 servers = together(db, broker)
 tensor_store = option(
@@ -84,8 +84,9 @@ flows = together(
     option(
         "--preset",
         metavar="|".join(PRESETS),
-        help="explain: the words behind a prediction; heads: each chain's flow of plain "
-        "attention; the others are published methods. Options override it.  [default: heads]",
+        help="explain: the words behind a prediction; cite: the sentences behind an answer; "
+        "heads: each chain's flow of plain attention; the others are published methods. Options "
+        "override it.  [default: heads]",
     ),
     declared(Settings, but=_STORED),
 )

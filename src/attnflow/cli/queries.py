@@ -25,6 +25,7 @@ class _Query(click.Command):
     type=click.Choice(["table", "csv", "json"]),
     default="table",
     show_default=True,
+    help="How the rows are printed.",
 )
 @click.option(
     "--raw", is_flag=True, help="In CSV, leave text that a spreadsheet would run as it is."
@@ -55,7 +56,7 @@ def sql(query: str, form: str, raw: bool, db: str | None) -> None:
     help="Ending in .parquet, .csv, .jsonl or .db; with no ending, a folder of Parquet.",
 )
 @click.option(
-    "--view", metavar="NAME", help="Not with a .db, which takes them all.  [default: head_flows]"
+    "--view", metavar="NAME", help="The view; a .db takes them all.  [default: head_flows]"
 )
 @click.option(
     "--head", multiple=True, metavar="N", help="Only these heads; repeat it, or give 0,3,7."
@@ -80,7 +81,9 @@ def export(run: str, output: str, view: str | None, db: str | None, **how: Any) 
 
 @click.command()
 @click.argument("run")
-@click.option("--output", "-o", required=True, metavar="FILE", help="Ending in .html.")
+@click.option(
+    "--output", "-o", required=True, metavar="FILE", help="The page's file, ending in .html."
+)
 @options.db
 def report(run: str, output: str, db: str | None) -> None:
     """Write a run's overview as one HTML page, which needs no network."""
