@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import BinaryIO
@@ -17,11 +16,6 @@ from attnflow.producer.options import Reading
 RECORD_LIMIT = 1 << 20  # characters
 _CHUNK = 1 << 18
 _SAMPLE = 1 << 16  # The characters that show how a file ends its lines.
-_CONTROL = re.compile(rb"[\0-\x08\x0e-\x19\x1c-\x1f]")
-# With only a few accented letters chardet favours other scripts, so it is limited to these.
-_LATIN = ("cp1250", "cp1252", "cp1254", "cp1257", "cp850", "cp852", "iso8859-2", "mac-roman")
-# Curly quotes, dashes, the ellipsis, the euro and the pound: nearly all Windows code pages agree.
-_TYPOGRAPHY = b"\x80\x85\x91\x92\x93\x94\x96\x97\xa0\xa3"
 
 
 def split_lines(pieces: Iterator[str], source: str, *, table: bool = False) -> Iterator[str]:
@@ -68,22 +62,24 @@ def check_size(size: int, source: str | None, line: int | None) -> None:
 def decode(stream: BinaryIO, source: str, reading: Reading) -> Iterator[str]:
     """The text, in pieces. Bytes that cannot be decoded become lone surrogates."""
     chunks = _chunks(stream, source, reading)
-    for chunk in chunks:
-        if not reading.encoding and chunk.isascii() and not _CONTROL.search(chunk):
-            yield chunk.decode()  # ASCII says nothing about the encoding.
-            continue
+    encoding = reading.encoding
+    if not encoding:
+        for chunk in chunks:
+            if not chunk.isascii() or b"\0" in chunk:
+                break
+            yield chunk.decode("ascii")  # It says nothing about the encoding, however long it is.
+        else:
+            return
         sample = chunk + next(chunks, b"")
-        encoding = reading.encoding or _detect(sample, source, reading)
-        decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
-        try:
-            for part in chain([sample], chunks, [b""]):
-                if encoding == "cp1252" and not reading.encoding and any(_are_utf8(part)):
-                    raise UnicodeError
-                yield decoder.decode(part, final=not part)
-        except UnicodeError as error:
-            raise CorpusError(
-                f"{source} is not all {encoding}; convert it, or name its --encoding."
-            ) from error
+        encoding, chunks = _detect(sample, source, reading), chain([sample], chunks)
+        if encoding == "cp1252":
+            chunks = _refusing_utf8(chunks, source)
+    try:
+        yield from codecs.iterdecode(chunks, encoding, "surrogateescape")
+    except UnicodeError as error:
+        raise CorpusError(
+            f"{source} is not all {encoding}; convert it, or name its --encoding."
+        ) from error
 
 
 def _chunks(stream: BinaryIO, source: str, reading: Reading) -> Iterator[bytes]:
@@ -95,36 +91,45 @@ def _chunks(stream: BinaryIO, source: str, reading: Reading) -> Iterator[bytes]:
 
 
 def _detect(sample: bytes, source: str, reading: Reading) -> str:
-    """A Unicode encoding or Windows-1252. chardet's other guesses are too often wrong to use."""
-    lines = b"\n".join(line for line in sample.splitlines() if not line.isascii())
-    evidence = sample if _CONTROL.search(sample) else lines
-    sparse = evidence is lines and not re.search(rb"[\x80-\xff]{3}|^\xff\xfe|^\xfe\xff", lines)
+    """Unicode or Windows-1252, if chardet finds one of them plausible.
+
+    Its first guess alone takes "A café in Zürich." for Greek. Limited to those encodings, it
+    takes Russian for Windows-1252.
+    """
     guesses = chardet.detect_all(
-        evidence, ignore_threshold=True, include_encodings=("utf-8", *_LATIN) if sparse else None
+        sample[:1].lower() + sample[1:],  # To chardet, what begins with "BMW" is a bitmap.
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        max_bytes=len(sample),
     )
-    best, valid = str(guesses[0]["encoding"]).lower(), _are_utf8(lines)
-    if best.startswith(("utf-16", "utf-32", "utf-8-sig")):
-        return best
-    if best == "none" and not (valid and all(valid)):
+    names = [codecs.lookup(guess["encoding"]).name for guess in guesses if guess["encoding"]]
+    if not names:
         raise CorpusError(f"{source} is not a text file; name its --format or --encoding.")
-    if best == "utf-8" or 4 * sum(valid) >= len(valid):
+    if names[0] == "ascii":
         return "utf-8"
-    text, bar = lines.decode("cp1252", "replace"), 0.8 * guesses[0]["confidence"]
-    likely = (
-        lines.decode(str(g["encoding"]), "replace") for g in guesses if g["confidence"] >= bar
-    )
-    if lines.translate(None, _TYPOGRAPHY).isascii() or text in likely:
-        reading.warn(
-            f"{source} is not UTF-8; reading it as Windows-1252: {text[:50]!r} (see --encoding)."
+    if names[0].startswith("utf"):
+        return names[0]
+    if "cp1252" not in names:
+        raise CorpusError(
+            f"{source} is not UTF-8, UTF-16 or Windows-1252. Name its --encoding, which may be "
+            f"{names[0]}, or save it as UTF-8."
         )
-        return "cp1252"
-    raise CorpusError(
-        f"{source} is not UTF-8. As cp1252 it reads {text[:50]!r}, and as {best} "
-        f"{lines.decode(best, 'replace')[:50]!r}. Name its --encoding, or save it as UTF-8."
+    example = next((line for line in sample.splitlines() if not line.isascii()), sample)
+    reading.warn(
+        f"{source} is not UTF-8; reading it as Windows-1252: "
+        f"{example.decode('cp1252', 'replace')[:50]!r} (see --encoding)."
     )
+    return "cp1252"
 
 
-def _are_utf8(data: bytes) -> list[bool]:
-    """For each line that is not ASCII, whether it is valid UTF-8."""
-    lines = (line for line in data.splitlines() if not line.isascii())
-    return [line.decode(errors="ignore").encode() == line for line in lines]
+def _refusing_utf8(chunks: Iterator[bytes], source: str) -> Iterator[bytes]:
+    """Windows-1252 decodes nearly any bytes, so it raises no error of its own. Without this check,
+    one stray byte in a UTF-8 file turns every "é" of that file into "Ã©".
+    """
+    for chunk in chunks:
+        for line in chunk.splitlines():
+            if not line.isascii() and line.decode("utf-8", "ignore").encode() == line:
+                raise CorpusError(
+                    f"{source} is only partly UTF-8. Convert it, or give --encoding utf-8, with "
+                    "which each line that is not UTF-8 fails alone."
+                )
+        yield chunk
