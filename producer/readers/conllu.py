@@ -1,16 +1,15 @@
 """CoNLL-U treebanks (universaldependencies.org/format.html), with their own words and tags."""
 
-import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from conllu import Token, TokenList, parse_token_and_metadata
+from conllu.exceptions import ParseException
 
 from attnflow.core.text.records import UNSTORABLE, Word
 from attnflow.producer.fields.values import compact_json
 from attnflow.producer.readers.decoding import check_size
 from attnflow.producer.readers.row import Row
-
-_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
-_ID = re.compile(r"([0-9]{1,9})(?:([-.])([0-9]{1,9}))?")
 
 
 class _Surface(NamedTuple):
@@ -18,7 +17,7 @@ class _Surface(NamedTuple):
 
     form: str
     space_after: bool
-    words: list[dict[str, str]]
+    words: list[Token]
 
 
 def read_conllu(lines: Iterable[str], source: str) -> Iterator[Row]:
@@ -43,42 +42,50 @@ def blocks(lines: Iterable[str], source: str) -> Iterator[tuple[int, list[str]]]
 
 
 def _read_sentence(block: list[str], line: int) -> Iterator[Row]:
-    comments = (text[1:].partition("=") for text in block if text.startswith("#"))
-    fields = {name.strip(): value.strip() for name, equals, value in comments if equals}
-    if "text" not in fields and all(text.startswith("#") for text in block):
-        return
+    fields: dict[str, str] = {}
     try:
-        surfaces = _read_surfaces(text for text in block if not text.startswith("#"))
+        # The enhanced dependencies stay one string, as in the file.
+        tokens = parse_token_and_metadata(
+            "\n".join(block), field_parsers={"deps": list.__getitem__}
+        )
+        fields = {name: value for name, value in tokens.metadata.items() if value is not None}
+        if not tokens and "text" not in fields:
+            return
+        _check_columns(block)
+        surfaces = _surfaces(tokens)
         spelled = "".join(surface.form + " " * surface.space_after for surface in surfaces)
         words = tuple(_words_with_spans(surfaces, fields.setdefault("text", spelled.strip())))
-    except ValueError as error:
+    except (ParseException, ValueError) as error:
         yield Row(fields.get("text", "\n".join(block)), line, str(error))
     else:
         yield Row(fields, line, words=words)
 
 
-def _read_surfaces(lines: Iterable[str]) -> list[_Surface]:
+def _check_columns(block: list[str]) -> None:
+    """The parser takes any number of columns, so a stray tab would shift the tags."""
+    for number, line in enumerate(block, 1):
+        if not line.startswith("#") and (line.count("\t") != 9 or UNSTORABLE.search(line)):
+            raise ValueError(f"its line {number} is not ten tab-separated columns of CoNLL-U")
+
+
+def _surfaces(tokens: TokenList) -> list[_Surface]:
     surfaces: list[_Surface] = []
     last = joined_until = 0
-    for line in lines:
-        cells = line.split("\t")
-        number = _ID.fullmatch(cells[0])
-        if not number or len(cells) != len(_COLUMNS) or UNSTORABLE.search(line):
-            problem = "is not ten tab-separated columns of CoNLL-U"
-            raise ValueError(f"the line after word {last} {problem}")
-        word = dict(zip(_COLUMNS, cells, strict=True))
-        if number[2] == ".":  # An empty node stands for a word that was left out.
+    for token in tokens:
+        is_word = not isinstance(token["id"], tuple)
+        number, mark, until = (token["id"], "", 0) if is_word else token["id"]
+        if mark == ".":  # An empty node stands for a word that was left out.
             continue
-        if int(number[1]) != last + 1:
-            raise ValueError(f"word {number[0]} follows word {last}; is a blank line missing?")
-        if int(number[1]) > joined_until:
-            space_after = "SpaceAfter=No" not in word["misc"].split("|")
-            surfaces.append(_Surface(word["form"], space_after, []))
-        if number[2] == "-":
-            joined_until = int(number[3])
+        if number != last + 1:
+            raise ValueError(f"word {number} follows word {last}; is a blank line missing?")
+        if number > joined_until:
+            space_after = (token["misc"] or {}).get("SpaceAfter") != "No"
+            surfaces.append(_Surface(token["form"], space_after, []))
+        if is_word:
+            surfaces[-1].words.append(token)
+            last = number
         else:
-            surfaces[-1].words.append(word)
-            last += 1
+            joined_until = until
     if not last:
         raise ValueError("it has no words")
     return surfaces
@@ -101,10 +108,5 @@ def _words_with_spans(surfaces: list[_Surface], text: str) -> Iterator[Word]:
         raise ValueError("its `# text` goes on past its last word")
 
 
-def _tags(word: dict[str, str]) -> dict[str, Any]:
-    tags: dict[str, Any] = {k: v for k, v in word.items() if v != "_" and k != "form"}
-    for name in tags.keys() & {"id", "head"}:
-        tags[name] = int(tags[name]) if tags[name].isdecimal() else tags[name]
-    for name in tags.keys() & {"feats", "misc"}:
-        tags[name] = dict(part.partition("=")[::2] for part in tags[name].split("|"))
-    return tags
+def _tags(word: Token) -> dict[str, object]:
+    return {name: tag for name, tag in word.items() if name != "form" and tag not in (None, "_")}

@@ -104,7 +104,7 @@ def test_a_nul_does_not_decide_the_encoding_of_what_follows(tmp_path, monkeypatc
 
 @pytest.mark.parametrize("n_before", [1, 10_000])
 def test_utf8_after_windows_1252_is_not_garbled(tmp_path, n_before):
-    with pytest.raises(CorpusError, match="only partly UTF-8.*--encoding utf-8"):
+    with pytest.raises(CorpusError, match=r"only partly UTF-8.*--encoding utf-8"):
         read(tmp_path, TEXT.encode("cp1252") * n_before + "Un café.\n".encode())
 
 
