@@ -32,7 +32,7 @@ from benchmarks.processes import scratch
 from support.corpora import write_corpus
 
 _SENTENCES = 60_000
-_MODEL, _HELPERS = "the model", "tokenizing, checkpoints and other threads"
+_MODEL, _HELPERS = "the model", "tokenizing and other threads"
 _CHILDREN = "solver processes, start-up included"
 _READING, _HOST, _WRITER = SERIAL = ("reading", "the model's host side", "the writer")
 _STAGES = [

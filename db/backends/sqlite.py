@@ -38,7 +38,6 @@ class Sqlite:
     """A database in one file."""
 
     errors: tuple[type[Exception], ...] = (sqlite3.Error,)
-    pages_per_checkpoint = 1000  # A commit that leaves a longer log moves it into the file.
 
     def __init__(self, path: Path) -> None:
         if sqlite3.sqlite_version_info < _OLDEST:
@@ -102,8 +101,7 @@ class Sqlite:
 
     def begin_writing(self, connection: Connection, *, one_statement: bool = False) -> None:
         # A writer that took its lock only at its first write would act on stale reads.
-        driver = self._begin(connection, "BEGIN IMMEDIATE")
-        driver.execute(f"PRAGMA wal_autocheckpoint = {self.pages_per_checkpoint}")
+        self._begin(connection, "BEGIN IMMEDIATE")
 
     def substitute(self, connection: Connection, queries: Mapping[str, str]) -> None:
         """Make each name refer to its query, until the transaction is rolled back."""
@@ -222,11 +220,10 @@ class Sqlite:
             return "It was left untouched; choose another --db"
         return "Check its permissions and the free space, or choose another --db"
 
-    def _begin(self, connection: Connection, statement: str) -> Any:
+    def _begin(self, connection: Connection, statement: str) -> None:
         driver: Any = connection.connection.driver_connection
         _execute_waiting(driver, statement, self.label)
         driver.execute(f"PRAGMA busy_timeout = {_LOCK_SECONDS * 1000}")
-        return driver
 
     def _connect(self) -> sqlite3.Connection:
         # A file in WAL mode cannot be read without a companion file beside it, unless it is

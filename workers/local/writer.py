@@ -10,7 +10,6 @@ from attnflow.core.batches import Batch
 from attnflow.core.failures import sentence_fault
 from attnflow.core.halt import Halt
 from attnflow.db import summaries
-from attnflow.db.backends.checkpoints import Checkpoints
 from attnflow.db.database import Database
 from attnflow.db.queue import batches
 from attnflow.db.runs import RunSpec
@@ -45,7 +44,6 @@ class Writer:
         self._stored, self._pool = stored, ThreadPoolExecutor(1, "attnflow-writer")
         # Sums are added now and then. If they are lost, the stored results give them again.
         self._tally, self._n_unsummed = Tally(), 0
-        self._checkpoints = Checkpoints(database.backend)
 
     def submit(self, work: UnderWay) -> Future[None]:
         return self._pool.submit(self._halt.run, self._commit, work)
@@ -56,7 +54,6 @@ class Writer:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
-        self._checkpoints.close()
 
     def store(self, connection: Any, batch: Batch, results: Sequence[Any], finished: bool) -> bool:
         """False if another process has finished or split the batch meanwhile."""
@@ -95,7 +92,6 @@ class Writer:
         self._n_unsummed += len(work.batch)
         if self._n_unsummed >= summaries.DUE or self._tally.n_bytes > _MOST_TALLY_BYTES:
             self._add_sums()
-        self._checkpoints.after_commit()
         self._stored()
 
     def _add_sums(self) -> None:
