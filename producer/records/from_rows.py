@@ -24,7 +24,7 @@ from attnflow.producer.readers.decoding import RECORD_LIMIT, check_size
 from attnflow.producer.readers.row import Row
 from attnflow.producer.readers.table import is_empty
 from attnflow.producer.records import messages
-from attnflow.producer.records.chat_fields import ChatFields, conversation_answer
+from attnflow.producer.records.chat_fields import Chat, ChatFields, conversation_answer
 from attnflow.producer.records.field_names import FieldNames
 from attnflow.producer.records.label_fields import LabelFields
 from attnflow.producer.records.named_spans import field_spans
@@ -70,6 +70,17 @@ class _Meta(NamedTuple):
         """A `Record`'s `meta` and `given_meta`."""
         given = compact_json(self.given) if self.given else None
         return (compact_json(self.given | self.added), given or "") if self.added else (given, None)
+
+
+class _Parts(NamedTuple):
+    """What a sentence's text is made of."""
+
+    texts: list[Any]  # One, or the two of a pair. They are not checked yet.
+    ranges: Sequence[FieldRange] = ()  # Of the fields of a --prompt, within the first text.
+    error: str | None = None
+
+    def joined(self) -> str:
+        return "\n".join("" if text is None else as_text(text) for text in self.texts)
 
 
 class _RecordBuilder:
@@ -180,53 +191,65 @@ class _RecordBuilder:
         self, row: Row, name: str | None, fields: Mapping[Any, Any], stored: _Meta
     ) -> Record:
         """The sentence in the field `name`."""
-        identity = fields.get(self._id) if self._id else None
-        identity = identity if identity is None else as_text(identity).strip()
-        meta, given_meta = stored.as_json()
-        record = Record("", self._source, row.line, 0, name, identity, meta, given_meta=given_meta)
+        record = self._without_text(row, name, fields, stored)
         if self._is_plain and (plain := self._plain_record(row, record, fields.get(name))):
             return plain
-        parts, ranges, error = self._parts(row, name, fields)
-        chat_input: list[Any] = [parts[0], fields]
-        if row.from_arrow and self._reading.chat:
-            chat_input = messages.without_null_keys(chat_input)
-        chat, start = self._chats.read(name, *chat_input)
-        if chat.turns:
-            parts[0] = chat.text
-        error = error or chat.error or text_fault(parts[0])
-        if not error and len(parts) > 1 and (fault := text_fault(parts[1])):
-            error = f"as to its {self._pair}, {fault}"
-        text = "\n".join(["" if part is None else as_text(part) for part in parts])
-        sizes = len(text), len(meta or ""), len(identity or ""), len(chat.answer or "")
-        check_size(max(sizes), self._label, row.line)
-        if UNSTORABLE.search(identity or "") or _UNSTORABLE_JSON.search(meta or ""):
-            error = error or "another of its fields holds a NUL, or is not valid text"
-            record = record._replace(external_id=None, meta=None, given_meta=None)
-        record = record._replace(
-            text=UNSTORABLE.sub("\ufffd", text), field=name and UNSTORABLE.sub("\ufffd", name)
-        )
-        if error:
+
+        parts = self._parts(row, name, fields)
+        chat = self._read_chat(row, name, parts.texts[0], fields)
+        if chat.record.turns:
+            parts = parts._replace(texts=[chat.record.text, *parts.texts[1:]])
+        record = record._replace(text=parts.joined())
+        self._check_size(record, chat.record.answer)
+
+        error = parts.error or chat.record.error or self._fault_in_texts(parts.texts)
+        record, fault_in_others = _storable(record)
+        if error := error or fault_in_others:
             return self._failed(record, fields, error)
-        second = len(parts[0]) + 1 if len(parts) > 1 else None
-        if start:
-            ranges = [r._replace(start=r.start + start, end=r.end + start) for r in ranges]
+
+        layout = _layout(record.text, parts, chat.start, self._indent(row, name))
         try:
-            layout = TextLayout(text, start, second, ranges, self._indent(row, name))
-            found = self._places.read(fields, layout)
-            found.update(self._labels.read(fields))
+            record = self._with_places_and_labels(record, fields, layout)
         except SentenceError as fault:
             return self._failed(record, fields, str(fault))
-        if self._reading.spans and ranges:
-            found.setdefault("ranges", field_spans(ranges))
-        return record._replace(
-            second=second,
-            words=row.words if name == "text" and not (self._pair or chat.turns) else None,
-            answer=chat.answer,
-            turns=chat.turns,
-            chat=chat.chat,
-            context=chat.context,
-            **found,
-        )
+        if name == "text" and not self._pair and not chat.record.turns:
+            record = record._replace(words=row.words)  # A treebank's, which index that field alone.
+        return _with_chat(record, chat.record)
+
+    def _without_text(
+        self, row: Row, name: str | None, fields: Mapping[Any, Any], stored: _Meta
+    ) -> Record:
+        """A sentence's origin, id and other fields."""
+        identity = fields.get(self._id) if self._id else None
+        if identity is not None:
+            identity = as_text(identity).strip()
+        meta, given_meta = stored.as_json()
+        return Record("", self._source, row.line, 0, name, identity, meta, given_meta=given_meta)
+
+    def _read_chat(self, row: Row, name: str | None, text: Any, fields: Mapping[Any, Any]) -> Chat:
+        if row.from_arrow and self._reading.chat:
+            text, fields = messages.without_null_keys([text, fields])
+        return self._chats.read(name, text, fields)
+
+    def _check_size(self, record: Record, answer: str | None) -> None:
+        for value in (record.text, record.meta, record.external_id, answer):
+            check_size(len(value or ""), self._label, record.line)
+
+    def _fault_in_texts(self, texts: Sequence[Any]) -> str | None:
+        if fault := text_fault(texts[0]):
+            return fault
+        if len(texts) == 2 and (fault := text_fault(texts[1])):
+            return f"as to its {self._pair}, {fault}"
+        return None
+
+    def _with_places_and_labels(
+        self, record: Record, fields: Mapping[Any, Any], layout: TextLayout
+    ) -> Record:
+        found = self._places.read(fields, layout)
+        found.update(self._labels.read(fields))
+        if self._reading.spans and layout.ranges:
+            found.setdefault("ranges", field_spans(layout.ranges))
+        return record._replace(second=layout.second, **found)
 
     def _failed(self, record: Record, fields: Mapping[Any, Any], error: str) -> Record:
         given = fields.get(self._places.target) if self._places.target else None
@@ -242,29 +265,32 @@ class _RecordBuilder:
             return None
         return Record(text, *record[1:])
 
-    def _parts(
-        self, row: Row, name: str | None, fields: Mapping[Any, Any]
-    ) -> tuple[list[Any], Sequence[FieldRange], str | None]:
-        """The text (or the two texts of a pair), the ranges of a --prompt, and any error."""
-        parts: list[Any] = [fields.get(name), fields.get(self._pair)][: 1 + bool(self._pair)]
-        ranges: Sequence[FieldRange] = ()
-        error = row.error
+    def _parts(self, row: Row, name: str | None, fields: Mapping[Any, Any]) -> _Parts:
+        texts = [fields.get(name)]
+        if self._pair:
+            texts.append(fields.get(self._pair))
         if row.from_table:  # A spreadsheet turns a sentence such as 2004 into a number.
-            parts = [part if isinstance(part, list | None) else as_text(part) for part in parts]
-        if self._prompt and not error:
+            texts = [text if isinstance(text, list | None) else as_text(text) for text in texts]
+        if row.error:
+            return _Parts(texts, error=row.error)
+        ranges: Sequence[FieldRange] = ()
+        if self._prompt:
             try:
-                parts[0], ranges = self._prompt.fill(fields, from_table=row.from_table)
+                texts[0], ranges = self._prompt.fill(fields, from_table=row.from_table)
             except SentenceError as fault:
-                error = str(fault)
-        # A record that lacks the field altogether, or whose target would lie in it, still fails.
-        has_empty_pair = self._pair and self._pair in fields and is_empty(parts[1])
-        in_second = self._reading.target_in == "second"
-        if has_empty_pair and not (in_second or error or text_fault(parts[0])):
+                return _Parts(texts, error=str(fault))
+        if self._pair and self._may_leave_out_second(texts, fields):
             self._reading.warn(
                 f"{self._label}: where {self._pair} is empty, the record is one text, not a pair."
             )
-            parts.pop()
-        return parts, ranges, error
+            texts.pop()
+        return _Parts(texts, ranges)
+
+    def _may_leave_out_second(self, texts: Sequence[Any], fields: Mapping[Any, Any]) -> bool:
+        """A record that lacks the field altogether, or whose target would lie in it, fails."""
+        if self._pair not in fields or self._reading.target_in == "second":
+            return False
+        return is_empty(texts[1]) and not text_fault(texts[0])
 
     def _indent(self, row: Row, name: str | None) -> int:
         """The space that was stripped from the start of the cell that offsets count from."""
@@ -311,6 +337,32 @@ class _RecordBuilder:
     def _find(self, option: str) -> str | None:
         name = getattr(self._reading, option)
         return None if name is None else self._names.find(option, name)
+
+
+def _storable(record: Record) -> tuple[Record, str | None]:
+    """The record without what no database can hold, and a fault if that is another field."""
+    text = UNSTORABLE.sub("\ufffd", record.text)
+    field = record.field and UNSTORABLE.sub("\ufffd", record.field)
+    record = record._replace(text=text, field=field)
+    if UNSTORABLE.search(record.external_id or "") or _UNSTORABLE_JSON.search(record.meta or ""):
+        fault = "another of its fields holds a NUL, or is not valid text"
+        return record._replace(external_id=None, meta=None, given_meta=None), fault
+    return record, None
+
+
+def _layout(text: str, parts: _Parts, start: int | None, indent: int) -> TextLayout:
+    """`start` is where the first text begins, after any system prompt."""
+    second = len(parts.texts[0]) + 1 if len(parts.texts) == 2 else None
+    ranges = parts.ranges
+    if start:
+        ranges = [each._replace(start=each.start + start, end=each.end + start) for each in ranges]
+    return TextLayout(text, start, second, ranges, indent)
+
+
+def _with_chat(record: Record, chat: Record) -> Record:
+    return record._replace(
+        answer=chat.answer, turns=chat.turns, chat=chat.chat, context=chat.context
+    )
 
 
 def _items_as_texts(value: Any) -> list[Any]:
