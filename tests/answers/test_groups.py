@@ -9,7 +9,6 @@ import transformers
 
 import attnflow
 from attnflow import SentenceError
-from attnflow.attention.explaining.decoding import Decoding
 from attnflow.attention.sources import open_model
 from attnflow.core.text.records import Record
 from support.models import save_model, unsettle
@@ -21,14 +20,14 @@ MOST = 3
 
 @pytest.fixture
 def rows(monkeypatch):
-    """How many rows each call of the model had."""
-    counts, next_logits = [], Decoding.next_logits
+    """How many rows each call of `generate` had."""
+    counts, generate = [], transformers.GenerationMixin.generate
 
-    def counted(decoding):
-        counts.append(len(logits := next_logits(decoding)))
-        return logits
+    def counted(network, input_ids, **named):
+        counts.append(len(input_ids))
+        return generate(network, input_ids, **named)
 
-    monkeypatch.setattr(Decoding, "next_logits", counted)
+    monkeypatch.setattr(transformers.GenerationMixin, "generate", counted)
     return counts
 
 
@@ -62,7 +61,7 @@ def assert_as_alone(network, model, prompts, settings):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "sliding", "lfm2", "qwen3_next", "t5", "bart"])
-def test_a_group_has_the_answers_of_its_prompts_and_drops_the_finished(family, rows):
+def test_a_group_has_the_answers_of_its_prompts(family, rows):
     task = BOTH if family in ("t5", "bart") else CAUSAL
     more = {"decoder_start_token_id": 2, "tie_word_embeddings": False} if task == BOTH else {}
     more |= {"decoder_attention_heads": 4} if family == "bart" else {}
@@ -73,9 +72,7 @@ def test_a_group_has_the_answers_of_its_prompts_and_drops_the_finished(family, r
         settings = settings.with_options(stop_tokens=(slowly(network, prompts[2], ())[0][1],))
         rows.clear()
         assert_as_alone(network, model, prompts, settings)
-    expected = [slowly(network, prompt, settings.stop_tokens)[0] for prompt in prompts]
-    calls = [1 if ids[0] in settings.stop_tokens else len(ids) + 1 for ids in expected]
-    assert rows[0] == len(prompts) and sum(rows) == sum(calls)
+    assert rows == [len(prompts)]
 
 
 def test_a_group_stays_on_one_side_of_longropes_switch(rows):
@@ -86,10 +83,11 @@ def test_a_group_stays_on_one_side_of_longropes_switch(rows):
     assert max(rows) == len(prompts) - 2 > 2
 
 
-@pytest.mark.parametrize(("fault", "most_rows"), [("no mask", 2), ("mixed rows", 1)])
-def test_a_probe_finds_the_groups_that_a_model_can_take(writer, rows, fault, most_rows):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("fault", ["no mask", "mixed rows"])
+def test_a_model_that_a_group_would_change_answers_each_prompt_alone(writer, rows, fault, dtype):
     network, tokenizer = loaded(writer)
-    with opened((network, tokenizer)) as (model, prompts, settings):
+    with opened((network, tokenizer), dtype=dtype) as (model, prompts, settings):
         if fault == "no mask":
             model.network.register_forward_pre_hook(
                 lambda _, args, named: (args, named | {"attention_mask": None}), with_kwargs=True
@@ -98,8 +96,30 @@ def test_a_probe_finds_the_groups_that_a_model_can_take(writer, rows, fault, mos
             model.network.model.norm.register_forward_hook(lambda *seen: seen[2] + seen[2].mean(0))
         model.generate(prompts, settings)
         rows.clear()
+        assert_as_alone(model.network, model, prompts, settings)
+    assert max(rows) == 1
+
+
+def test_roberta_numbers_its_tokens_as_it_does_in_a_plain_pass():
+    folder = save_model("model", "roberta", task=CAUSAL, edit=unsettle, is_decoder=True)
+    with opened(folder) as (model, prompts, settings):
+        assert_as_alone(loaded(folder)[0], model, prompts, settings)
+
+
+def test_an_answer_may_cross_longropes_switch():
+    folder = save_model("model", "phi3", task=CAUSAL, edit=unsettle)
+    texts = ["The" + " cat" * n for n in range(3, 9)]
+    with opened(folder, texts) as (model, prompts, settings):
+        assert_as_alone(loaded(folder)[0], model, prompts, settings)
+
+
+def test_a_loaded_models_generation_config_is_ignored_and_left_as_it_was(writer):
+    network, tokenizer = loaded(writer)
+    own = network.generation_config
+    own.update(num_beams=3, min_new_tokens=9, no_repeat_ngram_size=1, forced_eos_token_id=5)
+    with opened((network, tokenizer)) as (model, prompts, settings):
         assert_as_alone(network, model, prompts, settings)
-    assert max(rows) == most_rows
+    assert network.generation_config is own and own.num_beams == 3
 
 
 def test_a_near_tie_is_decided_alone(writer):
@@ -140,10 +160,12 @@ def test_chats_have_the_answers_that_they_have_alone(chatter, rows):
     assert max(rows) == len(PROMPTS)
 
 
-def test_16_bit_prompts_are_answered_alone(writer, rows):
+def test_16_bit_prompts_are_answered_together(writer, rows):
     with opened(writer, dtype="bfloat16") as (model, prompts, settings):
         model.generate(prompts, settings)
-    assert set(rows) == {1}
+        rows.clear()
+        model.generate(prompts, settings)
+    assert rows == [len(prompts)]
 
 
 def test_a_nan_fails_its_prompt_and_changes_no_other():

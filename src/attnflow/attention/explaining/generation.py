@@ -1,19 +1,22 @@
-"""Greedy generation: always the likeliest token, whatever the model's sampling settings.
+"""Greedy generation, by transformers' `generate`: always the likeliest token.
 
-Prompts are answered in groups, yet each gets the answer that it would get alone. Rounding in a
-group moves the logits slightly, so a prompt whose two best logits nearly tie is answered again
-alone. A probe finds out whether the model's logits survive grouping and padding at all.
+Prompts are answered in groups. Rounding in a group moves the logits slightly, so in float32 a
+prompt whose two best logits nearly tie is answered again alone, and no answer depends on its group.
+In 16 bits most answers have such a tie, and are left as their group wrote them.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
-from attnflow.attention.devices import is_out_of_memory
-from attnflow.attention.explaining.decoding import Decoding
+from attnflow.attention.devices import is_out_of_memory, may_fail
+from attnflow.attention.explaining.widening import widened
 from attnflow.attention.tokenizing.next_words import Span, trimmed
 from attnflow.attention.tokenizing.token_texts import TokenTexts
 from attnflow.core.halt import check_halt
@@ -25,40 +28,48 @@ from attnflow.errors import SentenceError
 _NEAR_TIE = 5e-5
 # A group's tokens bound its KV cache, and its pairs of query and key bound a layer's attention.
 _GROUP_TOKENS, _GROUP_PAIRS = 8192, 2048**2
-_UNDECIDED = -1
+_PROBE_STEPS = 3
+
+
+class _Written(NamedTuple):
+    ids: list[int]  # With any stop token.
+    is_finite: bool  # Whether the best logit of every step was.
+    has_near_tie: bool
 
 
 class GreedyWriter:
-    """`start` begins decoding some prompts. `probe` is a made-up prompt, or None if the model's
-    precision is too low for groups: in 16 bits, most answers have a near tie.
-    """
+    """`inputs` turns prompts into what `generate` takes. `probe` is a made-up prompt."""
 
     def __init__(
         self,
-        start: Callable[[Sequence[Encoding]], Decoding],
-        probe: Encoding | None,
+        network: Any,
+        inputs: Callable[[Sequence[Encoding]], dict[str, Tensor]],
+        probe: Encoding,
+        dtype: torch.dtype,
         rope_switch: int | None,
     ) -> None:
-        self._start, self._probe, self._rope_switch = start, probe, rope_switch or 0
+        self._network, self._inputs, self._probe = network, inputs, probe
+        self._is_float32, self._rope_switch = dtype == torch.float32, rope_switch or 0
 
     def write(
         self, prompts: Sequence[Encoding], most: int, stops: Collection[int]
     ) -> list[list[int]]:
         """The ids that follow each prompt, with any stop token."""
-        written: dict[int, list[int]] = {}
+        answers: dict[int, list[int]] = {}
         for group in self._groups([len(prompt) for prompt in prompts], most):
             found = self._write_within_memory([prompts[n] for n in group], most, stops)
-            for n, ids in zip(group, found, strict=True):
-                if ids[-1] == _UNDECIDED and len(group) > 1:
-                    (ids,) = self._write_group([prompts[n]], most, stops)
-                if ids[-1] == _UNDECIDED:
+            for n, written in zip(group, found, strict=True):
+                is_doubtful = not written.is_finite or (written.has_near_tie and self._is_float32)
+                if is_doubtful and len(group) > 1:
+                    (written,) = self._write_group([prompts[n]], most, stops)
+                if not written.is_finite:
                     raise SentenceError("the model's output is NaN or infinite")
-                written[n] = ids
-        return [written[n] for n in range(len(prompts))]
+                answers[n] = written.ids
+        return [answers[n] for n in range(len(prompts))]
 
     def _write_within_memory(
         self, prompts: Sequence[Encoding], most: int, stops: Collection[int]
-    ) -> list[list[int]]:
+    ) -> list[_Written]:
         """Halve a group until it fits."""
         try:
             return self._write_group(prompts, most, stops)
@@ -67,26 +78,60 @@ class GreedyWriter:
                 raise
         # Outside `except`, the traceback no longer keeps the tensors alive.
         halves = prompts[: len(prompts) // 2], prompts[len(prompts) // 2 :]
-        return [ids for half in halves for ids in self._write_within_memory(half, most, stops)]
+        return [each for half in halves for each in self._write_within_memory(half, most, stops)]
 
     def _write_group(
         self, prompts: Sequence[Encoding], most: int, stops: Collection[int]
-    ) -> list[list[int]]:
-        decoding, ends = self._start(prompts), {*stops, _UNDECIDED}
-        written: list[list[int]] = [[] for _ in prompts]
-        unfinished = written
-        for _ in range(most):
-            check_halt()
-            ids = _likeliest(decoding.next_logits(), alone=len(prompts) == 1)
-            for answer, id_ in zip(unfinished, ids.tolist(), strict=True):
-                answer.append(id_)
-            if not (rows := [n for n, answer in enumerate(unfinished) if answer[-1] not in ends]):
-                break
-            decoding.append(ids)
-            if len(rows) < len(unfinished):
-                decoding.keep(torch.tensor(rows))
-                unfinished = [unfinished[n] for n in rows]
+    ) -> list[_Written]:
+        finite_steps: list[Tensor] = []
+        tied_steps: list[Tensor] = []
+
+        def watch(logits: Tensor) -> None:
+            best, second = logits.topk(2).values.unbind(-1)
+            finite_steps.append(best.isfinite())
+            tied_steps.append(best - second <= _tie_margin(logits))
+
+        rows = self._generate(prompts, most, stops, watch).tolist()
+        finite, tied = torch.stack(finite_steps, 1).cpu(), torch.stack(tied_steps, 1).cpu()
+        written = []
+        for row, ids in enumerate(rows):  # A row goes on, as padding, until the last has stopped.
+            end = next((n for n, id_ in enumerate(ids, 1) if id_ in stops), len(ids))
+            is_finite, has_near_tie = finite[row, :end].all(), tied[row, :end].any()
+            written.append(_Written(ids[:end], bool(is_finite), bool(has_near_tie)))
         return written
+
+    def _generate(
+        self,
+        prompts: Sequence[Encoding],
+        most: int,
+        stops: Collection[int],
+        watch: Callable[[Tensor], None],
+    ) -> Tensor:
+        """The new ids, as (row, step). `watch` sees each step's logits, as (row, vocabulary)."""
+
+        def each_step(ids: Tensor, logits: Tensor) -> Tensor:
+            check_halt()
+            watch(logits)
+            return logits
+
+        inputs = self._inputs(prompts)
+        given = inputs.get("decoder_input_ids", inputs["input_ids"])
+        greedy = GenerationConfig(  # type: ignore[no-untyped-call]
+            max_new_tokens=most,
+            eos_token_id=list(stops) or None,
+            pad_token_id=0,
+            decoder_start_token_id=int(given[0, 0]),  # Or it would put another in front.
+        )
+        with ExitStack() as stack:
+            stack.enter_context(_without_own_config(self._network))
+            if len(prompts) == 1:
+                stack.enter_context(
+                    self._network.register_forward_pre_hook(_own_positions, with_kwargs=True)
+                )
+            ids: Tensor = self._network.generate(
+                **inputs, generation_config=greedy, logits_processor=[each_step]
+            )
+        return ids[:, given.shape[1] :]
 
     def _groups(self, lengths: Sequence[int], most: int) -> Iterator[list[int]]:
         group: list[int] = []
@@ -97,59 +142,52 @@ class GreedyWriter:
                 yield group
                 group = []
             group.append(n)
-        yield from filter(None, [group])
+        if group:
+            yield group
 
     def _may_join(self, shortest: int, longest: int, most: int) -> bool:
-        if shortest == longest:
-            return self._can_group
         # LongRoPE chooses every row's frequencies by the highest position in the group.
-        return not shortest <= self._rope_switch < longest + most - 1 and self._can_pad
+        if shortest < longest and shortest <= self._rope_switch < longest + most - 1:
+            return False
+        return self._can_group
 
     @cached_property
     def _can_group(self) -> bool:
-        return self._probe is not None and self._is_unchanged(
-            self._probe, beside=_with_other_ids(self._probe)
-        )
-
-    @cached_property
-    def _can_pad(self) -> bool:
-        return self._probe is not None and self._is_unchanged(
-            self._probe, beside=np.concatenate([self._probe[:2], _with_other_ids(self._probe)])
-        )
-
-    def _is_unchanged(self, prompt: Encoding, beside: Encoding) -> bool:
-        """Whether a prompt's logits are the same in a group, also after the other row has left."""
-        alone = self._start([prompt])
-        try:
-            together = self._start([beside, prompt])
-            for rows in ([0, 1], [1], [0]):
-                found, expected = together.next_logits(), alone.next_logits()
-                if not (found[-1] - expected).abs().max() <= _tie_margin(expected) / 4:
-                    return False
-                ids = expected.argmax(-1)
-                alone.append(ids)
-                together.append(ids.expand(len(found)))
-                together.keep(torch.tensor(rows))
-        except Exception as error:
-            if is_out_of_memory(error):  # That says nothing about the model, so try again later.
-                raise
-            return False
-        return True
+        """Whether a prompt's logits stay the same beside a longer one. Some models take no account
+        of padding, or number their tokens in a way of their own, and `generate` does not say so.
+        """
+        longer = np.concatenate([self._probe[:2], self._probe])
+        longer["id"] = longer["id"][::-1].copy()
+        alone: list[Tensor] = []
+        together: list[Tensor] = []
+        # 16-bit rounding would hide a fault.
+        with may_fail(), nullcontext() if self._is_float32 else widened():
+            self._generate([self._probe], _PROBE_STEPS, (), alone.append)
+            self._generate([longer, self._probe], _PROBE_STEPS, (), together.append)
+            expected, found = torch.stack(alone)[:, 0], torch.stack(together)[:, 1]
+            return bool(((found - expected).abs().amax(-1) <= _tie_margin(expected) / 4).all())
+        return False
 
 
-def _with_other_ids(prompt: Encoding) -> Encoding:
-    other = prompt.copy()
-    other["id"] = prompt["id"][::-1]
-    return other
+@contextmanager
+def _without_own_config(network: Any) -> Iterator[None]:
+    """`generate` takes whatever it is not told from the checkpoint's generation config, such as a
+    repetition penalty. The tokens would then not be those that the explained logits favour.
+    """
+    own, network.generation_config = network.generation_config, GenerationConfig()  # type: ignore[no-untyped-call]
+    try:
+        yield
+    finally:
+        network.generation_config = own
 
 
-def _likeliest(logits: Tensor, *, alone: bool) -> Tensor:
-    """Each row's best id. `_UNDECIDED` stands for NaN, infinity, or a near tie in a group."""
-    best, ids = logits.max(-1)
-    decided = best.isfinite()
-    if not alone:
-        decided &= best - logits.topk(2).values[:, 1] > _tie_margin(logits)
-    return ids.where(decided, _UNDECIDED)
+def _own_positions(
+    network: torch.nn.Module, given: tuple[object, ...], named: dict[str, object]
+) -> None:
+    """Let the model number its tokens, as it does when the answer is explained. `generate` counts
+    from 0, and RoBERTa from 2.
+    """
+    named.pop("position_ids", None)
 
 
 def _tie_margin(logits: Tensor) -> Tensor:

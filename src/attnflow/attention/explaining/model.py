@@ -10,13 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnflow.attention.checkpoints.generation_config import generation_of, stop_ids
 from attnflow.attention.checkpoints.model_info import ModelInfo
 from attnflow.attention.checkpoints.task import EXTRACTIVE_QA, SIMILARITY, TAGGER, require_task
 from attnflow.attention.devices import in_float64
 from attnflow.attention.explaining.backward import Backward, Trace
 from attnflow.attention.explaining.centring import CentredHead
-from attnflow.attention.explaining.decoding import Decoding
 from attnflow.attention.explaining.embeddings import Embeddings
 from attnflow.attention.explaining.generation import GreedyWriter, as_answer
 from attnflow.attention.explaining.linear import Linearised
@@ -52,7 +50,6 @@ class GradientModel(Model):
         self._token_texts = TokenTexts(tokenizer)
         self.task = require_task(info.task, name)
         self.embedded = Embeddings(self._stack, network.config, tokenizer.mask_token_id)
-        self._stops = stop_ids(generation_of(network), tokenizer)
         self._centred: CentredHead | None = None
         # A head that pools the last token, or all tokens, would read the padding.
         self._can_pad &= not self.task.pooled or self.task.predictor == "first"
@@ -106,12 +103,11 @@ class GradientModel(Model):
         return self.run_or_diagnose(lambda: self._weigh(spec, encodings, objectives, score_step))
 
     def generate(self, prompts: Sequence[Encoding], settings: Settings) -> list[Answer]:
-        most = settings.generate or 0
-        stops = self._stops if settings.stop_tokens is None else settings.stop_tokens
+        most, stops = settings.generate or 0, settings.stop_tokens or ()
 
         @torch.inference_mode()
         def work() -> list[list[int]]:
-            with self.in_blocks(settings), self._only_logits(lambda states: states[:, -1:]):
+            with self.in_blocks(settings):
                 # One extra token distinguishes a truncated answer from one that just fits.
                 return self._writer.write(prompts, most + 1, stops)
 
@@ -190,13 +186,12 @@ class GradientModel(Model):
 
     @cached_property
     def _writer(self) -> GreedyWriter:
-        probe = self._probe_tokens(4) if self.dtype == torch.float32 else None
-        return GreedyWriter(self._start_decoding, probe, self.info.rope_switch)
+        probe, switch = self._probe_tokens(4), self.info.rope_switch
+        return GreedyWriter(self.network, self._prompt_inputs, probe, self.dtype, switch)
 
-    def _start_decoding(self, prompts: Sequence[Encoding]) -> Decoding:
+    def _prompt_inputs(self, prompts: Sequence[Encoding]) -> dict[str, Tensor]:
         backwards = self._inputs([prompt[::-1] for prompt in prompts])  # To pad on the left.
-        ids, mask = (backwards[name].flip(1) for name in ("input_ids", "attention_mask"))
-        return Decoding(self.network, ids, None if mask.all() else mask)
+        return {name: backwards[name].flip(1) for name in ("input_ids", "attention_mask")}
 
     @contextmanager
     def _only_logits(self, choose: Callable[[Tensor], Tensor]) -> Iterator[list[Tensor]]:

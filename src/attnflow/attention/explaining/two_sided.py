@@ -10,7 +10,6 @@ from torch import Tensor
 
 from attnflow.attention.checkpoints.model_info import ModelInfo
 from attnflow.attention.explaining.backward import Trace
-from attnflow.attention.explaining.decoding import Decoding, TwoSidedDecoding
 from attnflow.attention.explaining.model import GradientModel
 from attnflow.attention.explaining.pass_inputs import PassInputs
 from attnflow.core.network.sides import Sides
@@ -61,12 +60,10 @@ class TwoSidedModel(GradientModel):
         sides = Sides.of(self.info.n_layers, self.info.encoder_layers or 0)
         return [(positions[queries], positions[keys]) for queries, keys in zip(*sides, strict=True)]
 
-    def _start_decoding(self, prompts: Sequence[Encoding]) -> Decoding:
+    def _prompt_inputs(self, prompts: Sequence[Encoding]) -> dict[str, Tensor]:
         source = self._inputs([prompt[~prompt["decoded"]] for prompt in prompts])
-        opening = self._inputs([prompt[prompt["decoded"]] for prompt in prompts])["input_ids"]
-        mask = None if source["attention_mask"].all() else source["attention_mask"]
-        encoded = self._stack(source["input_ids"], attention_mask=mask, return_dict=True)
-        return TwoSidedDecoding(self.network, opening, mask, encoded)
+        opening = self._inputs([prompt[prompt["decoded"]] for prompt in prompts])
+        return source | {"decoder_input_ids": opening["input_ids"]}
 
     @torch.inference_mode()
     def _run(self, encodings: Sequence[Encoding]) -> Sequence[Tensor]:
