@@ -15,6 +15,8 @@ from support.servers import PostgresServer
 
 # Tests run side by side; threads within each would only fight for the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A solver process would not see what a test has patched.
+os.environ["ATTNFLOW_SOLVER_PROCESSES"] = "0"
 # A lost worker or message is noticed sooner. Much less, and a busy machine would lose live ones.
 os.environ["ATTNFLOW_LEASE_SECONDS"] = "8"
 # As in the command line: each full collection walks through all of torch and Numba.

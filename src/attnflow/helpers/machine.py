@@ -4,9 +4,11 @@ import gc
 import math
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from threading import Thread
 
 _NETWORK_FILE_SYSTEMS = (
     *("nfs", "cifs", "smb", "afp", "webdav", "davfs", "afs", "9p", "virtiofs", "vboxsf", "drvfs"),
@@ -36,6 +38,18 @@ def usable_memory() -> int:
         return min(whole, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     except (OSError, ValueError):  # No such file, or a limit of "max".
         return whole
+
+
+def end_with_parent(parent: int) -> None:
+    """Make this process leave Ctrl-C to its parent, and exit when the parent is gone."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(0)
+
+    os.setsid()
+    Thread(target=watch, daemon=True).start()
 
 
 def is_on_network(path: Path) -> bool:

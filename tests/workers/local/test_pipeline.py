@@ -1,9 +1,11 @@
 """The stages of a local run work side by side, and the run says which of them is the slowest."""
 
 import os
-import subprocess
+import signal
 import sys
 import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from threading import Barrier
 from types import SimpleNamespace
@@ -13,16 +15,22 @@ import pytest
 from numba.core.compiler_lock import global_compiler_lock
 
 import attnflow
+from attnflow.core.options.settings import Settings
 from attnflow.core.stages import Stage
 from attnflow.flow import compiling
 from attnflow.producer import ingest
 from attnflow.workers.kinds import flows
-from attnflow.workers.local import solvers, tasks
+from attnflow.workers.local import solver_process, solvers, tasks
 from attnflow.workers.local.clock import Clock
 from attnflow.workers.local.solver_process import SolverProcess
 from support.corpora import sentences
 from support.results import assert_same_rows, assert_summarised, count_done
 from support.servers import wait_until
+
+
+def solver_processes(parent=None):
+    children = (parent or psutil.Process()).children()
+    return [c for c in children if c.status() != "zombie" and "LokyProcess" in str(c.cmdline())]
 
 
 @pytest.fixture
@@ -81,7 +89,7 @@ def test_solver_processes_store_what_threads_do(db, reviewer, request):
     expected = attnflow.run(sentences(40), "threads.db", **options)
     used = request.getfixturevalue("in_processes")
     run = attnflow.run(sentences(40), db, batch_tokens=150, **options)
-    assert len(used) > 2 and all(process.has_ended() for process in used)
+    assert len(used) > 2 and not solver_processes()
     assert_same_rows(run, expected)
     assert_summarised(run)
 
@@ -92,7 +100,7 @@ def test_a_solver_process_that_dies_costs_no_sentence(tiny, in_processes, monkey
 
     def dying_once(process, *arguments):
         if not in_processes:
-            process.kill()
+            solver_processes()[0].kill()
         return perform(process, *arguments)
 
     monkeypatch.setattr(SolverProcess, "perform", dying_once)
@@ -101,30 +109,73 @@ def test_a_solver_process_that_dies_costs_no_sentence(tiny, in_processes, monkey
 
 
 @pytest.mark.slow
-def test_an_unguarded_script_starts_solvers_and_its_death_leaves_nothing_behind(tiny):
+def test_a_solver_process_that_dies_within_a_message_is_noticed(tiny, monkeypatch):
+    def half_an_answer(*arguments):
+        def send(connection, data):
+            os.write(connection.fileno(), b"\0\0\1\0 and no more")
+            os._exit(1)
+
+        Connection.send_bytes = send
+
+    monkeypatch.setattr(solver_process, "perform", half_an_answer)
+    process = SolverProcess(SimpleNamespace(settings=Settings(tiny)), None)
+    try:
+        with pytest.raises(attnflow.SolverError, match="died"):
+            process.perform(None, None)
+    finally:
+        process.close()
+
+
+@pytest.mark.parametrize(
+    ("cores", "chosen", "expected"),
+    [(2, "", False), (3, "", True), (8, "0", False), (1, "2", True)],
+)
+def test_processes_are_chosen_by_the_cores_and_threads_stand_in_if_none_starts(
+    tiny, monkeypatch, caplog, cores, chosen, expected
+):
+    def refuse(*arguments):
+        raise OSError
+
+    monkeypatch.setenv(solvers.VARIABLE, chosen)
+    monkeypatch.setattr(solvers, "usable_cores", lambda: cores)
+    monkeypatch.setattr(solvers, "SolverProcess", refuse)
+    assert attnflow.run(sentences(3), model=tiny, heads=0).status().done == 3
+    assert ("could not start" in caplog.text) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_an_unguarded_script_starts_solvers_and_its_end_leaves_nothing_behind(tiny, ending):
     Path("script.py").write_text(
-        "import attnflow, itertools\n"
+        "import attnflow, itertools, signal\n"
+        "from attnflow.workers.local.solver_process import SolverProcess\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "open('started', 'a').write('once')\n"
+        "perform = SolverProcess.perform\n"
+        "SolverProcess.perform = lambda *given: open('used', 'w').close() or perform(*given)\n"
         "texts = (f'Sentence number {n}' for n in itertools.count())\n"
         f"attnflow.run(texts, model={tiny!r}, name='endless')"
     )
     variables = os.environ | {solvers.VARIABLE: "2"}
-    script = psutil.Popen([sys.executable, "script.py"], env=variables, stderr=subprocess.DEVNULL)
-
-    def mapped(process):
-        return {region.path for region in process.memory_maps()}
-
-    def at_work():
-        return [c for c in script.children() if any("memfd:attnflow" in p for p in mapped(c))]
-
+    with Path("errors").open("w") as errors:
+        script = psutil.Popen(
+            [sys.executable, "script.py"], env=variables, stderr=errors, start_new_session=True
+        )
     try:
-        children = wait_until(lambda: at_work() and script.children(), 180)
-        assert not any("/dev/shm" in p for each in (script, *children) for p in mapped(each))
+        children = wait_until(lambda: Path("used").exists() and script.children(), 180)
+        regions = [region for each in (script, *children) for region in each.memory_maps()]
+        shared = [region for region in regions if "/dev/shm" in region.path]
+        assert all("/sem." in region.path for region in shared)  # A page each, and no tensors.
+        os.killpg(script.pid, ending)
+        script.wait(60)
     finally:
-        script.kill()
-        script.wait()
+        with suppress(psutil.NoSuchProcess):
+            script.kill()
     wait_until(lambda: not any(c.is_running() and c.status() != "zombie" for c in children))
     assert Path("started").read_text() == "once"
+    assert "LokyProcess" not in Path("errors").read_text()
+    if ending == signal.SIGINT:
+        assert Path("errors").read_text().endswith("KeyboardInterrupt\n")
 
 
 @pytest.mark.parametrize(
