@@ -1,8 +1,9 @@
 """Series of float32 as the JSON text that SQLite stores.
 
-A sentence has thousands of these numbers, and orjson would spend a third of the solver's time on
-them. Like orjson, this writes the fewest digits that give the same float32 back. It is three times
-as fast because it chooses among 7, 8 and 9 digits without a branch, and writes eight at a time.
+Like orjson, this writes the fewest digits that give the same float32 back. It is by hand because a
+sentence has thousands of these numbers: orjson takes 0.24 ms for them and this 0.12, which is 4% of
+all but the model's time in `benchmarks/replay.py`. It chooses among 7, 8 and 9 digits without a
+branch, and writes eight at a time.
 """
 
 from contextlib import suppress
