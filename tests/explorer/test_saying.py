@@ -131,7 +131,7 @@ def test_a_download_says_what_it_shows(tiny):
     links = [each.get("href") for each in picture.iter() if each.get("href")]
     assert links and all(link.startswith("http://localhost/sentence?") for link in links)
     labels = ElementTree.fromstring(site.text("run?run=r&download=words.svg")).findall(
-        ".//{*}a/{*}text"
+        "./{*}svg/{*}text"
     )
     assert word in [each.text for each in labels]
 
@@ -182,7 +182,9 @@ def test_a_trend_has_each_runs_means_on_the_same_sentences(cli, db, tmp_path):
         assert np.ptp(row["mean_interval"]) / 2 == pytest.approx(2.0518 * values.sem(), rel=1e-3)
     assert {row["run"] for row in trend.words} == {"s0", "s1", "s2"}
     outcome = cli("compare", "s0", "s1", "s2", "--db", db, "-o", "a.html", "--sample", 9)
-    assert "same 9 sentences" in outcome.out and "<polyline" in Path("a.html").read_text()
+    through_three_runs = r'<path d="M[\d.,]+ [\d.,]+ [\d.,]+" fill="none" stroke="#0072b2"'
+    assert "same 9 sentences" in outcome.out
+    assert re.search(through_three_runs, Path("a.html").read_text())
     shown = Site(db).sections("compare?run=s0&other=s1&more=s2")["heads-flow_per_token"]
     assert [row[3] for row in shown.rows] == pytest.approx([*rows["mean"]])
     assert cli("compare", "s0", "s1", "s0", "--db", db).status == 2

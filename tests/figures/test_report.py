@@ -156,9 +156,9 @@ def test_a_run_with_little_to_show_still_gets_a_page(tiny, corpus, options, said
 
 def test_the_charts_label_only_heads_and_layers_that_exist(tiny):
     found = sections(None, attnflow.run(TEXTS, model=tiny, heads="0,3").name)
-    assert re.findall(r">chain (\d+)</text>", found["heads"].picture) == ["0", "3"]
+    assert re.findall(r">chain (\d+)</text>", found["heads"].svg()) == ["0", "3"]
     for name in ("layers-cut_share", "layers-flow_entropy", "punctuation"):
-        ticks = re.findall(r'"middle" fill="#5b6570">([^<]*)', found[name].picture)
+        ticks = re.findall(r'"middle"[^>]*>([-−\d.]+)<', found[name].svg())
         assert ticks == ["0", "1", "2"]
 
 

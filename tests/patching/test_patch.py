@@ -352,7 +352,7 @@ def test_the_maps_show_their_sql_and_lead_to_their_sentences(db, writer):
         for page in ("sentence?run=r&sentence=0", "run?run=r"):
             section = site.sections(page + more)[name]
             assert_sql_gives(db, section, len(section.columns) - 2)
-        link = section.picture.split('href="')[-1].split('"')[0].replace("&amp;", "&")
+        link = section.svg().split('href="')[-1].split('"')[0].replace("&amp;", "&")
         assert len(site.sections(link)["sentences"].rows) == 3
     rows, shown = run.to_pandas("patches"), site.sections("run?run=r")
     means = rows.groupby(["part", "layer", "head"], dropna=False).exact.mean().dropna()

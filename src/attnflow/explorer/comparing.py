@@ -18,11 +18,12 @@ from attnflow.db.schema.dialects import literal
 from attnflow.errors import InputError, SettingsError
 from attnflow.explorer.shading import shaded_section
 from attnflow.explorer.subjects import Stored
+from attnflow.figures.charts.chart import Mark
+from attnflow.figures.charts.intervals import Dots
 from attnflow.figures.explanation import verdict
 from attnflow.figures.pages import comparison, trends
 from attnflow.figures.pages.sections import Control, Page, Section
 from attnflow.figures.pages.visit import Visit, address, word_measures
-from attnflow.figures.svg.charts import Mark, dots
 
 _CHANGED_WORDS = 20
 _QUICK, _SAMPLE = 3000, 200
@@ -153,7 +154,7 @@ def _changes(visit: Visit, runs: list[RunSpec], indices: list[int], measure: str
         columns=["word", "A", "B", "difference"],
         rows=rows,
         empty="No word has a partner.",
-        picture=dots(marks, axis, from_zero=True) if marks else None,
+        picture=Dots(marks, axis, from_zero=True) if marks else None,
     )
 
 

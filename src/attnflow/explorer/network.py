@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from attnflow.api.analysis import Analysis
+from attnflow.core.arrays import Floats
 from attnflow.db.provenance import read_provenance
 from attnflow.errors import AttnflowError, SentenceError
 from attnflow.explorer.subjects import MODEL, Subject
+from attnflow.figures.charts.chart import Mark
+from attnflow.figures.charts.maps import Cells, Maps
 from attnflow.figures.pages.sections import Control, Section
 from attnflow.figures.pages.visit import LOADS, Visit, head_control
-from attnflow.figures.svg.charts import maps
 from attnflow.figures.svg.elements import short
 from attnflow.figures.svg.network import MOST_EDGES, Network
 from attnflow.figures.svg.token_rows import TokenRows, importance
@@ -165,12 +168,19 @@ def _layer(subject: Subject, choice: Choice, found: Analysis) -> Section:
     )
     rows = TokenRows.of(subject.labels, importance(flows[None]), choice.tokens)
     starts, named = [span.start for span in rows.spans], found.settings.capacity_name
-    grids = {named: rows.largest(attention, 1, 0), "flow": rows.largest(flows, 1, 0)}
 
+    @cache
     def describe(query: int, key: int) -> tuple[str, str | None]:
         single = len(rows.spans[query]) == len(rows.spans[key]) == 1
         address = choice.knocking(choice.layer, starts[query], starts[key]) if single else None
         return f"Query {rows.labels[query]}, key {rows.labels[key]}", address
+
+    def cells(matrix: Floats) -> Cells:
+        values, marks = rows.largest(matrix, 1, 0), {}
+        for query, key in np.argwhere(values).tolist():
+            name, address = describe(query, key)
+            marks[query, key] = Mark(name, float(values[query, key]), None, address)
+        return marks
 
     ranking = np.zeros(found.attention.shape[1:])
     ranking[choice.layer] = flows
@@ -180,7 +190,8 @@ def _layer(subject: Subject, choice: Choice, found: Analysis) -> Section:
     section.note = "Rows are queries, and columns keys, on square-root scales."
     section.note += " Choose a cell to knock it out." * choice.can_knock_out
     section.note += " A merged cell shows its largest edge." * rows.merges
-    section.picture = maps(grids, rows.labels, rows.labels, describe, roots=True)
+    grids = {named: cells(attention), "flow": cells(flows)}
+    section.picture = Maps(grids, rows.labels, rows.labels, roots=True)
     section.controls = choice.controls()
     return section
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from attnflow.core.network.first_token import LEAST_TOKENS, dropped_note, first_token_warning
-from attnflow.core.options.settings import CHAINS, FIELD_TARGET
+from attnflow.core.options.settings import FIELD_TARGET
 from attnflow.core.text.answers import by_source
 from attnflow.db.read.groups import count_sentences
 from attnflow.errors import AttnflowError
@@ -17,12 +17,14 @@ from attnflow.explorer.shading import marked_text, plain_text, shaded_section
 from attnflow.explorer.spans import citation_sections, spans_section
 from attnflow.explorer.subjects import TRIED, Stored, Subject, Tried
 from attnflow.figures.answers import describe_shares
+from attnflow.figures.charts.bars import TwinBars
+from attnflow.figures.charts.chart import Mark
+from attnflow.figures.charts.intervals import Dots
 from attnflow.figures.explanation import verdict
 from attnflow.figures.pages.causes import cause_sections
 from attnflow.figures.pages.sections import Control, Page, Section
 from attnflow.figures.pages.visit import LOADS, Visit, head_control, word_measures
-from attnflow.figures.real_heads import head_title, network_kind
-from attnflow.figures.svg.charts import Mark, dots, twin_bars
+from attnflow.figures.real_heads import head_title, heads_heading, network_kind
 from attnflow.figures.svg.token_rows import TokenRows
 from attnflow.helpers.text import count
 
@@ -207,7 +209,7 @@ def _beside(visit: Visit, subject: Subject, choice: Choice) -> Section:
         + " A merged row shows its largest token." * rows.merges,
         found.columns,
         found.rows,
-        picture=twin_bars(rows.labels, series, [choice.of_tokens(span, 0) for span in rows.spans]),
+        picture=TwinBars(rows.labels, series, [choice.of_tokens(span, 0) for span in rows.spans]),
         sql=found.sql,
         controls=choice.controls(),
         wide=False,
@@ -222,7 +224,7 @@ def _heads(visit: Visit, subject: Subject) -> Section:
     ]
     kind = network_kind(settings)
     links = [{kind: mark.address or ""} for mark in marks]
-    picture = dots(marks, "maximum flow", from_zero=True)
-    title, note = ("Chains of heads", CHAINS) if settings.chained else ("Heads", "")
+    picture = Dots(marks, "maximum flow", from_zero=True)
+    title, note = heads_heading(settings)
     columns = [kind, *columns[1:]]
     return Section("heads", title, note, columns, rows, links, picture=picture, sql=sql, wide=False)

@@ -115,11 +115,15 @@ def verdict(found: Any) -> str:
     )
 
 
+def left_out(analysis: SentenceFlows) -> list[str]:
+    """Notes on the text that the model did not read, and on the tokens that the network drops."""
+    unread = unread_note(analysis.truncated, analysis.n_unread_tokens)
+    return [note for note in (unread, dropped_note(analysis.settings)) if note]
+
+
 def particulars(analysis: SentenceFlows) -> list[str]:
     """Notes on what is left out, the tokens of the target and labels, and a decoder's layers."""
-    lines, targets = list[str](), np.flatnonzero(analysis.encoding["target"])
-    cut = unread_note(analysis.truncated, analysis.n_unread_tokens)
-    lines += filter(None, [cut, dropped_note(analysis.settings)])
+    lines, targets = left_out(analysis), np.flatnonzero(analysis.encoding["target"])
     if analysis.settings.target == FIELD_TARGET:
         named = " ".join(analysis.tokens[position] for position in targets)
         lines.append(f"The target is {named}, from position {targets[0]}")

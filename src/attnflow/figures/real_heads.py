@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from attnflow.core.arrays import Floats
-from attnflow.core.options.settings import Settings
+from attnflow.core.options.settings import CHAINS, Settings
 from attnflow.flow.sentence import SentenceFlows
 
 FIXED_ATTENTION = (
@@ -18,6 +18,11 @@ _LISTED = 6
 def network_kind(settings: Settings) -> str:
     """The heading over the `head_label` of each network."""
     return "chain" if settings.chained else "heads"
+
+
+def heads_heading(settings: Settings) -> tuple[str, str]:
+    """The title of a section with a row for each network, and a note on what a chain is."""
+    return ("Chains of heads", CHAINS) if settings.chained else ("Heads", "")
 
 
 def head_title(settings: Settings, head: int) -> str:

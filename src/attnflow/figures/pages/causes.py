@@ -1,20 +1,19 @@
 """Maps of the parts that cause a prediction: signed relevance by real head, and patches."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
-
-import numpy as np
 
 from attnflow.db.patches import has_estimated_mlps
 from attnflow.db.read.explained import describe_score
 from attnflow.db.read.means import fetch_means
 from attnflow.db.read.query import Fetched, fetch
 from attnflow.db.schema.dialects import literal
+from attnflow.figures.charts.chart import Chart, Mark
+from attnflow.figures.charts.maps import by_layer, real_head_map
 from attnflow.figures.pages.sections import Control, Section
 from attnflow.figures.pages.visit import Visit
 from attnflow.figures.real_heads import FIXED_ATTENTION
-from attnflow.figures.svg.charts import Mark, maps, real_head_map
-from attnflow.figures.svg.elements import FLOW, LIT, short
+from attnflow.figures.svg.elements import FLOW, LIT
 
 _SENTENCES, _POSITIONS, _NAMES = 500, 40, 6
 _COLOURS = LIT, FLOW  # As in a shaded text: orange is for the label, and blue against.
@@ -120,7 +119,7 @@ def _patched_heads(visit: Visit, these: str, note: str, sentence: int | None) ->
         "patched; the others are blank. The second has no signs, because an estimate's can "
         "be wrong."
     )
-    picture = _map({"fall": exact, _SIZE: estimated}, unsigned={_SIZE})
+    picture = by_layer({"fall": exact, _SIZE: estimated}, _COLOURS, grey={_SIZE})
     return _section("patches-head", "Patches by head", note, found, picture)
 
 
@@ -132,7 +131,9 @@ def _patched_mlps(visit: Visit, these: str, sentence: int | None) -> Section:
         for layer, _, *rest in found.rows
     }
     note = "The same for each layer's MLP, on a scale of its own. All were really patched."
-    shown = _section("patches-mlp", "Patches by MLP", note, found, _map({"fall": cells}))
+    shown = _section(
+        "patches-mlp", "Patches by MLP", note, found, by_layer({"fall": cells}, _COLOURS)
+    )
     shown.wide = False
     return shown
 
@@ -166,7 +167,7 @@ def _patched_positions(
                     "patch_at": f"{by}:{at}",
                     "patch": f"{layer},{-1 if part == 'mlp' else -2}",
                 }
-                label = short(f"{at} {names[at]}" if names else str(at))
+                label = f"{at} {names[at]}" if names else str(at)
                 mark = _mark(rest, _sentences(visit, sentence, "patch", **aimed))
                 cells["MLPs" if part == "mlp" else "heads"][label, layer] = mark
         note = (
@@ -176,7 +177,7 @@ def _patched_positions(
         if len(sizes) > _POSITIONS:
             note += f" The picture has the {_POSITIONS} largest of {len(sizes)} rows."
         shown = _section(
-            section, f"Patches by {choices[by]}", note, found, _map(cells, unsigned={*cells})
+            section, f"Patches by {choices[by]}", note, found, by_layer(cells, grey={*cells})
         )
         shown.controls = [Control("patches_by", "By", by, choices)]
         yield shown
@@ -196,32 +197,5 @@ def _mark(mean_and_ends: Sequence[Any], address: str) -> Mark:
     return Mark("", mean, None if low is None else (low, high), address)
 
 
-def _section(name: str, title: str, note: str, found: Fetched, picture: Any) -> Section:
+def _section(name: str, title: str, note: str, found: Fetched, picture: Chart) -> Section:
     return Section(name, title, note, found.columns, found.rows, picture=picture, sql=found.sql)
-
-
-def _map(grids: dict[str, dict[tuple[str, int], Mark]], unsigned: Collection[str] = ()) -> Any:
-    """Maps side by side. Each has marks by row and layer. Those of sizes are grey."""
-    places = [place for marks in reversed(grids.values()) for place in marks]
-    rows, n_layers = [*dict.fromkeys(row for row, _ in places)], 1 + max(n for _, n in places)
-    arrays = {title: np.zeros((len(rows), n_layers)) for title in grids}
-    for title, marks in grids.items():
-        for (row, layer), mark in marks.items():
-            arrays[title][rows.index(row), layer] = mark.value
-
-    def describer(marks: dict[tuple[str, int], Mark]) -> Any:
-        def describe(row: int, layer: int) -> tuple[str, str | None]:
-            _, _, interval, address = marks[rows[row], layer]
-            ends = " ({:.4g} to {:.4g})".format(*interval) if interval else ""
-            return f"Layer {layer}, {rows[row]}{ends}", address
-
-        return describe
-
-    return maps(
-        arrays,
-        rows,
-        [*map(str, range(n_layers))],
-        [*map(describer, grids.values())],
-        colours=_COLOURS,
-        grey=unsigned,
-    )

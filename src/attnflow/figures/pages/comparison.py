@@ -7,8 +7,10 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from attnflow.comparison.findings import Findings, Rows, clearness
+from attnflow.figures.charts.chart import Chart, Mark
+from attnflow.figures.charts.intervals import Dots
+from attnflow.figures.charts.maps import real_head_map
 from attnflow.figures.pages.sections import Page, Section, cell, render
-from attnflow.figures.svg.charts import Mark, dots, real_head_map
 from attnflow.figures.terminal.tables import write_table
 from attnflow.helpers.text import count, printable
 
@@ -124,7 +126,7 @@ def _differences(found: Findings, part: str, measure: str, rows: Rows) -> Sectio
     )
 
 
-def _picture(part: str, measure: str, rows: Rows, addresses: list[str | None]) -> Any:
+def _picture(part: str, measure: str, rows: Rows, addresses: list[str | None]) -> Chart:
     axis = f"{_spaced(measure)}, B less A"
     key, prefix = next(iter(GROUPINGS[part].keys.values())), "chain " * (part == "heads")
     marks = [
@@ -132,7 +134,7 @@ def _picture(part: str, measure: str, rows: Rows, addresses: list[str | None]) -
         for row, address in zip(rows, addresses, strict=True)
     ]
     if part != "real_heads":
-        return dots(marks, axis, from_zero=True)
+        return Dots(marks, axis, from_zero=True)
     places = [(row["layer"], row["head"]) for row in rows]
     return real_head_map(f"{axis}, by layer", dict(zip(places, marks, strict=True)))
 

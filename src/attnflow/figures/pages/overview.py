@@ -6,7 +6,6 @@ from typing import Any
 from attnflow.comparison.findings import MIXED_LABELS
 from attnflow.core.arrays import Floats
 from attnflow.core.network.first_token import dropped_note
-from attnflow.core.options.settings import CHAINS
 from attnflow.db.provenance import read_provenance
 from attnflow.db.read.equivalents import means_sql, ratios_sql, words_sql
 from attnflow.db.read.query import fetch
@@ -17,12 +16,14 @@ from attnflow.db.schema.dialects import literal
 from attnflow.db.schema.sums import MEASURES
 from attnflow.db.summaries import Sums, rarest_allowed, read_sums
 from attnflow.db.tally import moments
+from attnflow.figures.charts.chart import Mark
+from attnflow.figures.charts.intervals import Curves, Dots
+from attnflow.figures.charts.maps import real_head_map
 from attnflow.figures.pages.causes import cause_sections
 from attnflow.figures.pages.sections import Control, Page, Section
 from attnflow.figures.pages.spans import span_sections
 from attnflow.figures.pages.visit import Visit, head_control, word_measures
-from attnflow.figures.real_heads import head_title, how_to_read, network_kind
-from attnflow.figures.svg.charts import Mark, curves, dots, real_head_map
+from attnflow.figures.real_heads import head_title, heads_heading, how_to_read, network_kind
 from attnflow.figures.terminal.status import pace, truncation
 from attnflow.helpers.checks import as_typed
 from attnflow.helpers.intervals import Estimate
@@ -157,15 +158,15 @@ def _mark(row: Sequence[Any], address: str, label: str = "") -> Mark:
 
 def _with_dots(section: Section, labels: Sequence[str], addresses: Sequence[str]) -> Section:
     marks = [*map(_mark, section.rows, addresses, labels)]
-    section.picture = dots(marks, section.columns[2].replace("_", " ")) if marks else None
+    section.picture = Dots(marks, section.columns[2].replace("_", " ")) if marks else None
     section.links = [{section.columns[0]: to} for to in addresses]
     return section
 
 
 def _heads(visit: Visit, sums: Sums) -> Section:
     settings, rows = visit.run.settings, _estimates("head", sums["head", ""], "flow_per_token")
-    title = "Chains of heads" if settings.chained else "Heads"
-    note = "The maximum flow, divided by the sentence's tokens." + f" {CHAINS}" * settings.chained
+    title, about_chains = heads_heading(settings)
+    note = f"The maximum flow, divided by the sentence's tokens. {about_chains}".strip()
     if settings.target != "all" and not settings.weighting.explains:
         note += " To one target, plain attention always has a maximum flow of 1, so this shows only"
         note += " the sentences' lengths, and the cut says little."
@@ -193,7 +194,7 @@ def _lengths(visit: Visit, sums: Sums) -> Section:
         ["n_tokens", "n", "flow_per_token", "low", "high"],
         rows,
         [{"n_tokens": mark.address or ""} for mark in marks.values()],
-        picture=curves({"flow per token": marks}, "tokens", "flow per token"),
+        picture=Curves({"flow per token": marks}, "tokens", "flow per token"),
         sql=means_sql(visit.run.name, "lengths", "flow_per_token"),
         wide=False,
     )
@@ -223,7 +224,7 @@ def _layers(visit: Visit, sums: Sums) -> Iterator[Section]:
             ["layer", "n", measure, "low", "high", *others],
             [[*row, *(found[m][row[0]][2] for m in others)] for row in found[measure]],
             [{"layer": to} for to in addresses],
-            picture=curves(series, "layer", title),
+            picture=Curves(series, "layer", title),
             sql=means_sql(run.name, "layers", measure),
             controls=[Control("layers", "Measure", measure, choices)],
             wide=False,

@@ -9,12 +9,13 @@ from attnflow.db.database import Database
 from attnflow.db.read.groups import count_sentences
 from attnflow.db.read.random_sample import Sample, draw_sentences
 from attnflow.db.runs import RunSpec
+from attnflow.figures.charts.chart import Mark
+from attnflow.figures.charts.intervals import Curves
 from attnflow.figures.explanation import shade, verdict
 from attnflow.figures.pages.overview import run_page
 from attnflow.figures.pages.sections import Page, Section, render
 from attnflow.figures.pages.visit import SavedVisit, head_choices
 from attnflow.figures.real_heads import network_kind
-from attnflow.figures.svg.charts import Mark, curves
 from attnflow.figures.svg.elements import short
 from attnflow.helpers.intervals import Estimate
 from attnflow.helpers.text import count
@@ -104,7 +105,7 @@ def _punctuation(run: RunSpec, sample: Sample, source: str) -> Section:
     rows, names = sample.punctuation(), ["flow", run.settings.capacity_name]
     series = {name: {row[0]: Mark("", row[n]) for row in rows} for n, name in enumerate(names, 1)}
     note = f"The share of a layer that punctuation takes as keys, without intervals. {source}"
-    picture, columns = curves(series, "layer", "mean share"), ["layer", *names]
+    picture, columns = Curves(series, "layer", "mean share"), ["layer", *names]
     return Section("punctuation", "Punctuation", note, columns, rows, picture=picture, wide=False)
 
 

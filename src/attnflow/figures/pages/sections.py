@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jinja2
 from markupsafe import Markup
 
+from attnflow.figures.charts.chart import Chart
 from attnflow.figures.svg import lettering
 from attnflow.helpers.text import printable
 
@@ -40,7 +41,7 @@ class Section:
     rows: Sequence[Sequence[Any]] = ()
     links: Sequence[Mapping[str, str]] = ()  # For each row: addresses, by column.
     empty: str = ""  # Shown if there are no rows.
-    picture: Markup | None = None
+    picture: Chart | Markup | None = None
     html: Markup | None = None  # Shown in the picture's place, which is then only for download.
     folded: bool = True  # With a picture, the table is hidden until it is opened.
     sql: str | None = None
@@ -58,6 +59,10 @@ class Section:
         return self.everything() if self.everything else nullcontext((self.columns, self.rows))
 
     def svg(self) -> Markup:
+        if isinstance(self.picture, Chart):
+            from attnflow.figures.charts.on_page import as_svg
+
+            return as_svg(self.picture)
         cells = [self.columns, *([*map(cell, row)] for row in self.rows)]
         return self.picture or lettering.table(cells, self.title)
 

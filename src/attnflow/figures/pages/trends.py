@@ -8,10 +8,10 @@ from typing import Any
 
 from attnflow.comparison.findings import Rows
 from attnflow.comparison.trend import PARTS, TrendFindings, movement
+from attnflow.figures.charts.chart import Mark
+from attnflow.figures.charts.intervals import COLOURS, Lines
 from attnflow.figures.pages.comparison import GROUPINGS, Grouping, provenance_section
 from attnflow.figures.pages.sections import Page, Section, render
-from attnflow.figures.svg.charts import Mark
-from attnflow.figures.svg.lines import COLOURS, lines
 from attnflow.figures.terminal.tables import write_table
 from attnflow.helpers.text import count, printable
 
@@ -102,7 +102,7 @@ def _section(part: str, measure: str, every: list[Rows], link: Callable[..., str
         * (len(drawn) < len(every)),
         columns,
         table(drawn),
-        picture=lines(series, spaced),
+        picture=Lines(series, spaced),
         everything=lambda: nullcontext((columns, table(every))),
         wide=False,
     )

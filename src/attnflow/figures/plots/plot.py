@@ -12,10 +12,9 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure, SubFigure
 
-from attnflow.core.network.first_token import dropped_note
-from attnflow.core.text.unread import unread_note
 from attnflow.errors import SettingsError
 from attnflow.figures.answers import AnswerPanel
+from attnflow.figures.explanation import left_out
 from attnflow.figures.plots import panels
 from attnflow.figures.plots.design import Design
 from attnflow.figures.plots.fitting import fit
@@ -110,8 +109,7 @@ def _title(analysis: SentenceFlows) -> str:
         explained += f" rather than {analysis.explained_versus}" * bool(analysis.explained_versus)
         facts.append(f"predicts {analysis.prediction}, explains {explained}")
     lines = [text if len(text) <= 110 else text[:107] + "...", printable(", ".join(facts))]
-    cut = unread_note(analysis.truncated, analysis.n_unread_tokens)
-    lines += filter(None, [cut, dropped_note(settings)])
+    lines += left_out(analysis)
     return "\n".join([*lines, *textwrap.wrap(analysis.caveat or "", 140)])
 
 
@@ -150,8 +148,8 @@ def _that_fit(panels: Panels, inches: float) -> Panels:
     ends = accumulate(height for height, _ in panels.values())
     names = [name for name, end in zip(panels, ends, strict=True) if end <= 2 * inches]
     names = names or [*panels][:1]
-    if left_out := [name for name in panels if name not in names]:
-        log.warning("At this --size there is no room for %s; see --panels.", ", ".join(left_out))
+    if omitted := [name for name in panels if name not in names]:
+        log.warning("At this --size there is no room for %s; see --panels.", ", ".join(omitted))
     return {name: panels[name] for name in names}
 
 

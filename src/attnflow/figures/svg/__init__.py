@@ -1,1 +1,1 @@
-"""Figures as SVG whose marks are links. They take milliseconds, where Matplotlib takes seconds."""
+"""SVG for pages: its elements, and the diagrams and texts that are not charts."""

@@ -1,0 +1,1 @@
+"""Charts for pages, reports and papers. Each is a small description that Matplotlib draws."""
