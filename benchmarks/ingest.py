@@ -42,7 +42,7 @@ def _ingest(path: Path, size: int, db: str) -> tuple[float, float]:
         tokenizing = race({"": alone}, rounds=5)[""] * size / len(texts)
     began = time.perf_counter()
     with prepare(path, db, {}, CLUSTER_BATCH_TOKENS) as plan:
-        plan.store(spec := plan.open_run())
+        plan.store(spec := plan.open_run(lambda name: "a call"))
         assert Run(plan.database, spec).status().pending == size
     return time.perf_counter() - began, tokenizing
 

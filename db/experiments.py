@@ -10,11 +10,11 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Table, bindparam, insert, literal, select, update
+from sqlalchemy import Connection, bindparam, insert, literal, select, update
 
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.text.objective import Objective
-from attnflow.db.columns import Now, Row
+from attnflow.db.columns import Now
 from attnflow.db.database import Database
 from attnflow.db.queue.batches import TO_BATCH, Grouper, batch_again
 from attnflow.db.runs import RunSpec, change_run, create_run, lock_run
@@ -116,7 +116,7 @@ def stored_max_flows(connection: Connection, run_id: int, index: int) -> dict[in
     return {head: value for head, value in connection.execute(rows)}  # noqa: C416
 
 
-def add_rows_once(connection: Connection, table: Table, key: Row, rows: Sequence[Row]) -> None:
-    """Insert rows, unless that key has some already. The caller has locked the run."""
-    if not connection.execute(select(table).filter_by(**key)).first():
-        connection.execute(insert(table), [{**key, **row} for row in rows])
+def submitted_options(connection: Connection, run_id: int, kind: str) -> list[dict[str, Any]]:
+    """The options of a run's experiments of that kind that the cluster has not finished."""
+    unfinished = select(runs.c.options).filter_by(parent_id=run_id, kind=kind, finished_at=None)
+    return [*map(json.loads, connection.scalars(unfinished.where(runs.c.on_cluster)))]

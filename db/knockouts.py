@@ -1,31 +1,49 @@
 """A run's stored knockouts."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from sqlalchemy import Connection, delete, func, select
+from sqlalchemy import Connection, delete, func, insert, select
 
-from attnflow.core.arrays import Floats
+from attnflow.core.arrays import Bools, Floats
 from attnflow.core.network.removal import CHOSEN_HEADS
 from attnflow.db.columns import Row
-from attnflow.db.experiments import add_rows_once
-from attnflow.db.runs import RunSpec, children_of
+from attnflow.db.experiments import submitted_options
+from attnflow.db.runs import RunSpec
 from attnflow.db.schema.tables import knockouts
 from attnflow.errors import RunConflictError
 
-COLUMNS = (
-    *("sentence", "layer", "head", "n_edges", "effect", "control"),
-    *("n_control_edges", "removed_share"),
-)
+
+class Removals(NamedTuple):
+    """Columns of the view `knockouts`, with NaN for NULL."""
+
+    sentence: Floats
+    rank: Floats
+    layer: Floats
+    head: Floats
+    n_edges: Floats
+    effect: Floats
+    control: Floats
+    n_control_edges: Floats
+    removed_share: Floats
+
+    def where(self, marked: Bools) -> "Removals":
+        return Removals(*(column[marked] for column in self))
 
 
 def knocked_out(
     connection: Connection, run: RunSpec, what: str, top: int | None, ranks: Sequence[int]
 ) -> set[int]:
-    """The sentences tested at all `ranks`. Tests from format 2 had easier controls: none counts."""
+    """The sentences tested at all `ranks`."""
     check_same_top(connection, run, what, top)
     mine = select(knockouts.c.sentence).filter_by(run_id=run.id, what=what)
-    mine = mine.where(knockouts.c.n_control_edges.is_not(None), knockouts.c.rank.in_(ranks))
+    if connection.execute(mine.filter_by(n_control_edges=None).limit(1)).first():
+        raise RunConflictError(
+            f"An earlier attnflow tested {run.name} against controls that were too easy; give "
+            "--replace."
+        )
+    mine = mine.where(knockouts.c.rank.in_(ranks))
     return set(connection.scalars(mine.group_by("sentence").having(func.count() == len(ranks))))
 
 
@@ -37,18 +55,24 @@ def add_knockouts(
     connection: Connection, run_id: int, sentence: int, what: str, rows: list[Row]
 ) -> None:
     key = {"run_id": run_id, "sentence": sentence, "what": what}
-    connection.execute(delete(knockouts).filter_by(**key, n_control_edges=None))
-    if what != CHOSEN_HEADS:
-        add_rows_once(connection, knockouts, key, rows)
-    for row in rows if what == CHOSEN_HEADS else ():  # A later call may add other heads.
-        add_rows_once(connection, knockouts, key | {"rank": row["rank"]}, [row])
+    if what == CHOSEN_HEADS:
+        for row in rows:  # A later call may add other heads.
+            _add_once(connection, key | {"rank": row["rank"]}, [row])
+    else:
+        _add_once(connection, key, rows)
 
 
-def read_knockouts(connection: Connection, run_id: int, what: str) -> Floats:
-    """An array (column, removal) in the order of `COLUMNS`, with NaN for NULL."""
-    mine = select(*knockouts.c[*COLUMNS]).filter_by(run_id=run_id, what=what)
+def _add_once(connection: Connection, key: Row, rows: Sequence[Row]) -> None:
+    """Insert rows, unless that key has some already. The caller has locked the run."""
+    if not connection.execute(select(knockouts).filter_by(**key)).first():
+        connection.execute(insert(knockouts), [{**key, **row} for row in rows])
+
+
+def read_knockouts(connection: Connection, run_id: int, what: str) -> Removals:
+    mine = select(*knockouts.c[*Removals._fields]).filter_by(run_id=run_id, what=what)
     rows = connection.execute(mine.order_by("sentence", "rank"))
-    return np.array(list(map(tuple, rows)), float).reshape(-1, len(COLUMNS)).T
+    numbers = np.array(list(map(tuple, rows)), float).reshape(-1, len(Removals._fields))
+    return Removals(*numbers.T)
 
 
 def check_same_top(connection: Connection, run: RunSpec, what: str, top: int | None) -> None:
@@ -56,10 +80,8 @@ def check_same_top(connection: Connection, run: RunSpec, what: str, top: int | N
     tops = set(
         connection.scalars(select(knockouts.c.top).filter_by(run_id=run.id, what=what).limit(1))
     )
-    for child in children_of(connection, run.id):
-        options = RunSpec.from_row(child).options
-        if child.on_cluster and child.finished_at is None and options.get("what") == what:
-            tops.add(options["top"])
+    submitted = submitted_options(connection, run.id, "knockout")
+    tops |= {options["top"] for options in submitted if options["what"] == what}
     for other in tops - {top}:
         raise RunConflictError(
             f"The run {run.name} has knockouts of --what {what} with --top {other}; use that, "

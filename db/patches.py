@@ -9,7 +9,8 @@ from sqlalchemy import Row as Found
 from attnflow.core.text.objective import Objective
 from attnflow.db.columns import Row
 from attnflow.db.database import Database
-from attnflow.db.runs import RunSpec, children_of
+from attnflow.db.experiments import submitted_options
+from attnflow.db.runs import RunSpec
 from attnflow.db.schema.tables import exact_heads, patches, sentences
 from attnflow.errors import RunConflictError
 
@@ -82,11 +83,8 @@ def check_same_request(connection: Connection, run: RunSpec, request: Row) -> No
     """Refuse options that differ from stored or submitted ones, as means would mix them."""
     stored = select(*patches.c[*REQUEST]).filter_by(run_id=run.id).limit(1)
     others = [row._asdict() for row in connection.execute(stored)]
-    for child in children_of(connection, run.id):
-        if child.kind == "patch" and child.on_cluster and child.finished_at is None:
-            others.append({name: RunSpec.from_row(child).options[name] for name in REQUEST})
-    for other in others:
-        if other != {name: request[name] for name in REQUEST}:
+    for other in others + submitted_options(connection, run.id, "patch"):
+        if any(other[name] != request[name] for name in REQUEST):
             given = "--counterfactual-field {field} --steps {steps} --exact {n_exact}"
             raise RunConflictError(
                 f"The run {run.name} has patches with {given.format(**other)}; use those, or "

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from sqlalchemy import Connection, Row, bindparam, case, func, insert, select, update
 
+from attnflow.core.job_kinds import FLOWS, JOB_KINDS, Needs
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
 from attnflow.core.stages import Stage
@@ -16,12 +17,11 @@ from attnflow.core.text.records import Encoding
 from attnflow.db.columns import Now
 from attnflow.db.schema.tables import cluster, runs
 from attnflow.errors import RunStoppedError, SettingsError, UnknownRunError, first_line
-from attnflow.version import VERSION
+from attnflow.version import MATHS_VERSION, VERSION
 
 # The present rate, and what limits it, are averages over about this many seconds.
 _MEMORY_SECONDS, _LIMITS_MEMORY_SECONDS = 60.0, 600.0
 
-FLOWS = "flows"
 OWN_RUNS = runs.c.parent_id.is_(None)  # Leaves out the hidden child runs of experiments.
 _ACTIVE = runs.c.on_cluster & ~runs.c.cancelled & runs.c.finished_at.is_(None)
 
@@ -77,17 +77,20 @@ class RunSpec:
 
     @cached_property
     def network(self) -> NetworkSpec:
-        shape = (self.n_layers, self.n_heads, self.triangular)
-        return NetworkSpec(self.settings, *shape, self.maths_version)
+        return NetworkSpec(self.settings, self.n_layers, self.n_heads, self.triangular)
 
     @property
     def heads(self) -> tuple[int, ...]:
         return self.network.heads
 
     @property
+    def needs(self) -> Needs:
+        return JOB_KINDS[self.kind]
+
+    @property
     def parts(self) -> tuple[int, ...]:
-        """The heads that get a CPU job in each batch. An experiment needs only the model: none."""
-        return self.heads if self.kind == FLOWS else ()
+        """The heads that get a CPU job in each batch."""
+        return self.heads if self.needs.cpu_jobs else ()
 
     def tensor_bytes(self, encodings: Sequence[Encoding]) -> int:
         """The size of the tensors that go from the GPU job to the CPU jobs."""
@@ -128,7 +131,7 @@ def create_run(connection: Connection, name: str, network: NetworkSpec, **column
         direction=settings.direction,
         settings=json.dumps(settings.to_dict()),
         version=VERSION,
-        maths_version=network.maths,
+        maths_version=MATHS_VERSION,
         on_cluster=False,
         parts="[]",
         reading=True,

@@ -188,17 +188,13 @@ class Ingest:
         with self._database.read() as connection:
             known = store.stored_fingerprints(connection, self._run.id, start, start + len(window))
             for index, (fingerprint, record) in enumerate(zip(known, window, strict=False), start):
-                if fingerprint != record.fingerprint and not self._is_format_2(fingerprint, record):
+                if fingerprint != record.fingerprint:
                     text = store.stored_text(connection, self._run.id, index)
                     if text == record.text:
                         raise self._conflict(f"its sentence {index} has other fields")
                     differs = f"is {text[:40]!r}, not {record.text[:40]!r}"
                     raise self._conflict(f"its sentence {index} {differs}")
         return len(known)
-
-    def _is_format_2(self, fingerprint: bytes, record: Record) -> bool:
-        """Runs of database format 2 stored chats without tools or calls. They may still resume."""
-        return self._run.maths_version < 3 and fingerprint == record._replace(chat=None).fingerprint
 
     def _conflict(self, difference: str) -> RunConflictError:
         return RunConflictError(

@@ -10,7 +10,7 @@ from attnflow.db.runs import RunSpec
 from attnflow.errors import RunConflictError
 from attnflow.helpers.checks import as_typed
 from attnflow.producer.corpus import Corpus
-from attnflow.version import MATHS_VERSION, knows_maths
+from attnflow.version import MATHS_VERSION
 
 
 def default_name(corpus: Corpus, settings: Settings) -> str:
@@ -19,27 +19,18 @@ def default_name(corpus: Corpus, settings: Settings) -> str:
     defaults = Settings().to_dict()
     given = settings.to_dict().items()
     chosen = {name: value for name, value in given if value not in (defaults[name], None)}
-    chosen.pop("stop_tokens", None)  # Older runs lack it; `check_same_settings` compares it.
-    # Likewise, a new MATHS_VERSION renames only the runs whose numbers it may change.
-    maths = 2 if settings.drop == "special" and settings.weighting.explains else 1
-    maths = 3 if settings.splits_relevance and settings.scores else maths
-    identity = json.dumps([corpus.digest, chosen, maths], sort_keys=True)
+    identity = json.dumps([corpus.digest, chosen, MATHS_VERSION], sort_keys=True)
     stem = re.sub(r"[^\w.-]+", "_", corpus.stem).strip("-._")[:60] or "corpus"
     return f"{stem}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
 
 
 def check_same_settings(run: RunSpec, settings: Settings) -> None:
-    if not knows_maths(run.maths_version):
-        raise RunConflictError(
-            f"The run {run.name} was begun with version {run.maths_version} of attnflow's "
-            f"mathematics, and this is version {MATHS_VERSION}; choose another --name."
-        )
     stops = run.settings.stop_tokens
     if differences := run.settings.differences(replace(settings, stop_tokens=stops)):
         raise RunConflictError(
             f"The run {run.name} has {'; '.join(differences)}. Use its settings, or another --name."
         )
-    if stops not in (None, settings.stop_tokens):
+    if stops != settings.stop_tokens:
         raise RunConflictError(
             f"The run {run.name} ends its answers at the token ids {as_typed(stops)}, but the "
             f"model's generation_config.json now says {as_typed(settings.stop_tokens)}. Restore "

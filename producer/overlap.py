@@ -9,7 +9,7 @@
 import logging
 from array import array
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -71,9 +71,8 @@ class Overlap:
             StoredSentence(part, each.source, each.fingerprint, each.text)
             for each in corpus.records()
         )
-        self._stored_files = list(_resolve_old_paths(stored.files, self._given.files))
         self._by_identity: dict[Hashable, list[_File]] = defaultdict(list)
-        for file in self._stored_files:
+        for file in self._stored.files:
             self._by_identity[file.identity].append(file)
         self.notes: list[str] = []  # Warnings, to be logged once the append is certain to go ahead.
 
@@ -84,7 +83,7 @@ class Overlap:
         """
         given = {file.identity for file in self._given.files} - {None}
         stored = {
-            part: {file.identity for file in self._stored_files if file.part == part}
+            part: {file.identity for file in self._stored.files if file.part == part}
             for part in equal
         }
         if same := next((part for part in equal if stored[part] <= given), None):
@@ -154,7 +153,7 @@ class Overlap:
         A stream or a moved file has no path to compare, so only this shows that it has grown.
         """
         first, n_continued, has_stream, has_lost_file = self._given.files[0], 0, False, False
-        for file in reversed(self._stored_files):
+        for file in reversed(self._stored.files):
             last = self._stored.fingerprints[file.span.start :]
             is_other_file = first.identity and file.identity not in (None, first.identity)
             if is_other_file or len(last) > len(self._given.texts):
@@ -176,13 +175,13 @@ class Overlap:
         """Refuse a file that seems to be edited, sampled, converted or cut from a stored one."""
         texts = self._given.texts
         shared = np.unique(texts[repeats])
-        stored = [self._stored.texts[file.span] for file in self._stored_files]
+        stored = [self._stored.texts[file.span] for file in self._stored.files]
         if (
             any(_is_mostly(each, shared) for each in stored)
             or any(self._is_copy(file, is_new[file.span], shared) for file in self._given.files)
             or (len(shared) >= _COPIED_PASSAGE and _has_passage(texts[is_new], self._stored.texts))
         ):
-            source = self._stored_files[
+            source = self._stored.files[
                 np.argmax([_count_in(each, shared).sum() for each in stored])
             ]
             raise RunConflictError(
@@ -202,25 +201,9 @@ class Overlap:
         if file.identity and (earlier := self._by_identity[file.identity]):
             before = np.unique(np.concatenate([self._stored.texts[each.span] for each in earlier]))
             return _is_mostly(texts, before, least=1) or _is_mostly(before, np.sort(texts), least=1)
-        may_be_same = self._stored_files if file.identity is None else self._by_identity[None]
+        may_be_same = self._stored.files if file.identity is None else self._by_identity[None]
         stored = (self._stored.texts[each.span] for each in may_be_same)
         return any(np.array_equal(each, texts[: len(each)]) for each in stored)
-
-
-def _resolve_old_paths(stored: Sequence[_File], given: Sequence[_File]) -> Iterator[_File]:
-    """Earlier releases did not store the folder that a relative path started from. Such a path is
-    taken to mean the `given` file whose path ends with it, unless it could mean two files.
-    """
-    by_ending: dict[tuple[str, ...], set[Hashable]] = defaultdict(set)
-    for file in given:
-        names = Path(file.name).absolute().parts
-        for first in range(1, len(names)):
-            by_ending[names[first:]].add(file.identity)
-    for file in stored:
-        if file.part.directory is None and not file.is_stream:
-            meanings = {file.identity, *by_ending[Path(file.name).parts]} - {None}
-            file = file._replace(identity=meanings.pop() if len(meanings) == 1 else None)
-        yield file
 
 
 def _identity(path: Path) -> Hashable | None:

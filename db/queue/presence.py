@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Row, Table, delete, select
 
 from attnflow.core import timers
+from attnflow.core.job_kinds import FLOWS, JOB_KINDS
 from attnflow.db.columns import Now
 from attnflow.db.schema.tables import notes, workers
-from attnflow.version import MATHS_VERSION, VERSION, knows_maths
+from attnflow.version import MATHS_VERSION, VERSION
 
 KINDS = ("gpu", "cpu")
 EVERY_RUN = 0
@@ -57,13 +58,13 @@ class LiveWorkers(NamedTuple):
         able = {
             w.kind
             for w in self.workers
-            if knows_maths(run.maths_version, w.maths_version) and (w.name, w.kind) not in unable
+            if w.maths_version == run.maths_version and (w.name, w.kind) not in unable
         }
         return [kind for kind in workers_needed(run) if self.of_kind(kind) and kind not in able]
 
 
 def workers_needed(run: Row[Any]) -> Sequence[str]:
-    return KINDS if run.parent_id is None else ("gpu",)
+    return KINDS if JOB_KINDS[run.kind or FLOWS].cpu_jobs else ("gpu",)
 
 
 def read_live_workers(connection: Connection) -> LiveWorkers:

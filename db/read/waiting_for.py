@@ -7,8 +7,10 @@ from sqlalchemy import Connection, Row, func, select
 
 from attnflow.db.queue.jobs import WAITING
 from attnflow.db.queue.presence import EVERY_RUN, LiveWorkers, read_live_workers, workers_needed
+from attnflow.db.read.outdated import why_not_continued
+from attnflow.db.runs import RunSpec
 from attnflow.db.schema.tables import batches, jobs
-from attnflow.version import knows_maths
+from attnflow.version import MATHS_VERSION
 
 NO_WORKER = "No {kind} worker is serving this database; start `attnflow worker {kind}`."
 _STALL_SECONDS = 60
@@ -18,6 +20,8 @@ def waiting_for(connection: Connection, run: Row[Any]) -> list[str]:
     live = read_live_workers(connection)
     if any(worker.run_id == run.id for worker in live.workers):
         return []
+    if run.maths_version < MATHS_VERSION:
+        return [why_not_continued(connection, RunSpec.from_row(run))]
     if not run.on_cluster:
         return ["No process is working on it; the same `attnflow run` command resumes it."]
     return [*dict.fromkeys(_of_workers(live, run))] or [*_of_stall(connection, live, run)]
@@ -34,7 +38,7 @@ def _of_workers(live: LiveWorkers, run: Row[Any]) -> Iterator[str]:
         if not live.of_kind(kind):
             yield NO_WORKER.format(kind=kind)
         for worker in live.of_kind(kind):
-            if not knows_maths(run.maths_version, worker.maths_version):
+            if worker.maths_version != run.maths_version:
                 yield (
                     f"{worker.name} runs attnflow {worker.version}, whose mathematics differs from "
                     f"this run's; start a {kind} worker of attnflow {run.version}."

@@ -5,7 +5,7 @@ from .api.analysis import analyze as analyze
 from .api.compare import Comparison as Comparison
 from .api.compare import Trend as Trend
 from .api.compare import compare as compare
-from .api.knockout import Knockouts as Knockouts
+from .api.knockouts import Knockouts as Knockouts
 from .api.launch import preview as preview
 from .api.launch import run as run
 from .api.launch import submit as submit

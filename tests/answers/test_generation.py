@@ -10,7 +10,6 @@ import pytest
 import attnflow
 from attnflow.db.database import Database
 from attnflow.explorer.app import make_app
-from support.results import execute
 
 PROMPT = "The cat sat"
 
@@ -51,16 +50,12 @@ def test_an_answer_is_marked_only_if_the_model_would_have_gone_on(folder, db, cl
 
 def test_a_run_keeps_the_stop_tokens_that_it_began_with(folder):
     ids, _ = written(folder, 3)
-    command = {"corpus": [PROMPT], "model": folder, "generate": 3, "heads": 0}
+    command = {"corpus": [PROMPT], "model": folder, "generate": 3, "heads": 0, "name": "a"}
     run = attnflow.run(**command)
     with_generation(folder, eos_token_id=ids[1])
     with pytest.raises(attnflow.RunConflictError, match="json now says"):
         attnflow.run(**command)
     assert [*attnflow.analyze(PROMPT, **run.settings).written.ids] == ids
-    execute(
-        "attnflow.db", "UPDATE attnflow_runs SET settings = json_remove(settings, '$.stop_tokens')"
-    )
-    assert attnflow.run(**command).name == run.name  # As format 2 stored it.
 
 
 @pytest.mark.parametrize("setting", [{"repetition_penalty": 1.3}, {"suppress_tokens": [5]}])

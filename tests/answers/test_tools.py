@@ -11,9 +11,7 @@ import transformers
 import attnflow
 from attnflow import SentenceError, SettingsError
 from attnflow.attention.tokenizing import chat_tracing
-from attnflow.producer.records import messages as reader
 from support.models import TEMPLATE, save_model
-from support.results import execute
 
 # Like real ones, it asks whether keys are there, and writes a tool's result as JSON.
 AGENT = (
@@ -247,14 +245,3 @@ def test_tracing_a_long_conversation_reads_each_message_a_few_times(chatter, mon
         attnflow.analyze(ASKED * 4000, chatter, chat=True)
     n_tokens = int(str(refusal.value).split(" has ")[1].split()[0].replace(",", ""))
     assert 4000 <= len(reads) <= n_tokens + 1  # Loading the tokenizer tries one message.
-
-
-def test_a_run_that_format_2_began_without_its_tools_still_resumes(agent, monkeypatch):
-    command = {"corpus": [{"messages": ASKED, "tools": TOOLS}], "model": agent, "chat": True}
-    with monkeypatch.context() as patch:
-        patch.setattr(reader, "_as_json", lambda extras: None)
-        attnflow.run(name="old", **command)
-    with pytest.raises(attnflow.RunConflictError, match="has other fields"):
-        attnflow.run(name="old", **command)
-    execute("attnflow.db", "UPDATE attnflow_runs SET maths_version = 2")
-    assert attnflow.run(name="old", **command).status().done == 1

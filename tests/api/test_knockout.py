@@ -137,7 +137,9 @@ def test_a_heads_control_is_outside_the_top_and_the_corpus_order_changes_no_cont
         assert all(a != b for a, b in pairs)
         assert top == 12 or len({b for _, b in pairs} - {a for a, _ in pairs}) == 1
     runs = [attnflow.run(texts, model=reviewer, preset="explain") for texts in (TEXTS, TEXTS[::-1])]
-    forwards, backwards = (run.knockout().removals[5] for run in runs)
+    for run in runs:
+        run.knockout()
+    forwards, backwards = (run.to_pandas("knockouts").control.to_numpy() for run in runs)
     assert forwards == pytest.approx(backwards[::-1], abs=1e-5)
 
 
@@ -164,7 +166,9 @@ def test_the_easier_controls_of_an_older_release_are_flagged_and_tested_again(db
         "tested 6 sentences against controls that were too easy" in Path("report.html").read_text()
     )
     before = run.to_pandas("knockouts").query("what == 'route'")
-    assert run.knockout().notes == []
+    with pytest.raises(attnflow.RunConflictError, match="too easy; give --replace"):
+        run.knockout()
+    assert run.knockout(replace=True).notes == []
     after = run.to_pandas("knockouts").query("what == 'route'")
     assert after.effect.to_numpy() == pytest.approx(before.effect.to_numpy(), abs=1e-4)
     assert (before.n_control_edges.count(), after.n_control_edges.count()) == (0, 6)

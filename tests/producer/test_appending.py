@@ -1,12 +1,9 @@
 """--append stores each record once: it neither repeats a file that has grown nor cuts a new one."""
 
 import io
-import json
 import random
 import shutil
-import sqlite3
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -38,7 +35,7 @@ def add(address, tiny):
     def to_run(corpus, db=address, dispatch=lambda: None, **options):
         options = {"model": tiny, "name": "all", "append": True, "heads": 0} | options
         with prepare(corpus, db, options, 100) as plan:
-            plan.store(plan.open_run(), dispatch)
+            plan.store(plan.open_run(lambda name: "a call"), dispatch)
         rows = select(db, "SELECT sentence, record, text FROM sentences ORDER BY 1")
         if "sample" not in options:
             assert [row[:2] for row in rows] == [(n, n) for n in range(len(rows))]
@@ -47,21 +44,10 @@ def add(address, tiny):
     return to_run
 
 
-def forget_directories(address):
-    """Leaves the parts as the first two releases wrote them."""
-    with closing(sqlite3.connect(address)) as connection, connection:
-        (parts,) = connection.execute("SELECT parts FROM attnflow_runs").fetchone()
-        rows = [row[:3] for row in json.loads(parts)]
-        connection.execute("UPDATE attnflow_runs SET parts = ?", [json.dumps(rows)])
-
-
-@pytest.mark.parametrize("released", [False, True])
 @pytest.mark.parametrize("way", ["same", "absolute", "inside", "dots", "link", "folder"])
 @pytest.mark.slow
-def test_a_grown_file_is_known_by_any_path(add, address, monkeypatch, released, way):
+def test_a_grown_file_is_known_by_any_path(add, monkeypatch, way):
     add(file("data/a.txt", "One")), add(file("b.txt", "Two"))
-    if released:
-        forget_directories(address)
     grown = file("data/a.txt", "One", "Three").absolute()
     Path("link.txt").symlink_to(grown)
     paths = {"same": "data/a.txt", "absolute": grown, "inside": "a.txt", "folder": "data"}
@@ -79,12 +65,9 @@ def test_both_databases_remember_where_a_file_was(add, db, monkeypatch):
     assert select(db, "SELECT line FROM sentences ORDER BY sentence") == [(1,), (1,), (2,)]
 
 
-@pytest.mark.parametrize("released", [False, True])
 @pytest.mark.parametrize("later", [["Yes.", "No."], ["Yes."]])
-def test_a_new_file_may_begin_with_the_runs_last_sentences(add, address, caplog, released, later):
+def test_a_new_file_may_begin_with_the_runs_last_sentences(add, caplog, later):
     add(file("a.txt", "Yes."))
-    if released:
-        forget_directories(address)
     assert add(file("b.txt", *later)) == add("b.txt") == add("a.txt") == ["Yes.", *later]
     assert "same text as 1 new sentence" in caplog.text
 

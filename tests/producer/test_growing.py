@@ -31,7 +31,7 @@ def test_several_producers_fill_one_run_and_a_stopped_one_keeps_its_room(db, tin
     def produce(shard, dispatch=lambda: None):
         options = {"model": tiny, "name": "all", "append": True, "heads": 0}
         with prepare(shard, db, options, 100) as plan:
-            plan.store(plan.open_run(), dispatch)
+            plan.store(plan.open_run(lambda name: "a call"), dispatch)
 
     with pytest.raises(ZeroDivisionError):
         produce(shards[0], lambda: 1 / 0)
@@ -187,3 +187,10 @@ def test_producers_that_overlap_leave_garbage_collection_as_they_found_it():
     first.__exit__(None, None, None)
     second.__exit__(None, None, None)
     assert gc.get_threshold() == usual
+
+
+def test_a_preview_counts_and_shows_the_records(tiny):
+    found = preview(["Dogs bark!", "Hi"], model=tiny, name="mine")
+    assert (found.name, found.total, found.failed, found.truncated) == ("mine", 2, 0, 0)
+    assert found.disk_bytes > 0 and (found.longest_tokens, found.failures) == (5, [])
+    assert found.first[0][0].text == found.longest.text and found.first[0][1][1] == "Dogs"

@@ -1,6 +1,8 @@
-"""A database that a release wrote opens whole, and its unfinished runs can be finished."""
+"""A database that a release wrote opens whole, and no run in it mixes two mathematics."""
 
 import hashlib
+import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -17,10 +19,9 @@ from support.releases import (
     unfinished_runs,
     with_upgrade_steps,
 )
-from support.results import assert_same_rows, execute
+from support.results import assert_same_rows
 
-pytestmark = pytest.mark.parametrize("release", FORMATS)
-
+CONTINUED = "format-3"  # The earliest release with the mathematics of today.
 MIGRATIONS = {
     "format-1": "b3180d6b50905739",
     "format-2": "7ead171530429e08",
@@ -29,21 +30,12 @@ MIGRATIONS = {
 EXPERIMENTS = ("knockouts", "counterfactuals", "patches", "token_patches")
 
 
-def assert_finished_alike(release, run, name, db):
-    """Format 1 stored a predicted part of a character as U+FFFD, where its id now stands. It
-    did not store what was explained. Format 2 did not mark the answers that were cut off.
-    """
-    if release < "format-3":
-        execute(db, "UPDATE attnflow_sentences SET answer_truncated = NULL")
-    if release == "format-1":
-        unknown = "explained = NULL, explained_versus = NULL, explained_score = NULL"
-        execute(db, f"UPDATE attnflow_sentences SET {unknown}")
-        parts = "substr(prediction, 1, 7) = '<token '"
-        execute(db, f"UPDATE attnflow_sentences SET prediction = '\ufffd' WHERE {parts}")
-    views = [view for view in VIEWS[release] if view not in ("runs", *EXPERIMENTS)]
+def assert_finished_alike(run, name, db):
+    views = [view for view in VIEWS[CONTINUED] if view not in ("runs", *EXPERIMENTS)]
     assert_same_rows(run, attnflow.load(name, db), views)
 
 
+@pytest.mark.parametrize("release", FORMATS)
 @pytest.mark.slow
 def test_every_view_shows_the_same_rows_before_and_after_a_writer_opens_it(release, db):
     released_rows = restore(release, db)
@@ -53,30 +45,63 @@ def test_every_view_shows_the_same_rows_before_and_after_a_writer_opens_it(relea
 
 
 @pytest.mark.slow
-def test_the_command_that_began_a_run_finishes_it(release, db):
-    restore(release, db)
-    for name, (corpus, model, options) in unfinished_runs(release).items():
+def test_the_command_that_began_a_run_of_the_same_mathematics_finishes_it(db):
+    restore(CONTINUED, db)
+    for name, (corpus, model, options) in unfinished_runs(CONTINUED).items():
         options = with_upgrade_steps(model, options)
         for how in ("interrupted", "submitted"):
             assert attnflow.load(f"{name}-{how}", db).status().pending
             run = attnflow.run(corpus, db, name=f"{name}-{how}", model=MODELS / model, **options)
             assert run.status().state == "done"
-            assert_finished_alike(release, run, name, db)
+            assert_finished_alike(run, name, db)
 
 
-def test_workers_finish_what_a_release_submitted(release, postgres, tmp_path):
-    restore(release, db := postgres.new_database())
+def test_workers_finish_what_a_release_of_the_same_mathematics_submitted(postgres, tmp_path):
+    restore(CONTINUED, db := postgres.new_database())
     with Cluster(tmp_path, db) as cluster:
         cluster.start_worker("gpu")
         cluster.start(sys.executable, "-m", "attnflow", "worker", "cpu", "--concurrency", 1)
-        for name in unfinished_runs(release):
+        for name in unfinished_runs(CONTINUED):
             (run := attnflow.load(f"{name}-submitted", db, cluster.redis.url)).wait(240)
-            assert_finished_alike(release, run, name, db)
-        if release == "format-3":
-            (run := attnflow.load("pairs", db, cluster.redis.url)).wait(240)
-            assert len(run.to_pandas("counterfactuals")) == run.status().done
+            assert_finished_alike(run, name, db)
+        (run := attnflow.load("pairs", db, cluster.redis.url)).wait(240)
+        assert len(run.to_pandas("counterfactuals")) == run.status().done
 
 
+@pytest.mark.parametrize("release", FORMATS[: FORMATS.index(CONTINUED)])
+@pytest.mark.slow
+def test_a_run_of_other_mathematics_is_refused_and_stays_whole(release, db):
+    released_rows = restore(release, db)
+    for name, (corpus, model, options) in unfinished_runs(release).items():
+        for old in (f"{name}-interrupted", f"{name}-submitted"):
+            run, again = attnflow.load(old, db), f"attnflow run .* --name {old}-again$"
+            assert re.search(again, run.status().waiting_for[0])
+            for go_on in (run.retry, run.wait):
+                with pytest.raises(attnflow.RunConflictError, match=again):
+                    go_on()
+        command = {"name": old, "model": MODELS / model, **options}
+        with pytest.raises(attnflow.RunConflictError, match=f"attnflow.run.*name='{old}-again'"):
+            attnflow.run(corpus, db, **command)
+        with pytest.raises(attnflow.RunConflictError, match=again):
+            attnflow.run(corpus, db, append=True, **command)
+    assert_shows(db, released_rows)
+
+
+@pytest.mark.slow
+def test_the_commands_in_a_refusal_repeat_the_run(cli):
+    restore("format-2", "attnflow.db")
+    Path("CORPUS").write_text("Dogs bark!\n")
+    old = attnflow.load("each-head-interrupted")
+    stored = cli("retry", old.name).err.split("to: attnflow ")[1]
+    typed = cli("run", "CORPUS", "--model", MODELS / "bert", "--name", "reviews", "--heads", 1)
+    for command in (stored, typed.err.split("use: attnflow ")[1]):
+        assert cli(*shlex.split(command)).status == 0
+    repeated = attnflow.load("each-head-interrupted-again")
+    assert repeated.settings == old.settings and repeated.status().done == 1
+    assert attnflow.load("reviews-again").settings["heads"] == (1,)
+
+
+@pytest.mark.parametrize("release", FORMATS)
 def test_a_released_migration_is_never_edited(release):
     folder = Path(attnflow.__file__).parent / "db/migrations/versions"
     (script,) = folder.glob(f"{release.removeprefix('format-'):0>4}_*.py")

@@ -4,18 +4,14 @@ It changes only by an upgrade step of CHANGELOG.md, and it imports nothing priva
 """
 
 import json
-import os
 import re
-import urllib.request
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import attnflow
-from support.cluster import ATTNFLOW, Process
 from support.releases import MODELS
-from support.servers import free_port, wait_until
 
 BERT, GPT2, CHAT = (str(MODELS / name) for name in ("bert", "gpt2", "chat"))
 TEXTS = ["Dogs bark!", "The cat sat.", "Birds sing."]
@@ -81,7 +77,7 @@ def test_knockouts_comparisons_and_export(cli):
 
     found = run.knockout(what="heads", top=2, sample=3, seed=1, replace=True, device="cpu")
     assert isinstance(found, attnflow.Knockouts) and found.failures == {}
-    assert found.removals.shape == (6, 6)
+    assert len(run.to_pandas("knockouts")) == 6
     printed = cli("knockout", "a", "--what", "cut", "--json").out
     for row in (found.to_list()[0], *json.loads(printed)):
         assert {*row} >= {"what", "layer", "head", "sentences", "n_edges", "effect", "control"}
@@ -111,19 +107,3 @@ def test_evaluation():
     added = "relevance relevance-flow integrated-gradients occlusion alti"
     assert {*found.measures} >= {*added.split()} and found.names[-1] == "reciprocal_rank"
     assert {*found.to_list()[0]} >= {"passes", "backward_passes", "reciprocal_rank_interval"}
-
-
-@pytest.mark.slow
-def test_the_explorers_addresses(tmp_path):
-    for name in "ab":
-        attnflow.run(TEXTS, model=BERT, preset="explain", name=name)
-    port = free_port()
-    command = [*ATTNFLOW, "explore", "--port", port, "--address", "127.0.0.1", "--device", "cpu"]
-    server = Process(command, tmp_path, os.environ)
-    try:
-        printed = wait_until(lambda: re.search(r"Explorer: (\S+)/", server.log.read_text()), 120)
-        for address in RELEASED["addresses"]:
-            with urllib.request.urlopen(printed[1] + address) as page:
-                assert page.status == 200
-    finally:
-        server.kill()

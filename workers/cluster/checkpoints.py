@@ -31,23 +31,29 @@ class Checkpoints:
         return CheckpointKey.by(settings) in self._loaded
 
     def model_for(
-        self, settings: Settings, check: Callable[["Model"], None] | None = None
+        self,
+        settings: Settings,
+        check: Callable[["Model"], None] | None = None,
+        *,
+        task_head: bool = False,
     ) -> "Model":
         """If there is no room to load or to `check` the model, the others are unloaded."""
         try:
-            return self._checked(settings, check)
+            return self._checked(settings, check, task_head)
         except NoRoomError:
             if not self._loaded.keys() - {CheckpointKey.by(settings)}:
                 raise
         self.make_room(settings)
-        return self._checked(settings, check)
+        return self._checked(settings, check, task_head)
 
     def make_room(self, settings: Settings) -> bool:
         """Unload every model except the one for these settings. Returns whether any was."""
         return self._unload([key for key in self._loaded if key != CheckpointKey.by(settings)])
 
-    def _checked(self, settings: Settings, check: Callable[["Model"], None] | None) -> "Model":
-        model = self._checkpoint(CheckpointKey.by(settings)).for_weights(settings)
+    def _checked(
+        self, settings: Settings, check: Callable[["Model"], None] | None, task_head: bool
+    ) -> "Model":
+        model = self._checkpoint(CheckpointKey.by(settings)).for_weights(settings, task_head)
         if check:
             with model.in_trial():
                 check(model)

@@ -57,7 +57,7 @@ class GpuHandler(Handler):
                 self.note(run.id, f"loading {run.settings.model}")
             try:
                 check = None if run.id in self._recorded else kind_of(run).check_model
-                model = self._checkpoints.model_for(settings, check)
+                model = self._checkpoints.model_for(settings, check, task_head=run.needs.task_head)
             except InputError as error:
                 log.warning("%s", error)
                 since, refusal = time.monotonic(), str(error)
@@ -109,7 +109,8 @@ class GpuHandler(Handler):
     def _on_model(self, run: RunSpec, batch: Batch) -> ModelOutput:
         """Run the batch. On an error, unload any other models to free memory, and try once more."""
         kind = kind_of(run)
-        model = self._checkpoints.model_for(settings := kind.model_settings(run))
+        settings = kind.model_settings(run)
+        model = self._checkpoints.model_for(settings, task_head=run.needs.task_head)
         try:
             return kind.on_model(model, run, batch)
         except DeviceError:

@@ -12,7 +12,7 @@ from attnflow.db.database import Database
 from attnflow.db.queue import jobs, presence
 from attnflow.db.queue.patrol import Message
 from attnflow.db.runs import RunSpec
-from attnflow.version import knows_maths
+from attnflow.version import MATHS_VERSION
 from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.dispatcher import Dispatcher
 from attnflow.workers.cluster.lease import Lease, Leases
@@ -57,7 +57,7 @@ class Handler(ABC):
         if not run or run.name != message.run:
             with self.database.read() as connection:
                 run = jobs.run_of_waiting_job(connection, message.job)
-        if run and (run.refusal or not (knows_maths(run.maths_version) and self.prepare(run))):
+        if run and (run.refusal or run.maths_version != MATHS_VERSION or not self.prepare(run)):
             return self._decline(message)
         with self.database.write(one_statement=True) as connection:
             claim = run and jobs.claim(connection, message.job, self.name, self._last_claim)

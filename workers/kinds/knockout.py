@@ -32,7 +32,7 @@ class _Result(NamedTuple):
 
 
 def model_settings(run: RunSpec) -> Settings:
-    return run.settings.with_trained_head()
+    return run.settings
 
 
 def check_model(model: object) -> None:

@@ -171,7 +171,7 @@ class Analysis(SentenceFlows):
         places = [[*each[:2], n] for each in places for n in each[2:] or usual]
         self._require_all_that_fits()
         reader = self.origin.tokenizer(self.settings)
-        with _giving_reasons(), self.origin.open(self.settings.with_trained_head()) as opened:
+        with _giving_reasons(), self.origin.open(self.settings, task_head=True) as opened:
             ids = aligned_ids(reader, counterfactual, self.encoding, self.answer, {})
             model, objective = (
                 cast("GradientModel", opened),
@@ -241,7 +241,6 @@ def analyze(
 
 def analyze_under(
     settings: Settings,
-    maths: int,
     device: str,
     text: Any,
     pair: str | None = None,
@@ -262,7 +261,7 @@ def analyze_under(
         reader = origin.tokenizer(settings)
         (pieces,) = reader.tokenize([record])
         return analyze_tokens(
-            record.text, pieces, model.info.network(reader.settings, maths), model, origin
+            record.text, pieces, model.info.network(reader.settings), model, origin
         )
 
 

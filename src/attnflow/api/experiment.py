@@ -1,40 +1,22 @@
-"""Carrying out an experiment on some of a run's sentences: here, or on the cluster."""
+"""Starting, resuming and replacing an experiment on some of a run's sentences."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
+from attnflow.api.rounds import Round
 from attnflow.attention.checkpoints.hub import Pin
 from attnflow.attention.sources import ModelSource
-from attnflow.core.options.settings import Settings
-from attnflow.core.provenance import Provenance, describe_call
-from attnflow.core.text.objective import Objective
-from attnflow.db import control
 from attnflow.db.database import Database
-from attnflow.db.experiments import (
-    abandoned_children,
-    add_experiment,
-    errors_in_state,
-    sentences_from_field,
-    truncated_sentences,
-)
-from attnflow.db.provenance import add_provenance
-from attnflow.db.runs import RunSpec, children_of, resume_run, tensor_budget
-from attnflow.errors import DatabaseError, SentenceError, SettingsError
-from attnflow.figures.terminal.progress import Progress
+from attnflow.db.experiments import errors_in_state, sentences_from_field, truncated_sentences
+from attnflow.db.runs import RunSpec
+from attnflow.errors import SentenceError, SettingsError
 from attnflow.helpers.checks import whole_number
-from attnflow.producer.batching import LOCAL_BATCH_TOKENS, Limits, group_by_length
-from attnflow.workers.kinds import kind_of
 
 if TYPE_CHECKING:
     from attnflow.workers.cluster.broker import Broker
-
-_IDENTIFYING = ("what", "heads")  # Experiments that differ in these options go side by side.
-_REPLACED_TOGETHER = ("what",)  # --replace drops the results for all choices of heads.
 
 
 def choose_sentences(
@@ -57,113 +39,107 @@ def choose_sentences(
     return list(done.tolist())
 
 
-def check_model(settings: Settings) -> None:
-    """Refuse a model with no prediction to test now, and not on a worker."""
-    from attnflow.attention.checkpoints.model_info import read_info
-    from attnflow.attention.checkpoints.task import require_task, tested_prediction
-
-    if not settings.needs_task_head:
-        task = read_info(Pin.of(settings)).task
-        tested_prediction(settings, require_task(task, settings.model))
-
-
-def cut_too_soon(database: Database, run: RunSpec, chosen: Sequence[int]) -> dict[int, str]:
-    """The error of each of these sentences that was cut where the model could have read on."""
-    unread, failures = database.transact(truncated_sentences, run.id, write=False), {}
-    if cut := [index for index in chosen if index in unread]:
-        reader = ModelSource().tokenizer(run.settings)
-        for index in cut:
-            try:
-                reader.require_all_that_fits(unread[index])
-            except SentenceError as error:
-                failures[index] = f"{error} in a new run"
-    return failures
-
-
-@dataclass(frozen=True)
-class Experiment:
-    """An experiment, such as a knockout. `run_here` and `submit` return {sentence: error}."""
+@dataclass(kw_only=True)
+class Experiment(ABC):
+    """One call of a command such as `knockout`. With a `broker`, the work goes to the cluster."""
 
     database: Database
-    parent: RunSpec
-    kind: str
-    settings: Settings  # For the flow networks that the experiment computes.
-    options: dict[str, Any]
-    objectives: Mapping[int, Objective] = field(
-        default_factory=dict
-    )  # In place of the stored ones.
-    batch_tokens: int | None = None  # By default, as for a local run.
+    run: RunSpec
+    device: str = "auto"
+    progress: bool | None = None
+    broker: "Broker | None" = None
+    failures: dict[int, str] = field(default_factory=dict)  # By sentence, in this call.
 
-    def run_here(self, chosen: Sequence[int], device: str, progress: bool | None) -> dict[int, str]:
-        from attnflow.workers.local.runner import LocalRunner
+    @abstractmethod
+    def first_round(self, sentences: list[int], *, replace: bool = False) -> Round:
+        """The work for these sentences. Any that cannot be tested go to `failures` instead."""
 
-        planned = replace(self.parent, stored=self.settings, kind=self.kind)
-        # The model is loaded first, so that a refusal leaves the database as it is.
-        with ModelSource(device).open(kind_of(planned).model_settings(planned)) as model:
-            kind_of(planned).check_model(model)
-            child = self._add(chosen)
-            try:
-                with Progress(progress) as shown:
-                    LocalRunner(self.database, child, model, shown.solving).work()
-                return self.database.transact(errors_in_state, child.id, "failed", write=False)
-            finally:
-                with suppress(DatabaseError):
-                    control.delete_run(self.database, child.id)
+    def next_round(self) -> Round | None:
+        """Any work that follows from the results that are stored."""
+        return None
 
-    def submit(self, chosen: Sequence[int], broker: "Broker") -> dict[int, str]:
-        """`queue` the sentences, and send their first jobs at once."""
-        from attnflow.workers.cluster.dispatcher import Dispatcher
+    @abstractmethod
+    def stored_sentences(self) -> set[int]:
+        """Those that are through the first round. Refuses results of other options."""
 
-        failures = self.queue(chosen)
-        Dispatcher(self.database, broker).dispatch()
-        return failures
+    @abstractmethod
+    def forget(self) -> None:
+        """Delete the stored results."""
 
-    def queue(self, chosen: Sequence[int]) -> dict[int, str]:
-        """Leave the sentences for the workers, except those pending or failed since earlier."""
-        failures: dict[int, str] = {}
-        pending: dict[int, str] = {}
-        for child in self._submitted():
-            failures |= self.database.transact(errors_in_state, child.id, "failed", write=False)
-            pending |= self.database.transact(errors_in_state, child.id, "pending", write=False)
-        if new := [index for index in chosen if index not in failures and index not in pending]:
-            self.database.transact(partial(resume_run, on_cluster=True), self._add(new).id)
-        return {index: failures[index] for index in chosen if index in failures}
+    @abstractmethod
+    def give_up(self, first_error: str) -> NoReturn:
+        """Raise the error for when every sentence has failed."""
 
-    def withdraw(self, *, only_cancelled: bool = False) -> None:
-        """Delete earlier submissions of this experiment. Their stored results stay."""
-        for child in self._submitted(_IDENTIFYING if only_cancelled else _REPLACED_TOGETHER):
-            if child.cancelled or not only_cancelled:
-                control.delete_run(self.database, child.id)
+    def carry_out(self, chosen: list[int], *, replace: bool) -> int:
+        """Do or submit what is left. Returns how many sentences the cluster has yet to finish."""
+        self.database.check_writable()
+        self.first_round([]).withdraw_cancelled()
+        if replace:
+            self._begin(chosen, chosen, replace=True)
+        pending = self._advance(chosen)
+        while pending and not self.broker:  # Another command has replaced the results meanwhile.
+            pending = self._advance(chosen)
+        return len(pending)
 
-    def _submitted(self, identifying: Sequence[str] = _IDENTIFYING) -> list[Any]:
-        """The child runs on the cluster that carry out the same experiment."""
-        same = (self.kind, *map(self.options.get, identifying))
-        children = self.database.transact(children_of, self.parent.id, write=False)
-        return [
-            child
-            for child in children
-            if child.on_cluster
-            and (child.kind, *map(RunSpec.from_row(child).options.get, identifying)) == same
-        ]
+    def _advance(self, chosen: list[int]) -> list[int]:
+        """Start what is left of each round. Returns the sentences that are not finished."""
+        if untested := self._untested(chosen):
+            self._begin(untested, chosen, replace=False)
+        if untested := self._untested(chosen):
+            return untested
+        if not (following := self.next_round()):
+            return []
+        following.withdraw_cancelled()
+        self._start(following)
+        unfinished = self.next_round()
+        return self._untested(chosen) or ([*unfinished.sentences] if unfinished else [])
 
-    def _add(self, chosen: Sequence[int]) -> RunSpec:
-        planned = replace(self.parent, stored=self.settings)
-        budget = self.database.create().transact(tensor_budget, write=False)
-        for child_id in self.database.transact(abandoned_children, self.parent.id, write=False):
-            control.delete_run(self.database, child_id)
-        call = describe_call(
-            f"Run.{self.kind}", self.parent.name, self.options | {"sentences": len(chosen)}
-        )
-        self.database.transact(add_provenance, self.parent.id, Provenance((call,)))
-        limits = Limits.of(planned, self.batch_tokens or LOCAL_BATCH_TOKENS, budget)
-        group = partial(group_by_length, limits=limits)
-        return add_experiment(
-            self.database,
-            self.parent,
-            self.kind,
-            planned.network,
-            self.options,
-            chosen,
-            group,
-            self.objectives,
-        )
+    def _untested(self, chosen: list[int]) -> list[int]:
+        known = self.stored_sentences()
+        return [index for index in chosen if index not in known and index not in self.failures]
+
+    def _begin(self, sentences: list[int], chosen: list[int], *, replace: bool) -> None:
+        self._check_model()
+        if self.broker:
+            self.broker.check()
+        self._fail_those_cut_too_soon(sentences)
+        usable = [index for index in sentences if index not in self.failures]
+        # On this machine, the old results stay until the round stores its first new ones.
+        work = self.first_round(usable, replace=replace and not self.broker)
+        if work.sentences:
+            if replace:
+                work.withdraw()
+            if replace and self.broker:
+                self.forget()
+            self._start(work)
+        if self.failures.keys() >= {*chosen}:
+            self.give_up(next(iter(self.failures.values())))
+
+    def _start(self, work: Round) -> None:
+        if self.broker:
+            from attnflow.workers.cluster.dispatcher import Dispatcher
+
+            self.failures |= work.queue()
+            Dispatcher(self.database, self.broker).dispatch()
+        else:
+            self.failures |= work.run_here(self.device, self.progress)
+
+    def _check_model(self) -> None:
+        """Refuse a model with no prediction to test now, and not on a worker."""
+        from attnflow.attention.checkpoints.model_info import read_info
+        from attnflow.attention.checkpoints.task import require_task, tested_prediction
+
+        if not (settings := self.run.settings).needs_task_head:
+            task = read_info(Pin.of(settings)).task
+            tested_prediction(settings, require_task(task, settings.model))
+
+    def _fail_those_cut_too_soon(self, sentences: list[int]) -> None:
+        """A prediction is only tested on all of the text that the model can read."""
+        unread = self.database.transact(truncated_sentences, self.run.id, write=False)
+        if cut := [index for index in sentences if index in unread]:
+            reader = ModelSource().tokenizer(self.run.settings)
+            for index in cut:
+                try:
+                    reader.require_all_that_fits(unread[index])
+                except SentenceError as error:
+                    self.failures[index] = f"{error} in a new run"

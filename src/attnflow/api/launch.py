@@ -19,6 +19,7 @@ from attnflow.db.backends.address import Address
 from attnflow.db.database import NAMING_LOCK, Database
 from attnflow.db.provenance import add_provenance
 from attnflow.db.queue.presence import read_live_workers
+from attnflow.db.read.outdated import new_name, why_not_continued
 from attnflow.db.read.texts import is_shuffled
 from attnflow.db.runs import (
     RunSpec,
@@ -37,11 +38,14 @@ from attnflow.producer.ingest import Ingest
 from attnflow.producer.naming import check_same_settings, default_name
 from attnflow.producer.options import Reading, Storing
 from attnflow.producer.preview import Preview, preview_corpus
+from attnflow.version import MATHS_VERSION
 
 if TYPE_CHECKING:
     from attnflow.attention.tokenizing.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+Call = Callable[[str | None], str]  # The user's command, as given or with another name for the run.
 
 
 def run(
@@ -57,13 +61,14 @@ def run(
     `corpus` is a path, a list of paths, a data frame, or any iterable of strings or dicts.
     `progress` is shown by default in a terminal or a notebook.
     """
+    call = partial(describe_call, "run", corpus, options | {"device": device})
     with prepare(corpus, db, dict(options), LOCAL_BATCH_TOKENS, progress) as plan:
         from attnflow.db.summaries import update_summaries
         from attnflow.workers.local.runner import LocalRunner
 
         settings, database = plan.tokenizer.settings, plan.database
         model = CheckpointKey.by(settings).load(device).for_weights(settings)
-        spec = plan.open_run(describe_call("run", corpus, options | {"device": device}))
+        spec = plan.open_run(call)
         log.info("Run %s: %s on %s.", spec.name, settings.model, model.device)
         if model.device.type != "cpu" and not plan.storing.batch_tokens:
             plan = replace(plan, batch_tokens=GPU_BATCH_TOKENS)
@@ -94,7 +99,10 @@ def submit(
     address = None if tensor_store is None else fspath(tensor_store)
     Tensors(redis, "", address)
     with prepare(corpus, db, dict(options), CLUSTER_BATCH_TOKENS, progress) as plan:
-        spec, database = plan.open_run(describe_call("submit", corpus, options)), plan.database
+        spec, database = (
+            plan.open_run(partial(describe_call, "submit", corpus, options)),
+            plan.database,
+        )
         dispatcher = database.with_retries(partial(Dispatcher, database, redis))
         plan.store(spec, dispatcher.dispatch, on_cluster=True)
         if (stores := Tensors(redis, database.uuid, address)).label:
@@ -111,7 +119,7 @@ def preview(
     """A dry run: how `run` or `submit` would read a corpus, and the disk space needed."""
     with prepare(corpus, db, dict(options), LOCAL_BATCH_TOKENS, progress, writing=False) as plan:
         with suppress(DatabaseError):  # A dry run needs no working database.
-            plan.check_resumable()
+            plan.check_resumable(partial(describe_call, "run", corpus, options))
         dialect, counting = plan.database.dialect, plan.shown.counting
         return preview_corpus(plan.corpus, plan.tokenizer, plan.name, dialect, counting)
 
@@ -129,10 +137,15 @@ class Plan:
     shown: Progress
     shuffled: bool
 
-    def check_resumable(self) -> None:
-        """Refuse other settings, or shuffling, under an existing run's name. It writes nothing."""
+    def check_resumable(self, call: Call) -> None:
+        """Refuse an existing run of other mathematics, settings or shuffling. It writes nothing."""
         exists = self.database.format() is not None
         if known := exists and self.database.open().transact(find_run, self.name, write=False):
+            if known.maths_version != MATHS_VERSION:
+                # An --append names only a part of the run's corpus.
+                again = None if self.storing.append else call(new_name(known.name))
+                why = self.database.transact(why_not_continued, known, again, write=False)
+                raise RunConflictError(why)
             check_same_settings(known, self.tokenizer.settings)
             if self.database.transact(is_shuffled, known.id, write=False) is (not self.shuffled):
                 had, fix = ("real", "Leave out") if self.shuffled else ("shuffled", "Give")
@@ -141,9 +154,9 @@ class Plan:
                     f"with shuffled ones. {fix} --shuffle-words, or choose another --name."
                 )
 
-    def open_run(self, command: str = "") -> RunSpec:
+    def open_run(self, call: Call) -> RunSpec:
         settings, info = self.tokenizer.settings, self.tokenizer.info
-        self.check_resumable()  # Before any upgrade, which cannot be undone.
+        self.check_resumable(call)  # Before any upgrade, which cannot be undone.
         with self.database.create().write() as connection:
             self.database.backend.lock(connection, NAMING_LOCK, wait=True)
             about = {
@@ -154,7 +167,7 @@ class Plan:
                 connection, self.name, info.network(settings), **about
             )
         check_same_settings(spec, settings)
-        given = Provenance((command,) if command else (), (), info.task.kind if info.task else "")
+        given = Provenance((call(None),), (), info.task.kind if info.task else "")
         self.database.transact(add_provenance, spec.id, given)
         apply_budget(self.database, self.storing.tensor_budget)
         return spec

@@ -5,12 +5,12 @@ wrong sign, so the second really patches the heads with the largest means, in ev
 """
 
 import json
-from dataclasses import dataclass, field
-from dataclasses import replace as with_changes
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn, Self
 
-from attnflow.api.experiment import Experiment, check_model, choose_sentences, cut_too_soon
+from attnflow.api.experiment import Experiment, choose_sentences
 from attnflow.api.patches import Patches
+from attnflow.api.rounds import Round
 from attnflow.attention.sources import ModelSource
 from attnflow.core.network.removal import parse_heads
 from attnflow.core.text.objective import Objective
@@ -24,9 +24,6 @@ from attnflow.db.runs import RunSpec, children_of
 from attnflow.errors import SentenceError, SettingsError
 from attnflow.helpers.checks import whole_number
 from attnflow.producer.records.counterfactuals import aligned_ids, read_field
-
-if TYPE_CHECKING:
-    from attnflow.workers.cluster.broker import Broker
 
 _MOST_STEPS = 1000
 _BATCH_TOKENS = 128  # Each sentence takes dozens of passes, and a batch is stored only whole.
@@ -48,105 +45,54 @@ class Request(NamedTuple):
         return cls(field.strip(), steps, min(whole_number("exact", exact, 0), 2**31 - 1), named)
 
 
-@dataclass
-class Patching:
-    """One call. With a `broker`, the work goes to the cluster."""
-
-    database: Database
-    run: RunSpec
+@dataclass(kw_only=True)
+class Patching(Experiment):
     request: Request
-    device: str = "auto"
-    progress: bool | None = None
-    broker: "Broker | None" = None
-    failures: dict[int, str] = field(default_factory=dict)
 
-    def carry_out(self, sample: int | None, seed: int, *, replace: bool) -> Patches:
+    def patch(self, sample: int | None, seed: int, *, replace: bool) -> Patches:
         """On the cluster, the result has only what is stored so far."""
-        database, run, counterfactual = self.database, self.run, self.request.field
-        chosen = choose_sentences(database, run, sample, seed, but_field=counterfactual)
-        database.check_writable()
-        self._experiment().withdraw(only_cancelled=True)
-        if replace:
-            self._first_round(chosen, replace=True)
-            self._require_any(chosen)
-        pending = self._advance(chosen)
-        while pending and not self.broker:  # Another command has replaced the patches meanwhile.
-            pending = self._advance(chosen)
-        return Patches.read(database, run, self.failures, len(pending))
+        chosen = choose_sentences(self.database, self.run, sample, seed, self.request.field)
+        pending = self.carry_out(chosen, replace=replace)
+        return Patches.read(self.database, self.run, self.failures, pending)
 
-    def _advance(self, chosen: list[int]) -> list[int]:
-        """Do or submit what is left of each round. Returns the sentences that are not finished."""
-        if unpatched := self._unpatched(chosen):
-            self._first_round(unpatched, replace=False)
-            self._require_any(chosen)
-        if unpatched := self._unpatched(chosen):
-            return unpatched
-        if experiment := self.second_round():
-            experiment.withdraw(only_cancelled=True)
-            self._start(experiment)
-        return self._unpatched(chosen) or self._unchecked()[1]
+    def first_round(self, sentences: list[int], *, replace: bool = False) -> Round:
+        return self._round(self._counterfactuals(sentences) if sentences else {}, replace=replace)
 
-    def _require_any(self, chosen: list[int]) -> None:
-        if self.failures.keys() >= {*chosen}:
-            first, fields = next(iter(self.failures.values())), ""
-            if first.endswith("is missing"):
-                fields = f" In this run, {describe_fields(self.database, self.run)}."
-            raise SentenceError(f"No sentence could be patched; of the first, {first}.{fields}")
+    def next_round(self) -> Round | None:
+        """The heads that should be exact and are not, in the sentences that lack any."""
+        wanted = self.request.n_exact, self.request.named_heads
+        heads, lacking = heads_to_check(self.database, self.run, *wanted)
+        if not (sentences := [index for index in lacking if index not in self.failures]):
+            return None
+        objectives = store.read_objectives(self.database, self.run.id, sentences)
+        return self._round(objectives, heads=heads)
 
-    def _unpatched(self, chosen: list[int]) -> list[int]:
+    def stored_sentences(self) -> set[int]:
         request = self.request._asdict()
         self.database.transact(store.check_same_request, self.run, request, write=False)
         self.database.transact(store.check_exact_mlps, self.run, write=False)
-        known = self.database.transact(store.patched_sentences, self.run.id, write=False)
-        return [index for index in chosen if index not in known and index not in self.failures]
+        return self.database.transact(store.patched_sentences, self.run.id, write=False)
 
-    def _first_round(self, sentences: list[int], *, replace: bool) -> None:
-        check_model(self.run.settings)
-        if self.broker:
-            self.broker.check()
-        self.failures |= cut_too_soon(self.database, self.run, sentences)
-        if not (objectives := self._counterfactuals(sentences)):
-            return
-        if replace:
-            self._experiment().withdraw()
-        if replace and self.broker:  # Locally, the old rows stay until there are new ones.
-            self.database.create().transact(store.forget_patches, self.run.id)
-        experiment = self._experiment(replace=replace and not self.broker)
-        self._start(with_changes(experiment, objectives=objectives))
+    def forget(self) -> None:
+        self.database.create().transact(store.forget_patches, self.run.id)
 
-    def second_round(self) -> Experiment | None:
-        """None if nothing is left of it."""
-        heads, sentences = self._unchecked()
-        if not sentences:
-            return None
-        objectives = store.read_objectives(self.database, self.run.id, sentences)
-        return with_changes(self._experiment(heads=heads), objectives=objectives)
+    def give_up(self, first_error: str) -> NoReturn:
+        message = f"No sentence could be patched; of the first, {first_error}."
+        if first_error.endswith("is missing"):
+            message += f" In this run, {describe_fields(self.database, self.run)}."
+        raise SentenceError(message)
 
-    def _unchecked(self) -> tuple[list[list[int]], list[int]]:
-        """The heads that should be exact and are not, and the sentences that lack any."""
-        wanted = self.request.n_exact, self.request.named_heads
-        heads, sentences = heads_to_check(self.database, self.run, *wanted)
-        return heads, [index for index in sentences if index not in self.failures]
-
-    def _experiment(self, **more: Any) -> Experiment:
-        options = self.request._asdict() | more
-        about = self.database, self.run, "patch", self.run.settings
-        return Experiment(*about, options, batch_tokens=_BATCH_TOKENS)
-
-    def _start(self, experiment: Experiment) -> None:
-        sentences = [*experiment.objectives]
-        if self.broker:
-            self.failures |= experiment.submit(sentences, self.broker)
-        else:
-            self.failures |= experiment.run_here(sentences, self.device, self.progress)
+    def _round(self, objectives: dict[int, Objective], **more: Any) -> Round:
+        options, run = self.request._asdict() | more, self.run
+        work = [*objectives], objectives, _BATCH_TOKENS
+        return Round(self.database, run, "patch", run.settings, options, *work)
 
     def _counterfactuals(self, sentences: list[int]) -> dict[int, Objective]:
         """Each sentence's objective, with its counterfactual's tokens."""
         database, run, objectives = self.database, self.run, {}
         reader = ModelSource().tokenizer(run.settings)
         shuffled = database.transact(is_shuffled, run.id, write=False)
-        usable = [index for index in sentences if index not in self.failures]
-        for row in store.read_for_patching(database, run.id, usable):
+        for row in store.read_for_patching(database, run.id, sentences):
             order: list[int] = []
             if shuffled:
                 order = database.transact(read_word_order, run.id, row.sentence, write=False)
@@ -168,5 +114,5 @@ def queue_second_rounds(database: Database, run: RunSpec) -> None:
     for child in map(RunSpec.from_row, database.transact(children_of, run.id, write=False)):
         if child.kind == "patch" and "named_heads" in child.options:
             request = Request(*(child.options[name] for name in Request._fields))
-            if experiment := Patching(database, run, request).second_round():
-                experiment.queue([*experiment.objectives])
+            if work := Patching(database=database, run=run, request=request).next_round():
+                work.queue()

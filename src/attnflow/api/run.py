@@ -16,6 +16,7 @@ from attnflow.db.database import Database
 from attnflow.db.provenance import read_provenance
 from attnflow.db.read.deletion import unless_deleted
 from attnflow.db.read.frames import Frame, Numbers
+from attnflow.db.read.outdated import refuse_to_continue
 from attnflow.db.read.sample import cut_off_note, first_token_note
 from attnflow.db.read.status import Status, read_status
 from attnflow.db.read.waiting_for import missing_workers
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
     import pandas
 
     from attnflow.api.analysis import Analysis
-    from attnflow.api.knockout import Knockouts
+    from attnflow.api.knockouts import Knockouts
     from attnflow.api.patches import Patches
     from attnflow.workers.cluster.broker import Broker
 
@@ -89,6 +90,8 @@ class Run:
                         warn_of_results(self._database, self._spec)
                         return status
                     current = status.unfinished[0]
+                    if current is status:
+                        self._database.transact(refuse_to_continue, self._spec, write=False)
                     if current.state == "cancelled":
                         raise RunStoppedError(
                             f"The run {current.run} was cancelled; `attnflow retry` resumes it."
@@ -109,15 +112,14 @@ class Run:
 
     def retry(self, tensor_budget: int | str | None = None) -> int:
         """Resume the run, and try its failed sentences again. Returns their number."""
-        from attnflow.db.summaries import update_summaries
-
         with self._database:
+            self._database.check_writable()
+            self._database.transact(refuse_to_continue, self._spec, write=False)
             budget, count = apply_budget(self._database.create(), tensor_budget), 0
             for run in self._with_experiments():
                 group = partial(group_by_length, limits=Limits.of(run, LOCAL_BATCH_TOKENS, budget))
                 count += control.retry(self._database, run, group)
             self._tell_cluster(self._on_cluster())
-            update_summaries(self._database, self._spec)
         return count
 
     def delete(self) -> None:
@@ -179,7 +181,7 @@ class Run:
 
     def report(self, path: Place) -> None:
         """Write one HTML page about the run."""
-        from attnflow.api.knockout import stored_means
+        from attnflow.api.knockouts import stored_means
         from attnflow.figures.pages.report import render_report
 
         form_of(path, ("html", "htm"))
@@ -213,12 +215,12 @@ class Run:
         With `submit`, the cluster does the work and this returns at once, with what is stored so
         far. After `wait`, the same call gives it all.
         """
-        from attnflow.api.knockout import knock_out
+        from attnflow.api.knockout import KnockingOut, Request
 
-        choice: dict[str, Any] = {"top": top, "sample": sample, "seed": seed, "replace": replace}
-        choice |= {"broker": self._broker if submit else None, "heads": heads}
-        with self._database as database:
-            return knock_out(database, self._spec, what, device=device, progress=progress, **choice)
+        request = Request.checked(self._spec, what, top, heads)
+        experiment = KnockingOut(request=request, **self._setting(device, progress, submit))
+        with self._database:
+            return experiment.knock_out(sample, seed, replace=replace)
 
     def patch(
         self,
@@ -244,10 +246,14 @@ class Run:
         from attnflow.api.patch import Patching, Request
 
         request = Request.checked(self._spec, counterfactual_field, steps, exact, heads)
-        broker = self._broker if submit else None
-        with self._database as database:
-            patching = Patching(database, self._spec, request, device, progress, broker)
-            return patching.carry_out(sample, seed, replace=replace)
+        experiment = Patching(request=request, **self._setting(device, progress, submit))
+        with self._database:
+            return experiment.patch(sample, seed, replace=replace)
+
+    def _setting(self, device: str, progress: bool | None, submit: bool) -> dict[str, Any]:
+        """The arguments of any `Experiment`."""
+        where = {"device": device, "progress": progress, "broker": self._broker if submit else None}
+        return {"database": self._database, "run": self._spec} | where
 
     @cached_property
     def _broker(self) -> "Broker":

@@ -66,8 +66,9 @@ class Checkpoint:
             _copy_from_files(self._network, pin)
         trim_heap()
 
-    def for_weights(self, settings: Settings) -> Model:
-        if not settings.needs_task_head:
+    def for_weights(self, settings: Settings, task_head: bool = False) -> Model:
+        """An experiment needs the `task_head`, even if the settings alone would not."""
+        if not (task_head or settings.needs_task_head):
             return self.attention
         self._gradients.check_weighting(settings)
         return self._gradients
@@ -136,7 +137,9 @@ def _load(pin: Pin, dtype: str, devices: list[torch.device], whole: bool) -> tup
 
 
 @contextmanager
-def borrow_model(network: Any, tokenizer: Any, settings: Settings) -> Iterator[Model]:
+def borrow_model(
+    network: Any, tokenizer: Any, settings: Settings, *, task_head: bool = False
+) -> Iterator[Model]:
     """Use a model that the caller loaded, where it is, and leave it as it was."""
     if settings.base_model or settings.base_revision:
         raise ModelError("A loaded model has its base already; leave out `base_model`.")
@@ -150,7 +153,7 @@ def borrow_model(network: Any, tokenizer: Any, settings: Settings) -> Iterator[M
     if tokenizer is None:
         raise ModelError("A loaded model needs its tokenizer; pass `tokenizer=...` too.")
     require_unpacked(network.config, settings.model)
-    check_quantised(settings, quantisation_of(network.config))
+    check_quantised(settings, quantisation_of(network.config), task_head)
     name, network = settings.model, _in_dtype(network, getattr(torch, settings.dtype))
     modes = {module: module.training for module in network.modules()}
     learning = [weight for weight in network.parameters() if weight.requires_grad]
@@ -162,7 +165,7 @@ def borrow_model(network: Any, tokenizer: Any, settings: Settings) -> Iterator[M
                 network.use_kernels = False
             network.eval().requires_grad_(False).set_attn_implementation("eager")
         info = info_of(network, name).under(settings)
-        if settings.needs_task_head:
+        if task_head or settings.needs_task_head:
             info = info._replace(task=_trained_task(network, name, settings))
             (model := with_head(network, info, name, tokenizer)).check_weighting(settings)
             yield model

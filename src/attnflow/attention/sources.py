@@ -31,12 +31,15 @@ class ModelSource(NamedTuple):
         model, tokenizer = _unpack_pair(model, tokenizer)
         return cls(device, None if isinstance(model, str | PathLike) else (model, tokenizer))
 
-    def open(self, settings: Settings) -> AbstractContextManager["Model"]:
+    def open(
+        self, settings: Settings, *, task_head: bool = False
+    ) -> AbstractContextManager["Model"]:
+        """An experiment needs the `task_head`, even if the settings alone would not."""
         from attnflow.attention.loading import borrow_model
 
         if self.loaded:
-            return borrow_model(*self.loaded, settings)
-        return nullcontext(_cached_model(settings, self.device))
+            return borrow_model(*self.loaded, settings, task_head=task_head)
+        return nullcontext(_cached_model(settings, self.device, task_head))
 
     def tokenizer(self, settings: Settings) -> "Tokenizer":
         """For settings that a tokenizer has already completed."""
@@ -55,7 +58,7 @@ class ModelSource(NamedTuple):
         from attnflow.attention.checkpoints.task import tested_prediction
         from attnflow.attention.explaining.experiments import Experiments
 
-        with self.open(settings.with_trained_head()) as opened:
+        with self.open(settings, task_head=True) as opened:
             model = cast("GradientModel", opened)
             yield Experiments(model, encoding, objective, tested_prediction(settings, model.task))
 
@@ -111,5 +114,5 @@ class CheckpointKey(NamedTuple):
 cached_checkpoint = lru_cache(maxsize=1)(CheckpointKey.load)
 
 
-def _cached_model(settings: Settings, device: str) -> "Model":
-    return cached_checkpoint(CheckpointKey.by(settings), device).for_weights(settings)
+def _cached_model(settings: Settings, device: str, task_head: bool = False) -> "Model":
+    return cached_checkpoint(CheckpointKey.by(settings), device).for_weights(settings, task_head)

@@ -53,7 +53,7 @@ def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chos
     The effect is the fall in the explained score. The control is the fall when as many other edges
     that lead to the prediction, or another head, are removed at random. The same command resumes.
     """
-    from attnflow.api.knockout import MEASURES, removed_in
+    from attnflow.api.knockouts import MEASURES, removed_in
 
     with resumable():
         found = (tested := attnflow.load(run, db, broker)).knockout(progress=True, **chosen)

@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from itertools import pairwise
 from os import PathLike, fspath
 from typing import Any, NamedTuple, Self
 
@@ -50,19 +51,33 @@ def software(device: str) -> dict[str, str]:
     return {"attnflow": VERSION, **versions, "python": platform.python_version(), "device": device}
 
 
-def describe_call(function: str, corpus: Any, options: Mapping[str, Any]) -> str:
-    """The command, or else the call. Neither has a password.
+def describe_call(
+    function: str, corpus: Any, options: Mapping[str, Any], renamed: str | None = None
+) -> str:
+    """The command, or else the call, as given or for a `renamed` run. Neither has a password.
 
     >>> describe_call("run", ["Hi", "Yo"], {"model": "gpt2", "drop": None})
     "attnflow.run(<list>, model='gpt2')"
     """
     if (arguments := ARGUMENTS.get()) is not None:
+        arguments = _with_name(arguments, renamed) if renamed else arguments
         call = shlex.join(["attnflow", *map(redact, arguments)])
     else:
+        options = {**options, "name": renamed} if renamed else options
         given = [_shown(corpus) if _is_paths(corpus) else f"<{type(corpus).__name__}>"]
         given += [f"{name}={_shown(each)}" for name, each in options.items() if each is not None]
         call = f"attnflow.{function}({', '.join(given)})"
     return call.encode(errors="backslashreplace").decode()
+
+
+def _with_name(arguments: Sequence[str], name: str) -> list[str]:
+    """
+    >>> _with_name(["run", "--name", "old", "a.txt"], "new")
+    ['run', 'a.txt', '--name', 'new']
+    """
+    pairs = pairwise(["", *arguments])
+    others = [b for a, b in pairs if "--name" not in (a, b.partition("=")[0])]
+    return [*others, "--name", name]
 
 
 def _with_new(known: tuple[Any, ...], more: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -102,4 +102,4 @@ def _stored_head(
 @lru_cache(maxsize=2)
 def _tried(run: RunSpec, typed: tuple[str, ...], device: str) -> Analysis:
     given = {name: value or None for name, value in zip(TRIED, typed, strict=True)}
-    return analyze_under(run.settings, run.maths_version, device, **given)
+    return analyze_under(run.settings, device, **given)

@@ -143,7 +143,7 @@ def solve_heads(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> 
             shared = split_among_heads(
                 parts[0], block.packed, helping.attention, own, helping.flow, keys_first
             )
-            signed = _head_relevance(block) if spec.signs_heads else None
+            signed = _head_relevance(block) if spec.layout.conserved else None
             helping = replace(helping, layer_heads=shared, head_relevance=signed)
     return replace(helping, opposing=opposing[0]) if opposing else helping
 
@@ -165,11 +165,13 @@ def _capacities(
         residuals = block.pooled.residuals[int(sign < 0)]
     if spec.sides:
         if residuals is None:
-            edges, residuals = mix_with_residual(edges, kept, share, spec.sides, spec.rescales_rows)
+            edges, residuals = mix_with_residual(
+                edges, kept, share, spec.sides, spec.settings.drops
+            )
         idle = spec.sides.idle(block.nodes["decoded"])
         return *add_bypass_edges(edges, kept, residuals, idle), idle
     if residuals is None:
-        how = {"rescale": spec.rescales_rows, "packed": block.packed}
+        how = {"rescale": spec.settings.drops, "packed": block.packed}
         capacities = adjust(edges, kept, share, spec.settings.keys_first, **how)
         return capacities, share * kept[:, None], None
     residuals = residuals * kept[:, None]

@@ -8,9 +8,7 @@ import transformers
 
 import attnflow
 from attnflow import ModelError, SentenceError, SettingsError
-from attnflow.attention.checkpoints.model_info import ModelInfo
 from support.models import TEXTS, save_model
-from support.results import assert_same_rows
 
 CLASSIFIER = "AutoModelForSequenceClassification"
 MASKED, CAUSAL = "AutoModelForMaskedLM", "AutoModelForCausalLM"
@@ -218,22 +216,6 @@ def test_drop_gives_a_sentence_that_loses_no_token_the_same_scale(model_of, weig
     for text in (TEXTS[0], "<|endoftext|>" + TEXTS[0]):
         sums = attnflow.analyze(text, **options).attention.sum(-1)
         assert sums[sums > 0] == pytest.approx(1)
-
-
-def test_a_run_that_began_with_the_older_scale_is_finished_with_it(model_of, monkeypatch):
-    options = {
-        "model": model_of("gpt2", CAUSAL),
-        "weights": "gradient",
-        "name": "old",
-        "start_token": False,
-    }
-    with monkeypatch.context() as patch:
-        patch.setattr(ModelInfo.network, "__defaults__", (1,))
-        attnflow.run(TEXTS[:1], **options, drop="special")
-    older = attnflow.run(TEXTS[1:], **options, drop="special", append=True)
-    unscaled = attnflow.run(TEXTS, **options | {"name": "new"})
-    assert_same_rows(older, unscaled, ["token_flows"])
-    assert older.analyze(1).max_flow == pytest.approx(unscaled.analyze(1).max_flow)
 
 
 @pytest.mark.cuda

@@ -235,7 +235,7 @@ def test_workers_leave_a_run_of_other_mathematics_alone(cluster, tiny):
         execute(cluster.db, f"UPDATE attnflow_runs SET maths_version = 0 WHERE name = '{run.name}'")
     first.wait(120)
     assert cluster.submit(["Birds sing."], tiny).wait(120).done == 1
-    assert (run.status().done, "mathematics differs" in run.status().waiting_for[0]) == (0, True)
+    assert (run.status().done, "cannot be continued" in run.status().waiting_for[0]) == (0, True)
     run.delete()
 
 

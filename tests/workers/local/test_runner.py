@@ -95,7 +95,10 @@ def test_a_reused_name_is_refused_with_the_difference(tiny, corpus, options, mes
 def test_a_run_of_other_mathematics_is_left_alone(tiny):
     attnflow.run(TEXTS, model=tiny, name="mine")
     execute("attnflow.db", "UPDATE attnflow_runs SET maths_version = 0")
-    with pytest.raises(attnflow.RunConflictError, match="version 0 of attnflow's mathematics"):
+    with pytest.raises(attnflow.RunConflictError, match=r"use: attnflow.run.*name='mine-again'"):
+        attnflow.run(TEXTS, model=tiny, name="mine")
+    execute("attnflow.db", "UPDATE attnflow_runs SET maths_version = 99")
+    with pytest.raises(attnflow.RunConflictError, match="a newer attnflow; upgrade"):
         attnflow.run(TEXTS, model=tiny, name="mine")
 
 

@@ -30,7 +30,6 @@ from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.scores import SCORES
 from attnflow.core.options.settings import END_TARGET, Settings
 from attnflow.errors import ModelError, SettingsError
-from attnflow.version import MATHS_VERSION
 
 
 class ModelInfo(NamedTuple):
@@ -57,8 +56,8 @@ class ModelInfo(NamedTuple):
         """Whether its first token is an attention sink. Learned sinks take that token's place."""
         return self.causal and not self.sinks
 
-    def network(self, settings: Settings, maths: int = MATHS_VERSION) -> NetworkSpec:
-        return NetworkSpec(settings, self.n_layers, self.n_heads, self.layout.triangular, maths)
+    def network(self, settings: Settings) -> NetworkSpec:
+        return NetworkSpec(settings, self.n_layers, self.n_heads, self.layout.triangular)
 
     def under(self, settings: Settings) -> "ModelInfo":
         """The info for these settings: an encoder-decoder's decoder runs only for an answer."""

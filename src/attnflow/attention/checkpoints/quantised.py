@@ -38,11 +38,13 @@ def quantisation_of(config: Any) -> Quantisation | None:
     )
 
 
-def check_quantised(settings: Settings, quantised: Quantisation | None) -> None:
+def check_quantised(
+    settings: Settings, quantised: Quantisation | None, experiment: bool = False
+) -> None:
     if quantised is None:
         return
     what = f"{settings.model} is quantised with {quantised.method}"
-    if quantised.method in _FLOAT16_KERNELS and settings.weighting.explains:
+    if quantised.method in _FLOAT16_KERNELS and (experiment or settings.weighting.explains):
         raise SettingsError(
             f"{what}, whose kernels may pass no gradient back. To explain, knock out or patch, "
             "use the unquantised model."

@@ -32,7 +32,7 @@ from attnflow.core.network.predictors import predictors
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
 from attnflow.core.text.answers import stack_steps
-from attnflow.core.text.objective import Choice, Objective
+from attnflow.core.text.objective import Objective
 from attnflow.core.text.records import Answer, Encoding
 from attnflow.errors import ModelError, SentenceError, first_line
 
@@ -136,9 +136,8 @@ class GradientModel(Model):
     ) -> PredictionScorer:
         if self.task.embedder:
             return SimilarityScorer(encoding, self.task.embedder, settings.weighting.conserved)
-        if settings.label and self.task.pooled and not objective.label:  # As format 1 stored it.
-            number = self.task.class_number(settings.label)
-            objective = objective._replace(label=Choice(self.task.labels[number], (number,)))
+        if settings.label and self.task.pooled and not objective.label:
+            raise SentenceError("its run did not store the class that is explained; repeat the run")
         flags = predictors(encoding, settings)
         return PredictionScorer(self.task, encoding, flags, objective, self._token_texts)
 

@@ -76,7 +76,7 @@ class SpanCollector(Collector):
     def _as_capacities(self, attention: Tensor) -> Tensor:
         """As `flow.network.adjust` does. Parallel heads are scaled together."""
         share = 1 - self._spec.settings.residual
-        if not self._spec.rescales_rows:
+        if not self._spec.settings.drops:
             return attention if share == 1 else attention * share
         by_network = attention.view(-1, self._spec.heads_per_network, *attention.shape[1:])
         sums = by_network.sum(-1, keepdim=True).mean(1, keepdim=True)

@@ -17,7 +17,7 @@ def token_relevance(spec: NetworkSpec, read: Floats, residuals: Floats, tokens: 
     this would favour the predicting token). An encoder-decoder's source token gets the sum of its
     cross-attention edges. A single head's score omits the residual stream, which is in no head.
     """
-    passing = read if spec.scores_own_edges else read + residuals
+    passing = read if spec.settings.splits_relevance else read + residuals
     values = (passing[:, 0] + read.sum(1)) / 2
     if depth := spec.settings.encoder_layers:
         decoded = (passing[:, depth] + read.sum(1)) / 2

@@ -18,7 +18,6 @@ from attnflow.core.options.settings import DTYPES, Settings
 from attnflow.core.text.answers import for_sentence, up_to_step
 from attnflow.core.text.records import Encoding
 from attnflow.core.text.spans import as_nodes
-from attnflow.version import MATHS_VERSION
 
 # The most that one answer may take with all its steps: half of the default tensor budget.
 _ANSWER_BYTES = 512 << 20
@@ -53,7 +52,6 @@ class NetworkSpec:
     n_layers: int
     n_heads: int  # The model's, in each layer.
     causal: bool = False  # No query attends to a later key.
-    maths: int = MATHS_VERSION  # The version that the run began with; see version.py.
 
     @cached_property
     def layout(self) -> Layout:
@@ -85,21 +83,6 @@ class NetworkSpec:
         """None unless the model is an encoder-decoder with an answer."""
         depth = self.settings.encoder_layers
         return Sides.of(self.n_layers, depth) if depth else None
-
-    @property
-    def rescales_rows(self) -> bool:
-        """Whether every query's weights are scaled to a sum of 1, even if no token is dropped."""
-        return self.settings.drops and self.maths > 1
-
-    @property
-    def scores_own_edges(self) -> bool:
-        """Whether relevance scores leave out the residual stream, which belongs to no head."""
-        return self.settings.splits_relevance and self.maths > 2
-
-    @property
-    def signs_heads(self) -> bool:
-        """Whether real heads get their signed relevance. An older run has none for any sentence."""
-        return self.settings.joint and self.settings.weighting.conserved and self.maths > 2
 
     @cached_property
     def weighs_steps(self) -> bool:

@@ -244,7 +244,7 @@ class Settings:
     target_lang: str | None = option(
         None, _language, "The language that the translator writes.", metavar="CODE"
     )
-    # The ids that end a generated answer. None in a run that was begun in database format 2.
+    # The ids that end a generated answer.
     stop_tokens: tuple[int, ...] | None = option(None, _token_ids)
     spans: str | None = option(
         None,
@@ -284,10 +284,6 @@ class Settings:
     def with_options(self, **options: Any) -> Self:
         """A changed copy, checked again."""
         return self.from_options(**self.to_dict() | options)
-
-    def with_trained_head(self) -> Self:
-        """Settings that load the task head too, which knockouts and ablations need."""
-        return self if self.weighting.explains else replace(self, weights="gradient")
 
     def predicting_from(self, predictor: str) -> Self:
         """Resolve `PREDICTING_TARGET`, for a model that predicts from `predictor`."""

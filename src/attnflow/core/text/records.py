@@ -32,11 +32,6 @@ TOKEN = np.dtype(
 Encoding = NDArray[np.void]
 
 UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
-# The keys that a chat template reads. Others, such as a message's language or rating, are left out
-# of a fingerprint, so that runs begun in database format 2 still resume.
-_SHAPES_THE_PROMPT = re.compile(
-    r'"(tools|documents|continues|tool_calls|tool_call_id|name|thinking|reasoning\w*)": '
-)
 _as_json = json.JSONEncoder(check_circular=False).encode
 
 
@@ -133,7 +128,7 @@ class Record(NamedTuple):
         content += [self.second, self.target, self.words]
         content += [self.label, self.versus] if self.label or self.versus else []
         content += [{"answer": self.answer, "turns": self.turns}] * bool(self.answer or self.turns)
-        content += [self.chat] if self.chat and _SHAPES_THE_PROMPT.search(self.chat) else []
+        content += [self.chat] if self.chat else []
         content += [{"ranges": self.ranges}] * bool(self.ranges)
         return blake2b(_as_json(content).encode(), digest_size=8).digest()
 

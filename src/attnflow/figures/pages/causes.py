@@ -18,6 +18,7 @@ from attnflow.figures.svg.elements import FLOW, LIT
 _SENTENCES, _POSITIONS, _NAMES = 500, 40, 6
 _COLOURS = LIT, FLOW  # As in a shaded text: orange is for the label, and blue against.
 _SIZE = "size of the estimate"
+_SIGNS_STORED = 3  # Runs of older mathematics did not store their heads' signed relevance.
 _OLDER_PATCHES = (
     "An earlier attnflow only estimated these, and some signs may be wrong, so they are not drawn. "
     "The view patches has them. Repeat `attnflow patch` with --replace."
@@ -27,7 +28,8 @@ _BY = {"position": "position", "from_end": "position from the end", "span": "spa
 
 def cause_sections(visit: Visit, sentence: int | None = None) -> Iterator[Section]:
     """Of a run's sentences on average, or of one."""
-    if visit.run.network.signs_heads:
+    settings = visit.run.settings
+    if settings.joint and settings.weighting.conserved and visit.run.maths_version >= _SIGNS_STORED:
         yield from _signed_heads(visit, *_chosen(visit, "head_flows", sentence), sentence)
     these, covered = _chosen(visit, "counterfactuals", sentence)
     scores = (

@@ -76,7 +76,7 @@ def relevance_flow(inputs: ScoreInputs) -> Scores:
     assert opposing
     first = (helping.attended_flows(slice(1)) - opposing.attended_flows(slice(1))).sum((1, 2))
     fed = helping.flow.nodes[:, 0] - opposing.flow.nodes[:, 0]
-    if inputs.spec.scores_own_edges:
+    if inputs.settings.splits_relevance:
         fed -= _residual_only_flow(helping) - _residual_only_flow(opposing)
     return Scores(discount_attention_sink(inputs.spec.triangular, fed, first))
 
