@@ -12,8 +12,9 @@ from types import SimpleNamespace
 import numpy as np
 
 import attnflow
-from attnflow.core.batches import Batch, Explained, HeadResults, ModelOutput
+from attnflow.core.batches import Batch, ModelOutput
 from attnflow.core.provenance import Provenance
+from attnflow.core.results import Explained, Results
 from attnflow.db.runs import RunSpec
 from attnflow.workers.cluster.checkpoints import Checkpoints
 from attnflow.workers.cluster.cpu import CpuHandler
@@ -23,7 +24,7 @@ from benchmarks import ROOT
 from benchmarks.common import report
 from benchmarks.processes import cpu_seconds, empty_database, scratch
 from support.cluster import Cluster
-from support.results import select
+from support.results import ones_for, select
 
 _PROCESSES = {"gpu": 4, "cpu": 24}
 _BATCHES, _HEADS = 400, 12
@@ -57,14 +58,14 @@ def _attend(model: object, run: RunSpec, batch: Batch) -> ModelOutput:
     return ModelOutput(Explained(), zeros.reshape(_HEADS, -1))
 
 
-def _solve(run: RunSpec, batch: Batch, head: int, tensor: object) -> HeadResults:
-    count = len(batch)
-    numbers = {"bottleneck_layer": 0, "max_flow": 1.0, "layers": np.ones((count, 6, run.n_layers))}
-    return HeadResults(head, [{"sentence": np.array(batch.sentences), **numbers}])
+def _solve(run: RunSpec, batch: Batch, head: int, tensor: object) -> Results:
+    return ones_for(batch, head, run.n_layers)
 
 
 if os.environ.get("FREE_STAGES"):
     flows.attend, flows.on_cpu = _attend, _solve
     CpuHandler.warm_up = GpuHandler.warm_up = staticmethod(lambda: None)
-    Checkpoints.model_for = lambda *_: SimpleNamespace(device="nowhere", provenance=Provenance())
+    Checkpoints.model_for = lambda *_, **__: SimpleNamespace(
+        device="nowhere", provenance=Provenance()
+    )
     Checkpoints.holds = lambda *_: True

@@ -8,7 +8,7 @@ from unittest.mock import patch
 from sqlalchemy import delete, insert, select, update
 
 import attnflow
-from attnflow.db import arrays
+from attnflow.db import memory
 from attnflow.db.database import Database
 from attnflow.db.runs import all_runs
 from attnflow.db.schema import tables
@@ -67,7 +67,8 @@ def _measure(kind: str, lines: list[str]) -> dict[str, float]:
         return {
             "summing, ms for each sentence": 1000 * summing / STORED,
             **{f"export {way}, ms a sentence": 1000 * s / len(lines) for way, s in exports.items()},
-            "export: the view's time / the arrays'": exports["by the view"] / exports["by arrays"],
+            "export: the view's time / that in memory": exports["by the view"]
+            / exports["in memory"],
             **{f"{name}, ms": 1000 * value for name, value in seconds.items()},
             "a full scan of token_flows, ms for each sentence": 1000 * scan / len(lines),
             "the report, s": reported.seconds,
@@ -81,10 +82,10 @@ def _exports(db: str, folder: Path) -> dict[str, float]:
     run, numbers = attnflow.load("big", db), count()
 
     def by_the_view() -> None:
-        with patch.object(arrays, "VIEWS", ()):
+        with patch.object(memory, "names_in", lambda view: set()):
             run.export(folder / "a.parquet", "token_flows")
 
-    ways = {"by arrays": lambda: run.export(folder / f"{next(numbers)}", "token_flows")}
+    ways = {"in memory": lambda: run.export(folder / f"{next(numbers)}", "token_flows")}
     return race(ways | {"by the view": by_the_view}, rounds=2)
 
 

@@ -8,7 +8,8 @@ from functools import cache
 import numpy as np
 
 from attnflow.core.arrays import Floats
-from attnflow.core.batches import Batch, Explained, ModelOutput
+from attnflow.core.batches import Batch, ModelOutput
+from attnflow.core.results import Explained
 from attnflow.workers.kinds import flows
 
 

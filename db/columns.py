@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from sqlalchemy import BigInteger, Column, Double, Integer
+from sqlalchemy import BigInteger, Column, Double, Integer, TextClause, text
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import UserDefinedType
@@ -36,6 +36,11 @@ class Flattened(NamedTuple):
     keys: Sequence[Sequence[Any]]  # The other columns.
     lengths: Any
     numbers: Any  # (column, number), with NaN for NULL
+
+
+def among(sentences: Sequence[int]) -> TextClause:
+    """An SQL condition, with the numbers written out: binding thousands of values is slow."""
+    return text(f"sentence IN ({', '.join(map(str, sentences))})")
 
 
 def count_rows(columns: Iterable[Any]) -> int:

@@ -1,68 +1,88 @@
-"""Writing a batch's results. The local runner and the cluster's workers both use this."""
+"""`Results` in a SQL database. `tables.SERIES` says which column holds each table's series.
 
-from collections.abc import Iterable, Mapping, Sequence
+A store needs these three functions: to encode, to write, and to read.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow
 from sqlalchemy import Connection, Table, bindparam, delete, update
 
-from attnflow.core.batches import Explained, HeadResults
-from attnflow.db.columns import Block, Encoded
+from attnflow.core.results import NETWORKS, Explained, Flat, Results
+from attnflow.db.arrow import arrow_schema
+from attnflow.db.columns import Block, Encoded, among
 from attnflow.db.database import Database, Encoder, encode_blocks
 from attnflow.db.schema import tables
 
-# The field of `HeadResults` that holds each table's rows.
-_BLOCKS = {
-    tables.heads: "profiles",
-    tables.edges: "edges",
-    tables.scores: "scores",
-    tables.span_edges: "span_edges",
-    tables.span_scores: "span_scores",
-}
 
-
-class ResultRows(NamedTuple):
-    """Some heads' results, ready to insert."""
-
-    encoded: list[Encoded]
-    answer_scores: list[dict[str, Any]]
+class EncodedResults(NamedTuple):
+    rows: list[Encoded]
     failures: dict[int, str]
 
 
-def result_blocks(run_id: int, heads: Iterable[HeadResults]) -> dict[Table, list[Block]]:
-    blocks: dict[Table, list[Block]] = {table: [] for table in _BLOCKS}
-    for results in heads:
-        key = {"run_id": run_id, "head": results.head}
-        for table, name in _BLOCKS.items():
-            blocks[table] += [key | block for block in getattr(results, name)]
-    return blocks
-
-
-def encode_results(encoder: Encoder, run_id: int, heads: Sequence[HeadResults]) -> ResultRows:
+def encode_results(encoder: Encoder, run_id: int, results: Results) -> EncodedResults:
     """Do the work of storing that needs no transaction, so that no lock is held meanwhile."""
-    rows = ResultRows([], [], {})
-    for table, blocks in result_blocks(run_id, heads).items():
-        rows.encoded.extend(encode_blocks(encoder, table, blocks))
-    for results in heads:
-        key = {"run_id": run_id, "head": results.head}
-        rows.answer_scores.extend(key | row for row in results.answer_scores)
-        rows.failures.update(results.failures | rows.failures)  # The first error stays.
-    return rows
+    by_table: dict[Table, dict[str, pyarrow.Table]] = defaultdict(dict)
+    for name, table in results.tables.items():
+        by_table[tables.heads if name == NETWORKS else tables.SERIES[name].table][name] = table
+    rows: list[Encoded] = []
+    for stored, parts in by_table.items():
+        rows += encode_blocks(encoder, stored, [*_blocks(run_id, parts)])
+    return EncodedResults(rows, results.failures)
 
 
 def write_results(
-    database: Database, connection: Connection, run_id: int, parts: Sequence[ResultRows]
+    database: Database, connection: Connection, run_id: int, parts: Sequence[EncodedResults]
 ) -> None:
     """Store some heads' flows for a locked batch. Views hide them until the batch is finished."""
-    database.insert_encoded(connection, (each for part in parts for each in part.encoded))
+    database.insert_encoded(connection, (each for part in parts for each in part.rows))
     for part in parts:
         mark_failures(connection, run_id, part.failures)
-        database.insert(connection, tables.answer_scores, part.answer_scores)
+
+
+def read_results(
+    database: Database,
+    connection: Connection,
+    run_id: int,
+    sentences: Sequence[int],
+    names: Iterable[str],
+    heads: Sequence[int] | None = None,
+    levels: int | None = None,
+) -> Results:
+    """The named tables, and `networks`. With `levels`, `token_flows` may lack higher levels."""
+    chosen = f"h.run_id = {run_id} AND h.{among(sentences).text}"
+    if heads is not None:
+        chosen += f" AND h.head IN ({', '.join(map(str, heads))})"
+    numbers = tables.heads.c["sentence", "head", "bottleneck_layer", "max_flow"]
+    query = f"SELECT {', '.join(numbers.keys())} FROM attnflow_heads h WHERE {chosen}"
+    networks = connection.exec_driver_sql(query).all()
+    found = {NETWORKS: _as_table(numbers, [*zip(*networks, strict=True)])}
+    for name in names:
+        column = tables.SERIES[name]
+        keys = [key for key in column.table.primary_key if key.name != "run_id"]
+        fields = column.info["fields"]
+        key_values, lengths, values = database.backend.read_series(
+            connection,
+            [f"h.{key.name}" for key in keys],
+            f"h.{column.name}",
+            len(fields),
+            f"""FROM {column.table.name} h JOIN attnflow_sentences s USING (run_id, sentence)
+            WHERE {chosen} AND s.{among(sentences).text} AND h.{column.name} IS NOT NULL""",
+            f"{levels} * s.n_tokens" if levels and name == "token_flows" else None,
+        )
+        series = Flat(lengths, dict(zip(fields, values, strict=True))).as_lists()
+        found[name] = _as_table(keys, key_values).append_column("series", series)
+    return Results(found)
 
 
 def write_explained(
     database: Database, connection: Connection, run_id: int, explained: Explained
 ) -> None:
-    """Store what the model predicted for a locked batch, replacing any earlier attempt's."""
+    """Store what the model found for a locked batch, replacing any earlier attempt's."""
     rows = [{"index": index, **each._asdict()} for index, each in explained.predictions.items()]
     _update_sentences(connection, run_id, rows)
     if chances := [
@@ -72,14 +92,11 @@ def write_explained(
     ]:
         key = {"run_id": run_id, "sentence": bindparam("index"), "step": bindparam("number")}
         connection.execute(update(tables.answer_tokens).filter_by(**key), chances)
-    if scored := {row["sentence"] for row in explained.answer_scores}:
-        table = tables.answer_scores
-        connection.execute(
-            delete(table).filter_by(run_id=run_id).where(table.c.sentence.in_(scored))
-        )
-        database.insert(
-            connection, table, [{"run_id": run_id} | r for r in explained.answer_scores]
-        )
+    steps = explained.steps
+    if scored := {n for table in steps.tables.values() for n in table["sentence"].to_pylist()}:
+        earlier = delete(tables.answer_scores).filter_by(run_id=run_id).where(among([*scored]))
+        connection.execute(earlier)
+        database.insert_encoded(connection, encode_results(database.encoder, run_id, steps).rows)
 
 
 def mark_failures(connection: Connection, run_id: int, reasons: Mapping[int, str]) -> None:
@@ -92,3 +109,32 @@ def _update_sentences(connection: Connection, run_id: int, rows: list[Any], *onl
     if rows:
         these = update(tables.sentences).filter_by(run_id=run_id, sentence=bindparam("index"))
         connection.execute(these.where(*only), rows)
+
+
+def _as_table(columns: Iterable[Any], values: Sequence[Sequence[Any]]) -> pyarrow.Table:
+    schema = arrow_schema({column.name: column.type.python_type for column in columns})
+    return pyarrow.table([*values], schema=schema) if values else schema.empty_table()
+
+
+def _blocks(run_id: int, parts: Mapping[str, pyarrow.Table]) -> Iterator[Block]:
+    """The rows of one stored table, from the tables whose series it holds side by side.
+
+    Each block is a stretch of rows whose series are equally long, and that have the same text.
+    """
+    plain: dict[str, Any] = {}
+    series: dict[str, Flat] = {}
+    for name, table in parts.items():
+        for column in {*table.column_names} - {"series"}:
+            values = table[column].to_numpy()
+            assert np.array_equal(plain.setdefault(column, values), values), "The rows differ."
+        if name != NETWORKS:
+            series[tables.SERIES[name].name] = Flat.of(table)
+    texts = {name: values for name, values in plain.items() if values.dtype == object}
+    shared = [*texts.values(), *(flat.lengths for flat in series.values())]
+    changes = 1 + np.flatnonzero(np.any([each[1:] != each[:-1] for each in shared], axis=0))
+    for start, stop in pairwise([0, *changes.tolist(), len(plain["sentence"])]):
+        arrays = {name: flat.stacked(start, stop) for name, flat in series.items()}
+        if any(each.size for each in arrays.values()):
+            block = {name: values[start:stop] for name, values in plain.items()}
+            block |= {name: values[start] for name, values in texts.items()}
+            yield {"run_id": run_id} | block | {n: a if a.size else None for n, a in arrays.items()}

@@ -13,9 +13,9 @@ import orjson
 from sqlalchemy import Connection, func, select, text, update
 
 from attnflow.core.arrays import Floats
-from attnflow.db.arrays import ResultArrays, among, split_by_memory
-from attnflow.db.columns import parse_series
+from attnflow.db.columns import among, parse_series
 from attnflow.db.database import SUMMING_LOCKS, Database
+from attnflow.db.measures import Measures, split_by_memory
 from attnflow.db.runs import RunSpec, read_run
 from attnflow.db.schema import tables
 from attnflow.db.schema.dialects import dialect_named
@@ -124,7 +124,7 @@ def _tally(
 ) -> Tally:
     tally = Tally()
     for part in parts:
-        tally.add_results(ResultArrays(database, connection, run, part))
+        tally.add_measures(Measures.read(database, connection, run, part))
     return tally
 
 

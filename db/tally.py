@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from attnflow.core.arrays import Floats, Ints
-from attnflow.core.grouping import moments_by_group, number_keys
-from attnflow.db.arrays import ResultArrays, known_mean
+from attnflow.core.grouping import NO_GROUP, moments_by_group, number_keys
+from attnflow.db.measures import FLOW_SHARE, Measures, first_key_level, known_mean
 from attnflow.db.schema.sums import LONGEST_WORD, MEASURES, MOMENTS
 
 
@@ -28,9 +28,9 @@ class Tally:
     def __iter__(self) -> Iterator[tuple[str, Named]]:
         return ((kind, merged(parts)) for kind, parts in self._parts.items())
 
-    def add_results(self, results: ResultArrays) -> None:
-        self.sentences += results.sentences.tolist()
-        for kind, named in _summarise(results):
+    def add_measures(self, measures: Measures) -> None:
+        self.sentences += measures.texts.sentences.tolist()
+        for kind, named in _summarise(measures):
             self._parts.setdefault(kind, []).append(named)
 
     def add(self, other: "Tally") -> None:
@@ -61,45 +61,45 @@ def moments(kind: str, series: Floats) -> Mapping[str, Floats]:
     )
 
 
-def _summarise(results: ResultArrays) -> Iterator[tuple[str, Named]]:
-    run, per_token = results.run, results.flow_per_token()
-    yield "head", Named([""], _series(run.heads, per_token[None]))
+def _summarise(measures: Measures) -> Iterator[tuple[str, Named]]:
+    spec, per_token = measures.spec, measures.flow_per_token()
+    yield "head", Named([""], _series(spec.heads, per_token[None]))
     means = per_token.mean(1)
-    lengths, owners = np.unique(results.lengths, return_inverse=True)
+    lengths, owners = np.unique(measures.texts.lengths, return_inverse=True)
     by_length = _series([0], means[None, :, None], owners, len(lengths))
     yield "length", Named([*map(str, lengths)], by_length)
-    yield "layer", Named([""], _series(range(run.n_layers), _by_layer(results)))
-    if run.settings.joint:
-        shares = results.real_head_shares()
+    yield "layer", Named([""], _series(range(spec.n_layers), _by_layer(measures.layers)))
+    if spec.settings.joint:
+        shares = measures.real_head_shares()
         values = np.array([shares[name] for name in MEASURES["real head"]])
         yield "real head", Named([""], _series(range(values.shape[2]), values))
-    yield from _by_word(results)
+    yield from _by_word(measures)
 
 
-def _by_layer(results: ResultArrays) -> Floats:
-    """(measure, sentence, layer)"""
-    rows = results.layer_flows()
-    fall = rows["attention_entropy"] - rows["flow_entropy"]
-    rows |= {"entropy_fall": fall, "concentrated": np.where(np.isnan(fall), np.nan, fall > 0)}
-    rows |= {f"{what}_special": rows[f"{what}_special_share"] for what in ("flow", "attention")}
-    return np.array([results.over_heads(rows[name]) for name in MEASURES["layer"]])
+def _by_layer(layers: Mapping[str, Floats]) -> Floats:
+    """(measure, sentence, layer), as the mean over heads."""
+    fall = layers["attention_entropy"] - layers["flow_entropy"]
+    found = {**layers, "entropy_fall": fall}
+    found["concentrated"] = np.where(np.isnan(fall), np.nan, fall > 0)
+    found |= {f"{what}_special": layers[f"{what}_special_share"] for what in ("flow", "attention")}
+    return np.array([known_mean(found[name], axis=1) for name in MEASURES["layer"]])
 
 
-def _by_word(results: ResultArrays) -> Iterator[tuple[str, Named]]:
-    settings, heads, names = results.run.settings, results.run.heads, MEASURES["word"]
-    if not (present := ["flow_share"] * settings.keeps_token_flows + [*settings.word_scores]):
+def _by_word(measures: Measures) -> Iterator[tuple[str, Named]]:
+    spec, texts = measures.spec, measures.texts
+    if not (present := spec.word_measures):
         return
-    read = np.unique(results.word_rows[results.word_rows >= 0])
+    read = np.setdiff1d(texts.word_of_token.groups, [NO_GROUP])  # The words that have a token.
     forms: dict[str, int] = {}
-    texts = results.forms["word"].take(read).to_numpy(zero_copy_only=False).tolist()
-    owners = number_keys([text[:LONGEST_WORD] for text in texts], forms)
-    places = [*map(names.index, present)]
-    values = np.full((1 + max(places), len(read), len(heads)), np.nan)
-    values[places] = results.word_values(present)[:, read]
-    yield "word", Named([*forms], _series(heads, values, owners, len(forms)))
-    if settings.keeps_token_flows:
-        level = int(not settings.keys_first)
-        keys = np.array([results.word_shares(each, level)[read] for each in ("flow", "attention")])
+    written = texts.words["word"].take(read).to_numpy().tolist()
+    owners = number_keys([text[:LONGEST_WORD] for text in written], forms)
+    places = [*map(MEASURES["word"].index, present)]
+    values = np.full((1 + max(places), len(read), len(spec.heads)), np.nan)
+    values[places] = measures.word_values(present)[:, read]
+    yield "word", Named([*forms], _series(spec.heads, values, owners, len(forms)))
+    if FLOW_SHARE in present:
+        level = first_key_level(spec)
+        keys = np.array([measures.word_shares(each, level)[read] for each in ("flow", "attention")])
         by_form = _series([0], known_mean(keys, axis=2)[..., None], owners, len(forms))
         yield "key", Named([*forms], by_form)
 

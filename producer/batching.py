@@ -28,16 +28,15 @@ class Limits(NamedTuple):
         batch with few CPU jobs is smaller, so that the budget holds jobs for many workers.
         """
         most_bytes = min(_TENSOR_BYTES, tensor_budget // 4, tensor_budget // 16 * len(run.heads))
-        if run.parts and run.network.weighs_steps:  # `effort` counts its tensors, with the steps'.
+        sends_steps = run.parts and run.network.weighs_steps
+        if sends_steps:  # `effort` counts its tensors, with the steps'.
             most_bytes = tensor_budget // 4
 
         @cache
         def effort(n_tokens: int) -> float:
-            part = run.settings.count_solves(n_tokens) * run.n_layers * n_tokens**2 / _JOB_EDGES
-            if (
-                run.parts and run.network.weighs_steps and not run.settings.pooled
-            ):  # The steps' weights count in the budget.
-                lengths = range(n_tokens - run.settings.count_steps(n_tokens), n_tokens + 1)
+            part = run.network.count_solves(n_tokens) * run.n_layers * n_tokens**2 / _JOB_EDGES
+            if sends_steps and run.network.has_tokens:  # Their weights count in the budget.
+                lengths = range(n_tokens - run.network.count_steps(n_tokens), n_tokens + 1)
                 return max(part, 4 * run.network.n_bytes(lengths) / tensor_budget)
             return part
 

@@ -15,18 +15,16 @@ from attnflow.db.read.status import read_status
 from attnflow.db.runs import RunSpec
 from attnflow.db.schema import views
 from attnflow.db.schema.dialects import literal
-from attnflow.db.schema.tables import sentences
+from attnflow.db.schema.tables import SERIES, sentences
 from attnflow.errors import QueryError, SettingsError
 
 if TYPE_CHECKING:
-    from attnflow.db.arrays import ResultArrays
+    import pyarrow
+
+    from attnflow.db.memory import MemoryStore
 
 # Each query reads this many sentences, so that none sorts much or holds the database for long.
 _SENTENCES_AT_ONCE = 200
-_OF_TOKENS = (
-    *("token_flows", "word_flows", "edge_flows", "token_scores", "word_scores", "word_summary"),
-    *("answer_scores", "answer_word_scores"),
-)
 _OF_REAL_HEADS = ("layer_head_flows", "layer_head_scores", "knockouts", "patches", "token_patches")
 
 Numbers = int | str | Iterable[int] | None
@@ -40,7 +38,7 @@ class Frame:
         if view not in views.NAMES:
             raise QueryError(f"There is no view {view!r}; the views are {', '.join(views.NAMES)}.")
         self.database, self.run, self.view = database, run, view
-        self.types = {name: kind for name, (_, kind) in views.VIEWS[view].columns.items()}
+        self.types = views.view(view).columns
         self._filters = f"run = {literal(run.name)}"
         self.heads = self._filter(
             "head", heads, range(run.n_heads) if view in _OF_REAL_HEADS else run.heads
@@ -52,60 +50,57 @@ class Frame:
             self.status = read_status(connection, run.id)
             self.provenance = read_provenance(connection, run.id)
 
-    @property
-    def missing_option(self) -> str | None:
-        """The option that the run would have needed to fill this view, if it lacked it."""
-        settings = self.run.settings
-        joins_relevance = settings.joint and settings.weighting.conserved
-        if self.view == "layer_head_scores" and not (joins_relevance and settings.spans):
-            return "--preset explain, --heads joint and --spans"
-        if self.view == "layer_head_scores":
-            return None
-        if "span" in self.view and not settings.spans:
-            return "--spans"
-        if settings.pooled and self.view in _OF_TOKENS:
-            return "--nodes tokens"
-        if self.view == "span_edge_flows" and not (settings.pooled and settings.store == "edges"):
-            return "--nodes spans and --store edges"
-        if self.view in ("token_flows", "word_flows", "span_flows") and settings.store == "heads":
-            return "--store tokens"
-        if self.view == "word_summary" and settings.store == "heads" and not settings.scores:
-            return "--store tokens"
-        if self.view == "edge_flows" and settings.store != "edges":
-            return "--store edges"
-        if self.view == "layer_head_flows" and not settings.joint:
-            return "--heads joint"
-        if self.view.startswith("answer_") and not settings.answers:
-            return "--generate or --answer-field"
-        return "--scores" if self.view.endswith("_scores") and not settings.scores else None
-
     def chunks(self) -> Iterator[list[Sequence[Any]]]:
         """Some thousands of rows at a time, as a list of columns."""
         for part in self._parts():
-            order = views.VIEWS[self.view].order
+            order = views.view(self.view).key
             statement = f"SELECT * FROM {self.view} WHERE {self._filters}{part} ORDER BY {order}"
             with query(self.database, statement) as rows:
                 for chunk in rows.chunks:
                     yield list(map(_convert, zip(*chunk, strict=True), self.types.values()))
 
-    def stretches(self) -> Iterator["ResultArrays"]:
-        """The run's finished sentences as arrays, in parts that fit well in memory."""
-        from attnflow.db.arrays import ResultArrays, split_by_memory
+    def tables(self) -> Iterator["pyarrow.Table"]:
+        """The same rows, for Arrow.
+
+        A database takes a step for each number of a series. So whole series are read instead, and
+        the view runs on them in memory.
+        """
+        import pyarrow
+
+        from attnflow.db.arrow import arrow_schema
+        from attnflow.db.memory import names_in
+
+        schema = arrow_schema(self.types)
+        if not names_in(self.view) & SERIES.keys() or "sentence" not in self.types:
+            yield from (pyarrow.table(columns, schema=schema) for columns in self.chunks())
+            return
+        rest = f"WHERE {self._filters} ORDER BY {views.view(self.view).key}"
+        for chosen in self._done_sentences():
+            yield self._in_memory(chosen).select(self.view, "*", rest).cast(schema)
+
+    def _done_sentences(self) -> Iterator[list[int]]:
+        """In parts whose results fit well in memory."""
+        from attnflow.db.measures import split_by_memory
 
         done = select(*sentences.c["sentence", "n_tokens"]).filter_by(
             run_id=self.run.id, state="done"
         )
-        heads, last = None if self.view in _OF_REAL_HEADS else self.heads, -1
+        last = -1
         while True:
             with self.database.read() as connection:
                 following = done.where(sentences.c.sentence > last).order_by(sentences.c.sentence)
                 sizes = connection.execute(following.limit(10 * _SENTENCES_AT_ONCE)).all()
             if not sizes:
                 return
-            for part in split_by_memory(self.run, sizes, edges=self.view == "edge_flows"):
-                with self.database.read() as connection:
-                    yield ResultArrays(self.database, connection, self.run, part, heads)
+            yield from split_by_memory(self.run, sizes, edges=self.view == "edge_flows")
             last = sizes[-1].sentence
+
+    def _in_memory(self, chosen: list[int]) -> "MemoryStore":
+        from attnflow.db.memory import read_into_memory
+
+        heads = None if self.view in _OF_REAL_HEADS else self.heads
+        with self.database.read(snapshot=True) as connection:
+            return read_into_memory(self.database, connection, self.run, chosen, self.view, heads)
 
     def rows(self) -> Iterator[Sequence[Any]]:
         for columns in self.chunks():

@@ -9,10 +9,12 @@ from sqlalchemy import select
 
 from attnflow.core.arrays import Floats
 from attnflow.core.text.words import ORIGINAL_INDEX
-from attnflow.db.arrays import ResultArrays, among, known_mean
+from attnflow.db.arrow import read_texts
+from attnflow.db.columns import among
 from attnflow.db.database import Database
+from attnflow.db.measures import Measures, known_mean
 from attnflow.db.runs import RunSpec
-from attnflow.db.schema.tables import sentences
+from attnflow.db.schema.tables import sentences, words
 
 _ABOUT = "sentence text truncated prediction probability explained explained_score answer"
 # Each measure's column in `sentences`. The probability is that of a sentence's own prediction.
@@ -40,28 +42,28 @@ def measure(
 ) -> Measured:
     """`of_words` are `flow_share`, or the names of scores."""
     with database.read(snapshot=True) as connection:
-        results = ResultArrays(database, connection, run, indices)
+        results = Measures.read(database, connection, run, indices)
         listed = select(*sentences.c[*_ABOUT.split()]).filter_by(run_id=run.id)
         about = {row.sentence: row for row in connection.execute(listed.where(among(indices)))}
         series = {("head", "flow_per_token"): results.flow_per_token()}
-        layers = results.layer_flows()
-        series |= {("layer", name): results.over_heads(layers[name]) for name in OF_LAYERS}
+        series |= {("layer", name): known_mean(results.layers[name], axis=1) for name in OF_LAYERS}
         if run.settings.joint:
             series |= {("real_head", name): x for name, x in results.real_head_shares().items()}
-        words = _words(results, of_words)
-    order = results.sentences.searchsorted(indices)
+        tags = read_texts(database, connection, run.id, indices, words, ["tags"])[0].to_pylist()
+    by_sentence = _words(results, tags, of_words)
+    order = results.texts.sentences.searchsorted(indices)
     return Measured(
         [about[index] for index in indices],
         {key: values[order] for key, values in series.items()},
-        [words[n] for n in order],
+        [by_sentence[n] for n in order],
     )
 
 
-def _words(results: ResultArrays, measures: Sequence[str]) -> list[Words]:
+def _words(results: Measures, tags: list[str | None], measures: Sequence[str]) -> list[Words]:
     values = known_mean(results.word_values(measures), axis=2)
-    forms, tags = (results.words[name].to_pylist() for name in ("word", "tags"))
-    owners = results.words["sentence"].to_numpy()
-    ends = (owners.searchsorted(results.sentences, side) for side in ("left", "right"))
+    texts = results.texts
+    forms, owners = texts.words["word"].to_pylist(), texts.words["sentence"].to_numpy()
+    ends = (owners.searchsorted(texts.sentences, side) for side in ("left", "right"))
     return [
         Words(forms[start:stop], _originals(tags[start:stop]), np.asarray(values[:, start:stop]))
         for start, stop in zip(*ends, strict=True)

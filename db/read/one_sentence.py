@@ -1,16 +1,16 @@
 """The queries behind the explorer's page for one sentence, whether it is stored or not."""
 
-import sqlite3
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from attnflow.db.database import Database
 from attnflow.db.read.query import Fetched, fetch
 from attnflow.db.runs import RunSpec
 from attnflow.db.schema.dialects import literal
-from attnflow.db.schema.views import VIEWS
+
+if TYPE_CHECKING:
+    from attnflow.db.memory import MemoryStore
 
 
 def locate_measure(unit: str, measure: str) -> tuple[str, str, str]:
@@ -44,11 +44,11 @@ class SentenceRows(ABC):
         rest += f"\nAND step IN ({', '.join(map(str, steps))}) GROUP BY position"
         return self._select("position, sum(abs(score)) AS size", "answer_scores", rest, head)
 
-    def level(self, head: int, level: int) -> Fetched:
-        rest = f" AND level = {level} ORDER BY position"
-        return self._select(
-            "position, token, attention_share, flow_share", "token_flows", rest, head
-        )
+    def level(self, unit: str, head: int, level: int) -> Fetched:
+        """The shares of each "token" or "span" of a level."""
+        node = "position, token" if unit == "token" else f"{unit}, name"
+        rest = f" AND level = {level} ORDER BY 1"
+        return self._select(f"{node}, attention_share, flow_share", f"{unit}_flows", rest, head)
 
     def spans(self, head: int, measure: str) -> Fetched:
         """`measure` is `flow_share`, or a score, which is averaged over any targets."""
@@ -60,10 +60,6 @@ class SentenceRows(ABC):
         """The score of each span, for one sentence of the answer."""
         rest = f" AND method = {literal(method)}\nAND answer_span = {answer_span} ORDER BY 1"
         return self._select("span, name, score", "answer_span_scores", rest, head)
-
-    def span_level(self, head: int, level: int) -> Fetched:
-        rest = f" AND level = {level} ORDER BY span"
-        return self._select("span, name, attention_share, flow_share", "span_flows", rest, head)
 
     def edges_sql(self, head: int, layer: int | None = None) -> str | None:
         return None
@@ -89,16 +85,10 @@ class StoredRows(SentenceRows):
 
 
 class UnstoredRows(SentenceRows):
-    """Runs the same queries in memory, on the rows that `rows_of` gives for a view and a head."""
-
-    def __init__(self, rows_of: Callable[[str, int | None], Iterable[dict[str, Any]]]) -> None:
-        self._rows_of = rows_of
+    def __init__(self, store: "MemoryStore") -> None:
+        self._store = store
 
     def _select(self, columns: str, view: str, rest: str = "", head: int | None = None) -> Fetched:
-        names = VIEWS[view].columns
-        rows = ([*map(row.get, names)] for row in self._rows_of(view, head))
-        with closing(sqlite3.connect(":memory:")) as memory:
-            memory.execute(f"CREATE TABLE {view} ({', '.join(names)})")
-            memory.executemany(f"INSERT INTO {view} VALUES ({', '.join('?' * len(names))})", rows)
-            cursor = memory.execute(f"SELECT {columns} FROM {view} WHERE TRUE{rest}")
-            return Fetched([column[0] for column in cursor.description], cursor.fetchall(), "")
+        which = "TRUE" if head is None else f"head = {head}"
+        found = self._store.select(view, columns, f"WHERE {which}{rest}")
+        return Fetched(found.column_names, [tuple(row.values()) for row in found.to_pylist()], "")

@@ -1,12 +1,11 @@
 """Reading one stored sentence back."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from sqlalchemy import select
 
-from attnflow.core.arrays import Floats
-from attnflow.core.batches import LAYER_HEAD_SERIES, SCORE_SERIES
 from attnflow.core.text.answers import answer_of
 from attnflow.core.text.objective import Objective, Prediction
 from attnflow.core.text.records import Span, Tokenized, Word, stored_encoding
@@ -20,7 +19,7 @@ from attnflow.errors import SentenceError
 
 class StoredSentence(NamedTuple):
     text: str
-    pieces: Tokenized  # without spans
+    pieces: Tokenized
     max_flows: dict[int, float]  # by head; empty while it is pending
     prediction: Prediction  # Its fields are None where nothing was explained.
     caveat: str | None
@@ -44,12 +43,23 @@ def read_sentence(database: Database, run: RunSpec, index: int) -> StoredSentenc
         raise SentenceError(
             f"Sentence {index} of {run.name} has no answer yet; see `attnflow status`."
         )
-    listed = _select(database, run, index, "tokens", "token, word_index, role")
-    tokens, owners, roles = map(list, zip(*listed, strict=True))
+    listed = _select(
+        database, run, index, "tokens", "token, word_index, role, char_start, char_end"
+    )
+    tokens, owners, roles, *offsets = map(list, zip(*listed, strict=True))
     spans = _select(database, run, index, "words", "word, char_start, char_end")
     words, objective = [Word(*each) for each in spans], Objective.from_json(row.objective)
     encoding = stored_encoding(row.encoding, row.n_tokens)
-    pieces = Tokenized(encoding, tokens, [], words, owners, row.truncated, None, objective)
+    pieces = Tokenized(
+        encoding,
+        tokens,
+        _ranges(zip(*offsets, strict=True)),
+        words,
+        owners,
+        row.truncated,
+        None,
+        objective,
+    )
     if row.truncated:
         pieces = pieces._replace(n_unread_tokens=row.n_unread_tokens)
     if run.settings.spans:
@@ -60,43 +70,22 @@ def read_sentence(database: Database, run: RunSpec, index: int) -> StoredSentenc
     if run.settings.answers:
         places = _select(database, run, index, "answer_tokens", "char_start, char_end")
         written = encoding["id"][-len(places) :].tolist(), tokens[-len(places) :]
-        within = [None if start is None else (start, end) for start, end in places]
-        answer = answer_of(row.answer, *written, within)._replace(truncated=row.answer_truncated)
+        answer = answer_of(row.answer, *written, _ranges(places))._replace(
+            truncated=row.answer_truncated
+        )
         pieces = pieces._replace(answer=answer)
     max_flows = dict(_select(database, run, index, "head_flows", "head, max_flow"))
     prediction = Prediction(*(getattr(row, name) for name in Prediction._fields))
     return StoredSentence(row.text, pieces, max_flows, prediction, about.caveat)
 
 
-def read_scores(database: Database, run: RunSpec, index: int, head: int, method: str) -> Floats:
-    """A head's stored `SCORE_SERIES` for one method."""
-    which = f"AND head = {head} AND method = {literal(method)}"
-    rows = _select(database, run, index, "token_scores", ", ".join(SCORE_SERIES), which)
-    return np.array(rows, float).T
+def _ranges(offsets: Iterable[Sequence[Any]]) -> list[tuple[int, int] | None]:
+    return [None if start is None else (start, end) for start, end in offsets]
 
 
-def read_layer_heads(database: Database, run: RunSpec, index: int) -> Floats:
-    """A joint network's stored `LAYER_HEAD_SERIES`: (3, layer, head)."""
-    rows = _select(database, run, index, "layer_head_flows", ", ".join(LAYER_HEAD_SERIES))
-    return np.array(rows, float).T.reshape(-1, run.n_layers, run.n_heads)
-
-
-def read_edges(database: Database, run: RunSpec, index: int, head: int, n_tokens: int) -> Floats:
-    """A head's stored attention and flow: (2, layer, query, key)."""
-    columns = "layer, query_position, key_position, attention, flow"
-    rows = np.array(
-        _select(database, run, index, "edge_flows", columns, f"AND head = {head}")
-    ).reshape(-1, 5)
-    edges = np.zeros((2, run.n_layers, n_tokens, n_tokens))
-    edges[:, *rows[:, :3].T.astype(int)] = rows[:, 3:].T
-    return edges
-
-
-def _select(
-    database: Database, run: RunSpec, index: int, view: str, columns: str, also: str = ""
-) -> list[Any]:
-    where = f"run = {literal(run.name)} AND sentence = {int(index)} {also}"
+def _select(database: Database, run: RunSpec, index: int, view: str, columns: str) -> list[Any]:
+    where = f"run = {literal(run.name)} AND sentence = {int(index)}"
     with query(
-        database, f"SELECT {columns} FROM {view} WHERE {where} ORDER BY {views.VIEWS[view].order}"
+        database, f"SELECT {columns} FROM {view} WHERE {where} ORDER BY {views.view(view).key}"
     ) as rows:
         return list(rows.each())

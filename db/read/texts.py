@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, select
 
 from attnflow.core.text.words import ORIGINAL_INDEX
-from attnflow.db.arrays import among
+from attnflow.db.columns import among
 from attnflow.db.ingest import end_of, read_parts
 from attnflow.db.runs import read_run
 from attnflow.db.schema.tables import sentences, tokens, words

@@ -1,11 +1,42 @@
-"""The pieces of SQL that differ between the databases."""
+"""The pieces of SQL that differ between the stores."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-Unnested = tuple[str, str, dict[str, str]]
+from sqlalchemy import Column
+
+SeriesColumn = Column[Any]
 
 
-class SqliteDialect:
+@dataclass(frozen=True)
+class Unnested:
+    """The SQL for a row `u` for each record of a series. `u[name]` is that for a field."""
+
+    join: str
+    index: str  # Of the record, from 0.
+    fields: Mapping[str, str]
+
+    def __getitem__(self, name: str) -> str:
+        return self.fields[name]
+
+    def integer(self, name: str) -> str:
+        return f"CAST({self[name]} AS INTEGER)"
+
+    def listed(self, *names: str) -> str:
+        return ", ".join(f"{self[name]} AS {name}" for name in names)
+
+
+class Element(NamedTuple):
+    """The SQL for one number of a series."""
+
+    value: str
+    join: str = ""
+
+
+class Dialect:
+    """SQLite's. A series is a column of the row `h`."""
+
     real, json = "REAL", "TEXT"
 
     def time(self, seconds: str) -> str:
@@ -18,21 +49,21 @@ class SqliteDialect:
     def below(self, table: str, alias: str, also: str = "") -> str:
         """The join from the sentence `s` to its rows in another table."""
         on = f"{alias}.run_id = s.run_id AND {alias}.sentence = s.sentence"
-        return self.join(f"attnflow_{table} {alias}", f"{on} AND {also}" if also else on)
+        name = "attnflow_" + table.removeprefix("attnflow_")
+        return self.join(f"{name} {alias}", f"{on} AND {also}" if also else on)
 
-    def unnest(self, series: str, names: Sequence[str], first: str = "") -> Unnested:
-        """Turn a series into rows: returns SQL for the join, the row's index, and each column. If
-        `first` is given, only that many rows are needed.
-        """
-        columns = {name: f"json_extract(u.value, '$[{n}]')" for n, name in enumerate(names)}
-        return f"CROSS JOIN json_each({series}) u", "u.key", columns
+    def unnest(self, series: SeriesColumn, first: str = "") -> Unnested:
+        """If `first` is given, only that many records are needed."""
+        return self.pick(f"h.{series.name}", series.info["fields"])
 
     def pick(self, series: str, names: Sequence[str]) -> Unnested:
-        """`unnest` for a short series with many columns, of which a query reads few."""
-        return self.unnest(series, names)
+        """`unnest` for a short series with many fields, of which a query reads few."""
+        fields = {name: f"json_extract(u.value, '$[{n}]')" for n, name in enumerate(names)}
+        return Unnested(f"CROSS JOIN json_each({series}) u", "u.key", fields)
 
-    def element(self, series: str, index: str, column: int) -> str:
-        return f"json_extract({series}, '$[' || max({index}, 0) || '][{column}]')"
+    def element(self, series: SeriesColumn, index: str, name: str) -> Element:
+        place = f"'$[' || max({index}, 0) || '][{series.info['fields'].index(name)}]'"
+        return Element(f"json_extract(h.{series.name}, {place})")
 
     def field(self, json: str, *path: str) -> str:
         """A JSON field as text. No name on the path may contain a double quote."""
@@ -55,7 +86,7 @@ class SqliteDialect:
         return f"run_id = {run_id} AND kind = '{kind}' AND {listed}"
 
 
-class PostgresDialect(SqliteDialect):
+class PostgresDialect(Dialect):
     # A sum of `real` would itself be kept in `real`.
     real, json = "double precision", "jsonb"
 
@@ -65,20 +96,24 @@ class PostgresDialect(SqliteDialect):
     def join(self, table: str, on: str) -> str:
         return f"JOIN {table} ON {on}"
 
-    def unnest(self, series: str, names: Sequence[str], first: str = "") -> Unnested:
-        numbers = range(1, len(names) + 1)
-        slices = ", ".join(f"{series}[{n}:{n}]{first and f'[1:{first}]'}" for n in numbers)
-        aliases = ", ".join(f"c{n}" for n in numbers)
-        join = f"CROSS JOIN LATERAL unnest({slices}) WITH ORDINALITY u({aliases}, n)"
-        columns = {name: f"CAST(u.c{n} AS {self.real})" for n, name in enumerate(names, 1)}
-        return join, "CAST(u.n - 1 AS INTEGER)", columns
+    def unnest(self, series: SeriesColumn, first: str = "") -> Unnested:
+        numbered = dict(enumerate(series.info["fields"], 1))
+        records = f"[1:{first}]" if first else ""
+        slices = ", ".join(f"h.{series.name}[{n}:{n}]{records}" for n in numbered)
+        aliases = ", ".join(f"c{n}" for n in numbered)
+        return Unnested(
+            f"CROSS JOIN LATERAL unnest({slices}) WITH ORDINALITY u({aliases}, n)",
+            "CAST(u.n - 1 AS INTEGER)",
+            {name: f"CAST(u.c{n} AS {self.real})" for n, name in numbered.items()},
+        )
 
     def pick(self, series: str, names: Sequence[str]) -> Unnested:
-        columns = {name: f"{series}[{n}][u.n]" for n, name in enumerate(names, 1)}
-        return f"CROSS JOIN LATERAL generate_subscripts({series}, 2) u(n)", "u.n - 1", columns
+        fields = {name: f"{series}[{n}][u.n]" for n, name in enumerate(names, 1)}
+        join = f"CROSS JOIN LATERAL generate_subscripts({series}, 2) u(n)"
+        return Unnested(join, "u.n - 1", fields)
 
-    def element(self, series: str, index: str, column: int) -> str:
-        return f"{series}[{column + 1}][{index} + 1]"
+    def element(self, series: SeriesColumn, index: str, name: str) -> Element:
+        return Element(f"h.{series.name}[{series.info['fields'].index(name) + 1}][{index} + 1]")
 
     def field(self, json: str, *path: str) -> str:
         *outer, last = map(literal, path)
@@ -100,8 +135,30 @@ class PostgresDialect(SqliteDialect):
             LATERAL ({first} LIMIT 1) found WHERE (({key}) = {wanted}) IS TRUE))"""
 
 
-def dialect_named(dialect: str) -> SqliteDialect:
-    return PostgresDialect() if dialect == "postgresql" else SqliteDialect()
+class DuckDialect(Dialect):
+    """For `db/memory.py`, where each series is a table with a row for each record."""
+
+    real = "DOUBLE"
+
+    def join(self, table: str, on: str) -> str:
+        return f"JOIN {table} ON {on}"
+
+    def unnest(self, series: SeriesColumn, first: str = "") -> Unnested:
+        fields = {name: f'CAST(u."{name}" AS DOUBLE)' for name in series.info["fields"]}
+        join = f"JOIN {series.info['holds']} u ON {self._same_row(series, 'u')}"
+        return Unnested(join, "u.n", fields)
+
+    def element(self, series: SeriesColumn, index: str, name: str) -> Element:
+        on = f"{self._same_row(series, 'e')} AND e.n = {index}"
+        return Element(f"e.{name}", f"LEFT JOIN {series.info['holds']} e ON {on}")
+
+    def _same_row(self, series: SeriesColumn, alias: str) -> str:
+        keys = (key.name for key in series.table.primary_key if key.name != "run_id")
+        return " AND ".join(f"{alias}.{key} = h.{key}" for key in keys)
+
+
+def dialect_named(name: str) -> Dialect:
+    return {"sqlite": Dialect, "postgresql": PostgresDialect, "duckdb": DuckDialect}[name]()
 
 
 def literal(text: str) -> str:

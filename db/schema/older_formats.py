@@ -32,9 +32,9 @@ def for_tables(connection: Connection) -> dict[str, str]:
 def for_views(connection: Connection) -> dict[str, str]:
     found = _columns(connection, list(views.NAMES))
     return for_tables(connection) | {
-        name: query
-        for name, query in views.queries(connection.dialect.name).items()
-        if found.get(name) != {*views.VIEWS[name].columns}
+        name: views.view(name, connection.dialect.name).query
+        for name in views.NAMES
+        if found.get(name) != {*views.view(name).columns}
     }
 
 

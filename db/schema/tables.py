@@ -1,7 +1,7 @@
-"""The private tables behind the views. A change here needs a migration.
+"""The private tables behind the views. A change here needs a migration."""
 
-A new column of `sentences`, `tokens`, `words` or `heads` also ends its view, unless it is hidden.
-"""
+from collections.abc import Sequence
+from typing import Any
 
 from sqlalchemy import (
     BigInteger,
@@ -19,10 +19,10 @@ from sqlalchemy import (
     text,
 )
 
+from attnflow.core import series
 from attnflow.db.columns import Id, Series, Sums
 
 metadata = MetaData()
-HIDDEN, JSON = {"hidden": True}, {"json": True}
 
 # A 64-bit index would add a kilobyte to each sentence on PostgreSQL.
 MOST_SENTENCES = 2**31 - 1
@@ -30,6 +30,11 @@ MOST_SENTENCES = 2**31 - 1
 
 def _key(name: str) -> Column[int]:
     return Column(name, Integer, primary_key=True, autoincrement=False)
+
+
+def _series(name: str, fields: Sequence[str], holds: str | None, **options: Any) -> Column[Any]:
+    """`holds` is the name of the series' table in `Results`, if it has one."""
+    return Column(name, Series, info={"fields": fields, "holds": holds}, **options)
 
 
 def _sentence_key() -> tuple[Column[int], ...]:
@@ -56,7 +61,7 @@ runs = Table(
     Column("n_layers", Integer, nullable=False),
     Column("n_heads", Integer, nullable=False),
     Column("direction", Text, nullable=False),
-    Column("settings", Text, nullable=False, info=JSON),
+    Column("settings", Text, nullable=False),  # JSON
     Column("version", Text, nullable=False),
     Column("maths_version", Integer, nullable=False),
     Column("on_cluster", Boolean, nullable=False),  # Whether the dispatcher admits its batches.
@@ -79,7 +84,7 @@ runs = Table(
     Column("caveat", Text),  # A warning about what the flows leave out of this model.
     Column("triangular", Boolean),  # See `Layout`. NULL in a run that format 1 began.
     # Which layers of a hybrid model attend; NULL if all do.
-    Column("attention_layers", Text, info=JSON),
+    Column("attention_layers", Text),  # JSON
     Column("summed", BigInteger),  # How many of its sentences are in `sums`; NULL for none.
     # These three are NULL except in an experiment's hidden child run.
     Column("kind", Text),
@@ -87,7 +92,7 @@ runs = Table(
     Column("options", Text),  # JSON
     # JSON: by stage, the recent seconds in which it limited the run's speed.
     Column("limits", Text),
-    Column("provenance", Text, info=JSON),
+    Column("provenance", Text),  # JSON
     sqlite_autoincrement=True,
 )
 
@@ -102,32 +107,32 @@ sentences = Table(
     Column("state", Text, nullable=False),
     Column("n_tokens", Integer, nullable=False),
     Column("truncated", Boolean, nullable=False),
-    Column("batch_id", BigInteger, info=HIDDEN),  # Set only while the sentence is pending.
+    Column("batch_id", BigInteger),  # Set only while the sentence is pending.
     Column("error", Text),  # On a pending sentence: a head has failed, and so will the sentence.
     Column("prediction", Text),
     Column("probability", Double),
-    Column("fingerprint", LargeBinary, nullable=False, info=HIDDEN),
+    Column("fingerprint", LargeBinary, nullable=False),
     Column("external_id", Text),
     Column("source", Text),
     Column("line", BigInteger),
     Column("record", BigInteger, nullable=False),
     Column("field", Text),
     # NULL if the sentence could not be read or tokenized.
-    Column("encoding", LargeBinary, info=HIDDEN),
+    Column("encoding", LargeBinary),
     Column("text", Text, nullable=False),
-    Column("meta", Text, info=JSON),
-    Column("objective", Text, info=HIDDEN),
+    Column("meta", Text),  # JSON
+    Column("objective", Text),
     # Not `label` and `score`: users' queries have those names for their own fields and for scores.
     Column("explained", Text),
     Column("explained_versus", Text),
     Column("explained_score", Double),
     Column("answer", Text),
-    Column("summed", Boolean, info=HIDDEN),  # True once the sentence is in `sums`; NULL before.
+    Column("summed", Boolean),  # True once the sentence is in `sums`; NULL before.
     Column("mean_max_flow", Double),  # Stored with the sums; until then the view computes it.
     Column("answer_truncated", Boolean),
     Column("n_spans", Integer),
     Column("n_unread_tokens", Integer),
-    Column("context", Text, info=HIDDEN),  # See `Record`. Before format 4 it was only in `meta`.
+    Column("context", Text),  # See `Record`. Before format 4 it was only in `meta`.
     Index(
         "attnflow_sentences_unsummed",
         "run_id",
@@ -171,7 +176,7 @@ words = Table(
     Column("char_end", Integer, nullable=False),
     Column("n_tokens", Integer, nullable=False),
     Column("word", Text, nullable=False),
-    Column("tags", Text, info=JSON),
+    Column("tags", Text),  # JSON
     Column("role", Text),
     sqlite_with_rowid=False,
 )
@@ -226,12 +231,12 @@ heads = Table(
     _key("head"),
     Column("bottleneck_layer", Integer, nullable=False),  # -1 at zero flow.
     Column("max_flow", Double, nullable=False),
-    Column("layers", Series, nullable=False, info=HIDDEN),
-    Column("nodes", Series, info=HIDDEN),  # Level by level.
-    Column("layer_heads", Series, info=HIDDEN),  # Of a joint network, layer by layer.
-    Column("span_nodes", Series, info=HIDDEN),  # Like `nodes`, by span.
-    Column("head_relevance", Series, info=HIDDEN),  # Beside `layer_heads`, and signed.
-    Column("head_scores", Series, info=HIDDEN),  # That, with each head's spans in turn.
+    _series("layers", series.LAYERS, "layers", nullable=False),
+    _series("nodes", series.FLOWS, "token_flows"),
+    _series("layer_heads", series.LAYER_HEADS, "layer_heads"),
+    _series("span_nodes", series.FLOWS, "span_flows"),
+    _series("head_relevance", series.HEAD_RELEVANCE, "head_relevance"),
+    _series("head_scores", series.HEAD_SCORES, "span_head_scores"),
     PrimaryKeyConstraint(*_HEAD_KEY, postgresql_include=_HEAD_NUMBERS),
     Index("attnflow_heads_summary", *_HEAD_KEY, *_HEAD_NUMBERS).ddl_if(dialect="sqlite"),
 )
@@ -243,9 +248,9 @@ edges, span_edges = (
         *_sentence_key(),
         _key("head"),
         _key("layer"),
-        Column("edges", Series, nullable=False),
+        _series("edges", series.EDGES, f"{unit}_edges", nullable=False),
     )
-    for name in ("attnflow_edges", "attnflow_span_edges")
+    for unit, name in (("token", "attnflow_edges"), ("span", "attnflow_span_edges"))
 )
 
 scores, span_scores = (
@@ -255,9 +260,9 @@ scores, span_scores = (
         *_sentence_key(),
         _key("head"),
         Column("method", Text, primary_key=True),
-        Column("scores", Series, nullable=False),
+        _series("scores", series.SCORES, f"{unit}_scores", nullable=False),
     )
-    for name in ("attnflow_scores", "attnflow_span_scores")
+    for unit, name in (("token", "attnflow_scores"), ("span", "attnflow_span_scores"))
 )
 
 # Words and spans have their own series: summed from the top tokens alone, they would be wrong.
@@ -267,13 +272,15 @@ answer_scores = Table(
     *_sentence_key(),
     _key("head"),
     Column("method", Text, primary_key=True),
-    Column("tokens", Series),
-    Column("words", Series),
-    Column("spans", Series),
+    _series("tokens", series.STEPS, "token_steps"),
+    _series("words", series.STEPS, "word_steps"),
+    _series("spans", series.STEPS, "span_steps"),
 )
 
 TEXTS = (sentences, tokens, words, answer_tokens, spans, answer_spans)
 RESULTS = (heads, edges, scores, answer_scores, span_edges, span_scores)
+# The column that holds each table of `Results`.
+SERIES = {c.info["holds"]: c for table in RESULTS for c in table.c if "holds" in c.info}
 
 # Running sums over a run's sentences; `db/summaries.py` adds to them, and says what they hold.
 sums = Table(
@@ -300,7 +307,7 @@ knockouts = Table(
     Column("n_edges", BigInteger, nullable=False),
     Column("effect", Double, nullable=False),
     Column("control", Double, nullable=False),
-    Column("top", Integer, info=HIDDEN),  # How many were asked for.
+    Column("top", Integer),  # How many were asked for.
     Column("n_control_edges", BigInteger),  # NULL for the easier controls of format 2.
     Column("removed_share", Double),
     Column("span", Integer),
@@ -316,10 +323,10 @@ patches = Table(
     Column("n_exact", Integer, nullable=False),
     Column("score", Double, nullable=False),
     Column("counterfactual_score", Double, nullable=False),
-    Column("parts", Series, nullable=False, info=HIDDEN),
-    Column("tokens", Series, nullable=False, info=HIDDEN),
+    _series("parts", series.PATCHES, None, nullable=False),
+    _series("tokens", series.TOKEN_PATCHES, None, nullable=False),
     # With the counterfactual's tokens. NULL in format 3, which only estimated the MLPs.
-    Column("objective", Text, info=HIDDEN),
+    Column("objective", Text),
 )
 
 # The heads to patch for real are known only once every sentence has its row in `patches`.

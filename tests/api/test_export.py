@@ -43,7 +43,7 @@ def test_every_view_goes_to_typed_parquet_with_the_runs_settings(db, chatter, mo
         run.export("out.parquet", view)
         table = pyarrow.parquet.read_table("out.parquet")
         listed = f"SELECT * FROM {view} WHERE run = '{run.name}'"
-        expected = select(db, f"{listed} ORDER BY {views.VIEWS[view].order}")
+        expected = select(db, f"{listed} ORDER BY {views.view(view).key}")
         assert table.num_rows == len(expected) > 0
         if view != "runs":  # Its times are text in SQLite.
             found = pd.DataFrame([tuple(row.values()) for row in table.to_pylist()])
@@ -76,7 +76,7 @@ def test_arrays_are_read_as_the_views_show_them(db, reviewer, monkeypatch, optio
     run = attnflow.run([*CORPUS, {"text": "\u200b"}], db, model=reviewer, **options)
     for view in arrays.VIEWS:
         found = run.to_pandas(view)
-        shown = select(db, f"SELECT * FROM {view} ORDER BY {views.VIEWS[view].order}")
+        shown = select(db, f"SELECT * FROM {view} ORDER BY {views.view(view).key}")
         expected = pd.DataFrame(shown, columns=found.columns).astype(found.dtypes.to_dict())
         pd.testing.assert_frame_equal(found, expected, rtol=1e-14, atol=1e-16, obj=view)
 

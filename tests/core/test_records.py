@@ -2,12 +2,9 @@
 
 import numpy as np
 
-from attnflow.core import batches
-from attnflow.core.options.settings import Settings
+from attnflow.core import series
 from attnflow.core.text import records
 from attnflow.core.text.records import TOKEN, Record, stored_encoding
-from attnflow.producer.corpus import Corpus
-from attnflow.producer.naming import default_name
 
 RELEASED = ["id", "segment", "special", "mask", "kept", "target"]
 BYTES = bytes.fromhex("04030201 07 01 00 00 00  05000000 00 00 01 00 00  06000000 00 00 00 01 00")
@@ -28,13 +25,13 @@ def test_a_field_added_later_is_zero_in_older_tokens(monkeypatch):
 
 
 def test_a_series_keeps_its_released_columns_in_their_places():
-    assert batches.LAYER_SERIES[:6] == (
+    assert series.LAYERS[:6] == (
         *("cut_share", "flow_entropy", "attention_entropy"),
         *("flow_special_share", "attention_special_share", "attention_total"),
     )
 
 
-def test_the_same_command_still_finds_the_run_that_the_first_release_named():
-    digest = Record("Dogs bark!", external_id="7", target=(0, 4)).fingerprint.hex()
-    settings = Settings.from_options(revision="abc", preset="abnar", target="last")
-    assert default_name(Corpus("pets", list, 1, digest), settings) == "pets-f5a32869"
+def test_a_record_keeps_the_fingerprint_that_a_stored_run_knows_it_by():
+    assert (
+        Record("Dogs bark!", external_id="7", target=(0, 4)).fingerprint.hex() == "9ccfab9e715747a1"
+    )

@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 
 import attnflow
+from attnflow.core import series
+from attnflow.core.results import NETWORKS, ResultsBuilder
 from attnflow.db.database import Database
 from attnflow.db.read.query import query
 from attnflow.db.schema import views
@@ -113,3 +115,12 @@ def assert_minimal(analysis, head, shares):
 def _cuts(run):
     shares = run.to_pandas("layer_flows").pivot(index=_HEAD, columns="layer", values="cut_share")
     return shares.join(run.to_pandas("head_flows").set_index(_HEAD).bottleneck_layer)
+
+
+def ones_for(batch, head, n_layers):
+    """The least results that a job can store, with no solving."""
+    rows, count = ResultsBuilder(), len(batch)
+    keys = {"sentence": batch.sentences, "head": [head] * count}
+    rows.add(NETWORKS, **keys, bottleneck_layer=[0] * count, max_flow=np.ones(count))
+    rows.add_series("layers", series.LAYERS, np.ones((count, len(series.LAYERS), n_layers)), **keys)
+    return rows.build()

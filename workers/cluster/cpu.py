@@ -45,7 +45,7 @@ class CpuHandler(Handler):
             return f"{fault or 'its tensor is missing'}, and will be computed again"
         began = working_time()
         results = lease.halt.run(kind_of(run).on_cpu, run, batch, head, np.frombuffer(data, NUMBER))
-        rows = encode_results(self.database.encoder, run.id, [results])
+        rows = encode_results(self.database.encoder, run.id, results)
         write, solving = self.writer(run, [rows]), working_time() - began
         # Deleted first, since the commit may free these bytes in the budget, or end the run.
         self.dispatcher.tensors.discard(name, [head])

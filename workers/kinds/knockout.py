@@ -11,7 +11,6 @@ from attnflow.core.batches import Batch, ModelOutput
 from attnflow.core.network.removal import CHOSEN_HEADS, Removal
 from attnflow.core.options.settings import Settings
 from attnflow.core.text.records import Encoding
-from attnflow.core.text.spans import sum_by_span
 from attnflow.db import knockouts
 from attnflow.db.columns import Row
 from attnflow.db.database import Database
@@ -86,7 +85,7 @@ def _plan(
     solved = solve_sentence(spec, tensor, encoding)
     if what == "spans":
         return solved.flows.flow.value, span_trials(spec, solved, encoding, top)
-    predicting = sum_by_span(predicting, encoding) > 0 if spec.settings.pooled else predicting
+    predicting = spec.kind.of_tokens(encoding).sum(predicting) > 0
     return solved.flows.flow.value, trials(spec, solved.flows, what, top, predicting)
 
 

@@ -87,7 +87,7 @@ def _row(model: "GradientModel", contrast: "Contrast", found: "Estimates", n_exa
     # A patched MLP's gradient is not kept: for GPT-2's first, it has the wrong sign.
     estimates[tested & is_mlp] = exact[tested & is_mlp]
     layers, heads, positions = places.T
-    series: Floats = np.array(  # The columns of `TOKEN_PATCH_SERIES`.
+    series: Floats = np.array(  # The columns of `series.TOKEN_PATCHES`.
         [layers, np.where(is_mlp, np.nan, heads), estimates, exact, positions], np.float32
     )
     return {

@@ -89,7 +89,7 @@ class LocalRunner:
         self._database.with_retries(self._beat)
         later(self._depart)
         self._cleanup.enter_context(Heartbeat(self._beat))
-        warm_up_for(self._run.settings)
+        warm_up_for(self._run.network)
         pyarrow.array([0])  # Its first call imports pandas, which would be blamed on the solver.
         for close in (self._writer.close, self._arrivals.shutdown, self._solvers.close):
             later(close)

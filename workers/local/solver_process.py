@@ -9,9 +9,9 @@ import os
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
-from attnflow.core.options.settings import Settings
+from attnflow.core.network.spec import NetworkSpec
 from attnflow.db.database import Encoder
-from attnflow.db.fresh import Words
+from attnflow.db.measures import Texts
 from attnflow.db.runs import RunSpec
 from attnflow.errors import SolverError
 from attnflow.flow.stage import warm_up_for
@@ -32,7 +32,7 @@ class SolverProcess:
         self._pool = ProcessPoolExecutor(
             1, initializer=end_with_parent, initargs=(os.getpid(),), env=_ENVIRONMENT
         )
-        self._started = self._pool.submit(_warm_up, run.settings)
+        self._started = self._pool.submit(_warm_up, run.network)
         # While this process holds the child's ends of the pipes too, loky waits for ever on a child
         # that is killed in the middle of a message, as it did after 6 of 12 kills.
         self._pool._call_queue._reader.close()
@@ -43,9 +43,9 @@ class SolverProcess:
         """Whether it has started. Raises `BrokenProcessPool` if it could not."""
         return bool(self._started.done() and self._started.result())
 
-    def perform(self, task: Task, words: Words | None) -> Finished:
+    def perform(self, task: Task, texts: Texts | None) -> Finished:
         try:
-            return self._pool.submit(perform, self._run, self._encoder, task, words).result()  # type: ignore[no-any-return]
+            return self._pool.submit(perform, self._run, self._encoder, task, texts).result()  # type: ignore[no-any-return]
         except BrokenProcessPool:
             self.has_died = True
             raise SolverError("its solver process died, perhaps for lack of memory") from None
@@ -55,7 +55,7 @@ class SolverProcess:
         self._pool.shutdown(kill_workers=True)
 
 
-def _warm_up(settings: Settings) -> bool:
-    warm_up_for(settings)
+def _warm_up(spec: NetworkSpec) -> bool:
+    warm_up_for(spec)
     gc.freeze()  # Or each full collection would walk through all of Numba's objects.
     return True

@@ -14,7 +14,7 @@ from loky import BrokenProcessPool
 from attnflow.core.arrays import Floats
 from attnflow.core.halt import Halt
 from attnflow.db.database import Database
-from attnflow.db.fresh import Words, read_words
+from attnflow.db.measures import Texts
 from attnflow.db.runs import RunSpec
 from attnflow.errors import SettingsError
 from attnflow.helpers.machine import usable_cores
@@ -49,20 +49,20 @@ class Solvers:
         self._pool.shutdown(cancel_futures=True)
 
     def _perform(self, share: Share, arrival: Future[Floats], solved: list[int]) -> Finished:
-        words = None if share.heavy else self._read_words(share)
+        texts = None if share.heavy else self._read_texts(share)
         task = share.take(self._run, arrival.result())
         # Heavy tasks spend their time in kernels, which need no GIL.
         if not task.heavy and (process := self._own_process()):
-            finished = process.perform(task, words)
+            finished = process.perform(task, texts)
             solved.append(len(task.batch) * len(task.heads))
             return finished
         encoder = self._database.encoder
-        return perform(self._run, encoder, task, words, lambda: solved.append(len(task.batch)))
+        return perform(self._run, encoder, task, texts, lambda: solved.append(len(task.batch)))
 
-    def _read_words(self, share: Share) -> Words:
+    def _read_texts(self, share: Share) -> Texts:
         with self._reading:  # So that all the solvers need only one connection.
             asked = (self._database, self._run, share.batch.sentences)
-            return self._database.transact(read_words, *asked, write=False)
+            return self._database.transact(Texts.read, *asked, write=False)
 
     def _own_process(self) -> SolverProcess | None:
         """This thread's process, once it is ready. That takes two seconds, which is longer than a

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from attnflow.core.arrays import Floats
 from attnflow.core.batches import Batch
 from attnflow.core.network.layout import NUMBER
+from attnflow.core.results import Results
 from attnflow.db.database import Encoder
-from attnflow.db.fresh import FreshResults, Words
-from attnflow.db.results import ResultRows, encode_results
+from attnflow.db.measures import Measures, Texts
+from attnflow.db.results import EncodedResults, encode_results
 from attnflow.db.runs import RunSpec
 from attnflow.db.tally import Tally
 from attnflow.workers.kinds import kind_of
@@ -43,7 +44,7 @@ class Share(NamedTuple):
 
 
 class Finished(NamedTuple):
-    rows: ResultRows
+    rows: EncodedResults
     tally: Tally
 
 
@@ -52,7 +53,7 @@ def divide(run: RunSpec, batch: Batch, n_bytes: int) -> Iterator[Share]:
 
     @cache
     def edges(length: int) -> int:
-        networks = len(run.network.tensor_heads) * (1 + run.settings.count_solves(length))
+        networks = len(run.network.tensor_heads) * (1 + run.network.count_solves(length))
         return networks * run.n_layers * length**2
 
     column_bytes = len(run.parts) * run.network.heads_per_network * NUMBER.itemsize
@@ -77,15 +78,15 @@ def perform(
     run: RunSpec,
     encoder: Encoder,
     task: Task,
-    words: Words | None,
+    texts: Texts | None,
     on_head: Callable[[], object] = lambda: None,
 ) -> Finished:
-    """Solve a task, and prepare all that the writer needs. Without `words`, nothing is summed."""
-    results, tally = [], Tally()
+    """Solve a task, and prepare all that the writer needs. Without `texts`, nothing is summed."""
+    by_head, tally = [], Tally()
     for head, tensor in zip(task.heads, task.tensors, strict=True):
-        results.append(kind_of(run).on_cpu(run, task.batch, head, tensor))
+        by_head.append(kind_of(run).on_cpu(run, task.batch, head, tensor))
         on_head()
-    rows = encode_results(encoder, run.id, results)
-    if words and not rows.failures:
-        tally.add_results(FreshResults(run, words, results))
-    return Finished(rows, tally)
+    results = Results.joined(by_head)
+    if texts and not results.failures:
+        tally.add_measures(Measures(run.network, texts, results))
+    return Finished(encode_results(encoder, run.id, results), tally)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -14,18 +14,16 @@ from attnflow.core.network.removal import EVERY_HEAD, EVERY_POSITION, MLP, Remov
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import DEFAULT_MODEL, FIELD_TARGET, Settings
 from attnflow.core.provenance import Provenance
-from attnflow.core.text.answers import stack_steps
 from attnflow.core.text.records import Encoding, Record, Tokenized, text_fault
 from attnflow.core.text.spans import NAMED
 from attnflow.errors import SentenceError, SettingsError, SolverError
-from attnflow.figures.listing import as_dict
 from attnflow.figures.plots.design import Design
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.flow.stage import solve_sentence
-from attnflow.flow.steps import Step, StepScores
+from attnflow.flow.steps import ROUTES_KEPT, Steps
 from attnflow.helpers.atomic import PICTURE_FORMS, Place, form_of, replacing
 from attnflow.helpers.checks import natural
-from attnflow.helpers.machine import usable_memory
+from attnflow.helpers.machine import usable_cores, usable_memory
 from attnflow.helpers.sizes import format_size
 from attnflow.producer.records.counterfactuals import aligned_ids
 from attnflow.producer.records.messages import is_conversation, read_conversation, split_record
@@ -71,14 +69,6 @@ class Analysis(SentenceFlows):
     origin: ModelSource = field(default_factory=ModelSource)
     provenance: Provenance = field(default_factory=Provenance)
 
-    @classmethod
-    def of(cls, text: str, pieces: Tokenized, spec: NetworkSpec, **found: Any) -> Self:
-        names: tuple[str, ...] = ("tokens", "words", "word_indices", "objective", "roles")
-        names += ("truncated", "n_unread_tokens")
-        found |= {name: getattr(pieces, name) for name in names}
-        found |= {"token_encoding": pieces.encoding} if spec.settings.pooled else {}
-        return cls(text, spec=spec, written=pieces.answer, spans=pieces.text_spans, **found)
-
     def __repr__(self) -> str:
         return f"<attnflow.Analysis of {len(self.tokens)} tokens, {len(self.heads)} heads>"
 
@@ -89,6 +79,8 @@ class Analysis(SentenceFlows):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain lists and numbers, under the names of the SQL columns. NaN becomes None."""
+        from attnflow.figures.listing import as_dict
+
         return as_dict(self)
 
     def plot(
@@ -269,35 +261,31 @@ def analyze_tokens(
     text: str, pieces: Tokenized, spec: NetworkSpec, model: "Model", origin: ModelSource
 ) -> Analysis:
     """One tokenized sentence, through the model and the solver."""
-    settings, steps = spec.settings, StepScores()
+    settings, with_routes = spec.settings, spec.kind.summed
     with _giving_reasons():
         if pieces.error:
             raise SentenceError(pieces.error)
         _check_size(spec, pieces.encoding)
         (pieces,) = model.with_answers([pieces], settings)
+        steps = Steps(spec, pieces.encoding, n_threads=usable_cores(), with_routes=with_routes)
         tensors, (explanation,) = model.edge_weights(
             spec, [pieces.encoding], [pieces.objective], steps.add
         )
-        by_step = steps.result()
-        flows, scores, _, by_head = solved = solve_sentence(spec, tensors, pieces.encoding)
+        own_steps = steps.scores()
+        solved = solve_sentence(spec, tensors, pieces.encoding)
     if spec.triangular and len(pieces.tokens) >= first_token.LEAST_TOKENS:
-        warning = first_token.first_token_warning(settings, flows.flow.value.tolist())
+        warning = first_token.first_token_warning(settings, solved.flows.flow.value.tolist())
         first_token.warn_once(settings, warning)
-    found: dict[str, Any] = {}
-    if settings.pooled:
-        found["pooled_steps"] = [Step.between_spans(solved)] if by_head else by_step
-    elif by_step:
-        found["answer_scores"] = stack_steps([each.scores for each in by_step], len(pieces.tokens))
-    else:
-        found["answer_scores"] = {name: np.stack([*x.values()]) for name, x in by_head.items()}
+    found: dict[str, Any] = {"caveat": model.info.caveat, "provenance": model.provenance}
+    if with_routes and spec.weighs_steps:  # An answer of one sentence has the whole one's routes.
+        whole = [solved.flows.routes(spec, n, ROUTES_KEPT) for n in range(len(spec.heads))]
+        found["step_routes"] = steps.routes() or [whole]
     if explanation:
         pieces = pieces._replace(objective=explanation.objective)
-        found |= explanation.prediction._asdict() | {
-            "answer_probabilities": explanation.probabilities
-        }
-    found |= {"flows": flows, "scores": scores, "caveat": model.info.caveat, "origin": origin}
-    found["provenance"] = model.provenance
-    return Analysis.of(text, pieces, spec, **found)
+        found |= explanation.prediction._asdict()
+        found["answer_probabilities"] = explanation.probabilities
+    solved = solved._replace(steps=own_steps or solved.steps)
+    return Analysis(text, pieces, spec, solved, origin=origin, **found)
 
 
 def _check_size(spec: NetworkSpec, encoding: Encoding) -> None:
@@ -306,7 +294,7 @@ def _check_size(spec: NetworkSpec, encoding: Encoding) -> None:
     needed, usable = _MEMORY_PER_TENSOR * spec.n_bytes([n_nodes]), usable_memory()
     if needed > usable:
         fix = "--heads mean" if len(spec.tensor_heads) > 1 else "--nodes spans"
-        fix = "fewer spans, as with --spans paragraphs" if spec.settings.pooled else fix
+        fix = "fewer spans, as with --spans paragraphs" if spec.kind.summed else fix
         raise SentenceError(
             f"networks of {n_nodes:,} {spec.settings.nodes} would take about "
             f"{format_size(needed)} of memory, and there is {format_size(usable)}; use {fix}, or "

@@ -3,16 +3,15 @@
 import json
 import logging
 from collections.abc import Iterable, Iterator
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow
 
 from attnflow.api import parquet
-from attnflow.db import arrays
+from attnflow.db.arrow import arrow_schema
 from attnflow.db.read.frames import Frame
+from attnflow.db.read.needs import missing_option
 from attnflow.db.read.status import Status
 from attnflow.errors import SettingsError
 from attnflow.figures.terminal.status import truncation
@@ -90,7 +89,7 @@ def tell_what_is_missing(status: Status) -> None:
 
 
 def _require_rows(frame: Frame) -> None:
-    if option := frame.missing_option:
+    if option := missing_option(frame.run.network, frame.view):
         raise SettingsError(
             f"The run {frame.run.name} has no {frame.view}; that takes a run with {option}."
         )
@@ -106,38 +105,10 @@ def _provenance(frame: Frame) -> dict[str, Any]:
 
 
 def _schema(frame: Frame) -> Any:
-    types = {
-        int: pyarrow.int64(),
-        float: pyarrow.float64(),
-        bool: pyarrow.bool_(),
-        str: pyarrow.string(),
-        datetime: pyarrow.timestamp("us", "UTC"),
-    }
-    columns = [(name, types[kind]) for name, kind in frame.types.items()]
-    return pyarrow.schema(columns, {"attnflow": json.dumps(_provenance(frame))})
+    return arrow_schema(frame.types).with_metadata({"attnflow": json.dumps(_provenance(frame))})
 
 
 def _batches(frame: Frame) -> Iterator[Any]:
-    schema = _schema(frame)
-    if frame.view in arrays.VIEWS:
-        return (_from_arrays(frame, stretch, schema) for stretch in frame.stretches())
-    return (pyarrow.record_batch(columns, schema=schema) for columns in frame.chunks())
-
-
-def _from_arrays(frame: Frame, stretch: arrays.ResultArrays, schema: Any) -> Any:
-    rows = getattr(stretch, frame.view)()
-    for name, wanted in {"head": frame.heads, "level": frame.levels, "layer": frame.levels}.items():
-        if wanted is not None and name in frame.types:
-            rows = arrays.chosen(rows, np.isin(rows[name], wanted))
-    rows["sentence"] = stretch.sentences[rows["owner"]]
-
-    def column(field: Any) -> Any:
-        if field.name == "run":
-            return pyarrow.repeat(frame.run.name, len(rows["owner"]))
-        if field.name in rows:
-            return pyarrow.array(rows[field.name], from_pandas=True).cast(field.type)
-        if "word_row" in rows:
-            return stretch.words[field.name].take(rows["word_row"])
-        return stretch.tokens[field.name].take(rows["token_row"])
-
-    return pyarrow.record_batch([*map(column, schema)], schema=schema)
+    metadata = _schema(frame).metadata
+    for table in frame.tables():
+        yield from table.replace_schema_metadata(metadata).to_batches()

@@ -2,27 +2,15 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from attnflow.api.analysis import Analysis, analyze_tokens
 from attnflow.attention.sources import ModelSource
 from attnflow.db.database import Database
 from attnflow.db.provenance import read_provenance
-from attnflow.db.read.sentence import (
-    StoredSentence,
-    read_edges,
-    read_layer_heads,
-    read_scores,
-    read_sentence,
-)
+from attnflow.db.read.sentence import StoredSentence, read_sentence
+from attnflow.db.results import read_results
 from attnflow.db.runs import RunSpec
 from attnflow.errors import AttnflowError
-from attnflow.flow.heads import HeadFlows
-from attnflow.flow.joint import LayerHeads
-from attnflow.flow.network import orient
-from attnflow.flow.scores.stack import Scores
-from attnflow.flow.solve import max_flow, node_flows
-from attnflow.flow.warmup import warm_up
+from attnflow.flow.restoring import solved_from
 
 
 def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -> Analysis:
@@ -44,38 +32,22 @@ def has_all_edges(run: RunSpec) -> bool:
     """Whether a run stores all that an `Analysis` needs. Relevance, answers and spans need more."""
     settings = run.settings
     whole = settings.store == "edges" and settings.top_edges is None
-    return whole and not (settings.weighting.conserved or settings.answers or settings.pooled)
+    return (
+        whole and run.network.has_tokens and not (settings.weighting.conserved or settings.answers)
+    )
 
 
 def _from_edges(
     database: Database, run: RunSpec, index: int, stored: StoredSentence, origin: ModelSource
 ) -> Analysis:
-    pieces, settings, keys_first = stored.pieces, run.settings, run.settings.keys_first
-    attention, flows = np.stack(
-        [read_edges(database, run, index, head, len(pieces.tokens)) for head in run.heads], axis=1
-    )
-    warm_up()
-    edges = orient(flows, keys_first)
-    solved = max_flow(orient(attention, keys_first), pieces.encoding["target"])
-    flow = replace(solved, edges=edges, nodes=node_flows(edges))
-    residuals = np.broadcast_to(settings.residual * pieces.encoding["kept"], attention.shape[:3])
-    heads = HeadFlows(attention, flow, pieces.encoding[None], keys_first, residuals)
-    if settings.joint:
-        shared = LayerHeads(*read_layer_heads(database, run, index)[:, None])
-        heads = replace(heads, layer_heads=shared)
-    scores = {
-        name: Scores.from_series(
-            [read_scores(database, run, index, head, name) for head in run.heads],
-            len(pieces.tokens),
-        )
-        for name in settings.scores
-    }
-    return Analysis.of(
+    with database.read() as connection:
+        names = ("token_edges", "token_scores", "layer_heads")
+        results = read_results(database, connection, run.id, [index], names, run.heads)
+    return Analysis(
         stored.text,
-        pieces,
+        stored.pieces,
         run.network,
-        flows=heads,
-        scores=scores,
+        solved_from(results, run.network, stored.pieces.encoding),
         caveat=stored.caveat,
         origin=origin,
         **stored.prediction._asdict(),

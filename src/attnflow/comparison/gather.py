@@ -13,7 +13,7 @@ from attnflow.comparison.tally import Tally
 from attnflow.comparison.tokens import same_tokens
 from attnflow.comparison.words import aligned, correlation, distance, unshuffled
 from attnflow.core.grouping import mean_by_group, number_keys
-from attnflow.db.arrays import split_by_memory
+from attnflow.db.measures import split_by_memory
 from attnflow.db.read.measured import OF_PREDICTIONS, Measured, Words, measure
 from attnflow.db.read.texts import read_tokens
 
@@ -26,11 +26,11 @@ class RunningComparison:
 
     def __init__(self, sides: Sides) -> None:
         self.sides, runs = sides, (sides.a.run, sides.b.run)
-        mine, theirs = (run.settings for run in runs)
-        self.of_words = [name for name in mine.word_scores if name in theirs.word_scores]
-        self.of_words += ["flow_share"] * (mine.keeps_token_flows and theirs.keeps_token_flows)
+        mine, theirs = (run.network for run in runs)
+        self.of_words = [name for name in mine.word_measures if name in theirs.word_measures]
         # A sentence's change is that of its words' signed score, or else of their flow.
-        signed = mine.signed_score if mine.signed_score in self.of_words else None
+        signed = mine.settings.signed_score
+        signed = signed if signed in self.of_words else None
         self.changed_by = signed or next(reversed(self.of_words), "flow_per_token")
         self.same_depth = runs[0].n_layers == runs[1].n_layers
         self.same_shape = self.same_depth and runs[0].n_heads == runs[1].n_heads

@@ -1,7 +1,7 @@
-"""A batch of sentences, and the results that each stage of the pipeline gives for it."""
+"""A batch of sentences, and what the model gives for it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -10,25 +10,8 @@ import numpy as np
 
 from attnflow.core.arrays import Floats
 from attnflow.core.arriving import Arriving
-from attnflow.core.text.objective import Objective, Prediction
+from attnflow.core.text.objective import Objective
 from attnflow.core.text.records import TOKEN, Encoding
-
-# The columns of each stored series. They are a storage format, so a new column goes at the end.
-# `LAYER_SERIES` are also the names of `HeadFlows`' methods.
-LAYER_SERIES = (
-    *("cut_share", "flow_entropy", "attention_entropy"),
-    *("flow_special_share", "attention_special_share", "attention_total"),
-)
-LAYER_MEASURES = tuple(name for name in LAYER_SERIES if name != "attention_total")
-LAYER_HEAD_SERIES = ("attention", "flow", "cut_share")
-NODE_SERIES = ("flow", "attention")
-EDGE_SERIES = ("query_position", "key_position", "attention", "flow")
-SCORE_SERIES = ("position", "target", "score", "error")
-STEP_SERIES = ("step", "position", "score")
-ANSWER_WORD_SERIES = ("answer_word_index", "word_index", "score")
-PATCH_SERIES = ("layer", "head", "estimate", "exact")  # An MLP has no head.
-TOKEN_PATCH_SERIES = (*PATCH_SERIES, "position")
-ANSWER_SPAN_SERIES = ("answer_span", "span", "score")
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,18 +52,6 @@ def stack_encodings(encodings: Sequence[Encoding]) -> Encoding:
     )
 
 
-Predictions = dict[int, Prediction]  # by sentence
-
-
-@dataclass
-class Explained:
-    """What the attention stage finds in a batch besides its tensors."""
-
-    predictions: Predictions = field(default_factory=dict)
-    probabilities: dict[int, Floats] = field(default_factory=dict)  # of each answer's tokens
-    answer_scores: list[dict[str, Any]] = field(default_factory=list)
-
-
 class ModelOutput:
     """What any kind of job gets from the model for a batch."""
 
@@ -91,18 +62,3 @@ class ModelOutput:
         # A row for each of the batch's CPU jobs, if it has any.
         self.tensors = Arriving.of(tensors) if isinstance(tensors, np.ndarray) else tensors
         self.again = again  # The results change the batch, which then goes through the model again.
-
-
-@dataclass
-class HeadResults:
-    """One head's results for a batch, by column. A series is (columns, length), in float32."""
-
-    head: int
-    # Each dict maps column names to arrays, for a group of rows whose series are equally long.
-    profiles: list[dict[str, Any]] = field(default_factory=list)
-    edges: list[dict[str, Any]] = field(default_factory=list)
-    scores: list[dict[str, Any]] = field(default_factory=list)
-    answer_scores: list[dict[str, Any]] = field(default_factory=list)  # row by row
-    failures: dict[int, str] = field(default_factory=dict)
-    span_edges: list[dict[str, Any]] = field(default_factory=list)
-    span_scores: list[dict[str, Any]] = field(default_factory=list)

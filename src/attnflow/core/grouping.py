@@ -1,15 +1,40 @@
-"""Sums and means by group, in NumPy: tokens by word, or a word's occurrences by its spelling.
+"""Sums and means by group, in NumPy: tokens by word or span, or a word's occurrences by its form.
 
-In each function `values` is (..., item), and `groups` gives each item's group, from 0.
+Everywhere `values` is (..., item), and `groups` gives each item's group, from 0.
 """
 
 from collections.abc import Hashable, Iterable
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from attnflow.core.arrays import Floats, Ints
+
+NO_GROUP = -1
+
+
+class Grouping(NamedTuple):
+    """A mapping of nodes to larger units, such as tokens to words. It is the one way to sum them.
+
+    >>> Grouping(np.array([NO_GROUP, 0, 0]), 2, empty=np.nan).sum(np.array([9.0, 1, 2])).tolist()
+    [3.0, nan]
+    """
+
+    groups: Ints  # `NO_GROUP` for an item that is in none.
+    size: int
+    empty: float = 0.0  # The sum of a group that has no item.
+
+    @classmethod
+    def each_alone(cls, size: int) -> Self:
+        return cls(np.arange(size), size)
+
+    def sum(self, values: Any, axis: int = -1) -> Floats:
+        """`values` with the groups in place of the items on that axis."""
+        groups = np.where(self.groups == NO_GROUP, self.size, self.groups)
+        sums = sum_by_group(np.swapaxes(values, axis, -1), groups, self.size + 1)
+        sums[..., np.bincount(groups, minlength=self.size + 1) == 0] = self.empty
+        return sums[..., :-1].swapaxes(axis, -1)
 
 
 def sum_by_group(values: Any, groups: Ints, n_groups: int) -> Floats:

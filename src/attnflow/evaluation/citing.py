@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from attnflow.core.arrays import Bools, Floats
+from attnflow.core.network.span_nodes import SPANS
 from attnflow.core.options.settings import PRESETS, Settings
 from attnflow.core.text.records import Record, Tokenized
-from attnflow.core.text.spans import as_nodes
 from attnflow.errors import SentenceError
 from attnflow.evaluation.gold import gold_words
 from attnflow.evaluation.masking import highest_first
 from attnflow.flow.stage import Solved, solve_sentence
+from attnflow.flow.weights import blocks_of
 
 if TYPE_CHECKING:
     from attnflow.attention.explaining.model import GradientModel
@@ -37,7 +38,7 @@ class SpanCase:
     @cached_property
     def ordinary(self) -> list[int]:
         """The spans to rank and delete."""
-        present = as_nodes(self.pieces.encoding)["kept"]
+        present = SPANS.level(self.pieces.encoding)["kept"]
         return [
             n
             for n, span in enumerate(self.pieces.text_spans)
@@ -70,8 +71,8 @@ class SpanCase:
         encoding["span"][-1] -= 1  # It predicts nothing, so it joins the template.
         spec = self.model.info.network(replace(self.settings, weights="attention", scores=()))
         tensors, _ = self.model.edge_weights(spec, [encoding], [self.pieces.objective])
-        (block,) = spec.blocks(tensors, [encoding])
-        return np.asarray(block.weights[0, 0, :, -1].sum(0)[self.ordinary])
+        (block,) = blocks_of(spec, tensors, [encoding])
+        return np.asarray(block.weights.signed[0, 0, :, -1].sum(0)[self.ordinary])
 
     def score(self, method: str) -> Floats:
         return np.asarray(self._solved.scores[method].values[0, self.ordinary])

@@ -7,7 +7,7 @@ import numpy as np
 
 from attnflow.core.arrays import Bools, Floats
 from attnflow.core.text.records import Record, Target, Tokenized
-from attnflow.core.text.words import occurrences, sum_by_word, tokens_of
+from attnflow.core.text.words import occurrences, tokens_of, word_grouping
 from attnflow.errors import SentenceError
 from attnflow.evaluation.masking import highest_first
 from attnflow.producer.records.targets import parse_target
@@ -38,7 +38,7 @@ def _places(typed: str, text: str) -> list[Target]:
 def reciprocal_rank(scores: Floats, positions: Floats, pieces: Tokenized, gold: Bools) -> float:
     """1 / rank of the best gold word. A word sums the `scores` of its tokens at `positions`."""
     owners = [pieces.word_indices[int(position)] for position in positions]
-    sums = sum_by_word(scores, owners, len(gold))
+    sums = word_grouping(owners, len(gold)).sum(scores)
     ranked = gold[~np.isnan(sums)][highest_first(sums[~np.isnan(sums)])]
     if not ranked.any():
         raise SentenceError("its evidence is not among the tokens that the model saw")

@@ -9,7 +9,7 @@ from attnflow.comparison.findings import Findings
 from attnflow.comparison.sides import Side, Sides
 from attnflow.comparison.trend import TrendFindings
 from attnflow.comparison.words import aligned, unshuffled
-from attnflow.db.arrays import among
+from attnflow.db.columns import among
 from attnflow.db.read import measured
 from attnflow.db.read.equivalents import differences_sql
 from attnflow.db.read.groups import count_sentences, field_sql

@@ -9,6 +9,7 @@ import numpy as np
 from attnflow.core.network.first_token import LEAST_TOKENS, dropped_note, first_token_warning
 from attnflow.core.options.settings import FIELD_TARGET
 from attnflow.core.text.answers import by_source
+from attnflow.core.text.records import Answer
 from attnflow.db.read.groups import count_sentences
 from attnflow.errors import AttnflowError
 from attnflow.explorer.network import Choice, network_sections
@@ -112,7 +113,7 @@ def _sections(visit: Visit, subject: Subject) -> Iterator[Section]:
     cited = [*citation_sections(visit, subject, choice)]
     yield from cited
     if subject.answer and not (cited and subject.run.settings.pooled):
-        yield from _answer(visit, subject, choice.head)
+        yield from _answer(visit, subject, subject.answer, choice.head)
     if not subject.run.settings.pooled:
         yield _text(visit, subject, choice)
     if subject.spans:
@@ -137,9 +138,10 @@ def _text(visit: Visit, subject: Subject, choice: Choice) -> Section:
         own = [n for n, owner in enumerate(subject.owners) if owner == word]
         return visit.near("network", token=f"{own[0]}:{own[-1] + 1}", level=None) if own else None
 
-    measure, chosen = visit.choice("shade", measures), {subject.owners[n] for n in choice.tokens}
+    measure = visit.choice("shade", measures)
+    chosen = {word for n in choice.tokens if (word := subject.owners[n]) is not None}
     found = subject.rows.words(choice.head, measure)
-    section = shaded_section("text", "The text", subject, measure, found, lighting, chosen - {None})
+    section = shaded_section("text", "The text", subject, measure, found, lighting, chosen)
     section.note += " Choose a word to light its paths."
     section.controls = [
         Control("shade", "Shaded by", measure, measures),
@@ -148,9 +150,11 @@ def _text(visit: Visit, subject: Subject, choice: Choice) -> Section:
     return section
 
 
-def _answer(visit: Visit, subject: Subject, head: int) -> Iterator[Section]:
-    answer, settings = subject.answer, subject.run.settings
-    methods = {name: name for name in word_measures(subject.run) if settings.scores_each_step(name)}
+def _answer(visit: Visit, subject: Subject, answer: Answer, head: int) -> Iterator[Section]:
+    settings = subject.run.settings
+    methods = {
+        name: name for name in word_measures(subject.run) if name in subject.run.network.step_scores
+    }
     choosing = bool(methods and answer.words)
     word = visit.number("answer_word", range(len(answer.words))) or 0
 
@@ -197,8 +201,9 @@ def _shares(subject: Subject, rows: Sequence[Any]) -> str:
 
 def _beside(visit: Visit, subject: Subject, choice: Choice) -> Section:
     settings = subject.run.settings
-    read = subject.rows.span_level if settings.pooled else subject.rows.level
-    found = read(choice.head, choice.layer + (not settings.keys_first))
+    found = subject.rows.level(
+        subject.run.network.kind.unit, choice.head, choice.layer + (not settings.keys_first)
+    )
     values = np.nan_to_num(np.array([row[2:] for row in found.rows], float))
     rows = TokenRows.of(subject.labels, values.max(1), choice.tokens)
     series = dict(zip((settings.capacity_name, "flow"), rows.largest(values, 0).T, strict=True))

@@ -48,7 +48,7 @@ def spans_section(visit: Visit, subject: Subject, choice: Choice) -> Section:
 
 def citation_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterator[Section]:
     settings, answer = subject.run.settings, subject.answer
-    methods = {name: name for name in settings.scores if settings.scores_each_step(name)}
+    methods = {name: name for name in subject.run.network.step_scores}
     if not (answer and subject.spans and methods):
         return
     sentences = answer_sentences(answer, subject.encoding)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from threading import RLock
 from types import SimpleNamespace
 from typing import Any
@@ -10,35 +10,32 @@ from typing import Any
 from attnflow.api.analysis import Analysis, analyze_under
 from attnflow.api.stored_analysis import has_all_edges, stored_analysis
 from attnflow.core.text.objective import Prediction
-from attnflow.core.text.records import Encoding
-from attnflow.core.text.spans import span_labels
-from attnflow.core.text.unread import unread_note, unread_ranges
+from attnflow.core.text.records import Tokenized
+from attnflow.core.text.unread import unread_note, unread_of
 from attnflow.db.database import Database
 from attnflow.db.read.one_sentence import SentenceRows, StoredRows, UnstoredRows
 from attnflow.db.read.sentence import read_sentence
 from attnflow.db.runs import RunSpec
 from attnflow.errors import SentenceError
-from attnflow.figures.listing import view_rows
+from attnflow.figures.listing import in_memory
 
 MODEL = RLock()  # One model serves all requests, and one at a time.
 TRIED = ("text", "pair", "word", "label", "versus", "answer")
 
 
 class Subject(ABC):
-    def __init__(self, run: RunSpec, text: str, pieces: Any, prediction: Any, answer: Any) -> None:
-        self.run, self.text, self.answer = run, text, answer
+    def __init__(self, run: RunSpec, text: str, pieces: Tokenized, prediction: Any) -> None:
+        self.run, self.text, self.encoding = run, text, pieces.encoding
         self.tokens, self.words, self.owners = pieces.tokens, pieces.words, pieces.word_indices
-        self.unread = unread_ranges(self.words, {*self.owners}) if pieces.truncated else ()
+        self.spans, self.answer = pieces.text_spans, (answer := pieces.answer)
+        self.unread = unread_of(pieces)
         self.unread_note = unread_note(pieces.truncated, pieces.n_unread_tokens)
-        self.spans = pieces.spans if isinstance(pieces, Analysis) else pieces.text_spans
-        # The name of each node of a level.
-        self.labels = span_labels(text, self.spans) if run.settings.pooled else self.tokens
+        self.labels = run.network.kind.labels(text, pieces)  # The name of each node of a level.
         said = {name: getattr(prediction, name) for name in Prediction._fields}
         self.said = SimpleNamespace(**said, answer=answer and answer.text)
         self.said.answer_truncated = answer and answer.truncated
 
     rows: SentenceRows
-    encoding: Encoding
     python: str  # The Python expression that gives its `Analysis`.
     needs_model: bool  # Whether `network` has to load the model.
 
@@ -54,9 +51,8 @@ class Stored(Subject):
             raise SentenceError(
                 f"Sentence {index} of {run.name} is not solved yet; try again later."
             )
-        super().__init__(run, stored.text, stored.pieces, stored.prediction, stored.pieces.answer)
+        super().__init__(run, stored.text, stored.pieces, stored.prediction)
         self.rows, self.needs_model = StoredRows(database, run, index), not has_all_edges(run)
-        self.encoding = stored.pieces.encoding
         self.python = f"{_loading(database, run)}.analyze({index})"
         self._key = database, database.uuid, run, index, device
 
@@ -73,8 +69,8 @@ class Tried(Subject):
     ) -> None:
         with MODEL:
             self._found = found = _tried(run, typed, device)
-        super().__init__(run, found.text, found, found, found.written)
-        self.rows, self.encoding = UnstoredRows(partial(view_rows, found)), found.encoding
+        super().__init__(run, found.text, found.pieces, found)
+        self.rows = UnstoredRows(in_memory(found))
         given: dict[str, Any] = {k: v for k, v in zip(TRIED, typed, strict=True) if v}
         given |= {"target": None} if "word" in given else {}
         self.python = f"attnflow.analyze(**{_loading(database, run)}.settings | {given})"
@@ -94,7 +90,7 @@ def _stored_head(
     """Computes one head and no scores: those are stored, and other heads may never be needed."""
     heads = (head,) if head >= 0 else run.settings.heads
     # The routes to each sentence of an answer come with its scores.
-    scores = run.settings.scores if run.settings.pooled and run.network.weighs_steps else ()
+    scores = run.settings.scores if run.network.kind.summed and run.network.weighs_steps else ()
     settings = replace(run.settings, heads=heads, scores=scores, top_scores=None)
     return stored_analysis(database, replace(run, stored=settings), index, device)
 

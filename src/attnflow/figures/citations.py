@@ -26,7 +26,7 @@ def citation_lines(analysis: SentenceFlows, index: int) -> Iterator[str]:
             yield f"  {source.share:4.0%} [{source.span}] {_quoted(source.text)}"
         yield f"  {citation.describe_rest()}"
         for share, line in (
-            route_lines(analysis, index, n)[:_ROUTES] if analysis.pooled_steps else ()
+            route_lines(analysis, index, n)[:_ROUTES] if analysis.step_routes else ()
         ):
             yield printable(f"  Route, {share:.0%} of the flow: {line}")
 
@@ -48,7 +48,7 @@ def citations_html(analysis: SentenceFlows) -> str:
             f"<li>{source.share:.0%} [{source.span}] {escape(_quoted(source.text))}</li>"
             for source in citation.sources
         )
-        routes = analysis.routes(answer_span=n) if analysis.pooled_steps else []
+        routes = analysis.routes(answer_span=n) if analysis.step_routes else []
         picture = draw_routes(routes, analysis.labels, analysis.spec.n_layers) if routes else ""
         panels.append(
             f"<style>#{own}:not(:checked) ~ .{own} {{ display: none }}</style>"

@@ -8,9 +8,9 @@ import numpy as np
 
 from attnflow.core.arrays import Floats
 from attnflow.core.network.first_token import dropped_note
+from attnflow.core.network.span_nodes import SPANS
 from attnflow.core.options.settings import FIELD_TARGET
 from attnflow.core.text.similarities import SIMILARITIES
-from attnflow.core.text.spans import sum_by_span
 from attnflow.core.text.unread import Ranges, divide, unread_note
 from attnflow.figures.svg.elements import tint
 from attnflow.flow.sentence import SentenceFlows
@@ -77,9 +77,7 @@ def shade_spans(analysis: SentenceFlows, scores: Floats) -> list[Piece]:
 def mean_span_scores(analysis: SentenceFlows) -> dict[str, Floats]:
     """By method, (head, span): `span_scores`, averaged over any targets."""
     means = {method: each.over_targets().values for method, each in analysis.scores.items()}
-    if analysis.settings.pooled:
-        return means
-    return {method: sum_by_span(each, analysis.encoding) for method, each in means.items()}
+    return {name: analysis.spec.sum_by(SPANS, x, analysis.encoding) for name, x in means.items()}
 
 
 def shaded_text(analysis: SentenceFlows, index: int) -> list[Piece]:

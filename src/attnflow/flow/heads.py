@@ -6,15 +6,18 @@ from functools import cached_property, partial
 import numpy as np
 
 from attnflow.core.arrays import Bools, Floats
-from attnflow.core.network.spec import Block, NetworkSpec
+from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.text.records import Encoding
+from attnflow.core.text.spans import text_spans
 from attnflow.flow import weightings
 from attnflow.flow.dinic import try_dinic
 from attnflow.flow.joint import LayerHeads, split_among_heads
 from attnflow.flow.measures import entropy, row_totals, special_share
-from attnflow.flow.network import add_residuals, adjust, by_level, orient
-from attnflow.flow.sides import add_bypass_edges, mix_with_residual, with_bypass_weight
+from attnflow.flow.network import by_level, orient
+from attnflow.flow.routes import Route, routes_from, strongest_routes
+from attnflow.flow.sides import with_bypass_weight
 from attnflow.flow.solve import UNPROVED, Flow, try_max_flow
+from attnflow.flow.weights import Block
 
 _LEAST_SHARE = 1e-6  # The solver verifies a flow to this fraction of its value.
 
@@ -107,6 +110,14 @@ class HeadFlows:
     def attention_total(self) -> Floats:
         return row_totals(self.received)
 
+    def routes(self, spec: NetworkSpec, n: int, most: int) -> list[Route]:
+        """The paths that carry most of network `n`'s flow. Those of spans begin in the text."""
+        if spec.has_tokens:
+            has_sink = spec.triangular and spec.layout.conserved
+            return strongest_routes(self.flow.edges[n], most, causal=has_sink)
+        nodes = self.encodings[n % len(self.encodings)]
+        return routes_from(self.flow.edges[n], text_spans(nodes), most)
+
     def failures(self) -> dict[int, str]:
         """By network, the reason why it could not be solved."""
         invalid = "the model's attention is NaN, infinite or negative"
@@ -121,17 +132,15 @@ class HeadFlows:
 
 def solve_heads(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> HeadFlows:
     """Build and solve a block's networks. Signed weights give a positive and a negative one."""
-    settings, keys_first = spec.settings, spec.settings.keys_first
+    settings, keys_first, weights = spec.settings, spec.settings.keys_first, block.weights
     signs = (1, -1) if settings.weighting.signed else (1,)
     solver = try_dinic if settings.solver == "dinic" else partial(try_max_flow, threads=True)
     with np.errstate(invalid="ignore"):  # NaN attention fails its network.
-        parts = [*block.pooled.edges] if block.pooled else [block.weights]
-        if signs[1:] and not block.pooled:
-            parts = [np.maximum(sign * block.weights, 0) for sign in signs]
+        parts = [weights.of_sign(sign) for sign in signs]
         merged = (spec.merge_heads(part, np.float64) for part in parts)
         networks = []
         for sign, edges in zip(signs, getattr(weightings, settings.weights)(*merged), strict=True):
-            capacities, residuals, idle = _capacities(spec, block, edges, sign)
+            capacities, residuals, idle = weights.capacities(edges, sign)
             flow = solver(orient(capacities, keys_first), block.nodes["target"] & with_flows)
             residuals = np.broadcast_to(residuals, capacities.shape[:3])
             networks.append(
@@ -141,7 +150,7 @@ def solve_heads(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> 
         if settings.joint:
             own = helping.attended_capacities()
             shared = split_among_heads(
-                parts[0], block.packed, helping.attention, own, helping.flow, keys_first
+                parts[0], weights.packed, helping.attention, own, helping.flow, keys_first
             )
             signed = _head_relevance(block) if spec.layout.conserved else None
             helping = replace(helping, layer_heads=shared, head_relevance=signed)
@@ -149,30 +158,7 @@ def solve_heads(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> 
 
 
 def _head_relevance(block: Block) -> Floats:
-    weights = np.subtract(*block.pooled.edges) if block.pooled else block.weights
+    weights = block.weights.signed
     kept = np.broadcast_to(block.nodes["kept"], (len(weights), weights.shape[-1]))
     read = np.einsum("nhlqk,nq->nlhk", weights, kept, dtype=np.float64)
     return np.asarray(read * kept[:, None, None])
-
-
-def _capacities(
-    spec: NetworkSpec, block: Block, edges: Floats, sign: int
-) -> tuple[Floats, Floats, Bools | None]:
-    """The capacities, the residual's part of them, and an encoder-decoder's `idle` mask."""
-    kept, share = block.nodes["kept"], spec.settings.residual
-    residuals = None if block.residuals is None else np.maximum(sign * block.residuals, 0)
-    if block.pooled:  # --drop and --residual were applied to the tokens.
-        residuals = block.pooled.residuals[int(sign < 0)]
-    if spec.sides:
-        if residuals is None:
-            edges, residuals = mix_with_residual(
-                edges, kept, share, spec.sides, spec.settings.drops
-            )
-        idle = spec.sides.idle(block.nodes["decoded"])
-        return *add_bypass_edges(edges, kept, residuals, idle), idle
-    if residuals is None:
-        how = {"rescale": spec.settings.drops, "packed": block.packed}
-        capacities = adjust(edges, kept, share, spec.settings.keys_first, **how)
-        return capacities, share * kept[:, None], None
-    residuals = residuals * kept[:, None]
-    return add_residuals(edges, kept, residuals), residuals, None

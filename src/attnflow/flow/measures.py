@@ -68,7 +68,7 @@ def special_share(keyed: Floats, special: Bools) -> Floats:
 def strongest_edges(
     attention: Floats, flow: Floats, most: int | None
 ) -> Iterator[tuple[Ints, Floats]]:
-    """The `EDGE_SERIES` of each (query, key) matrix, or of its `most` edges with most flow. Yields
+    """The `series.EDGES` of each (query, key) matrix, or of its `most` edges with most flow. Yields
     groups with equally many edges: the matrices' indices, and (matrix, column, edge).
 
     A pair with no attention is no edge. Ties go to the earlier query, then the earlier key.

@@ -11,9 +11,10 @@ import numpy as np
 
 from attnflow.core.arrays import Bools, Floats, Ints
 from attnflow.core.network.removal import Removal
+from attnflow.core.network.span_nodes import SPANS
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.text.records import Encoding
-from attnflow.core.text.spans import as_nodes, sum_by_span, text_nodes
+from attnflow.core.text.spans import text_spans
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.network import orient
 from attnflow.flow.stage import Solved
@@ -72,13 +73,13 @@ def span_trials(spec: NetworkSpec, solved: Solved, encoding: Encoding, top: int)
     random span outside the `top`, if there is one. An edge is a pair of tokens in a layer.
     """
     values = solved.flows.flow.nodes[:, 0]
-    for scores in [*solved.scores.values()][:1]:
-        values = scores.over_targets().values
-    values = (values if spec.settings.pooled else sum_by_span(values, encoding)).sum(0)
+    if solved.scores:
+        values = next(iter(solved.scores.values())).over_targets().values
+    values = spec.sum_by(SPANS, values, encoding).sum(0)
     later = np.arange(len(encoding), 0, -1) - encoding["answer"][-1]
     readers = later if spec.causal else np.full(len(encoding), len(encoding))
-    n_edges = spec.n_layers * sum_by_span(readers, encoding).astype(int)
-    if not (spans := [n for n in text_nodes(as_nodes(encoding)) if n_edges[n]]):
+    n_edges = spec.n_layers * SPANS.of_tokens(encoding).sum(readers).astype(int)
+    if not (spans := [n for n in text_spans(encoding) if n_edges[n]]):
         return [Trial(Removal(), Removal(), 0, 0)]
     order = [spans[n] for n in _largest_first(values[spans])]
     rng, found = np.random.default_rng(encoding["id"].tolist()), []
@@ -120,7 +121,7 @@ def _possible(spec: NetworkSpec, encoding: Encoding) -> Bools:
     pairs = np.tri(len(encoding), dtype=np.bool_) | (not spec.triangular)
     if spec.sides:
         pairs = spec.sides.edges(encoding["decoded"])
-    pairs[..., -1, :] &= spec.settings.pooled or not encoding["answer"][-1]
+    pairs[..., -1, :] &= spec.kind.summed or not encoding["answer"][-1]
     return np.broadcast_to(pairs, (spec.n_layers, len(encoding), len(encoding)))
 
 

@@ -1,34 +1,32 @@
 """One sentence's flows, as figures draw them and Python shows them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from attnflow.core.arrays import Bools, Floats
+from attnflow.core.batches import Batch
+from attnflow.core.network.span_nodes import SPANS
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import MEAN_HEAD, Settings
-from attnflow.core.text.answers import by_source, by_words, stack_steps
+from attnflow.core.results import Results, ResultsBuilder
+from attnflow.core.text.answers import by_source, steps_by_word
 from attnflow.core.text.citations import Citation
 from attnflow.core.text.objective import Objective
-from attnflow.core.text.records import Answer, Encoding, Span, Word
-from attnflow.core.text.spans import (
-    answer_sentences,
-    span_labels,
-    span_text,
-    steps_by_span,
-    sum_by_span,
-    text_nodes,
-)
-from attnflow.core.text.unread import Ranges, unread_ranges
-from attnflow.core.text.words import sum_by_word
+from attnflow.core.text.records import Answer, Encoding, Span, Tokenized, Word
+from attnflow.core.text.spans import answer_sentences, span_text
+from attnflow.core.text.unread import Ranges, unread_of
+from attnflow.core.text.words import word_grouping
 from attnflow.errors import SettingsError
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.joint import LayerHeads
-from attnflow.flow.routes import Route, routes_from, strongest_routes
+from attnflow.flow.results import Networks, add_solved
+from attnflow.flow.routes import Route
 from attnflow.flow.scores.stack import Scores
 from attnflow.flow.solve import Flow
-from attnflow.flow.steps import Step
+from attnflow.flow.stage import Solved
 from attnflow.helpers.checks import one_of
 
 
@@ -40,12 +38,9 @@ class SentenceFlows:
     """
 
     text: str
-    tokens: list[str]
-    truncated: bool
+    pieces: Tokenized
     spec: NetworkSpec
-    flows: HeadFlows
-    scores: dict[str, Scores] = field(default_factory=dict)
-    """By method: `values` (H, T) or (H, T, target position), `errors` and `targets`."""
+    solved: Solved
     prediction: str | None = None
     probability: float | None = None
     caveat: str | None = None
@@ -54,22 +49,16 @@ class SentenceFlows:
     """The class, word or answer that is explained, against `explained_versus` or all others."""
     explained_versus: str | None = None
     explained_score: float | None = None
-    words: Sequence[Word] = ()
-    word_indices: Sequence[int | None] = ()
-    """Each token's index in `words`."""
-    objective: Objective = field(default_factory=Objective)
-    roles: Sequence[str] = ()
-    """Each token's role, in a chat."""
-    written: Answer | None = None
     answer_probabilities: Floats | None = None
-    answer_scores: Mapping[str, Floats] = field(default_factory=dict)
-    """By method: (H, step, token). NaN for the tokens that a step has not read."""
-    spans: Sequence[Span] = ()
-    """The parts of the text, under `spans`; then the template, and any answer."""
-    n_unread_tokens: int | None = 0
-    """How many tokens of a `truncated` text were cut off. None if its run did not store that."""
-    token_encoding: Encoding | None = None  # Only where the nodes are spans.
-    pooled_steps: Sequence[Step] = ()  # Likewise: one for each sentence of the answer.
+    step_routes: Sequence[Sequence[list[Route]]] = ()
+    """By sentence of the answer and by head, where the nodes are spans."""
+
+    def results(self) -> Results:
+        """What a run would store of this sentence as its number 0, unrounded and with no edges."""
+        spec = replace(self.spec, settings=replace(self.settings, store="tokens"))
+        rows, alone = ResultsBuilder(np.float64), Batch(0, [0], [self.encoding], [self.objective])
+        add_solved(rows, spec, Networks.of(alone, self.heads), self.solved)
+        return rows.build()
 
     @property
     def settings(self) -> Settings:
@@ -84,18 +73,58 @@ class SentenceFlows:
         return self.spec.triangular
 
     @property
+    def tokens(self) -> list[str]:
+        return self.pieces.tokens
+
+    @property
     def encoding(self) -> Encoding:
-        return self.flows.encodings[0] if self.token_encoding is None else self.token_encoding
+        return self.pieces.encoding
+
+    @property
+    def words(self) -> Sequence[Word]:
+        return self.pieces.words
+
+    @property
+    def word_indices(self) -> Sequence[int | None]:
+        """Each token's index in `words`."""
+        return self.pieces.word_indices
+
+    @property
+    def roles(self) -> Sequence[str]:
+        """Each token's role, in a chat."""
+        return self.pieces.roles
+
+    @property
+    def spans(self) -> Sequence[Span]:
+        """The parts of the text, under `spans`; then the template, and any answer."""
+        return self.pieces.text_spans
+
+    @property
+    def objective(self) -> Objective:
+        return self.pieces.objective
 
     @property
     def labels(self) -> list[str]:
         """The name of each node of a level."""
-        return span_labels(self.text, self.spans) if self.settings.pooled else self.tokens
+        return self.spec.kind.labels(self.text, self.pieces)
+
+    @property
+    def truncated(self) -> bool:
+        return self.pieces.truncated
+
+    @property
+    def n_unread_tokens(self) -> int | None:
+        """How many tokens were cut off. None if a `truncated` text's run did not store that."""
+        return self.pieces.n_unread_tokens
 
     @property
     def unread(self) -> Ranges:
         """The ranges of characters in `text` that were cut off."""
-        return unread_ranges(self.words, {*self.word_indices}) if self.truncated else ()
+        return unread_of(self.pieces)
+
+    @property
+    def written(self) -> Answer | None:
+        return self.pieces.answer
 
     @property
     def answer(self) -> str | None:
@@ -115,13 +144,15 @@ class SentenceFlows:
         return self.written.words if self.written else ()
 
     @property
+    def answer_scores(self) -> dict[str, Floats]:
+        """By method: (H, step, token). NaN for the tokens that a step has not read."""
+        return self._steps if self.spec.has_tokens else {}
+
+    @property
     def answer_word_scores(self) -> dict[str, Floats]:
         """By method: (H, answer word, prompt word). NaN for a word with no token."""
-        if not self.written:
-            return {}
-        owners = [*self.word_indices[: -len(self.written.ids)], *self.written.word_indices]
-        shape = len(self.written.words), len(self.words)
-        return {name: by_words(each, owners, shape) for name, each in self.answer_scores.items()}
+        about = self.objective.words, len(self.answer_words), len(self.words)
+        return {name: steps_by_word(each, *about) for name, each in self.answer_scores.items()}
 
     @property
     def answer_word_shares(self) -> dict[str, Floats]:
@@ -130,12 +161,9 @@ class SentenceFlows:
         """
         if not self.written:
             return {}
-        owners, n_words = self.written.word_indices, len(self.written.words)
+        words = word_grouping(self.written.word_indices, len(self.written.words))
         return {
-            name: by_source(
-                sum_by_word(abs(np.nan_to_num(each)).mT, owners, n_words).mT,
-                self.flows.encodings[0],
-            )
+            name: by_source(words.sum(abs(np.nan_to_num(each)), axis=-2), self.encoding)
             for name, each in self.answer_scores.items()
         }
 
@@ -149,6 +177,15 @@ class SentenceFlows:
                 f"There is no head {head} here; choose from {', '.join(map(str, self.heads))}."
             )
         return 0 if head is None else self.heads.index(head)
+
+    @property
+    def flows(self) -> HeadFlows:
+        return self.solved.flows
+
+    @property
+    def scores(self) -> dict[str, Scores]:
+        """By method: `values` (H, T) or (H, T, target position), `errors` and `targets`."""
+        return self.solved.scores
 
     @property
     def flow(self) -> Flow:
@@ -219,12 +256,8 @@ class SentenceFlows:
     @property
     def word_scores(self) -> dict[str, Floats]:
         """By method: (H, word), or (H, word, target position). NaN for a word with no token."""
-        owners, n_words = self.word_indices, len(self.words)
-        return {
-            method: sum_by_word(scores.values.swapaxes(1, -1), owners, n_words).swapaxes(1, -1)
-            for method, scores in self.scores.items()
-            if not self.settings.pooled
-        }
+        words = word_grouping(self.word_indices, len(self.words))
+        return {name: words.sum(self.scores[name].values, 1) for name in self.spec.word_scores}
 
     @property
     def span_flows(self) -> Floats:
@@ -234,11 +267,8 @@ class SentenceFlows:
     @property
     def span_scores(self) -> dict[str, Floats]:
         """By method: (H, S), or (H, S, target). Empty without `spans`."""
-        return {
-            method: self._by_span(scores.values.swapaxes(1, -1)).swapaxes(1, -1)
-            for method, scores in self.scores.items()
-            if self.spans
-        }
+        scores = self.scores if self.spans else {}
+        return {method: self._by_span(each.values, 1) for method, each in scores.items()}
 
     @property
     def answer_spans(self) -> list[Span]:
@@ -248,10 +278,10 @@ class SentenceFlows:
     @property
     def answer_span_scores(self) -> dict[str, Floats]:
         """By method: (H, sentence of the answer, S)."""
-        if steps := [step.scores for step in self.pooled_steps]:
-            return stack_steps(steps, len(self.spans))
-        scores = self.answer_scores if self.spans else {}
-        return {name: steps_by_span(each, self.encoding) for name, each in scores.items()}
+        steps = self._steps if self.spans else {}
+        return {
+            name: self.spec.steps_by(SPANS, each, self.encoding) for name, each in steps.items()
+        }
 
     def citations(self, method: str | None = None, head: int | None = None) -> list[Citation]:
         """Each sentence of the answer with its sources, by `method` or else the first score."""
@@ -273,22 +303,25 @@ class SentenceFlows:
         """
         index = self.index_of(head)
         if answer_span is not None:
-            if answer_span not in range(len(self.pooled_steps)):
+            if answer_span not in range(len(self.step_routes)):
                 raise SettingsError(
-                    f"`answer_span` is one of the answer's {len(self.pooled_steps)} sentences that "
+                    f"`answer_span` is one of the answer's {len(self.step_routes)} sentences that "
                     "--preset cite explains, counted from 0."
                 )
-            return self.pooled_steps[answer_span].routes[index][:most]
-        if self.settings.pooled:
-            return routes_from(self.flow.edges[index], text_nodes(self.flows.encodings[0]), most)
-        has_sink = self.causal and self.settings.weighting.conserved
-        return strongest_routes(self.flow.edges[index], most, causal=has_sink)
+            return self.step_routes[answer_span][index][:most]
+        return self.flows.routes(self.spec, index, most)
 
-    def _by_span(self, values: Floats) -> Floats:
+    @cached_property
+    def _steps(self) -> dict[str, Floats]:
+        """By method: (H, step, node)."""
+        by_head = self.solved.steps
+        return {method: np.stack([each[method] for each in by_head]) for method in by_head[0]}
+
+    def _by_span(self, values: Floats, axis: int = -1) -> Floats:
         if not self.spans:
             raise SettingsError("This text has no spans; give --spans sentences.")
-        return values if self.settings.pooled else sum_by_span(values, self.encoding)
+        return self.spec.sum_by(SPANS, values, self.encoding, axis)
 
     def _require_tokens(self) -> None:
-        if self.settings.pooled:
+        if not self.spec.has_tokens:
             raise SettingsError("These nodes are spans; read `span_flows`, or use --nodes tokens.")

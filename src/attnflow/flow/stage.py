@@ -2,79 +2,48 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from attnflow.core.arrays import Floats
-from attnflow.core.network.predictors import missing_predictions
-from attnflow.core.network.spec import Block, NetworkSpec
-from attnflow.core.options.scores import SCORES
-from attnflow.core.options.settings import Settings
+from attnflow.core.network.predictors import missing_prediction
+from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.text.records import Encoding
 from attnflow.errors import AttnflowError, SentenceError, SolverError
 from attnflow.flow.heads import HeadFlows, solve_heads
 from attnflow.flow.scores import methods
 from attnflow.flow.scores.stack import ScoreInputs, Scores
 from attnflow.flow.warmup import warm_up, warm_up_scores
+from attnflow.flow.weights import Block, blocks_of
+
+# The scores of an answer's steps in one network: by method, (step, node). A node that a step has
+# not read has NaN.
+StepScores = dict[str, Floats]
 
 
 class Solved(NamedTuple):
+    """All that the solver knows of a block's N networks. `flow/results.py` keeps a part of it."""
+
     flows: HeadFlows
     scores: dict[str, Scores]
+    steps: list[StepScores]  # For each network. Steps with their own weights are added later.
     failures: dict[int, AttnflowError]  # by network
-    # By method, the (step, node) scores of each answer that needs no weights for its steps.
-    steps: dict[str, dict[int, Floats]]
 
 
-def warm_up_for(settings: Settings) -> None:
+def warm_up_for(spec: NetworkSpec) -> None:
     warm_up()
-    if settings.count_solves(1):
+    if spec.count_solves(1):
         warm_up_scores()
 
 
 def solve(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> Solved:
     """Without `with_flows`, the networks are only built and scored, which is quick."""
     settings = spec.settings
-    warm_up_for(settings)
+    warm_up_for(spec)
     flows = solve_heads(spec, block, with_flows=with_flows)
     inputs = ScoreInputs(spec, block, flows)
     scores = {name: getattr(methods, name.replace("-", "_"))(inputs) for name in settings.scores}
-    failures: dict[int, AttnflowError] = {
-        n: SentenceError(why) for n, why in _missing_predictions(block, settings).items()
-    }
-    for n, why in flows.failures().items():
-        failures.setdefault(n, SolverError(f"{settings.head_name(block.heads[n])}: {why}"))
-    steps = _steps(settings, block, scores) if settings.answers else {}
+    steps = [_steps_within(spec, scores, n, tokens) for n, tokens in enumerate(block.tokens)]
     if settings.answers:
         scores = {name: each.over_targets() for name, each in scores.items()}
-    return Solved(flows, scores, failures, steps)
-
-
-def _missing_predictions(block: Block, settings: Settings) -> dict[int, str]:
-    if not block.pooled:
-        return missing_predictions(block.nodes, settings)
-    each = (missing_predictions(tokens[None], settings) for tokens in block.tokens)
-    return {n: why[0] for n, why in enumerate(each) if why}
-
-
-def _steps(
-    settings: Settings, block: Block, scores: dict[str, Scores]
-) -> dict[str, dict[int, Floats]]:
-    """Under plain attention a step is a target. With gradients `score_step` scores each step,
-    except that between spans an answer of one sentence is its own step.
-    """
-    networks = range(len(block.heads))
-    if settings.pooled and settings.weighting.explains:
-        single = np.broadcast_to(block.nodes["answer_span"][:, -1] == 0, len(networks))
-        return {
-            name: {n: each.over_targets().values[n, None] for n in networks if single[n]}
-            for name, each in scores.items()
-            if single.any()
-        }
-    return {
-        name: {n: each.steps(n) for n in networks}
-        for name, each in scores.items()
-        if each.targets is not None and not (settings.pooled or settings.weighting.explains)
-    }
+    return Solved(flows, scores, steps, _failures(spec, block, flows))
 
 
 def solve_sentence(
@@ -86,17 +55,29 @@ def solve_sentence(
     with_flows: bool = True,
 ) -> Solved:
     """One `head` of one sentence, or all its heads. Raises the first failure, if any head fails."""
-    (block,) = spec.blocks(tensors, [encoding], head)
+    (block,) = blocks_of(spec, tensors, [encoding], head)
     solved = solve(spec, block, with_flows=with_flows)
     for failure in solved.failures.values():
         raise failure
     return solved
 
 
-def score_step(
-    spec: NetworkSpec, tensors: Floats, encoding: Encoding, head: int | None = None
-) -> dict[str, Floats]:
-    """By method, (head, node): the scores of one step of an answer."""
-    needed = any(SCORES[name].needs_closest_flow for name in spec.settings.scores)
-    scores = solve_sentence(spec, tensors, encoding, head, with_flows=needed).scores
-    return {name: each.values for name, each in scores.items()}
+def _failures(spec: NetworkSpec, block: Block, flows: HeadFlows) -> dict[int, AttnflowError]:
+    failures: dict[int, AttnflowError] = {}
+    for n, tokens in enumerate(block.tokens):
+        if why := missing_prediction(tokens, spec.settings):
+            failures[n] = SentenceError(why)
+    for n, why in flows.failures().items():
+        failures.setdefault(n, SolverError(f"{spec.settings.head_name(block.heads[n])}: {why}"))
+    return failures
+
+
+def _steps_within(
+    spec: NetworkSpec, scores: dict[str, Scores], n: int, tokens: Encoding
+) -> StepScores:
+    """The steps that the whole answer's network `n` gives by itself. See also `flow/steps.py`."""
+    if not spec.weighs_steps:  # Under plain attention, each step is one of the network's targets.
+        return {name: scores[name].steps(n) for name in spec.step_scores}
+    if spec.kind.is_single_step(tokens):
+        return {name: each.over_targets().values[n, None] for name, each in scores.items()}
+    return {}

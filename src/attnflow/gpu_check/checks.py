@@ -23,7 +23,8 @@ from attnflow.core.text.answers import append_answer
 from attnflow.core.text.objective import Choice, Objective
 from attnflow.core.text.records import Encoding
 from attnflow.errors import SentenceError
-from attnflow.flow.stage import score_step, solve_sentence
+from attnflow.flow.stage import solve_sentence
+from attnflow.flow.steps import Steps
 from attnflow.gpu_check.bench import FULL_SIZE, SMALL, Bench, Finding
 from attnflow.gpu_check.whole_run import run
 from attnflow.helpers.sizes import format_size
@@ -119,11 +120,10 @@ def answers(bench: Bench) -> Iterator[Finding]:
     def compute(model: GradientModel) -> list[Floats]:
         answer = model.generate(_SENTENCES, Settings(generate=4))[1]
         tokens, objective = append_answer(_SENTENCES[1], Objective(), answer)
-        _, (found,) = model.edge_weights(
-            model.info.network(settings), [tokens], [objective], score_step
-        )
+        steps = Steps(spec := model.info.network(settings), tokens)
+        _, (found,) = model.edge_weights(spec, [tokens], [objective], steps.add)
         assert found and found.probabilities is not None
-        return [found.probabilities, *map(np.nan_to_num, found.steps.values())]
+        return [found.probabilities, *map(np.nan_to_num, steps.scores()[0].values())]
 
     yield _beside_the_cpu(bench, settings, compute)
 

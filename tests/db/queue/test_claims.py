@@ -8,14 +8,13 @@ import pytest
 from sqlalchemy import event
 
 import attnflow
-from attnflow.core.batches import HeadResults
 from attnflow.db.columns import WRITER
 from attnflow.db.database import Database
 from attnflow.db.queue import admission, batches, jobs, patrol, presence
 from attnflow.db.results import encode_results, write_results
 from support.cluster import Cluster
 from support.models import TEXTS
-from support.results import execute, select
+from support.results import execute, ones_for, select
 
 
 class Desk:
@@ -46,11 +45,8 @@ class Desk:
         return self.do(jobs.claim, job, "tester")
 
     def complete(self, claim, solving=np.inf):
-        ones = np.ones(len(claim.batch))
-        profiles = {"sentence": np.array(claim.batch.sentences), "bottleneck_layer": 0}
-        profiles |= {"max_flow": ones, "layers": ones[:, None, None]}
-        results = HeadResults(claim.head, [profiles])
-        rows = encode_results(self.database.encoder, claim.run_id, [results])
+        results = ones_for(claim.batch, claim.head, n_layers=1)
+        rows = encode_results(self.database.encoder, claim.run_id, results)
         write = partial(write_results, self.database, run_id=claim.run_id, parts=[rows])
         return self.do(jobs.complete, claim, write, solving)
 

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -79,10 +80,16 @@ def test_what_a_later_format_adds_reads_as_empty(db, released_rows, monkeypatch)
     Table("attnflow_answers", later, Column("step", Integer))
     monkeypatch.setattr(tables, "metadata", later)
     monkeypatch.setattr(tables, "sentences", later.tables["attnflow_sentences"])
-    added = {"answers": views.View("step", {"step": ("step", int)}, "attnflow_answers")}
-    monkeypatch.setattr(views, "_views", lambda sql, real=views._views: real(sql) | added)
-    monkeypatch.setattr(views, "VIEWS", views._views(views.SqliteDialect()))
-    monkeypatch.setattr(views, "NAMES", tuple(views.VIEWS))
+    released = views.view
+
+    def later_view(name, dialect="sqlite"):
+        if name == "answers":
+            return views.View("step", "step", "attnflow_answers")
+        view = released(name, dialect)
+        return replace(view, select=f"{view.select}, s.stars") if name == "sentences" else view
+
+    monkeypatch.setattr(views, "view", later_view)
+    monkeypatch.setattr(views, "NAMES", (*views.NAMES, "answers"))
     rows = attnflow.load("reviews", db).to_pandas("sentences")
     assert (list(rows)[-1], len(rows), rows.stars.count()) == ("stars", 7, 0)
     with Database(db) as database, database.open().query("SELECT step FROM answers") as cursor:

@@ -16,6 +16,7 @@ from attnflow.attention.explaining.model import GradientModel
 from attnflow.attention.explaining.pass_inputs import PassInputs
 from attnflow.attention.explaining.scorer import PredictionScorer
 from attnflow.core.arrays import Floats
+from attnflow.core.network.nodes import NodeKind
 from attnflow.core.network.removal import EVERY_HEAD, Removal
 from attnflow.core.options.settings import Settings
 from attnflow.core.text.objective import Objective, Prediction
@@ -31,12 +32,13 @@ def predict_without(model: GradientModel, trials: _Trials, settings: Settings) -
     """The prediction after each removal, which zeroes attention weights after the softmax and does
     not renormalise the rest. `trials` must be ordered by length, and are batched.
     """
+    kind = model.info.network(settings).kind
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def one_pass(part: _Trials) -> list[Prediction]:
         scorers, removals = zip(*part, strict=True)
-        knockout = _Knockout(model, rows := PassInputs(scorers), removals, settings.pooled)
+        knockout = _Knockout(model, rows := PassInputs(scorers), removals, kind)
         with (
             model.in_blocks(settings, knockout.edit) as blockwise,
             nullcontext() if blockwise else knockout,
@@ -130,10 +132,10 @@ class _Knockout(TorchFunctionMode):
     """Edits the output of each attention softmax, or is given the blocks of blockwise attention."""
 
     def __init__(
-        self, model: GradientModel, rows: PassInputs, removals: Sequence[Removal], pooled: bool
+        self, model: GradientModel, rows: PassInputs, removals: Sequence[Removal], kind: NodeKind
     ) -> None:
         super().__init__()
-        self._model, self._rows, self._removals, self._pooled = model, rows, removals, pooled
+        self._model, self._rows, self._removals, self._kind = model, rows, removals, kind
         self._positions, self._n_layers = model.layer_spans(rows), 0
 
     def check(self) -> None:
@@ -159,14 +161,16 @@ class _Knockout(TorchFunctionMode):
         """`weights` is (head, query, key)."""
         sentence, positions = self._rows.sentences[row], self._rows.positions[row].numpy()
         removal, own = self._removals[sentence], self._rows.own[row, keys]
-        spans = self._rows.scorers[sentence].sentence.encoding["span"][positions].astype(int)
+        encoding = self._rows.scorers[sentence].sentence.encoding
         edges, heads = (part[part[:, 0] == layer, 1:] for part in removal[:2])
         weights[heads[:, 0].tolist()] = 0
         if removal.spans:
-            unread = torch.from_numpy(np.isin(spans[keys], removal.spans)) & own
+            unread = (
+                torch.from_numpy(np.isin(encoding["span"][positions[keys]], removal.spans)) & own
+            )
             weights.masked_fill_(unread.to(weights.device), 0)
         if len(edges):
-            nodes = spans if self._pooled else positions
+            nodes = self._kind.of_tokens(encoding).groups[positions]
             size = max(nodes.max(), edges[:, 1:].max()) + 1
             marked = np.zeros((len(weights) + 1, size, size), np.bool_)
             marked[*edges.T] = True

@@ -24,14 +24,13 @@ from attnflow.attention.explaining.scorer import PredictionScorer
 from attnflow.attention.explaining.similarity import SimilarityScorer, embed
 from attnflow.attention.explaining.widening import widened
 from attnflow.attention.forward.collector import Collector
-from attnflow.attention.forward.model import Explanation, Model, ScoreStep, in_trial_spans
+from attnflow.attention.forward.model import Explanation, Model, OnStep, in_trial_spans
 from attnflow.attention.tokenizing.token_texts import TokenTexts
 from attnflow.core.arrays import Floats
 from attnflow.core.halt import check_halt
 from attnflow.core.network.predictors import predictors
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
-from attnflow.core.text.answers import stack_steps
 from attnflow.core.text.objective import Objective
 from attnflow.core.text.records import Answer, Encoding
 from attnflow.errors import ModelError, SentenceError, first_line
@@ -94,13 +93,13 @@ class GradientModel(Model):
         spec: NetworkSpec,
         encodings: Sequence[Encoding],
         objectives: Sequence[Objective] = (),
-        score_step: ScoreStep | None = None,
+        on_step: OnStep | None = None,
     ) -> tuple[Floats, list[Explanation | None]]:
         """Unscaled edge weights. A sentence with nothing to predict gets zeros."""
         if not spec.settings.needs_task_head:
             return super().edge_weights(spec, encodings)
         objectives = objectives or [Objective()] * len(encodings)
-        return self.run_or_diagnose(lambda: self._weigh(spec, encodings, objectives, score_step))
+        return self.run_or_diagnose(lambda: self._weigh(spec, encodings, objectives, on_step))
 
     def generate(self, prompts: Sequence[Encoding], settings: Settings) -> list[Answer]:
         most, stops = settings.generate or 0, settings.stop_tokens or ()
@@ -245,7 +244,7 @@ class GradientModel(Model):
         spec: NetworkSpec,
         encodings: Sequence[Encoding],
         objectives: Sequence[Objective],
-        score_step: ScoreStep | None,
+        on_step: OnStep | None,
     ) -> tuple[Floats, list[Explanation | None]]:
         settings, explanations = spec.settings, list[Explanation | None]()
 
@@ -256,10 +255,10 @@ class GradientModel(Model):
                 explanations.append(self._plain_attention(settings, rows, collector))
                 return
             with self.in_blocks(settings, possible=rows.is_plain), torch.enable_grad():
-                backward, steps = self._prepare(rows, settings), {}
-                if score_step and spec.weighs_steps:
-                    steps = self._score_steps(spec, backward, score_step)
-                explanations.extend(self._explain(backward, collector, steps))
+                backward = self._prepare(rows, settings)
+                if on_step and spec.weighs_steps:
+                    self._weigh_steps(spec, backward, on_step)
+                explanations.extend(self._explain(backward, collector))
 
         return self._collect_for(spec, encodings, one_pass), explanations
 
@@ -293,7 +292,7 @@ class GradientModel(Model):
             else:
                 self._forward(rows.encodings, collector, run)
         (scorer,) = rows.scorers
-        return _explanation(scorer, outputs, None, {})
+        return _explanation(scorer, outputs, None)
 
     def _prepare(self, rows: PassInputs, settings: Settings) -> Backward:
         linear = Linearised(partial(self.is_attention, rows), self.device)
@@ -306,27 +305,19 @@ class GradientModel(Model):
         check = partial(self._check_predictors, rows.predicting)
         return Backward(trace, rows, settings.weighting, linear, check, self._blockwise)
 
-    def _score_steps(
-        self, spec: NetworkSpec, backward: Backward, score_step: ScoreStep
-    ) -> dict[str, Floats]:
+    def _weigh_steps(self, spec: NetworkSpec, backward: Backward, on_step: OnStep) -> None:
         """Attribute each step of an answer in turn. Memory holds one step's weights at a time."""
-        (encoding,), found = backward.rows.encodings, []
-        written = encoding["answer_span"][encoding["answer"]].astype(int)
-        backward, scores = backward.for_steps(
-            written if spec.settings.pooled else np.arange(len(written))
-        )
-        for read, score in zip(spec.steps(encoding), scores, strict=False):
+        (encoding,) = backward.rows.encodings
+        backward, scores = backward.for_steps(spec.kind.of_answer(encoding).groups)
+        for read, score in zip(spec.kind.steps(encoding), scores, strict=False):
             check_halt()
 
             def one_pass(_: Any, collector: Collector, score: Tensor = score) -> None:
                 backward.collect([score], collector, again=True)
 
-            found.append(score_step(spec, self._collect_for(spec, [read], one_pass), read))
-        return stack_steps(found, len(spec.nodes(encoding))) if found else {}
+            on_step(self._collect_for(spec, [read], one_pass))
 
-    def _explain(
-        self, backward: Backward, collector: Collector, steps: dict[str, Floats]
-    ) -> list[Explanation | None]:
+    def _explain(self, backward: Backward, collector: Collector) -> list[Explanation | None]:
         rows = backward.rows
         answered = list(zip(rows.scorers, backward.trace.outputs, strict=True))
         # Sentences are independent, so one backward pass of their summed scores serves all.
@@ -336,7 +327,7 @@ class GradientModel(Model):
             original = to_inputs.float() * rows.own[..., None].to(to_inputs.device)
             norms = rows.fold_nodes(original).norm(dim=-1).cpu().numpy()
             return [
-                _explanation(scorer, out, norm, steps) if len(out[0]) else None
+                _explanation(scorer, out, norm) if len(out[0]) else None
                 for (scorer, out), norm in zip(answered, norms, strict=True)
             ]
 
@@ -360,10 +351,8 @@ class GradientModel(Model):
 
 
 def _explanation(
-    scorer: PredictionScorer, outputs: list[Tensor], norms: Floats | None, steps: dict[str, Floats]
+    scorer: PredictionScorer, outputs: list[Tensor], norms: Floats | None
 ) -> Explanation:
     prediction = scorer.describe(outputs)
     norms = None if norms is None else norms[: len(scorer.sentence.encoding)]
-    return Explanation(
-        prediction, scorer.objective, norms, scorer.token_probabilities(outputs), steps
-    )
+    return Explanation(prediction, scorer.objective, norms, scorer.token_probabilities(outputs))

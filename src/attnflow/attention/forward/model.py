@@ -2,7 +2,7 @@
 
 import logging
 import platform
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from threading import RLock
@@ -27,7 +27,7 @@ from attnflow.attention.devices import (
 from attnflow.attention.forward.blockwise import Blockwise, OnBlock
 from attnflow.attention.forward.collector import Collector
 from attnflow.attention.forward.pass_size import PassSize
-from attnflow.attention.forward.span_collector import SpanCollector
+from attnflow.attention.forward.summing_collector import SummingCollector
 from attnflow.attention.forward.taps import Taps, find_taps, tapping
 from attnflow.attention.speedups.onednn import pack_linear_layers
 from attnflow.attention.speedups.unused import attention_only, drop_unused_layers
@@ -58,11 +58,9 @@ class Explanation(NamedTuple):
     objective: Objective  # with its label filled in
     gradient_norms: Floats | None  # of each token's embedding
     probabilities: Floats | None = None  # of an answer's tokens
-    steps: Mapping[str, Floats] = {}  # by method: (head, step, token)
 
 
-# From the tensors and the tokens of one step of an answer, to each method's (head, token).
-ScoreStep = Callable[[NetworkSpec, Floats, Encoding], Mapping[str, Floats]]
+OnStep = Callable[[Floats], None]  # Gets the weights of each of an answer's `NodeKind.steps`.
 
 
 class Model:
@@ -111,10 +109,10 @@ class Model:
         spec: NetworkSpec,
         encodings: Sequence[Encoding],
         objectives: Sequence[Objective] = (),
-        score_step: ScoreStep | None = None,
+        on_step: OnStep | None = None,
     ) -> tuple[Floats, list[Explanation | None]]:
         """A run's edge weights, here plain attention. Layout and errors are as in `attend`."""
-        if not spec.settings.pooled:
+        if not spec.kind.summed:
             return self.attend(encodings, spec.tensor_heads, spec.layout), [None] * len(encodings)
 
         def one_pass(together: Sequence[Encoding], collector: Collector) -> None:
@@ -132,7 +130,9 @@ class Model:
         self, settings: Settings, on_weights: OnBlock | None = None, *, possible: bool = True
     ) -> Iterator[Blockwise | None]:
         """Under `--nodes spans`, attend a block of queries at a time, if this model can."""
-        if not (possible and settings.pooled and self._can_use_blocks(settings)):
+        if not (
+            possible and self.info.network(settings).kind.summed and self._can_use_blocks(settings)
+        ):
             yield None
             return
         self._blockwise = Blockwise(on_weights)
@@ -240,13 +240,13 @@ class Model:
     def _collect_for(
         self, spec: NetworkSpec, encodings: Sequence[Encoding], one_pass: OnePass
     ) -> Floats:
-        """Between spans, each text has a pass of its own."""
-        if not spec.settings.pooled:
+        """Where tokens are summed, each text has a pass of its own."""
+        if not spec.kind.summed:
             memory = spec.settings.weighting.memory
             return self._collect(encodings, spec.tensor_heads, spec.layout, one_pass, memory)
         tensors = []
         for encoding in encodings:
-            one_pass([encoding], collector := SpanCollector(spec, encoding, self.device))
+            one_pass([encoding], collector := SummingCollector(spec, encoding, self.device))
             tensors.append(collector.result())
         return np.concatenate(tensors, -1) if tensors[1:] else tensors[0]
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from attnflow.attention.checkpoints.model_info import ModelInfo
+from attnflow.core.network.spec import NODE_KINDS
 from attnflow.core.options.settings import Settings
 from attnflow.errors import SentenceError
 
@@ -21,10 +22,10 @@ def own_limit(info: ModelInfo, backend: Any) -> int:
 def default_limit(settings: Settings, info: ModelInfo, backend: Any) -> int:
     own = own_limit(info, backend)
     if settings.weighting.explains and info.embedder:
-        return own if settings.pooled else min(own, _LONGEST_UNCUT_BY_DEFAULT)
+        return own if NODE_KINDS[settings.nodes].summed else min(own, _LONGEST_UNCUT_BY_DEFAULT)
     uncut = settings.chat or settings.answers or settings.weighting.explains
     longest = _LONGEST_UNCUT_BY_DEFAULT if uncut else _LONGEST_BY_DEFAULT
-    longest = _LONGEST_DOCUMENT if settings.pooled else longest
+    longest = _LONGEST_DOCUMENT if NODE_KINDS[settings.nodes].summed else longest
     return int(min(longest, backend.model_max_length, info.positions or longest))
 
 

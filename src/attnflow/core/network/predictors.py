@@ -22,14 +22,13 @@ def predictors(encodings: Encoding, settings: Settings) -> Bools:
     return flags
 
 
-def missing_predictions(encodings: Encoding, settings: Settings) -> dict[int, str]:
-    """For each of `encodings` (sentence, token) with no prediction to explain, the reason."""
+def missing_prediction(encoding: Encoding, settings: Settings) -> str | None:
+    """The reason, if a sentence has no prediction to explain."""
     if not settings.weighting.explains:
-        return {}
-    flags = predictors(encodings, settings)
-    return {
-        int(n): f"--drop {settings.drop} removes the token that the model predicts from"
-        if flags[n].any()
-        else NO_MASK
-        for n in np.flatnonzero(~(flags & encodings["kept"]).any(-1))
-    }
+        return None
+    flags = predictors(encoding, settings)
+    if not flags.any():
+        return NO_MASK
+    if not (flags & encoding["kept"]).any():
+        return f"--drop {settings.drop} removes the token that the model predicts from"
+    return None

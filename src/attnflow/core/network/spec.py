@@ -3,47 +3,26 @@
 Code that builds a network reads its kind from here, and never infers it from an array's shape.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from attnflow.core.arrays import Floats
-from attnflow.core.batches import stack_encodings
 from attnflow.core.network.layout import Layout
+from attnflow.core.network.nodes import TOKENS, NodeKind
 from attnflow.core.network.sides import Sides
+from attnflow.core.network.span_nodes import SPANS
+from attnflow.core.options.scores import SCORES
 from attnflow.core.options.settings import DTYPES, Settings
-from attnflow.core.text.answers import for_sentence, up_to_step
 from attnflow.core.text.records import Encoding
-from attnflow.core.text.spans import as_nodes
 
 # The most that one answer may take with all its steps: half of the default tensor budget.
 _ANSWER_BYTES = 512 << 20
 
 
-class Pooled(NamedTuple):
-    """What networks of spans have in place of weights. Signs are split before tokens are summed."""
-
-    edges: Floats  # (sign, N, real head, layer, query, key)
-    residuals: Floats  # (sign, N, layer, span)
-    relevance: Floats  # (N, span): the tokens' `relevance` scores, summed
-
-
-class Block(NamedTuple):
-    """N networks with T nodes per level, solved together: one head for N sentences of equal
-    length, or N heads for one sentence.
-    """
-
-    sentences: slice  # Which of the encodings they belong to.
-    heads: Sequence[int]  # Each network's `head`, as in the SQL views.
-    nodes: Encoding  # (N, T), or (1, T) if they share a sentence
-    weights: Floats  # (N, real head, layer, query, key); or (N, real head, layer, pair) if packed
-    packed: bool  # `weights` holds only a decoder's lower triangles, to avoid a copy.
-    residuals: Floats | None  # (N, layer, T): the residual stream's own relevance
-    tokens: Sequence[Encoding] = ()  # Of each of `sentences`.
-    pooled: Pooled | None = None
+NODE_KINDS: Mapping[str, NodeKind] = {"tokens": TOKENS, "spans": SPANS}  # By `--nodes`.
 
 
 @dataclass(frozen=True)
@@ -54,14 +33,28 @@ class NetworkSpec:
     causal: bool = False  # No query attends to a later key.
 
     @cached_property
+    def kind(self) -> NodeKind:
+        """What the nodes are."""
+        return NODE_KINDS[self.settings.nodes]
+
+    @cached_property
+    def result_kinds(self) -> tuple[NodeKind, ...]:
+        """What flows and scores are given for: the nodes, and any groups that they sum to."""
+        return (self.kind, SPANS) if self.settings.spans and self.has_tokens else (self.kind,)
+
+    @property
+    def has_tokens(self) -> bool:
+        """Whether there are results for tokens, and so for words."""
+        return self.kind is TOKENS
+
+    @cached_property
     def layout(self) -> Layout:
-        settings = self.settings
-        return Layout(self.n_layers, self.triangular, settings.weighting.conserved, settings.pooled)
+        return self.kind.layout(self.n_layers, self.causal, self.settings.weighting.conserved)
 
     @property
     def triangular(self) -> bool:
-        """Whether no node has an edge from a later one. Spans are not in the tokens' order."""
-        return self.causal and not self.settings.pooled
+        """Whether no node has an edge from a later one."""
+        return self.layout.triangular
 
     @cached_property
     def heads(self) -> tuple[int, ...]:
@@ -90,25 +83,60 @@ class NetworkSpec:
         settings = self.settings
         return settings.answers and settings.weighting.explains and bool(settings.scores)
 
+    @cached_property
+    def step_scores(self) -> tuple[str, ...]:
+        """The scores that have values for each step of an answer."""
+        if not self.settings.answers:
+            return ()
+        if self.weighs_steps:
+            return self.settings.scores
+        # Under plain attention a step must be a target, and only tokens are.
+        return tuple(n for n in self.settings.scores if SCORES[n].by_target and self.has_tokens)
+
+    @property
+    def word_scores(self) -> tuple[str, ...]:
+        """The scores that are kept for tokens and words."""
+        return self.settings.scores if self.has_tokens else ()
+
+    @property
+    def keeps_token_flows(self) -> bool:
+        return self.has_tokens and self.settings.store != "heads"
+
+    @property
+    def word_measures(self) -> tuple[str, ...]:
+        """What is known of each word: its scores, and its share of the flow on level 0."""
+        return (*self.word_scores, "flow_share") if self.keeps_token_flows else self.word_scores
+
     def nodes(self, encoding: Encoding) -> Encoding:
-        """The nodes of one level, with their flags. Each is a token or a span."""
-        return as_nodes(encoding) if self.settings.pooled else encoding
+        """The nodes of one level, with their flags."""
+        return self.kind.level(encoding)
 
-    def steps(self, encoding: Encoding) -> Iterator[Encoding]:
-        """The tokens and targets of each step of an answer that has its own backward pass.
+    def sum_by(self, kind: NodeKind, values: Floats, encoding: Encoding, axis: int = -1) -> Floats:
+        """Values for the network's nodes, as values for one of the `result_kinds`."""
+        return values if kind is self.kind else kind.of_tokens(encoding).sum(values, axis)
 
-        Between spans, a step is a sentence. An answer of one sentence is its own only step.
-        """
-        if not self.settings.pooled:
-            return (up_to_step(encoding, step) for step in range(encoding["answer"].sum()))
-        last = int(encoding["answer_span"][-1])
-        return (for_sentence(encoding, number) for number in range(last + 1 if last else 0))
+    def steps_by(self, kind: NodeKind, steps: Floats, encoding: Encoding) -> Floats:
+        """Likewise for an answer's (..., step, node). Both the steps and the nodes are summed."""
+        if kind is self.kind:
+            return steps
+        return kind.of_answer(encoding).sum(self.sum_by(kind, np.nan_to_num(steps), encoding), -2)
+
+    def count_steps(self, n_tokens: int) -> int:
+        """About how many of these tokens are the answer's."""
+        return self.settings.generate or (n_tokens + 1) // 2
+
+    def count_solves(self, n_tokens: int) -> int:
+        """About how many maximum flows the scores of one network take."""
+        settings = self.settings
+        n_targets = n_tokens if settings.target == "all" else 1
+        if settings.answers:
+            n_targets = self.count_steps(n_tokens)
+        return sum(SCORES[n].solves(n_tokens, n_targets, settings.samples) for n in settings.scores)
 
     def tensor_bytes(self, encodings: Sequence[Encoding]) -> int:
         """What travels from the model to the solver for these sentences."""
         lengths = [len(self.nodes(encoding)) for encoding in encodings]
-        if self.weighs_steps:
-            lengths += [length for each in encodings for length in self.sent_steps(each)]
+        lengths += [length for each in encodings for length in self.sent_steps(each)]
         return self.n_bytes(lengths)
 
     def n_bytes(self, lengths: Sequence[int]) -> int:
@@ -121,10 +149,9 @@ class NetworkSpec:
         The steps' size grows with the cube of the length. So an answer that is too long sends
         none, and its steps are scored beside the model, one at a time.
         """
-        lengths = np.flatnonzero(encoding["answer"]).tolist() if self.weighs_steps else []
-        size = len(self.nodes(encoding))
-        if lengths and self.settings.pooled:
-            lengths = [size for _ in self.steps(encoding)]
+        if not self.weighs_steps:
+            return []
+        lengths, size = [*self.kind.step_lengths(encoding)], len(self.nodes(encoding))
         return lengths if self.n_bytes([size, *lengths]) <= _ANSWER_BYTES else []
 
     def by_step(self, tensors: Floats, encodings: Sequence[Encoding]) -> list[list[Floats]]:
@@ -137,30 +164,6 @@ class NetworkSpec:
             raise ValueError(f"These answers have {ends[-1]} numbers, not {tensors.shape[-1]}.")
         views = iter(np.split(tensors, ends[:-1], axis=-1))
         return [[next(views) for _ in each] for each in lengths]
-
-    def blocks(
-        self, tensor: Floats, encodings: Sequence[Encoding], head: int | None = None
-    ) -> Iterator[Block]:
-        """Divide the tensor of one `head` for many sentences, or of all heads for one sentence."""
-        assert head is not None or len(encodings) == 1
-        heads, nodes = self.heads if head is None else (head,), list(map(self.nodes, encodings))
-        by_network = tensor.reshape(len(heads), self.heads_per_network, -1)
-        for rows, numbers in self.layout.blocks(by_network, nodes):
-            length, flags = len(nodes[rows.start]), stack_encodings(nodes[rows])
-            weights = numbers[:, :, 0] if head is None else numbers[0].swapaxes(0, 1)
-            about = rows, heads * len(flags), flags
-            if self.settings.pooled:
-                edges, own, relevance = self.layout.pooled_parts(weights, length)
-                edges, own = np.moveaxis(edges, 3, 0), np.moveaxis(own[:, 0], 2, 0)
-                pooled = Pooled(edges, own, relevance[:, 0])
-                yield Block(*about, edges[0], False, None, encodings[rows], pooled)
-                continue
-            n_pairs = self.layout.n_pairs(length)
-            residuals = weights[:, 0, :, n_pairs:] if self.layout.conserved else None
-            # Gradient weights are scaled and scored as whole matrices.
-            packed = self.causal and not self.settings.weighting.explains
-            weights = weights if packed else self.layout.unpack(weights, length)
-            yield Block(*about, weights, packed, residuals, encodings[rows])
 
     def by_sentence(self, tensors: Floats, encodings: Sequence[Encoding]) -> list[Floats]:
         sizes = [self.layout.size([len(self.nodes(encoding))]) for encoding in encodings]

@@ -317,15 +317,6 @@ class Settings:
         return self.nodes == "spans"
 
     @property
-    def word_scores(self) -> tuple[str, ...]:
-        """The scores that are kept for tokens and words."""
-        return () if self.pooled else self.scores
-
-    @property
-    def keeps_token_flows(self) -> bool:
-        return self.store != "heads" and not self.pooled
-
-    @property
     def splits_relevance(self) -> bool:
         """Whether each network has the relevance of only one head index."""
         return self.weighting.conserved and self.chained
@@ -359,23 +350,6 @@ class Settings:
     def model_name(self) -> str:
         """The model's name for a heading, with any dtype other than float32."""
         return self.model if self.dtype == "float32" else f"{self.model} in {self.dtype}"
-
-    def scores_each_step(self, name: str) -> bool:
-        """Whether the score `name` is chosen, and has values for each token of an answer."""
-        return name in self.scores and (
-            self.weighting.explains or (SCORES[name].by_target and not self.pooled)
-        )
-
-    def count_steps(self, n_tokens: int) -> int:
-        """About how many of these tokens are the answer's."""
-        return self.generate or (n_tokens + 1) // 2
-
-    def count_solves(self, n_tokens: int) -> int:
-        """About how many maximum flows the scores of one network take."""
-        n_targets = n_tokens if self.target == "all" else 1
-        if self.answers:
-            n_targets = self.count_steps(n_tokens)
-        return sum(SCORES[name].solves(n_tokens, n_targets, self.samples) for name in self.scores)
 
     def head_ids(self, n_heads: int) -> tuple[int, ...]:
         """The heads whose networks are solved, in a model with `n_heads`."""

@@ -4,7 +4,7 @@ A step is the prediction of one token of the answer. It is made at the position 
 and those positions are the network's targets.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from attnflow.core.arrays import Floats
 from attnflow.core.text.objective import Choice, Objective
 from attnflow.core.text.records import TOKEN, Answer, Encoding, Tokenized
 from attnflow.core.text.spans import mark_answer
-from attnflow.core.text.words import assign_words, split_words, sum_by_word
+from attnflow.core.text.words import assign_words, split_words, word_grouping
 
 ASSISTANT, TEMPLATE = "assistant", "template"
 # The parts of the text that a step reads. "template" is all special tokens, even outside a chat.
@@ -61,32 +61,20 @@ def up_to_step(encoding: Encoding, step: int) -> Encoding:
     return read
 
 
-def for_sentence(encoding: Encoding, answer_span: int) -> Encoding:
-    """The same tokens, whose only targets predict that sentence of the answer."""
-    aimed = encoding.copy()
-    aimed["target"] = np.roll(encoding["answer"] & (encoding["answer_span"] == answer_span), -1)
-    return aimed
+def steps_by_word(
+    steps: Floats,
+    owners: Sequence[int | None],
+    n_answer_words: int | None = None,
+    n_words: int | None = None,
+) -> Floats:
+    """From (..., step, token) to (..., answer word, prompt word). `owners` has each token's word.
 
-
-def stack_steps(steps: Sequence[Mapping[str, Floats]], n_tokens: int) -> dict[str, Floats]:
-    """By method, from each step's (head, token) to (head, step, token); NaN for unread tokens."""
-    stacked = {}
-    for method, first in steps[0].items():
-        stacked[method] = np.full((len(first), len(steps), n_tokens), np.nan, first.dtype)
-        for number, step in enumerate(steps):
-            stacked[method][:, number, : step[method].shape[1]] = step[method]
-    return stacked
-
-
-def by_words(steps: Floats, owners: Sequence[int | None], shape: tuple[int, int]) -> Floats:
-    """From (..., step, token) to (..., answer word, prompt word), by adding up.
-
-    >>> by_words(np.array([[1.0, 2, np.nan, np.nan], [3, 4, 9, np.nan]]), [0, 1, 0, 0], (1, 2))
+    >>> steps_by_word(np.array([[1.0, 2, np.nan, np.nan], [3, 4, 9, np.nan]]), [0, 1, 0, 0])
     array([[4., 6.]])
     """
     n_prompt = steps.shape[-1] - steps.shape[-2]
-    sources = sum_by_word(steps[..., :n_prompt], owners[:n_prompt], shape[1])
-    return sum_by_word(sources.mT, owners[n_prompt:], shape[0]).mT
+    sources = word_grouping(owners[:n_prompt], n_words).sum(steps[..., :n_prompt])
+    return word_grouping(owners[n_prompt:], n_answer_words).sum(sources, axis=-2)
 
 
 def by_source(sizes: Floats, encoding: Encoding) -> Floats:

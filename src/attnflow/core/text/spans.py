@@ -7,13 +7,10 @@ in exactly one span.
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import regex
 
-from attnflow.core.arrays import Floats
-from attnflow.core.grouping import sum_by_group
 from attnflow.core.text.records import TOKEN, Answer, Encoding, Record, Span, Tokenized, Word
 from attnflow.core.text.sentences import sentence_starts
 from attnflow.core.text.words import assign_words
@@ -101,38 +98,9 @@ def answer_sentences(answer: Answer, encoding: Encoding) -> list[Span]:
     return [Span("sentence", min(start, end), end) for start, end in places]
 
 
-def as_nodes(encoding: Encoding) -> Encoding:
-    """A node for each span, with the flags of its tokens. A span with no token is not `kept`."""
-    nodes, spans = np.zeros(encoding["n_spans"][0], TOKEN), encoding["span"]
-    for name in ("id", "mask", "kept", "target", "answer", "answer_span"):
-        np.maximum.at(nodes[name], spans, encoding[name])
-    nodes["special"][spans] = True
-    nodes["special"][spans[~encoding["special"]]] = False
-    nodes["span"], nodes["n_spans"] = np.arange(len(nodes)), len(nodes)
-    return nodes
-
-
-def text_nodes(nodes: Encoding) -> list[int]:
-    """The spans that are neither the answer nor the template."""
-    return list(range(len(nodes) - 1 - int(nodes["answer"][-1])))
-
-
-def sum_by_span(values: Any, encoding: Encoding) -> Floats:
-    """Sum (..., token) into (..., span). A span with no token gets 0.
-
-    >>> tokens = np.zeros(3, TOKEN)
-    >>> tokens["span"], tokens["n_spans"] = [2, 0, 0], 3
-    >>> sum_by_span(np.array([9.0, 1, 2]), tokens).tolist()
-    [3.0, 0.0, 9.0]
-    """
-    return sum_by_group(values, encoding["span"].astype(int), int(encoding["n_spans"][0]))
-
-
-def steps_by_span(steps: Floats, encoding: Encoding) -> Floats:
-    """From an answer's (..., step, token) to (..., sentence of the answer, span), by adding up."""
-    sentences = encoding["answer_span"][encoding["answer"]].astype(int)
-    sources = sum_by_span(np.nan_to_num(steps), encoding)
-    return sum_by_group(sources.mT, sentences, sentences[-1] + 1).mT
+def text_spans(encoding: Encoding) -> range:
+    """The spans that are neither the answer nor the template. It takes tokens, or their spans."""
+    return range(int(encoding["n_spans"][0]) - 1 - int(encoding["answer"][-1]))
 
 
 def span_text(text: str, span: Span) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from attnflow.core.text.records import Word
+from attnflow.core.text.records import Tokenized, Word
 from attnflow.helpers.text import count
 
 Ranges = Sequence[tuple[int, int]]  # Of characters, in order.
@@ -32,6 +32,10 @@ def divide(text: str, units: Ranges, unread: Ranges) -> Iterator[Part]:
         end = start + len([*characters])
         yield Part(text[start:end], owner if owner >= 0 else None, owner == cut_off)
         start = end
+
+
+def unread_of(pieces: Tokenized) -> Ranges:
+    return unread_ranges(pieces.words, {*pieces.word_indices}) if pieces.truncated else ()
 
 
 def unread_ranges(words: Sequence[Word], with_tokens: Collection[int | None]) -> Ranges:

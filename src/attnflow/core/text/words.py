@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import regex
 
-from attnflow.core.arrays import Floats
-from attnflow.core.grouping import sum_by_group
+from attnflow.core.grouping import NO_GROUP, Grouping
 from attnflow.core.text.records import Target, Word
 
 # For a regular expression's [...]: the scripts that put no space between words.
@@ -95,16 +94,10 @@ def _most_overlapped(start: int, end: int, words: Sequence[Word], first: int) ->
     return owner
 
 
-def sum_by_word(values: Floats, owners: Sequence[int | None], n_words: int) -> Floats:
-    """Sum (..., token) into (..., word), given each token's word. A word with no token gets NaN.
-
-    >>> sum_by_word(np.array([9.0, 1, 2]), [None, 0, 0], 2).tolist()
-    [3.0, nan]
-    """
-    words = np.array([n_words if owner is None else owner for owner in owners], int)
-    sums = sum_by_group(values, words, n_words + 1)
-    sums[..., np.bincount(words, minlength=n_words + 1) == 0] = np.nan
-    return sums[..., :-1]
+def word_grouping(owners: Sequence[int | None], n_words: int | None = None) -> Grouping:
+    """From each token's word, if it has one. A word with no token sums to NaN."""
+    words = np.array([NO_GROUP if owner is None else owner for owner in owners], int)
+    return Grouping(words, int(words.max(initial=0)) + 1 if n_words is None else n_words, np.nan)
 
 
 def tokens_of(

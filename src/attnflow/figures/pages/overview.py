@@ -119,7 +119,7 @@ def _about_the_means(visit: Visit, status: Status, summed: int) -> Iterator[str]
     if settings.spans and settings.scores:
         more = ", and an answer's in answer_span_scores" * settings.answers
         yield f"The spans' scores are in the view span_scores{more}."
-    if settings.word_scores:
+    if visit.run.network.word_scores:
         more = ", and an answer's in answer_scores and answer_word_scores" * settings.answers
         yield f"The run's scores are in the views token_scores and word_scores{more}."
 

@@ -43,7 +43,7 @@ def report_page(database: Database, run: RunSpec, knockouts: Sequence[dict[str, 
             few = Sample(database, run, indices[:_EXAMPLE_SENTENCES])
             findings += [_explanations(few, method), *_words_by_label(sample, source)]
         findings += [_knockouts(knockouts)] if knockouts else []
-        if run.settings.keeps_token_flows:
+        if run.network.keeps_token_flows:
             few = Sample(database, run, _first(run, drawn, _EXAMPLE_SENTENCES, _EXAMPLE_NODES))
             details = [_punctuation(run, sample, source), _examples(run, few)]
     title, sections, lines, _ = run_page(SavedVisit(database, run), findings, details)

@@ -207,7 +207,7 @@ def _levels_table(analysis: SentenceFlows, index: int, tokens: list[str], levels
 def _score_columns(analysis: SentenceFlows, index: int) -> Iterator[list[str]]:
     """For each method and target, a heading and then a cell for each token."""
     for method, scores in analysis.scores.items():
-        by_target = scores.series(index).T.reshape(-1, len(analysis.labels), 4)
+        by_target = scores.series()[index].T.reshape(-1, len(analysis.labels), 4)
         for rows in by_target:
             target, sampled = rows[0, 1], (rows[:, 3] > 0).any()
             yield [

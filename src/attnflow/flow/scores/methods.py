@@ -4,7 +4,7 @@ import numpy as np
 
 from attnflow.core.arrays import Floats
 from attnflow.core.network.predictors import predictors
-from attnflow.core.network.relevance import discount_attention_sink, token_relevance
+from attnflow.core.network.relevance import discount_attention_sink
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.measures import shares
 from attnflow.flow.scores import game, pairs
@@ -62,13 +62,10 @@ def net_attention(inputs: ScoreInputs) -> Scores:
 
 
 def relevance(inputs: ScoreInputs) -> Scores:
-    if inputs.block.pooled:
-        return Scores(inputs.block.pooled.relevance.astype(np.float64))
-    flows, kept = inputs.flows, inputs.per_network(inputs.flows.encodings["kept"])
-    read = np.einsum("nlqk,nq->nlk", inputs.weights, kept, dtype=np.float64)
+    flows = inputs.flows
     assert flows.opposing
     residuals = flows.residuals - flows.opposing.residuals
-    return Scores(token_relevance(inputs.spec, read, residuals, flows.encodings))
+    return Scores(inputs.block.weights.relevance(inputs.weights, residuals))
 
 
 def relevance_flow(inputs: ScoreInputs) -> Scores:

@@ -1,22 +1,19 @@
 """What a score is computed from, and what it gives."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from attnflow.core.arrays import Bools, Floats, Ints
-from attnflow.core.network.spec import Block, NetworkSpec
+from attnflow.core.arrays import Bools, Floats
+from attnflow.core.grouping import Grouping
+from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
-from attnflow.core.text.records import Encoding
-from attnflow.core.text.spans import sum_by_span
 from attnflow.flow.heads import HeadFlows
-from attnflow.flow.measures import shares
 from attnflow.flow.network import adjust, orient
 from attnflow.flow.scores import pairs
-from attnflow.flow.sides import with_bypass_weight
+from attnflow.flow.weights import Block
 
 
 class Scores(NamedTuple):
@@ -29,11 +26,9 @@ class Scores(NamedTuple):
     """(N, T): the target positions whose columns were computed."""
 
     @classmethod
-    def from_series(cls, networks: Sequence[Floats], n_tokens: int) -> Self:
+    def from_series(cls, networks: Floats, n_tokens: int) -> Self:
         """The inverse of `series`, for one sentence's networks. Non-target columns are NaN."""
-        _, targets, values, errors = np.stack(networks, axis=1).reshape(
-            4, len(networks), -1, n_tokens
-        )
+        _, targets, values, errors = networks.swapaxes(0, 1).reshape(4, len(networks), -1, n_tokens)
         if np.isnan(targets).all():
             return cls(values[:, 0], None if np.isnan(errors).all() else errors[:, 0])
         marked = np.isin(np.arange(n_tokens), targets)
@@ -41,12 +36,10 @@ class Scores(NamedTuple):
         pairs[..., marked] = values.mT
         return cls(pairs, targets=np.tile(marked, (len(networks), 1)))
 
-    def by_span(self, n: int, tokens: Encoding) -> Floats:
-        """Network `n`'s `series`, with spans in the place of the tokens that are scored."""
-        _, targets, values, _ = self.series(n).reshape(4, -1, len(tokens))
-        sums = sum_by_span(values, tokens)
-        columns = np.broadcast_arrays(np.arange(sums.shape[1]), targets[:, :1], sums, np.nan)
-        return np.reshape(columns, (4, -1))
+    def summed(self, n: int, groups: Grouping) -> Self:
+        """Network `n` alone, with groups in the place of the nodes that are scored."""
+        targets = None if self.targets is None else self.targets[n, None]
+        return type(self)(groups.sum(self.values[n, None], axis=1), targets=targets)
 
     def steps(self, n: int) -> Floats:
         """(target, token): network `n`'s values, with NaN for the tokens after a target."""
@@ -61,28 +54,18 @@ class Scores(NamedTuple):
         sums = np.where(self.targets[:, None], self.values, 0).sum(-1)
         return type(self)(sums / self.targets.sum(-1, keepdims=True))
 
-    def series(self, n: int) -> Floats:
-        """(4, rows): network `n`'s `SCORE_SERIES`, with NaN for none."""
-        return np.asarray(self._series(np.array([n]))[0])
-
-    def all_series(self) -> Iterator[tuple[Ints, Floats]]:
-        """Groups of equal length: network indices, and (network, 4, rows). Skips the targetless."""
-        counts = np.ones(len(self.values)) if self.targets is None else self.targets.sum(-1)
-        for count in np.unique(counts[counts > 0]):
-            networks = np.flatnonzero(counts == count)
-            yield networks, self._series(networks).astype(np.float32)
-
-    def _series(self, networks: Ints) -> Floats:
-        """These `networks` must all have the same number of targets."""
-        values, positions = self.values[networks], np.arange(self.values.shape[1])
+    def series(self) -> Floats | list[Floats]:
+        """Each network's (field, record), with the fields of `series.SCORES` and NaN for none."""
+        nodes = np.arange(self.values.shape[1])
         if self.targets is None:
-            errors = np.nan if self.errors is None else self.errors[networks]
-            columns = np.broadcast_arrays(positions, np.nan, values, errors)
-        else:
-            targets = np.nonzero(self.targets[networks])[1].reshape(len(networks), -1, 1)
-            values = np.take_along_axis(values.mT, targets, 1)
-            columns = np.broadcast_arrays(positions, targets, values, np.nan)
-        return np.stack(columns, 1).reshape(len(networks), 4, -1)
+            errors = np.nan if self.errors is None else self.errors
+            return np.stack(np.broadcast_arrays(nodes, np.nan, self.values, errors), 1)
+        found = []
+        for values, marked in zip(self.values, self.targets, strict=True):
+            targets = np.flatnonzero(marked)
+            fields = np.broadcast_arrays(nodes, targets[:, None], values.T[targets], np.nan)
+            found.append(np.reshape(fields, (len(fields), -1)))
+        return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +83,7 @@ class ScoreInputs:
     @cached_property
     def weights(self) -> Floats:
         """(N, L, query, key): gradient weights or relevance, signed and unscaled."""
-        return self.zero_if_unsolved(self.spec.merge_heads(self.block.weights))
+        return self.zero_if_unsolved(self.spec.merge_heads(self.block.weights.signed))
 
     @cached_property
     def capacities(self) -> Floats:
@@ -108,13 +91,7 @@ class ScoreInputs:
 
     @property
     def transitions(self) -> Floats:
-        """`capacities`, with a weight of 1 for an encoder-decoder's bypass edges.
-
-        Between spans, each query's weights are the mean of its tokens', not their sum.
-        """
-        if self.block.pooled:
-            return np.nan_to_num(shares(self.capacities, axis=-2))
-        return with_bypass_weight(self.capacities, self.flows.idle, 1)
+        return self.block.weights.transitions(self.capacities, self.flows.idle)
 
     @cached_property
     def uniform_capacities(self) -> Floats:

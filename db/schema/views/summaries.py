@@ -1,27 +1,37 @@
-"""The SQL behind the summaries: the stored sums, plus the sentences that are not yet summed."""
+"""The views of summaries: the stored sums, plus the sentences that are not yet summed."""
 
-from attnflow.core.batches import NODE_SERIES, SCORE_SERIES
-from attnflow.db.schema.dialects import SqliteDialect
+from functools import partial
+
+from attnflow.db.schema.dialects import Dialect
 from attnflow.db.schema.sums import LONGEST_WORD, MEASURES, MOMENTS, series_columns
-from attnflow.db.schema.token_sums import sum_by_word
+from attnflow.db.schema.tables import SERIES
+from attnflow.db.schema.views.view import Definitions, View
+from attnflow.db.schema.views.word_sums import sum_by_word
 
 _BEHIND = "r.done <> coalesce(r.summed, 0)"
 _ALL_BUT_ROUNDING = 1 - 1e-13  # Equal values have a deviation of 0.
 
 
-def summary_source(sql: SqliteDialect, kind: str) -> str:
+def _summary(kind: str, sql: Dialect) -> View:
+    names = (name.replace("-", "_") for name in MEASURES[kind])
+    measures = ", ".join(f"f.{name}, f.{name}_sd" for name in names)
+    key, named = ("word, head", "f.name AS word, ") if kind == "word" else ("head", "")
+    return View(key, f"f.run, {named}f.head, f.n, {measures}", _source(sql, kind))
+
+
+def _source(sql: Dialect, kind: str) -> str:
     """A FROM clause, `f`, with each measure's mean and standard deviation.
 
     A run whose sums are up to date is read apart: it needs no GROUP BY, which would take seconds.
     """
     columns, names = series_columns(kind), [name.replace("-", "_") for name in MEASURES[kind]]
-    unnested, _, values = sql.pick("m.sums", columns)
-    values["n"] = "m.n"
+    u = sql.pick("m.sums", columns)
+    values = {**u.fields, "n": "m.n"}
     of_run = sql.join("attnflow_sums m", f"m.run_id = r.id AND m.kind = '{kind}'")
 
     def stored(when: str) -> str:
         listed = ", ".join(f"{value} AS {name}" for name, value in values.items())
-        source = f"attnflow_runs r {of_run} {unnested}"
+        source = f"attnflow_runs r {of_run} {u.join}"
         return f"SELECT r.name AS run, m.name, {listed} FROM {source} WHERE {when}"
 
     def mean_and_sd(rows: str) -> str:
@@ -49,37 +59,38 @@ def summary_source(sql: SqliteDialect, kind: str) -> str:
     return f"({mean_and_sd(stored(f'NOT {_BEHIND}'))} UNION ALL {mean_and_sd(both)}) f"
 
 
-def _unsummed(sql: SqliteDialect, table: str) -> str:
+def _unsummed(sql: Dialect, table: str) -> str:
     waiting = f"s.run_id = r.id AND s.state = 'done' AND s.summed IS NULL AND {_BEHIND}"
     return f"attnflow_runs r {sql.join('attnflow_sentences s', waiting)} {sql.below(table, 'h')}"
 
 
-def _heads(sql: SqliteDialect) -> str:
+def _heads(sql: Dialect) -> str:
     return f"""SELECT r.name AS run, '' AS name, h.head, h.max_flow / s.n_tokens AS flow_per_token
         FROM {_unsummed(sql, "heads")}"""
 
 
-def _words(sql: SqliteDialect) -> str:
+def _words(sql: Dialect) -> str:
     """A row for each occurrence of a word and head, with its measures side by side."""
-    nodes, node, amounts = sql.unnest("h.nodes", NODE_SERIES, first="s.n_tokens")
-    scores, _, score = sql.unnest("h.scores", SCORE_SERIES)
+    nodes = sql.unnest(SERIES["token_flows"], first="s.n_tokens")
+    scores = sql.unnest(SERIES["token_scores"])
 
-    def by_word(rows: str, position: str, value: str, measure: str, **more_keys: str) -> str:
+    def by_word(rows: str, position: str, value: str, measure: str, **keys: str) -> str:
         tokens = f"{rows} {sql.below('tokens', 't', f't.position = {position}')}"
-        keys = {"run": "r.name", "sentence": "s.sentence", "head": "h.head", **more_keys}
         return f"""SELECT f.run, f.sentence, f.word_index, f.head, f.value, {measure} AS measure,
             substr(w.word, 1, {LONGEST_WORD}) AS name
             FROM {sum_by_word(sql, tokens, keys, {"value": value})}"""
 
-    share = f"{amounts['flow']} / NULLIF(h.max_flow, 0)"
-    flows = by_word(f"{_unsummed(sql, 'heads')} {nodes}", node, share, "'flow_share'")
-    rows, position = f"{_unsummed(sql, 'scores')} {scores}", f"CAST({score['position']} AS INTEGER)"
-    scored = by_word(
-        rows, position, score["score"], "f.method", method="h.method", target=score["target"]
-    )
+    share = f"{nodes['flow']} / NULLIF(h.max_flow, 0)"
+    flows = by_word(f"{_unsummed(sql, 'heads')} {nodes.join}", nodes.index, share, "'flow_share'")
+    rows = f"{_unsummed(sql, 'scores')} {scores.join}"
+    keys = {"method": "h.method", "target": scores["target"]}
+    scored = by_word(rows, scores.integer("node"), scores["score"], "f.method", **keys)
     measures = ", ".join(
         f"avg(CASE measure WHEN '{name}' THEN value END) AS {name.replace('-', '_')}"
         for name in MEASURES["word"]
     )
     return f"""SELECT run, name, head, {measures} FROM ({flows} UNION ALL {scored}) f
         GROUP BY run, name, head, sentence, word_index"""
+
+
+VIEWS: Definitions = {f"{kind}_summary": partial(_summary, kind) for kind in ("head", "word")}

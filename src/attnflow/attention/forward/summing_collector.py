@@ -1,4 +1,4 @@
-"""Summing one text's edges between tokens into edges between spans, on the device."""
+"""Summing one text's edges between tokens into edges between groups of them, on the device."""
 
 import numpy as np
 import torch
@@ -6,35 +6,36 @@ from torch import Tensor
 
 from attnflow.attention.forward.collector import Collector
 from attnflow.core.arrays import Floats
+from attnflow.core.network.layout import SummedLayout, SummedRelevanceLayout
 from attnflow.core.network.relevance import token_relevance
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.text.records import Encoding
-from attnflow.core.text.spans import sum_by_span
 
 
-class SpanCollector(Collector):
+class SummingCollector(Collector):
     """`--drop`, `--residual` and the split by sign are applied to the tokens' edges first. So a
-    capacity between two spans is the sum of the capacities that the network of tokens would have.
+    capacity between two nodes is the sum of the capacities that the network of tokens would have.
     """
 
     def __init__(self, spec: NetworkSpec, encoding: Encoding, device: torch.device) -> None:
-        self._spec, self._encoding, n_spans = spec, encoding, int(encoding["n_spans"][0])
+        assert isinstance(spec.layout, SummedLayout)
+        self._spec, self._encoding, self._nodes = spec, encoding, spec.kind.of_tokens(encoding)
         shape = len(spec.tensor_heads), spec.n_layers
         self._out = torch.zeros(
-            (*shape, spec.layout.width(n_spans)), dtype=torch.float32, device=device
+            (*shape, spec.layout.width(self._nodes.size)), dtype=torch.float32, device=device
         )
         super().__init__(
             self._out.flatten(1), [spec.nodes(encoding)], spec.tensor_heads, spec.layout
         )
-        self._edges, self._residuals, self._relevance = spec.layout.pooled_parts(self._out, n_spans)
-        self._spans = torch.from_numpy(encoding["span"].astype(np.int64)).to(device)
+        self._edges, self._residuals = spec.layout.sums(self._out, self._nodes.size)
+        self._owners = torch.from_numpy(self._nodes.groups).to(device)
         self._kept = torch.from_numpy(encoding["kept"].astype(np.float32)).to(device)
         # For the `relevance` score: each key's edges summed, and each token's residual.
         self._read = self._out.new_zeros((*shape, len(encoding)))
         self._stream = self._out.new_zeros((spec.n_layers, len(encoding)))
         if not spec.layout.conserved:
             self._residuals.index_add_(
-                -1, self._spans, (spec.settings.residual * self._kept).expand(*shape, 1, -1)
+                -1, self._owners, (spec.settings.residual * self._kept).expand(*shape, 1, -1)
             )
 
     def add(self, layer: int, weights: Tensor, start: int = 0) -> None:
@@ -48,29 +49,30 @@ class SpanCollector(Collector):
             parts = [chosen.relu(), chosen.neg().relu_()]
         else:
             parts = [self._as_capacities(chosen)]
-        spans, rows = np.unique(self._encoding["span"][queries].astype(int), return_inverse=True)
-        members = torch.from_numpy(np.arange(len(spans))[:, None] == rows).to(chosen)
+        nodes, rows = np.unique(self._nodes.groups[queries], return_inverse=True)
+        members = torch.from_numpy(np.arange(len(nodes))[:, None] == rows).to(chosen)
         for sign, part in enumerate(parts):
-            sums = part.new_zeros((len(part), len(spans), self._edges.shape[-1]))
-            sums.index_add_(-1, self._spans[keys], members @ part)
-            self._edges[:, layer, sign, spans.tolist()] += sums
+            sums = part.new_zeros((len(part), len(nodes), self._edges.shape[-1]))
+            sums.index_add_(-1, self._owners[keys], members @ part)
+            self._edges[:, layer, sign, nodes.tolist()] += sums
         self._missing.discard(layer)
 
     def add_residuals(self, layer: int, residuals: Tensor) -> None:
         self._stream[layer] = kept = residuals[0].to(self._device) * self._kept
         by_sign = torch.stack([kept, -kept]).relu_().expand(len(self._heads), -1, -1)
-        self._residuals[:, layer].index_add_(-1, self._spans, by_sign)
+        self._residuals[:, layer].index_add_(-1, self._owners, by_sign)
         self._missing_residuals.remove(layer)
 
     def result(self) -> Floats:
         """The text's tensor, as (head, `Layout`)."""
         self.check()
-        if self._layout.conserved:
+        if isinstance(self._layout, SummedRelevanceLayout):
             step = self._spec.heads_per_network
             read = self._read.unflatten(0, (-1, step)).sum(1)  # type: ignore[no-untyped-call]
             parts = (each.cpu().double().numpy() for each in (read, self._stream))
             scores = token_relevance(self._spec, next(parts), next(parts), self._encoding)
-            self._relevance[::step] = torch.from_numpy(sum_by_span(scores, self._encoding)).float()
+            place = self._layout.scores(self._out, self._nodes.size)
+            place[::step] = torch.from_numpy(self._nodes.sum(scores)).float()
         return self._out.flatten(1).cpu().numpy()
 
     def _as_capacities(self, attention: Tensor) -> Tensor:
