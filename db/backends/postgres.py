@@ -79,6 +79,7 @@ class Postgres:
 
     def substitute(self, connection: Connection, queries: Mapping[str, str]) -> None:
         """Make each name refer to its query, by a WITH clause: temporary views need privileges."""
+        connection.execution_options(older_formats=queries)  # For `read_series`.
 
         @event.listens_for(connection, "before_cursor_execute", retval=True)
         def rewrite(_: Any, cursor: Any, statement: str, values: Any, *rest: Any) -> Any:
@@ -138,9 +139,9 @@ class Postgres:
         part = f"{series}[:][:{most}]" if most else series
         sent = f"array_send(array_replace({part}, NULL, 'NaN'))"
         driver: Any = connection.connection.driver_connection
-        rows = driver.execute(
-            f"SELECT {', '.join(keys)}, {sent} {rest}", binary=True, prepare=False
-        ).fetchall()
+        older_formats = connection.get_execution_options().get("older_formats", {})
+        statement = _with(older_formats, f"SELECT {', '.join(keys)}, {sent} {rest}")
+        rows = driver.execute(statement, binary=True, prepare=False).fetchall()
         *columns, arrays = ([*map(itemgetter(n), rows)] for n in range(len(keys) + 1))
         return Flattened(columns, *binary.read_reals(arrays, width))
 

@@ -7,11 +7,11 @@ import transformers
 
 import attnflow
 from attnflow import ModelError, SentenceError, SettingsError
+from attnflow.api import analysis as analysing
 from attnflow.attention.explaining.generation import as_answer
 from attnflow.attention.explaining.model import GradientModel
 from attnflow.attention.speedups import onednn
 from attnflow.attention.tokenizing.token_texts import TokenTexts
-from attnflow.flow import steps as step_groups
 from support.models import FAMILIES, enlarge_logits, make_tokenizer, save_model, unsettle
 
 CAUSAL, BOTH = "AutoModelForCausalLM", "AutoModelForSeq2SeqLM"
@@ -71,7 +71,7 @@ def test_steps_that_share_a_pass_through_the_output_matrix_keep_their_scores(fam
 def test_steps_have_the_same_scores_on_any_number_of_cores(writer, monkeypatch):
     found = []
     for cores in (1, 3, 8):
-        monkeypatch.setattr(step_groups, "usable_cores", lambda cores=cores: cores)
+        monkeypatch.setattr(analysing, "usable_cores", lambda cores=cores: cores)
         analysis = attnflow.analyze(PROMPT, writer, answer=" ".join(WORDS), preset="signed")
         found.append(analysis.answer_scores)
         np.testing.assert_equal(found[-1], found[0])

@@ -14,14 +14,20 @@ import pytest
 
 import attnflow
 from attnflow.api import parquet
-from attnflow.db import arrays
+from attnflow.db import measures, memory
 from attnflow.db.read import frames
-from attnflow.db.schema import views
+from attnflow.db.schema import tables, views
 from attnflow.workers.kinds import flows
 from support.models import TEXTS, save_model
 from support.results import assert_same_rows, select
 
 CORPUS = [{"text": text, "id": f"00{n}"} for n, text in enumerate([*TEXTS, "=1+1", "", "Café"])]
+
+IN_MEMORY = [
+    view
+    for view in views.NAMES
+    if "summary" not in view and memory.names_in(view) & tables.SERIES.keys()
+]
 
 
 @pytest.fixture
@@ -71,10 +77,10 @@ def test_every_view_goes_to_typed_parquet_with_the_runs_settings(db, chatter, mo
         {"store": "heads"},
     ],
 )
-def test_arrays_are_read_as_the_views_show_them(db, reviewer, monkeypatch, options):
-    monkeypatch.setattr(arrays, "_NUMBERS_AT_ONCE", 300)
+def test_views_in_memory_have_the_rows_of_those_in_the_database(db, reviewer, monkeypatch, options):
+    monkeypatch.setattr(measures, "_NUMBERS_AT_ONCE", 300)
     run = attnflow.run([*CORPUS, {"text": "\u200b"}], db, model=reviewer, **options)
-    for view in arrays.VIEWS:
+    for view in IN_MEMORY:
         found = run.to_pandas(view)
         shown = select(db, f"SELECT * FROM {view} ORDER BY {views.view(view).key}")
         expected = pd.DataFrame(shown, columns=found.columns).astype(found.dtypes.to_dict())
@@ -106,9 +112,9 @@ def test_hundreds_of_partitions_need_few_open_files_and_get_one_file_each(tmp_pa
 import resource
 from attnflow.api import parquet
 from attnflow.cli import main
-from attnflow.db import arrays
+from attnflow.db import measures
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-arrays._NUMBERS_AT_ONCE, parquet._ROW_GROUP = 1, 5000
+measures._NUMBERS_AT_ONCE, parquet._ROW_GROUP = 1, 5000
 main()
 """
     command = "export deep -o flows --view token_flows --partition-by head,level"
@@ -128,7 +134,7 @@ main()
 def test_a_large_partition_is_divided_among_files_in_order(tiny, monkeypatch):
     monkeypatch.setattr(parquet, "_ROW_GROUP", 10)
     monkeypatch.setattr(parquet, "_ROW_GROUPS_IN_FILE", 3)
-    monkeypatch.setattr(arrays, "_NUMBERS_AT_ONCE", 1)
+    monkeypatch.setattr(measures, "_NUMBERS_AT_ONCE", 1)
     run = attnflow.run(TEXTS, model=tiny)
     run.export("flows", "token_flows")
     expected = run.to_pandas("token_flows", head=2).drop(columns="head")
