@@ -10,7 +10,7 @@ import numpy as np
 
 import attnflow
 from attnflow.core.arrays import Floats
-from attnflow.core.options.settings import DEFAULT_MODEL
+from attnflow.core.options.values import DEFAULT_MODEL
 from attnflow.figures.terminal.tables import write_table
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 import attnflow
 from attnflow.core.arrays import Floats
-from attnflow.core.options.settings import DEFAULT_MODEL
+from attnflow.core.options.values import DEFAULT_MODEL
 from benchmarks.common import report
 
 _CASES = (

@@ -7,7 +7,7 @@ import numpy as np
 import attnflow
 from attnflow.core.arrays import Floats
 from attnflow.core.options.scores import SCORES
-from attnflow.core.options.settings import DIRECTIONS
+from attnflow.core.options.values import DIRECTIONS
 from attnflow.flow.dinic import try_dinic
 from attnflow.flow.measures import shares
 from attnflow.flow.scores.shapley import sampled_shapley

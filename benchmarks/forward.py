@@ -7,7 +7,7 @@ import torch
 from attnflow.attention.sources import open_model
 from attnflow.core.arrays import Floats
 from attnflow.core.network.layout import Layout
-from attnflow.core.options.settings import DEFAULT_MODEL
+from attnflow.core.options.values import DEFAULT_MODEL
 from attnflow.core.text.records import Encoding, Record
 from attnflow.helpers.machine import usable_cores
 from attnflow.producer.batching import LOCAL_BATCH_TOKENS, Limits, group_by_length

@@ -1,7 +1,7 @@
 """One long text through a deep decoder with `--heads mean`, beside transformers' eager pass."""
 
 from attnflow.attention.sources import open_model
-from attnflow.core.options.settings import MEAN_HEAD
+from attnflow.core.options.values import MEAN_HEAD
 from attnflow.core.text.records import Record
 from benchmarks.common import long_texts, race, report
 from benchmarks.processes import attnflow_command, python, scratch

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import attnflow
-from attnflow.core.options.settings import DEFAULT_MODEL
+from attnflow.core.options.values import DEFAULT_MODEL
 from benchmarks.common import report
 from benchmarks.forward import fastest_forward_pass
 from benchmarks.processes import attnflow_command, python, scratch

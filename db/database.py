@@ -153,10 +153,6 @@ class Database:
         data = self.backend.encode_columns([*table.c[*used]], [*used.values()])
         return [Encoded(table.name, tuple(used), data)]
 
-    def insert_blocks(self, connection: Connection, table: Table, blocks: Sequence[Block]) -> None:
-        """Bulk-insert rows that are given as NumPy columns, with no Python loop over numbers."""
-        self.insert_encoded(connection, encode_blocks(self.encoder, table, blocks))
-
     def insert_encoded(self, connection: Connection, encoded: Iterable[Encoded]) -> None:
         parts = defaultdict(list)
         for table, names, data in encoded:
@@ -192,7 +188,7 @@ class Database:
 
 
 def encode_blocks(encoder: Encoder, table: Table, blocks: Sequence[Block]) -> list[Encoded]:
-    """The costly half of `insert_blocks`. It needs no connection, so any process can do it."""
+    """Prepare NumPy columns for `insert_encoded`. It needs no connection, so any process can."""
     if not blocks:
         return []
     names = tuple(sorted(blocks[0], key=table.c.keys().index))

@@ -8,7 +8,9 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from attnflow.core.options.declaring import choice, number, option, switch, take
-from attnflow.core.options.settings import ANSWER_TARGET, FIELD_TARGET, Settings
+from attnflow.core.options.rules import require_explaining
+from attnflow.core.options.settings import Settings
+from attnflow.core.options.values import ANSWER_TARGET, FIELD_TARGET
 from attnflow.core.text.spans import NAMED
 from attnflow.errors import SettingsError
 from attnflow.helpers.checks import flag, one_of
@@ -245,7 +247,7 @@ class Reading:
             raise SettingsError(f"Give {other}, or --answer-file FILE, but not both.")
         if settings.answers and has_label_fields:
             raise SettingsError("The answer is what is explained; leave out the labels' fields.")
-        settings.require_explaining(label_field=self.label_field, versus_field=self.versus_field)
+        require_explaining(settings, label_field=self.label_field, versus_field=self.versus_field)
         for name in ("label", "versus", "answer"):
             if getattr(settings, name) and getattr(self, f"{name}_field"):
                 raise SettingsError(f"Give --{name}, or --{name}-field NAME, but not both.")

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import select
 
-from attnflow.core.options.settings import MEAN_HEAD
+from attnflow.core.options.values import MEAN_HEAD
+from attnflow.core.options.wording import head_name
 from attnflow.db.database import Database
 from attnflow.db.ingest import end_of
 from attnflow.db.provenance import read_provenance
@@ -130,7 +131,7 @@ class Frame:
         for part in wanted or ["[]"]:
             if part not in known:
                 if known == ["-1"]:
-                    name = self.run.settings.head_name(MEAN_HEAD)
+                    name = head_name(self.run.settings, MEAN_HEAD)
                     raise SettingsError(f"This view has only {name}; leave out --head.")
                 raise SettingsError(
                     f"The run has no {column} {part}; --{column} is from {', '.join(known)}."

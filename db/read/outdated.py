@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from sqlalchemy import Connection, func, select
 
 from attnflow.core.options.declaring import flags_of
-from attnflow.core.options.settings import ANSWER_TARGET, FIELD_TARGET, Settings
+from attnflow.core.options.settings import Settings
+from attnflow.core.options.values import ANSWER_TARGET, FIELD_TARGET
 from attnflow.db.runs import RunSpec, read_run
 from attnflow.db.schema.tables import sentences
 from attnflow.errors import RunConflictError

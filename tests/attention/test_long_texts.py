@@ -14,7 +14,8 @@ from attnflow.attention.checkpoints.hub import pin
 from attnflow.attention.loading import Checkpoint
 from attnflow.attention.trials.random_models import random_sentences
 from attnflow.core.network.layout import Layout
-from attnflow.core.options.settings import MEAN_HEAD, Settings
+from attnflow.core.options.settings import Settings
+from attnflow.core.options.values import MEAN_HEAD
 from attnflow.db.database import Database
 from attnflow.db.schema.tables import runs
 from attnflow.workers.kinds import flows

@@ -12,7 +12,8 @@ from attnflow.attention.sources import ModelSource, open_model
 from attnflow.core.network import first_token
 from attnflow.core.network.removal import EVERY_HEAD, EVERY_POSITION, MLP, Removal
 from attnflow.core.network.spec import NetworkSpec
-from attnflow.core.options.settings import DEFAULT_MODEL, FIELD_TARGET, Settings
+from attnflow.core.options.settings import Settings
+from attnflow.core.options.values import DEFAULT_MODEL, FIELD_TARGET
 from attnflow.core.provenance import Provenance
 from attnflow.core.text.records import Encoding, Record, Tokenized, text_fault
 from attnflow.core.text.spans import NAMED

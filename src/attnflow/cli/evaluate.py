@@ -13,7 +13,8 @@ from attnflow.cli.exits import Exit
 from attnflow.cli.help import Command
 from attnflow.cli.summary import resumable
 from attnflow.core.network.removal import KNOCKOUTS
-from attnflow.core.options.settings import PREDICTION_OPTIONS, Settings
+from attnflow.core.options.options import PREDICTION_OPTIONS
+from attnflow.core.options.settings import Settings
 from attnflow.figures.terminal.status import describe
 from attnflow.figures.terminal.tables import write_table
 from attnflow.helpers.checks import one_of

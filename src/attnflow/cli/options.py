@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 from click import FloatRange, IntRange, option
 
 from attnflow.core.options.declaring import flags_of
-from attnflow.core.options.settings import PRESETS, Settings
+from attnflow.core.options.presets import PRESETS
+from attnflow.core.options.settings import Settings
 from attnflow.helpers.checks import flag
 from attnflow.producer.options import Reading, Storing
 

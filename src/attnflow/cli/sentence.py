@@ -9,7 +9,7 @@ import attnflow
 from attnflow.cli import options
 from attnflow.cli.help import Command
 from attnflow.core.options.declaring import flags_of
-from attnflow.core.options.settings import DEFAULT_MODEL
+from attnflow.core.options.values import DEFAULT_MODEL
 from attnflow.errors import SettingsError
 from attnflow.figures.plots.design import Design
 from attnflow.helpers.atomic import PICTURE_FORMS, form_of

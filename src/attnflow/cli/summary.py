@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from attnflow.cli.exits import Exit
-from attnflow.core.options.settings import CHAINS
+from attnflow.core.options.wording import CHAINS
 from attnflow.figures.terminal.status import describe
 from attnflow.helpers.text import printable
 from attnflow.helpers.urls import redact

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from attnflow.comparison.gather import RunningComparison
 from attnflow.comparison.sides import Side, Sides
-from attnflow.core.options.settings import CHAINS
+from attnflow.core.options.wording import CHAINS, model_name
 from attnflow.db.provenance import read_provenance
 from attnflow.db.read.sample import first_token_note
 from attnflow.helpers.intervals import Estimate
@@ -101,7 +101,7 @@ def provenance_of(sides: Iterable[Side]) -> dict[str, list[str]]:
             side.database.transact(read_provenance, side.run.id, write=False),
             side.run.settings,
         )
-        facts = [("model", f"{settings.model_name}, revision {settings.revision}"), *made.facts()]
+        facts = [("model", f"{model_name(settings)}, revision {settings.revision}"), *made.facts()]
         found[side.run.name] = [f"{name}: {value}" for name, value in facts]
     return found
 

@@ -29,8 +29,7 @@ class RunningComparison:
         mine, theirs = (run.network for run in runs)
         self.of_words = [name for name in mine.word_measures if name in theirs.word_measures]
         # A sentence's change is that of its words' signed score, or else of their flow.
-        signed = mine.settings.signed_score
-        signed = signed if signed in self.of_words else None
+        signed = mine.signed_word_score if mine.signed_word_score in self.of_words else None
         self.changed_by = signed or next(reversed(self.of_words), "flow_per_token")
         self.same_depth = runs[0].n_layers == runs[1].n_layers
         self.same_shape = self.same_depth and runs[0].n_heads == runs[1].n_heads

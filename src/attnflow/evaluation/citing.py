@@ -9,7 +9,8 @@ import numpy as np
 
 from attnflow.core.arrays import Bools, Floats
 from attnflow.core.network.span_nodes import SPANS
-from attnflow.core.options.settings import PRESETS, Settings
+from attnflow.core.options.presets import PRESETS
+from attnflow.core.options.settings import Settings
 from attnflow.core.text.records import Record, Tokenized
 from attnflow.errors import SentenceError
 from attnflow.evaluation.gold import gold_words

@@ -11,7 +11,8 @@ import numpy as np
 
 from attnflow.attention.sources import open_model
 from attnflow.core.failures import sentence_fault
-from attnflow.core.options.settings import PREDICTION_OPTIONS, Settings
+from attnflow.core.options.options import PREDICTION_OPTIONS
+from attnflow.core.options.settings import Settings
 from attnflow.core.text.records import Record, Tokenized
 from attnflow.errors import CorpusError, DeviceError, ModelError, SentenceError, SettingsError
 from attnflow.evaluation import citing

@@ -9,8 +9,9 @@ import numpy as np
 
 from attnflow.core.arrays import Floats
 from attnflow.core.network.predictors import predictors
+from attnflow.core.options.presets import PRESETS
 from attnflow.core.options.scores import SCORES
-from attnflow.core.options.settings import PRESETS, Settings
+from attnflow.core.options.settings import Settings
 from attnflow.core.options.weightings import WEIGHTINGS
 from attnflow.core.text.records import Tokenized
 from attnflow.errors import SentenceError

@@ -9,6 +9,7 @@ from urllib.parse import urljoin
 
 from flask import Response, abort, request, send_file
 
+from attnflow.core.options.wording import model_name
 from attnflow.db.provenance import read_provenance
 from attnflow.figures.pages.sections import Page, Section
 from attnflow.figures.pages.visit import Visit
@@ -51,7 +52,7 @@ def _facts(page: Page, section: Section, visit: Visit) -> list[str]:
     facts.append(urljoin(request.base_url, visit.near()))
     if visit.text("run"):
         made = visit.database.transact(read_provenance, visit.run.id, write=False)
-        facts.append(f"{visit.run.settings.model_name}, revision {visit.run.settings.revision}")
+        facts.append(f"{model_name(visit.run.settings)}, revision {visit.run.settings.revision}")
         facts += [f"{name}: {value}" for name, value in made.facts()]
     return facts
 

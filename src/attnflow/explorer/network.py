@@ -9,6 +9,7 @@ import numpy as np
 
 from attnflow.api.analysis import Analysis
 from attnflow.core.arrays import Floats
+from attnflow.core.options.wording import capacity_name, head_name
 from attnflow.db.provenance import read_provenance
 from attnflow.errors import AttnflowError, SentenceError
 from attnflow.explorer.subjects import MODEL, Subject
@@ -126,7 +127,7 @@ def _network(
 ) -> Section:
     picture, shown = network.draw(visit.number("shown", range(1, 101)), choice)
     value, lit = found.max_flow[found.index_of(choice.head)], network.lit
-    notes = [f"Maximum flow {value:.4g}, in {found.settings.head_name(choice.head)}."]
+    notes = [f"Maximum flow {value:.4g}, in {head_name(found.settings, choice.head)}."]
     if lit is not None:
         notes.append(
             f"The chosen paths carry {lit[0].sum() / (value or 1):.1%}, on a square-root "
@@ -138,8 +139,8 @@ def _network(
         notes.append(f"At most {MOST_EDGES:,} edges are drawn.")
     if not value and found.settings.weighting.explains:
         notes.append(
-            f"No path has {found.settings.capacity_name} all the way, as where nothing in the text "
-            "speaks for what is explained."
+            f"No path has {capacity_name(found.settings)} all the way, as where nothing in the "
+            "text speaks for what is explained."
         )
     whose = "the" if lit is None else "the chosen paths'"
     notes.append(f"The table has {whose} widest edges between two {found.settings.nodes}.")
@@ -167,7 +168,7 @@ def _layer(subject: Subject, choice: Choice, found: Analysis) -> Section:
         found.flows.flows_without_bypass[place],
     )
     rows = TokenRows.of(subject.labels, importance(flows[None]), choice.tokens)
-    starts, named = [span.start for span in rows.spans], found.settings.capacity_name
+    starts, named = [span.start for span in rows.spans], capacity_name(found.settings)
 
     @cache
     def describe(query: int, key: int) -> tuple[str, str | None]:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from attnflow.core.network.first_token import LEAST_TOKENS, dropped_note, first_token_warning
-from attnflow.core.options.settings import FIELD_TARGET
+from attnflow.core.options.values import FIELD_TARGET
+from attnflow.core.options.wording import capacity_name, model_name
 from attnflow.core.text.answers import by_source
 from attnflow.core.text.records import Answer
 from attnflow.db.read.groups import count_sentences
@@ -60,7 +61,7 @@ def try_page(visit: Visit) -> Page:
     form = Section(
         "try",
         "A text of your own",
-        f"It goes through {settings.model_name} as set for this run, and is not stored. {LOADS}",
+        f"It goes through {model_name(settings)} as set for this run, and is not stored. {LOADS}",
         controls=[
             *(each._replace(value=typed[each.name]) for each in controls),
             Control("sent", "", 1, kind="hidden"),
@@ -109,12 +110,12 @@ def _lines(subject: Subject) -> list[str]:
 
 
 def _sections(visit: Visit, subject: Subject) -> Iterator[Section]:
-    choice = Choice.of(visit, subject)
+    choice, has_tokens = Choice.of(visit, subject), subject.run.network.has_tokens
     cited = [*citation_sections(visit, subject, choice)]
     yield from cited
-    if subject.answer and not (cited and subject.run.settings.pooled):
+    if subject.answer and (has_tokens or not cited):
         yield from _answer(visit, subject, subject.answer, choice.head)
-    if not subject.run.settings.pooled:
+    if has_tokens:
         yield _text(visit, subject, choice)
     if subject.spans:
         yield spans_section(visit, subject, choice)
@@ -206,7 +207,7 @@ def _beside(visit: Visit, subject: Subject, choice: Choice) -> Section:
     )
     values = np.nan_to_num(np.array([row[2:] for row in found.rows], float))
     rows = TokenRows.of(subject.labels, values.max(1), choice.tokens)
-    series = dict(zip((settings.capacity_name, "flow"), rows.largest(values, 0).T, strict=True))
+    series = dict(zip((capacity_name(settings), "flow"), rows.largest(values, 0).T, strict=True))
     return Section(
         "beside",
         "Attention beside flow",

@@ -1,6 +1,7 @@
 """A text shaded by span, and an answer whose sentences light their sources."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -27,18 +28,18 @@ def spans_section(visit: Visit, subject: Subject, choice: Choice) -> Section:
         return Section("spans", "The spans", note, html=html, picture=picture)
 
     def lighting(span: int) -> str | None:
-        return visit.near("network", token=span, level=None) if settings.pooled else None
+        return visit.near("network", token=span, level=None)
 
-    measure, chosen = (
-        visit.choice("span_measure", measures),
-        choice.tokens if settings.pooled else (),
-    )
+    measure = visit.choice("span_measure", measures)
     found = subject.rows.spans(choice.head, measure)
-    title = "The spans" + ", for the whole answer" * bool(subject.answer)
-    section = shaded_section("spans", title, subject, measure, found, lighting, chosen, units)
-    section.note += (
-        " The table also has the template." + " Choose a span to light its paths." * settings.pooled
-    )
+    title = "The spans, for the whole answer" if subject.answer else "The spans"
+    shaded = partial(shaded_section, "spans", title, subject, measure, found, units=units)
+    if subject.run.network.has_tokens:
+        section = shaded()
+        section.note += " The table also has the template."
+    else:  # The spans are the network's nodes.
+        section = shaded(lighting, choice.tokens)
+        section.note += " The table also has the template. Choose a span to light its paths."
     section.controls = [
         Control("span_measure", "Shaded by", measure, measures),
         head_control(subject.run, choice.head),
@@ -89,7 +90,7 @@ def citation_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterato
     title, units = "Its sources in the text", _as_words(subject.spans)
     lit = [source.span for source in citation.sources]
     yield shaded_section("lit", title, subject, method, found, chosen=lit, units=units)
-    if settings.pooled:
+    if not subject.run.network.has_tokens:
         yield _routes(visit, subject, choice, chosen)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from attnflow.core.arrays import Floats
 from attnflow.core.network.first_token import dropped_note
 from attnflow.core.network.span_nodes import SPANS
-from attnflow.core.options.settings import FIELD_TARGET
+from attnflow.core.options.values import FIELD_TARGET
 from attnflow.core.text.similarities import SIMILARITIES
 from attnflow.core.text.unread import Ranges, divide, unread_note
 from attnflow.figures.svg.elements import tint
@@ -84,7 +84,7 @@ def shaded_text(analysis: SentenceFlows, index: int) -> list[Piece]:
     """The text shaded by the signed score of the head at `index`; empty without such a score."""
     if not (method := analysis.settings.signed_score):
         return []
-    if analysis.settings.pooled:
+    if not analysis.spec.has_tokens:
         return shade_spans(analysis, analysis.span_scores[method][index])
     scores = analysis.word_scores[method][index].tolist()
     spans = ((w.start, w.end, score) for w, score in zip(analysis.words, scores, strict=True))
@@ -154,7 +154,7 @@ def route_lines(
         end = analysis.explained if analysis.probability is not None else "the score"
         end = "the answer" if analysis.written else end
         arrived = (
-            analysis.settings.pooled and analysis.flows.encodings["answer"][0, route.positions[-1]]
+            analysis.spec.kind.summed and analysis.flows.encodings["answer"][0, route.positions[-1]]
         )
         ending = "" if arrived else f" ⇒ {end or 'it'}"
         lines.append((route.share, f"{names[route.positions[0]]}{moves}{ending}"))

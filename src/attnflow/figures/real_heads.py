@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from attnflow.core.arrays import Floats
-from attnflow.core.options.settings import CHAINS, Settings
+from attnflow.core.options.settings import Settings
+from attnflow.core.options.wording import CHAINS, head_label
 from attnflow.flow.sentence import SentenceFlows
 
 FIXED_ATTENTION = (
@@ -27,7 +28,7 @@ def heads_heading(settings: Settings) -> tuple[str, str]:
 
 def head_title(settings: Settings, head: int) -> str:
     """As on an axis: "chain 3", or "mean"."""
-    return "chain " * (head >= 0) + settings.head_label(head)
+    return "chain " * (head >= 0) + head_label(settings, head)
 
 
 def head_maps(analysis: SentenceFlows) -> dict[str, Floats]:

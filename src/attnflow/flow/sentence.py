@@ -10,7 +10,9 @@ from attnflow.core.arrays import Bools, Floats
 from attnflow.core.batches import Batch
 from attnflow.core.network.span_nodes import SPANS
 from attnflow.core.network.spec import NetworkSpec
-from attnflow.core.options.settings import MEAN_HEAD, Settings
+from attnflow.core.options.settings import Settings
+from attnflow.core.options.values import MEAN_HEAD
+from attnflow.core.options.wording import head_name
 from attnflow.core.results import Results, ResultsBuilder
 from attnflow.core.text.answers import by_source, steps_by_word
 from attnflow.core.text.citations import Citation
@@ -171,7 +173,7 @@ class SentenceFlows:
         """Where a head is on the first axis; None is the first."""
         if head is not None and head not in self.heads:
             if self.heads == (MEAN_HEAD,):
-                name = self.settings.head_name(MEAN_HEAD)
+                name = head_name(self.settings, MEAN_HEAD)
                 raise SettingsError(f"There is no head {head} here, only {name}; leave out --head.")
             raise SettingsError(
                 f"There is no head {head} here; choose from {', '.join(map(str, self.heads))}."

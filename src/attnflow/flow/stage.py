@@ -5,6 +5,7 @@ from typing import NamedTuple
 from attnflow.core.arrays import Floats
 from attnflow.core.network.predictors import missing_prediction
 from attnflow.core.network.spec import NetworkSpec
+from attnflow.core.options.wording import head_name
 from attnflow.core.text.records import Encoding
 from attnflow.errors import AttnflowError, SentenceError, SolverError
 from attnflow.flow.heads import HeadFlows, solve_heads
@@ -68,7 +69,7 @@ def _failures(spec: NetworkSpec, block: Block, flows: HeadFlows) -> dict[int, At
         if why := missing_prediction(tokens, spec.settings):
             failures[n] = SentenceError(why)
     for n, why in flows.failures().items():
-        failures.setdefault(n, SolverError(f"{spec.settings.head_name(block.heads[n])}: {why}"))
+        failures.setdefault(n, SolverError(f"{head_name(spec.settings, block.heads[n])}: {why}"))
     return failures
 
 

@@ -18,7 +18,8 @@ from attnflow.attention.trials.random_models import plain_attention, random_sent
 from attnflow.core.arrays import Floats
 from attnflow.core.network.removal import EVERY_HEAD, EVERY_POSITION, MLP, Removal
 from attnflow.core.network.spec import NetworkSpec
-from attnflow.core.options.settings import ANSWER_TARGET, DTYPES, MEAN_HEAD, Settings
+from attnflow.core.options.settings import Settings
+from attnflow.core.options.values import ANSWER_TARGET, DTYPES, MEAN_HEAD
 from attnflow.core.text.answers import append_answer
 from attnflow.core.text.objective import Choice, Objective
 from attnflow.core.text.records import Encoding

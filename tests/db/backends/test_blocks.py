@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from attnflow.db.backends.json_series import as_json
-from attnflow.db.database import Database
+from attnflow.db.database import Database, encode_blocks
 from attnflow.db.schema import tables
 from support.results import select
 
@@ -36,7 +36,8 @@ def test_a_block_is_stored_as_its_rows_would_be_whatever_they_lack(db, with_node
         for n in range(40)
     ]
     with Database(db) as database, database.create().write() as connection:
-        database.insert_blocks(connection, tables.heads, [by_name((1, *block))])
+        encoded = encode_blocks(database.encoder, tables.heads, [by_name((1, *block))])
+        database.insert_encoded(connection, encoded)
         database.insert(connection, tables.heads, list(map(by_name, rows)))
     columns = "sentence, head, bottleneck_layer, max_flow, layers, nodes"
     by_block, by_row = (

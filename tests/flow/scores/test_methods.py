@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import attnflow
-from attnflow.core.options.settings import PRESETS, Settings
+from attnflow.core.options.presets import PRESETS
+from attnflow.core.options.settings import Settings
 from attnflow.db.runs import RunSpec
 from attnflow.producer.batching import Limits, group_by_length
 from support import oracles

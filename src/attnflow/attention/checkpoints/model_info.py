@@ -28,7 +28,8 @@ from attnflow.attention.checkpoints.task import (
 from attnflow.core.network.layout import Layout
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.scores import SCORES
-from attnflow.core.options.settings import END_TARGET, Settings
+from attnflow.core.options.settings import Settings
+from attnflow.core.options.values import END_TARGET
 from attnflow.errors import ModelError, SettingsError
 
 
@@ -139,6 +140,10 @@ def fit_to_model(settings: Settings, info: ModelInfo) -> Settings:
         )
     if settings.answers:
         require_generating(info.task, settings.model)
+        if info.encoder_layers and settings.nodes != "tokens":
+            raise SettingsError(
+                "An encoder-decoder has no network of spans; use --preset explain with --spans."
+            )
         return settings.with_options(predictor="target", encoder_layers=info.encoder_layers)
     if settings.weighting.explains:
         return fit_to_task(settings, require_task(info.task, settings.model))

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import transformers
 
 from attnflow.attention.checkpoints.embedders import Embedder
-from attnflow.core.options.settings import FIELD_TARGET, Settings
+from attnflow.core.options.settings import Settings
+from attnflow.core.options.values import FIELD_TARGET
 from attnflow.core.text.objective import labels_in
 from attnflow.errors import ModelError, SettingsError
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from attnflow.core.network.layout import Layout
-from attnflow.core.options.settings import MEAN_HEAD
+from attnflow.core.options.values import MEAN_HEAD
 from attnflow.core.text.records import Encoding
 from attnflow.errors import SentenceError
 

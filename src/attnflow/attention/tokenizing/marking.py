@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from attnflow.attention.tokenizing.token_texts import TokenTexts
-from attnflow.core.options.settings import ANSWER_TARGET, FIELD_TARGET, Settings
+from attnflow.core.options.settings import Settings
+from attnflow.core.options.values import ANSWER_TARGET, FIELD_TARGET
 from attnflow.core.text.records import TOKEN, Encoding, Record, Tokenized
 from attnflow.core.text.words import assign_words, split_words, tokens_of
 

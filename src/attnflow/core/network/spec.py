@@ -15,7 +15,9 @@ from attnflow.core.network.nodes import TOKENS, NodeKind
 from attnflow.core.network.sides import Sides
 from attnflow.core.network.span_nodes import SPANS
 from attnflow.core.options.scores import SCORES
-from attnflow.core.options.settings import DTYPES, Settings
+from attnflow.core.options.settings import Settings
+from attnflow.core.options.values import DTYPES
+from attnflow.core.options.wording import head_name
 from attnflow.core.text.records import Encoding
 
 # The most that one answer may take with all its steps: half of the default tensor budget.
@@ -97,6 +99,11 @@ class NetworkSpec:
     def word_scores(self) -> tuple[str, ...]:
         """The scores that are kept for tokens and words."""
         return self.settings.scores if self.has_tokens else ()
+
+    @property
+    def signed_word_score(self) -> str | None:
+        """The score that words are shaded by."""
+        return next((name for name in self.word_scores if SCORES[name].signed), None)
 
     @property
     def keeps_token_flows(self) -> bool:
@@ -182,7 +189,7 @@ class NetworkSpec:
         for head, value in zip(self.heads, max_flows, strict=True):
             if not np.isclose(value, stored.get(head, value), rtol=tolerance, atol=1e-4):
                 return (
-                    f"computed again, {self.settings.head_name(head)} has a flow of {value:.5f}, "
+                    f"computed again, {head_name(self.settings, head)} has a flow of {value:.5f}, "
                     f"not the stored {stored[head]:.5f}; use the versions of attnflow and "
                     "transformers that made the run"
                 )

@@ -6,6 +6,7 @@ from typing import Any
 from attnflow.comparison.findings import MIXED_LABELS
 from attnflow.core.arrays import Floats
 from attnflow.core.network.first_token import dropped_note
+from attnflow.core.options.wording import capacity_name, head_name
 from attnflow.db.provenance import read_provenance
 from attnflow.db.read.equivalents import means_sql, ratios_sql, words_sql
 from attnflow.db.read.query import fetch
@@ -114,8 +115,8 @@ def _about_the_means(visit: Visit, status: Status, summed: int) -> Iterator[str]
         yield "Flows are of the network of positive relevance, in units of the explained score."
     elif not settings.weighting.explains:
         yield "These flows describe attention. To explain a prediction, use --preset explain."
-    if settings.pooled:
-        yield "The nodes are spans, so a flow is at least that between their tokens."
+    if visit.run.network.kind.summed:
+        yield f"The nodes are {settings.nodes}, so a flow is at least that between their tokens."
     if settings.spans and settings.scores:
         more = ", and an answer's in answer_span_scores" * settings.answers
         yield f"The spans' scores are in the view span_scores{more}."
@@ -202,7 +203,7 @@ def _lengths(visit: Visit, sums: Sums) -> Section:
 
 def _layers(visit: Visit, sums: Sums) -> Iterator[Section]:
     """A measure of the flow is drawn together with the same measure of the attention, if any."""
-    run, capacity = visit.run, visit.run.settings.capacity_name
+    run, capacity = visit.run, capacity_name(visit.run.settings)
     choices = {name: name.replace("_", " ") for name in MEASURES["layer"]}
     addresses = [visit.of_run("sentences", bottleneck=layer) for layer in range(run.n_layers)]
     for name, measure in visit.shown("layers", _OF_LAYERS if visit.saved else choices).items():
@@ -275,7 +276,7 @@ def _words(visit: Visit, sums: Sums, least: int) -> Iterator[Section]:
         for word in sorted(means, key=means.__getitem__, reverse=descending)[:_WORDS]
     ]
     note = (
-        f"Up to {_WORDS} {orders[order]} means in {run.settings.head_name(head)}, among words "
+        f"Up to {_WORDS} {orders[order]} means in {head_name(run.settings, head)}, among words "
         f"with {least:,} or more occurrences. Intervals treat the occurrences as independent."
     )
     if run.settings.weighting.explains and not run.settings.answers:
@@ -304,7 +305,7 @@ def _words(visit: Visit, sums: Sums, least: int) -> Iterator[Section]:
 
 def _gains_and_losses(visit: Visit, sums: Sums, least: int) -> Iterator[Section]:
     run, ratios = visit.run, []
-    if run.settings.pooled:
+    if not run.network.has_tokens:
         return
     if run.settings.store == "heads":
         said = "This run kept no flows of words or tokens (--store heads), so none are shown."
@@ -316,7 +317,7 @@ def _gains_and_losses(visit: Visit, sums: Sums, least: int) -> Iterator[Section]
             if known and attention > 0:
                 ratios.append((word, int(series[1, 0]), float(flow / attention)))
     note = (
-        f"A word's share of the flow, divided by its share of {run.settings.capacity_name}, as a "
+        f"A word's share of the flow, divided by its share of {capacity_name(run.settings)}, as a "
         f"key of layer 0 in all networks. Up to {_LISTED} words with {least:,} or more occurrences."
     )
     for name, sign in (("gain", 1), ("lose", -1)):

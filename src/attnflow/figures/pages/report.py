@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
+from attnflow.core.options.wording import capacity_name
 from attnflow.core.text.unread import unread_note
 from attnflow.db.database import Database
 from attnflow.db.read.groups import count_sentences
@@ -39,7 +40,7 @@ def report_page(database: Database, run: RunSpec, knockouts: Sequence[dict[str, 
         sample = Sample(database, run, indices)
         source = f"This comes from a random sample of {sample.size:,} of the {done:,} sentences."
         source = source if sample.size < done else f"This covers all {count(done, 'sentence')}."
-        if (method := run.settings.signed_score) and not run.settings.pooled:
+        if method := run.network.signed_word_score:
             few = Sample(database, run, indices[:_EXAMPLE_SENTENCES])
             findings += [_explanations(few, method), *_words_by_label(sample, source)]
         findings += [_knockouts(knockouts)] if knockouts else []
@@ -102,7 +103,7 @@ def _knockouts(knockouts: Sequence[dict[str, Any]]) -> Section:
 
 
 def _punctuation(run: RunSpec, sample: Sample, source: str) -> Section:
-    rows, names = sample.punctuation(), ["flow", run.settings.capacity_name]
+    rows, names = sample.punctuation(), ["flow", capacity_name(run.settings)]
     series = {name: {row[0]: Mark("", row[n]) for row in rows} for n, name in enumerate(names, 1)}
     note = f"The share of a layer that punctuation takes as keys, without intervals. {source}"
     picture, columns = Curves(series, "layer", "mean share"), ["layer", *names]

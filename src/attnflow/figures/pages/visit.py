@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from attnflow.core.options.settings import Settings
+from attnflow.core.options.wording import head_label
 from attnflow.core.text.records import UNSTORABLE
 from attnflow.db.database import Database
 from attnflow.db.runs import RunSpec, require_run
@@ -105,13 +106,12 @@ def head_control(run: RunSpec, head: int) -> Control:
 
 
 def head_choices(run: RunSpec) -> dict[int, str]:
-    return {head: run.settings.head_label(head) for head in run.heads}
+    return {head: head_label(run.settings, head) for head in run.heads}
 
 
 def word_measures(run: RunSpec) -> dict[str, str]:
     """The measures that the run stores for each word, with labels. The default comes first."""
-    settings = run.settings
-    return {} if settings.pooled else node_measures(settings)
+    return node_measures(run.settings) if run.network.has_tokens else {}
 
 
 def node_measures(settings: Settings) -> dict[str, str]:

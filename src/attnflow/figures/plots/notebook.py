@@ -5,6 +5,7 @@ from html import escape
 
 import numpy as np
 
+from attnflow.core.options.wording import head_name
 from attnflow.core.text.unread import unread_note
 from attnflow.figures.citations import citations_html
 from attnflow.figures.explanation import Piece, shade, shaded_text, sides, verdict
@@ -48,5 +49,5 @@ def _by_flow(analysis: SentenceFlows) -> str:
     unread = (
         piece.as_html() for piece in shade(analysis.text, (), analysis.unread) if piece.unread
     )
-    name = analysis.settings.head_name(analysis.heads[0])
+    name = head_name(analysis.settings, analysis.heads[0])
     return " ".join([f"Flow at level 0, {name}:", spans, *unread])

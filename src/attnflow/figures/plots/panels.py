@@ -11,6 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
 from attnflow.core.arrays import Floats
+from attnflow.core.options.wording import head_name
 from attnflow.figures.real_heads import head_maps, head_title, how_to_read
 from attnflow.figures.svg.elements import CUT, FLOW
 from attnflow.flow.measures import shares
@@ -85,7 +86,7 @@ def draw_matrices(
     else:
         shrink = min(1.0, 1.6 / len(grid))
         panel.colorbar(images["flow"], ax=grid, shrink=shrink, pad=0.01, label="square-root scale")
-    name = analysis.settings.head_name(analysis.heads[index])
+    name = head_name(analysis.settings, analysis.heads[index])
     pooled = f" Each cell is the largest of {step} x {step}." if step > 1 else ""
     depth = analysis.attention.shape[1]
     some = f", {n_layers} of {depth} layers" * (n_layers < depth)

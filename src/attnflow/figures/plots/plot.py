@@ -12,6 +12,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure, SubFigure
 
+from attnflow.core.options.wording import capacity_name, model_name
 from attnflow.errors import SettingsError
 from attnflow.figures.answers import AnswerPanel
 from attnflow.figures.explanation import left_out
@@ -103,7 +104,7 @@ def _set_title(figure: Figure, title: str) -> None:
 def _title(analysis: SentenceFlows) -> str:
     text, settings = printable(" ".join(analysis.text.split())), analysis.settings
     solver = "the closest flow" if settings.solver == "closest" else "Dinic's flow"
-    facts = [settings.model_name, settings.direction, f"{solver} of {settings.capacity_name}"]
+    facts = [model_name(settings), settings.direction, f"{solver} of {capacity_name(settings)}"]
     if analysis.prediction is not None and not (settings.signed_score or settings.answers):
         explained = analysis.explained or settings.label or "that"
         explained += f" rather than {analysis.explained_versus}" * bool(analysis.explained_versus)

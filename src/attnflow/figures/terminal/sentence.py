@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from attnflow.core.arrays import Floats
-from attnflow.core.options.settings import CHAINS
+from attnflow.core.options.wording import CHAINS, capacity_name, head_label, head_name, model_name
 from attnflow.core.text.spans import span_labels
 from attnflow.figures.answers import source_lines
 from attnflow.figures.citations import citation_lines
@@ -35,21 +35,22 @@ _LEVEL_WIDTH = 11
 _TOKEN_WIDTH = 24
 _BAR_WIDTH = 10
 _LISTED_WORDS = 6
+_FOR_SENTENCES = "sentence's sources, use --preset cite"
 _FOR_WORDS = "word's sources, add --preset explain or --preset abnar"
 
 
 def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[RenderableType]:
     """Every head's value, then the head at `index` token by token."""
-    settings = analysis.settings
+    settings, has_tokens = analysis.settings, analysis.spec.has_tokens
     yield Text(
-        printable(f"{settings.model_name}, {settings.direction}, {len(analysis.tokens)} tokens")
+        printable(f"{model_name(settings)}, {settings.direction}, {len(analysis.tokens)} tokens")
     )
     if analysis.prediction is not None:
         yield Text(printable(verdict(analysis)))
     yield from (Text(printable(line)) for line in particulars(analysis))
     if analysis.answer_span_scores:
         yield from map(Text, citation_lines(analysis, index))
-        if settings.pooled:
+        if not has_tokens:
             return
     yield from _explanation(analysis, index)
     yield from _spans(analysis, index)
@@ -57,9 +58,9 @@ def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[Renderab
         yield from map(Text, source_lines(analysis, index))
         return
     if settings.answers:
-        more = "sentence's sources, use --preset cite" if settings.pooled else _FOR_WORDS
+        more = _FOR_WORDS if has_tokens else _FOR_SENTENCES
         yield Text(f"For each answer {more}.")
-    elif settings.pooled and settings.chat:
+    elif settings.chat and not has_tokens:
         yield Text("This is for the next token alone. For citations, add --answer or --generate N.")
     conserved = settings.weighting.conserved
     yield Text() if conserved and len(analysis.heads) == 1 else _heads_table(analysis)
@@ -73,11 +74,11 @@ def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[Renderab
 
 def _levels(analysis: SentenceFlows, index: int, width: int) -> Iterator[RenderableType]:
     settings = analysis.settings
-    head = settings.head_name(analysis.heads[index]).capitalize()
-    raw = settings.capacity_name
+    head = head_name(settings, analysis.heads[index]).capitalize()
+    raw = capacity_name(settings)
     solver = "" if settings.solver == "closest" else "Dinic's "
     yield Text(
-        f"{head}: each {settings.nodes[:-1]}'s share of a level's {raw} and {solver}flow, in %"
+        f"{head}: each {analysis.spec.kind.unit}'s share of a level's {raw} and {solver}flow, in %"
     )
     tokens = [printable(token) for token in analysis.labels]
     room = _room(tokens, width)
@@ -101,7 +102,7 @@ def _explanation(analysis: SentenceFlows, index: int) -> Iterator[RenderableType
             key = (printable(side), f"#000000 on {Piece('', sign, 1).colour}")
             yield Text.assemble("  ", key, printable(f": {listed or 'no word'}"))
     if analysis.settings.weighting.explains and (routes := route_lines(analysis, index)):
-        name = analysis.settings.head_name(analysis.heads[index])
+        name = head_name(analysis.settings, analysis.heads[index])
         yield Text(f"\nThe route in {name}: shares of the flow, with ─layer→ of each move")
         for share, line in routes:
             bar = "█" * max(1, round(_BAR_WIDTH * share / routes[0][0]))
@@ -116,8 +117,8 @@ def _styled(piece: Piece) -> tuple[str, str]:
 
 
 def _scores(analysis: SentenceFlows, index: int, width: int) -> Iterator[RenderableType]:
-    if analysis.scores and not analysis.settings.pooled:
-        head = analysis.settings.head_name(analysis.heads[index]).capitalize()
+    if analysis.spec.word_scores:
+        head = head_name(analysis.settings, analysis.heads[index]).capitalize()
         arrows = any(scores.targets is not None for scores in analysis.scores.values())
         yield Text(
             f"{head}: each input token's scores" + "; → gives the target's position" * arrows
@@ -155,7 +156,7 @@ def _heads_table(analysis: SentenceFlows) -> Table:
         analysis.heads, flow.value, flow.bottleneck_layer, flow.cut_shares, strict=True
     ):
         bottleneck = (str(layer), f"{cut[layer]:.0%}") if layer >= 0 else ("", "")
-        name = analysis.settings.head_label(head)
+        name = head_label(analysis.settings, head)
         table.add_row(name, f"{value:.5f}", f"{value / len(analysis.tokens):.4f}", *bottleneck)
     return table
 
