@@ -1,5 +1,6 @@
 """Queries and the report with 100,000 sentences stored."""
 
+from copy import copy
 from functools import partial
 from itertools import count, cycle
 from pathlib import Path
@@ -10,9 +11,11 @@ from sqlalchemy import delete, insert, select, update
 import attnflow
 from attnflow.db import memory
 from attnflow.db.database import Database
+from attnflow.db.measures import Measures
 from attnflow.db.runs import all_runs
 from attnflow.db.schema import tables
 from attnflow.db.summaries import update_summaries
+from attnflow.db.tally import Tally
 from benchmarks.common import race, report
 from benchmarks.processes import DATABASES, analyse, attnflow_command, empty_database, scratch
 from support.results import select as fetch
@@ -48,6 +51,7 @@ def _measure(kind: str, lines: list[str]) -> dict[str, float]:
         analyse(database)
         scan = race({"": partial(fetch, db, _SCAN)})[""]
         exports = _exports(db, folder)
+        word_sums = _word_sums(database)
         multiply(database, 1, len(lines))
         (spec,) = database.transact(all_runs, write=False)
         summing = race({"": partial(update_summaries, database, spec)}, rounds=1)[""]
@@ -69,6 +73,7 @@ def _measure(kind: str, lines: list[str]) -> dict[str, float]:
             **{f"export {way}, ms a sentence": 1000 * s / len(lines) for way, s in exports.items()},
             "export: the view's time / that in memory": exports["by the view"]
             / exports["in memory"],
+            "word_summary of 100 sentences: DuckDB's time / NumPy's": word_sums,
             **{f"{name}, ms": 1000 * value for name, value in seconds.items()},
             "a full scan of token_flows, ms for each sentence": 1000 * scan / len(lines),
             "the report, s": reported.seconds,
@@ -87,6 +92,18 @@ def _exports(db: str, folder: Path) -> dict[str, float]:
 
     ways = {"in memory": lambda: run.export(folder / f"{next(numbers)}", "token_flows")}
     return race(ways | {"by the view": by_the_view}, rounds=2)
+
+
+def _word_sums(database: Database) -> float:
+    """As a solver sums its task, against the same from the view `word_flows` in memory."""
+    (run,), some = database.transact(all_runs, write=False), range(100)
+    with database.read() as connection:
+        measures = Measures.read(database, connection, run, some)
+        store = memory.read_into_memory(database, connection, run, some, "word_flows", None)
+    sums = "word, head, count(*), avg(flow_share), stddev(flow_share)"
+    in_sql = partial(store.select, "word_flows", sums, "WHERE level = 0 GROUP BY word, head")
+    seconds = race({"DuckDB": in_sql, "NumPy": lambda: Tally().add_measures(copy(measures))})
+    return seconds["DuckDB"] / seconds["NumPy"]
 
 
 def _widen_vocabulary(database: Database) -> None:

@@ -23,7 +23,7 @@ def arrow_schema(types: Mapping[str, type]) -> pyarrow.Schema:
     return pyarrow.schema([(name, _TYPES[kind]) for name, kind in types.items()])
 
 
-def read_texts(
+def read_table(
     database: Database,
     connection: Connection,
     run_id: int,

@@ -16,7 +16,7 @@ WRITER = "attnflow writer"  # The `application_name` of a PostgreSQL session whi
 
 Row = Mapping[str, Any]
 # Rows, column by column: an array with an entry for each row, or one value for them all.
-Block = Mapping[str, Any]
+RowsByColumn = Mapping[str, Any]
 # What a backend inserts: some of a table's columns, and rows of values in that order.
 Columns = Sequence[Column[Any]]
 Tuples = Iterable[Sequence[Any]]
@@ -54,11 +54,13 @@ def listed(table: str, names: Iterable[str]) -> str:
 
 def parse_series(texts: Iterable[bytes]) -> Any:
     """All the numbers of some series, in one flat array, from either database's text for them."""
-    import pyarrow.compute
+    import pyarrow
+    from pyarrow import csv
 
-    flat = b",".join(texts).translate(None, b"[]{} ").replace(b"null", b"nan")
-    parts = pyarrow.compute.split_pattern(pyarrow.array([flat] * bool(flat), "large_string"), ",")
-    return parts.flatten().cast("double").to_numpy()
+    lines = b",".join(texts).translate(bytes.maketrans(b",", b"\n"), b"[]{} ")
+    doubles = csv.ConvertOptions(column_types={"number": "double"})
+    found = csv.read_csv(pyarrow.py_buffer(b"number\n" + lines), convert_options=doubles)
+    return found["number"].to_numpy()
 
 
 class Series(UserDefinedType[Any]):

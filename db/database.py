@@ -14,7 +14,7 @@ from sqlalchemy.exc import DBAPIError
 
 from attnflow.core.retry import retry_for
 from attnflow.db.backends.address import Address, find_backend
-from attnflow.db.columns import Block, Columns, Encoded, Row, Tuples
+from attnflow.db.columns import Columns, Encoded, Row, RowsByColumn, Tuples
 from attnflow.db.schema import formats, older_formats, tables
 from attnflow.db.schema.dialects import dialect_named
 from attnflow.errors import DatabaseError, DatabaseUnavailableError, first_line
@@ -187,7 +187,7 @@ class Database:
             ) from cause
 
 
-def encode_blocks(encoder: Encoder, table: Table, blocks: Sequence[Block]) -> list[Encoded]:
+def encode_blocks(encoder: Encoder, table: Table, blocks: Sequence[RowsByColumn]) -> list[Encoded]:
     """Prepare NumPy columns for `insert_encoded`. It needs no connection, so any process can."""
     if not blocks:
         return []

@@ -1,6 +1,7 @@
 """The measures of each sentence and word that summaries and comparisons average.
 
-They are the views' numbers, computed from `Results` with NumPy.
+They are the views' numbers, computed from `Results` with NumPy. Every solver sums its own task with
+them, and there the views' SQL in DuckDB takes four to five times as long.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from attnflow.core.arrays import Floats, Ints
 from attnflow.core.grouping import NO_GROUP, Grouping, mean_by_group
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.results import NETWORKS, Flat, Results
-from attnflow.db.arrow import read_texts
+from attnflow.db.arrow import read_table
 from attnflow.db.database import Database
 from attnflow.db.results import read_results
 from attnflow.db.runs import RunSpec
@@ -52,10 +53,10 @@ class Texts(NamedTuple):
         cls, connection: Connection, database: Database, run: RunSpec, sentences: Sequence[int]
     ) -> Self:
         asked = database, connection, run.id, sentences
-        found = read_texts(*asked, tables.sentences, ["sentence", "n_tokens"])
+        found = read_table(*asked, tables.sentences, ["sentence", "n_tokens"])
         indices, lengths = (column.to_numpy() for column in found.columns)
-        words = read_texts(*asked, tables.words, ["sentence", "word"])
-        own = read_texts(*asked, tables.tokens, ["word_index"])[0].fill_null(NO_GROUP).to_numpy()
+        words = read_table(*asked, tables.words, ["sentence", "word"])
+        own = read_table(*asked, tables.tokens, ["word_index"])[0].fill_null(NO_GROUP).to_numpy()
         firsts = words["sentence"].to_numpy().searchsorted(indices).repeat(lengths)
         rows = np.where(own == NO_GROUP, NO_GROUP, firsts + own)
         return cls(indices, lengths, words, Grouping(rows, len(words), np.nan))

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, Table
 
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.results import NETWORKS, Flat, Results
-from attnflow.db.arrow import arrow_schema, read_texts
+from attnflow.db.arrow import arrow_schema, read_table
 from attnflow.db.columns import Series
 from attnflow.db.database import Database
 from attnflow.db.results import read_results
@@ -100,7 +100,7 @@ def read_into_memory(
     """All that one view needs of some finished sentences."""
     names, asked = names_in(view), (database, connection, run.id, sentences)
     texts = {
-        table: read_texts(*asked, table, sorted(names & {*table.c.keys()} - _CONSTANTS.keys()))
+        table: read_table(*asked, table, sorted(names & {*table.c.keys()} - _CONSTANTS.keys()))
         for table in tables.TEXTS
         if table.name in names
     }

@@ -14,7 +14,7 @@ from sqlalchemy import Connection, Table, bindparam, delete, update
 
 from attnflow.core.results import NETWORKS, Explained, Flat, Results
 from attnflow.db.arrow import arrow_schema
-from attnflow.db.columns import Block, Encoded, among
+from attnflow.db.columns import Encoded, RowsByColumn, among
 from attnflow.db.database import Database, Encoder, encode_blocks
 from attnflow.db.schema import tables
 
@@ -116,7 +116,7 @@ def _as_table(columns: Iterable[Any], values: Sequence[Sequence[Any]]) -> pyarro
     return pyarrow.table([*values], schema=schema) if values else schema.empty_table()
 
 
-def _blocks(run_id: int, parts: Mapping[str, pyarrow.Table]) -> Iterator[Block]:
+def _blocks(run_id: int, parts: Mapping[str, pyarrow.Table]) -> Iterator[RowsByColumn]:
     """The rows of one stored table, from the tables whose series it holds side by side.
 
     Each block is a stretch of rows whose series are equally long, and that have the same text.

@@ -9,7 +9,7 @@ from sqlalchemy import select
 
 from attnflow.core.arrays import Floats
 from attnflow.core.text.words import ORIGINAL_INDEX
-from attnflow.db.arrow import read_texts
+from attnflow.db.arrow import read_table
 from attnflow.db.columns import among
 from attnflow.db.database import Database
 from attnflow.db.measures import Measures, known_mean
@@ -49,7 +49,7 @@ def measure(
         series |= {("layer", name): known_mean(results.layers[name], axis=1) for name in OF_LAYERS}
         if run.settings.joint:
             series |= {("real_head", name): x for name, x in results.real_head_shares().items()}
-        tags = read_texts(database, connection, run.id, indices, words, ["tags"])[0].to_pylist()
+        tags = read_table(database, connection, run.id, indices, words, ["tags"])[0].to_pylist()
     by_sentence = _words(results, tags, of_words)
     order = results.texts.sentences.searchsorted(indices)
     return Measured(

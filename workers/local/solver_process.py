@@ -16,7 +16,7 @@ from attnflow.db.runs import RunSpec
 from attnflow.errors import SolverError
 from attnflow.flow.stage import warm_up_for
 from attnflow.helpers.machine import end_with_parent
-from attnflow.workers.local.tasks import Finished, Task, perform
+from attnflow.workers.local.tasks import Finished, SolverTask, perform
 
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -43,7 +43,7 @@ class SolverProcess:
         """Whether it has started. Raises `BrokenProcessPool` if it could not."""
         return bool(self._started.done() and self._started.result())
 
-    def perform(self, task: Task, texts: Texts | None) -> Finished:
+    def perform(self, task: SolverTask, texts: Texts | None) -> Finished:
         try:
             return self._pool.submit(perform, self._run, self._encoder, task, texts).result()  # type: ignore[no-any-return]
         except BrokenProcessPool:

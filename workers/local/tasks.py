@@ -19,7 +19,7 @@ from attnflow.workers.kinds import kind_of
 _TASK_EDGES = 1 << 22
 
 
-class Task(NamedTuple):
+class SolverTask(NamedTuple):
     """Some sentences with all their heads or, if it is `heavy`, one head of one sentence."""
 
     batch: Batch
@@ -36,11 +36,11 @@ class Share(NamedTuple):
     columns: slice  # Within each real head.
     heavy: bool = False
 
-    def take(self, run: RunSpec, tensors: Floats) -> Task:
+    def take(self, run: RunSpec, tensors: Floats) -> SolverTask:
         # A joint network's row holds its real heads one after another, each with all the sentences.
         by_head = tensors.reshape(len(run.parts), run.network.heads_per_network, -1)
         own = by_head[self.rows, :, self.columns]
-        return Task(self.batch, run.parts[self.rows], own.reshape(len(own), -1), self.heavy)
+        return SolverTask(self.batch, run.parts[self.rows], own.reshape(len(own), -1), self.heavy)
 
 
 class Finished(NamedTuple):
@@ -77,7 +77,7 @@ def divide(run: RunSpec, batch: Batch, n_bytes: int) -> Iterator[Share]:
 def perform(
     run: RunSpec,
     encoder: Encoder,
-    task: Task,
+    task: SolverTask,
     texts: Texts | None,
     on_head: Callable[[], object] = lambda: None,
 ) -> Finished:

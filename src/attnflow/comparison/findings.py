@@ -66,9 +66,9 @@ class Findings:
         def rows(by: str, name: Callable[[Any], dict[str, Any]], least: int = 1) -> Rows:
             return [
                 name(key) | {"measure": measure} | row
-                for (each, measure), tally in found.tallies.items()
+                for (each, measure), sums in found.differences.items()
                 if each == by
-                for key, row in tally.rows(least)
+                for key, row in sums.rows(least)
             ]
 
         words = rows("word", lambda word: {"word": word}, least=2)

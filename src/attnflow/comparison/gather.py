@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from attnflow.comparison.differences import Differences
 from attnflow.comparison.sides import Side, Sides, different_corpora
-from attnflow.comparison.tally import Tally
 from attnflow.comparison.tokens import same_tokens
 from attnflow.comparison.words import aligned, correlation, distance, unshuffled
 from attnflow.core.grouping import mean_by_group, number_keys
@@ -22,7 +22,7 @@ _AT_ONCE = 2000
 
 
 class RunningComparison:
-    """Call `read` to fill in `tallies`, `agreement`, `counts` and `changed`."""
+    """Call `read` to fill in `differences`, `agreement`, `counts` and `changed`."""
 
     def __init__(self, sides: Sides) -> None:
         self.sides, runs = sides, (sides.a.run, sides.b.run)
@@ -34,7 +34,9 @@ class RunningComparison:
         self.same_depth = runs[0].n_layers == runs[1].n_layers
         self.same_shape = self.same_depth and runs[0].n_heads == runs[1].n_heads
         self.heads = [h for h in runs[0].heads if h in runs[1].heads and h >= 0 and self.same_shape]
-        self.tallies: dict[tuple[str, str], Tally] = defaultdict(lambda: Tally(sides.paired))
+        self.differences: dict[tuple[str, str], Differences] = defaultdict(
+            lambda: Differences(sides.paired)
+        )
         self.agreement: dict[str, list[float]] = defaultdict(list)
         self.counts: Counter[str] = Counter()
         self.explained: set[str] = set()  # Enough of the labels to tell if they differ.
@@ -78,7 +80,9 @@ class RunningComparison:
         for key, values in present[0].items():
             if key in present[-1] and alike.get(key[0], True):
                 keys = self.heads if key[0] == "head" else range(values.shape[1])
-                self.tallies[key].add(keys, *(side.series[key] if side else nan for side in (a, b)))
+                self.differences[key].add(
+                    keys, *(side.series[key] if side else nan for side in (a, b))
+                )
 
     def _add_pairs(self, a: Measured, b: Measured) -> None:
         keys, values = [], []
@@ -134,7 +138,7 @@ class RunningComparison:
         distinct: dict[tuple[int, str], int] = {}
         a, b = mean_by_group(values, number_keys(keys, distinct), len(distinct))
         for row, name in enumerate(self.of_words):
-            self.tallies["word", name].add([form for _, form in distinct], a[row], b[row])
+            self.differences["word", name].add([form for _, form in distinct], a[row], b[row])
 
     def _check(self, mine: Any, theirs: Any, a: Words, b: Words, restored: list[Words]) -> None:
         """Refuse a pair of different texts, unless undoing the shuffle makes them the same."""

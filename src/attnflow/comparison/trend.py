@@ -71,8 +71,8 @@ class TrendFindings:
             notes += [sides_named * (" in A" in x) + x for x in said if "--shuffle-words" not in x]
             if "positions" in found.agreement:
                 notes.append(f"{a.label} and {b.label} have their words in different orders.")
-            for (part, measure), tally in found.tallies.items():
-                for key, n, (first, mean, change) in tally.means(
+            for (part, measure), sums in found.differences.items():
+                for key, n, (first, mean, change) in sums.means(
                     _LEAST_SENTENCES if part == "word" else 1
                 ):
                     about = _named(part, key, a.run.n_heads) | {"measure": measure, "n": n}

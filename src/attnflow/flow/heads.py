@@ -8,7 +8,6 @@ import numpy as np
 from attnflow.core.arrays import Bools, Floats
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.text.records import Encoding
-from attnflow.core.text.spans import text_spans
 from attnflow.flow import weightings
 from attnflow.flow.dinic import try_dinic
 from attnflow.flow.joint import LayerHeads, split_among_heads
@@ -111,12 +110,12 @@ class HeadFlows:
         return row_totals(self.received)
 
     def routes(self, spec: NetworkSpec, n: int, most: int) -> list[Route]:
-        """The paths that carry most of network `n`'s flow. Those of spans begin in the text."""
-        if spec.has_tokens:
-            has_sink = spec.triangular and spec.layout.conserved
-            return strongest_routes(self.flow.edges[n], most, causal=has_sink)
-        nodes = self.encodings[n % len(self.encodings)]
-        return routes_from(self.flow.edges[n], text_spans(nodes), most)
+        """The paths that carry most of network `n`'s flow."""
+        starts = spec.kind.route_starts(self.encodings[n % len(self.encodings)])
+        if starts is not None:
+            return routes_from(self.flow.edges[n], starts, most)
+        has_sink = spec.triangular and spec.layout.conserved
+        return strongest_routes(self.flow.edges[n], most, causal=has_sink)
 
     def failures(self) -> dict[int, str]:
         """By network, the reason why it could not be solved."""

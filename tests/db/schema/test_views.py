@@ -1,7 +1,10 @@
+from datetime import datetime
+
 import numpy as np
 import pytest
 
 import attnflow
+from attnflow.db.database import Database
 from attnflow.db.schema import views
 from support import oracles
 from support.corpora import sentences, write_corpus
@@ -176,3 +179,16 @@ def test_one_sentences_rows_are_found_by_index(db, tiny):
         ]
         assert not scans, (view, steps)
         assert searches and all("sentence" in step for step in searches), (view, steps)
+
+
+def test_each_column_is_exported_in_the_type_that_postgresql_gives_it(postgres):
+    with Database(db := postgres.new_database()) as database:
+        database.create()
+    kinds = {"integer": int, "bigint": int, "double precision": float, "boolean": bool}
+    kinds |= {"text": str, "jsonb": str, "timestamp with time zone": datetime}
+    for view in views.NAMES:
+        columns = f"information_schema.columns WHERE table_name = '{view}'"
+        found = select(
+            db, f"SELECT column_name, data_type FROM {columns} ORDER BY ordinal_position"
+        )
+        assert [(name, kinds[kind]) for name, kind in found] == [*views.view(view).columns.items()]

@@ -33,6 +33,10 @@ class NodeKind(ABC):
     def labels(self, text: str, pieces: Tokenized) -> list[str]:
         """A name for each node."""
 
+    def route_starts(self, level: Encoding) -> Sequence[int] | None:
+        """The nodes that a route may begin at. None is all of them."""
+        return None
+
     @abstractmethod
     def layout(self, n_layers: int, causal: bool, conserved: bool) -> Layout:
         """How the weights travel from the model to the solver."""

@@ -8,7 +8,7 @@ from attnflow.core.grouping import Grouping
 from attnflow.core.network.layout import Layout, SummedLayout, SummedRelevanceLayout
 from attnflow.core.network.nodes import NodeKind
 from attnflow.core.text.records import TOKEN, Encoding, Tokenized
-from attnflow.core.text.spans import span_labels
+from attnflow.core.text.spans import span_labels, text_spans
 
 
 class SpanNodes(NodeKind):
@@ -32,6 +32,9 @@ class SpanNodes(NodeKind):
 
     def labels(self, text: str, pieces: Tokenized) -> list[str]:
         return span_labels(text, pieces.text_spans)
+
+    def route_starts(self, level: Encoding) -> Sequence[int]:
+        return text_spans(level)
 
     def layout(self, n_layers: int, causal: bool, conserved: bool) -> Layout:
         """Spans are not in the tokens' order, so even a decoder's matrices are whole."""

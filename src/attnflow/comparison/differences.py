@@ -9,12 +9,12 @@ from attnflow.core.grouping import moments_by_group, number_keys
 from attnflow.helpers.intervals import Estimate
 
 
-class Tally:
+class Differences:
     """NaN is a missing value. If the sides are `paired`, a pair counts only if it has both.
 
-    >>> tally = Tally(paired=True)
-    >>> tally.add(["x"] * 4, np.array([1.0, 2, 3, 9]), np.array([2.0, 4, 6, np.nan]))
-    >>> [(key, row["n_a"], row["a"], row["b"], row["difference"]) for key, row in tally.rows()]
+    >>> sums = Differences(paired=True)
+    >>> sums.add(["x"] * 4, np.array([1.0, 2, 3, 9]), np.array([2.0, 4, 6, np.nan]))
+    >>> [(key, row["n_a"], row["a"], row["b"], row["difference"]) for key, row in sums.rows()]
     [('x', 3, 2.0, 4.0, 2.0)]
     """
 
