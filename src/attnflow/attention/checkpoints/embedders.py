@@ -4,12 +4,17 @@ import json
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from attnflow.attention.checkpoints.hub import Pin
+from attnflow.attention.checkpoints.hub import (
+    MODULES_FILE,
+    PROMPTS_FILE,
+    READING_FILE,
+    Pin,
+    module_config,
+)
 from attnflow.core.text.similarities import SIMILARITIES
 from attnflow.errors import ModelError
 
 _MODES = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "lasttoken"}
-_PROMPTS_FILE = "config_sentence_transformers.json"
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 
 
@@ -35,16 +40,16 @@ def read_embedder(pin: Pin) -> Embedder | None:
     """None for a model that pools no embedding."""
     modules = {}
     with suppress(OSError):  # A cached language model has no such file, and must work offline.
-        modules = {each["type"].rpartition(".")[2]: each for each in _read(pin, "modules.json")}
+        modules = {each["type"].rpartition(".")[2]: each for each in _read(pin, MODULES_FILE)}
     if "Pooling" not in modules:
         return None
-    pooling = _read(pin, f"{modules['Pooling']['path']}/config.json")
-    reading = _read(pin, "sentence_bert_config.json")
+    pooling = _read(pin, module_config(modules["Pooling"]))
+    reading = _read(pin, READING_FILE)
     try:
-        whole = _read(pin, _PROMPTS_FILE)
+        whole = _read(pin, PROMPTS_FILE)
     except OSError as error:
         raise ModelError(
-            f"{pin.model} is cached without its {_PROMPTS_FILE}, which says how it reads a text; "
+            f"{pin.model} is cached without its {PROMPTS_FILE}, which says how it reads a text; "
             "open it once where the Hub can be reached."
         ) from error
     prompts = whole.get("prompts") or {}

@@ -16,11 +16,14 @@ from attnflow.core.options.settings import Settings
 from attnflow.errors import AttnflowError, ModelError, first_line
 
 _FOLDER_REVISION = "sha256:"
-_CONFIG, _ADAPTER, _MODULES = "config.json", "adapter_config.json", "modules.json"
+_CONFIG, _ADAPTER = "config.json", "adapter_config.json"
+# The files of a sentence-transformers model.
+MODULES_FILE, READING_FILE = "modules.json", "sentence_bert_config.json"
+PROMPTS_FILE = "config_sentence_transformers.json"
 _MODEL_FILES = (
     *(_CONFIG, "*.safetensors", "pytorch_model*.bin", "*.index.json", _ADAPTER, "adapter_*.bin"),
     *("tokenizer*.json", "vocab.*", "merges.txt", "*.model", "*.spm", "*_tokens*.json"),
-    *(_MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *(MODULES_FILE, READING_FILE, PROMPTS_FILE),
 )
 # How long to wait for the Hub when a model is cached, and how long to trust what that showed.
 _HUB_SECONDS, _TRUSTED_SECONDS = 3, 60
@@ -249,11 +252,15 @@ def _hash_folder(folder: Path) -> str:
     return _FOLDER_REVISION + hashlib.sha256(files.encode()).hexdigest()[:40]
 
 
+def module_config(module: dict[str, Any]) -> str:
+    """The file that describes an entry of the `MODULES_FILE`, such as the pooling."""
+    return Path(module["path"], _CONFIG).as_posix()
+
+
 def _module_configs(folder: Path) -> set[str]:
-    """Those of a sentence-transformers model's modules, such as its pooling's."""
     with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
-        modules = json.loads((folder / _MODULES).read_bytes())
-        return {Path(module["path"], _CONFIG).as_posix() for module in modules}
+        modules = json.loads((folder / MODULES_FILE).read_bytes())
+        return set(map(module_config, modules))
     return set()
 
 

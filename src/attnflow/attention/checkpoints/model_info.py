@@ -13,7 +13,7 @@ from attnflow.attention.checkpoints.embedders import Embedder, read_embedder
 from attnflow.attention.checkpoints.hub import Pin, loading
 from attnflow.attention.checkpoints.hybrids import attention_layers, hybrid_caveat
 from attnflow.attention.checkpoints.quantised import Quantisation, check_quantised, quantisation_of
-from attnflow.attention.checkpoints.quirks import SINKS_CAVEAT, has_sinks, rope_switch
+from attnflow.attention.checkpoints.quirks import SINKS_CAVEAT, has_sinks, rope_switch, text_config
 from attnflow.attention.checkpoints.task import (
     EMBEDDER,
     Task,
@@ -223,11 +223,6 @@ def _with_decoder(encoder: ModelInfo, config: Any) -> ModelInfo | None:
         encoder_layers=encoder.n_layers,
         start_id=config.pad_token_id if start is None else start,
     )
-
-
-def text_config(config: Any) -> Any:
-    """Of a multimodal model, the part that describes its language model."""
-    return getattr(config, "text_config", None) or config
 
 
 def _caveat(config: Any, sinks: bool) -> str | None:

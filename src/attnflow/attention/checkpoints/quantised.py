@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from attnflow.attention.checkpoints.quirks import text_config
 from attnflow.core.options.settings import Settings
 from attnflow.errors import ModelError, SettingsError
 
@@ -78,7 +79,7 @@ def _saved(config: Any) -> dict[str, Any]:
     """A multimodal model may describe it with its language model."""
     saved = (
         getattr(config, "quantization_config", None)
-        or getattr(getattr(config, "text_config", None), "quantization_config", None)
+        or getattr(text_config(config), "quantization_config", None)
         or {}
     )
     return saved if isinstance(saved, dict) else saved.to_dict()

@@ -10,6 +10,11 @@ SINKS_CAVEAT = (
 )
 
 
+def text_config(config: Any) -> Any:
+    """Of a multimodal model, the part that describes its language model."""
+    return getattr(config, "text_config", None) or config
+
+
 def has_sinks(stack: Any) -> bool:
     """Whether the attention softmax has a learned sink beside the keys, as in GPT-OSS."""
     return any("sink" in name for name, _ in stack.named_parameters())

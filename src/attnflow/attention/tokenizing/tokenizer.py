@@ -104,7 +104,8 @@ class Tokenizer:
         # A folder's hash leaves out its template, which may have changed since it was last read.
         read = _read_files.__wrapped__ if settings.chat and pin.is_folder else _read_files
         backend, info = read(pin, settings.chat)
-        generation = read_generation(pin) if settings.answers or info.causal else {}
+        lacks_start_token = info.causal and backend.bos_token_id is None  # See `start_id`.
+        generation = read_generation(pin) if settings.answers or lacks_start_token else {}
         return cls(backend, info, pin.record_in(settings), generation)
 
     @property
