@@ -103,7 +103,7 @@ def _replay(corpus: Any, db: Any, recorded: dict[bytes, Floats]) -> tuple[Any, C
     meter = Meter()
 
     def forward(model: Model, encodings: Sequence[Encoding], collector: Collector) -> None:
-        model._inputs(encodings)
+        model.inputs.of(encodings)
         with meter.stage(_MODEL):
             layers = _padded([recorded[each["id"].tobytes()] for each in encodings])
         for number, layer in enumerate(layers):

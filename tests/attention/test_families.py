@@ -35,7 +35,7 @@ def test_batched_attention_is_what_transformers_gives_each_sentence_alone(model_
 
 @every_family
 def test_the_layers_after_the_last_attention_are_left_out(model_of, family):
-    stack = Checkpoint(pin(model_of(family), None), "cpu").attention._stack
+    stack = Checkpoint(pin(model_of(family), None), "cpu").attention.stack
     unused = [
         name
         for name, layer in stack.named_modules()

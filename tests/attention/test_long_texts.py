@@ -100,7 +100,7 @@ def test_logits_are_computed_only_where_a_prediction_is_explained(model_of):
     model = checkpoint.for_weights(settings)
     head = model.network.get_output_embeddings()
     head.register_forward_hook(lambda _, __, logits: shapes.append(logits.shape[:-1]))
-    model._centred = None  # It would take the place of the watched layer.
+    model.head.centred = None  # It would take the place of the watched layer.
     checkpoint.attention.attend(SENTENCES, [0])
     model.edge_weights(model.info.network(settings), SENTENCES)
     assert shapes == [(1, 4)]

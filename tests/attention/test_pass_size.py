@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from attnflow.attention.checkpoints.hub import pin
-from attnflow.attention.forward.model import Model
+from attnflow.attention.forward.inputs import TextInputs
 from attnflow.attention.forward.pass_size import PassSize
 from attnflow.attention.loading import Checkpoint
 from attnflow.core.options.settings import Settings
@@ -36,7 +36,7 @@ def test_a_batch_that_does_not_fit_gives_the_same_weights_in_smaller_passes(
         weights=weights, heads="mean", **{"predictor": "last"} if weights != "attention" else {}
     )
     model = Checkpoint(pin(writer, None), "cpu", "float32").for_weights(settings)
-    spec, inputs, sizes = model.info.network(settings), Model._inputs, []
+    spec, inputs, sizes = model.info.network(settings), TextInputs.of, []
     batch = [np.zeros(length, TOKEN) for length in range(8, 20)]
     for tokens in batch:
         tokens["id"], tokens["kept"] = np.arange(len(tokens)) + 5, True
@@ -48,7 +48,7 @@ def test_a_batch_that_does_not_fit_gives_the_same_weights_in_smaller_passes(
         sizes.append(len(encodings))
         return inputs(self, encodings)
 
-    monkeypatch.setattr(Model, "_inputs", in_little_memory)
+    monkeypatch.setattr(TextInputs, "of", in_little_memory)
     np.testing.assert_allclose(model.edge_weights(spec, batch)[0], expected, atol=1e-5)
     assert max(sizes) > 1
     with pytest.raises(SentenceError, match="out of memory"):

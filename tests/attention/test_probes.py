@@ -105,7 +105,7 @@ def test_the_callers_lower_precision_changes_no_flow(model_of):
 
 def test_one_checkpoint_serves_attention_before_and_after_gradients(model_of):
     checkpoint = Checkpoint(pin(model_of("gpt2", "AutoModelForCausalLM"), None), "cpu")
-    tokens = [checkpoint.attention._probe_tokens()]
+    tokens = [checkpoint.attention.inputs.made_up()]
     before = checkpoint.attention.attend(tokens, [0])
     explainers = {checkpoint.for_weights(Settings(weights=w)) for w in ("gradient", "signed")}
     assert len(explainers) == 1 and checkpoint.attention not in explainers

@@ -50,6 +50,6 @@ def test_ctrl_c_ends_a_solve_and_leaves_no_thread(endless):
 
 def test_a_halt_ends_a_forward_pass(tiny):
     model, halt = Checkpoint(pin(tiny, None), "cpu").attention, Halt()
-    model._stack.embeddings.register_forward_hook(lambda *_: halt.set())
+    model.stack.embeddings.register_forward_hook(lambda *_: halt.set())
     with pytest.raises(Halted):
-        halt.run(model.attend, [model._probe_tokens()], [0])
+        halt.run(model.attend, [model.inputs.made_up()], [0])

@@ -12,7 +12,7 @@ from attnflow.attention import loading, sources
 from attnflow.attention.checkpoints.hub import pin
 from attnflow.attention.devices import placement, release_memory
 from attnflow.attention.explaining.backward import Backward
-from attnflow.attention.forward import model as forward
+from attnflow.attention.forward import tuning
 from attnflow.core.halt import Halt, Halted, check_halt
 from attnflow.core.options.settings import Settings
 from attnflow.gpu_check import bench, whole_run
@@ -146,7 +146,7 @@ def test_a_backward_pass_sees_that_its_job_was_cancelled(writer, monkeypatch):
 
     settings = Settings(writer, weights="relevance", predictor="last", heads="mean")
     model = loading.Checkpoint(pin(writer, None), "sim:0").for_weights(settings)
-    monkeypatch.setattr(forward, "check_halt", lambda *_: look())
+    monkeypatch.setattr(tuning, "check_halt", lambda *_: look())
     monkeypatch.setattr(Backward, "collect", cancelled_meanwhile)
     halt.run(model.edge_weights, model.info.network(settings), [model.trial_sentence()[0]])
     assert len(seen) == model.info.n_layers

@@ -42,6 +42,7 @@ from attnflow.attention.devices import (
 from attnflow.attention.explaining.model import GradientModel
 from attnflow.attention.explaining.two_sided import with_head
 from attnflow.attention.forward.model import Model
+from attnflow.attention.forward.tuning import make_cancellable, speed_up
 from attnflow.core.options.settings import Settings
 from attnflow.errors import ModelError
 
@@ -62,7 +63,8 @@ class Checkpoint:
             self._network.eval().requires_grad_(False)
             info = info_of(self._network, pin.model)
             self.attention = Model(self._network, info, pin.model)
-            self.attention.speed_up()
+            make_cancellable(self.attention)
+            speed_up(self.attention)
             _copy_from_files(self._network, pin)
         trim_heap()
 

@@ -148,7 +148,7 @@ def _check(case: Case) -> None:
 def _suits(name: str, model: "GradientModel", settings: Settings, optional: bool) -> bool:
     """Whether a method works on this model. Decided once, so no one sentence can remove it."""
     try:
-        if model.task.embedder and RANKINGS[name].passes(1) == (1, 0):
+        if model.head.embedder and RANKINGS[name].passes(1) == (1, 0):
             raise SentenceError("plain attention would read the two texts of a pair as one")
         RANKINGS[name].check(model, settings)
     except DeviceError:

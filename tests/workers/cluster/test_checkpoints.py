@@ -29,7 +29,7 @@ def crowded(model_of, tiny, monkeypatch):
     """A device on which a BERT runs only once a GPT-2 has gone, from the moment of the call."""
     gpt2, bert = (Settings(*pin(folder, None)) for folder in (model_of("gpt2"), tiny))
     checkpoints, forward = Checkpoints(), BertModel.forward
-    other = weakref.ref(checkpoints.model_for(gpt2)._stack)
+    other = weakref.ref(checkpoints.model_for(gpt2).stack)
 
     def needing_room(self, **inputs):
         if other():
@@ -50,7 +50,7 @@ def test_for_a_sentence(crowded):
     checkpoints, bert, crowd = crowded
     model = checkpoints.model_for(bert)
     run = RunSpec(1, "run", replace(bert, heads=(0,)), n_layers=3, n_heads=4, maths_version=2)
-    batch = SimpleNamespace(objectives=(), sentences=[0], encodings=[model._probe_tokens()])
+    batch = SimpleNamespace(objectives=(), sentences=[0], encodings=[model.inputs.made_up()])
     crowd()
     handler = SimpleNamespace(_checkpoints=checkpoints)
     assert GpuHandler._on_model(handler, run, batch).tensors.result().shape == (1, 3 * 7 * 7)
@@ -82,7 +82,7 @@ def test_for_the_trial_of_relevance(crowded, writer, monkeypatch, error):
 def test_for_the_check_that_a_kind_of_job_makes(crowded):
     checkpoints, bert, crowd = crowded
     checkpoints.model_for(bert), crowd()
-    checkpoints.model_for(bert, lambda model: model._run([model._probe_tokens()]))
+    checkpoints.model_for(bert, lambda model: model._run([model.inputs.made_up()]))
     assert not checkpoints.make_room(bert)
 
 

@@ -30,7 +30,7 @@ def is_causal(stack: Any) -> bool | None:
     """None if no attention softmax was seen."""
     embeddings = stack.get_input_embeddings().weight
     ids = torch.full((1, _TOKENS), len(embeddings) // 2, device=embeddings.device)
-    with may_fail():  # `Model._probe` will report anything that is wrong with the model.
+    with may_fail():  # `Model.probe` will report anything that is wrong with the model.
         try:
             with torch.inference_mode(), _FirstAttention():
                 stack(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)

@@ -24,7 +24,6 @@ class Task(NamedTuple):
     network_class: Any
     predictor: str  # as in `Settings`, unless a target names another
     labels: tuple[str, ...] = ()  # of its classes, tags or outputs
-    embedder: Embedder | None = None  # Only for `SIMILARITY`.
 
     @property
     def pooled(self) -> bool:
@@ -81,7 +80,7 @@ def task_of(config: Any) -> Task | None:
     if config.is_encoder_decoder:
         return None
     if embedder := embedder_of(config):
-        task = Task(SIMILARITY, transformers.MODEL_MAPPING[type(config)], "all", (), embedder)
+        task = Task(SIMILARITY, transformers.MODEL_MAPPING[type(config)], "all")
         return task if embedder.supported else None
     causal = is_listed_as_decoder(config)
     saved: Sequence[str] = config.architectures or ()

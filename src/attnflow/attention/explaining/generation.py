@@ -17,6 +17,7 @@ from transformers import GenerationConfig
 
 from attnflow.attention.devices import is_out_of_memory, may_fail
 from attnflow.attention.explaining.widening import widened
+from attnflow.attention.forward.inputs import TextInputs
 from attnflow.attention.tokenizing.next_words import Span, trimmed
 from attnflow.attention.tokenizing.token_texts import TokenTexts
 from attnflow.core.halt import check_halt
@@ -38,17 +39,10 @@ class _Written(NamedTuple):
 
 
 class GreedyWriter:
-    """`inputs` turns prompts into what `generate` takes. `probe` is a made-up prompt."""
-
     def __init__(
-        self,
-        network: Any,
-        inputs: Callable[[Sequence[Encoding]], dict[str, Tensor]],
-        probe: Encoding,
-        dtype: torch.dtype,
-        rope_switch: int | None,
+        self, network: Any, inputs: TextInputs, dtype: torch.dtype, rope_switch: int | None
     ) -> None:
-        self._network, self._inputs, self._probe = network, inputs, probe
+        self._network, self._inputs = network, inputs
         self._is_float32, self._rope_switch = dtype == torch.float32, rope_switch or 0
 
     def write(
@@ -114,7 +108,7 @@ class GreedyWriter:
             watch(logits)
             return logits
 
-        inputs = self._inputs(prompts)
+        inputs = self._inputs.of_prompts(prompts)
         given = inputs.get("decoder_input_ids", inputs["input_ids"])
         greedy = GenerationConfig(  # type: ignore[no-untyped-call]
             max_new_tokens=most,
@@ -156,14 +150,15 @@ class GreedyWriter:
         """Whether a prompt's logits stay the same beside a longer one. Some models take no account
         of padding, or number their tokens in a way of their own, and `generate` does not say so.
         """
-        longer = np.concatenate([self._probe[:2], self._probe])
+        prompt = self._inputs.made_up(4)
+        longer = np.concatenate([prompt[:2], prompt])
         longer["id"] = longer["id"][::-1].copy()
         alone: list[Tensor] = []
         together: list[Tensor] = []
         # 16-bit rounding would hide a fault.
         with may_fail(), nullcontext() if self._is_float32 else widened():
-            self._generate([self._probe], _PROBE_STEPS, (), alone.append)
-            self._generate([longer, self._probe], _PROBE_STEPS, (), together.append)
+            self._generate([prompt], _PROBE_STEPS, (), alone.append)
+            self._generate([longer, prompt], _PROBE_STEPS, (), together.append)
             expected, found = torch.stack(alone)[:, 0], torch.stack(together)[:, 1]
             return bool(((found - expected).abs().amax(-1) <= _tie_margin(expected) / 4).all())
         return False

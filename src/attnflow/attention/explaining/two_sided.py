@@ -31,7 +31,7 @@ class TwoSidedModel(GradientModel):
         layers: bool = False,
     ) -> Trace:
         source, decoded = self._ids(rows.encodings)
-        tables = [self.embeddings, self.network.get_decoder().embed_tokens]
+        tables = [self.stack.get_input_embeddings(), self.network.get_decoder().embed_tokens]
         embedded = torch.cat([tables[0](source), tables[1](decoded).to(self.device)], 1).detach()
         edited = edit(embedded.requires_grad_(torch.is_grad_enabled()))
         parts = iter([edited[:, : source.shape[1]].clone(), edited[:, source.shape[1] :].clone()])
@@ -39,9 +39,9 @@ class TwoSidedModel(GradientModel):
         with ExitStack() as stack:
             for table in set(tables):
                 stack.enter_context(table.register_forward_hook(lambda *_: next(parts)))
-            narrowed = stack.enter_context(self._only_logits(lambda x: x[predicting][None]))
+            narrowed = stack.enter_context(self.head.only_logits(predicting))
             found = self._run_both_sides(source, decoded, layers)
-        outputs = rows.by_sentence(self._by_row(found, rows, narrowed=True))
+        outputs = rows.by_sentence(self.head.by_row(found, rows, narrowed=True))
         if not layers:
             return Trace(outputs, embedded, (), (), {}, self.layer_spans(rows))
         encoder_states = found.encoder_hidden_states[1:]
@@ -60,11 +60,6 @@ class TwoSidedModel(GradientModel):
         sides = Sides.of(self.info.n_layers, self.info.encoder_layers or 0)
         return [(positions[queries], positions[keys]) for queries, keys in zip(*sides, strict=True)]
 
-    def _prompt_inputs(self, prompts: Sequence[Encoding]) -> dict[str, Tensor]:
-        source = self._inputs([prompt[~prompt["decoded"]] for prompt in prompts])
-        opening = self._inputs([prompt[prompt["decoded"]] for prompt in prompts])
-        return source | {"decoder_input_ids": opening["input_ids"]}
-
     @torch.inference_mode()
     def _run(self, encodings: Sequence[Encoding]) -> Sequence[Tensor]:
         blocks = self._attention_blocks(
@@ -77,7 +72,7 @@ class TwoSidedModel(GradientModel):
         return squares
 
     def _ids(self, encodings: Sequence[Encoding]) -> tuple[Tensor, Tensor]:
-        ids, decoded = self._inputs(encodings)["input_ids"], torch.tensor(encodings[0]["decoded"])
+        ids, decoded = self.inputs.of(encodings)["input_ids"], torch.tensor(encodings[0]["decoded"])
         return ids[:, ~decoded], ids[:, decoded]
 
     def _run_both_sides(self, source: Tensor, decoded: Tensor, layers: bool) -> Any:
@@ -91,10 +86,5 @@ class TwoSidedModel(GradientModel):
         blocks = [*found.encoder_attentions, *chain.from_iterable(pairs)]
         expected = [(self.info.n_heads, len(q), len(k)) for q, k in self._spans_of(encodings[0])]
         if [block.shape[1:] for block in blocks] != expected:
-            self._refuse("attention of other shapes than an encoder's and a decoder's")
+            self._expected.refuse("attention of other shapes than an encoder's and a decoder's")
         return blocks
-
-    def _probe_tokens(self, length: int = 7) -> Encoding:
-        tokens = super()._probe_tokens(length)
-        tokens["decoded"][2:] = True
-        return tokens
