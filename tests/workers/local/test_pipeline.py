@@ -166,13 +166,17 @@ def test_an_unguarded_script_starts_solvers_and_its_end_leaves_nothing_behind(ti
         regions = [region for each in (script, *children) for region in each.memory_maps()]
         shared = [region for region in regions if "/dev/shm" in region.path]
         assert all("/sem." in region.path for region in shared)  # A page each, and no tensors.
-        os.killpg(script.pid, ending)
+        if ending == signal.SIGINT:  # A terminal sends it to the whole group.
+            os.killpg(script.pid, ending)
+        else:
+            script.kill()
         script.wait(60)
     finally:
         with suppress(psutil.NoSuchProcess):
             script.kill()
     wait_until(lambda: not any(c.is_running() and c.status() != "zombie" for c in children))
     assert Path("started").read_text() == "once"
+    assert not list(Path("/dev/shm").glob(f"sem.loky-{script.pid}-*"))
     assert "LokyProcess" not in Path("errors").read_text()
     if ending == signal.SIGINT:
         assert Path("errors").read_text().endswith("KeyboardInterrupt\n")
