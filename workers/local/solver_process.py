@@ -6,10 +6,10 @@ in a shared pool, one death fails the tasks of all, and every tensor waits for o
 
 import gc
 import os
+from dataclasses import replace
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
-from attnflow.core.network.spec import NetworkSpec
 from attnflow.db.database import Encoder
 from attnflow.db.measures import Texts
 from attnflow.db.runs import RunSpec
@@ -28,11 +28,12 @@ _ENVIRONMENT = {
 
 class SolverProcess:
     def __init__(self, run: RunSpec, encoder: Encoder) -> None:
-        self._run, self._encoder = run, encoder
+        # Without its cached network: kinds of node are told by identity, which pickling loses.
+        self._run, self._encoder = replace(run), encoder
         self._pool = ProcessPoolExecutor(
             1, initializer=end_with_parent, initargs=(os.getpid(),), env=_ENVIRONMENT
         )
-        self._started = self._pool.submit(_warm_up, run.network)
+        self._started = self._pool.submit(_warm_up, self._run)
         # While this process holds the child's ends of the pipes too, loky waits for ever on a child
         # that is killed in the middle of a message, as it did after 6 of 12 kills.
         self._pool._call_queue._reader.close()
@@ -55,7 +56,7 @@ class SolverProcess:
         self._pool.shutdown(kill_workers=True)
 
 
-def _warm_up(spec: NetworkSpec) -> bool:
-    warm_up_for(spec)
+def _warm_up(run: RunSpec) -> bool:
+    warm_up_for(run.network)
     gc.freeze()  # Or each full collection would walk through all of Numba's objects.
     return True

@@ -17,8 +17,10 @@ from numba.core.compiler_lock import global_compiler_lock
 import attnflow
 from attnflow.core.options.settings import Settings
 from attnflow.core.stages import Stage
+from attnflow.db.runs import RunSpec
 from attnflow.flow import compiling
 from attnflow.producer import ingest
+from attnflow.version import MATHS_VERSION
 from attnflow.workers.kinds import flows
 from attnflow.workers.local import solver_process, solvers, tasks
 from attnflow.workers.local.clock import Clock
@@ -118,7 +120,7 @@ def test_a_solver_process_that_dies_within_a_message_is_noticed(tiny, monkeypatc
         Connection.send_bytes = send
 
     monkeypatch.setattr(solver_process, "perform", half_an_answer)
-    process = SolverProcess(SimpleNamespace(settings=Settings(tiny)), None)
+    process = SolverProcess(RunSpec(1, "run", Settings(tiny), 3, 4, MATHS_VERSION), None)
     try:
         with pytest.raises(attnflow.SolverError, match="died"):
             process.perform(None, None)
