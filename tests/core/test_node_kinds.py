@@ -1,5 +1,6 @@
 """A new kind of node is one class. The model, the solver and the results need no change for it."""
 
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from attnflow.core.grouping import Grouping
 from attnflow.core.network import spec
 from attnflow.core.network.layout import SummedLayout, SummedRelevanceLayout
 from attnflow.core.network.nodes import NodeKind
+from attnflow.core.options.settings import Settings
 from attnflow.core.results import Flat
 
 
@@ -75,3 +77,11 @@ def test_its_edges_are_the_sums_of_its_tokens_edges(writer, monkeypatch, options
     )
     assert "couple_scores" in tables and ("couple_steps" in tables) == ("answer" in options)
     assert not [name for name in tables if name.startswith(("token", "word", "span"))]
+
+
+@pytest.mark.parametrize("nodes", spec.NODE_KINDS)
+def test_a_network_is_the_same_in_a_solvers_process(nodes):
+    network = spec.NetworkSpec(Settings.from_options(nodes=nodes, spans="sentences"), 2, 2)
+    assert network.result_kinds[0] == network.kind != Couples()
+    sent = pickle.loads(pickle.dumps(network))
+    assert (sent.result_kinds, sent.has_tokens) == (network.result_kinds, nodes == "tokens")

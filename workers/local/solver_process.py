@@ -6,7 +6,6 @@ in a shared pool, one death fails the tasks of all, and every tensor waits for o
 
 import gc
 import os
-from dataclasses import replace
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
@@ -28,8 +27,7 @@ _ENVIRONMENT = {
 
 class SolverProcess:
     def __init__(self, run: RunSpec, encoder: Encoder) -> None:
-        # Without its cached network: kinds of node are told by identity, which pickling loses.
-        self._run, self._encoder = replace(run), encoder
+        self._run, self._encoder = run, encoder
         self._pool = ProcessPoolExecutor(
             1, initializer=end_with_parent, initargs=(os.getpid(),), env=_ENVIRONMENT
         )

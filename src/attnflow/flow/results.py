@@ -103,7 +103,7 @@ def _add_by_node(
 ) -> None:
     """`values` is (network, field, ..., node)."""
     records: Floats | list[Floats] = values.reshape(len(values), len(fields), -1)
-    if kind is not spec.kind:  # Texts of one length may differ in their number of groups.
+    if kind != spec.kind:  # Texts of one length may differ in their number of groups.
         pairs = zip(values, networks.encodings, strict=True)
         records = [spec.sum_by(kind, *pair).reshape(len(fields), -1) for pair in pairs]
     rows.add_series(f"{kind.unit}_{name}", fields, records, **networks.keys)
@@ -118,7 +118,7 @@ def _add_scores(
     scores: Scores,
 ) -> None:
     records = scores.series()
-    if kind is not spec.kind:
+    if kind != spec.kind:
         groupings = map(kind.of_tokens, networks.encodings)
         records = [scores.summed(n, groups).series()[0] for n, groups in enumerate(groupings)]
     methods = [method] * len(records)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from attnflow.core.text.answers import up_to_step
 from attnflow.core.text.records import Encoding, Tokenized
 
 
+@dataclass(frozen=True)  # So that a kind equals its copy in another process.
 class NodeKind(ABC):
     """A division of a text into nodes, and of its answer into steps.
 

@@ -47,7 +47,7 @@ class NetworkSpec:
     @property
     def has_tokens(self) -> bool:
         """Whether there are results for tokens, and so for words."""
-        return self.kind is TOKENS
+        return self.kind == TOKENS
 
     @cached_property
     def layout(self) -> Layout:
@@ -120,11 +120,11 @@ class NetworkSpec:
 
     def sum_by(self, kind: NodeKind, values: Floats, encoding: Encoding, axis: int = -1) -> Floats:
         """Values for the network's nodes, as values for one of the `result_kinds`."""
-        return values if kind is self.kind else kind.of_tokens(encoding).sum(values, axis)
+        return values if kind == self.kind else kind.of_tokens(encoding).sum(values, axis)
 
     def steps_by(self, kind: NodeKind, steps: Floats, encoding: Encoding) -> Floats:
         """Likewise for an answer's (..., step, node). Both the steps and the nodes are summed."""
-        if kind is self.kind:
+        if kind == self.kind:
             return steps
         return kind.of_answer(encoding).sum(self.sum_by(kind, np.nan_to_num(steps), encoding), -2)
 
