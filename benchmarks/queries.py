@@ -99,7 +99,7 @@ def _word_sums(database: Database) -> float:
     (run,), some = database.transact(all_runs, write=False), range(100)
     with database.read() as connection:
         measures = Measures.read(database, connection, run, some)
-        store = memory.read_into_memory(database, connection, run, some, "word_flows", None)
+        store = memory.read_into_memory(database, connection, run, some, "word_flows")
     sums = "word, head, count(*), avg(flow_share), stddev(flow_share)"
     in_sql = partial(store.select, "word_flows", sums, "WHERE level = 0 GROUP BY word, head")
     seconds = race({"DuckDB": in_sql, "NumPy": lambda: Tally().add_measures(copy(measures))})

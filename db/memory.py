@@ -95,16 +95,17 @@ def read_into_memory(
     run: RunSpec,
     sentences: Sequence[int],
     view: str,
-    heads: Sequence[int] | None,
+    heads: Sequence[int] | None = None,
+    levels: int | None = None,
 ) -> MemoryStore:
-    """All that one view needs of some finished sentences."""
+    """All that one view needs of some finished sentences, for some heads and lowest levels."""
     names, asked = names_in(view), (database, connection, run.id, sentences)
     texts = {
         table: read_table(*asked, table, sorted(names & {*table.c.keys()} - _CONSTANTS.keys()))
         for table in tables.TEXTS
         if table.name in names
     }
-    results = read_results(*asked, names & tables.SERIES.keys(), heads)
+    results = read_results(*asked, names & tables.SERIES.keys(), heads, levels)
     return MemoryStore(run.name, run.network, results, texts)
 
 

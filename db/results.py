@@ -119,22 +119,39 @@ def _as_table(columns: Iterable[Any], values: Sequence[Sequence[Any]]) -> pyarro
 def _blocks(run_id: int, parts: Mapping[str, pyarrow.Table]) -> Iterator[RowsByColumn]:
     """The rows of one stored table, from the tables whose series it holds side by side.
 
-    Each block is a stretch of rows whose series are equally long, and that have the same text.
+    A backend takes them in stretches whose series are equally long, and whose method is the same.
     """
-    plain: dict[str, Any] = {}
-    series: dict[str, Flat] = {}
-    for name, table in parts.items():
-        for column in {*table.column_names} - {"series"}:
-            values = table[column].to_numpy()
-            assert np.array_equal(plain.setdefault(column, values), values), "The rows differ."
-        if name != NETWORKS:
-            series[tables.SERIES[name].name] = Flat.of(table)
-    texts = {name: values for name, values in plain.items() if values.dtype == object}
-    shared = [*texts.values(), *(flat.lengths for flat in series.values())]
-    changes = 1 + np.flatnonzero(np.any([each[1:] != each[:-1] for each in shared], axis=0))
-    for start, stop in pairwise([0, *changes.tolist(), len(plain["sentence"])]):
-        arrays = {name: flat.stacked(start, stop) for name, flat in series.items()}
-        if any(each.size for each in arrays.values()):
-            block = {name: values[start:stop] for name, values in plain.items()}
-            block |= {name: values[start] for name, values in texts.items()}
-            yield {"run_id": run_id} | block | {n: a if a.size else None for n, a in arrays.items()}
+    plain = _plain_columns(parts.values())
+    series = {tables.SERIES[name].name: Flat.of(x) for name, x in parts.items() if name != NETWORKS}
+    alike = [flat.lengths for flat in series.values()]
+    if "method" in plain:
+        alike.append(plain["method"])
+    for start, stop in _stretches(alike):
+        block: dict[str, Any] = {name: values[start:stop] for name, values in plain.items()}
+        if "method" in block:
+            block["method"] = block["method"][0]
+        for name, flat in series.items():  # An empty series is NULL.
+            block[name] = flat.stacked(start, stop) if flat.lengths[start] else None
+        if any(block[name] is not None for name in series):
+            yield {"run_id": run_id} | block
+
+
+def _plain_columns(parts: Iterable[pyarrow.Table]) -> dict[str, Any]:
+    """All columns but the series, of tables that have the same rows."""
+    columns: dict[str, Any] = {}
+    for table in parts:
+        for name in {*table.column_names} - {"series"}:
+            values = table[name].to_numpy()
+            assert np.array_equal(columns.get(name, values), values), "The tables' rows differ."
+            columns[name] = values
+    return columns
+
+
+def _stretches(columns: Sequence[Any]) -> Iterator[tuple[int, int]]:
+    """The ranges of rows in which none of these columns changes.
+
+    >>> [*_stretches([np.array([1, 1, 1, 2]), np.array([5, 6, 6, 6])])]
+    [(0, 1), (1, 3), (3, 4)]
+    """
+    changes = np.any([column[1:] != column[:-1] for column in columns], axis=0)
+    return pairwise([0, *(1 + np.flatnonzero(changes)).tolist(), len(columns[0])])

@@ -14,6 +14,7 @@ import numpy as np
 import orjson
 from sqlalchemy import URL, Connection, Engine, QueuePool, create_engine
 
+from attnflow.core.arrays import Floats
 from attnflow.db.backends.statistics import add_statistics
 from attnflow.db.columns import Columns, Flattened, Series, Tuples, count_rows, listed, parse_series
 from attnflow.errors import DatabaseError, QueryError
@@ -281,9 +282,12 @@ def _as_list(column: Any, count: int) -> Any:
         return [column] * count
     if column.ndim == 1:
         return column.tolist()
-    from attnflow.db.backends.json_series import as_json  # Late: readers need no Numba.
-
     return as_json(column)
+
+
+def as_json(rows: Floats) -> list[str]:
+    """From (row, field, record) to each row's text, in float32, with NaN as null."""
+    return [*map(_as_json, np.ascontiguousarray(rows.mT, np.float32).mT)]
 
 
 def _as_json(series: Any) -> str:

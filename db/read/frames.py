@@ -100,8 +100,9 @@ class Frame:
         from attnflow.db.memory import read_into_memory
 
         heads = None if self.view in _OF_REAL_HEADS else self.heads
+        wanted = self.view, heads, max(self.levels) + 1 if self.levels else None
         with self.database.read(snapshot=True) as connection:
-            return read_into_memory(self.database, connection, self.run, chosen, self.view, heads)
+            return read_into_memory(self.database, connection, self.run, chosen, *wanted)
 
     def rows(self) -> Iterator[Sequence[Any]]:
         for columns in self.chunks():

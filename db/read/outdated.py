@@ -8,6 +8,7 @@ from sqlalchemy import Connection, func, select
 from attnflow.core.options.declaring import flags_of
 from attnflow.core.options.settings import Settings
 from attnflow.core.options.values import ANSWER_TARGET, FIELD_TARGET
+from attnflow.core.text.spans import NAMED
 from attnflow.db.runs import RunSpec, read_run
 from attnflow.db.schema.tables import sentences
 from attnflow.errors import RunConflictError
@@ -15,6 +16,8 @@ from attnflow.helpers.checks import as_typed, flag
 from attnflow.version import MATHS_VERSION
 
 _MOST_FILES = 5
+_LEFT_TO_THE_MODEL = ("drop", "start_token", "target")  # So they are always given.
+_IMPLIED_BY_THE_CORPUS = (("target", FIELD_TARGET), ("target", ANSWER_TARGET), ("spans", NAMED))
 
 
 def refuse_to_continue(connection: Connection, run: RunSpec) -> None:
@@ -54,8 +57,8 @@ def _flags(settings: Settings) -> Iterator[str]:
     defaults = Settings()
     for name, details in flags_of(Settings).items():
         value = getattr(settings, name)
-        is_implied = name == "target" and value in (FIELD_TARGET, ANSWER_TARGET)
-        if value == getattr(defaults, name) or is_implied:
+        is_default = value == getattr(defaults, name) and name not in _LEFT_TO_THE_MODEL
+        if is_default or (name, value) in _IMPLIED_BY_THE_CORPUS:
             continue
         if details.get("is_flag"):
             yield flag(name if value else f"no_{name}")

@@ -13,7 +13,6 @@ from attnflow.db.runs import RunSpec
 from attnflow.db.schema.dialects import dialect_named, literal
 from attnflow.errors import SettingsError
 
-SORTS = ("sentence", "flow_per_token", "probability", "unusual", "n_tokens", "real_head_share")
 TAGS = ("upos", "xpos", "lemma", "deprel")  # Any other name is one of `feats`, or of `misc`.
 _MOST_FOLDED = 20  # SQLite's parser takes few nested calls.
 _NEAR = 8  # lengths on each side

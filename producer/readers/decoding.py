@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import BinaryIO
@@ -97,7 +98,7 @@ def _detect(sample: bytes, source: str, reading: Reading) -> str:
     it is limited to those encodings, it read 132 of 133 samples in others as Windows-1252.
     """
     guesses = chardet.detect_all(
-        sample[:1].lower() + sample[1:],  # To chardet, what begins with "BMW" is a bitmap.
+        re.sub(rb"^[!-~]", b" ", sample),  # To chardet, what begins with "BMW" is a bitmap.
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         max_bytes=len(sample),
     )
@@ -129,7 +130,8 @@ def _refusing_utf8(chunks: Iterator[bytes], source: str) -> Iterator[bytes]:
         for line in chunk.splitlines():
             if not line.isascii() and line.decode("utf-8", "ignore").encode() == line:
                 raise CorpusError(
-                    f"{source} is only partly UTF-8. Convert it, or give --encoding utf-8, with "
-                    "which each line that is not UTF-8 fails alone."
+                    f"{source} seems to be only partly UTF-8. Convert it, or give --encoding "
+                    "utf-8, with which each line that is not UTF-8 fails alone. If it is all "
+                    "Windows-1252, give --encoding cp1252."
                 )
         yield chunk

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -138,3 +139,10 @@ def test_a_sentence_without_a_network_is_refused(tiny, text, options, message):
 def test_bad_options_are_refused(tiny, options, message):
     with pytest.raises(attnflow.SettingsError, match=message):
         attnflow.analyze(TEXT, tiny, **options)
+
+
+def test_an_analysis_can_be_pickled(writer):
+    found = attnflow.analyze(
+        "The cat sat.", writer, preset="explain", spans="sentences", answer="Hi"
+    )
+    assert pickle.loads(pickle.dumps(found)).to_dict() == found.to_dict()

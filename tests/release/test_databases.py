@@ -88,6 +88,21 @@ def test_a_run_of_other_mathematics_is_refused_and_stays_whole(release, db):
 
 
 @pytest.mark.slow
+def test_a_decoders_run_is_repeated_with_its_own_positions_and_target(cli):
+    restore("format-1", "attnflow.db")
+    Path("CORPUS").write_text("Dogs bark!\n")
+    old = attnflow.load("next-word-interrupted")
+    assert cli(*shlex.split(cli("wait", old.name).err.split("to: attnflow ")[1])).status == 0
+    assert attnflow.load("next-word-interrupted-again").settings == old.settings
+
+
+@pytest.mark.slow
+def test_a_sentence_that_is_computed_again_says_so(cli):
+    restore("format-2", "attnflow.db")
+    assert "may differ from those that are stored" in attnflow.load("each-head").analyze(0).caveat
+
+
+@pytest.mark.slow
 def test_the_commands_in_a_refusal_repeat_the_run(cli):
     restore("format-2", "attnflow.db")
     Path("CORPUS").write_text("Dogs bark!\n")

@@ -73,6 +73,8 @@ class Solvers:
                 return None
             try:
                 process = self._processes.get(get_ident())
+                if process and process.has_died:
+                    process.close()
                 if process is None or process.has_died:
                     process = SolverProcess(self._run, self._database.encoder)
                     self._processes[get_ident()] = process

@@ -11,6 +11,12 @@ from attnflow.db.results import read_results
 from attnflow.db.runs import RunSpec
 from attnflow.errors import AttnflowError
 from attnflow.flow.restoring import solved_from
+from attnflow.version import MATHS_VERSION
+
+_CORRECTED = (
+    "This was computed again by mathematics that has been corrected since the run, so its scores "
+    "may differ from those that are stored."
+)
 
 
 def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -> Analysis:
@@ -25,6 +31,8 @@ def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -
         analysis = analyze_tokens(stored.text, stored.pieces, run.network, model, origin)
     if reason := run.network.mismatch_with_stored(analysis.max_flow, stored.max_flows):
         raise AttnflowError(f"Sentence {index} of {run.name} cannot be shown: {reason}.")
+    if run.maths_version < MATHS_VERSION:
+        analysis = replace(analysis, caveat=" ".join(filter(None, [analysis.caveat, _CORRECTED])))
     return replace(analysis, provenance=made.joined(analysis.provenance))
 
 

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from attnflow.db.backends.json_series import as_json
+from attnflow.db.backends.sqlite import as_json
 from attnflow.db.database import Database, encode_blocks
 from attnflow.db.schema import tables
 from support.results import select

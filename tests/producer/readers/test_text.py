@@ -74,7 +74,16 @@ def test_another_encoding_must_be_named(tmp_path, text, encoding):
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
 @pytest.mark.parametrize(
-    "text", ["A café in Zürich.", "It’s £5", "café “naïve” ok", "Un café", "BMW’s cars", "25 °C"]
+    "text",
+    [
+        "A café in Zürich.",
+        "It’s £5",
+        "café “naïve” ok",
+        "Un café",
+        "BMW’s cars",
+        "25 °C",
+        "%PDF-1.4 é",
+    ],
 )
 def test_a_short_western_text_is_not_taken_for_greek_or_a_picture(tmp_path, text, encoding):
     assert read(tmp_path, text.encode(encoding))[0].text == text

@@ -46,8 +46,10 @@ class PredictingModel(Model):
         """A made-up input, so that a model's limits are not blamed on a real sentence."""
         tokens = self.inputs.made_up(_TRIAL_TOKENS)
         tokens["kept"] = tokens["mask"][-1] = tokens["target"][-1] = True
-        tokens["segment"][len(tokens) // 2 :] = self.task.kind == SIMILARITY
-        return tokens, Objective(context=("",) * len(tokens) * (self.task.kind == EXTRACTIVE_QA))
+        if self.task.kind == SIMILARITY:
+            tokens["segment"][len(tokens) // 2 :] = 1
+        context = ("",) * len(tokens) if self.task.kind == EXTRACTIVE_QA else ()
+        return tokens, Objective(context=context)
 
     def generate(self, prompts: Sequence[Encoding], settings: Settings) -> list[Answer]:
         most, stops = settings.generate or 0, settings.stop_tokens or ()

@@ -94,7 +94,7 @@ class Curves(Chart):
         axes.xaxis.set_major_formatter("{x:g}")
         shifts = _side_by_side(len(self.series), max(numbers) - min(numbers) + 1)
         for (name, marks), colour, shift in zip(
-            self.series.items(), (FLOW, GREY), shifts, strict=False
+            self.series.items(), (FLOW, GREY)[: len(shifts)], shifts, strict=True
         ):
             _plot(axes, [n + shift for n in marks], [*marks.values()], limits, colour, name)
             for number, mark in marks.items():
@@ -136,7 +136,9 @@ class Lines(Chart):
         for label in axes.get_xticklabels() if self._slanted else ():
             label.set(rotation=50, rotation_mode="anchor", horizontalalignment="right")
         shifts, lines = _side_by_side(len(self.series), n_runs), []
-        for (name, marks), colour, shift in zip(self.series.items(), COLOURS, shifts, strict=False):
+        for (name, marks), colour, shift in zip(
+            self.series.items(), COLOURS[: len(shifts)], shifts, strict=True
+        ):
             places = [run + shift for run in range(n_runs)]
             means, _ = _numbers(marks)
             lines += axes.plot(places, means, color=colour, linewidth=1.1)
