@@ -45,7 +45,7 @@ lint: $(READY)
 compose: $(READY) programs
 	bash .ci/check-compose
 
-wheel: $(READY)
+wheel: kernels
 	bash .ci/try-wheel
 
 bench: $(READY)
