@@ -1,6 +1,7 @@
 """Reading and comparing what a run has stored."""
 
 import json
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from attnflow.core.results import NETWORKS, ResultsBuilder
 from attnflow.db.database import Database
 from attnflow.db.read.query import query
 from attnflow.db.schema import views
+from attnflow.db.schema.dialects import literal
 from support import oracles
 
 RESULT_VIEWS = views.NAMES[1:]
@@ -45,7 +47,7 @@ def count_done(db):
 def assert_same_rows(run, reference, views=RESULT_VIEWS):
     """The cuts of two runs may differ, but only where both are minimal."""
     tied = _tied_heads(run, reference) if _CUT_COLUMNS.keys() & set(views) else []
-    for view in views:
+    for view in sorted(_views_with_rows(run, views) | _views_with_rows(reference, views)):
         found, expected = (_rows(each, view) for each in (run, reference))
         for frame in (found, expected) if view in _CUT_COLUMNS else ():
             frame.loc[frame.set_index(_HEAD).index.isin(tied), _CUT_COLUMNS[view]] = 0
@@ -78,9 +80,22 @@ def assert_summarised(run):
         assert found.drop(columns="n").isna().all().all()
 
 
+def _views_with_rows(run, views):
+    """Most views of a run are empty, and one query finds that sooner than a frame of each."""
+    tests = [f"EXISTS (SELECT 1 FROM {view} WHERE run = {literal(run.name)})" for view in views]
+    (filled,) = select(run._database.backend.address, f"SELECT {', '.join(tests)}")
+    return set(compress(views, filled))
+
+
+def _frame(run, view):
+    frame = run.to_pandas(view)
+    frame.attrs.clear()  # pandas would copy them for each column that is read.
+    return frame
+
+
 def _rows(run, view):
     """Each database spaces and orders JSON in its own way."""
-    rows = run.to_pandas(view).drop(columns="run")
+    rows = _frame(run, view).drop(columns="run")
     for name in {"meta", "tags"} & {*rows}:
         rows[name] = rows[name].map(json.loads, na_action="ignore")
     return rows
@@ -113,8 +128,8 @@ def assert_minimal(analysis, head, shares):
 
 
 def _cuts(run):
-    shares = run.to_pandas("layer_flows").pivot(index=_HEAD, columns="layer", values="cut_share")
-    return shares.join(run.to_pandas("head_flows").set_index(_HEAD).bottleneck_layer)
+    shares = _frame(run, "layer_flows").pivot(index=_HEAD, columns="layer", values="cut_share")
+    return shares.join(_frame(run, "head_flows").set_index(_HEAD).bottleneck_layer)
 
 
 def ones_for(batch, head, n_layers):
