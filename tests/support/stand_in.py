@@ -13,17 +13,18 @@ That process aborts if a gradient's hook raises.
 import threading
 import time
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch.utils import backend_registration
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._pytree import tree_leaves, tree_map
 
 TYPE = "sim"
 contexts = set()
 late_copies = []  # The size of each.
 
 aten = torch.ops.aten
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 _LATE_SECONDS = 0.05  # Long enough for a reader that does not wait to come first.
 _FACTORIES = (
     *(aten.empty.memory_format, aten.empty_strided.default, aten.eye.default, aten.eye.m),
@@ -133,18 +134,21 @@ class _Remote(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
         with torch._C.DisableTorchFunction():
-            if torch._C._dispatch_has_kernel_for_dispatch_key(
-                operation.name(), "CompositeImplicitAutograd"
-            ):  # In inference mode, PyTorch leaves these whole.
-                return operation.decompose(*args, **(kwargs or {}))
+            if _is_composite(operation):  # In inference mode, PyTorch leaves these whole.
+                return operation._op_dk(_COMPOSITE, *args, **(kwargs or {}))
             return _compute(operation, *args, **(kwargs or {}))
+
+
+@cache
+def _is_composite(operation):
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), _COMPOSITE)
 
 
 def _compute(operation, /, *args, **kwargs):
     if operation is aten.copy_.default:
         return _copy(*args, **kwargs)
     device = _device_of(operation, args, kwargs)
-    given, named = tree_map(_on_cpu, (args, kwargs))
+    given, named = _on_cpu(args), {name: _on_cpu(value) for name, value in kwargs.items()}
     if operation is aten.histc.default:  # Only CUDA's takes whole numbers.
         given = (given[0].float(), *given[1:])
     if operation._schema.is_mutable:
@@ -157,19 +161,17 @@ def _compute(operation, /, *args, **kwargs):
     inference = args[0].is_inference() if operation.is_view else torch.is_inference_mode_enabled()
     with torch.inference_mode(inference):
         found = operation(*given, **named)
-        if device.type == "cpu":
-            return found
-        return tree_map(lambda x: _Remote(x, device) if torch.is_tensor(x) else x, found)
+        return found if device.type == "cpu" else _on_device(found, device)
 
 
 def _device_of(operation, args, kwargs):
     """Where an operation's result belongs. Raises as CUDA does if its tensors are apart."""
-    operands = (args[0], args[2:]) if operation.overloadpacket in _INDEXING else (args, kwargs)
-    tensors = [each for each in tree_leaves(operands) if torch.is_tensor(each)]
-    devices = {each.device for each in tensors if each.ndim or each.device.type != "cpu"}
+    indexing = operation.overloadpacket in _INDEXING
+    operands = (args[0], *args[2:]) if indexing else (*args, *kwargs.values())
+    devices = {each.device for each in _tensors(operands) if each.ndim or not each.is_cpu}
     if operation._schema.is_mutable and torch.is_tensor(args[0]):
         devices.add(args[0].device)
-    if operation.overloadpacket in _INDEXING:
+    if indexing:
         devices |= {each.device for each in args[1] if isinstance(each, _Remote)}
     if len(devices) > 1:
         raise RuntimeError(
@@ -179,10 +181,27 @@ def _device_of(operation, args, kwargs):
     return torch.device(TYPE, _thread.device) if device == torch.device(TYPE) else device
 
 
+# PyTorch's `tree_leaves` and `tree_map` do what these three do, but take longer than the operation.
+def _tensors(values):
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif type(value) in (list, tuple):
+            yield from _tensors(value)
+
+
 def _on_cpu(value):
+    if type(value) in (list, tuple):
+        return type(value)(map(_on_cpu, value))
     if isinstance(value, torch.device):
         return torch.device("cpu")
     return value.numbers if isinstance(value, _Remote) else value
+
+
+def _on_device(value, device):
+    if type(value) in (list, tuple):
+        return type(value)(_on_device(each, device) for each in value)
+    return _Remote(value, device) if isinstance(value, torch.Tensor) else value
 
 
 def _copy(target, source, non_blocking=False):
