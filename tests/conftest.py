@@ -41,6 +41,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.nodeid.startswith(("tests/stand_in/", "tests/workers/")))
 
 
+def pytest_collection_finish():
+    """Freeing a model's memory collects garbage, and need not walk through all that is imported."""
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.config.getoption("quick") and {"download", "slow"} & {*item.keywords}:
         pytest.skip("not quick")

@@ -87,18 +87,20 @@ class PostgresServer:
             "tester",
             "--pwfile=password",
             "-A",
-            "scram-sha-256",
+            "md5",  # SCRAM would make each of thousands of connections three times as slow.
             "-E",
             "UTF8",
             "--no-locale",
             "--no-sync",
         )
         with (self._folder / "data" / "pg_hba.conf").open("a") as rules:
-            rules.write("host all all samenet scram-sha-256\n")
+            rules.write("host all all samenet md5\n")
         self.start()
 
     def start(self):
         options = f"-p {self.port} -h {self._hosts} -k '' -c fsync={self._durable}"
+        # It would visit each of hundreds of finished tests' databases once a minute.
+        options += f" -c autovacuum={self._durable}"
         self._run("pg_ctl", "start", "--wait", "--log", "log", "-o", options)
 
     def stop(self, mode="immediate"):
