@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install programs kernels demo quick test lint compose wheel bench gpu-check chaos case-study reference
+.PHONY: install programs kernels bytecode demo quick test lint compose wheel bench gpu-check chaos case-study reference
 
 install: $(READY)
 
@@ -28,13 +28,18 @@ programs:
 	$(PYTHON) tests/support/programs.py redis-server pg_ctl pgbouncer chromium
 
 kernels: $(READY)
-	$(BIN)/python -c 'from attnflow.flow import warmup; warmup.warm_up(); warmup.warm_up_scores()'
+	$(BIN)/python -c 'from attnflow.flow import solve, warmup; warmup.warm_up(); warmup.warm_up_scores(); solve.max_flow_value([[[1.0]]])'
+
+# Import what the tests import, or each of pytest's processes would compile it at the same time.
+# `make test` reports any error.
+bytecode: $(READY)
+	$(BIN)/pytest --collect-only -qq >/dev/null || true
 
 quick: lint kernels
 	$(BIN)/pytest --numprocesses 2 --quick
 
 test: programs kernels
-	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder --durations 25
 
 lint: $(READY)
 	$(BIN)/ruff check .
