@@ -95,14 +95,14 @@ def test_sharegpts_system_tools_and_roles_are_read(agent):
         attnflow.analyze({"messages": messages, "system": "Hi"}, agent, chat=True)
 
 
-def test_records_that_differ_only_in_a_call_are_different_corpora(agent):
+def test_records_that_differ_only_in_a_call_or_another_key_are_different_corpora(agent):
     other = json.loads(json.dumps(CALLED).replace('"x": 1', '"x": 2'))
     rated = [ASKED[0] | {"rating": 5}]
     names = [
         attnflow.preview([{"messages": each}], model=agent, chat=True).name
-        for each in (CALLED, other, ASKED, rated)
+        for each in (CALLED, other, ASKED, rated, ASKED)
     ]
-    assert names[0] != names[1] and names[2] == names[3]
+    assert len({*names[:4]}) == 4 and names[2] == names[4]
 
 
 def test_what_a_template_ignores_is_refused(writer):

@@ -7,7 +7,7 @@ from scipy import stats
 
 import attnflow
 from attnflow import RunConflictError, SettingsError
-from attnflow.api import experiment
+from attnflow.api import rounds
 from attnflow.core.network.removal import Removal
 from attnflow.flow.removals import trials
 from attnflow.workers.kinds import knockout
@@ -186,7 +186,7 @@ def test_it_resumes_grows_its_sample_and_never_mixes_two_sizes(reviewer, monkeyp
 
     with monkeypatch.context() as patch:
         patch.setattr(knockout, "on_model", interrupted)
-        patch.setattr(experiment, "LOCAL_BATCH_TOKENS", 1)
+        patch.setattr(rounds, "LOCAL_BATCH_TOKENS", 1)
         run.knockout(sample=2)
         assert run.knockout(sample=3).to_list()[0]["sentences"] == len(tried) == 3
         assert run.knockout(sample=2).to_list()[0]["sentences"] == 2
@@ -241,7 +241,7 @@ def test_a_batch_gives_each_sentence_the_effects_that_it_has_alone(
     model = request.getfixturevalue(model)
     together, alone = (attnflow.run(TEXTS, model=model, name=name, **options) for name in "ab")
     for run, tokens in ((together, 2048), (alone, 1)):
-        monkeypatch.setattr(experiment, "LOCAL_BATCH_TOKENS", tokens)
+        monkeypatch.setattr(rounds, "LOCAL_BATCH_TOKENS", tokens)
         for what in ("route", "cut", "heads"):
             assert not run.knockout(what).failures
     assert_same_rows(together, alone, ["knockouts"])

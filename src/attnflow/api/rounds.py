@@ -35,7 +35,7 @@ class Round:
     options: dict[str, Any]
     sentences: Sequence[int] = ()
     objectives: Mapping[int, Objective] = field(default_factory=dict)  # In place of stored ones.
-    batch_tokens: int = LOCAL_BATCH_TOKENS
+    batch_tokens: int | None = None  # By default, as for a local run.
 
     def run_here(self, device: str, progress: bool | None) -> dict[int, str]:
         from attnflow.workers.local.runner import LocalRunner
@@ -96,7 +96,8 @@ class Round:
             f"Run.{self.kind}", self.parent.name, self.options | {"sentences": len(chosen)}
         )
         self.database.transact(add_provenance, self.parent.id, Provenance((call,)))
-        group = partial(group_by_length, limits=Limits.of(planned, self.batch_tokens, budget))
+        limits = Limits.of(planned, self.batch_tokens or LOCAL_BATCH_TOKENS, budget)
+        group = partial(group_by_length, limits=limits)
         return add_experiment(
             self.database,
             self.parent,

@@ -119,7 +119,10 @@ def _examples(run: RunSpec, sample: Sample) -> Section:
         shown = {"sentence": row.sentence, "text": text, "tokens": tokens[: row.n_tokens]}
         sentences.append(shown | {"flow": flow, "attention": attention})
     data = {"heads": [*head_choices(run).values()], "levels": run.n_layers + 1}
-    about = {"settings": run.settings, "network": network_kind(run.settings).capitalize()}
+    about = {
+        "capacity": capacity_name(run.settings),
+        "network": network_kind(run.settings).capitalize(),
+    }
     html = render("examples.html", data=data | {"sentences": sentences}, **about)
     note = (
         f"{count(sample.size, 'sentence')} at random. A darker token has a larger share of the "
