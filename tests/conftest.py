@@ -22,6 +22,17 @@ os.environ["ATTNFLOW_LEASE_SECONDS"] = "8"
 # As in the command line: each full collection walks through all of torch and Numba.
 gc.set_threshold(100_000)
 
+# A file's tests share one process, so a long file that began late would end the run alone. The
+# tests of workers often wait, and leave their core to those that compute.
+FIRST = (
+    "tests/patching/",
+    "tests/release/test_databases.py",
+    "tests/spans/test_runs.py",
+    "tests/stand_in/",
+    "tests/test_combinations.py",
+    "tests/workers/",
+)
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -35,10 +46,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """The tests of workers mostly wait, so they go first, beside those that compute. So does the
-    one long test of stand-in devices, which would otherwise end the run alone.
-    """
-    items.sort(key=lambda item: not item.nodeid.startswith(("tests/stand_in/", "tests/workers/")))
+    items.sort(key=lambda item: not item.nodeid.startswith(FIRST))
 
 
 def pytest_collection_finish():
