@@ -18,6 +18,7 @@ from attnflow.db import measures, memory
 from attnflow.db.read import frames
 from attnflow.db.schema import tables, views
 from attnflow.workers.kinds import flows
+from support.marks import sqlite_only
 from support.models import TEXTS, save_model
 from support.results import assert_same_rows, select
 
@@ -87,6 +88,7 @@ def test_views_in_memory_have_the_rows_of_those_in_the_database(db, reviewer, mo
         pd.testing.assert_frame_equal(found, expected, rtol=1e-14, atol=1e-16, obj=view)
 
 
+@sqlite_only
 def test_a_folder_holds_partitioned_parquet(cli, run, db):
     given = ["export", "mine", "--view", "token_flows", "--db", db, "-o"]
     assert cli(*given, "flows/", "--partition-by", "level,head", "--head", "0,3").status == 0

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 from threading import Barrier
 
@@ -33,22 +33,30 @@ def out():
     return Path("out")
 
 
+# One command for each way of reading the database.
+READERS = [
+    "export mine -o out/a.csv",
+    "export mine -o out/a.parquet --view token_flows",
+    "export mine -o out/a.db",
+    "report mine -o out/a.html",
+    "compare other mine --json",
+    "compare mine --by half",
+    "show --run mine --sentence 1 --head 0 --json",
+]
+# These read in the same ways, and write something else.
+OTHER_FORMS = [
+    "export mine -o out/a.jsonl --view token_flows",
+    "export mine -o out/a.parquet",
+    "export mine -o out/a --view token_flows",
+    "compare mine other -o out/a.html",
+    "to_pandas",
+]
+
+
 @pytest.mark.parametrize(
-    "command",
-    [
-        "export mine -o out/a.csv",
-        "export mine -o out/a.jsonl --view token_flows",
-        "export mine -o out/a.parquet",
-        "export mine -o out/a.parquet --view token_flows",
-        "export mine -o out/a --view token_flows",
-        "export mine -o out/a.db",
-        "report mine -o out/a.html",
-        "compare mine other -o out/a.html",
-        "compare other mine --json",
-        "compare mine --by half",
-        "show --run mine --sentence 1 --head 0 --json",
-        "to_pandas",
-    ],
+    ("db", "command"),
+    [*product(["sqlite", "postgres"], READERS), *product(["sqlite"], OTHER_FORMS)],
+    indirect=["db"],
 )
 @pytest.mark.slow
 def test_a_run_that_is_deleted_at_any_moment_gives_an_error_and_no_result(

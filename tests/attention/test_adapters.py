@@ -17,6 +17,7 @@ from attnflow.core.network.layout import Layout
 from attnflow.core.options.settings import Settings
 from attnflow.workers.cluster.checkpoints import Checkpoints
 from support import oracles
+from support.marks import sqlite_only
 from support.models import TEXTS, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -82,6 +83,7 @@ def test_an_adapter_gives_the_attention_and_gradients_that_peft_does(
         )
 
 
+@sqlite_only
 def test_a_run_pins_the_adapter_and_its_base(tmp_path, db):
     base = save_model(tmp_path / "base", "llama", task=CAUSAL)
     given, pinned = save_adapter(base), pin(base, None)

@@ -9,6 +9,7 @@ import attnflow
 from attnflow.attention.checkpoints.hub import pin
 from attnflow.core.options.settings import Settings
 from attnflow.workers.cluster.checkpoints import Checkpoints
+from support.marks import sqlite_only
 from support.models import TEXTS
 
 halves = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -35,6 +36,7 @@ def test_attention_is_what_transformers_gives_in_that_type_with_whole_rows(model
 
 
 @halves
+@sqlite_only
 def test_a_run_records_its_type_and_is_never_resumed_in_another(cli, tiny, db, dtype):
     wide, half = (attnflow.run(TEXTS, db, model=tiny, dtype=each) for each in (None, dtype))
     assert json.loads(half.to_pandas("runs").settings[0])["dtype"] == dtype

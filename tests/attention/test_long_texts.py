@@ -19,6 +19,7 @@ from attnflow.core.options.values import MEAN_HEAD
 from attnflow.db.database import Database
 from attnflow.db.schema.tables import runs
 from attnflow.workers.kinds import flows
+from support.marks import sqlite_only
 from support.models import DECODERS, FAMILIES, TEXTS, save_model
 from support.results import assert_same_rows
 
@@ -113,6 +114,7 @@ def test_the_budget_counts_the_triangle(model_of):
         assert run.status().failed == failed
 
 
+@sqlite_only
 def test_a_run_that_began_with_whole_matrices_is_finished_with_them(model_of, db, monkeypatch):
     options, sizes, solve = {"model": model_of("gpt2"), "store": "edges"}, [], flows.on_cpu
     reference = attnflow.run(TEXTS, "reference.db", **options)

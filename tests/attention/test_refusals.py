@@ -9,6 +9,7 @@ import attnflow
 from attnflow.attention import devices
 from attnflow.attention.checkpoints.hub import pin
 from attnflow.attention.loading import Checkpoint
+from support.marks import sqlite_only
 from support.models import TEXTS, save_model
 from support.results import assert_same_rows
 
@@ -80,6 +81,7 @@ def test_a_model_that_padding_disturbs_is_run_without_padding(tiny, monkeypatch)
     assert_same_rows(attnflow.run(TEXTS, model=tiny), reference)
 
 
+@sqlite_only
 def test_nan_attention_fails_its_sentence_alone(tmp_path, db):
     def poison(model, tokenizer):
         model.get_input_embeddings().weight[tokenizer.convert_tokens_to_ids("Dogs")] = torch.nan

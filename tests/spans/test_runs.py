@@ -114,8 +114,15 @@ def test_show_quotes_the_sources_or_says_that_there_are_none(cli, writer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"preset": "explain", "spans": "sentences"}, {"preset": "heads", "nodes": "spans"}],
+    ("db", "options"),
+    [
+        ("sqlite", {}),
+        ("postgres", {}),
+        ("sqlite", {"preset": "explain", "spans": "sentences"}),
+        ("postgres", {"preset": "explain", "spans": "sentences"}),
+        ("sqlite", {"preset": "heads", "nodes": "spans"}),
+    ],
+    indirect=["db"],
 )
 def test_every_page_and_export_works_with_spans(db, writer, options):
     run, site = cited(writer, db, name="r", **options), Site(db)

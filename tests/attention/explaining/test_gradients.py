@@ -8,6 +8,7 @@ import transformers
 
 import attnflow
 from attnflow import ModelError, SentenceError, SettingsError
+from support.marks import sqlite_only
 from support.models import TEXTS, save_model
 
 CLASSIFIER = "AutoModelForSequenceClassification"
@@ -114,6 +115,7 @@ def test_a_named_class_is_explained_and_the_prediction_stays_the_models(classifi
     )
 
 
+@sqlite_only
 def test_a_sentence_without_a_mask_fails_alone(model_of, db):
     folder = model_of("bert", MASKED)
     run = attnflow.run(["Dogs bark!", "Dogs [MASK]!", "Hi"], db, model=folder, **BOTH)

@@ -8,6 +8,7 @@ import torch
 import attnflow
 from attnflow import SentenceError, SettingsError
 from support import by_hand
+from support.marks import sqlite_only
 from support.models import TEXTS, save_model, unsettle
 
 CLASSIFIER, TAGGER = "AutoModelForSequenceClassification", "AutoModelForTokenClassification"
@@ -87,6 +88,7 @@ def test_a_typed_word_is_never_taken_for_another_in_silence(writer, reviewer, cl
     assert "Scored as ' cat'" in shown
 
 
+@sqlite_only
 def test_sentences_with_labels_of_any_length_share_a_batch(writer, db):
     rows = [
         {"Text": TEXTS[2], "Good": "cat", "Bad": "mat"},

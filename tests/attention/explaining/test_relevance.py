@@ -7,6 +7,7 @@ import attnflow
 from attnflow import ModelError, SettingsError
 from attnflow.attention.explaining import linear
 from support import by_hand, oracles
+from support.marks import sqlite_only
 from support.models import HYBRIDS, TEXTS, make_tokenizer, save_model, unsettle
 from support.results import select
 
@@ -46,6 +47,7 @@ def networks(edges, residuals):
     ]
 
 
+@sqlite_only
 def test_edges_and_scores_are_those_of_a_model_made_linear_by_hand(case, db):
     options, causal, tokens, edges, residuals, score = case
     summed = edges.sum(1, keepdims=True)
