@@ -12,12 +12,17 @@ from attnflow.core.text.spans import NAMED
 from attnflow.db.runs import RunSpec, read_run
 from attnflow.db.schema.tables import sentences
 from attnflow.errors import RunConflictError
-from attnflow.helpers.checks import as_typed, flag
+from attnflow.helpers.checks import as_typed, flag, switch_flag
 from attnflow.version import MATHS_VERSION
 
 _MOST_FILES = 5
 _LEFT_TO_THE_MODEL = ("drop", "start_token", "target")  # So they are always given.
-_IMPLIED_BY_THE_CORPUS = (("target", FIELD_TARGET), ("target", ANSWER_TARGET), ("spans", NAMED))
+# The settings that say that a field of the corpus was read. A run does not store that field's name.
+_FROM_FIELDS = {
+    ("target", FIELD_TARGET): "--target-field",
+    ("target", ANSWER_TARGET): "--answer-field",
+    ("spans", NAMED): "--spans-field",
+}
 
 
 def refuse_to_continue(connection: Connection, run: RunSpec) -> None:
@@ -39,7 +44,10 @@ def why_not_continued(connection: Connection, run: RunSpec, command: str | None 
         return f"{start}, use: {command}"
     words = ["attnflow", "run", *_files(connection, run), *_flags(run.settings)]
     command = shlex.join([*words, "--name", new_name(run.name)])
-    return f"{start}, add any options that read the corpus, such as --text-field, to: {command}"
+    return (
+        f"{start}, add the options that chose your corpus's fields (such as --text-field, "
+        f"--pair-field or --label-field) to: {command}"
+    )
 
 
 def new_name(name: str) -> str:
@@ -57,11 +65,15 @@ def _flags(settings: Settings) -> Iterator[str]:
     defaults = Settings()
     for name, details in flags_of(Settings).items():
         value = getattr(settings, name)
-        is_default = value == getattr(defaults, name) and name not in _LEFT_TO_THE_MODEL
-        if is_default or (name, value) in _IMPLIED_BY_THE_CORPUS:
+        if value == getattr(defaults, name) and name not in _LEFT_TO_THE_MODEL:
             continue
-        if details.get("is_flag"):
-            yield flag(name if value else f"no_{name}")
+        if name == "target" and (settings.generate or settings.answer):  # Those imply it.
             continue
-        for each in value if details.get("multiple") else [value]:
-            yield from (flag(name), as_typed(each))
+        if (name, value) in _FROM_FIELDS:
+            yield from (_FROM_FIELDS[name, value], "FIELD")
+        elif isinstance(value, bool):
+            yield switch_flag(name, value)
+        elif details.get("multiple"):
+            yield from (word for each in value for word in (flag(name), each))
+        else:
+            yield from (flag(name), as_typed(value))

@@ -1,5 +1,6 @@
 """Why an unfinished run is not moving, and what the user can do about it."""
 
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,14 +24,20 @@ def waiting_for(connection: Connection, run: Row[Any]) -> list[str]:
     if run.maths_version < MATHS_VERSION:
         return [why_not_continued(connection, RunSpec.from_row(run))]
     if not run.on_cluster:
-        return ["No process is working on it; the same `attnflow run` command resumes it."]
+        name = shlex.quote(run.name)  # An older attnflow gave the same command another name.
+        return [
+            "No process is working on it; the same `attnflow run` command resumes it, with "
+            f"--name {name}."
+        ]
     return [*dict.fromkeys(_of_workers(live, run))] or [*_of_stall(connection, live, run)]
 
 
 def missing_workers(connection: Connection, run: Row[Any]) -> list[str]:
     """The kinds of worker that a run on the cluster lacks."""
+    if not run.on_cluster or run.maths_version < MATHS_VERSION:
+        return []
     live = read_live_workers(connection)
-    return [kind for kind in workers_needed(run) if run.on_cluster and not live.of_kind(kind)]
+    return [kind for kind in workers_needed(run) if not live.of_kind(kind)]
 
 
 def _of_workers(live: LiveWorkers, run: Row[Any]) -> Iterator[str]:

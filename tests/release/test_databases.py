@@ -99,7 +99,9 @@ def test_a_decoders_run_is_repeated_with_its_own_positions_and_target(cli):
 @pytest.mark.slow
 def test_a_sentence_that_is_computed_again_says_so(cli):
     restore("format-2", "attnflow.db")
-    assert "may differ from those that are stored" in attnflow.load("each-head").analyze(0).caveat
+    shown = cli("show", "--run", "each-head", "--sentence", 0)
+    assert shown.status == 0 and "may differ from those that are stored" in shown.err
+    assert "--answer-field FIELD" in cli("retry", "translations-interrupted").err
 
 
 @pytest.mark.slow

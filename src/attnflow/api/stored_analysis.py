@@ -1,5 +1,6 @@
 """A stored sentence, as an `Analysis`."""
 
+import logging
 from dataclasses import replace
 
 from attnflow.api.analysis import Analysis, analyze_tokens
@@ -13,10 +14,7 @@ from attnflow.errors import AttnflowError
 from attnflow.flow.restoring import solved_from
 from attnflow.version import MATHS_VERSION
 
-_CORRECTED = (
-    "This was computed again by mathematics that has been corrected since the run, so its scores "
-    "may differ from those that are stored."
-)
+log = logging.getLogger(__name__)
 
 
 def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -> Analysis:
@@ -31,8 +29,12 @@ def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -
         analysis = analyze_tokens(stored.text, stored.pieces, run.network, model, origin)
     if reason := run.network.mismatch_with_stored(analysis.max_flow, stored.max_flows):
         raise AttnflowError(f"Sentence {index} of {run.name} cannot be shown: {reason}.")
-    if run.maths_version < MATHS_VERSION:
-        analysis = replace(analysis, caveat=" ".join(filter(None, [analysis.caveat, _CORRECTED])))
+    if run.maths_version < MATHS_VERSION and analysis.scores:
+        log.warning(
+            "Sentence %d was computed again, by mathematics that has been corrected since the run "
+            "%s. Its scores may differ from those that are stored; repeat the run to mend those.",
+            *(index, run.name),
+        )
     return replace(analysis, provenance=made.joined(analysis.provenance))
 
 

@@ -12,6 +12,10 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def switch_flag(name: str, is_on: bool) -> str:
+    return flag(name if is_on else f"no_{name}")
+
+
 def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise SettingsError(f"{flag(name)} is one of {', '.join(choices)}; not {value!r}.")

@@ -232,3 +232,10 @@ def test_a_run_outlasts_a_restart_of_postgres(tiny, monkeypatch, caplog, when):
         assert_same_rows(run, attnflow.run(corpus, "reference.db", model=tiny))
     finally:
         server.remove()
+
+
+def test_a_conflict_names_switches_as_they_are_typed(model_of):
+    options = {"corpus": ["Hi"], "model": model_of("gpt2"), "name": "mine", "drop": "none"}
+    attnflow.run(**options, start_token=False)
+    with pytest.raises(attnflow.RunConflictError, match=r"has --no-start-token\. Use its"):
+        attnflow.run(**options)

@@ -1,6 +1,6 @@
 """A run's settings: the user's options, checked together, and what its model adds to them."""
 
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from attnflow.core.options.values import (
     check_token_ids,
 )
 from attnflow.errors import SettingsError
-from attnflow.helpers.checks import as_typed, flag, name_or_path, one_of, whole_number
+from attnflow.helpers.checks import as_typed, flag, name_or_path, one_of, switch_flag, whole_number
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,16 @@ class Settings(Options):
         return self.heads
 
     def differences(self, other: Self) -> list[str]:
-        """How these settings differ from others, as 'residual 0.0, not 0.5'."""
-        pairs = ((f.name, getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
-        return [
-            f"{flag(name)} {as_typed(mine)}, not {as_typed(theirs)}"
-            for name, mine, theirs in pairs
-            if mine != theirs
-        ]
+        """What these have and the others do not, as '--residual 0.0, not 0.5' or '--chat'."""
+        found = []
+        for name, mine in self.to_dict().items():
+            if mine == (theirs := getattr(other, name)):
+                continue
+            if isinstance(mine, bool):  # A switch takes no value, and may have no opposite.
+                has_opposite = flags_of(self)[name]["negated"]
+                found.append(
+                    switch_flag(name, mine) if mine or has_opposite else f"no {flag(name)}"
+                )
+            else:
+                found.append(f"{flag(name)} {as_typed(mine)}, not {as_typed(theirs)}")
+        return found
