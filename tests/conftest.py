@@ -131,7 +131,8 @@ def translator(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def postgres():
-    server = PostgresServer()
+    # Autovacuum would visit each of hundreds of finished tests' databases once a minute.
+    server = PostgresServer(autovacuum=False)
     yield server
     server.remove()
 

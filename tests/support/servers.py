@@ -69,9 +69,9 @@ class RedisServer:
 class PostgresServer:
     """PostgreSQL refuses to run as root, so root runs it as nobody."""
 
-    def __init__(self, hosts=("127.0.0.1",), durable=False):
+    def __init__(self, hosts=("127.0.0.1",), durable=False, autovacuum=True):
         self.port = free_port()
-        self._hosts, self._durable = ",".join(hosts), durable
+        self._hosts, self._durable, self._autovacuum = ",".join(hosts), durable, autovacuum
         self._programs = Path(find_program("pg_ctl")).parent
         self._folder = Path(tempfile.mkdtemp(prefix="attnflow-postgres-"))
         self._account = {}
@@ -99,8 +99,7 @@ class PostgresServer:
 
     def start(self):
         options = f"-p {self.port} -h {self._hosts} -k '' -c fsync={self._durable}"
-        # It would visit each of hundreds of finished tests' databases once a minute.
-        options += f" -c autovacuum={self._durable}"
+        options += f" -c autovacuum={self._autovacuum}"
         self._run("pg_ctl", "start", "--wait", "--log", "log", "-o", options)
 
     def stop(self, mode="immediate"):
