@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from attnflow.core import series
+from attnflow.core.network.layout import Layout
 from attnflow.core.network.nodes import NodeKind
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.scores import SCORES
@@ -52,7 +53,8 @@ def _numbers_of_network(spec: NetworkSpec, pieces: Tokenized, n_steps: int, cost
     if settings.store != "heads":
         numbers += len(series.FLOWS) * (n_layers + 1) * n_nodes
     if settings.store == "edges":
-        pairs = spec.layout.n_pairs(_count_nodes(spec, spec.kind, pieces))
+        # In a decoder, only about half of the pairs have an edge, even between spans.
+        pairs = Layout(n_layers, spec.causal).n_pairs(_count_nodes(spec, spec.kind, pieces))
         # Only the predicting span has edges in the last layer of an explanation.
         n_full = n_layers - 1 if spec.kind.summed and settings.weighting.explains else n_layers
         numbers += costs.edge * n_full * min(pairs, settings.top_edges or pairs)
