@@ -95,7 +95,7 @@ class Database:
     @contextmanager
     def read(self, *, snapshot: bool = False) -> Iterator[Connection]:
         """A transaction that is rolled back. With `snapshot`, it sees no later commits."""
-        with self.own_errors(), self.backend.engine.connect() as connection:
+        with self.own_errors(), self.backend.engine.connect() as connection, _in_use(connection):
             self.backend.begin_reading(connection, snapshot=snapshot)
             if self._older:
                 self.backend.substitute(connection, older_formats.for_tables(connection))
@@ -104,7 +104,7 @@ class Database:
     @contextmanager
     def write(self, *, one_statement: bool = False) -> Iterator[Connection]:
         """A transaction. With `one_statement`, PostgreSQL commits each statement by itself."""
-        with self.own_errors(), self.backend.engine.begin() as connection:
+        with self.own_errors(), self.backend.engine.begin() as connection, _in_use(connection):
             self.backend.begin_writing(connection, one_statement=one_statement)
             yield connection
 
@@ -194,6 +194,18 @@ def encode_blocks(encoder: Encoder, table: Table, blocks: Sequence[RowsByColumn]
     names = tuple(sorted(blocks[0], key=table.c.keys().index))
     data = encoder([table.c[name] for name in names], map(itemgetter(*names), blocks))
     return [Encoded(table.name, names, data)]
+
+
+@contextmanager
+def _in_use(connection: Connection) -> Iterator[None]:
+    """Ctrl-C may leave the driver in mid-statement. Returning that connection to the pool would
+    fail, and log a traceback, so it is closed instead.
+    """
+    try:
+        yield
+    except KeyboardInterrupt:
+        connection.invalidate()
+        raise
 
 
 def _follows_interrupt(error: BaseException | None) -> bool:

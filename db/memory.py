@@ -61,7 +61,9 @@ class MemoryStore:
             return connection.sql(f"SELECT {columns} FROM ({source}) {rest}").to_arrow_table()
 
     def rows(self, view: str, columns: str) -> list[dict[str, Any]]:
-        """All of a view's rows, in order."""
+        """All of a view's rows, in order. There are none if a series that it reads was left out."""
+        if not names_in(view) & tables.SERIES.keys() <= self._results.keys():
+            return []
         return list(self.select(view, columns, f"ORDER BY {views.view(view).key}").to_pylist())
 
     def _rows(self, table: Table, names: Iterable[str]) -> pyarrow.Table | None:

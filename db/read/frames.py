@@ -11,6 +11,7 @@ from attnflow.core.options.wording import head_name
 from attnflow.db.database import Database
 from attnflow.db.ingest import end_of
 from attnflow.db.provenance import read_provenance
+from attnflow.db.read.needs import missing_option
 from attnflow.db.read.query import query
 from attnflow.db.read.status import read_status
 from attnflow.db.runs import RunSpec
@@ -72,7 +73,8 @@ class Frame:
         from attnflow.db.memory import names_in
 
         schema = arrow_schema(self.types)
-        if not names_in(self.view) & SERIES.keys() or "sentence" not in self.types:
+        has_series = "sentence" in self.types and names_in(self.view) & SERIES.keys()
+        if not has_series or missing_option(self.run.network, self.view):
             yield from (pyarrow.table(columns, schema=schema) for columns in self.chunks())
             return
         rest = f"WHERE {self._filters} ORDER BY {views.view(self.view).key}"

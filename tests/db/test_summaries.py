@@ -96,6 +96,7 @@ def test_a_first_releases_runs_have_them_before_and_after_an_upgrade(db):
     assert_summarised(run)
     before = run.to_pandas("word_summary")
     run.retry()
+    assert select(db, "SELECT done - summed FROM attnflow_runs WHERE name = 'treebank'") == [(0,)]
     pd.testing.assert_frame_equal(run.to_pandas("word_summary"), before, atol=1e-7)
 
 

@@ -112,6 +112,8 @@ class Run:
 
     def retry(self, tensor_budget: int | str | None = None) -> int:
         """Resume the run, and try its failed sentences again. Returns their number."""
+        from attnflow.db.summaries import update_summaries
+
         with self._database:
             self._database.check_writable()
             self._database.transact(refuse_to_continue, self._spec, write=False)
@@ -120,6 +122,7 @@ class Run:
                 group = partial(group_by_length, limits=Limits.of(run, LOCAL_BATCH_TOKENS, budget))
                 count += control.retry(self._database, run, group)
             self._tell_cluster(self._on_cluster())
+            update_summaries(self._database, self._spec)  # A kill may have lost the last sums.
         return count
 
     def delete(self) -> None:

@@ -3,7 +3,10 @@
 import sqlite3
 from pathlib import Path
 
+import pytest
+
 import attnflow
+from attnflow.db.database import Database
 from support.cluster import Cluster
 from support.corpora import sentences
 from support.releases import restore
@@ -46,3 +49,12 @@ def test_no_statement_needs_more_than_sqlite_3_34():
 def test_an_older_sqlite_is_refused_by_name(cli, monkeypatch):
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 26, 0))
     assert "needs 3.34 or later" in cli("status").err
+
+
+@pytest.mark.parametrize("way", ["read", "write"])
+def test_ctrl_c_in_the_middle_of_a_statement_logs_no_traceback(postgres, caplog, way):
+    with Database(postgres.new_database()) as database:
+        with pytest.raises(KeyboardInterrupt), getattr(database, way)() as connection:
+            connection.connection.driver_connection.pgconn.send_query(b"SELECT pg_sleep(1)")
+            raise KeyboardInterrupt
+        assert not caplog.records and database.format() is None
