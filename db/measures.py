@@ -1,7 +1,7 @@
 """The measures of each sentence and word that summaries and comparisons average.
 
 They are the views' numbers, computed from `Results` with NumPy. Every solver sums its own task with
-them, and there the views' SQL in DuckDB takes four to five times as long.
+them, and there the views' SQL in DuckDB takes about five times as long.
 """
 
 from collections.abc import Sequence
