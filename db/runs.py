@@ -65,7 +65,7 @@ class RunSpec:
                 f"The run {row.name} needs a newer attnflow than {VERSION}; upgrade. "
                 f"{first_line(error).partition('; ')[0]}."
             )
-        network = (row.n_layers, row.n_heads, row.maths_version, refusal, bool(row.triangular))
+        network = (row.n_layers, row.n_heads, maths_of(row), refusal, bool(row.triangular))
         child = (row.kind or FLOWS, row.parent_id, json.loads(row.options or "{}"))
         return cls(row.id, row.name, stored, *network, *child)
 
@@ -95,6 +95,19 @@ class RunSpec:
     def tensor_bytes(self, encodings: Sequence[Encoding]) -> int:
         """The size of the tensors that go from the GPU job to the CPU jobs."""
         return self.network.tensor_bytes(encodings) if self.parts else 0
+
+
+def maths_of(row: Row[Any]) -> int:
+    """The latest mathematics that gives a run's numbers. Version 4 corrected explanations, chats,
+    spans and joint networks. An experiment only reads its parent's stored tokens.
+    """
+    if row.maths_version != 3:
+        return int(row.maths_version)
+    had = json.loads(row.settings)
+    corrected = (
+        had["weights"] != "attention" or had["chat"] or had["spans"] or had["heads"] == "joint"
+    )
+    return 3 if corrected and row.parent_id is None else 4
 
 
 def find_run(connection: Connection, name: str) -> RunSpec | None:

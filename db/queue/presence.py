@@ -9,6 +9,7 @@ from sqlalchemy import Connection, Row, Table, delete, select
 from attnflow.core import timers
 from attnflow.core.job_kinds import FLOWS, JOB_KINDS
 from attnflow.db.columns import Now
+from attnflow.db.runs import maths_of
 from attnflow.db.schema.tables import notes, workers
 from attnflow.version import MATHS_VERSION, VERSION
 
@@ -55,10 +56,11 @@ class LiveWorkers(NamedTuple):
             for n in self.notes
             if n.run_id == run.id and n.blocks and n.age < timers.BLOCKED
         }
+        maths = maths_of(run)
         able = {
             w.kind
             for w in self.workers
-            if w.maths_version == run.maths_version and (w.name, w.kind) not in unable
+            if w.maths_version == maths and (w.name, w.kind) not in unable
         }
         return [kind for kind in workers_needed(run) if self.of_kind(kind) and kind not in able]
 

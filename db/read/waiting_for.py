@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Row, func, select
 from attnflow.db.queue.jobs import WAITING
 from attnflow.db.queue.presence import EVERY_RUN, LiveWorkers, read_live_workers, workers_needed
 from attnflow.db.read.outdated import why_not_continued
-from attnflow.db.runs import RunSpec
+from attnflow.db.runs import RunSpec, maths_of
 from attnflow.db.schema.tables import batches, jobs
 from attnflow.version import MATHS_VERSION
 
@@ -21,7 +21,7 @@ def waiting_for(connection: Connection, run: Row[Any]) -> list[str]:
     live = read_live_workers(connection)
     if any(worker.run_id == run.id for worker in live.workers):
         return []
-    if run.maths_version < MATHS_VERSION:
+    if maths_of(run) < MATHS_VERSION:
         return [why_not_continued(connection, RunSpec.from_row(run))]
     if not run.on_cluster:
         name = shlex.quote(run.name)  # An older attnflow gave the same command another name.
@@ -34,7 +34,7 @@ def waiting_for(connection: Connection, run: Row[Any]) -> list[str]:
 
 def missing_workers(connection: Connection, run: Row[Any]) -> list[str]:
     """The kinds of worker that a run on the cluster lacks."""
-    if not run.on_cluster or run.maths_version < MATHS_VERSION:
+    if not run.on_cluster or maths_of(run) < MATHS_VERSION:
         return []
     live = read_live_workers(connection)
     return [kind for kind in workers_needed(run) if not live.of_kind(kind)]
@@ -45,7 +45,7 @@ def _of_workers(live: LiveWorkers, run: Row[Any]) -> Iterator[str]:
         if not live.of_kind(kind):
             yield NO_WORKER.format(kind=kind)
         for worker in live.of_kind(kind):
-            if worker.maths_version != run.maths_version:
+            if worker.maths_version != maths_of(run):
                 yield (
                     f"{worker.name} runs attnflow {worker.version}, whose mathematics differs from "
                     f"this run's; start a {kind} worker of attnflow {run.version}."

@@ -21,13 +21,19 @@ from support.releases import (
 )
 from support.results import assert_same_rows
 
-CONTINUED = "format-3"  # The earliest release with the mathematics of today.
+CONTINUED = "format-3"  # The earliest release with any runs of today's mathematics.
+UNCORRECTED = {(CONTINUED, "decoder")}
 MIGRATIONS = {
     "format-1": "b3180d6b50905739",
     "format-2": "7ead171530429e08",
     "format-3": "614590fd4b69b51a",
 }
 EXPERIMENTS = ("knockouts", "counterfactuals", "patches", "token_patches")
+
+
+def unfinished(release, *, corrected):
+    runs = unfinished_runs(release).items()
+    return {name: run for name, run in runs if ((release, name) not in UNCORRECTED) == corrected}
 
 
 def assert_finished_alike(run, name, db):
@@ -47,7 +53,7 @@ def test_every_view_shows_the_same_rows_before_and_after_a_writer_opens_it(relea
 @pytest.mark.slow
 def test_the_command_that_began_a_run_of_the_same_mathematics_finishes_it(db):
     restore(CONTINUED, db)
-    for name, (corpus, model, options) in unfinished_runs(CONTINUED).items():
+    for name, (corpus, model, options) in unfinished(CONTINUED, corrected=False).items():
         options = with_upgrade_steps(model, options)
         for how in ("interrupted", "submitted"):
             assert attnflow.load(f"{name}-{how}", db).status().pending
@@ -61,18 +67,18 @@ def test_workers_finish_what_a_release_of_the_same_mathematics_submitted(postgre
     with Cluster(tmp_path, db) as cluster:
         cluster.start_worker("gpu")
         cluster.start(sys.executable, "-m", "attnflow", "worker", "cpu", "--concurrency", 1)
-        for name in unfinished_runs(CONTINUED):
+        for name in unfinished(CONTINUED, corrected=False):
             (run := attnflow.load(f"{name}-submitted", db, cluster.redis.url)).wait(240)
             assert_finished_alike(run, name, db)
         (run := attnflow.load("pairs", db, cluster.redis.url)).wait(240)
         assert len(run.to_pandas("counterfactuals")) == run.status().done
 
 
-@pytest.mark.parametrize("release", FORMATS[: FORMATS.index(CONTINUED)])
+@pytest.mark.parametrize("release", FORMATS)
 @pytest.mark.slow
 def test_a_run_of_other_mathematics_is_refused_and_stays_whole(release, db):
     released_rows = restore(release, db)
-    for name, (corpus, model, options) in unfinished_runs(release).items():
+    for name, (corpus, model, options) in unfinished(release, corrected=True).items():
         for old in (f"{name}-interrupted", f"{name}-submitted"):
             run, again = attnflow.load(old, db), f"attnflow run .* --name {old}-again$"
             assert re.search(again, run.status().waiting_for[0])
@@ -97,10 +103,11 @@ def test_a_decoders_run_is_repeated_with_its_own_positions_and_target(cli):
 
 
 @pytest.mark.slow
-def test_a_sentence_that_is_computed_again_says_so(cli):
+def test_a_sentence_is_computed_again_only_if_that_gives_its_stored_scores(cli):
     restore("format-2", "attnflow.db")
     shown = cli("show", "--run", "each-head", "--sentence", 0)
-    assert shown.status == 0 and "may differ from those that are stored" in shown.err
+    assert shown.status == 1 and "differ from those that are stored" in shown.err
+    assert cli("show", "--run", "treebank", "--sentence", 0).status == 0
     assert "--answer-field FIELD" in cli("retry", "translations-interrupted").err
 
 

@@ -1,10 +1,12 @@
 """A stored sentence, as an `Analysis`."""
 
-import logging
 from dataclasses import replace
+
+import numpy as np
 
 from attnflow.api.analysis import Analysis, analyze_tokens
 from attnflow.attention.sources import ModelSource
+from attnflow.core.results import Flat
 from attnflow.db.database import Database
 from attnflow.db.provenance import read_provenance
 from attnflow.db.read.sentence import StoredSentence, read_sentence
@@ -13,8 +15,6 @@ from attnflow.db.runs import RunSpec
 from attnflow.errors import AttnflowError
 from attnflow.flow.restoring import solved_from
 from attnflow.version import MATHS_VERSION
-
-log = logging.getLogger(__name__)
 
 
 def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -> Analysis:
@@ -29,11 +29,11 @@ def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -
         analysis = analyze_tokens(stored.text, stored.pieces, run.network, model, origin)
     if reason := run.network.mismatch_with_stored(analysis.max_flow, stored.max_flows):
         raise AttnflowError(f"Sentence {index} of {run.name} cannot be shown: {reason}.")
-    if run.maths_version < MATHS_VERSION and analysis.scores:
-        log.warning(
-            "Sentence %d was computed again, by mathematics that has been corrected since the run "
-            "%s. Its scores may differ from those that are stored; repeat the run to mend those.",
-            *(index, run.name),
+    if run.maths_version < MATHS_VERSION and not _has_stored_scores(database, run, index, analysis):
+        raise AttnflowError(
+            f"Sentence {index} of {run.name} cannot be shown: the mathematics of its scores has "
+            "been corrected since the run, so they differ from those that are stored. Repeat the "
+            "run under a new --name; the stored scores stay in the views and the explorer."
         )
     return replace(analysis, provenance=made.joined(analysis.provenance))
 
@@ -45,6 +45,24 @@ def has_all_edges(run: RunSpec) -> bool:
     return (
         whole and run.network.has_tokens and not (settings.weighting.conserved or settings.answers)
     )
+
+
+def _has_stored_scores(database: Database, run: RunSpec, index: int, analysis: Analysis) -> bool:
+    """Whether a sentence that was computed again has the scores that the run stored, if any."""
+    if not analysis.scores:
+        return True
+    name = f"{run.network.kind.unit}_scores"
+    with database.read() as connection:
+        stored = read_results(database, connection, run.id, [index], [name], run.heads)
+    old, new = (
+        Flat.of(each.tables[name].sort_by([("head", "ascending"), ("method", "ascending")]))
+        for each in (stored, analysis.results())
+    )
+    if not len(old.lengths):
+        return True
+    before, now = old.columns["score"], new.columns["score"]
+    slack = run.network.rounding * np.nanmax(np.abs(before), initial=1)
+    return before.shape == now.shape and np.allclose(before, now, 0, slack, equal_nan=True)
 
 
 def _from_edges(

@@ -183,11 +183,15 @@ class NetworkSpec:
         merge = np.sum if self.layout.conserved else np.mean
         return np.asarray(merge(weights, 1, dtype))
 
+    @property
+    def rounding(self) -> float:
+        """By what share a number may differ when its sentence is computed in another batch."""
+        return max(1e-3, 32 * DTYPES[self.settings.dtype])
+
     def mismatch_with_stored(self, max_flows: Floats, stored: Mapping[int, float]) -> str | None:
         """An error message if a sentence's recomputed flows differ from `stored` (by head)."""
-        tolerance = max(1e-3, 32 * DTYPES[self.settings.dtype])  # Rounding varies with batching.
         for head, value in zip(self.heads, max_flows, strict=True):
-            if not np.isclose(value, stored.get(head, value), rtol=tolerance, atol=1e-4):
+            if not np.isclose(value, stored.get(head, value), rtol=self.rounding, atol=1e-4):
                 return (
                     f"computed again, {head_name(self.settings, head)} has a flow of {value:.5f}, "
                     f"not the stored {stored[head]:.5f}; use the versions of attnflow and "
