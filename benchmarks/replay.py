@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import wraps
+from pathlib import Path
 from threading import local
 from typing import Any
 from unittest.mock import patch
@@ -32,6 +33,7 @@ from benchmarks.processes import scratch
 from support.corpora import write_corpus
 
 _SENTENCES = 60_000
+WAYS = ("SQLite, threads", "SQLite, processes", "files, threads", "files, processes")
 _MODEL, _HELPERS = "the model", "tokenizing and other threads"
 _CHILDREN = "solver processes, start-up included"
 _READING, _HOST, _WRITER = SERIAL = ("reading", "the model's host side", "the writer")
@@ -39,6 +41,7 @@ _STAGES = [
     (attnflow, "run", _READING),  # All that the main thread does outside the other stages.
     (LocalRunner, "_launch_next", _HOST),
     (solvers.Solvers, "_perform", "solver threads"),
+    (solvers.Solvers, "_file", "filing, in solver threads"),
     (Writer, "_commit", _WRITER),
     (Writer, "_add_sums", _WRITER),
 ]
@@ -69,20 +72,22 @@ def main(lines: list[str]) -> None:
     measure(lines, *attention_of(lines))
 
 
-@patch.object(CheckpointKey, "load", lambda *given: cached_checkpoint(*given))
-def measure(lines: list[str], encodings: list[Encoding], attention: list[Floats]) -> None:
+def measure(
+    lines: list[str], encodings: list[Encoding], attention: list[Floats], ways: Sequence[str] = WAYS
+) -> None:
     times = -(-_SENTENCES // len(lines))
-    recorded = {e["id"].tobytes(): a for e, a in zip(encodings, attention, strict=True)}
     expected = np.hstack([attnflow.max_flow_value(heads.mT) for heads in attention])
-    torch.set_num_threads(1)  # Idle threads would spin, on the model's account.
     attnflow.max_flow(attention[0])
     columns = {}
-    for way, processes in {"threads": 0, "processes": len(os.sched_getaffinity(0))}.items():
+    for way in ways:
+        processes = len(os.sched_getaffinity(0)) * ("processes" in way)
         with scratch() as folder, patch.dict(os.environ, {solvers.VARIABLE: str(processes)}):
-            attnflow.run(lines[:1], folder / "flows.db", device="cpu")  # Loads the model.
+            files = folder / "flows" if "files" in way else None
             corpus = write_corpus(folder / "corpus.txt", lines * times)
             before = solver_seconds(attention)
-            run, seconds, elapsed = _replay(corpus, folder / "flows.db", recorded)
+            run, seconds, elapsed = replay(
+                corpus, folder / "flows.db", encodings, attention, files=files
+            )
             solver = times * min(before, solver_seconds(attention))
             found = run.to_pandas().max_flow.to_numpy().reshape(times, -1)
             np.testing.assert_allclose(found, np.tile(expected, (times, 1)), rtol=1e-6)
@@ -95,12 +100,20 @@ def measure(lines: list[str], encodings: list[Encoding], attention: list[Floats]
             "the busiest serial stage / the solver": max(seconds[s] for s in SERIAL) / solver,
             "sentences a second": times * len(lines) / elapsed,
         }
-    rows = [[name, *(each[name] for each in columns.values())] for name in columns["threads"]]
-    report(f"For each of {times * len(lines):,} sentences into SQLite", ["", *columns], rows)
+    rows = [[name, *(each.get(name) for each in columns.values())] for name in columns[ways[-1]]]
+    report(f"For each of {times * len(lines):,} sentences", ["", *columns], rows)
 
 
-def _replay(corpus: Any, db: Any, recorded: dict[bytes, Floats]) -> tuple[Any, Counter[str], float]:
+@patch.object(CheckpointKey, "load", lambda *given: cached_checkpoint(*given))
+def replay(
+    corpus: Path, db: Path, encodings: list[Encoding], attention: list[Floats], **options: Any
+) -> tuple[attnflow.Run, Counter[str], float]:
+    """Returns the run, each stage's CPU seconds, and the seconds that passed."""
+    recorded = {e["id"].tobytes(): a for e, a in zip(encodings, attention, strict=True)}
     meter = Meter()
+    torch.set_num_threads(1)  # Idle threads would spin, on the model's account.
+    with scratch() as folder:  # This loads the model, and all that is imported late.
+        attnflow.run(["Hi"], folder / "first.db", device="cpu", files=folder / "files")
 
     def forward(model: Model, encodings: Sequence[Encoding], collector: Collector) -> None:
         model.inputs.of(encodings)
@@ -115,7 +128,7 @@ def _replay(corpus: Any, db: Any, recorded: dict[bytes, Floats]) -> tuple[Any, C
             timed = meter.timing(getattr(owner, name), stage)
             patches.enter_context(patch.object(owner, name, timed))
         began = os.times()
-        run = attnflow.run(corpus, db, device="cpu", batch_tokens=GPU_BATCH_TOKENS)
+        run = attnflow.run(corpus, db, device="cpu", batch_tokens=GPU_BATCH_TOKENS, **options)
         user, system, *of_children, elapsed = np.subtract(os.times(), began)
     seconds = meter.seconds
     seconds[_HELPERS], seconds[_CHILDREN] = user + system - seconds.total(), sum(of_children)

@@ -1,6 +1,7 @@
 """Column types and SQL that differ between SQLite and PostgreSQL."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,17 @@ class Flattened(NamedTuple):
 def among(sentences: Sequence[int]) -> TextClause:
     """An SQL condition, with the numbers written out: binding thousands of values is slow."""
     return text(f"sentence IN ({', '.join(map(str, sentences))})")
+
+
+def as_type(values: Sequence[Any], kind: type) -> Sequence[Any]:
+    """A column's values, the same from either database."""
+    if kind is bool:
+        return [value if value is None else bool(value) for value in values]
+    return [value and _as_utc(value) for value in values] if kind is datetime else values
+
+
+def _as_utc(value: str | datetime) -> datetime:
+    return datetime.fromisoformat(value + "Z") if isinstance(value, str) else value.astimezone(UTC)
 
 
 def count_rows(columns: Iterable[Any]) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from operator import is_not, itemgetter
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import orjson
@@ -21,7 +22,7 @@ from attnflow.errors import DatabaseError, DatabaseUnavailableError, first_line
 
 log = logging.getLogger(__name__)
 
-_MIGRATION_LOCK, NAMING_LOCK, DISPATCH_LOCK = 1, 2, 3
+_MIGRATION_LOCK, NAMING_LOCK, DISPATCH_LOCK, FILING_LOCK = 1, 2, 3, 4
 SUMMING_LOCKS = 0  # A run's lock for summing is this number minus the run's id.
 _PATIENCE_SECONDS = 600
 Result = TypeVar("Result")
@@ -37,6 +38,7 @@ class Database:
         self.label = self.backend.label
         self.dialect = self.backend.engine.name
         self.encoder: Encoder = self.backend.encode
+        self.files: Path | None = None  # Once known; see `db/files/location.py`.
         self._older = False
 
     def __enter__(self) -> Self:

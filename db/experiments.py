@@ -18,7 +18,7 @@ from attnflow.db.columns import Now
 from attnflow.db.database import Database
 from attnflow.db.queue.batches import TO_BATCH, Grouper, batch_again
 from attnflow.db.runs import RunSpec, change_run, create_run, lock_run
-from attnflow.db.schema.tables import heads, runs, sentences
+from attnflow.db.schema.tables import runs, sentences
 from attnflow.helpers.text import count
 
 _COPIED_AT_ONCE = 4096
@@ -109,11 +109,6 @@ def truncated_sentences(connection: Connection, run_id: int) -> dict[int, int | 
     """The number of unread tokens of each sentence that has some."""
     rows = select(*sentences.c["sentence", "n_unread_tokens"]).filter_by(run_id=run_id)
     return dict(connection.execute(rows.where(sentences.c.truncated)).all())
-
-
-def stored_max_flows(connection: Connection, run_id: int, index: int) -> dict[int, float]:
-    rows = select(*heads.c["head", "max_flow"]).filter_by(run_id=run_id, sentence=index)
-    return {head: value for head, value in connection.execute(rows)}  # noqa: C416
 
 
 def submitted_options(connection: Connection, run_id: int, kind: str) -> list[dict[str, Any]]:

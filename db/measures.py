@@ -19,7 +19,6 @@ from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.results import NETWORKS, Flat, Results
 from attnflow.db.arrow import read_table
 from attnflow.db.database import Database
-from attnflow.db.results import read_results
 from attnflow.db.runs import RunSpec
 from attnflow.db.schema import tables
 
@@ -35,7 +34,9 @@ def split_by_memory(
     indices, lengths = np.fromiter(chain.from_iterable(sizes), int).reshape(-1, 2).T
     settings = run.settings
     pairs = edges or (settings.scores and (settings.target == "all" or settings.answers))
-    for_token = (run.n_layers + 1) * (lengths if edges else 1) + (lengths if pairs else 0)
+    for_token = max(run.network.n_stored_levels, 2) * (lengths if edges else 1) + (
+        lengths if pairs else 0
+    )
     parts = np.cumsum(len(run.heads) * lengths * for_token) // _NUMBERS_AT_ONCE
     return [indices[parts == part].tolist() for part in np.unique(parts)]
 
@@ -53,13 +54,25 @@ class Texts(NamedTuple):
         cls, connection: Connection, database: Database, run: RunSpec, sentences: Sequence[int]
     ) -> Self:
         asked = database, connection, run.id, sentences
-        found = read_table(*asked, tables.sentences, ["sentence", "n_tokens"])
-        indices, lengths = (column.to_numpy() for column in found.columns)
-        words = read_table(*asked, tables.words, ["sentence", "word"])
-        own = read_table(*asked, tables.tokens, ["word_index"])[0].fill_null(NO_GROUP).to_numpy()
+        return cls.of(
+            read_table(*asked, tables.sentences, ["sentence", "n_tokens"]),
+            read_table(*asked, tables.tokens, ["word_index"]),
+            read_table(*asked, tables.words, ["sentence", "word"]),
+        )
+
+    @classmethod
+    def of(cls, sentences: pyarrow.Table, tokens: pyarrow.Table, words: pyarrow.Table) -> Self:
+        """From the rows of those tables, in order."""
+        indices, lengths = sentences["sentence"].to_numpy(), sentences["n_tokens"].to_numpy()
+        own = tokens["word_index"].fill_null(NO_GROUP).to_numpy()
         firsts = words["sentence"].to_numpy().searchsorted(indices).repeat(lengths)
         rows = np.where(own == NO_GROUP, NO_GROUP, firsts + own)
         return cls(indices, lengths, words, Grouping(rows, len(words), np.nan))
+
+    @property
+    def owners(self) -> Ints:
+        """For each token, the place of its sentence."""
+        return np.arange(len(self.lengths)).repeat(self.lengths)
 
 
 class Measures:
@@ -68,21 +81,9 @@ class Measures:
     def __init__(self, spec: NetworkSpec, texts: Texts, results: Results) -> None:
         self.spec, self.texts, self._tables = spec, texts, results.tables
 
-    @classmethod
-    def read(
-        cls, database: Database, connection: Connection, run: RunSpec, sentences: Sequence[int]
-    ) -> Self:
-        spec, names = run.network, ["layers"]
-        names += ["layer_heads"] if run.settings.joint else []
-        names += ["token_flows"] if spec.keeps_token_flows else []
-        names += ["token_scores"] if spec.word_scores else []
-        levels = 1 + first_key_level(spec)
-        results = read_results(database, connection, run.id, sentences, names, levels=levels)
-        return cls(spec, Texts.read(connection, database, run, sentences), results)
-
     def flow_per_token(self) -> Floats:
         """(sentence, head)"""
-        return self._max_flow / self.texts.lengths[:, None]
+        return self.max_flow / self.texts.lengths[:, None]
 
     @cached_property
     def layers(self) -> dict[str, Floats]:
@@ -92,7 +93,7 @@ class Measures:
     def real_head_shares(self) -> dict[str, Floats]:
         """Each real head's share of its layer's flow and of the cut: (sentence, layer and head)."""
         joint = self._by_network("layer_heads")
-        flow = share(joint["flow"][:, 0], self._max_flow)
+        flow = share(joint["flow"][:, 0], self.max_flow)
         return {FLOW_SHARE: flow, "cut_share": joint["cut_share"][:, 0]}
 
     def word_values(self, measures: Sequence[str]) -> Floats:
@@ -106,13 +107,21 @@ class Measures:
 
     def word_shares(self, amount: str, level: int) -> Floats:
         """(word, head): the share of the `flow` or the `attention`, on the lowest levels only."""
-        flat, lengths = self._token_flows, self.texts.lengths
-        starts = self._in_order("token_flows", flat.starts)
-        owners = np.arange(len(lengths)).repeat(lengths)
-        places = np.arange(len(owners)) - self._first_tokens[owners] + level * lengths[owners]
-        parts = flat.columns[amount][starts[owners] + places[:, None]].astype(float)
-        wholes = self._max_flow if amount == "flow" else self.layers["attention_total"][..., 0]
-        return self.texts.word_of_token.sum(share(parts, wholes[owners]), axis=0)
+        parts = self.at_level(amount, level).astype(float)
+        wholes = self.max_flow if amount == "flow" else self.layers["attention_total"][..., 0]
+        return self.texts.word_of_token.sum(share(parts, wholes[self.texts.owners]), axis=0)
+
+    def at_level(self, amount: str, level: int) -> Floats:
+        """(token, head): the `flow` or the `attention` of one level's nodes."""
+        on_level_zero, widths = self._token_places
+        return np.take(self._token_flows.columns[amount], on_level_zero + level * widths)
+
+    @cached_property
+    def _token_places(self) -> tuple[Ints, Ints]:
+        """(token, head): where its record of level 0 is, and how much later the next level's."""
+        owners, starts = self.texts.owners, self._in_order("token_flows", self._token_flows.starts)
+        positions = np.arange(len(owners)) - self._first_tokens[owners]
+        return starts[owners] + positions[:, None], self.texts.lengths[owners, None]
 
     def _word_scores(self, method: str) -> Floats:
         """(word, head): the mean over any targets."""
@@ -135,7 +144,8 @@ class Measures:
         return mean_by_group(sums, cells, n_words * n_heads).reshape(n_words, n_heads)
 
     @cached_property
-    def _max_flow(self) -> Floats:
+    def max_flow(self) -> Floats:
+        """(sentence, head)"""
         values: Floats = self._tables[NETWORKS]["max_flow"].to_numpy()
         return self._in_order(NETWORKS, values)
 

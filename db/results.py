@@ -1,7 +1,4 @@
-"""`Results` in a SQL database. `tables.SERIES` says which column holds each table's series.
-
-A store needs these three functions: to encode, to write, and to read.
-"""
+"""`Results` in a SQL database. `tables.SERIES` says which column holds each table's series."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,7 +17,7 @@ from attnflow.db.schema import tables
 
 
 class EncodedResults(NamedTuple):
-    rows: list[Encoded]
+    rows: Sequence[Any]  # In the store's own form.
     failures: dict[int, str]
 
 
@@ -79,10 +76,8 @@ def read_results(
     return Results(found)
 
 
-def write_explained(
-    database: Database, connection: Connection, run_id: int, explained: Explained
-) -> None:
-    """Store what the model found for a locked batch, replacing any earlier attempt's."""
+def write_predictions(connection: Connection, run_id: int, explained: Explained) -> None:
+    """Store what the model found for a locked batch, but for its steps."""
     rows = [{"index": index, **each._asdict()} for index, each in explained.predictions.items()]
     _update_sentences(connection, run_id, rows)
     if chances := [
@@ -92,11 +87,14 @@ def write_explained(
     ]:
         key = {"run_id": run_id, "sentence": bindparam("index"), "step": bindparam("number")}
         connection.execute(update(tables.answer_tokens).filter_by(**key), chances)
-    steps = explained.steps
-    if scored := {n for table in steps.tables.values() for n in table["sentence"].to_pylist()}:
-        earlier = delete(tables.answer_scores).filter_by(run_id=run_id).where(among([*scored]))
-        connection.execute(earlier)
-        database.insert_encoded(connection, encode_results(database.encoder, run_id, steps).rows)
+
+
+def delete_steps(connection: Connection, run_id: int, steps: Results) -> None:
+    """Delete what is stored of these sentences' steps."""
+    scored = {n for table in steps.tables.values() for n in table["sentence"].to_pylist()}
+    connection.execute(
+        delete(tables.answer_scores).filter_by(run_id=run_id).where(among([*scored]))
+    )
 
 
 def mark_failures(connection: Connection, run_id: int, reasons: Mapping[int, str]) -> None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from sqlalchemy import Connection, Row, bindparam, case, func, insert, select, update
 
@@ -31,7 +31,11 @@ _READ, _CHANGE = select(runs, Now().label("now")).where(_THIS), update(runs).whe
 _LOCK = _READ.with_for_update(key_share=True)
 _UNFINISHED = runs.c.reading | (runs.c.done + runs.c.failed < runs.c.total)
 _MARK_FINISHED = _CHANGE.values(
-    finished_at=case((_UNFINISHED, None), else_=func.coalesce(runs.c.finished_at, Now()))
+    finished_at=case(
+        (_UNFINISHED, None),
+        (runs.c.in_files, runs.c.finished_at),  # It ends once its last results are filed.
+        else_=func.coalesce(runs.c.finished_at, Now()),
+    )
 )
 _BUDGET = select(cluster.c.tensor_budget)
 _READ_ACTIVE = select(runs).where(_ACTIVE).order_by(runs.c.turn, runs.c.id)
@@ -49,6 +53,7 @@ class RunSpec:
     maths_version: int
     refusal: str | None = None  # In that case, the message that asks for an upgrade.
     triangular: bool = False
+    in_files: bool = False
     # An experiment, such as a knockout, is a hidden child run with a copy of the chosen sentences.
     kind: str = FLOWS
     parent_id: int | None = None
@@ -67,7 +72,7 @@ class RunSpec:
             )
         network = (row.n_layers, row.n_heads, maths_of(row), refusal, bool(row.triangular))
         child = (row.kind or FLOWS, row.parent_id, json.loads(row.options or "{}"))
-        return cls(row.id, row.name, stored, *network, *child)
+        return cls(row.id, row.name, stored, *network, bool(row.in_files), *child)
 
     @property
     def settings(self) -> Settings:
@@ -95,6 +100,17 @@ class RunSpec:
     def tensor_bytes(self, encodings: Sequence[Encoding]) -> int:
         """The size of the tensors that go from the GPU job to the CPU jobs."""
         return self.network.tensor_bytes(encodings) if self.parts else 0
+
+
+class Scope(NamedTuple):
+    """All that a query reads. It spares a database with files from opening the rest."""
+
+    run: RunSpec
+    sentences: Sequence[int] | None = None
+
+
+def has_work_left(row: Row[Any]) -> bool:
+    return bool(row.reading or row.done + row.failed < row.total)
 
 
 def maths_of(row: Row[Any]) -> int:

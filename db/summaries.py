@@ -6,21 +6,19 @@ summary views add the unmarked sentences themselves, so they are exact at every 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
-import orjson
-from sqlalchemy import Connection, func, select, text, update
+from sqlalchemy import Connection, func, select, update
 
 from attnflow.core.arrays import Floats
-from attnflow.db.columns import among, parse_series
+from attnflow.db.columns import among
 from attnflow.db.database import SUMMING_LOCKS, Database
-from attnflow.db.measures import Measures, split_by_memory
+from attnflow.db.measures import split_by_memory
 from attnflow.db.runs import RunSpec, read_run
 from attnflow.db.schema import tables
-from attnflow.db.schema.dialects import dialect_named
 from attnflow.db.schema.sums import MEASURES
-from attnflow.db.schema.tables import UNSUMMED, runs, sentences, sums
+from attnflow.db.schema.tables import UNSUMMED, sentences, sums
+from attnflow.db.stored_sums import add_sums, read_stored
+from attnflow.db.stores import FileStore, read_measures
 from attnflow.db.tally import Named, Tally, merged
 
 # Summing is due when `DUE` sentences wait. Summing more often would cost more for each sentence,
@@ -41,8 +39,16 @@ Sums = dict[tuple[str, str], Floats]
 def update_summaries(database: Database, run: RunSpec, *, always: bool = False) -> None:
     """Add the unsummed sentences, if enough of them wait or the run is finished.
 
-    If another worker is already summing this run, leave the work to that worker.
+    If another worker is already summing this run, leave the work to that worker. In files,
+    sentences are summed as they are filed, and the run is not done until that has caught up.
     """
+    if run.refusal or run.parent_id:
+        return
+    if run.in_files:
+        from attnflow.db.files.filing import catch_up
+
+        catch_up(database, FileStore(database, run).folder, run, eager=always)
+        return
 
     def add_some(connection: Connection) -> bool:
         row = read_run(connection, run.id)
@@ -55,7 +61,7 @@ def update_summaries(database: Database, run: RunSpec, *, always: bool = False) 
             _store(database, connection, run.id, _tally(database, connection, run, parts))
         return bool(parts)
 
-    while not (run.refusal or run.parent_id) and database.transact(add_some):
+    while database.transact(add_some):
         pass
 
 
@@ -93,7 +99,7 @@ def read_sums(database: Database, run: RunSpec, least: int, *, exact: bool) -> S
         for kind in MEASURES:
             fewest = least_stored if kind in _OF_WORDS else 0
             common = f"run_id = {run.id} AND kind = '{kind}' AND n >= {fewest}"
-            for named in _read_stored(database, connection, common):
+            for named in read_stored(database, connection, common):
                 add(kind, named)
     return {
         (kind, name): series
@@ -124,40 +130,12 @@ def _tally(
 ) -> Tally:
     tally = Tally()
     for part in parts:
-        tally.add_measures(Measures.read(database, connection, run, part))
+        tally.add_measures(read_measures(database, connection, run, part))
     return tally
 
 
 def _store(database: Database, connection: Connection, run_id: int, tally: Tally) -> None:
     """Add a tally to the stored sums, and mark its sentences as summed."""
-    for kind, added in tally:
-        known = dialect_named(database.dialect).named_sums(run_id, kind, ":names")
-        listed = orjson.dumps(added.names).decode()
-        stored = _read_stored(database, connection, known, names=listed)
-        names, series = merged([added, *stored])
-        connection.execute(text(f"DELETE FROM {sums.name} WHERE {known}"), {"names": listed})
-        counts = series[:, 1, 0].astype(int).tolist()
-        rows = [(run_id, kind, names[n], counts[n], series[n]) for n in _sorting(names)]
-        database.backend.insert(connection, list(sums.c), rows)
+    add_sums(database, connection, run_id, tally)
     these = update(sentences).filter_by(run_id=run_id).where(among(tally.sentences))
     connection.execute(these.values(summed=True, mean_max_flow=_MEAN_MAX_FLOW))
-    count = func.coalesce(runs.c.summed, 0) + len(tally.sentences)
-    connection.execute(update(runs).filter_by(id=run_id).values(summed=count))
-
-
-def _sorting(names: Sequence[str]) -> list[int]:
-    """Rows go into an index faster in its own order."""
-    return sorted(range(len(names)), key=names.__getitem__)
-
-
-def _read_stored(
-    database: Database, connection: Connection, only: str, **values: Any
-) -> list[Named]:
-    """The stored sums that meet an SQL condition. The list is empty if none does."""
-    query = f"SELECT name, CAST(sums AS TEXT) AS series FROM {sums.name} WHERE {only}"
-    names, texts = database.read_columns(connection, ["name", "series"], query, **values)
-    if not names:
-        return []
-    n_lists = texts[0].count("[") + texts[0].count("{") - 1
-    series = parse_series(map(str.encode, texts)).reshape(len(names), n_lists, -1)
-    return [Named(names, np.array(series if database.dialect == "postgresql" else series.mT))]

@@ -97,8 +97,7 @@ def _by_word(measures: Measures) -> Iterator[tuple[str, Named]]:
     values = np.full((1 + max(places), len(read), len(spec.heads)), np.nan)
     values[places] = measures.word_values(present)[:, read]
     yield "word", Named([*forms], _series(spec.heads, values, owners, len(forms)))
-    if FLOW_SHARE in present:
-        level = first_key_level(spec)
+    if FLOW_SHARE in present and (level := first_key_level(spec)) < spec.n_stored_levels:
         keys = np.array([measures.word_shares(each, level)[read] for each in ("flow", "attention")])
         by_form = _series([0], known_mean(keys, axis=2)[..., None], owners, len(forms))
         yield "key", Named([*forms], by_form)

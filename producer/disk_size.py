@@ -18,19 +18,22 @@ class _Costs(NamedTuple):
     number: float  # In a series.
     network: int  # The rows of one head.
     row: int  # Of a token or word.
-    score: float  # A record of scores, in numbers: in JSON, a position counts as less than one.
-    step: float  # Likewise for a step's score,
+    node: float  # A node's flows, in numbers.
+    score: float  # Likewise for a score: in JSON, a position counts as less than one,
+    step: float  # for a step's score,
     edge: float  # and for an edge.
 
 
 _COSTS = {
-    "sqlite": _Costs(number=12.3, network=110, row=26, score=2.2, step=1.7, edge=3),
-    "postgresql": _Costs(number=4.2, network=150, row=90, score=4, step=3, edge=4),
+    "sqlite": _Costs(number=12.3, network=110, row=26, node=2, score=2.2, step=1.7, edge=3),
+    "postgresql": _Costs(number=4.2, network=150, row=90, node=2, score=4, step=3, edge=4),
+    "files": _Costs(number=3.3, network=20, row=45, node=3, score=2.5, step=2, edge=2.6),
 }
 
 
-def disk_bytes(spec: NetworkSpec, record: Record, pieces: Tokenized, dialect: str) -> int:
-    costs = _COSTS[dialect]
+def disk_bytes(spec: NetworkSpec, record: Record, pieces: Tokenized, kind: str) -> int:
+    """`kind` is "sqlite", "postgresql" or "files"."""
+    costs = _COSTS[kind]
     texts = (record.text, record.meta, record.source, *(word.tags for word in pieces.words))
     size = sum(map(len, filter(None, texts))) + pieces.encoding.nbytes
     size += costs.row * (3 + len(pieces.tokens) + len(pieces.words) + len(pieces.text_spans))
@@ -50,8 +53,7 @@ def _numbers_of_network(spec: NetworkSpec, pieces: Tokenized, n_steps: int, cost
     if settings.joint:
         signed = 1 + len(pieces.text_spans) if spec.layout.conserved else 0
         numbers += n_layers * spec.n_heads * (len(series.LAYER_HEADS) + signed)
-    if settings.store != "heads":
-        numbers += len(series.FLOWS) * (n_layers + 1) * n_nodes
+    numbers += costs.node * spec.n_stored_levels * n_nodes
     if settings.store == "edges":
         # In a decoder, only about half of the pairs have an edge, even between spans.
         pairs = Layout(n_layers, spec.causal).n_pairs(_count_nodes(spec, spec.kind, pieces))

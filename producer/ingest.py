@@ -17,8 +17,10 @@ from attnflow.db.runs import RunSpec, read_run, tensor_budget
 from attnflow.db.schema.tables import MOST_SENTENCES
 from attnflow.errors import RunConflictError
 from attnflow.helpers.machine import quick_switches, rare_collections
+from attnflow.helpers.sizes import format_size
 from attnflow.producer.batching import Limits, group_by_length
 from attnflow.producer.corpus import Corpus
+from attnflow.producer.disk_choices import LARGE_BYTES, DiskChoices, describe_choices
 from attnflow.producer.overlap import Overlap, Sentences
 
 if TYPE_CHECKING:
@@ -45,6 +47,8 @@ class Ingest:
     ) -> None:
         self._database, self._run, self._tokenizer = database, run, tokenizer
         self._batch_tokens = batch_tokens
+        self._disk: DiskChoices | None = None  # From the first window that is stored.
+        self._told_of_disk = False
 
     def store(
         self,
@@ -79,6 +83,7 @@ class Ingest:
                     if following:
                         ahead = pool.submit(self._prepare, index + len(window), following)
                     storing = partial(self._store_window, part, window, prepared.result(), pool)
+                    self._tell_of_disk(window, prepared.result(), part.start + (corpus.size or 0))
                     self._database.with_retries(storing)
                 index += len(window)
                 on_window(index - part.start)
@@ -86,6 +91,25 @@ class Ingest:
         total = self._database.transact(end_part, self._run.id, part, index)
         if total is not None:
             raise self._conflict(f"it has {total:,} sentences, and this one {index:,}")
+
+    def _tell_of_disk(self, window: Sequence[Record], prepared: Prepared, total: int) -> None:
+        """Say once that the run will be large, while there is still time to choose otherwise."""
+        run, read = self._run, prepared.start + len(window)
+        if self._disk is None:
+            self._disk = DiskChoices(
+                run.network, "files" if run.in_files else self._database.dialect
+            )
+            self._disk.add(window, prepared.pieces)
+        if (
+            not self._told_of_disk
+            and (size := self._disk.for_sentences(max(total, read))) > LARGE_BYTES
+        ):
+            self._told_of_disk = True
+            log.warning(
+                "The run will take %s %s on disk. %s",
+                *("about" if total >= read else "more than", format_size(size)),
+                describe_choices(self._disk.others(size)),
+            )
 
     def _place(
         self, corpus: Corpus, append: bool, choice: str | None

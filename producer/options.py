@@ -13,7 +13,7 @@ from attnflow.core.options.settings import Settings
 from attnflow.core.options.values import ANSWER_TARGET, FIELD_TARGET
 from attnflow.core.text.spans import NAMED
 from attnflow.errors import SettingsError
-from attnflow.helpers.checks import flag, one_of
+from attnflow.helpers.checks import flag, name_or_path, one_of
 from attnflow.helpers.sizes import parse_size
 from attnflow.producer.fields.class_names import ClassField, NumberField
 from attnflow.producer.fields.nested import SEVERAL, prefixes
@@ -314,6 +314,15 @@ class Storing:
         None, _run_name, "The run's name.  [default: the file's stem and a hash]"
     )
     append: bool = switch(False, "Add these sentences to the run --name.")
+    files: str | None = option(
+        None,
+        name_or_path,
+        "A new database keeps its results as Parquet files in DIR, and remembers that. For large "
+        "corpora.",
+        metavar="DIR",
+        envvar="ATTNFLOW_FILES",
+        show_envvar=True,
+    )
     overlap: str | None = choice(
         None,
         ("skip", "keep"),

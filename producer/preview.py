@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from attnflow.core.options.values import ANSWER_TARGET
 from attnflow.core.text.records import Record, Tokenized
 from attnflow.producer.corpus import Corpus
+from attnflow.producer.disk_choices import DiskChoices
 from attnflow.producer.disk_size import disk_bytes
 from attnflow.producer.ingest import windows
 
@@ -31,22 +32,26 @@ class Preview:
     disk_bytes: int = 0
     targets: list[str | None] = field(default_factory=list)
     """For each of the first records, the text of its target; None if the whole text is."""
+    other_disk_bytes: dict[str, int] = field(default_factory=dict)
+    """What it would take instead, by options such as "--files DIR --store inputs"."""
 
 
 def preview_corpus(
     corpus: Corpus,
     tokenizer: "Tokenizer",
     name: str,
-    dialect: str,
+    kind: str,
     counting: Callable[[str, int, int | None], None],
 ) -> Preview:
     found, spec = Preview(name), tokenizer.info.network(tokenizer.settings)
+    choices = DiskChoices(spec, kind)
     for window in windows(corpus.records()):
-        for record, pieces in zip(window, tokenizer.tokenize(window), strict=True):
+        choices.add(window, tokenized := tokenizer.tokenize(window))
+        for record, pieces in zip(window, tokenized, strict=True):
             found.total += 1
             found.truncated += pieces.truncated
             found.failed += bool(pieces.error)
-            found.disk_bytes += disk_bytes(spec, record, pieces, dialect)
+            found.disk_bytes += disk_bytes(spec, record, pieces, kind)
             if len(found.first) < _SHOWN:
                 found.first.append((record, pieces.tokens))
                 is_whole = tokenizer.settings.target in ("all", ANSWER_TARGET) or pieces.error
@@ -56,6 +61,7 @@ def preview_corpus(
             if len(pieces.tokens) > found.longest_tokens:
                 found.longest, found.longest_tokens = record, len(pieces.tokens)
         counting("Tried", found.total, corpus.size)
+    found.other_disk_bytes = choices.others(found.disk_bytes) if found.total else {}
     return found
 
 

@@ -11,9 +11,10 @@ import functools
 import os
 import random
 import sqlite3
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import psycopg
 import pytest
@@ -23,6 +24,7 @@ from attnflow.attention import sources
 from attnflow.attention.sources import CheckpointKey
 from attnflow.attention.tokenizing import tokenizer
 from attnflow.core.options.scores import SCORES
+from attnflow.db.schema import views
 from support import reference
 from support.models import TEMPLATE, enlarge_logits, save_model, unsettle
 from support.oracles import lp_value
@@ -130,7 +132,10 @@ def draw(rng):
         elif sometimes(0.5):
             others = ["cat", "on"] if decoder else [0, 1, 2]
             options["label"] = [each for each in others if each != options.get("versus")][:2]
-    return model, options, texts, rng.choice(["sqlite", "sqlite", "postgres"])
+    store = rng.choice(["sqlite", "sqlite", "postgres"])
+    if options["store"] == "tokens" and sometimes(0.4):
+        options["store"] = "inputs"
+    return model, options, texts, "files" if sometimes(0.15) else store
 
 
 def conflicts(model, options):
@@ -160,6 +165,16 @@ def conflicts(model, options):
 
 def select(db, query):
     return db.execute(query).fetchall()
+
+
+@contextmanager
+def connected(db, store):
+    """A plain client. For files, DuckDB with a copy of each view, since there are many queries."""
+    connect = {"sqlite": sqlite3.connect, "postgres": psycopg.connect}.get(store)
+    with closing(connect(db) if connect else duckdb.connect()) as plain:
+        for view in views.NAMES if store == "files" else ():
+            plain.register(view, attnflow.sql(f"SELECT * FROM {view}", db))
+        yield plain
 
 
 def stored(db, run, index):
@@ -265,8 +280,8 @@ def assert_every_level_carries_the_flow(found):
 def assert_spans_are_sums(db, index, options):
     """The tokens' numbers have been checked, so they are the reference here."""
     this = f"run = 'batch' AND sentence = {index} GROUP BY 1, 2, 3 HAVING abs(sum(x)) > 1e-3"
-    views = [("scores", "method", "score"), ("flows", "level", "flow")]
-    for view, key, value in views[: 1 if options["store"] == "heads" else 2]:
+    kinds = [("scores", "method", "score"), ("flows", "level", "flow")]
+    for view, key, value in kinds[: 1 if options["store"] == "heads" else 2]:
         joined = f"(SELECT *, {value} AS x FROM token_{view} "
         joined += "JOIN tokens USING (run, sentence, position)) t"
         expected, found = (
@@ -300,7 +315,8 @@ def assert_networks_of_spans(db, text, index, options):
     targets = (members.T @ tokens.encoding["target"]) > 0
     expected = {("head_flows", "max_flow", "head"): [lp_value(c, targets) for c in capacities]}
     if options["store"] != "heads" and "solver" not in options:
-        expected["span_flows", "flow", "head, level, span"] = pooled.span_flows
+        levels = 1 if options["store"] == "inputs" else None
+        expected["span_flows", "flow", "head, level, span"] = pooled.span_flows[:, :levels]
     for method, scores in pooled.span_scores.items():
         if scores.ndim == 2:
             expected[f"span_scores WHERE method = '{method}'", "score", "head, span"] = scores
@@ -318,8 +334,8 @@ def test_few_draws_are_refused_and_the_others_cover_every_way_to_store_and_solve
     draws = [draw(random.Random(seed)) for seed in [*range(48), *WITH_RARE_OPTIONS]]
     usable = [each for each in draws if not conflicts(*each[:2])]
     assert len(usable) >= 0.9 * len(draws)
-    assert {store for *_, store in usable} == {"sqlite", "postgres"}
-    assert {options["store"] for _, options, *_ in usable} == {"heads", "tokens", "edges"}
+    assert {store for *_, store in usable} == {"sqlite", "postgres", "files"}
+    assert {options["store"] for _, options, *_ in usable} == {"heads", "inputs", "tokens", "edges"}
     assert any("label_ids" in options for _, options, *_ in usable)
     assert any(isinstance(options.get("label"), list) for _, options, *_ in usable)
     assert sum("solver" in options for _, options, *_ in usable) >= 3
@@ -346,12 +362,12 @@ def test_a_draw_gives_the_references_numbers_in_every_way_unless_it_conflicts(
     if store == "postgres":
         db = request.getfixturevalue("postgres").new_database()
     shuffled = rng.sample([*texts, *TEXTS[-2:]], len(texts) + 2)
-    attnflow.run(texts, db, name="batch", **options)
+    attnflow.run(texts, db, name="batch", files="files" if store == "files" else None, **options)
     attnflow.run(texts, db, name="alone", batch_tokens=1, **options)
     attnflow.run(shuffled, db, name="shuffled", batch_tokens=rng.choice([24, 2048]), **options)
     if has_networks_of_spans(name, options):
         attnflow.run(texts, db, name="spans", nodes="spans", **options)
-    with closing(psycopg.connect(db) if store == "postgres" else sqlite3.connect(db)) as plain:
+    with connected(db, store) as plain:
         for index, text in enumerate(texts):
             places = {"batch": index, "alone": index, "shuffled": shuffled.index(text)}
             assert_right(plain, name, options, text, places)
@@ -376,6 +392,8 @@ def assert_right(db, model, options, text, places):
     assert_alike(found, expected, f"{text!r} analysed")
     assert_every_level_carries_the_flow(found)
     expected = as_checked(expected, options, kept=options["store"] != "heads")
+    if options["store"] == "inputs":
+        expected |= {name: expected[name][:, :1] for name in {"flow", "attention"} & {*expected}}
     for run, n in places.items():
         assert_alike(stored(db, run, n), expected, f"{text!r} in the run {run}")
     if "spans" in options:

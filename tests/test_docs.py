@@ -58,8 +58,7 @@ def test_every_command_line_in_the_manual_parses():
         cli.commands[name].make_context(name, arguments)
 
 
-@pytest.fixture
-def runs(db, tiny, model_of, writer):
+def store_the_cookbooks_runs(db, tiny, model_of, writer):
     rows = [{"passages": ["Hi.", "Dogs bark."], "parts": {"subject": n}} for n in (0, 2)]
     options = {"model": writer, "prompt": "{passages}", "preset": "cite", "answer": "Hi"}
     attnflow.run(rows, db, name="rag", **options)
@@ -80,10 +79,11 @@ def runs(db, tiny, model_of, writer):
         model=tiny,
         name="reviews",
     )
-    return attnflow.run("a.conllu", db, model=tiny, name="bert", top_edges=20)
+    attnflow.run("a.conllu", db, model=tiny, name="bert", top_edges=20)
 
 
-def test_every_query_of_the_cookbook_gives_rows(db, runs):
+def test_every_query_of_the_cookbook_gives_rows(db, tiny, model_of, writer, monkeypatch):
+    store_the_cookbooks_runs(db, tiny, model_of, writer)
     queries = re.findall(r"```sql\n(.*?)```", PAGES[ROOT / "docs/views.md"], re.DOTALL)
     plain = psycopg.connect(db) if "://" in db else sqlite3.connect(db)  # With no function of ours.
     with closing(plain):
@@ -99,6 +99,22 @@ def test_every_query_of_the_cookbook_gives_rows(db, runs):
     for name, layer, head, _, _, margin in answers[12]:
         assert margin == pytest.approx(1.96 * errors[name, layer, head], rel=1e-3)
     assert [row[:2] for row in answers[5]] == [("neg", 1), ("pos", 1)]
+    if "://" not in db:
+        monkeypatch.setenv("ATTNFLOW_FILES", "flows")
+        store_the_cookbooks_runs("files.db", tiny, model_of, writer)
+        for query in queries:
+            whole = re.sub(r" LIMIT \d+", "", query)  # Ties may be cut off in either order.
+            found, expected = (
+                sorted(select(each, whole), key=_in_any_store) for each in ("files.db", db)
+            )
+            for row, right in zip(found, expected, strict=True):
+                assert row == pytest.approx(right, rel=1e-4, abs=1e-6), query
+
+
+def _in_any_store(row):
+    return [str(value) for value in row if not isinstance(value, float | bool)], [
+        round(value, 4) for value in row if isinstance(value, float)
+    ]
 
 
 def test_every_column_of_every_view_is_documented(tiny):

@@ -14,7 +14,7 @@ from attnflow.core.text.objective import Objective
 from attnflow.core.text.records import Encoding, stored_encoding
 from attnflow.db.results import mark_failures
 from attnflow.db.runs import RunSpec, count_progress, read_run
-from attnflow.db.schema.tables import RESULTS, batches, jobs, sentences
+from attnflow.db.schema.tables import RESULTS, batches, jobs, parts, sentences
 from attnflow.helpers.sizes import format_size
 
 # A failing batch is split into this many, which isolates a bad sentence in a few rounds.
@@ -42,10 +42,14 @@ _COUNT = select(func.count(), func.count(sentences.c.error), func.sum(sentences.
     _IN_THIS
 )
 _FAILING = select(sentences.c.sentence).where(_IN_THIS, sentences.c.error.is_not(None))
+_IF_IN_FILES = (
+    select(parts.c.batch_id).filter_by(batch_id=bindparam("batch")).limit(1).scalar_subquery()
+)
 _PUBLISH = (
     update(sentences)
     .where(_IN_THIS)
     .values(state=case((sentences.c.error.is_(None), "done"), else_="failed"), batch_id=None)
+    .values(solved_in=_IF_IN_FILES)
 )
 _ADD, _DELETE = insert(batches), delete(batches).where(batches.c.id == bindparam("batch"))
 
@@ -105,6 +109,7 @@ def withdraw(connection: Connection, batch: Row[Any]) -> None:
     if batch.admitted:
         connection.execute(delete(jobs).where(jobs.c.batch_id == batch.id))
         _delete_results(connection, batch.run_id, _members(connection, batch.id))
+        connection.execute(delete(parts).filter_by(batch_id=batch.id))
         marked = (sentences.c.batch_id == batch.id) & sentences.c.error.is_not(None)
         connection.execute(update(sentences).where(marked).values(error=None))
         connection.execute(update(batches).where(batches.c.id == batch.id).values(admitted=False))

@@ -1,18 +1,27 @@
 """Copying one run into a SQLite file of its own."""
 
 import json
+import shutil
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sqlalchemy import Connection, Select, Table, select
+import pyarrow
+from sqlalchemy import Connection, Select, Table, select, update
 
-from attnflow.db.columns import Row, Series
+from attnflow.core.results import NETWORKS, Results
+from attnflow.db.columns import Row, Series, among
 from attnflow.db.database import Database
+from attnflow.db.files import location
+from attnflow.db.files.folder import Folder
+from attnflow.db.measures import split_by_memory
 from attnflow.db.read.status import Status, read_status
-from attnflow.db.runs import all_runs
+from attnflow.db.runs import RunSpec, all_runs, change_run, read_run
 from attnflow.db.schema import tables
+from attnflow.db.stores import Store, store_of
 from attnflow.db.summaries import update_summaries
 
 _ROWS_AT_ONCE = 500
@@ -25,18 +34,42 @@ _MAY_BE_HUGE = (
     tables.exact_heads,
 )
 # The copy has no cluster, and no sums yet. An unfinished run goes on there with `attnflow run`.
-_AT_REST = {"on_cluster": False, "admitted": False, "summed": None}
+_AT_REST = {"on_cluster": False, "admitted": False, "summed": None, "solved_in": None}
 
 
-def extract_run(database: Database, run_id: int, path: Path) -> Status:
-    """Copy the run as it is at one moment, and return its status at that moment."""
-    with Database(path) as copy:
-        with copy.create().write() as writer, database.read(snapshot=True) as reader:
-            status = read_status(reader, run_id)
-            for table, statement in _selections(run_id):
-                for rows in _read(reader, table, statement):
-                    copy.insert(writer, table, rows)
-        update_summaries(copy, copy.transact(all_runs, write=False)[0], always=True)
+def extract_run(
+    database: Database, run: RunSpec, path: Path, files: Path | None, home: Path
+) -> Status:
+    """Copy the run as it is at one moment, and return its status at that moment.
+
+    The copy keeps its results in the folder `files`, if that is given. It will be moved to `home`.
+    """
+    with Database(path) as copy, _removed_on_failure(files):
+        folder = files and Folder(files, copy.create().uuid)
+        with database.read(snapshot=True) as reader:
+            status = read_status(reader, run.id)
+            by_rows = not (files or run.in_files)
+            with copy.create().write() as writer:
+                if folder:
+                    location.choose(copy, writer, folder)
+                    location.remember(writer, folder.path, home)
+                for table, statement in _selections(run.id, with_results=by_rows):
+                    for rows in _read(reader, table, statement):
+                        copy.insert(writer, table, rows)
+                # While it counts as being read, no sentences are filed before enough of them wait.
+                writer.execute(
+                    update(tables.runs).values(
+                        in_files=bool(files) or None, finished_at=None, reading=True
+                    )
+                )
+            (copied,) = copy.transact(all_runs, write=False)
+            if not by_rows:
+                _copy_results(store_of(database, run), reader, copy, copied)
+            row = read_run(reader, run.id)
+        copy.transact(lambda writer: change_run(writer, run.id, reading=row.reading))
+        update_summaries(copy, copied, always=True)
+        if row.finished_at is not None:
+            copy.transact(lambda writer: change_run(writer, run.id, finished_at=row.finished_at))
         copy.close()
         with copy.own_errors(), copy.backend.engine.connect() as connection:
             # One file, readable anywhere.
@@ -44,11 +77,70 @@ def extract_run(database: Database, run_id: int, path: Path) -> Status:
     return status
 
 
-def _selections(run_id: int) -> Iterator[tuple[Table, Select[Any]]]:
+@contextmanager
+def _removed_on_failure(files: Path | None) -> Iterator[None]:
+    """The folder must be new or empty, so all that it then holds is the copy's."""
+    if files:
+        Folder(files, "").check_unused()
+    was_there = files and files.exists()
+    try:
+        yield
+    except BaseException:
+        if files:
+            shutil.rmtree(files, ignore_errors=True)
+            if was_there:
+                files.mkdir(exist_ok=True)
+        raise
+
+
+def _copy_results(source: Store, reader: Connection, copy: Database, run: RunSpec) -> None:
+    """From one kind of store to another. Each group of sentences stands in for a batch."""
+    sentences, target = tables.sentences, store_of(copy, run)
+    done = select(*sentences.c["sentence", "n_tokens"]).filter_by(run_id=run.id, state="done")
+    sizes = reader.execute(done.order_by(sentences.c.sentence)).all()
+    for number, group in enumerate(
+        split_by_memory(run, sizes, edges=run.settings.store == "edges")
+    ):
+        found = source.read(reader, group, tables.SERIES).tables
+        encoded = target.encode(_aligned({name: table for name, table in found.items() if table}))
+        with copy.write() as writer:
+            if run.in_files:
+                writer.execute(update(sentences).where(among(group)).values(solved_in=-1 - number))
+            target.write(writer, [encoded])
+        if run.in_files:
+            update_summaries(copy, run)
+
+
+def _aligned(found: dict[str, pyarrow.Table]) -> Results:
+    """The tables that a database stores side by side must have the same rows, in the same order.
+    A series that a store left out, since it was empty, gets its row back.
+    """
+    beside = defaultdict(list)
+    for name in found:
+        beside[tables.heads if name == NETWORKS else tables.SERIES[name].table].append(name)
+    for stored, names in beside.items():
+        keys = [key.name for key in stored.primary_key if key.name != "run_id"]
+        rows = {
+            name: [*zip(*found[name].select(keys).to_pydict().values(), strict=True)]
+            for name in names
+        }
+        every = sorted({row for each in rows.values() for row in each})
+        for name in names:
+            places = {row: n for n, row in enumerate(rows[name])}
+            values = (
+                found[name].drop_columns(keys).take(pyarrow.array(map(places.get, every), "int64"))
+            )
+            columns = [*zip(*every, strict=True), *values.columns]
+            found[name] = pyarrow.table(columns, [*keys, *values.column_names])
+    return Results(found)
+
+
+def _selections(run_id: int, *, with_results: bool) -> Iterator[tuple[Table, Select[Any]]]:
     yield tables.runs, select(tables.runs).where(tables.runs.c.id == run_id)
     sentences = tables.sentences
     of_experiments = tables.knockouts, tables.patches, tables.exact_heads
-    for table in (tables.batches, *tables.TEXTS, *tables.RESULTS, *of_experiments):
+    results = tables.RESULTS if with_results else ()
+    for table in (tables.batches, *tables.TEXTS, *results, *of_experiments):
         statement = select(table).where(table.c.run_id == run_id).order_by(*table.primary_key)
         if table in tables.RESULTS:
             same = (sentences.c.run_id == table.c.run_id) & (

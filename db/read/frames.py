@@ -1,20 +1,20 @@
 """One run's rows of a view, in order and with the same types from either database."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import select
 
 from attnflow.core.options.values import MEAN_HEAD
 from attnflow.core.options.wording import head_name
+from attnflow.db.columns import among, as_type
 from attnflow.db.database import Database
 from attnflow.db.ingest import end_of
 from attnflow.db.provenance import read_provenance
 from attnflow.db.read.needs import missing_option
-from attnflow.db.read.query import query
+from attnflow.db.read.query import query, query_table
 from attnflow.db.read.status import read_status
-from attnflow.db.runs import RunSpec
+from attnflow.db.runs import RunSpec, Scope
 from attnflow.db.schema import views
 from attnflow.db.schema.dialects import literal
 from attnflow.db.schema.tables import SERIES, sentences
@@ -46,7 +46,10 @@ class Frame:
             "head", heads, range(run.n_heads) if view in _OF_REAL_HEADS else run.heads
         )
         depth = "layer" if "layer" in self.types else "level"
-        self.levels = self._filter(depth, levels, range(run.n_layers + (depth == "level")))
+        n_levels = 1 if levels is not None and run.settings.store == "inputs" else run.n_layers + 1
+        self.levels = self._filter(
+            depth, levels, range(n_levels if depth == "level" else run.n_layers)
+        )
         with database.read() as connection:
             # Read before any row, so the rows include every sentence that it counts as done.
             self.status = read_status(connection, run.id)
@@ -54,12 +57,10 @@ class Frame:
 
     def chunks(self) -> Iterator[list[Sequence[Any]]]:
         """Some thousands of rows at a time, as a list of columns."""
-        for part in self._parts():
-            order = views.view(self.view).key
-            statement = f"SELECT * FROM {self.view} WHERE {self._filters}{part} ORDER BY {order}"
-            with query(self.database, statement) as rows:
+        for statement, scope in self._queries():
+            with query(self.database, statement, scope) as rows:
                 for chunk in rows.chunks:
-                    yield list(map(_convert, zip(*chunk, strict=True), self.types.values()))
+                    yield list(map(as_type, zip(*chunk, strict=True), self.types.values()))
 
     def tables(self) -> Iterator["pyarrow.Table"]:
         """The same rows, for Arrow.
@@ -73,25 +74,26 @@ class Frame:
         from attnflow.db.memory import names_in
 
         schema = arrow_schema(self.types)
+        if self.run.in_files:
+            yield from (query_table(self.database, *each).cast(schema) for each in self._queries())
+            return
         has_series = "sentence" in self.types and names_in(self.view) & SERIES.keys()
         if not has_series or missing_option(self.run.network, self.view):
             yield from (pyarrow.table(columns, schema=schema) for columns in self.chunks())
             return
         rest = f"WHERE {self._filters} ORDER BY {views.view(self.view).key}"
-        for chosen in self._done_sentences():
+        for chosen in self._sentences(state="done"):
             yield self._in_memory(chosen).select(self.view, "*", rest).cast(schema)
 
-    def _done_sentences(self) -> Iterator[list[int]]:
+    def _sentences(self, **only: str) -> Iterator[list[int]]:
         """In parts whose results fit well in memory."""
         from attnflow.db.measures import split_by_memory
 
-        done = select(*sentences.c["sentence", "n_tokens"]).filter_by(
-            run_id=self.run.id, state="done"
-        )
+        these = select(*sentences.c["sentence", "n_tokens"]).filter_by(run_id=self.run.id, **only)
         last = -1
         while True:
             with self.database.read() as connection:
-                following = done.where(sentences.c.sentence > last).order_by(sentences.c.sentence)
+                following = these.where(sentences.c.sentence > last).order_by(sentences.c.sentence)
                 sizes = connection.execute(following.limit(10 * _SENTENCES_AT_ONCE)).all()
             if not sizes:
                 return
@@ -110,16 +112,23 @@ class Frame:
         for columns in self.chunks():
             yield from zip(*columns, strict=True)
 
-    def _parts(self) -> Iterator[str]:
+    def _queries(self) -> Iterator[tuple[str, Scope]]:
+        """Together they give the rows, in order."""
+        start = f"SELECT * FROM {self.view} WHERE {self._filters}"
+        order = f"ORDER BY {views.view(self.view).key}"
         if "sentence" not in self.types:
-            yield ""
-            return
-        with self.database.read() as connection:
-            total = end_of(connection, self.run.id, {}).stop
-        # A list, not a range: a database carries an equality through joins and groupings.
-        for start in range(0, total, _SENTENCES_AT_ONCE):
-            indices = range(start, start + _SENTENCES_AT_ONCE)
-            yield f" AND sentence IN ({', '.join(map(str, indices))})"
+            yield f"{start} {order}", Scope(self.run)
+        elif self.run.in_files:
+            for some in self._sentences():
+                these = f"sentence BETWEEN {some[0]} AND {some[-1]}"
+                yield f"{start} AND {these} {order}", Scope(self.run, some)
+        else:
+            with self.database.read() as connection:
+                total = end_of(connection, self.run.id, {}).stop
+            # A list, not a range: a database carries an equality through joins and groupings.
+            for first in range(0, total, _SENTENCES_AT_ONCE):
+                listed = among(range(first, first + _SENTENCES_AT_ONCE)).text
+                yield f"{start} AND {listed} {order}", Scope(self.run)
 
     def _filter(self, column: str, numbers: Numbers, present: Sequence[int]) -> list[int] | None:
         if numbers is None:
@@ -141,13 +150,3 @@ class Frame:
                 )
         self._filters += f" AND {column} IN ({', '.join(wanted)})"
         return list(map(int, wanted))
-
-
-def _convert(values: Sequence[Any], kind: type) -> Sequence[Any]:
-    if kind is bool:
-        return [value if value is None else bool(value) for value in values]
-    return [value and _as_utc(value) for value in values] if kind is datetime else values
-
-
-def _as_utc(value: str | datetime) -> datetime:
-    return datetime.fromisoformat(value + "Z") if isinstance(value, str) else value.astimezone(UTC)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from attnflow.db.database import Database
 from attnflow.db.read.query import fetch
 from attnflow.db.runs import RunSpec, read_run
-from attnflow.db.schema.dialects import dialect_named, literal
+from attnflow.db.schema.dialects import Dialect, dialect_named, literal
 from attnflow.errors import SettingsError
 
 # Columns that a user may name instead of a metadata field. A metadata field with the same name
@@ -38,7 +38,8 @@ def finished(database: Database, run: RunSpec, among: Sequence[int] | None) -> d
 
 
 def members(database: Database, run: RunSpec, by: str, pair_by: str | None) -> list[Member]:
-    group, key = (field_sql(database, run, name) if name else "NULL" for name in (by, pair_by))
+    sql = dialect_named(database.dialect)
+    group, key = (field_sql(database, run, name, sql) if name else "NULL" for name in (by, pair_by))
     rows = fetch(
         database,
         f"""SELECT sentence, n_tokens, {group}, {key} FROM sentences
@@ -72,7 +73,7 @@ def splits_records(database: Database, run: RunSpec, name: str) -> bool:
     return name.strip().casefold() == "field" and len(fetch(database, fields).rows) > 1
 
 
-def field_sql(database: Database, run: RunSpec, name: str) -> str:
+def field_sql(database: Database, run: RunSpec, name: str, sql: Dialect) -> str:
     """SQL for a field of `sentences`, as text. Case is ignored unless that is ambiguous."""
     typed, known = name.strip().casefold(), field_names(database, run)
     alike = [each for each in known if each.strip().casefold() == typed]
@@ -80,4 +81,4 @@ def field_sql(database: Database, run: RunSpec, name: str) -> str:
         return f"CAST({_COLUMNS[typed]} AS TEXT)"
     if '"' in name or not name.isprintable():
         raise SettingsError(f"A field's name cannot hold quotes or control characters: {name!r}.")
-    return dialect_named(database.dialect).field("meta", alike[0] if len(alike) == 1 else name)
+    return sql.field("meta", alike[0] if len(alike) == 1 else name)

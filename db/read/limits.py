@@ -26,8 +26,10 @@ _REMEDIES = {
     ),
 }
 _DATABASE_REMEDIES = {
-    "sqlite": "put it on a fast local disk, use PostgreSQL, or store less with --store heads",
-    "postgresql": "give its server more cores or a faster disk, or store less with --store heads",
+    "sqlite": "put it on a fast local disk, or repeat the run with --files or --store inputs",
+    "postgresql": "give its server more cores or a faster disk, or repeat the run with --files or "
+    "--store inputs",
+    "files": "put it and its files on a fast disk, or repeat the run with --store inputs",
 }
 
 
@@ -47,5 +49,9 @@ def read_limit(run: Row[Any], dialect: str) -> Limit | None:
         return None
     stage = Stage(max(seconds, key=seconds.__getitem__))
     remedies = _REMEDIES.get(stage)
-    remedy = remedies[run.on_cluster] if remedies else _DATABASE_REMEDIES[dialect]
+    remedy = (
+        remedies[run.on_cluster]
+        if remedies
+        else _DATABASE_REMEDIES["files" if run.in_files else dialect]
+    )
     return Limit(stage.value, seconds[stage] / sum(seconds.values()), remedy)

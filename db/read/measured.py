@@ -15,6 +15,7 @@ from attnflow.db.database import Database
 from attnflow.db.measures import Measures, known_mean
 from attnflow.db.runs import RunSpec
 from attnflow.db.schema.tables import sentences, words
+from attnflow.db.stores import read_measures
 
 _ABOUT = "sentence text truncated prediction probability explained explained_score answer"
 # Each measure's column in `sentences`. The probability is that of a sentence's own prediction.
@@ -42,7 +43,7 @@ def measure(
 ) -> Measured:
     """`of_words` are `flow_share`, or the names of scores."""
     with database.read(snapshot=True) as connection:
-        results = Measures.read(database, connection, run, indices)
+        results = read_measures(database, connection, run, indices)
         listed = select(*sentences.c[*_ABOUT.split()]).filter_by(run_id=run.id)
         about = {row.sentence: row for row in connection.execute(listed.where(among(indices)))}
         series = {("head", "flow_per_token"): results.flow_per_token()}

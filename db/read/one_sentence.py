@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from attnflow.db.database import Database
 from attnflow.db.read.query import Fetched, fetch
-from attnflow.db.runs import RunSpec
+from attnflow.db.runs import RunSpec, Scope
 from attnflow.db.schema.dialects import literal
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class SentenceRows(ABC):
 
 class StoredRows(SentenceRows):
     def __init__(self, database: Database, run: RunSpec, index: int) -> None:
-        self._database = database
+        self._database, self._scope = database, Scope(run, [index])
         self._this = f"run = {literal(run.name)} AND sentence = {index}"
 
     def edges_sql(self, head: int, layer: int | None = None) -> str:
@@ -81,7 +81,8 @@ class StoredRows(SentenceRows):
 
     def _select(self, columns: str, view: str, rest: str = "", head: int | None = None) -> Fetched:
         which = self._this + ("" if head is None else f" AND head = {head}")
-        return fetch(self._database, f"SELECT {columns} FROM {view}\nWHERE {which}{rest}")
+        statement = f"SELECT {columns} FROM {view}\nWHERE {which}{rest}"
+        return fetch(self._database, statement, self._scope)
 
 
 class UnstoredRows(SentenceRows):

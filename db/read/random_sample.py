@@ -10,7 +10,7 @@ from attnflow.core.text.records import Word
 from attnflow.core.text.unread import Ranges, unread_ranges
 from attnflow.db.database import Database
 from attnflow.db.read.query import fetch
-from attnflow.db.runs import RunSpec
+from attnflow.db.runs import RunSpec, Scope
 from attnflow.db.schema.dialects import literal
 
 
@@ -34,6 +34,7 @@ class Sample:
 
     def __init__(self, database: Database, run: RunSpec, indices: list[int]) -> None:
         self._database, self._run, self.size = database, run, len(indices)
+        self._scope = Scope(run, indices or [-1])
         listed = ", ".join(map(str, indices)) or "NULL"
         self._these = f"run = {literal(run.name)} AND sentence IN ({listed})"
         self._scores = f"""(SELECT sentence, word_index, word, avg(score) AS score FROM word_scores
@@ -90,13 +91,14 @@ class Sample:
         sums = self._by_first_column(f"""SELECT level, sum(flow_share), sum(attention_share)
             FROM token_flows WHERE {self._these} AND token IN ({", ".join(marks)}) GROUP BY 1""")
         networks, first = self.size * len(self._run.heads), not self._run.settings.keys_first
+        stored = min(self._run.n_layers, self._run.network.n_stored_levels - first)
         return [
             [layer, *((total or 0) / networks for total in sums.get(layer + first, [(0, 0)])[0])]
-            for layer in range(self._run.n_layers)
+            for layer in range(stored)
         ]
 
     def _rows(self, statement: str) -> list[Any]:
-        return fetch(self._database, statement).rows
+        return fetch(self._database, statement, self._scope).rows
 
     def _by_first_column(self, statement: str) -> dict[Any, list[Any]]:
         found = defaultdict(list)

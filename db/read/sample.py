@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import func, select
 
 from attnflow.core.network.first_token import (
     LEAST_TOKENS,
@@ -10,8 +10,10 @@ from attnflow.core.network.first_token import (
     first_token_warning,
 )
 from attnflow.db.database import Database
-from attnflow.db.runs import RunSpec
-from attnflow.db.schema.tables import heads, sentences
+from attnflow.db.read.query import fetch
+from attnflow.db.runs import RunSpec, Scope
+from attnflow.db.schema.dialects import literal
+from attnflow.db.schema.tables import sentences
 from attnflow.helpers.text import count
 
 _SENTENCES = 500
@@ -20,20 +22,16 @@ _SENTENCES = 500
 def first_token_note(database: Database, run: RunSpec) -> str | None:
     if run.refusal or not run.network.triangular or not expects_flow_above_one(run.settings):
         return None
-    return first_token_warning(
-        run.settings, database.transact(_first_max_flows, run.id, write=False)
-    )
+    return first_token_warning(run.settings, _first_max_flows(database, run))
 
 
-def _first_max_flows(connection: Connection, run_id: int) -> Sequence[float]:
+def _first_max_flows(database: Database, run: RunSpec) -> Sequence[float]:
     """Every head's maximum flow, in those of the run's first sentences that are long enough."""
-    same = (heads.c.run_id == sentences.c.run_id) & (heads.c.sentence == sentences.c.sentence)
-    return connection.scalars(
-        select(heads.c.max_flow)
-        .join(sentences, same)
-        .where(heads.c.run_id == run_id, heads.c.sentence < _SENTENCES)
-        .where(sentences.c.sentence < _SENTENCES, sentences.c.n_tokens >= LEAST_TOKENS)
-    ).all()
+    first = f"run = {literal(run.name)} AND sentence < {_SENTENCES} AND n_tokens >= {LEAST_TOKENS}"
+    found = fetch(
+        database, f"SELECT max_flow FROM head_flows WHERE {first}", Scope(run, range(_SENTENCES))
+    )
+    return [value for (value,) in found.rows]
 
 
 def cut_off_note(database: Database, run: RunSpec) -> str | None:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from attnflow.db.database import Database
 from attnflow.db.read.groups import field_sql
-from attnflow.db.read.query import Fetched, fetch
-from attnflow.db.runs import RunSpec
-from attnflow.db.schema.dialects import dialect_named, literal
+from attnflow.db.read.query import Fetched, fetch, query, users_dialect
+from attnflow.db.runs import RunSpec, Scope
+from attnflow.db.schema.dialects import PostgresDialect, literal
 from attnflow.errors import SettingsError
 
 TAGS = ("upos", "xpos", "lemma", "deprel")  # Any other name is one of `feats`, or of `misc`.
@@ -47,10 +47,12 @@ class Matches(NamedTuple):
 
 def search(database: Database, run: RunSpec, wanted: Search, offset: int, limit: int) -> Matches:
     """The page's sentences are found first, and only their texts are read."""
-    parts, quick = (_Parts(database, run, wanted, quick=each) for each in (False, True))
+    parts = _Parts(database, run, wanted, quick=False)
+    quick = parts if run.in_files else _Parts(database, run, wanted, quick=True)
     window = f"\nLIMIT {limit} OFFSET {offset}"
     keyed = ["s.sentence", *quick.added.values(), "count(*) OVER ()"]
-    found = fetch(database, quick.query(keyed) + window).rows
+    with query(database, quick.query(keyed) + window, Scope(run)) as keys:
+        found = list(keys.each())
     listed = ", ".join(str(row[0]) for row in found) or "NULL"
     texts = fetch(
         database,
@@ -71,7 +73,7 @@ class _Parts:
 
     def __init__(self, database: Database, run: RunSpec, wanted: Search, *, quick: bool) -> None:
         self._database, self._run, self._wanted, self._quick = database, run, wanted, quick
-        self._sql, self._mine = dialect_named(database.dialect), f"run = {literal(run.name)}"
+        self._sql, self._mine = users_dialect(database), f"run = {literal(run.name)}"
         self.plain = ["s.sentence", "s.text", "s.n_tokens"]
         self.plain += ["s.answer"] * run.settings.answers
         if run.settings.weighting.explains and not run.settings.answers:
@@ -91,7 +93,7 @@ class _Parts:
             # Where it expects few matches, PostgreSQL would work this out anew for each.
             self.start = _trend(
                 f"SELECT s.n_tokens, {flow} AS y FROM sentences s{self.joins} WHERE s.{self._mine}",
-                "MATERIALIZED " * (database.dialect == "postgresql"),
+                "MATERIALIZED " * isinstance(self._sql, PostgresDialect),
                 self._sql.real,
             )
             self.joins += "\nJOIN usual ON usual.n_tokens = s.n_tokens"
@@ -133,7 +135,7 @@ class _Parts:
         yield from map(_contains, wanted.text.split())
         if wanted.meta:
             name, value = _pair(wanted.meta, "Metadata", "label=1")
-            yield f"{field_sql(self._database, self._run, name)} = {literal(value)}"
+            yield f"{field_sql(self._database, self._run, name, self._sql)} = {literal(value)}"
         if wanted.bottleneck is not None:
             yield self._has("head_flows", f"bottleneck_layer = {wanted.bottleneck}{self._of_head}")
         if wanted.word:

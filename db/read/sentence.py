@@ -10,8 +10,8 @@ from attnflow.core.text.answers import answer_of
 from attnflow.core.text.objective import Objective, Prediction
 from attnflow.core.text.records import Span, Tokenized, Word, stored_encoding
 from attnflow.db.database import Database
-from attnflow.db.read.query import query
-from attnflow.db.runs import RunSpec, read_run
+from attnflow.db.read.query import fetch
+from attnflow.db.runs import RunSpec, Scope, read_run
 from attnflow.db.schema import tables, views
 from attnflow.db.schema.dialects import literal
 from attnflow.errors import SentenceError
@@ -85,7 +85,5 @@ def _ranges(offsets: Iterable[Sequence[Any]]) -> list[tuple[int, int] | None]:
 
 def _select(database: Database, run: RunSpec, index: int, view: str, columns: str) -> list[Any]:
     where = f"run = {literal(run.name)} AND sentence = {int(index)}"
-    with query(
-        database, f"SELECT {columns} FROM {view} WHERE {where} ORDER BY {views.view(view).key}"
-    ) as rows:
-        return list(rows.each())
+    statement = f"SELECT {columns} FROM {view} WHERE {where} ORDER BY {views.view(view).key}"
+    return fetch(database, statement, Scope(run, [index])).rows

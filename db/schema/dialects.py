@@ -136,7 +136,7 @@ class PostgresDialect(Dialect):
 
 
 class DuckDialect(Dialect):
-    """For `db/memory.py`, where each series is a table with a row for each record."""
+    """For queries on files, and for `db/memory.py`, where a series is a table of its records."""
 
     real = "DOUBLE"
 
@@ -152,6 +152,10 @@ class DuckDialect(Dialect):
         on = f"{self._same_row(series, 'e')} AND e.n = {index}"
         return Element(f"e.{name}", f"LEFT JOIN {series.info['holds']} e ON {on}")
 
+    def field(self, json: str, *path: str) -> str:
+        pointer = "".join("/" + name.replace("~", "~0").replace("/", "~1") for name in path)
+        return f"json_extract_string({json}, {literal(pointer)})"
+
     def _same_row(self, series: SeriesColumn, alias: str) -> str:
         keys = (key.name for key in series.table.primary_key if key.name != "run_id")
         return " AND ".join(f"{alias}.{key} = h.{key}" for key in keys)
@@ -162,5 +166,5 @@ def dialect_named(name: str) -> Dialect:
 
 
 def literal(text: str) -> str:
-    """Text as an SQL string, the same on both databases."""
+    """Text as an SQL string, the same in every store."""
     return "'" + text.replace("'", "''") + "'"

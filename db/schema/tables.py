@@ -42,13 +42,14 @@ def _sentence_key() -> tuple[Column[int], ...]:
     return _key("run_id"), _key("sentence")
 
 
-# One row: the database's identity, and the dispatcher's tensor budget.
+# One row: the database's identity, and what holds for all its runs.
 cluster = Table(
     "attnflow_cluster",
     metadata,
     Column("uuid", Text, primary_key=True),
     Column("tensor_budget", BigInteger, nullable=False),
     Column("patrolled_at", Double, nullable=False),
+    Column("files", Text),  # The folder of `--files`; see `db/files/location.py`.
 )
 
 runs = Table(
@@ -93,6 +94,7 @@ runs = Table(
     # JSON: by stage, the recent seconds in which it limited the run's speed.
     Column("limits", Text),
     Column("provenance", Text),  # JSON
+    Column("in_files", Boolean),  # True if its results are in files, and not in `RESULTS`.
     sqlite_autoincrement=True,
 )
 
@@ -133,6 +135,7 @@ sentences = Table(
     Column("n_spans", Integer),
     Column("n_unread_tokens", Integer),
     Column("context", Text),  # See `Record`. Before format 4 it was only in `meta`.
+    Column("solved_in", BigInteger),  # The batch whose `parts` hold its results, until it is filed.
     Index(
         "attnflow_sentences_unsummed",
         "run_id",
@@ -281,6 +284,36 @@ TEXTS = (sentences, tokens, words, answer_tokens, spans, answer_spans)
 RESULTS = (heads, edges, scores, answer_scores, span_edges, span_scores)
 # The column that holds each table of `Results`.
 SERIES = {c.info["holds"]: c for table in RESULTS for c in table.c if "holds" in c.info}
+
+
+def _file() -> tuple[Column[Any], ...]:
+    """See `Written` in `db/files/folder.py`."""
+    return (
+        Column("path", Text, primary_key=True),
+        Column("run_id", Integer, nullable=False),
+        *(Column(name, BigInteger, nullable=False) for name in ("n_bytes", "checksum", "modified")),
+    )
+
+
+# The results that jobs have written, until they are filed.
+parts = Table(
+    "attnflow_parts",
+    metadata,
+    *_file(),
+    Column("batch_id", BigInteger, nullable=False),
+    Column("from_model", Boolean, nullable=False),
+    Column("claimed_at", Double),  # When a worker began to file it.
+)
+
+files = Table(
+    "attnflow_files",
+    metadata,
+    *_file(),
+    Column("holds", Text, nullable=False),  # The name of its folder, which is usually a view's.
+    # Its sentences lie between these two.
+    Column("first", Integer, nullable=False),
+    Column("last", Integer, nullable=False),
+)
 
 # Running sums over a run's sentences; `db/summaries.py` adds to them, and says what they hold.
 sums = Table(

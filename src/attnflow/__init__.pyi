@@ -13,6 +13,7 @@ from .api.patches import Patches as Patches
 from .api.run import Run as Run
 from .api.run import list_runs as list_runs
 from .api.run import load as load
+from .api.run import sql as sql
 from .core.text.citations import Citation as Citation
 from .db.read.status import Status as Status
 from .errors import AttnflowError as AttnflowError
@@ -21,6 +22,7 @@ from .errors import CapacityError as CapacityError
 from .errors import ComparisonError as ComparisonError
 from .errors import CorpusError as CorpusError
 from .errors import DatabaseError as DatabaseError
+from .errors import FilesError as FilesError
 from .errors import InputError as InputError
 from .errors import ModelError as ModelError
 from .errors import QueryError as QueryError

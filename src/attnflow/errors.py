@@ -45,6 +45,10 @@ class DatabaseUnavailableError(DatabaseError):
     """A database is down or locked. Trying again later may help."""
 
 
+class FilesError(DatabaseError):
+    """A database's folder cannot be found or written, or one of its files is missing or damaged."""
+
+
 class BrokerError(InputError):
     """Redis cannot be reached, refuses the password, or is full."""
 

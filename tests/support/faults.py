@@ -61,3 +61,11 @@ def _put(self, name, heads, rows, put=tensors.Tensors.put):
 
 flows.attend, flows.on_cpu, tensors.Tensors.put = _attend, _solve, _put
 knockout.on_model = _knock_out
+if os.environ.get("FILE_EACH_BATCH"):
+    from attnflow.db.files import filing
+
+    def _add_sums(*given, add=filing.add_sums):
+        _pause("filing")  # The files are in their places, and not yet recorded.
+        add(*given)
+
+    filing.DUE_BYTES, filing.add_sums = 1, _add_sums

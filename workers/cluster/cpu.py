@@ -6,8 +6,8 @@ import numpy as np
 
 from attnflow.core.network.layout import NUMBER
 from attnflow.db.queue import jobs
-from attnflow.db.results import encode_results
 from attnflow.db.runs import RunSpec
+from attnflow.db.stores import store_of
 from attnflow.db.summaries import update_summaries
 from attnflow.flow.compiling import working_time
 from attnflow.flow.warmup import warm_up
@@ -45,7 +45,7 @@ class CpuHandler(Handler):
             return f"{fault or 'its tensor is missing'}, and will be computed again"
         began = working_time()
         results = lease.halt.run(kind_of(run).on_cpu, run, batch, head, np.frombuffer(data, NUMBER))
-        rows = encode_results(self.database.encoder, run.id, results)
+        rows = store_of(self.database, run).encode(results)
         write, solving = self.writer(run, [rows]), working_time() - began
         # Deleted first, since the commit may free these bytes in the budget, or end the run.
         self.dispatcher.tensors.discard(name, [head])

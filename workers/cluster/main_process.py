@@ -13,12 +13,13 @@ from attnflow.core import timers
 from attnflow.core.retry import retry_for
 from attnflow.db.database import Database
 from attnflow.db.queue import jobs, presence
-from attnflow.db.runs import RunSpec, active_runs
+from attnflow.db.runs import RunSpec, active_runs, has_work_left
 from attnflow.errors import (
     BrokerError,
     BrokerUnavailableError,
     DatabaseError,
     DatabaseUnavailableError,
+    FilesError,
 )
 from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.dispatcher import Dispatcher
@@ -45,6 +46,8 @@ class MainProcess:
             Heartbeat(self._patrol, timers.PATROL),
             Heartbeat(self._tend_redis),
         ]
+        if "cpu" in kinds:
+            self._beats.append(Heartbeat(self._end_runs_in_files))
 
     def start(self) -> None:
         with self._database.write() as connection:
@@ -91,6 +94,25 @@ class MainProcess:
             with self._database.write() as connection:
                 jobs.end_lease(connection, self.abandoned_jobs.get(), self._name)
         self._dispatcher.patrol()
+
+    def _end_runs_in_files(self) -> None:
+        """The job that finishes a run's last batch files the rest. This stands in if its worker
+        died, or if the run's work ended otherwise: with a failure, or with the end of its corpus.
+        """
+        with self._database.read() as connection:
+            ending = [
+                row for row in active_runs(connection) if row.in_files and not has_work_left(row)
+            ]
+        for run in map(RunSpec.from_row, ending):
+            from attnflow.db.summaries import (
+                update_summaries,  # Most workers never need Arrow here.
+            )
+
+            try:
+                update_summaries(self._database, run)
+            except FilesError as error:
+                with self._database.write() as connection:
+                    presence.leave_note(connection, self._name, "cpu", run.id, str(error))
 
     def _tend_redis(self) -> None:
         try:

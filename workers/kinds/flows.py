@@ -10,8 +10,9 @@ from attnflow.core.options.settings import Settings
 from attnflow.core.results import Explained, Results, ResultsBuilder
 from attnflow.db.database import Database
 from attnflow.db.queue.answers import store_answers
-from attnflow.db.results import write_explained, write_results
+from attnflow.db.results import write_predictions
 from attnflow.db.runs import RunSpec
+from attnflow.db.stores import store_of
 from attnflow.flow.results import Networks, add_solved
 from attnflow.flow.stage import solve
 from attnflow.flow.weights import blocks_of
@@ -40,9 +41,11 @@ def write(database: Database, run: RunSpec, connection: Any, results: Any) -> No
     if isinstance(results, answers.Generated):
         store_answers(database, run, connection, *results)
     elif isinstance(results, Explained):
-        write_explained(database, connection, run.id, results)
+        write_predictions(connection, run.id, results)
+        if results.steps.tables:
+            store_of(database, run).replace_steps(connection, results.steps)
     else:
-        write_results(database, connection, run.id, results)
+        store_of(database, run).write(connection, results)
 
 
 def attend(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:

@@ -4,19 +4,21 @@ The run's options are `what` to remove, how many (`top`) or which `heads`,
 and whether to `replace` earlier results.
 """
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from attnflow.core.arrays import Bools, Floats
 from attnflow.core.batches import Batch, ModelOutput
 from attnflow.core.network.removal import CHOSEN_HEADS, Removal
 from attnflow.core.options.settings import Settings
+from attnflow.core.results import NETWORKS
 from attnflow.core.text.records import Encoding
 from attnflow.db import knockouts
 from attnflow.db.columns import Row
 from attnflow.db.database import Database
-from attnflow.db.experiments import stored_max_flows
 from attnflow.db.results import mark_failures
 from attnflow.db.runs import RunSpec, lock_run, read_run
+from attnflow.db.stores import store_of
 from attnflow.errors import SentenceError, SolverError
 from attnflow.flow.removals import Trial, chosen_head_trials, span_trials, trials
 from attnflow.flow.stage import solve_sentence
@@ -95,10 +97,10 @@ def write(database: Database, run: RunSpec, connection: Any, results: dict[int, 
     failures = {index: each for index, each in results.items() if isinstance(each, str)}
     # Check the recomputed flows against the stored ones, unless --what heads changed the network.
     same = run.settings.heads == parent.settings.heads and what != CHOSEN_HEADS
-    for index in results.keys() - failures if same else ():
-        stored = stored_max_flows(connection, parent.id, index)
-        if reason := run.network.mismatch_with_stored(results[index].max_flows, stored):
-            failures[index] = reason
+    if same and (solved := sorted(results.keys() - failures)):
+        for index, stored in _stored_max_flows(database, connection, parent, solved).items():
+            if reason := run.network.mismatch_with_stored(results[index].max_flows, stored):
+                failures[index] = reason
     mark_failures(connection, run.id, failures)
     if sound := results.keys() - failures:
         # Under --replace, delete the old results when the first new ones are stored.
@@ -107,3 +109,13 @@ def write(database: Database, run: RunSpec, connection: Any, results: dict[int, 
         knockouts.check_same_top(connection, parent, what, run.options["top"])
         for index in sorted(sound):
             knockouts.add_knockouts(connection, parent.id, index, what, results[index].rows)
+
+
+def _stored_max_flows(
+    database: Database, connection: Any, run: RunSpec, sentences: Sequence[int]
+) -> dict[int, dict[int, float]]:
+    """By sentence and head."""
+    found: dict[int, dict[int, float]] = {}
+    for row in store_of(database, run).read(connection, sentences, ()).tables[NETWORKS].to_pylist():
+        found.setdefault(row["sentence"], {})[row["head"]] = row["max_flow"]
+    return found

@@ -59,7 +59,9 @@ class LocalRunner:
         self._name = f"run@{socket.gethostname()}:{os.getpid()}:{run.id}"
         self._halt, self._stopped, self._clock = Halt(), "", Clock()
         self._solvers = Solvers(database, run, self._halt)
-        self._writer = Writer(database, run, self._halt, self._clock, self._show_now_and_then)
+        self._writer = Writer(
+            database, run, self._halt, self._clock, self._solvers, self._show_now_and_then
+        )
         self._arrivals = ThreadPoolExecutor(1, "attnflow-arrivals")
         self._under_way: deque[UnderWay] = deque()
         self._last_id, self._budget, self._started = 0, 0, False

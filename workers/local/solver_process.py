@@ -6,17 +6,20 @@ in a shared pool, one death fails the tasks of all, and every tensor waits for o
 
 import gc
 import os
+from collections.abc import Callable
+from typing import TypeVar
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
-from attnflow.db.database import Encoder
 from attnflow.db.measures import Texts
 from attnflow.db.runs import RunSpec
+from attnflow.db.stores import Encode
 from attnflow.errors import SolverError
 from attnflow.flow.stage import warm_up_for
 from attnflow.helpers.machine import end_with_parent
 from attnflow.workers.local.tasks import Finished, SolverTask, perform
 
+Result = TypeVar("Result")
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -26,8 +29,8 @@ _ENVIRONMENT = {
 
 
 class SolverProcess:
-    def __init__(self, run: RunSpec, encoder: Encoder) -> None:
-        self._run, self._encoder = run, encoder
+    def __init__(self, run: RunSpec, encode: Encode) -> None:
+        self._run, self._encode = run, encode
         self._pool = ProcessPoolExecutor(
             1, initializer=end_with_parent, initargs=(os.getpid(),), env=_ENVIRONMENT
         )
@@ -43,8 +46,11 @@ class SolverProcess:
         return bool(self._started.done() and self._started.result())
 
     def perform(self, task: SolverTask, texts: Texts | None) -> Finished:
+        return self.call(perform, self._run, self._encode, task, texts)
+
+    def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         try:
-            return self._pool.submit(perform, self._run, self._encoder, task, texts).result()  # type: ignore[no-any-return]
+            return self._pool.submit(function, *arguments).result()  # type: ignore[no-any-return]
         except BrokenProcessPool:
             self.has_died = True
             raise SolverError("its solver process died, perhaps for lack of memory") from None

@@ -6,7 +6,9 @@ hold up each other and the model. On two, processes gain nothing, and each takes
 
 import logging
 import os
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from threading import Lock, get_ident
 
 from loky import BrokenProcessPool
@@ -16,10 +18,11 @@ from attnflow.core.halt import Halt
 from attnflow.db.database import Database
 from attnflow.db.measures import Texts
 from attnflow.db.runs import RunSpec
-from attnflow.errors import SettingsError
+from attnflow.db.stores import FileStore, store_of
+from attnflow.errors import SettingsError, SolverError
 from attnflow.helpers.machine import usable_cores
 from attnflow.workers.local.solver_process import SolverProcess
-from attnflow.workers.local.tasks import Finished, Share, perform
+from attnflow.workers.local.tasks import Finished, Share, file_by_address, perform
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +32,7 @@ VARIABLE = "ATTNFLOW_SOLVER_PROCESSES"
 class Solvers:
     def __init__(self, database: Database, run: RunSpec, halt: Halt) -> None:
         self._database, self._run, self._halt = database, run, halt
-        chosen = _chosen_processes()
+        self._encode, chosen = store_of(database, run).encode, _chosen_processes()
         self.count = chosen or usable_cores()
         self._uses_processes = self.count > 2 if chosen is None else chosen > 0
         self._pool = ThreadPoolExecutor(self.count, "attnflow-solver")
@@ -40,6 +43,10 @@ class Solvers:
         """The task waits for the `arrival` of its tensors. It adds its progress to `solved`."""
         return self._pool.submit(self._halt.run, self._perform, share, arrival, solved)
 
+    def submit_filing(self, batches: Sequence[int]) -> Future[None]:
+        """Have a solver turn these batches' parts into Parquet."""
+        return self._pool.submit(self._halt.run, self._file, batches)
+
     def close(self) -> None:
         """Call this once the halt is set, so that the threads' work ends too."""
         with self._lock:
@@ -49,15 +56,25 @@ class Solvers:
         self._pool.shutdown(cancel_futures=True)
 
     def _perform(self, share: Share, arrival: Future[Floats], solved: list[int]) -> Finished:
-        texts = None if share.heavy else self._read_texts(share)
+        summed_here = not (share.heavy or self._run.in_files)  # Or else when it is filed.
+        texts = self._read_texts(share) if summed_here else None
         task = share.take(self._run, arrival.result())
         # Heavy tasks spend their time in kernels, which need no GIL.
         if not task.heavy and (process := self._own_process()):
             finished = process.perform(task, texts)
             solved.append(len(task.batch) * len(task.heads))
             return finished
-        encoder = self._database.encoder
-        return perform(self._run, encoder, task, texts, lambda: solved.append(len(task.batch)))
+        return perform(self._run, self._encode, task, texts, lambda: solved.append(len(task.batch)))
+
+    def _file(self, batches: Sequence[int]) -> None:
+        folder = FileStore(self._database, self._run).folder
+        asked = self._database.backend.address, folder, self._run, batches
+        if process := self._own_process():
+            # If it dies, the batches are filed when the run ends.
+            with suppress(SolverError):
+                process.call(file_by_address, *asked)
+        else:
+            file_by_address(*asked)
 
     def _read_texts(self, share: Share) -> Texts:
         with self._reading:  # So that all the solvers need only one connection.
@@ -76,7 +93,7 @@ class Solvers:
                 if process and process.has_died:
                     process.close()
                 if process is None or process.has_died:
-                    process = SolverProcess(self._run, self._database.encoder)
+                    process = SolverProcess(self._run, self._encode)
                     self._processes[get_ident()] = process
                 return process if process.is_ready() else None
             except (BrokenProcessPool, OSError):

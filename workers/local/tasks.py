@@ -8,10 +8,12 @@ from attnflow.core.arrays import Floats
 from attnflow.core.batches import Batch
 from attnflow.core.network.layout import NUMBER
 from attnflow.core.results import Results
-from attnflow.db.database import Encoder
+from attnflow.db.database import Database
+from attnflow.db.files.folder import Folder
 from attnflow.db.measures import Measures, Texts
-from attnflow.db.results import EncodedResults, encode_results
+from attnflow.db.results import EncodedResults
 from attnflow.db.runs import RunSpec
+from attnflow.db.stores import Encode
 from attnflow.db.tally import Tally
 from attnflow.workers.kinds import kind_of
 
@@ -76,7 +78,7 @@ def divide(run: RunSpec, batch: Batch, n_bytes: int) -> Iterator[Share]:
 
 def perform(
     run: RunSpec,
-    encoder: Encoder,
+    encode: Encode,
     task: SolverTask,
     texts: Texts | None,
     on_head: Callable[[], object] = lambda: None,
@@ -89,4 +91,12 @@ def perform(
     results = Results.joined(by_head)
     if texts and not results.failures:
         tally.add_measures(Measures(run.network, texts, results))
-    return Finished(encode_results(encoder, run.id, results), tally)
+    return Finished(encode(results), tally)
+
+
+def file_by_address(address: str, folder: Folder, run: RunSpec, batches: Sequence[int]) -> None:
+    """File some batches over a connection of its own, so that a solver process can do it too."""
+    from attnflow.db.files.filing import file_batches
+
+    with Database(address) as database:
+        file_batches(database, folder, run, batches)

@@ -1,5 +1,6 @@
 """The one thread of a local run that stores its results, a batch in each transaction."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from attnflow.db.tally import Tally
 from attnflow.errors import ModelError, RunStoppedError
 from attnflow.workers.kinds import kind_of
 from attnflow.workers.local.clock import Clock
+from attnflow.workers.local.solvers import Solvers
 from attnflow.workers.local.tasks import Finished
 
 _MOST_TALLY_BYTES = 64 << 20
@@ -37,20 +39,29 @@ class UnderWay:
 
 class Writer:
     def __init__(
-        self, database: Database, run: RunSpec, halt: Halt, clock: Clock, stored: Callable[[], None]
+        self,
+        database: Database,
+        run: RunSpec,
+        halt: Halt,
+        clock: Clock,
+        solvers: Solvers,
+        stored: Callable[[], None],
     ) -> None:
         """`stored` is called after each batch."""
         self._database, self._run, self._halt, self._clock = database, run, halt, clock
         self._stored, self._pool = stored, ThreadPoolExecutor(1, "attnflow-writer")
         # Sums are added now and then. If they are lost, the stored results give them again.
         self._tally, self._n_unsummed = Tally(), 0
+        self._solvers, self._filings = solvers, deque[Future[None]]()
 
     def submit(self, work: UnderWay) -> Future[None]:
         return self._pool.submit(self._halt.run, self._commit, work)
 
     def finish(self) -> None:
-        """Add the last sums."""
-        self._pool.submit(self._add_sums).result()
+        """Add the last sums, and file the last parts."""
+        for filing in self._filings:
+            filing.result()
+        self._pool.submit(self._add_sums, True).result()
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -90,12 +101,23 @@ class Writer:
         for each in finished:
             self._tally.add(each.tally)
         self._n_unsummed += len(work.batch)
-        if self._n_unsummed >= summaries.DUE or self._tally.n_bytes > _MOST_TALLY_BYTES:
+        if self._run.in_files:
+            self._start_filing()
+        elif self._n_unsummed >= summaries.DUE or self._tally.n_bytes > _MOST_TALLY_BYTES:
             self._add_sums()
         self._stored()
 
-    def _add_sums(self) -> None:
+    def _start_filing(self) -> None:
+        """The solvers file whatever is due. This raises what an earlier filing raised."""
+        from attnflow.db.files.filing import claim
+
+        while self._filings and self._filings[0].done():
+            self._filings.popleft().result()
+        if claimed := claim(self._database, self._run):
+            self._filings.append(self._solvers.submit_filing(claimed))
+
+    def _add_sums(self, last: bool = False) -> None:
         tally, self._tally, self._n_unsummed = self._tally, Tally(), 0
         if tally.sentences:
             self._database.transact(summaries.add_tally, self._database, self._run, tally)
-        summaries.update_summaries(self._database, self._run)
+        summaries.update_summaries(self._database, self._run, always=last)

@@ -1,4 +1,4 @@
-"""Format 4. It only adds a table, and columns that are NULL in the rows that were there."""
+"""Format 4. It only adds tables, and columns that are NULL in the rows that were there."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -19,4 +19,30 @@ def upgrade() -> None:
         ),
         sa.Column("exact", sa.Double(), nullable=False),
         sqlite_with_rowid=False,
+    )
+    op.add_column("attnflow_cluster", sa.Column("files", sa.Text()))
+    op.add_column("attnflow_runs", sa.Column("in_files", sa.Boolean()))
+    op.add_column("attnflow_sentences", sa.Column("solved_in", sa.BigInteger()))
+    _create_list_of_files(
+        "attnflow_parts",
+        sa.Column("batch_id", sa.BigInteger(), nullable=False),
+        sa.Column("from_model", sa.Boolean(), nullable=False),
+        sa.Column("claimed_at", sa.Double()),
+    )
+    _create_list_of_files(
+        "attnflow_files",
+        sa.Column("holds", sa.Text(), nullable=False),
+        sa.Column("first", sa.Integer(), nullable=False),
+        sa.Column("last", sa.Integer(), nullable=False),
+    )
+
+
+def _create_list_of_files(table: str, *more: sa.schema.SchemaItem) -> None:
+    numbers = ("n_bytes", "checksum", "modified")
+    op.create_table(
+        table,
+        sa.Column("path", sa.Text(), primary_key=True),
+        sa.Column("run_id", sa.Integer(), nullable=False),
+        *(sa.Column(name, sa.BigInteger(), nullable=False) for name in numbers),
+        *more,
     )

@@ -18,6 +18,8 @@ _DEFINITIONS: Definitions = {
     for name, define in module.VIEWS.items()
 }
 NAMES = tuple(_DEFINITIONS)
+# The views of what the solver finds. A database with files has no rows of these itself.
+OF_RESULTS = tuple(name for name in NAMES if name.endswith(("_flows", "_scores", "_summary")))
 
 
 @cache

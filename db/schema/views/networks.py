@@ -1,6 +1,6 @@
 """The views of whole networks, their layers, and their real heads."""
 
-from attnflow.core.series import LAYER_MEASURES
+from attnflow.core.series import LAYERS
 from attnflow.db.schema.dialects import Dialect
 from attnflow.db.schema.tables import SERIES
 from attnflow.db.schema.views.view import ABOUT_SPAN, SENTENCE, Definitions, View, results
@@ -19,7 +19,7 @@ def _layer_flows(sql: Dialect) -> View:
     u = sql.unnest(SERIES["layers"])
     return View(
         "sentence, head, layer",
-        f"{SENTENCE}, h.head, {u.index} AS layer, {u.listed(*LAYER_MEASURES)}",
+        f"{SENTENCE}, h.head, {u.index} AS layer, {u.listed(*LAYERS)}",
         f"{results(sql, 'heads')} {u.join}",
     )
 

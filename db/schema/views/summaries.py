@@ -3,7 +3,7 @@
 from functools import partial
 
 from attnflow.db.schema.dialects import Dialect
-from attnflow.db.schema.sums import LONGEST_WORD, MEASURES, MOMENTS, series_columns
+from attnflow.db.schema.sums import LONGEST_WORD, MEASURES, series_columns
 from attnflow.db.schema.tables import SERIES
 from attnflow.db.schema.views.view import Definitions, View
 from attnflow.db.schema.views.word_sums import sum_by_word
@@ -13,8 +13,7 @@ _ALL_BUT_ROUNDING = 1 - 1e-13  # Equal values have a deviation of 0.
 
 
 def _summary(kind: str, sql: Dialect) -> View:
-    names = (name.replace("-", "_") for name in MEASURES[kind])
-    measures = ", ".join(f"f.{name}, f.{name}_sd" for name in names)
+    measures = ", ".join(f"f.{name}, f.{name}_sd" for name in _names(kind))
     key, named = ("word, head", "f.name AS word, ") if kind == "word" else ("head", "")
     return View(key, f"f.run, {named}f.head, f.n, {measures}", _source(sql, kind))
 
@@ -24,8 +23,7 @@ def _source(sql: Dialect, kind: str) -> str:
 
     A run whose sums are up to date is read apart: it needs no GROUP BY, which would take seconds.
     """
-    columns, names = series_columns(kind), [name.replace("-", "_") for name in MEASURES[kind]]
-    u = sql.pick("m.sums", columns)
+    u = sql.pick("m.sums", series_columns(kind))
     values = {**u.fields, "n": "m.n"}
     of_run = sql.join("attnflow_sums m", f"m.run_id = r.id AND m.kind = '{kind}'")
 
@@ -34,29 +32,53 @@ def _source(sql: Dialect, kind: str) -> str:
         source = f"attnflow_runs r {of_run} {u.join}"
         return f"SELECT r.name AS run, m.name, {listed} FROM {source} WHERE {when}"
 
-    def mean_and_sd(rows: str) -> str:
-        each = ", ".join(
-            f"""{n}_total / NULLIF({n}_known, 0) AS {n},
-            CASE WHEN {n}_known < 2 THEN NULL
-                WHEN {n}_total * {n}_total / {n}_known >= {_ALL_BUT_ROUNDING} * {n}_squares THEN 0.0
-                ELSE sqrt(({n}_squares - {n}_total * {n}_total / {n}_known) / ({n}_known - 1))
-            END AS {n}_sd"""
-            for n in names
-        )
-        counts = "CAST(head AS INTEGER) AS head, CAST(n AS BIGINT) AS n"
-        return f"SELECT run, name, {counts}, {each} FROM ({rows}) f"
+    live = _sums_of(kind, _words(sql) if kind == "word" else _heads(sql))
+    behind = _added_up(kind, f"{stored(_BEHIND)} UNION ALL {live}")
+    both = _mean_and_sd(kind, stored(f"NOT {_BEHIND}")), _mean_and_sd(kind, behind)
+    return f"({' UNION ALL '.join(both)}) f"
 
-    def sums(name: str) -> str:
-        known, total, squares = (f"{name}_{moment}" for moment in MOMENTS)
-        return (
-            f"count({name}) AS {known}, sum({name}) AS {total}, sum({name} * {name}) AS {squares}"
-        )
 
-    live = f"""SELECT run, name, head, count(*), {", ".join(map(sums, names))}
-        FROM ({_words(sql) if kind == "word" else _heads(sql)}) f GROUP BY run, name, head"""
-    both = f"""SELECT run, name, head, {", ".join(f"sum({n}) AS {n}" for n in columns[1:])}
-        FROM ({stored(_BEHIND)} UNION ALL {live}) f GROUP BY run, name, head"""
-    return f"({mean_and_sd(stored(f'NOT {_BEHIND}'))} UNION ALL {mean_and_sd(both)}) f"
+def summary_of_sums(kind: str, sums: str) -> str:
+    """A FROM clause with a summary's columns, from rows like the stored sums."""
+    return f"(SELECT *, name AS word FROM ({_mean_and_sd(kind, _added_up(kind, sums))}))"
+
+
+def summary_of_heads(head_flows: str) -> str:
+    """Likewise for `head_summary`, from rows like those of `head_flows`."""
+    rows = f"SELECT run, '' AS name, head, max_flow / n_tokens AS flow_per_token FROM {head_flows}"
+    return summary_of_sums("head", _sums_of("head", rows))
+
+
+def _names(kind: str) -> list[str]:
+    return [name.replace("-", "_") for name in MEASURES[kind]]
+
+
+def _sums_of(kind: str, rows: str) -> str:
+    """From a row for each sentence or word, to rows like the stored sums."""
+    moments = ", ".join(
+        f"count({n}) AS {n}_known, sum({n}) AS {n}_total, sum({n} * {n}) AS {n}_squares"
+        for n in _names(kind)
+    )
+    keys = "run, name, head"
+    return f"SELECT {keys}, count(*) AS n, {moments} FROM ({rows}) f GROUP BY {keys}"
+
+
+def _added_up(kind: str, sums: str) -> str:
+    totals = ", ".join(f"sum({name}) AS {name}" for name in series_columns(kind)[1:])
+    return f"SELECT run, name, head, {totals} FROM ({sums}) f GROUP BY run, name, head"
+
+
+def _mean_and_sd(kind: str, sums: str) -> str:
+    each = ", ".join(
+        f"""{n}_total / NULLIF({n}_known, 0) AS {n},
+        CASE WHEN {n}_known < 2 THEN NULL
+            WHEN {n}_total * {n}_total / {n}_known >= {_ALL_BUT_ROUNDING} * {n}_squares THEN 0.0
+            ELSE sqrt(({n}_squares - {n}_total * {n}_total / {n}_known) / ({n}_known - 1))
+        END AS {n}_sd"""
+        for n in _names(kind)
+    )
+    counts = "CAST(head AS INTEGER) AS head, CAST(n AS BIGINT) AS n"
+    return f"SELECT run, name, {counts}, {each} FROM ({sums}) f"
 
 
 def _unsummed(sql: Dialect, table: str) -> str:

@@ -10,11 +10,13 @@ from attnflow.core import timers
 from attnflow.core.options.settings import Settings
 from attnflow.db.backends.address import Address
 from attnflow.db.database import Database
+from attnflow.db.files.location import check_all_files, folder_of
 from attnflow.db.queue.presence import read_live_workers
 from attnflow.db.read.waiting_for import NO_WORKER
 from attnflow.db.runs import tensor_budget
 from attnflow.errors import AttnflowError, BrokerError
 from attnflow.helpers.sizes import format_size
+from attnflow.helpers.text import count
 from attnflow.version import MATHS_VERSION
 from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.tensors import Tensors
@@ -34,6 +36,7 @@ def examine(
     checks: dict[str, tuple[Callable[[], str], str | None]] = {
         "database": (health.database, None),
         "schema": (health.schema, "database"),
+        **({"files": (health.files, "schema")} if health.has_files() else {}),
         "broker": (health.broker, None),
         **({"tensors": (health.tensors, "schema")} if tensor_store else {}),
         "gpu workers": (lambda: health.workers("gpu"), "schema"),
@@ -76,6 +79,17 @@ class _HealthChecks:
                 self._budget = tensor_budget(connection)
             self._uuid = database.uuid
         return f"format {revision}, tensor budget {format_size(self._budget)}"
+
+    def has_files(self) -> bool:
+        with suppress(AttnflowError), Database(self._db) as database:
+            return folder_of(database.open()) is not None
+        return False
+
+    def files(self) -> str:
+        """Unlike a query, this reads every file to its end."""
+        with Database(self._db) as database:
+            folder, n_files, n_bytes = check_all_files(database)
+        return f"{folder} has {count(n_files, 'file')}, {format_size(n_bytes)}, all whole"
 
     def broker(self) -> str:
         broker = Broker(self._broker)

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike, fspath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from attnflow.api.run import Run, apply_budget, warn_of_results
@@ -17,6 +18,8 @@ from attnflow.core.options.settings import Settings
 from attnflow.core.provenance import Provenance, describe_call
 from attnflow.db.backends.address import Address
 from attnflow.db.database import NAMING_LOCK, Database
+from attnflow.db.files import location
+from attnflow.db.files.folder import Folder
 from attnflow.db.provenance import add_provenance
 from attnflow.db.queue.presence import read_live_workers
 from attnflow.db.read.outdated import new_name, why_not_continued
@@ -73,7 +76,7 @@ def run(
         if model.device.type != "cpu" and not plan.storing.batch_tokens:
             plan = replace(plan, batch_tokens=GPU_BATCH_TOKENS)
         LocalRunner(database, spec, model, plan.shown.solving).work(partial(plan.store, spec))
-        update_summaries(database, spec)
+        update_summaries(database, spec, always=True)
         warn_of_results(database, spec)
         return Run(database, spec)
 
@@ -120,8 +123,8 @@ def preview(
     with prepare(corpus, db, dict(options), LOCAL_BATCH_TOKENS, progress, writing=False) as plan:
         with suppress(DatabaseError):  # A dry run needs no working database.
             plan.check_resumable(partial(describe_call, "run", corpus, options))
-        dialect, counting = plan.database.dialect, plan.shown.counting
-        return preview_corpus(plan.corpus, plan.tokenizer, plan.name, dialect, counting)
+        kind, counting = plan.store_kind, plan.shown.counting
+        return preview_corpus(plan.corpus, plan.tokenizer, plan.name, kind, counting)
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,15 @@ class Plan:
     batch_tokens: int
     shown: Progress
     shuffled: bool
+    files: Path | None  # As the user gave it.
+
+    @property
+    def store_kind(self) -> str:
+        """ "files", or the kind of database that holds the results itself."""
+        with suppress(DatabaseError):  # A dry run needs no working database.
+            if self.files or (self.database.format() and location.folder_of(self.database.open())):
+                return "files"
+        return self.database.dialect
 
     def check_resumable(self, call: Call) -> None:
         """Refuse an existing run of other mathematics, settings or shuffling. It writes nothing."""
@@ -157,11 +169,15 @@ class Plan:
     def open_run(self, call: Call) -> RunSpec:
         settings, info = self.tokenizer.settings, self.tokenizer.info
         self.check_resumable(call)  # Before any upgrade, which cannot be undone.
-        with self.database.create().write() as connection:
+        uuid = self.database.create().uuid
+        with self.database.write() as connection:
             self.database.backend.lock(connection, NAMING_LOCK, wait=True)
+            if self.files:
+                location.choose(self.database, connection, Folder(self.files, uuid))
             about = {
                 "caveat": info.caveat,
                 "attention_layers": info.layers and json.dumps(info.layers),
+                "in_files": location.has_files(connection) or None,
             }
             spec = find_run(connection, self.name) or create_run(
                 connection, self.name, info.network(settings), **about
@@ -218,11 +234,13 @@ def prepare(
     reading, storing = Reading.take_from(options), Storing(**take(Storing, options))
     settings = Settings.from_options(**reading.with_implied_target(options))
     reading.adopt_settings(settings)
+    files = location.given_or_from_environment(storing.files)
     streaming = storing.name is not None and not storing.append
     with Database(db) as database, Progress(progress) as shown:
         reading.on_progress = shown.scanning
         if writing:
             database.check_writable()
+            location.check_choice(database, files)
         with open_corpus(source, reading, streaming=streaming) as corpus:
             pinned = pin_for(settings)
             from attnflow.attention.tokenizing.tokenizer import Tokenizer
@@ -241,4 +259,5 @@ def prepare(
                 batch_tokens,
                 shown,
                 reading.shuffle_words,
+                files,
             )

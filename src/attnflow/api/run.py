@@ -13,10 +13,12 @@ from attnflow.core.network import first_token
 from attnflow.db import control
 from attnflow.db.backends.address import Address
 from attnflow.db.database import Database
+from attnflow.db.files.location import absolute, folder_of
 from attnflow.db.provenance import read_provenance
 from attnflow.db.read.deletion import unless_deleted
 from attnflow.db.read.frames import Frame, Numbers
 from attnflow.db.read.outdated import refuse_to_continue
+from attnflow.db.read.query import query_table
 from attnflow.db.read.sample import cut_off_note, first_token_note
 from attnflow.db.read.status import Status, read_status
 from attnflow.db.read.waiting_for import missing_workers
@@ -37,6 +39,7 @@ from attnflow.producer.batching import LOCAL_BATCH_TOKENS, Limits, group_by_leng
 
 if TYPE_CHECKING:
     import pandas
+    import pyarrow
 
     from attnflow.api.analysis import Analysis
     from attnflow.api.knockouts import Knockouts
@@ -122,14 +125,18 @@ class Run:
                 group = partial(group_by_length, limits=Limits.of(run, LOCAL_BATCH_TOKENS, budget))
                 count += control.retry(self._database, run, group)
             self._tell_cluster(self._on_cluster())
-            update_summaries(self._database, self._spec)  # A kill may have lost the last sums.
+            update_summaries(self._database, self._spec, always=True)  # A kill may have cut it off.
         return count
 
     def delete(self) -> None:
         """Remove the run and all its results, for good."""
         with self._database:
             on_cluster = self._on_cluster()
+            if folder := folder_of(self._database):
+                folder.require()  # Or its files would stay behind.
             control.delete_run(self._database.create(), self._spec.id)
+            if folder:
+                folder.remove_run(self._spec)
             self._tell_cluster(on_cluster)
 
     def to_pandas(
@@ -155,9 +162,11 @@ class Run:
         level: Numbers = None,
         raw: bool = False,
         partition_by: str | Iterable[str] | None = None,
+        files: Place | None = None,
     ) -> None:
         """Write a view to a .parquet, .csv or .jsonl file, or to a new folder of partitioned
-        Parquet, whose name has no ending; or the whole run to a new SQLite .db.
+        Parquet, whose name has no ending; or the whole run to a new SQLite .db, which keeps its
+        results in the folder `files` if that is given.
         """
         from attnflow.api.export import tell_what_is_missing, write_folder, write_view
         from attnflow.db.read.extract import extract_run
@@ -169,10 +178,13 @@ class Run:
             )
         if form != "folder" and partition_by is not None:
             raise SettingsError("--partition-by writes a folder; give -o a name with no ending.")
+        if form != "db" and files is not None:
+            raise SettingsError("--files is for a new database; give -o a name that ends in .db.")
         writing = creating if form in ("db", "folder") else replacing
         with self._database, writing(path) as draft, unless_deleted(self._database, self._spec):
             if form == "db":
-                status = extract_run(self._database, self._spec.id, draft)
+                folder, home = absolute(files) if files else None, Path(path).resolve().parent
+                status = extract_run(self._database, self._spec, draft, folder, home)
             else:
                 frame = Frame(self._database, self._spec, view or "head_flows", head, level)
                 status = frame.status
@@ -313,6 +325,12 @@ def list_runs(db: Address = None, broker: str | None = None) -> list[Run]:
     """All the runs in `db`, oldest first."""
     with Database(db) as database, database.open().read() as connection:
         return [Run(database, spec, broker) for spec in all_runs(connection)]
+
+
+def sql(query: str, db: Address = None) -> "pyarrow.Table":
+    """The rows of a read-only query on the views, as an Arrow table."""
+    with Database(db) as database:
+        return query_table(database.open(), query)
 
 
 def warn_of_results(database: Database, run: RunSpec) -> None:

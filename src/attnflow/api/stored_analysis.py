@@ -10,8 +10,8 @@ from attnflow.core.results import Flat
 from attnflow.db.database import Database
 from attnflow.db.provenance import read_provenance
 from attnflow.db.read.sentence import StoredSentence, read_sentence
-from attnflow.db.results import read_results
 from attnflow.db.runs import RunSpec
+from attnflow.db.stores import read_heads
 from attnflow.errors import AttnflowError
 from attnflow.flow.restoring import solved_from
 from attnflow.version import MATHS_VERSION
@@ -53,7 +53,7 @@ def _has_stored_scores(database: Database, run: RunSpec, index: int, analysis: A
         return True
     name = f"{run.network.kind.unit}_scores"
     with database.read() as connection:
-        stored = read_results(database, connection, run.id, [index], [name], run.heads)
+        stored = read_heads(database, connection, run, index, [name])
     old, new = (
         Flat.of(each.tables[name].sort_by([("head", "ascending"), ("method", "ascending")]))
         for each in (stored, analysis.results())
@@ -70,7 +70,7 @@ def _from_edges(
 ) -> Analysis:
     with database.read() as connection:
         names = ("token_edges", "token_scores", "layer_heads")
-        results = read_results(database, connection, run.id, [index], names, run.heads)
+        results = read_heads(database, connection, run, index, names)
     return Analysis(
         stored.text,
         stored.pieces,

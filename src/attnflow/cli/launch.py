@@ -15,12 +15,12 @@ from attnflow.figures.terminal.status import describe
 
 
 @click.command(cls=Command)
-@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@click.argument("paths", nargs=-1, required=True, metavar="FILE...")
 @options.db
 @options.device
 @options.flows
 @options.corpus
-def run(files: tuple[str, ...], db: str | None, dry_run: bool, **chosen: Any) -> Exit:
+def run(paths: tuple[str, ...], db: str | None, dry_run: bool, **chosen: Any) -> Exit:
     """Compute the flows of a corpus on this machine, with no server.
 
     The same command again resumes its run, and redoes nothing. Prints the run's name.
@@ -29,15 +29,15 @@ def run(files: tuple[str, ...], db: str | None, dry_run: bool, **chosen: Any) ->
     attnflow run reviews.csv --model gpt2 --preset explain --name reviews
     """
     if dry_run:
-        return _rehearse(files, db, chosen)
+        return _rehearse(paths, db, chosen)
     with resumable():
-        finished = attnflow.run(list(map(Path, files)), db, progress=True, **chosen)
+        finished = attnflow.run(list(map(Path, paths)), db, progress=True, **chosen)
     click.echo(finished.name)
     return summarise(finished, db)
 
 
 @click.command(cls=Command)
-@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@click.argument("paths", nargs=-1, required=True, metavar="FILE...")
 @click.option("--wait", is_flag=True, help="Return when the run is done, not when it is stored.")
 @options.timeout
 @options.servers
@@ -45,7 +45,7 @@ def run(files: tuple[str, ...], db: str | None, dry_run: bool, **chosen: Any) ->
 @options.flows
 @options.corpus
 def submit(
-    files: tuple[str, ...],
+    paths: tuple[str, ...],
     wait: bool,
     timeout: float | None,
     db: str | None,
@@ -57,9 +57,9 @@ def submit(
     Once it is stored, the run needs this process no more. Prints the run's name.
     """
     if dry_run:
-        return _rehearse(files, db, chosen)
+        return _rehearse(paths, db, chosen)
     with resumable():
-        submitted = attnflow.submit(list(map(Path, files)), db, progress=True, **chosen)
+        submitted = attnflow.submit(list(map(Path, paths)), db, progress=True, **chosen)
     click.echo(submitted.name)
     if wait or timeout is not None:
         with waiting():
@@ -70,10 +70,10 @@ def submit(
     return Exit.SOME_FAILED if status.failed else Exit.DONE
 
 
-def _rehearse(files: tuple[str, ...], db: str | None, chosen: dict[str, Any]) -> Exit:
+def _rehearse(paths: tuple[str, ...], db: str | None, chosen: dict[str, Any]) -> Exit:
     idle = ("device", "broker", "tensor_store")
     wanted = {name: value for name, value in chosen.items() if name not in idle}
     click.echo(
-        describe_preview(attnflow.preview(list(map(Path, files)), db, progress=True, **wanted))
+        describe_preview(attnflow.preview(list(map(Path, paths)), db, progress=True, **wanted))
     )
     return Exit.DONE

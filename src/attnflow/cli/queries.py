@@ -71,6 +71,7 @@ def sql(query: str, form: str, raw: bool, db: str | None) -> None:
     metavar="COLUMN",
     help="The folder's subfolders; repeat it, or give head,level.  [default: head]",
 )
+@click.option("--files", metavar="DIR", help="A .db keeps its results as Parquet files in DIR.")
 @options.db
 def export(run: str, output: str, view: str | None, db: str | None, **how: Any) -> None:
     """Export a view as Parquet, CSV or JSON Lines, or a whole run as SQLite."""

@@ -13,6 +13,7 @@ from attnflow.db.columns import among
 from attnflow.db.read import measured
 from attnflow.db.read.equivalents import differences_sql
 from attnflow.db.read.groups import count_sentences, field_sql
+from attnflow.db.read.query import users_dialect
 from attnflow.db.runs import RunSpec, all_runs, require_run
 from attnflow.db.schema.dialects import literal
 from attnflow.errors import InputError, SettingsError
@@ -181,9 +182,10 @@ def _sql(visit: Visit, sides: Sides, part: str, measure: str) -> str:
     both, pair = sides[:2], "sentence"
     conditions = [f"run = {literal(side.run.name)}" for side in both]
     if sides.by:
-        field = field_sql(visit.database, visit.run, sides.by)
+        sql = users_dialect(visit.database)
+        field = field_sql(visit.database, visit.run, sides.by, sql)
         conditions = [f"{field} = {literal(side.label)}" for side in both]
-        pair = (sides.pair_by and field_sql(visit.database, visit.run, sides.pair_by)) or ""
+        pair = (sides.pair_by and field_sql(visit.database, visit.run, sides.pair_by, sql)) or ""
     runs = [*dict.fromkeys(side.run.name for side in both)]
     note, only = "A mean's interval reaches t * sd / sqrt(n) each way.", ""
     if len(sides.a.sentences) + (not sides.paired) * len(sides.b.sentences) < sides.of:

@@ -8,6 +8,7 @@ from urllib.parse import parse_qs, urlencode
 from attnflow.db.read.groups import count_sentences, describe_fields, field_names
 from attnflow.db.read.query import query
 from attnflow.db.read.search import Search, search
+from attnflow.db.runs import Scope
 from attnflow.errors import SettingsError
 from attnflow.figures.pages.sections import Control, Page, Section, Table
 from attnflow.figures.pages.visit import Visit, head_choices
@@ -131,7 +132,7 @@ def _find(visit: Visit, section: Section) -> None:
 
     @contextmanager
     def everything() -> Iterator[Table]:
-        with query(visit.database, all_sql) as rows:
+        with query(visit.database, all_sql, Scope(visit.run)) as rows:
             yield rows.columns, rows.each()
 
     section.columns, section.rows, section.sql = page

@@ -42,19 +42,19 @@ class Networks(NamedTuple):
 
 def add_solved(rows: ResultsBuilder, spec: NetworkSpec, networks: Networks, solved: Solved) -> None:
     """A failed network gets rows too. They are deleted when its sentence is marked as failed."""
-    flows, store = solved.flows, spec.settings.store
+    flows, levels = solved.flows, spec.n_stored_levels
     rows.failures |= {networks.sentences[n]: str(error) for n, error in solved.failures.items()}
     _add_measures(rows, networks, flows)
     for kind in spec.result_kinds:
-        if store != "heads":
-            amounts = np.stack([flows.flow.nodes, flows.node_attention], 1)
+        if levels:
+            amounts = np.stack([flows.flow.nodes, flows.node_attention], 1)[:, :, :levels]
             _add_by_node(rows, spec, networks, kind, "flows", series.FLOWS, amounts)
         if kind.summed and flows.head_relevance is not None:
             read = flows.head_relevance[:, None]
             _add_by_node(rows, spec, networks, kind, "head_scores", series.HEAD_SCORES, read)
         for method, scores in solved.scores.items():
             _add_scores(rows, spec, networks, kind, method, scores)
-    if store == "edges":
+    if spec.settings.store == "edges":
         _add_edges(rows, spec, networks, flows)
     add_steps(rows, spec, networks, solved.steps)
 

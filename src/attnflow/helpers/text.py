@@ -1,6 +1,7 @@
 """Users' text, made safe to print."""
 
 import re
+from decimal import Decimal
 
 # Control characters, and the marks that reorder or break a line.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -38,3 +39,11 @@ def place(source: str | None, line: int | None) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def plain_number(value: Decimal) -> int | float:
+    """
+    >>> plain_number(Decimal("2")), plain_number(Decimal("2.0"))
+    (2, 2.0)
+    """
+    return int(value) if value.as_tuple().exponent == 0 else float(value)

@@ -110,6 +110,11 @@ class NetworkSpec:
         return self.has_tokens and self.settings.store != "heads"
 
     @property
+    def n_stored_levels(self) -> int:
+        """The flow through each node is kept for this many levels, from level 0."""
+        return {"heads": 0, "inputs": 1}.get(self.settings.store, self.n_layers + 1)
+
+    @property
     def word_measures(self) -> tuple[str, ...]:
         """What is known of each word: its scores, and its share of the flow on level 0."""
         return (*self.word_scores, "flow_share") if self.keeps_token_flows else self.word_scores

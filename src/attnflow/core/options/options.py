@@ -100,7 +100,9 @@ class Options:
         "The flow closest to the attention, or the paper's: SciPy's Dinic.",
     )
     store: str = choice(
-        "tokens", ("heads", "tokens", "edges"), "The finest detail to keep.  [default: tokens]"
+        "tokens",
+        ("heads", "inputs", "tokens", "edges"),
+        "The finest detail to keep; inputs is as tokens, but only level 0.  [default: tokens]",
     )
     top_edges: int | None = number(
         None, "Store the K edges with most flow in each layer of each head.", metavar="K"

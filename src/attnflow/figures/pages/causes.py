@@ -7,6 +7,7 @@ from attnflow.db.patches import has_estimated_mlps
 from attnflow.db.read.explained import describe_score
 from attnflow.db.read.means import fetch_means
 from attnflow.db.read.query import Fetched, fetch
+from attnflow.db.runs import Scope
 from attnflow.db.schema.dialects import literal
 from attnflow.figures.charts.chart import Chart, Mark
 from attnflow.figures.charts.maps import by_layer, real_head_map
@@ -57,7 +58,7 @@ def _chosen(visit: Visit, view: str, sentence: int | None) -> tuple[str, str]:
     if sentence is not None:
         return f"{mine} AND sentence = {sentence}", ""
     first = f"SELECT sentence FROM {view} {mine} ORDER BY sentence LIMIT {_SENTENCES + 1}"
-    if len(rows := fetch(visit.database, first).rows) <= _SENTENCES:
+    if len(rows := fetch(visit.database, first, Scope(visit.run)).rows) <= _SENTENCES:
         return mine, f"Means over all {len(rows):,} sentences that have them, with 95% intervals."
     return f"{mine} AND sentence < {rows[-1][0]}", (
         f"Means over the first {_SENTENCES} sentences only, with 95% intervals."
@@ -78,7 +79,8 @@ def _signed_heads(
                 f"    {these} AND name = {literal(choices[chosen])}\n"
                 "    GROUP BY sentence, layer, head) by_sentence"
             )
-        found = fetch_means(visit.database, "layer, head", "relevance", rows)
+        scope = Scope(visit.run, None if sentence is None else [sentence])
+        found = fetch_means(visit.database, "layer, head", "relevance", rows, scope)
         marks = {
             (layer, head): _mark(
                 rest, _sentences(visit, sentence, "real_head_share", real_head=f"{layer},{head}")

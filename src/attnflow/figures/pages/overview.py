@@ -311,6 +311,10 @@ def _gains_and_losses(visit: Visit, sums: Sums, least: int) -> Iterator[Section]
         said = "This run kept no flows of words or tokens (--store heads), so none are shown."
         yield Section("gain", "Words that gain and lose", empty=said)
         return
+    if run.settings.store == "inputs" and not run.settings.keys_first:
+        said = "This run kept only level 0 (--store inputs), and its first keys are on level 1."
+        yield Section("gain", "Words that gain and lose", empty=said)
+        return
     for (kind, word), series in sums.items():
         if kind == "key":
             (known, flow, _), (_, attention, _) = (m[:, 0] for m in moments(kind, series).values())

@@ -46,7 +46,7 @@ def report_page(database: Database, run: RunSpec, knockouts: Sequence[dict[str, 
         findings += [_knockouts(knockouts)] if knockouts else []
         if run.network.keeps_token_flows:
             few = Sample(database, run, _first(run, drawn, _EXAMPLE_SENTENCES, _EXAMPLE_NODES))
-            details = [_punctuation(run, sample, source), _examples(run, few)]
+            details = [*_punctuation(run, sample, source), _examples(run, few)]
     title, sections, lines, _ = run_page(SavedVisit(database, run), findings, details)
     return Page(f"{title}: attention flows", sections, [*lines, f"Written by attnflow {VERSION}."])
 
@@ -102,12 +102,15 @@ def _knockouts(knockouts: Sequence[dict[str, Any]]) -> Section:
     return Section("knockouts", "Knockouts", " ".join(notes), columns, rows)
 
 
-def _punctuation(run: RunSpec, sample: Sample, source: str) -> Section:
+def _punctuation(run: RunSpec, sample: Sample, source: str) -> Iterator[Section]:
     rows, names = sample.punctuation(), ["flow", capacity_name(run.settings)]
     series = {name: {row[0]: Mark("", row[n]) for row in rows} for n, name in enumerate(names, 1)}
     note = f"The share of a layer that punctuation takes as keys, without intervals. {source}"
     picture, columns = Curves(series, "layer", "mean share"), ["layer", *names]
-    return Section("punctuation", "Punctuation", note, columns, rows, picture=picture, wide=False)
+    if rows:
+        yield Section(
+            "punctuation", "Punctuation", note, columns, rows, picture=picture, wide=False
+        )
 
 
 def _examples(run: RunSpec, sample: Sample) -> Section:
@@ -118,7 +121,7 @@ def _examples(run: RunSpec, sample: Sample) -> Section:
         text = "(truncated) " * row.truncated + row.text[:80]
         shown = {"sentence": row.sentence, "text": text, "tokens": tokens[: row.n_tokens]}
         sentences.append(shown | {"flow": flow, "attention": attention})
-    data = {"heads": [*head_choices(run).values()], "levels": run.n_layers + 1}
+    data = {"heads": [*head_choices(run).values()], "levels": run.network.n_stored_levels}
     about = {
         "capacity": capacity_name(run.settings),
         "network": network_kind(run.settings).capitalize(),

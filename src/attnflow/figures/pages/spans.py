@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from attnflow.db.read.one_sentence import locate_measure
 from attnflow.db.read.query import fetch
+from attnflow.db.runs import Scope
 from attnflow.db.schema.dialects import literal
 from attnflow.figures.pages.sections import Control, Section
 from attnflow.figures.pages.visit import Visit, node_measures
@@ -23,6 +24,7 @@ def span_sections(visit: Visit) -> Iterator[Section]:
         f"SELECT name, field, item, count(DISTINCT sentence) AS texts, avg({value}) AS mean\n"
         f"FROM {view} WHERE run = {literal(run.name)} AND {which} AND sentence < {_SENTENCES}\n"
         f"GROUP BY name, field, item, text IS NULL ORDER BY mean DESC, name LIMIT {_ROWS}",
+        Scope(run, range(_SENTENCES)),
     )
     note = (
         f"The mean {measures[measure]} of one span, by its name and its field of the --prompt: the "

@@ -47,7 +47,7 @@ def _lines(preview: "Preview") -> Iterator[str]:
             f"The longest has {preview.longest_tokens:,} "
             f"tokens{place(longest.source, longest.line)}: {longest.text}"
         )
-    yield (
-        f"The run {preview.name} would take about {format_size(preview.disk_bytes)} on disk. "
-        "Nothing was stored."
-    )
+    yield f"The run {preview.name} would take about {format_size(preview.disk_bytes)} on disk."
+    for options, size in preview.other_disk_bytes.items():
+        yield f"  {format_size(size):>9} with {options}"
+    yield "Nothing was stored."

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from rich.cells import cell_len
 
-from attnflow.helpers.text import count, printable
+from attnflow.helpers.text import count, plain_number, printable
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def _is_formula(text: str) -> bool:
 def _plain(value: Any) -> Any:
     """The same value from either database."""
     if isinstance(value, Decimal):
-        value = int(value) if value.as_tuple().exponent == 0 else float(value)
+        value = plain_number(value)
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else str(value)
     return value.hex() if isinstance(value, bytes) else value

@@ -1,0 +1,112 @@
+"""Which folder a database keeps its files in.
+
+A SQLite file remembers the way from itself to the folder, so that the two can be moved together.
+`--files` or `ATTNFLOW_FILES` names the folder wherever it has another path.
+"""
+
+import os
+from pathlib import Path
+
+from sqlalchemy import Connection, exists, select, update
+
+from attnflow.db.backends.sqlite import Sqlite
+from attnflow.db.database import Database
+from attnflow.db.files.folder import Folder, Written
+from attnflow.db.schema.tables import cluster, files, runs
+from attnflow.errors import FilesError
+
+VARIABLE = "ATTNFLOW_FILES"
+
+
+def folder_of(database: Database) -> Folder | None:
+    """None if the database holds its results itself. It need not be where it should."""
+    if database.files is None:
+        with database.read() as connection:
+            remembered = connection.scalar(select(cluster.c.files))
+        if remembered is None:
+            return None
+        database.files = _base(database) / remembered
+        elsewhere = os.environ.get(VARIABLE)
+        if elsewhere and Folder(absolute(elsewhere), database.uuid).is_there():
+            database.files = absolute(elsewhere)
+    return Folder(Path(os.path.normpath(database.files)), database.uuid)
+
+
+def check_all_files(database: Database) -> tuple[Path, int, int]:
+    """Compare each Parquet file with its checksum. Returns their folder, number and size."""
+    folder = folder_of(database)
+    assert folder
+    folder.require()
+    with database.read() as connection:
+        listed = [Written(*row) for row in connection.execute(select(*files.c[*Written._fields]))]
+    for file in listed:
+        folder.checked(file, thoroughly=True)
+    return folder.path, len(listed), sum(file.n_bytes for file in listed)
+
+
+def absolute(given: str | os.PathLike[str]) -> Path:
+    if "://" in os.fspath(given):
+        raise FilesError("--files is a folder on this machine, or a mounted one; not a URL.")
+    return Path(os.path.expanduser(given)).resolve()  # noqa: PTH111 (Path's own raises on an unknown ~user)
+
+
+def has_files(connection: Connection) -> bool:
+    return connection.scalar(select(cluster.c.files)) is not None
+
+
+def given_or_from_environment(given: str | None) -> Path | None:
+    chosen = given or os.environ.get(VARIABLE)
+    return absolute(chosen) if chosen else None
+
+
+def check_choice(database: Database, path: Path | None) -> None:
+    """Raise any error that `choose`, or storing results, would raise. It changes nothing."""
+    if database.format() is None:
+        if path:
+            Folder(path, "").check_unused()
+        return
+    uuid = database.open().uuid
+    if path:
+        with database.read() as connection:
+            _check(database, connection, Folder(path, uuid))
+    elif folder := folder_of(database):
+        folder.require()
+
+
+def choose(database: Database, connection: Connection, folder: Folder) -> None:
+    """Have a database that has no runs keep its results in this folder, or tell one that has files
+    where they are now. The caller holds the naming lock.
+    """
+    _check(database, connection, folder)
+    folder.create()
+    if not has_files(connection):
+        remember(connection, folder.path, _base(database))
+    database.files = folder.path
+
+
+def remember(connection: Connection, path: Path, base: Path) -> None:
+    """`base` is the folder of the SQLite file, or the root for a server."""
+    way = path if base == Path("/") else os.path.relpath(path, base)
+    connection.execute(update(cluster).values(files=str(way)))
+
+
+def _check(database: Database, connection: Connection, folder: Folder) -> None:
+    if folder.is_there():
+        return
+    if (remembered := connection.scalar(select(cluster.c.files))) is not None:
+        raise FilesError(
+            f"{database.label} keeps its files in {os.path.normpath(_base(database) / remembered)}"
+            f", and {folder.path} is not that folder. Leave out --files and {VARIABLE}, or choose "
+            "another --db."
+        )
+    if connection.scalar(select(exists().select_from(runs))):
+        raise FilesError(
+            f"{database.label} holds its results itself, and --files or {VARIABLE} is for a new "
+            "database. Choose another --db; `attnflow export RUN -o new.db --files DIR` moves a "
+            "run to one."
+        )
+    folder.check_unused()
+
+
+def _base(database: Database) -> Path:
+    return database.backend.path.parent if isinstance(database.backend, Sqlite) else Path("/")

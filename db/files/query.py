@@ -1,0 +1,240 @@
+"""SQL on a database with files: DuckDB, in memory, with the views that a statement names.
+
+A view's rows are those of its Parquet files, and those of the sentences that are not filed yet.
+The latter go through Python a group at a time, into tables that DuckDB may spill to disk.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from tempfile import TemporaryDirectory
+from typing import TypeVar
+
+import duckdb
+import pyarrow
+from sqlalchemy import Connection, select
+
+from attnflow.core.results import Results
+from attnflow.db.arrow import from_rows
+from attnflow.db.database import Database
+from attnflow.db.files import layout
+from attnflow.db.files.folder import Folder, Written
+from attnflow.db.files.rows import Unfiled, chosen, finished_rows, with_results
+from attnflow.db.runs import RunSpec, Scope, all_runs
+from attnflow.db.schema import tables, views
+from attnflow.db.schema.dialects import literal
+from attnflow.errors import FilesError, QueryError, first_line
+from attnflow.helpers.machine import usable_cores
+
+_ROWS_AT_ONCE = 10_000
+_MEBIBYTES, _MEBIBYTES_A_CORE = 1536, 256  # Past that, DuckDB spills to the temporary folder.
+Result = TypeVar("Result")
+
+
+@contextmanager
+def query_files(
+    database: Database, folder: Folder, statement: str, scope: Scope | None = None
+) -> Iterator[pyarrow.RecordBatchReader]:
+    """Run one SELECT, which can open the database's own files and no others."""
+    folder.require()
+    with TemporaryDirectory(prefix="attnflow-") as spill, _connect(spill) as duck, _own_errors():
+        _require_select(duck, statement)
+        named = {*re.findall(r"\w+", statement.lower())} & {*views.NAMES}
+        definitions = {view: layout.definition(view) for view in named}
+        names = {*re.findall(r"files\.(\w+)", " ".join(definitions.values()))}
+        # `word_flows` reads only the words of finished sentences.
+        sources = _Sources(database, folder, duck, scope, names, named & {*layout.TEXTS})
+        paths = despite_filing(sources.load)
+        for view, definition in definitions.items():
+            duck.execute(f"CREATE VIEW {view} AS {definition}")
+        duck.execute("SET allowed_paths = ?", [paths])
+        duck.execute("SET enable_external_access = false; SET lock_configuration = true")
+        reader: pyarrow.RecordBatchReader = duck.sql(statement).to_arrow_reader(_ROWS_AT_ONCE)
+        with reader:
+            schema = pyarrow.schema(map(_plain, reader.schema))
+            yield pyarrow.RecordBatchReader.from_batches(schema, _batches(reader, schema))
+
+
+def despite_filing(read: Callable[[], Result]) -> Result:
+    """Call `read`, and again if it met a part that a worker had filed and removed meanwhile. Then
+    the next snapshot of the database lists other parts, so the same error twice is a real one.
+    """
+    errors = set()
+    while True:
+        try:
+            return read()
+        except FilesError as error:
+            if str(error) in errors:
+                raise
+            errors.add(str(error))
+
+
+def _connect(spill: str) -> duckdb.DuckDBPyConnection:
+    cores = usable_cores()
+    duck = duckdb.connect(
+        config={
+            "threads": cores,
+            "memory_limit": f"{_MEBIBYTES + _MEBIBYTES_A_CORE * cores}MiB",
+            "temp_directory": spill,
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "python_enable_replacements": False,
+            "enable_external_file_cache": False,
+        }
+    )
+    # As in the databases, 1 / 2 is 0. As in SQLite, x / 0 is NULL.
+    duck.execute("SET integer_division = true; SET ieee_floating_point_ops = false")
+    duck.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+    return duck
+
+
+@contextmanager
+def _own_errors() -> Iterator[None]:
+    try:
+        yield
+    except duckdb.Error as error:
+        raise _failure(error) from error
+    except RuntimeError as error:  # DuckDB turns Ctrl-C into this.
+        if isinstance(error.__cause__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        raise
+
+
+def _failure(error: Exception) -> QueryError:
+    cause, hint = first_line(error), f"The views are {', '.join(views.NAMES)}."
+    if cause.startswith("Permission Error"):
+        cause = "it may read only the views, and no file"
+    elif cause.startswith(("Out of Memory", "IO Error")):
+        hint = "A large query needs room in the temporary folder, which TMPDIR chooses."
+    return QueryError(f"The query failed: {cause}. {hint}")
+
+
+def _plain(field: pyarrow.Field) -> pyarrow.Field:
+    """DuckDB gives decimals for a sum of integers, and for a literal such as 0.5."""
+    if not pyarrow.types.is_decimal(field.type):
+        return field
+    return field.with_type(pyarrow.float64() if field.type.scale else pyarrow.int64())
+
+
+def _batches(
+    reader: pyarrow.RecordBatchReader, schema: pyarrow.Schema
+) -> Iterator[pyarrow.RecordBatch]:
+    """An error after the first rows arrives as Arrow's."""
+    try:
+        for batch in reader:
+            columns = map(pyarrow.Array.cast, batch.columns, schema.types)
+            yield pyarrow.record_batch([*columns], schema=schema)
+    except (OSError, pyarrow.ArrowException) as error:
+        raise _failure(error) from error
+
+
+def _require_select(duck: duckdb.DuckDBPyConnection, statement: str) -> None:
+    """EXPLAIN ANALYZE would carry out any statement, so it is that one which must be a SELECT."""
+    explained = re.sub(r"^\s*explain(\s+analy[sz]e)?\s", "", statement, flags=re.IGNORECASE)
+    if [each.type for each in duck.extract_statements(explained)] != [duckdb.StatementType.SELECT]:
+        raise QueryError("A query can only read; use one SELECT.")
+
+
+class _Sources:
+    """Makes a view in DuckDB's schema `files` for each of some names in `layout`."""
+
+    def __init__(
+        self,
+        database: Database,
+        folder: Folder,
+        duck: duckdb.DuckDBPyConnection,
+        scope: Scope | None,
+        names: Collection[str],
+        of_unfinished: Collection[str],
+    ) -> None:
+        self._database, self._folder, self._duck, self._scope = database, folder, duck, scope
+        self._names, self._of_unfinished = names, of_unfinished
+        self._filed = [name for name in names if name in layout.FILED]
+        self._chosen = chosen(scope and scope.sentences)
+        self._held: set[str] = set()  # The names that have rows besides their files.
+
+    def load(self) -> list[str]:
+        """Returns the paths of the files. All is as the database had it at one moment."""
+        self._held.clear()
+        self._duck.execute("DROP SCHEMA IF EXISTS unfiled CASCADE; CREATE SCHEMA unfiled")
+        with self._database.read(snapshot=True) as connection:
+            paths = {name: self._paths(connection, name) for name in self._names}
+            for name in {*self._names} & {*layout.IN_DATABASE}:
+                self._hold(name, self._rows_in_database(connection, name))
+            for run in self._runs(connection) if self._filed else ():
+                self._hold_unfiled(connection, run)
+        self._duck.execute("CREATE SCHEMA files")
+        for name in self._names:
+            self._define(name, paths[name])
+        return [path for each in paths.values() for path in each]
+
+    def _runs(self, connection: Connection) -> list[RunSpec]:
+        return [self._scope.run] if self._scope else all_runs(connection)
+
+    def _paths(self, connection: Connection, name: str) -> list[str]:
+        files = tables.files
+        listed = select(*files.c[*Written._fields]).filter_by(holds=name)
+        if self._scope:
+            listed = listed.filter_by(run_id=self._scope.run.id)
+            if some := self._scope.sentences:
+                listed = listed.where(files.c.last >= min(some), files.c.first <= max(some))
+        rows = connection.execute(listed.order_by(files.c.run_id, files.c.first))
+        return [str(self._folder.checked(Written(*row))) for row in rows.all()]
+
+    def _hold_unfiled(self, connection: Connection, run: RunSpec) -> None:
+        if rows := finished_rows(connection, run.id, *self._chosen):
+            for group in with_results(self._database, self._folder, connection, run, rows):
+                for name in self._filed:
+                    self._hold(name, group.rows(name))
+        if self._of_unfinished:
+            for indices in self._unfinished(connection, run):
+                group = Unfiled(self._database, connection, run, indices, Results())
+                for name in self._of_unfinished:
+                    self._hold(name, group.rows(name))
+
+    def _unfinished(self, connection: Connection, run: RunSpec) -> Iterator[Sequence[int]]:
+        """The failed and the pending sentences, each found by its index."""
+        sentences, batches = tables.sentences, tables.batches
+        waiting = sentences.c.batch_id.in_(select(batches.c.id).filter_by(run_id=run.id))
+        for condition in ((sentences.c.run_id == run.id) & tables.FAILED, waiting):
+            these = select(sentences.c.sentence).where(condition, *self._chosen)
+            indices = sorted(connection.scalars(these))
+            for start in range(0, len(indices), _ROWS_AT_ONCE):
+                yield indices[start : start + _ROWS_AT_ONCE]
+
+    def _rows_in_database(self, connection: Connection, view: str) -> Iterator[pyarrow.Table]:
+        types = views.view(view).columns
+        listed = (f"CAST({name} AS TEXT)" if kind is str else name for name, kind in types.items())
+        conditions = [f"run = {literal(self._scope.run.name)}"] if self._scope else []
+        conditions += [each.text for each in self._chosen if "sentence" in types]
+        statement = (
+            f"SELECT {', '.join(listed)} FROM {view} WHERE {' AND '.join(conditions) or 'TRUE'}"
+        )
+        options = {"yield_per": _ROWS_AT_ONCE, "no_parameters": True}
+        for rows in connection.exec_driver_sql(statement, execution_options=options).partitions(
+            _ROWS_AT_ONCE
+        ):
+            yield from_rows(types, rows)
+
+    def _hold(self, name: str, rows: Iterable[pyarrow.Table]) -> None:
+        for table in rows:
+            self._create(name)
+            self._duck.register("arriving", table)
+            self._duck.execute(f"INSERT INTO unfiled.{name} BY NAME SELECT * FROM arriving")
+            self._duck.unregister("arriving")
+
+    def _create(self, name: str) -> None:
+        if name not in self._held:
+            self._held.add(name)
+            self._duck.from_arrow(layout.schema_of(name).empty_table()).create(f"unfiled.{name}")
+
+    def _define(self, name: str, paths: Sequence[str]) -> None:
+        sources = []
+        if paths:
+            listed = ", ".join(map(literal, paths))
+            sources.append(f"SELECT * FROM read_parquet([{listed}], hive_partitioning = false)")
+        else:
+            self._create(name)
+        if name in self._held:
+            sources.append(f"SELECT * FROM unfiled.{name}")
+        self._duck.execute(f"CREATE VIEW files.{name} AS {' UNION ALL '.join(sources)}")

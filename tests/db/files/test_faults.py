@@ -1,0 +1,206 @@
+"""Whatever goes wrong while results are written or filed, no row is partial, doubled or lost."""
+
+import errno
+import os
+from pathlib import Path
+
+import pytest
+
+import attnflow
+from attnflow.db.database import Database
+from attnflow.db.files import filing, query
+from attnflow.db.files import folder as folders
+from attnflow.db.files.folder import Folder
+from attnflow.db.files.location import folder_of
+from attnflow.errors import DatabaseUnavailableError
+from attnflow.workers.kinds import flows
+from support.corpora import sentences
+from support.files import assert_holds_exactly, assert_same_views, files_in
+
+CORPUS = sentences(9)
+VIEWS = ("sentences", "head_flows", "token_flows", "word_summary")
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture(scope="module")
+def reference(tiny, tmp_path_factory):
+    db = tmp_path_factory.mktemp("reference") / "plain.db"
+    attnflow.run(CORPUS, db, name="r", model=tiny, batch_tokens=40)
+    return db
+
+
+@pytest.fixture
+def launch(tiny):
+    return lambda db=None: attnflow.run(
+        CORPUS, db, name="r", files="flows", model=tiny, batch_tokens=40
+    )
+
+
+@pytest.fixture
+def unfiled(launch, monkeypatch):
+    """Gives a run whose batches are all finished and still in parts, and what filing takes."""
+
+    def make(db=None):
+        with monkeypatch.context() as patch:
+            patch.setattr(filing, "claim", lambda *_, **__: [])
+            run = launch(db)
+        return run, (run._database, folder_of(run._database), run._spec)
+
+    return make
+
+
+def assert_whole_so_far():
+    """Each sentence that is done has each head once, and no other sentence has any."""
+    counts = attnflow.sql(
+        """SELECT state, coalesce(n / n_tokens, 0) FROM sentences LEFT JOIN (
+            SELECT sentence, count(*) AS n FROM token_flows GROUP BY 1) USING (sentence)"""
+    )
+    assert {*zip(*counts.to_pydict().values(), strict=True)} <= {("done", 16), ("pending", 0)}
+
+
+def assert_ends_well(run, reference):
+    assert_holds_exactly("flows", run)
+    assert not files_in("flows/_incoming")
+    assert_same_views(run._database.backend.address, reference, "r", VIEWS)
+
+
+def on_call(number, action, function):
+    """`function`, with `action` just before its call of that number."""
+    calls = iter(range(10**9))
+
+    def wrapped(*given, **named):
+        if next(calls) == number:
+            action()
+        return function(*given, **named)
+
+    return wrapped
+
+
+def die():
+    raise Killed
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "number"),
+    [
+        (Folder, "make_durable", 1),  # A part is half written,
+        (flows, "write", 3),  # or written and not recorded.
+        (filing, "_writer", 2),  # Some Parquet is written,
+        (Folder, "move", 3),  # or in its place and not recorded,
+        (filing, "add_sums", 1),
+        (Folder, "remove", 0),  # or recorded while its parts are still there.
+        (filing, "_end", 0),
+    ],
+)
+def test_a_kill_at_any_step(owner, name, number, launch, reference, small_files, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        if name != "remove":  # A killed process cleans nothing up.
+            patch.setattr(Folder, "remove", lambda *_: None)
+        patch.setattr(owner, name, on_call(number, die, getattr(owner, name)))
+        launch()
+    assert attnflow.load("r").status().state != "done"
+    assert_whole_so_far()
+    assert_ends_well(launch(), reference)
+
+
+@pytest.mark.parametrize("number", [0, 5])
+def test_a_full_disk_stops_the_run_and_blames_no_sentence(
+    number, launch, reference, small_files, monkeypatch
+):
+    def fill():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch, pytest.raises(attnflow.FilesError, match="No space left"):
+        patch.setattr(folders, "_sum", on_call(number, fill, folders._sum))
+        launch()
+    assert_whole_so_far()
+    assert_ends_well(launch(), reference)
+
+
+def test_nothing_written_below_a_lost_mount_counts(launch, reference, monkeypatch):
+    def unmount():
+        Path("flows").rename("mounted")
+        Path("flows/_incoming").mkdir(parents=True)
+
+    with monkeypatch.context() as patch, pytest.raises(attnflow.FilesError, match="Mount"):
+        patch.setattr(flows, "on_cpu", on_call(6, unmount, flows.on_cpu))
+        launch()
+    for read in (lambda: attnflow.sql("SELECT * FROM head_flows"), attnflow.load("r").delete):
+        with pytest.raises(attnflow.FilesError, match="Mount"):
+            read()
+    Path("flows").rename("below"), Path("mounted").rename("flows")
+    assert_ends_well(launch(), reference)
+
+
+@pytest.mark.parametrize("step", ["_write", "_writer"])
+def test_a_late_worker_changes_nothing(db, step, unfiled, reference, monkeypatch):
+    run, asked = unfiled(db)
+    claimed = filing.claim(asked[0], asked[2])
+    assert not filing.claim(asked[0], asked[2])
+    overtake = lambda: filing.catch_up(*asked, eager=True)  # noqa: E731
+    monkeypatch.setattr(filing, step, on_call(0, overtake, getattr(filing, step)))
+    filing.file_batches(*asked, claimed)
+    assert_ends_well(run, reference)
+
+
+@pytest.mark.parametrize("committed", [False, True])
+def test_a_commit_whose_reply_is_lost_is_tried_again(committed, unfiled, reference, monkeypatch):
+    run, asked = unfiled()
+    claimed, transact = filing.claim(asked[0], asked[2]), Database.transact
+
+    def lose_connection():
+        raise DatabaseUnavailableError("The connection was lost.")
+
+    def twice(database, action, *given, **named):
+        transact(database, action, *given, **named)
+        return transact(database, action, *given, **named)
+
+    with monkeypatch.context() as patch:
+        if committed:
+            patch.setattr(Database, "transact", twice)
+        else:
+            patch.setattr(filing, "add_sums", on_call(0, lose_connection, filing.add_sums))
+        filing.file_batches(*asked, claimed)
+    run.retry()
+    assert_ends_well(run, reference)
+
+
+def test_a_query_that_is_overtaken_by_filing_starts_again(unfiled, reference, monkeypatch):
+    run, _ = unfiled()
+    monkeypatch.setattr(query, "with_results", on_call(0, run.retry, query.with_results))
+    assert_same_views("attnflow.db", reference, "r", ["head_flows"])
+    assert run.status().state == "done"
+
+
+def test_a_damaged_part_is_named_and_never_filed(unfiled):
+    run, _ = unfiled()
+    victim = files_in("flows/_incoming")[0]
+    victim.write_bytes(victim.read_bytes().replace(b"max_flow", b"min_flow"))
+    for read in (run.to_pandas, run.retry):
+        with pytest.raises(attnflow.FilesError, match=victim.name):
+            read()
+    run.delete()
+    assert files_in("flows") == [Path("flows/_attnflow")]
+
+
+@pytest.mark.parametrize("filed_between", [False, True])
+def test_a_sentence_that_failed_has_no_rows_until_it_is_retried(
+    filed_between, launch, reference, monkeypatch
+):
+    def failing(run, batch, head, tensor, solve=flows.on_cpu):
+        results = solve(run, batch, head, tensor)
+        results.failures |= {4: "no proof"} if head == 2 and 4 in batch.sentences else {}
+        return results
+
+    with monkeypatch.context() as patch:
+        patch.setattr(flows, "on_cpu", failing)
+        if not filed_between:
+            patch.setattr(filing, "claim", lambda *_, **__: [])
+        run = launch()
+        assert sorted({*run.to_pandas("token_flows").sentence}) == [0, 1, 2, 3, 5, 6, 7, 8]
+        assert run.to_pandas("sentences").error[4] == "no proof"
+        assert run.retry() == 1
+    assert_ends_well(launch(), reference)
