@@ -18,6 +18,8 @@ NAMES = (
     "ceiling",
     "ingest",
     "queries",
+    "files",
+    "million",
     "explore",
     "scores",
     "explain",

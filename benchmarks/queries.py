@@ -11,9 +11,9 @@ from sqlalchemy import delete, insert, select, update
 import attnflow
 from attnflow.db import memory
 from attnflow.db.database import Database
-from attnflow.db.measures import Measures
 from attnflow.db.runs import all_runs
 from attnflow.db.schema import tables
+from attnflow.db.stores import read_measures
 from attnflow.db.summaries import update_summaries
 from attnflow.db.tally import Tally
 from benchmarks.common import race, report
@@ -98,7 +98,7 @@ def _word_sums(database: Database) -> float:
     """As a solver sums its task, against the same from the view `word_flows` in memory."""
     (run,), some = database.transact(all_runs, write=False), range(100)
     with database.read() as connection:
-        measures = Measures.read(database, connection, run, some)
+        measures = read_measures(database, connection, run, some)
         store = memory.read_into_memory(database, connection, run, some, "word_flows")
     sums = "word, head, count(*), avg(flow_share), stddev(flow_share)"
     in_sql = partial(store.select, "word_flows", sums, "WHERE level = 0 GROUP BY word, head")

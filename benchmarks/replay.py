@@ -3,12 +3,14 @@
 It reports the CPU time of every stage and process, beside the solver's own on the same networks.
 """
 
+import json
 import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import wraps
+from itertools import cycle
 from pathlib import Path
 from threading import local
 from typing import Any
@@ -23,6 +25,7 @@ from attnflow.attention.forward.model import Model
 from attnflow.attention.sources import CheckpointKey, cached_checkpoint
 from attnflow.core.arrays import Floats
 from attnflow.core.text.records import Encoding
+from attnflow.db.files import filing
 from attnflow.producer.batching import GPU_BATCH_TOKENS
 from attnflow.workers.local import solvers
 from attnflow.workers.local.runner import LocalRunner
@@ -42,6 +45,7 @@ _STAGES = [
     (LocalRunner, "_launch_next", _HOST),
     (solvers.Solvers, "_perform", "solver threads"),
     (solvers.Solvers, "_file", "filing, in solver threads"),
+    (filing, "_record", _WRITER),  # It holds the lock that the writer needs.
     (Writer, "_commit", _WRITER),
     (Writer, "_add_sums", _WRITER),
 ]
@@ -134,6 +138,14 @@ def replay(
     seconds[_HELPERS], seconds[_CHILDREN] = user + system - seconds.total(), sum(of_children)
     del seconds[_MODEL]
     return run, seconds, elapsed
+
+
+def write_labelled(path: Path, lines: list[str], size: int) -> Path:
+    """JSON Lines with that many records, which go round the lines."""
+    with path.open("w") as file:
+        for number, text in zip(range(size), cycle(lines)):
+            print(json.dumps({"id": number, "text": text, "label": number % 2}), file=file)
+    return path
 
 
 def _padded(sentences: list[Floats]) -> torch.Tensor:

@@ -9,6 +9,8 @@ import time
 import numpy as np
 
 import attnflow
+from attnflow.core.arrays import Floats
+from attnflow.core.text.records import Encoding
 from attnflow.db.database import Database
 from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.dispatcher import Dispatcher
@@ -25,13 +27,27 @@ _PARTS = ("the feeder", "the worker")
 
 def main(lines: list[str]) -> None:
     logging.getLogger("attnflow").setLevel(logging.ERROR)  # It would say that it waits for workers.
+    recorded = attention_of(lines)
+    for in_files in (False, True):
+        measure(lines, *recorded, in_files)
+
+
+def measure(
+    lines: list[str], encodings: list[Encoding], attention: list[Floats], in_files: bool
+) -> None:
     times = -(-_SENTENCES // len(lines))
-    encodings, attention = attention_of(lines)
     with empty_database("PostgreSQL") as db, scratch() as folder, Cluster(folder, db) as cluster:
         names = (encoding["id"].tobytes().hex() for encoding in encodings)
         tensors = (heads.reshape(len(heads), -1) for heads in attention)
         np.savez(folder / "ready.npz", **dict(zip(names, tensors, strict=True)))
-        run = attnflow.submit(lines * times, db, cluster.redis.url, name="fed", progress=False)
+        run = attnflow.submit(
+            lines * times,
+            db,
+            cluster.redis.url,
+            name="fed",
+            files=folder / "flows" if in_files else None,
+            progress=False,
+        )
         run.cancel()
         _start_workers(cluster, lines[0])
         alone = [solver_seconds(attention)]
@@ -52,7 +68,7 @@ def main(lines: list[str]) -> None:
         np.testing.assert_allclose(np.ravel(first), expected, rtol=1e-6)
         ((disk,),) = select(db, "SELECT pg_database_size(current_database())")
     report(
-        f"A CPU worker, from Redis to PostgreSQL, {len(lines) * times:,} sentences",
+        f"A CPU worker, from Redis to {'files' if in_files else 'PostgreSQL'}, {len(lines) * times:,} sentences",
         ["", "figure"],
         [
             ["the solver alone, sentences a second", len(lines) / min(alone)],

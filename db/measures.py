@@ -28,7 +28,10 @@ Numbers = TypeVar("Numbers", Floats, Ints)
 
 
 def split_by_memory(
-    run: RunSpec, sizes: Sequence[Sequence[int]], edges: bool = False
+    run: RunSpec,
+    sizes: Sequence[Sequence[int]],
+    edges: bool = False,
+    numbers: int = _NUMBERS_AT_ONCE,
 ) -> list[list[int]]:
     """Split (index, length) pairs into lists of indices whose results fit well in memory."""
     indices, lengths = np.fromiter(chain.from_iterable(sizes), int).reshape(-1, 2).T
@@ -37,7 +40,7 @@ def split_by_memory(
     for_token = max(run.network.n_stored_levels, 2) * (lengths if edges else 1) + (
         lengths if pairs else 0
     )
-    parts = np.cumsum(len(run.heads) * lengths * for_token) // _NUMBERS_AT_ONCE
+    parts = np.cumsum(len(run.heads) * lengths * for_token) // numbers
     return [indices[parts == part].tolist() for part in np.unique(parts)]
 
 

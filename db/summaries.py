@@ -15,7 +15,7 @@ from attnflow.db.database import SUMMING_LOCKS, Database
 from attnflow.db.measures import split_by_memory
 from attnflow.db.runs import RunSpec, read_run
 from attnflow.db.schema import tables
-from attnflow.db.schema.sums import MEASURES
+from attnflow.db.schema.sums import MEASURES, OF_WORDS
 from attnflow.db.schema.tables import UNSUMMED, sentences, sums
 from attnflow.db.stored_sums import add_sums, read_stored
 from attnflow.db.stores import FileStore, read_measures
@@ -25,7 +25,6 @@ from attnflow.db.tally import Named, Tally, merged
 # and summing less often would slow the views during a run.
 DUE, _AT_ONCE = 4096, 8192
 _FIRST_FEW = 500
-_OF_WORDS = ("word", "key")
 _MEAN_MAX_FLOW = (
     select(func.avg(tables.heads.c.max_flow))
     .filter_by(run_id=sentences.c.run_id, sentence=sentences.c.sentence)
@@ -97,20 +96,29 @@ def read_sums(database: Database, run: RunSpec, least: int, *, exact: bool) -> S
             parts = _unsummed(connection, run, parts[-1][-1]) if exact else []
         least_stored = 0 if found else least  # Unsummed occurrences may make a word common enough.
         for kind in MEASURES:
-            fewest = least_stored if kind in _OF_WORDS else 0
+            fewest = least_stored if kind in OF_WORDS else 0
             common = f"run_id = {run.id} AND kind = '{kind}' AND n >= {fewest}"
             for named in read_stored(database, connection, common):
                 add(kind, named)
+    if run.in_files:
+        from attnflow.db.files.word_sums import read_word_sums
+
+        folder = FileStore(database, run).folder
+        found |= {kind: read_word_sums(database, folder, run, kind, least) for kind in OF_WORDS}
     return {
         (kind, name): series
         for kind, named in found.items()
         for name, series in zip(*named, strict=True)
-        if kind not in _OF_WORDS or series[1, 0] >= least
+        if kind not in OF_WORDS or series[1, 0] >= least
     }
 
 
 def rarest_allowed(database: Database, run: RunSpec, forms: int) -> int:
     """The lowest threshold on occurrences that at most `forms` different words reach."""
+    if run.in_files:
+        from attnflow.db.files.word_sums import count_at_rank
+
+        return 1 + count_at_rank(database, FileStore(database, run).folder, run, forms)
     counts = select(sums.c.n).filter_by(run_id=run.id, kind="word").order_by(sums.c.n.desc())
     with database.read() as connection:
         return 1 + int(connection.scalar(counts.offset(forms).limit(1)) or 0)

@@ -1,9 +1,10 @@
 """Adding up sentences' results in memory. `db/schema/sums.py` says what the sums hold."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow.compute
 
 from attnflow.core.arrays import Floats, Ints
 from attnflow.core.grouping import NO_GROUP, moments_by_group, number_keys
@@ -28,15 +29,19 @@ class Tally:
     def __iter__(self) -> Iterator[tuple[str, Named]]:
         return ((kind, merged(parts)) for kind, parts in self._parts.items())
 
+    def of_kind(self, kind: str) -> Named | None:
+        return merged(self._parts[kind]) if kind in self._parts else None
+
     def add_measures(self, measures: Measures) -> None:
         self.sentences += measures.texts.sentences.tolist()
         for kind, named in _summarise(measures):
             self._parts.setdefault(kind, []).append(named)
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "Tally", but: Container[str] = ()) -> None:
         self.sentences += other.sentences
         for kind, parts in other._parts.items():
-            self._parts.setdefault(kind, []).extend(parts)
+            if kind not in but:
+                self._parts.setdefault(kind, []).extend(parts)
 
     @property
     def n_bytes(self) -> int:
@@ -45,6 +50,8 @@ class Tally:
 
 def merged(parts: Sequence[Named]) -> Named:
     """Add up the series of each name. A name occurs at most once in each part."""
+    if len(parts) == 1:
+        return parts[0]
     numbers: dict[str, int] = {}
     places = [number_keys(part.names, numbers) for part in parts]
     series = np.zeros((len(numbers), *parts[0].series.shape[1:]))
@@ -89,18 +96,19 @@ def _by_word(measures: Measures) -> Iterator[tuple[str, Named]]:
     spec, texts = measures.spec, measures.texts
     if not (present := spec.word_measures):
         return
-    read = np.setdiff1d(texts.word_of_token.groups, [NO_GROUP])  # The words that have a token.
-    forms: dict[str, int] = {}
-    written = texts.words["word"].take(read).to_numpy().tolist()
-    owners = number_keys([text[:LONGEST_WORD] for text in written], forms)
+    groups = texts.word_of_token.groups
+    read = np.flatnonzero(np.bincount(groups[groups != NO_GROUP]))  # The words that have a token.
+    written = pyarrow.compute.utf8_slice_codeunits(texts.words["word"].take(read), 0, LONGEST_WORD)
+    numbered = written.combine_chunks().dictionary_encode()
+    forms, owners = numbered.dictionary.to_pylist(), numbered.indices.to_numpy().astype(int)
     places = [*map(MEASURES["word"].index, present)]
     values = np.full((1 + max(places), len(read), len(spec.heads)), np.nan)
     values[places] = measures.word_values(present)[:, read]
-    yield "word", Named([*forms], _series(spec.heads, values, owners, len(forms)))
+    yield "word", Named(forms, _series(spec.heads, values, owners, len(forms)))
     if FLOW_SHARE in present and (level := first_key_level(spec)) < spec.n_stored_levels:
         keys = np.array([measures.word_shares(each, level)[read] for each in ("flow", "attention")])
         by_form = _series([0], known_mean(keys, axis=2)[..., None], owners, len(forms))
-        yield "key", Named([*forms], by_form)
+        yield "key", Named(forms, by_form)
 
 
 def _series(

@@ -1,6 +1,7 @@
 """A seeded, bounded soak: random faults strike a real cluster while it works through run after run.
 
-    make chaos FAULTS=100 SEED=0
+    make chaos FAULTS=100 SEED=0           # with the results in PostgreSQL
+    make chaos FAULTS=100 SEED=0 FILES=1   # in files
 
 As root on Linux the soak runs in a network namespace of its own, with one more worker in a second
 namespace, which is cut off once and let back.
@@ -25,6 +26,7 @@ import psutil
 import attnflow
 from support.cluster import ATTNFLOW, Cluster
 from support.corpora import sentences
+from support.files import assert_holds_exactly, files_in
 from support.models import save_model
 from support.results import EVERYTHING, RESULT_VIEWS, assert_same_rows, select
 from support.servers import PostgresServer, RedisServer, wait_until
@@ -40,7 +42,8 @@ def shell(command):
 
 
 class Soak:
-    def __init__(self, cluster, postgres, stores, rng):
+    def __init__(self, cluster, postgres, stores, rng, files):
+        self.files = files
         self.cluster, self.postgres, self.redis, self.rng = cluster, postgres, cluster.redis, rng
         self.stores, folder = stores, cluster.folder
         cluster.environment["ATTNFLOW_TENSOR_STORE"] = ",".join(store.url for store in stores)
@@ -76,10 +79,14 @@ class Soak:
                     self.knocked_out.add(run)
                 continue
             assert_same_rows(run, self.runs.pop(run), self.views_of(run))
+            if self.files:
+                assert_holds_exactly(self.files, run)
             self.checked += 1
         while len(self.runs) < 2:
             (corpus, model, options), reference = next(self.kinds)
-            run = self.cluster.submit(corpus, model, batch_tokens=BATCH_TOKENS, **options)
+            run = self.cluster.submit(
+                corpus, model, batch_tokens=BATCH_TOKENS, files=self.files, **options
+            )
             self.runs[run] = reference
         return select(self.cluster.db, "SELECT sum(done) FROM attnflow_runs")[0][0]
 
@@ -166,6 +173,24 @@ class Soak:
         for store in self.stores:
             store.start()
 
+    def lose_the_mount(self):
+        """An empty folder takes the place of the files, as below a mount."""
+        mounted = self.files.rename(self.files.with_name("mounted"))
+        self.files.mkdir()
+        self.outage()
+        below = self.files.rename(self.files.with_name(f"below-{self.rng.random()}"))
+        mounted.rename(self.files)
+        assert not files_in(below)
+
+    def fill_the_disk(self):
+        """For a while, no CPU worker can write a file of over a kilobyte."""
+        pool = self.workers["cpu"].family()
+        for limit in (1024, psutil.RLIM_INFINITY):
+            for process in pool:
+                with suppress(psutil.NoSuchProcess):
+                    process.rlimit(psutil.RLIMIT_FSIZE, (limit, psutil.RLIM_INFINITY))
+            self.outage()
+
     def cut_off_a_worker(self):
         """It must hold a job when the link goes, and take jobs again when it is back."""
         remote = {
@@ -219,6 +244,8 @@ WEIGHTS = {
     Soak.restart_all_tensor_stores: 2,
 }
 
+WITH_FILES = {Soak.lose_the_mount: 5, Soak.fill_the_disk: 5}
+
 
 def isolate():
     """Start again in a new network namespace, if allowed. Returns whether this is in one."""
@@ -244,9 +271,11 @@ def isolate():
 @click.command(help=__doc__)
 @click.option("--faults", type=click.IntRange(1, 10_000), default=100)
 @click.option("--seed", default=0)
-def main(faults, seed):
+@click.option("--files", is_flag=True)
+def main(faults, seed, files):
     isolated, rng = isolate(), random.Random(seed)
-    plan = rng.choices(list(WEIGHTS), list(WEIGHTS.values()), k=faults)
+    weights = WEIGHTS | (WITH_FILES if files else {})
+    plan = rng.choices(list(weights), list(weights.values()), k=faults)
     if isolated:
         plan.insert(rng.randrange(faults), Soak.cut_off_a_worker)
     hosts = ("127.0.0.1", HUB) if isolated else ("127.0.0.1",)
@@ -259,7 +288,7 @@ def main(faults, seed):
         for server in (redis, *stores):
             stack.callback(server.stop)
         cluster = stack.enter_context(Cluster(folder, postgres.new_database(), redis))
-        soak = Soak(cluster, postgres, stores, rng)
+        soak = Soak(cluster, postgres, stores, rng, Path(folder, "flows") if files else None)
         wait_until(soak.keep_busy, 240, "the first results")
         for number, fault in enumerate(plan, 1):
             fault(soak)
@@ -272,6 +301,8 @@ def main(faults, seed):
             run.wait(180)
         for run, reference in soak.runs.items():
             soak.cluster.assert_finishes(run, reference, views=soak.views_of(run))
+            if files:
+                assert_holds_exactly(soak.files, run)
         wait_until(lambda: not any(store.client.keys("*:tensor:*") for store in stores), 20)
     print(f"\n{'fault':30} times  longest wait")
     for name, seconds in sorted(waits.items()):

@@ -21,6 +21,7 @@ from attnflow.db.files import layout
 from attnflow.db.files.folder import Folder, Written, name_of
 from attnflow.db.files.rows import finished_rows, with_results
 from attnflow.db.runs import RunSpec, has_work_left, lock_run, read_run
+from attnflow.db.schema.sums import OF_WORDS
 from attnflow.db.schema.tables import batches, files, parts, runs, sentences
 from attnflow.db.stored_sums import add_sums
 from attnflow.db.tally import Tally
@@ -29,6 +30,7 @@ from attnflow.errors import FilesError
 # Parts are filed when they have this size together: about 5,000 short sentences. More would make
 # larger files, but a query during the run has to convert the parts that wait.
 DUE_BYTES = 64 << 20
+_ROW_GROUP = 1 << 21
 _CLAIM_SECONDS = 4 * timers.LEASE
 _MARK_FILED = (
     update(sentences)
@@ -121,9 +123,9 @@ def _write(database: Database, folder: Folder, run: RunSpec, claimed: Sequence[i
                         if name not in writers:
                             paths[name] = stack.enter_context(folder.incoming(run.id, "draft"))
                             writers[name] = stack.enter_context(_writer(paths[name], table.schema))
-                        writers[name].write_table(table)
+                        writers[name].write_table(table, _ROW_GROUP)
                 drafts.means.update(zip(group.sentences, group.mean_max_flows(), strict=True))
-                drafts.tally.add(group.tally)
+                drafts.tally.add(group.tally, but=OF_WORDS)
         for name, writer in writers.items():
             writer.close()
             drafts.files[name] = folder.make_durable(paths[name])
@@ -131,15 +133,19 @@ def _write(database: Database, folder: Folder, run: RunSpec, claimed: Sequence[i
 
 
 def _writer(path: Path, schema: pyarrow.Schema) -> ParquetWriter:
-    """Measures hardly ever repeat, and only the keys lie in an order that lets a reader skip."""
+    """A dictionary makes integers no smaller than zstd does, in twice the time. Only the keys
+    lie in an order that lets a reader skip.
+    """
     measures = [field.name for field in schema if pyarrow.types.is_floating(field.type)]
+    numbers = [field.name for field in schema if pyarrow.types.is_integer(field.type)]
     return ParquetWriter(
         path,
         schema,
         compression="zstd",
-        use_dictionary=[name for name in schema.names if name not in measures],
+        use_dictionary=[name for name in schema.names if name not in (*measures, *numbers)],
         use_byte_stream_split=measures,
         write_statistics=[name for name in ("run", "sentence", "level") if name in schema.names],
+        write_page_index=True,
         write_batch_size=1 << 14,
         store_schema=False,
     )

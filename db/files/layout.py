@@ -10,14 +10,16 @@ import pyarrow
 
 from attnflow.db.arrow import arrow_schema
 from attnflow.db.schema import views
-from attnflow.db.schema.sums import series_columns
+from attnflow.db.schema.sums import OF_WORDS, series_columns
 from attnflow.db.schema.views.summaries import summary_of_heads, summary_of_sums
 
 # These views have rows for sentences that are not finished, too.
 TEXTS = ("sentences", "tokens", "words", "spans", "answer_tokens", "answer_spans")
 # These stay in the database: they are small, or they change after a sentence is finished.
 IN_DATABASE = ("runs", "knockouts", "counterfactuals", "patches", "token_patches")
-WORD_SUMS = "word_sums"  # For each word and head, the sums over one file's sentences.
+# The sums of each word over one file's sentences, with their kinds. Adding them to the database's
+# would take as long as all else that filing does, and only one worker at a time could do it.
+SUMS = {f"{kind}_sums": kind for kind in OF_WORDS}
 
 # The numbers that the solver gives in float32. Sums and ratios of them are kept in float64, but for
 # `token_flows.flow_share`, which would otherwise be a third of all the bytes.
@@ -54,11 +56,11 @@ _COMPUTED = {
         FROM {_TOKEN_FLOWS} WHERE NOT is_word AND word_index IS NOT NULL GROUP BY {_WORD}
     ) JOIN files.words USING (run, sentence, word_index)""",
     "head_summary": summary_of_heads("files.head_flows"),
-    "word_summary": summary_of_sums("word", f"SELECT * FROM files.{WORD_SUMS}"),
+    "word_summary": summary_of_sums("word", "SELECT * FROM files.word_sums"),
 }
 FILED = (
     *(name for name in views.NAMES if name not in (*IN_DATABASE, *_COMPUTED)),
-    *("token_flows", WORD_SUMS),
+    *("token_flows", *SUMS),
 )
 
 
@@ -86,9 +88,9 @@ def schema_of(name: str) -> pyarrow.Schema:
 
 
 def _types(name: str) -> Mapping[str, type]:
-    if name == WORD_SUMS:
+    if name in SUMS:
         keys = {"run": str, "name": str, "head": int, "n": int}
-        return keys | dict.fromkeys(series_columns("word")[2:], float)
+        return keys | dict.fromkeys(series_columns(SUMS[name])[2:], float)
     types = dict(views.view(name).columns)
     if name == "token_flows":  # A level's total repeats, and so takes far less room than shares.
         del types["attention_share"]

@@ -41,7 +41,8 @@ def query_files(
         _require_select(duck, statement)
         named = {*re.findall(r"\w+", statement.lower())} & {*views.NAMES}
         definitions = {view: layout.definition(view) for view in named}
-        names = {*re.findall(r"files\.(\w+)", " ".join(definitions.values()))}
+        read = re.findall(r"files\.(\w+)", " ".join([statement, *definitions.values()]))
+        names = {*read} & {*layout.FILED, *layout.IN_DATABASE}
         # `word_flows` reads only the words of finished sentences.
         sources = _Sources(database, folder, duck, scope, names, named & {*layout.TEXTS})
         paths = despite_filing(sources.load)

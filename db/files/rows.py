@@ -23,6 +23,8 @@ from attnflow.db.schema import tables, views
 from attnflow.db.tally import Tally
 from attnflow.errors import FilesError
 
+# The parts that are filed together usually make one group, and so one row group for each level.
+NUMBERS_AT_ONCE = 12_000_000
 _UNREAD = {"run_id", "encoding", "fingerprint", "objective", "context", "batch_id", "solved_in"}
 
 
@@ -47,8 +49,8 @@ class Unfiled:
             if name in self._results.tables:
                 tokens = self._text(tables.tokens)
                 yield from token_flow_rows(self._run.name, self._measures, tokens)
-        elif name == layout.WORD_SUMS:
-            yield from self._word_sums()
+        elif name in layout.SUMS:
+            yield from self._sums_of_words(name)
         elif rows := self._rows_of_view(name):
             yield rows.cast(layout.schema_of(name))
 
@@ -72,15 +74,15 @@ class Unfiled:
         store = MemoryStore(self._run.name, self._run.network, self._results, texts)
         return store.select(view, "*", f"ORDER BY {views.view(view).key}")
 
-    def _word_sums(self) -> Iterator[pyarrow.Table]:
-        for kind, (words, series) in self.tally:
-            if kind == "word" and words:
-                schema, (_, n_columns, n_heads) = layout.schema_of(layout.WORD_SUMS), series.shape
-                names = pyarrow.array(words).take(np.arange(len(words)).repeat(n_heads))
-                columns = [pyarrow.repeat(self._run.name, len(names)), names]
-                columns += [series[:, n].ravel() for n in range(n_columns)]
-                columns += [np.zeros(len(names))] * (len(schema) - len(columns))
-                yield pyarrow.table(columns, schema.names).cast(schema)
+    def _sums_of_words(self, name: str) -> Iterator[pyarrow.Table]:
+        found = self.tally.of_kind(layout.SUMS[name])
+        if found and found.names:
+            schema, (n_words, n_columns, n_heads) = layout.schema_of(name), found.series.shape
+            words = pyarrow.array(found.names).take(np.arange(n_words).repeat(n_heads))
+            columns = [pyarrow.repeat(self._run.name, len(words)), words]
+            columns += [found.series[:, n].ravel() for n in range(n_columns)]
+            columns += [pyarrow.nulls(len(words))] * (len(schema) - len(columns))
+            yield pyarrow.table(columns, schema.names).cast(schema)
 
     @cached_property
     def _measures(self) -> Measures:
@@ -112,7 +114,7 @@ def with_results(
     """Those `finished_rows`, in groups that fit well in memory."""
     solved_in = {row.sentence: row.solved_in for row in rows}
     sizes = [row[:2] for row in rows]
-    for group in split_by_memory(run, sizes, edges=run.settings.store == "edges"):
+    for group in split_by_memory(run, sizes, run.settings.store == "edges", NUMBERS_AT_ONCE):
         results = read_parts(folder, connection, run.id, {n: solved_in[n] for n in group})
         if len(results.tables.get(NETWORKS, ())) != len(group) * len(run.heads):
             raise FilesError(

@@ -21,31 +21,30 @@ def token_flow_rows(run: str, measures: Measures, tokens: pyarrow.Table) -> Iter
     n_tokens, n_heads, owners = len(tokens), len(spec.heads), texts.owners
     words = texts.word_of_token.groups
     is_word = (words != NO_GROUP) & (np.bincount(words + 1)[words + 1] == 1)
-    of_token = pyarrow.table(
-        {
-            "run": pyarrow.repeat(run, n_tokens).dictionary_encode(),
-            **{name: tokens[name].cast("int32") for name in ("sentence", "position", "word_index")},
-            **{name: tokens[name].dictionary_encode() for name in ("token", "role")},
-            "is_special": tokens["is_special"],
-            "is_word": is_word,
-        }
-    ).take(np.arange(n_tokens).repeat(n_heads))
+    of_token = {
+        "run": pyarrow.repeat(run, n_tokens).dictionary_encode(),
+        **{name: tokens[name].cast("int32") for name in ("sentence", "position", "word_index")},
+        **{name: tokens[name].dictionary_encode() for name in ("token", "role")},
+        "is_special": tokens["is_special"],
+        "is_word": is_word,
+    }
+    for_each_head = pyarrow.table(of_token).take(np.arange(n_tokens).repeat(n_heads))
     heads = np.tile(np.array(spec.heads, np.int32), n_tokens)
     max_flows = measures.max_flow[owners]
-    totals = measures.layers["attention_total"].astype(np.float32)
+    totals = np.moveaxis(measures.layers["attention_total"], -1, 0).astype(np.float32, order="C")
     for level in range(spec.n_stored_levels):
         flow, attention = (measures.at_level(name, level) for name in ("flow", "attention"))
         layer = level - first_key_level(spec)  # The one whose keys are on this level.
         has_keys = 0 <= layer < spec.n_layers
         yield pyarrow.table(
             {
-                **dict(zip(of_token.column_names, of_token.columns, strict=True)),
+                **{name: for_each_head[name] for name in of_token},
                 "head": heads,
                 "level": np.full(len(heads), level, np.int32),
                 "flow": _column(flow),
                 "attention": _column(attention),
                 "flow_share": _column(share(flow, max_flows)),
-                "attention_total": _column(totals[owners, :, layer])
+                "attention_total": _column(totals[layer].take(owners, 0))
                 if has_keys
                 else pyarrow.nulls(len(heads), "float32"),
             }
@@ -54,4 +53,6 @@ def token_flow_rows(run: str, measures: Measures, tokens: pyarrow.Table) -> Iter
 
 def _column(values: Floats) -> pyarrow.Array:
     """From (token, head), with NULL for NaN."""
-    return pyarrow.array(values.astype(np.float32, copy=False).ravel(), from_pandas=True)
+    numbers = values.astype(np.float32, copy=False).ravel()
+    missing = np.isnan(numbers)
+    return pyarrow.array(numbers, mask=missing if missing.any() else None)

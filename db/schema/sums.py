@@ -24,6 +24,7 @@ MEASURES: dict[str, Sequence[str]] = {
     "real head": ["flow_share", "cut_share"],
     "key": ["flow_share", "attention_share"],  # Of a word, as a key of layer 0.
 }
+OF_WORDS = ("word", "key")  # The kinds that have an array for each word.
 MOMENTS = ("known", "total", "squares")
 LONGEST_WORD = 200  # in characters. PostgreSQL cannot index much longer ones.
 

@@ -8,8 +8,7 @@ import polars
 import pytest
 
 import attnflow
-from attnflow.db import measures
-from attnflow.db.files import filing
+from attnflow.db.files import filing, rows
 from attnflow.db.schema import views
 from support.corpora import TREEBANK, sentences
 from support.explorer import Site, assert_sql_gives
@@ -55,7 +54,7 @@ def test_every_view_has_the_same_rows_before_and_after_filing_and_moving(
         run = attnflow.run(corpus, "files.db", files="flows", **options)
     assert run.status().state == "running" and not Path("flows/r").exists()
     assert filled <= assert_same_views("files.db", "plain.db", "r")
-    monkeypatch.setattr(measures, "_NUMBERS_AT_ONCE", 500)  # Several row groups in a file.
+    monkeypatch.setattr(rows, "NUMBERS_AT_ONCE", 500)  # Several row groups in a file.
     run.retry()
     assert_holds_exactly("flows", run)
     assert not files_in("flows/_incoming")
@@ -162,8 +161,8 @@ def test_other_programs_read_the_folder(tiny):
     )
     pattern = "flows/r/token_flows/*.parquet"
     assert dict(duckdb.sql(query.format(f"'{pattern}'")).fetchall()) == pytest.approx(expected)
-    rows = polars.scan_parquet(pattern).filter(level=0).group_by("token")
-    assert dict(rows.agg(polars.col("flow_share").mean()).collect().rows()) == pytest.approx(
+    groups = polars.scan_parquet(pattern).filter(level=0).group_by("token")
+    assert dict(groups.agg(polars.col("flow_share").mean()).collect().rows()) == pytest.approx(
         expected
     )
 
