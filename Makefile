@@ -62,7 +62,7 @@ gpu-check: $(READY)
 
 chaos: $(READY)
 	$(BIN)/python tests/support/programs.py redis-server pg_ctl
-	$(BIN)/python tests/chaos.py --faults $(FAULTS) --seed $(SEED)
+	$(BIN)/python tests/chaos.py --faults $(FAULTS) --seed $(SEED) $(if $(FILES),--files)
 
 reference: $(READY)
 	$(BIN)/python docs/write_reference.py

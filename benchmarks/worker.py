@@ -68,7 +68,8 @@ def measure(
         np.testing.assert_allclose(np.ravel(first), expected, rtol=1e-6)
         ((disk,),) = select(db, "SELECT pg_database_size(current_database())")
     report(
-        f"A CPU worker, from Redis to {'files' if in_files else 'PostgreSQL'}, {len(lines) * times:,} sentences",
+        f"A CPU worker, from Redis to {'files' if in_files else 'PostgreSQL'}, "
+        f"{len(lines) * times:,} sentences",
         ["", "figure"],
         [
             ["the solver alone, sentences a second", len(lines) / min(alone)],

@@ -11,10 +11,9 @@ import time
 import urllib.request
 from pathlib import Path
 
-from benchmarks.files import size_of
-
 from benchmarks import ROOT
 from benchmarks.common import report
+from benchmarks.files import size_of
 from benchmarks.forward import attention_of
 from benchmarks.processes import attnflow_command, python, scratch
 from benchmarks.replay import replay, write_labelled
