@@ -108,7 +108,7 @@ def test_every_query_of_the_cookbook_gives_rows(db, tiny, model_of, writer, monk
                 sorted(select(each, whole), key=_in_any_store) for each in ("files.db", db)
             )
             for row, right in zip(found, expected, strict=True):
-                assert row == pytest.approx(right, rel=1e-4, abs=1e-6), query
+                assert row == pytest.approx(right, abs=1e-5), query
 
 
 def _in_any_store(row):

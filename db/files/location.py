@@ -20,16 +20,21 @@ VARIABLE = "ATTNFLOW_FILES"
 
 def folder_of(database: Database) -> Folder | None:
     """None if the database holds its results itself. It need not be where it should."""
-    if database.files is None:
-        with database.read() as connection:
-            remembered = connection.scalar(select(cluster.c.files))
-        if remembered is None:
-            return None
-        database.files = _base(database) / remembered
-        elsewhere = os.environ.get(VARIABLE)
-        if elsewhere and Folder(absolute(elsewhere), database.uuid).is_there():
-            database.files = absolute(elsewhere)
-    return Folder(Path(os.path.normpath(database.files)), database.uuid)
+    if database.files is not None:
+        return Folder(database.files, database.uuid)
+    if database.is_older:
+        return None
+    with database.read() as connection:
+        remembered = connection.scalar(select(cluster.c.files))
+    if remembered is None:
+        return None
+    usual = Folder(Path(os.path.normpath(_base(database) / remembered)), database.uuid)
+    elsewhere = given_or_from_environment(None)
+    for folder in (Folder(elsewhere or usual.path, database.uuid), usual):
+        if folder.is_there():
+            database.files = folder.path
+            return folder
+    return usual
 
 
 def check_all_files(database: Database) -> tuple[Path, int, int]:

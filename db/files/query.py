@@ -102,7 +102,7 @@ def _own_errors() -> Iterator[None]:
 
 
 def _failure(error: Exception) -> QueryError:
-    cause, hint = first_line(error), f"The views are {', '.join(views.NAMES)}."
+    cause, hint = first_line(error).rstrip("!"), f"The views are {', '.join(views.NAMES)}."
     if cause.startswith("Permission Error"):
         cause = "it may read only the views, and no file"
     elif cause.startswith(("Out of Memory", "IO Error")):

@@ -10,7 +10,7 @@ import attnflow
 from attnflow.core import series
 from attnflow.core.results import NETWORKS, ResultsBuilder
 from attnflow.db.database import Database
-from attnflow.db.read.query import query
+from attnflow.db.read.query import fetch, query
 from attnflow.db.schema import views
 from attnflow.db.schema.dialects import literal
 from support import oracles
@@ -24,8 +24,12 @@ _CLOSE, _ROUNDING = 1e-4, 3e-6
 
 
 def select(db, statement):
-    with Database(db) as database, query(database, statement) as rows:
-        return list(rows.each())
+    """As `attnflow sql` does. With files, that cannot see the private tables, and this can."""
+    with Database(db) as database:
+        if "attnflow_" in statement:
+            return fetch(database, statement).rows
+        with query(database.open(), statement) as rows:
+            return list(rows.each())
 
 
 def execute(db, statement):
