@@ -107,6 +107,7 @@ class Scope(NamedTuple):
 
     run: RunSpec
     sentences: Sequence[int] | None = None
+    only_done: bool = False
 
 
 def has_work_left(row: Row[Any]) -> bool:

@@ -187,7 +187,7 @@ class _Sources:
             for group in with_results(self._database, self._folder, connection, run, rows):
                 for name in self._filed:
                     self._hold(name, group.rows(name))
-        if self._of_unfinished:
+        if self._of_unfinished and not (self._scope and self._scope.only_done):
             for indices in self._unfinished(connection, run):
                 group = Unfiled(self._database, connection, run, indices, Results())
                 for name in self._of_unfinished:

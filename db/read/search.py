@@ -9,12 +9,13 @@ from typing import NamedTuple
 from attnflow.db.database import Database
 from attnflow.db.read.groups import field_sql
 from attnflow.db.read.query import Fetched, fetch, query, users_dialect
-from attnflow.db.runs import RunSpec, Scope
-from attnflow.db.schema.dialects import PostgresDialect, literal
+from attnflow.db.runs import RunSpec, Scope, read_run
+from attnflow.db.schema.dialects import Dialect, PostgresDialect, dialect_named, literal
 from attnflow.errors import SettingsError
 
 TAGS = ("upos", "xpos", "lemma", "deprel")  # Any other name is one of `feats`, or of `misc`.
 _MOST_FOLDED = 20  # SQLite's parser takes few nested calls.
+_MOST_PENDING = 20_000
 _NEAR = 8  # lengths on each side
 _BEHIND = {"head_flows": "attnflow_heads", "words": "attnflow_words"}
 
@@ -38,21 +39,33 @@ class Search:
     )
     patch_at: str = ""  # position:N, from_end:N or span:NAME
 
+    @property
+    def reads_flows(self) -> bool:
+        return any(each is not None for each in (self.head, self.bottleneck, self.real_head))
+
 
 class Matches(NamedTuple):
     page: Fetched
     total: int
     all_sql: str
+    n_without_flow: int  # Finished sentences whose flow the search did not know yet.
 
 
 def search(database: Database, run: RunSpec, wanted: Search, offset: int, limit: int) -> Matches:
     """The page's sentences are found first, and only their texts are read."""
-    parts = _Parts(database, run, wanted, quick=False)
-    quick = parts if run.in_files else _Parts(database, run, wanted, quick=True)
+    parts = _Parts(database, run, wanted, users_dialect(database), quick=False)
     window = f"\nLIMIT {limit} OFFSET {offset}"
-    keyed = ["s.sentence", *quick.added.values(), "count(*) OVER ()"]
-    with query(database, quick.query(keyed) + window, Scope(run)) as keys:
-        found = list(keys.each())
+    row = database.transact(read_run, run.id, write=False)
+    many_pending = row.total - row.done - row.failed > _MOST_PENDING
+    # DuckDB is the faster, but would first have to be given the patches or the pending sentences.
+    in_files = run.in_files and (wanted.reads_flows or not (many_pending or wanted.patch))
+    if in_files:
+        scope = Scope(run, only_done=wanted.head is not None or wanted.bottleneck is not None)
+        with query(database, parts.keys() + window, scope) as keys:
+            found = list(keys.each())
+    else:
+        quick = _Parts(database, run, wanted, dialect_named(database.dialect), quick=True)
+        found = fetch(database, quick.keys() + window).rows
     listed = ", ".join(str(row[0]) for row in found) or "NULL"
     texts = fetch(
         database,
@@ -63,7 +76,8 @@ def search(database: Database, run: RunSpec, wanted: Search, offset: int, limit:
     rows = [(*by_index[row[0]], *row[1:-1]) for row in found if row[0] in by_index]
     whole = parts.query([*parts.plain, *(f"{sql} AS {name}" for name, sql in parts.added.items())])
     page = Fetched([*texts.columns, *parts.added], rows, whole + window)
-    return Matches(page, found[0][-1] if found else 0, whole)
+    unfiled = row.done - (row.summed or 0) if run.in_files and not in_files else 0
+    return Matches(page, found[0][-1] if found else 0, whole, unfiled)
 
 
 class _Parts:
@@ -71,9 +85,11 @@ class _Parts:
     which finds the same sentences with fewer joins.
     """
 
-    def __init__(self, database: Database, run: RunSpec, wanted: Search, *, quick: bool) -> None:
+    def __init__(
+        self, database: Database, run: RunSpec, wanted: Search, sql: Dialect, *, quick: bool
+    ) -> None:
         self._database, self._run, self._wanted, self._quick = database, run, wanted, quick
-        self._sql, self._mine = users_dialect(database), f"run = {literal(run.name)}"
+        self._sql, self._mine = sql, f"run = {literal(run.name)}"
         self.plain = ["s.sentence", "s.text", "s.n_tokens"]
         self.plain += ["s.answer"] * run.settings.answers
         if run.settings.weighting.explains and not run.settings.answers:
@@ -109,6 +125,10 @@ class _Parts:
 ) / NULLIF(s.mean_max_flow, 0)"""
         if wanted.patch:
             self.added["patch"] = _patch_sql(*wanted.patch, wanted.patch_at)
+
+    def keys(self) -> str:
+        """The query for the sentences' indices, the added columns, and the number of matches."""
+        return self.query(["s.sentence", *self.added.values(), "count(*) OVER ()"])
 
     def query(self, columns: list[str]) -> str:
         wanted = self._wanted

@@ -10,6 +10,7 @@ import pytest
 
 import attnflow
 from support.cluster import Cluster
+from support.files import assert_same_views
 from support.releases import (
     FORMATS,
     MODELS,
@@ -48,6 +49,14 @@ def test_every_view_shows_the_same_rows_before_and_after_a_writer_opens_it(relea
     assert_shows(db, released_rows)
     assert attnflow.load("treebank", db).retry() == 0
     assert_shows(db, released_rows)
+
+
+@pytest.mark.parametrize("release", FORMATS)
+@pytest.mark.slow
+def test_a_released_run_moves_into_files_whole(release):
+    restore(release, "old.db")
+    attnflow.load("reviews", "old.db").export("new.db", files="flows")
+    assert "word_scores" in assert_same_views("new.db", "old.db", "reviews")
 
 
 @pytest.mark.slow

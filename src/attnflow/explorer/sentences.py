@@ -128,7 +128,7 @@ def _wanted(visit: Visit) -> Search:
 
 def _find(visit: Visit, section: Section) -> None:
     wanted, start = _wanted(visit), visit.number("start", range(2**31)) or 0
-    page, total, all_sql = search(visit.database, visit.run, wanted, start, _PAGE)
+    page, total, all_sql, n_without_flow = search(visit.database, visit.run, wanted, start, _PAGE)
 
     @contextmanager
     def everything() -> Iterator[Table]:
@@ -151,6 +151,8 @@ def _find(visit: Visit, section: Section) -> None:
     notes, actions = [], []
     if page.rows:
         notes.append(f"{start + 1:,} to {start + len(page.rows):,} of {count(total, 'sentence')}.")
+    if n_without_flow:
+        notes.append(f"The flow of the last {count(n_without_flow, 'sentence')} is still to come.")
     if wanted.sort == "unusual":
         notes.append("Unusual is the flow's distance from the trend over length, in deviations.")
     if start:

@@ -9,6 +9,7 @@ import pytest
 
 import attnflow
 from attnflow.db.files import filing, rows
+from attnflow.db.read import search
 from attnflow.db.schema import views
 from support.corpora import TREEBANK, sentences
 from support.explorer import Site, assert_sql_gives
@@ -122,13 +123,18 @@ def test_the_explorer_shows_the_same_and_its_sql_runs(tiny):
             if name != "settings":
                 for row, right in zip(section.rows, expected[name].rows, strict=True):
                     assert [*row] == pytest.approx([*right], abs=1e-5), (address, name)
-            if (
-                section.sql
-                and section.rows
-                and address.startswith("sentence")
-                and name != "network"
-            ):
+            if section.sql and address.startswith("sentences"):
                 assert_sql_gives("files.db", section)
+
+
+def test_a_search_leaves_many_pending_sentences_in_the_database(tiny, monkeypatch):
+    monkeypatch.setattr(filing, "claim", lambda *_, **__: [])
+    attnflow.run(RECORDS, "files.db", files="flows", name="r", model=tiny)
+    monkeypatch.setattr(search, "_MOST_PENDING", -1)
+    monkeypatch.setattr(search, "query", None)
+    (*_, found) = Site("files.db").sections("sentences?run=r&meta=label%3D1").values()
+    assert [row[0] for row in found.rows] == [1, 3, 5]
+    assert "The flow of the last 7 sentences is still to come." in found.note
 
 
 @pytest.mark.parametrize("files", [None, "flows"])
