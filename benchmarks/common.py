@@ -4,6 +4,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,10 @@ def solver_seconds(attention: list[Floats]) -> float:
         for start in range(0, len(sentences), 16)
     ]
     return race({"": lambda: [attnflow.max_flow(stack).value for stack in stacks]})[""]
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def with_ratio(rows: list[list[Any]]) -> list[list[Any]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import attnflow
-from benchmarks.common import race, report
+from benchmarks.common import race, report, size_of
 from benchmarks.forward import attention_of
 from benchmarks.processes import scratch
 from benchmarks.replay import replay, write_labelled
@@ -43,10 +43,6 @@ def main(lines: list[str]) -> None:
             [name, *_time(query, dbs["SQLite"], dbs["files"])] for name, query in _QUERIES.items()
         ]
     report(f"Queries on {_SENTENCES:,} sentences", ["", "SQLite, s", "files, s", "ratio"], rows)
-
-
-def size_of(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def _time(query: str, in_sqlite: Path, in_files: Path) -> tuple[float, float, float]:

@@ -12,8 +12,7 @@ import urllib.request
 from pathlib import Path
 
 from benchmarks import ROOT
-from benchmarks.common import report
-from benchmarks.files import size_of
+from benchmarks.common import report, size_of
 from benchmarks.forward import attention_of
 from benchmarks.processes import attnflow_command, python, scratch
 from benchmarks.replay import replay, write_labelled

@@ -12,10 +12,11 @@ import attnflow
 from attnflow.core.arrays import Floats
 from attnflow.core.text.records import Encoding
 from attnflow.db.database import Database
+from attnflow.db.read.query import fetch
 from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.dispatcher import Dispatcher
 from benchmarks import ROOT
-from benchmarks.common import report, solver_seconds
+from benchmarks.common import report, size_of, solver_seconds
 from benchmarks.forward import attention_of
 from benchmarks.processes import cpu_seconds, empty_database, scratch
 from support.cluster import ATTNFLOW, Cluster
@@ -66,7 +67,9 @@ def measure(
         )
         expected = np.hstack([attnflow.max_flow_value(heads.mT) for heads in attention])
         np.testing.assert_allclose(np.ravel(first), expected, rtol=1e-6)
-        ((disk,),) = select(db, "SELECT pg_database_size(current_database())")
+        with Database(db) as database:
+            ((disk,),) = fetch(database, "SELECT pg_database_size(current_database())").rows
+        disk += size_of(folder / "flows")
     report(
         f"A CPU worker, from Redis to {'files' if in_files else 'PostgreSQL'}, "
         f"{len(lines) * times:,} sentences",
@@ -77,7 +80,7 @@ def measure(
             ["the worker's rate / the solver's", min(alone) / worker],
             *([f"{name}, CPU ms a sentence", 1000 * s / len(lines)] for name, s in spent.items()),
             ["tensors, KB a sentence", sum(a.nbytes for a in attention) / len(lines) / 1000],
-            ["PostgreSQL, KB a sentence", disk / len(lines) / times / 1000],
+            ["disk, KB a sentence", disk / len(lines) / times / 1000],
         ],
     )
 
