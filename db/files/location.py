@@ -12,6 +12,7 @@ from sqlalchemy import Connection, exists, select, update
 from attnflow.db.backends.sqlite import Sqlite
 from attnflow.db.database import Database
 from attnflow.db.files.folder import Folder, Written
+from attnflow.db.schema import views
 from attnflow.db.schema.tables import cluster, files, runs
 from attnflow.errors import FilesError
 
@@ -86,6 +87,8 @@ def choose(database: Database, connection: Connection, folder: Folder) -> None:
     folder.create()
     if not has_files(connection):
         remember(connection, folder.path, _base(database))
+        for view in views.OF_RESULTS:  # Another client would find them empty, and believe that.
+            connection.exec_driver_sql(f"DROP VIEW {view}")
     database.files = folder.path
 
 

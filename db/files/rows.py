@@ -111,11 +111,15 @@ def with_results(
     run: RunSpec,
     rows: Sequence[Row[Any]],
 ) -> Iterator[Unfiled]:
-    """Those `finished_rows`, in groups that fit well in memory."""
+    """Those `finished_rows`, in groups whose rows fit well in memory.
+
+    All their parts are read first, since a worker may be about to file and remove them.
+    """
     solved_in = {row.sentence: row.solved_in for row in rows}
-    sizes = [row[:2] for row in rows]
-    for group in split_by_memory(run, sizes, run.settings.store == "edges", NUMBERS_AT_ONCE):
-        results = read_parts(folder, connection, run.id, {n: solved_in[n] for n in group})
+    sizes, with_edges = [row[:2] for row in rows], run.settings.store == "edges"
+    groups = split_by_memory(run, sizes, with_edges, NUMBERS_AT_ONCE)
+    found = [read_parts(folder, connection, run.id, {n: solved_in[n] for n in g}) for g in groups]
+    for group, results in zip(groups, found, strict=True):
         if len(results.tables.get(NETWORKS, ())) != len(group) * len(run.heads):
             raise FilesError(
                 f"The parts in {folder.path} do not hold each head of the run {run.name} once; "

@@ -6,9 +6,10 @@ and `t` the token or span. A view gains columns only at its end, and is recreate
 
 from functools import cache
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select
 
 from attnflow.db.schema.dialects import dialect_named
+from attnflow.db.schema.tables import cluster
 from attnflow.db.schema.views import answers, experiments, networks, nodes, summaries, texts
 from attnflow.db.schema.views.view import Definitions, View
 
@@ -18,7 +19,7 @@ _DEFINITIONS: Definitions = {
     for name, define in module.VIEWS.items()
 }
 NAMES = tuple(_DEFINITIONS)
-# The views of what the solver finds. A database with files has no rows of these itself.
+# The views of what the solver finds. A database with files does not have these itself.
 OF_RESULTS = tuple(name for name in NAMES if name.endswith(("_flows", "_scores", "_summary")))
 
 
@@ -30,7 +31,10 @@ def view(name: str, dialect: str = "sqlite") -> View:
 def create_views(connection: Connection) -> None:
     # On a server, dropping a view would lose its grants, and users' own views would forbid it.
     on_server = connection.dialect.name == "postgresql"
+    has_files = connection.scalar(select(cluster.c.files)) is not None
     for name in NAMES:
+        if has_files and name in OF_RESULTS:
+            continue
         if not on_server:
             connection.exec_driver_sql(f"DROP VIEW IF EXISTS {name}")
         create = "CREATE OR REPLACE" if on_server else "CREATE"

@@ -1,6 +1,8 @@
 """Users' SQL on files: it reads the views, all of them, and nothing else."""
 
 import os
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pyarrow
@@ -106,6 +108,13 @@ def test_doctor_finds_damage_that_left_a_files_time_alone(run):
     flip_a_byte(victim)
     os.utime(victim, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert not finding().ok and victim.name in finding().detail
+
+
+def test_another_client_is_not_shown_empty_views(run):
+    with closing(sqlite3.connect("attnflow.db")) as plain:
+        assert plain.execute("SELECT count(mean_max_flow) FROM sentences").fetchall() == [(6,)]
+        with pytest.raises(sqlite3.OperationalError, match="no such table"):
+            plain.execute("SELECT count(*) FROM token_flows")
 
 
 def test_a_stray_file_shows_no_row(run):
