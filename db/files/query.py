@@ -7,7 +7,6 @@ The latter go through Python a group at a time, into tables that DuckDB may spil
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 import duckdb
@@ -18,16 +17,15 @@ from attnflow.core.results import Results
 from attnflow.db.arrow import from_rows
 from attnflow.db.database import Database
 from attnflow.db.files import layout
+from attnflow.db.files.duck import confine, connected, require_select, streamed
 from attnflow.db.files.folder import Folder, Written
 from attnflow.db.files.rows import Unfiled, chosen, finished_rows, with_results
 from attnflow.db.runs import RunSpec, Scope, all_runs
 from attnflow.db.schema import tables, views
 from attnflow.db.schema.dialects import literal
-from attnflow.errors import FilesError, QueryError, first_line
-from attnflow.helpers.machine import usable_cores
+from attnflow.errors import FilesError
 
 _ROWS_AT_ONCE = 10_000
-_MEBIBYTES, _MEBIBYTES_A_CORE = 1536, 256  # Past that, DuckDB spills to the temporary folder.
 Result = TypeVar("Result")
 
 
@@ -37,8 +35,8 @@ def query_files(
 ) -> Iterator[pyarrow.RecordBatchReader]:
     """Run one SELECT, which can open the database's own files and no others."""
     folder.require()
-    with TemporaryDirectory(prefix="attnflow-") as spill, _connect(spill) as duck, _own_errors():
-        _require_select(duck, statement)
+    with connected() as duck:
+        require_select(duck, statement)
         named = {*re.findall(r"\w+", statement.lower())} & {*views.NAMES}
         definitions = {view: layout.definition(view) for view in named}
         read = re.findall(r"files\.(\w+)", " ".join([statement, *definitions.values()]))
@@ -48,12 +46,9 @@ def query_files(
         paths = despite_filing(sources.load)
         for view, definition in definitions.items():
             duck.execute(f"CREATE VIEW {view} AS {definition}")
-        duck.execute("SET allowed_paths = ?", [paths])
-        duck.execute("SET enable_external_access = false; SET lock_configuration = true")
-        reader: pyarrow.RecordBatchReader = duck.sql(statement).to_arrow_reader(_ROWS_AT_ONCE)
-        with reader:
-            schema = pyarrow.schema(map(_plain, reader.schema))
-            yield pyarrow.RecordBatchReader.from_batches(schema, _batches(reader, schema))
+        confine(duck, paths)
+        with streamed(duck, statement) as reader:
+            yield reader
 
 
 def despite_filing(read: Callable[[], Result]) -> Result:
@@ -68,72 +63,6 @@ def despite_filing(read: Callable[[], Result]) -> Result:
             if str(error) in errors:
                 raise
             errors.add(str(error))
-
-
-def _connect(spill: str) -> duckdb.DuckDBPyConnection:
-    cores = usable_cores()
-    duck = duckdb.connect(
-        config={
-            "threads": cores,
-            "memory_limit": f"{_MEBIBYTES + _MEBIBYTES_A_CORE * cores}MiB",
-            "temp_directory": spill,
-            "autoinstall_known_extensions": False,
-            "autoload_known_extensions": False,
-            "python_enable_replacements": False,
-            "enable_external_file_cache": False,
-        }
-    )
-    # As in the databases, 1 / 2 is 0. As in SQLite, x / 0 is NULL.
-    duck.execute("SET integer_division = true; SET ieee_floating_point_ops = false")
-    duck.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-    return duck
-
-
-@contextmanager
-def _own_errors() -> Iterator[None]:
-    try:
-        yield
-    except duckdb.Error as error:
-        raise _failure(error) from error
-    except RuntimeError as error:  # DuckDB turns Ctrl-C into this.
-        if isinstance(error.__cause__, KeyboardInterrupt):
-            raise KeyboardInterrupt from None
-        raise
-
-
-def _failure(error: Exception) -> QueryError:
-    cause, hint = first_line(error).rstrip("!"), f"The views are {', '.join(views.NAMES)}."
-    if cause.startswith("Permission Error"):
-        cause = "it may read only the views, and no file"
-    elif cause.startswith(("Out of Memory", "IO Error")):
-        hint = "A large query needs room in the temporary folder, which TMPDIR chooses."
-    return QueryError(f"The query failed: {cause}. {hint}")
-
-
-def _plain(field: pyarrow.Field) -> pyarrow.Field:
-    """DuckDB gives decimals for a sum of integers, and for a literal such as 0.5."""
-    if not pyarrow.types.is_decimal(field.type):
-        return field
-    return field.with_type(pyarrow.float64() if field.type.scale else pyarrow.int64())
-
-
-def _batches(
-    reader: pyarrow.RecordBatchReader, schema: pyarrow.Schema
-) -> Iterator[pyarrow.RecordBatch]:
-    """An error after the first rows arrives as Arrow's."""
-    try:
-        for batch in reader:
-            columns = map(pyarrow.Array.cast, batch.columns, schema.types)
-            yield pyarrow.record_batch([*columns], schema=schema)
-    except (OSError, pyarrow.ArrowException) as error:
-        raise _failure(error) from error
-
-
-def _require_select(duck: duckdb.DuckDBPyConnection, statement: str) -> None:
-    """EXPLAIN ANALYZE would carry out any statement, so it is that one which must be a SELECT."""
-    explained = re.sub(r"^\s*explain(\s+analy[sz]e)?\s", "", statement, flags=re.IGNORECASE)
-    if [each.type for each in duck.extract_statements(explained)] != [duckdb.StatementType.SELECT]:
-        raise QueryError("A query can only read; use one SELECT.")
 
 
 class _Sources:

@@ -1,7 +1,9 @@
 """Users' SQL on files: it reads the views, all of them, and nothing else."""
 
 import os
+import signal
 import sqlite3
+import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -74,6 +76,12 @@ def test_sql_gives_the_same_arrow_table_from_every_store(db, files, tiny):
     ]
     assert [column[0].as_py() for column in found.columns] == ["r", 8, 32, 2, 0.25]
     assert attnflow.sql("SELECT token FROM tokens WHERE position < 0", db).shape == (0, 1)
+
+
+def test_ctrl_c_ends_a_long_query(run):
+    threading.Timer(1, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        attnflow.sql("SELECT sum(a.range * b.range) FROM range(9999999) a, range(9999999) b")
 
 
 def flip_a_byte(path):
