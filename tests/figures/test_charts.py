@@ -3,18 +3,20 @@
 import io
 import re
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import matplotlib
 import numpy as np
 import pytest
 
+from attnflow.figures.charts import recent
 from attnflow.figures.charts.bars import TwinBars
 from attnflow.figures.charts.chart import Mark
 from attnflow.figures.charts.intervals import Curves, Dots, Lines
 from attnflow.figures.charts.maps import Maps, by_layer
 from attnflow.figures.charts.on_page import as_svg
-from attnflow.figures.svg.elements import FLOW, LIT
+from attnflow.figures.svg.elements import FLOW, LIT, WHOLE_LABELS
 
 WORDS = ["$x^$ or $6", "</svg><b>&", "_private"]
 MARKS = [Mark(word, n, (n - 0.5, n + 0.5), f"?n={n}&x") for n, word in enumerate(WORDS, 1)]
@@ -109,6 +111,26 @@ def test_threads_draw_the_same_and_leave_the_callers_settings_alone():
         drawn = [*pool.map(as_svg, CHARTS * 2)]
         assert dict(matplotlib.rcParams) == before
     assert drawn == [*map(as_svg, CHARTS)] * 2
+
+
+@each_chart
+def test_a_chart_is_drawn_once_whatever_its_links(chart, monkeypatch):
+    assert recent.recent_svg(chart) == as_svg(chart)
+    monkeypatch.setattr(recent, "as_svg", drawing := Mock(wraps=as_svg))
+    elsewhere = chart.relinked(lambda address: address and f'{address}&layer="2"')
+    assert recent.recent_svg(elsewhere) == as_svg(elsewhere) != as_svg(chart)
+    assert not drawing.called
+
+
+def test_a_chart_is_drawn_again_for_other_numbers_or_whole_labels():
+    label = '<a href="0" and a label too long to be shown whole'
+    first, second = (Dots([Mark(label, value, address="?a")], "score") for value in (1, 2))
+    assert recent.recent_svg(first) == as_svg(first) != as_svg(second) == recent.recent_svg(second)
+    shortened, before = as_svg(first), WHOLE_LABELS.set(True)
+    try:
+        assert recent.recent_svg(first) == as_svg(first) != shortened
+    finally:
+        WHOLE_LABELS.reset(before)
 
 
 @each_chart

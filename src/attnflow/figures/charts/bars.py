@@ -1,13 +1,22 @@
 """Two shares for each label, as bars on one scale."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from attnflow.core.arrays import Floats
-from attnflow.figures.charts.chart import GREY, Chart, Spot, add_legend, plain_axes, row_spot
+from attnflow.figures.charts.chart import (
+    GREY,
+    Chart,
+    Relink,
+    Spot,
+    add_legend,
+    plain_axes,
+    row_spot,
+)
 from attnflow.figures.svg.elements import FLOW, widest
 
 
@@ -24,6 +33,9 @@ class TwinBars(Chart):
     @property
     def pixels(self) -> tuple[float, float]:
         return widest(self.rows) + 340, 20 * len(self.rows) + 36
+
+    def relinked(self, relink: Relink) -> Self:
+        return replace(self, addresses=[*map(relink, self.addresses)])
 
     def fill(self, figure: Figure) -> list[Spot]:
         axes, rows = plain_axes(figure), np.arange(len(self.rows))

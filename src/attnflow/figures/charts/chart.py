@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from attnflow.figures.svg.elements import INK, RULE
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:  # A terminal prints the same sections, and need not wait for 
 DPI = 96  # So that a figure's pixel is a browser's.
 POINTS = 9
 GREY = "#9aa5b1"  # For attention, beside the flow.
+
+Relink = Callable[[str | None], str | None]  # From a link's address to another.
 
 
 class Mark(NamedTuple):
@@ -35,6 +37,9 @@ class Mark(NamedTuple):
             return name
         ends = " ({:.4g} to {:.4g})".format(*self.interval) if self.interval else ""
         return f"{name}: {self.value:.4g}{ends}"
+
+    def relinked(self, relink: Relink) -> Mark:
+        return self._replace(address=relink(self.address))
 
 
 class Spot(NamedTuple):
@@ -63,6 +68,10 @@ class Chart(ABC):
     @abstractmethod
     def fill(self, figure: Figure) -> list[Spot]:
         """Draw into an empty figure of any size."""
+
+    @abstractmethod
+    def relinked(self, relink: Relink) -> Self:
+        """The same chart, with other addresses."""
 
     def draw(self, inches: tuple[float, float] | None = None) -> tuple[Figure, list[Spot]]:
         from matplotlib.figure import Figure

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from attnflow.figures.charts.chart import (
     POINTS,
     Chart,
     Mark,
+    Relink,
     Spot,
     add_legend,
     plain_axes,
@@ -51,6 +52,9 @@ class Dots(Chart):
     def _names(self) -> list[str]:
         return [short(mark.label, 24) for mark in self.marks]
 
+    def relinked(self, relink: Relink) -> Self:
+        return replace(self, marks=[mark.relinked(relink) for mark in self.marks])
+
     def fill(self, figure: Figure) -> list[Spot]:
         axes, rows = plain_axes(figure), dict(enumerate(self.marks))
         limits = axes.set_xlim(value_limits(self.marks, self.from_zero))
@@ -82,6 +86,13 @@ class Curves(Chart):
     @property
     def pixels(self) -> tuple[float, float]:
         return 490, 240
+
+    def relinked(self, relink: Relink) -> Self:
+        series = {
+            name: {number: mark.relinked(relink) for number, mark in marks.items()}
+            for name, marks in self.series.items()
+        }
+        return replace(self, series=series)
 
     def fill(self, figure: Figure) -> list[Spot]:
         axes, spots = plain_axes(figure), []
@@ -126,6 +137,12 @@ class Lines(Chart):
     @property
     def _slanted(self) -> bool:
         return widest(self._runs) * len(self._runs) > 300
+
+    def relinked(self, relink: Relink) -> Self:
+        series = {
+            name: [mark.relinked(relink) for mark in marks] for name, marks in self.series.items()
+        }
+        return replace(self, series=series)
 
     def fill(self, figure: Figure) -> list[Spot]:
         axes, spots, n_runs = plain_axes(figure), [], len(self._runs)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from attnflow.figures.charts.chart import POINTS, Chart, Mark, Spot, plain_axes
+from attnflow.figures.charts.chart import POINTS, Chart, Mark, Relink, Spot, plain_axes
 from attnflow.figures.svg.elements import FAINT, FLOW, LIT, RULE, short, widest
 
 if TYPE_CHECKING:
@@ -42,6 +42,13 @@ class Maps(Chart):
     @property
     def _upright(self) -> bool:
         return max(map(len, self.columns)) > 2
+
+    def relinked(self, relink: Relink) -> Self:
+        grids = {
+            title: {place: mark.relinked(relink) for place, mark in cells.items()}
+            for title, cells in self.grids.items()
+        }
+        return replace(self, grids=grids)
 
     def fill(self, figure: Figure) -> list[Spot]:
         spots = []

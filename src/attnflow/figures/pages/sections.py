@@ -60,9 +60,9 @@ class Section:
 
     def svg(self) -> Markup:
         if isinstance(self.picture, Chart):
-            from attnflow.figures.charts.on_page import as_svg
+            from attnflow.figures.charts.recent import recent_svg
 
-            return as_svg(self.picture)
+            return recent_svg(self.picture)
         cells = [self.columns, *([*map(cell, row)] for row in self.rows)]
         return self.picture or lettering.table(cells, self.title)
 

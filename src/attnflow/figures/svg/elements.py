@@ -20,15 +20,15 @@ _NOT_IN_XML = {0xFFFE: "\ufffd", 0xFFFF: "\ufffd"}
 def element(name: str, *children: str, tip: str = "", **attributes: Any) -> str:
     """`children` are elements. An attribute's `_` is written as `-`, and None leaves it out."""
     listed = "".join(
-        f' {key.replace("_", "-")}="{_safe(value)}"'
+        f' {key.replace("_", "-")}="{escaped(value)}"'
         for key, value in attributes.items()
         if value is not None
     )
-    return f"<{name}{listed}>{tip and f'<title>{_safe(tip)}</title>'}{''.join(children)}</{name}>"
+    return f"<{name}{listed}>{tip and f'<title>{escaped(tip)}</title>'}{''.join(children)}</{name}>"
 
 
 def text(words: str, x: float, y: float, anchor: str | None = None, **attributes: Any) -> str:
-    return element("text", _safe(words), x=x, y=y, text_anchor=anchor, **attributes)
+    return element("text", escaped(words), x=x, y=y, text_anchor=anchor, **attributes)
 
 
 def line(x1: float, y1: float, x2: float, y2: float, colour: str, **attributes: Any) -> str:
@@ -82,7 +82,7 @@ def widest(labels: Iterable[str]) -> int:
     return LETTER * max(map(cell_len, labels), default=0)
 
 
-def _safe(value: object) -> str:
+def escaped(value: object) -> str:
     if isinstance(value, int | float):
         return f"{value:.5g}"
     return escape(printable(str(value)).translate(_NOT_IN_XML))
