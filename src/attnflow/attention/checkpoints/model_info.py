@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -98,7 +99,9 @@ def read_tokenizer(pin: Pin, chat: bool = False) -> Any:
     return backend
 
 
+@lru_cache(maxsize=16)
 def read_info(pin: Pin) -> ModelInfo:
+    """Remembered, since it builds the network and runs it. A pin's files never change."""
     with loading(pin.model), torch.random.fork_rng([]):
         config = read_config(pin)
         with torch.device("meta"):
