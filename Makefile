@@ -12,9 +12,11 @@ READY := .venv/.installed
 
 install: $(READY)
 
+# The pip that comes with Python 3.11 takes twice as long as a recent one.
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) .ci/check-platform.py
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet 'pip>=26'
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
