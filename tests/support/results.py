@@ -1,6 +1,7 @@
 """Reading and comparing what a run has stored."""
 
 import json
+from functools import cache
 from itertools import compress
 
 import numpy as np
@@ -50,14 +51,16 @@ def count_done(db):
 
 def assert_same_rows(run, reference, views=RESULT_VIEWS):
     """The cuts of two runs may differ, but only where both are minimal."""
-    tied = _tied_heads(run, reference) if _CUT_COLUMNS.keys() & set(views) else []
+    read = cache(_rows)
+    tied = _tied_heads(run, reference, read) if _CUT_COLUMNS.keys() & set(views) else []
     for view in sorted(_views_with_rows(run, views) | _views_with_rows(reference, views)):
-        found, expected = (_rows(each, view) for each in (run, reference))
+        found, expected = (read(each, view).copy() for each in (run, reference))
         for frame in (found, expected) if view in _CUT_COLUMNS else ():
             frame.loc[frame.set_index(_HEAD).index.isin(tied), _CUT_COLUMNS[view]] = 0
-        pd.testing.assert_frame_equal(
-            found, expected, check_dtype=False, rtol=0, atol=_CLOSE, obj=view
-        )
+        if not _plainly_agree(found, expected):
+            pd.testing.assert_frame_equal(
+                found, expected, check_dtype=False, rtol=0, atol=_CLOSE, obj=view
+            )
 
 
 def assert_summarised(run):
@@ -84,6 +87,18 @@ def assert_summarised(run):
         assert found.drop(columns="n").isna().all().all()
 
 
+def _plainly_agree(found, expected):
+    """The usual case. With a tolerance, pandas compares one value at a time, which is slow."""
+
+    def agree(ours, theirs):
+        if ours.dtype == theirs.dtype == np.float64:
+            return np.allclose(ours, theirs, rtol=0, atol=_CLOSE, equal_nan=True)
+        return ours.equals(theirs)
+
+    same_shape = found.columns.equals(expected.columns) and found.index.equals(expected.index)
+    return same_shape and all(agree(found[name], expected[name]) for name in found)
+
+
 def _views_with_rows(run, views):
     """Most views of a run are empty, and one query finds that sooner than a frame of each."""
     tests = [f"EXISTS (SELECT 1 FROM {view} WHERE run = {literal(run.name)})" for view in views]
@@ -105,9 +120,9 @@ def _rows(run, view):
     return rows
 
 
-def _tied_heads(run, reference):
+def _tied_heads(run, reference, read):
     """The sentence and head of each network whose cut differs between the runs."""
-    cuts = [_cuts(each) for each in (run, reference)]
+    cuts = [_cuts(read(each, "layer_flows"), read(each, "head_flows")) for each in (run, reference)]
     assert cuts[0].index.equals(cuts[1].index), "The runs hold different heads"
     tied = cuts[0].index[~np.isclose(*cuts, rtol=0, atol=_CLOSE, equal_nan=True).all(1)].tolist()
     for sentence, head in tied:
@@ -131,9 +146,9 @@ def assert_minimal(analysis, head, shares):
     )
 
 
-def _cuts(run):
-    shares = _frame(run, "layer_flows").pivot(index=_HEAD, columns="layer", values="cut_share")
-    return shares.join(_frame(run, "head_flows").set_index(_HEAD).bottleneck_layer)
+def _cuts(layer_flows, head_flows):
+    shares = layer_flows.pivot(index=_HEAD, columns="layer", values="cut_share")
+    return shares.join(head_flows.set_index(_HEAD).bottleneck_layer)
 
 
 def ones_for(batch, head, n_layers):

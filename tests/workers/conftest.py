@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 
 import attnflow
@@ -12,7 +14,10 @@ def corpus():
 
 @pytest.fixture(scope="session")
 def reference(corpus, tiny, tmp_path_factory):
-    """What `run` stores for the corpus."""
-    return attnflow.run(
+    """What `run` stores for the corpus. Tests only read it, so each view is read once."""
+    run = attnflow.run(
         corpus, tmp_path_factory.mktemp("reference") / "flows.db", model=tiny, **EVERYTHING
     )
+    read = cache(run.to_pandas)
+    run.to_pandas = lambda *view, **only: read(*view, **only).copy()
+    return run
