@@ -1,9 +1,12 @@
+import contextlib
 import functools
 import gc
 import os
 import shutil
 import socket
 import sys
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -32,6 +35,19 @@ FIRST = (
     "tests/test_combinations.py",
     "tests/workers/",
 )
+# What these tests patch plays no part in loading a model, and leaves no trace in a loaded one.
+PATCH_NO_MODEL = (
+    "tests/answers/test_runs.py",
+    "tests/answers/test_sent_steps.py",
+    "tests/api/",
+    "tests/comparison/",
+    "tests/db/",
+    "tests/explorer/",
+    "tests/figures/",
+    "tests/producer/",
+    "tests/spans/test_runs.py",
+    "tests/workers/local/",
+)
 
 
 def pytest_addoption(parser):
@@ -40,7 +56,22 @@ def pytest_addoption(parser):
     )
 
 
+def _keep_files_in_memory(config):
+    """The tests create and delete thousands of databases, and would wait for the disk each time."""
+    memory = Path("/dev/shm")
+    if "TMPDIR" in os.environ or not os.access(memory, os.W_OK):
+        return
+    has_room = shutil.disk_usage(memory).free > 8 << 30
+    runs_programs = not os.statvfs(memory).f_flag & getattr(os, "ST_NOEXEC", 0)
+    if has_room and runs_programs:
+        folder = tempfile.mkdtemp(prefix="attnflow-tests-", dir=memory)
+        Path(folder).chmod(0o711)  # PostgreSQL may run as another user.
+        os.environ["TMPDIR"] = tempfile.tempdir = folder
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
 def pytest_configure(config):
+    _keep_files_in_memory(config)
     if config.getoption("quick"):
         programs.before_use = lambda name: pytest.skip(f"needs {name}")
 
@@ -73,15 +104,34 @@ def closed_port():
 
 
 @pytest.fixture(autouse=True)
-def _own_folder_and_environment(tmp_path, tmp_path_factory, monkeypatch, closed_port):
-    monkeypatch.chdir(tmp_path)
-    for name in [name for name in os.environ if name.startswith("ATTNFLOW_")]:
-        if name == "ATTNFLOW_LEASE_SECONDS":
-            continue
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
-    # No test may reach a Redis on the default port, which could be the developer's own.
-    monkeypatch.setenv("ATTNFLOW_BROKER", f"redis://127.0.0.1:{closed_port}")
+def _own_folder_and_environment(tmp_path, tmp_path_factory, closed_port):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        for name in [name for name in os.environ if name.startswith("ATTNFLOW_")]:
+            if name == "ATTNFLOW_LEASE_SECONDS":
+                continue
+            patch.delenv(name)
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
+        # No test may reach a Redis on the default port, which could be the developer's own.
+        patch.setenv("ATTNFLOW_BROKER", f"redis://127.0.0.1:{closed_port}")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _models_stay_loaded(request):
+    """Loading a tiny model takes longer than running it, so tests share the loaded ones.
+
+    Some load their own: those in `tests/attention`, which test the loading, and those whose
+    `monkeypatch` could change a model for good.
+    """
+    # Not at the top: NumPy and attnflow read the variables above when they are imported.
+    from support.shared_models import sharing_models
+
+    test = request.node.nodeid
+    patches = "monkeypatch" in request.fixturenames and not test.startswith(PATCH_NO_MODEL)
+    loads_its_own = patches or test.startswith("tests/attention/")
+    with contextlib.nullcontext() if loads_its_own else sharing_models():
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -141,8 +191,12 @@ def postgres():
 def db(request, tmp_path):
     """The address of an empty database of each kind."""
     if request.param == "sqlite":
-        return str(tmp_path / "flows.db")
-    return request.getfixturevalue("postgres").new_database()
+        yield str(tmp_path / "flows.db")
+    else:
+        server = request.getfixturevalue("postgres")
+        address = server.new_database()
+        yield address
+        server.drop_database(address)
 
 
 @pytest.fixture(scope="module")
@@ -161,7 +215,7 @@ class Outcome(NamedTuple):
 
 
 @pytest.fixture
-def cli(monkeypatch, capsys):
+def cli(capsys):
     """Runs the command line in this process."""
     import logging
 
@@ -170,7 +224,7 @@ def cli(monkeypatch, capsys):
     def run(*arguments):
         capsys.readouterr()
         logger = logging.getLogger("attnflow")
-        with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
             patch.setattr(sys, "argv", ["attnflow", *map(str, arguments)])
             patch.setattr(logger, "handlers", [])
             patch.setattr(logger, "propagate", True)

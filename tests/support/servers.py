@@ -33,10 +33,14 @@ def _listens(port):
 def wait_until(condition, seconds=60, what=None):
     """The condition's first true value."""
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
+    while True:
+        began = time.thread_time()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, f"Waited {seconds} s for {what or condition}"
-        time.sleep(0.05)
-    return value
+        # A costly condition is asked less often, or it would take the core from what it waits for.
+        cost = time.thread_time() - began
+        time.sleep(min(max(10 * cost, 0.05), 0.25))
 
 
 class RedisServer:
@@ -114,9 +118,11 @@ class PostgresServer:
 
     def new_database(self):
         name = f"test_{uuid.uuid4().hex}"
-        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+        self._execute(f"CREATE DATABASE {name}")
         return self.url(name)
+
+    def drop_database(self, address):
+        self._execute(f"DROP DATABASE {address.rpartition('/')[2]} WITH (FORCE)")
 
     @contextmanager
     def pooled(self, db):
@@ -135,6 +141,10 @@ class PostgresServer:
                 yield db.replace(f":{self.port}/", f":{port}/")
             finally:
                 pooler.kill()
+
+    def _execute(self, statement):
+        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
+            connection.execute(statement)
 
     def _run(self, program, *arguments):
         command = [self._programs / program, "-D", "data", *arguments]

@@ -166,7 +166,8 @@ def test_an_unguarded_script_starts_solvers_and_its_end_leaves_nothing_behind(ti
     try:
         children = wait_until(lambda: Path("used").exists() and script.children(), 180)
         regions = [region for each in (script, *children) for region in each.memory_maps()]
-        shared = [region for region in regions if "/dev/shm" in region.path]
+        index = str(Path("attnflow.db-shm").resolve())  # SQLite's. This folder may be in /dev/shm.
+        shared = [each for each in regions if "/dev/shm" in each.path and each.path != index]
         assert all("/sem." in region.path for region in shared)  # A page each, and no tensors.
         if ending == signal.SIGINT:  # A terminal sends it to the whole group.
             os.killpg(script.pid, ending)
