@@ -135,6 +135,21 @@ def _models_stay_loaded(request):
 
 
 @pytest.fixture(scope="session")
+def _database_template(tmp_path_factory):
+    from support.database_template import DatabaseTemplate
+
+    return DatabaseTemplate(tmp_path_factory.mktemp("template"))
+
+
+@pytest.fixture(autouse=True)
+def _new_databases_are_copies(request, _database_template):
+    """Except in the tests of databases and of releases, which migrate each of theirs."""
+    migrates = request.node.nodeid.startswith(("tests/db/", "tests/release/"))
+    with contextlib.nullcontext() if migrates else _database_template.in_use():
+        yield
+
+
+@pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
     @functools.cache
     def folder(family, task="AutoModel"):
