@@ -117,20 +117,25 @@ def _own_folder_and_environment(tmp_path, tmp_path_factory, closed_port):
         yield
 
 
+@pytest.fixture(scope="session")
+def _shared_models():
+    # Not at the top: NumPy and attnflow read the variables above when they are imported.
+    from support.shared_models import SharedModels
+
+    return SharedModels()
+
+
 @pytest.fixture(autouse=True)
-def _models_stay_loaded(request):
+def _models_stay_loaded(request, _shared_models):
     """Loading a tiny model takes longer than running it, so tests share the loaded ones.
 
     Some load their own: those in `tests/attention`, which test the loading, and those whose
     `monkeypatch` could change a model for good.
     """
-    # Not at the top: NumPy and attnflow read the variables above when they are imported.
-    from support.shared_models import sharing_models
-
     test = request.node.nodeid
     patches = "monkeypatch" in request.fixturenames and not test.startswith(PATCH_NO_MODEL)
     loads_its_own = patches or test.startswith("tests/attention/")
-    with contextlib.nullcontext() if loads_its_own else sharing_models():
+    with contextlib.nullcontext() if loads_its_own else _shared_models.in_use():
         yield
 
 

@@ -7,24 +7,23 @@ import pytest
 
 from attnflow.attention import sources
 
-_load = sources.CheckpointKey.load
-_load_latest = sources.cached_checkpoint
-_load_once = lru_cache(maxsize=32)(_load)
 
+class SharedModels:
+    def __init__(self):
+        self._load_once = lru_cache(maxsize=32)(sources.CheckpointKey.load)
 
-def _sharing(otherwise):
-    def load(key, device):
-        if not key.pin.is_folder:  # A real model from the Hub is too large to keep.
-            return otherwise(key, device)
-        key.pin.verify()  # As loading does: the folder's files may have changed.
-        return _load_once(key, device)
+    @contextmanager
+    def in_use(self):
+        with pytest.MonkeyPatch.context() as patch:
+            for owner, name in [(sources.CheckpointKey, "load"), (sources, "cached_checkpoint")]:
+                patch.setattr(owner, name, self._instead_of(getattr(owner, name)))
+            yield
 
-    return load
+    def _instead_of(self, usual):
+        def load(key, device):
+            if not key.pin.is_folder:  # A real model from the Hub is too large to keep.
+                return usual(key, device)
+            key.pin.verify()  # As loading does: the folder's files may have changed.
+            return self._load_once(key, device)
 
-
-@contextmanager
-def sharing_models():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sources.CheckpointKey, "load", _sharing(otherwise=_load))
-        patch.setattr(sources, "cached_checkpoint", _sharing(otherwise=_load_latest))
-        yield
+        return load
