@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 
 from attnflow import CapacityError, SolverError, max_flow, max_flow_value
+from attnflow.core.network.sides import Sides
 from attnflow.flow import kernels, solve
+from attnflow.flow.closest.imbalance import drop_implied_bounds
+from attnflow.flow.sides import add_bypass_edges
 from support import oracles
 from support.networks import KINDS, random_network, softmax
 
@@ -49,6 +52,36 @@ def test_the_flow_is_a_maximum_flow_and_the_closest(kind, seed):
     assert_is_a_maximum_flow(capacities, flow)
     assert max_flow_value(capacities) == flow.value
     assert oracles.closeness_gap(capacities, flow.edges) <= 2e-5 * flow.value
+
+
+def translation(seed, n_source=7, n_decoded=5):
+    """Like one sign of a step's relevance: half the edges are absent, and sizes vary widely."""
+    rng, length = np.random.default_rng(seed), n_source + n_decoded
+    sides, decoded = Sides.of(9, encoder_layers=3), np.arange(length) >= n_source
+    shape = (1, 9, length, length)
+    weights = rng.lognormal(0, 2, shape) * (rng.random(shape) < 0.5) * sides.edges(decoded)
+    residuals, kept = rng.lognormal(2, 1, shape[:3]), np.ones((1, length), bool)
+    capacities, _ = add_bypass_edges(weights, kept, residuals, sides.idle(decoded[None]))
+    return capacities[0].mT, np.arange(length) == length - 1
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_network_with_bypass_edges_gets_the_closest_flow(seed):
+    capacities, targets = translation(seed)
+    flow = max_flow(capacities, targets)
+    assert_is_a_maximum_flow(capacities, flow, targets)
+    assert oracles.closeness_gap(capacities, flow.edges, targets) <= 2e-5 * flow.value
+
+
+def test_a_nodes_only_free_edge_does_not_run_backwards_if_the_cut_supplies_the_node():
+    """The cut brings 1 to node 0 of level 2. Its outlet is narrow, and that of node 1 is wide."""
+    capacities = np.zeros((3, 3, 3))
+    capacities[0, 0, :2] = 0.1, 5
+    capacities[1, 0, :2], capacities[1, 1, 0] = 5, 1
+    capacities[2, :2, 0] = 1.1, 50
+    expected = np.zeros((3, 3))
+    expected[0, 1], expected[1, 0] = 0.1, 1
+    assert max_flow(capacities).edges[1] == pytest.approx(expected, abs=1e-6)
 
 
 def test_the_closeness_check_rejects_another_maximum_flow():
@@ -217,6 +250,16 @@ def test_the_sure_method_finds_the_flow_that_the_quick_one_does(kind, monkeypatc
     in_python(monkeypatch)
     monkeypatch.setattr(kernels, "balance_quickly", lambda *arguments: False)
     assert np.abs(max_flow(capacities).edges - quick.edges).max() <= 1e-6 * quick.value
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
+def test_the_sure_method_takes_over_from_the_quick_one_among_bypass_edges(seed, monkeypatch):
+    network = translation(seed)
+    quick, give_up = max_flow(*network), callable_from_python(drop_implied_bounds)
+    in_python(monkeypatch)
+    monkeypatch.setattr(kernels, "balance_quickly", lambda state, _: give_up(state))
+    assert np.abs(max_flow(*network).edges - quick.edges).max() <= 1e-6 * quick.value
 
 
 @pytest.mark.slow

@@ -36,6 +36,7 @@ class Balance(NamedTuple):
     free: Floats  # tiles, as in `system`: the capacity of the edges within the side
     supply: Floats  # what the cut's edges bring to each node, less what they take
     onward: Floats  # the capacity of each layer's free edges
+    least_fill: Floats  # of the edges into each node: 0, but see `drop_implied_bounds`
     potential: Floats
     imbalance: Floats  # inflow less outflow
     # Work space for the methods that move the potentials.
@@ -50,7 +51,7 @@ class Balance(NamedTuple):
 def new_balance(n_layers: int, width: int, scratch: Floats, halt: Ints) -> Balance:
     """Work space, around `scratch`: flat, with a number for each edge of a padded network."""
     free, size = scratch.reshape(-1, CELLS), (n_layers + 1) * width
-    nodes = np.zeros((6, size))
+    nodes = np.zeros((7, size))
     starts, firsts = np.zeros(n_layers + 1, np.int64), np.zeros(size // LANES, np.int64)
     heads, weight = np.empty(len(free), np.uint32), np.empty(free.shape, np.float32)
     return Balance(
@@ -58,6 +59,7 @@ def new_balance(n_layers: int, width: int, scratch: Floats, halt: Ints) -> Balan
         free,
         nodes[0],
         np.zeros(n_layers),
+        nodes[6],
         nodes[1],
         nodes[2],
         nodes[3],

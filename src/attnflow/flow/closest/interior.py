@@ -23,7 +23,7 @@ from attnflow.flow.closest.laplacian import (
     tiles_from,
 )
 from attnflow.flow.jit import entry, kernel
-from attnflow.flow.simd.rows import add_to
+from attnflow.flow.simd.rows import add_to, clear
 from attnflow.flow.simd.tiles import (
     CELLS,
     by_column,
@@ -52,6 +52,7 @@ class Edges(NamedTuple):
 @entry
 def balance_surely(state: Balance, goal: float) -> None:
     """Move the potentials until the imbalances add up to `goal`, or the steps run out."""
+    clear(state.least_fill)  # This method prices every bound.
     arrays = np.empty((5, count_tiles(state.system), CELLS))
     edges = Edges(arrays[0], arrays[1], arrays[2], arrays[3], arrays[4])
     barrier, length, threshold = _start(state, edges), 0.5, FINE

@@ -10,7 +10,7 @@ import numpy as np
 from attnflow.flow.closest.balance import Balance
 from attnflow.flow.closest.band import cost_in_sweeps, outline, solve_band
 from attnflow.flow.closest.conjugate import FINE, MOST_SWEEPS, SWEEPS, solve
-from attnflow.flow.closest.imbalance import measure_imbalance
+from attnflow.flow.closest.imbalance import drop_implied_bounds, measure_imbalance
 from attnflow.flow.closest.laplacian import combine, depth, dot, inner
 from attnflow.flow.jit import kernel, routine
 from attnflow.flow.simd.rows import size_of
@@ -32,6 +32,7 @@ _SWEEPS_PER_LAYER = 0.7
 def balance_quickly(state: Balance, goal: float) -> bool:
     """Move the potentials until the imbalances add up to `goal`. Returns whether they do."""
     system = state.system
+    drop_implied_bounds(state)
     cost = cost_in_sweeps(system, state.band) if outline(system, state.band) else np.inf
     threshold = _DIRECT if cost < _SWEEPS_PER_LAYER * depth(system) else SWEEPS
     error = measure_imbalance(state, _ROUGH_FLOOR)
