@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from attnflow.flow.closest import band, conjugate
-from attnflow.flow.closest.laplacian import Laplacian
+from attnflow.flow.closest.laplacian import NEGLIGIBLE, Laplacian
+from attnflow.flow.closest.outline import draw_outline
 from support.networks import softmax
 
 solve = numba.njit(conjugate.solve.py_func)
@@ -13,7 +14,7 @@ solve = numba.njit(conjugate.solve.py_func)
 
 @numba.njit
 def solve_directly(system, work, right, out):
-    if band.outline(system, work):
+    if draw_outline(system, work.outline):
         band.solve_band(system, work, right, out)
 
 
@@ -105,6 +106,20 @@ def test_the_band_gives_the_solution_directly(n_layers, width, sharpness, causal
     out = np.zeros_like(right)
     solve_directly(laplacian(weights, 1e-9), band.new_band(n_layers, width), right, out)
     assert distance(weights, right, out) < 1e-4
+
+
+@pytest.mark.parametrize("n_layers", [3, 4, 9, 10])
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
+def test_the_band_is_exact_where_tiles_are_absent_or_have_no_weight(n_layers, seed):
+    rng, width = np.random.default_rng(seed), 20
+    kinds = rng.choice([0, NEGLIGIBLE, 1], (n_layers, width // 4, width // 4))
+    kinds[:, *np.diag_indices(width // 4)] = 1
+    weights = (rng.random((n_layers, width, width)) * kinds.repeat(4, 1).repeat(4, 2)).astype("f4")
+    right = right_side(weights)
+    out = np.zeros_like(right)
+    solve_directly(laplacian(weights, 1e-9), band.new_band(n_layers, width), right, out)
+    assert distance(weights, right, out) < 1e-5
 
 
 def test_the_sweeps_move_whole_levels_of_a_deep_network_in_few_iterations():

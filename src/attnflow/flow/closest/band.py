@@ -1,8 +1,9 @@
-"""The direct solution of a narrow network's Laplacian: Cholesky's method on a band of tiles.
+"""The direct solution of a narrow network's Laplacian: Cholesky's method on tiles.
 
-Vectors of nodes are eliminated from the first to the last. A vector's neighbours then lie among the
-next few, so its row of tiles is short. The work grows with the cube of the width, but for a deep
-network of a few dozen tokens it is less than that of conjugate gradients.
+The odd levels are eliminated first. No edge joins two of their nodes, so no pivot waits for
+another. That leaves the even levels as a band, whose vectors are eliminated from the first to the
+last. The work grows with the cube of the width, but for a deep network of a few dozen tokens it is
+less than that of conjugate gradients.
 
 As in `elimination.py`, a pivot is the sum of its node's remaining weights, so float32 is enough.
 """
@@ -12,9 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import float32, uint64
 
-from attnflow.core.arrays import Floats, Ints
+from attnflow.core.arrays import Floats
 from attnflow.flow.closest.laplacian import (
-    GROUND,
     NEGLIGIBLE,
     Laplacian,
     count_tiles,
@@ -25,6 +25,15 @@ from attnflow.flow.closest.laplacian import (
     tie_to_ends,
     tiles_from,
 )
+from attnflow.flow.closest.outline import (
+    Outline,
+    empty_row,
+    extend_row,
+    neighbour_of,
+    new_outline,
+    rank_of,
+    row_of,
+)
 from attnflow.flow.jit import entry, kernel, routine
 from attnflow.flow.simd.rows import add_to
 from attnflow.flow.simd.tiles import (
@@ -34,24 +43,38 @@ from attnflow.flow.simd.tiles import (
     by_row,
     column_sums,
     from_rows,
+    load_rows,
     load_tile,
     row_sums,
     store_tile,
+    transposed,
 )
-from attnflow.flow.simd.vectors import LANES, load, maximum, single, store, vector
+from attnflow.flow.simd.vectors import (
+    LANES,
+    lane,
+    load,
+    maximum,
+    multiply_add,
+    single,
+    store,
+    to_bits,
+    vector,
+)
 
 # The mean number of tiles in a row that there is room for. A longer row would never pay.
 _LONGEST = 48
 
 
 class Band(NamedTuple):
-    """The upper triangle. A row's `k`th tile has its edges to the vector `k` places on."""
+    """A tile holds weights, as `[neighbour, node]`. Once its row is eliminated, it holds those
+    weights over the pivots, as `[node, neighbour]`, and an even row's first tile holds how its four
+    nodes were mixed. Either way round, a product of tiles then needs the fewest shuffles.
+    """
 
-    firsts: Ints  # for each vector of nodes, its first tile; one more entry ends the last
-    tiles: Floats  # Once a row is eliminated, its first tile holds how its four nodes were mixed.
+    outline: Outline
+    tiles: Floats
     # Node arrays.
     tie: Floats
-    inverse: Floats  # of the pivot
     right: Floats
 
 
@@ -59,21 +82,8 @@ class Band(NamedTuple):
 def new_band(n_layers: int, width: int) -> Band:
     n_vectors = (n_layers + 1) * width // LANES
     tiles = np.empty((n_vectors * min(2 * width // LANES, _LONGEST), CELLS), np.float32)
-    nodes = np.zeros((3, n_vectors * LANES), np.float32)
-    return Band(np.zeros(n_vectors, np.int64), tiles, nodes[0], nodes[1], nodes[2])
-
-
-@kernel
-def outline(system: Laplacian, band: Band) -> bool:
-    """Find how far each row reaches. Returns whether there is room for them all."""
-    count = farthest = 0
-    for i in inner(system):
-        farthest = max(farthest, i)
-        for tile in tiles_from(system, i):
-            farthest = max(farthest, heads_of(system, tile))
-        count += (farthest - i) // LANES + 1
-        band.firsts[i // LANES + 1] = count
-    return count <= len(band.tiles)
+    nodes = np.zeros((2, n_vectors * LANES), np.float32)
+    return Band(new_outline(n_vectors, len(tiles)), tiles, nodes[0], nodes[1])
 
 
 @kernel
@@ -81,60 +91,102 @@ def cost_in_sweeps(system: Laplacian, band: Band) -> float:
     """How many iterations with sweeps take as long as `solve_band`, by fitted counts of cycles."""
     direct, sweep = 0.0, 10.0 * count_tiles(system) + 40.0 * depth(system)
     for i in inner(system):
-        first, stop = _row(band, i)
-        direct += 5 * (stop - first) ** 2 + 32 * (stop - first) + 300
+        first, stop = row_of(band.outline, i)
+        direct += 4 * (stop - first) ** 2 + 30 * (stop - first) + 220
         sweep += 30
     return direct / sweep
 
 
 @routine
 def solve_band(system: Laplacian, band: Band, right: Floats, out: Floats) -> None:
-    """Solve the system, after `outline`."""
+    """Solve the system, after `draw_outline`."""
     _enter(system, band, right)
-    for i in inner(system):
-        _mix_row(band, i, _factor_diagonal(band, i))
-        _join_neighbours(band, i)
-    for i in range(system.starts[-1] - LANES, GROUND, -LANES):
-        _substitute(band, i)
-        store(out, i, load(band.right, i))
-
-
-@kernel
-def _row(band: Band, i: int) -> tuple[int, int]:
-    """The first tile of the vector from node `i`, and the end of its tiles."""
-    return band.firsts[uint64(i >> 2)], band.firsts[uint64((i >> 2) + 1)]
+    for level in range(1, depth(system), 2):
+        for i in tails_of(system, level, level + 1):
+            _eliminate_odd(band, i)
+    for level in range(2, depth(system), 2):
+        for i in tails_of(system, level, level + 1):
+            _eliminate_even(band, i)
+    for level in range((depth(system) - 1) // 2 * 2, 0, -2):
+        for i in range(system.starts[level + 1] - LANES, system.starts[level] - 1, -LANES):
+            store(out, i, _solve_even(band, i))
+    for level in range(1, depth(system), 2):
+        for i in tails_of(system, level, level + 1):
+            first, stop = row_of(band.outline, i)
+            store(out, i, _substitute(band, i, first, stop))
 
 
 @kernel
 def _enter(system: Laplacian, band: Band, right: Floats) -> None:
     tie_to_ends(system, band.tie)
-    for i in inner(system):
-        store(band.right, i, load(right, i))
-    for tile in range(band.firsts[system.starts[-1] // LANES]):
-        store_tile(band.tiles, tile, NEGLIGIBLE)
-    for i in tails_of(system, 1, depth(system) - 1):
-        first, _ = _row(band, i)
-        for tile in tiles_from(system, i):
-            place = first + ((heads_of(system, tile) - i) >> 2)
-            store_tile(band.tiles, place, load_tile(system.weight, tile))
+    for level in range(1, depth(system)):
+        for i in tails_of(system, level, level + 1):
+            store(band.right, i, load(right, i))
+            if level % 2:
+                empty_row(band.outline, i)
+            else:
+                first, stop = row_of(band.outline, i)
+                for tile in range(first, stop):
+                    store_tile(band.tiles, tile, NEGLIGIBLE)
+    for level in range(1, depth(system) - 1):
+        for i in tails_of(system, level, level + 1):
+            for tile in tiles_from(system, i):
+                weight, j = load_tile(system.weight, tile), heads_of(system, tile)
+                if level % 2:
+                    _enter_tile(band, i, j, transposed(weight))
+                else:
+                    _enter_tile(band, j, i, weight)
 
 
 @kernel
-def _factor_diagonal(band: Band, i: int) -> Any:
-    """Eliminate a vector's four nodes from each other's rows, and set their pivots.
+def _enter_tile(band: Band, odd: int, even: int, weight: Any) -> None:
+    """A tile whose edges are all empty or full is left out: in a deep decoder, nearly half."""
+    kept = to_bits(weight > NEGLIGIBLE) != 0
+    store_tile(band.tiles, extend_row(band.outline, odd, even, kept), weight)
 
-    Returns a tile whose cell `[a, b]` is the part of node `a`'s row that node `b`'s row takes on.
+
+@kernel
+def _eliminate_odd(band: Band, i: int) -> None:
+    first, stop = row_of(band.outline, i)
+    inverse = 1.0 / _weight_out(band, i, first, stop)
+    tie, right = load(band.tie, i), load(band.right, i)
+    store(band.right, i, right * inverse)
+    for tile in range(first, stop):
+        weight = load_tile(band.tiles, tile)
+        _pass_on(band, first, tile, weight, inverse, by_row(tie), by_row(right))
+
+
+@kernel
+def _eliminate_even(band: Band, i: int) -> None:
+    own, stop = row_of(band.outline, i)
+    mixing, inverse = _factor_diagonal(band.tiles[uint64(own)], _weight_out(band, i, own + 1, stop))
+    store_tile(band.tiles, own, from_rows(mixing[0], mixing[1], mixing[2], mixing[3]))
+    tie, right = _mix(load(band.tie, i), mixing), _mix(load(band.right, i), mixing)
+    store(band.right, i, right * inverse)
+    for tile in range(own + 1, stop):
+        weight = add_product(0.0, load_tile(band.tiles, tile), mixing)
+        _pass_on(band, own + 1, tile, weight, inverse, by_row(tie), by_row(right))
+
+
+@kernel
+def _weight_out(band: Band, i: int, first: int, stop: int) -> Any:
+    """Each node's weight to the ground and to other vectors."""
+    weight = by_row(single(0.0))
+    for tile in range(first, stop):
+        weight += load_tile(band.tiles, tile)
+    return load(band.tie, i) + column_sums(weight)
+
+
+@kernel
+def _factor_diagonal(cells: Floats, weight_out: Any) -> Any:
+    """Eliminate a vector's four nodes from each other's rows. `cells` are the weights among them.
+
+    Returns four rows, whose `[a][b]` is the part of node `a`'s row that node `b`'s row takes on;
+    and the inverses of the pivots.
     """
-    first, stop = _row(band, i)
-    onward = by_row(single(0.0))
-    for tile in range(first + 1, stop):
-        onward += load_tile(band.tiles, tile)
-    store(band.inverse, i, load(band.tie, i) + row_sums(onward))
-    # For the nodes a to d: the weights out of the vector, and those of the edges between them.
-    a, b = band.inverse[uint64(i)], band.inverse[uint64(i + 1)]
-    c, d = band.inverse[uint64(i + 2)], band.inverse[uint64(i + 3)]
-    cells, one = band.tiles[uint64(first)], float32(1)
+    a, b, c, d = lane(weight_out, 0), lane(weight_out, 1), lane(weight_out, 2), lane(weight_out, 3)
     ab, ac, ad, bc, bd, cd = cells[1], cells[2], cells[3], cells[6], cells[7], cells[11]
+    one = float32(1)
     over_a = one / (a + (ab + ac + ad))
     a_b, a_c, a_d = ab * over_a, ac * over_a, ad * over_a
     b, c, d = b + a_b * a, c + a_c * a, d + a_d * a
@@ -144,50 +196,55 @@ def _factor_diagonal(band: Band, i: int) -> Any:
     c, d, cd = c + b_c * b, d + b_d * b, cd + b_c * bd
     over_c = one / (c + cd)
     c_d = cd * over_c
-    store(band.inverse, i, vector(over_a, over_b, over_c, one / (d + c_d * c)))
     from_c = vector(0, 0, 1, c_d)
     from_b = vector(0, 1, 0, b_d) + from_c * b_c
     from_a = vector(1, 0, 0, a_d) + from_b * a_b + from_c * a_c
-    return maximum(from_rows(from_a, from_b, from_c, vector(0, 0, 0, one)), NEGLIGIBLE)
+    from_a, from_b = maximum(from_a, NEGLIGIBLE), maximum(from_b, NEGLIGIBLE)
+    mixing = from_a, from_b, maximum(from_c, NEGLIGIBLE), vector(0, 0, 0, one)
+    return mixing, vector(over_a, over_b, over_c, one / (d + c_d * c))
 
 
 @kernel
-def _mix_row(band: Band, i: int, parts: Any) -> None:
-    """Apply the diagonal's elimination to the rest of its row, and pass on ties and right sides."""
-    first, stop = _row(band, i)
-    store_tile(band.tiles, first, parts)
-    inverse = load(band.inverse, i)
-    tie = by_row(column_sums(parts * by_row(load(band.tie, i))) * inverse)
-    right = column_sums(parts * by_row(load(band.right, i))) * inverse
-    store(band.right, i, right)
-    for tile in range(first + 1, stop):
-        mixed, j = add_product(0.0, parts, band.tiles, tile), i + (tile - first) * LANES
-        store_tile(band.tiles, tile, mixed)
-        add_to(band.tie, j, column_sums(mixed * tie))
-        add_to(band.right, j, column_sums(mixed * by_row(right)))
+def _mix(amounts: Any, mixing: Any) -> Any:
+    """`amounts @ mixing`"""
+    upper = mixing[0] * lane(amounts, 0) + mixing[1] * lane(amounts, 1)
+    return upper + (mixing[2] * lane(amounts, 2) + mixing[3] * lane(amounts, 3))
 
 
 @kernel
-def _join_neighbours(band: Band, i: int) -> None:
-    """Replace a vector's nodes by edges between each two of their neighbours."""
-    (first, stop), tiles = _row(band, i), band.tiles
-    inverse = by_row(load(band.inverse, i))
-    for near in range(first + 1, stop):
-        parts = maximum(load_tile(tiles, near) * inverse, NEGLIGIBLE)
-        offset = _row(band, i + (near - first) * LANES)[0] - near
-        for far in range(near, stop):
-            joined = add_product(load_tile(tiles, far + offset), parts, tiles, far)
-            store_tile(tiles, far + offset, joined)
+def _pass_on(
+    band: Band, first: int, tile: int, weight: Any, inverse: Any, tie: Any, right: Any
+) -> None:
+    """Give a neighbour its part of a vector's ties and right sides, and of the vector's edges to
+    the neighbours so far, from the tile `first` on.
+    """
+    tiles, j = band.tiles, neighbour_of(band.outline, tile)
+    parts = transposed(maximum(weight * by_column(inverse), NEGLIGIBLE))
+    store_tile(tiles, tile, parts)
+    add_to(band.tie, j, column_sums(parts * tie))
+    add_to(band.right, j, column_sums(parts * right))
+    rank = rank_of(band.outline, j)
+    for earlier in range(first, tile + 1):
+        joining = band.outline.origins[uint64(earlier)] + rank
+        joined = add_product(load_tile(tiles, joining), weight, load_rows(tiles, earlier))
+        store_tile(tiles, joining, joined)
 
 
 @kernel
-def _substitute(band: Band, i: int) -> None:
-    """Turn a vector's right side into its solution, from the solutions after it."""
-    first, stop = _row(band, i)
+def _solve_even(band: Band, i: int) -> Any:
+    """The solution also replaces the vector's right side, for its neighbours to read."""
+    own, stop = row_of(band.outline, i)
+    mixed = _substitute(band, i, own + 1, stop)
+    solution = row_sums(load_tile(band.tiles, own) * by_column(mixed))
+    store(band.right, i, solution)
+    return solution
+
+
+@kernel
+def _substitute(band: Band, i: int, first: int, stop: int) -> Any:
+    """A vector's solution, from those of the neighbours on these tiles."""
     pulls = by_row(single(0.0))
-    for tile in range(stop - 1, first, -1):
-        pulls += load_tile(band.tiles, tile) * by_column(
-            load(band.right, i + (tile - first) * LANES)
-        )
-    own = load(band.right, i) + row_sums(pulls) * load(band.inverse, i)
-    store(band.right, i, row_sums(load_tile(band.tiles, first) * by_column(own)))
+    for tile in range(stop - 1, first - 1, -1):
+        solved = load(band.right, neighbour_of(band.outline, tile))
+        pulls = multiply_add(load_tile(band.tiles, tile), by_column(solved), pulls)
+    return load(band.right, i) + row_sums(pulls)

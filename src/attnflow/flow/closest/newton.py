@@ -2,16 +2,17 @@
 
 The imbalances are the gradient of a convex function of the potentials, and its Hessian is the
 Laplacian of the edges that are neither empty nor full. Each side of the cut takes about six steps
-in an encoder, and about fifteen in a deep decoder. If the steps stall, `interior.py` takes over.
+in an encoder, and about ten in a deep decoder. If the steps stall, `interior.py` takes over.
 """
 
 import numpy as np
 
 from attnflow.flow.closest.balance import Balance
-from attnflow.flow.closest.band import cost_in_sweeps, outline, solve_band
+from attnflow.flow.closest.band import cost_in_sweeps, solve_band
 from attnflow.flow.closest.conjugate import FINE, MOST_SWEEPS, SWEEPS, solve
 from attnflow.flow.closest.imbalance import drop_implied_bounds, measure_imbalance
 from attnflow.flow.closest.laplacian import combine, depth, dot, inner
+from attnflow.flow.closest.outline import draw_outline
 from attnflow.flow.jit import kernel, routine
 from attnflow.flow.simd.rows import size_of
 from attnflow.flow.simd.vectors import is_set, load, store
@@ -33,7 +34,8 @@ def balance_quickly(state: Balance, goal: float) -> bool:
     """Move the potentials until the imbalances add up to `goal`. Returns whether they do."""
     system = state.system
     drop_implied_bounds(state)
-    cost = cost_in_sweeps(system, state.band) if outline(system, state.band) else np.inf
+    has_room = draw_outline(system, state.band.outline)
+    cost = cost_in_sweeps(system, state.band) if has_room else np.inf
     threshold = _DIRECT if cost < _SWEEPS_PER_LAYER * depth(system) else SWEEPS
     error = measure_imbalance(state, _ROUGH_FLOOR)
     for step in range(_STEPS):
@@ -44,6 +46,8 @@ def balance_quickly(state: Balance, goal: float) -> bool:
             floor, accuracy, threshold = _FLOOR, _ACCURACY, min(threshold, FINE)
         _tie(state, error)
         threshold = _find_step(state, accuracy, threshold, cost)
+        if threshold == _DIRECT:  # It needs no floor, and skips the tiles with no weight.
+            floor = 0.0
         error = _search_line(state, goal, floor * min(error, 1.0))
     return error <= goal
 

@@ -94,8 +94,10 @@ def _row_sums(builder: Any, tile: Any) -> Any:
 
 
 def _column_sums(builder: Any, tile: Any) -> Any:
-    a, b, c, d = _split(builder, tile)
-    return builder.fadd(builder.fadd(a, b), builder.fadd(c, d))
+    for count in (CELLS // 2, LANES):
+        halves = range(count), range(count, 2 * count)
+        tile = builder.fadd(*(shuffle(builder, half, tile) for half in halves))
+    return tile
 
 
 # From a vector with a number for each row, or for each column; or from one number for all.
@@ -105,19 +107,35 @@ row_sums = unary(LANES, _row_sums)
 column_sums = unary(LANES, _column_sums)
 
 
-def _down(row: int) -> Any:
-    cells = [row * LANES + n // LANES for n in _CELLS]
+_TRANSPOSED = [n % LANES * LANES + n // LANES for n in _CELLS]
+transposed = unary(CELLS, lambda builder, tile: shuffle(builder, _TRANSPOSED, tile))
+
+
+def _across(column: int) -> Any:
+    """Fills each row with its number in `column`."""
+    cells = [n - n % LANES + column for n in _CELLS]
     return unary(CELLS, lambda builder, tile: shuffle(builder, cells, tile))
 
 
-_down_0, _down_1, _down_2, _down_3 = map(_down, range(LANES))
+_across_0, _across_1, _across_2, _across_3 = map(_across, range(LANES))
 
 
 @kernel
-def add_product(base: Any, left: Any, tiles: Floats, index: int) -> Any:
-    """`base + left.T @ tiles[index]`. It is quickest in a loop that keeps `left`."""
+def add_product(base: Any, left: Any, right: Any) -> Any:
+    """`base + left @ right`, for `right` as four rows. Quickest in a loop that keeps `left`."""
+    base = multiply_add(_across_0(left), by_column(right[0]), base)
+    base = multiply_add(_across_1(left), by_column(right[1]), base)
+    base = multiply_add(_across_2(left), by_column(right[2]), base)
+    return multiply_add(_across_3(left), by_column(right[3]), base)
+
+
+@kernel
+def load_rows(tiles: Floats, index: int) -> Any:
+    """`tiles[index]`, as four vectors."""
     start = index * CELLS
-    base = multiply_add(_down_0(left), by_column(load(tiles, start)), base)
-    base = multiply_add(_down_1(left), by_column(load(tiles, start + LANES)), base)
-    base = multiply_add(_down_2(left), by_column(load(tiles, start + 2 * LANES)), base)
-    return multiply_add(_down_3(left), by_column(load(tiles, start + 3 * LANES)), base)
+    return (
+        load(tiles, start),
+        load(tiles, start + LANES),
+        load(tiles, start + 2 * LANES),
+        load(tiles, start + 3 * LANES),
+    )

@@ -85,6 +85,17 @@ def vector(typing: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     return lanes(d, d, d, d), emit
 
 
+@intrinsic
+def lane(typing: Any, lanes: Any, index: Any) -> Any:
+    """`lanes[index]`"""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.extract_element(*values)
+
+    number = types.float32 if lanes.element == _SINGLE else types.float64
+    return number(lanes, types.intp), emit
+
+
 def _first_lanes(builder: Any, count: Any) -> Any:
     stop = _repeat(builder, count, LANES)
     return builder.icmp_signed("<", stop.type(list(range(LANES))), stop)
