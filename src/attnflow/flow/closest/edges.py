@@ -69,17 +69,17 @@ def write_flow(
     for layer in range(n_layers):
         leaving = splat(0.0)
         for i in range(n_tokens):
-            row, own, high = flow[layer, i], side[layer, i], potential[layer, i]
-            crossed = splat(0.0)
+            own, high = side[layer, i], potential[layer, i]
+            row, crossed = (layer * n_tokens + i) * n_tokens, splat(0.0)
             for j in range(0, n_tokens, LANES):
                 amount = load_some(capacity[layer, i], j, n_tokens - j)
                 way, drop = own - load(side[layer + 1], j), high - load(potential[layer + 1], j)
                 crossed += where(way > 0.0, amount, 0.0)
                 carried = shrink(amount, value, largest) * clip(where(way == 0.0, drop, way))
-                if j + LANES <= n_tokens:
-                    store(row, j, carried)
+                if row + j + LANES <= flow.size:  # The next rows overwrite what spills into them.
+                    store(flow, row + j, carried)
                 else:
-                    store_some(row, j, n_tokens - j, carried)
+                    store_some(flow, row + j, n_tokens - j, carried)
             leaving += crossed
         cut[layer] = total(leaving)
         whole += cut[layer]
