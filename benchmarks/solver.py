@@ -1,19 +1,37 @@
-"""The solver beside SciPy's and OR-Tools', on real heads, one thread each."""
+"""The solver beside SciPy's and OR-Tools', on real heads, one thread each.
+
+`python -m benchmarks.solver CORPUS MODEL` times only one model, on the corpus's own sentences.
+With `stage` in the model's place, it times only the work around the solver.
+"""
 
 import logging
-from collections.abc import Callable
+import sys
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
 import attnflow
+from attnflow.attention.sources import open_model
 from attnflow.core.arrays import Floats
+from attnflow.core.batches import Batch
+from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.values import DEFAULT_MODEL
+from attnflow.core.results import ResultsBuilder
+from attnflow.core.text.records import Record, Tokenized
+from attnflow.flow import kernels, solve, stage
+from attnflow.flow.results import Networks, add_solved
+from attnflow.flow.weights import blocks_of
 from benchmarks import peers
 from benchmarks.common import long_texts, race, real_heads, report
 
 _MODELS = (DEFAULT_MODEL, "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M")
 _SAMPLE = 200
+_STAGE_SAMPLE, _BATCH_TOKENS = 1000, 2048
 _TEXTS = {32: 10, 128: 3, 512: 1}  # by their tokens
 _COLUMNS = ["heads of", "value, µs", "x SciPy", "x OR-Tools", "closest flow, µs", "x SciPy"]
 _COLUMNS += ["x OR-Tools", "slowest head, µs", "worst, in SciPy's times"]
@@ -21,14 +39,18 @@ _COLUMNS += ["x OR-Tools", "slowest head, µs", "worst, in SciPy's times"]
 
 def main(lines: list[str]) -> None:
     logging.getLogger("attnflow").setLevel(logging.ERROR)
-    sentences = lines[:: -(-len(lines) // _SAMPLE)]
     for model in _MODELS:
-        rows = [["the corpus", *_compare([real_heads(line, None, model) for line in sentences])]]
-        for n_tokens, count in _TEXTS.items():
-            texts = long_texts(lines, n_tokens, count)
-            stacks = [real_heads(text, n_tokens, model) for text in texts]
-            rows.append([f"{n_tokens} tokens", *_compare(stacks)])
-        report(f"{model}: a head's mean time, and how many times as fast as peers", _COLUMNS, rows)
+        _time_model(lines, model, _TEXTS)
+    _time_stage(lines)
+
+
+def _time_model(lines: list[str], model: str, lengths: dict[int, int]) -> None:
+    sentences = lines[:: -(-len(lines) // _SAMPLE)]
+    rows = [["the corpus", *_compare([real_heads(line, None, model) for line in sentences])]]
+    for n_tokens, count in lengths.items():
+        stacks = [real_heads(text, n_tokens, model) for text in long_texts(lines, n_tokens, count)]
+        rows.append([f"{n_tokens} tokens", *_compare(stacks)])
+    report(f"{model}: a head's mean time, and how many times as fast as peers", _COLUMNS, rows)
 
 
 def _compare(stacks: list[Floats]) -> list[float]:
@@ -54,3 +76,53 @@ def _compare(stacks: list[Floats]) -> list[float]:
 def _alone(network: Floats, scipy: Callable[[], float]) -> list[float]:
     runners = {"closest": partial(attnflow.max_flow, network), "scipy": scipy}
     return [*race(runners, 3 if network.size < 1e5 else 1).values()]
+
+
+def _time_stage(lines: list[str]) -> None:
+    """A CPU job's time inside the solver's kernel, and on all else from a tensor to `Results`."""
+    sentences, jobs = lines[:_STAGE_SAMPLE], []
+    with open_model(DEFAULT_MODEL, None, "cpu", {}) as (reader, model):
+        spec = model.info.network(reader.settings)
+        for batch in _batches(reader.tokenize([*map(Record, sentences)])):
+            tensors = model.attend(batch.encodings, spec.heads, spec.layout)
+            jobs += [(spec, batch, head, tensors[head]) for head in spec.heads]
+    rounds = [[_time_job(*job) for job in jobs] for _ in range(5)]
+    solver, rest = np.min(rounds, axis=0).sum(0) * 1e6 / len(sentences)
+    columns = ["the solver, µs", "the rest, µs", "the rest / the solver"]
+    report(f"{DEFAULT_MODEL}: solving a sentence", columns, [[solver, rest, rest / solver]])
+
+
+def _batches(sentences: list[Tokenized]) -> Iterator[Batch]:
+    ordered = sorted(sentences, key=lambda each: len(each.encoding))
+    numbers = np.cumsum([len(each.encoding) for each in ordered]) // _BATCH_TOKENS
+    for number in np.unique(numbers):
+        members = np.flatnonzero(numbers == number).tolist()
+        encodings = [ordered[n].encoding for n in members]
+        yield Batch(number, members, encodings, [ordered[n].objective for n in members])
+
+
+def _time_job(spec: NetworkSpec, batch: Batch, head: int, tensor: Floats) -> tuple[float, float]:
+    """The CPU seconds in the solver, and in the rest."""
+    in_solver = []
+
+    def timed(*arguments: Any) -> None:
+        entered = time.thread_time()
+        kernels.solve_flows(*arguments)
+        in_solver.append(time.thread_time() - entered)
+
+    with patch.object(solve, "solve_flows", timed):
+        began, rows = time.process_time(), ResultsBuilder()
+        for block in blocks_of(spec, tensor, batch.encodings, head):
+            networks = Networks.of(batch[block.sentences], [head])
+            add_solved(rows, spec, networks, stage.solve(spec, block))
+        assert not rows.build().failures
+        return sum(in_solver), time.process_time() - began - sum(in_solver)
+
+
+if __name__ == "__main__":
+    logging.getLogger("attnflow").setLevel(logging.ERROR)
+    corpus = Path(sys.argv[1]).read_text(encoding="utf-8").splitlines()
+    if sys.argv[2] == "stage":
+        _time_stage(corpus)
+    else:
+        _time_model(corpus, sys.argv[2], {})

@@ -2,10 +2,14 @@ import numpy as np
 import pytest
 
 from attnflow import max_flow
-from attnflow.flow.measures import entropy
-from attnflow.flow.network import adjust
+from attnflow.flow.measures import measure_layers
+from attnflow.flow.network import adjust, orient
 from support import oracles
 from support.networks import KINDS, random_network, softmax
+
+
+def entropy(layers):
+    return measure_layers(layers[None], np.zeros((1, layers.shape[-1]), bool)).entropy[0]
 
 
 def test_float32_rounding_does_not_choose_between_cuts_that_tie():
@@ -45,6 +49,22 @@ def test_entropy_is_that_of_numpys_logarithm(kind):
         layers = random_network(kind, seed)
         expected = [oracles.entropy(layer.astype(float)) for layer in layers]
         assert entropy(layers) == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("keys_first", [True, False])
+@pytest.mark.parametrize("n_tokens", [1, 3, 4, 9, 18])
+@pytest.mark.parametrize("n_sentences", [1, 5])
+def test_a_layers_measures_are_numpys_sums(n_sentences, n_tokens, keys_first):
+    rng = np.random.default_rng(n_tokens)
+    edges = orient(rng.random((5, 3, n_tokens, n_tokens)), keys_first)
+    special = rng.random((n_sentences, n_tokens)) < 0.4
+    found, totals = measure_layers(edges, special), edges.sum((2, 3))
+    assert found.by_key == pytest.approx(edges.sum(2), rel=1e-12)
+    assert found.total == pytest.approx(totals, rel=1e-12)
+    on_special = (edges * special[:, None, None]).sum((2, 3))
+    assert found.special_share == pytest.approx(on_special / totals, rel=1e-12)
+    with pytest.raises(ValueError, match="do not fit"):
+        measure_layers(edges, special[:, 1:])
 
 
 def test_one_edge_has_no_entropy_and_none_has_nan():

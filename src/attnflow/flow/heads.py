@@ -11,7 +11,7 @@ from attnflow.core.text.records import Encoding
 from attnflow.flow import weightings
 from attnflow.flow.dinic import try_dinic
 from attnflow.flow.joint import LayerHeads, split_among_heads
-from attnflow.flow.measures import entropy, row_totals, special_share
+from attnflow.flow.measures import LayerMeasures, measure_layers
 from attnflow.flow.network import by_level, orient
 from attnflow.flow.routes import Route, routes_from, strongest_routes
 from attnflow.flow.sides import with_bypass_weight
@@ -77,14 +77,17 @@ class HeadFlows:
         return flows
 
     @cached_property
-    def received(self) -> Floats:
-        """(N, L, key): the attention that each key receives."""
-        return np.asarray(np.einsum("nlqk->nlk", self.attention_without_bypass))
+    def _of_attention(self) -> LayerMeasures:
+        return measure_layers(self.attention_without_bypass, self.encodings["special"])
+
+    @cached_property
+    def _of_flow(self) -> LayerMeasures:
+        return measure_layers(self.flows_without_bypass, self.encodings["special"])
 
     @property
     def node_attention(self) -> Floats:
-        """(N, L + 1, T): `received` by level, NaN on the level that holds no keys."""
-        return by_level(self.received, self.keys_first)
+        """(N, L + 1, T): the attention that each key receives; NaN on the level with no keys."""
+        return by_level(self._of_attention.by_key, self.keys_first)
 
     # The layer measures, each (N, L).
 
@@ -92,22 +95,19 @@ class HeadFlows:
         return self.flow.cut_shares
 
     def flow_entropy(self) -> Floats:
-        return entropy(self.flows_without_bypass)
+        return self._of_flow.entropy
 
     def attention_entropy(self) -> Floats:
-        return entropy(self.attention_without_bypass)
+        return self._of_attention.entropy
 
     def flow_special_share(self) -> Floats:
-        keys = self.flow.nodes[:, :-1] if self.keys_first else self.flow.nodes[:, 1:]
-        if self.idle is not None:
-            keys = self.flows_without_bypass.sum(-2)
-        return special_share(keys, self.encodings["special"])
+        return self._of_flow.special_share
 
     def attention_special_share(self) -> Floats:
-        return special_share(self.received, self.encodings["special"])
+        return self._of_attention.special_share
 
     def attention_total(self) -> Floats:
-        return row_totals(self.received)
+        return self._of_attention.total
 
     def routes(self, spec: NetworkSpec, n: int, most: int) -> list[Route]:
         """The paths that carry most of network `n`'s flow."""
@@ -125,7 +125,7 @@ class HeadFlows:
             int(n): UNPROVED
             if (self.attention[n] >= 0).all() and np.isfinite(self.attention[n]).all()
             else invalid
-            for n in np.flatnonzero(np.isnan(self.flow.value))
+            for n in np.isnan(self.flow.value).nonzero()[0]
         }
 
 
@@ -141,7 +141,7 @@ def solve_heads(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> 
         for sign, edges in zip(signs, getattr(weightings, settings.weights)(*merged), strict=True):
             capacities, residuals, idle = weights.capacities(edges, sign)
             flow = solver(orient(capacities, keys_first), block.nodes["target"] & with_flows)
-            residuals = np.broadcast_to(residuals, capacities.shape[:3])
+            residuals = np.full(capacities.shape[:3], residuals)
             networks.append(
                 HeadFlows(capacities, flow, block.nodes, keys_first, residuals, idle=idle)
             )

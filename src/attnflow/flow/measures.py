@@ -4,65 +4,105 @@ Edge arrays here are `[..., layer, query, key]`, whichever way the flow runs.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from attnflow.core.arrays import Bools, Floats, Ints, read_only
-from attnflow.flow.jit import entry
+from attnflow.flow.jit import entry, kernel
 from attnflow.flow.simd.logarithm import log
-from attnflow.flow.simd.tiles import CELLS, column_sums, load_tile
-from attnflow.flow.simd.vectors import LANES, load_some, multiply_add, store, total
+from attnflow.flow.simd.rows import padded
+from attnflow.flow.simd.tiles import CELLS, column_sums, load_tile, read_tile, row_sums
+from attnflow.flow.simd.vectors import LANES, load_some, multiply_add, splat, store, total
 
 
-def entropy(edges: Floats) -> Floats:
-    """The entropy in nats of each layer's edges, as one distribution; NaN if all are zero.
+class LayerMeasures(NamedTuple):
+    """Of the attention or the flow in N networks. A layer with none has NaN for a ratio."""
 
-    >>> round(float(entropy(np.full((2, 2), 3.0))), 4)
-    1.3863
+    by_key: Floats  # (N, layer, key): the sum over the queries
+    # Each is (N, layer).
+    total: Floats
+    special_share: Floats  # the part that has a special token as its key
+    entropy: Floats  # in nats, of the layer's edges as one distribution
+
+
+def measure_layers(edges: Floats, special: Bools) -> LayerMeasures:
+    """`edges` is (N, layer, query, key), and `special` is (N, key) or (1, key).
+
+    >>> found = measure_layers(np.full((1, 1, 2, 2), 3.0), np.array([[True, False]]))
+    >>> [each.round(4).tolist() for each in found]
+    [[[[6.0, 6.0]]], [[12.0]], [[0.5]], [[1.3863]]]
     """
-    if not edges.flags.c_contiguous:  # The order of a layer's edges makes no difference.
-        edges = edges.mT
-    flat = read_only(edges.astype(np.float64, copy=False)).reshape(-1, edges.shape[-1] ** 2)
-    entropies = np.empty(len(flat))
-    _entropies(flat, entropies)
-    return entropies.reshape(edges.shape[:-2])
+    n_networks, n_layers, _, n_tokens = edges.shape
+    if special.shape not in ((n_networks, n_tokens), (1, n_tokens)):
+        raise ValueError(f"Flags of shape {special.shape} do not fit edges of {edges.shape}.")
+    keys_first = not edges.flags.c_contiguous  # The edges are read in the order of their memory.
+    matrices = read_only((edges.mT if keys_first else edges).astype(np.float64, copy=False))
+    found = np.empty((n_networks, n_layers, n_tokens)), *np.empty((3, n_networks, n_layers))
+    _measure(matrices, keys_first, special.astype(np.float64, order="C"), *found)
+    return LayerMeasures(*found)
 
 
 @entry
-def _entropies(layers: Floats, out: Floats) -> None:
-    n_whole, n_left = divmod(layers.shape[1], CELLS)
-    last = np.zeros((1, CELLS))  # A layer's edges after its whole tiles.
-    for n in range(len(layers)):
-        edges = layers[n]
-        for start in range(0, n_left, LANES):
-            store(last, start, load_some(edges, n_whole * CELLS + start, n_left - start))
-        sums = load_tile(last, 0)
-        for index in range(n_whole):
-            sums += load_tile(edges, index)
-        scale = 1 / total(column_sums(sums))
-        parts = load_tile(last, 0) * scale
-        terms = parts * log(parts)
-        for index in range(n_whole):
-            parts = load_tile(edges, index) * scale
-            terms = multiply_add(parts, log(parts), terms)
-        out[n] = 0.0 - total(column_sums(terms))
+def _measure(
+    edges: Floats,
+    keys_first: bool,
+    special: Floats,
+    by_key: Floats,
+    totals: Floats,
+    special_shares: Floats,
+    entropies: Floats,
+) -> None:
+    n_networks, n_layers, n_tokens = by_key.shape
+    sums, last = np.zeros(padded(n_tokens)), np.zeros((1, CELLS))
+    for n in range(n_networks):
+        flags = special[n % len(special)]
+        for layer in range(n_layers):
+            _sum_by_key(edges[n, layer], keys_first, sums)
+            whole = on_special = 0.0
+            for key in range(n_tokens):
+                by_key[n, layer, key] = sums[key]
+                whole += sums[key]
+                on_special += sums[key] * flags[key]
+            totals[n, layer], special_shares[n, layer] = whole, on_special / whole
+            entropies[n, layer] = _entropy(edges[n, layer], whole, last)
 
 
-def row_totals(values: Floats) -> Floats:
-    """`values.sum(-1)`, which is several times as slow on short rows."""
-    return np.asarray(np.einsum("...k->...", values))
+@kernel
+def _sum_by_key(matrix: Floats, keys_first: bool, sums: Floats) -> None:
+    n_tokens = len(matrix)
+    for keys in range(0, n_tokens, LANES):
+        if keys_first:
+            tile = read_tile(matrix, keys, 0)
+            for queries in range(LANES, n_tokens, LANES):
+                tile += read_tile(matrix, keys, queries)
+            store(sums, keys, row_sums(tile))
+        else:
+            lanes = splat(0.0)
+            for query in range(n_tokens):
+                lanes += load_some(matrix, query * n_tokens + keys, n_tokens - keys)
+            store(sums, keys, lanes)
+
+
+@kernel
+def _entropy(matrix: Floats, whole: float, last: Floats) -> float:
+    """`last` is work space, for the edges that follow the matrix's whole tiles."""
+    n_whole, n_left = divmod(matrix.size, CELLS)
+    for start in range(0, n_left, LANES):
+        store(last, start, load_some(matrix, n_whole * CELLS + start, n_left - start))
+    scale = 1 / whole
+    parts = load_tile(last, 0) * scale
+    terms = parts * log(parts)
+    for index in range(n_whole):
+        parts = load_tile(matrix, index) * scale
+        terms = multiply_add(parts, log(parts), terms)
+    return float(0.0 - total(column_sums(terms)))
 
 
 def shares(values: Floats, axis: int = -1) -> Floats:
     """Each value's share of the sum along `axis`, such as a level's nodes; NaN if that is 0."""
     with np.errstate(invalid="ignore"):
         return np.asarray(values / values.sum(axis, keepdims=True))
-
-
-def special_share(keyed: Floats, special: Bools) -> Floats:
-    """From (..., layer, key) to the share of special keys (..., layer); NaN if all are 0."""
-    with np.errstate(invalid="ignore"):
-        return np.asarray(np.einsum("...lk,...k->...l", keyed, special * 1.0) / row_totals(keyed))
 
 
 def strongest_edges(

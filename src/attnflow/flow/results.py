@@ -56,7 +56,8 @@ def add_solved(rows: ResultsBuilder, spec: NetworkSpec, networks: Networks, solv
             _add_scores(rows, spec, networks, kind, method, scores)
     if spec.settings.store == "edges":
         _add_edges(rows, spec, networks, flows)
-    add_steps(rows, spec, networks, solved.steps)
+    if any(solved.steps):
+        add_steps(rows, spec, networks, solved.steps)
 
 
 def add_steps(
@@ -81,7 +82,7 @@ def add_steps(
 
 def _add_measures(rows: ResultsBuilder, networks: Networks, flows: HeadFlows) -> None:
     keys, flow = networks.keys, flows.flow
-    values = np.where(np.isnan(flow.value), 0, flow.value)
+    values = np.fmax(flow.value, 0)  # 0 in the place of NaN
     rows.add(NETWORKS, **keys, bottleneck_layer=flow.bottleneck_layer, max_flow=values)
     layers = _side_by_side(getattr(flows, name)() for name in series.LAYERS)
     rows.add_series("layers", series.LAYERS, layers, **keys)
@@ -137,5 +138,5 @@ def _add_edges(
 
 def _side_by_side(fields: Iterable[Floats]) -> Floats:
     """From each field's (network, ...) to (network, field, record)."""
-    stacked = np.stack(list(fields), axis=1)
+    stacked = np.array(list(fields)).swapaxes(0, 1)
     return stacked.reshape(*stacked.shape[:2], -1)

@@ -57,7 +57,7 @@ class Flow:
     def bottleneck_layer(self) -> Any:
         """(...): the lowest layer with the largest share of the cut; -1 at zero flow."""
         largest = self.cut.max(-1, keepdims=True)
-        layer = np.argmax(self.cut >= largest * (1 - 1e-9), axis=-1)
+        layer = (self.cut >= largest * (1 - 1e-9)).argmax(-1)
         return np.where(largest[..., 0] > 0, layer, -1)[()]
 
 
@@ -107,9 +107,8 @@ def try_max_flow(
         np.zeros((len(networks), n_layers)),
     )
     slow = networks.size > SLOW_EDGES
-    progress = Progress._make(
-        (*np.zeros((4, n_layers + 1, n_tokens + -n_tokens % LANES)), np.zeros(1))
-    )
+    work = np.zeros((4, n_layers + 1, n_tokens + -n_tokens % LANES))
+    progress = Progress(work[0], work[1], work[2], work[3], np.zeros(1))
 
     def run(stages: int, scratch: Floats, halt: Ints) -> None:
         given: Any = (*_by_width(networks), ends, stages, progress, scratch, *results, halt)
@@ -123,6 +122,8 @@ def try_max_flow(
         # A last-level node that is no target takes no flow, so any edge to it has spare capacity.
         side = results[3]
         side[:, -1] |= ~ends & (side[:, -2, :, None] & (networks[:, -1] > 0)).any(1)
+    if len(stack) == 1:
+        return Flow(*results)
     return Flow(*(result.reshape((*stack, *result.shape[1:]))[()] for result in results))
 
 

@@ -41,8 +41,9 @@ def solve(spec: NetworkSpec, block: Block, *, with_flows: bool = True) -> Solved
     flows = solve_heads(spec, block, with_flows=with_flows)
     inputs = ScoreInputs(spec, block, flows)
     scores = {name: getattr(methods, name.replace("-", "_"))(inputs) for name in settings.scores}
-    steps = [_steps_within(spec, scores, n, tokens) for n, tokens in enumerate(block.tokens)]
+    steps: list[StepScores] = [{} for _ in block.heads]
     if settings.answers:
+        steps = [_steps_within(spec, scores, n, tokens) for n, tokens in enumerate(block.tokens)]
         scores = {name: each.over_targets() for name, each in scores.items()}
     return Solved(flows, scores, steps, _failures(spec, block, flows))
 
@@ -65,9 +66,10 @@ def solve_sentence(
 
 def _failures(spec: NetworkSpec, block: Block, flows: HeadFlows) -> dict[int, AttnflowError]:
     failures: dict[int, AttnflowError] = {}
-    for n, tokens in enumerate(block.tokens):
-        if why := missing_prediction(tokens, spec.settings):
-            failures[n] = SentenceError(why)
+    if spec.settings.weighting.explains:
+        for n, tokens in enumerate(block.tokens):
+            if why := missing_prediction(tokens, spec.settings):
+                failures[n] = SentenceError(why)
     for n, why in flows.failures().items():
         failures.setdefault(n, SolverError(f"{head_name(spec.settings, block.heads[n])}: {why}"))
     return failures

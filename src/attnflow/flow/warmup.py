@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from numba.core import event
 
-from attnflow.flow.measures import entropy
+from attnflow.flow.measures import measure_layers
 from attnflow.flow.network import adjust
 from attnflow.flow.scores.game import coalition_values
 from attnflow.flow.solve import max_flow
@@ -31,8 +31,9 @@ class _Notice(event.Listener):  # type: ignore[misc]
 def warm_up() -> None:
     notice = _Notice("Compiling the solver. This takes under a minute")
     with event.install_listener("numba:compile", notice):
-        network = adjust(np.ones((1, 1, 1, 1), np.float32), np.ones((1, 1), np.bool_), 0, True)
-        entropy(max_flow(network).edges)
+        flags = np.ones((1, 1), np.bool_)
+        network = adjust(np.ones((1, 1, 1, 1), np.float32), flags, 0, True)
+        measure_layers(max_flow(network).edges, flags)
 
 
 @cache
