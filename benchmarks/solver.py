@@ -23,9 +23,8 @@ from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.values import DEFAULT_MODEL
 from attnflow.core.results import ResultsBuilder
 from attnflow.core.text.records import Record, Tokenized
-from attnflow.flow import kernels, solve, stage
-from attnflow.flow.results import Networks, add_solved
-from attnflow.flow.weights import blocks_of
+from attnflow.flow import kernels, solve
+from attnflow.flow.batch import add_batch
 from benchmarks import peers
 from benchmarks.common import long_texts, race, real_heads, report
 
@@ -112,9 +111,7 @@ def _time_job(spec: NetworkSpec, batch: Batch, head: int, tensor: Floats) -> tup
 
     with patch.object(solve, "solve_flows", timed):
         began, rows = time.process_time(), ResultsBuilder()
-        for block in blocks_of(spec, tensor, batch.encodings, head):
-            networks = Networks.of(batch[block.sentences], [head])
-            add_solved(rows, spec, networks, stage.solve(spec, block))
+        add_batch(rows, spec, batch, head, tensor)
         assert not rows.build().failures
         return sum(in_solver), time.process_time() - began - sum(in_solver)
 

@@ -56,9 +56,13 @@ class Flow:
     @property
     def bottleneck_layer(self) -> Any:
         """(...): the lowest layer with the largest share of the cut; -1 at zero flow."""
-        largest = self.cut.max(-1, keepdims=True)
-        layer = (self.cut >= largest * (1 - 1e-9)).argmax(-1)
-        return np.where(largest[..., 0] > 0, layer, -1)[()]
+        return bottleneck_layer(self.cut)
+
+
+def bottleneck_layer(cut: Floats) -> Any:
+    largest = cut.max(-1, keepdims=True)
+    layer = (cut >= largest * (1 - 1e-9)).argmax(-1)
+    return np.where(largest[..., 0] > 0, layer, -1)[()]
 
 
 def node_flows(edges: Floats) -> Floats:
