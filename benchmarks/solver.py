@@ -1,6 +1,6 @@
 """The solver beside SciPy's and OR-Tools', on real heads, one thread each.
 
-`python -m benchmarks.solver CORPUS MODEL` times only one model, on the corpus's own sentences.
+`python -m benchmarks.solver CORPUS MODEL` times only that model's closest flows beside SciPy.
 With `stage` in the model's place, it times only the work around the solver.
 """
 
@@ -29,7 +29,7 @@ from benchmarks import peers
 from benchmarks.common import long_texts, race, real_heads, report
 
 _MODELS = (DEFAULT_MODEL, "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M")
-_SAMPLE = 200
+_SAMPLE, _SHORT = 200, 16
 _STAGE_SAMPLE, _BATCH_TOKENS = 1000, 2048
 _TEXTS = {32: 10, 128: 3, 512: 1}  # by their tokens
 _COLUMNS = ["heads of", "value, µs", "x SciPy", "x OR-Tools", "closest flow, µs", "x SciPy"]
@@ -39,17 +39,38 @@ _COLUMNS += ["x OR-Tools", "slowest head, µs", "worst, in SciPy's times"]
 def main(lines: list[str]) -> None:
     logging.getLogger("attnflow").setLevel(logging.ERROR)
     for model in _MODELS:
-        _time_model(lines, model, _TEXTS)
+        rows = [["the corpus", *_compare(_corpus_heads(lines, model))]]
+        for n_tokens, count in _TEXTS.items():
+            texts = long_texts(lines, n_tokens, count)
+            stacks = [real_heads(text, n_tokens, model) for text in texts]
+            rows.append([f"{n_tokens} tokens", *_compare(stacks)])
+        report(f"{model}: a head's mean time, and how many times as fast as peers", _COLUMNS, rows)
     _time_stage(lines)
 
 
-def _time_model(lines: list[str], model: str, lengths: dict[int, int]) -> None:
-    sentences = lines[:: -(-len(lines) // _SAMPLE)]
-    rows = [["the corpus", *_compare([real_heads(line, None, model) for line in sentences])]]
-    for n_tokens, count in lengths.items():
-        stacks = [real_heads(text, n_tokens, model) for text in long_texts(lines, n_tokens, count)]
-        rows.append([f"{n_tokens} tokens", *_compare(stacks)])
-    report(f"{model}: a head's mean time, and how many times as fast as peers", _COLUMNS, rows)
+def _corpus_heads(lines: list[str], model: str) -> list[Floats]:
+    return [real_heads(line, None, model) for line in lines[:: -(-len(lines) // _SAMPLE)]]
+
+
+def _time_closest(lines: list[str], model: str) -> None:
+    """SciPy's time grows faster with the length, so short sentences are its best case."""
+    stacks = _corpus_heads(lines, model)
+    short = [stack for stack in stacks if stack.shape[-1] <= _SHORT]
+    rows = [["the corpus", *_beside_scipy(stacks)]]
+    if short:
+        rows.append([f"up to {_SHORT} tokens", *_beside_scipy(short)])
+    columns = ["heads of", "closest flow, µs", "SciPy, µs", "x SciPy"]
+    report(f"{model}: a head's mean time", columns, rows)
+
+
+def _beside_scipy(stacks: list[Floats]) -> list[float]:
+    scipy = [peers.scipy_dinic(network) for stack in stacks for network in stack]
+    runners = {
+        "closest": lambda: [attnflow.max_flow(stack).value for stack in stacks],
+        "scipy": lambda: [peer() for peer in scipy],
+    }
+    ours, theirs = (seconds / len(scipy) * 1e6 for seconds in race(runners).values())
+    return [ours, theirs, theirs / ours]
 
 
 def _compare(stacks: list[Floats]) -> list[float]:
@@ -59,8 +80,8 @@ def _compare(stacks: list[Floats]) -> list[float]:
     runners = {
         "value": lambda: [attnflow.max_flow_value(stack) for stack in stacks],
         "closest": lambda: [attnflow.max_flow(stack).value for stack in stacks],
-        "scipy": lambda: [solve() for solve in scipy],
-        "or-tools": lambda: [solve() for solve in or_tools],
+        "scipy": lambda: [peer() for peer in scipy],
+        "or-tools": lambda: [peer() for peer in or_tools],
     }
     value, *others = (np.hstack(runner()) for runner in runners.values())
     for other in others:  # The peers round their capacities.
@@ -122,4 +143,4 @@ if __name__ == "__main__":
     if sys.argv[2] == "stage":
         _time_stage(corpus)
     else:
-        _time_model(corpus, sys.argv[2], {})
+        _time_closest(corpus, sys.argv[2])
