@@ -13,9 +13,7 @@ from attnflow.db.queue.answers import store_answers
 from attnflow.db.results import write_predictions
 from attnflow.db.runs import RunSpec
 from attnflow.db.stores import store_of
-from attnflow.flow.results import Networks, add_solved
-from attnflow.flow.stage import solve
-from attnflow.flow.weights import blocks_of
+from attnflow.flow.batch import add_batch
 from attnflow.workers import answers
 
 if TYPE_CHECKING:
@@ -76,6 +74,5 @@ def on_cpu(run: RunSpec, batch: Batch, head: int, tensor: Floats) -> Results:
     spec, rows = run.network, ResultsBuilder()
     if spec.weighs_steps:
         tensor = answers.solve_steps(spec, batch, head, tensor, rows)
-    for block in blocks_of(spec, tensor, batch.encodings, head):
-        add_solved(rows, spec, Networks.of(batch[block.sentences], [head]), solve(spec, block))
+    add_batch(rows, spec, batch, head, tensor)
     return rows.build()
