@@ -17,6 +17,7 @@ from attnflow.helpers.machine import usable_cores
 
 _ROWS_AT_ONCE = 10_000
 _MEBIBYTES, _MEBIBYTES_A_CORE = 1536, 256  # Past that, DuckDB spills to the temporary folder.
+_POLL_SECONDS = 0.1
 _VIEWS = f"The views are {', '.join(views.NAMES)}."
 
 
@@ -67,9 +68,11 @@ def streamed(duck: DuckDBPyConnection, statement: str) -> Iterator[pyarrow.Recor
     def wait_for(step: Callable[[], Any]) -> Any:
         future = thread.submit(step)
         try:
+            while not wait([future], _POLL_SECONDS).done:  # With Polars, no signal ends a wait.
+                pass
             return future.result()
         except KeyboardInterrupt:
-            while not wait([future], 0.05).done:  # DuckDB forgets one that precedes its work.
+            while not wait([future], _POLL_SECONDS).done:  # One that comes too early is forgotten.
                 duck.interrupt()
             raise
         except (OSError, pyarrow.ArrowException) as error:  # After the first rows.

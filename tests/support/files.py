@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
-import polars
+import pyarrow.parquet
 
 import attnflow
 from attnflow.db.schema import views
@@ -50,7 +50,7 @@ def assert_holds_exactly(folder, run):
     assert {path.suffix for path in files_in(own)} <= {".parquet"}
     for view in ("sentences", "tokens", "head_flows", "token_flows", "edge_flows", "token_scores"):
         paths = files_in(own / view)
-        found = polars.read_parquet(paths)["sentence"].sort().to_list() if paths else []
+        found = sorted(pyarrow.parquet.read_table(paths)["sentence"].to_pylist()) if paths else []
         done = f"SELECT sentence FROM sentences WHERE run = {literal(run.name)} AND state = 'done'"
         rows = f"{view} WHERE run = {literal(run.name)} AND sentence IN ({done})"
         assert found == attnflow.sql(f"SELECT sentence FROM {rows} ORDER BY 1", db)[0].to_pylist()

@@ -1,10 +1,13 @@
 """A database with files shows what one with tables does, and everything works on it."""
 
+import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import duckdb
-import polars
+import pandas
 import pytest
 
 import attnflow
@@ -94,7 +97,7 @@ def test_a_run_is_appended_to_compared_exported_and_deleted(db, tiny, small_file
     for row, right in zip(found["heads"], expected["heads"], strict=True):
         assert row["difference_interval"] == pytest.approx(right["difference_interval"], abs=1e-4)
     grown.export("flows.csv", "word_flows", level=0, head=1)
-    assert len(polars.read_csv("flows.csv")) == len(plain[0].to_pandas("words"))
+    assert len(pandas.read_csv("flows.csv")) == len(plain[0].to_pandas("words"))
     grown.delete()
     assert {path.name for path in Path("flows").iterdir()} == {"_attnflow", "_incoming", "b"}
     assert attnflow.sql("SELECT DISTINCT run FROM token_flows", db)[0].to_pylist() == ["b"]
@@ -167,10 +170,13 @@ def test_other_programs_read_the_folder(tiny):
     )
     pattern = "flows/r/token_flows/*.parquet"
     assert dict(duckdb.sql(query.format(f"'{pattern}'")).fetchall()) == pytest.approx(expected)
-    groups = polars.scan_parquet(pattern).filter(level=0).group_by("token")
-    assert dict(groups.agg(polars.col("flow_share").mean()).collect().rows()) == pytest.approx(
-        expected
-    )
+    # In a process of its own, since importing Polars changes how signals arrive.
+    script = f"""if True:
+        import json, polars
+        groups = polars.scan_parquet("{pattern}").filter(level=0).group_by("token")
+        print(json.dumps(groups.agg(polars.mean("flow_share")).collect().rows()))"""
+    rows = json.loads(subprocess.check_output([sys.executable, "-c", script]))
+    assert dict(rows) == pytest.approx(expected)
 
 
 def test_the_folder_and_its_database_move_together_or_apart(tiny, monkeypatch):
