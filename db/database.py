@@ -39,7 +39,7 @@ class Database:
         self.dialect = self.backend.engine.name
         self.encoder: Encoder = self.backend.encode
         self.files: Path | None = None  # Once known; see `db/files/location.py`.
-        self.is_older = False  # Whether it has an older format, and is read as it is.
+        self._older = False
 
     def __enter__(self) -> Self:
         return self
@@ -65,7 +65,7 @@ class Database:
                 f"There is no attnflow database at {self.label}; start one with `attnflow run`, "
                 "or point --db at yours."
             )
-        self.is_older = revision != formats.REVISIONS[-1]
+        self._older = revision != formats.REVISIONS[-1]
         return self
 
     def check_writable(self) -> None:
@@ -86,7 +86,7 @@ class Database:
                 formats.upgrade(connection, self.label)
             if revision is not None:
                 log.warning("Upgraded %s; an older attnflow can no longer use it.", self.label)
-        self.is_older = False
+        self._older = False
         return self
 
     @cached_property
@@ -99,7 +99,7 @@ class Database:
         """A transaction that is rolled back. With `snapshot`, it sees no later commits."""
         with self.own_errors(), self.backend.engine.connect() as connection, _in_use(connection):
             self.backend.begin_reading(connection, snapshot=snapshot)
-            if self.is_older:
+            if self._older:
                 self.backend.substitute(connection, older_formats.for_tables(connection))
             yield connection
 
@@ -129,7 +129,7 @@ class Database:
     def query(self, statement: str) -> Iterator[Any]:
         """Run a user's SQL read-only, and yield its cursor."""
         older = {}
-        if self.is_older:
+        if self._older:
             with self.backend.engine.connect() as connection:
                 older = older_formats.for_views(connection)
         with self.backend.query(statement, older) as cursor:

@@ -102,6 +102,9 @@ class RunSpec:
         return self.network.tensor_bytes(encodings) if self.parts else 0
 
 
+NO_SENTENCE = -1  # For a list that must not be empty, as in SQL.
+
+
 class Scope(NamedTuple):
     """All that a query reads. It spares a database with files from opening the rest."""
 

@@ -15,7 +15,7 @@ from attnflow.db import results as in_tables
 from attnflow.db.database import Database
 from attnflow.db.files import parts
 from attnflow.db.files.folder import Folder
-from attnflow.db.files.location import folder_of
+from attnflow.db.files.location import files_of
 from attnflow.db.measures import Measures, Texts, first_key_level
 from attnflow.db.results import EncodedResults, mark_failures
 from attnflow.db.runs import RunSpec
@@ -40,7 +40,10 @@ class Store(Protocol):
         names: Collection[str],
         levels: int | None = None,
     ) -> Results:
-        """The named tables, and `networks`. With `levels`, `token_flows` may lack higher levels."""
+        """The named tables, and `networks`. With `levels`, `token_flows` may lack higher levels.
+
+        A finished sentence's results never change, so a store need not read them over `connection`.
+        """
 
 
 class TableStore:
@@ -68,18 +71,17 @@ class TableStore:
 
 class FileStore:
     def __init__(self, database: Database, run: RunSpec) -> None:
-        folder = folder_of(database)
-        assert folder, "Only a database with files has such a run."
-        self._database, self._run, self.folder = database, run, folder
-        self.encode: Encode = partial(_write_part, folder, run.id)
+        self._database, self._run, self._folder = database, run, files_of(database)
+        self.encode: Encode = partial(_write_part, self._folder, run.id)
 
     def write(self, connection: Connection, encoded: Sequence[EncodedResults]) -> None:
-        parts.record_parts(connection, self._run.id, [part for e in encoded for part in e.rows])
+        written = [part for each in encoded for part in each.rows]
+        parts.record_parts(connection, self._run.id, written, from_model=False)
         for each in encoded:
             mark_failures(connection, self._run.id, each.failures)
 
     def replace_steps(self, connection: Connection, steps: Results) -> None:
-        self.write(connection, [self.encode(steps)])
+        parts.record_parts(connection, self._run.id, self.encode(steps).rows, from_model=True)
 
     def read(
         self,
@@ -90,7 +92,7 @@ class FileStore:
     ) -> Results:
         from attnflow.db.files.reading import read_results
 
-        return read_results(self._database, self.folder, self._run, sentences, names, levels)
+        return read_results(self._database, self._folder, self._run, sentences, names, levels)
 
 
 def store_of(database: Database, run: RunSpec) -> Store:

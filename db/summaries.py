@@ -12,13 +12,14 @@ from sqlalchemy import Connection, func, select, update
 from attnflow.core.arrays import Floats
 from attnflow.db.columns import among
 from attnflow.db.database import SUMMING_LOCKS, Database
+from attnflow.db.files.location import files_of
 from attnflow.db.measures import split_by_memory
 from attnflow.db.runs import RunSpec, read_run
 from attnflow.db.schema import tables
 from attnflow.db.schema.sums import MEASURES, OF_WORDS
 from attnflow.db.schema.tables import UNSUMMED, sentences, sums
 from attnflow.db.stored_sums import add_sums, read_stored
-from attnflow.db.stores import FileStore, read_measures
+from attnflow.db.stores import read_measures
 from attnflow.db.tally import Named, Tally, merged
 
 # Summing is due when `DUE` sentences wait. Summing more often would cost more for each sentence,
@@ -46,7 +47,7 @@ def update_summaries(database: Database, run: RunSpec, *, always: bool = False) 
     if run.in_files:
         from attnflow.db.files.filing import catch_up
 
-        catch_up(database, FileStore(database, run).folder, run, eager=always)
+        catch_up(database, files_of(database), run, eager=always)
         return
 
     def add_some(connection: Connection) -> bool:
@@ -103,7 +104,7 @@ def read_sums(database: Database, run: RunSpec, least: int, *, exact: bool) -> S
     if run.in_files:
         from attnflow.db.files.word_sums import read_word_sums
 
-        folder = FileStore(database, run).folder
+        folder = files_of(database)
         found |= {kind: read_word_sums(database, folder, run, kind, least) for kind in OF_WORDS}
     return {
         (kind, name): series
@@ -118,7 +119,7 @@ def rarest_allowed(database: Database, run: RunSpec, forms: int) -> int:
     if run.in_files:
         from attnflow.db.files.word_sums import count_at_rank
 
-        return 1 + count_at_rank(database, FileStore(database, run).folder, run, forms)
+        return 1 + count_at_rank(database, files_of(database), run, forms)
     counts = select(sums.c.n).filter_by(run_id=run.id, kind="word").order_by(sums.c.n.desc())
     with database.read() as connection:
         return 1 + int(connection.scalar(counts.offset(forms).limit(1)) or 0)

@@ -18,7 +18,6 @@ from attnflow.helpers.machine import usable_cores
 _ROWS_AT_ONCE = 10_000
 _MEBIBYTES, _MEBIBYTES_A_CORE = 1536, 256  # Past that, DuckDB spills to the temporary folder.
 _POLL_SECONDS = 0.1
-_VIEWS = f"The views are {', '.join(views.NAMES)}."
 
 
 @contextmanager
@@ -49,7 +48,7 @@ def connected() -> Iterator[DuckDBPyConnection]:
 def require_select(duck: DuckDBPyConnection, statement: str) -> None:
     """EXPLAIN ANALYZE would carry out any statement, so it is that one which must be a SELECT."""
     if re.match(r"\s*show\b", statement, re.IGNORECASE):  # It would list none.
-        raise QueryError(f"There is no SHOW here. {_VIEWS}")
+        raise QueryError(f"There is no SHOW here. {views.LISTED}")
     explained = re.sub(r"^\s*explain(\s+analy[sz]e)?\s", "", statement, flags=re.IGNORECASE)
     if [each.type for each in duck.extract_statements(explained)] != [duckdb.StatementType.SELECT]:
         raise QueryError("A query can only read; use one SELECT.")
@@ -102,7 +101,7 @@ def _plain(field: pyarrow.Field) -> pyarrow.Field:
 
 
 def _failure(error: Exception) -> QueryError:
-    cause, hint = first_line(error).rstrip("!"), _VIEWS
+    cause, hint = first_line(error).rstrip("!"), views.LISTED
     if cause.startswith("Permission Error"):
         cause = "it may read only the views, and no file"
     elif cause.startswith(("Out of Memory", "IO Error")):

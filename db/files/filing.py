@@ -86,27 +86,28 @@ def file_batches(database: Database, folder: Folder, run: RunSpec, claimed: Sequ
     """Does nothing if another worker files any of them first."""
     these = (parts.c.run_id == run.id) & parts.c.batch_id.in_(claimed)
 
-    def paths_if_all_wait(connection: Connection) -> list[str]:
-        rows = connection.execute(select(parts.c.batch_id, parts.c.path).where(these)).all()
-        return [row.path for row in rows] if {row[0] for row in rows} == {*claimed} else []
+    def are_filed(connection: Connection) -> bool:
+        return {*connection.scalars(select(parts.c.batch_id).where(these))} != {*claimed}
+
+    try:
+        drafts = database.with_retries(lambda: _write(database, folder, run, claimed))
+    except FilesError:
+        if database.transact(are_filed, write=False):
+            return  # Another worker was first, and has removed the parts.
+        raise
 
     def commit(connection: Connection) -> list[str]:
         """Returns the paths that are no longer needed."""
         database.backend.lock(connection, SUMMING_LOCKS - run.id, wait=True)
-        if not (replaced := paths_if_all_wait(connection)):
+        if are_filed(connection):
             return _strays(connection, run, drafts)
+        replaced = [*connection.scalars(select(parts.c.path).where(these))]
         connection.execute(delete(parts).where(these))
         if drafts.means:
             _record(database, folder, connection, run, drafts)
         return replaced
 
-    try:
-        drafts = database.with_retries(lambda: _write(database, folder, run, claimed))
-    except FilesError:
-        if database.transact(paths_if_all_wait, write=False):
-            raise
-    else:
-        folder.remove(database.transact(commit))
+    folder.remove(database.transact(commit))
 
 
 def _write(database: Database, folder: Folder, run: RunSpec, claimed: Sequence[int]) -> _Drafts:
@@ -198,7 +199,8 @@ def _end(database: Database, folder: Folder, run: RunSpec) -> None:
         connection.execute(delete(parts).filter_by(run_id=run.id))  # Their sentences all failed.
         recorded = {*connection.scalars(select(files.c.path).filter_by(run_id=run.id))}
         others = {*connection.scalars(select(runs.c.id).where(runs.c.id != run.id))}
-        folder.remove(path for path in found.keys() - recorded if found[path] not in others)
+        not_theirs = {path for path, owner in found.items() if owner not in others}
+        folder.sweep(sorted(not_theirs - recorded))
         connection.execute(update(runs).filter_by(id=run.id).values(finished_at=Now()))
 
     database.transact(attempt)

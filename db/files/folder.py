@@ -13,16 +13,17 @@ import os
 import re
 import secrets
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from attnflow.db.runs import RunSpec
 from attnflow.errors import FilesError
 
+Result = TypeVar("Result")
 MARK, INCOMING = "_attnflow", "_incoming"
 _OWN_NAME = re.compile(r"(\d+)-.*[0-9a-f]{16}\.(parquet|part|draft)")
 
@@ -146,7 +147,8 @@ class Folder:
         """
         self.require()
         with self._own_errors():
-            paths = [*self.path.glob(f"{INCOMING}/*"), *(self.path / name_of(run)).glob("*/*")]
+            folders = [self.path / INCOMING, *_inside(self.path / name_of(run))]
+            paths = [path for folder in folders for path in _inside(folder)]
         matches = {path: _OWN_NAME.fullmatch(path.name) for path in paths}
         return {
             path.relative_to(self.path).as_posix(): int(match[1])
@@ -155,10 +157,19 @@ class Folder:
         }
 
     def remove_run(self, run: RunSpec) -> None:
-        self.remove(path for path, owner in self.found(run).items() if owner == run.id)
+        self.sweep([path for path, owner in self.found(run).items() if owner == run.id])
+
+    def sweep(self, paths: Sequence[str]) -> None:
+        """`remove`, but it is an error if any file stays, or could return after a crash."""
+        with self._own_errors():
+            for path in paths:
+                (self.path / path).unlink(missing_ok=True)
+            _sync(*filter(Path.exists, {(self.path / path).parent for path in paths}))
+        self.remove(paths)
+        self.require()
 
     def remove(self, paths: Iterable[str | Path]) -> None:
-        """Also removes the folders of views and runs that this leaves empty."""
+        """As far as possible. It also removes the folders of views and runs that it leaves empty."""
         for path in (self.path / each for each in paths):
             with suppress(OSError):
                 path.unlink(missing_ok=True)
@@ -178,10 +189,32 @@ class Folder:
             ) from error
 
 
+def despite_filing(read: Callable[[], Result]) -> Result:
+    """Call `read`, and again if it met a part that a worker had filed and removed meanwhile. Then
+    the next snapshot of the database lists other parts, so the same error twice is a real one.
+    """
+    errors = set()
+    while True:
+        try:
+            return read()
+        except FilesError as error:
+            if str(error) in errors:
+                raise
+            errors.add(str(error))
+
+
 def name_of(run: RunSpec) -> str:
     """The name of a run's folder. Spark and others skip one that begins with a dot or a `_`."""
     plain = re.sub(r"[^\w.-]", "_", run.name).lstrip("._").encode()[:200].decode(errors="ignore")
-    return plain if plain == run.name else f"{plain or 'run'}-{run.id}"
+    return plain if plain == run.name else f"{plain or 'run'}+{run.id}"
+
+
+def _inside(folder: Path) -> list[Path]:
+    """Unlike `glob`, this does not take a folder that it may not read for an empty one."""
+    try:
+        return [*folder.iterdir()]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def _sync(*paths: Path) -> None:

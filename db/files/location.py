@@ -7,13 +7,13 @@ A SQLite file remembers the way from itself to the folder, so that the two can b
 import os
 from pathlib import Path
 
-from sqlalchemy import Connection, exists, select, update
+from sqlalchemy import Connection, Table, exists, select, update
 
 from attnflow.db.backends.sqlite import Sqlite
 from attnflow.db.database import Database
-from attnflow.db.files.folder import Folder, Written
+from attnflow.db.files.folder import Folder, Written, despite_filing
 from attnflow.db.schema import views
-from attnflow.db.schema.tables import cluster, files, runs
+from attnflow.db.schema.tables import cluster, files, parts, runs
 from attnflow.errors import FilesError
 
 VARIABLE = "ATTNFLOW_FILES"
@@ -23,31 +23,42 @@ def folder_of(database: Database) -> Folder | None:
     """None if the database holds its results itself. It need not be where it should."""
     if database.files is not None:
         return Folder(database.files, database.uuid)
-    if database.is_older:
-        return None
     with database.read() as connection:
         remembered = connection.scalar(select(cluster.c.files))
     if remembered is None:
         return None
     usual = Folder(Path(os.path.normpath(_base(database) / remembered)), database.uuid)
     elsewhere = given_or_from_environment(None)
-    for folder in (Folder(elsewhere or usual.path, database.uuid), usual):
+    given = Folder(elsewhere, database.uuid) if elsewhere else usual
+    for folder in (given, usual):
         if folder.is_there():
             database.files = folder.path
             return folder
-    return usual
+    return given
+
+
+def files_of(database: Database) -> Folder:
+    """The folder of a database that is known to have one."""
+    folder = folder_of(database)
+    assert folder
+    return folder
 
 
 def check_all_files(database: Database) -> tuple[Path, int, int]:
-    """Compare each Parquet file with its checksum. Returns their folder, number and size."""
-    folder = folder_of(database)
-    assert folder
-    folder.require()
-    with database.read() as connection:
-        listed = [Written(*row) for row in connection.execute(select(*files.c[*Written._fields]))]
-    for file in listed:
-        folder.checked(file, thoroughly=True)
-    return folder.path, len(listed), sum(file.n_bytes for file in listed)
+    """Compare each file with its checksum. Returns their folder, number and size."""
+
+    def check(table: Table) -> list[Written]:
+        with database.read() as connection:
+            listed = [
+                Written(*row) for row in connection.execute(select(*table.c[*Written._fields]))
+            ]
+        for file in listed:
+            folder.checked(file, thoroughly=True)
+        return listed
+
+    (folder := files_of(database)).require()
+    found = [*despite_filing(lambda: check(parts)), *check(files)]
+    return folder.path, len(found), sum(file.n_bytes for file in found)
 
 
 def absolute(given: str | os.PathLike[str]) -> Path:
@@ -99,9 +110,9 @@ def remember(connection: Connection, path: Path, base: Path) -> None:
 
 
 def _check(database: Database, connection: Connection, folder: Folder) -> None:
-    if folder.is_there():
-        return
     if (remembered := connection.scalar(select(cluster.c.files))) is not None:
+        if folder.is_there():
+            return
         raise FilesError(
             f"{database.label} keeps its files in {os.path.normpath(_base(database) / remembered)}"
             f", and {folder.path} is not that folder. Leave out --files and {VARIABLE}, or choose "
@@ -113,7 +124,8 @@ def _check(database: Database, connection: Connection, folder: Folder) -> None:
             "database. Choose another --db; `attnflow export RUN -o new.db --files DIR` moves a "
             "run to one."
         )
-    folder.check_unused()
+    if not folder.is_there():  # Or an earlier try has marked it, and was then interrupted.
+        folder.check_unused()
 
 
 def _base(database: Database) -> Path:

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow
 from sqlalchemy import Connection, bindparam, delete, func, insert, select
 
-from attnflow.core.results import NETWORKS, Results
+from attnflow.core.results import Results
 from attnflow.db.files.folder import Folder, Written
 from attnflow.db.schema.tables import parts, sentences
 
@@ -32,7 +32,6 @@ _FORGET_THE_MODELS = delete(parts).where(parts.c.batch_id == _BATCH, parts.c.fro
 class Part(NamedTuple):
     file: Written
     member: int  # Any one of its sentences, which tells its batch.
-    from_model: bool  # It has the steps that were scored beside the model, and no networks.
 
 
 def write_part(folder: Folder, run_id: int, results: Results) -> Part:
@@ -44,16 +43,20 @@ def write_part(folder: Folder, run_id: int, results: Results) -> Part:
                     stream.write_table(table)
         written = folder.make_durable(path)
     member = next(table["sentence"][0].as_py() for table in results.tables.values() if table)
-    return Part(written, member, NETWORKS not in results.tables)
+    return Part(written, member)
 
 
-def record_parts(connection: Connection, run_id: int, found: Sequence[Part]) -> None:
-    """For a locked batch. The model's part replaces that of an earlier attempt."""
+def record_parts(
+    connection: Connection, run_id: int, found: Sequence[Part], *, from_model: bool
+) -> None:
+    """For a locked batch. A part `from_model` has the steps that were scored beside the model, and
+    replaces that of an earlier attempt.
+    """
     keys = [{"run": run_id, "member": part.member} for part in found]
-    if found[0].from_model:
+    if from_model:
         connection.execute(_FORGET_THE_MODELS, keys[0])
     rows = [
-        key | part.file._asdict() | {"from_model": part.from_model}
+        key | part.file._asdict() | {"from_model": from_model}
         for key, part in zip(keys, found, strict=True)
     ]
     connection.execute(_RECORD, rows)

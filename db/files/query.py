@@ -5,9 +5,9 @@ The latter go through Python a group at a time, into tables that DuckDB may spil
 """
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from itertools import product
 
 import duckdb
 import pyarrow
@@ -18,15 +18,14 @@ from attnflow.db.arrow import from_rows
 from attnflow.db.database import Database
 from attnflow.db.files import layout
 from attnflow.db.files.duck import confine, connected, require_select, streamed
-from attnflow.db.files.folder import Folder, Written
+from attnflow.db.files.folder import Folder, Written, despite_filing
 from attnflow.db.files.rows import Unfiled, chosen, finished_rows, with_results
 from attnflow.db.runs import RunSpec, Scope, all_runs
 from attnflow.db.schema import tables, views
 from attnflow.db.schema.dialects import literal
-from attnflow.errors import FilesError
+from attnflow.errors import QueryError
 
 _ROWS_AT_ONCE = 10_000
-Result = TypeVar("Result")
 
 
 @contextmanager
@@ -37,32 +36,23 @@ def query_files(
     folder.require()
     with connected() as duck:
         require_select(duck, statement)
-        named = {*re.findall(r"\w+", statement.lower())} & {*views.NAMES}
+        named = views.named_in(statement)
         definitions = {view: layout.definition(view) for view in named}
-        read = re.findall(r"files\.(\w+)", " ".join([statement, *definitions.values()]))
-        names = {*read} & {*layout.FILED, *layout.IN_DATABASE}
+        all_sql = " ".join([statement, *definitions.values()])
+        needed = {*re.findall(r"files\.(\w+)", all_sql)} & {*layout.FILED, *layout.IN_DATABASE}
         # `word_flows` reads only the words of finished sentences.
-        sources = _Sources(database, folder, duck, scope, names, named & {*layout.TEXTS})
-        paths = despite_filing(sources.load)
+        sources = _Sources(database, folder, duck, scope, needed, named & {*layout.TEXTS})
+        files = despite_filing(sources.load)
         for view, definition in definitions.items():
             duck.execute(f"CREATE VIEW {view} AS {definition}")
-        confine(duck, paths)
-        with streamed(duck, statement) as reader:
-            yield reader
-
-
-def despite_filing(read: Callable[[], Result]) -> Result:
-    """Call `read`, and again if it met a part that a worker had filed and removed meanwhile. Then
-    the next snapshot of the database lists other parts, so the same error twice is a real one.
-    """
-    errors = set()
-    while True:
+        confine(duck, [str(folder.path / file.path) for file in files])
         try:
-            return read()
-        except FilesError as error:
-            if str(error) in errors:
-                raise
-            errors.add(str(error))
+            with streamed(duck, statement) as reader:
+                yield reader
+        except (QueryError, duckdb.Error):
+            for file in files:  # One may have gone since it was checked.
+                folder.checked(file)
+            raise
 
 
 class _Sources:
@@ -83,25 +73,32 @@ class _Sources:
         self._chosen = chosen(scope and scope.sentences)
         self._held: set[str] = set()  # The names that have rows besides their files.
 
-    def load(self) -> list[str]:
-        """Returns the paths of the files. All is as the database had it at one moment."""
+    def load(self) -> list[Written]:
+        """Returns the files. All is as the database had it at one moment."""
         self._held.clear()
         self._duck.execute("DROP SCHEMA IF EXISTS unfiled CASCADE; CREATE SCHEMA unfiled")
         with self._database.read(snapshot=True) as connection:
-            paths = {name: self._paths(connection, name) for name in self._names}
+            runs = self._runs(connection) if self._filed else []
+            # The parts come first, since workers keep removing them.
+            unfiled = [group for run in runs for group in self._unfiled(connection, run)]
+            files = {name: self._files(connection, name) for name in self._names}
             for name in {*self._names} & {*layout.IN_DATABASE}:
                 self._hold(name, self._rows_in_database(connection, name))
-            for run in self._runs(connection) if self._filed else ():
-                self._hold_unfiled(connection, run)
+            for group, name in product(unfiled, self._filed):
+                self._hold(name, group.rows(name))
+            if self._of_unfinished and not (self._scope and self._scope.only_done):
+                for run in runs:
+                    self._hold_unfinished(connection, run)
+        paths = {name: [str(self._folder.checked(x)) for x in files[name]] for name in self._names}
         self._duck.execute("CREATE SCHEMA files")
         for name in self._names:
             self._define(name, paths[name])
-        return [path for each in paths.values() for path in each]
+        return [file for each in files.values() for file in each]
 
     def _runs(self, connection: Connection) -> list[RunSpec]:
         return [self._scope.run] if self._scope else all_runs(connection)
 
-    def _paths(self, connection: Connection, name: str) -> list[str]:
+    def _files(self, connection: Connection, name: str) -> list[Written]:
         files = tables.files
         listed = select(*files.c[*Written._fields]).filter_by(holds=name)
         if self._scope:
@@ -109,18 +106,17 @@ class _Sources:
             if some := self._scope.sentences:
                 listed = listed.where(files.c.last >= min(some), files.c.first <= max(some))
         rows = connection.execute(listed.order_by(files.c.run_id, files.c.first))
-        return [str(self._folder.checked(Written(*row))) for row in rows.all()]
+        return [Written(*row) for row in rows]
 
-    def _hold_unfiled(self, connection: Connection, run: RunSpec) -> None:
-        if rows := finished_rows(connection, run.id, *self._chosen):
-            for group in with_results(self._database, self._folder, connection, run, rows):
-                for name in self._filed:
-                    self._hold(name, group.rows(name))
-        if self._of_unfinished and not (self._scope and self._scope.only_done):
-            for indices in self._unfinished(connection, run):
-                group = Unfiled(self._database, connection, run, indices, Results())
-                for name in self._of_unfinished:
-                    self._hold(name, group.rows(name))
+    def _unfiled(self, connection: Connection, run: RunSpec) -> list[Unfiled]:
+        rows = finished_rows(connection, run.id, *self._chosen)
+        return with_results(self._database, self._folder, connection, run, rows) if rows else []
+
+    def _hold_unfinished(self, connection: Connection, run: RunSpec) -> None:
+        for indices in self._unfinished(connection, run):
+            group = Unfiled(self._database, connection, run, indices, Results())
+            for name in self._of_unfinished:
+                self._hold(name, group.rows(name))
 
     def _unfinished(self, connection: Connection, run: RunSpec) -> Iterator[Sequence[int]]:
         """The failed and the pending sentences, each found by its index."""

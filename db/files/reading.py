@@ -10,11 +10,11 @@ from attnflow.core.options.values import MEAN_HEAD
 from attnflow.core.results import NETWORKS, Flat, Results
 from attnflow.db.columns import among
 from attnflow.db.database import Database
-from attnflow.db.files.folder import Folder
+from attnflow.db.files.folder import Folder, despite_filing
 from attnflow.db.files.parts import read_parts
-from attnflow.db.files.query import despite_filing, query_files
+from attnflow.db.files.query import query_files
 from attnflow.db.files.rows import finished_rows
-from attnflow.db.runs import RunSpec, Scope
+from attnflow.db.runs import NO_SENTENCE, RunSpec, Scope
 from attnflow.db.schema.tables import SERIES
 
 
@@ -27,12 +27,12 @@ class _Source(NamedTuple):
     only: str = "TRUE"
 
 
-_JOINT = {"head": str(MEAN_HEAD)}  # In these views, `head` is a real head.
+_JOINT = {"head": str(MEAN_HEAD)}  # In these views, the view's own `v.head` is a real head.
 _SOURCES = {
     "layers": _Source("layer_flows", "layer"),
-    "layer_heads": _Source("layer_head_flows", "layer, head", _JOINT),
-    "head_relevance": _Source("layer_head_flows", "layer, head", _JOINT, "relevance IS NOT NULL"),
-    "span_head_scores": _Source("layer_head_scores", "layer, head, span", _JOINT),
+    "layer_heads": _Source("layer_head_flows", "layer, v.head", _JOINT),
+    "head_relevance": _Source("layer_head_flows", "layer, v.head", _JOINT, "relevance IS NOT NULL"),
+    "span_head_scores": _Source("layer_head_scores", "layer, v.head, span", _JOINT),
     "token_flows": _Source("token_flows", "level, position"),
     "span_flows": _Source("span_flows", "level, span"),
     "token_edges": _Source(
@@ -78,7 +78,7 @@ def read_results(
             return reader.read_all()
 
     unfiled, known = despite_filing(read_unfiled)
-    filed = [index for index in sentences if index not in known] or [-1]
+    filed = [index for index in sentences if index not in known] or [NO_SENTENCE]
     numbers = "sentence, head, coalesce(bottleneck_layer, -1) AS bottleneck_layer, max_flow"
     found = {NETWORKS: select(numbers, "head_flows", "")}
     for name in names:
@@ -87,8 +87,8 @@ def read_results(
         fields = column.info["fields"]
         listed = ", ".join(f"{source.named.get(each, each)} AS {each}" for each in (*keys, *fields))
         lowest = f"level < {levels}" if levels and name == "token_flows" else source.only
-        order = source.order.replace("head", "v.head")
-        records = select(listed, source.view, f"AND {lowest} ORDER BY {', '.join(keys)}, {order}")
+        order = ", ".join([*keys, source.order])
+        records = select(listed, source.view, f"AND {lowest} ORDER BY {order}")
         found[name] = _as_series(records, keys, fields)
     for name, table in unfiled.tables.items():
         found[name] = _joined(table, found[name])

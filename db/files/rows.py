@@ -1,7 +1,7 @@
 """The rows that the files hold, made from sentences that are not filed yet."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ class Unfiled:
         results: Results,
     ) -> None:
         self._run, self.sentences, self._results = run, sentences, results
-        self._asked = database, connection, run.id, sentences
+        self._read_table = partial(read_table, database, connection, run.id, sentences)
         self._texts: dict[Table, pyarrow.Table] = {}
 
     def rows(self, name: str) -> Iterator[pyarrow.Table]:
@@ -92,7 +92,7 @@ class Unfiled:
     def _text(self, table: Table) -> pyarrow.Table:
         if table not in self._texts:
             names = [name for name in table.c.keys() if name not in _UNREAD]  # noqa: SIM118
-            self._texts[table] = read_table(*self._asked, table, names)
+            self._texts[table] = self._read_table(table, names)
         return self._texts[table]
 
 
@@ -110,22 +110,21 @@ def with_results(
     connection: Connection,
     run: RunSpec,
     rows: Sequence[Row[Any]],
-) -> Iterator[Unfiled]:
-    """Those `finished_rows`, in groups whose rows fit well in memory.
-
-    All their parts are read first, since a worker may be about to file and remove them.
+) -> list[Unfiled]:
+    """Those `finished_rows`, in groups whose rows fit well in memory. Their parts are read at once,
+    since a worker may be about to file and remove them.
     """
     solved_in = {row.sentence: row.solved_in for row in rows}
-    sizes, with_edges = [row[:2] for row in rows], run.settings.store == "edges"
-    groups = split_by_memory(run, sizes, with_edges, NUMBERS_AT_ONCE)
-    found = [read_parts(folder, connection, run.id, {n: solved_in[n] for n in g}) for g in groups]
-    for group, results in zip(groups, found, strict=True):
+    sizes, groups = [row[:2] for row in rows], []
+    for group in split_by_memory(run, sizes, run.settings.store == "edges", NUMBERS_AT_ONCE):
+        results = read_parts(folder, connection, run.id, {n: solved_in[n] for n in group})
         if len(results.tables.get(NETWORKS, ())) != len(group) * len(run.heads):
             raise FilesError(
                 f"The parts in {folder.path} do not hold each head of the run {run.name} once; "
                 "delete the run and repeat it."
             )
-        yield Unfiled(database, connection, run, sorted(group), results)
+        groups.append(Unfiled(database, connection, run, sorted(group), results))
+    return groups
 
 
 def chosen(sentences: Sequence[int] | None) -> list[Any]:

@@ -42,14 +42,14 @@ _COUNT = select(func.count(), func.count(sentences.c.error), func.sum(sentences.
     _IN_THIS
 )
 _FAILING = select(sentences.c.sentence).where(_IN_THIS, sentences.c.error.is_not(None))
-_IF_IN_FILES = (
+_ITS_ID_IF_IT_HAS_PARTS = (
     select(parts.c.batch_id).filter_by(batch_id=bindparam("batch")).limit(1).scalar_subquery()
 )
 _PUBLISH = (
     update(sentences)
     .where(_IN_THIS)
     .values(state=case((sentences.c.error.is_(None), "done"), else_="failed"), batch_id=None)
-    .values(solved_in=_IF_IN_FILES)
+    .values(solved_in=_ITS_ID_IF_IT_HAS_PARTS)
 )
 _ADD, _DELETE = insert(batches), delete(batches).where(batches.c.id == bindparam("batch"))
 

@@ -44,7 +44,7 @@ def extract_run(
 
     The copy keeps its results in the folder `files`, if that is given. It will be moved to `home`.
     """
-    with Database(path) as copy, _removed_on_failure(files):
+    with Database(path) as copy:
         folder = files and Folder(files, copy.create().uuid)
         with database.read(snapshot=True) as reader:
             status = read_status(reader, run.id)
@@ -78,7 +78,7 @@ def extract_run(
 
 
 @contextmanager
-def _removed_on_failure(files: Path | None) -> Iterator[None]:
+def removed_on_failure(files: Path | None) -> Iterator[None]:
     """The folder must be new or empty, so all that it then holds is the copy's."""
     if files:
         Folder(files, "").check_unused()
@@ -94,7 +94,9 @@ def _removed_on_failure(files: Path | None) -> Iterator[None]:
 
 
 def _copy_results(source: Store, reader: Connection, copy: Database, run: RunSpec) -> None:
-    """From one kind of store to another. Each group of sentences stands in for a batch."""
+    """From one kind of store to another. Each group of sentences stands in for a batch, with a
+    negative number that no real one has.
+    """
     sentences, target = tables.sentences, store_of(copy, run)
     done = select(*sentences.c["sentence", "n_tokens"]).filter_by(run_id=run.id, state="done")
     sizes = reader.execute(done.order_by(sentences.c.sentence)).all()

@@ -1,12 +1,11 @@
 """Queries on the views: read-only, and streamed."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from attnflow.db.database import Database
-from attnflow.db.files.location import folder_of
+from attnflow.db.files.location import files_of, folder_of
 from attnflow.db.runs import Scope
 from attnflow.db.schema import views
 from attnflow.db.schema.dialects import Dialect, dialect_named
@@ -16,7 +15,6 @@ if TYPE_CHECKING:
     import pyarrow
 
 _CHUNK_ROWS = 10_000
-_VIEWS = f"The views are {', '.join(views.NAMES)}."
 
 
 class QueryResult(NamedTuple):
@@ -74,7 +72,7 @@ def fetch(database: Database, statement: str, scope: Scope | None = None) -> Fet
     Even with files, the database has the texts and the experiments, and indexes on them. So a
     statement that reads no results runs there.
     """
-    of_results = {*re.findall(r"\w+", statement)} & {*views.OF_RESULTS}
+    of_results = views.named_in(statement) & {*views.OF_RESULTS}
     running = query(database, statement, scope) if of_results else _in_database(database, statement)
     with running as rows:
         return Fetched(rows.columns, list(rows.each()), statement)
@@ -91,7 +89,7 @@ def _in_database(database: Database, statement: str) -> Iterator[QueryResult]:
         except database.backend.errors as error:
             if database.backend.is_temporary(error):
                 raise
-            cause, hint = first_line(error), _VIEWS
+            cause, hint = first_line(error), views.LISTED
             if "user-defined aggregate" in cause:  # All that SQLite tells of our own functions.
                 cause, hint = "a deviation or a variance met text", "Give it a column of numbers."
             raise QueryError(f"The query failed: {cause}. {hint}") from error
@@ -104,9 +102,7 @@ def _in_files(
     from attnflow.db.files.query import query_files
 
     _require_text(statement)
-    folder = folder_of(database)
-    assert folder
-    with query_files(database, folder, statement, scope) as reader:
+    with query_files(database, files_of(database), statement, scope) as reader:
         yield reader
 
 

@@ -10,7 +10,7 @@ from attnflow.core.text.records import Word
 from attnflow.core.text.unread import Ranges, unread_ranges
 from attnflow.db.database import Database
 from attnflow.db.read.query import fetch
-from attnflow.db.runs import RunSpec, Scope
+from attnflow.db.runs import NO_SENTENCE, RunSpec, Scope
 from attnflow.db.schema.dialects import literal
 
 
@@ -34,7 +34,7 @@ class Sample:
 
     def __init__(self, database: Database, run: RunSpec, indices: list[int]) -> None:
         self._database, self._run, self.size = database, run, len(indices)
-        self._scope = Scope(run, indices or [-1])
+        self._scope = Scope(run, indices or [NO_SENTENCE])
         listed = ", ".join(map(str, indices)) or "NULL"
         self._these = f"run = {literal(run.name)} AND sentence IN ({listed})"
         self._scores = f"""(SELECT sentence, word_index, word, avg(score) AS score FROM word_scores

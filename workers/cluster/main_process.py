@@ -108,11 +108,13 @@ class MainProcess:
                 update_summaries,  # Most workers never need Arrow here.
             )
 
+            trouble = None
             try:
                 update_summaries(self._database, run)
             except FilesError as error:
-                with self._database.write() as connection:
-                    presence.leave_note(connection, self._name, "cpu", run.id, str(error))
+                trouble = str(error)
+            with self._database.write() as connection:
+                presence.leave_note(connection, self._name, "cpu", run.id, trouble)
 
     def _tend_redis(self) -> None:
         try:

@@ -76,10 +76,11 @@ class LocalRunner:
                     read(lambda: self._halt.run(self._take_turn))
                 while self._halt.run(self._sweep):
                     pass
+                if self._started:
+                    self._writer.finish()
             except Halted:
                 raise RunStoppedError(self._stopped) from None
             if self._started:
-                self._writer.finish()
                 self._database.with_retries(self._show_progress)
 
     def _start(self) -> None:

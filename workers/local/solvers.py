@@ -16,9 +16,10 @@ from loky import BrokenProcessPool
 from attnflow.core.arrays import Floats
 from attnflow.core.halt import Halt
 from attnflow.db.database import Database
+from attnflow.db.files.location import files_of
 from attnflow.db.measures import Texts
 from attnflow.db.runs import RunSpec
-from attnflow.db.stores import FileStore, store_of
+from attnflow.db.stores import store_of
 from attnflow.errors import SettingsError, SolverError
 from attnflow.helpers.machine import usable_cores
 from attnflow.workers.local.solver_process import SolverProcess
@@ -67,10 +68,10 @@ class Solvers:
         return perform(self._run, self._encode, task, texts, lambda: solved.append(len(task.batch)))
 
     def _file(self, batches: Sequence[int]) -> None:
-        folder = FileStore(self._database, self._run).folder
+        folder = files_of(self._database)
         asked = self._database.backend.address, folder, self._run, batches
         if process := self._own_process():
-            # If it dies, the batches are filed when the run ends.
+            # If it dies, the claim lapses, and the batches are filed later.
             with suppress(SolverError):
                 process.call(file_by_address, *asked)
         else:

@@ -61,7 +61,8 @@ class Writer:
         """Add the last sums, and file the last parts."""
         for filing in self._filings:
             filing.result()
-        self._pool.submit(self._add_sums, True).result()
+        self._pool.submit(self._add_sums).result()
+        summaries.update_summaries(self._database, self._run, always=True)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -116,8 +117,8 @@ class Writer:
         if claimed := claim(self._database, self._run):
             self._filings.append(self._solvers.submit_filing(claimed))
 
-    def _add_sums(self, last: bool = False) -> None:
+    def _add_sums(self) -> None:
         tally, self._tally, self._n_unsummed = self._tally, Tally(), 0
         if tally.sentences:
             self._database.transact(summaries.add_tally, self._database, self._run, tally)
-        summaries.update_summaries(self._database, self._run, always=last)
+        summaries.update_summaries(self._database, self._run)

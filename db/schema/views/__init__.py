@@ -4,6 +4,7 @@ In a definition `r` is the run, `s` the sentence, `h` a row of results, `u` a re
 and `t` the token or span. A view gains columns only at its end, and is recreated after a migration.
 """
 
+import re
 from functools import cache
 
 from sqlalchemy import Connection, select
@@ -21,6 +22,19 @@ _DEFINITIONS: Definitions = {
 NAMES = tuple(_DEFINITIONS)
 # The views of what the solver finds. A database with files does not have these itself.
 OF_RESULTS = tuple(name for name in NAMES if name.endswith(("_flows", "_scores", "_summary")))
+
+
+LISTED = f"The views are {', '.join(NAMES)}."
+
+
+def named_in(statement: str) -> set[str]:
+    """The views that a statement may read.
+
+    >>> named_in("SELECT * FROM Words -- it's 'tokens'\\nWHERE word = 'spans'")
+    {'words'}
+    """
+    code = re.sub(r"""("[^"]*")|'[^']*'|--.*|/\*[\s\S]*?\*/""", r" \1 ", statement)
+    return {*re.findall(r"\w+", code.lower())} & {*NAMES}
 
 
 @cache

@@ -133,9 +133,11 @@ class Run:
         with self._database:
             on_cluster = self._on_cluster()
             if folder := folder_of(self._database):
-                folder.require()  # Or its files would stay behind.
+                folder.require()
+                control.cancel(self._database.create(), self._spec.id)
+                folder.remove_run(self._spec)  # While a killed `delete` can still be repeated.
             control.delete_run(self._database.create(), self._spec.id)
-            if folder:
+            if folder:  # A worker may have filed some more.
                 folder.remove_run(self._spec)
             self._tell_cluster(on_cluster)
 
@@ -169,7 +171,7 @@ class Run:
         results in the folder `files` if that is given.
         """
         from attnflow.api.export import tell_what_is_missing, write_folder, write_view
-        from attnflow.db.read.extract import extract_run
+        from attnflow.db.read.extract import extract_run, removed_on_failure
 
         form = form_of(path, ("parquet", "csv", "jsonl", "db")) if Path(path).suffix else "folder"
         if form == "db" and any(choice is not None for choice in (view, head, level)):
@@ -181,9 +183,14 @@ class Run:
         if form != "db" and files is not None:
             raise SettingsError("--files is for a new database; give -o a name that ends in .db.")
         writing = creating if form in ("db", "folder") else replacing
-        with self._database, writing(path) as draft, unless_deleted(self._database, self._spec):
+        folder, home = absolute(files) if files else None, Path(path).resolve().parent
+        with (
+            self._database,
+            removed_on_failure(folder),
+            writing(path) as draft,
+            unless_deleted(self._database, self._spec),
+        ):
             if form == "db":
-                folder, home = absolute(files) if files else None, Path(path).resolve().parent
                 status = extract_run(self._database, self._spec, draft, folder, home)
             else:
                 frame = Frame(self._database, self._spec, view or "head_flows", head, level)

@@ -205,7 +205,7 @@ def _beside(visit: Visit, subject: Subject, choice: Choice) -> Section:
     found = subject.rows.level(
         subject.run.network.kind.unit, choice.head, choice.layer + (not settings.keys_first)
     )
-    if not found.rows:
+    if settings.store == "inputs" and not found.rows:
         said = "This run kept only level 0 (--store inputs), and this layer's keys are on another."
         return Section("beside", "Attention beside flow", empty=said, controls=choice.controls())
     values = np.nan_to_num(np.array([row[2:] for row in found.rows], float))

@@ -175,6 +175,25 @@ def test_a_query_that_is_overtaken_by_filing_starts_again(unfiled, reference, mo
     assert run.status().state == "done"
 
 
+def test_a_run_is_not_done_while_a_stray_cannot_be_removed(unfiled, reference):
+    run, _ = unfiled()
+    (stray := Path("flows/r/token_flows/1-0-0123456789abcdef.parquet")).mkdir(parents=True)
+    with pytest.raises(attnflow.FilesError, match="Cannot write"):
+        run.retry()
+    assert run.status().state == "running"
+    stray.rmdir(), stray.touch(), run.retry()
+    assert_ends_well(run, reference)
+
+
+def test_a_folder_that_an_interrupted_run_marked_hides_no_later_run(launch, tiny, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr("attnflow.api.launch.create_run", lambda *_, **__: die())
+        launch()
+    attnflow.run(["Hi"], model=tiny)
+    with pytest.raises(attnflow.FilesError, match="holds its results itself"):
+        launch()
+
+
 def test_a_damaged_part_is_named_and_never_filed(unfiled):
     run, _ = unfiled()
     victim = files_in("flows/_incoming")[0]

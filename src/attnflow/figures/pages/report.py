@@ -54,7 +54,7 @@ def report_page(database: Database, run: RunSpec, knockouts: Sequence[dict[str, 
 def _first(run: RunSpec, drawn: list[tuple[int, int]], sentences: int, nodes: int) -> list[int]:
     """The first of the `drawn` sentences, within a limit on their number and on their nodes."""
     tokens = accumulate(n_tokens for _, n_tokens in drawn[:sentences])
-    fitting = sum(n * (run.n_layers + 1) * len(run.heads) <= nodes for n in tokens)
+    fitting = sum(n * max(run.network.n_stored_levels, 1) * len(run.heads) <= nodes for n in tokens)
     return [index for index, _ in drawn[:fitting]]
 
 
