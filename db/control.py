@@ -1,14 +1,20 @@
 """What a user may do to a run: cancel it, retry its failures, delete it."""
 
+import logging
+
 from sqlalchemy import Connection, delete, select, update
 
 from attnflow.db.database import DISPATCH_LOCK, SUMMING_LOCKS, Database
+from attnflow.db.files.checking import batches_with_lost_parts
 from attnflow.db.ingest import lock_corpus
 from attnflow.db.queue.admission import admitted_batches
 from attnflow.db.queue.batches import TO_BATCH, Grouper, batch_again, withdraw
 from attnflow.db.runs import RunSpec, change_run, children_of, lock_run, resume_run
 from attnflow.db.schema import tables
-from attnflow.db.schema.tables import FAILED, batches, runs, sentences
+from attnflow.db.schema.tables import FAILED, UNSUMMED, batches, parts, runs, sentences
+from attnflow.helpers.text import count
+
+log = logging.getLogger(__name__)
 
 _RETRIED_AT_ONCE = 4096
 
@@ -24,7 +30,8 @@ def retry(database: Database, run: RunSpec, group: Grouper) -> int:
 
     A sentence that could not be read or tokenized would only fail again, and stays failed.
     """
-    count, last = 0, -1
+    redo_lost(database, run, group)
+    n_retried, last = 0, -1
     while True:
         with database.write() as connection:
             lock_corpus(database, connection, run.id)
@@ -37,7 +44,7 @@ def retry(database: Database, run: RunSpec, group: Grouper) -> int:
             rows = connection.execute(failed.order_by("sentence").limit(_RETRIED_AT_ONCE)).all()
             if not rows:
                 resume_run(connection, run.id)
-                return count
+                return n_retried
             batch_again(connection, run, rows, group, suspect=True)
             counts = lock_run(connection, run.id)
             change_run(
@@ -46,7 +53,32 @@ def retry(database: Database, run: RunSpec, group: Grouper) -> int:
                 failed=counts.failed - len(rows),
                 tokens_left=counts.tokens_left + sum(row.n_tokens for row in rows),
             )
-        count, last = count + len(rows), rows[-1].sentence
+        n_retried, last = n_retried + len(rows), rows[-1].sentence
+
+
+def redo_lost(database: Database, run: RunSpec, group: Grouper) -> None:
+    """Make the sentences pending again whose parts were lost or damaged before they were filed."""
+    if not (run.in_files and (lost := batches_with_lost_parts(database, run.id))):
+        return
+    theirs = (sentences.c.run_id == run.id) & UNSUMMED & sentences.c.solved_in.in_(lost)
+    with database.write() as connection:
+        lock_corpus(database, connection, run.id)
+        database.backend.lock(connection, SUMMING_LOCKS - run.id, wait=True)
+        rows = connection.execute(select(*TO_BATCH).where(theirs)).all()
+        connection.execute(update(sentences).where(theirs).values(solved_in=None))
+        connection.execute(delete(parts).filter_by(run_id=run.id).where(parts.c.batch_id.in_(lost)))
+        batch_again(connection, run, rows, group, suspect=False)
+        counts, n_tokens = lock_run(connection, run.id), sum(row.n_tokens for row in rows)
+        change_run(
+            connection,
+            run.id,
+            done=counts.done - len(rows),
+            tokens_left=counts.tokens_left + n_tokens,
+        )
+    if rows:
+        log.warning(
+            "The results of %s were lost, and will be computed again.", count(len(rows), "sentence")
+        )
 
 
 def delete_run(database: Database, run_id: int) -> None:

@@ -38,6 +38,7 @@ def connected() -> Iterator[DuckDBPyConnection]:
     ):
         # As in the databases, 1 / 2 is 0. As in SQLite, x / 0 is NULL.
         duck.execute("SET integer_division = true; SET ieee_floating_point_ops = false")
+        duck.execute("SET error_on_division_by_zero = false")
         duck.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
         try:
             yield duck
@@ -101,9 +102,11 @@ def _plain(field: pyarrow.Field) -> pyarrow.Field:
 
 
 def _failure(error: Exception) -> QueryError:
-    cause, hint = first_line(error).rstrip("!"), views.LISTED
+    cause, hint = first_line(error).rstrip("!"), ""
     if cause.startswith("Permission Error"):
-        cause = "it may read only the views, and no file"
+        cause, hint = "it may read only the views, and no file", views.LISTED
+    elif cause.startswith("Catalog Error: Table"):
+        hint = views.LISTED
     elif cause.startswith(("Out of Memory", "IO Error")):
         hint = "A large query needs room in the temporary folder, which TMPDIR chooses."
-    return QueryError(f"The query failed: {cause}. {hint}")
+    return QueryError(f"The query failed: {cause}. {hint}".rstrip())

@@ -5,6 +5,7 @@ decides is the transaction that deletes the parts' rows, which only one can do. 
 places in that transaction. If it fails they are strays, which are swept before the run is done.
 """
 
+import json
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -48,7 +49,10 @@ class _Drafts(NamedTuple):
 
 
 def catch_up(database: Database, folder: Folder, run: RunSpec, *, eager: bool) -> None:
-    """File all that is due, and end the run if that was all. `eager` disregards others' claims."""
+    """File all that is due, and end the run if that was all.
+
+    `eager` files all that is finished, however little, and disregards others' claims.
+    """
     while claimed := claim(database, run, eager=eager):
         file_batches(database, folder, run, claimed)
     if _awaits_ending(database.transact(read_run, run.id, write=False)):
@@ -60,7 +64,7 @@ def claim(database: Database, run: RunSpec, *, eager: bool = False) -> list[int]
 
     def attempt(connection: Connection) -> list[int]:
         database.backend.lock(connection, FILING_LOCK, wait=True)
-        last = not has_work_left(read_run(connection, run.id))
+        last = eager or not has_work_left(read_run(connection, run.id))
         sizes = select(parts.c.batch_id, func.sum(parts.c.n_bytes)).filter_by(run_id=run.id)
         sizes = sizes.where(~select(batches).filter_by(id=parts.c.batch_id).exists())
         if not eager:
@@ -112,6 +116,7 @@ def file_batches(database: Database, folder: Folder, run: RunSpec, claimed: Sequ
 
 def _write(database: Database, folder: Folder, run: RunSpec, claimed: Sequence[int]) -> _Drafts:
     drafts = _Drafts({}, {}, Tally())
+    about = json.dumps({"run": run.name, "settings": run.settings.to_dict()})
     paths: dict[str, Path] = {}
     writers: dict[str, ParquetWriter] = {}
     with ExitStack() as stack:
@@ -124,6 +129,7 @@ def _write(database: Database, folder: Folder, run: RunSpec, claimed: Sequence[i
                         if name not in writers:
                             paths[name] = stack.enter_context(folder.incoming(run.id, "draft"))
                             writers[name] = stack.enter_context(_writer(paths[name], table.schema))
+                            writers[name].add_key_value_metadata({"attnflow": about})
                         writers[name].write_table(table, _ROW_GROUP)
                 drafts.means.update(zip(group.sentences, group.mean_max_flows(), strict=True))
                 drafts.tally.add(group.tally, but=OF_WORDS)

@@ -2,7 +2,8 @@
 
 | Path | Holds |
 |---|---|
-| `_attnflow` | The database's UUID. If it is missing, the folder has moved or is not mounted |
+| `_attnflow` | The database's UUID, and a SQLite file's relative path |
+| | If it is missing, the folder has moved or is not mounted |
 | `RUN/VIEW/*.parquet` | A run's rows of a view |
 | `_incoming/` | Parts, and files that are still being written |
 
@@ -44,7 +45,7 @@ class Folder:
 
     def is_there(self) -> bool:
         try:
-            return (self.path / MARK).read_bytes().strip() == self.uuid.encode()
+            return (self.path / MARK).read_bytes().partition(b"\n")[0] == self.uuid.encode()
         except OSError:
             return False
 
@@ -69,12 +70,18 @@ class Folder:
                 "writable."
             )
 
-    def create(self) -> None:
+    def owner(self) -> Path | None:
+        """Where its SQLite file lay, as seen from here, when the folder was made."""
+        way = (self.path / MARK).read_bytes().partition(b"\n")[2]
+        return (self.path / os.fsdecode(way)).resolve() if way else None
+
+    def create(self, owner: Path | None) -> None:
         if not self.is_there():
             self.check_unused()
             with self._own_errors():
                 self.path.mkdir(exist_ok=True)
-                (self.path / MARK).write_text(f"{self.uuid}\n")
+                way = os.path.relpath(owner, self.path) if owner else ""
+                (self.path / MARK).write_bytes(os.fsencode(f"{self.uuid}\n{way}"))
                 _sync(self.path / MARK, self.path, self.path.parent)
 
     @contextmanager
@@ -115,9 +122,7 @@ class Folder:
         try:
             status = path.stat()
             whole = status.st_size == file.n_bytes
-            if whole and thoroughly:
-                whole = _sum(path) == file.checksum
-            elif whole and status.st_mtime_ns != file.modified:
+            if whole and (thoroughly or status.st_mtime_ns != file.modified):
                 whole = _remembered_sum(path, status.st_ctime_ns) == file.checksum
         except OSError as error:
             raise self.unusable(file, f"cannot be read ({error.strerror})") from error
@@ -136,9 +141,11 @@ class Folder:
 
     def unusable(self, file: Written, why: str) -> FilesError:
         self.require()
+        fix = "Restore it from a backup, or delete its run and repeat it"
+        if file.path.startswith(INCOMING):
+            fix = "`attnflow retry`, or the run's own command, computes them again"
         return FilesError(
-            f"The file {self.path / file.path} {why}, so some results are missing. Restore it from "
-            "a backup, or delete its run and repeat it."
+            f"The file {self.path / file.path} {why}, so some results are missing. {fix}."
         )
 
     def found(self, run: RunSpec) -> dict[str, int]:
@@ -169,7 +176,7 @@ class Folder:
         self.require()
 
     def remove(self, paths: Iterable[str | Path]) -> None:
-        """As far as possible. It also removes the folders of views and runs that it leaves empty."""
+        """As far as possible, with the folders of views and runs that this leaves empty."""
         for path in (self.path / each for each in paths):
             with suppress(OSError):
                 path.unlink(missing_ok=True)
@@ -236,4 +243,5 @@ def _sum(path: Path) -> int:
 
 @lru_cache(maxsize=100_000)
 def _remembered_sum(path: Path, changed_at: int) -> int:
+    """A process reads a file only once, unless it changes."""
     return _sum(path)

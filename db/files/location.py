@@ -1,20 +1,20 @@
 """Which folder a database keeps its files in.
 
-A SQLite file remembers the way from itself to the folder, so that the two can be moved together.
+A SQLite file stores the folder's relative path, so that the two can be moved together.
 `--files` or `ATTNFLOW_FILES` names the folder wherever it has another path.
 """
 
 import os
 from pathlib import Path
 
-from sqlalchemy import Connection, Table, exists, select, update
+from sqlalchemy import Connection, exists, select, update
 
 from attnflow.db.backends.sqlite import Sqlite
 from attnflow.db.database import Database
-from attnflow.db.files.folder import Folder, Written, despite_filing
+from attnflow.db.files.folder import Folder
 from attnflow.db.schema import views
-from attnflow.db.schema.tables import cluster, files, parts, runs
-from attnflow.errors import FilesError
+from attnflow.db.schema.tables import cluster, runs
+from attnflow.errors import DatabaseError, FilesError
 
 VARIABLE = "ATTNFLOW_FILES"
 
@@ -44,23 +44,6 @@ def files_of(database: Database) -> Folder:
     return folder
 
 
-def check_all_files(database: Database) -> tuple[Path, int, int]:
-    """Compare each file with its checksum. Returns their folder, number and size."""
-
-    def check(table: Table) -> list[Written]:
-        with database.read() as connection:
-            listed = [
-                Written(*row) for row in connection.execute(select(*table.c[*Written._fields]))
-            ]
-        for file in listed:
-            folder.checked(file, thoroughly=True)
-        return listed
-
-    (folder := files_of(database)).require()
-    found = [*despite_filing(lambda: check(parts)), *check(files)]
-    return folder.path, len(found), sum(file.n_bytes for file in found)
-
-
 def absolute(given: str | os.PathLike[str]) -> Path:
     if "://" in os.fspath(given):
         raise FilesError("--files is a folder on this machine, or a mounted one; not a URL.")
@@ -86,27 +69,43 @@ def check_choice(database: Database, path: Path | None) -> None:
     if path:
         with database.read() as connection:
             _check(database, connection, Folder(path, uuid))
-    elif folder := folder_of(database):
-        folder.require()
+    if folder := folder_of(database):
+        check_owner(database, Folder(path or folder.path, uuid))
 
 
-def choose(database: Database, connection: Connection, folder: Folder) -> None:
+def check_owner(database: Database, folder: Folder) -> None:
+    """Refuse to change a folder through a copy of its SQLite file, such as a backup beside it."""
+    folder.require()
+    if (owner := folder.owner()) in (None, _path(database)):
+        return
+    try:
+        with Database(owner) as original:
+            is_copy = original.open().uuid == database.uuid
+    except DatabaseError:  # It was renamed.
+        return
+    if is_copy:
+        raise FilesError(
+            f"{database.label} is a copy of {owner}, and {folder.path} holds the files of both. "
+            "Use the original, or copy it and the folder together to another place."
+        )
+
+
+def choose(
+    database: Database, connection: Connection, folder: Folder, home: Path | None = None
+) -> None:
     """Have a database that has no runs keep its results in this folder, or tell one that has files
-    where they are now. The caller holds the naming lock.
+    where they are now. The caller holds the naming lock. `home` is the path that a SQLite file
+    will have, if it is still to be moved.
     """
     _check(database, connection, folder)
-    folder.create()
+    home = home or _path(database)
+    folder.create(home)
     if not has_files(connection):
-        remember(connection, folder.path, _base(database))
+        way = os.path.relpath(folder.path, home.parent) if home else str(folder.path)
+        connection.execute(update(cluster).values(files=way))
         for view in views.OF_RESULTS:  # Another client would find them empty, and believe that.
             connection.exec_driver_sql(f"DROP VIEW {view}")
     database.files = folder.path
-
-
-def remember(connection: Connection, path: Path, base: Path) -> None:
-    """`base` is the folder of the SQLite file, or the root for a server."""
-    way = path if base == Path("/") else os.path.relpath(path, base)
-    connection.execute(update(cluster).values(files=str(way)))
 
 
 def _check(database: Database, connection: Connection, folder: Folder) -> None:
@@ -128,5 +127,10 @@ def _check(database: Database, connection: Connection, folder: Folder) -> None:
         folder.check_unused()
 
 
+def _path(database: Database) -> Path | None:
+    return database.backend.path if isinstance(database.backend, Sqlite) else None
+
+
 def _base(database: Database) -> Path:
-    return database.backend.path.parent if isinstance(database.backend, Sqlite) else Path("/")
+    """What the remembered path starts from."""
+    return (_path(database) or Path("/")).parent

@@ -26,6 +26,7 @@ from attnflow.db.schema.dialects import literal
 from attnflow.errors import QueryError
 
 _ROWS_AT_ONCE = 10_000
+_ALWAYS_CHECKED_BYTES = 256 << 20  # Their checksums take a tenth of a second.
 
 
 @contextmanager
@@ -89,11 +90,14 @@ class _Sources:
             if self._of_unfinished and not (self._scope and self._scope.only_done):
                 for run in runs:
                     self._hold_unfinished(connection, run)
-        paths = {name: [str(self._folder.checked(x)) for x in files[name]] for name in self._names}
+        every = [file for each in files.values() for file in each]
+        are_few = sum(file.n_bytes for file in every) <= _ALWAYS_CHECKED_BYTES
+        for file in every:
+            self._folder.checked(file, thoroughly=are_few)
         self._duck.execute("CREATE SCHEMA files")
         for name in self._names:
-            self._define(name, paths[name])
-        return [file for each in files.values() for file in each]
+            self._define(name, [str(self._folder.path / file.path) for file in files[name]])
+        return every
 
     def _runs(self, connection: Connection) -> list[RunSpec]:
         return [self._scope.run] if self._scope else all_runs(connection)

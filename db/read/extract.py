@@ -16,6 +16,7 @@ from attnflow.core.results import NETWORKS, Results
 from attnflow.db.columns import Row, Series, among
 from attnflow.db.database import Database
 from attnflow.db.files import location
+from attnflow.db.files.checking import check_files_of
 from attnflow.db.files.folder import Folder
 from attnflow.db.measures import split_by_memory
 from attnflow.db.read.status import Status, read_status
@@ -44,6 +45,8 @@ def extract_run(
 
     The copy keeps its results in the folder `files`, if that is given. It will be moved to `home`.
     """
+    if run.in_files:  # A copy of a damaged file would have a checksum of its own.
+        check_files_of(database, run.id, thoroughly=True)
     with Database(path) as copy:
         folder = files and Folder(files, copy.create().uuid)
         with database.read(snapshot=True) as reader:
@@ -51,8 +54,7 @@ def extract_run(
             by_rows = not (files or run.in_files)
             with copy.create().write() as writer:
                 if folder:
-                    location.choose(copy, writer, folder)
-                    location.remember(writer, folder.path, home)
+                    location.choose(copy, writer, folder, home)
                 for table, statement in _selections(run.id, with_results=by_rows):
                     for rows in _read(reader, table, statement):
                         copy.insert(writer, table, rows)

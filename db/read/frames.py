@@ -145,6 +145,10 @@ class Frame:
                 if known == ["-1"]:
                     name = head_name(self.run.settings, MEAN_HEAD)
                     raise SettingsError(f"This view has only {name}; leave out --head.")
+                if column == "level" and known == ["0"]:
+                    raise SettingsError(
+                        f"The run has no level {part}: --store inputs kept only level 0."
+                    )
                 raise SettingsError(
                     f"The run has no {column} {part}; --{column} is from {', '.join(known)}."
                 )

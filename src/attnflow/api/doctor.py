@@ -10,7 +10,8 @@ from attnflow.core import timers
 from attnflow.core.options.settings import Settings
 from attnflow.db.backends.address import Address
 from attnflow.db.database import Database
-from attnflow.db.files.location import check_all_files, folder_of
+from attnflow.db.files.checking import check_all_files
+from attnflow.db.files.location import folder_of
 from attnflow.db.queue.presence import read_live_workers
 from attnflow.db.read.waiting_for import NO_WORKER
 from attnflow.db.runs import tensor_budget

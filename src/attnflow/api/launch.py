@@ -16,9 +16,11 @@ from attnflow.attention.sources import CheckpointKey
 from attnflow.core.options.declaring import take
 from attnflow.core.options.settings import Settings
 from attnflow.core.provenance import Provenance, describe_call
+from attnflow.db import control
 from attnflow.db.backends.address import Address
 from attnflow.db.database import NAMING_LOCK, Database
 from attnflow.db.files import location
+from attnflow.db.files.checking import check_files_of
 from attnflow.db.files.folder import Folder
 from attnflow.db.provenance import add_provenance
 from attnflow.db.queue.presence import read_live_workers
@@ -35,7 +37,13 @@ from attnflow.db.runs import (
 )
 from attnflow.errors import DatabaseError, RunConflictError
 from attnflow.figures.terminal.progress import Progress
-from attnflow.producer.batching import CLUSTER_BATCH_TOKENS, GPU_BATCH_TOKENS, LOCAL_BATCH_TOKENS
+from attnflow.producer.batching import (
+    CLUSTER_BATCH_TOKENS,
+    GPU_BATCH_TOKENS,
+    LOCAL_BATCH_TOKENS,
+    Limits,
+    group_by_length,
+)
 from attnflow.producer.corpus import Corpus, Source, open_corpus
 from attnflow.producer.ingest import Ingest
 from attnflow.producer.naming import check_same_settings, default_name
@@ -185,7 +193,11 @@ class Plan:
         check_same_settings(spec, settings)
         given = Provenance((call(None),), (), info.task.kind if info.task else "")
         self.database.transact(add_provenance, spec.id, given)
-        apply_budget(self.database, self.storing.tensor_budget)
+        budget = apply_budget(self.database, self.storing.tensor_budget)
+        if spec.in_files:  # Before more work is spent on it.
+            check_files_of(self.database, spec.id, thoroughly=False)
+            limits = Limits.of(spec, self.batch_tokens, budget)
+            control.redo_lost(self.database, spec, partial(group_by_length, limits=limits))
         return spec
 
     def store(

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -13,7 +14,7 @@ from attnflow.core.network import first_token
 from attnflow.db import control
 from attnflow.db.backends.address import Address
 from attnflow.db.database import Database
-from attnflow.db.files.location import absolute, folder_of
+from attnflow.db.files.location import absolute, check_owner, files_of, folder_of
 from attnflow.db.provenance import read_provenance
 from attnflow.db.read.deletion import unless_deleted
 from attnflow.db.read.frames import Frame, Numbers
@@ -27,6 +28,7 @@ from attnflow.errors import (
     AttnflowError,
     BrokerError,
     DatabaseUnavailableError,
+    FilesError,
     RunStoppedError,
     SettingsError,
     WaitTimeoutError,
@@ -112,6 +114,12 @@ class Run:
             for run in self._with_experiments():
                 control.cancel(self._database.create(), run.id)
             self._tell_cluster(self._on_cluster())
+            if self._spec.in_files:  # So that other programs find all that is done.
+                from attnflow.db.summaries import update_summaries
+
+                with suppress(FilesError):
+                    check_owner(self._database, files_of(self._database))
+                    update_summaries(self._database, self._spec, always=True)
 
     def retry(self, tensor_budget: int | str | None = None) -> int:
         """Resume the run, and try its failed sentences again. Returns their number."""
@@ -120,6 +128,8 @@ class Run:
         with self._database:
             self._database.check_writable()
             self._database.transact(refuse_to_continue, self._spec, write=False)
+            if folder := folder_of(self._database):
+                check_owner(self._database, folder)
             budget, count = apply_budget(self._database.create(), tensor_budget), 0
             for run in self._with_experiments():
                 group = partial(group_by_length, limits=Limits.of(run, LOCAL_BATCH_TOKENS, budget))
@@ -133,7 +143,7 @@ class Run:
         with self._database:
             on_cluster = self._on_cluster()
             if folder := folder_of(self._database):
-                folder.require()
+                check_owner(self._database, folder)
                 control.cancel(self._database.create(), self._spec.id)
                 folder.remove_run(self._spec)  # While a killed `delete` can still be repeated.
             control.delete_run(self._database.create(), self._spec.id)
@@ -183,7 +193,7 @@ class Run:
         if form != "db" and files is not None:
             raise SettingsError("--files is for a new database; give -o a name that ends in .db.")
         writing = creating if form in ("db", "folder") else replacing
-        folder, home = absolute(files) if files else None, Path(path).resolve().parent
+        folder, home = absolute(files) if files else None, Path(path).resolve()
         with (
             self._database,
             removed_on_failure(folder),

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -194,15 +195,27 @@ def test_a_folder_that_an_interrupted_run_marked_hides_no_later_run(launch, tiny
         launch()
 
 
-def test_a_damaged_part_is_named_and_never_filed(unfiled):
-    run, _ = unfiled()
-    victim = files_in("flows/_incoming")[0]
+def test_a_damaged_part_is_named_and_then_computed_again(unfiled, launch, reference):
+    run, asked = unfiled()
+    victim, other = files_in("flows/_incoming")[:2]
     victim.write_bytes(victim.read_bytes().replace(b"max_flow", b"min_flow"))
-    for read in (run.to_pandas, run.retry):
+    for read in (run.to_pandas, lambda: filing.catch_up(*asked, eager=True)):
         with pytest.raises(attnflow.FilesError, match=victim.name):
             read()
+    other.unlink()
+    assert_ends_well(launch(), reference)
     run.delete()
     assert files_in("flows") == [Path("flows/_attnflow")]
+
+
+def test_a_backup_of_the_database_cannot_change_the_folder(launch):
+    launch()
+    shutil.copy("attnflow.db", "backup.db")
+    for change in (attnflow.load("r", "backup.db").delete, lambda: launch("backup.db")):
+        with pytest.raises(attnflow.FilesError, match="is a copy of"):
+            change()
+    Path("attnflow.db").unlink()
+    assert_holds_exactly("flows", launch("backup.db"))
 
 
 @pytest.mark.parametrize("filed_between", [False, True])

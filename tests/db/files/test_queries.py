@@ -106,7 +106,7 @@ def test_a_missing_or_damaged_file_is_an_error_that_names_it(run, damage):
     assert not [*Path().glob("copy*")]
 
 
-def test_doctor_finds_damage_that_left_a_files_time_alone(run):
+def test_damage_that_left_a_files_time_alone_is_found_too(run, monkeypatch):
     def finding():
         return next(each for each in examine(None, None, None, None, "cpu") if each.part == "files")
 
@@ -116,6 +116,18 @@ def test_doctor_finds_damage_that_left_a_files_time_alone(run):
     flip_a_byte(victim)
     os.utime(victim, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert not finding().ok and victim.name in finding().detail
+    with pytest.raises(attnflow.FilesError, match=victim.name):
+        attnflow.sql("SELECT count(*) FROM token_flows")
+    monkeypatch.setattr("attnflow.db.files.query._ALWAYS_CHECKED_BYTES", 0)
+    with pytest.raises(attnflow.FilesError, match=victim.name):
+        run.export("copy.db")
+
+
+def test_division_by_zero_is_null(run):
+    (row,) = attnflow.sql(
+        "SELECT 1 / 0 AS a, 1.0 / 0 AS b, max(flow / 0) AS c FROM token_flows"
+    ).to_pylist()
+    assert row == dict.fromkeys("abc")
 
 
 def test_another_client_is_not_shown_empty_views(run):
