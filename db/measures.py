@@ -31,7 +31,7 @@ def split_by_memory(
     run: RunSpec,
     sizes: Sequence[Sequence[int]],
     edges: bool = False,
-    numbers: int = _NUMBERS_AT_ONCE,
+    numbers: int | None = None,
 ) -> list[list[int]]:
     """Split (index, length) pairs into lists of indices whose results fit well in memory."""
     indices, lengths = np.fromiter(chain.from_iterable(sizes), int).reshape(-1, 2).T
@@ -40,7 +40,7 @@ def split_by_memory(
     for_token = max(run.network.n_stored_levels, 2) * (lengths if edges else 1) + (
         lengths if pairs else 0
     )
-    parts = np.cumsum(len(run.heads) * lengths * for_token) // numbers
+    parts = np.cumsum(len(run.heads) * lengths * for_token) // (numbers or _NUMBERS_AT_ONCE)
     return [indices[parts == part].tolist() for part in np.unique(parts)]
 
 

@@ -28,6 +28,7 @@ gc.set_threshold(100_000)
 # A file's tests share one process, so a long file that began late would end the run alone. The
 # tests of workers often wait, and leave their core to those that compute.
 FIRST = (
+    "tests/db/files/",
     "tests/patching/",
     "tests/release/test_databases.py",
     "tests/spans/test_runs.py",
