@@ -32,7 +32,7 @@ def test_a_runs_charts_are_its_sqls_even_before_its_last_sentences_are_summed(
     attnflow.run(TEXTS[:20], db, model=tiny, name="r")
     with monkeypatch.context() as patch:
         patch.setattr("attnflow.db.summaries.add_tally", lambda *given: None)
-        patch.setattr("attnflow.db.summaries.update_summaries", lambda *given: None)
+        patch.setattr("attnflow.db.summaries.update_summaries", lambda *given, **how: None)
         attnflow.run(TEXTS[20:], db, model=tiny, name="r", append=True, overlap="keep")
     assert select(db, "SELECT summed, done FROM attnflow_runs") == [(20, 40)]
     site = Site(db)
