@@ -21,11 +21,16 @@ class EncodedResults(NamedTuple):
     failures: dict[int, str]
 
 
+def table_holding(name: str) -> Table:
+    """The database's table for one of the tables of `Results`."""
+    return tables.heads if name == NETWORKS else tables.SERIES[name].table
+
+
 def encode_results(encoder: Encoder, run_id: int, results: Results) -> EncodedResults:
     """Do the work of storing that needs no transaction, so that no lock is held meanwhile."""
     by_table: dict[Table, dict[str, pyarrow.Table]] = defaultdict(dict)
     for name, table in results.tables.items():
-        by_table[tables.heads if name == NETWORKS else tables.SERIES[name].table][name] = table
+        by_table[table_holding(name)][name] = table
     rows: list[Encoded] = []
     for stored, parts in by_table.items():
         rows += encode_blocks(encoder, stored, [*_blocks(run_id, parts)])

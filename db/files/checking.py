@@ -1,6 +1,5 @@
 """Looking for missing or damaged files ahead of a query."""
 
-from collections.abc import Collection
 from pathlib import Path
 
 from sqlalchemy import Table, select
@@ -8,17 +7,15 @@ from sqlalchemy import Table, select
 from attnflow.db.database import Database
 from attnflow.db.files.folder import Written, despite_filing
 from attnflow.db.files.location import files_of
-from attnflow.db.schema.tables import batches, files, parts
+from attnflow.db.schema.tables import OF_FINISHED_BATCH, files, parts
 from attnflow.errors import FilesError
 
 
-def check_files_of(
-    database: Database, run_id: int, names: Collection[str] = (), *, thoroughly: bool
-) -> None:
-    """Raise an error unless a run's Parquet files are whole: all, or those with these `names`."""
+def check_files_of(database: Database, run_id: int, *, thoroughly: bool) -> None:
+    """Raise an error unless a run's Parquet files are whole."""
     listed = select(*files.c[*Written._fields]).filter_by(run_id=run_id)
     with database.read() as connection:
-        rows = connection.execute(listed.where(files.c.holds.in_(names)) if names else listed).all()
+        rows = connection.execute(listed).all()
     for row in rows:
         files_of(database).checked(Written(*row), thoroughly=thoroughly)
 
@@ -42,10 +39,9 @@ def check_all_files(database: Database) -> tuple[Path, int, int]:
 
 def batches_with_lost_parts(database: Database, run_id: int) -> set[int]:
     """Of those that are finished. One that has just been filed may be among them."""
-    finished = ~select(batches).filter_by(id=parts.c.batch_id).exists()
     listed = select(parts.c.batch_id, *parts.c[*Written._fields]).filter_by(run_id=run_id)
     with database.read() as connection:
-        rows = connection.execute(listed.where(finished)).all()
+        rows = connection.execute(listed.where(OF_FINISHED_BATCH)).all()
     lost, folder = set(), files_of(database)
     for batch, *file in rows:
         try:

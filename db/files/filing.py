@@ -23,7 +23,7 @@ from attnflow.db.files.folder import Folder, Written, name_of
 from attnflow.db.files.rows import finished_rows, with_results
 from attnflow.db.runs import RunSpec, has_work_left, lock_run, read_run
 from attnflow.db.schema.sums import OF_WORDS
-from attnflow.db.schema.tables import batches, files, parts, runs, sentences
+from attnflow.db.schema.tables import OF_FINISHED_BATCH, files, parts, runs, sentences
 from attnflow.db.stored_sums import add_sums
 from attnflow.db.tally import Tally
 from attnflow.errors import FilesError
@@ -66,7 +66,7 @@ def claim(database: Database, run: RunSpec, *, eager: bool = False) -> list[int]
         database.backend.lock(connection, FILING_LOCK, wait=True)
         last = eager or not has_work_left(read_run(connection, run.id))
         sizes = select(parts.c.batch_id, func.sum(parts.c.n_bytes)).filter_by(run_id=run.id)
-        sizes = sizes.where(~select(batches).filter_by(id=parts.c.batch_id).exists())
+        sizes = sizes.where(OF_FINISHED_BATCH)
         if not eager:
             unclaimed = parts.c.claimed_at.is_(None), parts.c.claimed_at < Now() - _CLAIM_SECONDS
             sizes = sizes.where(or_(*unclaimed))

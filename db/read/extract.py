@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow
 from sqlalchemy import Connection, Select, Table, select, update
 
-from attnflow.core.results import NETWORKS, Results
+from attnflow.core.results import Results
 from attnflow.db.columns import Row, Series, among
 from attnflow.db.database import Database
 from attnflow.db.files import location
@@ -20,6 +20,7 @@ from attnflow.db.files.checking import check_files_of
 from attnflow.db.files.folder import Folder
 from attnflow.db.measures import split_by_memory
 from attnflow.db.read.status import Status, read_status
+from attnflow.db.results import table_holding
 from attnflow.db.runs import RunSpec, all_runs, change_run, read_run
 from attnflow.db.schema import tables
 from attnflow.db.stores import Store, store_of
@@ -121,7 +122,7 @@ def _aligned(found: dict[str, pyarrow.Table]) -> Results:
     """
     beside = defaultdict(list)
     for name in found:
-        beside[tables.heads if name == NETWORKS else tables.SERIES[name].table].append(name)
+        beside[table_holding(name)].append(name)
     for stored, names in beside.items():
         keys = [key.name for key in stored.primary_key if key.name != "run_id"]
         rows = {

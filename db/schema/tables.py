@@ -16,6 +16,7 @@ from sqlalchemy import (
     PrimaryKeyConstraint,
     Table,
     Text,
+    exists,
     text,
 )
 
@@ -390,6 +391,8 @@ batches = Table(
     Index("attnflow_batches_next", "admitted", "run_id", "id"),
     sqlite_autoincrement=True,
 )
+
+OF_FINISHED_BATCH = ~exists().where(batches.c.id == parts.c.batch_id)  # A condition on `parts`.
 
 # An admitted batch has a GPU job until its tensors are up, and a CPU job for each unfinished head.
 jobs = Table(

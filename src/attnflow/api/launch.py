@@ -151,7 +151,7 @@ class Plan:
 
     @property
     def store_kind(self) -> str:
-        """ "files", or the kind of database that holds the results itself."""
+        """The kind of database that holds the results itself, or else "files"."""
         with suppress(DatabaseError):  # A dry run needs no working database.
             if self.files or (self.database.format() and location.folder_of(self.database.open())):
                 return "files"
