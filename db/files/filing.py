@@ -51,10 +51,17 @@ class _Drafts(NamedTuple):
 def catch_up(database: Database, folder: Folder, run: RunSpec, *, eager: bool) -> None:
     """File all that is due, and end the run if that was all.
 
-    `eager` files all that is finished, however little, and disregards others' claims.
+    `eager` files all that is finished, however little, and disregards others' claims. It
+    stops doing so once more sentences finish, or it would follow live workers to the run's end.
     """
+
+    def count_done() -> int:
+        return int(database.transact(read_run, run.id, write=False).done)
+
+    done_before = count_done() if eager else None
     while claimed := claim(database, run, eager=eager):
         file_batches(database, folder, run, claimed)
+        eager = eager and count_done() == done_before
     if _awaits_ending(database.transact(read_run, run.id, write=False)):
         _end(database, folder, run)
 

@@ -17,6 +17,7 @@ from attnflow.errors import DatabaseUnavailableError
 from attnflow.workers.kinds import flows
 from support.corpora import sentences
 from support.files import assert_holds_exactly, assert_same_views, files_in
+from support.results import execute
 
 CORPUS = sentences(9)
 VIEWS = ("sentences", "head_flows", "token_flows", "word_summary")
@@ -174,6 +175,19 @@ def test_a_query_that_is_overtaken_by_filing_starts_again(unfiled, reference, mo
     monkeypatch.setattr(query, "with_results", on_call(0, run.retry, query.with_results))
     assert_same_views("attnflow.db", reference, "r", ["head_flows"])
     assert run.status().state == "done"
+
+
+def test_eager_filing_does_not_follow_live_workers(unfiled, monkeypatch):
+    _, asked = unfiled()
+    waiting = [[2], [1]]  # Too small to be due.
+
+    def another_sentence_finishes(*_):
+        execute("attnflow.db", "UPDATE attnflow_runs SET done = done + 1")
+
+    monkeypatch.setattr(filing, "claim", lambda *_, eager: waiting.pop() if eager else [])
+    monkeypatch.setattr(filing, "file_batches", another_sentence_finishes)
+    filing.catch_up(*asked, eager=True)
+    assert waiting == [[2]]
 
 
 def test_a_run_is_not_done_while_a_stray_cannot_be_removed(unfiled, reference):
