@@ -275,7 +275,8 @@ def isolate():
 def main(faults, seed, files):
     isolated, rng = isolate(), random.Random(seed)
     weights = WEIGHTS | (WITH_FILES if files else {})
-    plan = rng.choices(list(weights), list(weights.values()), k=faults)
+    plan = rng.sample(list(weights), min(faults, len(weights)))  # Each kind once, before any twice.
+    plan += rng.choices(list(weights), list(weights.values()), k=faults - len(plan))
     if isolated:
         plan.insert(rng.randrange(faults), Soak.cut_off_a_worker)
     hosts = ("127.0.0.1", HUB) if isolated else ("127.0.0.1",)
