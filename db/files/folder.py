@@ -61,9 +61,7 @@ class Folder:
         """Raise any error that `create` would raise, without creating anything."""
         with self._own_errors():
             if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
-                raise FilesError(
-                    f"{self.path} already holds something; give --files a new or an empty folder."
-                )
+                raise self._in_use()
         if not os.access(self.path if self.path.exists() else self.path.parent, os.W_OK):
             raise FilesError(
                 f"Cannot make {self.path}; give --files a place in a folder that exists and is "
@@ -81,8 +79,17 @@ class Folder:
             with self._own_errors():
                 self.path.mkdir(exist_ok=True)
                 way = os.path.relpath(owner, self.path) if owner else ""
-                (self.path / MARK).write_bytes(os.fsencode(f"{self.uuid}\n{way}"))
+                try:
+                    with (self.path / MARK).open("xb") as mark:
+                        mark.write(os.fsencode(f"{self.uuid}\n{way}"))
+                except FileExistsError:  # Another database has just taken it.
+                    raise self._in_use() from None
                 _sync(self.path / MARK, self.path, self.path.parent)
+
+    def _in_use(self) -> FilesError:
+        return FilesError(
+            f"{self.path} already holds something; give --files a new or an empty folder."
+        )
 
     @contextmanager
     def incoming(self, run_id: int, ending: str) -> Iterator[Path]:
@@ -197,8 +204,8 @@ class Folder:
 
 
 def despite_filing(read: Callable[[], Result]) -> Result:
-    """Call `read`, and again if it met a part that a worker had filed and removed meanwhile. Then
-    the next snapshot of the database lists other parts, so the same error twice is a real one.
+    """Call `read`, and again if it met a file that a worker had filed or merged meanwhile. Then
+    the next snapshot of the database lists other files, so the same error twice is a real one.
     """
     errors = set()
     while True:

@@ -4,7 +4,7 @@ import json
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,14 @@ from attnflow.db.files import location
 from attnflow.db.files.checking import check_files_of
 from attnflow.db.files.folder import Folder
 from attnflow.db.measures import split_by_memory
+from attnflow.db.read.deletion import unless_deleted
 from attnflow.db.read.status import Status, read_status
 from attnflow.db.results import table_holding
 from attnflow.db.runs import RunSpec, all_runs, change_run, read_run
 from attnflow.db.schema import tables
 from attnflow.db.stores import Store, store_of
 from attnflow.db.summaries import update_summaries
+from attnflow.helpers.atomic import Place, creating
 
 _ROWS_AT_ONCE = 500
 _MAY_BE_HUGE = (
@@ -39,61 +41,65 @@ _MAY_BE_HUGE = (
 _AT_REST = {"on_cluster": False, "admitted": False, "summed": None, "solved_in": None}
 
 
-def extract_run(
-    database: Database, run: RunSpec, path: Path, files: Path | None, home: Path
-) -> Status:
+def extract_run(database: Database, run: RunSpec, path: Place, files: Path | None) -> Status:
     """Copy the run as it is at one moment, and return its status at that moment.
 
-    The copy keeps its results in the folder `files`, if that is given. It will be moved to `home`.
+    The copy keeps its results in the folder `files`, if that is given.
     """
-    if run.in_files:  # A copy of a damaged file would have a checksum of its own.
-        check_files_of(database, run.id, thoroughly=True)
-    with Database(path) as copy:
-        folder = files and Folder(files, copy.create().uuid)
-        with database.read(snapshot=True) as reader:
-            status = read_status(reader, run.id)
-            by_rows = not (files or run.in_files)
-            with copy.create().write() as writer:
-                if folder:
-                    location.choose(copy, writer, folder, home)
-                for table, statement in _selections(run.id, with_results=by_rows):
-                    for rows in _read(reader, table, statement):
-                        copy.insert(writer, table, rows)
-                # While it counts as being read, no sentences are filed before enough of them wait.
-                writer.execute(
-                    update(tables.runs).values(
-                        in_files=bool(files) or None, finished_at=None, reading=True
-                    )
-                )
-            (copied,) = copy.transact(all_runs, write=False)
-            if not by_rows:
-                _copy_results(store_of(database, run), reader, copy, copied)
-            row = read_run(reader, run.id)
-        copy.transact(lambda writer: change_run(writer, run.id, reading=row.reading))
-        update_summaries(copy, copied, always=True)
-        if row.finished_at is not None:
-            copy.transact(lambda writer: change_run(writer, run.id, finished_at=row.finished_at))
-        copy.close()
-        with copy.own_errors(), copy.backend.engine.connect() as connection:
-            # One file, readable anywhere.
-            connection.exec_driver_sql("PRAGMA journal_mode = DELETE")
+    if files:
+        Folder(files, "").check_unused()
+    with ExitStack() as on_failure:
+        with creating(path) as draft, unless_deleted(database, run), Database(draft) as copy:
+            folder = Folder(files, copy.create().uuid) if files else None
+            if folder:
+                on_failure.callback(_discard, folder, folder.path.exists())
+            status = _copy_run(database, run, copy, folder, Path(path).resolve())
+        on_failure.pop_all()
     return status
 
 
-@contextmanager
-def removed_on_failure(files: Path | None) -> Iterator[None]:
-    """The folder must be new or empty, so all that it then holds is the copy's."""
-    if files:
-        Folder(files, "").check_unused()
-    was_there = files and files.exists()
-    try:
-        yield
-    except BaseException:
-        if files:
-            shutil.rmtree(files, ignore_errors=True)
-            if was_there:
-                files.mkdir(exist_ok=True)
-        raise
+def _copy_run(
+    database: Database, run: RunSpec, copy: Database, folder: Folder | None, home: Path
+) -> Status:
+    """The copy will be moved to `home`."""
+    if run.in_files:  # A copy of a damaged file would have a checksum of its own.
+        check_files_of(database, run.id, thoroughly=True)
+    with database.read(snapshot=True) as reader:
+        status = read_status(reader, run.id)
+        by_rows = not (folder or run.in_files)
+        with copy.create().write() as writer:
+            if folder:
+                location.choose(copy, writer, folder, home)
+            for table, statement in _selections(run.id, with_results=by_rows):
+                for rows in _read(reader, table, statement):
+                    copy.insert(writer, table, rows)
+            # While it counts as being read, no sentences are filed before enough of them wait.
+            writer.execute(
+                update(tables.runs).values(
+                    in_files=bool(folder) or None, finished_at=None, reading=True
+                )
+            )
+        (copied,) = copy.transact(all_runs, write=False)
+        if not by_rows:
+            _copy_results(store_of(database, run), reader, copy, copied)
+        row = read_run(reader, run.id)
+    copy.transact(lambda writer: change_run(writer, run.id, reading=row.reading))
+    update_summaries(copy, copied, always=True)
+    if row.finished_at is not None:
+        copy.transact(lambda writer: change_run(writer, run.id, finished_at=row.finished_at))
+    copy.close()
+    with copy.own_errors(), copy.backend.engine.connect() as connection:
+        # One file, readable anywhere.
+        connection.exec_driver_sql("PRAGMA journal_mode = DELETE")
+    return status
+
+
+def _discard(folder: Folder, was_there: bool) -> None:
+    """It was new or empty. So if it has the copy's own mark, all that it holds is the copy's."""
+    if folder.is_there():
+        shutil.rmtree(folder.path, ignore_errors=True)
+        if was_there:
+            folder.path.mkdir(exist_ok=True)
 
 
 def _copy_results(source: Store, reader: Connection, copy: Database, run: RunSpec) -> None:

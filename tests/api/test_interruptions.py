@@ -110,7 +110,7 @@ def test_a_deleted_run_is_not_taken_for_a_new_one_of_its_name(db, tiny):
 
 
 @pytest.mark.parametrize(
-    ("name", "module", "writer"), [("a.db", extract, "extract_run"), ("a", export, "write_folder")]
+    ("name", "module", "writer"), [("a.db", extract, "_copy_run"), ("a", export, "write_folder")]
 )
 def test_of_two_exports_to_one_new_name_exactly_one_wins(
     tiny, out, monkeypatch, name, module, writer

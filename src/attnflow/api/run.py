@@ -181,7 +181,7 @@ class Run:
         results in the folder `files` if that is given.
         """
         from attnflow.api.export import tell_what_is_missing, write_folder, write_view
-        from attnflow.db.read.extract import extract_run, removed_on_failure
+        from attnflow.db.read.extract import extract_run
 
         form = form_of(path, ("parquet", "csv", "jsonl", "db")) if Path(path).suffix else "folder"
         if form == "db" and any(choice is not None for choice in (view, head, level)):
@@ -192,23 +192,19 @@ class Run:
             raise SettingsError("--partition-by writes a folder; give -o a name with no ending.")
         if form != "db" and files is not None:
             raise SettingsError("--files is for a new database; give -o a name that ends in .db.")
-        writing = creating if form in ("db", "folder") else replacing
-        folder, home = absolute(files) if files else None, Path(path).resolve()
-        with (
-            self._database,
-            removed_on_failure(folder),
-            writing(path) as draft,
-            unless_deleted(self._database, self._spec),
-        ):
+        with self._database:
             if form == "db":
-                status = extract_run(self._database, self._spec, draft, folder, home)
+                folder = absolute(files) if files else None
+                status = extract_run(self._database, self._spec, path, folder)
             else:
-                frame = Frame(self._database, self._spec, view or "head_flows", head, level)
-                status = frame.status
-                if form == "folder":
-                    write_folder(frame, draft, partition_by)
-                else:
-                    write_view(frame, draft, form, raw=raw)
+                writing = creating if form == "folder" else replacing
+                with writing(path) as draft, unless_deleted(self._database, self._spec):
+                    frame = Frame(self._database, self._spec, view or "head_flows", head, level)
+                    status = frame.status
+                    if form == "folder":
+                        write_folder(frame, draft, partition_by)
+                    else:
+                        write_view(frame, draft, form, raw=raw)
         tell_what_is_missing(status)
 
     def report(self, path: Place) -> None:
