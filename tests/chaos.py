@@ -184,9 +184,8 @@ class Soak:
 
     def fill_the_disk(self):
         """For a while, no CPU worker can write a file of over a kilobyte."""
-        pool = self.workers["cpu"].family()
         for limit in (1024, psutil.RLIM_INFINITY):
-            for process in pool:
+            for process in self.workers["cpu"].family():  # A new child inherits the limit.
                 with suppress(psutil.NoSuchProcess):
                     process.rlimit(psutil.RLIMIT_FSIZE, (limit, psutil.RLIM_INFINITY))
             self.outage()

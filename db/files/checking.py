@@ -1,8 +1,9 @@
 """Looking for missing or damaged files ahead of a query."""
 
 from pathlib import Path
+from typing import Any
 
-from sqlalchemy import Table, select
+from sqlalchemy import Select, select
 
 from attnflow.db.database import Database
 from attnflow.db.files.folder import Written, despite_filing
@@ -13,28 +14,28 @@ from attnflow.errors import FilesError
 
 def check_files_of(database: Database, run_id: int, *, thoroughly: bool) -> None:
     """Raise an error unless a run's Parquet files are whole."""
-    listed = select(*files.c[*Written._fields]).filter_by(run_id=run_id)
-    with database.read() as connection:
-        rows = connection.execute(listed).all()
-    for row in rows:
-        files_of(database).checked(Written(*row), thoroughly=thoroughly)
+    _check(database, select(*files.c[*Written._fields]).filter_by(run_id=run_id), thoroughly)
 
 
 def check_all_files(database: Database) -> tuple[Path, int, int]:
     """Compare each file with its checksum. Returns their folder, number and size."""
+    (folder := files_of(database)).require()
+    listings = (select(*table.c[*Written._fields]) for table in (parts, files))
+    found = [file for listing in listings for file in _check(database, listing, True)]
+    return folder.path, len(found), sum(file.n_bytes for file in found)
 
-    def check(table: Table) -> list[Written]:
+
+def _check(
+    database: Database, listing: Select[*tuple[Any, ...]], thoroughly: bool
+) -> list[Written]:
+    def attempt() -> list[Written]:
         with database.read() as connection:
-            listed = [
-                Written(*row) for row in connection.execute(select(*table.c[*Written._fields]))
-            ]
+            listed = [Written(*row) for row in connection.execute(listing)]
         for file in listed:
-            folder.checked(file, thoroughly=True)
+            files_of(database).checked(file, thoroughly=thoroughly)
         return listed
 
-    (folder := files_of(database)).require()
-    found = [*despite_filing(lambda: check(parts)), *check(files)]
-    return folder.path, len(found), sum(file.n_bytes for file in found)
+    return despite_filing(attempt)
 
 
 def batches_with_lost_parts(database: Database, run_id: int) -> set[int]:

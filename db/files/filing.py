@@ -5,21 +5,21 @@ decides is the transaction that deletes the parts' rows, which only one can do. 
 places in that transaction. If it fails they are strays, which are swept before the run is done.
 """
 
-import json
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pyarrow
 from pyarrow.parquet import ParquetWriter
-from sqlalchemy import Connection, bindparam, delete, func, insert, or_, select, update
+from sqlalchemy import Connection, bindparam, delete, func, or_, select, update
 
 from attnflow.core import timers
 from attnflow.db.columns import Now
 from attnflow.db.database import FILING_LOCK, SUMMING_LOCKS, Database
 from attnflow.db.files import layout
-from attnflow.db.files.folder import Folder, Written, name_of
+from attnflow.db.files.folder import Folder, Written
+from attnflow.db.files.merging import merge_small_files
+from attnflow.db.files.parquet import ROW_GROUP, open_writer, place_of, record_file
 from attnflow.db.files.rows import finished_rows, with_results
 from attnflow.db.runs import RunSpec, has_work_left, lock_run, read_run
 from attnflow.db.schema.sums import OF_WORDS
@@ -31,8 +31,7 @@ from attnflow.errors import FilesError
 # Parts are filed when they have this size together: about 5,000 short sentences. More would make
 # larger files, but a query during the run has to convert the parts that wait.
 DUE_BYTES = 64 << 20
-_ROW_GROUP = 1 << 21
-_CLAIM_SECONDS = 4 * timers.LEASE
+_CLAIM_SECONDS = 2 * timers.LEASE
 _MARK_FILED = (
     update(sentences)
     .filter_by(run_id=bindparam("run"), sentence=bindparam("index"))
@@ -60,9 +59,14 @@ def catch_up(database: Database, folder: Folder, run: RunSpec, *, eager: bool) -
 
     done_before = count_done() if eager else None
     while claimed := claim(database, run, eager=eager):
-        file_batches(database, folder, run, claimed)
+        try:
+            file_batches(database, folder, run, claimed)
+        except FilesError:
+            _shorten_claim(database, run, claimed)
+            raise
         eager = eager and count_done() == done_before
     if _awaits_ending(database.transact(read_run, run.id, write=False)):
+        merge_small_files(database, folder, run)
         _end(database, folder, run)
 
 
@@ -91,6 +95,13 @@ def claim(database: Database, run: RunSpec, *, eager: bool = False) -> list[int]
         return found
 
     return database.transact(attempt)
+
+
+def _shorten_claim(database: Database, run: RunSpec, claimed: Sequence[int]) -> None:
+    """Have them tried again soon. Not at once, or a damaged part would hold up all later ones."""
+    these = update(parts).filter_by(run_id=run.id).where(parts.c.batch_id.in_(claimed))
+    lapsing = these.values(claimed_at=Now() - (_CLAIM_SECONDS - timers.BEAT))
+    database.transact(lambda connection: connection.execute(lapsing))
 
 
 def file_batches(database: Database, folder: Folder, run: RunSpec, claimed: Sequence[int]) -> None:
@@ -123,7 +134,6 @@ def file_batches(database: Database, folder: Folder, run: RunSpec, claimed: Sequ
 
 def _write(database: Database, folder: Folder, run: RunSpec, claimed: Sequence[int]) -> _Drafts:
     drafts = _Drafts({}, {}, Tally())
-    about = json.dumps({"run": run.name, "settings": run.settings.to_dict()})
     paths: dict[str, Path] = {}
     writers: dict[str, ParquetWriter] = {}
     with ExitStack() as stack:
@@ -135,9 +145,10 @@ def _write(database: Database, folder: Folder, run: RunSpec, claimed: Sequence[i
                         table = table.select(layout.schema_of(name).names)
                         if name not in writers:
                             paths[name] = stack.enter_context(folder.incoming(run.id, "draft"))
-                            writers[name] = stack.enter_context(_writer(paths[name], table.schema))
-                            writers[name].add_key_value_metadata({"attnflow": about})
-                        writers[name].write_table(table, _ROW_GROUP)
+                            writers[name] = stack.enter_context(
+                                open_writer(paths[name], table.schema, run)
+                            )
+                        writers[name].write_table(table, ROW_GROUP)
                 drafts.means.update(zip(group.sentences, group.mean_max_flows(), strict=True))
                 drafts.tally.add(group.tally, but=OF_WORDS)
         for name, writer in writers.items():
@@ -146,38 +157,11 @@ def _write(database: Database, folder: Folder, run: RunSpec, claimed: Sequence[i
     return drafts
 
 
-def _writer(path: Path, schema: pyarrow.Schema) -> ParquetWriter:
-    """A dictionary makes integers no smaller than zstd does, in twice the time. Only the keys
-    lie in an order that lets a reader skip.
-    """
-    measures = [field.name for field in schema if pyarrow.types.is_floating(field.type)]
-    numbers = [field.name for field in schema if pyarrow.types.is_integer(field.type)]
-    return ParquetWriter(
-        path,
-        schema,
-        compression="zstd",
-        use_dictionary=[name for name in schema.names if name not in (*measures, *numbers)],
-        use_byte_stream_split=measures,
-        write_statistics=[name for name in ("run", "sentence", "level") if name in schema.names],
-        write_page_index=True,
-        write_batch_size=1 << 14,
-        store_schema=False,
-    )
-
-
-def _place(run: RunSpec, name: str, drafts: _Drafts) -> str:
-    """The names of a view's files sort by their first sentences."""
-    unique = Path(drafts.files[name].path).stem.partition("-")[2]
-    return f"{name_of(run)}/{name}/{run.id}-{min(drafts.means):010}-{unique}.parquet"
-
-
 def _record(
     database: Database, folder: Folder, connection: Connection, run: RunSpec, drafts: _Drafts
 ) -> None:
-    about = {"run_id": run.id, "first": min(drafts.means), "last": max(drafts.means)}
     for name, file in drafts.files.items():
-        folder.move(file, path := _place(run, name, drafts))
-        connection.execute(insert(files), about | file._asdict() | {"path": path, "holds": name})
+        record_file(folder, connection, run, name, file, min(drafts.means), max(drafts.means))
     means = drafts.means.items()
     rows = [{"run": run.id, "index": index, "mean_max_flow": mean} for index, mean in means]
     connection.execute(_MARK_FILED, rows)
@@ -188,7 +172,7 @@ def _strays(connection: Connection, run: RunSpec, drafts: _Drafts) -> list[str]:
     """The drafts of a worker that came too late. But its own commit may be what it came after, if
     the reply to that was lost.
     """
-    placed = {_place(run, name, drafts) for name in drafts.files}
+    placed = {place_of(run, *each, min(drafts.means)) for each in drafts.files.items()}
     recorded = connection.scalars(select(files.c.path).where(files.c.path.in_(placed)))
     return [*placed - {*recorded}, *(file.path for file in drafts.files.values())]
 

@@ -6,7 +6,8 @@ The latter go through Python a group at a time, into tables that DuckDB may spil
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import product
 
 import duckdb
@@ -23,7 +24,7 @@ from attnflow.db.files.rows import Unfiled, chosen, finished_rows, with_results
 from attnflow.db.runs import RunSpec, Scope, all_runs
 from attnflow.db.schema import tables, views
 from attnflow.db.schema.dialects import literal
-from attnflow.errors import QueryError
+from attnflow.errors import FilesError, QueryError
 
 _ROWS_AT_ONCE = 10_000
 _ALWAYS_CHECKED_BYTES = 256 << 20  # Their checksums take a tenth of a second.
@@ -35,6 +36,15 @@ def query_files(
 ) -> Iterator[pyarrow.RecordBatchReader]:
     """Run one SELECT, which can open the database's own files and no others."""
     folder.require()
+    with ExitStack() as stack:
+        start = partial(_query_once, database, folder, statement, scope)
+        yield despite_filing(lambda: stack.enter_context(start()))
+
+
+@contextmanager
+def _query_once(
+    database: Database, folder: Folder, statement: str, scope: Scope | None
+) -> Iterator[pyarrow.RecordBatchReader]:
     with connected() as duck:
         require_select(duck, statement)
         named = views.named_in(statement)
@@ -43,7 +53,7 @@ def query_files(
         needed = {*re.findall(r"files\.(\w+)", all_sql)} & {*layout.FILED, *layout.IN_DATABASE}
         # `word_flows` reads only the words of finished sentences.
         sources = _Sources(database, folder, duck, scope, needed, named & {*layout.TEXTS})
-        files = despite_filing(sources.load)
+        files = sources.load()
         for view, definition in definitions.items():
             duck.execute(f"CREATE VIEW {view} AS {definition}")
         confine(duck, [str(folder.path / file.path) for file in files])
@@ -51,9 +61,23 @@ def query_files(
             with streamed(duck, statement) as reader:
                 yield reader
         except (QueryError, duckdb.Error):
-            for file in files:  # One may have gone since it was checked.
-                folder.checked(file)
+            _require_still_there(database, folder, files)
             raise
+
+
+def _require_still_there(database: Database, folder: Folder, files: Sequence[Written]) -> None:
+    """A file may have gone since it was checked."""
+    for file in files:
+        try:
+            folder.checked(file)
+        except FilesError as error:
+            with database.read() as connection:
+                if connection.scalar(select(tables.files.c.path).filter_by(path=file.path)):
+                    raise
+            raise FilesError(
+                f"{file.path} was removed during the query, since its run was deleted, or ended "
+                "and had its small files merged. Repeat the query."
+            ) from error
 
 
 class _Sources:
@@ -76,8 +100,7 @@ class _Sources:
 
     def load(self) -> list[Written]:
         """Returns the files. All is as the database had it at one moment."""
-        self._held.clear()
-        self._duck.execute("DROP SCHEMA IF EXISTS unfiled CASCADE; CREATE SCHEMA unfiled")
+        self._duck.execute("CREATE SCHEMA unfiled")
         with self._database.read(snapshot=True) as connection:
             runs = self._runs(connection) if self._filed else []
             # The parts come first, since workers keep removing them.

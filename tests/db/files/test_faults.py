@@ -3,13 +3,16 @@
 import errno
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
+from pyarrow.parquet import ParquetFile
 
 import attnflow
+from attnflow.core import timers
 from attnflow.db.database import Database
-from attnflow.db.files import filing, query
+from attnflow.db.files import filing, location, merging, query
 from attnflow.db.files import folder as folders
 from attnflow.db.files.folder import Folder
 from attnflow.db.files.location import folder_of
@@ -90,10 +93,12 @@ def die():
     [
         (Folder, "make_durable", 1),  # A part is half written,
         (flows, "write", 3),  # or written and not recorded.
-        (filing, "_writer", 2),  # Some Parquet is written,
+        (filing, "open_writer", 2),  # Some Parquet is written,
         (Folder, "move", 3),  # or in its place and not recorded,
         (filing, "add_sums", 1),
         (Folder, "remove", 0),  # or recorded while its parts are still there.
+        (merging, "open_writer", 1),
+        (merging, "record_file", 1),
         (filing, "_end", 0),
     ],
 )
@@ -137,7 +142,7 @@ def test_nothing_written_below_a_lost_mount_counts(launch, reference, monkeypatc
     assert_ends_well(launch(), reference)
 
 
-@pytest.mark.parametrize("step", ["_write", "_writer"])
+@pytest.mark.parametrize("step", ["_write", "open_writer"])
 def test_a_late_worker_changes_nothing(db, step, unfiled, reference, monkeypatch):
     run, asked = unfiled(db)
     claimed = filing.claim(asked[0], asked[2])
@@ -175,6 +180,75 @@ def test_a_query_that_is_overtaken_by_filing_starts_again(unfiled, reference, mo
     monkeypatch.setattr(query, "with_results", on_call(0, run.retry, query.with_results))
     assert_same_views("attnflow.db", reference, "r", ["head_flows"])
     assert run.status().state == "done"
+
+
+def test_appends_leave_one_file_for_each_view(tiny, reference):
+    for start in range(0, 9, 3):
+        some = CORPUS[start : start + 3]
+        run = attnflow.run(some, name="r", files="flows", model=tiny, append=True)
+    assert {len(files_in(view)) for view in Path("flows/r").iterdir()} == {1}
+    (merged,) = map(ParquetFile, files_in("flows/r/token_flows"))
+    levels = [merged.read_row_group(n)["level"].unique() for n in range(merged.num_row_groups)]
+    assert [each.to_pylist() for each in levels] == [[0], [1], [2], [3]]
+    assert_holds_exactly("flows", run)
+    assert_same_views(None, reference, "r", VIEWS[1:])
+    assert run.analyze(7).text == CORPUS[7]
+
+
+@pytest.fixture
+def unmerged(launch, small_files, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(filing, "merge_small_files", lambda *_: None)
+        run = launch()
+    assert len(files_in("flows/r/head_flows")) > 1
+    return run, lambda: merging.merge_small_files(
+        run._database, folder_of(run._database), run._spec
+    )
+
+
+@pytest.mark.parametrize("step", [(merging, "_write"), (Folder, "make_durable")])
+def test_a_late_merge_changes_nothing(step, unmerged, reference, monkeypatch):
+    run, merge = unmerged
+    monkeypatch.setattr(*step, on_call(0, merge, getattr(*step)))
+    merge()
+    assert_ends_well(run, reference)
+
+
+def test_a_query_that_is_overtaken_by_merging_starts_again(unmerged, monkeypatch):
+    monkeypatch.setattr(query, "streamed", on_call(0, unmerged[1], query.streamed))
+    assert attnflow.sql("SELECT count(max_flow) FROM head_flows")[0].to_pylist() == [9 * 4]
+    assert len(files_in("flows/r/head_flows")) == 1
+
+
+def test_damage_is_not_merged_into_a_whole_file(unmerged):
+    path = files_in("flows/r/head_flows")[0]
+    path.write_bytes(path.read_bytes().replace(b"max_flow", b"min_flow"))
+    with pytest.raises(attnflow.FilesError, match=f"{path.name} is damaged"):
+        unmerged[1]()
+
+
+def test_of_two_exports_into_one_folder_the_loser_removes_nothing(reference, monkeypatch):
+    run, choose = attnflow.load("r", reference), location.choose
+    winner = partial(run.export, "winner.db", files="flows")
+    monkeypatch.setattr(location, "choose", on_call(0, winner, choose))
+    with pytest.raises(attnflow.FilesError, match="already holds something"):
+        run.export("loser.db", files="flows")
+    assert_ends_well(attnflow.load("r", "winner.db"), reference)
+    assert not Path("loser.db").exists()
+
+
+def test_filing_that_failed_is_soon_tried_again(unfiled, reference, monkeypatch):
+    run, asked = unfiled()
+
+    def fill_up():
+        raise OSError(errno.ENOSPC, "")
+
+    monkeypatch.setattr(filing, "open_writer", on_call(0, fill_up, filing.open_writer))
+    with pytest.raises(attnflow.FilesError, match="No space"):
+        filing.catch_up(*asked, eager=False)
+    execute("attnflow.db", f"UPDATE attnflow_parts SET claimed_at = claimed_at - {timers.BEAT + 1}")
+    filing.catch_up(*asked, eager=False)
+    assert_ends_well(run, reference)
 
 
 def test_eager_filing_does_not_follow_live_workers(unfiled, monkeypatch):
