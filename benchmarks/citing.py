@@ -2,7 +2,7 @@
 
 How well each ranking of sentences cites, on N questions with three paragraphs each: for the right
 answer, for the model's own answer, and with the answer's words in a second, irrelevant sentence.
-`absent` counts how often an answer is said to rest on the context, with its paragraph and without.
+`absent` gives the context effect of the right answer, with its paragraph and without.
 """
 
 import json
@@ -10,12 +10,13 @@ import random
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import attnflow
+from attnflow.core.text.citations import LEAST_EFFECT
 from attnflow.helpers.intervals import Estimate
 from benchmarks.common import report
+from benchmarks.processes import scratch
 
 _OPTIONS: dict[str, Any] = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -75,24 +76,26 @@ def main(file: Path, count: int, tests: list[str]) -> None:
 
 
 def _report_absent(file: Path, count: int) -> None:
-    rows = []
-    for title, present in (("with its paragraph", True), ("without", False)):
-        found = [_cite(question, present) for question in questions(file, count)]
-        shares = [max([0, *(s.share for s in each.sources if not s.is_question)]) for each in found]
-        rows.append([title, sum(each.rests_on_context for each in found), median(shares)])
-    columns = ["answer", "rests on the context", "median share of the first source"]
+    """The context effect needs no backward pass, so these runs take plain attention."""
+    shared = {name: _OPTIONS[name] for name in ("model", "prompt", "context_field", "chat")}
+    options = shared | {"answer_field": "answer", "nodes": "spans", "heads": "mean"}
+    rows, asked = [], [*questions(file, count)]
+    for title, corpus in (("with its paragraph", asked), ("without", [*map(_absent, asked)])):
+        with scratch() as folder:
+            spans = attnflow.run(corpus, folder / "a.db", **options).to_pandas("answer_spans")
+        effects = spans.query("answer_span == 0").context_effect
+        rows.append([title, int((effects > LEAST_EFFECT).sum()), effects.median()])
+    columns = ["answer", f"context effect over {LEAST_EFFECT}", "median context effect"]
     report(f"The right answer: {count} questions", columns, rows)
 
 
-def _cite(question: dict[str, Any], present: bool) -> attnflow.Citation:
+def _absent(question: dict[str, Any]) -> dict[str, Any]:
     passages, start = [], 0
     for passage in question["passages"]:
-        if present or not start <= question["place"][0] < start + len(passage):
+        if not start <= question["place"][0] < start + len(passage):
             passages.append(passage)
         start += len(passage) + 1
-    text = _OPTIONS["prompt"].format(passages="\n".join(passages), question=question["question"])
-    options = {"preset": "cite", "chat": True, "answer": question["answer"]}
-    return attnflow.analyze(text, _OPTIONS["model"], **options).citations()[0]
+    return question | {"passages": passages}
 
 
 if __name__ == "__main__":

@@ -54,7 +54,11 @@ def add_experiment(
         chosen_heads = options.get("heads")
         of_heads = f", {count(len(chosen_heads), 'head')}" if chosen_heads else ""
         name = f"{parent.name}: {kind} {what}{top}{of_heads} ({secrets.token_hex(2)})"
-        columns = {"kind": kind, "parent_id": parent.id, "options": json.dumps(options)}
+        columns: dict[str, Any] = {
+            "kind": kind,
+            "parent_id": parent.id,
+            "options": json.dumps(options),
+        }
         return create_run(connection, name, network, **columns)
 
     def copy(connection: Connection, indices: Sequence[int]) -> None:

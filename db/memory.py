@@ -1,5 +1,6 @@
 """The views over `Results` in memory. DuckDB runs the same definitions that the databases have."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
@@ -44,6 +45,7 @@ class MemoryStore:
         self, run: str, spec: NetworkSpec, results: Results, texts: Mapping[Table, pyarrow.Table]
     ) -> None:
         about = {"name": run, "direction": spec.settings.direction, "n_heads": spec.n_heads}
+        about["settings"] = json.dumps(spec.settings.to_dict())
         self._results = results.tables
         self._texts = {tables.runs: pyarrow.Table.from_pylist([about]), **texts}
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow
-from sqlalchemy import Connection, Table, bindparam, delete, update
+from sqlalchemy import Column, Connection, Table, bindparam, delete, update
 
+from attnflow.core.arrays import Floats
 from attnflow.core.results import NETWORKS, Explained, Flat, Results
 from attnflow.db.arrow import arrow_schema
 from attnflow.db.columns import Encoded, RowsByColumn, among
@@ -85,13 +86,31 @@ def write_predictions(connection: Connection, run_id: int, explained: Explained)
     """Store what the model found for a locked batch, but for its steps."""
     rows = [{"index": index, **each._asdict()} for index, each in explained.predictions.items()]
     _update_sentences(connection, run_id, rows)
-    if chances := [
-        {"index": index, "number": step, "probability": float(chance)}
-        for index, each in explained.probabilities.items()
-        for step, chance in enumerate(each)
-    ]:
-        key = {"run_id": run_id, "sentence": bindparam("index"), "step": bindparam("number")}
-        connection.execute(update(tables.answer_tokens).filter_by(**key), chances)
+    of_tokens, of_sentences = explained.probabilities.items(), explained.chances.items()
+    rows = [{"index": index, "answer_probability": float(each.prod())} for index, each in of_tokens]
+    _update_sentences(connection, run_id, rows)
+    by_step = {index: {"probability": each} for index, each in of_tokens}
+    _update_parts(connection, run_id, tables.answer_tokens.c.step, by_step)
+    by_span = {index: each._asdict() for index, each in of_sentences}
+    _update_parts(connection, run_id, tables.answer_spans.c.answer_span, by_span)
+
+
+def _update_parts(
+    connection: Connection,
+    run_id: int,
+    numbered: Column[int],
+    by_sentence: Mapping[int, Mapping[str, Floats]],
+) -> None:
+    """Set columns of the rows that `numbered` counts within each sentence. NaN becomes NULL."""
+    rows = [
+        {"index": index, "number": number}
+        | {name: None if np.isnan(x) else float(x) for name, x in zip(columns, values, strict=True)}
+        for index, columns in by_sentence.items()
+        for number, values in enumerate(zip(*columns.values(), strict=True))
+    ]
+    if rows:
+        these = update(numbered.table).filter_by(run_id=run_id, sentence=bindparam("index"))
+        connection.execute(these.where(numbered == bindparam("number")), rows)
 
 
 def delete_steps(connection: Connection, run_id: int, steps: Results) -> None:

@@ -150,7 +150,14 @@ def require_run(connection: Connection, name: str) -> RunSpec:
     raise UnknownRunError(f"There is no run {name!r}; {known}.")
 
 
-def create_run(connection: Connection, name: str, network: NetworkSpec, **columns: Any) -> RunSpec:
+def create_run(
+    connection: Connection,
+    name: str,
+    network: NetworkSpec,
+    *,
+    on_cluster: bool = False,
+    **columns: Any,
+) -> RunSpec:
     settings = network.settings
     counts = ("total", "done", "failed", "truncated", "tokens_left", "turn")
     rates = ("recent_sentences", "recent_tokens", "recent_seconds")
@@ -165,7 +172,7 @@ def create_run(connection: Connection, name: str, network: NetworkSpec, **column
         settings=json.dumps(settings.to_dict()),
         version=VERSION,
         maths_version=MATHS_VERSION,
-        on_cluster=False,
+        on_cluster=on_cluster,
         parts="[]",
         reading=True,
         cancelled=False,

@@ -119,6 +119,9 @@ class Reading:
     answer_file: str | None = option(
         None, _file, "The prompts' answers, one on each line.", metavar="FILE"
     )
+    context_field: str | None = _name(
+        "The field of the --prompt that is the context. Only its spans are an answer's sources."
+    )
     system_field: str | None = _name("Each chat's system prompt.")
     ignore_field: tuple[str, ...] = option(
         (),
@@ -179,6 +182,7 @@ class Reading:
         reading = cls(**given)
         reading._check_offsets_in()
         reading._check_lists()
+        reading._check_context_field()
         return reading
 
     def _check_offsets_in(self) -> None:
@@ -192,6 +196,19 @@ class Reading:
                 f"--offsets-in is {WHOLE}, or a field of the --prompt; not {self.offsets_in!r}."
             )
         self.offsets_in = name
+
+    def _check_context_field(self) -> None:
+        if self.context_field is None:
+            return
+        if not self.prompt:
+            raise SettingsError("--context-field names a field of the --prompt; give one.")
+        prompt = Prompt(self.prompt)
+        if not (name := prompt.range_name(self.context_field.strip())):
+            raise SettingsError(
+                f"--context-field is a field of the --prompt, which has "
+                f"{', '.join(prompt.fields)}; not {self.context_field!r}."
+            )
+        self.context_field = name
 
     def _check_lists(self) -> None:
         """Refuse [*] in a field of one value, and in a field that would go with a list of texts."""
@@ -207,6 +224,7 @@ class Reading:
 
     def with_implied_target(self, options: dict[str, Any]) -> dict[str, Any]:
         """`options`, with the --target or --spans that a field or an answer implies."""
+        options = options | {"context_field": self.context_field}
         if self.spans_field:
             if options.get("spans") not in (None, NAMED):
                 raise SettingsError("Give --spans, or --spans-field NAME, but not both.")
@@ -233,6 +251,11 @@ class Reading:
             raise SettingsError("--literal-labels is for a --label-field, without --label-ids.")
         if self.spans == "fields" and not self.prompt:
             raise SettingsError("--spans fields takes the fields of a --prompt; give one.")
+        if self.context_field and (self.spans in (None, "messages", NAMED) or not settings.answers):
+            raise SettingsError(
+                "--context-field is for an answer's sources. Give an answer or --generate N, and "
+                "--preset cite or --spans sentences, paragraphs or fields."
+            )
         if self.spans == NAMED and not self.spans_field:
             raise SettingsError("Named spans come from a field; give --spans-field NAME.")
         if self.shuffle_words and self.spans and (self.prompt or self.spans_field):

@@ -36,6 +36,7 @@ _SINGLE = {
         )
     },
 }
+_SINGLE["citations"] = ("score",)
 _LONG = ("line", "record")
 
 _TOKEN_FLOWS = """(SELECT * REPLACE (

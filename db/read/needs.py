@@ -26,6 +26,7 @@ _NEEDS = {
     "answer_scores": [_TOKENS, _ANSWER, _SCORES],
     "answer_word_scores": [_TOKENS, _ANSWER, _SCORES],
     "answer_span_scores": [_SPANS, _ANSWER, _SCORES],
+    "citations": [_SPANS, _ANSWER, _SCORES],
     "word_summary": [_TOKENS, _WORD_MEASURES],
 }
 

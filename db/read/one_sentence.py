@@ -53,13 +53,17 @@ class SentenceRows(ABC):
     def spans(self, head: int, measure: str) -> Fetched:
         """`measure` is `flow_share`, or a score, which is averaged over any targets."""
         view, name, which = locate_measure("span", measure)
-        rest = f" AND {which}\nGROUP BY 1, 2 ORDER BY 1"
-        return self._select(f"span, name, avg({name}) AS {name}", view, rest, head)
+        rest = f" AND {which}\nGROUP BY 1, 2, 4 ORDER BY 1"
+        return self._select(f"span, name, avg({name}) AS {name}, text", view, rest, head)
 
     def cited(self, head: int, method: str, answer_span: int) -> Fetched:
         """The score of each span, for one sentence of the answer."""
         rest = f" AND method = {literal(method)}\nAND answer_span = {answer_span} ORDER BY 1"
-        return self._select("span, name, score", "answer_span_scores", rest, head)
+        return self._select("span, name, score, text", "answer_span_scores", rest, head)
+
+    def chances(self) -> Fetched:
+        """Of each sentence of the answer."""
+        return self._select("probability, context_effect", "answer_spans", " ORDER BY answer_span")
 
     def edges_sql(self, head: int, layer: int | None = None) -> str | None:
         return None

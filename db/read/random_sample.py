@@ -1,8 +1,11 @@
-"""What a report reads from a random sample of a run's sentences, because no stored sums hold it."""
+"""What a page reads from a random sample of a run's sentences, because no stored sums hold it."""
 
 import random
 import unicodedata
 from collections import defaultdict
+from functools import cached_property
+from itertools import accumulate
+from math import inf
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,21 +15,46 @@ from attnflow.db.database import Database
 from attnflow.db.read.query import fetch
 from attnflow.db.runs import NO_SENTENCE, RunSpec, Scope
 from attnflow.db.schema.dialects import literal
+from attnflow.helpers.text import count
+
+_SENTENCES, _NODES = 2500, 3_000_000
 
 
-def draw_sentences(
-    database: Database, run: RunSpec, total: int, done: int, wanted: int
-) -> list[tuple[int, int]]:
-    """The index and length of `wanted` or more finished sentences, in a seeded random order."""
-    rng, which = random.Random(0), f"run = {literal(run.name)} AND state = 'done'"
-    if done > 8 * wanted:
-        indices = rng.sample(range(total), min(2 * wanted * total // done, 200_000))
-        which += f" AND sentence IN ({', '.join(map(str, indices))})"
-    rows = fetch(
-        database, f"SELECT sentence, n_tokens FROM sentences WHERE {which} ORDER BY 1"
-    ).rows
-    rng.shuffle(rows)
-    return rows
+class Drawn:
+    """Finished sentences in a seeded random order. A sample takes the first of them."""
+
+    def __init__(self, database: Database, run: RunSpec, total: int, done: int) -> None:
+        self._database, self._run, self._total, self._done = database, run, total, done
+
+    def sample(self) -> "Sample":
+        """As large a one as is quick to read, and never an empty one."""
+        sample = self.first(_SENTENCES, _NODES)
+        return sample if sample.size else self.first(1)
+
+    def first(self, n_sentences: int, n_nodes: float = inf) -> "Sample":
+        """Within a limit on their number, and on their stored nodes."""
+        run, first = self._run, self._lengths[:n_sentences]
+        per_token = max(run.network.n_stored_levels, 1) * len(run.heads)
+        fitting = sum(n * per_token <= n_nodes for n in accumulate(length for _, length in first))
+        return Sample(self._database, run, [index for index, _ in first[:fitting]])
+
+    def describe(self, sample: "Sample") -> str:
+        if sample.size < self._done:
+            among = count(self._done, "sentence")
+            return f"This comes from a random sample of {sample.size:,} of the {among}."
+        return f"This covers all {count(sample.size, 'sentence')}."
+
+    @cached_property
+    def _lengths(self) -> list[tuple[int, int]]:
+        rng, which = random.Random(0), f"run = {literal(self._run.name)} AND state = 'done'"
+        if self._done > 8 * _SENTENCES:
+            size = min(2 * _SENTENCES * self._total // self._done, 200_000)
+            which += (
+                f" AND sentence IN ({', '.join(map(str, rng.sample(range(self._total), size)))})"
+            )
+        listed = f"SELECT sentence, n_tokens FROM sentences WHERE {which} ORDER BY 1"
+        rng.shuffle(rows := fetch(self._database, listed).rows)
+        return rows
 
 
 class Sample:
@@ -67,17 +95,19 @@ class Sample:
         }
 
     def words_by_label(self, n_labels: int, least: int) -> dict[str, list[Any]]:
-        """For the commonest explained labels: each word with a positive mean score, best first.
+        """For the commonest explained labels: each word, by its mean score from the highest.
 
-        A row is the word, its occurrences (`least` or more) and that mean.
+        A row is the word, its occurrences (`least` or more), and the sums of its scores and of
+        their squares.
         """
         labels = self._rows(f"""SELECT explained FROM sentences WHERE {self._these}
             AND explained IS NOT NULL GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT {n_labels}""")
-        words = self._by_first_column(f"""SELECT explained, word, count(*), avg(score)
+        words = self._by_first_column(f"""SELECT explained, word, count(score), sum(score),
+            sum(score * score)
             FROM {self._scores}
             JOIN (SELECT sentence, explained FROM sentences WHERE {self._these}) s USING (sentence)
-            GROUP BY 1, 2 HAVING count(*) >= {least} AND avg(score) > 0 ORDER BY 4 DESC, 2""")
-        return {label: words[label] for (label,) in labels if label in words}
+            GROUP BY 1, 2 HAVING count(score) >= {least} ORDER BY avg(score) DESC, 2""")
+        return {label: words[label] for (label,) in labels}
 
     def nodes(self) -> dict[int, list[Any]]:
         """By sentence: each node's token, share of the flow and share of the attention."""

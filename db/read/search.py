@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from attnflow.db.database import Database
+from attnflow.db.read.answers import citations_of
 from attnflow.db.read.groups import field_sql
 from attnflow.db.read.query import Fetched, fetch, query, users_dialect
 from attnflow.db.runs import RunSpec, Scope, read_run
@@ -14,9 +15,16 @@ from attnflow.db.schema.dialects import Dialect, PostgresDialect, dialect_named,
 from attnflow.errors import SettingsError
 
 TAGS = ("upos", "xpos", "lemma", "deprel")  # Any other name is one of `feats`, or of `misc`.
+# For each measure of a real head, the sort that ranks sentences by it.
+REAL_HEAD_SORTS = {
+    "flow_share": "real_head_share",
+    "cut_share": "real_head_cut_share",
+    "relevance": "real_head_relevance",
+}
 _MOST_FOLDED = 20  # SQLite's parser takes few nested calls.
 _MOST_PENDING = 20_000
 _NEAR = 8  # lengths on each side
+_OWN_ANSWER = "answer_spans a WHERE a.run = s.run AND a.sentence = s.sentence"
 _BEHIND = {"head_flows": "attnflow_heads", "words": "attnflow_words"}
 
 
@@ -38,10 +46,23 @@ class Search:
         None  # A layer, and a head; or -1 for its MLP, -2 for all heads.
     )
     patch_at: str = ""  # position:N, from_end:N or span:NAME
+    read_from: str = ""  # The name of the span that a real head's relevance is limited to.
+    cites: str = ""  # Each of its words is in one cited span.
+    cited_field: str = ""  # FIELD, FIELD N for one of its items, or "none" for no citation.
+    # Some sentence of the answer has a context effect within these.
+    effect_over: float | None = None
+    effect_at_most: float | None = None
 
     @property
     def reads_flows(self) -> bool:
-        return any(each is not None for each in (self.head, self.bottleneck, self.real_head))
+        """Whether it needs the results, and not only the texts."""
+        citing = self.cites or self.cited_field or self.sort == "first_share"
+        of_heads = self.head, self.bottleneck, self.real_head
+        return bool(citing) or any(each is not None for each in of_heads)
+
+    @property
+    def is_of_unsolved(self) -> bool:
+        return self.state in ("failed", "pending")
 
 
 class Matches(NamedTuple):
@@ -94,7 +115,8 @@ class _Parts:
         self.plain += ["s.answer"] * run.settings.answers
         if run.settings.weighting.explains and not run.settings.answers:
             self.plain.append("s.prediction")
-        self.plain += ["s.probability"] * run.settings.needs_task_head
+        if run.settings.needs_task_head:
+            self.plain.append("s.answer_probability" if run.settings.answers else "s.probability")
         self.plain += ["s.state", "CAST(s.meta AS TEXT) AS meta"]
         self.plain += ["s.source", "s.line", "s.error"] * (wanted.state == "failed")
         self.joins, self._of_head, flow = "", "", "s.mean_max_flow / s.n_tokens"
@@ -103,7 +125,7 @@ class _Parts:
             self._of_head = f" AND head {f'BETWEEN {head} AND' if quick else '='} {head}"
             source, same = self._beside("head_flows")
             self.joins, flow = f"\nJOIN {source} ON {same}{self._of_head}", "max_flow / s.n_tokens"
-        self.added = {} if wanted.state == "failed" else {"flow_per_token": flow}
+        self.added = {} if wanted.is_of_unsolved else {"flow_per_token": flow}
         self.start = ""
         if wanted.sort == "unusual":
             # Where it expects few matches, PostgreSQL would work this out anew for each.
@@ -112,17 +134,21 @@ class _Parts:
                 "MATERIALIZED " * isinstance(self._sql, PostgresDialect),
                 self._sql.real,
             )
-            self.joins += "\nJOIN usual ON usual.n_tokens = s.n_tokens"
+            self.joins += "\nJOIN usual ON usual.n_tokens = s.n_tokens AND s.state = 'done'"
             deviations = f"({flow} - mean) / sqrt(variance)"
             self.added["unusual"] = (
                 f"CASE WHEN variance > 1e-10 * mean * mean THEN {deviations} END"
             )
         if wanted.real_head:
-            layer, head = wanted.real_head
-            self.added["real_head_share"] = f"""(
-    SELECT flow FROM layer_head_flows l
-    WHERE l.run = s.run AND l.sentence = s.sentence AND layer = {layer} AND head = {head}
-) / NULLIF(s.mean_max_flow, 0)"""
+            name = wanted.sort if wanted.sort in REAL_HEAD_SORTS.values() else "real_head_share"
+            self.added[name] = _real_head_sql(name, *wanted.real_head, wanted.read_from)
+        if wanted.sort == "context_effect":
+            self.added[wanted.sort] = f"(SELECT sum(context_effect) FROM {_OWN_ANSWER})"
+        if wanted.sort == "first_share":
+            self.joins += f"""
+LEFT JOIN (SELECT sentence AS citing, max(share) AS first_share FROM citations
+    WHERE {citations_of(run)} GROUP BY sentence) c ON citing = s.sentence"""
+            self.added[wanted.sort] = "c.first_share"
         if wanted.patch:
             self.added["patch"] = _patch_sql(*wanted.patch, wanted.patch_at)
 
@@ -152,7 +178,8 @@ class _Parts:
             )
         if wanted.prediction:
             yield f"lower(s.prediction) = lower({literal(wanted.prediction)})"
-        yield from map(_contains, wanted.text.split())
+        yield from (_contains("s.text", term) for term in wanted.text.split())
+        yield from self._of_answers()
         if wanted.meta:
             name, value = _pair(wanted.meta, "Metadata", "label=1")
             yield f"{field_sql(self._database, self._run, name, self._sql)} = {literal(value)}"
@@ -162,6 +189,23 @@ class _Parts:
             yield self._has("words", f"word = {literal(wanted.word)}")
         if wanted.tag:
             yield self._tagged()
+
+    def _of_answers(self) -> Iterator[str]:
+        wanted, cited = (
+            self._wanted,
+            f"SELECT sentence FROM citations WHERE {citations_of(self._run)}",
+        )
+        tests = [_contains("text", term) for term in wanted.cites.split()]
+        if wanted.cited_field == "none":
+            yield f"s.state = 'done' AND s.sentence NOT IN ({cited})"
+        elif place := re.fullmatch(r"(.+?)(?:\W+([0-9]{1,9})\W*)?", wanted.cited_field, re.DOTALL):
+            tests.append(f"lower(field) = lower({literal(place[1])})")
+            tests += [f"item = {int(place[2])}"] if place[2] else []
+        if tests:
+            yield f"s.sentence IN ({cited} AND {' AND '.join(tests)})"
+        ends = {">": wanted.effect_over, "<=": wanted.effect_at_most}
+        if within := [f"context_effect {sign} {x!r}" for sign, x in ends.items() if x is not None]:
+            yield f"EXISTS (SELECT 1 FROM {_OWN_ANSWER} AND {' AND '.join(within)})"
 
     def _has(self, view: str, condition: str) -> str:
         return "EXISTS (SELECT 1 FROM {} WHERE {} AND {})".format(*self._beside(view), condition)
@@ -217,6 +261,24 @@ def _trend(flows: str, materialized: str, real: str) -> str:
 """
 
 
+def _real_head_sql(sort: str, layer: int, head: int, span: str) -> str:
+    value, view = {
+        "real_head_share": ("flow / NULLIF(s.mean_max_flow, 0)", "layer_head_flows"),
+        "real_head_cut_share": ("cut_share", "layer_head_flows"),
+        "real_head_relevance": ("relevance", "layer_head_flows"),
+    }[sort]
+    which = f"layer = {layer} AND head = {head}"
+    if span and sort == "real_head_relevance":
+        value, view, which = (
+            "sum(score)",
+            "layer_head_scores",
+            f"{which} AND name = {literal(span)}",
+        )
+    return f"""(
+    SELECT {value} FROM {view} l WHERE l.run = s.run AND l.sentence = s.sentence AND {which}
+)"""
+
+
 def _patch_sql(layer: int, head: int, place: str) -> str:
     which = {-1: "part = 'mlp'", -2: "part = 'head'"}.get(head, f"head = {head}")
     by, _, at = place.partition(":")
@@ -231,18 +293,18 @@ def _patch_sql(layer: int, head: int, place: str) -> str:
     elif place:
         raise SettingsError("A patch's place is position:N, from_end:N or span:NAME.")
     return f"""(
-    SELECT {"abs(sum(estimate))" if place else "sum(exact)"} FROM {view}
+    SELECT {"abs(sum(coalesce(exact, estimate)))" if place else "sum(exact)"} FROM {view}
     WHERE p.run = s.run AND p.sentence = s.sentence AND layer = {layer} AND {which}
 )"""
 
 
-def _contains(term: str) -> str:
+def _contains(column: str, term: str) -> str:
     """A case-insensitive match. SQL's `lower` may know only ASCII, so `replace` does the rest.
 
-    >>> print(_contains("Été_"))
+    >>> print(_contains("s.text", "Été_"))
     replace(lower(s.text), 'É', 'é') LIKE '%été!_%' ESCAPE '!'
     """
-    term, text = "".join(c if len(c.lower()) > 1 else c.lower() for c in term), "lower(s.text)"
+    term, text = "".join(c if len(c.lower()) > 1 else c.lower() for c in term), f"lower({column})"
     cased = [c for c in dict.fromkeys(term) if not c.isascii() and c != c.upper() == c.upper()[0]]
     if len(cased) > _MOST_FOLDED:
         raise SettingsError("That word is too long to search for; give a part of it.")

@@ -7,14 +7,17 @@ import numpy as np
 from sqlalchemy import select
 
 from attnflow.core.text.answers import answer_of
+from attnflow.core.text.context import mark_context
 from attnflow.core.text.objective import Objective, Prediction
-from attnflow.core.text.records import Span, Tokenized, Word, stored_encoding
+from attnflow.core.text.records import Record, Span, Tokenized, Word, stored_encoding
 from attnflow.db.database import Database
 from attnflow.db.read.query import fetch
 from attnflow.db.runs import RunSpec, Scope, read_run
 from attnflow.db.schema import tables, views
 from attnflow.db.schema.dialects import literal
 from attnflow.errors import SentenceError
+
+_CONTEXT_MARKED = 4  # Runs of older mathematics did not flag their context's tokens.
 
 
 class StoredSentence(NamedTuple):
@@ -74,6 +77,9 @@ def read_sentence(database: Database, run: RunSpec, index: int) -> StoredSentenc
             truncated=row.answer_truncated
         )
         pieces = pieces._replace(answer=answer)
+        if run.settings.spans and run.maths_version < _CONTEXT_MARKED:
+            pieces = pieces._replace(encoding=encoding.copy())
+            mark_context(Record(row.text), pieces, None)
     max_flows = dict(_select(database, run, index, "head_flows", "head, max_flow"))
     prediction = Prediction(*(getattr(row, name) for name in Prediction._fields))
     return StoredSentence(row.text, pieces, max_flows, prediction, about.caveat)

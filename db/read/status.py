@@ -1,5 +1,6 @@
 """How far a run has come, and what it is waiting for."""
 
+import zlib
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -8,7 +9,16 @@ from sqlalchemy import Connection, Row, func, select
 from attnflow.db.read.limits import Limit, read_limit
 from attnflow.db.read.waiting_for import waiting_for
 from attnflow.db.runs import RunSpec, children_of, read_run
-from attnflow.db.schema.tables import FAILED, batches, jobs, sentences
+from attnflow.db.schema.tables import (
+    FAILED,
+    batches,
+    exact_heads,
+    jobs,
+    knockouts,
+    patches,
+    runs,
+    sentences,
+)
 
 _FAILURES_SHOWN = 5
 
@@ -84,6 +94,20 @@ def read_status(connection: Connection, run_id: int) -> Status:
         ],
         limited_by=read_limit(run, connection.dialect.name),
     )
+
+
+def read_state(connection: Connection, run_id: int) -> str:
+    """A short text that changes whenever a run or its experiments do."""
+    moving = runs.c["id", "total", "done", "failed", "summed", "progressed_at", "finished_at"]
+    own = select(*moving, runs.c.cancelled).where(
+        (runs.c.id == run_id) | (runs.c.parent_id == run_id)
+    )
+    counts = (
+        select(func.count()).select_from(table).filter_by(run_id=run_id)
+        for table in (knockouts, patches, exact_heads)
+    )
+    found = connection.execute(own.order_by(runs.c.id)).all(), [*map(connection.scalar, counts)]
+    return f"{zlib.crc32(repr(found).encode()):08x}"
 
 
 def _state(run: Row[Any]) -> str:

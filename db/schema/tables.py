@@ -137,6 +137,7 @@ sentences = Table(
     Column("n_unread_tokens", Integer),
     Column("context", Text),  # See `Record`. Before format 4 it was only in `meta`.
     Column("solved_in", BigInteger),  # The batch whose `parts` hold its results, until it is filed.
+    Column("answer_probability", Double),
     Index(
         "attnflow_sentences_unsummed",
         "run_id",
@@ -222,6 +223,8 @@ answer_spans = Table(
     _key("answer_span"),
     Column("char_start", Integer, nullable=False),
     Column("char_end", Integer, nullable=False),
+    Column("probability", Double),
+    Column("context_effect", Double),
     sqlite_with_rowid=False,
 )
 

@@ -115,7 +115,9 @@ def test_a_tried_text_is_in_no_link_and_errors_name_the_forms_fields(reviewer):
     assert "The text is empty" in site.text("try?run=r&sent=1", 400)
     assert "paste it again" in site.text("try?run=r&tried=0", 400)
     error = re.findall('"alert">(.*)', site.text("try?run=r&text=Hi&label=odd", 400))[0]
-    assert "“Label to explain” is one of" in error and "--" not in error
+    assert (
+        error.startswith("--label is one of") and "--label is the field “Label to explain”" in error
+    )
 
 
 def test_a_download_says_what_it_shows(tiny):
@@ -128,8 +130,8 @@ def test_a_download_says_what_it_shows(tiny):
     picture = ElementTree.fromstring(site.text(f"{address}.svg"))
     said = " ".join(picture.itertext())
     assert "Sentence 1 of r" in said and "Chain: 2" in said and torch.__version__ in said
-    links = [each.get("href") for each in picture.iter() if each.get("href")]
-    assert links and all(link.startswith("http://localhost/sentence?") for link in links)
+    assert "sentence?run=r&sentence=1&head=2" in said and "localhost" not in said
+    assert not any(each.get("href") for each in picture.iter())
     labels = ElementTree.fromstring(site.text("run?run=r&download=words.svg")).findall(
         "./{*}svg/{*}text"
     )

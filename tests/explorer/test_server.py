@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 import attnflow
 from attnflow.db.database import Database
 from attnflow.explorer.app import make_app
+from attnflow.figures.svg.elements import LIT
 from support.cluster import ATTNFLOW, Process
 from support.models import TEXTS
 from support.results import execute
@@ -84,7 +85,7 @@ def test_the_keyboard_leads_from_the_runs_to_one_edge_and_its_knockout(page, flo
     press(page, "link", TEXTS[1])
     press(page, "link", "Load the model and compute it")
     press(page, "link", "bark", "#text")
-    assert page.locator("#network line[stroke='#e08600']").count() > 3
+    assert page.locator(f"#network line[stroke='{LIT}']").count() > 3
 
     slider, lines = (
         page.get_by_label("Widest edges"),
@@ -102,6 +103,8 @@ def test_the_keyboard_leads_from_the_runs_to_one_edge_and_its_knockout(page, flo
     layer, query, _, key, *_ = (
         page.locator("#network tbody tr").first.locator("td").all_inner_texts()
     )
+    place = page.get_by_role("link", name="knock out").first.bounding_box()
+    assert 0 < place["x"] < place["x"] + place["width"] < 380
     press(page, "link", "knock out")
     fallen = attnflow.load(NAME, flows).analyze(1).knockout([(int(layer), int(query), int(key))])
     assert float(page.locator("#knockout td").last.inner_text()) == pytest.approx(
@@ -171,7 +174,8 @@ def test_only_the_printed_address_opens_the_corpus(url, page):
             urllib.request.urlopen(root + path)
         said = refusal.value.read().decode()
         assert "address that attnflow printed" in said and secret not in said
-    for download in ("sentences?run=other&download=sentences.csv", "run?run=other"):
+    downloads = "sentences?run=other&download=sentences.csv", "run?run=other&download=words.svg"
+    for download in (*downloads, "run?run=other"):
         assert secret not in urllib.request.urlopen(f"{url}/{download}").read().decode()
 
 

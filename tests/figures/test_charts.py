@@ -14,9 +14,9 @@ from attnflow.figures.charts import recent
 from attnflow.figures.charts.bars import TwinBars
 from attnflow.figures.charts.chart import Mark
 from attnflow.figures.charts.intervals import Curves, Dots, Lines
-from attnflow.figures.charts.maps import Maps, by_layer
+from attnflow.figures.charts.maps import Maps, by_layer, share_scale
 from attnflow.figures.charts.on_page import as_svg
-from attnflow.figures.svg.elements import FLOW, LIT, WHOLE_LABELS
+from attnflow.figures.svg.elements import AGAINST, FLOW, FOR, WHOLE_LABELS
 
 WORDS = ["$x^$ or $6", "</svg><b>&", "_private"]
 MARKS = [Mark(word, n, (n - 0.5, n + 0.5), f"?n={n}&x") for n, word in enumerate(WORDS, 1)]
@@ -74,10 +74,26 @@ def test_a_dot_lies_under_its_own_tooltip(chart):
 def test_a_cell_has_the_colour_of_its_sign_under_its_own_tooltip():
     marks = {("a", 0): Mark("", 2, None, "?a"), ("b", 2): Mark("", -2, None, "?b")}
     chart = by_layer({"fall": marks})
-    for colour, tip in ((FLOW, "Layer 0, a: 2"), (LIT, "Layer 2, b: -2")):
+    for colour, tip in ((FOR, "Layer 0, a: 2"), (AGAINST, "Layer 2, b: -2")):
         cell = next(each for each in find(chart, "path") if each.get("fill") == colour)
         left, top, right, bottom, _ = map(float, re.findall(r"[\d.]+", cell.get("d")))
         assert tips_at(chart, (left + right) / 2, (top + bottom) / 2) == [tip]
+
+
+def test_maps_side_by_side_share_a_scale_and_mark_exact_and_unknown_cells():
+    weak, strong = (
+        {("a", 0): Mark("", 1, exact=True)},
+        {("a", 0): Mark("", -4), ("a", 1): Mark("", 0)},
+    )
+    figure, spots = by_layer({"weak": weak, "strong": strong}).draw()
+    first, second = (axes for axes in figure.axes if axes.get_title("left"))
+    assert {axes.collections[0].get_clim() for axes in (first, second)} == {(-4, 4)}
+    assert [line.get_xydata().tolist() for line in first.lines + second.lines] == [[[0.5, 0.5]]]
+    (stroke,) = first.patches + second.patches
+    assert stroke.get_path().vertices.tolist() == [[1, 1], [2, 0]]
+    assert [spot.tip.endswith("exact") for spot in spots] == [True, False, False]
+    apart = share_scale([by_layer({"weak": weak}), by_layer({"strong": strong})])
+    assert {chart.draw()[0].axes[0].collections[0].get_clim() for chart in apart} == {(-4, 4)}
 
 
 def test_rows_whose_names_begin_alike_stay_apart():

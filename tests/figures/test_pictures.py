@@ -95,7 +95,7 @@ def test_a_long_sentence_keeps_its_strongest_edge_and_few_labels():
 
 def test_a_notebook_gets_a_picture_and_escaped_tokens(model_of):
     page = attnflow.analyze("<script>alert(1)</script> $x$", model_of("gpt2"))._repr_html_()
-    assert set(re.findall(r"<(\w*)", page)) == {"", "div", "p", "span", "img"}
+    assert set(re.findall(r"<(\w*)", page)) == {"", "div", "p", "span", "img", "code"}
     assert "&lt;" in page and "data:image/png" in page
 
 
@@ -224,11 +224,11 @@ def test_panels_layers_size_and_title_are_the_users_and_the_figure_comes_back(cl
     assert 'width="288pt" height="216pt"' in Path("a.svg").read_text()
 
 
-def test_a_deep_decoder_gets_six_layers_on_scales_that_its_first_token_does_not_set(tmp_path):
+def test_a_deep_decoder_gets_six_layers_on_one_scale_that_its_first_token_does_not_set(tmp_path):
     found = attnflow.analyze(TEXTS[2], save_model(tmp_path / "deep", "llama", num_hidden_layers=18))
     figure = found.plot(panels="matrices")
     moving = np.tril(found.edge_flows[0], -1)[:, :, 2:].sum((1, 2))
     layers = (moving.reshape(6, 3).argmax(1) + np.arange(0, 18, 3)).tolist()
     assert titles_of(figure)[:6] == [f"layer {n}: attention" for n in layers]
-    tops = found.edge_flows[0, layers][..., 2:].max((1, 2))
-    assert figure.axes[6].images[0].norm.vmax == np.median(tops)
+    tops = found.attention[0, layers][..., 2:].max((1, 2))
+    assert {axes.images[0].norm.vmax for axes in figure.axes[:12]} == {np.median(tops)}

@@ -5,6 +5,7 @@ import pytest
 
 import attnflow
 from attnflow.db.database import Database
+from attnflow.db.read import random_sample
 from attnflow.db.runs import require_run
 from attnflow.figures.pages import report
 from support.corpora import sentences
@@ -28,7 +29,13 @@ def test_the_page_works_offline_in_a_browser_and_text_stays_text(browser, db, ti
     page.goto(Path("report.html").resolve().as_uri())
 
     assert page.title() == "<b>mine: attention flows"
-    assert [picture.is_visible() for picture in page.locator("svg").all()] == [True] * 9
+    assert page.locator("section:visible h2").all_inner_texts()[:3] == [
+        "The bottleneck, by layer",
+        "Chains of heads",
+        "Progress",
+    ]
+    page.click("#more > summary")
+    assert [picture.is_visible() for picture in page.locator("svg").all()] == [True] * 11
     assert page.locator("a, form").count() == 0
     assert ATTACK in page.inner_text("#truncated") and "NUL" in page.inner_text("#failures")
     heads = (
@@ -59,6 +66,7 @@ def test_a_joint_run_gets_maps_of_its_real_heads(browser, db, tiny):
     run.report("report.html")
     page = browser.new_page()
     page.goto(Path("report.html").resolve().as_uri())
+    page.click("#more > summary")
     maps = page.locator("[id^=real-heads] svg").all()
     assert [picture.is_visible() for picture in maps] == [True] * 2
     assert page.locator("a, form").count() == 0
@@ -82,7 +90,7 @@ def sections(db, name):
     with Database(db) as database:
         with database.read() as connection:
             spec = require_run(connection, name)
-        return {each.name: each for each in report.report_page(database, spec, []).sections}
+        return {each.name: each for each in report.report_page(database, spec).sections}
 
 
 @pytest.mark.parametrize(("direction", "first"), [("key-to-query", 0), ("query-to-key", 1)])
@@ -115,7 +123,7 @@ def test_the_aggregates_are_what_pandas_makes_of_the_views(db, tiny, direction, 
 
 
 def test_a_large_run_is_taken_whole_with_intervals_and_the_page_says_what_is_not(tiny, monkeypatch):
-    monkeypatch.setattr(report, "_SAMPLE_SENTENCES", 10)
+    monkeypatch.setattr(random_sample, "_SENTENCES", 10)
     (run := attnflow.run(sentences(200), model=tiny)).report("report.html")
     assert (
         "comes from a random sample of 10 of the 200 sentences" in Path("report.html").read_text()
@@ -175,4 +183,4 @@ def test_explanations_are_shaded_in_a_browser_and_their_text_stays_text(browser,
     assert [float(word.get_attribute("title")) for word in shown] == pytest.approx(
         scores.score.tolist(), rel=0.01
     )
-    assert page.inner_text("#label-0 td") == scores.groupby("word").score.mean().idxmax()
+    assert page.text_content("#label-0 td") == scores.groupby("word").score.mean().idxmax()

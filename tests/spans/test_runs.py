@@ -1,6 +1,7 @@
 """Spans through `run`: the views, knockouts, pages and `evaluate`."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -100,16 +101,14 @@ def test_a_knockout_removes_the_first_cited_span(writer, options):
         assert run.knockout(what).to_list()[0]["sentences"] == 3
 
 
-def test_show_quotes_the_sources_or_says_that_there_are_none(cli, writer):
+def test_show_quotes_the_sources_and_gives_no_verdict(cli, writer):
     given = "show", ROWS[0]["text"], "--model", writer, "--preset", "cite", "--answer", "Hi. Hi"
     (head,) = json.loads(cli(*given, "--json").out)["heads"]
     assert len(head["answer_span_scores"]) == 2 * 2 * 5 and head["scores"] == []
     shown = cli(*given, "--plot", "a.png").out
     assert "0. “Hi.”" in shown and "1. “Hi”" in shown
-    spans = attnflow.analyze("Dogs bark? Hi.", writer, preset="cite", answer="Hi").spans
-    for scores, rests in {(1, 9, 0, 0): True, (9, -5, 1, 1): False, (0, 1, 9, 9): False}.items():
-        citation = attnflow.Citation.of("Hi", "Dogs bark? Hi.", spans, np.array(scores, float))
-        assert citation.rests_on_context == rests != ("none of the" in citation.describe_rest())
+    assert shown.count("Probability") == 2 and shown.count("contradicts") == 1
+    assert not re.search("rests on|support", shown)
 
 
 @pytest.mark.slow
@@ -172,12 +171,10 @@ def test_evaluate_deletes_the_top_spans_from_the_prompt(writer):
     assert all(min(abs(each[0, 0] - np.array(falls))) < 1e-3 for each in found.measures.values())
 
 
-def test_a_passage_that_ends_in_a_question_and_unnamed_text_are_context():
-    text, own = "Tom is here. Where is Tom?", [Span("user", 0, 26), TEMPLATE, ANSWER]
-    assert attnflow.Citation.of("Here", text, own, np.array([9.0, 1, 0])).rests_on_context
+def test_unnamed_text_has_a_share_and_is_never_quoted():
     named = [Span("name", 0, 3), OTHER, TEMPLATE, ANSWER]
-    found = attnflow.Citation.of("Here", text, named, np.array([0.5, 8.5, 1, 0]))
-    assert found.rests_on_context and "outside the named spans has 85%" in found.describe_rest()
+    found = attnflow.Citation.of("Here", "Tom is here.", named, np.array([0.5, 8.5, 1, 0]))
+    assert not found.sources and "the other text 85%" in found.describe_rest()
 
 
 @pytest.mark.parametrize(

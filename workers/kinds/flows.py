@@ -61,11 +61,15 @@ def attend(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
     else:
         tensors, explanations = model.edge_weights(spec, batch.encodings, batch.objectives)
     found = Explained(steps=steps.build())
-    for sentence, each in zip(batch.sentences, explanations, strict=True):
+    for sentence, encoding, each in zip(
+        batch.sentences, batch.encodings, explanations, strict=True
+    ):
         if each and np.isfinite(each.prediction.explained_score):
             found.predictions[sentence] = each.prediction
             if each.probabilities is not None:
                 found.probabilities[sentence] = each.probabilities
+            if chances := model.test_context(encoding, each, run.settings):
+                found.chances[sentence] = chances
     return ModelOutput(found, tensors.reshape(len(run.heads), -1))
 
 

@@ -21,7 +21,9 @@ _DEFINITIONS: Definitions = {
 }
 NAMES = tuple(_DEFINITIONS)
 # The views of what the solver finds. A database with files does not have these itself.
-OF_RESULTS = tuple(name for name in NAMES if name.endswith(("_flows", "_scores", "_summary")))
+OF_RESULTS = tuple(
+    name for name in NAMES if name.endswith(("_flows", "_scores", "_summary", "citations"))
+)
 
 
 LISTED = f"The views are {', '.join(NAMES)}."

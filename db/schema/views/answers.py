@@ -1,5 +1,6 @@
 """The views of answers `a`, and of the scores of their steps."""
 
+from attnflow.core.text.citations import LEAST_SHARE, MOST_SOURCES
 from attnflow.db.schema.dialects import Dialect
 from attnflow.db.schema.tables import SERIES
 from attnflow.db.schema.views.view import (
@@ -25,7 +26,8 @@ def _answer_tokens(sql: Dialect) -> View:
 def _answer_spans(sql: Dialect) -> View:
     return View(
         "sentence, answer_span",
-        f"{SENTENCE}, a.answer_span, a.char_start, a.char_end, {excerpt('s.answer', 'a')} AS text",
+        f"""{SENTENCE}, a.answer_span, a.char_start, a.char_end, {excerpt("s.answer", "a")} AS text,
+        a.probability, a.context_effect""",
         f"{sentences(sql)} {sql.below('answer_spans', 'a')}",
     )
 
@@ -67,10 +69,39 @@ def _answer_span_scores(sql: Dialect) -> View:
     )
 
 
+def _citations(sql: Dialect) -> View:
+    """The rule of `Citation.of`, by the run's first score. A filter on `run` or `sentence` reaches
+    the inner queries, since their windows are partitioned by both.
+    """
+    u, settings = sql.unnest(SERIES["span_steps"]), f"CAST(r.settings AS {sql.json})"
+    context = sql.field(settings, "context_field")
+    shares = f"""SELECT {SENTENCE}, h.head, h.method, a.answer_span,
+        {excerpt("s.answer", "a")} AS answer_text, t.span, t.name, {ABOUT_SPAN},
+        {u.listed("score")}, {u["score"]} / NULLIF(sum(abs({u["score"]})) OVER (
+            PARTITION BY r.name, s.sentence, h.head, a.answer_span
+        ), 0) AS share,
+        t.char_start IS NOT NULL AND ({context} IS NULL OR {context} = t.field) AS may_be_cited
+        FROM {results(sql, "answer_scores")} AND h.method = {sql.first_item(settings, "scores")}
+        {u.join}
+        {sql.below("answer_spans", "a", f"a.answer_span = {u.integer('step')}")}
+        {sql.below("spans", "t", f"t.span = {u.integer('node')}")}"""
+    ranked = f"""SELECT *, CAST(row_number() OVER (
+            PARTITION BY run, sentence, head, answer_span ORDER BY share DESC, span
+        ) - 1 AS INTEGER) AS rank
+        FROM ({shares}) shares WHERE may_be_cited AND share >= {LEAST_SHARE}"""
+    return View(
+        "sentence, head, answer_span, rank",
+        """c.run, c.sentence, c.answer_span, c.answer_text, c.rank, c.span, c.text, c.field, c.item,
+        c.share, c.score, c.name, c.role, c.head, c.method""",
+        f"({ranked}) c WHERE c.rank < {MOST_SOURCES}",
+    )
+
+
 VIEWS: Definitions = {
     "answer_tokens": _answer_tokens,
     "answer_spans": _answer_spans,
     "answer_scores": _answer_scores,
     "answer_word_scores": _answer_word_scores,
     "answer_span_scores": _answer_span_scores,
+    "citations": _citations,
 }

@@ -36,7 +36,8 @@ def _sentences(sql: Dialect) -> View:
             WHERE s.state = 'done' AND h.run_id = s.run_id AND h.sentence = s.sentence
         )) AS mean_max_flow,
         s.answer_truncated, s.n_spans,
-        CASE WHEN s.truncated THEN s.n_unread_tokens ELSE 0 END AS n_unread_tokens""",
+        CASE WHEN s.truncated THEN s.n_unread_tokens ELSE 0 END AS n_unread_tokens,
+        s.answer_probability""",
         sentences(sql),
     )
 

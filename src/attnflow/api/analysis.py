@@ -15,6 +15,7 @@ from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
 from attnflow.core.options.values import DEFAULT_MODEL, FIELD_TARGET
 from attnflow.core.provenance import Provenance
+from attnflow.core.text.context import sentence_probabilities
 from attnflow.core.text.records import Encoding, Record, Tokenized, text_fault
 from attnflow.core.text.spans import NAMED
 from attnflow.errors import SentenceError, SettingsError, SolverError
@@ -49,6 +50,8 @@ class Knockout(NamedTuple):
     score: float
     prediction: str
     probability: float | None
+    answer_span_probabilities: tuple[float, ...] = ()
+    """Of each sentence of an answer, under `spans`."""
 
 
 class Patch(NamedTuple):
@@ -181,11 +184,14 @@ class Analysis(SentenceFlows):
         """Like `knockout`, for several removals, each tried separately."""
         self._require_all_that_fits()
         with self.origin.experiments(self.encoding, self.objective, self.settings) as experiments:
-            before = experiments.intact.explained_score
-            return [
-                Knockout(before - each.explained_score, each.explained_score, *each[:2])
-                for each in experiments.without(removals)
-            ]
+            before, found = experiments.intact.explained_score, []
+            for after, of_tokens in experiments.outcomes(removals):
+                score = after.explained_score
+                found.append(Knockout(before - score, score, *after[:2]))
+                if of_tokens is not None and self.spans:
+                    chances = sentence_probabilities(self.encoding, of_tokens).tolist()
+                    found[-1] = found[-1]._replace(answer_span_probabilities=tuple(chances))
+            return found
 
     def _require_all_that_fits(self) -> None:
         """An experiment tests a prediction, and that needs all the text that the model can read."""
@@ -225,6 +231,8 @@ def analyze(
     with open_model(model, tokenizer, device, options) as (reader, network):
         if reader.settings.spans == "fields":
             raise SettingsError("One text has no fields; give --spans sentences or paragraphs.")
+        if reader.settings.context_field:
+            raise SettingsError("One text has no fields; leave out --context-field.")
         (pieces,) = reader.tokenize([record])
         origin = ModelSource.of(model, tokenizer, device)
         return analyze_tokens(
@@ -242,7 +250,8 @@ def analyze_under(
 ) -> Analysis:
     """Analyse with a stored run's settings and exact model revision, apart from any `changes`."""
     settings = settings.with_options(**{name: value for name, value in changes.items() if value})
-    if settings.spans in ("fields", NAMED):  # A typed text has neither.
+    settings = replace(settings, context_field=None)  # A typed text has no fields,
+    if settings.spans in ("fields", NAMED):  # and no named spans.
         settings = replace(settings, spans="sentences")
     if settings.target == FIELD_TARGET and word is None:
         raise SettingsError("This run's sentences each have a target; give a word of the text.")
@@ -272,6 +281,7 @@ def analyze_tokens(
         tensors, (explanation,) = model.edge_weights(
             spec, [pieces.encoding], [pieces.objective], steps.add
         )
+        chances = explanation and model.test_context(pieces.encoding, explanation, settings)
         own_steps = steps.scores()
         solved = solve_sentence(spec, tensors, pieces.encoding)
     if spec.triangular and len(pieces.tokens) >= first_token.LEAST_TOKENS:
@@ -285,6 +295,7 @@ def analyze_tokens(
         pieces = pieces._replace(objective=explanation.objective)
         found |= explanation.prediction._asdict()
         found["answer_probabilities"] = explanation.probabilities
+        found["chances"] = chances
     solved = solved._replace(steps=own_steps or solved.steps)
     return Analysis(text, pieces, spec, solved, origin=origin, **found)
 

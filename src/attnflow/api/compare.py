@@ -15,8 +15,10 @@ from attnflow.db.backends.address import Address
 from attnflow.errors import SettingsError
 from attnflow.figures.pages import trends
 from attnflow.figures.pages.comparison import as_page, as_text
+from attnflow.figures.pages.saving import Saving, Size, for_notebook
+from attnflow.figures.pages.sections import Page
 from attnflow.figures.terminal.progress import Progress
-from attnflow.helpers.atomic import Place, form_of, replacing
+from attnflow.helpers.atomic import Place, replacing
 from attnflow.helpers.checks import one_of, whole_number
 
 if TYPE_CHECKING:
@@ -41,11 +43,14 @@ class Comparison(Findings):
 
         return pandas.DataFrame(getattr(self, one_of("part", part, PARTS)))
 
-    def report(self, path: Place) -> None:
-        """Write one HTML page, which needs no network."""
-        form_of(path, ("html", "htm"))
+    def report(self, path: Place, *, section: str | None = None, size: Size = None) -> None:
+        """Write one HTML page, or one `section` of it, as `Run.report` does."""
+        saving = Saving.checked(path, section, size)
         with replacing(path) as draft:
-            draft.write_text(as_page(self), encoding="utf-8")
+            saving.write(as_page(self), draft)
+
+    def _repr_html_(self) -> str:
+        return _overall_first(as_page(self))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,11 +71,20 @@ class Trend(TrendFindings):
 
         return pandas.DataFrame(getattr(self, one_of("part", part, [*TREND_PARTS.values()])))
 
-    def report(self, path: Place) -> None:
-        """Write one HTML page, which needs no network."""
-        form_of(path, ("html", "htm"))
+    def report(self, path: Place, *, section: str | None = None, size: Size = None) -> None:
+        """Write one HTML page, or one `section` of it, as `Run.report` does."""
+        saving = Saving.checked(path, section, size)
         with replacing(path) as draft:
-            draft.write_text(trends.as_page(self), encoding="utf-8")
+            saving.write(trends.as_page(self), draft)
+
+    def _repr_html_(self) -> str:
+        return _overall_first(trends.as_page(self))
+
+
+def _overall_first(page: Page) -> str:
+    for section in page.sections:
+        section.minor = not section.name.startswith(("overall", "agreement"))
+    return for_notebook(page)
 
 
 @overload

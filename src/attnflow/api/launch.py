@@ -111,7 +111,7 @@ def submit(
     Tensors(redis, "", address)
     with prepare(corpus, db, dict(options), CLUSTER_BATCH_TOKENS, progress) as plan:
         spec, database = (
-            plan.open_run(partial(describe_call, "submit", corpus, options)),
+            plan.open_run(partial(describe_call, "submit", corpus, options), on_cluster=True),
             plan.database,
         )
         dispatcher = database.with_retries(partial(Dispatcher, database, redis))
@@ -174,7 +174,8 @@ class Plan:
                     f"with shuffled ones. {fix} --shuffle-words, or choose another --name."
                 )
 
-    def open_run(self, call: Call) -> RunSpec:
+    def open_run(self, call: Call, *, on_cluster: bool = False) -> RunSpec:
+        """A new run is `on_cluster` from the start, or `status` would advise `attnflow run`."""
         settings, info = self.tokenizer.settings, self.tokenizer.info
         self.check_resumable(call)  # Before any upgrade, which cannot be undone.
         uuid = self.database.create().uuid
@@ -188,7 +189,7 @@ class Plan:
                 "in_files": location.has_files(connection) or None,
             }
             spec = find_run(connection, self.name) or create_run(
-                connection, self.name, info.network(settings), **about
+                connection, self.name, info.network(settings), on_cluster=on_cluster, **about
             )
         check_same_settings(spec, settings)
         given = Provenance((call(None),), (), info.task.kind if info.task else "")

@@ -14,6 +14,7 @@ from attnflow.db.schema.dialects import literal
 from attnflow.helpers.intervals import Estimate
 from attnflow.helpers.text import count
 
+_LISTED_MLPS, _LISTED_ESTIMATES = 3, 15
 _UNCHANGED = 0.01  # A counterfactual changes nothing if it moves the score by less than this part.
 
 
@@ -56,6 +57,15 @@ class Patches:
     def __repr__(self) -> str:
         return f"<attnflow.Patches of {count(self.scores.shape[1], 'sentence')}>"
 
+    def _repr_html_(self) -> str:
+        from attnflow.figures.pages.saving import for_notebook
+        from attnflow.figures.pages.sections import Page, Section
+
+        rows = [[name, fall.mean, *(fall.interval or (None, None))] for name, fall in leading(self)]
+        note = "Mean falls in the score, with 95% intervals. `to_list()` has every part."
+        section = Section("patches", "", note, ["part", "fall", "low", "high"], rows)
+        return for_notebook(Page("The parts that matter most", [section], self.notes))
+
     @property
     def head_correlation(self) -> float | None:
         """The same as `correlation`, because only heads are estimated."""
@@ -89,7 +99,21 @@ class Patches:
         return notes
 
 
-def name_of(row: dict[str, Any]) -> str:
+def leading(found: Patches) -> list[tuple[str, Estimate]]:
+    """The heads that were really patched, and the largest MLPs. Only if no head was, the heads'
+    estimates stand in.
+    """
+    rows = found.to_list()
+    exact = sorted(filter(is_exact, rows), key=lambda row: -abs(row["exact"]))
+    heads, mlps = ([row for row in exact if row["part"] == part] for part in ("head", "mlp"))
+    estimated = [] if heads else [row for row in rows if not is_exact(row)][:_LISTED_ESTIMATES]
+    return [
+        *((f"{_name_of(row)}, estimated", Estimate.in_row(row, "estimate")) for row in estimated),
+        *((_name_of(row), Estimate.in_row(row, "exact")) for row in heads + mlps[:_LISTED_MLPS]),
+    ]
+
+
+def _name_of(row: dict[str, Any]) -> str:
     return ("head {layer}.{head}" if row["part"] == "head" else "mlp {layer}").format(**row)
 
 

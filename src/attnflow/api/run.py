@@ -207,15 +207,22 @@ class Run:
                         write_view(frame, draft, form, raw=raw)
         tell_what_is_missing(status)
 
-    def report(self, path: Place) -> None:
-        """Write one HTML page about the run."""
-        from attnflow.api.knockouts import stored_means
-        from attnflow.figures.pages.report import render_report
+    def report(
+        self,
+        path: Place,
+        *,
+        section: str | None = None,
+        size: str | tuple[float, float] | None = None,
+    ) -> None:
+        """Write one HTML page about the run. One `section` of it may also be saved as .pdf, .svg or
+        .png, with a `size` in inches, or as .csv.
+        """
+        from attnflow.figures.pages.report import report_page
+        from attnflow.figures.pages.saving import Saving
 
-        form_of(path, ("html", "htm"))
+        saving = Saving.checked(path, section, size)
         with self._database, replacing(path) as draft, unless_deleted(self._database, self._spec):
-            knockouts = stored_means(self._database, self._spec)
-            draft.write_text(render_report(self._database, self._spec, knockouts), encoding="utf-8")
+            saving.write(report_page(self._database, self._spec), draft)
 
     def analyze(self, sentence: int, *, device: str = "auto") -> "Analysis":
         """The `Analysis` of one of the run's sentences. Edges not stored are recomputed."""
@@ -344,6 +351,14 @@ def sql(query: str, db: Address = None) -> "pyarrow.Table":
     """The rows of a read-only query on the views, as an Arrow table."""
     with Database(db) as database:
         return query_table(database.open(), query)
+
+
+def describe_experiments(run: Run, sentence: int) -> str:
+    """What the run's patches and knockouts found in one sentence, as tables for a terminal."""
+    from attnflow.figures.pages.experiments import as_text
+
+    with run._database:
+        return as_text(run._database, run._spec, sentence)
 
 
 def warn_of_results(database: Database, run: RunSpec) -> None:

@@ -54,7 +54,7 @@ def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chos
     The effect is the fall in the explained score. The control is the fall when as many other edges
     that lead to the prediction, or another head, are removed at random. The same command resumes.
     """
-    from attnflow.api.knockouts import MEASURES, removed_in
+    from attnflow.db.read.knocked_out import MEASURES, removed_in
 
     with resumable():
         found = (tested := attnflow.load(run, db, broker)).knockout(progress=True, **chosen)
@@ -95,9 +95,6 @@ def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chos
 @click.option("--against", metavar="METHOD", help="Give the paired differences from this one.")
 @click.option(
     "--evidence-field", metavar="NAME", help="The word that decides; adds its reciprocal rank."
-)
-@click.option(
-    "--context-field", metavar="NAME", help="With --spans: rank only this field of the --prompt."
 )
 @options.as_json
 @options.declared(Settings, *PREDICTION_OPTIONS, "spans")

@@ -7,7 +7,7 @@ import click
 
 import attnflow
 from attnflow.cli import options
-from attnflow.helpers.atomic import form_of
+from attnflow.errors import SettingsError
 from attnflow.helpers.text import printable
 
 
@@ -35,7 +35,13 @@ def explore(**chosen: Any) -> None:
     "--sample", type=int, metavar="N", help="Only N pairs, or N of each group, at random."
 )
 @click.option("--seed", type=int, default=0, metavar="S", help="For --sample.  [default: 0]")
-@click.option("--output", "-o", metavar="FILE", help="Also write a page, ending in .html.")
+@click.option(
+    "--output",
+    "-o",
+    metavar="FILE",
+    help="Also write a page or a --section of it, as `report` does.",
+)
+@options.section
 @options.as_json
 @options.db
 def compare(later: tuple[str, ...], output: str | None, as_json: bool, **chosen: Any) -> None:
@@ -45,12 +51,17 @@ def compare(later: tuple[str, ...], output: str | None, as_json: bool, **chosen:
     most. For a baseline, make B with A's command plus --shuffle-words. Three runs or more,
     such as the checkpoints of a training, give a trend.
     """
+    from attnflow.figures.pages.saving import Saving
+
+    part = {name: chosen.pop(name) for name in ("section", "size")}
     if output is not None:
-        form_of(output, ("html", "htm"))
+        Saving.checked(output, **part)
+    elif any(part.values()):
+        raise SettingsError("--section and --size say what -o FILE holds; give one.")
     if later:
         chosen["a"] = [chosen["a"], chosen.pop("b"), *later]
     found = attnflow.compare(progress=True, **chosen)
     if output is not None:
-        found.report(output)
+        found.report(output, **part)
         click.echo(f"Wrote {printable(output)}.", err=True)
     click.echo(json.dumps(found.to_dict()) if as_json else found)

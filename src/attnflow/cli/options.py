@@ -99,6 +99,10 @@ corpus = together(
 )
 
 
+section = together(
+    option("--section", metavar="NAME", help="Save only this section; the page gives its name."),
+    option("--size", metavar="WxH", help="The size of that section's chart, in inches."),
+)
 allow_host = option(
     "--allow-host", multiple=True, metavar="NAME", help="Another name that leads to this machine."
 )

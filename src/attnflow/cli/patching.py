@@ -2,7 +2,7 @@
 
 import json
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,10 +14,10 @@ from attnflow.cli.help import Command
 from attnflow.cli.summary import resumable
 from attnflow.figures.terminal.status import describe
 from attnflow.figures.terminal.tables import write_table
-from attnflow.helpers.intervals import Estimate
 from attnflow.helpers.text import count
 
-_LISTED_MLPS, _LISTED_ESTIMATES = 3, 15
+if TYPE_CHECKING:
+    from attnflow.api.patches import Patches
 
 
 @click.command(cls=Command)
@@ -62,27 +62,21 @@ def patch(run: str, as_json: bool, db: str | None, broker: str | None, **chosen:
         report_pending(describe(tested.status()), replace=chosen["replace"])
         return left_out(found.failures)
     if not as_json:
-        _print_leading(rows)
+        _print_leading(found)
     for note in found.notes:
         click.echo(note, err=True)
     return left_out(found.failures)
 
 
-def _print_leading(rows: list[dict[str, Any]]) -> None:
-    """The parts that were really patched. Only if no head was, the heads' estimates stand in."""
-    from attnflow.api.patches import is_exact, name_of
+def _print_leading(found: "Patches") -> None:
+    from attnflow.api.patches import is_exact, leading
 
-    exact = sorted(filter(is_exact, rows), key=lambda row: -abs(row["exact"]))
-    heads, mlps = ([row for row in exact if row["part"] == part] for part in ("head", "mlp"))
+    cells = ([name, str(fall)] for name, fall in leading(found))
+    write_table(sys.stdout, ["part", "fall"], cells)
+    rows = found.to_list()
+    heads = [row for row in rows if is_exact(row) and row["part"] == "head"]
+    mlps = [row for row in rows if is_exact(row) and row["part"] == "mlp"]
     estimated = [row for row in rows if not is_exact(row)]
-    cells = [[name_of(row), str(Estimate.in_row(row, "exact"))] for row in heads]
-    if not heads:
-        cells = [
-            [f"{name_of(row)}, estimated", str(Estimate.in_row(row, "estimate"))]
-            for row in estimated[:_LISTED_ESTIMATES]
-        ]
-    cells += [[name_of(row), str(Estimate.in_row(row, "exact"))] for row in mlps[:_LISTED_MLPS]]
-    write_table(sys.stdout, ["part", "fall"], iter(cells))
     click.echo(
         f"Mean falls in the score over {count(rows[0]['sentences'], 'sentence')}, with any 95% "
         f"intervals. Really patched: {count(len(heads), 'head')}, and {count(len(mlps), 'MLP')}, "

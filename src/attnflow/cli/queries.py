@@ -83,10 +83,15 @@ def export(run: str, output: str, view: str | None, db: str | None, **how: Any) 
 @click.command()
 @click.argument("run")
 @click.option(
-    "--output", "-o", required=True, metavar="FILE", help="The page's file, ending in .html."
+    "--output",
+    "-o",
+    required=True,
+    metavar="FILE",
+    help="Ending in .html; with --section, also .pdf, .svg, .png or .csv.",
 )
+@options.section
 @options.db
-def report(run: str, output: str, db: str | None) -> None:
-    """Write a run's overview as one HTML page, which needs no network."""
-    attnflow.load(run, db).report(output)
+def report(run: str, output: str, db: str | None, **part: Any) -> None:
+    """Write a run's findings as one HTML page, or one of its charts for a paper."""
+    attnflow.load(run, db).report(output, **part)
     click.echo(f"Wrote {printable(output)}.", err=True)

@@ -59,6 +59,11 @@ def show(head: int | None, plot: str | None, as_json: bool, **chosen: Any) -> No
         )
         return
     console = Console(highlight=False)
+    if chosen["run"] is not None:
+        from attnflow.api.run import describe_experiments
+
+        stored = attnflow.load(chosen["run"], chosen["db"])
+        click.echo(describe_experiments(stored, chosen["sentence"]), nl=False)
     for part in render(analysis, index, console.width):
         console.print(part)
 

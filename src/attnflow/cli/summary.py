@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from attnflow.cli.exits import Exit
-from attnflow.core.options.wording import CHAINS
+from attnflow.core.options.wording import CHAINS, TO_EXPLAIN
 from attnflow.figures.terminal.status import describe
 from attnflow.helpers.text import printable
 from attnflow.helpers.urls import redact
@@ -23,6 +23,8 @@ def summarise(run: "Run", db: str | None) -> Exit:
     click.echo(describe(status), err=True)
     if status.done and run.settings["heads"] not in ("mean", "joint"):
         click.echo(f"In the views, `head` numbers a chain. {CHAINS}", err=True)
+    if status.done and run.settings["weights"] == "attention":
+        click.echo(TO_EXPLAIN, err=True)
     if status.done:
         click.echo(f"A first query:\n  {printable(_first_query(run, db))}", err=True)
     failed = any(each.failed for each in (status, *status.experiments))
@@ -50,11 +52,20 @@ def _first_query(run: "Run", db: str | None) -> str:
     from attnflow.db.schema.dialects import literal
 
     name = run.name
-    if run.settings["spans"] and run.settings["scores"]:
-        cites = run.settings["target"] == "answer" and run.settings["weights"] != "attention"
+    has_span_scores = run.settings["spans"] and run.settings["scores"]
+    if (
+        has_span_scores
+        and run.settings["target"] == "answer"
+        and run.settings["weights"] != "attention"
+    ):
         query = (
-            f"SELECT {'answer_text, ' * cites}name, text, score "
-            f"FROM {'answer_' * cites}span_scores "
+            "SELECT sentence, answer_text, share, text FROM citations "
+            f"WHERE run = {literal(name)} AND sentence < 5 "
+            "ORDER BY sentence, head, answer_span, rank"
+        )
+    elif has_span_scores:
+        query = (
+            "SELECT name, text, score FROM span_scores "
             f"WHERE run = {literal(name)} AND sentence = 0 AND method = "
             f"{literal(run.settings['scores'][0])} ORDER BY score DESC LIMIT 10"
         )

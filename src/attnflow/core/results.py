@@ -28,6 +28,7 @@ import numpy as np
 import pyarrow
 
 from attnflow.core.arrays import Floats, Ints
+from attnflow.core.text.context import SentenceChances
 from attnflow.core.text.objective import Prediction
 
 NETWORKS = "networks"
@@ -89,6 +90,7 @@ class Explained:
 
     predictions: dict[int, Prediction] = field(default_factory=dict)  # by sentence
     probabilities: dict[int, Floats] = field(default_factory=dict)  # of each answer's tokens
+    chances: dict[int, SentenceChances] = field(default_factory=dict)  # of its sentences
     steps: Results = field(default_factory=Results)  # of the answers that are too long to send
 
 

@@ -11,6 +11,7 @@ from attnflow.core.arrays import Bools, Floats
 from attnflow.core.network.span_nodes import SPANS
 from attnflow.core.options.presets import PRESETS
 from attnflow.core.options.settings import Settings
+from attnflow.core.text.context import without
 from attnflow.core.text.records import Record, Tokenized
 from attnflow.errors import SentenceError
 from attnflow.evaluation.gold import gold_words
@@ -33,7 +34,6 @@ class SpanCase:
     pieces: Tokenized
     settings: Settings
     model: "GradientModel"
-    context: str | None  # The field of the --prompt whose spans are ranked; by default, all.
     _chances: dict[frozenset[int], Floats] = field(default_factory=dict)
 
     @cached_property
@@ -44,16 +44,15 @@ class SpanCase:
             n
             for n, span in enumerate(self.pieces.text_spans)
             if present[n] and span.start is not None
-            if not self.context or (span.field or "").casefold() == self.context.casefold()
+            if self.settings.context_field in (None, span.field)
         ]
 
     def log_probabilities(self, deleted: Iterable[int] = ()) -> Floats:
         """Of each token of the answer, with the tokens of these spans deleted from the prompt."""
         if (key := frozenset(deleted)) not in self._chances:
-            shorter = self.pieces.encoding[~np.isin(self.pieces.encoding["span"], [*key])]
-            if shorter["answer"][0]:
+            shorter = without(self.pieces.encoding, np.isin(self.pieces.encoding["span"], [*key]))
+            if shorter is None:
                 raise SentenceError("without its spans no prompt is left; add --start-token")
-            shorter["target"] = np.roll(shorter["answer"], -1)
             self._chances[key] = self.model.log_probabilities(
                 shorter, self.pieces.objective, self.settings
             )
@@ -119,7 +118,8 @@ def measure_spans(case: SpanCase, record: Record, names: list[str]) -> dict[str,
     if case.pieces.error:
         raise SentenceError(case.pieces.error)
     if not case.ordinary:
-        raise SentenceError(f"it has no span{f' in {case.context}' * bool(case.context)}")
+        context = case.settings.context_field
+        raise SentenceError(f"it has no span in {context}" if context else "it has no span")
     gold, measures = _gold_spans(record, case) if record.evidence else None, {}
     for name in names:
         order = [case.ordinary[n] for n in highest_first(SPAN_RANKINGS[name].rank(case))]

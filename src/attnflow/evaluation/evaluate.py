@@ -25,7 +25,6 @@ from attnflow.figures.terminal.progress import Progress
 from attnflow.helpers.checks import some_of
 from attnflow.helpers.text import count
 from attnflow.producer.corpus import Source, open_corpus
-from attnflow.producer.fields.prompt import Prompt
 from attnflow.producer.options import Reading
 
 if TYPE_CHECKING:
@@ -44,7 +43,6 @@ def evaluate(
     tokenizer: Any = None,
     methods: str | Iterable[str] | None = None,
     evidence_field: str | None = None,
-    context_field: str | None = None,
     device: str = "auto",
     progress: bool | None = None,
     **options: Any,
@@ -68,7 +66,8 @@ def evaluate(
     if not (names := list(known if methods is None else some_of("methods", methods, list(known)))):
         raise SettingsError(f"--methods names at least one of {', '.join(known)}.")
     reading.adopt_settings(asked := Settings.from_options(**chosen))
-    context_field = _context_name(asked, reading, context_field)
+    if of_spans and not asked.answers:
+        raise SettingsError("Spans are tested as an answer's sources; give one, or --generate N.")
     if evidence_field and reading.shuffle_words:
         raise SettingsError("Evidence refers to the unshuffled text; leave out --shuffle-words.")
     rows: dict[int, dict[str, tuple[float, ...]]] = {}
@@ -88,7 +87,7 @@ def evaluate(
             for index, (record, pieces) in enumerate(prepared):
                 try:
                     given = network.with_answers([pieces], settings)[0], settings, explaining
-                    case: Any = SpanCase(*given, context_field) if of_spans else Case(*given)
+                    case: Any = (SpanCase if of_spans else Case)(*given)
                     rows[index] = (measure_spans if of_spans else _measures)(case, record, names)
                     sizes.append(len(case.ordinary))
                     n_truncated += pieces.truncated
@@ -110,18 +109,6 @@ def evaluate(
     passes = {name: np.mean([*map(known[name].passes, sizes)], 0) for name in names}
     about = (citing.MEASURES + citing.WITH_EVIDENCE,) * of_spans
     return Evaluation(measures, list(rows), failures, passes, *about)
-
-
-def _context_name(settings: Settings, reading: Reading, context_field: str | None) -> str | None:
-    """The `field` that the spans of the context have."""
-    if settings.spans and not settings.answers:
-        raise SettingsError("Spans are tested as an answer's sources; give one, or --generate N.")
-    if not context_field:
-        return None
-    name = reading.prompt and settings.spans and Prompt(reading.prompt).range_name(context_field)
-    if not name:
-        raise SettingsError("--context-field names a field of the --prompt, and needs --spans.")
-    return name
 
 
 def _prepare(

@@ -7,6 +7,7 @@ from attnflow.core.arrays import Floats
 from attnflow.evaluation.masking import MEASURES
 from attnflow.helpers.checks import one_of
 from attnflow.helpers.intervals import Estimate
+from attnflow.helpers.text import count
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,6 +24,19 @@ class Evaluation:
 
     def __repr__(self) -> str:
         return f"<attnflow.Evaluation of {len(self.sentences)} sentences>"
+
+    def _repr_html_(self) -> str:
+        from attnflow.figures.pages.saving import for_notebook
+        from attnflow.figures.pages.sections import Page, Section
+
+        rows = [
+            [row["method"], *(str(Estimate.in_row(row, name)) for name in self.names)]
+            for row in self.to_list()
+        ]
+        note = f"Means of {count(len(self.sentences), 'sentence')}, with 95% intervals."
+        note += f" {len(self.failures):,} more failed; see `failures`." * bool(self.failures)
+        section = Section("methods", "", note, ["method", *self.names], rows)
+        return for_notebook(Page("How faithful each ranking is", [section]))
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from flask import Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException
 
 from attnflow.db.database import Database
+from attnflow.db.read.status import read_state
 from attnflow.errors import AttnflowError, DatabaseError, InputError, UnknownRunError
 from attnflow.explorer import guard
 from attnflow.explorer.comparing import compare_page, pair_page
@@ -50,6 +51,13 @@ def make_app(
         response.headers.update(guard.headers(framed=framed))
         return response
 
+    @app.get("/state")
+    def state() -> Response:
+        """An open overview asks for this, to learn that it is out of date."""
+        visit = Visit(database.open(), device, "state", request.args.to_dict(flat=False))
+        found = database.transact(read_state, visit.run.id, write=False)
+        return Response(found, headers={"Cache-Control": "no-cache"}, mimetype="text/plain")
+
     @app.get("/", defaults={"name": ""})
     @app.get("/<name>")
     def show(name: str) -> Response:
@@ -65,7 +73,7 @@ def make_app(
         finally:
             WHOLE_LABELS.reset(labels)
         for section in page.sections:
-            section.error = _in_the_forms_words(section.error, section.controls)
+            section.error = _naming_fields(section.error, section.controls)
         return _render(database, page, visit, 400 if any(s.error for s in page.sections) else 200)
 
     @app.errorhandler(Exception)
@@ -77,28 +85,27 @@ def make_app(
         elif not isinstance(error, AttnflowError):
             log.exception("A page failed: %s: %s", type(error).__name__, error)
             message = f"A fault in attnflow ({type(error).__name__}); its terminal says more."
-        section = Section("error", "What went wrong", error=_in_the_forms_words(message, ()))
+        section = Section("error", "What went wrong", error=message)
         return _render(database, Page("This cannot be shown", [section]), None, status)
 
     return app
 
 
-def _in_the_forms_words(error: str, controls: Sequence[Control]) -> str:
-    """A message names command-line flags, which a page has as fields or as the run's settings.
+def _naming_fields(error: str, controls: Sequence[Control]) -> str:
+    """A message may name a command-line option that this form has as a field.
 
-    >>> _in_the_forms_words("Give --pair-by, or --max-tokens 9.", [Control("pair_by", "Paired by")])
-    "Give “Paired by”, or a run's setting max tokens 9."
+    >>> _naming_fields("Give --by, or --by-x.", [Control("by", "Groups", flag="--by")])
+    'Give --by, or --by-x. Here, --by is the field “Groups”.'
     """
-    fields = {each.name.replace("_", "-"): f"“{each.label}”" for each in controls}
-
-    def named(flag: re.Match[str]) -> str:
-        return fields.get(flag[1]) or f"a run's setting {flag[1].replace('-', ' ')}"
-
-    return re.sub(r"(?<![\w'\"-])--([a-z][a-z-]*)(?: FIELD)?", named, error)
+    named = {*re.findall(r"--[a-z][a-z-]*", error)}
+    fields = [f"{each.flag} is the field “{each.label}”" for each in controls if each.flag in named]
+    return f"{error} Here, {', and '.join(fields)}." if fields else error
 
 
 def _render(database: Database, page: Page, visit: Visit | None, status: int) -> Response:
     run = request.args.get("run") if status != 404 else None
     values = {"page": page, "visit": visit, "run": run, "db": database.label}
-    html = render("page.html", __package__, **values, address=address)
+    fields = {each.name for section in page.sections if section.minor for each in section.controls}
+    unfolded = bool(visit and fields & visit.parts.keys())
+    html = render("page.html", __package__, **values, address=address, unfolded=unfolded)
     return Response(str(html), status, {"Cache-Control": "no-cache"})

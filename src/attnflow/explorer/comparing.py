@@ -14,6 +14,7 @@ from attnflow.db.read import measured
 from attnflow.db.read.equivalents import differences_sql
 from attnflow.db.read.groups import count_sentences, field_sql
 from attnflow.db.read.query import users_dialect
+from attnflow.db.read.search import REAL_HEAD_SORTS
 from attnflow.db.runs import RunSpec, all_runs, require_run
 from attnflow.db.schema.dialects import literal
 from attnflow.errors import InputError, SettingsError
@@ -23,7 +24,7 @@ from attnflow.figures.charts.chart import Mark
 from attnflow.figures.charts.intervals import Dots
 from attnflow.figures.explanation import verdict
 from attnflow.figures.pages import comparison, trends
-from attnflow.figures.pages.sections import Control, Page, Section
+from attnflow.figures.pages.sections import Control, Origin, Page, Section
 from attnflow.figures.pages.visit import Visit, address, word_measures
 
 _CHANGED_WORDS = 20
@@ -44,9 +45,9 @@ def compare_page(visit: Visit) -> Page:
         Control("run", "Run A", choices={"": "choose"} | names),
         Control("other", "Run B", choices={"": "none: two groups of A"} | names),
         Control("more", "Add a later run", choices={"": "none"} | names, kind="adding"),
-        Control("by", "Groups by field", hint="label"),
-        Control("groups", "Two of its values", hint="A,B"),
-        Control("pair_by", "Paired by field", hint="id"),
+        Control("by", "Groups by field", hint="label", flag="--by"),
+        Control("groups", "Two of its values", hint="A,B", flag="--groups"),
+        Control("pair_by", "Paired by field", hint="id", flag="--pair-by"),
         Control("sample", "Sentences", choices=_SAMPLES),
     ]
     form = Section("choose", "What to compare", button="Compare", starts_anew=True)
@@ -88,7 +89,7 @@ def compare_page(visit: Visit) -> Page:
         if part not in ("agreement", "sentences"):
             section.sql = _sql(visit, sides, part, measure)
     title, lines = comparison.heading(found)
-    return Page(title, [form, *sections], lines)
+    return Page(title, [form, *sections], lines, origins=comparison.origins(found.provenance))
 
 
 def _trend_page(
@@ -109,7 +110,7 @@ def _trend_page(
         call = f"attnflow.compare({found.runs}, db={visit.database.label!r}{sampled})"
         section.python = f"{call}.{section.name.partition('-')[0]}"
     title, lines = trends.heading(found)
-    return Page(title, [form, *sections], lines)
+    return Page(title, [form, *sections], lines, origins=comparison.origins(found.provenance))
 
 
 def pair_page(visit: Visit) -> Page:
@@ -123,7 +124,7 @@ def pair_page(visit: Visit) -> Page:
     ]
     found = [subject.rows.words(None, measure) for subject in subjects]
     largest = max((abs(row[2] or 0) for each in found for row in each.rows), default=0)
-    sections = []
+    sections, origins = [], []
     for name, subject, index, rows in zip("AB", subjects, indices, found, strict=True):
         title = f"{name}: sentence {index} of {subject.run.name}"
         section = shaded_section(name.lower(), title, subject, measure, rows, largest=largest)
@@ -133,11 +134,13 @@ def pair_page(visit: Visit) -> Page:
         section.actions = [
             ("Its network", address("sentence", run=subject.run.name, sentence=index))
         ]
+        section.origins = [Origin.of(visit.database, subject.run, index)]
+        origins.append(section.origins[0]._replace(side=name.lower()))
         sections.append(section)
     if measures:
         sections.append(_changes(visit, runs, indices, measure))
     lines = ["A word's value is the mean over any chains of heads. Both sides have one scale."]
-    return Page("Side by side", sections, lines)
+    return Page("Side by side", sections, lines, origins=origins)
 
 
 def _changes(visit: Visit, runs: list[RunSpec], indices: list[int], measure: str) -> Section:
@@ -155,7 +158,8 @@ def _changes(visit: Visit, runs: list[RunSpec], indices: list[int], measure: str
         columns=["word", "A", "B", "difference"],
         rows=rows,
         empty="No word has a partner.",
-        picture=Dots(marks, axis, from_zero=True) if marks else None,
+        picture=Dots(marks, axis, colour=None) if marks else None,
+        chosen={"Shaded by": measure},
     )
 
 
@@ -170,7 +174,7 @@ def _link_to_sentences(sides: Sides, part: str, row: dict[str, Any]) -> str:
         "layers": lambda: {"bottleneck": row["layer"]},
         "real_heads": lambda: {
             "real_head": "{layer},{head}".format(**row),
-            "sort": "real_head_share",
+            "sort": REAL_HEAD_SORTS[row["measure"]],
         },
         "words": lambda: {"word": row["word"].rpartition(" → ")[2]},
     }

@@ -1,22 +1,22 @@
-"""A section as a file, which says what it shows."""
+"""A section as a file, which says what it shows.
+
+A file may be passed on, so it never holds the server's address, which has the secret.
+"""
 
 import io
 import re
 import tempfile
-import textwrap
-from html import escape, unescape
-from urllib.parse import urljoin
+from html import escape
 
-from flask import Response, abort, request, send_file
+from flask import Response, abort, send_file
 
-from attnflow.core.options.wording import model_name
-from attnflow.db.provenance import read_provenance
-from attnflow.figures.pages.sections import Page, Section
+from attnflow.figures.pages.saving import facts_of, write_table
+from attnflow.figures.pages.sections import Page, Section, Verbatim, cell
 from attnflow.figures.pages.visit import Visit
-from attnflow.figures.svg.elements import FAINT, LETTER, picture, text
-from attnflow.figures.terminal.tables import write_csv
+from attnflow.figures.svg.elements import FAINT, LETTER, NOT_IN_XML, element, picture, text
+from attnflow.figures.svg.lettering import wrapped
 
-_LEAST_WIDTH, _LINE, _LONGEST_FACT = 600, 16, 1500
+_LEAST_WIDTH, _LINE = 600, 16
 
 
 def download(page: Page, visit: Visit, wanted: str) -> Response:
@@ -24,51 +24,31 @@ def download(page: Page, visit: Visit, wanted: str) -> Response:
     section = next((each for each in page.sections if each.name == name), None)
     if section is None or form not in ("csv", "svg"):
         abort(404, "This page has no such download.")
+    # The page's address would name runs that a section with its own origins does not show.
+    address = "" if section.origins else visit.near()
     kept = tempfile.TemporaryFile()  # noqa: SIM115 (The response closes it.)
     file = io.TextIOWrapper(kept, "utf-8-sig" if form == "csv" else "utf-8", newline="")
     if form == "svg":
-        file.write(_captioned(section, _facts(page, section, visit)))
+        file.write(_captioned(section, [*facts_of(page, section), *filter(None, [address])]))
     else:
-        with section.table() as (columns, rows):
-            about = {"run": visit.text("run"), "sentence": visit.text("sentence")}
-            about |= {"choices": _choices(section), "page": visit.near()}
-            about = {name: each for name, each in about.items() if each and name not in columns}
-            write_csv(file, [*columns, *about], ([*row, *about.values()] for row in rows))
+        write_table(file, page, section, address)
     file.seek(0)
-    stem = "-".join(filter(None, [visit.text("run"), visit.text("sentence"), wanted]))
+    whose = (part for each in section.origins or page.origins for part in (each.run, each.sentence))
+    stem = "-".join(str(part) for part in (*whose, wanted) if part is not None)
     return send_file(file.detach(), as_attachment=True, download_name=re.sub(r"[^\w.-]", "_", stem))
 
 
-def _choices(section: Section) -> str:
-    """What the section's form shows, defaults included."""
-    chosen = (each for each in section.controls if each.value not in (None, ""))
-    return ", ".join(
-        f"{each.label}: {(each.choices or {}).get(each.value, each.value)}" for each in chosen
-    )
-
-
-def _facts(page: Page, section: Section, visit: Visit) -> list[str]:
-    facts = [f"{page.title}: {section.title}. {_choices(section)}", section.note]
-    facts.append(urljoin(request.base_url, visit.near()))
-    if visit.text("run"):
-        made = visit.database.transact(read_provenance, visit.run.id, write=False)
-        facts.append(f"{model_name(visit.run.settings)}, revision {visit.run.settings.revision}")
-        facts += [f"{name}: {value}" for name, value in made.facts()]
-    return facts
-
-
 def _captioned(section: Section, facts: list[str]) -> str:
-    """The picture above its caption, with links that work from anywhere."""
-
-    def absolute(found: re.Match[str]) -> str:
-        return f'{found[1]}"{escape(urljoin(request.base_url, unescape(found[2])))}"'
-
-    inner = re.sub(r'(<a href=)"([^"]*)"', absolute, str(section.svg()))
+    """The picture without its links, above a caption. That is also in `desc`, unwrapped."""
+    inner = re.sub(r'<a href="[^"]*"', "<g", str(section.svg())).replace("</a>", "</g>")
     size = re.match(r'<svg width="([^"]+)" height="([^"]+)"', inner)
     assert size
     width, height = max(float(size[1]), _LEAST_WIDTH), float(size[2]) + _LINE
-    lines = [
-        line for fact in facts for line in textwrap.wrap(fact[:_LONGEST_FACT], int(width) // LETTER)
+    lines = wrapped(whole := "\n".join(facts), int(width) // LETTER)
+    caption = [text(line, 4, height + _LINE * n) for n, line in enumerate(lines)]
+    parts = [
+        element("desc", escape(cell(Verbatim(whole)).translate(NOT_IN_XML))),
+        inner,
+        element("g", *caption, fill=FAINT, style="white-space: pre"),
     ]
-    caption = [text(line, 4, height + _LINE * n, fill=FAINT) for n, line in enumerate(lines)]
-    return picture(width, height + _LINE * len(lines), facts[0], [inner, *caption])
+    return picture(width, height + _LINE * len(lines), facts[0], parts)

@@ -1,4 +1,4 @@
-"""A sentence's network, one layer's edges, and what the model does without some of them."""
+"""A sentence's network, and one layer's edges."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -11,23 +11,20 @@ from attnflow.api.analysis import Analysis
 from attnflow.core.arrays import Floats
 from attnflow.core.options.wording import capacity_name, head_name
 from attnflow.db.provenance import read_provenance
-from attnflow.errors import AttnflowError, SentenceError
-from attnflow.explorer.subjects import MODEL, Subject
+from attnflow.errors import AttnflowError
+from attnflow.explorer.subjects import Subject
 from attnflow.figures.charts.chart import Mark
 from attnflow.figures.charts.maps import Cells, Maps
 from attnflow.figures.pages.sections import Control, Section
 from attnflow.figures.pages.visit import LOADS, Visit, head_control
-from attnflow.figures.svg.elements import short
+from attnflow.figures.svg.elements import FAINT, FLOW, short
 from attnflow.figures.svg.network import MOST_EDGES, Network
 from attnflow.figures.svg.token_rows import TokenRows, importance
 from attnflow.flow.network import orient
 from attnflow.flow.routes import paths_through
 
 _LISTED = 12
-_NO_PREDICTION = (
-    "Nothing can be knocked out here. That needs a prediction: a classifier's, a decoder's, or one "
-    "for a mask token in the text."
-)
+REMOVALS = ("edge", "whole", "unread")  # The parameters for edges, real heads and spans.
 _PLACE = ["layer", "query_position", "query", "key_position", "key"]
 
 
@@ -72,8 +69,12 @@ class Choice(NamedTuple):
         if not self.can_knock_out:
             return ""
         edge = ",".join(map(str, [layer, *[self.head] * (self.head >= 0), query, key]))
-        edges = dict.fromkeys([*self.visit.parts.get("edge", ()), edge])
-        return self.visit.near("knockout", edge=[*edges])
+        return self.removing("edge", edge)
+
+    def removing(self, name: str, typed: str) -> str:
+        """The address with one more of the `REMOVALS`."""
+        together = dict.fromkeys([*self.visit.parts.get(name, ()), typed])
+        return self.visit.near("knockout", **{name: [*together]})
 
 
 def _has_prediction(visit: Visit, subject: Subject) -> bool:
@@ -88,12 +89,16 @@ def _has_prediction(visit: Visit, subject: Subject) -> bool:
     return task in (None, "causal", "classifier", "multi-label", "regression")
 
 
+def has_removals(visit: Visit) -> bool:
+    return any(map(visit.parts.get, REMOVALS))
+
+
 def network_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterator[Section]:
-    knocks = any(visit.parts.get(name) for name in ("edge", "whole"))
-    if subject.needs_model and not (visit.text("model") or knocks):
+    title = _titled("The network", subject)
+    if subject.needs_model and not (visit.text("model") or has_removals(visit)):
         yield Section(
             "network",
-            "The network",
+            title,
             empty=f"The run did not store this network, so it is computed again. {LOADS}",
             actions=[("Load the model and compute it", visit.near("network", model=1))],
         )
@@ -101,7 +106,7 @@ def network_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterator
     try:
         found = subject.network(choice.head)
     except AttnflowError as error:
-        yield Section("network", "The network", error=str(error))
+        yield Section("network", title, error=str(error))
         return
     index = found.index_of(choice.head)
     edges, nodes = found.flow.edges[index], found.flow.nodes[index]
@@ -114,12 +119,11 @@ def network_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterator
         found,
         Network(edges, nodes, found.flow.source_side[index], rows, lit),
     )
-    yield (
-        _knockout(visit, found)
-        if choice.can_knock_out or knocks
-        else Section("knockout", "Knock out", empty=_NO_PREDICTION)
-    )
     yield _layer(subject, choice, found)
+
+
+def _titled(title: str, subject: Subject) -> str:
+    return f"{title}, for the whole answer" if subject.answer else title
 
 
 def _network(
@@ -128,6 +132,8 @@ def _network(
     picture, shown = network.draw(visit.number("shown", range(1, 101)), choice)
     value, lit = found.max_flow[found.index_of(choice.head)], network.lit
     notes = [f"Maximum flow {value:.4g}, in {head_name(found.settings, choice.head)}."]
+    if subject.answer:
+        notes.append("It is the whole answer's, whichever word or sentence of it is chosen.")
     if lit is not None:
         notes.append(
             f"The chosen paths carry {lit[0].sum() / (value or 1):.1%}, on a square-root "
@@ -151,7 +157,7 @@ def _network(
         joined = " ".join(subject.labels[span.start : span.stop])
         tokens[chosen := visit.text("token")] = f"{span[0]}-{span[-1]} {short(joined)}"
     levels = {n: str(n) for n in range(len(network.nodes))}
-    section = _edges("network", "The network", subject, choice, found, ranking)
+    section = _edges("network", _titled("The network", subject), subject, choice, found, ranking)
     section.note, section.picture, section.folded = " ".join(notes), picture, False
     section.controls = [
         Control("token", f"Paths through {found.settings.nodes[:-1]}", chosen, tokens),
@@ -186,13 +192,21 @@ def _layer(subject: Subject, choice: Choice, found: Analysis) -> Section:
     ranking = np.zeros(found.attention.shape[1:])
     ranking[choice.layer] = flows
     section = _edges(
-        "layer", f"Layer {choice.layer}'s edges", subject, choice, found, ranking, choice.layer
+        "layer",
+        _titled(f"Layer {choice.layer}'s edges", subject),
+        subject,
+        choice,
+        found,
+        ranking,
+        choice.layer,
     )
-    section.note = "Rows are queries, and columns keys, on square-root scales."
+    section.note = "Rows are queries, and columns keys, on one square-root scale."
     section.note += " Choose a cell to knock it out." * choice.can_knock_out
     section.note += " A merged cell shows its largest edge." * rows.merges
     grids = {named: cells(attention), "flow": cells(flows)}
-    section.picture = Maps(grids, rows.labels, rows.labels, roots=True)
+    section.picture = Maps(
+        grids, rows.labels, rows.labels, True, {named: FAINT, "flow": FLOW}, sparse=True
+    )
     section.controls = choice.controls()
     return section
 
@@ -241,73 +255,3 @@ def _edges(
         python=f"found = {subject.python}\nfound.edge_flows[found.heads.index({choice.head})]",
         everything=lambda: nullcontext((columns, listed())),
     )
-
-
-def _knockout(visit: Visit, found: Analysis) -> Section:
-    run = visit.run
-    heads = {"": "none"} | {
-        f"{layer},{head}": f"layer {layer}, head {head}"
-        for layer in range(run.n_layers)
-        for head in range(run.n_heads)
-    }
-    note = "Sets an edge's or a real head's attention to zero, and runs the model again."
-    section = Section(
-        "knockout",
-        "Knock out",
-        f"{note} {LOADS}",
-        controls=[Control("whole", "Add a head", "", heads, kind="adding")],
-        button="Knock it out",
-    )
-    typed = {name: [*dict.fromkeys(visit.parts.get(name, ()))] for name in ("edge", "whole")}
-    if not any(typed.values()):
-        return section
-    undo_all = ("Put all back", visit.near("knockout", edge=None, whole=None, model=1))
-    try:
-        removed = {
-            name: [_place(visit, found, name, each) for each in typed[name]] for name in typed
-        }
-        with MODEL:
-            before, after = found.knockout(), found.knockout(removed["edge"], removed["whole"])
-    except AttnflowError as error:
-        start = "Nothing can be knocked out of this text: " * isinstance(error, SentenceError)
-        section.error, section.actions = f"{start}{error}", [undo_all]
-        return section
-    section.columns = ["model", "prediction", "probability", "explained_score", "change"]
-    section.rows = [
-        ["whole", before.prediction, before.probability, before.score, None],
-        ["knocked out", after.prediction, after.probability, after.score, -after.effect + 0.0],
-    ]
-    if found.answer is not None:
-        section.columns = ["model", "probability of the answer", *section.columns[3:]]
-        section.rows = [[row[0], *row[2:]] for row in section.rows]
-        section.note += " The answer stays the same; the model does not write a new one."
-    section.python = f"found.knockout(edges={removed['edge']}, heads={removed['whole']})"
-    section.actions = [
-        (
-            f"Put back {_named(found, place)}",
-            visit.near(
-                "knockout", model=1, **{name: [each for each in typed[name] if each != one]}
-            ),
-        )
-        for name in typed
-        for one, place in zip(typed[name], removed[name], strict=True)
-    ]
-    return section
-
-
-def _place(visit: Visit, found: Analysis, name: str, typed: str) -> tuple[int, ...]:
-    layers, heads, tokens = map(range, (visit.run.n_layers, visit.run.n_heads, len(found.labels)))
-    if name == "whole":
-        return visit.numbers("head to knock out", typed, layers, heads)
-    return visit.numbers(name, typed, layers, *[heads] * (typed.count(",") > 2), tokens, tokens)
-
-
-def _named(found: Analysis, place: tuple[int, ...]) -> str:
-    layer, *rest = place
-    head = f"head {rest.pop(0)}" if len(rest) % 2 else "every head"
-    edge = (
-        ": query {}, key {}".format(*(f"{short(found.labels[n])} {n}" for n in rest))
-        if rest
-        else ""
-    )
-    return f"layer {layer}, {head}{edge}"

@@ -13,7 +13,8 @@ from attnflow.core.text.answers import by_source
 from attnflow.core.text.records import Answer
 from attnflow.db.read.groups import count_sentences
 from attnflow.errors import AttnflowError
-from attnflow.explorer.network import Choice, network_sections
+from attnflow.explorer.network import Choice, has_removals, network_sections
+from attnflow.explorer.removals import removal_section
 from attnflow.explorer.sentences import neighbours
 from attnflow.explorer.shading import marked_text, plain_text, shaded_section
 from attnflow.explorer.spans import citation_sections, spans_section
@@ -23,12 +24,12 @@ from attnflow.figures.charts.bars import TwinBars
 from attnflow.figures.charts.chart import Mark
 from attnflow.figures.charts.intervals import Dots
 from attnflow.figures.explanation import verdict
-from attnflow.figures.pages.causes import cause_sections
-from attnflow.figures.pages.sections import Control, Page, Section
+from attnflow.figures.pages.causes import signed_heads
+from attnflow.figures.pages.experiments import experiment_sections
+from attnflow.figures.pages.sections import Control, Origin, Page, Section, fields_of
 from attnflow.figures.pages.visit import LOADS, Visit, head_control, word_measures
 from attnflow.figures.real_heads import head_title, heads_heading, network_kind
 from attnflow.figures.svg.token_rows import TokenRows
-from attnflow.helpers.text import count
 
 _SOURCES = 8
 _LONGEST_IN_A_LINK, _KEPT_TEXTS = 100, 200
@@ -40,11 +41,20 @@ def sentence_page(visit: Visit) -> Page:
     total, _ = count_sentences(visit.database, run)
     index = visit.number("sentence", range(total)) or 0
     subject = Stored(visit.database, run, index, visit.device)
-    columns, (row,), _ = subject.rows.about()
-    about = [f"{name} {value}" for name, value in zip(columns, row, strict=True) if value]
-    lines = [*_lines(subject), " · ".join([count(len(subject.tokens), "token"), *about])[:400]]
-    sections = [*_sections(visit, subject), *cause_sections(visit, index)]
-    return Page(f"Sentence {index} of {run.name}", sections, lines, neighbours(visit, index, total))
+    sections = [*_sections(visit, subject), _about(subject)]
+    network = [each.name for each in sections].index("network")
+    sections[network:network] = [*experiment_sections(visit, index), *signed_heads(visit, index)]
+    title, origin = f"Sentence {index} of {run.name}", Origin.of(visit.database, run, index)
+    return Page(title, sections, _lines(subject), neighbours(visit, index, total), [origin])
+
+
+def _about(subject: Subject) -> Section:
+    columns, ((*values, meta),), _ = subject.rows.about()
+    facts = {"tokens": len(subject.tokens), **dict(zip(columns, values, strict=False))}
+    rows = [
+        [name, str(x)] for name, x in (*facts.items(), *fields_of(meta).items()) if x is not None
+    ]
+    return Section("about", "Its record", "", ["field", "value"], rows)
 
 
 def try_page(visit: Visit) -> Page:
@@ -52,10 +62,15 @@ def try_page(visit: Visit) -> Page:
     asks = settings.weighting.explains and not settings.answers
     controls = [
         Control("text", "Text", kind="textarea"),
-        *[Control("pair", "Second text, if any", kind="textarea")] * (not settings.chat),
-        *[Control("word", "Target word")] * (settings.target == FIELD_TARGET),
-        *[Control("label", "Label to explain"), Control("versus", "Rather than")] * asks,
-        *[Control("answer", "Answer", kind="textarea")]
+        *[Control("pair", "Second text, if any", kind="textarea", flag="--pair")]
+        * (not settings.chat),
+        *[Control("word", "Target word", flag="--word")] * (settings.target == FIELD_TARGET),
+        *[
+            Control("label", "Label to explain", flag="--label"),
+            Control("versus", "Rather than", flag="--versus"),
+        ]
+        * asks,
+        *[Control("answer", "Answer", kind="textarea", flag="--answer")]
         * (settings.answers and not settings.generate),
     ]
     form = Section(
@@ -78,9 +93,16 @@ def try_page(visit: Visit) -> Page:
         try:
             subject = Tried(visit.database, visit.run, (*typed.values(),), visit.device)
             sections, lines = [form, *_sections(visit, subject)], _lines(subject)
+            for section in sections[1:]:
+                section.chosen = {**{k: v for k, v in typed.items() if v}, **section.chosen}
         except AttnflowError as error:
             form.error = str(error)
-    return Page(f"Try a text with {visit.run.name}", sections, lines)
+    return Page(
+        f"Try a text with {visit.run.name}",
+        sections,
+        lines,
+        origins=[Origin.of(visit.database, visit.run)],
+    )
 
 
 def _typed(visit: Visit) -> dict[str, str]:
@@ -110,8 +132,21 @@ def _lines(subject: Subject) -> list[str]:
 
 
 def _sections(visit: Visit, subject: Subject) -> Iterator[Section]:
-    choice, has_tokens = Choice.of(visit, subject), subject.run.network.has_tokens
-    cited = [*citation_sections(visit, subject, choice)]
+    choice = Choice.of(visit, subject)
+    for section in _of_one_network(visit, subject, choice):
+        if subject.run.heads[1:] and not any(each.name == "head" for each in section.controls):
+            section.chosen = {choice.controls()[0].label: str(choice.head), **section.chosen}
+        yield section
+    yield _heads(visit, subject)
+
+
+def _of_one_network(visit: Visit, subject: Subject, choice: Choice) -> Iterator[Section]:
+    has_tokens, cited = subject.run.network.has_tokens, [*citation_sections(visit, subject, choice)]
+    networks = [*network_sections(visit, subject, choice)]
+    if cited and has_removals(visit):  # What was knocked out then stands beside the sources.
+        cited[2:2] = [removal_section(visit, subject, choice)]
+    elif networks[1:] or has_removals(visit):
+        networks[1:1] = [removal_section(visit, subject, choice)]
     yield from cited
     if subject.answer and (has_tokens or not cited):
         yield from _answer(visit, subject, subject.answer, choice.head)
@@ -119,10 +154,9 @@ def _sections(visit: Visit, subject: Subject) -> Iterator[Section]:
         yield _text(visit, subject, choice)
     if subject.spans:
         yield spans_section(visit, subject, choice)
-    yield from network_sections(visit, subject, choice)
+    yield from networks
     if isinstance(subject, Tried) or subject.run.settings.store != "heads":
         yield _beside(visit, subject, choice)
-    yield _heads(visit, subject)
 
 
 def _text(visit: Visit, subject: Subject, choice: Choice) -> Section:
@@ -142,7 +176,15 @@ def _text(visit: Visit, subject: Subject, choice: Choice) -> Section:
     measure = visit.choice("shade", measures)
     chosen = {word for n in choice.tokens if (word := subject.owners[n]) is not None}
     found = subject.rows.words(choice.head, measure)
-    section = shaded_section("text", "The text", subject, measure, found, lighting, chosen)
+    section = shaded_section(
+        "text",
+        "The text" + ", for the whole answer" * bool(subject.answer),
+        subject,
+        measure,
+        found,
+        lighting,
+        chosen,
+    )
     section.note += " Choose a word to light its paths."
     section.controls = [
         Control("shade", "Shaded by", measure, measures),
@@ -215,6 +257,7 @@ def _beside(visit: Visit, subject: Subject, choice: Choice) -> Section:
         "beside",
         "Attention beside flow",
         f"Each {settings.nodes[:-1]}'s share of a layer, as a key."
+        + " It is the whole answer's." * bool(subject.answer)
         + " A merged row shows its largest token." * rows.merges,
         found.columns,
         found.rows,

@@ -5,16 +5,18 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import parse_qs, urlencode
 
+from attnflow.db.read.answers import has_citations
 from attnflow.db.read.groups import count_sentences, describe_fields, field_names
 from attnflow.db.read.query import query
-from attnflow.db.read.search import Search, search
+from attnflow.db.read.search import REAL_HEAD_SORTS, Search, search
 from attnflow.db.runs import Scope
 from attnflow.errors import SettingsError
-from attnflow.figures.pages.sections import Control, Page, Section, Table
+from attnflow.figures.pages.answers import answers_section
+from attnflow.figures.pages.sections import Control, Origin, Page, Section, Table, describe_meta
 from attnflow.figures.pages.visit import Visit, head_choices
 from attnflow.helpers.text import count
 
-_PAGE, _LONGEST = 50, 200
+_PAGE, _LONGEST, _AT_ONCE = 50, 200, 500
 _RANKED_HEADS = 300_000  # Sorting by one real head reads all of them, for each sentence.
 _STATES = {"": "any"} | {name: name for name in ("done", "pending", "failed", "truncated")}
 _ORDERS = {"": "as usual", "desc": "largest", "asc": "smallest"}
@@ -24,11 +26,28 @@ def sentences_page(visit: Visit) -> Page:
     section = Section(
         "sentences", "Search", button="Search", starts_anew=True, controls=_controls(visit)
     )
+    page = Page(
+        f"Sentences of {visit.run.name}", [section], origins=[Origin.of(visit.database, visit.run)]
+    )
     try:
-        _find(visit, section)
+        all_sql = _find(visit, section)
     except SettingsError as error:
         section.error = str(error)
-    return Page(f"Sentences of {visit.run.name}", [section])
+        return page
+    links = {row[0]: to["text"] for row, to in zip(section.rows, section.links, strict=True) if to}
+    if not (visit.run.settings.answers and visit.run.settings.spans and links):
+        return page
+
+    def every_index() -> Iterator[list[int]]:
+        with query(visit.database, all_sql, Scope(visit.run)) as rows:
+            state = rows.columns.index("state")
+            indices = [row[0] for row in rows.each() if row[state] == "done"]
+        return (indices[start : start + _AT_ONCE] for start in range(0, len(indices), _AT_ONCE))
+
+    answers = answers_section(visit, links, every_index)
+    answers.chosen, answers.actions = {"Search": section.choices}, section.actions
+    section.folded = len(links) == len(section.rows)  # Then the answers show all its rows.
+    return page._replace(sections=[section, answers])
 
 
 def neighbours(visit: Visit, index: int, total: int) -> list[tuple[str, str]]:
@@ -66,11 +85,21 @@ def _link(visit: Visit, index: int, rank: int, asked: str, **kept: Any) -> str:
 
 def _sorts(visit: Visit) -> dict[str, str]:
     sorts = {"sentence": "the corpus", "flow_per_token": "flow per token"}
-    sorts |= {"probability": "confidence"} if visit.run.settings.needs_task_head else {}
+    if (settings := visit.run.settings).answers:
+        sorts["answer_probability"] = "the answer's probability"
+        sorts |= {"context_effect": "the whole answer's context effect"} if settings.spans else {}
+        sorts |= {"first_share": "the strongest source's share"} if has_citations(visit.run) else {}
+    elif settings.needs_task_head:
+        sorts["probability"] = "confidence"
     sorts |= {"unusual": "unusual flow for its length", "n_tokens": "length"}
     fall = "the size of the patch's fall" if visit.text("patch_at") else "the patch's exact fall"
     sorts |= {"patch": fall} if visit.text("patch") else {}
-    return sorts | ({"real_head_share": "the real head's share"} if visit.text("real_head") else {})
+    if visit.text("real_head"):
+        sorts["real_head_share"] = "the real head's share of the flow"
+        sorts["real_head_cut_share"] = "the real head's share of the cut"
+        if settings.weighting.conserved:
+            sorts["real_head_relevance"] = "the real head's signed relevance"
+    return sorts
 
 
 def _controls(visit: Visit) -> list[Control]:
@@ -81,11 +110,20 @@ def _controls(visit: Visit) -> list[Control]:
         Control("word", "Exact word"),
         Control("tag", "Tag", hint="upos=NOUN"),
         Control("meta", "Metadata", hint=f"{fields[0] if fields else 'name'}=value"),
-        *[Control("prediction", "Prediction")] * run.settings.weighting.explains,
+        *[Control("prediction", "Prediction")]
+        * (run.settings.weighting.explains and not run.settings.answers),
+        *[
+            Control("cites", "A source has"),
+            Control("cited_field", "A source is in", hint="docs 2, or none"),
+        ]
+        * has_citations(run),
+        *[Control("effect_over", "Context effect over"), Control("effect_at_most", "and at most")]
+        * bool(run.settings.answers and run.settings.spans),
         Control("state", "State", choices=_STATES),
         Control("bottleneck", "Bottleneck", choices=layers),
         Control("head", "Chain", choices={"": "all", **head_choices(run)} if run.heads[1:] else {}),
         *[Control("real_head", "Real head", hint="layer,head")] * run.settings.joint,
+        *[Control("read_from", "Reading the span")] * bool(visit.text("read_from")),
         *[Control("patch", "Patch", hint="layer,head"), Control("patch_at", "At")]
         * bool(visit.text("patch")),
         Control("sort", "Sort by", choices=_sorts(visit)),
@@ -95,10 +133,19 @@ def _controls(visit: Visit) -> list[Control]:
 
 
 def _wanted(visit: Visit) -> Search:
-    run, typed = (
-        visit.run,
-        {n: visit.text(n) for n in ("text", "word", "tag", "meta", "prediction")},
-    )
+    """A sentence that is not solved has no results, so its search leaves out what needs them."""
+    wanted = _as_typed(visit)
+    if not wanted.is_of_unsolved:
+        return wanted
+    of_texts = {name: getattr(wanted, name) for name in ("text", "word", "tag", "meta", "state")}
+    if wanted.sort not in ("sentence", "n_tokens"):
+        return Search(**of_texts)
+    return Search(**of_texts, sort=wanted.sort, descending=wanted.descending)
+
+
+def _as_typed(visit: Visit) -> Search:
+    run, names = visit.run, ("text", "word", "tag", "meta", "prediction", "cites", "cited_field")
+    typed: dict[str, Any] = {name: visit.text(name) for name in (*names, "read_from")}
     if max(map(len, typed.values())) > _LONGEST:
         raise SettingsError(f"A search has at most {_LONGEST} characters; give a part of it.")
     sort, real_head, below = visit.choice("sort", _sorts(visit)), None, None
@@ -106,7 +153,7 @@ def _wanted(visit: Visit) -> Search:
         layer, head = visit.numbers("real head", place, range(run.n_layers), range(run.n_heads))
         real_head, first = (layer, head), _RANKED_HEADS // (run.n_layers * run.n_heads)
         below = first if first < count_sentences(visit.database, run)[0] else None
-    elif sort == "real_head_share":
+    elif sort in REAL_HEAD_SORTS.values():
         raise SettingsError("Only a run with --heads joint has real heads; choose another sort.")
     order = visit.choice("order", _ORDERS) or ("asc" if sort == "sentence" else "desc")
     patch = visit.text("patch") and visit.numbers(
@@ -121,12 +168,15 @@ def _wanted(visit: Visit) -> Search:
         patch=(patch[0], patch[1]) if isinstance(patch, tuple) else None,
         patch_at=visit.text("patch_at"),
         below=None if visit.text("all") else below,
+        effect_over=visit.decimal("effect_over"),
+        effect_at_most=visit.decimal("effect_at_most"),
         sort=sort,
         descending=order == "desc",
     )
 
 
-def _find(visit: Visit, section: Section) -> None:
+def _find(visit: Visit, section: Section) -> str:
+    """Fill in the section, and return the query for all matches."""
     wanted, start = _wanted(visit), visit.number("start", range(2**31)) or 0
     page, total, all_sql, n_without_flow = search(visit.database, visit.run, wanted, start, _PAGE)
 
@@ -151,6 +201,17 @@ def _find(visit: Visit, section: Section) -> None:
     notes, actions = [], []
     if page.rows:
         notes.append(f"{start + 1:,} to {start + len(page.rows):,} of {count(total, 'sentence')}.")
+    if wanted != _as_typed(visit):
+        notes.append(
+            f"A {wanted.state} sentence has no results, so the fields and sorts that need them are "
+            "not applied."
+        )
+    elif wanted.head is not None or wanted.sort == "unusual":
+        total_and_done = count_sentences(visit.database, visit.run)
+        if unsolved := total_and_done[0] - total_and_done[1]:
+            notes.append(
+                f"Left out: {count(unsolved, 'sentence')} with no flow, failed or pending."
+            )
     if n_without_flow:
         notes.append(f"The flow of the last {count(n_without_flow, 'sentence')} is still to come.")
     if wanted.sort == "unusual":
@@ -163,3 +224,5 @@ def _find(visit: Visit, section: Section) -> None:
         notes.append(f"Only the run's first {wanted.below:,} are ranked by a real head.")
         actions.append(("Rank them all, which is slow", visit.near(all=1, start=None)))
     section.note, section.actions = " ".join(notes), actions
+    section.formats = {"meta": describe_meta}
+    return all_sql

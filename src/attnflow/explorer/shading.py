@@ -31,7 +31,7 @@ def shaded_section(
     `units` are spans to shade in the place of words.
     """
     words, unit = (subject.words, "word") if units is None else (units, "span")
-    values = {n: x for n, _, x in found.rows if x is not None and n < len(words)}
+    values = {n: x for n, _, x, *_ in found.rows if x is not None and n < len(words)}
     largest, signed = max([largest, *map(abs, values.values())]), SCORES.get(measure)
     if (signed and signed.signed) or min(values.values(), default=0) < 0:
         colours = {n: Piece("", x, abs(x) / (largest or 1)).colour for n, x in values.items()}

@@ -1,6 +1,7 @@
 """A text shaded by span, and an answer whose sentences light their sources."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,10 +10,10 @@ from attnflow.core.text.citations import Citation
 from attnflow.core.text.records import Span, Word
 from attnflow.core.text.spans import answer_sentences, span_text
 from attnflow.errors import AttnflowError
-from attnflow.explorer.network import Choice
+from attnflow.explorer.network import Choice, has_removals
 from attnflow.explorer.shading import marked_text, plain_text, shaded_section
-from attnflow.explorer.subjects import MODEL, Subject
-from attnflow.figures.citations import RULE
+from attnflow.explorer.subjects import Subject
+from attnflow.figures.citations import EFFECT, NO_CHECK, RULE
 from attnflow.figures.explanation import route_lines
 from attnflow.figures.pages.sections import Control, Section
 from attnflow.figures.pages.visit import LOADS, Visit, head_control, node_measures
@@ -60,7 +61,12 @@ def citation_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterato
     found = subject.rows.cited(choice.head, method, chosen)
     texts = [span_text(answer.text, each) or "" for each in sentences]
     scores = np.array([row[2] for row in found.rows])
-    citation = Citation.of(texts[chosen], subject.text, subject.spans, scores)
+    citation = Citation.of(
+        texts[chosen], subject.text, subject.spans, scores, subject.context_field
+    )
+    chances = subject.chances or [(None, None)] * len(sentences)
+    citation = citation._replace(probability=chances[chosen][0], context_effect=chances[chosen][1])
+    about = {"Sentence of the answer": f"{chosen} “{texts[chosen]}”"}
 
     colours = dict.fromkeys(range(len(sentences)), "#eef0f3")
     html, picture = marked_text(
@@ -71,32 +77,44 @@ def citation_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterato
         lambda n: visit.near("sentences", answer_span=n),
         [chosen],
     )
-    note = "Choose a sentence to see its sources."
+    note = f"Choose a sentence to see what it draws on. {EFFECT}"
     if answer.truncated:
         note += f" The answer is cut off: --generate allowed {settings.generate} tokens."
-    listed = ["answer_span", "text"], [*enumerate(texts)]
-    yield Section("sentences", "The answer's sentences", note, *listed, html=html, picture=picture)
+    listed = (
+        ["answer_span", "text", "probability", "context_effect"],
+        [[n, text, *chances[n]] for n, text in enumerate(texts)],
+    )
+    yield Section(
+        "sentences",
+        "The answer's sentences",
+        note,
+        *listed,
+        html=html,
+        picture=picture,
+        folded=not texts[1:],
+    )
     yield Section(
         "cited",
-        f"The sources of “{short(texts[chosen], 60)}”",
-        f"{RULE} {citation.describe_rest()}",
+        f"What “{short(texts[chosen], 60)}” draws on",
+        f"{citation.describe_chances()} {citation.describe_rest()} {RULE} {NO_CHECK}",
         ["span", "text", "score", "share", "test"],
         [[*source, "knock out"] for source in citation.sources],
-        [{"test": visit.near("unread", unread=source.span)} for source in citation.sources],
+        [{"test": choice.removing("unread", str(source.span))} for source in citation.sources],
         python=f"{subject.python}.citations({method!r}, {choice.head})[{chosen}]",
         controls=[Control("method", "Score", method, methods)],
+        chosen=about,
     )
-    yield from _unread(visit, subject, choice)
     title, units = "Its sources in the text", _as_words(subject.spans)
     lit = [source.span for source in citation.sources]
-    yield shaded_section("lit", title, subject, method, found, chosen=lit, units=units)
+    shaded = shaded_section("lit", title, subject, method, found, chosen=lit, units=units)
+    yield replace(shaded, chosen=about | {"Score": method})
     if not subject.run.network.has_tokens:
-        yield _routes(visit, subject, choice, chosen)
+        yield replace(_routes(visit, subject, choice, chosen), chosen=about)
 
 
 def _routes(visit: Visit, subject: Subject, choice: Choice, answer_span: int) -> Section:
     section = Section("routes", "Its routes between spans")
-    if subject.needs_model and not visit.text("model"):
+    if subject.needs_model and not (visit.text("model") or has_removals(visit)):
         section.empty = f"The run did not store them, so they are computed again. {LOADS}"
         section.actions = [("Load the model and compute them", visit.near("routes", model=1))]
         return section
@@ -115,24 +133,6 @@ def _routes(visit: Visit, subject: Subject, choice: Choice, answer_span: int) ->
     section.picture = draw_routes(routes, found.labels, subject.run.n_layers) if routes else None
     section.python = f"{subject.python}.routes(head={choice.head}, answer_span={answer_span})"
     return section
-
-
-def _unread(visit: Visit, subject: Subject, choice: Choice) -> Iterator[Section]:
-    if (span := visit.number("unread", range(len(subject.spans)))) is None:
-        return
-    note = "No token reads that span, in any layer. The score is the whole answer's."
-    section = Section("unread", f"Without span {span}", note)
-    section.actions = [("Put it back", visit.near("cited", unread=None))]
-    try:
-        with MODEL:
-            after = subject.network(choice.head).knockout(spans=[span])
-    except AttnflowError as error:
-        section.error = str(error)
-    else:
-        section.columns = ["explained_score", "without the span", "change"]
-        section.rows = [[after.score + after.effect, after.score, -after.effect + 0.0]]
-        section.python = f"{subject.python}.knockout(spans=[{span}])"
-    yield section
 
 
 def _as_words(spans: Sequence[Span]) -> list[Word]:

@@ -1,8 +1,10 @@
 """The sentence that a page is about: a stored one, or a text that the user typed."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from math import isnan
 from threading import RLock
 from types import SimpleNamespace
 from typing import Any
@@ -37,6 +39,8 @@ class Subject(ABC):
 
     rows: SentenceRows
     python: str  # The Python expression that gives its `Analysis`.
+    context_field: str | None = None
+    chances: Sequence[Sequence[Any]] = ()  # The `SentenceChances` of each sentence of its answer.
     needs_model: bool  # Whether `network` has to load the model.
 
     @abstractmethod
@@ -54,6 +58,8 @@ class Stored(Subject):
         super().__init__(run, stored.text, stored.pieces, stored.prediction)
         self.rows, self.needs_model = StoredRows(database, run, index), not has_all_edges(run)
         self.python = f"{_loading(database, run)}.analyze({index})"
+        self.context_field = run.settings.context_field
+        self.chances = self.rows.chances().rows if self.answer else ()
         self._key = database, database.uuid, run, index, device
 
     def network(self, head: int) -> Analysis:
@@ -73,6 +79,11 @@ class Tried(Subject):
         self.rows = UnstoredRows(in_memory(found))
         given: dict[str, Any] = {k: v for k, v in zip(TRIED, typed, strict=True) if v}
         given |= {"target": None} if "word" in given else {}
+        self.chances = [
+            [None if isnan(x) else float(x) for x in each]
+            for each in zip(*found.chances or (), strict=True)
+        ]
+        given |= {"context_field": None} if run.settings.context_field else {}
         self.python = f"attnflow.analyze(**{_loading(database, run)}.settings | {given})"
 
     def network(self, head: int) -> Analysis:

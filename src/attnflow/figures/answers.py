@@ -10,8 +10,8 @@ from attnflow.core.arrays import Floats
 from attnflow.core.options.scores import SCORES
 from attnflow.core.options.settings import Settings
 from attnflow.core.text.answers import by_source
-from attnflow.figures.explanation import Piece
-from attnflow.figures.svg.elements import short
+from attnflow.figures.charts.chart import shades_of
+from attnflow.figures.svg.elements import AGAINST, FLOW, FOR, short
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
 
@@ -116,13 +116,10 @@ class AnswerPanel(NamedTuple):
         return max(14, 5 + _CELL * len(self.columns))
 
     def draw(self, panel: "SubFigure") -> None:
-        from matplotlib.colors import LinearSegmentedColormap
-
-        shades = [Piece("", sign, abs(sign)).colour for sign in (-1, 0, 1)[not self.signed :]]
         axes = panel.subplots()
         image = axes.imshow(
             self.scores,
-            cmap=LinearSegmentedColormap.from_list("scores", shades),
+            cmap=shades_of(AGAINST, FOR) if self.signed else shades_of(FLOW),
             vmin=-1 if self.signed else 0,
             vmax=1,
             interpolation="nearest",

@@ -12,12 +12,10 @@ from attnflow.core.network.span_nodes import SPANS
 from attnflow.core.options.values import FIELD_TARGET
 from attnflow.core.text.similarities import SIMILARITIES
 from attnflow.core.text.unread import Ranges, divide, unread_note
-from attnflow.figures.svg.elements import tint
+from attnflow.figures.svg.elements import AGAINST, FOR, tint
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
 
-# Orange and blue differ in every common kind of colour blindness, and black reads on both.
-FOR, AGAINST = "#f18f01", "#56a0e6"
 UNREAD = "#767676"  # The letters of a part that was cut off. It is also struck through.
 UNREAD_STYLE = f"color: {UNREAD}; text-decoration: line-through"
 _LONGEST_UNREAD = 160

@@ -26,6 +26,7 @@ _LISTS = {
     "span_flows": ("span_flows", "level, span, name, flow, flow_share, attention_share"),
     "span_scores": ("span_scores", "method, span, target, score"),
     "answer_span_scores": ("answer_span_scores", "method, answer_span, answer_text, span, score"),
+    "citations": ("citations", "answer_span, answer_text, rank, span, text, share, score"),
 }
 
 
@@ -55,6 +56,8 @@ def as_dict(found: SentenceFlows) -> dict[str, Any]:
         "spans": spans,
         "layer_head_relevance": _plain(found.layer_head_relevance),
         "layer_head_scores": _plain(found.layer_head_scores),
+        "answer_probability": found.answer_probability,
+        "answer_spans": _answer_spans(found, store),
     }
 
 
@@ -86,6 +89,16 @@ def _answer_tokens(found: SentenceFlows, store: MemoryStore) -> Rows:
     rows = store.rows("answer_tokens", "step, token, char_start, char_end, word_index")
     chances = found.answer_probabilities.tolist()
     return [row | {"probability": chance} for row, chance in zip(rows, chances, strict=True)]
+
+
+def _answer_spans(found: SentenceFlows, store: MemoryStore) -> Rows:
+    if found.chances is None:
+        return []
+    rows = store.rows("answer_spans", "answer_span, char_start, char_end, text")
+    return [
+        row | dict(zip(found.chances._fields, numbers, strict=True))
+        for row, numbers in zip(rows, _plain(np.transpose(found.chances)), strict=True)
+    ]
 
 
 def _answer_word_shares(found: SentenceFlows, index: int) -> Rows:

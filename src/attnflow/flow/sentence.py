@@ -16,6 +16,7 @@ from attnflow.core.options.wording import head_name
 from attnflow.core.results import Results, ResultsBuilder
 from attnflow.core.text.answers import by_source, steps_by_word
 from attnflow.core.text.citations import Citation
+from attnflow.core.text.context import SentenceChances
 from attnflow.core.text.objective import Objective
 from attnflow.core.text.records import Answer, Encoding, Span, Tokenized, Word
 from attnflow.core.text.spans import answer_sentences, span_text
@@ -54,6 +55,7 @@ class SentenceFlows:
     answer_probabilities: Floats | None = None
     step_routes: Sequence[Sequence[list[Route]]] = ()
     """By sentence of the answer and by head, where the nodes are spans."""
+    chances: SentenceChances | None = None
 
     def results(self) -> Results:
         """What a run would store of this sentence as its number 0, unrounded and with no edges."""
@@ -136,6 +138,12 @@ class SentenceFlows:
     def answer_truncated(self) -> bool | None:
         """Whether `generate` cut the answer off before the model's stop token."""
         return self.written.truncated if self.written else None
+
+    @property
+    def answer_probability(self) -> float | None:
+        """Of the answer's own tokens. `probability` is that of the model's likeliest."""
+        chances = self.answer_probabilities
+        return None if chances is None else float(chances.prod())
 
     @property
     def answer_tokens(self) -> list[str]:
@@ -291,10 +299,14 @@ class SentenceFlows:
             raise SettingsError("Citations need an answer, scores and spans; use --preset cite.")
         method = one_of("method", method or next(iter(scores)), scores)
         written = (span_text(self.answer or "", span) or "" for span in self.answer_spans)
-        return [
-            Citation.of(sentence, self.text, self.spans, row)
+        found = [
+            Citation.of(sentence, self.text, self.spans, row, self.settings.context_field)
             for sentence, row in zip(written, scores[method][self.index_of(head)], strict=True)
         ]
+        for n, (probability, effect) in enumerate(zip(*self.chances or (), strict=True)):
+            known = None if np.isnan(effect) else float(effect)
+            found[n] = found[n]._replace(probability=float(probability), context_effect=known)
+        return found
 
     def routes(
         self, most: int = 5, head: int | None = None, *, answer_span: int | None = None

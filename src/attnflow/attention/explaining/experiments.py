@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -28,7 +28,16 @@ Trial = TypeVar("Trial", bound=tuple[PredictionScorer, Any])
 _Trials = Sequence[tuple[PredictionScorer, Removal]]
 
 
+class Outcome(NamedTuple):
+    prediction: Prediction
+    probabilities: Floats | None  # Of an answer's tokens.
+
+
 def predict_without(model: GradientModel, trials: _Trials, settings: Settings) -> list[Prediction]:
+    return [each.prediction for each in _outcomes(model, trials, settings)]
+
+
+def _outcomes(model: GradientModel, trials: _Trials, settings: Settings) -> list[Outcome]:
     """The prediction after each removal, which zeroes attention weights after the softmax and does
     not renormalise the rest. `trials` must be ordered by length, and are batched.
     """
@@ -36,7 +45,7 @@ def predict_without(model: GradientModel, trials: _Trials, settings: Settings) -
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def one_pass(part: _Trials) -> list[Prediction]:
+    def one_pass(part: _Trials) -> list[Outcome]:
         scorers, removals = zip(*part, strict=True)
         knockout = _Knockout(model, rows := PassInputs(scorers), removals, kind)
         with (
@@ -45,12 +54,15 @@ def predict_without(model: GradientModel, trials: _Trials, settings: Settings) -
         ):
             outputs = model.trace(rows).outputs
         knockout.check()
-        return [each.describe_changed(out) for each, out in zip(scorers, outputs, strict=True)]
+        return [
+            Outcome(each.describe_changed(out), each.token_probabilities(out))
+            for each, out in zip(scorers, outputs, strict=True)
+        ]
 
-    found: list[Prediction] = []
+    found: list[Outcome] = []
     for part in in_passes(model, trials):
         found += model.run_or_diagnose(partial(one_pass, part))
-    require_finite([each.explained_score for each in found])
+    require_finite([each.prediction.explained_score for each in found])
     return found
 
 
@@ -85,9 +97,11 @@ class Experiments:
         (self.intact,) = self.without([Removal()])
 
     def without(self, removals: Sequence[Removal]) -> list[Prediction]:
-        return predict_without(
-            self._model, [(self.scorer, removal) for removal in removals], self._settings
-        )
+        return [each.prediction for each in self.outcomes(removals)]
+
+    def outcomes(self, removals: Sequence[Removal]) -> list[Outcome]:
+        trials = [(self.scorer, removal) for removal in removals]
+        return _outcomes(self._model, trials, self._settings)
 
     def hiding(self, shown: Floats) -> tuple[Floats, Floats]:
         """Each variant's explained score and confidence, as two arrays (variant,)."""

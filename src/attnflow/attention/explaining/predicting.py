@@ -16,11 +16,17 @@ from attnflow.attention.explaining.head import Head
 from attnflow.attention.explaining.pass_inputs import PassInputs
 from attnflow.attention.explaining.scorer import PredictionScorer
 from attnflow.attention.explaining.similarity import SimilarityScorer
-from attnflow.attention.forward.model import Model
+from attnflow.attention.forward.model import Explanation, Model
 from attnflow.attention.tokenizing.token_texts import TokenTexts
 from attnflow.core.arrays import Floats
 from attnflow.core.network.predictors import predictors
 from attnflow.core.options.settings import Settings
+from attnflow.core.text.context import (
+    SentenceChances,
+    sentence_probabilities,
+    sum_by_sentence,
+    without,
+)
 from attnflow.core.text.objective import Objective
 from attnflow.core.text.records import Answer, Encoding
 from attnflow.errors import SentenceError
@@ -79,6 +85,23 @@ class PredictingModel(Model):
             return logits.log_softmax(-1)[range(len(ids)), ids].numpy()
 
         return self.run_or_diagnose(work)
+
+    def test_context(
+        self, encoding: Encoding, found: Explanation, settings: Settings
+    ) -> SentenceChances | None:
+        if found.probabilities is None or not settings.spans:
+            return None
+        with_context = np.log(np.maximum(found.probabilities, np.finfo(float).tiny))
+        if not encoding["context"].any():
+            others = with_context
+        elif (shorter := without(encoding, encoding["context"])) is None:
+            others = np.full_like(with_context, np.nan)
+        else:
+            others = self.log_probabilities(shorter, found.objective, settings)
+            if not np.isfinite(others).all():
+                raise SentenceError("without the context, the model's output is NaN or infinite")
+        falls = sum_by_sentence(encoding, with_context - others)
+        return SentenceChances(sentence_probabilities(encoding, found.probabilities), falls)
 
     def scorer_for(
         self, encoding: Encoding, objective: Objective, settings: Settings

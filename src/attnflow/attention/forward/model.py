@@ -29,6 +29,7 @@ from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
 from attnflow.core.provenance import Provenance, software
 from attnflow.core.text.answers import answered
+from attnflow.core.text.context import SentenceChances
 from attnflow.core.text.objective import Objective, Prediction
 from attnflow.core.text.records import Answer, Encoding, Tokenized
 from attnflow.errors import SentenceError
@@ -128,6 +129,12 @@ class Model:
             for n, answer in zip(waiting, answers, strict=True):
                 found[n] = answered(prompts[n], answer)
         return found
+
+    def test_context(
+        self, encoding: Encoding, found: Explanation, settings: Settings
+    ) -> SentenceChances | None:
+        """For an answer that is divided into sentences. It takes one forward pass."""
+        return None
 
     def generate(self, prompts: Sequence[Encoding], settings: Settings) -> list[Answer]:
         """The model's own answers, under `--generate`. It raises as `attend` does."""

@@ -35,6 +35,7 @@ from attnflow.attention.tokenizing.sink import settle_sink, start_id
 from attnflow.attention.tokenizing.token_texts import TokenTexts
 from attnflow.core.options.settings import Settings
 from attnflow.core.text.answers import TEMPLATE
+from attnflow.core.text.context import mark_context
 from attnflow.core.text.records import TOKEN, Encoding, Record, Tokenized
 from attnflow.core.text.spans import with_spans
 from attnflow.errors import ModelError, SentenceError, SettingsError
@@ -141,6 +142,8 @@ class Tokenizer:
                 pieces = self._tokenize_one(record, next(encoded, None))
                 if (kind := self.settings.spans) and not pieces.error:
                     pieces = with_spans(record, pieces, kind, answers=self.settings.answers)
+                    if self.settings.answers:
+                        mark_context(record, pieces, self.settings.context_field)
                 found.append(pieces)
             except SentenceError as error:
                 found.append(Tokenized(np.zeros(0, TOKEN), [], [], [], [], False, str(error)))

@@ -31,6 +31,8 @@ class Settings(Options):
     encoder_layers: int | None = option(None, whole_number)  # Only if a decoder runs too.
     # The ids that end a generated answer.
     stop_tokens: tuple[int, ...] | None = option(None, check_token_ids)
+    # What the spans of the --context-field have as their `field`. Reading a corpus fills it in.
+    context_field: str | None = option(None, lambda _, value: str(value))
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:

@@ -3,6 +3,7 @@
 from attnflow.core.options.options import Options
 from attnflow.core.options.values import MEAN_HEAD
 
+TO_EXPLAIN = "These flows describe attention. To explain a prediction, use --preset explain."
 CHAINS = (
     "A chain is not one head: chain 3 joins head 3 of every layer. For single heads, use --heads "
     "joint."

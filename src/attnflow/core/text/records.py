@@ -27,6 +27,7 @@ TOKEN = np.dtype(
         ("n_spans", "<u2"),  # Of its whole text, which may have spans with no token. 0 for none.
         ("answer_span", "<u2"),  # For a token of an answer: the answer's sentence that it is in.
         ("unpooled", "?"),  # It is in a prompt that an embedding model leaves out of its pooling.
+        ("context", "?"),  # Under --spans, it is in the part of a prompt that an answer draws on.
     ]
 )
 Encoding = NDArray[np.void]

@@ -51,11 +51,25 @@ slider?.addEventListener("change", () => {
   }
 });
 
+// A field that the user has changed and not yet sent is kept. The others follow the page.
+addEventListener("input", ({ target }) => (target.dataset.edited = ""));
+
+function keepForm(form, fresh) {
+  for (const field of form.querySelectorAll("[id]:not([data-edited])")) {
+    field.value = fresh.querySelector(`[id="${field.id}"]`)?.value ?? field.value;
+  }
+  fresh.replaceWith(form);
+}
+
 // What the user has opened, scrolled or chosen stays as it is.
 function renew(fresh) {
   const main = document.querySelector("main");
   const within = (root, id) => [...root.querySelectorAll(`[id="${id}"] :is(details, a, [tabindex])`)];
   let focused;
+  if (main.querySelector("#more") && fresh.querySelector("#more")) {
+    fresh.querySelector("#more").open = main.querySelector("#more").open;
+    if (document.activeElement.matches("#more > summary")) focused = fresh.querySelector("#more");
+  }
   for (const { id } of main.querySelectorAll("section")) {
     const after = within(fresh, id);
     within(main, id).forEach((element, n) => {
@@ -64,28 +78,42 @@ function renew(fresh) {
       if (element.contains(document.activeElement)) focused = after[n];
       if (element.scrollLeft) requestAnimationFrame(((x) => () => (after[n].scrollLeft = x))(element.scrollLeft));
     });
-    const form = main.querySelector(`[id="${id}"] form`);
+    const [form, renewed] = [main, fresh].map((root) => root.querySelector(`[id="${id}"] form`));
     if (form?.contains(document.activeElement)) focused = document.activeElement;
-    if (form) fresh.querySelector(`[id="${id}"] form`)?.replaceWith(form);
+    if (form && renewed) keepForm(form, renewed);
   }
   main.replaceWith(fresh);
   (focused?.querySelector("summary") ?? focused)?.focus({ preventScroll: true });
 }
 
-// While a run is going, the whole page is renewed, so that all its figures are of one moment.
+const read = async (address) => (await fetch(address)).text();
+const isSelecting = () => !getSelection().isCollapsed && getSelection().containsNode(document.querySelector("main"), true);
+
+// A run that is going changes all the time. A finished one may yet be retried or appended to.
+async function isOutOfDate() {
+  const { state } = document.querySelector("main").dataset;
+  return Boolean(document.querySelector(".live")) || (await read(`state${location.search}`)) !== state;
+}
+
+// The whole page is renewed, so that all its figures are of one moment. Returns what to tell.
+async function catchUp() {
+  const paused = "Not updated while text is selected.";
+  if (!(await isOutOfDate())) return "";
+  if (isSelecting()) return paused;
+  const page = new DOMParser().parseFromString(await read(location.href), "text/html");
+  const error = page.querySelector("#error .error");
+  if (error) return error.textContent;
+  if (isSelecting()) return paused;
+  renew(page.querySelector("main"));
+  return "";
+}
+
 async function keepUp() {
-  if (!document.querySelector(".live")) return;
+  if (!document.querySelector(".live, main[data-state]")) return;
   const began = performance.now();
   if (!document.hidden && !document.querySelector("select:focus:hover")) {
-    try {
-      const text = await (await fetch(location.href)).text();
-      const page = new DOMParser().parseFromString(text, "text/html");
-      const error = page.querySelector("#error .error");
-      if (!error) renew(page.querySelector("main"));
-      busy.textContent = error?.textContent ?? "";
-    } catch {
-      busy.textContent = "The explorer does not answer, so this may be out of date.";
-    }
+    const said = await catchUp().catch(() => "The explorer does not answer, so this may be out of date.");
+    if (!busy.textContent.endsWith("…")) busy.textContent = said; // Or another page is loading.
   }
   setTimeout(keepUp, Math.max(3000, 4 * (performance.now() - began)));
 }

@@ -1,23 +1,58 @@
-"""Two shares for each label, as bars on one scale."""
+"""Shares as bars: one for each label, or two on one scale."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from attnflow.core.arrays import Floats
 from attnflow.figures.charts.chart import (
-    GREY,
+    POINTS,
     Chart,
+    Mark,
     Relink,
     Spot,
     add_legend,
     plain_axes,
     row_spot,
 )
-from attnflow.figures.svg.elements import FLOW, widest
+from attnflow.figures.svg.elements import ATTENTION, FAINT, FLOW, widest
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Bars(Chart):
+    marks: Sequence[Mark]
+    measure: str
+    by: str
+
+    @property
+    def label(self) -> str:
+        return f"{self.measure}, by {self.by}"
+
+    @property
+    def pixels(self) -> tuple[float, float]:
+        return widest(mark.label for mark in self.marks) + 390, 22 * len(self.marks) + 50
+
+    def relinked(self, relink: Relink) -> Self:
+        return replace(self, marks=[mark.relinked(relink) for mark in self.marks])
+
+    def fill(self, figure: Figure) -> list[Spot]:
+        axes, rows = plain_axes(figure), dict(enumerate(self.marks))
+        axes.barh([*rows], [mark.value or 0 for mark in self.marks], color=FAINT)
+        axes.set_yticks([*rows], [mark.label for mark in self.marks])
+        axes.set_ylim(len(rows) - 0.5, -0.5)
+        axes.set_xlabel(self.measure, fontsize=POINTS)
+        axes.set_ylabel(self.by, fontsize=POINTS)
+        axes.locator_params("x", nbins=5, steps=[1, 2, 5])
+        axes.xaxis.set_major_formatter("{x:.0%}")
+        axes.xaxis.grid(True)
+        return [row_spot(axes, n, m.tip(m.label), m.address, tabbed=True) for n, m in rows.items()]
 
 
 @dataclass(frozen=True)
@@ -41,7 +76,7 @@ class TwinBars(Chart):
         axes, rows = plain_axes(figure), np.arange(len(self.rows))
         shares = np.nan_to_num([*self.series.values()])
         for name, values, colour, shift in zip(
-            self.series, shares, (GREY, FLOW), (-0.2, 0.2), strict=True
+            self.series, shares, (ATTENTION, FLOW), (-0.2, 0.2), strict=True
         ):
             axes.barh(rows + shift, values, 0.4, color=colour, label=name)
         largest, spots = shares.max() or 1, []

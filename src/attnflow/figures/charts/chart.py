@@ -10,12 +10,13 @@ from attnflow.figures.svg.elements import INK, RULE
 
 if TYPE_CHECKING:  # A terminal prints the same sections, and need not wait for Matplotlib.
     from matplotlib.axes import Axes
+    from matplotlib.colors import Colormap
     from matplotlib.figure import Figure
     from matplotlib.transforms import Transform
 
 DPI = 96  # So that a figure's pixel is a browser's.
 POINTS = 9
-GREY = "#9aa5b1"  # For attention, beside the flow.
+_SHADES = 65  # An odd number, so that the middle one of a signed map is white.
 
 Relink = Callable[[str | None], str | None]  # From a link's address to another.
 
@@ -27,6 +28,7 @@ class Mark(NamedTuple):
     value: float | None
     interval: Sequence[float] | None = None
     address: str | None = None
+    exact: bool = False  # In a map of estimates: it was really measured.
 
     def tip(self, name: str) -> str:
         """
@@ -36,7 +38,7 @@ class Mark(NamedTuple):
         if self.value is None:
             return name
         ends = " ({:.4g} to {:.4g})".format(*self.interval) if self.interval else ""
-        return f"{name}: {self.value:.4g}{ends}"
+        return f"{name}: {self.value:.4g}{ends}" + ", exact" * self.exact
 
     def relinked(self, relink: Relink) -> Mark:
         return self._replace(address=relink(self.address))
@@ -91,6 +93,13 @@ def plain_axes(figure: Figure, place: tuple[int, int, int] = (1, 1, 1)) -> Axes:
     axes = figure.add_subplot(*place, frame_on=False, axisbelow=True)
     axes.tick_params(length=0, labelsize=POINTS, gridOn=False, grid_color=RULE)
     return axes
+
+
+def shades_of(*colours: str) -> Colormap:
+    """From white to one colour, or from one through white to another."""
+    from matplotlib.colors import LinearSegmentedColormap
+
+    return LinearSegmentedColormap.from_list("", [*colours[:-1], "white", colours[-1]], _SHADES)
 
 
 def add_legend(axes: Axes) -> None:

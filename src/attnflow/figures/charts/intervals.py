@@ -10,7 +10,6 @@ import numpy as np
 
 from attnflow.core.arrays import Floats
 from attnflow.figures.charts.chart import (
-    GREY,
     POINTS,
     Chart,
     Mark,
@@ -20,7 +19,7 @@ from attnflow.figures.charts.chart import (
     plain_axes,
     row_spot,
 )
-from attnflow.figures.svg.elements import FAINT, FLOW, short, widest
+from attnflow.figures.svg.elements import AGAINST, ATTENTION, FAINT, FLOW, FOR, short, widest
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -39,6 +38,7 @@ class Dots(Chart):
     marks: Sequence[Mark]
     measure: str
     from_zero: bool = False
+    colour: str | None = FLOW  # None is for signed numbers, which get the colour of their sign.
 
     @property
     def label(self) -> str:
@@ -57,14 +57,17 @@ class Dots(Chart):
 
     def fill(self, figure: Figure) -> list[Spot]:
         axes, rows = plain_axes(figure), dict(enumerate(self.marks))
-        limits = axes.set_xlim(value_limits(self.marks, self.from_zero))
+        limits = axes.set_xlim(value_limits(self.marks, self.from_zero or not self.colour))
         _value_axis(axes.xaxis, self.measure)
         axes.set_yticks([*rows], self._names)
         axes.set_ylim(len(rows) - 0.5, -0.5)
         axes.tick_params("y", pad=7)  # Room for an arrow.
         if limits[0] <= 0 <= limits[1]:
             axes.axvline(0, color=FAINT, linewidth=0.8)
-        _plot(axes, [*rows], self.marks, limits, FLOW, in_rows=True)
+        colours = [self.colour or (AGAINST if (m.value or 0) < 0 else FOR) for m in self.marks]
+        for colour in dict.fromkeys(colours):
+            own = [row for row in rows if colours[row] == colour]
+            _plot(axes, own, [rows[row] for row in own], limits, colour, in_rows=True)
         return [
             row_spot(axes, row, mark.tip(mark.label), mark.address, tabbed=True)
             for row, mark in rows.items()
@@ -78,6 +81,7 @@ class Curves(Chart):
     series: Mapping[str, Mapping[int, Mark]]
     by: str
     measure: str
+    colour: str = FLOW
 
     @property
     def label(self) -> str:
@@ -105,7 +109,7 @@ class Curves(Chart):
         axes.xaxis.set_major_formatter("{x:g}")
         shifts = _side_by_side(len(self.series), max(numbers) - min(numbers) + 1)
         for (name, marks), colour, shift in zip(
-            self.series.items(), (FLOW, GREY)[: len(shifts)], shifts, strict=True
+            self.series.items(), (self.colour, ATTENTION)[: len(shifts)], shifts, strict=True
         ):
             _plot(axes, [n + shift for n in marks], [*marks.values()], limits, colour, name)
             for number, mark in marks.items():

@@ -10,14 +10,16 @@ from attnflow.db.read.query import Fetched, fetch
 from attnflow.db.runs import Scope
 from attnflow.db.schema.dialects import literal
 from attnflow.figures.charts.chart import Chart, Mark
+from attnflow.figures.charts.intervals import Dots
 from attnflow.figures.charts.maps import by_layer, real_head_map
-from attnflow.figures.pages.sections import Control, Section
+from attnflow.figures.pages.sections import Control, Section, on_one_scale
 from attnflow.figures.pages.visit import Visit
 from attnflow.figures.real_heads import FIXED_ATTENTION
-from attnflow.figures.svg.elements import FLOW, LIT
+from attnflow.figures.svg.elements import FAINT
 
 _SENTENCES, _POSITIONS, _NAMES = 500, 40, 6
-_COLOURS = LIT, FLOW  # As in a shaded text: orange is for the label, and blue against.
+_LEADING_HEADS, _LEADING_MLPS = 15, 3
+_EXACT = "A dot marks a cell that is exact, and a stroke one with no number."
 _SIZE = "size of the estimate"
 _SIGNS_STORED = 3  # Runs of older mathematics did not store their heads' signed relevance.
 _OLDER_PATCHES = (
@@ -27,29 +29,56 @@ _OLDER_PATCHES = (
 _BY = {"position": "position", "from_end": "position from the end", "span": "span name"}
 
 
-def cause_sections(visit: Visit, sentence: int | None = None) -> Iterator[Section]:
+def signed_heads(visit: Visit, sentence: int | None = None) -> Sequence[Section]:
     """Of a run's sentences on average, or of one."""
     settings = visit.run.settings
     if settings.joint and settings.weighting.conserved and visit.run.maths_version >= _SIGNS_STORED:
-        yield from _signed_heads(visit, *_chosen(visit, "head_flows", sentence), sentence)
-    these, covered = _chosen(visit, "counterfactuals", sentence)
+        chosen = _chosen(visit, "head_flows", sentence)
+        return on_one_scale([*_signed_heads(visit, *chosen, sentence)])
+    return []
+
+
+def patch_sections(visit: Visit, sentence: int | None = None) -> Sequence[Section]:
+    """Of a run's sentences on average, or of one."""
+    run, (these, covered) = visit.run, _chosen(visit, "counterfactuals", sentence)
     scores = (
         f"SELECT min(field), avg(score), avg(counterfactual_score) FROM counterfactuals\n{these}"
     )
     ((field, own, other),) = fetch(visit.database, scores).rows
-    if field is not None:
-        run = visit.run
-        if visit.database.transact(has_estimated_mlps, run.id, write=False):
-            yield Section("patches-head", "Patches", empty=_OLDER_PATCHES)
-            return
-        note = (
-            f"The score is {describe_score(visit.database, run)}: {own:.3g} on the text, and "
-            f"{other:.3g} on its counterfactual, {field}. A cell is the score's fall when that "
-            f"part gives its output on the counterfactual. Layers run across. {covered}"
-        )
-        yield _patched_heads(visit, these, note, sentence)
-        yield _patched_mlps(visit, these, sentence)
-        yield from _patched_positions(visit, these, covered, sentence)
+    if field is None:
+        return []
+    if visit.database.transact(has_estimated_mlps, run.id, write=False):
+        return [Section("patches-head", "Patches", empty=_OLDER_PATCHES)]
+    note = (
+        f"The score is {describe_score(visit.database, run)}: {own:.3g} on the text, and "
+        f"{other:.3g} on its counterfactual, {field}. A part's fall is that of the score when it "
+        f"gives its output on the counterfactual. {covered}"
+    ).rstrip()
+    heads, mlps = _patched_heads(visit, these, sentence), _patched_mlps(visit, these, sentence)
+    positions = _patched_positions(visit, these, covered, sentence)
+    return [_leading(heads, mlps, note), *on_one_scale([mlps, heads]), *positions]
+
+
+def _leading(heads: Section, mlps: Section, note: str) -> Section:
+    """The largest of the exact falls, with their intervals."""
+
+    def largest(section: Section, name: str, most: int) -> list[tuple[list[Any], str]]:
+        named: list[list[Any]] = [[name.format(*row), *row[-4:]] for row in section.rows]
+        linked = zip(named, (to["layer"] for to in section.links), strict=True)
+        return sorted(linked, key=lambda each: -abs(each[0][2]))[:most]
+
+    parts = largest(heads, "head {}.{}", _LEADING_HEADS) + largest(mlps, "mlp {}", _LEADING_MLPS)
+    marks = [_mark(row[2:], to)._replace(label=row[0]) for row, to in parts]
+    return Section(
+        "patches",
+        "The heads that matter most",
+        f"{note} These were really patched, and the largest MLPs follow them.",
+        ["part", "n", "fall", "low", "high"],
+        [row for row, _ in parts],
+        [{"part": to} for _, to in parts],
+        picture=Dots(marks, "fall in the score", colour=None) if marks else None,
+        wide=False,
+    )
 
 
 def _chosen(visit: Visit, view: str, sentence: int | None) -> tuple[str, str]:
@@ -81,25 +110,24 @@ def _signed_heads(
             )
         scope = Scope(visit.run, None if sentence is None else [sentence])
         found = fetch_means(visit.database, "layer, head", "relevance", rows, scope)
-        marks = {
-            (layer, head): _mark(
-                rest, _sentences(visit, sentence, "real_head_share", real_head=f"{layer},{head}")
-            )
-            for layer, head, _, *rest in found.rows
-        }
+        marks, span = {}, "" if chosen == "all" else choices[chosen]
+        for layer, head, _, *rest in found.rows:
+            aimed = {"real_head": f"{layer},{head}", "read_from": span}
+            to = _sentences(visit, sentence, "real_head_relevance", rest[0], **aimed)
+            marks[layer, head] = _mark(rest, to)
         title = f"relevance from {choices[chosen]}"
-        having = f" Of those, {found.rows[0][2]:,} have this span." * bool(
-            covered and chosen != "all"
-        )
-        note = f"Layers run across. {covered}{having} {FIXED_ATTENTION}"
+        having = f" Of those, {found.rows[0][2]:,} have this span." * bool(covered and span)
+        note = f"{covered}{having} {FIXED_ATTENTION}"
         shown = _section(
-            section, "Signed heads", note, found, real_head_map(title, marks, _COLOURS)
+            section, f"Signed heads: {title}", note, found, real_head_map(title, marks)
         )
+        shown.wide = False
         shown.controls = [Control("head_relevance", "Read from", chosen, choices)]
+        shown.minor = visit.saved and chosen != "all"
         yield shown
 
 
-def _patched_heads(visit: Visit, these: str, note: str, sentence: int | None) -> Section:
+def _patched_heads(visit: Visit, these: str, sentence: int | None) -> Section:
     """An estimate can have the wrong sign, so only its size is drawn."""
     heads = f"FROM patches {these} AND part = 'head'"
     in_all = f"SELECT layer, head {heads} GROUP BY layer, head HAVING count(exact) = count(*)"
@@ -109,7 +137,7 @@ def _patched_heads(visit: Visit, these: str, note: str, sentence: int | None) ->
     found = fetch_means(visit.database, "layer, head", "fall", rows)
     exact = {
         (f"head {head}", layer): _mark(
-            rest, _sentences(visit, sentence, "patch", patch=f"{layer},{head}")
+            rest, _sentences(visit, sentence, "patch", rest[0], patch=f"{layer},{head}"), True
         )
         for layer, head, _, *rest in found.rows
     }
@@ -118,27 +146,28 @@ def _patched_heads(visit: Visit, these: str, note: str, sentence: int | None) ->
         (f"head {head}", layer): Mark("", size)
         for layer, head, size in fetch(visit.database, sizes).rows
     }
-    note += (
-        f" The first map has the {len(exact):,} of {len(estimated):,} heads that were really "
-        "patched; the others are blank. The second has no signs, because an estimate's can "
-        "be wrong."
+    note = (
+        f"The first map has the {len(exact):,} of {len(estimated):,} heads that were really "
+        f"patched. The second has no signs, because an estimate's can be wrong. {_EXACT}"
     )
-    picture = by_layer({"fall": exact, _SIZE: estimated}, _COLOURS, grey={_SIZE})
-    return _section("patches-head", "Patches by head", note, found, picture)
+    picture = by_layer({"fall": exact, _SIZE: estimated}, {_SIZE: FAINT})
+    shown = _section("patches-head", "Patches by head", note, found, picture)
+    shown.links = [{"layer": mark.address or ""} for mark in exact.values()]
+    return shown
 
 
 def _patched_mlps(visit: Visit, these: str, sentence: int | None) -> Section:
     rows = f"FROM (SELECT layer, exact AS fall FROM patches {these} AND part = 'mlp') p"
     found = fetch_means(visit.database, "layer", "fall", rows)
     cells = {
-        ("MLP", layer): _mark(rest, _sentences(visit, sentence, "patch", patch=f"{layer},-1"))
+        ("MLP", layer): _mark(
+            rest, _sentences(visit, sentence, "patch", rest[0], patch=f"{layer},-1"), True
+        )
         for layer, _, *rest in found.rows
     }
-    note = "The same for each layer's MLP, on a scale of its own. All were really patched."
-    shown = _section(
-        "patches-mlp", "Patches by MLP", note, found, by_layer({"fall": cells}, _COLOURS)
-    )
-    shown.wide = False
+    note = "Each layer's MLP was really patched. The heads' maps have the same scale."
+    shown = _section("patches-mlp", "Patches by MLP", note, found, by_layer({"fall": cells}))
+    shown.links, shown.wide = [{"layer": mark.address or ""} for mark in cells.values()], False
     return shown
 
 
@@ -154,11 +183,17 @@ def _patched_positions(
             "span": ("name", " JOIN spans USING (run, sentence, span)"),
         }[by]
         rows = (
-            f"FROM (SELECT part, layer, {place} AS place, abs(sum(estimate)) AS size\n"
+            f"FROM (SELECT part, layer, {place} AS place,\n"
+            "    abs(sum(coalesce(exact, estimate))) AS size\n"
             f"    FROM token_patches{joined} {these}\n"
             f"    GROUP BY sentence, part, layer, {place}) by_sentence"
         )
         found = fetch_means(visit.database, "part, place, layer", "size", rows)
+        in_all = (
+            f"SELECT part, {place}, layer FROM token_patches{joined} {these}\n"
+            "GROUP BY 1, 2, 3 HAVING count(exact) = count(*) AND part = 'mlp'"
+        )
+        exact = {*map(tuple, fetch(visit.database, in_all).rows)}
         sizes: dict[Any, float] = {}
         for _, at, _, _, mean, *_ in found.rows:
             sizes[at] = max(sizes.get(at, 0), abs(mean))
@@ -172,18 +207,27 @@ def _patched_positions(
                     "patch": f"{layer},{-1 if part == 'mlp' else -2}",
                 }
                 label = f"{at} {names[at]}" if names else str(at)
-                mark = _mark(rest, _sentences(visit, sentence, "patch", **aimed))
+                mark = _mark(
+                    rest,
+                    _sentences(visit, sentence, "patch", 0, **aimed),
+                    (part, at, layer) in exact,
+                )
                 cells["MLPs" if part == "mlp" else "heads"][label, layer] = mark
         note = (
             "Where a patch matters: the size of its fall, with a layer's heads added up. Most are "
-            f"estimates, whose signs can be wrong, so none is drawn. Layers run across. {covered}"
+            f"estimates, whose signs can be wrong, so none is drawn. {_EXACT} {covered}"
         )
         if len(sizes) > _POSITIONS:
             note += f" The picture has the {_POSITIONS} largest of {len(sizes)} rows."
         shown = _section(
-            section, f"Patches by {choices[by]}", note, found, by_layer(cells, grey={*cells})
+            section,
+            f"Patches by {choices[by]}",
+            note,
+            found,
+            by_layer(cells, dict.fromkeys(cells, FAINT)),
         )
         shown.controls = [Control("patches_by", "By", by, choices)]
+        shown.minor = visit.saved and by != "position"
         yield shown
 
 
@@ -192,13 +236,17 @@ def _tokens(visit: Visit, these: str) -> list[str]:
     return [token for (token,) in found.rows]
 
 
-def _sentences(visit: Visit, sentence: int | None, sort: str, **parts: str) -> str:
-    return visit.of_run("sentences", sort=sort, **parts) if sentence is None else ""
+def _sentences(
+    visit: Visit, sentence: int | None, sort: str, mean: float | None, **parts: str
+) -> str:
+    """The list begins with the sentences that give the `mean` its sign."""
+    order = "asc" if (mean or 0) < 0 else None
+    return visit.of_run("sentences", sort=sort, order=order, **parts) if sentence is None else ""
 
 
-def _mark(mean_and_ends: Sequence[Any], address: str) -> Mark:
+def _mark(mean_and_ends: Sequence[Any], address: str, exact: bool = False) -> Mark:
     mean, low, high = mean_and_ends
-    return Mark("", mean, None if low is None else (low, high), address)
+    return Mark("", mean, None if low is None else (low, high), address, exact)
 
 
 def _section(name: str, title: str, note: str, found: Fetched, picture: Chart) -> Section:

@@ -10,7 +10,7 @@ from attnflow.comparison.findings import Findings, Rows, clearness
 from attnflow.figures.charts.chart import Chart, Mark
 from attnflow.figures.charts.intervals import Dots
 from attnflow.figures.charts.maps import real_head_map
-from attnflow.figures.pages.sections import Page, Section, cell, render
+from attnflow.figures.pages.sections import Origin, Page, Section, Verbatim, cell, on_one_scale
 from attnflow.figures.terminal.tables import write_table
 from attnflow.helpers.text import count, printable
 
@@ -52,7 +52,16 @@ def heading(found: Findings) -> tuple[str, list[str]]:
     return f"{named}{found.a} and {found.b}{sample}", [f"{first} {second}", *found.notes]
 
 
-def sections(found: Findings, linker: Linker = lambda part, row: None) -> Iterator[Section]:
+def sections(found: Findings, linker: Linker = lambda part, row: None) -> list[Section]:
+    shown = [*_sections(found, linker)]
+    for section in on_one_scale(shown):
+        section.chosen = (
+            {"A": f"{found.by} = {found.a}", "B": f"{found.by} = {found.b}"} if found.by else {}
+        )
+    return shown
+
+
+def _sections(found: Findings, linker: Linker) -> Iterator[Section]:
     yield _differences(found, "overall", "", found.overall)
     if found.agreement:
         rows = [
@@ -87,14 +96,20 @@ def sections(found: Findings, linker: Linker = lambda part, row: None) -> Iterat
         yield _changed(found, linker)
 
 
-def as_page(found: Findings) -> str:
+def as_page(found: Findings) -> Page:
     title, lines = heading(found)
     shown = [*sections(found), provenance_section(found.provenance)]
-    return render("saved.html", page=Page(title, shown, lines), scripted=False)
+    return Page(title, shown, lines, origins=origins(found.provenance))
+
+
+def origins(by_run: dict[str, list[str]]) -> list[Origin]:
+    """Two runs are a and b. More are numbered, and groups of one run need no name."""
+    sides = {1: [""], 2: ["a", "b"]}.get(len(by_run)) or map(str, range(1, len(by_run) + 1))
+    return [Origin(*each, side=side) for each, side in zip(by_run.items(), sides, strict=True)]
 
 
 def provenance_section(by_run: dict[str, list[str]]) -> Section:
-    rows = [[run, fact] for run, facts in by_run.items() for fact in facts]
+    rows = [[run, Verbatim(fact)] for run, facts in by_run.items() for fact in facts]
     return Section("provenance", "How the runs were made", "", ["run", "fact"], rows)
 
 
@@ -134,9 +149,9 @@ def _picture(part: str, measure: str, rows: Rows, addresses: list[str | None]) -
         for row, address in zip(rows, addresses, strict=True)
     ]
     if part != "real_heads":
-        return Dots(marks, axis, from_zero=True)
+        return Dots(marks, axis, colour=None)
     places = [(row["layer"], row["head"]) for row in rows]
-    return real_head_map(f"{axis}, by layer", dict(zip(places, marks, strict=True)))
+    return real_head_map(axis, dict(zip(places, marks, strict=True)))
 
 
 def _changed(found: Findings, linker: Linker) -> Section:

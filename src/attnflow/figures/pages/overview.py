@@ -1,51 +1,37 @@
 """The list of runs, and one run's overview. The explorer serves it, and a report saves it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from attnflow.comparison.findings import MIXED_LABELS
-from attnflow.core.arrays import Floats
 from attnflow.core.network.first_token import dropped_note
-from attnflow.core.options.wording import capacity_name, head_name
+from attnflow.core.options.wording import TO_EXPLAIN, model_name
 from attnflow.db.provenance import read_provenance
-from attnflow.db.read.equivalents import means_sql, ratios_sql, words_sql
 from attnflow.db.read.query import fetch
+from attnflow.db.read.random_sample import Drawn
 from attnflow.db.read.sample import first_token_note
-from attnflow.db.read.status import Status, read_status
-from attnflow.db.runs import all_runs, read_run
+from attnflow.db.read.status import Status, read_state, read_status
+from attnflow.db.runs import RunSpec, all_runs, read_run
 from attnflow.db.schema.dialects import literal
-from attnflow.db.schema.sums import MEASURES
-from attnflow.db.summaries import Sums, rarest_allowed, read_sums
-from attnflow.db.tally import moments
-from attnflow.figures.charts.chart import Mark
-from attnflow.figures.charts.intervals import Curves, Dots
-from attnflow.figures.charts.maps import real_head_map
-from attnflow.figures.pages.causes import cause_sections
-from attnflow.figures.pages.sections import Control, Page, Section
+from attnflow.db.summaries import rarest_allowed, read_sums
+from attnflow.figures.pages.answers import answer_sections
+from attnflow.figures.pages.causes import signed_heads
+from attnflow.figures.pages.experiments import experiment_sections
+from attnflow.figures.pages.explanations import explanation_sections
+from attnflow.figures.pages.means import mean_sections
+from attnflow.figures.pages.sections import Origin, Page, Section, Verbatim
 from attnflow.figures.pages.spans import span_sections
-from attnflow.figures.pages.visit import Visit, head_control, word_measures
-from attnflow.figures.real_heads import head_title, heads_heading, how_to_read, network_kind
+from attnflow.figures.pages.visit import Visit
 from attnflow.figures.terminal.status import pace, truncation
 from attnflow.helpers.checks import as_typed
-from attnflow.helpers.intervals import Estimate
 from attnflow.helpers.text import count
 
 _COUNTS = ("run", "model", "state", "total", "done", "failed", "truncated")
-_NO_INTERVAL = (None, None)
-_WORDS, _LISTED, _MOST_FORMS = 25, 15, 3000
-# A layer's measures, each with a title and a note. "{}" is the capacities' name, such as attention.
-_OF_LAYERS = {
-    "cut_share": ("share of the cut", "The minimum cut is the set of edges that limits the flow."),
-    "flow_entropy": ("entropy", "Of the edges, in nats. Lower entropy is more concentrated."),
-    "entropy_fall": ("fall in entropy", "The entropy of {} minus that of the flow, in nats."),
-    "concentrated": ("concentration", "The share of networks whose flow has less entropy than {}."),
-    "flow_special": ("special tokens", "The share of a layer that special tokens take as keys."),
-}
-_ATTENTION_BESIDE = {"flow_entropy": "attention_entropy", "flow_special": "attention_special"}
-
+_LISTED, _MOST_FORMS = 15, 3000
 # A worker adds to the sums every 4,096 sentences. The page reads the sentences since then itself.
 _MOST_UNSUMMED = 6000
-_FROM_SUMS = ("heads", "lengths", "layers", "real", "words", "gain", "lose")
+
+Details = Callable[[RunSpec, Drawn], Iterable[Section]]
 
 
 def runs_page(visit: Visit) -> Page:
@@ -57,64 +43,100 @@ def runs_page(visit: Visit) -> Page:
     return Page("Runs", [listed])
 
 
-def run_page(visit: Visit, before: Sequence[Section] = (), after: Sequence[Section] = ()) -> Page:
-    """A report adds sections of its own `before` and `after` the means."""
+def run_page(visit: Visit, details: Details = lambda run, drawn: ()) -> Page:
+    """It begins with what the run was for, and folds the rest away. A report adds `details`."""
     run = visit.run
     with visit.database.read() as connection:
+        state = read_state(connection, run.id)  # First, so that it is never newer than the page.
         status, summed = read_status(connection, run.id), read_run(connection, run.id).summed or 0
-    sections = [_progress(visit, [status], f"WHERE run = {literal(run.name)} "), *before]
+    progress = _progress(visit, [status], f"WHERE run = {literal(run.name)} ")
+    page = Page(run.name, [progress], origins=[Origin.of(visit.database, run)], state=state)
     if run.refusal:
-        return Page(run.name, sections, [run.refusal])
-    notes = status.caveat, dropped_note(run.settings), first_token_note(visit.database, run)
-    lines = [*filter(None, notes)]
-    if status.truncated:
-        lines.append(f"{truncation(status)}.")
+        return page._replace(lines=[run.refusal])
+    lines, sections = [*_cautions(visit, status)], list[Section]()
     if status.done:
-        least = visit.number("least", range(1, 2**31)) or (
-            min(5 + status.done // 500, 50) if status.done > 99 else 2
-        )
-        least = max(least, rarest_allowed(visit.database, run, _MOST_FORMS))
-        exact = visit.saved or status.done - summed <= _MOST_UNSUMMED
-        sums = read_sums(visit.database, run, least, exact=exact)
-        lines += _about_the_means(visit, status, n_summed := int(sums["head", ""][1, 0]))
-        first = len(sections)
-        sections += [_heads(visit, sums), _lengths(visit, sums), *_layers(visit, sums)]
-        sections += [
-            *_real_heads(visit, sums),
-            *cause_sections(visit),
-            *span_sections(visit),
-            *_words(visit, sums, least),
-        ]
-        sections += _gains_and_losses(visit, sums, least)
-        for section in sections[first:]:
-            if n_summed < status.done and section.name.split("-")[0] in _FROM_SUMS:
-                section.sql = None  # It would cover other sentences than the picture.
-            elif section.sql and status.state != "done":
-                section.sql += f"\n-- Shown here when {n_summed:,} sentences were done."
-    else:
-        lines.append("No sentence is finished yet.")
-    sections += [*after, *_failed_and_truncated(visit, status), _settings(visit)]
-    return Page(run.name, sections, lines)
-
-
-def _about_the_means(visit: Visit, status: Status, summed: int) -> Iterator[str]:
-    settings, line = (
-        visit.run.settings,
-        f"Means over {count(summed, 'sentence')}, with 95% intervals.",
+        drawn = Drawn(visit.database, run, status.total, status.done)
+        means, n_summed = _means(visit, status, summed)
+        lines += _about_the_sums(status, n_summed)
+        sections = _answer_first(visit, status, drawn, [*means, *details(run, drawn)])
+    sections.insert(len(sections) if status.state == "done" else 0, progress)
+    return page._replace(
+        sections=[*sections, *_failed_and_truncated(visit, status), _settings(visit)],
+        lines=lines,
+        minor_title="More: flows by layer, length and word, and other details",
+        minor_lines=[*_about_the_flows(visit)],
     )
+
+
+def _answer_first(
+    visit: Visit, status: Status, drawn: Drawn, flows: list[Section]
+) -> list[Section]:
+    """Any experiments lead, then the answers or the words behind a prediction. Only a run with
+    none of those is about its `flows`: then the bottleneck and the heads lead.
+    """
+    run = visit.run
+    first = [*experiment_sections(visit), *answer_sections(visit, status.done)]
+    first += [*explanation_sections(visit, drawn), *span_sections(visit), *signed_heads(visit)]
+    leading = ["words"] if run.network.word_scores and not run.settings.signed_score else []
+    if not (first or leading) or not run.settings.needs_task_head:
+        leading += ["layers", "layers-cut_share", "heads", "real-heads", "real-heads-flow_share"]
+    by_name = {section.name: section for section in flows}
+    first += [by_name.pop(name) for name in leading if name in by_name]
+    rest = [replace(section, minor=True) for section in by_name.values()]
+    return sorted([*first, *rest], key=lambda section: section.minor)
+
+
+def _means(visit: Visit, status: Status, summed: int) -> tuple[list[Section], int]:
+    """The sections that come from the running sums, and how many sentences they cover."""
+    usual = min(5 + status.done // 500, 50) if status.done > 99 else 2
+    least = visit.number("least", range(1, 2**31)) or usual
+    least = max(least, rarest_allowed(visit.database, visit.run, _MOST_FORMS))
+    exact = visit.saved or status.done - summed <= _MOST_UNSUMMED
+    sums = read_sums(visit.database, visit.run, least, exact=exact)
+    sections, n_summed = [*mean_sections(visit, sums, least)], int(sums["head", ""][1, 0])
+    for section in sections:
+        if n_summed < status.done:
+            section.sql = None  # It would cover other sentences than the picture.
+        elif section.sql and status.state != "done":
+            section.sql += f"\n-- Shown here when {n_summed:,} sentences were done."
+    return sections, n_summed
+
+
+def _cautions(visit: Visit, status: Status) -> Iterator[str]:
+    run = visit.run
+    failed = f", and {status.failed:,} failed" * bool(status.failed)
+    yield (
+        f"{model_name(run.settings)}: {count(status.done, 'sentence')} done{failed}. Means have "
+        f"95% intervals.{' Every mark leads to its sentences.' * (not visit.saved)}"
+        if status.done
+        else f"No sentence is finished yet{failed}."
+    )
+    if not run.settings.weighting.explains:
+        yield TO_EXPLAIN
+    notes = status.caveat, dropped_note(run.settings), first_token_note(visit.database, run)
+    yield from filter(None, notes)
+    if status.truncated:
+        yield f"{truncation(status)}."
+
+
+def _about_the_sums(status: Status, summed: int) -> Iterator[str]:
     if summed < status.done:
-        line += f" The other {status.done - summed:,} are not summed yet, so no SQL is shown"
-        line += "; `attnflow retry` does that." if status.state == "done" else "."
-    yield line + " Every mark leads to its sentences." * (not visit.saved)
+        yield (
+            f"The means by layer, chain, length and word cover {count(summed, 'sentence')}. The "
+            f"other {status.done - summed:,} are not summed yet, so no SQL is shown"
+            + ("; `attnflow retry` does that." if status.state == "done" else ".")
+        )
     if status.state != "done":
         yield (
             f"The run is {status.state}. Short sentences finish first, so these means are biased "
             "towards them until it is done."
         )
+
+
+def _about_the_flows(visit: Visit) -> Iterator[str]:
+    settings = visit.run.settings
     if settings.weighting.conserved:
         yield "Flows are of the network of positive relevance, in units of the explained score."
-    elif not settings.weighting.explains:
-        yield "These flows describe attention. To explain a prediction, use --preset explain."
     if visit.run.network.kind.summed:
         yield f"The nodes are {settings.nodes}, so a flow is at least that between their tokens."
     if settings.spans and settings.scores:
@@ -144,195 +166,6 @@ def _progress(visit: Visit, statuses: Sequence[Status], where: str = "") -> Sect
     return Section("progress", "Progress", "", columns, rows, links, sql=sql, live=any(going))
 
 
-def _estimates(kind: str, series: Floats, measure: str) -> list[list[Any]]:
-    """A row for each head or layer: its number, count, mean, and the ends of the interval."""
-    rows: list[list[Any]] = []
-    for group, sums in zip(series[0], moments(kind, series)[measure].T, strict=True):
-        mean, interval = Estimate.of_sums(*sums)
-        rows.append([int(group), int(sums[0]), mean, *(interval or _NO_INTERVAL)])
-    return rows
-
-
-def _mark(row: Sequence[Any], address: str, label: str = "") -> Mark:
-    return Mark(label, row[2], None if row[3] is None else row[3:5], address)
-
-
-def _with_dots(section: Section, labels: Sequence[str], addresses: Sequence[str]) -> Section:
-    marks = [*map(_mark, section.rows, addresses, labels)]
-    section.picture = Dots(marks, section.columns[2].replace("_", " ")) if marks else None
-    section.links = [{section.columns[0]: to} for to in addresses]
-    return section
-
-
-def _heads(visit: Visit, sums: Sums) -> Section:
-    settings, rows = visit.run.settings, _estimates("head", sums["head", ""], "flow_per_token")
-    title, about_chains = heads_heading(settings)
-    note = f"The maximum flow, divided by the sentence's tokens. {about_chains}".strip()
-    if settings.target != "all" and not settings.weighting.explains:
-        note += " To one target, plain attention always has a maximum flow of 1, so this shows only"
-        note += " the sentences' lengths, and the cut says little."
-    columns = [network_kind(settings), "n", "flow_per_token", "low", "high"]
-    sql = means_sql(visit.run.name, "heads", "flow_per_token")
-    return _with_dots(
-        Section("heads", title, note, columns, rows, sql=sql, wide=False),
-        [head_title(settings, head) for head in visit.run.heads],
-        [visit.of_run("sentences", head=head, sort="flow_per_token") for head in visit.run.heads],
-    )
-
-
-def _lengths(visit: Visit, sums: Sums) -> Section:
-    rows, marks, shorter = [], {}, 0
-    for length in sorted(int(name) for kind, name in sums if kind == "length"):
-        row = [length, *_estimates("length", sums["length", str(length)], "flow_per_token")[0][1:]]
-        to = visit.of_run("sentences", state="done", sort="n_tokens", order="asc", start=shorter)
-        rows.append(row)
-        marks[length], shorter = _mark(row, to), shorter + row[1]
-    return Section(
-        "lengths",
-        "Sentence lengths",
-        "The mean over chains. " * visit.run.settings.chained
-        + "A length with one sentence is least certain, and has no interval.",
-        ["n_tokens", "n", "flow_per_token", "low", "high"],
-        rows,
-        [{"n_tokens": mark.address or ""} for mark in marks.values()],
-        picture=Curves({"flow per token": marks}, "tokens", "flow per token"),
-        sql=means_sql(visit.run.name, "lengths", "flow_per_token"),
-        wide=False,
-    )
-
-
-def _layers(visit: Visit, sums: Sums) -> Iterator[Section]:
-    """A measure of the flow is drawn together with the same measure of the attention, if any."""
-    run, capacity = visit.run, capacity_name(visit.run.settings)
-    choices = {name: name.replace("_", " ") for name in MEASURES["layer"]}
-    addresses = [visit.of_run("sentences", bottleneck=layer) for layer in range(run.n_layers)]
-    for name, measure in visit.shown("layers", _OF_LAYERS if visit.saved else choices).items():
-        of_flow = measure.replace("attention", "flow")
-        title, note = _OF_LAYERS[of_flow]
-        drawn = {"flow": of_flow, capacity: _ATTENTION_BESIDE.get(of_flow)}
-        found = {m: _estimates("layer", sums["layer", ""], m) for m in filter(None, drawn.values())}
-        series = {
-            label: dict(enumerate(map(_mark, found[m], addresses)))
-            for label, m in drawn.items()
-            if m
-        }
-        others = [m for m in found if m != measure]
-        note = note.format(capacity) + " This is the mean over chains." * run.settings.chained
-        yield Section(
-            name,
-            f"Layers: {title}",
-            note + " A layer leads to the sentences whose bottleneck it is." * (not visit.saved),
-            ["layer", "n", measure, "low", "high", *others],
-            [[*row, *(found[m][row[0]][2] for m in others)] for row in found[measure]],
-            [{"layer": to} for to in addresses],
-            picture=Curves(series, "layer", title),
-            sql=means_sql(run.name, "layers", measure),
-            controls=[Control("layers", "Measure", measure, choices)],
-            wide=False,
-        )
-
-
-def _real_heads(visit: Visit, sums: Sums) -> Iterator[Section]:
-    run, names = (
-        visit.run,
-        {"flow_share": "share of its layer's flow", "cut_share": "share of the cut"},
-    )
-    for name, measure in visit.shown("real_heads", names).items() if run.settings.joint else ():
-        found, marks = _estimates("real head", sums["real head", ""], measure), {}
-        for row in found:
-            layer, head = divmod(row[0], run.n_heads)
-            to = visit.of_run("sentences", real_head=f"{layer},{head}", sort="real_head_share")
-            marks[layer, head] = _mark(row, to)
-        yield Section(
-            name,
-            "Real heads",
-            f"A layer's heads share its flow. Layers run across. {how_to_read(run.settings)}",
-            ["layer", "head", "n", measure, "low", "high"],
-            [[*place, *row[1:]] for place, row in zip(marks, found, strict=True)],
-            [{"head": mark.address or ""} for mark in marks.values()],
-            picture=real_head_map(names[measure], marks),
-            sql=means_sql(run.name, "real_heads", measure),
-            controls=[Control("real_heads", "Measure", measure, names)],
-            wide=False,
-        )
-
-
-def _words(visit: Visit, sums: Sums, least: int) -> Iterator[Section]:
-    run = visit.run
-    if not (measures := word_measures(run)):
-        return
-    measure, orders = visit.choice("measure", measures), {"desc": "largest", "asc": "smallest"}
-    head, order = visit.number("head", run.heads), visit.choice("order", orders)
-    head, descending = run.heads[0] if head is None else head, order == "desc"
-    column = run.heads.index(head)
-    found = {
-        word: moments(kind, series)[measure][:, column]
-        for (kind, word), series in sums.items()
-        if kind == "word"
-    }
-    means = {word: total / known for word, (known, total, _) in found.items() if known}
-    rows = [
-        [word, *_estimates("word", sums["word", word], measure)[column][1:]]
-        for word in sorted(means, key=means.__getitem__, reverse=descending)[:_WORDS]
-    ]
-    note = (
-        f"Up to {_WORDS} {orders[order]} means in {head_name(run.settings, head)}, among words "
-        f"with {least:,} or more occurrences. Intervals treat the occurrences as independent."
-    )
-    if run.settings.weighting.explains and not run.settings.answers:
-        note += (
-            f" The scores are for {label}." if (label := run.settings.label) else f" {MIXED_LABELS}"
-        )
-    section = Section(
-        "words",
-        "Words",
-        note,
-        ["word", "n", measure, "low", "high"],
-        rows,
-        empty=f"No word occurs {least:,} times or more.",
-        sql=words_sql(run.name, head, measure, least, descending, _WORDS),
-        controls=[
-            Control("measure", "Measure", measure, measures),
-            head_control(run, head),
-            Control("order", "First", order, orders),
-            Control("least", "Least occurrences", least, kind="number"),
-        ],
-        wide=False,
-    )
-    addresses = [visit.of_run("sentences", word=row[0], head=head) for row in rows]
-    yield _with_dots(section, [row[0] for row in rows], addresses)
-
-
-def _gains_and_losses(visit: Visit, sums: Sums, least: int) -> Iterator[Section]:
-    run, ratios = visit.run, []
-    if not run.network.has_tokens:
-        return
-    if run.settings.store == "heads":
-        said = "This run kept no flows of words or tokens (--store heads), so none are shown."
-        yield Section("gain", "Words that gain and lose", empty=said)
-        return
-    if run.settings.store == "inputs" and not run.settings.keys_first:
-        said = "This run kept only level 0 (--store inputs), and its first keys are on level 1."
-        yield Section("gain", "Words that gain and lose", empty=said)
-        return
-    for (kind, word), series in sums.items():
-        if kind == "key":
-            (known, flow, _), (_, attention, _) = (m[:, 0] for m in moments(kind, series).values())
-            if known and attention > 0:
-                ratios.append((word, int(series[1, 0]), float(flow / attention)))
-    note = (
-        f"A word's share of the flow, divided by its share of {capacity_name(run.settings)}, as a "
-        f"key of layer 0 in all networks. Up to {_LISTED} words with {least:,} or more occurrences."
-    )
-    for name, sign in (("gain", 1), ("lose", -1)):
-        rows = [row for row in ratios if sign * row[2] > sign]
-        rows = sorted(rows, key=lambda row: (-sign * row[2], row[0]))[:_LISTED]
-        links = [{"word": visit.of_run("sentences", word=row[0])} for row in rows]
-        sql = ratios_sql(run.name, int(not run.settings.keys_first), least, sign > 0, _LISTED)
-        title, columns = f"Words that {name} most", ["word", "n", "ratio"]
-        yield Section(name, title, note, columns, rows, links, "None.", sql=sql, wide=False)
-
-
 def _failed_and_truncated(visit: Visit, status: Status) -> Iterator[Section]:
     for name, state, columns, condition in (
         ("failures", "failed", "error, ", "state = 'failed'"),
@@ -354,10 +187,11 @@ def _failed_and_truncated(visit: Visit, status: Status) -> Iterator[Section]:
 
 def _settings(visit: Visit) -> Section:
     rows = [
-        [name, as_typed(value)]
+        [name, Verbatim(as_typed(value))]
         for name, value in visit.run.settings.to_dict().items()
         if value not in (None, ())
     ]
-    rows += map(list, visit.database.transact(read_provenance, visit.run.id, write=False).facts())
+    made = visit.database.transact(read_provenance, visit.run.id, write=False)
+    rows += [[name, Verbatim(fact)] for name, fact in made.facts()]
     sql = f"SELECT settings, provenance FROM runs WHERE run = {literal(visit.run.name)}"
     return Section("settings", "Settings and provenance", "", ["option", "value"], rows, sql=sql)

@@ -1,4 +1,4 @@
-"""Which spans a run's texts rest on."""
+"""Which spans a run's texts draw on."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,11 @@ from attnflow.db.read.one_sentence import locate_measure
 from attnflow.db.read.query import fetch
 from attnflow.db.runs import Scope
 from attnflow.db.schema.dialects import literal
+from attnflow.figures.charts.chart import Mark
+from attnflow.figures.charts.intervals import Dots
 from attnflow.figures.pages.sections import Control, Section
 from attnflow.figures.pages.visit import Visit, node_measures
+from attnflow.figures.svg.elements import FLOW
 
 _SENTENCES, _ROWS = 500, 30
 
@@ -31,6 +34,19 @@ def span_sections(visit: Visit) -> Iterator[Section]:
         f"{_ROWS} largest, over all networks and the first {_SENTENCES} texts at most."
     )
     controls = [Control("span_measure", "Measure", measure, measures)]
+    marks = [
+        Mark(f"{field} {item}" if field else name, mean)
+        for name, field, item, _, mean in found.rows
+    ]
+    colour = None if measure == run.settings.signed_score else FLOW
     yield Section(
-        "spans", "Spans", note, found.columns, found.rows, sql=found.sql, controls=controls
+        "spans",
+        "Spans",
+        note,
+        found.columns,
+        found.rows,
+        picture=Dots(marks, f"mean {measures[measure]}", True, colour) if marks else None,
+        sql=found.sql,
+        controls=controls,
+        wide=False,
     )

@@ -10,8 +10,8 @@ from attnflow.comparison.findings import Rows
 from attnflow.comparison.trend import PARTS, TrendFindings, movement
 from attnflow.figures.charts.chart import Mark
 from attnflow.figures.charts.intervals import COLOURS, Lines
-from attnflow.figures.pages.comparison import GROUPINGS, Grouping, provenance_section
-from attnflow.figures.pages.sections import Page, Section, render
+from attnflow.figures.pages.comparison import GROUPINGS, Grouping, origins, provenance_section
+from attnflow.figures.pages.sections import Page, Section
 from attnflow.figures.terminal.tables import write_table
 from attnflow.helpers.text import count, printable
 
@@ -37,10 +37,10 @@ def sections(
                 )
 
 
-def as_page(found: TrendFindings) -> str:
+def as_page(found: TrendFindings) -> Page:
     title, notes = heading(found)
     shown = [*sections(found), provenance_section(found.provenance)]
-    return render("saved.html", page=Page(title, shown, notes), scripted=False)
+    return Page(title, shown, notes, origins=origins(found.provenance))
 
 
 def as_text(found: TrendFindings) -> str:

@@ -1,7 +1,9 @@
 """One request for a page: the choices in its address, checked, and links to other pages."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
+from math import isfinite
 from typing import Any
 from urllib.parse import urlencode
 
@@ -57,6 +59,14 @@ class Visit:
 
     def number(self, name: str, among: Sequence[int]) -> int | None:
         return self.numbers(name, self.text(name), among)[0] if self.text(name) else None
+
+    def decimal(self, name: str) -> float | None:
+        if not (typed := self.text(name)):
+            return None
+        with suppress(ValueError):
+            if isfinite(found := float(typed.replace(",", "."))):
+                return found
+        raise SettingsError(f"The {name.replace('_', ' ')} is a number; not {typed[:40]!r}.")
 
     def numbers(self, name: str, typed: str, *among: Sequence[int]) -> tuple[int, ...]:
         """Parse comma-separated integers: one from each of the sequences in `among`."""
@@ -115,5 +125,6 @@ def word_measures(run: RunSpec) -> dict[str, str]:
 
 
 def node_measures(settings: Settings) -> dict[str, str]:
-    names = [*filter(None, [settings.signed_score]), *["flow_share"] * (settings.store != "heads")]
+    recommended = [settings.signed_score] if settings.signed_score else settings.scores[:1]
+    names = [*recommended, *["flow_share"] * (settings.store != "heads")]
     return {name: name.replace("_", " ") for name in [*names, *settings.scores]}

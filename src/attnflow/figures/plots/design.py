@@ -29,7 +29,7 @@ def _layers(name: str, value: Any) -> tuple[int, ...]:
     return tuple(sorted(found))
 
 
-def _size(name: str, value: Any) -> tuple[float, float]:
+def inches(name: str, value: Any) -> tuple[float, float]:
     try:
         width, height = map(float, re.split("[xX,]", value) if isinstance(value, str) else value)
     except (TypeError, ValueError):
@@ -52,7 +52,7 @@ class Design:
         "The layers to draw.  [default: all, or six if there are over 12]",
         metavar="0,3,10-12",
     )
-    size: tuple[float, float] | None = option(None, _size, "The size in inches.", metavar="WxH")
+    size: tuple[float, float] | None = option(None, inches, "The size in inches.", metavar="WxH")
     title: str | None = option(
         None,
         lambda _, value: str(value),

@@ -14,13 +14,12 @@ log = logging.getLogger(__name__)
 
 _LEAST_POINTS = 4.0
 DRAWN_IN_POINTS = "points"  # The label of axes whose lettering is placed by hand.
-_FIX = "choose fewer --panels or --layers, an empty --title, or a larger --size"
 
 
-def fit(figure: Figure) -> None:
+def fit(figure: Figure, fix: str) -> None:
     """Shrink labels that overlap, but not below a size that is legible in print."""
     for _ in range(2):  # Smaller labels leave the axes more room, or move them.
-        _lay_out(figure)
+        _lay_out(figure, fix)
         crowded = False
         for labels in _neighbours(figure):
             points = float(labels[0].get_fontsize()) * _room(labels)
@@ -34,21 +33,21 @@ def fit(figure: Figure) -> None:
             text.set_fontsize(points := float(text.get_fontsize()) * scale)
             crowded |= points < _LEAST_POINTS
     if crowded:
-        log.warning("At this size some labels overlap or are too small; %s.", _FIX)
+        log.warning("At this size some labels overlap or are too small; %s.", fix)
 
 
-def _lay_out(figure: Figure) -> None:
+def _lay_out(figure: Figure, fix: str) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "constrained_layout not applied")
         try:
             figure.draw_without_rendering()
         except UserWarning:
-            raise SettingsError(f"The picture does not fit in that size; {_FIX}.") from None
+            raise SettingsError(f"The picture does not fit in that size; {fix}.") from None
 
 
 def _neighbours(figure: Figure) -> Iterator[Sequence[Text]]:
-    for panel in figure.subfigs:
-        shown = [axes for axes in panel.axes if axes.get_visible()]
+    for of_panel in [panel.axes for panel in figure.subfigs] or [figure.axes]:
+        shown = [axes for axes in of_panel if axes.get_visible()]
         groups = [[axes.title for axes in shown]]
         groups += [axis.get_ticklabels() for axes in shown for axis in (axes.xaxis, axes.yaxis)]
         written = ([label for label in group if label.get_text()] for group in groups)

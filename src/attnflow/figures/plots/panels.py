@@ -12,8 +12,9 @@ from matplotlib.ticker import PercentFormatter
 
 from attnflow.core.arrays import Floats
 from attnflow.core.options.wording import head_name
+from attnflow.figures.charts.chart import shades_of
 from attnflow.figures.real_heads import head_maps, head_title, how_to_read
-from attnflow.figures.svg.elements import CUT, FLOW
+from attnflow.figures.svg.elements import CUT, FAINT, FLOW, RULE
 from attnflow.flow.measures import shares
 from attnflow.flow.sentence import SentenceFlows
 
@@ -57,8 +58,8 @@ def draw_matrices(
     # A decoder's first key, or its last layer, would take the whole scale and leave the rest blank.
     skip = -(-_n_leading(analysis) // step)
     apart = 0 < skip < pairs["flow"].shape[-1]
-    tops = {name: np.median(each[..., skip:].max((1, 2))) for name, each in pairs.items() if apart}
-    norms = {n: PowerNorm(0.5, 0, float(tops.get(n, pairs[weights].max())) or 1) for n in pairs}
+    top = np.median(pairs[weights][..., skip:].max((1, 2))) if apart else pairs[weights].max()
+    norm = PowerNorm(0.5, 0, float(top) or 1)
     columns, images = min(n_layers, LAYERS_IN_A_ROW), {}
     grid = panel.subplots(2 * -(-n_layers // columns), columns, squeeze=False)
     ticks = _ticks(labels, 20 if n_tokens <= 20 else 12, analysis.flow.nodes[index].sum(0))
@@ -70,22 +71,21 @@ def draw_matrices(
             axes = grid[2 * (n // columns) + below, n % columns]
             images[name] = axes.imshow(
                 matrices[n],
-                norm=norms[name],
+                norm=norm,
+                cmap=shades_of(FLOW if below else FAINT),
                 extent=(-0.5, edge, edge, -0.5),
                 interpolation="nearest",
             )
-            axes.set_visible(True)
+            axes.set(visible=True, frame_on=True)
+            axes.spines[:].set_color(RULE)
             axes.set_title(f"layer {layer}: {name}", fontsize=9)
             if below:
                 axes.set_xticks(*ticks, rotation=90, fontsize=7)
             if n % columns == 0:
                 axes.set_yticks(*ticks, fontsize=7 if len(ticks[0]) < 16 else 5.5)
-    if apart:
-        for below, image in enumerate(images.values()):
-            panel.colorbar(image, ax=grid[below], pad=0.01, extend="max", label="square-root scale")
-    else:
-        shrink = min(1.0, 1.6 / len(grid))
-        panel.colorbar(images["flow"], ax=grid, shrink=shrink, pad=0.01, label="square-root scale")
+    key: Any = {"extend": "max" if apart else "neither", "label": "square-root scale"}
+    for below, image in enumerate(images.values()):
+        panel.colorbar(image, ax=grid[below], pad=0.01, shrink=0.85, **key)
     name = head_name(analysis.settings, analysis.heads[index])
     pooled = f" Each cell is the largest of {step} x {step}." if step > 1 else ""
     depth = analysis.attention.shape[1]
@@ -153,12 +153,12 @@ def draw_heads(panel: SubFigure, analysis: SentenceFlows, labels: list[str]) -> 
     first = np.nan_to_num(shares(analysis.flow.nodes[:, 0]))
     cells: Any = {"aspect": "auto", "interpolation": "nearest"}
     norm = PowerNorm(0.5, 0, float(first.max()) or 1)
-    image = inputs.imshow(first, cmap="Blues", norm=norm, **cells)
+    image = inputs.imshow(first, cmap=shades_of(FLOW), norm=norm, **cells)
     inputs.set_xticks(*_ticks(labels, 50, first.sum(0)), rotation=90, fontsize=7)
     inputs.set_frame_on(False)  # It would hide the first and last token of a long text.
     inputs.set_title("each token's share of level 0", fontsize=9)
     panel.colorbar(image, ax=inputs, pad=0.01)
-    image = cuts.imshow(analysis.flow.cut_shares, cmap="Reds", vmin=0, vmax=1, **cells)
+    image = cuts.imshow(analysis.flow.cut_shares, cmap=shades_of(CUT), vmin=0, vmax=1, **cells)
     cuts.locator_params("x", integer=True, min_n_ticks=1)
     cuts.set_title("each layer's share of the cut", fontsize=9)
     panel.colorbar(image, ax=cuts, pad=0.02)
@@ -168,8 +168,9 @@ def draw_heads(panel: SubFigure, analysis: SentenceFlows, labels: list[str]) -> 
 
 def draw_real_heads(panel: SubFigure, analysis: SentenceFlows) -> None:
     maps, both = head_maps(analysis), panel.subplots(1, 2, squeeze=False).flat
-    for axes, title, colours in zip(both, maps, ("Blues", "Reds"), strict=True):
-        scale: Any = {"cmap": colours, "vmin": 0, "vmax": np.nan_to_num(maps[title]).max() or 1}
+    largest = np.nan_to_num([*maps.values()]).max() or 1
+    for axes, title, colour in zip(both, maps, (FLOW, CUT), strict=True):
+        scale: Any = {"cmap": shades_of(colour), "vmin": 0, "vmax": largest}
         image = axes.imshow(maps[title].T, aspect="auto", interpolation="nearest", **scale)
         axes.locator_params(integer=True, min_n_ticks=1, nbins=12)
         axes.set(xlabel="layer", ylabel="head")

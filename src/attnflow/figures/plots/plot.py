@@ -17,6 +17,7 @@ from attnflow.errors import SettingsError
 from attnflow.figures.answers import AnswerPanel
 from attnflow.figures.explanation import left_out
 from attnflow.figures.plots import panels
+from attnflow.figures.plots.citation_panel import CitationPanel
 from attnflow.figures.plots.design import Design
 from attnflow.figures.plots.fitting import fit
 from attnflow.figures.plots.fonts import choose_fonts
@@ -29,8 +30,21 @@ log = logging.getLogger(__name__)
 
 # By name: a panel's height in inches, and what draws it.
 Panels = dict[str, tuple[float, Callable[[SubFigure], None]]]
-_LABEL_LENGTH, _WIDTH = 14, 14.0
-_PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False}
+_LABEL_LENGTH, _WIDTH, _SCREEN_DPI = 14, 14.0, 80
+PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False}
+
+
+NO_FONT = (
+    "No installed font has some of these characters, shown as □; install one, such as Noto "
+    "Sans CJK."
+)
+
+
+class _ShownFigure(Figure):
+    """A notebook shows an ordinary figure only once pyplot has been used."""
+
+    def _repr_png_(self) -> bytes:
+        return for_screen(self)
 
 
 def draw(analysis: SentenceFlows, index: int, design: Design) -> Figure:
@@ -41,21 +55,19 @@ def draw(analysis: SentenceFlows, index: int, design: Design) -> Figure:
     width = design.size[0] if design.size else _WIDTH
     found = {
         "text": ShadedPanel.of(analysis, index, width),
-        "answer": AnswerPanel.of(analysis, index),
+        "answer": CitationPanel.of(analysis, index, width)
+        if analysis.answer_span_scores and not analysis.answer_scores
+        else AnswerPanel.of(analysis, index),
     }
     with_text: dict[str, Any] = {name: panel for name, panel in found.items() if panel}
     texts = (text for panel in with_text.values() for text in panel.texts)
     families, missing = choose_fonts([*labels, *title.splitlines(), *texts])
     if missing:
-        note = (
-            "No installed font has some of these characters, shown as □; install one, such "
-            "as Noto Sans CJK."
-        )
-        log.warning("%s", note)
+        log.warning("%s", NO_FONT)
         boxes = dict.fromkeys(map(ord, missing), "□")
         labels, title = [label.translate(boxes) for label in labels], title.translate(boxes)
         with_text = {name: panel.translate(boxes) for name, panel in with_text.items()}
-        title += f"\n{note}" * (design.title is None)
+        title += f"\n{NO_FONT}" * (design.title is None)
     chosen = _choose(_panels(analysis, index, labels, with_text, design), design)
     if design.size and design.panels is None:
         chosen = _that_fit(chosen, design.size[1])
@@ -69,8 +81,8 @@ def draw(analysis: SentenceFlows, index: int, design: Design) -> Figure:
         "font.size": 9,
         "figure.titlesize": "large" if width > 9 else "medium",
     }
-    with matplotlib.rc_context(_PLAIN_TEXT | style):
-        figure = Figure(figsize=design.size or natural, layout="constrained")
+    with matplotlib.rc_context(PLAIN_TEXT | style):
+        figure = _ShownFigure(figsize=design.size or natural, layout="constrained")
         if title:
             _set_title(figure, title)
         parts = figure.subfigures(len(heights), height_ratios=heights, squeeze=False).flat
@@ -79,17 +91,23 @@ def draw(analysis: SentenceFlows, index: int, design: Design) -> Figure:
             if design.title == "":
                 part.suptitle("").set_in_layout(False)
         if design.size:
-            fit(figure)
+            fit(figure, "choose fewer --panels or --layers, an empty --title, or a larger --size")
     return figure
 
 
 def saved(figure: Figure, form: str, description: str = "") -> bytes:
     metadata = {"Subject" if form == "pdf" else "Description": description} if description else {}
-    with matplotlib.rc_context(_PLAIN_TEXT | {"pdf.fonttype": 42}):  # Journals refuse Type 3.
+    with matplotlib.rc_context(PLAIN_TEXT | {"pdf.fonttype": 42}):  # Journals refuse Type 3.
         small = max(figure.get_size_inches()) < _WIDTH  # As for print.
         figure.savefig(
             out := io.BytesIO(), format=form, dpi=300 if small else 100, metadata=metadata
         )
+    return out.getvalue()
+
+
+def for_screen(figure: Figure) -> bytes:
+    with matplotlib.rc_context(PLAIN_TEXT):
+        figure.savefig(out := io.BytesIO(), format="png", dpi=_SCREEN_DPI)
     return out.getvalue()
 
 

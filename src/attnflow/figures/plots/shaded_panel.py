@@ -27,6 +27,7 @@ from attnflow.helpers.text import printable
 # In points. In a narrower figure, the notes stand below the text.
 _BESIDE, _TEXT_WIDTH, _LINE, _SIZE, _PAD = 14 * 72, 560, 22, 12, 2
 _LONGEST_WORD, _NOTE_LETTERS = 40, 72
+_LONGEST_TEXT, _LEAST_DEPTH = 4000, 0.1
 
 
 class ShadedPanel(NamedTuple):
@@ -47,8 +48,13 @@ class ShadedPanel(NamedTuple):
         routes = [f"{share:.0%}   {line}" for share, line in route_lines(analysis, index)]
         notes = [textwrap.shorten(verdict(analysis), 400), *particulars(analysis)]
         notes += ["The route, with ─layer→ of each move:"] * bool(routes)
+        is_long = len(analysis.text) > _LONGEST_TEXT
         return cls(
-            [word._replace(text=_short(word.text)) for piece in pieces for word in _words(piece)],
+            [
+                word._replace(text=_short(word.text))
+                for piece in pieces
+                for word in _words(piece, is_long)
+            ],
             [key._replace(text=_short(key.text)) for key in keys],
             [
                 part
@@ -116,9 +122,11 @@ class ShadedPanel(NamedTuple):
             line += 1.5
 
 
-def _words(piece: Piece) -> list[Piece]:
-    """An unread part is divided, so that lines can break within it."""
-    if not piece.unread:
+def _words(piece: Piece, shortens: bool) -> list[Piece]:
+    """A span or an unread part is divided, so that lines can break within it. In a long text, only
+    the spans that matter are whole.
+    """
+    if not piece.unread and (piece.score is None or (shortens and piece.depth < _LEAST_DEPTH)):
         return [piece]
     return [piece._replace(text=each) for each in re.split(r"(\s+)", piece.text) if each]
 

@@ -10,11 +10,16 @@ from rich.cells import cell_len
 
 from attnflow.helpers.text import printable
 
-FLOW, CUT, LIT = "#2a6fb0", "#d1392b", "#e08600"
+# Each colour has one meaning, in every picture.
+FLOW, CUT, LIT = "#6b4fa8", "#d1392b", "#00806b"  # LIT is for the paths that the user chose.
+# Of positive and of negative numbers. They differ in every common kind of colour blindness, and
+# black reads on both.
+FOR, AGAINST = "#f18f01", "#56a0e6"
+ATTENTION = "#7b8794"
 INK, FAINT, RULE = "#1d232a", "#5b6570", "#dde1e6"
 LETTER = 7  # A generous width for one letter, at the font size of 12.
 WHOLE_LABELS = ContextVar("whole_labels", default=False)  # A file has no tips to show the rest.
-_NOT_IN_XML = {0xFFFE: "\ufffd", 0xFFFF: "\ufffd"}
+NOT_IN_XML = {0xFFFE: "\ufffd", 0xFFFF: "\ufffd"}
 
 
 def element(name: str, *children: str, tip: str = "", **attributes: Any) -> str:
@@ -68,7 +73,7 @@ def picture(width: float, height: float, label: str, parts: Iterable[str]) -> Ma
 def tint(colour: str, depth: float) -> str:
     """
     >>> tint(FLOW, 0), tint(FLOW, 1)
-    ('#ffffff', '#2a6fb0')
+    ('#ffffff', '#6b4fa8')
     """
     return "#" + bytes(round(255 - (255 - c) * depth) for c in bytes.fromhex(colour[1:])).hex()
 
@@ -85,4 +90,4 @@ def widest(labels: Iterable[str]) -> int:
 def escaped(value: object) -> str:
     if isinstance(value, int | float):
         return f"{value:.5g}"
-    return escape(printable(str(value)).translate(_NOT_IN_XML))
+    return escape(printable(str(value)).translate(NOT_IN_XML))

@@ -4,10 +4,20 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from attnflow.figures.svg.elements import FAINT, RULE, element, line, picture, text, widest
+from attnflow.figures.svg.elements import (
+    FAINT,
+    FLOW,
+    LIT,
+    RULE,
+    element,
+    line,
+    picture,
+    text,
+    widest,
+)
 from attnflow.flow.routes import Route
 
-_COLOURS = ("#e08600", "#2a6fb0", "#1b8a6b", "#8c4fa3", "#5b6570")
+_COLOURS = (LIT, FLOW, "#b0457e", "#8a7a1e", FAINT)
 _TOP, _PITCH, _WIDTH = 34, 34, 520
 
 

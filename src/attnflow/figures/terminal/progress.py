@@ -2,7 +2,9 @@
 
 import logging
 import time
-from typing import TYPE_CHECKING, Self
+from html import escape
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Self
 
 import rich.progress
 from rich.console import Console
@@ -15,7 +17,30 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_LOG_SECONDS = 10.0
+_LOG_SECONDS, _NOTEBOOK_SECONDS = 10.0, 0.5
+
+
+class _NotebookBar:
+    """Rich's own bar needs ipywidgets in a notebook, and without it only warns."""
+
+    def __init__(self) -> None:
+        self._output: Any = None
+        self._due = 0.0
+
+    def show(self, text: str, completed: int, total: int | None) -> None:
+        if time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + _NOTEBOOK_SECONDS
+        extent = f' value="{completed}" max="{total}"' if total else ""
+        bar = {"text/html": f"<progress{extent}></progress> {escape(text)}", "text/plain": text}
+        if self._output:
+            self._output.update(bar, raw=True)
+        else:
+            self._output = import_module("IPython.display").display(bar, raw=True, display_id=True)
+
+    def clear(self) -> None:
+        if self._output:
+            self._output.update({"text/html": "", "text/plain": ""}, raw=True)
 
 
 class Progress:
@@ -31,8 +56,9 @@ class Progress:
             transient=True,
             redirect_stdout=False,
             refresh_per_second=4,
-            disable=not (self._shown and watched),
+            disable=not (self._shown and watched) or self._console.is_jupyter,
         )
+        self._cell = _NotebookBar() if self._shown and self._console.is_jupyter else None
         self._task = self._bar.add_task("Starting", total=None)
         self._logged = self._counted = time.monotonic()
         self._reasons: list[str] = []
@@ -47,6 +73,8 @@ class Progress:
     def __exit__(self, *error: object) -> None:
         if not self._bar.disable:
             self._bar.stop()
+        if self._cell:
+            self._cell.clear()
 
     def counting(self, doing: str, count: int, total: int | None) -> None:
         self._counted, self._expected = time.monotonic(), total
@@ -74,6 +102,9 @@ class Progress:
         self._reasons = reasons
 
     def _show(self, text: str, completed: int, total: int | None) -> None:
+        if self._cell:
+            self._cell.show(text, completed, total)
+            return
         self._bar.update(self._task, description=text, completed=completed, total=total)
         # Always log the end, or the last line would suggest that the rest had failed.
         due = time.monotonic() - self._logged >= _LOG_SECONDS or (

@@ -1,6 +1,6 @@
 """One sentence's flows in a terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from rich import box
@@ -11,7 +11,15 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from attnflow.core.arrays import Floats
-from attnflow.core.options.wording import CHAINS, capacity_name, head_label, head_name, model_name
+from attnflow.core.options.presets import PRESETS
+from attnflow.core.options.wording import (
+    CHAINS,
+    TO_EXPLAIN,
+    capacity_name,
+    head_label,
+    head_name,
+    model_name,
+)
 from attnflow.core.text.spans import span_labels
 from attnflow.figures.answers import source_lines
 from attnflow.figures.citations import citation_lines
@@ -70,6 +78,8 @@ def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[Renderab
     if not conserved:  # For relevance, only `--json` and `--plot` show the levels.
         yield from _levels(analysis, index, width)
     yield from _scores(analysis, index, width)
+    if not settings.weighting.explains:
+        yield Text(TO_EXPLAIN)
 
 
 def _levels(analysis: SentenceFlows, index: int, width: int) -> Iterator[RenderableType]:
@@ -126,14 +136,22 @@ def _scores(analysis: SentenceFlows, index: int, width: int) -> Iterator[Rendera
         tokens = [printable(token) for token in analysis.labels]
         for columns in _fitted(_score_columns(analysis, index), _room(tokens, width)):
             yield _scores_table(tokens, columns)
+        if others := [name for name in analysis.scores if name not in _shown_scores(analysis)]:
+            yield Text(f"--json also has {', '.join(others)}.")
+
+
+def _shown_scores(analysis: SentenceFlows) -> Sequence[str]:
+    """Of the scores that --preset explain stores, only the recommended one."""
+    scores = analysis.settings.scores
+    return scores[:1] if scores == PRESETS["explain"]["scores"] else scores
 
 
 def _spans(analysis: SentenceFlows, index: int) -> Iterator[RenderableType]:
     if not analysis.spans:
         return
-    columns = {"flow share": shares(analysis.span_flows[index, 0])} | {
-        method: each[index] for method, each in mean_span_scores(analysis).items()
-    }
+    means = mean_span_scores(analysis)
+    columns = {method: means[method][index] for method in _shown_scores(analysis)}
+    columns["flow share"] = shares(analysis.span_flows[index, 0])
     table = Table("span", *(Column(name, justify="right") for name in columns), box=box.SIMPLE_HEAD)
     with_tokens = {*analysis.encoding["span"].tolist()}
     for n, label in enumerate(span_labels(analysis.text, analysis.spans)):
@@ -207,7 +225,8 @@ def _levels_table(analysis: SentenceFlows, index: int, tokens: list[str], levels
 
 def _score_columns(analysis: SentenceFlows, index: int) -> Iterator[list[str]]:
     """For each method and target, a heading and then a cell for each token."""
-    for method, scores in analysis.scores.items():
+    for method in _shown_scores(analysis):
+        scores = analysis.scores[method]
         by_target = scores.series()[index].T.reshape(-1, len(analysis.labels), 4)
         for rows in by_target:
             target, sampled = rows[0, 1], (rows[:, 3] > 0).any()
@@ -244,7 +263,7 @@ def _shaded(share: float) -> tuple[str, str]:
 
 
 def _shade(share: float) -> str:
-    """From white to blue. Both colours are set, so that it reads on any background."""
+    """From white to the flow's colour. Both colours are set, so that it reads on any background."""
     depth = np.sqrt(np.clip(np.nan_to_num(share), 0, 1))
     return f"{'#ffffff' if depth > 0.8 else '#000000'} on {tint(FLOW, depth)}"
 

@@ -1,4 +1,4 @@
-const { heads, levels, sentences } = JSON.parse(document.getElementById("example-data").textContent);
+const { heads, levels, colours, sentences } = JSON.parse(document.getElementById("example-data").textContent);
 const choices = {
   sentence: sentences.map(({ sentence, text }) => `${sentence}: ${text}`),
   head: heads,
@@ -18,7 +18,7 @@ function show() {
       const element = document.createElement("bdi");
       element.textContent = token;
       element.title = `${(100 * shares[position]).toFixed(2)}%`;
-      element.style.background = `rgba(42, 111, 176, ${0.65 * Math.sqrt(shares[position] / darkest)})`;
+      element.style.background = `color-mix(in srgb, ${colours[name]} ${65 * Math.sqrt(shares[position] / darkest)}%, white)`;
       return element;
     });
     document.getElementById(name).replaceChildren(...(shares[0] === null ? ["None on this level."] : tokens));
