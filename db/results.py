@@ -11,6 +11,7 @@ from sqlalchemy import Column, Connection, Table, bindparam, delete, update
 
 from attnflow.core.arrays import Floats
 from attnflow.core.results import NETWORKS, Explained, Flat, Results
+from attnflow.core.text.context import logarithms
 from attnflow.db.arrow import arrow_schema
 from attnflow.db.columns import Encoded, RowsByColumn, among
 from attnflow.db.database import Database, Encoder, encode_blocks
@@ -87,7 +88,14 @@ def write_predictions(connection: Connection, run_id: int, explained: Explained)
     rows = [{"index": index, **each._asdict()} for index, each in explained.predictions.items()]
     _update_sentences(connection, run_id, rows)
     of_tokens, of_sentences = explained.probabilities.items(), explained.chances.items()
-    rows = [{"index": index, "answer_probability": float(each.prod())} for index, each in of_tokens]
+    rows = [
+        {
+            "index": index,
+            "answer_probability": float(each.prod()),
+            "answer_log_probability": float(logarithms(each).sum()),
+        }
+        for index, each in of_tokens
+    ]
     _update_sentences(connection, run_id, rows)
     by_step = {index: {"probability": each} for index, each in of_tokens}
     _update_parts(connection, run_id, tables.answer_tokens.c.step, by_step)

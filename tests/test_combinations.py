@@ -371,6 +371,31 @@ def test_a_draw_gives_the_references_numbers_in_every_way_unless_it_conflicts(
         for index, text in enumerate(texts):
             places = {"batch": index, "alone": index, "shuffled": shuffled.index(text)}
             assert_right(plain, name, options, text, places)
+    if "spans" in options and "target" not in options:
+        assert_context_field(db, store, texts[1], options)
+
+
+def assert_context_field(db, store, text, options):
+    """The text's first word is its context. That changes the spans, but not the answer."""
+    rows = [dict(zip(("context", "question"), text.split(), strict=True))]
+    options = options | {"prompt": "{context} {question}", "spans": "sentences"}
+    files = "files" if store == "files" else None
+    run = attnflow.run(rows, db, name="cited", context_field="context", files=files, **options)
+    before = attnflow.load("batch", db).to_pandas("sentences").iloc[1]
+    (after,) = run.to_pandas("sentences").itertuples()
+    assert after.state == before.state
+    if after.state == "done":
+        assert after.answer_log_probability == pytest.approx(before.answer_log_probability, 1e-3)
+        assert run.to_pandas("answer_spans").context_effect.abs().gt(0).all()
+        found = run.analyze(0)
+        cited = [
+            source.text
+            for head in found.heads * bool(found.answer_span_scores)
+            for each in found.citations(head=head)
+            for source in each.sources
+        ]
+        stored = attnflow.sql("SELECT text FROM citations WHERE run = 'cited'", db)["text"]
+        assert stored.to_pylist() == cited and {*cited} <= {rows[0]["context"]}
 
 
 def assert_right(db, model, options, text, places):

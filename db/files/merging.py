@@ -4,6 +4,7 @@ Each filing writes a file for every view, however few rows that has, and each ap
 filing. As in filing, what decides between two workers is the transaction that swaps the records.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
@@ -18,6 +19,8 @@ from attnflow.db.files.parquet import ROW_GROUP, open_writer, record_file
 from attnflow.db.runs import RunSpec
 from attnflow.db.schema.tables import files
 from attnflow.errors import FilesError
+
+log = logging.getLogger(__name__)
 
 _SMALL_BYTES, _MERGED_BYTES = 2 << 20, 16 << 20
 # A reader of one sentence decodes a whole row group, so they are joined only up to this size.
@@ -53,10 +56,10 @@ def _merge(database: Database, folder: Folder, run: RunSpec, group: Sequence[Row
 
     try:
         draft = _write(folder, run, group)
-    except FilesError:
-        if database.transact(are_recorded, write=False):
-            raise
-        return  # Another worker was first, and has removed them.
+    except FilesError as error:
+        if database.transact(are_recorded, write=False):  # Or else another worker was first.
+            log.warning("Small files of the run %s stay unmerged: %s", run.name, error)
+        return
 
     def commit(connection: Connection) -> list[str]:
         """Returns the paths that are no longer needed."""

@@ -80,9 +80,9 @@ def read_answers(database: Database, run: RunSpec, indices: Sequence[int]) -> li
         ((text, answer, probability, is_cut_off),) = texts[index]
         parts = [Span(*row[1:]) for row in spans[index]]
         asked = question_of(text, parts, run.settings.context_field)
-        for number, *rest in written[index] or [(None, answer, probability, None)]:
+        for number, said, chance, effect in written[index] or [(None, answer, probability, None)]:
             sources = sorted(Cited(*row[1:]) for row in cited.get(index, ()) if row[0] == number)
-            answers.append(Answered(index, asked, number, rest[0], rest[1], rest[2], sources))
+            answers.append(Answered(index, asked, number, said, chance, effect, sources))
         if is_cut_off:
             answers[-1] = answers[-1]._replace(answer=f"{answers[-1].answer} [cut off]")
     return answers

@@ -18,10 +18,10 @@ from attnflow.db.schema.tables import sentences, words
 from attnflow.db.stores import read_measures
 
 _ABOUT = "sentence text truncated prediction probability explained explained_score answer"
-_ABOUT += " answer_probability"
+_ABOUT += " answer_log_probability"
 # Each measure's column in `sentences`. The probability is that of a sentence's own prediction.
 OF_PREDICTIONS = {"confidence": "probability", "explained_score": "explained_score"}
-OF_PREDICTIONS["answer_probability"] = "answer_probability"
+OF_PREDICTIONS["answer_log_probability"] = "answer_log_probability"
 OF_LAYERS = ("cut_share", "flow_entropy", "flow_special_share")
 
 

@@ -102,11 +102,12 @@ def read_state(connection: Connection, run_id: int) -> str:
     own = select(*moving, runs.c.cancelled).where(
         (runs.c.id == run_id) | (runs.c.parent_id == run_id)
     )
-    counts = (
-        select(func.count()).select_from(table).filter_by(run_id=run_id)
-        for table in (knockouts, patches, exact_heads)
+    # The extremes change with --replace. A sum could change with the order of the rows alone.
+    results = (
+        select(func.count(), func.min(each), func.max(each)).where(each.table.c.run_id == run_id)
+        for each in (knockouts.c.effect, patches.c.counterfactual_score, exact_heads.c.exact)
     )
-    found = connection.execute(own.order_by(runs.c.id)).all(), [*map(connection.scalar, counts)]
+    found = [connection.execute(each).all() for each in (own.order_by(runs.c.id), *results)]
     return f"{zlib.crc32(repr(found).encode()):08x}"
 
 

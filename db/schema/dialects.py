@@ -73,9 +73,9 @@ class Dialect:
             f"ELSE CAST(json_extract({place}) AS TEXT) END"
         )
 
-    def first_item(self, json: str, name: str) -> str:
+    def item(self, json: str, name: str, index: int) -> str:
         """Of a field that is a list of texts."""
-        return f"json_extract({json}, '$.{name}[0]')"
+        return f"json_extract({json}, '$.{name}[{index}]')"
 
     def holds(self, text: str, part: str) -> str:
         return f"instr({text}, {literal(part)}) > 0"
@@ -123,8 +123,8 @@ class PostgresDialect(Dialect):
         *outer, last = map(literal, path)
         return f"({' -> '.join([json, *outer])} ->> {last})"
 
-    def first_item(self, json: str, name: str) -> str:
-        return f"({json} -> '{name}' ->> 0)"
+    def item(self, json: str, name: str, index: int) -> str:
+        return f"({json} -> '{name}' ->> {index})"
 
     def holds(self, text: str, part: str) -> str:
         return f"strpos({text}, {literal(part)}) > 0"
@@ -163,8 +163,8 @@ class DuckDialect(Dialect):
         pointer = "".join("/" + name.replace("~", "~0").replace("/", "~1") for name in path)
         return f"json_extract_string({json}, {literal(pointer)})"
 
-    def first_item(self, json: str, name: str) -> str:
-        return self.field(json, name, "0")
+    def item(self, json: str, name: str, index: int) -> str:
+        return self.field(json, name, str(index))
 
     def _same_row(self, series: SeriesColumn, alias: str) -> str:
         keys = (key.name for key in series.table.primary_key if key.name != "run_id")

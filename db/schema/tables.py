@@ -138,6 +138,7 @@ sentences = Table(
     Column("context", Text),  # See `Record`. Before format 4 it was only in `meta`.
     Column("solved_in", BigInteger),  # The batch whose `parts` hold its results, until it is filed.
     Column("answer_probability", Double),
+    Column("answer_log_probability", Double),  # A long answer's probability underflows.
     Index(
         "attnflow_sentences_unsummed",
         "run_id",

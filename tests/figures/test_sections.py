@@ -152,3 +152,31 @@ def test_failed_sentences_are_listed_whatever_the_sort_or_head(db, tiny):
         section = site.sections(f"sentences?run=r&state=failed&{asked}")["sentences"]
         assert [row[0] for row in section.rows] == [1] and "not applied" in section.note, asked
     assert "Left out: 1 sentence" in site.sections("sentences?run=r&head=1")["sentences"].note
+
+
+def test_a_saved_section_has_every_row_and_the_pages_cautions(tiny, caplog):
+    run = attnflow.run(["The cat sat on the mat"] * 20, model=tiny, max_tokens=4)
+    caplog.clear()
+    run.report("heads.svg", section="heads")
+    (caution,) = [each for each in caplog.messages if "20 sentences" in each]
+    assert caution.split("--")[0] in Path("heads.svg").read_text()
+    run.report("cut.csv", section="truncated")
+    rows = [*csv.DictReader(Path("cut.csv").read_text("utf-8-sig").splitlines())]
+    assert [caution in row["cautions"] for row in rows] == [True] * 20
+
+
+def test_runs_of_one_name_in_two_databases_keep_their_own_provenance(tiny):
+    a, b = (attnflow.run(TEXTS, f"{n}.db", model=tiny, name="r", residual=n / 4) for n in (1, 2))
+    facts = attnflow.compare(a, b).provenance
+    assert [name[-4:] for name in facts] == ["1.db", "2.db"]
+
+
+def test_without_an_exact_head_the_mlps_lead_and_a_replaced_result_renews_the_page(writer):
+    run, site = attnflow.run(PAIRS, model=writer, name="r", preset="explain"), Site("attnflow.db")
+    run.patch("other", exact=0)
+    assert site.page("run?run=r").sections[0].title == "The MLPs that matter most"
+    states = set()
+    for seed in range(4):
+        run.knockout(sample=1, seed=seed, replace=True)
+        states.add((run.to_pandas("knockouts").sentence[0], site.page("run?run=r").state))
+    assert len({sentence for sentence, _ in states}) == len({state for _, state in states}) > 1

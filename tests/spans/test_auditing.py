@@ -77,9 +77,8 @@ def test_the_context_effect_is_the_fall_without_that_field(db, files, writer):
         falls = with_context - log_probabilities(writer, f"Read: \n{row['question']}", own.text)
         np.testing.assert_allclose(own.context_effect, falls, atol=1e-3)
         np.testing.assert_allclose(np.log(own.probability), with_context, atol=1e-3)
-        assert np.log(whole.answer_probability[index]) == pytest.approx(
-            with_context.sum(), abs=1e-3
-        )
+        logs = np.log(whole.answer_probability[index]), whole.answer_log_probability[index]
+        np.testing.assert_allclose(logs, with_context.sum(), atol=1e-3)
     assert stored.context_effect.tolist()[-1] == 0 != stored.context_effect[0]
 
 
@@ -89,6 +88,7 @@ def test_the_context_effect_is_the_fall_without_that_field(db, files, writer):
         {},
         {"context_field": None, "scores": "relevance-flow,relevance"},
         {"preset": "explain", "spans": "fields", "heads": "0,2"},
+        {"preset": "abnar", "spans": "sentences", "scores": "solo,leave-one-out,rollout"},
     ],
 )
 def test_the_view_has_the_citations_that_python_gives(db, files, options, writer):
@@ -131,7 +131,21 @@ def test_a_sentence_rests_on_its_context_if_that_raises_it_by_two_nats(writer):
     verdicts = [
         found.citations()[0]._replace(context_effect=x).rests_on_context for x in (2.1, 2, None)
     ]
-    assert verdicts == [True, False, False]
+    assert verdicts == [True, False, None]
+
+
+def test_only_the_context_is_knocked_out_even_if_it_ends_in_no_full_stop(writer):
+    rows = [{"docs": "Hi. The cat sat", "question": "Dogs bark?", "reply": "Dogs bark"}]
+    run = audit(writer, rows=rows, prompt="{docs} {question}")
+    assert run.to_pandas("spans").text.tolist()[:3] == ["Hi.", "The cat sat", "Dogs bark?"]
+    run.knockout("spans", top=3)
+    assert sorted(run.to_pandas("knockouts").span) == [0, 1]
+
+
+def test_a_prompt_that_only_asks_has_no_context_effect(writer):
+    (cited,) = attnflow.analyze("Dogs bark?", writer, preset="cite", answer="Hi").citations()
+    assert cited.context_effect is cited.rests_on_context is None
+    assert "does not divide into a context and a question" in cited.describe_chances()
 
 
 def test_with_no_token_left_the_effect_is_unknown(writer):
@@ -139,7 +153,7 @@ def test_with_no_token_left_the_effect_is_unknown(writer):
     assert select("attnflow.db", "SELECT context_effect, probability > 0 FROM answer_spans") == [
         (None, 1)
     ]
-    assert "no prompt is left" in run.analyze(0).citations()[0].describe_chances()
+    assert "has no context effect" in run.analyze(0).citations()[0].describe_chances()
 
 
 @pytest.mark.parametrize(

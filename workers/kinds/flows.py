@@ -68,7 +68,7 @@ def attend(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
             found.predictions[sentence] = each.prediction
             if each.probabilities is not None:
                 found.probabilities[sentence] = each.probabilities
-            if chances := model.test_context(encoding, each, run.settings):
+            if chances := model.measure_context(encoding, each, run.settings):
                 found.chances[sentence] = chances
     return ModelOutput(found, tensors.reshape(len(run.heads), -1))
 

@@ -24,6 +24,7 @@ def upgrade() -> None:
     op.add_column("attnflow_runs", sa.Column("in_files", sa.Boolean()))
     op.add_column("attnflow_sentences", sa.Column("solved_in", sa.BigInteger()))
     op.add_column("attnflow_sentences", sa.Column("answer_probability", sa.Double()))
+    op.add_column("attnflow_sentences", sa.Column("answer_log_probability", sa.Double()))
     op.add_column("attnflow_answer_spans", sa.Column("probability", sa.Double()))
     op.add_column("attnflow_answer_spans", sa.Column("context_effect", sa.Double()))
     _create_list_of_files(

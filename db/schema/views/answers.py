@@ -1,7 +1,8 @@
 """The views of answers `a`, and of the scores of their steps."""
 
+from attnflow.core.options.scores import SCORES
 from attnflow.core.text.citations import LEAST_SHARE, MOST_SOURCES
-from attnflow.db.schema.dialects import Dialect
+from attnflow.db.schema.dialects import Dialect, literal
 from attnflow.db.schema.tables import SERIES
 from attnflow.db.schema.views.view import (
     ABOUT_SPAN,
@@ -69,9 +70,18 @@ def _answer_span_scores(sql: Dialect) -> View:
     )
 
 
+def _citing_score(sql: Dialect, settings: str) -> str:
+    """The first of `NetworkSpec.step_scores`."""
+    by_target = ", ".join(literal(name) for name, score in SCORES.items() if score.by_target)
+    n_others = sum(not s.by_target and s.weights in (None, "attention") for s in SCORES.values())
+    items = [sql.item(settings, "scores", index) for index in range(n_others + 1)]
+    cases = " ".join(f"WHEN {item} IN ({by_target}) THEN {item}" for item in items)
+    return f"CASE WHEN {sql.field(settings, 'weights')} <> 'attention' THEN {items[0]} {cases} END"
+
+
 def _citations(sql: Dialect) -> View:
-    """The rule of `Citation.of`, by the run's first score. A filter on `run` or `sentence` reaches
-    the inner queries, since their windows are partitioned by both.
+    """The rule of `Citation.of`. A filter on `run` or `sentence` reaches the inner queries, since
+    their windows are partitioned by both.
     """
     u, settings = sql.unnest(SERIES["span_steps"]), f"CAST(r.settings AS {sql.json})"
     context = sql.field(settings, "context_field")
@@ -81,7 +91,7 @@ def _citations(sql: Dialect) -> View:
             PARTITION BY r.name, s.sentence, h.head, a.answer_span
         ), 0) AS share,
         t.char_start IS NOT NULL AND ({context} IS NULL OR {context} = t.field) AS may_be_cited
-        FROM {results(sql, "answer_scores")} AND h.method = {sql.first_item(settings, "scores")}
+        FROM {results(sql, "answer_scores")} AND h.method = {_citing_score(sql, settings)}
         {u.join}
         {sql.below("answer_spans", "a", f"a.answer_span = {u.integer('step')}")}
         {sql.below("spans", "t", f"t.span = {u.integer('node')}")}"""

@@ -37,7 +37,7 @@ def _sentences(sql: Dialect) -> View:
         )) AS mean_max_flow,
         s.answer_truncated, s.n_spans,
         CASE WHEN s.truncated THEN s.n_unread_tokens ELSE 0 END AS n_unread_tokens,
-        s.answer_probability""",
+        s.answer_probability, s.answer_log_probability""",
         sentences(sql),
     )
 

@@ -281,7 +281,7 @@ def analyze_tokens(
         tensors, (explanation,) = model.edge_weights(
             spec, [pieces.encoding], [pieces.objective], steps.add
         )
-        chances = explanation and model.test_context(pieces.encoding, explanation, settings)
+        chances = explanation and model.measure_context(pieces.encoding, explanation, settings)
         own_steps = steps.scores()
         solved = solve_sentence(spec, tensors, pieces.encoding)
     if spec.triangular and len(pieces.tokens) >= first_token.LEAST_TOKENS:

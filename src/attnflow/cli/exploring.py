@@ -61,7 +61,7 @@ def compare(later: tuple[str, ...], output: str | None, as_json: bool, **chosen:
     if later:
         chosen["a"] = [chosen["a"], chosen.pop("b"), *later]
     found = attnflow.compare(progress=True, **chosen)
+    click.echo(json.dumps(found.to_dict()) if as_json else found)
     if output is not None:
         found.report(output, **part)
         click.echo(f"Wrote {printable(output)}.", err=True)
-    click.echo(json.dumps(found.to_dict()) if as_json else found)

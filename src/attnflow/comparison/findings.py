@@ -1,6 +1,6 @@
 """What a comparison found, as plain rows."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from statistics import fmean
@@ -94,15 +94,17 @@ class Findings:
         )
 
 
-def provenance_of(sides: Iterable[Side]) -> dict[str, list[str]]:
-    found = {}
+def provenance_of(sides: Sequence[Side]) -> dict[str, list[str]]:
+    """By the run's name, and by its database too if the runs are in several."""
+    found, elsewhere = {}, len({side.database.label for side in sides}) > 1
     for side in sides:
         made, settings = (
             side.database.transact(read_provenance, side.run.id, write=False),
             side.run.settings,
         )
         facts = [("model", f"{model_name(settings)}, revision {settings.revision}"), *made.facts()]
-        found[side.run.name] = [f"{name}: {value}" for name, value in facts]
+        run = side.run.name + f" in {side.database.label}" * elsewhere
+        found[run] = [f"{name}: {value}" for name, value in facts]
     return found
 
 

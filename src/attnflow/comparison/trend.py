@@ -56,7 +56,7 @@ class TrendFindings:
             raise ComparisonError("No sentence is finished in all the runs; see `attnflow status`.")
         chosen = {*random.Random(seed).sample(common, min(sample or len(common), len(common)))}
         lines: dict[tuple[str, str, Any], Rows] = defaultdict(list)
-        notes, provenance = [], dict[str, list[str]]()
+        notes, provenance = [], provenance_of(runs)
         for number, pair in enumerate(pairs):
             a, b = (
                 s._replace(sentences=[x for x in s.sentences if x[0] in chosen]) for s in pair[:2]
@@ -66,7 +66,6 @@ class TrendFindings:
                 found = RunningComparison(sides)
                 found.read(lambda done: tell(before + done, len(pairs) * len(chosen)))  # noqa: B023
                 said = [*pair.notes, *notes_on(sides, found, len(chosen))]
-                provenance |= provenance_of([a, b])
             sides_named = f"With A as {a.label} and B as {b.label}: "
             notes += [sides_named * (" in A" in x) + x for x in said if "--shuffle-words" not in x]
             if "positions" in found.agreement:

@@ -26,12 +26,13 @@ from attnflow.figures.charts.intervals import Dots
 from attnflow.figures.explanation import verdict
 from attnflow.figures.pages.causes import signed_heads
 from attnflow.figures.pages.experiments import experiment_sections
-from attnflow.figures.pages.sections import Control, Origin, Page, Section, fields_of
+from attnflow.figures.pages.sections import Caution, Control, Origin, Page, Section, fields_of
 from attnflow.figures.pages.visit import LOADS, Visit, head_control, word_measures
 from attnflow.figures.real_heads import head_title, heads_heading, network_kind
 from attnflow.figures.svg.token_rows import TokenRows
 
 _SOURCES = 8
+_AFTER_THE_NETWORK, _AFTER_THE_SOURCES = 1, 2  # Places among the sections of their kind.
 _LONGEST_IN_A_LINK, _KEPT_TEXTS = 100, 200
 _LONG_TEXTS: dict[str, dict[str, str]] = {}
 
@@ -121,7 +122,11 @@ def _typed(visit: Visit) -> dict[str, str]:
 
 def _lines(subject: Subject) -> list[str]:
     said = subject.said.prediction is not None and not subject.answer
-    lines = [verdict(subject.said)] if said else []
+    return [*([verdict(subject.said)] if said else []), *map(Caution, _cautions(subject))]
+
+
+def _cautions(subject: Subject) -> list[str]:
+    lines = []
     if subject.unread_note:
         lines.append(f"{subject.unread_note} That part is struck through.")
     lines += filter(None, [dropped_note(subject.run.settings)])
@@ -144,9 +149,9 @@ def _of_one_network(visit: Visit, subject: Subject, choice: Choice) -> Iterator[
     has_tokens, cited = subject.run.network.has_tokens, [*citation_sections(visit, subject, choice)]
     networks = [*network_sections(visit, subject, choice)]
     if cited and has_removals(visit):  # What was knocked out then stands beside the sources.
-        cited[2:2] = [removal_section(visit, subject, choice)]
+        cited.insert(_AFTER_THE_SOURCES, removal_section(visit, subject, choice))
     elif networks[1:] or has_removals(visit):
-        networks[1:1] = [removal_section(visit, subject, choice)]
+        networks.insert(_AFTER_THE_NETWORK, removal_section(visit, subject, choice))
     yield from cited
     if subject.answer and (has_tokens or not cited):
         yield from _answer(visit, subject, subject.answer, choice.head)

@@ -79,7 +79,10 @@ def span_trials(spec: NetworkSpec, solved: Solved, encoding: Encoding, top: int)
     later = np.arange(len(encoding), 0, -1) - encoding["answer"][-1]
     readers = later if spec.causal else np.full(len(encoding), len(encoding))
     n_edges = spec.n_layers * SPANS.of_tokens(encoding).sum(readers).astype(int)
-    if not (spans := [n for n in text_spans(encoding) if n_edges[n]]):
+    spans = [n for n in text_spans(encoding) if n_edges[n]]
+    if spec.settings.context_field:  # Only its spans can be cited.
+        spans = np.intersect1d(spans, encoding["span"][encoding["context"]]).astype(int).tolist()
+    if not spans:
         return [Trial(Removal(), Removal(), 0, 0)]
     order = [spans[n] for n in _largest_first(values[spans])]
     rng, found = np.random.default_rng(encoding["id"].tolist()), []

@@ -220,11 +220,13 @@ def test_a_query_that_is_overtaken_by_merging_starts_again(unmerged, monkeypatch
     assert len(files_in("flows/r/head_flows")) == 1
 
 
-def test_damage_is_not_merged_into_a_whole_file(unmerged):
+def test_damage_is_not_merged_into_a_whole_file(unmerged, caplog):
     path = files_in("flows/r/head_flows")[0]
     path.write_bytes(path.read_bytes().replace(b"max_flow", b"min_flow"))
+    unmerged[1]()
+    assert f"{path.name} is damaged" in caplog.text and path in files_in("flows/r/head_flows")
     with pytest.raises(attnflow.FilesError, match=f"{path.name} is damaged"):
-        unmerged[1]()
+        unmerged[0].to_pandas("head_flows")
 
 
 def test_of_two_exports_into_one_folder_the_loser_removes_nothing(reference, monkeypatch):

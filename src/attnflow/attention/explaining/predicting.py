@@ -23,6 +23,7 @@ from attnflow.core.network.predictors import predictors
 from attnflow.core.options.settings import Settings
 from attnflow.core.text.context import (
     SentenceChances,
+    logarithms,
     sentence_probabilities,
     sum_by_sentence,
     without,
@@ -86,15 +87,16 @@ class PredictingModel(Model):
 
         return self.run_or_diagnose(work)
 
-    def test_context(
+    def measure_context(
         self, encoding: Encoding, found: Explanation, settings: Settings
     ) -> SentenceChances | None:
         if found.probabilities is None or not settings.spans:
             return None
-        with_context = np.log(np.maximum(found.probabilities, np.finfo(float).tiny))
-        if not encoding["context"].any():
+        with_context = logarithms(found.probabilities)
+        has_context = encoding["context"].any()
+        if settings.context_field and not has_context:  # The field is empty.
             others = with_context
-        elif (shorter := without(encoding, encoding["context"])) is None:
+        elif not has_context or (shorter := without(encoding, encoding["context"])) is None:
             others = np.full_like(with_context, np.nan)
         else:
             others = self.log_probabilities(shorter, found.objective, settings)

@@ -130,7 +130,7 @@ class Model:
                 found[n] = answered(prompts[n], answer)
         return found
 
-    def test_context(
+    def measure_context(
         self, encoding: Encoding, found: Explanation, settings: Settings
     ) -> SentenceChances | None:
         """For an answer that is divided into sentences. It takes one forward pass."""

@@ -141,7 +141,13 @@ class Tokenizer:
                     raise SentenceError(record.error)
                 pieces = self._tokenize_one(record, next(encoded, None))
                 if (kind := self.settings.spans) and not pieces.error:
-                    pieces = with_spans(record, pieces, kind, answers=self.settings.answers)
+                    pieces = with_spans(
+                        record,
+                        pieces,
+                        kind,
+                        self.settings.context_field,
+                        answers=self.settings.answers,
+                    )
                     if self.settings.answers:
                         mark_context(record, pieces, self.settings.context_field)
                 found.append(pieces)

@@ -67,9 +67,9 @@ class Citation(NamedTuple):
         return cls(written, sources[:MOST_SOURCES], template, answer, other)
 
     @property
-    def rests_on_context(self) -> bool:
-        """Whether its `context_effect` is over 2 nats. That is no check of its truth."""
-        return (self.context_effect or 0) > LEAST_EFFECT
+    def rests_on_context(self) -> bool | None:
+        """Whether its `context_effect`, if it has one, is over 2 nats. That checks no truth."""
+        return None if self.context_effect is None else self.context_effect > LEAST_EFFECT
 
     def describe_rest(self) -> str:
         other = "" if self.other_share is None else f", the other text {self.other_share:.0%},"
@@ -86,7 +86,10 @@ class Citation(NamedTuple):
         if self.probability is None:
             return "Its run did not store its probability."
         if self.context_effect is None:
-            return f"Probability {self.probability:.2g}. Without the context no prompt is left."
+            return (
+                f"Probability {self.probability:.2g}. It has no context effect, since the prompt "
+                "does not divide into a context and a question."
+            )
         with np.errstate(divide="ignore"):
             without = np.exp(np.log(self.probability) - self.context_effect)
         return (

@@ -55,8 +55,12 @@ def sum_by_sentence(encoding: Encoding, by_token: Floats) -> Floats:
 
 
 def sentence_probabilities(encoding: Encoding, of_tokens: Floats) -> Floats:
-    with np.errstate(divide="ignore"):
-        return np.exp(sum_by_sentence(encoding, np.log(of_tokens)))
+    return np.asarray(np.exp(sum_by_sentence(encoding, logarithms(of_tokens))))
+
+
+def logarithms(probabilities: Floats) -> Floats:
+    """Finite, even where a probability was rounded to 0."""
+    return np.asarray(np.log(np.maximum(np.asarray(probabilities, float), np.finfo(float).tiny)))
 
 
 def _of_field(record: Record, field: str) -> Iterator[tuple[int, int]]:

@@ -25,8 +25,9 @@ _LONGEST_LABEL = 24
 _BLANK_LINE = regex.compile(r"\n\s*\n")
 
 
-def split_text(record: Record, kind: str) -> list[Span]:
+def split_text(record: Record, kind: str, context_field: str | None = None) -> list[Span]:
     """A record's own spans. A message, a pair's text, and a field's last line each end a span.
+    No span is partly in the `context_field`.
 
     >>> text = "Dr. Li paid $4.50, e.g. in cash. 好。对吗？"
     >>> [text[span.start : span.end] for span in split_text(Record(text), "sentences")]
@@ -40,6 +41,8 @@ def split_text(record: Record, kind: str) -> list[Span]:
         return [Span(*turn) for turn in turns if text[turn[1] : turn[2]].strip()]
     cuts = {0, record.second or 0, len(text), *(turn.start for turn in record.turns or ())}
     cuts |= {text.rfind("\n", a.end, b.start) + 1 for a, b in pairwise(given)}
+    context = [span for span in given if context_field and span.field == context_field]
+    cuts |= {end or 0 for span in context for end in (span.start, span.end)}
     if kind == "sentences":
         cuts |= {*_prompts_line_starts(text, given)}
         cuts |= {a + at for a, b in pairwise(sorted(cuts)) for at in sentence_starts(text[a:b])}
@@ -50,9 +53,11 @@ def split_text(record: Record, kind: str) -> list[Span]:
     return [Span(kind[:-1], *place, *field) for place, field in zip(places, fields, strict=True)]
 
 
-def with_spans(record: Record, pieces: Tokenized, kind: str, *, answers: bool) -> Tokenized:
+def with_spans(
+    record: Record, pieces: Tokenized, kind: str, context_field: str | None, *, answers: bool
+) -> Tokenized:
     """Give each token its span. White space between two sentences belongs to the earlier one."""
-    own, encoding = split_text(record, kind), pieces.encoding
+    own, encoding = split_text(record, kind, context_field), pieces.encoding
     spans = [*own, *[OTHER] * (kind == NAMED), TEMPLATE, *[ANSWER] * answers]
     if len(spans) > MOST_SPANS:
         raise SentenceError(

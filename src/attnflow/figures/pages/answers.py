@@ -78,9 +78,8 @@ def answers_section(
         columns,
         [_row(each)[: len(columns)] for each in answers],
         [{"answer": address(each)} for each in answers],
-        python=f"attnflow.load({run.name!r}, db={database.label!r}).to_pandas('citations')"
-        if has_citations(run)
-        else None,
+        python=f"attnflow.load({run.name!r}, db={database.label!r})"
+        ".report('answers.csv', section='answers')",
         everything=everything,
         sortable=visit.saved,
     )

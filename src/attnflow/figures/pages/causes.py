@@ -16,6 +16,7 @@ from attnflow.figures.pages.sections import Control, Section, on_one_scale
 from attnflow.figures.pages.visit import Visit
 from attnflow.figures.real_heads import FIXED_ATTENTION
 from attnflow.figures.svg.elements import FAINT
+from attnflow.helpers.text import count
 
 _SENTENCES, _POSITIONS, _NAMES = 500, 40, 6
 _LEADING_HEADS, _LEADING_MLPS = 15, 3
@@ -63,16 +64,25 @@ def _leading(heads: Section, mlps: Section, note: str) -> Section:
     """The largest of the exact falls, with their intervals."""
 
     def largest(section: Section, name: str, most: int) -> list[tuple[list[Any], str]]:
-        named: list[list[Any]] = [[name.format(*row), *row[-4:]] for row in section.rows]
-        linked = zip(named, (to["layer"] for to in section.links), strict=True)
-        return sorted(linked, key=lambda each: -abs(each[0][2]))[:most]
+        fall = section.columns.index("fall")
+        linked = sorted(
+            zip(section.rows, section.links, strict=True), key=lambda x: -abs(x[0][fall])
+        )
+        return [([name.format(*row), *row[fall - 1 :]], to["layer"]) for row, to in linked[:most]]
 
-    parts = largest(heads, "head {}.{}", _LEADING_HEADS) + largest(mlps, "mlp {}", _LEADING_MLPS)
-    marks = [_mark(row[2:], to)._replace(label=row[0]) for row, to in parts]
+    of_heads = largest(heads, "head {}.{}", _LEADING_HEADS)
+    parts = of_heads + largest(mlps, "mlp {}", _LEADING_MLPS)
+    marks = [_mark(fall, to)._replace(label=name) for (name, _, *fall), to in parts]
+    listed = (
+        f"These are the {len(of_heads)} largest of the {count(len(heads.rows), 'head')} that were "
+        "really patched, and then the largest MLPs."
+        if of_heads
+        else "No head was really patched in all sentences; `patch --exact` or --heads does that."
+    )
     return Section(
         "patches",
-        "The heads that matter most",
-        f"{note} These were really patched, and the largest MLPs follow them.",
+        f"The {'heads' if of_heads else 'MLPs'} that matter most",
+        f"{note} {listed}",
         ["part", "n", "fall", "low", "high"],
         [row for row, _ in parts],
         [{"part": to} for _, to in parts],
@@ -116,7 +126,8 @@ def _signed_heads(
             to = _sentences(visit, sentence, "real_head_relevance", rest[0], **aimed)
             marks[layer, head] = _mark(rest, to)
         title = f"relevance from {choices[chosen]}"
-        having = f" Of those, {found.rows[0][2]:,} have this span." * bool(covered and span)
+        n_having = max((n for _, _, n, *_ in found.rows), default=0)
+        having = f" Of those, {n_having:,} have this span." * bool(covered and span)
         note = f"{covered}{having} {FIXED_ATTENTION}"
         shown = _section(
             section, f"Signed heads: {title}", note, found, real_head_map(title, marks)

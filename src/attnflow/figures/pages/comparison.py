@@ -10,7 +10,15 @@ from attnflow.comparison.findings import Findings, Rows, clearness
 from attnflow.figures.charts.chart import Chart, Mark
 from attnflow.figures.charts.intervals import Dots
 from attnflow.figures.charts.maps import real_head_map
-from attnflow.figures.pages.sections import Origin, Page, Section, Verbatim, cell, on_one_scale
+from attnflow.figures.pages.sections import (
+    Caution,
+    Origin,
+    Page,
+    Section,
+    Verbatim,
+    cell,
+    on_one_scale,
+)
 from attnflow.figures.terminal.tables import write_table
 from attnflow.helpers.text import count, printable
 
@@ -49,7 +57,10 @@ def heading(found: Findings) -> tuple[str, list[str]]:
     first = f"A is {named}{found.a}, and B is {named}{found.b}: {counted}."
     second = f"A difference is B less A, with a 95% interval {how}."
     sample = f", on a sample of {found.n:,}" * found.sampled
-    return f"{named}{found.a} and {found.b}{sample}", [f"{first} {second}", *found.notes]
+    return f"{named}{found.a} and {found.b}{sample}", [
+        f"{first} {second}",
+        *map(Caution, found.notes),
+    ]
 
 
 def sections(found: Findings, linker: Linker = lambda part, row: None) -> list[Section]:

@@ -1,7 +1,9 @@
 """The list of runs, and one run's overview. The explorer serves it, and a report saves it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from attnflow.core.network.first_token import dropped_note
@@ -19,7 +21,7 @@ from attnflow.figures.pages.causes import signed_heads
 from attnflow.figures.pages.experiments import experiment_sections
 from attnflow.figures.pages.explanations import explanation_sections
 from attnflow.figures.pages.means import mean_sections
-from attnflow.figures.pages.sections import Origin, Page, Section, Verbatim
+from attnflow.figures.pages.sections import Caution, Origin, Page, Section, Table, Verbatim
 from attnflow.figures.pages.spans import span_sections
 from attnflow.figures.pages.visit import Visit
 from attnflow.figures.terminal.status import pace, truncation
@@ -27,6 +29,7 @@ from attnflow.helpers.checks import as_typed
 from attnflow.helpers.text import count
 
 _COUNTS = ("run", "model", "state", "total", "done", "failed", "truncated")
+_ABOUT_FLOWS = ("layers", "layers-cut_share", "heads", "real-heads", "real-heads-flow_share")
 _LISTED, _MOST_FORMS = 15, 3000
 # A worker adds to the sums every 4,096 sentences. The page reads the sentences since then itself.
 _MOST_UNSUMMED = 6000
@@ -53,11 +56,12 @@ def run_page(visit: Visit, details: Details = lambda run, drawn: ()) -> Page:
     page = Page(run.name, [progress], origins=[Origin.of(visit.database, run)], state=state)
     if run.refusal:
         return page._replace(lines=[run.refusal])
-    lines, sections = [*_cautions(visit, status)], list[Section]()
+    lines = [*_introduction(visit, status), *map(Caution, _cautions(visit, status))]
+    sections: list[Section] = []
     if status.done:
         drawn = Drawn(visit.database, run, status.total, status.done)
         means, n_summed = _means(visit, status, summed)
-        lines += _about_the_sums(status, n_summed)
+        lines += map(Caution, _about_the_sums(status, n_summed))
         sections = _answer_first(visit, status, drawn, [*means, *details(run, drawn)])
     sections.insert(len(sections) if status.state == "done" else 0, progress)
     return page._replace(
@@ -78,8 +82,9 @@ def _answer_first(
     first = [*experiment_sections(visit), *answer_sections(visit, status.done)]
     first += [*explanation_sections(visit, drawn), *span_sections(visit), *signed_heads(visit)]
     leading = ["words"] if run.network.word_scores and not run.settings.signed_score else []
-    if not (first or leading) or not run.settings.needs_task_head:
-        leading += ["layers", "layers-cut_share", "heads", "real-heads", "real-heads-flow_share"]
+    explains_a_prediction = run.settings.needs_task_head and bool(first or leading)
+    if not explains_a_prediction:
+        leading += _ABOUT_FLOWS
     by_name = {section.name: section for section in flows}
     first += [by_name.pop(name) for name in leading if name in by_name]
     rest = [replace(section, minor=True) for section in by_name.values()]
@@ -102,7 +107,7 @@ def _means(visit: Visit, status: Status, summed: int) -> tuple[list[Section], in
     return sections, n_summed
 
 
-def _cautions(visit: Visit, status: Status) -> Iterator[str]:
+def _introduction(visit: Visit, status: Status) -> Iterator[str]:
     run = visit.run
     failed = f", and {status.failed:,} failed" * bool(status.failed)
     yield (
@@ -113,6 +118,10 @@ def _cautions(visit: Visit, status: Status) -> Iterator[str]:
     )
     if not run.settings.weighting.explains:
         yield TO_EXPLAIN
+
+
+def _cautions(visit: Visit, status: Status) -> Iterator[str]:
+    run = visit.run
     notes = status.caveat, dropped_note(run.settings), first_token_note(visit.database, run)
     yield from filter(None, notes)
     if status.truncated:
@@ -172,17 +181,23 @@ def _failed_and_truncated(visit: Visit, status: Status) -> Iterator[Section]:
         ("truncated", "truncated", "n_unread_tokens, ", "truncated"),
     ):
         if total := getattr(status, state):
-            found = fetch(
-                visit.database,
+            every = (
                 f"SELECT sentence, source, line, {columns}substr(text, 1, 400) AS text_start\n"
                 f"FROM sentences WHERE run = {literal(status.run)} AND {condition}\n"
-                f"ORDER BY sentence LIMIT {min(total, _LISTED)}",
+                "ORDER BY sentence"
             )
+            found = fetch(visit.database, f"{every} LIMIT {min(total, _LISTED)}")
             note = f"{total:,} {state}" + f"; these are the first {_LISTED}" * (total > _LISTED)
             title = f"{state.capitalize()} sentences"
             section = Section(name, title, f"{note}.", found.columns, found.rows, sql=found.sql)
             section.actions = [(f"All {total:,}", visit.of_run("sentences", state=state))]
+            section.everything = partial(_whole_table, visit, every)
             yield section
+
+
+def _whole_table(visit: Visit, statement: str) -> AbstractContextManager[Table]:
+    columns, rows, _ = fetch(visit.database, statement)
+    return nullcontext((columns, rows))
 
 
 def _settings(visit: Visit) -> Section:

@@ -1,5 +1,6 @@
 """Saving a page as HTML, or one of its sections as a figure or as CSV."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +12,8 @@ from attnflow.figures.pages.sections import Origin, Page, Section, render
 from attnflow.figures.plots.design import inches
 from attnflow.figures.terminal.tables import write_csv
 from attnflow.helpers.atomic import PICTURE_FORMS, Place, form_of
+
+log = logging.getLogger(__name__)
 
 _PAGE_FORMS = ("html", "htm")
 
@@ -35,6 +38,8 @@ class Saving:
     def write(self, page: Page, path: Path) -> None:
         if self.section is not None or self.form not in _PAGE_FORMS:
             page = page._replace(sections=[replace(self._find(page), minor=False)])
+            for caution in page.cautions:
+                log.warning("%s", caution)
         if self.form in _PAGE_FORMS:
             path.write_text(render("saved.html", page=page, scripted=True), encoding="utf-8")
         elif self.form == "csv":
@@ -72,12 +77,12 @@ class Saving:
 
 
 def write_table(file: TextIO, page: Page, section: Section, address: str = "") -> None:
-    """Every row of a section. Further columns say whose the rows are, and what was chosen."""
+    """Every row of a section. Further columns give its runs, what was chosen and any cautions."""
     about: dict[str, object] = {}
     for origin in _origins(page, section):
         ending = f"_{origin.side}" * bool(origin.side)
         about |= {f"run{ending}": origin.run, f"sentence{ending}": origin.sentence}
-    about |= {"choices": section.choices, "page": address}
+    about |= {"choices": section.choices, "cautions": " ".join(page.cautions), "page": address}
     with section.table() as (columns, rows):
         about = {k: v for k, v in about.items() if v not in (None, "") and k not in columns}
         write_csv(file, [*columns, *about], ([*row, *about.values()] for row in rows))
@@ -86,6 +91,7 @@ def write_table(file: TextIO, page: Page, section: Section, address: str = "") -
 def facts_of(page: Page, section: Section) -> list[str]:
     """A caption: what a section shows, and how its runs were made."""
     facts = [f"{page.title}: {section.title}. {section.choices}".rstrip(), section.note]
+    facts += page.cautions
     for origin in _origins(page, section):
         sentence = "" if origin.sentence is None else f", sentence {origin.sentence}"
         facts += [f"Run {origin.side.upper()}".rstrip() + f": {origin.run}{sentence}"]

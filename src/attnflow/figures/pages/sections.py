@@ -45,6 +45,10 @@ class Verbatim(str):
     """A cell that is shown whole, with its own spaces and line breaks."""
 
 
+class Caution(str):
+    """A page's line without which its numbers would mislead. A download repeats it."""
+
+
 class Origin(NamedTuple):
     """A run that a section shows. A download names it."""
 
@@ -138,6 +142,10 @@ class Page(NamedTuple):
     minor_title: str = "More"  # Of the sections that are folded away.
     minor_lines: Sequence[str] = ()
     state: str = ""  # If given, the explorer renews the page when its run's state is another.
+
+    @property
+    def cautions(self) -> list[str]:
+        return [line for line in self.lines if isinstance(line, Caution)]
 
     @property
     def groups(self) -> list[tuple[bool, list[Section]]]:

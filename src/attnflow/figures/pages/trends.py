@@ -11,7 +11,7 @@ from attnflow.comparison.trend import PARTS, TrendFindings, movement
 from attnflow.figures.charts.chart import Mark
 from attnflow.figures.charts.intervals import COLOURS, Lines
 from attnflow.figures.pages.comparison import GROUPINGS, Grouping, origins, provenance_section
-from attnflow.figures.pages.sections import Page, Section
+from attnflow.figures.pages.sections import Caution, Page, Section
 from attnflow.figures.terminal.tables import write_table
 from attnflow.helpers.text import count, printable
 
@@ -22,7 +22,7 @@ def heading(found: TrendFindings) -> tuple[str, list[str]]:
         f"change is since {found.runs[0]}, sentence by sentence."
     )
     title = " → ".join(found.runs) + f", on a sample of {found.n:,}" * found.sampled
-    return title, [first, *found.notes]
+    return title, [first, *map(Caution, found.notes)]
 
 
 def sections(
