@@ -52,8 +52,12 @@ def first_finished(database: Database, run: RunSpec, most: int, after: int = -1)
     return [index for (index,) in found.rows]
 
 
-def read_answers(database: Database, run: RunSpec, indices: Sequence[int]) -> list[Answered]:
-    """Of those finished sentences, in their order."""
+def read_answers(
+    database: Database, run: RunSpec, indices: Sequence[int], only: str | None = None
+) -> list[Answered]:
+    """Of those finished sentences, in their order. `only` is a query for the `sentence` and
+    `answer_span` of the rows that are wanted.
+    """
     if not indices:
         return []
     these, mine = f"sentence IN ({', '.join(map(str, indices))})", f"run = {literal(run.name)}"
@@ -85,7 +89,10 @@ def read_answers(database: Database, run: RunSpec, indices: Sequence[int]) -> li
             answers.append(Answered(index, asked, number, said, chance, effect, sources))
         if is_cut_off:
             answers[-1] = answers[-1]._replace(answer=f"{answers[-1].answer} [cut off]")
-    return answers
+    if only is None:
+        return answers
+    wanted = by_sentence("answer_span", f"({only}) wanted", "TRUE")
+    return [each for each in answers if [each.answer_span] in wanted[each.sentence]]
 
 
 def question_of(text: str, spans: Sequence[Span], context_field: str | None) -> str:

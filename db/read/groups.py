@@ -81,4 +81,6 @@ def field_sql(database: Database, run: RunSpec, name: str, sql: Dialect) -> str:
         return f"CAST({_COLUMNS[typed]} AS TEXT)"
     if '"' in name or not name.isprintable():
         raise SettingsError(f"A field's name cannot hold quotes or control characters: {name!r}.")
+    if not alike and name.partition(".")[0] in known:
+        return sql.field("meta", *name.split("."))
     return sql.field("meta", alike[0] if len(alike) == 1 else name)

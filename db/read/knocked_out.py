@@ -85,7 +85,10 @@ class KnockoutMeans:
             yield _OF_HEADS
         elif self.what == "spans":
             if alone := self._count_sentences((n_edges > 0) & (n_control_edges == 0)):
-                yield f"With no span outside the --top, {count(alone, 'text')} had no control."
+                yield (
+                    f"With no span outside the --top, {count(alone, 'text')} had no control. The "
+                    "control and the difference are means over the others."
+                )
         elif self.what != CHOSEN_HEADS and (
             short := self._count_sentences(n_control_edges < n_edges)
         ):

@@ -50,7 +50,7 @@ class SentenceRows(ABC):
         rest = f" AND level = {level} ORDER BY 1"
         return self._select(f"{node}, attention_share, flow_share", f"{unit}_flows", rest, head)
 
-    def spans(self, head: int, measure: str) -> Fetched:
+    def spans(self, head: int | None, measure: str) -> Fetched:
         """`measure` is `flow_share`, or a score, which is averaged over any targets."""
         view, name, which = locate_measure("span", measure)
         rest = f" AND {which}\nGROUP BY 1, 2, 4 ORDER BY 1"

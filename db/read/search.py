@@ -30,11 +30,12 @@ _BEHIND = {"head_flows": "attnflow_heads", "words": "attnflow_words"}
 
 @dataclass(frozen=True)
 class Search:
-    text: str = ""  # Each of its words is somewhere in the text, in any letter case.
+    text: str = ""  # Each of its words is in the text or its answer, in any letter case.
     word: str = ""
     tag: str = ""  # NAME=VALUE, or a part of speech
     meta: str = ""  # NAME=VALUE
     prediction: str = ""
+    explained: str = ""
     state: str = ""
     bottleneck: int | None = None
     head: int | None = None  # None means the mean over all heads.
@@ -49,7 +50,7 @@ class Search:
     read_from: str = ""  # The name of the span that a real head's relevance is limited to.
     cites: str = ""  # Each of its words is in one cited span.
     cited_field: str = ""  # FIELD, FIELD N for one of its items, or "none" for no citation.
-    # Some sentence of the answer has a context effect within these.
+    # These and the last two must hold for one and the same sentence of the answer.
     effect_over: float | None = None
     effect_at_most: float | None = None
 
@@ -118,7 +119,8 @@ class _Parts:
         if run.settings.needs_task_head:
             self.plain.append("s.answer_probability" if run.settings.answers else "s.probability")
         self.plain += ["s.state", "CAST(s.meta AS TEXT) AS meta"]
-        self.plain += ["s.source", "s.line", "s.error"] * (wanted.state == "failed")
+        if wanted.state == "failed":
+            self.plain = ["s.sentence", "s.error", "s.text", "s.source", "s.line", *self.plain[-2:]]
         self.joins, self._of_head, flow = "", "", "s.mean_max_flow / s.n_tokens"
         if (head := wanted.head) is not None:
             # With `=`, SQLite would take the primary key, and read every row's arrays.
@@ -178,8 +180,13 @@ LEFT JOIN (SELECT sentence AS citing, max(share) AS first_share FROM citations
             )
         if wanted.prediction:
             yield f"lower(s.prediction) = lower({literal(wanted.prediction)})"
-        yield from (_contains("s.text", term) for term in wanted.text.split())
-        yield from self._of_answers()
+        searched = ["s.text", *["s.answer"] * self._run.settings.answers]
+        for term in wanted.text.split():
+            yield f"({' OR '.join(_contains(column, term) for column in searched)})"
+        if wanted.explained:
+            yield f"s.explained = {literal(wanted.explained)}"
+        if matching := matching_answer_spans(self._run, wanted):
+            yield f"s.sentence IN (SELECT sentence FROM ({matching}) matching)"
         if wanted.meta:
             name, value = _pair(wanted.meta, "Metadata", "label=1")
             yield f"{field_sql(self._database, self._run, name, self._sql)} = {literal(value)}"
@@ -189,23 +196,6 @@ LEFT JOIN (SELECT sentence AS citing, max(share) AS first_share FROM citations
             yield self._has("words", f"word = {literal(wanted.word)}")
         if wanted.tag:
             yield self._tagged()
-
-    def _of_answers(self) -> Iterator[str]:
-        wanted, cited = (
-            self._wanted,
-            f"SELECT sentence FROM citations WHERE {citations_of(self._run)}",
-        )
-        tests = [_contains("text", term) for term in wanted.cites.split()]
-        if wanted.cited_field == "none":
-            yield f"s.state = 'done' AND s.sentence NOT IN ({cited})"
-        elif place := re.fullmatch(r"(.+?)(?:\W+([0-9]{1,9})\W*)?", wanted.cited_field, re.DOTALL):
-            tests.append(f"lower(field) = lower({literal(place[1])})")
-            tests += [f"item = {int(place[2])}"] if place[2] else []
-        if tests:
-            yield f"s.sentence IN ({cited} AND {' AND '.join(tests)})"
-        ends = {">": wanted.effect_over, "<=": wanted.effect_at_most}
-        if within := [f"context_effect {sign} {x!r}" for sign, x in ends.items() if x is not None]:
-            yield f"EXISTS (SELECT 1 FROM {_OWN_ANSWER} AND {' AND '.join(within)})"
 
     def _has(self, view: str, condition: str) -> str:
         return "EXISTS (SELECT 1 FROM {} WHERE {} AND {})".format(*self._beside(view), condition)
@@ -231,6 +221,29 @@ LEFT JOIN (SELECT sentence AS citing, max(share) AS first_share FROM citations
         paths = [[name]] if name in TAGS else [["feats", name], ["misc", name]]
         tests = (f"{self._sql.field('tags', *path)} = {literal(value)}" for path in paths)
         return self._has("words", f"({' OR '.join(tests)})")
+
+
+def matching_answer_spans(run: RunSpec, wanted: Search) -> str | None:
+    """A query for the sentences of answers that meet all the conditions on sources and effects.
+    None if there are no such conditions.
+    """
+    ends = {">": wanted.effect_over, "<=": wanted.effect_at_most}
+    within = [f" AND context_effect {sign} {x!r}" for sign, x in ends.items() if x is not None]
+    tests = [f" AND {_contains('text', term)}" for term in wanted.cites.split()]
+    cites_nothing = wanted.cited_field == "none"
+    place = re.fullmatch(r"(.+?)(?:\W+([0-9]{1,9})\W*)?", wanted.cited_field, re.DOTALL)
+    if place and not cites_nothing:
+        tests.append(f" AND lower(field) = lower({literal(place[1])})")
+        tests += [f" AND item = {int(place[2])}"] if place[2] else []
+    if not (within or tests or cites_nothing):
+        return None
+    found = (
+        "SELECT sentence, answer_span FROM answer_spans JOIN sentences USING (run, sentence)\n"
+        f"    WHERE run = {literal(run.name)} AND state = 'done'{''.join(within)}"
+    )
+    cited = f"SELECT sentence, answer_span FROM citations WHERE {citations_of(run)}"
+    found += f"\n    INTERSECT {cited}{''.join(tests)}" * bool(tests)
+    return found + f"\n    EXCEPT {cited}" * cites_nothing
 
 
 def _trend(flows: str, materialized: str, real: str) -> str:

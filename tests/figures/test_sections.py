@@ -175,6 +175,10 @@ def test_without_an_exact_head_the_mlps_lead_and_a_replaced_result_renews_the_pa
     run, site = attnflow.run(PAIRS, model=writer, name="r", preset="explain"), Site("attnflow.db")
     run.patch("other", exact=0)
     assert site.page("run?run=r").sections[0].title == "The MLPs that matter most"
+    (_, recorded) = site.page("run?run=r").origins[0].facts[1:3]
+    assert (
+        eval(recorded.removeprefix("command: ")).to_list() == run.patch("other", exact=0).to_list()
+    )
     states = set()
     for seed in range(4):
         run.knockout(sample=1, seed=seed, replace=True)

@@ -210,11 +210,18 @@ def test_the_list_filters_and_sorts_by_sources_and_effects(db, files, writer):
     def listed(asked):
         return [row[0] for row in site.sections(f"sentences?run=r&{asked}")["sentences"].rows]
 
+    keys = ["sentence", "answer_span"]
+    uncited = effects[~effects.set_index(keys).index.isin(cited.set_index(keys).index)]
+    low = effects[effects.context_effect <= middle]
+    shown = site.sections(f"sentences?run=r&effect_at_most={middle}")["answers"].rows
+    assert [row[2] for row in shown] == low.text.tolist()
     for asked, expected in {
+        f"effect_at_most={middle}&cited_field=docs": low.merge(cited, on=keys).sentence,
+        "text=bark.": [0],  # Only in its answer.
         f"cites={first.text.upper()}": cited[cited.text == first.text].sentence,
         f"cited_field=DOCS {first['item']}": cited[cited["item"] == first["item"]].sentence,
         "cited_field=question": [],
-        "cited_field=none": {*every} - {*cited.sentence},
+        "cited_field=none": uncited.sentence,
         f"effect_over={middle}": effects[effects.context_effect > middle].sentence,
         f"effect_at_most={middle}": effects[effects.context_effect <= middle].sentence,
     }.items():

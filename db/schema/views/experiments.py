@@ -8,7 +8,9 @@ from attnflow.db.schema.views.view import SENTENCE, Definitions, View, results, 
 def _knockouts(sql: Dialect) -> View:
     return View(
         "sentence, what, rank",
-        f"""{SENTENCE}, k.what, k.rank, k.layer, k.head, k.n_edges, k.effect, k.control,
+        f"""{SENTENCE}, k.what, k.rank, k.layer, k.head, k.n_edges, k.effect,
+        CASE WHEN k.what = 'spans' AND k.n_control_edges = 0 THEN NULL
+            ELSE k.control END AS control,
         k.n_control_edges, k.removed_share, k.span""",
         f"{sentences(sql)} {sql.below('knockouts', 'k')}",
     )

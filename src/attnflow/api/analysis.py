@@ -43,10 +43,12 @@ _ANY_LAYER = {"layer": 10_000}  # Which layers have an MLP is known only after a
 
 
 class Knockout(NamedTuple):
-    """What the model predicts with some of its attention removed."""
+    """What the model predicts with some of its attention removed. An answer stays the
+    `prediction`, with its own `probability`.
+    """
 
     effect: float
-    """The fall in the explained score."""
+    """The fall in the explained score. For an answer that is a sum of log-odds."""
     score: float
     prediction: str
     probability: float | None

@@ -1,7 +1,7 @@
 """Starting, resuming and replacing an experiment on some of a run's sentences."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
@@ -48,6 +48,7 @@ class Experiment(ABC):
     device: str = "auto"
     progress: bool | None = None
     broker: "Broker | None" = None
+    call: str | None = None  # The user's command.
     failures: dict[int, str] = field(default_factory=dict)  # By sentence, in this call.
 
     @abstractmethod
@@ -116,6 +117,7 @@ class Experiment(ABC):
             self.give_up(next(iter(self.failures.values())))
 
     def _start(self, work: Round) -> None:
+        work = replace(work, call=self.call)
         if self.broker:
             from attnflow.workers.cluster.dispatcher import Dispatcher
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from attnflow.attention.sources import ModelSource
 from attnflow.core.options.settings import Settings
-from attnflow.core.provenance import Provenance, describe_call
+from attnflow.core.provenance import Provenance
 from attnflow.core.text.objective import Objective
 from attnflow.db import control
 from attnflow.db.database import Database
@@ -36,6 +36,7 @@ class Round:
     sentences: Sequence[int] = ()
     objectives: Mapping[int, Objective] = field(default_factory=dict)  # In place of stored ones.
     batch_tokens: int | None = None  # By default, as for a local run.
+    call: str | None = None  # The user's command, to be recorded with the run.
 
     def run_here(self, device: str, progress: bool | None) -> dict[int, str]:
         from attnflow.workers.local.runner import LocalRunner
@@ -92,10 +93,8 @@ class Round:
         budget = self.database.create().transact(tensor_budget, write=False)
         for child_id in self.database.transact(abandoned_children, self.parent.id, write=False):
             control.delete_run(self.database, child_id)
-        call = describe_call(
-            f"Run.{self.kind}", self.parent.name, self.options | {"sentences": len(chosen)}
-        )
-        self.database.transact(add_provenance, self.parent.id, Provenance((call,)))
+        if self.call:
+            self.database.transact(add_provenance, self.parent.id, Provenance((self.call,)))
         limits = Limits.of(planned, self.batch_tokens or LOCAL_BATCH_TOKENS, budget)
         group = partial(group_by_length, limits=limits)
         return add_experiment(

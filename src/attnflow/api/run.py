@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from attnflow.core.network import first_token
+from attnflow.core.provenance import describe_call
 from attnflow.db import control
 from attnflow.db.backends.address import Address
 from attnflow.db.database import Database
@@ -253,7 +254,11 @@ class Run:
         from attnflow.api.knockout import KnockingOut, Request
 
         request = Request.checked(self._spec, what, top, heads)
-        experiment = KnockingOut(request=request, **self._setting(device, progress, submit))
+        asked = {"top": request.top, "heads": request.heads or None, "sample": sample, "seed": seed}
+        call = describe_call("knockout", what, asked, of=f"attnflow.load({self._spec.name!r})")
+        experiment = KnockingOut(
+            request=request, call=call, **self._setting(device, progress, submit)
+        )
         with self._database:
             return experiment.knock_out(sample, seed, replace=replace)
 
@@ -281,7 +286,17 @@ class Run:
         from attnflow.api.patch import Patching, Request
 
         request = Request.checked(self._spec, counterfactual_field, steps, exact, heads)
-        experiment = Patching(request=request, **self._setting(device, progress, submit))
+        asked = {
+            "steps": request.steps,
+            "exact": request.n_exact,
+            "heads": request.named_heads or None,
+            "sample": sample,
+            "seed": seed,
+        }
+        call = describe_call(
+            "patch", request.field, asked, of=f"attnflow.load({self._spec.name!r})"
+        )
+        experiment = Patching(request=request, call=call, **self._setting(device, progress, submit))
         with self._database:
             return experiment.patch(sample, seed, replace=replace)
 

@@ -143,7 +143,9 @@ def notes_on(sides: Sides, found: RunningComparison, n: int) -> Iterator[str]:
         yield CHAINS
     if found.heads or (found.same_shape and a.settings.joint and b.settings.joint):
         yield WHOSE_FLOW
-    if not found.of_words:
+    if not (a.network.has_tokens and b.network.has_tokens):
+        yield "To compare words, both runs need --nodes tokens."
+    elif not found.of_words:
         yield "To compare words, both runs need --store tokens, or a score for tokens in common."
     if any(cut := [found.counts[f"truncated in {side}"] for side in "AB"]):
         yield "Truncated: {:,} in A, and {:,} in B. A word counts where it was read.".format(*cut)

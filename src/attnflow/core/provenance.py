@@ -52,7 +52,11 @@ def software(device: str) -> dict[str, str]:
 
 
 def describe_call(
-    function: str, corpus: Any, options: Mapping[str, Any], renamed: str | None = None
+    function: str,
+    corpus: Any,
+    options: Mapping[str, Any],
+    renamed: str | None = None,
+    of: str = "attnflow",
 ) -> str:
     """The command, or else the call, as given or for a `renamed` run. Neither has a password.
 
@@ -66,7 +70,7 @@ def describe_call(
         options = {**options, "name": renamed} if renamed else options
         given = [_shown(corpus) if _is_paths(corpus) else f"<{type(corpus).__name__}>"]
         given += [f"{name}={_shown(each)}" for name, each in options.items() if each is not None]
-        call = f"attnflow.{function}({', '.join(given)})"
+        call = f"{of}.{function}({', '.join(given)})"
     return call.encode(errors="backslashreplace").decode()
 
 

@@ -19,13 +19,14 @@ from attnflow.db.runs import RunSpec, all_runs, require_run
 from attnflow.db.schema.dialects import literal
 from attnflow.errors import InputError, SettingsError
 from attnflow.explorer.shading import shaded_section
+from attnflow.explorer.spans import as_words
 from attnflow.explorer.subjects import Stored
 from attnflow.figures.charts.chart import Mark
 from attnflow.figures.charts.intervals import Dots
 from attnflow.figures.explanation import verdict
 from attnflow.figures.pages import comparison, trends
 from attnflow.figures.pages.sections import Control, Origin, Page, Section
-from attnflow.figures.pages.visit import Visit, address, word_measures
+from attnflow.figures.pages.visit import Visit, address, node_measures, word_measures
 
 _CHANGED_WORDS = 20
 _QUICK, _SAMPLE = 3000, 200
@@ -117,17 +118,30 @@ def pair_page(visit: Visit) -> Page:
     """One sentence from each side of a comparison, side by side."""
     runs = [visit.run, visit.run_named("other")]
     indices = [visit.number(name, range(2**31)) or 0 for name in ("sentence", "other_sentence")]
-    measures = {k: v for k, v in word_measures(runs[0]).items() if k in word_measures(runs[1])}
+    of_words = all(run.network.has_tokens for run in runs)
+    by_span = not of_words and all(run.settings.spans for run in runs)
+    mine, theirs = (node_measures(run.settings) if by_span else word_measures(run) for run in runs)
+    measures = {name: label for name, label in mine.items() if name in theirs}
     measure = visit.choice("shade", measures) if measures else "flow_share"
     subjects = [
         Stored(visit.database, *each, visit.device) for each in zip(runs, indices, strict=True)
     ]
-    found = [subject.rows.words(None, measure) for subject in subjects]
+    found = [(x.rows.spans if by_span else x.rows.words)(None, measure) for x in subjects]
     largest = max((abs(row[2] or 0) for each in found for row in each.rows), default=0)
     sections, origins = [], []
     for name, subject, index, rows in zip("AB", subjects, indices, found, strict=True):
         title = f"{name}: sentence {index} of {subject.run.name}"
-        section = shaded_section(name.lower(), title, subject, measure, rows, largest=largest)
+        section = shaded_section(
+            name.lower(),
+            title,
+            subject,
+            measure,
+            rows,
+            units=as_words(subject.spans) if by_span else None,
+            largest=largest,
+        )
+        if not rows.rows:
+            section.note = "This run stored no number for the words."
         if subject.said.prediction is not None:
             section.note = f"{verdict(subject.said)}. {section.note}"
         section.controls, section.wide = [Control("shade", "Shaded by", measure, measures)], False
@@ -137,9 +151,9 @@ def pair_page(visit: Visit) -> Page:
         section.origins = [Origin.of(visit.database, subject.run, index)]
         origins.append(section.origins[0]._replace(side=name.lower()))
         sections.append(section)
-    if measures:
+    if measures and of_words:
         sections.append(_changes(visit, runs, indices, measure))
-    lines = ["A word's value is the mean over any chains of heads. Both sides have one scale."]
+    lines = ["A value is the mean over any chains of heads. Both sides have one scale."]
     return Page("Side by side", sections, lines, origins=origins)
 
 

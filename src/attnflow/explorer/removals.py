@@ -92,7 +92,14 @@ def _place(found: Analysis, visit: Visit, name: str, typed: str) -> Place:
         return visit.numbers("span to knock out", typed, range(len(found.spans)))
     if name == "whole":
         return visit.numbers("head to knock out", typed, layers, heads)
-    return visit.numbers(name, typed, layers, *[heads] * (typed.count(",") > 2), nodes, nodes)
+    return visit.numbers(
+        "edge (layer, any head, query, key)",
+        typed,
+        layers,
+        *[heads] * (typed.count(",") > 2),
+        nodes,
+        nodes,
+    )
 
 
 def _named(found: Analysis, place: Place) -> str:

@@ -34,6 +34,10 @@ from attnflow.figures.svg.token_rows import TokenRows
 _SOURCES = 8
 _AFTER_THE_NETWORK, _AFTER_THE_SOURCES = 1, 2  # Places among the sections of their kind.
 _LONGEST_IN_A_LINK, _KEPT_TEXTS = 100, 200
+_WITHOUT_FIELDS = Caution(
+    "A typed text has no --context-field, unlike the run's own. So any of its sentences may be "
+    "cited, and all count as its context unless they end in ? or a colon."
+)
 _LONG_TEXTS: dict[str, dict[str, str]] = {}
 
 
@@ -94,6 +98,7 @@ def try_page(visit: Visit) -> Page:
         try:
             subject = Tried(visit.database, visit.run, (*typed.values(),), visit.device)
             sections, lines = [form, *_sections(visit, subject)], _lines(subject)
+            lines += [_WITHOUT_FIELDS] * bool(settings.context_field)
             for section in sections[1:]:
                 section.chosen = {**{k: v for k, v in typed.items() if v}, **section.chosen}
         except AttnflowError as error:

@@ -8,7 +8,7 @@ from urllib.parse import parse_qs, urlencode
 from attnflow.db.read.answers import has_citations
 from attnflow.db.read.groups import count_sentences, describe_fields, field_names
 from attnflow.db.read.query import query
-from attnflow.db.read.search import REAL_HEAD_SORTS, Search, search
+from attnflow.db.read.search import REAL_HEAD_SORTS, Search, matching_answer_spans, search
 from attnflow.db.runs import Scope
 from attnflow.errors import SettingsError
 from attnflow.figures.pages.answers import answers_section
@@ -44,7 +44,9 @@ def sentences_page(visit: Visit) -> Page:
             indices = [row[0] for row in rows.each() if row[state] == "done"]
         return (indices[start : start + _AT_ONCE] for start in range(0, len(indices), _AT_ONCE))
 
-    answers = answers_section(visit, links, every_index)
+    answers = answers_section(
+        visit, links, every_index, matching_answer_spans(visit.run, _wanted(visit))
+    )
     answers.chosen, answers.actions = {"Search": section.choices}, section.actions
     section.folded = len(links) == len(section.rows)  # Then the answers show all its rows.
     return page._replace(sections=[section, answers])
@@ -117,12 +119,16 @@ def _controls(visit: Visit) -> list[Control]:
             Control("cited_field", "A source is in", hint="docs 2, or none"),
         ]
         * has_citations(run),
-        *[Control("effect_over", "Context effect over"), Control("effect_at_most", "and at most")]
+        *[
+            Control("effect_over", "Context effect over"),
+            Control("effect_at_most", "Context effect at most"),
+        ]
         * bool(run.settings.answers and run.settings.spans),
         Control("state", "State", choices=_STATES),
         Control("bottleneck", "Bottleneck", choices=layers),
         Control("head", "Chain", choices={"": "all", **head_choices(run)} if run.heads[1:] else {}),
         *[Control("real_head", "Real head", hint="layer,head")] * run.settings.joint,
+        *[Control("explained", "Explained label")] * bool(visit.text("explained")),
         *[Control("read_from", "Reading the span")] * bool(visit.text("read_from")),
         *[Control("patch", "Patch", hint="layer,head"), Control("patch_at", "At")]
         * bool(visit.text("patch")),
@@ -145,7 +151,7 @@ def _wanted(visit: Visit) -> Search:
 
 def _as_typed(visit: Visit) -> Search:
     run, names = visit.run, ("text", "word", "tag", "meta", "prediction", "cites", "cited_field")
-    typed: dict[str, Any] = {name: visit.text(name) for name in (*names, "read_from")}
+    typed: dict[str, Any] = {name: visit.text(name) for name in (*names, "read_from", "explained")}
     if max(map(len, typed.values())) > _LONGEST:
         raise SettingsError(f"A search has at most {_LONGEST} characters; give a part of it.")
     sort, real_head, below = visit.choice("sort", _sorts(visit)), None, None

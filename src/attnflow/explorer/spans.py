@@ -22,7 +22,7 @@ from attnflow.figures.svg.routes import draw_routes
 
 
 def spans_section(visit: Visit, subject: Subject, choice: Choice) -> Section:
-    settings, units = subject.run.settings, _as_words(subject.spans)
+    settings, units = subject.run.settings, as_words(subject.spans)
     if not (measures := node_measures(settings)):
         html, picture = plain_text(subject, units)
         note = "This run kept no flows of spans (--store heads)."
@@ -71,7 +71,7 @@ def citation_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterato
     colours = dict.fromkeys(range(len(sentences)), "#eef0f3")
     html, picture = marked_text(
         answer.text,
-        _as_words(sentences),
+        as_words(sentences),
         colours,
         {},
         lambda n: visit.near("sentences", answer_span=n),
@@ -104,7 +104,7 @@ def citation_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterato
         controls=[Control("method", "Score", method, methods)],
         chosen=about,
     )
-    title, units = "Its sources in the text", _as_words(subject.spans)
+    title, units = "Its sources in the text", as_words(subject.spans)
     lit = [source.span for source in citation.sources]
     shaded = shaded_section("lit", title, subject, method, found, chosen=lit, units=units)
     yield replace(shaded, chosen=about | {"Score": method})
@@ -135,5 +135,5 @@ def _routes(visit: Visit, subject: Subject, choice: Choice, answer_span: int) ->
     return section
 
 
-def _as_words(spans: Sequence[Span]) -> list[Word]:
+def as_words(spans: Sequence[Span]) -> list[Word]:
     return [Word(span.name, span.start, span.end or 0) for span in spans if span.start is not None]

@@ -44,15 +44,20 @@ def answer_sections(visit: Visit, done: int) -> Iterator[Section]:
 
 
 def answers_section(
-    visit: Visit, links: dict[int, str], every_index: Callable[[], Iterable[Sequence[int]]]
+    visit: Visit,
+    links: dict[int, str],
+    every_index: Callable[[], Iterable[Sequence[int]]],
+    only: str | None = None,
 ) -> Section:
-    """It shows the sentences in `links`. Its download has those of `every_index`."""
+    """It shows the sentences in `links`. Its download has those of `every_index`. `only` is as
+    for `read_answers`.
+    """
     database, run = visit.database, visit.run
-    answers = read_answers(database, run, [*links])
+    answers = read_answers(database, run, [*links], only)
     columns, notes = ["sentence", "question", "answer", "probability"], []
     if run.settings.spans:
         columns.append("context_effect")
-        notes += ["Each sentence of an answer has a row.", EFFECT]
+        notes += [f"Each {'matching ' * bool(only)}sentence of an answer has a row.", EFFECT]
     if has_citations(run):
         columns.append("draws_on")
         notes += [RULE, NO_CHECK]
@@ -63,7 +68,7 @@ def answers_section(
 
     @contextmanager
     def everything() -> Iterator[Table]:
-        every = (each for some in every_index() for each in read_answers(database, run, some))
+        every = (each for some in every_index() for each in read_answers(database, run, some, only))
         names = [*Answered._fields[:-1], *Cited._fields]
         yield names, (row for each in every for row in _for_each_source(each))
 

@@ -217,7 +217,8 @@ def _patched_positions(
                     "patch_at": f"{by}:{at}",
                     "patch": f"{layer},{-1 if part == 'mlp' else -2}",
                 }
-                label = f"{at} {names[at]}" if names else str(at)
+                label = f"{at} {names[at]}" if names else f"position {at}"
+                label = str(at) if by == "span" else label
                 mark = _mark(
                     rest,
                     _sentences(visit, sentence, "patch", 0, **aimed),

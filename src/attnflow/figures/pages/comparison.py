@@ -19,6 +19,7 @@ from attnflow.figures.pages.sections import (
     cell,
     on_one_scale,
 )
+from attnflow.figures.svg.elements import short
 from attnflow.figures.terminal.tables import write_table
 from attnflow.helpers.text import count, printable
 
@@ -101,7 +102,10 @@ def _sections(found: Findings, linker: Linker) -> Iterator[Section]:
                 )
             addresses = [linker(part, row) for row in rows_of]
             section.links = [{[*grouping.keys][-1]: each} if each else {} for each in addresses]
-            section.picture, section.wide = _picture(part, measure, rows_of, addresses), False
+            section.picture, section.wide = (
+                _picture(found, part, measure, rows_of, addresses),
+                False,
+            )
             yield section
     if found.sentences:
         yield _changed(found, linker)
@@ -152,9 +156,14 @@ def _differences(found: Findings, part: str, measure: str, rows: Rows) -> Sectio
     )
 
 
-def _picture(part: str, measure: str, rows: Rows, addresses: list[str | None]) -> Chart:
-    axis = f"{_spaced(measure)}, B less A"
-    key, prefix = next(iter(GROUPINGS[part].keys.values())), "chain " * (part == "heads")
+def _picture(
+    found: Findings, part: str, measure: str, rows: Rows, addresses: list[str | None]
+) -> Chart:
+    axis = f"{_spaced(measure)}, {short(found.b)} less {short(found.a)}"
+    key, prefix = (
+        next(iter(GROUPINGS[part].keys.values())),
+        {"heads": "chain ", "layers": "layer "}.get(part, ""),
+    )
     marks = [
         Mark(f"{prefix}{row[key]}", row["difference"], row["difference_interval"], address)
         for row, address in zip(rows, addresses, strict=True)

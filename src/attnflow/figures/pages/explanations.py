@@ -41,20 +41,22 @@ def _words_by_label(visit: Visit, drawn: Drawn, method: str) -> Iterator[Section
             sides["against"] = "against", [row for row in reversed(sums) if row[2] < 0]
         for name, (side, rows) in sides.items():
             if rows:
-                section = _words(visit, name, rows[:_WORDS], f"{method} for {short(label, 30)}")
+                section = _words(visit, name, rows[:_WORDS], method, label)
                 section.title, section.note = f"Words that speak {side} {short(label, 60)}", note
                 yield section
 
 
-def _words(visit: Visit, name: str, sums: Sequence[Any], measure: str) -> Section:
+def _words(visit: Visit, name: str, sums: Sequence[Any], method: str, label: str) -> Section:
     rows, marks = [], []
     for word, n, *totals in sums:
         mean, interval = Estimate.of_sums(n, *totals)
         rows.append([word, n, mean, *(interval or (None, None))])
-        marks.append(Mark(word, mean, interval, visit.of_run("sentences", word=word)))
+        marks.append(
+            Mark(word, mean, interval, visit.of_run("sentences", word=word, explained=label))
+        )
     columns = ["word", "occurrences", "mean_score", "low", "high"]
     links = [{"word": mark.address or ""} for mark in marks]
-    picture = Dots(marks, measure, colour=None)
+    picture = Dots(marks, f"{method} for {short(label, 30)}", colour=None)
     return Section(name, "", "", columns, rows, links, picture=picture, wide=False)
 
 
@@ -70,4 +72,11 @@ def _examples(visit: Visit, sample: Sample, method: str) -> Section:
         "Orange is for what is explained, and blue against. Point at a word for its score."
     )
     html = render("explanations.html", rows=shown)
-    return Section("explanations", "Why the model predicts what it does", note, html=html)
+    rows = [
+        [index, piece.text, piece.score]
+        for index, _, pieces, _ in shown
+        for piece in pieces
+        if piece.score is not None
+    ]
+    title, columns = "Why the model predicts what it does", ["sentence", "word", method]
+    return Section("explanations", title, note, columns, rows, html=html, folded=True)

@@ -75,11 +75,13 @@ def run_page(visit: Visit, details: Details = lambda run, drawn: ()) -> Page:
 def _answer_first(
     visit: Visit, status: Status, drawn: Drawn, flows: list[Section]
 ) -> list[Section]:
-    """Any experiments lead, then the answers or the words behind a prediction. Only a run with
+    """Tested heads lead, then the answers or the words behind a prediction. Only a run with
     none of those is about its `flows`: then the bottleneck and the heads lead.
     """
     run = visit.run
-    first = [*experiment_sections(visit), *answer_sections(visit, status.done)]
+    experiments, answers = experiment_sections(visit), [*answer_sections(visit, status.done)]
+    of_heads = any("head" in row[0] for each in experiments[:1] for row in each.rows)
+    first = [*experiments, *answers] if of_heads else [*answers, *experiments]
     first += [*explanation_sections(visit, drawn), *span_sections(visit), *signed_heads(visit)]
     leading = ["words"] if run.network.word_scores and not run.settings.signed_score else []
     explains_a_prediction = run.settings.needs_task_head and bool(first or leading)

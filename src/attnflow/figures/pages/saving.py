@@ -8,6 +8,7 @@ from typing import Self, TextIO
 
 from attnflow.errors import SettingsError
 from attnflow.figures.charts.chart import Chart
+from attnflow.figures.charts.maps import Maps
 from attnflow.figures.pages.sections import Origin, Page, Section, render
 from attnflow.figures.plots.design import inches
 from attnflow.figures.terminal.tables import write_csv
@@ -51,8 +52,10 @@ class Saving:
 
             (section,) = page.sections
             assert isinstance(section.picture, Chart)
-            caption = "\n".join(facts_of(page, section))
-            path.write_bytes(saved_chart(section.picture, self.form, self.size, caption))
+            chart, caption = section.picture, "\n".join(facts_of(page, section))
+            if isinstance(chart, Maps):  # Alone, it need not share its neighbours' scale.
+                chart = replace(chart, reach=0)
+            path.write_bytes(saved_chart(chart, self.form, self.size, caption))
 
     def _find(self, page: Page) -> Section:
         """A name may leave out its ending, as `layers` does for the first of `layers-…`."""

@@ -31,12 +31,14 @@ def span_sections(visit: Visit) -> Iterator[Section]:
     )
     note = (
         f"The mean {measures[measure]} of one span, by its name and its field of the --prompt: the "
-        f"{_ROWS} largest, over all networks and the first {_SENTENCES} texts at most."
+        f"{_ROWS} largest, over all networks and the first {_SENTENCES} texts at most. There are "
+        "no intervals; in brackets is the number of texts that have such a span."
     )
     controls = [Control("span_measure", "Measure", measure, measures)]
+    lists = {field for _, field, item, *_ in found.rows if item}
     marks = [
-        Mark(f"{field} {item}" if field else name, mean)
-        for name, field, item, _, mean in found.rows
+        Mark(f"{f'{field} {item}' if field in lists else field or name} ({n:,})", mean)
+        for name, field, item, n, mean in found.rows
     ]
     colour = None if measure == run.settings.signed_score else FLOW
     yield Section(
