@@ -139,8 +139,8 @@ def test_a_tried_text_shows_what_a_stored_one_does_and_every_link_works(request,
     chosen = f"run=a&layer=1&token=2&{'head=3' if model == 'reviewer' else 'answer_word=0'}"
     stored = site.sections(f"sentence?{chosen}&sentence=0&model=1")
     tried = site.sections(f"try?{chosen}&text={TEXTS[0]}")
-    assert tried.keys() - stored.keys() == {"try"}
-    for name in stored.keys() - {"network", "layer"}:  # Edges that tie may change places.
+    assert tried.keys() - stored.keys() == {"try"} and stored.keys() - tried.keys() == {"about"}
+    for name in stored.keys() - {"about", "network", "layer"}:  # Edges that tie may change places.
         assert [[*row] for row in tried[name].rows] == [
             pytest.approx([*row], abs=1e-4) for row in stored[name].rows
         ]
@@ -283,7 +283,10 @@ def test_bad_addresses_and_empty_states_say_what_is_wrong(tiny):
         "sentence?run=a&sentence=1": (400, "failed: it has no text"),
         "sentence?run=a&sentence=2": (400, "from 0 to 1"),
         "sentence?run=a&head=x": (400, "The head is from 0 to 3"),
-        "sentence?run=a&edge=0,9,9": (400, "The edge is from 0 to 2, then"),
+        "sentence?run=a&edge=0,9,9": (
+            400,
+            "The edge (layer, any head, query, key) is from 0 to 2, then",
+        ),
         "sentence?run=a&whole=0,0": (400, "trained head"),
         "sentences?run=a&text=zebra": (200, "No sentence matches"),
         "sentences?run=a&text=%00": (400, "NUL"),

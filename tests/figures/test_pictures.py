@@ -197,7 +197,7 @@ def test_an_explanation_is_shaded_by_sign_with_its_prediction_and_route_everywhe
     assert f"for good: {best} +" in out and f"for bad: {worst} -" in out
     assert f"{found.routes()[0].share:.1%}" in out and out.count("⇒ good") == 5
     page, picture = found._repr_html_(), Path("a.svg").read_text()
-    assert set(re.findall(r"<(\w*)", page)) == {"", "div", "p", "span", "img", "br"}
+    assert set(re.findall(r"<(\w*)", page)) == {"", "div", "p", "span", "img", "br", "code"}
     assert said in page and said in picture
     assert all(colour in page and colour in picture for colour in colours)
 

@@ -31,7 +31,7 @@ _LISTED_HEADS = 10
     "--what",
     default="route",
     metavar="|".join(KNOCKOUTS),
-    help="The edges with most flow, the minimum cut, or the strongest real heads or spans in turn.  "
+    help="The edges with most flow, the minimum cut, or the top real heads or spans in turn.  "
     "[default: route]",
 )
 @click.option(

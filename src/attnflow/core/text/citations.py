@@ -73,10 +73,11 @@ class Citation(NamedTuple):
 
     def describe_rest(self) -> str:
         other = "" if self.other_share is None else f", the other text {self.other_share:.0%},"
-        return (
-            f"{'' if self.sources else 'No span is cited. '}For or against it, the template has "
-            f"{self.template_share:.0%}{other or ','} and the answer so far {self.answer_share:.0%}."
+        rest = (
+            f"For or against it, the template has {self.template_share:.0%}{other or ','} and the "
+            f"answer so far {self.answer_share:.0%}."
         )
+        return rest if self.sources else f"No span is cited. {rest}"
 
     def describe_chances(self) -> str:
         """

@@ -42,7 +42,8 @@ class Saving:
             for caution in page.cautions:
                 log.warning("%s", caution)
         if self.form in _PAGE_FORMS:
-            path.write_text(render("saved.html", page=page, scripted=True), encoding="utf-8")
+            scripted = any(each.sortable or each.html for each in page.sections)
+            path.write_text(render("saved.html", page=page, scripted=scripted), encoding="utf-8")
         elif self.form == "csv":
             # Without a byte order mark, Excel reads a CSV as Windows-1252.
             with path.open("w", encoding="utf-8-sig", newline="") as file:
