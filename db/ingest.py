@@ -13,6 +13,7 @@ from attnflow.core.stages import Stage
 from attnflow.core.text.records import Record, Tokenized
 from attnflow.db.columns import Encoded
 from attnflow.db.database import Database
+from attnflow.db.images import image_rows
 from attnflow.db.queue.answers import answer_rows, answer_span_rows
 from attnflow.db.queue.batches import add_batch
 from attnflow.db.runs import RunSpec, change_run, count_progress, lock_run, read_run
@@ -187,6 +188,7 @@ def add_sentences(
     answers = [(index, each.answer, each.encoding) for index, each in indexed if each.answer]
     steps = [row for answer in answers for row in answer_rows(run.id, *answer)]
     written = [row for answer in answers for row in answer_span_rows(run.id, *answer)]
+    of_images = image_rows(run.id, start, tokenized) if run.settings.images else {}
     with database.write() as connection:
         if not _may_add(database, connection, run.id, part, start):
             return False
@@ -199,6 +201,8 @@ def add_sentences(
         database.insert_encoded(connection, encoded)
         database.insert(connection, tables.answer_tokens, steps)
         database.insert(connection, tables.answer_spans, written)
+        for table, rows in of_images.items():
+            database.insert(connection, table, rows)
         counts = lock_run(connection, run.id)
         if counts.done and counts.done + counts.failed == counts.total:  # The workers were idle.
             count_progress(connection, run.id, 0, 0, 0, Stage.READING)

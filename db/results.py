@@ -123,10 +123,9 @@ def _update_parts(
 
 def delete_steps(connection: Connection, run_id: int, steps: Results) -> None:
     """Delete what is stored of these sentences' steps."""
-    scored = {n for table in steps.tables.values() for n in table["sentence"].to_pylist()}
-    connection.execute(
-        delete(tables.answer_scores).filter_by(run_id=run_id).where(among([*scored]))
-    )
+    for name, table in steps.tables.items():
+        scored = among([*{*table["sentence"].to_pylist()}])
+        connection.execute(delete(table_holding(name)).filter_by(run_id=run_id).where(scored))
 
 
 def mark_failures(connection: Connection, run_id: int, reasons: Mapping[int, str]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
+from attnflow.core.images.families import PROMPTS
 from attnflow.db.runs import RunSpec
 
 # On a CPU small batches keep progress smooth. A GPU needs large ones to be busy. So does a cluster,
@@ -14,6 +15,7 @@ CLUSTER_BATCH_TOKENS = GPU_BATCH_TOKENS = 16384
 _TENSOR_BYTES = 128 << 20
 # Scores solve a network many times over. This many edges, in all, are a few seconds of one core.
 _JOB_EDGES = 1 << 29
+_PROMPTS_WITH_IMAGES = 4  # in a batch
 
 
 class Limits(NamedTuple):
@@ -35,6 +37,8 @@ class Limits(NamedTuple):
         @cache
         def effort(n_tokens: int) -> float:
             part = run.network.count_solves(n_tokens) * run.n_layers * n_tokens**2 / _JOB_EDGES
+            if run.settings.images == PROMPTS:  # Its few tokens may stand for a thousand cells.
+                part = max(part, 1 / _PROMPTS_WITH_IMAGES)
             if sends_steps and run.network.has_tokens:  # Their weights count in the budget.
                 lengths = range(n_tokens - run.network.count_steps(n_tokens), n_tokens + 1)
                 return max(part, 4 * run.network.n_bytes(lengths) / tensor_budget)

@@ -20,9 +20,10 @@ from attnflow.errors import CorpusError
 from attnflow.producer.options import Reading
 from attnflow.producer.readers import files
 from attnflow.producer.readers.formats import format_by_name
+from attnflow.producer.readers.image_folders import is_image
 from attnflow.producer.readers.memory import read_object
 from attnflow.producer.records.answer_file import with_answers
-from attnflow.producer.records.from_rows import to_records
+from attnflow.producer.records.image_fields import records_with_images
 from attnflow.producer.records.nested_records import nested_rows
 from attnflow.producer.records.shuffling import shuffled
 
@@ -85,7 +86,7 @@ def open_corpus(
             rows = files.read_file(path, options) if path else read_object(source, options)
             rows = nested_rows(rows, options.records) if options.records else rows
             rows = with_answers(rows, label, options) if options.answer_file else rows
-            yield from to_records(rows, files.source_name(path) if path else None, options, shared)
+            yield from records_with_images(rows, path, options, shared)
 
     def read() -> Iterator[Record]:
         return _select(read_rows(), options)
@@ -145,7 +146,7 @@ def _is_clearly_path(item: Any) -> bool:
     """A bare word such as "tests" is not, even if a folder has that name."""
     if not isinstance(item, str):
         return isinstance(item, os.PathLike)
-    if format_by_name(Path(item)) and len(item.split()) == 1:
+    if (format_by_name(Path(item)) or is_image(Path(item))) and len(item.split()) == 1:
         return True
     return bool(re.search(r"\w[/.]|[/.]\w", item)) and _exists(item)
 

@@ -37,12 +37,17 @@ def disk_bytes(spec: NetworkSpec, record: Record, pieces: Tokenized, kind: str) 
     texts = (record.text, record.meta, record.source, *(word.tags for word in pieces.words))
     size = sum(map(len, filter(None, texts))) + pieces.encoding.nbytes
     size += costs.row * (3 + len(pieces.tokens) + len(pieces.words) + len(pieces.text_spans))
+    size += costs.row * 2 * len(pieces.cells) + sum(len(x.content or "") for x in pieces.images)
     if pieces.error:
         return size
     to_come = spec.settings.generate or 0
     n_steps = len(pieces.answer.ids) if pieces.answer else to_come
     size += costs.row * (n_steps + to_come)
     numbers = _numbers_of_network(spec, pieces, n_steps, costs)
+    n_maps = (
+        len(spec.heads) * len(spec.settings.scores) if spec.settings.of_patches else 1 + n_steps
+    )
+    size += round(costs.number * costs.step * n_maps * len(pieces.cells))
     return size + round(len(spec.heads) * (costs.network + costs.number * numbers))
 
 

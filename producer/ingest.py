@@ -24,13 +24,14 @@ from attnflow.producer.disk_choices import LARGE_BYTES, DiskChoices, describe_ch
 from attnflow.producer.overlap import Overlap, Sentences
 
 if TYPE_CHECKING:
-    from attnflow.attention.tokenizing.tokenizer import Tokenizer
+    from attnflow.attention.tokenizing.reader import Reader
 
 log = logging.getLogger(__name__)
 
 # A window is a chunk of consecutive records, sorted into batches and stored in one transaction.
 _WINDOW_RECORDS = 4096
 _WINDOW_CHARACTERS = 1 << 20
+_IMAGE_CHARACTERS = 1 << 14  # What an image counts as, so that the model need not wait for many.
 
 
 class Prepared(NamedTuple):
@@ -43,7 +44,7 @@ class Prepared(NamedTuple):
 
 class Ingest:
     def __init__(
-        self, database: Database, run: RunSpec, tokenizer: "Tokenizer", batch_tokens: int
+        self, database: Database, run: RunSpec, tokenizer: "Reader", batch_tokens: int
     ) -> None:
         self._database, self._run, self._tokenizer = database, run, tokenizer
         self._batch_tokens = batch_tokens
@@ -215,7 +216,7 @@ class Ingest:
                 if fingerprint != record.fingerprint:
                     text = store.stored_text(connection, self._run.id, index)
                     if text == record.text:
-                        raise self._conflict(f"its sentence {index} has other fields")
+                        raise self._conflict(f"its sentence {index} has other fields or images")
                     differs = f"is {text[:40]!r}, not {record.text[:40]!r}"
                     raise self._conflict(f"its sentence {index} {differs}")
         return len(known)
@@ -233,6 +234,8 @@ def windows(records: Iterable[Record]) -> Iterator[list[Record]]:
     for record in records:
         window.append(record)
         characters += len(record.text) + len(record.meta or "")
+        for picture in record.images:
+            characters += len(picture.content or "") // 16 + _IMAGE_CHARACTERS
         if len(window) == _WINDOW_RECORDS or characters >= _WINDOW_CHARACTERS:
             yield window
             window, characters = [], 0

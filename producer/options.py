@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
+from attnflow.core.images.families import GIVEN
 from attnflow.core.options.declaring import choice, number, option, switch, take
 from attnflow.core.options.rules import require_explaining
 from attnflow.core.options.settings import Settings
@@ -20,7 +21,7 @@ from attnflow.producer.fields.nested import SEVERAL, prefixes
 from attnflow.producer.fields.prompt import Prompt
 
 if TYPE_CHECKING:
-    from attnflow.attention.tokenizing.tokenizer import Tokenizer
+    from attnflow.attention.tokenizing.reader import Reader
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def _names(name: str, value: Any) -> tuple[str, ...]:
 
 
 def _prompt(name: str, value: Any) -> str:
-    Prompt(value)
+    Prompt(value, may_be_fixed=True)
     return str(value)
 
 
@@ -105,6 +106,14 @@ class Reading:
         "The list whose items are the records, as in data[*].paragraphs[*].qas.",
         metavar="PATH",
     )
+    image_field: tuple[str, ...] = option(
+        (),
+        _names,
+        "The field with an image's path or bytes, or a list of them; or none. Repeat it for "
+        "several.  [default: image, images or file_name, if the model reads images]",
+        multiple=True,
+        metavar="NAME",
+    )
     split: str | None = _name("Only this split of a data set's folder, such as test.")
     pair_field: str | None = _name("The second sentence of a pair, where it is not empty.")
     id_field: str | None = _name("Each record's id, stored as external_id.  [default: id]")
@@ -158,6 +167,8 @@ class Reading:
     chat: bool = False  # This and `spans` are copied from the `Settings`.
     spans: str | None = None
     on_progress: Callable[[str], None] = lambda progress: None  # Gets progress messages.
+    model_type: Callable[[], str] = lambda: ""  # Asked only of a corpus that may hold images.
+    sources_of_images: set[str] = field(default_factory=set, init=False)  # Found while reading.
     class_fields: set[ClassField] = field(default_factory=set, init=False)  # Found while reading.
     number_fields: set[NumberField] = field(default_factory=set, init=False)
     _warned: set[str] = field(default_factory=set, init=False)
@@ -202,7 +213,9 @@ class Reading:
             return
         if not self.prompt:
             raise SettingsError("--context-field names a field of the --prompt; give one.")
-        prompt = Prompt(self.prompt)
+        prompt = Prompt(self.prompt, may_be_fixed=True)
+        if self.context_field in self.image_field:
+            return
         if not (name := prompt.range_name(self.context_field.strip())):
             raise SettingsError(
                 f"--context-field is a field of the --prompt, which has "
@@ -275,7 +288,11 @@ class Reading:
             if getattr(settings, name) and getattr(self, f"{name}_field"):
                 raise SettingsError(f"Give --{name}, or --{name}-field NAME, but not both.")
 
-    def check_pairs(self, tokenizer: "Tokenizer") -> None:
+    def with_images(self, settings: Settings) -> Settings:
+        """For a corpus that has been opened."""
+        return settings.with_options(images=GIVEN) if self.sources_of_images else settings
+
+    def check_pairs(self, tokenizer: "Reader") -> None:
         if tokenizer.embeds and not self.pair_field:
             raise SettingsError(
                 f"{tokenizer.settings.model} compares two texts; give the second as --pair-field."
@@ -286,7 +303,7 @@ class Reading:
                 "as --text-field, and the context as --pair-field."
             )
 
-    def check_classes(self, tokenizer: "Tokenizer") -> None:
+    def check_classes(self, tokenizer: "Reader") -> None:
         """Refuse numbers in the labels' fields that may mean something else to the model."""
         task, model = tokenizer.info.task, tokenizer.settings.model
         if not task:
@@ -304,7 +321,7 @@ class Reading:
     @cached_property
     def text_columns(self) -> tuple[str, ...]:
         """The fields that --text-field or --prompt names, except {text}: it may be a whole line."""
-        names = Prompt(self.prompt).fields if self.prompt else ()
+        names = Prompt(self.prompt, may_be_fixed=True).fields if self.prompt else ()
         return self.text_field or tuple(name for name in names if name.casefold() != BARE_TEXT)
 
     @cached_property
@@ -317,6 +334,7 @@ class Reading:
     def text_names(self) -> set[str]:
         """The lower-case names by which a text column is recognised."""
         names = self.text_columns or self.default_names
+        names += self.image_field or ("file_name",)
         return {name.strip().casefold() for name in names} | self.outer_names
 
     @property

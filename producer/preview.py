@@ -12,7 +12,7 @@ from attnflow.producer.disk_size import disk_bytes
 from attnflow.producer.ingest import windows
 
 if TYPE_CHECKING:
-    from attnflow.attention.tokenizing.tokenizer import Tokenizer
+    from attnflow.attention.tokenizing.reader import Reader
 
 _SHOWN = 5
 
@@ -38,7 +38,7 @@ class Preview:
 
 def preview_corpus(
     corpus: Corpus,
-    tokenizer: "Tokenizer",
+    tokenizer: "Reader",
     name: str,
     kind: str,
     counting: Callable[[str, int, int | None], None],

@@ -14,7 +14,8 @@ from attnflow.db.schema.sums import OF_WORDS, series_columns
 from attnflow.db.schema.views.summaries import summary_of_heads, summary_of_sums
 
 # These views have rows for sentences that are not finished, too.
-TEXTS = ("sentences", "tokens", "words", "spans", "answer_tokens", "answer_spans")
+TEXTS: tuple[str, ...] = ("sentences", "tokens", "words", "spans", "answer_tokens", "answer_spans")
+TEXTS += ("images", "image_cells")
 # These stay in the database: they are small, or they change after a sentence is finished.
 IN_DATABASE = ("runs", "knockouts", "counterfactuals", "patches", "token_patches")
 # The sums of each word over one file's sentences, with their kinds. Adding them to the database's
@@ -36,7 +37,7 @@ _SINGLE = {
         )
     },
 }
-_SINGLE["citations"] = ("score",)
+_SINGLE |= dict.fromkeys(["citations", "image_scores", "answer_image_scores"], ("score",))
 _LONG = ("line", "record")
 
 _TOKEN_FLOWS = """(SELECT * REPLACE (

@@ -50,6 +50,10 @@ _SOURCES = {
     "span_steps": _Source(
         "answer_span_scores", "step, node", {"step": "answer_span", "node": "span"}
     ),
+    "cell_scores": _Source("image_scores", "cell", {"node": "cell"}),
+    "cell_steps": _Source(
+        "answer_image_scores", "step, node", {"step": "answer_word_index", "node": "cell"}
+    ),
 }
 
 

@@ -26,6 +26,7 @@ from attnflow.errors import FilesError
 # The parts that are filed together usually make one group, and so one row group for each level.
 NUMBERS_AT_ONCE = 12_000_000
 _UNREAD = {"run_id", "encoding", "fingerprint", "objective", "context", "batch_id", "solved_in"}
+_UNREAD.add("content")
 
 
 class Unfiled:
@@ -67,6 +68,8 @@ class Unfiled:
         names = names_in(view)
         series = names & tables.SERIES.keys()
         if series and not series & self._results.tables.keys():
+            return None
+        if "image" in view and not self._run.settings.images:
             return None
         texts = {table: self._text(table) for table in tables.TEXTS if table.name in names}
         if not all(texts.values()):

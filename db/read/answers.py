@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from attnflow.core.text.context import is_context
 from attnflow.core.text.records import Span
-from attnflow.core.text.spans import span_text
+from attnflow.core.text.spans import IMAGE, span_text
 from attnflow.db.database import Database
 from attnflow.db.read.needs import missing_option
 from attnflow.db.read.query import fetch
@@ -102,6 +102,8 @@ def question_of(text: str, spans: Sequence[Span], context_field: str | None) -> 
     'Who flies?'
     """
     asking = [span for span in spans if span.end and not is_context(text, span, context_field)]
+    if not context_field and any(span.name == IMAGE for span in spans):
+        asking = [span for span in spans if span.end and span.name != IMAGE]
     of_fields = [span for span in asking if span.field]
     asked = " ".join(span_text(text, span) or "" for span in of_fields or asking) or text
     return asked if len(asked) <= _LONGEST_QUESTION else f"…{asked[-_LONGEST_QUESTION:]}"

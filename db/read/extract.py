@@ -36,6 +36,8 @@ _MAY_BE_HUGE = (
     tables.span_edges,
     tables.patches,
     tables.exact_heads,
+    tables.images,
+    tables.cell_scores,
 )
 # The copy has no cluster, and no sums yet. An unfinished run goes on there with `attnflow run`.
 _AT_REST = {"on_cluster": False, "admitted": False, "summed": None, "solved_in": None}

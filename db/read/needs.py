@@ -1,5 +1,7 @@
 """The options that a run needs in order to fill each view."""
 
+from collections.abc import Sequence
+
 from attnflow.core.network.spec import NetworkSpec
 
 _SPANS, _TOKENS = "--spans", "--nodes tokens"
@@ -9,7 +11,8 @@ _SPAN_EDGES = "--nodes spans and --store edges"
 _HEADS_BY_SPAN = "--preset explain, --heads joint and --spans"
 _WORD_MEASURES = "--store tokens or --scores"
 
-_NEEDS = {
+_IMAGES = "images"
+_NEEDS: dict[str, Sequence[str]] = {
     "spans": [_SPANS],
     "layer_head_flows": [_JOINT],
     "layer_head_scores": [_HEADS_BY_SPAN],
@@ -27,6 +30,8 @@ _NEEDS = {
     "answer_word_scores": [_TOKENS, _ANSWER, _SCORES],
     "answer_span_scores": [_SPANS, _ANSWER, _SCORES],
     "citations": [_SPANS, _ANSWER, _SCORES],
+    **dict.fromkeys(["images", "image_cells", "image_scores"], (_IMAGES,)),
+    "answer_image_scores": [_IMAGES, _TOKENS, _ANSWER],
     "word_summary": [_TOKENS, _WORD_MEASURES],
 }
 
@@ -35,6 +40,7 @@ def missing_option(spec: NetworkSpec, view: str) -> str | None:
     """The first option that the view needs, and that the run did not have."""
     settings = spec.settings
     had = {
+        _IMAGES: settings.images,
         _SPANS: settings.spans,
         _TOKENS: spec.has_tokens,
         _FLOWS: settings.store != "heads",

@@ -61,6 +61,13 @@ class SentenceRows(ABC):
         rest = f" AND method = {literal(method)}\nAND answer_span = {answer_span} ORDER BY 1"
         return self._select("span, name, score, text", "answer_span_scores", rest, head)
 
+    def cells(self, head: int | None, method: str, answer_word: int | None = None) -> Fetched:
+        """The score of each cell of the images: as a whole, or for one word of the answer."""
+        view, rest = "image_scores", f" AND method = {literal(method)}"
+        if answer_word is not None:
+            view, rest = "answer_image_scores", f"{rest} AND answer_word_index = {answer_word}"
+        return self._select("cell, image, x0, y0, x1, y1, score", view, f"{rest} ORDER BY 1", head)
+
     def chances(self) -> Fetched:
         """Of each sentence of the answer."""
         return self._select("probability, context_effect", "answer_spans", " ORDER BY answer_span")

@@ -62,6 +62,7 @@ class Sample:
 
     def __init__(self, database: Database, run: RunSpec, indices: list[int]) -> None:
         self._database, self._run, self.size = database, run, len(indices)
+        self.indices = sorted(indices)
         self._scope = Scope(run, indices or [NO_SENTENCE])
         listed = ", ".join(map(str, indices)) or "NULL"
         self._these = f"run = {literal(run.name)} AND sentence IN ({listed})"

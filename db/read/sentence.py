@@ -11,6 +11,7 @@ from attnflow.core.text.context import mark_context
 from attnflow.core.text.objective import Objective, Prediction
 from attnflow.core.text.records import Record, Span, Tokenized, Word, stored_encoding
 from attnflow.db.database import Database
+from attnflow.db.images import read_cells, read_pictures
 from attnflow.db.read.query import fetch
 from attnflow.db.runs import RunSpec, Scope, read_run
 from attnflow.db.schema import tables, views
@@ -68,6 +69,12 @@ def read_sentence(database: Database, run: RunSpec, index: int) -> StoredSentenc
     if run.settings.spans:
         parts = _select(database, run, index, "spans", "name, char_start, char_end, field, item")
         pieces = pieces._replace(text_spans=[Span(*each) for each in parts])
+    if run.settings.images:
+        with database.read() as connection:
+            images = read_pictures(connection, run.id, [int(index)])
+            pieces = pieces._replace(
+                images=images, cells=read_cells(connection, run.id, int(index))
+            )
     if run.settings.chat:
         pieces = pieces._replace(roles=roles)
     if run.settings.answers:

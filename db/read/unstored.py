@@ -9,6 +9,7 @@ from attnflow.core.results import Results
 from attnflow.core.text.records import Record, Tokenized
 from attnflow.db import text_columns
 from attnflow.db.columns import Row
+from attnflow.db.images import image_rows
 from attnflow.db.memory import RUN_ID, MemoryStore
 from attnflow.db.queue.answers import answer_rows, answer_span_rows
 from attnflow.db.schema import tables
@@ -33,6 +34,8 @@ def sentence_in_memory(
         answer = RUN_ID, 0, pieces.answer, pieces.encoding
         texts[tables.answer_tokens] = _from_rows(answer_rows(*answer))
         texts[tables.answer_spans] = _from_rows(answer_span_rows(*answer))
+    if pieces.images:
+        texts |= {table: _from_rows(x) for table, x in image_rows(RUN_ID, 0, [pieces]).items()}
     return MemoryStore("", spec, results, texts)
 
 

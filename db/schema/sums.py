@@ -14,6 +14,7 @@ MEASURES: dict[str, Sequence[str]] = {
         *("flow_share", "shapley", "leave-one-out", "solo", "pair-flow", "rollout"),
         *("pair-flow-corrected", "rollout-corrected", "gradient-flow", "gradient-rollout"),
         *("net-flow", "net-attention", "relevance", "relevance-flow"),
+        *("saliency", "sink", "cut-share"),
     ],
     # In the kinds below, a sentence's or a word's value is its mean over the run's heads.
     "length": ["flow_per_token"],

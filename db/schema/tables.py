@@ -21,6 +21,7 @@ from sqlalchemy import (
 )
 
 from attnflow.core import series
+from attnflow.core.images.cells import CORNERS
 from attnflow.db.columns import Id, Series, Sums
 
 metadata = MetaData()
@@ -229,6 +230,30 @@ answer_spans = Table(
     sqlite_with_rowid=False,
 )
 
+images = Table(
+    "attnflow_images",
+    metadata,
+    *_sentence_key(),
+    _key("image"),
+    Column("path", Text),
+    Column("digest", Text, nullable=False),
+    *(
+        Column(name, Integer, nullable=False)
+        for name in ("width", "height", "char_start", "char_end")
+    ),
+    Column("content", LargeBinary),  # Only where there is no `path`.
+)
+
+cells = Table(
+    "attnflow_cells",
+    metadata,
+    *_sentence_key(),
+    _key("cell"),
+    *(Column(name, Integer, nullable=False) for name in ("image", "tile", "position")),
+    *(Column(name, Double, nullable=False) for name in CORNERS),
+    sqlite_with_rowid=False,
+)
+
 _HEAD_KEY, _HEAD_NUMBERS = ["run_id", "sentence", "head"], ["bottleneck_layer", "max_flow"]
 
 # An index holds the two plain numbers as well, so that a summary of a whole run reads little.
@@ -285,8 +310,18 @@ answer_scores = Table(
     _series("spans", series.STEPS, "span_steps"),
 )
 
-TEXTS = (sentences, tokens, words, answer_tokens, spans, answer_spans)
-RESULTS = (heads, edges, scores, answer_scores, span_edges, span_scores)
+cell_scores = Table(
+    "attnflow_cell_scores",
+    metadata,
+    *_sentence_key(),
+    _key("head"),
+    Column("method", Text, primary_key=True),
+    _series("scores", series.CELL_SCORES, "cell_scores"),
+    _series("steps", series.STEPS, "cell_steps"),
+)
+
+TEXTS = (sentences, tokens, words, answer_tokens, spans, answer_spans, images, cells)
+RESULTS = (heads, edges, scores, answer_scores, span_edges, span_scores, cell_scores)
 # The column that holds each table of `Results`.
 SERIES = {c.info["holds"]: c for table in RESULTS for c in table.c if "holds" in c.info}
 

@@ -47,12 +47,13 @@ class Prompt:
     'Read:\n[1] 1: 3\n[2] 2: 4'
     """
 
-    def __init__(self, template: str) -> None:
+    def __init__(self, template: str, *, may_be_fixed: bool = False) -> None:
+        """A prompt `may_be_fixed`, with no field, until it is known that it has no images."""
         if fault := text_fault(template):
             raise SettingsError(f'--prompt is a text such as "Q: {{question}}"; {fault}.')
         names, literals = _parse(template)
         self.fields = [name for name in names if name != NUMBER]
-        if not self.fields:
+        if not (self.fields or may_be_fixed):
             raise SettingsError(
                 "--prompt names no field, so every text would be the same. Put a field's name in "
                 'braces, as in "Q: {question}".'

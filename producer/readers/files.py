@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import unquote
 
+from attnflow.core.images.families import IMAGE_MODELS, how_it_sees
 from attnflow.errors import CorpusError, first_line
 from attnflow.producer.options import BINARY_FORMATS, Reading
 from attnflow.producer.readers.conll import read_conll
@@ -25,6 +26,7 @@ from attnflow.producer.readers.conllu import read_conllu
 from attnflow.producer.readers.decoding import decode, split_lines
 from attnflow.producer.readers.delimited import read_delimited
 from attnflow.producer.readers.formats import COMPRESSIONS, format_by_content, format_by_name
+from attnflow.producer.readers.image_folders import image_files, is_image
 from attnflow.producer.readers.json import read_json, read_json_lines
 from attnflow.producer.readers.row import Row
 from attnflow.producer.readers.saved_datasets import dataset_files, is_saved_dataset
@@ -90,6 +92,12 @@ def _list_folder(folder: Path, reading: Reading) -> Files:
         if saved.isdisjoint(path.parents) and (path in saved or (folder / path).is_file())
     }
     chosen = [path for path, named in formats.items() if _is_corpus_file(path, named, reading)]
+    images = [path for path in formats if is_image(path)]
+    if images and (not chosen or reading.model_type() in IMAGE_MODELS):
+        if not (listing := [path for path in chosen if path.stem.lower() == "metadata"]):
+            _warn_of_skipped(folder, {*formats} - {*images}, reading)
+            return image_files(folder, images, reading)
+        chosen = listing
     alone = [path for path in chosen if formats[path] in _READ_ALONE]
     if not reading.format and 0 < len(alone) < len(chosen):
         other = next(path for path in chosen if path not in alone)
@@ -101,9 +109,8 @@ def _list_folder(folder: Path, reading: Reading) -> Files:
         raise CorpusError(
             f"The folder {folder} has no corpus files; name the files, or their --format."
         )
-    if skipped := [str(path) for path in sorted({*formats} - {*chosen})]:
-        others = " and others" * (len(skipped) > 5)
-        reading.warn(f"{folder}: skipping {', '.join(skipped[:5])}{others}.")
+    listed = images if images and how_it_sees(reading.model_type()) else ()
+    _warn_of_skipped(folder, {*formats} - {*chosen, *listed}, reading)
     files: Files = []
     for path, split in zip(chosen, split_names(chosen, reading), strict=True):
         found = (
@@ -111,6 +118,12 @@ def _list_folder(folder: Path, reading: Reading) -> Files:
         )
         files += [(file, {"split": split} | own if split else own) for file, own in found]
     return files
+
+
+def _warn_of_skipped(folder: Path, paths: set[Path], reading: Reading) -> None:
+    if skipped := [str(path) for path in sorted(paths)]:
+        others = " and others" * (len(skipped) > 5)
+        reading.warn(f"{folder}: skipping {', '.join(skipped[:5])}{others}.")
 
 
 def stem(path: Path) -> str:
@@ -124,6 +137,9 @@ def source_name(path: Path) -> str:
 
 
 def read_file(path: Path, reading: Reading) -> Iterator[Row]:
+    if is_image(path):
+        yield Row({"image": path})
+        return
     source = source_name(path)
     with _decompressed(path) as (stream, can_seek), ExitStack() as stack:
         stream, marked = _match_signature(stream, _SIGNATURES, stack)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from attnflow.core.images.picture import Picture
 from attnflow.core.text.records import Word
 
 
@@ -18,3 +19,5 @@ class Row(NamedTuple):
     id_field: str = "id"  # The default id field. In TMX, `id` would be the Indonesian text.
     classes: Mapping[str, Any] | None = None  # The class names of its ClassLabel fields.
     answer: str | None = None  # Its line of an --answer-file.
+    images: Mapping[str, Picture] | None = None  # By the names that stand for them in its text.
+    image_fault: str | None = None

@@ -4,15 +4,16 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from attnflow.core.options.settings import Settings
 from attnflow.core.text.records import Encoding, Record, text_fault
-from attnflow.errors import SentenceError
+from attnflow.errors import SentenceError, SettingsError
 from attnflow.producer.fields.cells import parse_cell
 from attnflow.producer.fields.nested import ABSENT, look_up
 from attnflow.producer.records.messages import is_conversation, read_conversation
 from attnflow.producer.records.shuffling import shuffled_like
 
 if TYPE_CHECKING:
-    from attnflow.attention.tokenizing.tokenizer import Tokenizer
+    from attnflow.attention.tokenizing.reader import Reader
 
 _SHOWN = 60  # tokens
 
@@ -24,8 +25,13 @@ def read_field(meta: str | None, field: str) -> Any:
     return value
 
 
+def require_only_text(settings: Settings) -> None:
+    if settings.images:
+        raise SettingsError("Patching takes a counterfactual text, and no images; use `knockout`.")
+
+
 def aligned_ids(
-    reader: "Tokenizer",
+    reader: "Reader",
     other: Any,
     own: Encoding,
     answer: str | None,

@@ -13,6 +13,7 @@ from attnflow.core.arrays import Floats
 from attnflow.core.arriving import Arriving
 from attnflow.core.batches import Batch, ModelOutput
 from attnflow.db.database import Database
+from attnflow.db.images import showing_images
 from attnflow.db.provenance import add_provenance
 from attnflow.db.queue import jobs
 from attnflow.db.runs import RunSpec
@@ -111,14 +112,19 @@ class GpuHandler(Handler):
         kind = kind_of(run)
         settings = kind.model_settings(run)
         model = self._checkpoints.model_for(settings, task_head=run.needs.task_head)
+
+        def attempt() -> ModelOutput:
+            with showing_images(self.database, run, batch.sentences):
+                return kind.on_model(model, run, batch)
+
         try:
-            return kind.on_model(model, run, batch)
+            return attempt()
         except DeviceError:
             raise
         except (InputError, MemoryError):
             if not self._checkpoints.make_room(settings):
                 raise
-        return kind.on_model(model, run, batch)
+        return attempt()
 
     def _restart(self) -> NoReturn:
         """Exit, since only a new process repairs a broken CUDA context. Celery starts one."""

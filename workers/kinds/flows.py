@@ -14,6 +14,7 @@ from attnflow.db.results import write_predictions
 from attnflow.db.runs import RunSpec
 from attnflow.db.stores import store_of
 from attnflow.flow.batch import add_batch
+from attnflow.flow.results import add_cell_map
 from attnflow.workers import answers
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def attend(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
     A joint network counts as one head, whose tensor holds all real heads.
     """
     spec, steps = run.network, ResultsBuilder()
-    if not (run.settings.needs_task_head or spec.kind.summed):
+    if not (run.settings.needs_task_head or spec.kind.summed or run.settings.images):
         arriving = model.start_attending(batch.encodings, spec.tensor_heads, spec.layout)
         by_head = arriving.then(lambda tensors: tensors.reshape(len(run.heads), -1))
         return ModelOutput(Explained(), by_head)
@@ -60,6 +61,9 @@ def attend(model: "Model", run: RunSpec, batch: Batch) -> ModelOutput:
         tensors, explanations = answers.weigh_with_steps(model, spec, batch, steps)
     else:
         tensors, explanations = model.edge_weights(spec, batch.encodings, batch.objectives)
+    for sentence, each in zip(batch.sentences, explanations, strict=True):
+        if each and each.cell_map:
+            add_cell_map(steps, sentence, each.cell_map, each.objective)
     found = Explained(steps=steps.build())
     for sentence, encoding, each in zip(
         batch.sentences, batch.encodings, explanations, strict=True

@@ -25,6 +25,7 @@ from attnflow.core.batches import Batch, ModelOutput
 from attnflow.core.halt import Halt, Halted
 from attnflow.core.stages import Stage
 from attnflow.db.database import Database
+from attnflow.db.images import showing_images
 from attnflow.db.provenance import add_provenance
 from attnflow.db.queue import batches, presence
 from attnflow.db.read.status import Status, read_status
@@ -148,7 +149,8 @@ class LocalRunner:
                 self._database.transact(self._refuse, batch, reason)
                 return None
             try:
-                output = kind_of(self._run).on_model(self._model, self._run, batch)
+                with showing_images(self._database, self._run, batch.sentences):
+                    output = kind_of(self._run).on_model(self._model, self._run, batch)
             except Exception as error:
                 self._writer.report(batch, error)
                 return None

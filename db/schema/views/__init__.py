@@ -11,12 +11,12 @@ from sqlalchemy import Connection, select
 
 from attnflow.db.schema.dialects import dialect_named
 from attnflow.db.schema.tables import cluster
-from attnflow.db.schema.views import answers, experiments, networks, nodes, summaries, texts
+from attnflow.db.schema.views import answers, experiments, images, networks, nodes, summaries, texts
 from attnflow.db.schema.views.view import Definitions, View
 
 _DEFINITIONS: Definitions = {
     name: define
-    for module in (texts, networks, nodes, answers, experiments, summaries)
+    for module in (texts, networks, nodes, answers, images, experiments, summaries)
     for name, define in module.VIEWS.items()
 }
 NAMES = tuple(_DEFINITIONS)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 
 from attnflow.attention.sources import ModelSource, open_model
+from attnflow.core.images.families import GIVEN
+from attnflow.core.images.picture import showing
 from attnflow.core.network import first_token
 from attnflow.core.network.removal import EVERY_HEAD, EVERY_POSITION, MLP, Removal
 from attnflow.core.network.spec import NetworkSpec
@@ -27,9 +29,10 @@ from attnflow.helpers.atomic import PICTURE_FORMS, Place, form_of, replacing
 from attnflow.helpers.checks import natural
 from attnflow.helpers.machine import usable_cores, usable_memory
 from attnflow.helpers.sizes import format_size
-from attnflow.producer.records.counterfactuals import aligned_ids
+from attnflow.producer.records.counterfactuals import aligned_ids, require_only_text
 from attnflow.producer.records.messages import is_conversation, read_conversation, split_record
 from attnflow.producer.records.named_spans import named_spans
+from attnflow.producer.records.placed_images import Images, has_image_blocks, located
 from attnflow.producer.records.targets import find_target
 
 if TYPE_CHECKING:
@@ -158,6 +161,7 @@ class Analysis(SentenceFlows):
         from attnflow.attention.checkpoints.task import tested_prediction
         from attnflow.attention.explaining.patching import Contrast, patched
 
+        require_only_text(self.settings)
         layer, position = {"layer": self.spec.n_layers}, {"position": len(self.tokens)}
         head = layer | {"head": self.spec.n_heads}
         places = [_place(each, head, head | position) for each in heads]
@@ -185,7 +189,10 @@ class Analysis(SentenceFlows):
     def remove(self, removals: Sequence[Removal]) -> list[Knockout]:
         """Like `knockout`, for several removals, each tried separately."""
         self._require_all_that_fits()
-        with self.origin.experiments(self.encoding, self.objective, self.settings) as experiments:
+        with (
+            showing(self.images, self.settings.processor_option),
+            self.origin.experiments(self.encoding, self.objective, self.settings) as experiments,
+        ):
             before, found = experiments.intact.explained_score, []
             for after, of_tokens in experiments.outcomes(removals):
                 score = after.explained_score
@@ -203,13 +210,14 @@ class Analysis(SentenceFlows):
 
 
 def analyze(
-    text: str | Sequence[Mapping[str, Any]] | Mapping[str, Any],
+    text: str | Sequence[Mapping[str, Any]] | Mapping[str, Any] | None = None,
     model: Any = DEFAULT_MODEL,
     *,
     tokenizer: Any = None,
     device: str = "auto",
     pair: str | None = None,
     word: str | int | tuple[int, int] | None = None,
+    image: Any = None,
     **options: Any,
 ) -> Analysis:
     """The flows of one sentence, or of one with its `pair`, or of a `chat`'s messages.
@@ -219,9 +227,12 @@ def analyze(
     `model` is a Hub id, a folder, or a loaded model with its `tokenizer` (or the two as a pair).
     The last model loaded by name is kept for the next call. `word` is the target: a word, its
     index or its span. `spans` may also name parts of the text: `{"subject": "keys"}`.
+    `image` is a path, bytes or a PIL image, or a list of them. A loaded model then takes its
+    processor as the `tokenizer`.
     """
     with _giving_reasons():
-        record = _record(text, pair, word, bool(options.get("chat")))
+        record = _record(text, pair, word, bool(options.get("chat")), image)
+        options["images"] = GIVEN if record.images else None
         if isinstance(given := options.get("spans"), Mapping | list):
             options["spans"], record = NAMED, _with_ranges(record, given)
     if word is not None:
@@ -255,6 +266,8 @@ def analyze_under(
     settings = replace(settings, context_field=None)  # A typed text has no fields,
     if settings.spans in ("fields", NAMED):  # and no named spans.
         settings = replace(settings, spans="sentences")
+    if settings.of_patches:
+        raise SettingsError("This run's model reads images; try one with `attnflow show --image`.")
     if settings.target == FIELD_TARGET and word is None:
         raise SettingsError("This run's sentences each have a target; give a word of the text.")
     if settings.answers and not (settings.generate or settings.answer):
@@ -274,7 +287,7 @@ def analyze_tokens(
 ) -> Analysis:
     """One tokenized sentence, through the model and the solver."""
     settings, with_routes = spec.settings, spec.kind.summed
-    with _giving_reasons():
+    with _giving_reasons(), showing(pieces.images, settings.processor_option):
         if pieces.error:
             raise SentenceError(pieces.error)
         _check_size(spec, pieces.encoding)
@@ -297,7 +310,7 @@ def analyze_tokens(
         pieces = pieces._replace(objective=explanation.objective)
         found |= explanation.prediction._asdict()
         found["answer_probabilities"] = explanation.probabilities
-        found["chances"] = chances
+        found["chances"], found["cell_map"] = chances, explanation.cell_map
     solved = solved._replace(steps=own_steps or solved.steps)
     return Analysis(text, pieces, spec, solved, origin=origin, **found)
 
@@ -324,8 +337,13 @@ def _giving_reasons() -> Iterator[None]:
         raise type(error)(f"Cannot analyse this text: {error}.") from None
 
 
-def _record(text: Any, pair: str | None, word: Any, chat: bool) -> Record:
+def _record(text: Any, pair: str | None, word: Any, chat: bool, image: Any = None) -> Record:
     text, fields = split_record(text) if chat or not isinstance(text, str) else (text, {})
+    images = Images()
+    if (names := images.add(image)) or has_image_blocks(text):
+        if pair is not None or word is not None:
+            raise SentenceError("with an image, it takes no --pair or --word")
+        text, chat = images.place(text, names), chat or not isinstance(text, str | None)
     if is_conversation(text) and (chat or not isinstance(text, str)):
         if pair is not None or not chat:
             raise SentenceError("it is a list of messages; give --chat, and no pair")
@@ -336,6 +354,7 @@ def _record(text: Any, pair: str | None, word: Any, chat: bool) -> Record:
         raise SentenceError(f"as to its pair, {fault}")
     else:
         record = Record(text) if pair is None else Record(f"{text}\n{pair}", second=len(text) + 1)
+    record = located(record, images.by_name)
     return record if word is None else record._replace(target=find_target(word, record.text))
 
 

@@ -5,13 +5,13 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from attnflow.api.run import Run, apply_budget, warn_of_results
-from attnflow.attention.checkpoints.hub import pin_for
+from attnflow.attention.checkpoints.hub import model_type_of, pin_for
 from attnflow.attention.sources import CheckpointKey
 from attnflow.core.options.declaring import take
 from attnflow.core.options.settings import Settings
@@ -52,7 +52,7 @@ from attnflow.producer.preview import Preview, preview_corpus
 from attnflow.version import MATHS_VERSION
 
 if TYPE_CHECKING:
-    from attnflow.attention.tokenizing.tokenizer import Tokenizer
+    from attnflow.attention.tokenizing.reader import Reader
 
 log = logging.getLogger(__name__)
 
@@ -141,7 +141,7 @@ class Plan:
 
     database: Database
     corpus: Corpus
-    tokenizer: "Tokenizer"
+    tokenizer: "Reader"
     name: str
     storing: Storing
     batch_tokens: int
@@ -251,14 +251,15 @@ def prepare(
     streaming = storing.name is not None and not storing.append
     with Database(db) as database, Progress(progress) as shown:
         reading.on_progress = shown.scanning
+        reading.model_type = cache(lambda: model_type_of(pin_for(settings)))
         if writing:
             database.check_writable()
             location.check_choice(database, files)
         with open_corpus(source, reading, streaming=streaming) as corpus:
             pinned = pin_for(settings)
-            from attnflow.attention.tokenizing.tokenizer import Tokenizer
+            from attnflow.attention.modalities import load_reader
 
-            tokenizer = Tokenizer.load(pinned, settings)
+            tokenizer = load_reader(pinned, reading.with_images(settings))
             reading.check_pairs(tokenizer)
             reading.check_classes(tokenizer)
             name = storing.name or default_name(corpus, tokenizer.settings)

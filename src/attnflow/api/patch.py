@@ -23,7 +23,7 @@ from attnflow.db.read.texts import is_shuffled, read_word_order
 from attnflow.db.runs import RunSpec, children_of
 from attnflow.errors import SentenceError, SettingsError
 from attnflow.helpers.checks import whole_number
-from attnflow.producer.records.counterfactuals import aligned_ids, read_field
+from attnflow.producer.records.counterfactuals import aligned_ids, read_field, require_only_text
 
 _MOST_STEPS = 1000
 _BATCH_TOKENS = 128  # Each sentence takes dozens of passes, and a batch is stored only whole.
@@ -37,6 +37,7 @@ class Request(NamedTuple):
 
     @classmethod
     def checked(cls, run: RunSpec, field: Any, steps: Any, exact: Any, heads: Any) -> Self:
+        require_only_text(run.settings)
         if text_fault(field):
             raise SettingsError(f"--counterfactual-field is a field's name; not {field!r}.")
         if (steps := whole_number("steps", steps)) > _MOST_STEPS:

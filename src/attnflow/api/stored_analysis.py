@@ -39,9 +39,12 @@ def stored_analysis(database: Database, run: RunSpec, index: int, device: str) -
 
 
 def has_all_edges(run: RunSpec) -> bool:
-    """Whether a run stores all that an `Analysis` needs. Relevance, answers and spans need more."""
+    """Whether a run stores all that an `Analysis` needs. Relevance, answers, spans and images need
+    more.
+    """
     settings = run.settings
     whole = settings.store == "edges" and settings.top_edges is None
+    whole = whole and not settings.images
     return (
         whole and run.network.has_tokens and not (settings.weighting.conserved or settings.answers)
     )

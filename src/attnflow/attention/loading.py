@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from attnflow.attention.checkpoints.model_info import (
     info_of,
     network_class,
     read_config,
-    read_tokenizer,
 )
 from attnflow.attention.checkpoints.quantised import (
     ask_to_unpack,
@@ -40,9 +38,9 @@ from attnflow.attention.devices import (
     trim_heap,
 )
 from attnflow.attention.explaining.model import GradientModel
-from attnflow.attention.explaining.two_sided import with_head
 from attnflow.attention.forward.model import Model
 from attnflow.attention.forward.tuning import make_cancellable, speed_up
+from attnflow.attention.modalities import Modality, modality_of, own_modality
 from attnflow.core.options.settings import Settings
 from attnflow.errors import ModelError
 
@@ -57,12 +55,14 @@ class Checkpoint:
     ) -> None:
         self._pin, self._devices, self._whole = pin, choose_devices(device), whole
         self.device = self._devices[0]
+        self._explaining: dict[type[Modality], GradientModel] = {}
         pin.verify()
         with self._loading():
             self._network, self._untrained = _load(pin, dtype, self._devices, whole)
             self._network.eval().requires_grad_(False)
             info = info_of(self._network, pin.model)
-            self.attention = Model(self._network, info, pin.model)
+            own = own_modality(info)
+            self.attention = own.attending(self._network, pin.model, lambda: own.read_backend(pin))
             make_cancellable(self.attention)
             speed_up(self.attention)
             _copy_from_files(self._network, pin)
@@ -70,23 +70,27 @@ class Checkpoint:
 
     def for_weights(self, settings: Settings, task_head: bool = False) -> Model:
         """An experiment needs the `task_head`, even if the settings alone would not."""
-        if not (task_head or settings.needs_task_head):
+        info = self.attention.info
+        modality = modality_of(
+            info.under(settings) if settings.images else (self._whole and info.whole) or info,
+            settings,
+        )
+        if not (task_head or settings.needs_task_head or modality.always_has_head):
             return self.attention
-        self._gradients.check_weighting(settings)
-        return self._gradients
+        if (kind := type(modality)) not in self._explaining:
+            self._explaining[kind] = self._with_head(modality)
+        self._explaining[kind].check_weighting(settings)
+        return self._explaining[kind]
 
-    @cached_property
-    def _gradients(self) -> GradientModel:
-        name, info = self._pin.model, self.attention.info
-        info = (self._whole and info.whole) or info
-        require_task(info.task, name)
+    def _with_head(self, modality: Modality) -> GradientModel:
+        require_task(modality.info.task, name := self._pin.model)
         if self._untrained:
             raise ModelError(
                 f"{name} has no trained head: its files lack {min(self._untrained)}, which would "
                 "be random. Choose another --model, or --weights attention."
             )
         with self._loading():
-            return with_head(self._network, info, name, read_tokenizer(self._pin))
+            return modality.explaining(self._network, name, modality.read_backend(self._pin))
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
@@ -153,7 +157,9 @@ def borrow_model(
             f"A model is a Hub id, a folder or a loaded model; not a {type(network).__name__}."
         )
     if tokenizer is None:
-        raise ModelError("A loaded model needs its tokenizer; pass `tokenizer=...` too.")
+        raise ModelError(
+            "A loaded model needs its tokenizer, or its processor; pass `tokenizer=...` too."
+        )
     require_unpacked(network.config, settings.model)
     check_quantised(settings, quantisation_of(network.config), task_head)
     name, network = settings.model, _in_dtype(network, getattr(torch, settings.dtype))
@@ -167,12 +173,13 @@ def borrow_model(
                 network.use_kernels = False
             network.eval().requires_grad_(False).set_attn_implementation("eager")
         info = info_of(network, name).under(settings)
-        if task_head or settings.needs_task_head:
-            info = info._replace(task=_trained_task(network, name, settings))
-            (model := with_head(network, info, name, tokenizer)).check_weighting(settings)
+        modality = modality_of(info, settings)
+        if task_head or settings.needs_task_head or modality.always_has_head:
+            modality.info = info._replace(task=_trained_task(network, name, settings))
+            (model := modality.explaining(network, name, tokenizer)).check_weighting(settings)
             yield model
         else:
-            yield Model(network, info, name)
+            yield modality.attending(network, name, lambda: tokenizer)
     finally:
         network.set_attn_implementation(implementation)
         for module, training in modes.items():

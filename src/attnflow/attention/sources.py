@@ -6,7 +6,7 @@ from functools import lru_cache
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
-from attnflow.attention.checkpoints.hub import Pin, pin_for
+from attnflow.attention.checkpoints.hub import Pin, model_type_of, pin_for
 from attnflow.core.options.settings import Settings
 from attnflow.core.text.objective import Objective
 from attnflow.core.text.records import Encoding
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from attnflow.attention.explaining.model import GradientModel
     from attnflow.attention.forward.model import Model
     from attnflow.attention.loading import Checkpoint
-    from attnflow.attention.tokenizing.tokenizer import Tokenizer
+    from attnflow.attention.tokenizing.reader import Reader
 
 
 class ModelSource(NamedTuple):
@@ -41,15 +41,17 @@ class ModelSource(NamedTuple):
             return borrow_model(*self.loaded, settings, task_head=task_head)
         return nullcontext(_cached_model(settings, self.device, task_head))
 
-    def tokenizer(self, settings: Settings) -> "Tokenizer":
+    def tokenizer(self, settings: Settings) -> "Reader":
         """For settings that a tokenizer has already completed."""
         from attnflow.attention.checkpoints.generation_config import generation_of
-        from attnflow.attention.tokenizing.tokenizer import Tokenizer
+        from attnflow.attention.modalities import load_reader, modality_of
 
         if not self.loaded:
-            return Tokenizer.load(Pin.of(settings), settings)
+            return load_reader(Pin.of(settings), settings)
         with self.open(settings) as model:
-            return Tokenizer(self.loaded[1], model.info, settings, generation_of(self.loaded[0]))
+            return modality_of(model.info, settings).reader(
+                self.loaded[1], settings, generation_of(self.loaded[0])
+            )
 
     @contextmanager
     def experiments(
@@ -66,7 +68,7 @@ class ModelSource(NamedTuple):
 @contextmanager
 def open_model(
     model: Any, tokenizer: Any, device: str, options: dict[str, Any]
-) -> Iterator[tuple["Tokenizer", "Model"]]:
+) -> Iterator[tuple["Reader", "Model"]]:
     """A tokenizer with checked settings and a model ready to run, from `analyze`'s arguments."""
     model, tokenizer = _unpack_pair(model, tokenizer)
     if isinstance(model, str | PathLike):
@@ -76,20 +78,31 @@ def open_model(
             )
         settings = Settings.from_options(model=model, **options)
         pinned = pin_for(settings)
-        from attnflow.attention.tokenizing.tokenizer import Tokenizer
+        from attnflow.attention.modalities import load_reader
 
-        reader = Tokenizer.load(pinned, settings)
+        reader = load_reader(pinned, settings)
         yield reader, _cached_model(reader.settings, device)
         return
     from attnflow.attention.checkpoints.generation_config import generation_of
     from attnflow.attention.loading import borrow_model
-    from attnflow.attention.tokenizing.tokenizer import Tokenizer
+    from attnflow.attention.modalities import modality_of
 
     settings = Settings.from_options(
         model=getattr(model, "name_or_path", "") or type(model).__name__, **options
     )
     with borrow_model(model, tokenizer, settings) as network:
-        yield Tokenizer(tokenizer, network.info, settings, generation_of(model)), network
+        yield (
+            modality_of(network.info, settings).reader(tokenizer, settings, generation_of(model)),
+            network,
+        )
+
+
+def family_of(model: Any, options: dict[str, Any]) -> str:
+    """The `model_type` of a model as `analyze` takes it."""
+    model, _ = _unpack_pair(model, None)
+    if isinstance(model, str | PathLike):
+        return model_type_of(pin_for(Settings.from_options(model=model, **options)))
+    return getattr(getattr(model, "config", None), "model_type", "")
 
 
 def _unpack_pair(model: Any, tokenizer: Any) -> tuple[Any, Any]:

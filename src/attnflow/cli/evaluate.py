@@ -94,7 +94,9 @@ def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chos
 @click.option("--methods", metavar="A,B", help="The rankings to test.  [default: all]")
 @click.option("--against", metavar="METHOD", help="Give the paired differences from this one.")
 @click.option(
-    "--evidence-field", metavar="NAME", help="The word that decides; adds its reciprocal rank."
+    "--evidence-field",
+    metavar="NAME",
+    help="The word that decides, or an image's mask, to compare with.",
 )
 @options.as_json
 @options.declared(Settings, *PREDICTION_OPTIONS, "spans")
@@ -111,13 +113,16 @@ def evaluate(file: str, as_json: bool, against: str | None, **chosen: Any) -> Ex
     the first one, or the first three, are deleted.
     """
     from attnflow.evaluation.citing import SPAN_RANKINGS
+    from attnflow.evaluation.images import IMAGE_RANKINGS
     from attnflow.evaluation.rankings import RANKINGS
 
     if against is not None:
         one_of(
             "against",
             against,
-            SPAN_RANKINGS if chosen["spans"] or chosen["spans_field"] else RANKINGS,
+            SPAN_RANKINGS
+            if chosen["spans"] or chosen["spans_field"]
+            else {**RANKINGS, **IMAGE_RANKINGS},
         )
         chosen["methods"] = chosen["methods"] and f"{chosen['methods']},{against}"
     evaluation = attnflow.evaluate(Path(file), progress=True, **chosen)

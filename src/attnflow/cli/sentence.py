@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 @click.argument("text", required=False)
 @click.option("--pair", metavar="TEXT", help="The second text, such as a question's context.")
 @click.option("--word", metavar="WORD", help="The target: a word, its index, or START:END.")
+@click.option("--image", multiple=True, metavar="FILE", help="An image, with or in place of TEXT.")
 @click.option("--run", metavar="RUN", help="In place of TEXT: a stored run, with --sentence.")
 @click.option("--sentence", type=int, metavar="N", help="The stored sentence's index, from 0.")
 @click.option(
@@ -76,13 +77,14 @@ def _analyse(
     device: str,
     **settings: Any,
 ) -> "Analysis":
-    if text is not None and run is None and sentence is None:
+    is_given = text is not None or settings["image"]
+    if is_given and run is None and sentence is None:
         model = settings.pop("model")
         return attnflow.analyze(
             text, DEFAULT_MODEL if model is None else model, device=device, **settings
         )
-    if text is not None or run is None or sentence is None:
-        raise SettingsError("Give a TEXT, or --run RUN with --sentence N.")
+    if is_given or run is None or sentence is None:
+        raise SettingsError("Give a TEXT or an --image, or --run RUN with --sentence N.")
     for name, value in settings.items():
         if value not in (None, ()):
             raise SettingsError(f"A stored run has its own settings; leave out {flag(name)}.")

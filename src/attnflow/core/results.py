@@ -12,6 +12,7 @@ It is a few Arrow tables, by name. A *unit* is "token", "word" or another `NodeK
 | `{unit}_edges` | `layer` | The edges between nodes |
 | `{unit}_scores` | `method` | Each node's score |
 | `{unit}_steps` | `method` | Each node's score for each step of an answer |
+| `cell_scores`, `cell_steps` | `method` | The same for each cell of the images, by answer word |
 
 Every table but `networks` has the column `series`: a list of records, whose fields are named in
 `core/series.py`. NaN stands for a missing number. Rows are in no particular order.
@@ -91,7 +92,7 @@ class Explained:
     predictions: dict[int, Prediction] = field(default_factory=dict)  # by sentence
     probabilities: dict[int, Floats] = field(default_factory=dict)  # of each answer's tokens
     chances: dict[int, SentenceChances] = field(default_factory=dict)  # of its sentences
-    steps: Results = field(default_factory=Results)  # of the answers that are too long to send
+    steps: Results = field(default_factory=Results)  # of answers too long to send, and of cells
 
 
 class ResultsBuilder:

@@ -16,6 +16,7 @@ HEAD_SCORES = ("score",)  # A row for each layer, real head and node.
 FLOWS = ("flow", "attention")  # A row for each level and node.
 EDGES = ("query", "key", "attention", "flow")
 SCORES = ("node", "target", "score", "error")
+CELL_SCORES = ("node", "score")
 STEPS = ("step", "node", "score")
 PATCHES = ("layer", "head", "estimate", "exact")  # An MLP has no head.
 TOKEN_PATCHES = (*PATCHES, "position")

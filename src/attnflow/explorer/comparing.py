@@ -18,6 +18,8 @@ from attnflow.db.read.search import REAL_HEAD_SORTS
 from attnflow.db.runs import RunSpec, all_runs, require_run
 from attnflow.db.schema.dialects import literal
 from attnflow.errors import InputError, SettingsError
+from attnflow.explorer.images import patches_section
+from attnflow.explorer.network import Choice
 from attnflow.explorer.shading import shaded_section
 from attnflow.explorer.spans import as_words
 from attnflow.explorer.subjects import Stored
@@ -118,6 +120,8 @@ def pair_page(visit: Visit) -> Page:
     """One sentence from each side of a comparison, side by side."""
     runs = [visit.run, visit.run_named("other")]
     indices = [visit.number(name, range(2**31)) or 0 for name in ("sentence", "other_sentence")]
+    if all(run.settings.of_patches for run in runs):
+        return _images_side_by_side(visit, runs, indices)
     of_words = all(run.network.has_tokens for run in runs)
     by_span = not of_words and all(run.settings.spans for run in runs)
     mine, theirs = (node_measures(run.settings) if by_span else word_measures(run) for run in runs)
@@ -155,6 +159,21 @@ def pair_page(visit: Visit) -> Page:
         sections.append(_changes(visit, runs, indices, measure))
     lines = ["A value is the mean over any chains of heads. Both sides have one scale."]
     return Page("Side by side", sections, lines, origins=origins)
+
+
+def _images_side_by_side(visit: Visit, runs: list[RunSpec], indices: list[int]) -> Page:
+    sections = []
+    for name, run, index in zip("AB", runs, indices, strict=True):
+        own = Visit(
+            visit.database, visit.device, "sentence", {"run": [run.name], "sentence": [str(index)]}
+        )
+        subject = Stored(visit.database, run, index, visit.device)
+        section = patches_section(own, subject, Choice.of(own, subject))
+        section.name, section.title = name.lower(), f"{name}: sentence {index} of {run.name}"
+        section.controls, section.wide = [], False
+        section.origins = [Origin.of(visit.database, run, index)]
+        sections.append(section)
+    return Page("Side by side", sections, ["Each side has a scale of its own."])
 
 
 def _changes(visit: Visit, runs: list[RunSpec], indices: list[int], measure: str) -> Section:

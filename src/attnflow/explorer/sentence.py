@@ -13,6 +13,7 @@ from attnflow.core.text.answers import by_source
 from attnflow.core.text.records import Answer
 from attnflow.db.read.groups import count_sentences
 from attnflow.errors import AttnflowError
+from attnflow.explorer.images import patches_section, prompt_images_section
 from attnflow.explorer.network import Choice, has_removals, network_sections
 from attnflow.explorer.removals import removal_section
 from attnflow.explorer.sentences import neighbours
@@ -158,9 +159,16 @@ def _of_one_network(visit: Visit, subject: Subject, choice: Choice) -> Iterator[
     elif networks[1:] or has_removals(visit):
         networks.insert(_AFTER_THE_NETWORK, removal_section(visit, subject, choice))
     yield from cited
+    answer: list[Section] = []
     if subject.answer and (has_tokens or not cited):
-        yield from _answer(visit, subject, subject.answer, choice.head)
-    if has_tokens:
+        answer = [*_answer(visit, subject, subject.answer, choice.head)]
+    yield from answer[:1]
+    if subject.run.settings.of_patches:
+        yield patches_section(visit, subject, choice)
+    elif subject.images:  # Right below the words that light it.
+        yield prompt_images_section(visit, subject)
+    yield from answer[1:]
+    if has_tokens and not subject.run.settings.of_patches:
         yield _text(visit, subject, choice)
     if subject.spans:
         yield spans_section(visit, subject, choice)

@@ -12,6 +12,7 @@ from attnflow.db.read.search import REAL_HEAD_SORTS, Search, matching_answer_spa
 from attnflow.db.runs import Scope
 from attnflow.errors import SettingsError
 from attnflow.figures.pages.answers import answers_section
+from attnflow.figures.pages.images import gallery_section
 from attnflow.figures.pages.sections import Control, Origin, Page, Section, Table, describe_meta
 from attnflow.figures.pages.visit import Visit, head_choices
 from attnflow.helpers.text import count
@@ -35,6 +36,9 @@ def sentences_page(visit: Visit) -> Page:
         section.error = str(error)
         return page
     links = {row[0]: to["text"] for row, to in zip(section.rows, section.links, strict=True) if to}
+    if visit.run.settings.images and links:
+        page = page._replace(sections=[section, images := gallery_section(visit, links)])
+        section.folded, images.actions = len(links) == len(section.rows), section.actions
     if not (visit.run.settings.answers and visit.run.settings.spans and links):
         return page
 
@@ -49,7 +53,7 @@ def sentences_page(visit: Visit) -> Page:
     )
     answers.chosen, answers.actions = {"Search": section.choices}, section.actions
     section.folded = len(links) == len(section.rows)  # Then the answers show all its rows.
-    return page._replace(sections=[section, answers])
+    return page._replace(sections=[*page.sections, answers])
 
 
 def neighbours(visit: Visit, index: int, total: int) -> list[tuple[str, str]]:

@@ -30,6 +30,7 @@ class Subject(ABC):
         self.run, self.text, self.encoding = run, text, pieces.encoding
         self.tokens, self.words, self.owners = pieces.tokens, pieces.words, pieces.word_indices
         self.spans, self.answer = pieces.text_spans, (answer := pieces.answer)
+        self.images, self.cells = pieces.images, pieces.cells
         self.unread = unread_of(pieces)
         self.unread_note = unread_note(pieces.truncated, pieces.n_unread_tokens)
         self.labels = run.network.kind.labels(text, pieces)  # The name of each node of a level.

@@ -58,7 +58,13 @@ def as_dict(found: SentenceFlows) -> dict[str, Any]:
         "layer_head_scores": _plain(found.layer_head_scores),
         "answer_probability": found.answer_probability,
         "answer_spans": _answer_spans(found, store),
+        **(_of_images(store) if found.images else {}),
     }
+
+
+def _of_images(store: MemoryStore) -> dict[str, Rows]:
+    names = ("images", "image_scores", "answer_image_scores")
+    return {name: store.rows(name, "* EXCLUDE (run, sentence)") for name in names}
 
 
 def _heads(found: SentenceFlows, store: MemoryStore, spans: Rows) -> Rows:

@@ -52,6 +52,7 @@ def _wants_only_plain_flows(spec: NetworkSpec) -> bool:
     settings = spec.settings
     is_plain = settings.weights == "attention" and not (settings.joint or spec.sides)
     wants_more = settings.scores or settings.store == "edges" or spec.result_kinds != (TOKENS,)
+    wants_more = wants_more or spec.layout.with_norms
     return is_plain and settings.solver == "closest" and not wants_more
 
 

@@ -1,6 +1,6 @@
 """What a run keeps of its solved networks, as `Results`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -8,12 +8,15 @@ import numpy as np
 from attnflow.core import series
 from attnflow.core.arrays import Floats
 from attnflow.core.batches import Batch
+from attnflow.core.images.cells import CellMap
 from attnflow.core.network.nodes import NodeKind
 from attnflow.core.network.spec import NetworkSpec
+from attnflow.core.options.values import MEAN_HEAD
 from attnflow.core.results import NETWORKS, ResultsBuilder
 from attnflow.core.text.answers import steps_by_word, strongest
 from attnflow.core.text.objective import Objective
 from attnflow.core.text.records import Encoding
+from attnflow.core.text.words import word_grouping
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.measures import strongest_edges
 from attnflow.flow.scores.stack import Scores
@@ -54,6 +57,10 @@ def add_solved(rows: ResultsBuilder, spec: NetworkSpec, networks: Networks, solv
             _add_by_node(rows, spec, networks, kind, "head_scores", series.HEAD_SCORES, read)
         for method, scores in solved.scores.items():
             _add_scores(rows, spec, networks, kind, method, scores)
+    if spec.settings.of_patches:
+        for method, scores in solved.scores.items():
+            of_cells = scores.over_targets().values[:, networks.encodings[0]["image"]]
+            _add_cell_scores(rows, networks.keys, method, of_cells)
     if spec.settings.store == "edges":
         _add_edges(rows, spec, networks, flows)
     if any(solved.steps):
@@ -78,6 +85,27 @@ def add_steps(
             for unit, records in kept.items():
                 keys = {"sentence": [sentence], "head": [head]}
                 rows.add_series(f"{unit}_steps", series.STEPS, [records], **keys, method=[method])
+
+
+def add_cell_map(rows: ResultsBuilder, sentence: int, found: CellMap, objective: Objective) -> None:
+    """A vision-language model's map is that of all its heads together."""
+    keys = {"sentence": [sentence], "head": [MEAN_HEAD]}
+    _add_cell_scores(rows, keys, found.method, found.whole[None])
+    if found.steps is not None:
+        by_word = word_grouping(objective.words[-len(found.steps) :]).sum(found.steps, 0)
+        rows.add_series(
+            "cell_steps", series.STEPS, [strongest(by_word)], **keys, method=[found.method]
+        )
+
+
+def _add_cell_scores(
+    rows: ResultsBuilder, keys: Mapping[str, Sequence[int]], method: str, values: Floats
+) -> None:
+    """`values` is (network, cell)."""
+    records = np.stack(np.broadcast_arrays(np.arange(values.shape[1]), values), 1)
+    rows.add_series(
+        "cell_scores", series.CELL_SCORES, records, **keys, method=[method] * len(values)
+    )
 
 
 def _add_measures(rows: ResultsBuilder, networks: Networks, flows: HeadFlows) -> None:

@@ -8,6 +8,8 @@ import numpy as np
 
 from attnflow.core.arrays import Bools, Floats
 from attnflow.core.batches import Batch
+from attnflow.core.images.cells import CellMap, Cells
+from attnflow.core.images.picture import Picture
 from attnflow.core.network.span_nodes import SPANS
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
@@ -25,7 +27,7 @@ from attnflow.core.text.words import word_grouping
 from attnflow.errors import SettingsError
 from attnflow.flow.heads import HeadFlows
 from attnflow.flow.joint import LayerHeads
-from attnflow.flow.results import Networks, add_solved
+from attnflow.flow.results import Networks, add_cell_map, add_solved
 from attnflow.flow.routes import Route
 from attnflow.flow.scores.stack import Scores
 from attnflow.flow.solve import Flow
@@ -56,13 +58,43 @@ class SentenceFlows:
     step_routes: Sequence[Sequence[list[Route]]] = ()
     """By sentence of the answer and by head, where the nodes are spans."""
     chances: SentenceChances | None = None
+    cell_map: CellMap | None = None
 
     def results(self) -> Results:
         """What a run would store of this sentence as its number 0, unrounded and with no edges."""
         spec = replace(self.spec, settings=replace(self.settings, store="tokens"))
         rows, alone = ResultsBuilder(np.float64), Batch(0, [0], [self.encoding], [self.objective])
         add_solved(rows, spec, Networks.of(alone, self.heads), self.solved)
+        if self.cell_map:
+            add_cell_map(rows, 0, self.cell_map, self.objective)
         return rows.build()
+
+    @property
+    def images(self) -> Sequence[Picture]:
+        return self.pieces.images
+
+    @property
+    def cells(self) -> Cells:
+        """(C,): each cell's `image`, `tile`, token `position`, and `x0`, `y0`, `x1` and `y1`."""
+        return self.pieces.cells
+
+    @property
+    def image_scores(self) -> dict[str, Floats]:
+        """By method: (H, C). A vision-language model has one row, for all its heads together."""
+        if self.cell_map:
+            return {self.cell_map.method: self.cell_map.whole[None]}
+        scores = self.scores if self.settings.of_patches else {}
+        return {
+            name: x.over_targets().values[:, self.cells["position"]] for name, x in scores.items()
+        }
+
+    @property
+    def answer_image_scores(self) -> dict[str, Floats]:
+        """By method: (answer word, C). NaN for a word with no token."""
+        if not (self.written and self.cell_map) or self.cell_map.steps is None:
+            return {}
+        words = word_grouping(self.written.word_indices, len(self.written.words))
+        return {self.cell_map.method: words.sum(self.cell_map.steps, 0)}
 
     @property
     def settings(self) -> Settings:

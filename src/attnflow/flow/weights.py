@@ -25,6 +25,8 @@ from attnflow.flow.measures import shares
 from attnflow.flow.network import add_residuals, adjust
 from attnflow.flow.sides import add_bypass_edges, mix_with_residual, with_bypass_weight
 
+_SINK_NORM = 3  # times the median
+
 
 class Capacities(NamedTuple):
     edges: Floats  # (N, layer, query, key), with the residual connections
@@ -51,6 +53,17 @@ class Weights:
         if self.packed:
             return self._numbers
         return self._layout.unpack(self._numbers, self._length)
+
+    @cached_property
+    def sinks(self) -> Bools:
+        """(N, T): the patches whose hidden state is far longer than the median patch's."""
+        norms, patches = (
+            self._layout.norms(self._numbers[:, 0, 0], self._length),
+            self._nodes["image"][0],
+        )
+        return np.asarray(
+            patches & (norms > _SINK_NORM * np.median(norms[:, patches], -1)[:, None])
+        )
 
     def of_sign(self, sign: int) -> Floats:
         """Like `signed`: the size of each weight that has this sign, and 0 for the others."""

@@ -12,6 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from attnflow.core.images.families import IMAGE_MODELS
 from attnflow.core.options.settings import Settings
 from attnflow.errors import AttnflowError, ModelError, first_line
 
@@ -116,6 +117,17 @@ def pin(
             f"The adapter {model} needs its base, which --base-model can name. {error}"
         ) from error
     return found._replace(base=base)
+
+
+def model_type_of(found: Pin) -> str:
+    """Read without transformers, which is slow to import. Loading reports any fault in the file."""
+    return _type_in((found.base or found).file(_CONFIG))
+
+
+def _type_in(config: Path | None) -> str:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return str(json.loads(Path(config or "").read_bytes())["model_type"])
+    return ""
 
 
 def read_adapter_config(adapter: Pin) -> dict[str, Any]:
@@ -241,6 +253,8 @@ def _hash_folder(folder: Path) -> str:
                 "folder written by save_pretrained, or a Hub id."
             )
         names = {path.name for pattern in _MODEL_FILES for path in folder.glob(pattern)}
+        if _type_in(folder / _CONFIG) in IMAGE_MODELS:
+            names |= {"preprocessor_config.json", "processor_config.json"}
         paths = {name: folder / name for name in sorted(names | _module_configs(folder))}
         files = "".join(
             f"{name} {_hash_file(path, _stamp(path))}\n"

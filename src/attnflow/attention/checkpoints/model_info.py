@@ -17,6 +17,7 @@ from attnflow.attention.checkpoints.quantised import Quantisation, check_quantis
 from attnflow.attention.checkpoints.quirks import SINKS_CAVEAT, has_sinks, rope_switch, text_config
 from attnflow.attention.checkpoints.task import (
     EMBEDDER,
+    MATCHING,
     Task,
     embedder_of,
     fit_to_task,
@@ -26,12 +27,28 @@ from attnflow.attention.checkpoints.task import (
     seq2seq_task,
     task_of,
 )
+from attnflow.core.images.families import IMAGE_MODELS, SUPPORTED, VISION_LANGUAGE_MODELS
 from attnflow.core.network.layout import Layout
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.scores import SCORES
 from attnflow.core.options.settings import Settings
 from attnflow.core.options.values import END_TARGET
 from attnflow.errors import ModelError, SettingsError
+
+_TEXT_SIDE = "Only its text side runs, with no image or sound."
+_MATCHING = (
+    "Its prediction is the cosine similarity of the image and the text. Only the image's side is "
+    "in the network."
+)
+
+
+class Vision(NamedTuple):
+    """How a model reads images."""
+
+    family: str
+    leading: tuple[str, ...] = ()  # In an image model: the tokens before the patches,
+    patch: int = 0  # and the side of a patch, in the processor's pixels.
+    cell_id: int = 0  # In a vision-language model: the token that stands for a cell.
 
 
 class ModelInfo(NamedTuple):
@@ -52,6 +69,7 @@ class ModelInfo(NamedTuple):
     rope_switch: int | None = None  # Longer inputs get another position encoding.
     quantised: Quantisation | None = None
     embedder: Embedder | None = None
+    vision: Vision | None = None
 
     @property
     def parks_attention(self) -> bool:
@@ -63,6 +81,8 @@ class ModelInfo(NamedTuple):
 
     def under(self, settings: Settings) -> "ModelInfo":
         """The info for these settings: an encoder-decoder's decoder runs only for an answer."""
+        if settings.images and self.caveat:
+            return self._replace(caveat=self.caveat.replace(_TEXT_SIDE, "").strip() or None)
         return (settings.answers and self.whole) or self
 
 
@@ -79,7 +99,8 @@ def read_config(pin: Pin) -> Any:
     config = transformers.AutoConfig.from_pretrained(pin.model, **pin.arguments())
     task = task_of(config)
     # An embedding model's config may still name the language model that it was trained from.
-    if (not task or task.predicts_tokens) and (embedder := read_embedder(pin)):
+    is_text = config.model_type not in IMAGE_MODELS
+    if is_text and (not task or task.predicts_tokens) and (embedder := read_embedder(pin)):
         setattr(config, EMBEDDER, embedder)
     return config
 
@@ -119,6 +140,12 @@ def read_info(pin: Pin) -> ModelInfo:
 def fit_to_model(settings: Settings, info: ModelInfo) -> Settings:
     """Fill in the settings that depend on the model, and refuse any that it cannot serve."""
     settings.head_ids(info.n_heads)
+    if not settings.of_patches and (own := [s for s in settings.scores if SCORES[s].needs_patches]):
+        raise SettingsError(
+            f"The score {own[0]} is for the patches of an image model; choose other --scores."
+        )
+    if settings.processor_option and not settings.images:
+        raise SettingsError("--processor-option is for images, and there are none; leave it out.")
     check_quantised(settings, info.quantised)
     if settings.dtype == "float16" and settings.drops:
         has_choice = not (info.quantised and info.quantised.dtype)
@@ -166,11 +193,15 @@ def attention_stack(network: Any) -> Any:
     """The part of a network whose layers attend to the input: no task head, and no decoder."""
     if network.config.is_encoder_decoder:
         return network.get_encoder()
+    if network.config.model_type in IMAGE_MODELS:
+        return getattr(network, "vision_model", network.base_model)
     return network.base_model
 
 
 def info_of(network: Any, name: str) -> ModelInfo:
     whole, stack = network.config, attention_stack(network)
+    if whole.model_type in IMAGE_MODELS:
+        return _info_of_image_model(whole)
     config = text_config(whole)
     depth = getattr(config, "num_hidden_layers", None)
     n_heads = getattr(config, "num_attention_heads", None)
@@ -180,7 +211,7 @@ def info_of(network: Any, name: str) -> ModelInfo:
     if not (reads_text and layers and isinstance(n_heads, int)):
         raise ModelError(
             f"{name} is a {whole.model_type} model, not one stack of attention layers over text; "
-            "choose another --model."
+            f"choose another --model. {SUPPORTED}."
         )
     positions = getattr(config, "max_position_embeddings", None)
     if not isinstance(positions, int) or positions <= 0:
@@ -209,7 +240,29 @@ def info_of(network: Any, name: str) -> ModelInfo:
         quantised=quantisation_of(whole),
         embedder=embedder_of(whole),
     )
+    if whole.model_type in VISION_LANGUAGE_MODELS:
+        info = info._replace(vision=Vision(whole.model_type, cell_id=whole.image_token_id))
     return info._replace(whole=_with_decoder(info, whole))
+
+
+def _info_of_image_model(whole: Any) -> ModelInfo:
+    config, task = getattr(whole, "vision_config", whole), task_of(whole)
+    registers = ("[REG]",) * getattr(config, "num_register_tokens", 0)
+    leading, depth = IMAGE_MODELS[whole.model_type] + registers, config.num_hidden_layers
+    return ModelInfo(
+        n_layers=depth,
+        n_heads=config.num_attention_heads,
+        positions=getattr(text_config(whole), "max_position_embeddings", None),  # Of its texts.
+        causal=False,
+        task=task,
+        end="first" if leading else "all",
+        caveat=_MATCHING if task and task.kind == MATCHING else None,
+        layout=Layout(depth),
+        hybrid=False,
+        layers=None,
+        quantised=quantisation_of(whole),
+        vision=Vision(whole.model_type, leading, int(config.patch_size)),
+    )
 
 
 def _with_decoder(encoder: ModelInfo, config: Any) -> ModelInfo | None:
@@ -233,7 +286,7 @@ def _caveat(config: Any, sinks: bool) -> str | None:
     writes = config.is_encoder_decoder or hasattr(config, "num_decoder_layers")
     caveats = [
         writes and "Only its encoder runs: these are not the flows into what it writes.",
-        text_config(config) is not config and "Only its text side runs, with no image or sound.",
+        text_config(config) is not config and _TEXT_SIDE,
         hybrid_caveat(text_config(config)),
         sinks and SINKS_CAVEAT,
         quantisation_of(config)

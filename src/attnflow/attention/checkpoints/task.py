@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import transformers
 
 from attnflow.attention.checkpoints.embedders import Embedder
+from attnflow.core.images.families import IMAGE_MODELS, MATCHING_MODELS
 from attnflow.core.options.settings import Settings
 from attnflow.core.options.values import FIELD_TARGET
 from attnflow.core.text.objective import labels_in
@@ -14,7 +15,7 @@ from attnflow.errors import ModelError, SettingsError
 
 CLASSIFIER, MULTI_LABEL, REGRESSION = "classifier", "multi-label", "regression"
 TAGGER, EXTRACTIVE_QA, MASKED, CAUSAL = "tagger", "answer", "masked", "causal"
-SIMILARITY = "similarity"
+SIMILARITY, MATCHING = "similarity", "image and text"
 EMBEDDER = "attnflow_embedder"  # In an embedding model's config: what `read_embedder` found.
 _PROBLEMS = {"multi_label_classification": MULTI_LABEL, "regression": REGRESSION}
 
@@ -28,12 +29,12 @@ class Task(NamedTuple):
     @property
     def pooled(self) -> bool:
         """Whether it makes one prediction for the whole text."""
-        return self.kind in (CLASSIFIER, MULTI_LABEL, REGRESSION)
+        return self.kind in (CLASSIFIER, MULTI_LABEL, REGRESSION, MATCHING)
 
     @property
     def exclusive(self) -> bool:
         """Whether its outputs compete in a softmax."""
-        return self.kind not in (MULTI_LABEL, REGRESSION)
+        return self.kind not in (MULTI_LABEL, REGRESSION, MATCHING)
 
     @property
     def predicts_tokens(self) -> bool:
@@ -48,6 +49,9 @@ class Task(NamedTuple):
         digits = label.removesuffix(".0")  # pandas writes 1 as 1.0 in a column with gaps.
         if digits.isdecimal() and int(digits[:18]) < len(self.labels):
             return int(digits)
+        synonyms = [name.casefold().split(", ") for name in self.labels]  # As ImageNet has.
+        if len(found := [n for n, names in enumerate(synonyms) if label.casefold() in names]) == 1:
+            return found[0]
         listed = ", ".join(self.labels[:12]) + (", ..." if len(self.labels) > 12 else "")
         raise SettingsError(
             f"{called} is one of {listed}, or a number from 0 to {len(self.labels) - 1}; "
@@ -79,6 +83,8 @@ def task_of(config: Any) -> Task | None:
     """The task of the head that the checkpoint was saved with; None if unsupported."""
     if config.is_encoder_decoder:
         return None
+    if config.model_type in IMAGE_MODELS:
+        return _task_of_images(config)
     if embedder := embedder_of(config):
         task = Task(SIMILARITY, transformers.MODEL_MAPPING[type(config)], "all")
         return task if embedder.supported else None
@@ -108,6 +114,20 @@ def task_of(config: Any) -> Task | None:
     return None
 
 
+def _task_of_images(config: Any) -> Task | None:
+    """Some heads read only the class token. Others pool the patches, or read two tokens."""
+    saved, family = next(iter(config.architectures or ()), ""), config.model_type
+    if "ForImageClassification" in saved:
+        labels = tuple(str(config.id2label[number]) for number in range(config.num_labels))
+        kind = _PROBLEMS.get(config.problem_type, CLASSIFIER if len(labels) > 1 else REGRESSION)
+        reads_first = family in ("vit", "deit") and not saved.endswith("WithTeacher")
+        return Task(kind, getattr(transformers, saved), "first" if reads_first else "all", labels)
+    if family in MATCHING_MODELS:
+        predictor = "first" if family == "clip" else "all"
+        return Task(MATCHING, transformers.MODEL_MAPPING[type(config)], predictor)
+    return None
+
+
 def seq2seq_task(config: Any) -> Task | None:
     """The task of an encoder-decoder that is given an answer."""
     model = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING.get(type(config), None)
@@ -129,7 +149,8 @@ def require_task(task: Task | None, name: str) -> Task:
             f"{name} has no trained head whose prediction can be explained; choose a model for "
             "classes, tags, scores or extractive answers, a masked or causal language model, or a "
             "sentence-transformers model with mean, first-token or last-token pooling. "
-            "An encoder-decoder needs --generate, or an answer."
+            "An encoder-decoder needs --generate, or an answer. For the flows of plain attention, "
+            "leave out --preset and --weights."
         )
     return task
 
@@ -163,7 +184,7 @@ def tested_prediction(settings: Settings, task: Task) -> Settings:
     """
     if settings.weighting.explains:
         return settings
-    if task.kind in (TAGGER, EXTRACTIVE_QA, SIMILARITY):
+    if task.kind in (TAGGER, EXTRACTIVE_QA, SIMILARITY, MATCHING):
         raise SettingsError(
             f"These flows do not say which prediction of {settings.model} is meant; make them "
             "with --preset explain."

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnflow.attention.explaining.folding import Folder
 from attnflow.attention.explaining.linear import Linearised
 from attnflow.attention.explaining.pass_inputs import PassInputs
 from attnflow.attention.forward.blockwise import Blockwise
@@ -59,6 +60,8 @@ class Backward(NamedTuple):
     linear: Linearised
     check_last: Callable[[Tensor], None]  # Called with the gradient of the last layer's attention.
     blockwise: Blockwise | None = None  # If given, it reports the edges: `trace` has no attention.
+    # Where rows are folded, it gets each position's `relevance` score, as (row, position).
+    on_positions: Callable[[Tensor], None] = lambda scores: None
 
     def collect(self, scores: Sequence[Tensor], collector: Collector, *, again: bool) -> Tensor:
         """Give `collector` each layer's weights, and return the gradient of the embeddings.
@@ -87,8 +90,10 @@ class Backward(NamedTuple):
             parts = trace.pad(layer, (state.float() * gradient).sum(-1))
             node_relevance[layer] = self.rows.fold_nodes(parts).to(trace.embedded.device)
 
+        folder = None
         if self.blockwise:
-            self.blockwise.on_relevance = take_block
+            folder = None if self.rows.is_plain else Folder(self.rows, take_block)
+            self.blockwise.on_relevance = folder.add if folder else take_block
         logits = [each for outputs in trace.outputs for each in outputs]
         with ExitStack() as hooks:
             for layer, attention in enumerate(trace.attention):
@@ -104,6 +109,8 @@ class Backward(NamedTuple):
                 tokens = (trace.embedded.float() * to_inputs).sum(-1)
                 self.linear.check(torch.stack(wholes), tokens, to_inputs.dtype)
                 self._add_residuals(collector, tokens, edge_sums, node_relevance)
+                if folder:
+                    self.on_positions((tokens.cpu() + folder.read) / 2)
         return to_inputs
 
     def for_steps(self, steps: Ints) -> tuple["Backward", Sequence[Tensor]]:

@@ -5,13 +5,24 @@ must count it as the token's, and hiding a token must replace it too.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import transformers
 from torch import Tensor
+
+
+class Embedded(Protocol):
+    """The input of a model's first layer. Relevance starts there, and tokens are hidden there."""
+
+    @property
+    def baseline(self) -> Tensor:
+        """What takes the place of a hidden token."""
+
+    def editing(self, edit: Callable[[Tensor], Tensor]) -> AbstractContextManager[list[Tensor]]:
+        """See `Embeddings.editing`."""
 
 
 class Embeddings:

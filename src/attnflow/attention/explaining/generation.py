@@ -118,7 +118,7 @@ class GreedyWriter:
         )
         with ExitStack() as stack:
             stack.enter_context(_without_own_config(self._network))
-            if len(prompts) == 1:
+            if len(prompts) == 1 and "image_grid_thw" not in inputs:  # Qwen-VL needs its own.
                 stack.enter_context(
                     self._network.register_forward_pre_hook(_own_positions, with_kwargs=True)
                 )

@@ -19,6 +19,7 @@ from attnflow.attention.explaining.scorer import PredictionScorer
 from attnflow.attention.explaining.widening import widened
 from attnflow.attention.forward.block_switch import in_trial_spans
 from attnflow.attention.forward.collector import Collector
+from attnflow.attention.forward.inputs import Inputs
 from attnflow.attention.forward.model import Explanation, OnStep
 from attnflow.core.arrays import Floats
 from attnflow.core.halt import check_halt
@@ -33,8 +34,10 @@ _KEPT_TOKENS = 512
 
 
 class GradientModel(PredictingModel):
-    def __init__(self, network: Any, info: ModelInfo, name: str, tokenizer: Any) -> None:
-        super().__init__(network, info, name, tokenizer)
+    def __init__(
+        self, network: Any, info: ModelInfo, name: str, tokenizer: Any, inputs: Inputs | None = None
+    ) -> None:
+        super().__init__(network, info, name, tokenizer, inputs)
         self._checked: set[bool] = set()  # By whether the weights are relevance.
         self._kept_tokens = _KEPT_TOKENS
 
@@ -115,7 +118,7 @@ class GradientModel(PredictingModel):
 
     def _plain_attention(
         self, settings: Settings, rows: PassInputs, collector: Collector
-    ) -> Explanation:
+    ) -> Explanation | None:
         """Collect the attention of a prompt and its answer, with no backward pass."""
         outputs: list[Tensor] = []
 
@@ -131,7 +134,7 @@ class GradientModel(PredictingModel):
             else:
                 self._forward(rows.encodings, collector, run)
         (scorer,) = rows.scorers
-        return _explanation(scorer, outputs, None)
+        return explanation_of(scorer, outputs, None)
 
     def _prepare(self, rows: PassInputs, settings: Settings) -> Backward:
         linear = Linearised(partial(self.is_attention, rows), self.device)
@@ -146,7 +149,7 @@ class GradientModel(PredictingModel):
 
     def _weigh_steps(self, spec: NetworkSpec, backward: Backward, on_step: OnStep) -> None:
         """Attribute each step of an answer in turn. Memory holds one step's weights at a time."""
-        (encoding,) = backward.rows.encodings
+        encoding = backward.rows.scorers[0].sentence.encoding
         backward, scores = backward.for_steps(spec.kind.of_answer(encoding).groups)
         for read, score in zip(spec.kind.steps(encoding), scores, strict=False):
             check_halt()
@@ -166,7 +169,7 @@ class GradientModel(PredictingModel):
             original = to_inputs.float() * rows.own[..., None].to(to_inputs.device)
             norms = rows.fold_nodes(original).norm(dim=-1).cpu().numpy()
             return [
-                _explanation(scorer, out, norm) if len(out[0]) else None
+                explanation_of(scorer, out, norm) if len(out[0]) else None
                 for (scorer, out), norm in zip(answered, norms, strict=True)
             ]
 
@@ -178,7 +181,7 @@ class GradientModel(PredictingModel):
             )
 
 
-def _explanation(
+def explanation_of(
     scorer: PredictionScorer, outputs: list[Tensor], norms: Floats | None
 ) -> Explanation:
     prediction = scorer.describe(outputs)

@@ -26,11 +26,19 @@ class PassInputs:
         self.predicting = torch.from_numpy(self._padded([row.predicting for row in self._rows]))
         # Both (row, position): whether the token is the sentence's, and its position there.
         self.own = torch.from_numpy(self._padded([~row.added for row in self._rows]))
+        begins = [
+            ~row.added if row.continued is None else ~(row.added | row.continued)
+            for row in self._rows
+        ]
         self.positions = (
-            self.own.cumsum(-1) - 1 + torch.tensor([[row.offset] for row in self._rows])
+            torch.from_numpy(self._padded(begins)).cumsum(-1)
+            - 1
+            + torch.tensor([[row.offset] for row in self._rows])
         )
-        # Whether each sentence is one row, with no added token.
-        self.is_plain = not any(row.added.any() or row.offset for row in self._rows)
+        # Whether each sentence is one row, with one position for each token.
+        self.is_plain = not any(
+            row.added.any() or row.offset or row.continued is not None for row in self._rows
+        )
 
     def by_sentence(self, outputs: Sequence[Tensor]) -> list[list[Tensor]]:
         each = iter(outputs)

@@ -1,6 +1,7 @@
 """A model with its task head, run forwards: its predictions and its answers."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,13 @@ from torch import Tensor
 from attnflow.attention.checkpoints.model_info import ModelInfo
 from attnflow.attention.checkpoints.task import EXTRACTIVE_QA, SIMILARITY, require_task
 from attnflow.attention.explaining.backward import Trace
-from attnflow.attention.explaining.embeddings import Embeddings
+from attnflow.attention.explaining.embeddings import Embedded, Embeddings
 from attnflow.attention.explaining.generation import GreedyWriter, as_answer
 from attnflow.attention.explaining.head import Head
 from attnflow.attention.explaining.pass_inputs import PassInputs
 from attnflow.attention.explaining.scorer import PredictionScorer
 from attnflow.attention.explaining.similarity import SimilarityScorer
+from attnflow.attention.forward.inputs import Inputs, TextInputs
 from attnflow.attention.forward.model import Explanation, Model
 from attnflow.attention.tokenizing.token_texts import TokenTexts
 from attnflow.core.arrays import Floats
@@ -39,15 +41,28 @@ _TRIAL_TOKENS = 24
 class PredictingModel(Model):
     """A Hugging Face model (`network`) with its output head, and `requires_grad` off."""
 
-    def __init__(self, network: Any, info: ModelInfo, name: str, tokenizer: Any) -> None:
-        super().__init__(network, info, name)
+    def __init__(
+        self, network: Any, info: ModelInfo, name: str, tokenizer: Any, inputs: Inputs | None = None
+    ) -> None:
+        super().__init__(network, info, name, inputs)
         self.task = require_task(info.task, name)
         self.head = Head(network, self.task, info.embedder)
-        self.embedded = Embeddings(self.stack, network.config, tokenizer.mask_token_id)
-        self._token_texts = TokenTexts(tokenizer)
-        self._writer = GreedyWriter(network, self.inputs, self.dtype, info.rope_switch)
+        self._tokenizer = tokenizer
         if self.task.pooled and self.task.predictor != "first":
             self._can_pad = False  # Pooling the last token, or all tokens, would read the padding.
+
+    @cached_property
+    def embedded(self) -> Embedded:
+        return Embeddings(self.stack, self.network.config, self._tokenizer.mask_token_id)
+
+    @cached_property
+    def _token_texts(self) -> TokenTexts:
+        return TokenTexts(self._tokenizer)
+
+    @cached_property
+    def _writer(self) -> GreedyWriter:
+        assert isinstance(self.inputs, TextInputs)
+        return GreedyWriter(self.network, self.inputs, self.dtype, self.info.rope_switch)
 
     def trial_sentence(self) -> tuple[Encoding, Objective]:
         """A made-up input, so that a model's limits are not blamed on a real sentence."""
@@ -133,7 +148,7 @@ class PredictingModel(Model):
             self.embedded.editing(edit) as embedded,
             self.head.only_logits(rows.predicting) as narrowed,
         ):
-            found = self.network(**self.inputs.of(rows.encodings), **wanted, return_dict=True)
+            found = self._call(**self.inputs.of(rows.encodings), **wanted, return_dict=True)
         outputs = rows.by_sentence(self.head.by_row(found, rows, bool(narrowed)))
         attention: Sequence[Tensor] = ()
         if wanted["output_attentions"]:
@@ -143,6 +158,9 @@ class PredictingModel(Model):
         after = {layer: states[1 + n] for layer, n in enumerate(numbers) if n + 1 < len(states)}
         spans = self.layer_spans(rows)
         return Trace(outputs, embedded[0], attention, states, after, spans, *narrowed)
+
+    def _call(self, **inputs: Any) -> Any:
+        return self.network(**inputs)
 
     def needs_own_pass(self, encoding: Encoding) -> bool:
         """Answers need a backward pass per step, and encoder-decoders cannot be padded."""

@@ -36,6 +36,7 @@ class InputRow(NamedTuple):
     predicting: Bools
     added: Bools
     offset: int = 0  # Its first token's position, if it is only a part of the sentence.
+    continued: Bools | None = None  # The positions that share the node of the one before.
 
 
 class PredictionScorer:

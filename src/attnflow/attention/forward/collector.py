@@ -53,6 +53,11 @@ class Collector:
             block[:, :, layer, -length:].copy_(residuals[rows, :length])
         self._missing_residuals.remove(layer)
 
+    def add_norms(self, norms: torch.Tensor) -> None:
+        """(sentence, position)"""
+        for rows, length, block in self._blocks:
+            self._layout.norms(block, length).copy_(norms[rows, None, :length])
+
     def check(self) -> None:
         if missing := self._missing | self._missing_residuals:
             raise SentenceError(f"the model gave no weights for layer {min(missing)}")

@@ -1,6 +1,7 @@
-"""The tensors that a model takes, from the tokens of some texts."""
+"""The tensors that a model takes, from some inputs' tokens. This is the interface, and text."""
 
 from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,7 +12,19 @@ from attnflow.attention.checkpoints.model_info import ModelInfo
 from attnflow.core.text.records import TOKEN, Encoding
 
 
+class Inputs(Protocol):
+    pads: bool  # Whether inputs of different lengths can be put into one pass.
+
+    def of(self, encodings: Sequence[Encoding]) -> dict[str, Any]:
+        """The model's keywords."""
+
+    def made_up(self, length: int = 7) -> Encoding:
+        """An input to try the model on, of that length if it has a choice."""
+
+
 class TextInputs:
+    pads = True
+
     def __init__(self, stack: PreTrainedModel, info: ModelInfo) -> None:
         self._info = info
         table = stack.get_input_embeddings()

@@ -15,8 +15,9 @@ from attnflow.attention.forward.block_switch import BlockSwitch, in_trial_spans
 from attnflow.attention.forward.blockwise import Blockwise, OnBlock
 from attnflow.attention.forward.collector import Collector
 from attnflow.attention.forward.guard import Guard, Result
-from attnflow.attention.forward.inputs import TextInputs
+from attnflow.attention.forward.inputs import Inputs, TextInputs
 from attnflow.attention.forward.layers import ExpectedLayers, to_float32
+from attnflow.attention.forward.norms import noting_norms
 from attnflow.attention.forward.pass_size import PassSize
 from attnflow.attention.forward.probes import attend_alone_and_padded, is_same_attention
 from attnflow.attention.forward.summing_collector import SummingCollector
@@ -24,6 +25,7 @@ from attnflow.attention.forward.taps import Taps, find_taps, tapping
 from attnflow.attention.speedups.unused import attention_only
 from attnflow.core.arrays import Floats
 from attnflow.core.arriving import Arriving
+from attnflow.core.images.cells import CellMap
 from attnflow.core.network.layout import Layout
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
@@ -44,6 +46,7 @@ class Explanation(NamedTuple):
     objective: Objective  # with its label filled in
     gradient_norms: Floats | None  # of each token's embedding
     probabilities: Floats | None = None  # of an answer's tokens
+    cell_map: CellMap | None = None
 
 
 OnStep = Callable[[Floats], None]  # Gets the weights of each of an answer's `NodeKind.steps`.
@@ -52,13 +55,16 @@ OnStep = Callable[[Floats], None]  # Gets the weights of each of an answer's `No
 class Model:
     """A network in evaluation mode, with eager attention. Its results are in float32."""
 
-    def __init__(self, network: Any, info: ModelInfo, name: str) -> None:
+    def __init__(
+        self, network: Any, info: ModelInfo, name: str, inputs: Inputs | None = None
+    ) -> None:
         self.network, self.stack = network, attention_stack(network)
         self.info, self.name = info, name
-        weight = self.stack.get_input_embeddings().weight
+        table = self.stack.get_input_embeddings()  # An image model's is a convolution.
+        weight = next(table.parameters())
         self.device: torch.device = weight.device
         self.dtype: torch.dtype = weight.dtype
-        self.inputs = TextInputs(self.stack, info)
+        self.inputs = inputs or TextInputs(self.stack, info)
         self._expected = ExpectedLayers(name, info)
         self._guard = Guard(network, self.stack, self.device, name)
         self._blocks = BlockSwitch(self.stack, name, self.dtype)
@@ -159,9 +165,9 @@ class Model:
     def probe(self) -> bool:
         """Raise if the model does not work. Returns whether padding leaves attention unchanged."""
         alone, padded = attend_alone_and_padded(
-            self.attend_in_trial, self.inputs.made_up(), self.name, self.device
+            self.attend_in_trial, self.inputs, self.name, self.device
         )
-        return is_same_attention(alone, padded, self.dtype)
+        return self.inputs.pads and is_same_attention(alone, padded, self.dtype)
 
     def _tap_layers(self) -> None:
         """Take attention by hooks, unless that changes it, as when a layer reads another's."""
@@ -207,7 +213,8 @@ class Model:
         for together in self._passes(encodings, memory):
             stop = start + layout.size([len(each) for each in together])
             collector = Collector(out[:, start:stop], together, heads, layout)
-            (one_pass or self._forward)(together, collector)
+            with noting_norms(self.stack, layout, collector):
+                (one_pass or self._forward)(together, collector)
             collector.check()
             looks_ahead, start = looks_ahead | collector.looks_ahead, stop
         flag, numbers = copy_to_host(looks_ahead), copy_to_host(out)

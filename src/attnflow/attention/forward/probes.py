@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from attnflow.attention.forward.inputs import Inputs
 from attnflow.core.arrays import Floats
 from attnflow.core.text.records import Encoding
 from attnflow.errors import ModelError, first_line
@@ -14,7 +15,7 @@ _SHORT = 3  # tokens
 
 def attend_alone_and_padded(
     attend: Callable[[Sequence[Encoding]], Floats],
-    tokens: Encoding,
+    inputs: Inputs,
     model: str,
     device: torch.device,
 ) -> tuple[Floats, Floats]:
@@ -22,9 +23,11 @@ def attend_alone_and_padded(
 
     Raises `ModelError` if the model does not run, or returns something other than attention.
     """
-    short = tokens[:_SHORT]
+    tokens = inputs.made_up()
+    short = tokens[:_SHORT] if inputs.pads else tokens
     try:
-        alone, together = attend([short]), attend([short, tokens])
+        alone = attend([short])
+        together = attend([short, tokens]) if inputs.pads else alone
     except ModelError:
         raise
     except Exception as error:
@@ -33,7 +36,7 @@ def attend_alone_and_padded(
             "--device."
         ) from error
     # No softmax gives such values, but a banded matrix that happens to be square might.
-    if (alone < 0).any() or (alone.reshape(-1, _SHORT).sum(-1) > 1.001).any():
+    if (alone < 0).any() or (alone.reshape(-1, len(short)).sum(-1) > 1.001).any():
         raise ModelError(
             f"{model} returns attention that is not a distribution; choose another --model."
         )

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date
 from functools import cached_property
@@ -67,12 +68,16 @@ class Chat:
         extras: ChatExtras = json.loads(record.chat or "{}")
         turns = record.turns or (Turn("user", 0, len(record.text)),)
         others = extras.get("messages") or [{}] * len(turns)
+        passages, contents = self._divide(record, turns)
         messages = [
-            {"role": role, "content": record.text[start:end]} | more
-            for (role, start, end), more in zip(turns, others, strict=True)
+            {"role": turn.role, "content": content} | more
+            for turn, (content, _), more in zip(turns, contents, others, strict=True)
         ]
         # Empty content stays empty, since a template may ask whether there is any.
-        marked = [m | {"content": m["content"] and placeholder(n)} for n, m in enumerate(messages)]
+        marked = [
+            message | {"content": message["content"] and mark}
+            for message, (_, mark) in zip(messages, contents, strict=True)
+        ]
         given = {name: value for name in ("tools", "documents") if (value := extras.get(name))}
         variables = self._variables | given
         self._refuse_templated(record.text)
@@ -81,7 +86,8 @@ class Chat:
             self._prompt(each, variables, continues, answered) for each in (messages, marked)
         )
         self._require_reading(text, messages, given, continues, answered)
-        message_spans = MessageSpans(text, frame, record.text, turns)
+        text, frame = self._finished(text, record), self._finished(frame, record)
+        message_spans = MessageSpans(text, frame, record.text, passages)
         (pieces,) = self._backend([text], add_special_tokens=False, verbose=False).encodings
         spans, roles = message_spans.trace(pieces.offsets)
         if continues:
@@ -90,6 +96,16 @@ class Chat:
                 "message. To explain the message itself, name its field as --answer-field too."
             )
         return Templated(text, gap, pieces.ids, spans, roles)
+
+    def _divide(
+        self, record: Record, turns: Sequence[Turn]
+    ) -> tuple[Sequence[Turn], list[tuple[str, str]]]:
+        """The passages to trace, and each message's content: as it is, and as placeholders."""
+        return turns, [(record.text[a:b], placeholder(n)) for n, (_, a, b) in enumerate(turns)]
+
+    def _finished(self, templated: str, record: Record) -> str:
+        """The text to tokenize."""
+        return templated
 
     def _refuse_templated(self, text: str) -> None:
         """The template's closing words, such as "Assistant:", are harmless inside a text."""

@@ -10,7 +10,7 @@ from attnflow.attention.tokenizing.token_texts import TokenTexts
 from attnflow.core.options.settings import Settings
 from attnflow.core.options.values import ANSWER_TARGET, FIELD_TARGET
 from attnflow.core.text.records import TOKEN, Encoding, Record, Tokenized
-from attnflow.core.text.words import assign_words, split_words, tokens_of
+from attnflow.core.text.words import assign_words, tokens_of, words_of
 
 
 class Marker:
@@ -35,7 +35,7 @@ class Marker:
         if not all(tokens):
             pairs = zip(tokens, spans, strict=True)
             tokens = [token or (record.text[slice(*span)] if span else "") for token, span in pairs]
-        words = record.words or split_words(record.text)
+        words = words_of(record)
         packed = bytearray().join(map(self._token_bytes, ids, map(not_, spans)))
         encoding = np.frombuffer(packed, TOKEN)
         if segments and any(segments):

@@ -1,6 +1,7 @@
 """A token as people read it."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from attnflow.core.text.records import UNSTORABLE
@@ -11,8 +12,11 @@ class TokenTexts(dict[int, str | None]):
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
-        # A byte-level tokenizer would decode an added token's letters as if they stood for bytes.
-        self._added = {id_: token.content for id_, token in backend.added_tokens_decoder.items()}
+
+    @cached_property
+    def _added(self) -> dict[int, str]:
+        """A byte-level tokenizer would decode an added token's letters as if they were bytes."""
+        return {id_: token.content for id_, token in self._backend.added_tokens_decoder.items()}
 
     def __missing__(self, token_id: int) -> str | None:
         text = self._added.get(token_id) or self._backend.decode(

@@ -31,19 +31,20 @@ from attnflow.attention.tokenizing.next_words import trimmed
 from attnflow.attention.tokenizing.offsets import with_offsets
 from attnflow.attention.tokenizing.pairs import Apart, PairEncoder, lower_casing
 from attnflow.attention.tokenizing.prompts import Prompts, too_long
+from attnflow.attention.tokenizing.reader import Reader, failed
 from attnflow.attention.tokenizing.sink import settle_sink, start_id
 from attnflow.attention.tokenizing.token_texts import TokenTexts
 from attnflow.core.options.settings import Settings
 from attnflow.core.text.answers import TEMPLATE
 from attnflow.core.text.context import mark_context
-from attnflow.core.text.records import TOKEN, Encoding, Record, Tokenized
+from attnflow.core.text.records import Encoding, Record, Tokenized
 from attnflow.core.text.spans import with_spans
 from attnflow.errors import ModelError, SentenceError, SettingsError
 
 log = logging.getLogger(__name__)
 
 
-class Tokenizer:
+class Tokenizer(Reader):
     """A model's tokenizer, bound to settings that it has checked and completed."""
 
     def __init__(
@@ -67,7 +68,7 @@ class Tokenizer:
         if self.embeds and info.embedder:
             self._pairs = PairEncoder(backend, info.embedder, settings.special_tokens)
         self._has_segments = self.embeds or "token_type_ids" in backend.model_input_names
-        self._chat = Chat(backend, settings) if settings.chat else None
+        self._chat = self._make_chat(backend, settings) if settings.chat else None
         settings = settle_sink(settings, info, backend, self._chat)
         stops = settings.stop_tokens or stop_ids(generation, backend)
         self.settings = replace(
@@ -139,6 +140,8 @@ class Tokenizer:
             try:
                 if record.error:
                     raise SentenceError(record.error)
+                if record.images and not self.settings.images:
+                    raise SentenceError("it has an image, and the corpus began without any")
                 pieces = self._tokenize_one(record, next(encoded, None))
                 if (kind := self.settings.spans) and not pieces.error:
                     pieces = with_spans(
@@ -152,8 +155,11 @@ class Tokenizer:
                         mark_context(record, pieces, self.settings.context_field)
                 found.append(pieces)
             except SentenceError as error:
-                found.append(Tokenized(np.zeros(0, TOKEN), [], [], [], [], False, str(error)))
+                found.append(failed(error))
         return found
+
+    def _make_chat(self, backend: Any, settings: Settings) -> Chat:
+        return Chat(backend, settings)
 
     def _encode(self, records: Sequence[Record], limit: int | None = None) -> list[Any]:
         if not records:

@@ -28,6 +28,7 @@ class Layout:
 
     n_layers: int
     triangular: bool = False  # A query has only the keys up to itself; later ones weigh 0.
+    with_norms: bool = False  # The pairs are followed by each token's norm, to find the sinks by.
     conserved: ClassVar[bool] = False  # The weights are relevance, so heads add up.
 
     def n_pairs(self, length: int) -> int:
@@ -35,7 +36,12 @@ class Layout:
 
     def width(self, length: int) -> int:
         """How many numbers one layer of a sentence takes."""
-        return self.n_pairs(length)
+        return self.n_pairs(length) + length * self.with_norms
+
+    def norms(self, layers: Any, length: int) -> Any:
+        """A view (..., position) of `layers` (..., number). All layers have the same."""
+        assert self.with_norms
+        return layers[..., self.n_pairs(length) : self.n_pairs(length) + length]
 
     def size(self, lengths: Sequence[int]) -> int:
         """How many numbers one head's tensor takes."""
@@ -86,11 +92,11 @@ class RelevanceLayout(Layout):
     conserved = True
 
     def width(self, length: int) -> int:
-        return self.n_pairs(length) + length
+        return super().width(length) + length
 
     def residuals(self, layers: Any, length: int) -> Any:
         """A view (..., position) of `layers` (..., number)."""
-        return layers[..., self.n_pairs(length) :]
+        return layers[..., -length:]
 
 
 class Sums(NamedTuple):

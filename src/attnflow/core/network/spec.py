@@ -4,7 +4,7 @@ Code that builds a network reads its kind from here, and never infers it from an
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -51,7 +51,8 @@ class NetworkSpec:
 
     @cached_property
     def layout(self) -> Layout:
-        return self.kind.layout(self.n_layers, self.causal, self.settings.weighting.conserved)
+        layout = self.kind.layout(self.n_layers, self.causal, self.settings.weighting.conserved)
+        return replace(layout, with_norms=self.settings.of_patches)
 
     @property
     def triangular(self) -> bool:

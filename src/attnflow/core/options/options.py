@@ -16,7 +16,7 @@ from attnflow.helpers.checks import name_or_path, one_of
 PREDICTION_OPTIONS = (
     *("revision", "base_model", "base_revision", "dtype", "max_tokens", "special_tokens"),
     *("target", "label", "versus", "label_ids", "chat", "generate", "answer"),
-    *("start_token", "template_option", "source_lang", "target_lang"),
+    *("start_token", "template_option", "source_lang", "target_lang", "processor_option"),
 )
 
 
@@ -155,6 +155,14 @@ class Options:
         "tokens", ("tokens", "spans"), "What a network's nodes are. Spans suit long documents."
     )
     label_ids: bool = switch(False, "The labels are token ids, as in published patching data.")
+    processor_option: tuple[str, ...] = option(
+        (),
+        check_template_options,
+        "An option of the model's image processor, such as do_image_splitting=false. Repeat it "
+        "for several.",
+        multiple=True,
+        metavar="NAME=VALUE",
+    )
 
     @property
     def keys_first(self) -> bool:

@@ -20,6 +20,7 @@ class Score(NamedTuple):
     needs_decoder: bool = False
     signed: bool = False  # Positive supports the prediction, and negative opposes it.
     by_target: bool = False  # It has a value for each token and target.
+    needs_patches: bool = False  # It is for image models.
 
 
 def _none(tokens: int, targets: int, samples: int) -> int:
@@ -51,4 +52,7 @@ SCORES = {
     "net-attention": Score(_none, "signed", "signed", signed=True),
     "relevance": Score(_none, "explain", "relevance", signed=True),
     "relevance-flow": Score(_none, "explain", "relevance", needs_closest_flow=True, signed=True),
+    "saliency": Score(_none, None, needs_closest_flow=True, needs_patches=True),
+    "sink": Score(_none, None, needs_patches=True),
+    "cut-share": Score(_none, None, needs_patches=True),
 }

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, Self
 
+from attnflow.core.images.families import GIVEN, PATCHES, PROMPTS
 from attnflow.core.options.declaring import flags_of, option, take
 from attnflow.core.options.options import Options
 from attnflow.core.options.presets import PRESETS
@@ -33,6 +34,8 @@ class Settings(Options):
     stop_tokens: tuple[int, ...] | None = option(None, check_token_ids)
     # What the spans of the --context-field have as their `field`. Reading a corpus fills it in.
     context_field: str | None = option(None, lambda _, value: str(value))
+    # How the model reads the records' images, if they have any. See `core/images/families.py`.
+    images: str | None = option(None, partial(one_of, choices=(GIVEN, PATCHES, PROMPTS)))
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:
@@ -54,6 +57,11 @@ class Settings(Options):
             settings = replace(settings, target=PREDICTING_TARGET)
         check_together(settings)
         return settings
+
+    @property
+    def of_patches(self) -> bool:
+        """Whether the tokens are the patches of an image."""
+        return self.images == PATCHES
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

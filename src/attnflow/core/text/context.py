@@ -25,7 +25,12 @@ class SentenceChances(NamedTuple):
 
 
 def mark_context(record: Record, pieces: Tokenized, field: str | None) -> None:
-    """Flag the tokens of the --prompt's `field`, or else of all but the questions."""
+    """Flag the tokens of the --prompt's `field`, or else of any images, or else of all but the
+    questions.
+    """
+    if record.images and not field:
+        pieces.encoding["context"] = pieces.encoding["image"]
+        return
     ranges = [*(_of_field(record, field) if field else _of_statements(record))]
     if ranges:
         starts, ends = np.array(ranges).T

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
+from attnflow.core.images.cells import NO_CELLS, Cells
+from attnflow.core.images.picture import Picture
 from attnflow.core.text.objective import Objective
 
 # All that the workers need of a token. The database stores these bytes, so a new field goes at the
@@ -28,6 +30,7 @@ TOKEN = np.dtype(
         ("answer_span", "<u2"),  # For a token of an answer: the answer's sentence that it is in.
         ("unpooled", "?"),  # It is in a prompt that an embedding model leaves out of its pooling.
         ("context", "?"),  # Under --spans, it is in the part of a prompt that an answer draws on.
+        ("image", "?"),  # It is a patch of an image, or a whole one. Its `id` is `Picture.key`.
     ]
 )
 Encoding = NDArray[np.void]
@@ -116,6 +119,7 @@ class Record(NamedTuple):
     given_meta: str | None = None  # `meta` without any fields that attnflow added; "" for none.
     ranges: tuple[Span, ...] | None = None  # For --spans: the --prompt's fields, or named ranges.
     context: str | None = None  # JSON: the system prompt and tools that stood beside a chat.
+    images: tuple[Picture, ...] = ()  # In the order in which the text names them.
 
     def numbered(self, number: int) -> "Record":
         """`_replace(record=number)`, three times as fast."""
@@ -131,6 +135,8 @@ class Record(NamedTuple):
         content += [{"answer": self.answer, "turns": self.turns}] * bool(self.answer or self.turns)
         content += [self.chat] if self.chat else []
         content += [{"ranges": self.ranges}] * bool(self.ranges)
+        if self.images:
+            content.append([each.digest for each in self.images])
         return blake2b(_as_json(content).encode(), digest_size=8).digest()
 
 
@@ -161,3 +167,5 @@ class Tokenized(NamedTuple):
     answer: Answer | None = None
     text_spans: Sequence[Span] = ()  # Under --spans. Each token's is in `encoding`.
     n_unread_tokens: int | None = 0  # How many were cut off. None if a run did not store that.
+    images: Sequence[Picture] = ()
+    cells: Cells = NO_CELLS

@@ -19,6 +19,7 @@ from attnflow.errors import SentenceError
 KINDS = ("sentences", "paragraphs", "messages", "fields")
 NAMED = "named"  # Each record brings its own ranges; --spans-field implies it.
 OTHER, TEMPLATE, ANSWER = Span("other"), Span("template"), Span("answer")
+IMAGE = "image"  # The name of an image's span.
 MOST_SPANS = np.iinfo(TOKEN["span"]).max
 
 _LONGEST_LABEL = 24
@@ -27,7 +28,7 @@ _BLANK_LINE = regex.compile(r"\n\s*\n")
 
 def split_text(record: Record, kind: str, context_field: str | None = None) -> list[Span]:
     """A record's own spans. A message, a pair's text, and a field's last line each end a span.
-    No span is partly in the `context_field`.
+    An image is a span, and no span is partly in the `context_field`.
 
     >>> text = "Dr. Li paid $4.50, e.g. in cash. 好。对吗？"
     >>> [text[span.start : span.end] for span in split_text(Record(text), "sentences")]
@@ -43,14 +44,20 @@ def split_text(record: Record, kind: str, context_field: str | None = None) -> l
     cuts |= {text.rfind("\n", a.end, b.start) + 1 for a, b in pairwise(given)}
     context = [span for span in given if context_field and span.field == context_field]
     cuts |= {end or 0 for span in context for end in (span.start, span.end)}
+    images = {(each.char_start, each.char_end) for each in record.images}
+    cuts |= {end for place in images for end in place}
     if kind == "sentences":
         cuts |= {*_prompts_line_starts(text, given)}
         cuts |= {a + at for a, b in pairwise(sorted(cuts)) for at in sentence_starts(text[a:b])}
     else:
         cuts |= {match.end() for match in _BLANK_LINE.finditer(text)}
+    cuts = {cut for cut in cuts if not any(start < cut < end for start, end in images)}
     places = [_trimmed(text, a, b) for a, b in pairwise(sorted(cuts)) if text[a:b].strip()]
     fields = (given[n][3:] if n is not None else () for n in _owners(places, given))
-    return [Span(kind[:-1], *place, *field) for place, field in zip(places, fields, strict=True)]
+    return [
+        Span(IMAGE if place in images else kind[:-1], *place, *field)
+        for place, field in zip(places, fields, strict=True)
+    ]
 
 
 def with_spans(
@@ -121,7 +128,7 @@ def span_labels(text: str, spans: Sequence[Span]) -> list[str]:
     labels = []
     for n, span in enumerate(spans):
         words = " ".join((span_text(text, span) or "").split())
-        words = words if f"{span.name}s" in KINDS else f"{span.name}: {words}"
+        words = words if f"{span.name}s" in (*KINDS, "images") else f"{span.name}: {words}"
         words = words if len(words) <= _LONGEST_LABEL else words[: _LONGEST_LABEL - 1] + "…"
         labels.append(span.name if span.start is None else f"[{n}] {words}")
     return labels

@@ -7,7 +7,8 @@ import numpy as np
 import regex
 
 from attnflow.core.grouping import NO_GROUP, Grouping
-from attnflow.core.text.records import Target, Word
+from attnflow.core.images.cells import IMAGE_WORD
+from attnflow.core.text.records import Record, Target, Word
 
 # For a regular expression's [...]: the scripts that put no space between words.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}，。、：；！？"  # noqa: RUF001
@@ -39,6 +40,19 @@ def split_words(text: str) -> list[Word]:
         elif form:
             start += part.index(form)
             words.append(Word(form, start, start + len(form)))
+    return words
+
+
+def words_of(record: Record) -> Sequence[Word]:
+    """Each image is one word."""
+    if not record.images:
+        return record.words or split_words(record.text)
+    words, start = [], 0
+    for picture in (*record.images, None):
+        between = split_words(record.text[start : picture and picture.char_start])
+        words += [Word(form, start + a, start + b) for form, a, b, _ in between]
+        if picture:
+            words.append(Word(IMAGE_WORD, picture.char_start, start := picture.char_end))
     return words
 
 

@@ -20,6 +20,7 @@ from attnflow.figures.pages.answers import answer_sections
 from attnflow.figures.pages.causes import signed_heads
 from attnflow.figures.pages.experiments import experiment_sections
 from attnflow.figures.pages.explanations import explanation_sections
+from attnflow.figures.pages.images import image_sections
 from attnflow.figures.pages.means import mean_sections
 from attnflow.figures.pages.sections import Caution, Origin, Page, Section, Table, Verbatim
 from attnflow.figures.pages.spans import span_sections
@@ -82,12 +83,16 @@ def _answer_first(
     experiments, answers = experiment_sections(visit), [*answer_sections(visit, status.done)]
     of_heads = any("head" in row[0] for each in experiments[:1] for row in each.rows)
     first = [*experiments, *answers] if of_heads else [*answers, *experiments]
-    first += [*explanation_sections(visit, drawn), *span_sections(visit), *signed_heads(visit)]
+    first += image_sections(visit, drawn)
+    first += [] if run.settings.of_patches else explanation_sections(visit, drawn)
+    first += [*span_sections(visit), *signed_heads(visit)]
     leading = ["words"] if run.network.word_scores and not run.settings.signed_score else []
     explains_a_prediction = run.settings.needs_task_head and bool(first or leading)
     if not explains_a_prediction:
         leading += _ABOUT_FLOWS
     by_name = {section.name: section for section in flows}
+    if run.settings.of_patches:  # Its only word is the image.
+        by_name = {name: each for name, each in by_name.items() if "word" not in name}
     first += [by_name.pop(name) for name in leading if name in by_name]
     rest = [replace(section, minor=True) for section in by_name.values()]
     return sorted([*first, *rest], key=lambda section: section.minor)
@@ -153,7 +158,10 @@ def _about_the_flows(visit: Visit) -> Iterator[str]:
     if settings.spans and settings.scores:
         more = ", and an answer's in answer_span_scores" * settings.answers
         yield f"The spans' scores are in the view span_scores{more}."
-    if visit.run.network.word_scores:
+    if settings.images:
+        more = ", and an answer's in answer_image_scores" * settings.answers
+        yield f"The cells' scores are in the view image_scores{more}."
+    if visit.run.network.word_scores and not settings.of_patches:
         more = ", and an answer's in answer_scores and answer_word_scores" * settings.answers
         yield f"The run's scores are in the views token_scores and word_scores{more}."
 

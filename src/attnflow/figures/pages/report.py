@@ -27,7 +27,7 @@ def report_page(database: Database, run: RunSpec) -> Page:
 
 
 def _details(run: RunSpec, drawn: Drawn) -> Iterator[Section]:
-    if run.network.keeps_token_flows:
+    if run.network.keeps_token_flows and not run.settings.of_patches:
         yield from _punctuation(run, sample := drawn.sample(), drawn.describe(sample))
         yield _examples(run, drawn.first(_EXAMPLE_SENTENCES, _EXAMPLE_NODES))
 

@@ -10,7 +10,7 @@ from attnflow.core.options.declaring import option, take
 from attnflow.errors import SettingsError
 from attnflow.helpers.checks import natural, some_of
 
-PANELS = ("text", "answer", "matrices", "network", "heads", "real-heads")
+PANELS = ("image", "text", "answer", "matrices", "network", "heads", "real-heads")
 _MOST_INCHES, _MOST_LAYERS = 100, 1000
 
 

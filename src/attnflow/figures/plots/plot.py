@@ -16,6 +16,7 @@ from attnflow.core.options.wording import capacity_name, model_name
 from attnflow.errors import SettingsError
 from attnflow.figures.answers import AnswerPanel
 from attnflow.figures.explanation import left_out
+from attnflow.figures.images.of_sentence import ImagePanel
 from attnflow.figures.plots import panels
 from attnflow.figures.plots.citation_panel import CitationPanel
 from attnflow.figures.plots.design import Design
@@ -54,7 +55,8 @@ def draw(analysis: SentenceFlows, index: int, design: Design) -> Figure:
     title = "\n".join(map(printable, title.splitlines()))
     width = design.size[0] if design.size else _WIDTH
     found = {
-        "text": ShadedPanel.of(analysis, index, width),
+        "image": ImagePanel.of(analysis, index, width),
+        "text": None if analysis.settings.of_patches else ShadedPanel.of(analysis, index, width),
         "answer": CitationPanel.of(analysis, index, width)
         if analysis.answer_span_scores and not analysis.answer_scores
         else AnswerPanel.of(analysis, index),
@@ -123,7 +125,8 @@ def _title(analysis: SentenceFlows) -> str:
     text, settings = printable(" ".join(analysis.text.split())), analysis.settings
     solver = "the closest flow" if settings.solver == "closest" else "Dinic's flow"
     facts = [model_name(settings), settings.direction, f"{solver} of {capacity_name(settings)}"]
-    if analysis.prediction is not None and not (settings.signed_score or settings.answers):
+    has_verdict = settings.answers or (settings.signed_score and not settings.of_patches)
+    if analysis.prediction is not None and not has_verdict:
         explained = analysis.explained or settings.label or "that"
         explained += f" rather than {analysis.explained_versus}" * bool(analysis.explained_versus)
         facts.append(f"predicts {analysis.prediction}, explains {explained}")
@@ -173,8 +176,9 @@ def _that_fit(panels: Panels, inches: float) -> Panels:
 
 
 def _choose(possible: Panels, design: Design) -> Panels:
-    """The default is all panels or, if there is an answer, only the text and the answer."""
-    usual = [name for name in possible if "answer" not in possible or name in ("text", "answer")]
+    """The default is all panels or, with an image or an answer, only those and the text."""
+    is_brief = "answer" in possible or "image" in possible
+    usual = [name for name in possible if not is_brief or name in ("image", "text", "answer")]
     names = usual if design.panels is None else design.panels
     if not names or not possible.keys() >= {*names}:
         raise SettingsError(

@@ -33,6 +33,7 @@ from attnflow.figures.explanation import (
     sides,
     verdict,
 )
+from attnflow.figures.images.of_sentence import image_lines
 from attnflow.figures.real_heads import head_maps, how_to_read, network_kind, signed_heads
 from attnflow.figures.svg.elements import FLOW, short, tint
 from attnflow.flow.measures import shares
@@ -56,6 +57,13 @@ def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[Renderab
     if analysis.prediction is not None:
         yield Text(printable(verdict(analysis)))
     yield from (Text(printable(line)) for line in particulars(analysis))
+    if analysis.images:
+        yield from map(Text, image_lines(analysis, index))
+    if settings.of_patches:  # `--json` has each patch's numbers.
+        yield _heads_table(analysis)
+        yield from [Text(CHAINS)] * settings.chained
+        yield from _real_heads(analysis, width)
+        return
     if analysis.answer_span_scores:
         yield from map(Text, citation_lines(analysis, index))
         if not has_tokens:

@@ -78,6 +78,26 @@ def relevance_flow(inputs: ScoreInputs) -> Scores:
     return Scores(discount_attention_sink(inputs.spec.triangular, fed, first))
 
 
+def saliency(inputs: ScoreInputs) -> Scores:
+    """A sink holds what concerns the whole image, not its own patch. So it gets the median."""
+    patches = inputs.flows.encodings["image"][0]
+    flows = inputs.flows.flow.nodes[:, :-1].mean(1) * patches
+    return Scores(
+        np.where(inputs.block.weights.sinks, np.median(flows[:, patches], -1)[:, None], flows)
+    )
+
+
+def sink(inputs: ScoreInputs) -> Scores:
+    return Scores(inputs.block.weights.sinks.astype(float))
+
+
+def cut_share(inputs: ScoreInputs) -> Scores:
+    """Each token's share of the minimum cut, as the key of its edges."""
+    flows, side = inputs.flows, inputs.flows.flow.source_side
+    crossing = (flows.flow.edges * (side[:, :-1, :, None] & ~side[:, 1:, None])).sum(1)
+    return Scores(np.nan_to_num(shares(crossing.sum(-1 if flows.keys_first else -2))))
+
+
 def _residual_only_flow(flows: HeadFlows) -> Floats:
     """(N, T): the flow from each token that stays on the residual stream through every layer."""
     staying = np.einsum("nlii->nli", flows.edge_flows - flows.attended_flows())

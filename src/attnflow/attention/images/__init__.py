@@ -1,0 +1,1 @@
+"""Models that read images: alone, or in a prompt."""

@@ -1,0 +1,1 @@
+"""Images, and the cells that a model divides them into."""

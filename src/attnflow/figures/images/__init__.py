@@ -1,0 +1,1 @@
+"""Maps of cells, laid over their images."""

@@ -1,0 +1,103 @@
+"""A run's images with their maps, and what its sinks amount to."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from attnflow.db.images import read_cells, read_pictures
+from attnflow.db.read.query import fetch
+from attnflow.db.read.random_sample import Drawn
+from attnflow.db.runs import Scope
+from attnflow.db.schema.dialects import literal
+from attnflow.figures.charts.chart import Mark
+from attnflow.figures.charts.intervals import Dots
+from attnflow.figures.images.markup import gallery
+from attnflow.figures.images.overlay import ImageMap, usual_method
+from attnflow.figures.pages.sections import Section
+from attnflow.figures.pages.visit import Visit
+from attnflow.figures.svg.elements import CUT, short
+from attnflow.helpers.intervals import Estimate
+from attnflow.helpers.text import count
+
+_IN_AN_OVERVIEW, _IN_A_REPORT, _SINK_SENTENCES, _CAPTION = 12, 40, 200, 60
+
+
+def image_sections(visit: Visit, drawn: Drawn) -> Iterator[Section]:
+    if not visit.run.settings.images:
+        return
+    sample = drawn.first(_IN_A_REPORT if visit.saved else _IN_AN_OVERVIEW)
+    section = gallery_section(
+        visit, {n: visit.of_run("sentence", sentence=n) for n in sample.indices}
+    )
+    section.note += f" {drawn.describe(sample)}"
+    yield section
+    if visit.run.settings.of_patches:
+        yield _sinks(visit, drawn)
+
+
+def gallery_section(visit: Visit, addresses: Mapping[int, str]) -> Section:
+    """Of these finished sentences, in their order."""
+    database, run = visit.database, visit.run
+    scope, method = Scope(run, [*addresses]), usual_method(run.settings)
+    these = f"run = {literal(run.name)} AND sentence IN ({', '.join(map(str, addresses))})"
+    scores = defaultdict(list)
+    for index, name, _, score in fetch(
+        database,
+        f"SELECT sentence, method, cell, avg(score) FROM image_scores WHERE {these} "
+        f"AND method IN ({literal(method)}, 'sink') GROUP BY 1, 2, 3 ORDER BY 1, 2, 3",
+        scope,
+    ).rows:
+        scores[index, name].append(score)
+    columns = "sentence, text, coalesce(answer, explained) AS explained"
+    found = fetch(database, f"SELECT {columns} FROM sentences WHERE {these} ORDER BY 1", scope)
+    items, captions = [], {index: said or text for index, text, said in found.rows}
+    with database.read() as connection:
+        for index, address in addresses.items():
+            shown = ImageMap(
+                read_pictures(connection, run.id, [index]),
+                read_cells(connection, run.id, index),
+                np.array(own, float) if (own := scores[index, method]) else None,
+                run.settings.weighting.explains,
+                np.flatnonzero(scores[index, "sink"]).tolist(),
+            )
+            items.append((shown, f"{index}: {short(captions[index], _CAPTION)}", address))
+    mean = ", as the mean of the chains" * bool(run.heads[1:] and run.settings.of_patches)
+    note = (
+        f"Shaded by {method}{mean}, each on its own scale. The model did not see what is hatched."
+    )
+    note += " A crossed cell is a sink." * run.settings.of_patches
+    note = note if any(scores.values()) else ""
+    return Section(
+        "images", "Images", note, found.columns, found.rows, html=gallery(items), folded=True
+    )
+
+
+def _sinks(visit: Visit, drawn: Drawn) -> Section:
+    run, sample = visit.run, drawn.first(_SINK_SENTENCES)
+    found = fetch(
+        visit.database,
+        f"""SELECT avg(sink), sum(sink * cut) / count(DISTINCT head) FROM (
+    SELECT sentence, head, max(CASE method WHEN 'sink' THEN score END) AS sink,
+        max(CASE method WHEN 'cut-share' THEN score END) AS cut
+    FROM image_scores WHERE run = {literal(run.name)} AND method IN ('sink', 'cut-share')
+    AND sentence IN ({", ".join(map(str, sample.indices))}) GROUP BY sentence, head, cell
+) cells GROUP BY sentence""",
+        Scope(run, sample.indices),
+    )
+    names, values = ("the patches", "the minimum cut"), np.array(found.rows, float).T
+    marks = [Mark(name, *Estimate.of(each)) for name, each in zip(names, values, strict=True)]
+    note = (
+        "A sink is a patch whose hidden state grows to over three times the median's length. The "
+        "cut finds them if they are the keys of a far larger share of it than they are of the "
+        f"patches. Means over {count(sample.size, 'image')}."
+    )
+    return Section(
+        "sinks",
+        "Sinks",
+        note,
+        ["of", "share", "low", "high"],
+        [[each.label, each.value, *(each.interval or (None, None))] for each in marks],
+        picture=Dots(marks, "the sinks' share", True, CUT),
+        wide=False,
+    )
