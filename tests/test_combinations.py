@@ -110,6 +110,7 @@ def draw(rng):
         for name, score in SCORES.items()
         if score.weights in (None, weights)
         and not (score.needs_keys_first and backwards)
+        and not score.needs_patches
         and (decoder or not score.needs_decoder)
     ]
     own = [name for name in fitting if SCORES[name].weights]

@@ -15,7 +15,9 @@ from attnflow.figures.pages.visit import Visit, head_control
 def patches_section(visit: Visit, subject: Subject, choice: Choice) -> Section:
     """Of an image model. Choosing a cell lights its paths in the network."""
     settings, positions = subject.run.settings, subject.cells["position"].tolist()
-    method = visit.choice("shade", methods := {name: name for name in settings.scores})
+    method = visit.choice(
+        "shade", methods := {name: name for name in (usual_method(settings), *settings.scores)}
+    )
 
     def scores(name: str) -> Floats:
         return np.array([row[-1] for row in subject.rows.cells(choice.head, name).rows], float)

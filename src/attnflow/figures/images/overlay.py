@@ -97,5 +97,5 @@ class ImageMap(NamedTuple):
 def usual_method(settings: Settings) -> str:
     """The score that a run's images are shaded by."""
     if settings.of_patches:
-        return next(iter(settings.scores), "saliency")
+        return "saliency" if "saliency" in settings.scores else "cut-share"
     return "saliency" if settings.weighting.explains else "mean-attention"

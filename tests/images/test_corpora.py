@@ -1,0 +1,187 @@
+"""Corpora of images: how they are read and stored, and what pages show of them."""
+
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from PIL import Image
+
+import attnflow
+from attnflow.core.images.picture import Picture
+from support.explorer import Site
+from support.images import photo
+
+
+def write_folder(names=("cats/a.png", "cats/b.PNG", "dogs/a.png")):
+    for seed, name in enumerate(names):
+        (path := Path("photos", name)).parent.mkdir(parents=True, exist_ok=True)
+        photo(seed).save(path, "png")
+    return [Path("photos", name) for name in names]
+
+
+def scores_of(run, view="image_scores", method="saliency"):
+    rows = run.to_pandas(view).query(f"method == '{method}'")
+    return [each.score.to_numpy() for _, each in rows.groupby("sentence")]
+
+
+def test_every_form_of_a_corpus_gives_the_same_maps(seeing):
+    paths, options = write_folder(), {"model": seeing("vit"), "preset": "explain"}
+    expected = [attnflow.analyze(image=x, **options).image_scores["saliency"][0] for x in paths]
+    by_folder = attnflow.run("photos", **options)
+    assert [json.loads(x)["label"] for x in by_folder.to_pandas("sentences").meta] == [
+        "cats",
+        "cats",
+        "dogs",
+    ]
+    column = [{"bytes": path.read_bytes(), "path": None} for path in paths]
+    pyarrow.parquet.write_table(pyarrow.table({"image": column}), "hub.parquet")
+    Path("list.csv").write_text("\n".join(["Photo;id", *(f"{x};{n}" for n, x in enumerate(paths))]))
+    listed = (json.dumps({"file_name": str(path.relative_to("photos"))}) for path in paths)
+    Path("photos/metadata.jsonl").write_text("\n".join(listed))
+    runs = [
+        attnflow.run(each, **options)
+        for each in ("photos", "hub.parquet", paths, [*map(Image.open, paths)])
+    ]
+    for run in [by_folder, attnflow.run("list.csv", image_field="photo", **options), *runs]:
+        np.testing.assert_allclose(scores_of(run), expected, atol=1e-4)
+    assert by_folder.to_pandas("images").path[0] == str(paths[0].absolute())
+
+
+def test_every_kind_of_file_is_read_as_it_looks():
+    grey = np.asarray(photo().convert("L"))
+    hidden = photo().convert("RGBA")
+    hidden.putalpha(0)
+    (turned := Image.Exif())[0x0112] = 6
+    upright = photo().transpose(Image.Transpose.ROTATE_270)
+    for name, (image, expected, more) in {
+        "grey.png": (Image.fromarray(grey), Image.fromarray(grey), {}),
+        "deep.png": (Image.fromarray(grey.astype(np.uint16) * 257), Image.fromarray(grey), {}),
+        "cmyk.tif": (photo().convert("CMYK"), photo(), {}),
+        "clear.png": (hidden, Image.new("RGB", hidden.size, "white"), {}),
+        "turned.png": (photo(), upright, {"exif": turned}),
+        "turned.tif": (photo(), upright, {"exif": turned}),
+        "turned.jpg": (photo(), upright, {"exif": turned, "quality": 100, "subsampling": 0}),
+    }.items():
+        image.save(name, **more)
+        picture = Picture.of(Path(name))
+        assert (picture.width, picture.height) == expected.size, name
+        difference = np.asarray(picture.pixels(), int) - np.asarray(expected.convert("RGB"))
+        assert abs(difference).max() <= 4, name
+
+
+def test_a_bad_image_fails_alone_with_its_reason(seeing):
+    paths = write_folder([f"{name}.png" for name in "abcdef"])
+    paths[1].write_bytes(paths[1].read_bytes()[:-400])
+    paths[2].write_text("Not an image")
+    Image.new("1", (10_000, 9_000)).save(paths[3])
+    photo().save(paths[4], save_all=True, append_images=[photo(1)])
+    run = attnflow.run("photos", model=seeing("vit"), preset="explain")
+    errors = run.to_pandas("sentences").error.fillna("")
+    reasons = [
+        "",
+        "cannot be decoded",
+        "is damaged",
+        "over 80,000,000 pixels",
+        "several frames",
+        "",
+    ]
+    assert [
+        reason in error and bool(reason) == bool(error)
+        for reason, error in zip(reasons, errors, strict=True)
+    ] == [True] * 6
+    attnflow.analyze(model=seeing("clip"), image=photo())  # The first model is let go.
+    photo(9).save(paths[0])
+    assert "has changed since the run" in run.knockout().failures[0]
+    run.report("report.html")
+    assert attnflow.run("photos", model=seeing("vit"), preset="explain").name != run.name
+
+
+@pytest.mark.parametrize("files", [None, "flows"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("registers", {"preset": "paper", "store": "edges"}),
+        ("siglip", {"preset": "explain", "label": "The cat", "heads": "joint"}),
+        ("idefics3", {"preset": "explain", "prompt": "The cat?", "generate": 3}),
+        ("gemma3", {"preset": "cite", "prompt": "The cat?", "answer": "Hi. Dogs bark."}),
+    ],
+)
+def test_every_store_and_copy_has_what_python_gives(db, files, name, options, seeing):
+    corpus = [write_folder()[0], photo(5, (40, 90))]
+    run = attnflow.run(corpus, db, model=seeing(name), name="r", files=files, **options)
+    run.export("copy.db", files=None if files else "copied")
+    for each in (run, attnflow.load("r", "copy.db")):
+        found = [*map(each.analyze, range(2))]
+        for stored, analysis in zip(scores_of(each), found, strict=True):
+            np.testing.assert_allclose(stored, analysis.image_scores["saliency"].ravel(), atol=1e-4)
+        by_word = [
+            x.answer_image_scores["saliency"].ravel() for x in found if x.answer_image_scores
+        ]
+        for stored, values in zip(scores_of(each, "answer_image_scores"), by_word, strict=True):
+            np.testing.assert_allclose(stored, values[~np.isnan(values)], atol=1e-4)
+        assert each.to_pandas("images").height.tolist() == [44, 90]
+        assert each.to_pandas("image_cells").x1.tolist() == [
+            x for a in found for x in a.cells["x1"]
+        ]
+    assert not run.knockout("spans" if name == "gemma3" else "route").failures
+    site = Site(db)
+    assert "<img" in site.text("run?run=r") and "<img" in site.text("sentences?run=r")
+    assert site.sections("sentence?run=r&sentence=1&model=1&token=3")["image"].rows
+    assert "<image" in site.text("sentence?run=r&sentence=1&download=image.svg")
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("clip", []),
+        ("vit", ["--preset", "explain"]),
+        ("llava", ["Hi", "--answer", "Dogs bark", "--preset", "explain"]),
+    ],
+)
+def test_show_prints_and_draws_the_map(cli, name, options, seeing):
+    path, *_ = write_folder()
+    asked = ["show", "--image", path, "--model", seeing(name), *options]
+    assert "The cells with most saliency" in cli(*asked, "--plot", "a.png").out
+    colours = np.asarray(Image.open("a.png").convert("RGB"), int)
+    assert (np.ptp(colours, axis=-1) > 60).mean() > 0.01
+    printed = json.loads(cli(*asked, "--json").out)
+    assert printed["images"][0]["width"] == 60 and printed["image_scores"][0]["x1"] > 0
+
+
+def test_the_overlay_colours_the_cell_and_hatches_the_crop(seeing):
+    from attnflow.figures.images.overlay import ImageMap
+
+    found = attnflow.analyze(model=seeing("clip"), image=Image.new("RGB", (200, 100), "grey"))
+    shown = ImageMap(found.images, found.cells, np.eye(16)[6])
+    pixels = np.asarray(shown.draw(0, 200), int)
+    rows, columns = np.nonzero(pixels[..., 0] > pixels[..., 2] + 100)
+    box = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
+    assert box == pytest.approx([100, 30, 120, 50], abs=1)
+    assert np.ptp(pixels[:, :55]) > 30 and np.ptp(pixels[60:85, 65:135]) == 0
+    assert "hatched" in shown.key() and "<image" in found._repr_html_()
+
+
+def test_runs_of_images_are_compared_and_not_patched(seeing):
+    write_folder()
+    a, b = (attnflow.run("photos", model=seeing(x), name=x) for x in ("vit", "deit"))
+    flows = [each.to_pandas("head_flows").max_flow.mean() for each in (a, b)]
+    (overall,) = [
+        row for row in attnflow.compare(a, b).overall if row["measure"] == "flow_per_token"
+    ]
+    assert overall["difference"] == pytest.approx(flows[1] / 18 - flows[0] / 17, abs=1e-5)
+    assert Site("attnflow.db").text("pair?run=vit&other=deit").count("<image") == 2
+    with pytest.raises(attnflow.SettingsError, match="no images"):
+        a.patch("label")
+
+
+def test_a_text_model_reads_a_table_with_images_as_before(tiny):
+    photo().save(out := io.BytesIO(), "png")
+    run = attnflow.run([{"text": "The cat", "image": out.getvalue()}], model=tiny)
+    assert run.status().done == 1 and run.settings["images"] is None
+    write_folder()
+    with pytest.raises(attnflow.ModelError, match="cannot read images"):
+        attnflow.run("photos", model=tiny)
