@@ -73,7 +73,8 @@ def test_every_kind_of_file_is_read_as_it_looks():
         assert abs(difference).max() <= 4, name
 
 
-def test_a_bad_image_fails_alone_with_its_reason(seeing):
+def test_a_bad_image_fails_alone_with_its_reason(seeing, monkeypatch):
+    """With `monkeypatch` the models are not shared, so none remembers an image's pixels."""
     paths = write_folder([f"{name}.png" for name in "abcdef"])
     paths[1].write_bytes(paths[1].read_bytes()[:-400])
     paths[2].write_text("Not an image")

@@ -130,7 +130,7 @@ def test_a_planted_square_changes_the_patches_of_the_cells_that_hold_it(family, 
     assert np.corrcoef(shares, by_cell)[0, 1] > 0.97 and shares.argmax() == by_cell.argmax()
 
 
-def test_an_image_is_a_span_and_the_context(seeing):
+def test_an_image_is_a_span_and_the_context(seeing, monkeypatch):
     model, inputs = by_hand(folder := seeing("llava"), "llava")
     found = attnflow.analyze(MESSAGES, folder, image=IMAGES, preset="cite", answer="Dogs bark")
     assert [span.name for span in found.spans[:4]] == ["image", "sentence", "image", "sentence"]
@@ -146,13 +146,18 @@ def test_an_image_is_a_span_and_the_context(seeing):
         for each in (inputs, blind)
     )
     assert found.citations()[0].context_effect == pytest.approx(seen - unseen, abs=1e-3)
-    other = attnflow.analyze(
-        MESSAGES, folder, image=[photo(7), IMAGES[1]], preset="cite", answer="Dogs bark"
-    )
-    assert abs(other.explained_score - found.explained_score) > 1e-2
-    assert other.knockout(spans=[0]).score == pytest.approx(
-        found.knockout(spans=[0]).score, abs=1e-4
-    )
+    (removed,) = found.knockout(spans=[0]).answer_span_probabilities
+    first = (~is_text[0]).nonzero()[: (~is_text).sum() // 2, 0]
+    softmax = torch.nn.functional.softmax
+
+    def unread(scores, *given, **named):
+        weights = softmax(scores, *given, **named)
+        return weights.index_fill(-1, first, 0) if scores.shape[-1] == is_text.numel() else weights
+
+    monkeypatch.setattr(torch.nn.functional, "softmax", unread)
+    by_hook = model(**inputs).logits[0, -len(ids) - 1 : -1].log_softmax(-1)[range(len(ids)), ids]
+    assert np.log(removed) == pytest.approx(by_hook.sum().item(), abs=1e-4)
+    assert abs(np.log(removed) - seen) > 1e-2
 
 
 def test_every_way_to_place_images_gives_the_same_tokens(seeing):
