@@ -253,3 +253,16 @@ def cli(capsys):
         return Outcome(stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """The folder of a model that reads images, by its name."""
+    from support.images import IMAGE_MODELS, save_image_model, save_vision_language
+
+    @functools.cache
+    def folder(name):
+        save = save_image_model if name in IMAGE_MODELS else save_vision_language
+        return save(tmp_path_factory.mktemp(name), name)
+
+    return folder

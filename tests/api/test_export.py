@@ -18,6 +18,7 @@ from attnflow.db import measures, memory
 from attnflow.db.read import frames
 from attnflow.db.schema import tables, views
 from attnflow.workers.kinds import flows
+from support.images import photo
 from support.marks import sqlite_only
 from support.models import TEXTS, save_model
 from support.results import assert_same_rows, select
@@ -37,7 +38,7 @@ def run(db, tiny, monkeypatch):
     return attnflow.run(CORPUS, db, model=tiny, name="mine", top_edges=2, scores="solo")
 
 
-def test_every_view_goes_to_typed_parquet_with_the_runs_settings(db, chatter, monkeypatch):
+def test_every_view_goes_to_typed_parquet_with_the_runs_settings(db, chatter, seeing, monkeypatch):
     monkeypatch.setattr(frames, "_SENTENCES_AT_ONCE", 4)
     options = {"top_edges": 2, "scores": "rollout", "heads": "joint", "chat": True, "generate": 2}
     of_tokens = attnflow.run(CORPUS, db, model=chatter, **options)
@@ -45,8 +46,12 @@ def test_every_view_goes_to_typed_parquet_with_the_runs_settings(db, chatter, mo
     rows = [{"text": "The cat sat. Hi", "other": "The mat sat. Hi"}]
     of_spans = attnflow.run(rows, db, model=chatter, preset="cite", **options)
     of_spans.patch("other", exact=2)
+    photo().save("a.png")
+    rows = [{"text": "The cat", "image": "a.png"}]
+    of_images = attnflow.run(rows, db, model=seeing("llava"), **options)
     for view in views.NAMES:
-        run = of_spans if re.search("span|patch|counter|head_scores", view) else of_tokens
+        run = of_spans if re.search("span|citations|patch|counter|head_scores", view) else of_tokens
+        run = of_images if "image" in view else run
         run.export("out.parquet", view)
         table = pyarrow.parquet.read_table("out.parquet")
         listed = f"SELECT * FROM {view} WHERE run = '{run.name}'"
@@ -57,7 +62,8 @@ def test_every_view_goes_to_typed_parquet_with_the_runs_settings(db, chatter, mo
             found, expected = found.fillna(math.nan), pd.DataFrame(expected).fillna(math.nan)
             # A word's sum has no fixed order, and so no fixed last digit.
             pd.testing.assert_frame_equal(found, expected, check_dtype=False, rtol=1e-14, atol=0)
-        lists = {"scores": ["rollout"], "template_option": [], "stop_tokens": [0]}
+        lists = {"scores": ["rollout"], "template_option": []}
+        lists |= {"processor_option": [], "stop_tokens": [*run.settings["stop_tokens"]]}
         assert json.loads(table.schema.metadata[b"attnflow"])["settings"] == run.settings | lists
     of_tokens.export("out.parquet", "token_flows")
     types = {field.name: str(field.type) for field in pyarrow.parquet.read_schema("out.parquet")}

@@ -150,6 +150,11 @@ def test_one_sentences_rows_are_found_by_index(db, tiny):
         "answer_spans (run_id, sentence, answer_span, char_start, char_end)": "0, 0, 0",
         "span_edges (run_id, sentence, head, layer, edges)": f"0, 0, {empty}",
         "span_scores (run_id, sentence, head, method, scores)": f"0, 'a', {empty}",
+        "images (run_id, sentence, image, width, height, digest, char_start, char_end)": (
+            "0, 1, 1, 'a', 0, 0"
+        ),
+        "cells (run_id, sentence, cell, image, tile, position, x0, y0, x1, y1)": "0, " * 7 + "0",
+        "cell_scores (run_id, sentence, head, method, scores)": f"0, 'a', {empty}",
         "exact_heads (run_id, sentence, layer, head, exact)": "0, 0, 0",
         "patches (run_id, sentence, field, steps, n_exact, score, counterfactual_score, parts, "
         "tokens)": f"'a', 0, 0, 0, 0, {empty}, {empty}",
@@ -171,11 +176,13 @@ def test_one_sentences_rows_are_found_by_index(db, tiny):
             for step in steps
             if ("Index Cond" if on_server else "SEARCH") in step and "name" not in step
         ]
+        # SQLite also "scans" the rows of a subquery, whose own steps are among these.
+        subqueries = [step.split()[1] for step in steps if step.startswith("CO-ROUTINE")]
         scans = [
             step
             for step in steps
             if ("Seq Scan" in step and "runs" not in step)
-            or (step.startswith("SCAN") and step.split()[1] not in "urf")
+            or (step.startswith("SCAN") and step.split()[1] not in [*"urf", *subqueries])
         ]
         assert not scans, (view, steps)
         assert searches and all("sentence" in step for step in searches), (view, steps)

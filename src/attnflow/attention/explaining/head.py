@@ -52,7 +52,7 @@ class Head:
     @contextmanager
     def taking_batches(self) -> Iterator[None]:
         """A decoder's classifier refuses any batch, even unpadded, without a `pad_token_id`."""
-        config = self._network.config
+        config = getattr(self._network.config, "text_config", self._network.config)
         padding = getattr(config, "pad_token_id", None)
         config.pad_token_id = -1 if padding is None else padding
         try:
