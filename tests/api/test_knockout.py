@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -212,8 +213,11 @@ def test_the_command_prints_means_with_intervals_and_names_what_it_leaves_out(cl
     assert whole["effect_interval"] == pytest.approx(list(interval))
     assert (whole["sentences"], sum(row["sentences"] for row in heads)) == (3, 6)
     assert f"{means.mean():.3f} ±" in cli("knockout", "r", "--what", "heads", "--top", 2).out
-    run.report("report.html")
-    assert f"{means.mean():.3f} ±" in Path("report.html").read_text()
+    run.report("knockouts.csv", section="knockouts")
+    reported = pd.read_csv("knockouts.csv").iloc[0]
+    assert [reported.effect, reported.low, reported.high] == pytest.approx(
+        [means.mean(), *whole["difference_interval"]]
+    )
     attnflow.run(["Hi"], model=tiny, name="headless")
     for arguments, fix in [
         ("headless", "no trained head"),
