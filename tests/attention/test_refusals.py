@@ -33,8 +33,14 @@ def need_remote_code(folder):
     ("damage", "message"),
     [
         (lambda folder: change_config(folder, num_hidden_layers=4), "would be random"),
-        (lambda folder: change_config(folder, model_type="vit"), "not one stack"),
-        (lambda folder: change_config(folder, model_type="clip"), "not one stack"),
+        (
+            lambda folder: change_config(folder, model_type="vit"),
+            "reads images, and there are none",
+        ),
+        (
+            lambda folder: change_config(folder, model_type="clip"),
+            "reads images, and there are none",
+        ),
         (lambda folder: Path(folder, "model.safetensors").write_bytes(b"cut short"), "Cannot load"),
         (lambda folder: Path(folder, "config.json").unlink(), "no config.json"),
         (remove_tokenizer, "no tokenizer files"),

@@ -9,6 +9,7 @@ import attnflow
 from attnflow.explorer import comparing
 from attnflow.figures.pages import overview
 from support.corpora import sentences
+from support.images import photo
 from support.results import execute
 
 TEXTS = sentences(30, longest=5)
@@ -89,3 +90,19 @@ def test_a_renewed_page_keeps_what_the_user_holds_and_its_forms_follow(browser, 
         expect(page.locator("#progress")).to_contain_text("4321")
         assert "3 or more occurrences" in page.inner_text("#words")
         assert [page.input_value(f"#words-{name}") for name in ("least", "order")] == ["3", "asc"]
+
+
+def test_a_cell_draws_its_paths_and_a_word_its_map(browser, seeing, tmp_path):
+    db, asked = tmp_path / "a.db", {"prompt": "The cat?", "answer": "Dogs bark"}
+    attnflow.run([photo()], db, model=seeing("vit"), preset="explain", name="patches")
+    attnflow.run([photo()], db, model=seeing("llava"), preset="explain", name="answer", **asked)
+    with opened(browser, db, "sentence?run=patches&sentence=0") as page:
+        page.locator("#image svg a").first.click()  # The cells are drawn from the last.
+        page.wait_for_url("**token=16*")
+        expect(page.locator("#network")).to_contain_text("r3c3")
+    with opened(browser, db, "sentence?run=answer&sentence=0") as page:
+        first = page.locator("#image image").get_attribute("href")
+        page.locator("#image").get_by_label("Answer word").select_option("1")
+        page.locator("#image").get_by_role("button", name="Show").click()
+        expect(page.locator("#image")).to_contain_text("for “bark”")
+        assert page.locator("#image image").get_attribute("href") != first

@@ -90,17 +90,21 @@ def test_the_cells_relevance_is_that_of_whole_matrices(family, seeing):
     model.requires_grad_(False).get_decoder().register_forward_pre_hook(start, with_kwargs=True)
     with Linearised(lambda weights: True, torch.device("cpu")).running(model):
         outputs = model(**inputs, output_attentions=True)
-    is_cell, expected = inputs["input_ids"][0] == model.config.image_token_id, []
+    is_cell, expected, read = inputs["input_ids"][0] == model.config.image_token_id, [], []
     for logits, id_ in zip(outputs.logits[0, n_prompt - 1 : -1], ids, strict=True):
         live = [*embedded, *outputs.attentions]
         slopes = torch.autograd.grad(logits.softmax(-1)[id_].logit(), live, retain_graph=True)
         tokens, *layers = (a.detach() * b for a, b in zip(live, slopes, strict=True))
-        expected.append((tokens[0].sum(-1) + torch.cat(layers).sum((0, 1, 2)))[is_cell] / 2)
-    np.testing.assert_allclose(found.cell_map.steps, torch.stack(expected), atol=2e-4)
+        expected.append(tokens[0].sum(-1)[is_cell].numpy())
+        read.append(torch.cat(layers).sum((0, 1, 2))[is_cell].numpy())
+    usual = np.median([abs(step) / abs(step).sum() for step in expected], 0)
+    damped = np.array(expected) * usual.mean() / (usual + usual.mean())
+    np.testing.assert_allclose(found.cell_map.steps, damped, atol=2e-4)
     by_word = found.answer_image_scores["saliency"]
     np.testing.assert_allclose(by_word.sum(0), found.image_scores["saliency"][0], atol=2e-4)
     if family != "idefics3":  # Its image also has the marks between the tiles.
-        of_images = [by_word[:, found.cells["image"] == n].sum(1) for n in (0, 1)]
+        as_for_text = np.mean([expected, read], 0)
+        of_images = [as_for_text[:, found.cells["image"] == n].sum(1) for n in (0, 1)]
         words = [n for n, word in enumerate(found.words) if word.form == "<image>"]
         own = found.answer_word_scores["relevance"][0][:, words]
         np.testing.assert_allclose(own.T, of_images, atol=2e-4)

@@ -7,6 +7,7 @@ import pytest
 import attnflow
 from support.cluster import ATTNFLOW, Cluster
 from support.corpora import sentences, write_corpus
+from support.images import photo
 from support.models import save_model
 from support.results import EVERYTHING, assert_same_rows, execute, select
 from support.servers import PASSWORD, RedisServer, free_port, wait_until
@@ -67,6 +68,23 @@ def test_citations_are_those_of_run(cluster, corpus, writer):
     assert run.wait(180).done == 6 and len(run.to_pandas("answer_span_scores"))
     assert_same_rows(run, local := attnflow.run(rows, model=writer, **options))
     assert run.provenance["computed_with"] == local.provenance["computed_with"] != ()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("vit", {}), ("idefics3", {"preset": "explain", "prompt": "The cat?", "generate": 3})],
+)
+def test_maps_of_images_and_their_knockouts_are_those_of_run(
+    cluster, seeing, tmp_path, name, options
+):
+    photo().save(path := tmp_path / "a.png")
+    run = cluster.submit(corpus := [path, photo(1, (30, 70))], seeing(name), **options)
+    assert run.wait(180).done == 2 and len(run.to_pandas("image_scores"))
+    local = attnflow.run(corpus, model=seeing(name), **options)
+    local.knockout()
+    run.knockout(submit=True)
+    run.wait(180)
+    assert_same_rows(run, local)
 
 
 @pytest.mark.parametrize("preset", ["explain", "abnar"])

@@ -60,8 +60,8 @@ class Backward(NamedTuple):
     linear: Linearised
     check_last: Callable[[Tensor], None]  # Called with the gradient of the last layer's attention.
     blockwise: Blockwise | None = None  # If given, it reports the edges: `trace` has no attention.
-    # Where rows are folded, it gets each position's `relevance` score, as (row, position).
-    on_positions: Callable[[Tensor], None] = lambda scores: None
+    # It gets the relevance of each position's embedding, as (row, position).
+    on_positions: Callable[[Tensor], None] = lambda relevance: None
 
     def collect(self, scores: Sequence[Tensor], collector: Collector, *, again: bool) -> Tensor:
         """Give `collector` each layer's weights, and return the gradient of the embeddings.
@@ -90,10 +90,9 @@ class Backward(NamedTuple):
             parts = trace.pad(layer, (state.float() * gradient).sum(-1))
             node_relevance[layer] = self.rows.fold_nodes(parts).to(trace.embedded.device)
 
-        folder = None
         if self.blockwise:
-            folder = None if self.rows.is_plain else Folder(self.rows, take_block)
-            self.blockwise.on_relevance = folder.add if folder else take_block
+            plain = self.rows.is_plain
+            self.blockwise.on_relevance = take_block if plain else Folder(self.rows, take_block).add
         logits = [each for outputs in trace.outputs for each in outputs]
         with ExitStack() as hooks:
             for layer, attention in enumerate(trace.attention):
@@ -109,8 +108,7 @@ class Backward(NamedTuple):
                 tokens = (trace.embedded.float() * to_inputs).sum(-1)
                 self.linear.check(torch.stack(wholes), tokens, to_inputs.dtype)
                 self._add_residuals(collector, tokens, edge_sums, node_relevance)
-                if folder:
-                    self.on_positions((tokens.cpu() + folder.read) / 2)
+                self.on_positions(tokens)
         return to_inputs
 
     def for_steps(self, steps: Ints) -> tuple["Backward", Sequence[Tensor]]:

@@ -21,12 +21,10 @@ class Folder:
         if averaging:
             self._queries = self._keys / self._keys.sum(1, keepdim=True)
         self._layer = torch.zeros(())
-        self.read = torch.zeros(rows.own.shape)  # (row, key): all of its edges' weights.
 
     def add(self, layer: int, weights: Tensor, start: int) -> None:
         """`weights` is (row, head, query, key). A layer's blocks come in order."""
         stop, n_keys = start + weights.shape[2], weights.shape[3]
-        self.read[:, :n_keys] += weights.sum((1, 2)).cpu()
         queries, keys = self._queries[:, None, start:stop], self._keys[:, None, :n_keys]
         folded = queries.to(weights).mT @ weights @ keys.to(weights)
         self._layer = self._layer + folded if start else folded

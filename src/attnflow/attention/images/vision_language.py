@@ -102,8 +102,8 @@ class VisionLanguageModel(GradientModel):
     def _prepare(self, rows: PassInputs, settings: Settings) -> Backward:
         cells = np.flatnonzero(rows.encodings[0]["image"])
 
-        def keep(scores: Tensor) -> None:
-            self._maps.append(scores.sum(0)[cells].double().numpy())
+        def keep(relevance: Tensor) -> None:
+            self._maps.append(relevance.detach().sum(0).cpu()[cells].double().numpy())
 
         self._maps, self._has_word_steps = [], settings.nodes == "tokens"
         return super()._prepare(rows, settings)._replace(on_positions=keep)
@@ -112,7 +112,7 @@ class VisionLanguageModel(GradientModel):
         (found,) = super()._explain(backward, collector)
         if not (found and self._maps and len(self._maps[0])):
             return [found]
-        *steps, whole = self._maps
+        *steps, whole = self._maps * _specificity(np.array(self._maps[:-1] or self._maps))
         by_token = np.array(steps) if steps and self._has_word_steps else None
         return [found._replace(cell_map=CellMap("saliency", whole, by_token))]
 
@@ -141,3 +141,13 @@ class VisionLanguageModel(GradientModel):
         return found._replace(
             cell_map=CellMap("mean-attention", means.mean(0), means) if cells.any() else None
         )
+
+
+def _specificity(steps: Floats) -> Floats:
+    """A weight for each cell, from its relevance (step, cell): 1 if most steps ignore it.
+
+    Some cells matter to every word, whatever they show. They would hide where each word looks.
+    """
+    totals = abs(steps).sum(1, keepdims=True)
+    usual = np.median(abs(steps) / np.where(totals, totals, 1), 0)
+    return np.asarray(1 / (1 + usual / usual.mean()) if usual.any() else np.ones_like(usual))
