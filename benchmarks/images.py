@@ -2,8 +2,8 @@
 
 FOLDER holds photos and a `metadata.jsonl`, whose field `mask` is the path of each object's mask.
 
-  maps       ViT's maps beside their rivals, on each half of the photos
-  occlusion  the same with occlusion, on 20 photos of the second half
+  maps       ViT's maps beside their rivals, on every second photo
+  occlusion  the same with occlusion, on every tenth photo
   sinks      how much of the minimum cut lies at ViT's sinks
   time       an explained photo, in passes of the bare model
   objects    whether SmolVLM's top cell for the field `object` lies on that object
@@ -43,12 +43,11 @@ def read_photos(folder: Path) -> list[Photo]:
 
 def maps(photos: list[Photo]) -> None:
     quick = [name for name in IMAGE_RANKINGS if name != "occlusion"]
-    _report_maps("The second half (odd rows)", photos[1::2], quick)
-    _report_maps("The first half (even rows)", photos[::2], quick)
+    _report_maps("Every second photo", photos[1::2], quick)
 
 
 def occlusion(photos: list[Photo]) -> None:
-    _report_maps("With occlusion", photos[1::6][:20], ["gradient-rollout", "saliency", "occlusion"])
+    _report_maps("With occlusion", photos[1::10], ["gradient-rollout", "saliency", "occlusion"])
 
 
 def _report_maps(title: str, photos: list[Photo], methods: list[str]) -> None:
@@ -63,7 +62,7 @@ def _report_maps(title: str, photos: list[Photo], methods: list[str]) -> None:
 
 def sinks(photos: list[Photo]) -> None:
     with scratch() as folder:
-        scores = attnflow.run(photos[1::6], folder / "a.db", model=_VIT).to_pandas("image_scores")
+        scores = attnflow.run(photos[1::10], folder / "a.db", model=_VIT).to_pandas("image_scores")
     by_cell = scores.pivot_table("score", ["sentence", "cell"], "method")
     by_cell["found"] = by_cell["sink"] * by_cell["cut-share"]
     totals = by_cell.groupby("sentence").sum()
@@ -94,7 +93,7 @@ def time(photos: list[Photo]) -> None:
 
 def objects(photos: list[Photo]) -> None:
     hits = [_top_cells_on_object(photo) for photo in photos]
-    halves = {"first half": hits[::2], "second half": hits[1::2], "all": hits}
+    halves = {"even rows": hits[::2], "odd rows": hits[1::2], "all": hits}
     rows = [
         [name, *(str(Estimate.of(np.array([h[name] for h in half]))) for half in halves.values())]
         for name in hits[0]
