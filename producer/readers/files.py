@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import unquote
 
-from attnflow.core.images.families import IMAGE_MODELS, how_it_sees
+from attnflow.core.images.families import PATCHES, how_it_sees
 from attnflow.errors import CorpusError, first_line
 from attnflow.producer.options import BINARY_FORMATS, Reading
 from attnflow.producer.readers.conll import read_conll
@@ -93,7 +93,9 @@ def _list_folder(folder: Path, reading: Reading) -> Files:
     }
     chosen = [path for path, named in formats.items() if _is_corpus_file(path, named, reading)]
     images = [path for path in formats if is_image(path)]
-    if images and (not chosen or reading.model_type() in IMAGE_MODELS):
+    only_notes = len(chosen) < len(images) and all(formats[path] == "text" for path in chosen)
+    sight = how_it_sees(reading.model_type()) if images and chosen else None
+    if images and (not chosen or sight == PATCHES or (sight and only_notes)):
         if not (listing := [path for path in chosen if path.stem.lower() == "metadata"]):
             _warn_of_skipped(folder, {*formats} - {*images}, reading)
             return image_files(folder, images, reading)
@@ -109,7 +111,8 @@ def _list_folder(folder: Path, reading: Reading) -> Files:
         raise CorpusError(
             f"The folder {folder} has no corpus files; name the files, or their --format."
         )
-    listed = images if images and how_it_sees(reading.model_type()) else ()
+    tables = {path.parent for path in chosen if formats[path] != "text"} if sight else set()
+    listed = [path for path in images if not tables.isdisjoint(path.parents)]
     _warn_of_skipped(folder, {*formats} - {*chosen, *listed}, reading)
     files: Files = []
     for path, split in zip(chosen, split_names(chosen, reading), strict=True):

@@ -1,6 +1,6 @@
 """Finds the images of a file's rows, and names them in the text before the records are built."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from copy import copy
 from itertools import chain, islice, tee
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 from PIL import Image
 
 from attnflow.core.images.cells import IMAGE_WORD
-from attnflow.core.images.families import IMAGE_MODELS, MATCHING_MODELS, how_it_sees
+from attnflow.core.images.families import IMAGE_MODELS, MATCHING_MODELS, PROMPTS, how_it_sees
 from attnflow.core.text.records import Record
 from attnflow.errors import CorpusError, SentenceError
 from attnflow.helpers.checks import flag
@@ -34,6 +34,9 @@ def records_with_images(
     sample = [*map(_with_fields, islice(rows, _SAMPLE_ROWS))]
     contents = [row.content for row in sample if isinstance(row.content, Mapping)]
     fields = _image_fields(contents, reading, source or "The corpus")
+    if not reading.image_field:
+        sample = [_failed_if_image_unread(row, fields or (), reading) for row in sample]
+        rows = (_failed_if_image_unread(row, fields or (), reading) for row in rows)
     if fields is None:
         yield from to_records(chain(sample, rows), source, reading, shared)
         return
@@ -46,6 +49,29 @@ def records_with_images(
 
 def _with_fields(row: Row) -> Row:
     return row._replace(content={"image": row.content}) if _is_loaded(row.content) else row
+
+
+def _failed_if_image_unread(row: Row, fields: Sequence[str], reading: Reading) -> Row:
+    """The first rows decide which field has the images, but a row may have its own elsewhere."""
+    if row.error or not isinstance(row.content, Mapping):
+        return row
+    own = [
+        name
+        for name, value in row.content.items()
+        if str(name).lower() in _USUAL and _is_given(value)
+    ]
+    if own and {*own}.isdisjoint(fields) and how_it_sees(reading.model_type()):
+        return row._replace(
+            error=f"its field {own[0]!r} would not be read as an image. Name it with "
+            f"--image-field, and have it in one of the first {_SAMPLE_ROWS} rows"
+        )
+    return row
+
+
+def _is_given(value: Any) -> bool:
+    return not (
+        value is None or isinstance(value, float) or (isinstance(value, Sized) and not len(value))
+    )
 
 
 def _is_loaded(value: Any) -> bool:
@@ -95,9 +121,17 @@ class _Placer:
             self.reading.prompt = _prompt_with(fields, reading.prompt)
             return
         wanted = reading.text_field
-        if not wanted and reading.model_type() not in IMAGE_MODELS.keys() - {*MATCHING_MODELS}:
+        family = reading.model_type()
+        reads_text = family in MATCHING_MODELS or family not in IMAGE_MODELS
+        if not wanted and reads_text:
             usual = (*reading.default_names, *["conversations"] * reading.chat)
             wanted = tuple(name for name in usual if matching(name, names))[:1]
+        others = [name for name in names if name not in (*fields, self._mask)]
+        if others and not wanted and how_it_sees(family) == PROMPTS:
+            raise CorpusError(
+                f"No field is known to hold the text that goes with each image; the fields are "
+                f"{', '.join(others[:40])}. Give --text-field, or a --prompt."
+            )
         for name in wanted:
             if not matching(name, names):
                 raise CorpusError(
@@ -135,8 +169,7 @@ class _Placer:
             mask = row.content.get(self._mask)
             if not (mask and isinstance(mask, str)):
                 return record._replace(error=f"its {self._mask} is not the path of a mask")
-            beside = self._folder / mask
-            record = record._replace(evidence=str(beside) if beside.is_file() else mask)
+            record = record._replace(evidence=str(self._folder / mask))
         return located(record, row.images or {})
 
 

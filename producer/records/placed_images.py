@@ -26,7 +26,7 @@ _BLOCK_KEYS = ("image", "path", "url", "image_url", "base64")
 
 
 class Images:
-    """The images of one record. A relative path is looked for in `folder` first."""
+    """The images of one record. A path that is given as text is relative to `folder`."""
 
     def __init__(self, folder: Path = Path()) -> None:
         self._folder = folder
@@ -40,8 +40,8 @@ class Images:
         if given is None or (isinstance(given, str | float) and str(given) in ("", "nan")):
             return []
         typed, source = _source(given)
-        if isinstance(source, Path) and os.path.lexists(self._folder / source):
-            source = source if isinstance(given, os.PathLike) else self._folder / source
+        if isinstance(source, Path) and not isinstance(given, os.PathLike):
+            source = self._folder / source
         picture = Picture.of(source)
         name = f"[image {printable(typed) or picture.digest[:8]}]"
         if self.by_name.setdefault(name, picture).digest != picture.digest:

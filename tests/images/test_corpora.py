@@ -186,3 +186,33 @@ def test_a_text_model_reads_a_table_with_images_as_before(tiny):
     write_folder()
     with pytest.raises(attnflow.ModelError, match="cannot read images"):
         attnflow.run("photos", model=tiny)
+
+
+def test_no_image_or_question_is_left_out_in_silence(seeing, caplog):
+    path, *_ = write_folder(["train/a.png", "train/b.png", "test/a.png"])
+    options = {"model": seeing("llava"), "heads": "mean"}
+    with pytest.raises(attnflow.CorpusError, match=r"fields are question.*--text-field"):
+        attnflow.run([{"question": "The cat?", "image": path}], **options)
+    for first in ({"text": "Hi"}, {"text": "Hi", "img": None, "image": path}):
+        rows = [first, *[{"text": "Hi"}] * 99, {"text": "Dogs?", "img": path}]
+        errors = attnflow.run(rows, **options).to_pandas("sentences").error.dropna()
+        assert [*errors.index] == [100] and "'img' would not be read" in errors[100]
+    Path("photos/classes.txt").write_text("cat\ndog")
+    assert len(attnflow.run("photos", prompt="The cat?", **options).to_pandas("images")) == 3
+    assert "skipping classes.txt" in caplog.text
+    photo().save("here.png")
+    Path("photos/train/metadata.csv").write_text("file_name,n\na.png,0\nhere.png,1")
+    failures = attnflow.run("photos", model=seeing("vit")).to_pandas("sentences").error
+    assert "train/here.png is missing" in failures[1] and "test/a.png" in caplog.text
+
+
+def test_what_could_be_misread_is_refused(tmp_path):
+    from attnflow.evaluation.images import read_mask
+
+    Image.fromarray(np.full((44, 60), 200, np.int32)).save(deep := tmp_path / "a.tif")
+    with pytest.raises(attnflow.SentenceError, match="8 bits or of 16"):
+        Picture.of(deep).pixels()
+    (mask := Image.new("RGBA", (60, 44))).paste("white", (0, 0, 9, 9))
+    mask.save("mask.png")
+    with pytest.raises(attnflow.SentenceError, match="opaque ground"):
+        read_mask("mask.png", Picture.of(deep))

@@ -75,11 +75,12 @@ def test_the_answer_its_probabilities_and_the_attention_are_the_models_own(famil
 
 
 @pytest.mark.parametrize("family", VISION_LANGUAGE)
-def test_the_cells_relevance_is_that_of_whole_matrices(family, seeing):
+@pytest.mark.parametrize("answer", ["Dogs bark", "The cat sat on the mat"])
+def test_the_cells_relevance_is_that_of_whole_matrices(family, answer, seeing):
     from attnflow.attention.explaining.linear import Linearised
 
     model, inputs = by_hand(folder := seeing(family), family)
-    found = attnflow.analyze(MESSAGES, folder, image=IMAGES, preset="explain", answer="Dogs bark")
+    found = attnflow.analyze(MESSAGES, folder, image=IMAGES, preset="explain", answer=answer)
     n_prompt, embedded = inputs["input_ids"].shape[1], []
     inputs = with_answer(inputs, ids := list(found.written.ids))
 
@@ -99,7 +100,9 @@ def test_the_cells_relevance_is_that_of_whole_matrices(family, seeing):
         read.append(torch.cat(layers).sum((0, 1, 2))[is_cell].numpy())
     usual = np.median([abs(step) / abs(step).sum() for step in expected], 0)
     damped = np.array(expected) * usual.mean() / (usual + usual.mean())
-    np.testing.assert_allclose(found.cell_map.steps, damped, atol=2e-4)
+    np.testing.assert_allclose(
+        found.cell_map.steps, damped if len(ids) > 4 else expected, atol=2e-4
+    )
     by_word = found.answer_image_scores["saliency"]
     np.testing.assert_allclose(by_word.sum(0), found.image_scores["saliency"][0], atol=2e-4)
     if family != "idefics3":  # Its image also has the marks between the tiles.

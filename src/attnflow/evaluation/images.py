@@ -47,10 +47,8 @@ class ImageCase(Case):
         return self._explained.scores["saliency"].values[0]
 
     def node_relevance(self) -> Any:
-        """The weights of `saliency`, with no flow: each node's relevance, by the same rule."""
-        flows = self._explained.flows
-        assert flows.opposing
-        return self._sinks_aside((flows.attention - flows.opposing.attention)[0].sum(1).mean(0))
+        """The weights of `saliency`, with no flow: each node's positive relevance, likewise."""
+        return self._sinks_aside(self._explained.flows.attention[0].sum(1).mean(0))
 
     def gradient_rollout_without_sinks(self) -> Any:
         return self._sinks_aside(self.score("gradient-rollout", "gradient"))
@@ -138,9 +136,12 @@ def read_mask(path: str, picture: Picture) -> Bools:
         mask = np.asarray(Picture.of(Path(path)).pixels().convert("L"))
     except SentenceError as error:
         raise SentenceError(f"as to its mask, {error}") from None
-    if mask.shape != (picture.height, picture.width) or not mask.any():
-        raise SentenceError("its mask must be as large as its image, and bright on the object")
-    return np.asarray(mask > mask.max() / 2)
+    bright = np.asarray(mask > mask.max() / 2)
+    if mask.shape != (picture.height, picture.width) or bright.all() or not bright.any():
+        raise SentenceError(
+            "its mask must be as large as its image, and bright on a dark, opaque ground"
+        )
+    return bright
 
 
 def _against(mask: Bools, scores: Floats, boxes: Floats) -> tuple[float, float]:

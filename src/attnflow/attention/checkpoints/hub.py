@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from attnflow.core.images.families import IMAGE_MODELS
+from attnflow.core.images.families import how_it_sees
 from attnflow.core.options.settings import Settings
 from attnflow.errors import AttnflowError, ModelError, first_line
 
@@ -253,7 +253,7 @@ def _hash_folder(folder: Path) -> str:
                 "folder written by save_pretrained, or a Hub id."
             )
         names = {path.name for pattern in _MODEL_FILES for path in folder.glob(pattern)}
-        if _type_in(folder / _CONFIG) in IMAGE_MODELS:
+        if how_it_sees(_type_in(folder / _CONFIG)):
             names |= {"preprocessor_config.json", "processor_config.json"}
         paths = {name: folder / name for name in sorted(names | _module_configs(folder))}
         files = "".join(

@@ -21,7 +21,7 @@ _UNSCALED = {"do_rescale": False, "do_normalize": False}
 _NOT_OPTIONS = {"return_tensors", "device", "data_format", "input_data_format"}
 # Their processors cannot be loaded without torchvision, and only repeat the cell's token.
 _QWEN = ("qwen2_vl", "qwen2_5_vl")
-_MOST_ASPECT = 200  # Scaling a thinner image by its shorter side could fill the memory.
+_MOST_ASPECT = 30  # In a thinner image, the ruler's 256 shades cannot tell where a crop lies.
 
 Options = tuple[str, ...]
 

@@ -32,6 +32,8 @@ from attnflow.core.text.objective import Objective
 from attnflow.core.text.records import Answer, Encoding
 from attnflow.errors import ModelError
 
+_LEAST_STEPS = 5  # With fewer, a cell that one or two words look at would count as read by most.
+
 
 class VisionLanguageModel(GradientModel):
     inputs: PromptInputs
@@ -112,9 +114,11 @@ class VisionLanguageModel(GradientModel):
         (found,) = super()._explain(backward, collector)
         if not (found and self._maps and len(self._maps[0])):
             return [found]
-        *steps, whole = self._maps * _specificity(np.array(self._maps[:-1] or self._maps))
-        by_token = np.array(steps) if steps and self._has_word_steps else None
-        return [found._replace(cell_map=CellMap("saliency", whole, by_token))]
+        *steps, whole = self._maps
+        if not (steps and self._has_word_steps):
+            return [found._replace(cell_map=CellMap("saliency", whole))]
+        weights = _specificity(by_token := np.array(steps))
+        return [found._replace(cell_map=CellMap("saliency", whole * weights, by_token * weights))]
 
     def _plain_attention(
         self, settings: Settings, rows: PassInputs, collector: Collector
@@ -150,4 +154,6 @@ def _specificity(steps: Floats) -> Floats:
     """
     totals = abs(steps).sum(1, keepdims=True)
     usual = np.median(abs(steps) / np.where(totals, totals, 1), 0)
-    return np.asarray(1 / (1 + usual / usual.mean()) if usual.any() else np.ones_like(usual))
+    if len(steps) < _LEAST_STEPS or not usual.any():
+        return np.ones_like(usual)
+    return np.asarray(1 / (1 + usual / usual.mean()))

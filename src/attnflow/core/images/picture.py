@@ -68,6 +68,8 @@ def as_rgb(image: Image.Image) -> Image.Image:
         values, white = np.asarray(image), 1 if image.mode == "F" else 65535
         if not 0 <= values.min() <= values.max() <= white:
             raise ValueError(f"its values are not from 0 to {white}; scale it to 8 or 16 bits")
+        if image.mode == "I" and values.max() <= 255:
+            raise ValueError("its 32-bit values may be of 8 bits or of 16; save it in either")
         image = Image.fromarray(np.round(values * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:
         white_page = Image.new("RGBA", image.size, "white")

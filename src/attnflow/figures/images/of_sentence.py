@@ -62,10 +62,10 @@ def image_lines(analysis: SentenceFlows, index: int) -> Iterator[str]:
         yield describe_sinks(scores["sink"][index], scores["cut-share"][index])
         yield from [f"The sinks: {listed}."] * bool(listed)
     for by_word in analysis.answer_image_scores.values():
-        yield f"\nEach answer word's {method} from all cells, and its strongest cell:"
+        yield f"\nEach answer word's cell with most {method}:"
         for word, row in zip(analysis.answer_words, by_word, strict=True):
             if not np.isnan(row).all():
-                yield printable(f"  {short(word.form):18} {row.sum():7.3g}  {named(row.argmax())}")
+                yield printable(f"  {short(word.form):18} {row.max():7.3g}  {named(row.argmax())}")
 
 
 class ImagePanel(NamedTuple):
