@@ -216,3 +216,14 @@ def test_what_could_be_misread_is_refused(tmp_path):
     mask.save("mask.png")
     with pytest.raises(attnflow.SentenceError, match="opaque ground"):
         read_mask("mask.png", Picture.of(deep))
+    Image.fromarray(np.tri(44, 60, dtype=np.uint8) + 1).save("classes.png")
+    with pytest.raises(attnflow.SentenceError, match="class numbers"):
+        read_mask("classes.png", Picture.of(deep))
+
+
+def test_a_similarity_is_with_the_label_whatever_it_is_set_against(seeing):
+    options = {"model": seeing("siglip"), "image": photo(), "preset": "explain"}
+    cat, dogs = (attnflow.analyze(label=x, **options) for x in ("The cat", "Dogs"))
+    both = attnflow.analyze(label="The cat", versus="Dogs", **options)
+    assert float(both.prediction) == pytest.approx(cat.explained_score, abs=1e-5)
+    assert both.explained_score == pytest.approx(cat.explained_score - dogs.explained_score)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from attnflow.cli.exits import Exit
+from attnflow.core.images.families import PATCHES
 from attnflow.core.options.wording import CHAINS, TO_EXPLAIN
 from attnflow.figures.terminal.status import describe
 from attnflow.helpers.text import printable
@@ -53,7 +54,14 @@ def _first_query(run: "Run", db: str | None) -> str:
 
     name = run.name
     has_span_scores = run.settings["spans"] and run.settings["scores"]
-    if (
+    if run.settings["images"] == PATCHES:
+        method = literal("saliency" if "saliency" in run.settings["scores"] else "cut-share")
+        query = (
+            "SELECT x0, y0, x1, y1, avg(score) AS score FROM image_scores WHERE run = "
+            f"{literal(name)} AND sentence = 0 AND method = {method} "
+            "GROUP BY 1, 2, 3, 4 ORDER BY 5 DESC LIMIT 5"
+        )
+    elif (
         has_span_scores
         and run.settings["target"] == "answer"
         and run.settings["weights"] != "attention"

@@ -23,6 +23,7 @@ from attnflow.flow.weights import blocks_of
 
 MEASURES, WITH_EVIDENCE = ("comprehensiveness",), ("iou", "peak_on_object")
 FRACTIONS = (0.1, 0.3)
+_CLASS_NUMBERS = 128  # A mask that is darker than this throughout is no picture of the object.
 _OCCLUDED = 7  # Occlusion hides blocks of patches, at most so many each way.
 
 
@@ -136,6 +137,8 @@ def read_mask(path: str, picture: Picture) -> Bools:
         mask = np.asarray(Picture.of(Path(path)).pixels().convert("L"))
     except SentenceError as error:
         raise SentenceError(f"as to its mask, {error}") from None
+    if mask.max() < _CLASS_NUMBERS and (mask.min() or len(np.unique(mask)) > 2):
+        raise SentenceError("its mask holds class numbers; make the object white, the rest black")
     bright = np.asarray(mask > mask.max() / 2)
     if mask.shape != (picture.height, picture.width) or bright.all() or not bright.any():
         raise SentenceError(

@@ -147,7 +147,8 @@ def require_task(task: Task | None, name: str) -> Task:
     if task is None:
         raise ModelError(
             f"{name} has no trained head whose prediction can be explained; choose a model for "
-            "classes, tags, scores or extractive answers, a masked or causal language model, or a "
+            "classes, tags, scores or extractive answers, a masked or causal language model, an "
+            "image classifier, CLIP or SigLIP, or a "
             "sentence-transformers model with mean, first-token or last-token pooling. "
             "An encoder-decoder needs --generate, or an answer. For the flows of plain attention, "
             "leave out --preset and --weights."

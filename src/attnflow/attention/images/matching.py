@@ -27,11 +27,10 @@ class MatchingModel(PatchModel):
         self, encoding: Encoding, objective: Objective, settings: Settings
     ) -> PredictionScorer:
         assert objective.label
-        direction = self._embed(objective.label)
-        if objective.versus:
-            direction = direction - self._embed(objective.versus)
+        text = self._embed(objective.label)
+        direction = text - self._embed(objective.versus) if objective.versus else text
         row = InputRow(encoding, predictors(encoding, settings), np.zeros(len(encoding), np.bool_))
-        return _MatchingScorer(row, objective, direction)
+        return _MatchingScorer(row, objective, text, direction)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -70,9 +69,11 @@ def _pooled(head: Any, states: Tensor) -> Tensor:
 
 
 class _MatchingScorer(PredictionScorer):
-    def __init__(self, row: InputRow, objective: Objective, direction: Tensor) -> None:
+    def __init__(
+        self, row: InputRow, objective: Objective, text: Tensor, direction: Tensor
+    ) -> None:
         self.sentence, self.rows, self.objective = row, [row], objective
-        self._direction, self._is_answer = direction, False
+        self._text, self._direction, self._is_answer = text, direction, False
 
     def score(self, outputs: Sequence[Tensor]) -> Tensor:
         """The similarity with the label, less that with any `versus`."""
@@ -84,4 +85,5 @@ class _MatchingScorer(PredictionScorer):
     def describe(self, outputs: Sequence[Tensor]) -> Prediction:
         score, (label, versus) = float(self.score(outputs)), self.objective[:2]
         assert label
-        return Prediction(f"{score:.6g}", None, label.name, versus and versus.name, score)
+        similarity = float(outputs[0][0].detach() @ self._text.to(outputs[0]))
+        return Prediction(f"{similarity:.6g}", None, label.name, versus and versus.name, score)

@@ -61,7 +61,9 @@ class ImageMap(NamedTuple):
             if cell in self.chosen:
                 pen.rectangle((x0, y0, x1, y1), outline=LIT, width=3)
         if not is_there:
-            pen.text((4, 4), "The file is gone,\nor has changed.", "black")
+            notice = "The file is gone,\nor has changed."
+            pen.rectangle(pen.textbbox((4, 4), notice, font_size=14), "white", "white", 4)
+            pen.text((4, 4), notice, "black", font_size=14)
         return photo
 
     def _shaded(self, photo: Image.Image, boxes: Floats, number: int) -> Image.Image:

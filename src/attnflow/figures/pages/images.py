@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from attnflow.figures.svg.elements import CUT, short
 from attnflow.helpers.intervals import Estimate
 from attnflow.helpers.text import count
 
-_IN_AN_OVERVIEW, _IN_A_REPORT, _SINK_SENTENCES, _CAPTION = 12, 40, 200, 60
+_IN_AN_OVERVIEW, _IN_A_REPORT, _SINK_SENTENCES, _CAPTION = 12, 40, 200, 90
 
 
 def image_sections(visit: Visit, drawn: Drawn) -> Iterator[Section]:
@@ -51,7 +52,7 @@ def gallery_section(visit: Visit, addresses: Mapping[int, str]) -> Section:
         scores[index, name].append(score)
     columns = "sentence, text, coalesce(answer, explained) AS explained"
     found = fetch(database, f"SELECT {columns} FROM sentences WHERE {these} ORDER BY 1", scope)
-    items, captions = [], {index: said or text for index, text, said in found.rows}
+    items, captions = [], {index: said for index, _, said in found.rows}
     with database.read() as connection:
         for index, address in addresses.items():
             shown = ImageMap(
@@ -61,12 +62,17 @@ def gallery_section(visit: Visit, addresses: Mapping[int, str]) -> Section:
                 run.settings.weighting.explains,
                 np.flatnonzero(scores[index, "sink"]).tolist(),
             )
-            items.append((shown, f"{index}: {short(captions[index], _CAPTION)}", address))
+            names = [Path(each.path).name for each in shown.pictures if each.path]
+            caption = ": ".join(filter(None, [", ".join(names) or str(index), captions[index]]))
+            items.append((shown, short(caption, _CAPTION), address))
     mean = ", as the mean of the chains" * bool(run.heads[1:] and run.settings.of_patches)
     note = (
         f"Shaded by {method}{mean}, each on its own scale. The model did not see what is hatched."
     )
-    note += " A crossed cell is a sink." * run.settings.of_patches
+    if run.settings.of_patches:
+        note += " A crossed cell is a sink."
+    elif run.settings.weighting.explains:
+        note += " Orange speaks for the output, and blue against."
     note = note if any(scores.values()) else ""
     return Section(
         "images", "Images", note, found.columns, found.rows, html=gallery(items), folded=True

@@ -124,7 +124,9 @@ def _set_title(figure: Figure, title: str) -> None:
 def _title(analysis: SentenceFlows) -> str:
     text, settings = printable(" ".join(analysis.text.split())), analysis.settings
     solver = "the closest flow" if settings.solver == "closest" else "Dinic's flow"
-    facts = [model_name(settings), settings.direction, f"{solver} of {capacity_name(settings)}"]
+    facts = [model_name(settings)]
+    if not analysis.cell_map:  # That map is no flow.
+        facts += [settings.direction, f"{solver} of {capacity_name(settings)}"]
     has_verdict = settings.answers or (settings.signed_score and not settings.of_patches)
     if analysis.prediction is not None and not has_verdict:
         explained = analysis.explained or settings.label or "that"
