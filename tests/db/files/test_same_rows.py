@@ -78,7 +78,8 @@ def test_the_steps_of_an_answer_too_long_to_send_are_filed_too(writer, monkeypat
     assert "answer_scores" in assert_same_views("files.db", "plain.db", "r", ["answer_scores"])
 
 
-def test_a_run_is_appended_to_compared_exported_and_deleted(db, tiny, small_files):
+def test_a_run_is_appended_to_compared_exported_and_deleted(db, tiny, small_files, monkeypatch):
+    monkeypatch.setattr("attnflow.db.files.merging._SMALL_BYTES", 0)  # It stays in several files.
     corpus, options = sentences(12), {"model": tiny, "batch_tokens": 40, **EVERYTHING}
     attnflow.run(corpus[:8], db, name="a", files="flows", **options)
     grown = attnflow.run(corpus[8:], db, name="a", append=True, **options)  # It remembers.
