@@ -52,7 +52,7 @@ def test_for_a_sentence(crowded):
     run = RunSpec(1, "run", replace(bert, heads=(0,)), n_layers=3, n_heads=4, maths_version=2)
     batch = SimpleNamespace(objectives=(), sentences=[0], encodings=[model.inputs.made_up()])
     crowd()
-    handler = SimpleNamespace(_checkpoints=checkpoints)
+    handler = SimpleNamespace(_checkpoints=checkpoints, database=None)
     assert GpuHandler._on_model(handler, run, batch).tensors.result().shape == (1, 3 * 7 * 7)
 
 
