@@ -154,9 +154,9 @@ def test_a_stored_sentence_that_comes_out_differently_is_not_shown(cli, tiny):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("", "TEXT, or --run"),
+        ("", "--image, or --run"),
         ("--run mine", "--sentence"),
-        ("Hi --run mine --sentence 0", "TEXT, or --run"),
+        ("Hi --run mine --sentence 0", "--image, or --run"),
         ("--run mine --sentence 2", "sentences 0 to 1"),
         ("--run mine --sentence 1", "failed: it has no text"),
         ("--run mine --sentence 0 --head 1", "no head 1"),

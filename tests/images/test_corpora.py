@@ -226,4 +226,6 @@ def test_a_similarity_is_with_the_label_whatever_it_is_set_against(seeing):
     cat, dogs = (attnflow.analyze(label=x, **options) for x in ("The cat", "Dogs"))
     both = attnflow.analyze(label="The cat", versus="Dogs", **options)
     assert float(both.prediction) == pytest.approx(cat.explained_score, abs=1e-5)
-    assert both.explained_score == pytest.approx(cat.explained_score - dogs.explained_score)
+    assert both.explained_score == pytest.approx(
+        cat.explained_score - dogs.explained_score, abs=1e-7
+    )

@@ -45,16 +45,19 @@ _MEMORY_PER_TENSOR = 8  # An analysis also holds the capacities and the flows, w
 _ANY_LAYER = {"layer": 10_000}  # Which layers have an MLP is known only after a pass.
 
 
-class Knockout(NamedTuple):
-    """What the model predicts with some of its attention removed. An answer stays the
-    `prediction`, with its own `probability`.
-    """
-
+class _Removed(NamedTuple):
     effect: float
     """The fall in the explained score. For an answer that is a sum of log-odds."""
     score: float
     prediction: str
     probability: float | None
+
+
+class Knockout(_Removed):
+    """What the model predicts with some of its attention removed. An answer stays the
+    `prediction`, with its own `probability`. It unpacks into those four values.
+    """
+
     answer_span_probabilities: tuple[float, ...] = ()
     """Of each sentence of an answer, under `spans`."""
 
@@ -199,7 +202,7 @@ class Analysis(SentenceFlows):
                 found.append(Knockout(before - score, score, *after[:2]))
                 if of_tokens is not None and self.spans:
                     chances = sentence_probabilities(self.encoding, of_tokens).tolist()
-                    found[-1] = found[-1]._replace(answer_span_probabilities=tuple(chances))
+                    found[-1].answer_span_probabilities = tuple(chances)
             return found
 
     def _require_all_that_fits(self) -> None:

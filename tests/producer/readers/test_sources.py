@@ -116,7 +116,7 @@ def test_broken_records_fail_alone_with_their_place():
         ("a.xlsx", "just words", "as an xlsx"),
         ("a.txt.gz", gzip.compress(b"cut short\n" * 999)[:-9], "the file is whole"),
         ("a.txt.zst", zstandard(b"cut short\n" * 999)[:-3], "the file is whole"),
-        ("a.png", b"\x89PNG\r\n\x1a\n" + np.random.default_rng(0).bytes(4000), "not a text file"),
+        ("a.dat", b"\x89PNG\r\n\x1a\n" + np.random.default_rng(0).bytes(4000), "not a text file"),
     ],
     ids=range(10),
 )
