@@ -4,16 +4,22 @@ In the ruler, red rises from left to right, green from top to bottom, and blue i
 processor scales, crops, pads or tiles, each pixel of its output then tells where it came from.
 """
 
+from typing import TYPE_CHECKING
+
 import numpy as np
-from PIL import Image
 
 from attnflow.core.arrays import Bools, Floats
 from attnflow.core.images.cells import CELL, Cells
 
+if TYPE_CHECKING:
+    from PIL import Image
+
 _SNAP = 0.004  # An edge this near the image's, as a share of its side, is that edge.
 
 
-def ruler(width: int, height: int) -> Image.Image:
+def ruler(width: int, height: int) -> "Image.Image":
+    from PIL import Image
+
     pixels = np.full((height, width, 3), 255, np.uint8)
     pixels[..., 0], pixels[..., 1] = _ramp(width), _ramp(height)[:, None]
     return Image.fromarray(pixels)

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from math import isqrt
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import transformers
-from PIL import Image
 
 from attnflow.attention.checkpoints.hub import Pin, loading
 from attnflow.attention.checkpoints.model_info import Vision, read_tokenizer
@@ -16,6 +15,9 @@ from attnflow.core.images.cells import Cells
 from attnflow.core.images.families import IMAGE_MODELS, MATCHING_MODELS
 from attnflow.core.options.template_options import template_variables
 from attnflow.errors import ModelError, SentenceError, SettingsError, first_line
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 _UNSCALED = {"do_rescale": False, "do_normalize": False}
 _NOT_OPTIONS = {"return_tensors", "device", "data_format", "input_data_format"}
@@ -97,7 +99,7 @@ class Processor:
                 f"No image can be read: {error}. Check --processor-option."
             ) from None
 
-    def pixels(self, image: Image.Image, options: Options, **more: bool) -> dict[str, Any]:
+    def pixels(self, image: "Image.Image", options: Options, **more: bool) -> dict[str, Any]:
         """The model's keywords for one image. In a prompt, its `input_ids` are among them."""
         if max(image.size) > _MOST_ASPECT * min(image.size):
             raise SentenceError(f"its image is over {_MOST_ASPECT} times as long as wide; crop it")

@@ -10,16 +10,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from attnflow.errors import SentenceError, first_line
+
+if TYPE_CHECKING:  # Text alone needs no Pillow.
+    from PIL import Image
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
 MOST_PIXELS, MOST_BYTES = 80_000_000, 200 << 20
+_ORIENTATION = 0x0112  # Its EXIF tag.
 _QUARTER_TURNS = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.
 
 
@@ -38,7 +41,7 @@ class Picture(NamedTuple):
         path = str(source.absolute()) if isinstance(source, Path) else None
         data = _read(source) if isinstance(source, Path) else source
         with _opened(data, path) as image:
-            turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+            turned = image.getexif().get(_ORIENTATION) in _QUARTER_TURNS
             # Pillow gives a TIFF its upright size already.
             size = image.size[::-1] if turned and image.format != "TIFF" else image.size
         return cls(path, hashlib.sha256(data).hexdigest(), size[0], size[1], None if path else data)
@@ -48,8 +51,10 @@ class Picture(NamedTuple):
         """The `id` of its tokens. It is never 0, which stands for a made-up image."""
         return int(self.digest[:8], 16) >> 1 or 1
 
-    def pixels(self, at_least: int | None = None) -> Image.Image:
+    def pixels(self, at_least: int | None = None) -> "Image.Image":
         """Upright, in 8-bit RGB. With `at_least`, a large JPEG is decoded at a smaller size."""
+        from PIL import ImageOps
+
         data = self.content or _read(Path(self.path or ""))
         if hashlib.sha256(data).hexdigest() != self.digest:
             raise SentenceError(
@@ -62,8 +67,10 @@ class Picture(NamedTuple):
             return as_rgb(ImageOps.exif_transpose(image))
 
 
-def as_rgb(image: Image.Image) -> Image.Image:
+def as_rgb(image: "Image.Image") -> "Image.Image":
     """Pillow's own conversion would clip 16 bits to white, and show what transparency hides."""
+    from PIL import Image
+
     if image.mode.startswith(("I", "F")):
         values, white = np.asarray(image), 1 if image.mode == "F" else 65535
         if not 0 <= values.min() <= values.max() <= white:
@@ -89,7 +96,9 @@ def _read(path: Path) -> bytes:
 
 
 @contextmanager
-def _opened(data: bytes, path: str | None) -> Iterator[Image.Image]:
+def _opened(data: bytes, path: str | None) -> Iterator["Image.Image"]:
+    from PIL import Image, UnidentifiedImageError
+
     name, too_large = _named(path), f"has over {MOST_PIXELS:,} pixels; shrink it"
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
