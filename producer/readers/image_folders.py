@@ -1,5 +1,6 @@
 """Folders of images. A metadata file lists them, or else each subfolder is a label."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +11,11 @@ from attnflow.producer.readers.splits import Files, split_names
 
 def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
+
+
+def images_below(folder: Path) -> set[str]:
+    """Their absolute, normalised paths."""
+    return {os.path.normpath(path) for path in folder.absolute().rglob("[!.]*") if is_image(path)}
 
 
 def image_files(folder: Path, images: Sequence[Path], reading: Reading) -> Files:

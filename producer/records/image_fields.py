@@ -1,5 +1,6 @@
 """Finds the images of a file's rows, and names them in the text before the records are built."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from copy import copy
 from itertools import chain, islice, tee
@@ -13,10 +14,12 @@ from attnflow.core.images.families import IMAGE_MODELS, MATCHING_MODELS, PROMPTS
 from attnflow.core.text.records import Record
 from attnflow.errors import CorpusError, SentenceError
 from attnflow.helpers.checks import flag
+from attnflow.helpers.text import count
 from attnflow.producer.fields.nested import ABSENT, look_up, matching
 from attnflow.producer.fields.prompt import Prompt
 from attnflow.producer.options import Reading
 from attnflow.producer.readers.files import source_name
+from attnflow.producer.readers.image_folders import images_below
 from attnflow.producer.readers.row import Row
 from attnflow.producer.records.from_rows import to_records
 from attnflow.producer.records.placed_images import Images, has_image_blocks, located
@@ -43,8 +46,15 @@ def records_with_images(
     reading.sources_of_images.add(str(path and path.parent))
     placer = _Placer(contents, fields, path.parent if path else Path(), reading)
     placed, again = tee(map(placer.row, chain(sample, map(_with_fields, rows))))
+    unlisted = images_below(path.parent) if path and path.stem.lower() == "metadata" else set()
     for records, row in zip(to_records(placed, source, placer.reading, shared), again, strict=True):
+        unlisted -= {os.path.normpath(each.path or "") for each in (row.images or {}).values()}
         yield [placer.finish(record, row) for record in records]
+    if unlisted:
+        reading.warn(
+            f"{source} gives no usable row for {count(len(unlisted), 'image')} in its folder, such "
+            f"as {min(unlisted)}. Only listed images are read."
+        )
 
 
 def _with_fields(row: Row) -> Row:

@@ -204,6 +204,7 @@ def test_no_image_or_question_is_left_out_in_silence(seeing, caplog):
     Path("photos/train/metadata.csv").write_text("file_name,n\na.png,0\nhere.png,1")
     failures = attnflow.run("photos", model=seeing("vit")).to_pandas("sentences").error
     assert "train/here.png is missing" in failures[1] and "test/a.png" in caplog.text
+    assert "for 1 image in its folder" in caplog.text and "train/b.png" in caplog.text
 
 
 def test_what_could_be_misread_is_refused(tmp_path):
