@@ -35,9 +35,8 @@ from attnflow.errors import ModelError
 class Modality(ABC):
     """A `backend` is the model's own tokenizer or processor."""
 
-    always_has_head = (
-        False  # Whether even plain attention runs in the model that `explaining` gives.
-    )
+    # Whether even plain attention runs in the model that `explaining` gives.
+    always_has_head = False
 
     def __init__(self, info: ModelInfo) -> None:
         self.info = info
@@ -107,7 +106,9 @@ class PromptsWithImages(_WithImages):
         return PromptReader(self._processor(backend), self.info, settings, generation)
 
     def explaining(self, network: Any, name: str, backend: Any) -> GradientModel:
-        return VisionLanguageModel(network, self.info, name, self._processor(backend))
+        model = VisionLanguageModel(network, self.info, name, self._processor(backend))
+        model.always_has_head = self.always_has_head
+        return model
 
 
 def own_modality(info: ModelInfo) -> Modality:

@@ -34,6 +34,8 @@ _KEPT_TOKENS = 512
 
 
 class GradientModel(PredictingModel):
+    always_has_head = False  # Its `Modality` sets it.
+
     def __init__(
         self, network: Any, info: ModelInfo, name: str, tokenizer: Any, inputs: Inputs | None = None
     ) -> None:
@@ -76,7 +78,7 @@ class GradientModel(PredictingModel):
         on_step: OnStep | None = None,
     ) -> tuple[Floats, list[Explanation | None]]:
         """Unscaled edge weights. A sentence with nothing to predict gets zeros."""
-        if not spec.settings.needs_task_head:
+        if not (spec.settings.needs_task_head or self.always_has_head):
             return super().edge_weights(spec, encodings)
         objectives = objectives or [Objective()] * len(encodings)
         return self.run_or_diagnose(lambda: self._weigh(spec, encodings, objectives, on_step))

@@ -32,7 +32,9 @@ class PatchReader(Reader):
     def __init__(self, processor: Processor, info: ModelInfo, settings: Settings) -> None:
         _refuse_options_of_text(settings)
         processor.check(settings.processor_option)
-        always = ["saliency"] * (settings.solver == "closest") + ["sink", "cut-share"]
+        always = ["sink", "cut-share"]
+        if settings.solver == "closest":
+            always.insert(0, "saliency")
         settings = replace(
             settings,
             images=PATCHES,
@@ -147,9 +149,12 @@ class PatchReader(Reader):
 
 def _refuse_options_of_text(settings: Settings) -> None:
     given = [flag(name) for name in _ONLY_FOR_TEXT if getattr(settings, name)]
-    given += ["--no-special-tokens"] * (not settings.special_tokens)
-    given += ["an answer"] * settings.answers
-    given += ["that --target"] * (settings.target in ("mask", FIELD_TARGET))
+    if not settings.special_tokens:
+        given.append("--no-special-tokens")
+    if settings.answers:
+        given.append("an answer")
+    if settings.target in ("mask", FIELD_TARGET):
+        given.append("that --target")
     if given:
         raise SettingsError(
             f"{settings.model} reads only images, so {given[0]} does not apply. For answers, "

@@ -101,7 +101,8 @@ class _ImageChat(Chat):
             for a, b in zip(starts, ends, strict=True):
                 real.append(text[a:b] if a < b else "")
                 marked.append(real[-1] and placeholder(len(passages)))
-                passages += [Turn(role, a, b)] * (a < b)
+                if a < b:
+                    passages.append(Turn(role, a, b))
             contents.append((_IMAGE.join(real), _IMAGE.join(marked)))
         return passages, contents
 

@@ -21,12 +21,11 @@ from attnflow.attention.explaining.pass_inputs import PassInputs
 from attnflow.attention.explaining.scorer import InputRow, PredictionScorer
 from attnflow.attention.forward.blockwise import Blockwise, OnBlock
 from attnflow.attention.forward.collector import Collector
-from attnflow.attention.forward.model import Explanation, OnStep
+from attnflow.attention.forward.model import Explanation
 from attnflow.attention.images.processor import Processor
 from attnflow.attention.images.prompt_inputs import PromptInputs
 from attnflow.core.arrays import Floats
 from attnflow.core.images.cells import CellMap
-from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.options.settings import Settings
 from attnflow.core.text.objective import Objective
 from attnflow.core.text.records import Answer, Encoding
@@ -60,16 +59,6 @@ class VisionLanguageModel(GradientModel):
         if self._blocks.agrees(settings.weighting.conserved, self._weigh_a_trial):
             return self._blocks.switched_on(on_weights)
         return nullcontext()
-
-    def edge_weights(
-        self,
-        spec: NetworkSpec,
-        encodings: Sequence[Encoding],
-        objectives: Sequence[Objective] = (),
-        on_step: OnStep | None = None,
-    ) -> tuple[Floats, list[Explanation | None]]:
-        objectives = objectives or [Objective()] * len(encodings)
-        return self.run_or_diagnose(lambda: self._weigh(spec, encodings, objectives, on_step))
 
     def generate(self, prompts: Sequence[Encoding], settings: Settings) -> list[Answer]:
         answers = []
