@@ -23,7 +23,7 @@ from attnflow.producer.readers.formats import format_by_name
 from attnflow.producer.readers.image_folders import is_image
 from attnflow.producer.readers.memory import read_object
 from attnflow.producer.records.answer_file import with_answers
-from attnflow.producer.records.image_fields import records_with_images
+from attnflow.producer.records.image_rows import records_with_images
 from attnflow.producer.records.nested_records import nested_rows
 from attnflow.producer.records.shuffling import shuffled
 
@@ -146,7 +146,7 @@ def _is_clearly_path(item: Any) -> bool:
     """A bare word such as "tests" is not, even if a folder has that name."""
     if not isinstance(item, str):
         return isinstance(item, os.PathLike)
-    if (format_by_name(Path(item)) or is_image(Path(item))) and len(item.split()) == 1:
+    if (format_by_name(Path(item)) or is_image(item)) and len(item.split()) == 1:
         return True
     return bool(re.search(r"\w[/.]|[/.]\w", item)) and _exists(item)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
-from attnflow.core.images.families import GIVEN
+from attnflow.core.images.families import GIVEN, how_it_sees
 from attnflow.core.options.declaring import choice, number, option, switch, take
 from attnflow.core.options.rules import require_explaining
 from attnflow.core.options.settings import Settings
@@ -29,9 +29,19 @@ BINARY_FORMATS = ("parquet", "arrow", "xlsx")
 FORMATS = ("text", "csv", "tsv", "jsonl", "json", *BINARY_FORMATS, "conllu", "conll", "tmx")
 BARE_TEXT = "text"  # In a --prompt, {text} is the whole record if the record has no fields.
 WHOLE = "whole"  # For --offsets-in: the whole text, and not one of its fields.
+NO_IMAGES = ("none",)  # As the --image-field.
+IMAGE_FIELDS = ("image", "images", "file_name", "file_names", "img", "image_path")  # By default.
 _DEFAULT_TEXT_FIELDS = ("text", "sentence")
 _FORMAT_HELP = f"{', '.join(FORMATS)}.  [default: detected]"
 _LONGEST_NAME = 200
+
+
+def plain_name(name: object) -> str:
+    """
+    >>> plain_name(" File Name")
+    'file_name'
+    """
+    return str(name).strip().casefold().replace(" ", "_")
 
 
 def _name(help: str) -> Any:
@@ -336,6 +346,12 @@ class Reading:
         names = self.text_columns or self.default_names
         names += self.image_field or ("file_name",)
         return {name.strip().casefold() for name in names} | self.outer_names
+
+    def names_a_column(self, cell: object) -> bool:
+        """Whether a header would have this cell, for the column of the texts or of the images."""
+        if str(cell).strip().casefold() in self.text_names:
+            return True
+        return plain_name(cell) in IMAGE_FIELDS and bool(how_it_sees(self.model_type()))
 
     @property
     def default_names(self) -> tuple[str, ...]:

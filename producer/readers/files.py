@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import unquote
 
-from attnflow.core.images.families import PATCHES, how_it_sees
 from attnflow.errors import CorpusError, first_line
 from attnflow.producer.options import BINARY_FORMATS, Reading
 from attnflow.producer.readers.conll import read_conll
@@ -26,7 +25,13 @@ from attnflow.producer.readers.conllu import read_conllu
 from attnflow.producer.readers.decoding import decode, split_lines
 from attnflow.producer.readers.delimited import read_delimited
 from attnflow.producer.readers.formats import COMPRESSIONS, format_by_content, format_by_name
-from attnflow.producer.readers.image_folders import image_files, is_image
+from attnflow.producer.readers.image_folders import (
+    image_files,
+    is_image,
+    is_of_images,
+    metadata_files,
+    refuse_unlisted,
+)
 from attnflow.producer.readers.json import read_json, read_json_lines
 from attnflow.producer.readers.row import Row
 from attnflow.producer.readers.saved_datasets import dataset_files, is_saved_dataset
@@ -82,8 +87,7 @@ def list_files(paths: Sequence[Path], reading: Reading) -> Files:
 
 
 def _list_folder(folder: Path, reading: Reading) -> Files:
-    inside = [path.relative_to(folder) for path in sorted(folder.rglob("*"))]
-    visible = [path for path in inside if "/." not in f"/{path.as_posix()}"]
+    visible = sorted(path.relative_to(folder) for path in _visible_below(folder, []))
     saved = {path for path in visible if is_saved_dataset(folder / path, reading)}
     # A saved dataset counts as one Arrow file.
     formats = {
@@ -92,14 +96,17 @@ def _list_folder(folder: Path, reading: Reading) -> Files:
         if saved.isdisjoint(path.parents) and (path in saved or (folder / path).is_file())
     }
     chosen = [path for path, named in formats.items() if _is_corpus_file(path, named, reading)]
-    images = [path for path in formats if is_image(path)]
-    only_notes = len(chosen) < len(images) and all(formats[path] == "text" for path in chosen)
-    sight = how_it_sees(reading.model_type()) if images and chosen else None
-    if images and (not chosen or sight == PATCHES or (sight and only_notes)):
-        if not (listing := [path for path in chosen if path.stem.lower() == "metadata"]):
-            _warn_of_skipped(folder, {*formats} - {*images}, reading)
+    images = [path for path in visible if is_image(path) and not (folder / path).is_dir()]
+    images = [path for path in images if saved.isdisjoint(path.parents)]
+    others = {path: formats[path] for path in chosen}
+    unread = {*formats}
+    if images and is_of_images(others, reading):
+        unread -= {*images}
+        chosen = metadata_files(folder, images, others, reading)
+        if not chosen:
+            _warn_of_skipped(folder, unread, reading)
             return image_files(folder, images, reading)
-        chosen = listing
+        refuse_unlisted(folder, images, chosen, reading, read_file)
     alone = [path for path in chosen if formats[path] in _READ_ALONE]
     if not reading.format and 0 < len(alone) < len(chosen):
         other = next(path for path in chosen if path not in alone)
@@ -111,9 +118,7 @@ def _list_folder(folder: Path, reading: Reading) -> Files:
         raise CorpusError(
             f"The folder {folder} has no corpus files; name the files, or their --format."
         )
-    tables = {path.parent for path in chosen if formats[path] != "text"} if sight else set()
-    listed = [path for path in images if not tables.isdisjoint(path.parents)]
-    _warn_of_skipped(folder, {*formats} - {*chosen, *listed}, reading)
+    _warn_of_skipped(folder, unread - {*chosen}, reading)
     files: Files = []
     for path, split in zip(chosen, split_names(chosen, reading), strict=True):
         found = (
@@ -123,9 +128,22 @@ def _list_folder(folder: Path, reading: Reading) -> Files:
     return files
 
 
+def _visible_below(folder: Path, walked: list[Path]) -> Iterator[Path]:
+    """A link to a folder is followed, unless it leads into or above one that is `walked`."""
+    real = folder.resolve()
+    if any(real.is_relative_to(other) or other.is_relative_to(real) for other in walked):
+        return
+    walked.append(real)
+    for path in sorted(folder.rglob("*")):
+        if "/." not in f"/{path.relative_to(folder).as_posix()}":
+            yield path
+            if path.is_symlink() and path.is_dir():
+                yield from _visible_below(path, walked)
+
+
 def _warn_of_skipped(folder: Path, paths: set[Path], reading: Reading) -> None:
     if skipped := [str(path) for path in sorted(paths)]:
-        others = " and others" * (len(skipped) > 5)
+        others = " and others" if len(skipped) > 5 else ""
         reading.warn(f"{folder}: skipping {', '.join(skipped[:5])}{others}.")
 
 
@@ -199,6 +217,7 @@ def _partition(place: Path) -> dict[str, Any]:
 def _is_corpus_file(file: Path, named: str | None, reading: Reading) -> bool:
     vague = (None, "text", "conll")  # Files of several formats have such endings.
     wanted = named in (reading.format, *vague) if reading.format else named is not None
+    wanted = wanted and not is_image(file)
     return wanted and not _NOT_A_CORPUS.match(file.name) and _NOT_DATA.isdisjoint(file.parts)
 
 

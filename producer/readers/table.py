@@ -47,7 +47,7 @@ def guess_header(sample: Sequence[Cells], reading: Reading) -> Header:
     usual = mode(widths)
     guesses: list[Header] = []
     for index, cells in enumerate(sample[:_TITLE_ROWS] if reading.header else sample[:1]):
-        named = any(str(value).strip().casefold() in reading.text_names for value in cells.values)
+        named = any(map(reading.names_a_column, cells.values))
         # Below a row that is just as wide, "text" is a value, not a name.
         is_widest = max(widths[:index], default=0) < max(widths[index], 2)
         named &= bool(reading.text_columns) or is_widest

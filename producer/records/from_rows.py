@@ -33,7 +33,7 @@ from attnflow.producer.records.prompt_fields import PromptFields
 from attnflow.producer.records.targets import parse_target
 
 # The fields of a file are those of its first rows, since one row may lack some.
-_SAMPLE_ROWS = 100
+SAMPLE_ROWS = 100
 _MAPPING = (dict, Mapping)  # The test for a dict is the quicker.
 _TOO_DEEP = "<nested too deeply>"
 # An escaped NUL (not an escaped backslash followed by u0000), or a lone surrogate.
@@ -45,7 +45,7 @@ def to_records(
 ) -> Iterator[list[Record]]:
     """Each row's sentences, not yet numbered. `shared` fields are added to every row."""
     rows = map(_with_named_fields, rows)
-    if sample := list(islice(rows, _SAMPLE_ROWS)):
+    if sample := list(islice(rows, SAMPLE_ROWS)):
         builder = _RecordBuilder(sample, source, reading, shared)
         yield from map(builder.records, chain(sample, rows))
 

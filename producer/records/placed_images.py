@@ -5,21 +5,19 @@ and a span like any other.
 """
 
 import base64
-import io
 import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
-
 from attnflow.core.images.cells import IMAGE_WORD
-from attnflow.core.images.picture import MOST_PIXELS, Picture, as_rgb
+from attnflow.core.images.picture import Picture, as_png, is_pil_image
 from attnflow.core.text.records import Record
-from attnflow.errors import SentenceError, first_line
+from attnflow.errors import SentenceError
 from attnflow.helpers.text import printable
 from attnflow.producer.fields.cells import parse_cell
+from attnflow.producer.readers.image_folders import typed_path
 from attnflow.producer.records.messages import is_conversation
 
 _BLOCK_KEYS = ("image", "path", "url", "image_url", "base64")
@@ -39,9 +37,7 @@ class Images:
             return [name for each in given for name in self.add(each)]
         if given is None or (isinstance(given, str | float) and str(given) in ("", "nan")):
             return []
-        typed, source = _source(given)
-        if isinstance(source, Path) and not isinstance(given, os.PathLike):
-            source = self._folder / source
+        typed, source = _source(given, self._folder)
         picture = Picture.of(source)
         name = f"[image {printable(typed) or picture.digest[:8]}]"
         if self.by_name.setdefault(name, picture).digest != picture.digest:
@@ -108,14 +104,14 @@ def is_image_block(block: Any) -> bool:
     return isinstance(block, Mapping) and block.get("type") in ("image", "image_url")
 
 
-def _source(given: Any) -> tuple[str, Path | bytes]:
+def _source(given: Any, folder: Path) -> tuple[str, Path | bytes]:
     """Its name, if it has one, and its path or bytes."""
     if isinstance(given, Mapping):  # As the Hub's data sets and OpenAI's messages hold one.
-        return _source(given.get("bytes") or given.get("path") or given.get("url") or 0)
+        return _source(given.get("bytes") or given.get("path") or given.get("url") or 0, folder)
     if isinstance(given, bytes):
         return "", given
-    if isinstance(given, Image.Image):
-        return "", _as_png(given)
+    if is_pil_image(given):
+        return "", as_png(given)
     if isinstance(given, os.PathLike):
         return Path(given).name, Path(given)
     if not isinstance(given, str) or "\0" in given:
@@ -129,17 +125,7 @@ def _source(given: Any) -> tuple[str, Path | bytes]:
         raise SentenceError(
             "its image is a URL, and none is fetched; download it, and give its path"
         )
-    return given, Path(os.path.expanduser(given))  # noqa: PTH111
-
-
-def _as_png(image: Image.Image) -> bytes:
-    if image.width * image.height > MOST_PIXELS:
-        raise SentenceError(f"its image has over {MOST_PIXELS:,} pixels; shrink it")
-    try:
-        as_rgb(ImageOps.exif_transpose(image)).save(out := io.BytesIO(), "png", compress_level=1)
-    except (OSError, ValueError, SyntaxError) as error:
-        raise SentenceError(f"its image cannot be decoded: {first_line(error)}") from None
-    return out.getvalue()
+    return given, typed_path(given, folder)
 
 
 def _filled(text: str, waiting: list[str]) -> str:

@@ -2,6 +2,9 @@
 
 import io
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,8 @@ from PIL import Image
 
 import attnflow
 from attnflow.core.images.picture import Picture
+from attnflow.producer.corpus import open_corpus
+from attnflow.producer.options import Reading
 from support.explorer import Site
 from support.images import photo
 
@@ -200,11 +205,127 @@ def test_no_image_or_question_is_left_out_in_silence(seeing, caplog):
     Path("photos/classes.txt").write_text("cat\ndog")
     assert len(attnflow.run("photos", prompt="The cat?", **options).to_pandas("images")) == 3
     assert "skipping classes.txt" in caplog.text
+
+
+def records(source, family="vit", **options):
+    reading = Reading.take_from(options)
+    reading.model_type = lambda: family
+    with open_corpus(source, reading) as corpus:
+        return list(corpus.records())
+
+
+def read(source, family="vit", **options):
+    return [record.error or record.text for record in records(source, family, **options)]
+
+
+def test_a_photo_that_cannot_be_read_is_a_sentence_that_fails(caplog):
+    write_folder(["a.png", "c.NEF"])
+    Path("photos/b.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    Path("photos/d.jpg").symlink_to("gone.jpg")
+    Path("photos/._a.png").write_bytes(b"What macOS leaves on a memory stick")
+    for family in ("vit", "llava"):
+        good, heic, raw, link = read("photos", family)
+        assert good == "[image a.png]" and "b.HEIC is damaged, or not one of JPEG" in heic
+        assert "raw file; export it" in raw and "d.jpg is missing" in link
+    Path("photos/metadata.csv").write_text("file_name\na.png\nb.HEIC\nc.NEF\nd.jpg")
+    assert read("photos") == [good, heic, raw, link] and not caplog.text
+
+
+def test_linked_folders_are_read_once():
+    write_folder(["cats/a.png", "../elsewhere/b.png"])
+    for link, target in {"dogs": "../elsewhere", "kittens": "cats", "up": ".."}.items():
+        Path("photos", link).symlink_to(target)
+    Path("elsewhere/back").symlink_to("../photos")
+    assert read("photos") == ["[image a.png]", "[image b.png]"]
+
+
+@pytest.mark.parametrize("family", ["vit", "llava"])
+def test_a_folder_is_refused_if_its_metadata_leaves_out_an_image(family, caplog):
+    write_folder(["train/a.png", "train/b.png", "train/mask.png", "test/a.png"])
+    options = {"prompt": "The cat?"} if family == "llava" else {}
+    (listing := Path("photos/train/metadata.csv")).write_text("file_name,mask\na.png,mask.png")
+    with pytest.raises(attnflow.CorpusError, match=f"2 images .* test/a.png.*name {listing} as"):
+        read("photos", family, limit=1, **options)
+    with pytest.raises(attnflow.CorpusError, match=r"1 image .* train/b.png"):
+        read("photos", family, split="train", **options)
+    assert len(read(listing, family, **options)) == 1
     photo().save("here.png")
-    Path("photos/train/metadata.csv").write_text("file_name,n\na.png,0\nhere.png,1")
-    failures = attnflow.run("photos", model=seeing("vit")).to_pandas("sentences").error
-    assert "train/here.png is missing" in failures[1] and "test/a.png" in caplog.text
-    assert "for 1 image in its folder" in caplog.text and "train/b.png" in caplog.text
+    listing.write_text('file_name,mask\n./a.png,mask.png\n"b.png,\nhere.png,')
+    good, broken, elsewhere = read("photos", family, split="train", **options)
+    assert "[image ./a.png]" in good and "quote in it is not closed" in broken
+    assert "train/here.png is missing" in elsewhere and not caplog.text
+
+
+def test_a_refused_folder_starts_no_run(seeing):
+    write_folder()
+    Path("photos/metadata.jsonl").write_text('{"file_name": "cats/a.png"}')
+    with pytest.raises(attnflow.CorpusError, match="no metadata file lists"):
+        attnflow.run("photos", model=seeing("vit"), name="streamed")
+    assert not Path("attnflow.db").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "other"), [("vit", "data.parquet"), ("llava", "asked.jsonl"), ("llava", "a.txt")]
+)
+def test_a_folder_is_refused_if_other_files_may_be_the_corpus(family, other):
+    write_folder(["a.png"])
+    Path("photos", other).write_text("The cat")
+    with pytest.raises(attnflow.CorpusError, match=f"both images, such as a.png, and {other}"):
+        read("photos", family)
+    if other == "a.txt":
+        assert read("photos", family, image_field="none") == read("photos", "bert") == ["The cat"]
+
+
+def test_images_in_a_field_of_another_name_must_be_named_or_declined():
+    path, *_ = write_folder()
+    for image in (str(path), [str(path)], photo(), {"bytes": path.read_bytes(), "path": None}):
+        rows = [{"text": "The cat?", "photo": image}]
+        with pytest.raises(attnflow.CorpusError, match="--image-field 'photo' to read them"):
+            read(rows, "llava")
+        assert read(rows, "llava", image_field="photo")[0].startswith("[image ")
+        assert read(rows, "llava", image_field="none") == read(rows, "bert") == ["The cat?"]
+
+
+@pytest.mark.parametrize("name", ["metadata.csv", "list.csv"])
+@pytest.mark.parametrize(
+    "table",
+    [
+        "File Name;label\r\ncats\\café.png;cat\r\ndogs\\süß.png;dog\r\n",
+        "Image Path\ncats/cafe\u0301.png\ndogs/su\u0308ß.png\n",
+        "My photos\n\nimage_path\n cats/café.png \n./dogs/süß.png\n",
+        "image,label\ncats/café.png,\ndogs/süß.png,\n",
+        "img,\ncats/café.png,\ndogs/süß.png,\n",
+    ],
+)
+def test_a_table_as_people_save_it_gives_the_same_images(name, table):
+    paths = write_folder(["cats/café.png", "dogs/su\u0308ß.png"])
+    (saved := Path("photos", name)).write_bytes(table.encode("utf-8-sig"))
+    found = records("photos" if name == "metadata.csv" else saved)
+    assert [each.error or each.images[0].digest for each in found] == [
+        Picture.of(path).digest for path in paths
+    ]
+
+
+def test_to_a_text_model_the_word_image_is_no_header():
+    Path("words.csv").write_text("word\ncat\nimage\ndog")
+    assert read("words.csv", "bert") == ["cat", "image", "dog"]
+
+
+def test_a_file_whose_name_is_not_valid_text_does_not_stop_the_run(seeing):
+    write_folder(["a.png", os.fsdecode(b"caf\xe9.png")])
+    good, bad = attnflow.run("photos", model=seeing("vit")).to_pandas("sentences").itertuples()
+    assert good.state == "done" and "rename it" in bad.error
+
+
+def test_a_corpus_of_text_is_read_without_pillow():
+    Path("texts.jsonl").write_text('{"text": "The cat"}\n' * 200)
+    program = """
+import sys
+from attnflow.producer.corpus import open_corpus
+with open_corpus("texts.jsonl") as corpus:
+    assert corpus.size == 200 and "PIL" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_what_could_be_misread_is_refused(tmp_path):

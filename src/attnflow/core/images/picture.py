@@ -5,12 +5,14 @@ Every function here raises `SentenceError` with the reason why an image cannot b
 
 import hashlib
 import io
+import re
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeGuard
 
 import numpy as np
 
@@ -19,9 +21,19 @@ from attnflow.errors import SentenceError, first_line
 if TYPE_CHECKING:  # Text alone needs no Pillow.
     from PIL import Image
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
+# Most of a camera's raw files open as a TIFF, which gives only their small preview.
+_RAW = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".pef")
+# Files of the last three lines cannot be read. They are still images, so each fails with a reason.
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".avif"),
+    *(".heic", ".heif", ".hif", ".jxl", ".jp2", ".psd", ".tga", ".exr", ".dcm"),
+    *(".pbm", ".pgm", ".ppm", ".pnm"),
+    *_RAW,
+)
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
 MOST_PIXELS, MOST_BYTES = 80_000_000, 200 << 20
+_SURROGATE = re.compile(r"[\ud800-\udfff]")  # As Python keeps a byte that it cannot decode.
 _ORIENTATION = 0x0112  # Its EXIF tag.
 _QUARTER_TURNS = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.
 
@@ -67,6 +79,12 @@ class Picture(NamedTuple):
             return as_rgb(ImageOps.exif_transpose(image))
 
 
+def is_pil_image(value: object) -> "TypeGuard[Image.Image]":
+    """Without importing Pillow: whoever made such an image has done so."""
+    pillow = sys.modules.get("PIL.Image")
+    return pillow is not None and isinstance(value, pillow.Image)
+
+
 def as_rgb(image: "Image.Image") -> "Image.Image":
     """Pillow's own conversion would clip 16 bits to white, and show what transparency hides."""
     from PIL import Image
@@ -84,10 +102,26 @@ def as_rgb(image: "Image.Image") -> "Image.Image":
     return image.convert("RGB")
 
 
+def as_png(image: "Image.Image") -> bytes:
+    from PIL import ImageOps
+
+    if image.width * image.height > MOST_PIXELS:
+        raise SentenceError(f"its image has over {MOST_PIXELS:,} pixels; shrink it")
+    try:
+        as_rgb(ImageOps.exif_transpose(image)).save(out := io.BytesIO(), "png", compress_level=1)
+    except (OSError, ValueError, SyntaxError) as error:
+        raise SentenceError(f"its image cannot be decoded: {first_line(error)}") from None
+    return out.getvalue()
+
+
 def _read(path: Path) -> bytes:
     try:
         if not path.is_file():  # A pipe could block for ever.
             raise SentenceError(f"{_named(str(path))} is missing")
+        if _SURROGATE.search(str(path.absolute())):  # No database could store its path.
+            raise SentenceError(f"{_named(str(path))} has a path that is not UTF-8; rename it")
+        if path.suffix.lower() in _RAW:
+            raise SentenceError(f"{_named(str(path))} is a camera's raw file; export it as a JPEG")
         if path.stat().st_size > MOST_BYTES:
             raise SentenceError(f"{_named(str(path))} is over {MOST_BYTES >> 20} MiB; shrink it")
         return path.read_bytes()
@@ -111,13 +145,15 @@ def _opened(data: bytes, path: str | None) -> Iterator["Image.Image"]:
     except Image.DecompressionBombError:
         raise SentenceError(f"{name} {too_large}") from None
     except UnidentifiedImageError:
-        raise SentenceError(f"{name} is damaged, or not one of {', '.join(_FORMATS)}") from None
+        raise SentenceError(
+            f"{name} is damaged, or not one of {', '.join(_FORMATS)}; save it as one of those"
+        ) from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise SentenceError(f"{name} cannot be decoded: {first_line(error)}") from None
 
 
 def _named(path: str | None) -> str:
-    return f"its image {path}" if path else "its image"
+    return f"its image {_SURROGATE.sub('?', path)}" if path else "its image"
 
 
 class Shown(NamedTuple):
