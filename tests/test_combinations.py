@@ -2,49 +2,42 @@
 
 A draw gives every sentence the reference's numbers: alone, in a batch, in a shuffled corpus, and
 through `analyze`. Only one whose options conflict is refused instead, and before any work. Add each
-new option to the end of `draw`, so that the seeds that found a fault keep their other options.
+new option to the draws in `support/draws.py`.
 
-    DRAWS=0:3000 pytest tests/test_combinations.py    # a long search
+    DRAWS=0:3000 IMAGE_DRAWS=0:300 pytest tests/test_combinations.py    # a long search
 """
 
 import functools
 import os
 import random
-import sqlite3
-from contextlib import closing, contextmanager
 from pathlib import Path
 
-import duckdb
 import numpy as np
-import psycopg
 import pytest
 
 import attnflow
 from attnflow.attention import sources
 from attnflow.attention.sources import CheckpointKey
 from attnflow.attention.tokenizing import tokenizer
-from attnflow.core.options.scores import SCORES
-from attnflow.db.schema import views
-from support import reference
-from support.models import TEMPLATE, enlarge_logits, save_model, unsettle
+from support import reference, reference_images
+from support.draws import (
+    CAUSAL,
+    MODELS,
+    TEXTS,
+    conflicts,
+    draw,
+    draw_with_images,
+    has_networks_of_spans,
+)
+from support.images import photo
+from support.models import TEMPLATE, save_model, unsettle
+from support.numbers import analysed, connected, select, stored
 from support.oracles import lp_value
 
 DRAWS = range(*map(int, os.environ.get("DRAWS", "0:48").split(":")))
+IMAGE_DRAWS = range(*map(int, os.environ.get("IMAGE_DRAWS", "0:10").split(":")))
 FOUND_A_FAULT = [196, 228, 710]
 WITH_RARE_OPTIONS = [88, 112]  # A token id as the label, and a set of words against a word.
-CAUSAL = "AutoModelForCausalLM"
-MODELS = {
-    "classifier": {"family": "bert", "task": "AutoModelForSequenceClassification", "num_labels": 3},
-    "large logits": {"family": "gpt2", "task": CAUSAL, "edit": enlarge_logits},
-    "llama": {"family": "llama", "task": CAUSAL},
-    "sliding window": {"family": "sliding", "task": CAUSAL},
-    "hybrid": {"family": "lfm2", "task": CAUSAL},
-    "translator": {"family": "t5", "task": "AutoModelForSeq2SeqLM", "num_decoder_layers": 2}
-    | {"decoder_start_token_id": 1},
-}
-# Without special tokens, the first three have one token and the next two have two.
-TEXTS = ["Hi", "Dogs", "The", "Dogs bark", "The cat", "Birds sing.", "The mat sat on the cat."]
-TEXTS += ["cat purrs", "A longer sentence, with words"]
 
 
 @pytest.fixture(scope="module")
@@ -65,182 +58,6 @@ def _load_each_model_once():
         patch.setattr(sources, "cached_checkpoint", load)
         patch.setattr(tokenizer, "read_info", functools.cache(tokenizer.read_info))
         yield
-
-
-def draw(rng):
-    """Mostly options that fit together, since a refusal tests little. Now and then, any."""
-
-    def sometimes(chance, fits=True):
-        return rng.random() < (chance if fits else 0.02)
-
-    model = rng.choice(list(MODELS))
-    decoder, translator = MODELS[model]["task"] == CAUSAL, model == "translator"
-    answers = sometimes(0.8 if translator else 0.4, decoder or translator)
-    weights = "attention"
-    if sometimes(0.75, answers or not translator):
-        weights = rng.choice(["gradient", "signed", "relevance", "relevance"])
-    explains, relevance = weights != "attention", weights == "relevance"
-    backwards = sometimes(0.15, not (answers or relevance))
-    options = {
-        "weights": weights,
-        "heads": rng.choice(["each", "mean", "joint", "1,3"]),
-        "direction": "query-to-key" if backwards else "key-to-query",
-        "drop": rng.choice(["special", "first"])
-        if sometimes(0.4, decoder or translator or not explains)
-        else "none",
-        "residual": rng.choice([0.25, 0.5, 1.0]) if sometimes(0.5, not relevance) else 0.0,
-        "special_tokens": not sometimes(0.4),
-        "chat": decoder and sometimes(0.25),
-        "start_token": sometimes(0.3, decoder),
-        "store": rng.choice(["tokens", "edges"]),
-    }
-    if answers:
-        options |= rng.choice([{"generate": rng.randint(1, 3)}, {"answer": rng.choice(TEXTS[:5])}])
-    else:
-        aims = ["first", "last", 1] if decoder or not explains else ["first"]
-        options["target"] = rng.choice(aims) if sometimes(0.6, not backwards) else "all"
-        labels = ["mat", "sat", "purr", "Dogs bark"] if decoder else [0, 1, 2]
-        for name, label in zip(("label", "versus"), rng.sample(labels, 2), strict=True):
-            if sometimes(0.4, explains and not options["chat"]) and not options["chat"]:
-                options[name] = label
-        if sometimes(0.2) and not (options["chat"] or options.keys() & {"label", "versus"}):
-            options["max_tokens"] = 5
-    fitting = [
-        name
-        for name, score in SCORES.items()
-        if score.weights in (None, weights)
-        and not (score.needs_keys_first and backwards)
-        and not score.needs_patches
-        and (decoder or not score.needs_decoder)
-    ]
-    own = [name for name in fitting if SCORES[name].weights]
-    options["scores"] = sorted({*own, *rng.sample(fitting, 2)})
-    texts = rng.sample(TEXTS[:3], 1) + rng.sample(TEXTS[3:5], 1) + rng.sample(TEXTS[5:], 2)
-    if sometimes(0.5):
-        options["spans"] = "messages" if options["chat"] else "sentences"
-    for name in ("start_token", "drop"):
-        if options[name] in (False, "none") and sometimes(0.5):
-            options[name] = None
-    if sometimes(0.3):
-        options["store"] = "heads"
-    if sometimes(0.3, options["heads"] != "joint"):
-        options["solver"] = "dinic"
-        options["scores"] = [n for n in options["scores"] if not SCORES[n].needs_closest_flow]
-    if "label" in options and options.get("target") != "first" and options.get("target") != 1:
-        if decoder and sometimes(0.3):
-            ids = dict(zip(("label", "versus"), rng.sample(range(5, 200), 2), strict=True))
-            options |= {name: ids[name] for name in ids if name in options} | {"label_ids": True}
-        elif sometimes(0.5):
-            others = ["cat", "on"] if decoder else [0, 1, 2]
-            options["label"] = [each for each in others if each != options.get("versus")][:2]
-    store = rng.choice(["sqlite", "sqlite", "postgres"])
-    if options["store"] == "tokens" and sometimes(0.4):
-        options["store"] = "inputs"
-    return model, options, texts, "files" if sometimes(0.15) else store
-
-
-def conflicts(model, options):
-    """Whether the manual says that these options are refused."""
-    decoder, translator = MODELS[model]["task"] == CAUSAL, model == "translator"
-    options = reference.with_defaults(options, decoder)
-    weights, target, drop = options["weights"], options.get("target"), options["drop"]
-    explains, answers = weights != "attention", target is None
-    backwards = options["direction"] == "query-to-key"
-    special_ends = {"first", "last"} if options["special_tokens"] and not decoder else set()
-    special_ends |= {"first"} if options["start_token"] else set()
-    return any(
-        [
-            options["start_token"] and not decoder,
-            answers and not (decoder or translator),
-            explains and translator and not answers,
-            not explains and options.keys() & {"label", "versus"},
-            backwards and (target != "all" or weights == "relevance"),
-            options["residual"] and weights == "relevance",
-            drop == "first" and target == "first",
-            drop == "special" and target in special_ends,
-            drop != "none" and explains and model == "classifier",
-            options.get("solver") == "dinic" and options["heads"] == "joint",
-        ]
-    )
-
-
-def select(db, query):
-    return db.execute(query).fetchall()
-
-
-@contextmanager
-def connected(db, store):
-    """A plain client. For files, DuckDB with a copy of each view, since there are many queries."""
-    connect = {"sqlite": sqlite3.connect, "postgres": psycopg.connect}.get(store)
-    with closing(connect(db) if connect else duckdb.connect()) as plain:
-        for view in views.NAMES if store == "files" else ():
-            plain.register(view, attnflow.sql(f"SELECT * FROM {view}", db))
-        yield plain
-
-
-def stored(db, run, index):
-    """A sentence's numbers from the views, shaped as the reference gives them."""
-    heads = select(db, f"SELECT DISTINCT head FROM head_flows WHERE run = '{run}' ORDER BY 1")
-
-    def array(view, keys, value, where="TRUE"):
-        this = f"run = '{run}' AND sentence = {index}"
-        rows = select(db, f"SELECT {keys}, {value} FROM {view} WHERE {this} AND {where}")
-        if not rows:
-            return None
-        *places, values = np.array(rows, float).T
-        places = [each for each in places if not np.isnan(each).all()]  # A score with no target.
-        if view != "layer_head_flows" and keys.startswith("head"):
-            places[0] = np.searchsorted(np.ravel(heads), places[0])
-        if "word_index" in keys:
-            places[1] = np.unique(places[1], return_inverse=True)[1]
-        return dict(
-            zip(zip(*(each.astype(int) for each in places), strict=True), values, strict=True)
-        )
-
-    edge = "head, layer, query_position, key_position"
-    found = {
-        "max_flow": array("head_flows", "head", "max_flow"),
-        "real_head_flow": array("layer_head_flows", "0, layer, head", "flow"),
-        "probability": array("answer_tokens", "step", "probability"),
-        "explained_score": array("sentences", "0", "explained_score"),
-        **{n: array("token_flows", "head, level, position", n) for n in ("flow", "attention")},
-        **{f"edge_{n}": array("edge_flows", edge, n) for n in ("flow", "attention")},
-    }
-    for name in ("flow_entropy", "attention_entropy", "flow_special_share"):
-        found[name] = array("layer_flows", "head, layer", name)
-    for method in SCORES:
-        for name, view, keys in [
-            ("score", "token_scores", "head, position, target"),
-            ("word score", "word_scores", "head, word_index, target"),
-            ("step score", "answer_scores", "head, step, position"),
-        ]:
-            found[f"{name} {method}"] = array(view, keys, "score", f"method = '{method}'")
-    return found
-
-
-def analysed(found):
-    flows, words = found.flows, sorted({*found.word_indices} - {None})
-    arrays = {
-        "max_flow": found.max_flow,
-        "real_head_flow": found.layer_head_flows and found.layer_head_flows.flow[None],
-        "probability": found.answer_probabilities,
-        "explained_score": found.explained_score,
-        "flow": found.token_flows,
-        "attention": found.token_attention,
-        "edge_flow": found.edge_flows,
-        "edge_attention": found.attention,
-        "flow_entropy": flows.flow_entropy(),
-        "attention_entropy": flows.attention_entropy(),
-        "flow_special_share": flows.flow_special_share(),
-    }
-    for method, scores in found.scores.items():
-        aimed = True if scores.targets is None else scores.targets[:, None]
-        arrays[f"score {method}"] = np.where(aimed, scores.values, np.nan)
-        arrays[f"word score {method}"] = np.where(aimed, found.word_scores[method], np.nan)[
-            :, words
-        ]
-        arrays[f"step score {method}"] = found.answer_scores.get(method)
-    return arrays
 
 
 def assert_alike(found, expected, way):
@@ -293,13 +110,6 @@ def assert_spans_are_sums(db, index, options):
             for rows in (joined, f"(SELECT *, {value} AS x FROM span_{view}) t")
         )
         assert found == pytest.approx(expected, abs=1e-4)
-
-
-def has_networks_of_spans(model, options):
-    by_position = any(SCORES[name].needs_decoder for name in options["scores"])
-    two_sided = model == "translator" and "target" not in options
-    fits = options["weights"] in ("attention", "relevance") and not (by_position or two_sided)
-    return fits and "spans" in options
 
 
 def assert_networks_of_spans(db, text, index, options):
@@ -406,7 +216,7 @@ def assert_right(db, model, options, text, places):
         for run, n in places.items()
     }
     try:
-        expected = as_checked(reference.expected(options["model"], text, options), options)
+        expected = reference.expected(options["model"], text, options)
     except reference.Unusable:
         with pytest.raises(attnflow.SentenceError) as failure:
             attnflow.analyze(text, **options)
@@ -414,15 +224,68 @@ def assert_right(db, model, options, text, places):
         assert error in str(failure.value)
         return
     assert errors == {None}, text
-    found = analysed(attnflow.analyze(text, **options))
-    assert_alike(found, expected, f"{text!r} analysed")
+    assert_every_way(db, expected, attnflow.analyze(text, **options), options, places)
+    if "spans" in options:
+        assert_spans_are_sums(db, places["batch"], options)
+    if has_networks_of_spans(model, options):
+        assert_networks_of_spans(db, text, places["batch"], options)
+
+
+def assert_every_way(db, expected, analysis, options, places):
+    expected, found = as_checked(expected, options), analysed(analysis)
+    assert_alike(found, expected, f"{analysis.text!r} analysed")
     assert_every_level_carries_the_flow(found)
     expected = as_checked(expected, options, kept=options["store"] != "heads")
     if options["store"] == "inputs":
         expected |= {name: expected[name][:, :1] for name in {"flow", "attention"} & {*expected}}
     for run, n in places.items():
-        assert_alike(stored(db, run, n), expected, f"{text!r} in the run {run}")
-    if "spans" in options:
-        assert_spans_are_sums(db, places["batch"], options)
-    if has_networks_of_spans(model, options):
-        assert_networks_of_spans(db, text, places["batch"], options)
+        assert_alike(stored(db, run, n), expected, f"{analysis.text!r} in the run {run}")
+
+
+@pytest.mark.parametrize("model", ["vit", "llava"])
+def test_the_draws_with_images_cover_every_weighting_and_store(model):
+    draws = [draw_with_images(random.Random(seed), model) for seed in range(10)]
+    assert {store for _, store in draws} == {"sqlite", "postgres", "files"}
+    assert len({options["weights"] for options, _ in draws}) == {"vit": 4, "llava": 2}[model]
+    assert {options["heads"] for options, _ in draws} == {"each", "mean", "joint", "1"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", IMAGE_DRAWS)
+@pytest.mark.parametrize("model", ["vit", "llava"])
+def test_a_draw_with_images_gives_the_references_numbers_in_every_way(model, seed, seeing, request):
+    options, store = draw_with_images(random.Random(seed), model)
+    print(options, store)
+    options["model"], db = seeing(model), "flows.db"
+    if store == "postgres":
+        db = request.getfixturevalue("postgres").new_database()
+    rows = [{"image": photo(n, size)} for n, size in enumerate([(60, 44), (30, 70), (32, 32)])]
+    if model == "llava":
+        rows = [row | {"text": text} for row, text in zip(rows, TEXTS[4:7], strict=True)]
+    files = "files" if store == "files" else None
+    attnflow.run(rows[:2], db, name="batch", files=files, **options)
+    attnflow.run(rows[:2], db, name="alone", batch_tokens=1, **options)
+    attnflow.run(rows[::-1], db, name="shuffled", **options)
+    with connected(db, store) as plain:
+        for index, row in enumerate(rows[:2]):
+            places = {"batch": index, "alone": index, "shuffled": 2 - index}
+            expected = reference_images.expected(**row, options=options)
+            analysis = attnflow.analyze(**row, **options)
+            assert_every_way(plain, expected, analysis, options, places)
+            assert_maps_are_stored(plain, analysis, places)
+            if "spans" in options:
+                assert_spans_are_sums(plain, index, options)
+
+
+def assert_maps_are_stored(db, analysis, places):
+    for run, n in places.items():
+        for view, maps, order in [
+            ("image_scores", analysis.image_scores, "head, cell"),
+            ("answer_image_scores", analysis.answer_image_scores, "answer_word_index, cell"),
+        ]:
+            rows = f"FROM {view} WHERE run = '{run}' AND sentence = {n}"
+            assert {row[0] for row in select(db, f"SELECT method {rows}")} == {*maps}
+            for method, right in maps.items():
+                found = select(db, f"SELECT score {rows} AND method = '{method}' ORDER BY {order}")
+                size = max(np.nanmax(abs(right)), 1)
+                np.testing.assert_allclose(np.ravel(found), right[~np.isnan(right)], 0, 5e-4 * size)

@@ -25,7 +25,11 @@ def expected(folder, text, options):
     model, tokenizer = model_side.load(folder)
     options = with_defaults(options, model_side.is_decoder(model))
     sentence = model_side.tokenize(model, tokenizer, text, options)
-    case = _Case(model, tokenizer, options)
+    return expected_in(Case(model, tokenizer, options), sentence)
+
+
+def expected_in(case, sentence):
+    model = case.model
     if not sentence.n_answer:
         return _with_words(case.of_a_text(sentence), sentence)
     first = len(sentence) - sentence.n_answer - 1
@@ -73,7 +77,7 @@ def _with_words(found, sentence):
     return found
 
 
-class _Case:
+class Case:
     def __init__(self, model, tokenizer, options):
         self.model, self.tokenizer, self.options = model, tokenizer, options
         self.weights, self.decoder = options["weights"], model_side.is_decoder(model)
@@ -118,15 +122,18 @@ class _Case:
             score, edges, residuals = self._weigh(sentence, predicting, sides)
             found["explained_score"] = np.array(score)
         else:
-            edges = model_side.attention(self.model, sentence)
+            edges = self._attention(sentence)
         heads = self.options["heads"]
         groups = {"each": [[head] for head in range(edges.shape[1])]}.get(heads, [slice(None)])
-        groups = [[int(head)] for head in heads.split(",")] if "," in heads else groups
+        groups = [[int(head)] for head in heads.split(",")] if heads[0].isdigit() else groups
         networks = [
             _Network(self, sentence, edges[:, group], residuals, kept, targets, predicting).views()
             for group in groups
         ]
         return found | {name: np.array([each[name] for each in networks]) for name in networks[0]}
+
+    def _attention(self, sentence):
+        return model_side.attention(self.model, sentence)
 
     def _weigh(self, sentence, predicting, sides):
         """A side is a sign, the label's ids, and whether those are inserted after the position."""

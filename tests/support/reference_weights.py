@@ -87,7 +87,7 @@ def _add_answer(model, tokenizer, found, read, options):
         found.ids += opening
         found.special += [True] * 2
     if given := options.get("answer"):
-        gap = "" if found.n_source else " "
+        gap = "" if found.n_source or read[-1].isspace() else " "
         answer = tokenizer(gap + given, add_special_tokens=False).input_ids
     else:
         answer = []

@@ -11,6 +11,7 @@ from attnflow.attention.checkpoints.task import MATCHING
 from attnflow.attention.images.processor import Processor
 from attnflow.attention.tokenizing.reader import Reader, failed
 from attnflow.core.images.families import PATCHES
+from attnflow.core.options.scores import SCORES
 from attnflow.core.options.settings import Settings
 from attnflow.core.options.values import FIELD_TARGET
 from attnflow.core.text.objective import Choice, Objective, labels_in
@@ -32,13 +33,13 @@ class PatchReader(Reader):
     def __init__(self, processor: Processor, info: ModelInfo, settings: Settings) -> None:
         _refuse_options_of_text(settings)
         processor.check(settings.processor_option)
-        always = ["sink", "cut-share"]
+        scores = {*settings.scores, "sink", "cut-share"}
         if settings.solver == "closest":
-            always.insert(0, "saliency")
+            scores.add("saliency")
         settings = replace(
             settings,
             images=PATCHES,
-            scores=tuple(dict.fromkeys([*always, *settings.scores])),
+            scores=tuple(name for name in SCORES if name in scores),  # As a stored run has them.
             drop=settings.drop or "none",
             start_token=False,
             max_tokens=settings.max_tokens or _MOST_TOKENS,
