@@ -78,11 +78,10 @@ def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chos
         write_table(sys.stdout, ["removed", "sentences", "edges", *MEASURES], cells)
         if (more := len(rows) - listed) > 0:
             click.echo(f"--json also lists {count(more, 'rarer head')}.", err=True)
-        click.echo(
-            "Mean falls in the explained score, with 95% confidence intervals. Each removal is in "
-            "the view knockouts.",
-            err=True,
-        )
+        falls = "Falls in the explained score"
+        if any(row["sentences"] > 1 for row in rows):
+            falls = "Mean falls in the explained score, with 95% confidence intervals"
+        click.echo(f"{falls}. Each removal is in the view knockouts.", err=True)
     for note in found.notes:
         click.echo(note, err=True)
     return left_out(found.failures)
@@ -135,9 +134,7 @@ def evaluate(file: str, as_json: bool, against: str | None, **chosen: Any) -> Ex
             for row in rows
         )
         write_table(sys.stdout, ["method", *names, "passes"], cells)
-        sentences = count(len(evaluation.sentences), "sentence")
-        less = f", less those of {against}" if against else ""
-        click.echo(f"Means of {sentences}{less}, with 95% confidence intervals.", err=True)
+        click.echo(evaluation.summary(against), err=True)
     return left_out(evaluation.failures)
 
 
@@ -147,10 +144,10 @@ def _passes(row: dict[str, Any]) -> str:
 
 
 def report_pending(status: str, *, replace: bool) -> None:
-    """Say how to get the means of an experiment that the workers have not finished."""
+    """Say how to get the results of an experiment that the workers have not finished."""
     click.echo(status, err=True)
     again = "without --replace " if replace else ""
-    click.echo(f"After `attnflow wait`, the same command {again}prints the means.", err=True)
+    click.echo(f"After `attnflow wait`, the same command {again}prints the results.", err=True)
 
 
 def left_out(failures: dict[int, str]) -> Exit:

@@ -130,7 +130,8 @@ def evaluate(
         )
     measures = {name: np.array([row[name] for row in rows.values()]) for name in names}
     passes = {name: np.mean([*map(known[name].passes, sizes)], 0) for name in names}
-    return Evaluation(measures, list(rows), failures, passes, test.names)
+    unit = "image" if test is _OF_IMAGES else "sentence"
+    return Evaluation(measures, list(rows), failures, passes, test.names, unit)
 
 
 def _prepare(

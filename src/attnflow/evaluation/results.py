@@ -21,9 +21,10 @@ class Evaluation:
     passes: dict[str, Floats] = field(default_factory=dict)
     """By method: the mean numbers of forward and backward passes for a sentence."""
     _names: tuple[str, ...] = (*MEASURES, "reciprocal_rank")
+    _unit: str = "sentence"  # What a summary calls each.
 
     def __repr__(self) -> str:
-        return f"<attnflow.Evaluation of {len(self.sentences)} sentences>"
+        return f"<attnflow.Evaluation of {count(len(self.sentences), self._unit)}>"
 
     def _repr_html_(self) -> str:
         from attnflow.figures.pages.saving import for_notebook
@@ -33,10 +34,18 @@ class Evaluation:
             [row["method"], *(str(Estimate.in_row(row, name)) for name in self.names)]
             for row in self.to_list()
         ]
-        note = f"Means of {count(len(self.sentences), 'sentence')}, with 95% intervals."
+        note = self.summary()
         note += f" {len(self.failures):,} more failed; see `failures`." * bool(self.failures)
         section = Section("methods", "", note, ["method", *self.names], rows)
         return for_notebook(Page("How faithful each ranking is", [section]))
+
+    def summary(self, against: str | None = None) -> str:
+        """What the numbers of `to_list` are."""
+        less = f", less those of {against}" if against else ""
+        if len(self.sentences) == 1:
+            return f"The values of one {self._unit}{less}. An interval needs two or more."
+        counted = count(len(self.sentences), self._unit)
+        return f"Means of {counted}{less}, with 95% confidence intervals."
 
     @property
     def names(self) -> tuple[str, ...]:
