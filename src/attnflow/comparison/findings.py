@@ -131,8 +131,14 @@ def notes_on(sides: Sides, found: RunningComparison, n: int) -> Iterator[str]:
         shapes = " and ".join(f"{run.n_layers} layers of {run.n_heads} heads" for run in (a, b))
         lacking = "head" if found.same_depth else "head or layer"
         yield f"The models have {shapes}: no {lacking} has a partner."
-    if other_tokens := found.counts["other tokens"]:
-        lengths = (fmean(length for _, length in side.sentences) for side in (sides.a, sides.b))
+    lengths = [fmean(length for _, length in side.sentences) for side in (sides.a, sides.b)]
+    if a.settings.of_patches and lengths[0] != lengths[1]:
+        yield (
+            "An image has {:.0f} tokens in A and {:.0f} in B. Flow per token, entropies and the "
+            "special tokens' share depend on that number, so a difference in them need not come "
+            "from the models' attention."
+        ).format(*lengths)
+    elif other_tokens := found.counts["other tokens"]:
         yield (
             f"The runs have different tokens in {other_tokens:,} of {count(n, 'pair')}, as from "
             "different tokenizers or templates. A text has on average {:.1f} tokens in A and "
@@ -145,7 +151,7 @@ def notes_on(sides: Sides, found: RunningComparison, n: int) -> Iterator[str]:
         yield WHOSE_FLOW
     if not (a.network.has_tokens and b.network.has_tokens):
         yield "To compare words, both runs need --nodes tokens."
-    elif not found.of_words:
+    elif not (found.of_words or a.settings.of_patches):
         yield "To compare words, both runs need --store tokens, or a score for tokens in common."
     if any(cut := [found.counts[f"truncated in {side}"] for side in "AB"]):
         yield "Truncated: {:,} in A, and {:,} in B. A word counts where it was read.".format(*cut)

@@ -28,6 +28,8 @@ class RunningComparison:
         self.sides, runs = sides, (sides.a.run, sides.b.run)
         mine, theirs = (run.network for run in runs)
         self.of_words = [name for name in mine.word_measures if name in theirs.word_measures]
+        if runs[0].settings.of_patches:  # Its only word is the image.
+            self.of_words = []
         # A sentence's change is that of its words' signed score, or else of their flow.
         signed = mine.signed_word_score if mine.signed_word_score in self.of_words else None
         self.changed_by = signed or next(reversed(self.of_words), "flow_per_token")

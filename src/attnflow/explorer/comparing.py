@@ -170,6 +170,7 @@ def _images_side_by_side(visit: Visit, runs: list[RunSpec], indices: list[int]) 
         subject = Stored(visit.database, run, index, visit.device)
         section = patches_section(own, subject, Choice.of(own, subject))
         section.name, section.title = name.lower(), f"{name}: sentence {index} of {run.name}"
+        section.note = f"{section.choices}. {section.note}"
         section.controls, section.wide = [], False
         section.origins = [Origin.of(visit.database, run, index)]
         sections.append(section)

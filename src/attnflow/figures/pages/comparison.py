@@ -176,7 +176,9 @@ def _picture(
 
 def _changed(found: Findings, linker: Linker) -> Section:
     rows = found.sentences
-    shown = {"change": "change", "sentence": "sentence_a", "word": "word"}
+    shown = {"change": "change", "sentence": "sentence_a"}
+    if found.changed_by != "flow_per_token":
+        shown["word"] = "word"
     if any(row["prediction_a"] is not None for row in rows):
         shown |= {"A predicts": "prediction_a", "B predicts": "prediction_b"}
     shown["text"] = "text_a"
