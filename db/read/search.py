@@ -78,6 +78,9 @@ def search(database: Database, run: RunSpec, wanted: Search, offset: int, limit:
     parts = _Parts(database, run, wanted, users_dialect(database), quick=False)
     window = f"\nLIMIT {limit} OFFSET {offset}"
     row = database.transact(read_run, run.id, write=False)
+    columns = [*parts.plain]
+    if row.failed and wanted.state in ("", "truncated"):
+        columns.insert(columns.index("s.state") + 1, "s.error")
     many_pending = row.total - row.done - row.failed > _MOST_PENDING
     # DuckDB is the faster, but would first have to be given the patches or the pending sentences.
     in_files = run.in_files and (wanted.reads_flows or not (many_pending or wanted.patch))
@@ -91,12 +94,12 @@ def search(database: Database, run: RunSpec, wanted: Search, offset: int, limit:
     listed = ", ".join(str(row[0]) for row in found) or "NULL"
     texts = fetch(
         database,
-        f"SELECT {', '.join(parts.plain)} FROM sentences s "
+        f"SELECT {', '.join(columns)} FROM sentences s "
         f"WHERE run = {literal(run.name)} AND sentence IN ({listed})",
     )
     by_index = {row[0]: row for row in texts.rows}
     rows = [(*by_index[row[0]], *row[1:-1]) for row in found if row[0] in by_index]
-    whole = parts.query([*parts.plain, *(f"{sql} AS {name}" for name, sql in parts.added.items())])
+    whole = parts.query([*columns, *(f"{sql} AS {name}" for name, sql in parts.added.items())])
     page = Fetched([*texts.columns, *parts.added], rows, whole + window)
     unfiled = row.done - (row.summed or 0) if run.in_files and not in_files else 0
     return Matches(page, found[0][-1] if found else 0, whole, unfiled)

@@ -21,6 +21,7 @@ from attnflow.core.text.context import sentence_probabilities
 from attnflow.core.text.records import Encoding, Record, Tokenized, text_fault
 from attnflow.core.text.spans import NAMED
 from attnflow.errors import SentenceError, SettingsError, SolverError
+from attnflow.figures.images.names import node_names
 from attnflow.figures.plots.design import Design
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.flow.stage import solve_sentence
@@ -29,6 +30,7 @@ from attnflow.helpers.atomic import PICTURE_FORMS, Place, form_of, replacing
 from attnflow.helpers.checks import natural
 from attnflow.helpers.machine import usable_cores, usable_memory
 from attnflow.helpers.sizes import format_size
+from attnflow.helpers.text import count
 from attnflow.producer.records.counterfactuals import aligned_ids, require_only_text
 from attnflow.producer.records.messages import is_conversation, read_conversation, split_record
 from attnflow.producer.records.named_spans import named_spans
@@ -82,7 +84,12 @@ class Analysis(SentenceFlows):
     provenance: Provenance = field(default_factory=Provenance)
 
     def __repr__(self) -> str:
-        return f"<attnflow.Analysis of {len(self.tokens)} tokens, {len(self.heads)} heads>"
+        return f"<attnflow.Analysis of {len(self.tokens)} tokens, {count(len(self.heads), 'head')}>"
+
+    @property
+    def labels(self) -> list[str]:
+        """The name of each node of a level."""
+        return node_names(self.spec, self.text, self.pieces)
 
     def _repr_html_(self) -> str:
         from attnflow.figures.plots.notebook import as_html

@@ -9,6 +9,7 @@ from werkzeug.exceptions import HTTPException
 
 from attnflow.db.database import Database
 from attnflow.db.read.status import read_state
+from attnflow.db.runs import require_run
 from attnflow.errors import AttnflowError, DatabaseError, InputError, UnknownRunError
 from attnflow.explorer import guard
 from attnflow.explorer.comparing import compare_page, pair_page
@@ -102,9 +103,17 @@ def _naming_fields(error: str, controls: Sequence[Control]) -> str:
     return f"{error} Here, {', and '.join(fields)}." if fields else error
 
 
+def _takes_text(database: Database, name: str) -> bool:
+    try:
+        return not database.transact(require_run, name, write=False).settings.of_patches
+    except AttnflowError:
+        return False
+
+
 def _render(database: Database, page: Page, visit: Visit | None, status: int) -> Response:
     run = request.args.get("run") if status != 404 else None
-    values = {"page": page, "visit": visit, "run": run, "db": database.label}
+    values: dict[str, object] = {"page": page, "visit": visit, "run": run, "db": database.label}
+    values["takes_text"] = bool(run and status != 503 and _takes_text(database, run))
     fields = {each.name for section in page.sections if section.minor for each in section.controls}
     unfolded = bool(visit and fields & visit.parts.keys())
     html = render("page.html", __package__, **values, address=address, unfolded=unfolded)

@@ -25,6 +25,7 @@ from attnflow.figures.charts.bars import TwinBars
 from attnflow.figures.charts.chart import Mark
 from attnflow.figures.charts.intervals import Dots
 from attnflow.figures.explanation import verdict
+from attnflow.figures.images.names import word_names
 from attnflow.figures.pages.causes import signed_heads
 from attnflow.figures.pages.experiments import experiment_sections
 from attnflow.figures.pages.sections import Caution, Control, Origin, Page, Section, fields_of
@@ -65,6 +66,12 @@ def _about(subject: Subject) -> Section:
 
 def try_page(visit: Visit) -> Page:
     settings, typed = visit.run.settings, _typed(visit)
+    if settings.of_patches:
+        refusal = (
+            f"{model_name(settings)} reads images, and no text. To try an image, run "
+            "`attnflow show --image FILE` with this run's options."
+        )
+        return Page("This run takes no text", [Section("try", "What to do", error=refusal)])
     asks = settings.weighting.explains and not settings.answers
     controls = [
         Control("text", "Text", kind="textarea"),
@@ -239,7 +246,8 @@ def _answer(visit: Visit, subject: Subject, answer: Answer, head: int) -> Iterat
     found, title = subject.rows.sources(head, method, word), f"The sources of “{rows[word][1]}”"
     section = shaded_section("sources", title, subject, method, found)
     strongest = sorted((row for row in found.rows if row[2] > 0), key=lambda row: -row[2])
-    listed = ", ".join(f"{form}:{n} {score:.2g}" for n, form, score in strongest[:_SOURCES])
+    names = word_names(subject.text, subject.words, subject.images)
+    listed = ", ".join(f"{names[n]}:{n} {score:.2g}" for n, _, score in strongest[:_SOURCES])
     section.note += f" Strongest: {listed or 'none'}."
     if steps := [step for step, owner in enumerate(answer.word_indices) if owner == word]:
         section.note += _shares(subject, subject.rows.sizes(head, method, steps).rows)

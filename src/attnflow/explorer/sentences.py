@@ -139,6 +139,8 @@ def _controls(visit: Visit) -> list[Control]:
         Control("sort", "Sort by", choices=_sorts(visit)),
         Control("order", "First", choices=_ORDERS),
     ]
+    if run.settings.of_patches:  # Its only word is the image.
+        controls = [control for control in controls if control.name not in ("word", "tag")]
     return [control._replace(value=visit.text(control.name)) for control in controls]
 
 

@@ -19,6 +19,7 @@ from attnflow.db.read.one_sentence import SentenceRows, StoredRows, UnstoredRows
 from attnflow.db.read.sentence import read_sentence
 from attnflow.db.runs import RunSpec
 from attnflow.errors import SentenceError
+from attnflow.figures.images.names import node_names
 from attnflow.figures.listing import in_memory
 
 MODEL = RLock()  # One model serves all requests, and one at a time.
@@ -33,7 +34,7 @@ class Subject(ABC):
         self.images, self.cells = pieces.images, pieces.cells
         self.unread = unread_of(pieces)
         self.unread_note = unread_note(pieces.truncated, pieces.n_unread_tokens)
-        self.labels = run.network.kind.labels(text, pieces)  # The name of each node of a level.
+        self.labels = node_names(run.network, text, pieces)
         said = {name: getattr(prediction, name) for name in Prediction._fields}
         self.said = SimpleNamespace(**said, answer=answer and answer.text)
         self.said.answer_truncated = answer and answer.truncated

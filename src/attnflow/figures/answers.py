@@ -11,6 +11,7 @@ from attnflow.core.options.scores import SCORES
 from attnflow.core.options.settings import Settings
 from attnflow.core.text.answers import by_source
 from attnflow.figures.charts.chart import shades_of
+from attnflow.figures.images.names import word_names
 from attnflow.figures.svg.elements import AGAINST, FLOW, FOR, short
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
@@ -34,7 +35,7 @@ def source_lines(analysis: SentenceFlows, index: int) -> Iterator[str]:
     shares, template = analysis.answer_word_shares[method][index], template_name(analysis.settings)
     yield f"\nEach answer word's strongest sources in the prompt, by {method}."
     yield f"In brackets: the shares that came instead from {template} | the answer so far."
-    forms = [word.form for word in analysis.words]
+    forms = word_names(analysis.text, analysis.words, analysis.images)
     names = [f"{form}:{n}" if forms.count(form) > 1 else form for n, form in enumerate(forms)]
     written = [short(word.form, _LONGEST_WORD) for word in analysis.answer_words]
     width = max(map(cell_len, written), default=0)
@@ -94,7 +95,8 @@ class AnswerPanel(NamedTuple):
             title += f"\nThe {_MOST_WORDS} words of the prompt that matter most, with their indices"
         rows = [short(word.form, _LONGEST_WORD) for word in analysis.answer_words[:_MOST_WORDS]]
         pruned = len(kept) < len(analysis.words)
-        columns = [short(analysis.words[n].form, _LONGEST_WORD) + f":{n}" * pruned for n in kept]
+        forms = word_names(analysis.text, analysis.words, analysis.images)
+        columns = [short(forms[n], _LONGEST_WORD) + f":{n}" * pruned for n in kept]
         shares = analysis.answer_word_shares[method][index][:_MOST_WORDS]
         signed, template = SCORES[method].signed, template_name(analysis.settings)
         return cls(rows, columns, scores[:, kept], title, signed, shares, template)

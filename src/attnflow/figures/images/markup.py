@@ -3,6 +3,7 @@
 import io
 from base64 import b64encode
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from markupsafe import Markup
 from PIL import Image
@@ -10,6 +11,7 @@ from PIL import Image
 from attnflow.core.images.cells import corners, describe_cell
 from attnflow.figures.images.overlay import ImageMap
 from attnflow.figures.svg.elements import box, element, link, picture
+from attnflow.helpers.text import printable
 
 _LARGE, _SMALL, _GAP = 480, 168, 12  # In pixels.
 
@@ -38,12 +40,26 @@ def thumbnails(shown: ImageMap, longest: int) -> Markup:
     return Markup().join(map(Markup('<img alt="" src="{}">').format, addresses))
 
 
-def gallery(items: Iterable[tuple[ImageMap, str, str]]) -> Markup:
-    """Each item is a sentence's images, their caption and any address."""
+class Exhibit(NamedTuple):
+    """One sentence of a gallery."""
+
+    shown: ImageMap
+    name: str
+    explained: str
+    address: str  # Empty in a saved page.
+
+
+def gallery(exhibits: Iterable[Exhibit]) -> Markup:
+    """The style sheet shortens a long caption, and pointing at it shows it whole."""
     figures = []
-    for shown, caption, address in items:
+    for shown, name, explained, address in exhibits:
+        caption = Markup().join(
+            Markup('<bdi title="{0}">{0}</bdi>').format(printable(line))
+            for line in (name, explained)
+            if line
+        )
         images = thumbnails(shown, _SMALL)
-        inner = Markup("{}<figcaption><bdi>{}</bdi></figcaption>").format(images, caption)
+        inner = Markup("<div>{}</div><figcaption>{}</figcaption>").format(images, caption)
         inner = Markup('<a href="{}">{}</a>').format(address, inner) if address else inner
         figures.append(Markup("<figure>{}</figure>").format(inner))
     return Markup('<div class="gallery">{}</div>').format(Markup().join(figures))

@@ -7,6 +7,8 @@ import numpy as np
 
 from attnflow.core.arrays import Floats
 from attnflow.core.images.cells import describe_cell
+from attnflow.core.options.wording import head_name
+from attnflow.figures.images.names import image_name
 from attnflow.figures.images.overlay import ImageMap, usual_method
 from attnflow.figures.svg.elements import short
 from attnflow.flow.sentence import SentenceFlows
@@ -28,6 +30,14 @@ def whole_map(analysis: SentenceFlows, index: int) -> ImageMap:
     )
 
 
+def map_name(analysis: SentenceFlows, index: int) -> str:
+    """The score that `whole_map` shows, with its chain if each has a map of its own."""
+    settings = analysis.settings
+    if settings.of_patches and settings.chained:
+        return f"{usual_method(settings)} in {head_name(settings, analysis.heads[index])}"
+    return usual_method(settings)
+
+
 def describe_sinks(sinks: Floats, cut_shares: Floats) -> str:
     """Both have a number for each cell."""
     if not sinks.any():
@@ -45,14 +55,15 @@ def image_lines(analysis: SentenceFlows, index: int) -> Iterator[str]:
 
     def named(cell: int) -> str:
         place = shown.cells[cell]
-        name = analysis.tokens[place["position"]]
-        return (
-            describe_cell(place)
-            if len(shown.pictures) == 1 and analysis.cell_map
-            else f"{name} ({describe_cell(place)})"
-        )
+        if analysis.settings.of_patches:
+            return f"{analysis.tokens[place['position']]} ({describe_cell(place)})"
+        if len(shown.pictures) == 1:
+            return describe_cell(place)
+        name = image_name(analysis.text, shown.pictures[place["image"]])
+        return printable(f"{name} ({describe_cell(place)})")
 
-    yield f"\nThe cells with most {method}, in the image's pixels; --plot draws them all:"
+    title = f"The cells with most {map_name(analysis, index)}"
+    yield f"\n{title}, in the image's pixels; --plot draws them all:"
     for cell in np.argsort(-shown.scores, kind="stable")[:_TOP_CELLS]:
         yield f"  {shown.scores[cell]:7.3g}  {named(cell)}"
     if "sink" in (scores := analysis.image_scores):
@@ -60,7 +71,8 @@ def image_lines(analysis: SentenceFlows, index: int) -> Iterator[str]:
         if more := max(len(shown.sinks) - _LISTED_SINKS, 0):
             listed += f", and {more} more"
         yield describe_sinks(scores["sink"][index], scores["cut-share"][index])
-        yield from [f"The sinks: {listed}."] * bool(listed)
+        if listed:
+            yield f"The sinks: {listed}."
     for by_word in analysis.answer_image_scores.values():
         yield f"\nEach answer word's cell with most {method}:"
         for word, row in zip(analysis.answer_words, by_word, strict=True):
@@ -80,22 +92,21 @@ class ImagePanel(NamedTuple):
     def of(cls, analysis: SentenceFlows, index: int, inches: float) -> Self | None:
         if not analysis.images:
             return None
-        whole, method = whole_map(analysis, index), usual_method(analysis.settings)
+        whole, method = whole_map(analysis, index), map_name(analysis, index)
         maps, titles, heading = [whole], [method], whole.key()
         if whole.scores is not None:
             maps, titles = [whole._replace(scores=None, sinks=()), whole], ["", method]
         for by_word in analysis.answer_image_scores.values():
             sizes = np.nan_to_num(by_word).max(1)
             words = np.sort(np.argsort(-sizes, kind="stable")[: _DRAWN_WORDS - 1])
-            maps += [whole._replace(scores=by_word[word]) for word in words]
             titles[-1] = f"{method} for the whole answer"
-            titles += [
-                f"“{short(analysis.answer_words[n].form)}” (up to {sizes[n]:.2g})" for n in words
-            ]
-            some = f"the {count(len(words), 'word')} with the strongest cells, " * (
-                len(words) < len(sizes)
-            )
-            heading += f" Then {some}each on its own scale."
+            for n in words:
+                maps.append(shown := whole._replace(scores=by_word[n]))
+                form = short(analysis.answer_words[n].form)
+                titles.append(f"“{form}” (deepest: {shown.largest:.2g})")
+            heading += " Each word's map has its own scale."
+            if len(words) < len(sizes):
+                heading += f" These are the {count(len(words), 'word')} with the strongest cells."
         return cls(maps, titles, heading, inches)
 
     @property

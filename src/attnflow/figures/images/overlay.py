@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
-from attnflow.core.arrays import Floats
+from attnflow.core.arrays import Floats, Ints
 from attnflow.core.images.cells import Cells, corners
 from attnflow.core.images.picture import Picture
 from attnflow.core.options.settings import Settings
@@ -14,6 +14,9 @@ from attnflow.errors import SentenceError
 from attnflow.figures.svg.elements import AGAINST, FLOW, FOR, INK, LIT
 
 _MOST_OPAQUE = 0.85
+_DEEPEST_SHARE = 0.02  # Of the area of a map that explains nothing.
+PLAIN_KEY = f"Purple marks scores above the median, and is deepest in the top {_DEEPEST_SHARE:.0%}."
+UNSEEN_KEY, SINK_KEY = "The model did not see what is hatched.", "A crossed cell is a sink."
 
 
 class ImageMap(NamedTuple):
@@ -30,34 +33,47 @@ class ImageMap(NamedTuple):
         """How to read it."""
         if self.scores is None:
             return ""
-        colours = "Purple shows the score"
-        if self.explains:
-            colours = "Orange speaks for it" + ", and blue against" * bool((self.scores < 0).any())
-        notes = [f"{colours}; the largest is {np.nanmax(abs(self.scores), initial=0):.3g}."]
-        notes += ["Overlapping tiles add up, by area."] * bool(self.cells["tile"].any())
-        notes += ["A crossed cell is a sink."] * bool(self.sinks)
-        if any(self._is_cropped(number) for number in range(len(self.pictures))):
-            notes.append("The model did not see what is hatched.")
+        notes = [self._colour_key(self.scores)]
+        if self.cells["tile"].any():
+            notes.append("Overlapping tiles add up, by area.")
+        if self.sinks:
+            notes.append(SINK_KEY)
+        if self.is_cropped:
+            notes.append(UNSEEN_KEY)
         return " ".join(notes)
+
+    @property
+    def largest(self) -> float:
+        """The largest score in size, of either sign."""
+        assert self.scores is not None
+        return float(abs(np.nan_to_num(self.scores)).max())
+
+    @property
+    def is_cropped(self) -> bool:
+        for number, picture in enumerate(self.pictures):
+            boxes = corners(self.cells[self.cells["image"] == number])
+            seen = boxes[:, 2:].max(0) - boxes[:, :2].min(0)
+            if (seen < np.array([picture.width, picture.height]) - 1).any():
+                return True
+        return False
 
     def draw(self, number: int, longest: int) -> Image.Image:
         """One image, with its longer side so many pixels. A missing file gives a grey ground."""
         picture = self.pictures[number]
-        scale = longest / max(picture.width, picture.height)
-        size = max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)
+        size, boxes = self._scaled(number, longest)
         try:
             photo, is_there = picture.pixels(longest).resize(size, Image.Resampling.LANCZOS), True
         except SentenceError:
             photo, is_there = Image.new("RGB", size, "#999999"), False
-        boxes = np.round(corners(self.cells) * scale).astype(int)
         if self.scores is not None:
-            photo = self._shaded(photo, boxes, number)
+            photo = self._shaded(photo, self._depths(number, longest))
         pen = ImageDraw.Draw(photo)
         for cell in np.flatnonzero(self.cells["image"] == number).tolist():
             x0, y0, x1, y1 = boxes[cell].tolist()
             if cell in self.sinks:
-                pen.line([(x0, y0), (x1, y1), (x1, y0), (x0, y1), (x0, y0), (x1, y0)], INK)
-                pen.line([(x0, y1), (x1, y1)], INK)
+                x, y, arm = (x0 + x1) / 2, (y0 + y1) / 2, min(x1 - x0, y1 - y0) / 4
+                pen.line([(x - arm, y - arm), (x + arm, y + arm)], INK)
+                pen.line([(x - arm, y + arm), (x + arm, y - arm)], INK)
             if cell in self.chosen:
                 pen.rectangle((x0, y0, x1, y1), outline=LIT, width=3)
         if not is_there:
@@ -66,17 +82,59 @@ class ImageMap(NamedTuple):
             pen.text((4, 4), notice, "black", font_size=14)
         return photo
 
-    def _shaded(self, photo: Image.Image, boxes: Floats, number: int) -> Image.Image:
-        """The photo is grey, so that each colour has one meaning."""
-        heat = np.full(photo.size[::-1], np.nan)
-        density, own = self._density(), self.cells["image"] == number
-        for (x0, y0, x1, y1), value in zip(boxes[own], density[own], strict=True):
+    def _colour_key(self, scores: Floats) -> str:
+        lowest = float(np.nan_to_num(scores).min())
+        if self.explains:
+            against = ", and blue against" if lowest < 0 else ""
+            return (
+                f"Orange speaks for the output{against}; the colour deepens from 0 to "
+                f"{self.largest:.3g}."
+            )
+        if lowest == self.largest:
+            return f"Every cell has the score {lowest:.3g}."
+        return f"{PLAIN_KEY} The scores range from {lowest:.3g} to {self.largest:.3g}."
+
+    def _scaled(self, number: int, longest: int) -> tuple[tuple[int, int], Ints]:
+        """One image's size as it is drawn, and the cells' corners at that scale."""
+        picture = self.pictures[number]
+        scale = longest / max(picture.width, picture.height)
+        size = max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)
+        return size, np.round(corners(self.cells) * scale).astype(int)
+
+    def _depths(self, number: int, longest: int) -> Floats:
+        """(row, column): how deep each pixel's colour is, from -1 to 1. NaN where it is unseen.
+
+        Plain attention gives every cell some flow, and a few cells far more. On a scale from 0 to
+        the largest, nearly all would have one tint.
+        """
+        assert self.scores is not None
+        if self.explains:
+            deepest = abs(self._density()).max() or 1
+            return np.asarray(np.clip(self._heat(number, longest) / deepest, -1, 1))
+        heats = [self._heat(n, longest) for n in range(len(self.pictures))]
+        seen = np.concatenate([heat[~np.isnan(heat)] for heat in heats])
+        if not seen.size or np.ptp(self.scores) == 0:
+            return 0 * heats[number]
+        median = np.median(seen)
+        above = seen[seen > median]  # Twice the share of this half is that share of the whole.
+        reach = np.quantile(above, 1 - 2 * _DEEPEST_SHARE) - median if above.size else 1
+        return np.asarray(np.clip((heats[number] - median) / reach, 0, 1))
+
+    def _heat(self, number: int, longest: int) -> Floats:
+        """(row, column): the sum over the cells that hold each pixel. NaN where none does."""
+        size, boxes = self._scaled(number, longest)
+        heat, own = np.full(size[::-1], np.nan), self.cells["image"] == number
+        for (x0, y0, x1, y1), value in zip(boxes[own], self._density()[own], strict=True):
             heat[y0:y1, x0:x1] = np.nan_to_num(heat[y0:y1, x0:x1]) + value
-        unseen, heat = np.isnan(heat), np.nan_to_num(heat)[..., None]
-        opacity = _MOST_OPAQUE * np.minimum(abs(heat) / (abs(density).max() or 1), 1)
+        return heat
+
+    def _shaded(self, photo: Image.Image, depths: Floats) -> Image.Image:
+        """The photo is grey, so that each colour has one meaning."""
+        unseen, depths = np.isnan(depths), np.nan_to_num(depths)[..., None]
+        opacity = _MOST_OPAQUE * abs(depths)
         positive, negative = map(ImageColor.getrgb, (FOR if self.explains else FLOW, AGAINST))
         grey = 60 + 0.65 * np.asarray(photo.convert("L"))[..., None]
-        pixels = (1 - opacity) * grey + opacity * np.where(heat > 0, positive, negative)
+        pixels = (1 - opacity) * grey + opacity * np.where(depths > 0, positive, negative)
         pixels[unseen] *= 0.5
         pixels[unseen & (np.indices(unseen.shape).sum(0) % 8 < 2)] = 30
         return Image.fromarray(pixels.astype(np.uint8))
@@ -89,11 +147,6 @@ class ImageMap(NamedTuple):
         _, tiles = np.unique(cells[["image", "tile"]], return_inverse=True)
         np.maximum.at(whole := np.zeros(len(cells)), tiles, shares)
         return np.asarray(np.nan_to_num(self.scores) / np.maximum(whole[tiles], 1e-12))
-
-    def _is_cropped(self, number: int) -> bool:
-        boxes, picture = corners(self.cells[self.cells["image"] == number]), self.pictures[number]
-        seen = boxes[:, 2:].max(0) - boxes[:, :2].min(0)
-        return bool((seen < np.array([picture.width, picture.height]) - 1).any())
 
 
 def usual_method(settings: Settings) -> str:

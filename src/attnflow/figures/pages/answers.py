@@ -6,6 +6,8 @@ from itertools import pairwise
 from math import inf
 from typing import Any
 
+from markupsafe import Markup
+
 from attnflow.core.options.wording import head_name
 from attnflow.db.read.answers import Answered, Cited, first_finished, has_citations, read_answers
 from attnflow.db.read.query import fetch
@@ -13,11 +15,13 @@ from attnflow.db.schema.dialects import literal
 from attnflow.figures.charts.bars import Bars
 from attnflow.figures.charts.chart import Mark
 from attnflow.figures.citations import EFFECT, NO_CHECK, RULE, quoted
+from attnflow.figures.pages.images import small_images
 from attnflow.figures.pages.sections import Section, Table, Verbatim
 from attnflow.figures.pages.visit import Visit
 from attnflow.helpers.text import count
 
 _IN_AN_OVERVIEW, _IN_A_REPORT, _AT_ONCE = 10, 2000, 500
+_WITH_IMAGES = 200  # Each takes some kilobytes, and has to be decoded.
 _EFFECTS = (-inf, 0, 1, 2, 5, 10, 20, inf)  # The edges of a histogram's bins.
 
 
@@ -65,6 +69,12 @@ def answers_section(
             notes.append(f"The sources are those of {head_name(run.settings, run.heads[0])}.")
     if any(each.probability is None for each in answers):
         notes.append("An earlier attnflow made this run, and did not store the probabilities.")
+    images = []
+    if run.settings.images:
+        small = small_images(visit, [*links][:_WITH_IMAGES])
+        images = [small.get(each.sentence, Markup()) for each in answers]
+        if len(links) > _WITH_IMAGES:
+            notes.append(f"The first {_WITH_IMAGES} answers have their images.")
 
     @contextmanager
     def everything() -> Iterator[Table]:
@@ -83,6 +93,7 @@ def answers_section(
         columns,
         [_row(each)[: len(columns)] for each in answers],
         [{"answer": address(each)} for each in answers],
+        images=images,
         python=f"attnflow.load({run.name!r}, db={database.label!r})"
         ".report('answers.csv', section='answers')",
         everything=everything,
@@ -97,7 +108,10 @@ def _row(answered: Answered) -> list[Any]:
 
 
 def _place(source: Cited) -> str:
-    return f"[{source.field} {source.item}]" if source.field else f"[{source.span}]"
+    """A field named image is left out, since `[image 0]` would read as another image's name."""
+    if source.field and source.field != "image":
+        return f"[{source.field} {source.item}]"
+    return f"[{source.span}]"
 
 
 def _for_each_source(answered: Answered) -> Iterator[list[Any]]:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from attnflow.core.network.first_token import dropped_note
-from attnflow.core.options.wording import TO_EXPLAIN, model_name
+from attnflow.core.options.wording import model_name
 from attnflow.db.provenance import read_provenance
 from attnflow.db.read.query import fetch
 from attnflow.db.read.random_sample import Drawn
@@ -25,7 +25,7 @@ from attnflow.figures.pages.means import mean_sections
 from attnflow.figures.pages.sections import Caution, Origin, Page, Section, Table, Verbatim
 from attnflow.figures.pages.spans import span_sections
 from attnflow.figures.pages.visit import Visit
-from attnflow.figures.terminal.status import pace, truncation
+from attnflow.figures.terminal.status import how_to_explain, pace, truncation
 from attnflow.helpers.checks import as_typed
 from attnflow.helpers.text import count
 
@@ -81,7 +81,10 @@ def _answer_first(
     """
     run = visit.run
     experiments, answers = experiment_sections(visit), [*answer_sections(visit, status.done)]
-    of_heads = any("head" in row[0] for each in experiments[:1] for row in each.rows)
+    of_heads = any(
+        each.name == "circuits" or any("head" in row[0] for row in each.rows)
+        for each in experiments[:1]
+    )
     first = [*experiments, *answers] if of_heads else [*answers, *experiments]
     first += image_sections(visit, drawn)
     first += [] if run.settings.of_patches else explanation_sections(visit, drawn)
@@ -117,14 +120,17 @@ def _means(visit: Visit, status: Status, summed: int) -> tuple[list[Section], in
 def _introduction(visit: Visit, status: Status) -> Iterator[str]:
     run = visit.run
     failed = f", and {status.failed:,} failed" * bool(status.failed)
-    yield (
-        f"{model_name(run.settings)}: {count(status.done, 'sentence')} done{failed}. Means have "
-        f"95% intervals.{' Every mark leads to its sentences.' * (not visit.saved)}"
-        if status.done
-        else f"No sentence is finished yet{failed}."
-    )
+    if status.done:
+        lines = [f"{model_name(run.settings)}: {count(status.done, 'sentence')} done{failed}."]
+        if status.done > 1:
+            lines.append("Means have 95% intervals.")
+        if not visit.saved:
+            lines.append("Every mark leads to its sentences.")
+        yield " ".join(lines)
+    else:
+        yield f"No sentence is finished yet{failed}."
     if not run.settings.weighting.explains:
-        yield TO_EXPLAIN
+        yield how_to_explain(visit.database.transact(read_provenance, run.id, write=False).task)
 
 
 def _cautions(visit: Visit, status: Status) -> Iterator[str]:

@@ -95,6 +95,7 @@ class Section:
     formats: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)  # By column.
     chosen: Mapping[str, str] = field(default_factory=dict)  # What it depends on, besides its form.
     origins: Sequence[Origin] = ()  # If they are not the page's.
+    images: Sequence[Markup] = ()  # For each row: small images, in a column before the others.
 
     @property
     def shown_rows(self) -> list[list[Any]]:

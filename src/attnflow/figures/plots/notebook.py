@@ -11,7 +11,7 @@ from attnflow.core.text.unread import unread_note
 from attnflow.figures.citations import citations_html
 from attnflow.figures.explanation import Piece, shade, shaded_text, sides, verdict
 from attnflow.figures.images.markup import as_svg, thumbnails
-from attnflow.figures.images.of_sentence import whole_map
+from attnflow.figures.images.of_sentence import map_name, whole_map
 from attnflow.figures.plots.design import Design
 from attnflow.figures.plots.plot import draw, for_screen
 from attnflow.figures.svg.elements import FLOW, tint
@@ -45,7 +45,8 @@ def _images(analysis: SentenceFlows) -> str:
     whole, group = whole_map(analysis, 0), f"attnflow-{secrets.token_hex(4)}"
     said = "" if analysis.prediction is None else escape(printable(verdict(analysis)))
     if not (by_word := next(iter(analysis.answer_image_scores.values()), np.zeros(0))).size:
-        return f"<p>{said}</p>{as_svg(whole)}<p>{whole.key()}</p>"
+        key = "" if whole.scores is None else f"Shaded by {map_name(analysis, 0)}. {whole.key()}"
+        return f"<p>{said}</p>{as_svg(whole)}<p>{key}</p>"
     maps = [whole, *(whole._replace(scores=row) for row in by_word[:_MOST_WORDS])]
     names = ["the whole answer:", *(word.form for word in analysis.answer_words)]
     choices, panels = [], []
@@ -57,7 +58,7 @@ def _images(analysis: SentenceFlows) -> str:
         )
         panels.append(
             f"<style>#{own}:not(:checked) ~ .{own} {{ display: none }}</style>"
-            f'<div class="{own}">{thumbnails(shown, _SIDE)}<p>{shown.key()}</p></div>'
+            f'<div class="{own}"><p>{thumbnails(shown, _SIDE)}</p><p>{shown.key()}</p></div>'
         )
     first = f" of the first {_MOST_WORDS}" * (len(by_word) > _MOST_WORDS)
     return "".join(

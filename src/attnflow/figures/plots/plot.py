@@ -16,6 +16,7 @@ from attnflow.core.options.wording import capacity_name, model_name
 from attnflow.errors import SettingsError
 from attnflow.figures.answers import AnswerPanel
 from attnflow.figures.explanation import left_out
+from attnflow.figures.images.names import LONGEST_NAME
 from attnflow.figures.images.of_sentence import ImagePanel
 from attnflow.figures.plots import panels
 from attnflow.figures.plots.citation_panel import CitationPanel
@@ -50,7 +51,8 @@ class _ShownFigure(Figure):
 
 def draw(analysis: SentenceFlows, index: int, design: Design) -> Figure:
     """The picture of the head at `index`."""
-    labels = [printable(token)[:_LABEL_LENGTH] for token in analysis.labels]
+    longest = LONGEST_NAME if analysis.images else _LABEL_LENGTH
+    labels = [printable(token)[:longest] for token in analysis.labels]
     title = _title(analysis) if design.title is None else design.title
     title = "\n".join(map(printable, title.splitlines()))
     width = design.size[0] if design.size else _WIDTH

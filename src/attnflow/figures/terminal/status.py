@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from attnflow.core.options.wording import TO_EXPLAIN
 from attnflow.helpers.text import count, duration, place, printable
 
 if TYPE_CHECKING:
@@ -29,6 +30,18 @@ def truncation(status: "Status") -> str:
         f"{count(status.truncated, 'sentence')} truncated, so the model did not read the end; "
         "the column sentences.n_unread_tokens says how much"
     )
+
+
+def how_to_explain(task: str | None) -> str:
+    """For a run of plain attention. `task` is that of its provenance."""
+    if task == "":
+        return "These flows describe attention, and explain no prediction."
+    if task == "image and text":
+        return (
+            "These flows describe attention. To explain an image's similarity to a text, use "
+            "--preset explain with that text as --label."
+        )
+    return TO_EXPLAIN
 
 
 def describe(status: "Status") -> str:

@@ -15,7 +15,7 @@ for (const table of document.querySelectorAll("table[data-sortable]")) {
     bar.querySelector("output").value = `${rows.filter((row) => !row.hidden).length} of ${rows.length} rows`;
   });
 
-  for (const heading of table.tHead.rows[0].cells) {
+  for (const heading of table.tHead.querySelectorAll("th")) {
     const button = document.createElement("button");
     button.append(...heading.childNodes);
     heading.append(button);
