@@ -217,8 +217,8 @@ def _partition(place: Path) -> dict[str, Any]:
 def _is_corpus_file(file: Path, named: str | None, reading: Reading) -> bool:
     vague = (None, "text", "conll")  # Files of several formats have such endings.
     wanted = named in (reading.format, *vague) if reading.format else named is not None
-    wanted = wanted and not is_image(file)
-    return wanted and not _NOT_A_CORPUS.match(file.name) and _NOT_DATA.isdisjoint(file.parts)
+    is_other = is_image(file) or _NOT_A_CORPUS.match(file.name)
+    return wanted and not is_other and _NOT_DATA.isdisjoint(file.parts)
 
 
 def _read_binary(stream: Any, kind: str | None, source: str, reading: Reading) -> Iterator[Row]:

@@ -71,7 +71,7 @@ class _Placer:
         content, images = dict(row.content), Images(self._folder)
         given = {name: _value(content, name) for name in self._fields}
         for name in self._fields:  # A path stays among the metadata.
-            content[name] = given[name] if isinstance(given[name], str) else ""
+            content[name] = given[name] if isinstance(given[name], str) else None
         try:
             names = {name: images.add(value) for name, value in given.items()}
             every = [*chain.from_iterable(names.values())]

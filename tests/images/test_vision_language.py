@@ -6,6 +6,9 @@ import torch
 import transformers
 
 import attnflow
+from attnflow.attention.checkpoints.hub import pin
+from attnflow.attention.checkpoints.model_info import read_info
+from attnflow.attention.images.processor import Processor
 from attnflow.core.images.cells import corners
 from support.images import VISION_LANGUAGE, photo, planted
 
@@ -130,11 +133,28 @@ def test_a_planted_square_changes_the_patches_of_the_cells_that_hold_it(family, 
         side = 4 if family == "llava" else 2
         by_cell = torch.nn.functional.adaptive_avg_pool2d(change.reshape(-1, 3, 32, 32), side)
         by_cell = by_cell.mean(1).ravel()
-    x0, y0, x1, y1 = corners(cells).T
-    overlap = (np.minimum(x1, box[2]) - np.maximum(x0, box[0])).clip(0) * (cells["image"] == 1)
-    overlap *= (np.minimum(y1, box[3]) - np.maximum(y0, box[1])).clip(0)
-    shares = overlap / np.maximum((x1 - x0) * (y1 - y0), 1)
+    shares = shares_within(box, cells) * (cells["image"] == 1)
     assert np.corrcoef(shares, by_cell)[0, 1] > 0.97 and shares.argmax() == by_cell.argmax()
+
+
+def shares_within(box, cells):
+    x0, y0, x1, y1 = corners(cells).T
+    overlap = (np.minimum(x1, box[2]) - np.maximum(x0, box[0])).clip(0)
+    overlap *= (np.minimum(y1, box[3]) - np.maximum(y0, box[1])).clip(0)
+    return overlap / np.maximum((x1 - x0) * (y1 - y0), 1)
+
+
+@pytest.mark.download
+@pytest.mark.parametrize(("size", "n_tiles"), [((900, 600), 13), ((800, 830), 17)])
+def test_a_planted_square_lands_on_its_cells_in_smolvlms_own_tiles(size, n_tiles):
+    name, box = "HuggingFaceTB/SmolVLM-256M-Instruct", (540, 380, 760, 560)
+    pinned = pin(name, None)
+    cells = Processor.load(pinned, read_info(pinned).vision).unrolled(size, ()).cells
+    processor = transformers.AutoImageProcessor.from_pretrained(name)
+    pixels = processor([[planted(size, box)]], do_normalize=False, return_tensors="pt").pixel_values
+    brightness = torch.nn.functional.adaptive_avg_pool2d(pixels[0], 8).mean(1).ravel()
+    assert len(cells) == 64 * n_tiles
+    np.testing.assert_allclose(shares_within(box, cells), brightness, atol=0.02)
 
 
 def test_an_image_is_a_span_and_the_context(seeing, monkeypatch):
