@@ -1,113 +1,144 @@
-"""python -m benchmarks.circuits
+"""python -m benchmarks.circuits [TASK...]
 
-Patching GPT-2, beside the published circuit for indirect objects and beside exact patching. Then
-how well each ranking of real heads by a flow agrees with exact patching.
+The faithfulness of GPT-2's circuits, as `attnflow circuit` finds them and as its rivals do. All use
+the same sentences to find a circuit, and the same others to measure it.
 """
 
-import time
-from pathlib import Path
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.stats import spearmanr
+import torch
 
 import attnflow
+from attnflow.attention.circuits.edge_patching import EdgePatcher
+from attnflow.attention.circuits.layers import find_layers
+from attnflow.attention.circuits.stream import PatchedStream, recording
+from attnflow.attention.explaining.pass_inputs import PassInputs
+from attnflow.attention.explaining.patching import Contrast
+from attnflow.core.arrays import Floats, Ints
+from attnflow.core.circuits.faithfulness import Faithfulness
+from attnflow.core.circuits.graph import Graph
+from attnflow.core.circuits.search import Search, Sums, best_first
 from attnflow.core.text.records import Record
 from benchmarks.common import report
 from benchmarks.processes import scratch
 from examples.counterfactuals import agreement, ioi
 
-_MODEL, _SENTENCES, _TOP = "openai-community/gpt2", 16, 10
+_MODEL, _SENTENCES, _SIZES, _STEPS = "openai-community/gpt2", 64, (32, 65, 162, 325, 650), 5
 _EXPLAINED = {"preset": "explain", "label_field": "label", "versus_field": "versus"}
-# Wang et al. (2022)
-_CIRCUIT = (
-    "9.9 10.0 9.6 10.10 10.6 10.2 10.1 11.2 9.7 9.0 11.9 10.7 11.10 7.3 7.9 8.6 8.10 5.5 5.8 5.9 "
-    "6.9 0.1 0.10 3.0 2.2 4.11"
-)
-_SIGNS = {"10.7": -1, "11.10": -1, "9.9": 1, "7.9": 1, "8.6": 1, "8.10": 1}
-_HEADS = [(layer, head) for layer in range(12) for head in range(12)]
-_NAMES = np.array([f"{layer}.{head}" for layer, head in _HEADS])
+_TASKS = {
+    "repeated": (ioi, "swapped"),
+    "agreement": (agreement, "swapped"),
+    "new": (ioi, "new_names"),
+}
 
 
-def main() -> None:
-    tasks = {
-        "indirect objects, new names": ([*ioi(_SENTENCES)], "new_names"),
-        "indirect objects, the other name repeated": ([*ioi(_SENTENCES)], "swapped"),
-        "agreement": ([*agreement(_SENTENCES)], "swapped"),
-    }
-    for title, (records, field) in tasks.items():
+def main(tasks: Sequence[str]) -> None:
+    for task in tasks or _TASKS:
+        make, field = _TASKS[task]
         with scratch() as folder:
-            _compare(title, records, field, folder / "flows.db")
+            records = [*make(_SENTENCES)]
+            run = attnflow.run(records, folder / "flows.db", model=_MODEL, **_EXPLAINED)
+            found = run.circuit(field, edges=_SIZES, progress=False)
+            rows = [["attnflow", *map(_cell, found.sizes)], *_rivals(run, records, field)]
+        report(f"{task}: faithfulness (95% interval), and miss", ["", *map(str, _SIZES)], rows)
+        into = [row for row in found.edges(_SIZES[-1]) if row["receiver"] == "9.9"]
+        print("Into 9.9:", *("{sender} {port} from {n_edges};".format(**row) for row in into))
 
 
-def _compare(title: str, records: list[dict[str, Any]], field: str, db: Path) -> None:
-    options: dict[str, Any] = {"model": _MODEL, "heads": "joint"}
-    run = attnflow.run(records, db, **options, **_EXPLAINED)
-    plain = attnflow.run(records, db, **options, residual=0.5, target="last")
-    run.patch(field, exact=0, sample=1)  # Loads the model.
-    began = time.perf_counter()
-    run.patch(field, exact=0, replace=True)
-    quick, estimates = time.perf_counter() - began, _by_head(run, "patches", "estimate")
-    began = time.perf_counter()
-    exact = np.array([_each_head(run.analyze(n), each[field]) for n, each in enumerate(records)])
-    slow = time.perf_counter() - began
-    run.patch(field, steps=5, exact=0, replace=True)
-    integrated = _by_head(run, "patches", "estimate")
-    rankings = {
-        "attention's flow": _by_head(plain, "layer_head_flows", "flow"),
-        "attention's cut share": _by_head(plain, "layer_head_flows", "cut_share"),
-        "relevance's flow": _by_head(run, "layer_head_flows", "flow"),
-        "relevance's cut share": _by_head(run, "layer_head_flows", "cut_share"),
-        "signed relevance": _by_head(run, "layer_head_flows", "relevance"),
-        "estimate": estimates,
-        "estimate, 5 steps": integrated,
-        "exact": exact,
-    }
-    rows = [
-        [name, *_agreement(np.nanmean(each, 0), exact.mean(0))] for name, each in rankings.items()
-    ]
-    columns = ["Pearson", "Spearman of sizes", f"of the top {_TOP}", "of the circuit", "signs"]
-    report(f"{title}: {slow / quick:.0f} times as fast as each head in turn", ["", *columns], rows)
-    means, largest = exact.mean(0), np.argsort(-abs(estimates.mean(0)))
-    wrong = means * estimates.mean(0) < 0
-    print(f"Wrong signs: {wrong.sum()}; the largest fall among them: {abs(means[wrong]).max():.2f}")
-    missed = largest[15:][abs(means[largest[15:]]).argmax()]
-    print(
-        f"The largest fall outside the 15 largest estimates: {_NAMES[missed]} {means[missed]:.2f}"
-    )
-    print(
-        f"Sentence by sentence, Pearson: {np.corrcoef(estimates.ravel(), exact.ravel())[0, 1]:.3f}"
-    )
+def _cell(found: Faithfulness) -> str:
+    return f"{found.faithfulness:.2f} ({found.low:.2f} to {found.high:.2f}) {found.miss:.2f}"
 
 
-def _each_head(found: attnflow.Analysis, other: str) -> list[float]:
-    """One pass for each head, batched, with the counterfactual's outputs computed once."""
-    from attnflow.attention.explaining.patching import Contrast, patched
+def _rivals(run: attnflow.Run, records: list[Any], field: str) -> Iterator[list[str]]:
+    members = run.to_pandas("circuit_sentences").query("error.isna()")
+    first = run.analyze(0)
+    with first.origin.open(first.settings) as model:
+        halves: dict[bool, list[Contrast]] = {False: [], True: []}
+        for n, held_out in zip(members.sentence, members.held_out, strict=True):
+            halves[held_out].append(_contrast(model, run.analyze(n), records[n][field]))
+        finding, testing = (sorted(each, key=_length) for each in halves.values())
+        patcher = EdgePatcher(model)
+        graph, layers = patcher.graph, find_layers(model.stack, model.dtype, model.device)
+        scores = abs(np.mean([_eap_ig(model, graph, layers, each) for each in finding], 0))
+        by_score = graph.edges[np.argsort(-scores)]
+        by_flow = graph.edges[np.argsort(-_closest_flow(graph, scores))]
+        pruned = _prune_by_size_alone(patcher, finding)
+        rivals = {
+            "pruning, with no lean": [pruned[:size] for size in _SIZES],
+            "largest EAP-IG scores": [by_score[:size] for size in _SIZES],
+            "the same, on whole paths": [_whole(graph, by_score, size) for size in _SIZES],
+            "maximum flow through them": [_whole(graph, by_flow, size) for size in _SIZES],
+        }
+        for name, circuits in rivals.items():
+            own, other, *by_size = patcher.scores(testing, circuits).T
+            tested = [np.array([each, own, other]) for each in by_size]
+            yield [name, *(_cell(Faithfulness.of(0, x, np.arange(len(own)))) for x in tested)]
 
+
+def _contrast(model: Any, found: attnflow.Analysis, other: str) -> Contrast:
     (pieces,) = found.origin.tokenizer(found.settings).tokenize([Record(other)])
     objective = found.objective._replace(counterfactual=(*pieces.encoding["id"].tolist(),))
-    with found.origin.open(found.settings) as model:
-        contrast = Contrast.of(model, found.encoding, objective, found.settings)
-        after, _ = patched(model, contrast, [[(*head, -1)] for head in _HEADS])
-    return [found.explained_score - each.explained_score for each in after]
+    return Contrast.of(model, found.encoding, objective, found.settings)
 
 
-def _by_head(run: attnflow.Run, view: str, column: str) -> Any:
-    rows = run.to_pandas(view).dropna(subset="head").sort_values(["sentence", "layer", "head"])
-    return rows[column].to_numpy(float).reshape(-1, len(_HEADS))
+def _length(contrast: Contrast) -> int:
+    return len(contrast.scorer.sentence.encoding)
 
 
-def _agreement(means: Any, exact: Any) -> list[Any]:
-    ours, theirs = (_NAMES[np.argsort(-abs(each))] for each in (means, exact))
-    signs = sum(np.sign(means[name == _NAMES][0]) == sign for name, sign in _SIGNS.items())
-    return [
-        float(np.corrcoef(means, exact)[0, 1]),
-        float(spearmanr(abs(means), abs(exact))[0]),
-        len({*ours[:_TOP]} & {*theirs[:_TOP]}),
-        len({*ours[:26]} & {*_CIRCUIT.split()}),
-        f"{signs} of {len(_SIGNS)}",
-    ]
+def _whole(graph: Graph, ranked: Ints, size: int) -> Ints:
+    return ranked[best_first(graph, ranked, size)[:size]]
+
+
+def _eap_ig(model: Any, graph: Graph, layers: Any, contrast: Contrast) -> Floats:
+    """Hanna et al. (2024): each sender's whole change, times the mean gradient at the receiver on
+    the line between the two texts' embeddings.
+    """
+    rows, slopes, whole_change = PassInputs([contrast.scorer]), [], None
+    with torch.no_grad(), recording(*layers) as reference:
+        other = model.trace(PassInputs([contrast.other])).embedded
+    for step in range(_STEPS):
+        with PatchedStream(*layers, reference, graph.mask(graph.edges)) as stream:
+            trace = model.trace(rows, lambda own, step=step: own.lerp(other, step / _STEPS))
+            whole_change = stream.changes = whole_change if step else stream.changes.detach()
+            contrast.scorer.score(trace.outputs[0]).backward()
+        slopes.append(stream.slopes.sum(0).numpy().ravel()[graph.edges])
+    return np.mean(slopes, 0)
+
+
+def _closest_flow(graph: Graph, capacities: Floats) -> Floats:
+    """Each edge's flow from the input to the logits. The solver takes layers, so each stage is a
+    level, and a sender's flow is carried up the levels with room for all that it has yet to send.
+    Edges between the same two parts share their flow by capacity.
+    """
+    senders, receivers = graph.ends(graph.edges)
+    layers, n_parts = graph.stages[receivers] - 1, len(graph.parts)
+    network = np.zeros((graph.stages[-1], n_parts, n_parts))
+    np.add.at(network, (layers, senders, receivers), capacities)
+    sent = network.sum(-1)
+    to_send = sent[::-1].cumsum(0)[::-1] - sent
+    has_run = graph.stages <= np.arange(len(network))[:, None]
+    np.einsum("lii->li", network)[...] = np.maximum(to_send, 0) * has_run
+    flow = attnflow.max_flow(network, np.arange(n_parts) == n_parts - 1).edges
+    filled = np.divide(flow, network, out=np.zeros_like(flow), where=network > 0)
+    return capacities * filled[layers, senders, receivers]
+
+
+class _NoLean(Search):
+    def weigh(self, sums: Sums) -> Floats:
+        return abs(sums.slopes)
+
+
+def _prune_by_size_alone(patcher: EdgePatcher, finding: Sequence[Contrast]) -> Ints:
+    search = replace(_NoLean.start(patcher.graph, _SIZES), round=1)
+    while search.round < search.last_round:
+        weighed = patcher.weigh(finding, search.edges, search.strengths)
+        search = search.pruned(Sums(np.sum([each.slopes for each in weighed], 0), 0, 0))
+    return search.ranked
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

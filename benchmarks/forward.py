@@ -9,8 +9,8 @@ from attnflow.core.arrays import Floats
 from attnflow.core.network.layout import Layout
 from attnflow.core.options.values import DEFAULT_MODEL
 from attnflow.core.text.records import Encoding, Record
+from attnflow.db.queue.grouping import LOCAL_BATCH_TOKENS, Limits, group_by_length
 from attnflow.helpers.machine import usable_cores
-from attnflow.producer.batching import LOCAL_BATCH_TOKENS, Limits, group_by_length
 from benchmarks.common import race
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from attnflow.api.launch import prepare
 from attnflow.api.run import Run
-from attnflow.producer.batching import CLUSTER_BATCH_TOKENS
+from attnflow.db.queue.grouping import CLUSTER_BATCH_TOKENS
 from benchmarks.common import race, report, with_ratio
 from benchmarks.processes import empty_database, python, scratch
 

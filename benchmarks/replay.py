@@ -26,7 +26,7 @@ from attnflow.attention.sources import CheckpointKey, cached_checkpoint
 from attnflow.core.arrays import Floats
 from attnflow.core.text.records import Encoding
 from attnflow.db.files import filing
-from attnflow.producer.batching import GPU_BATCH_TOKENS
+from attnflow.db.queue.grouping import GPU_BATCH_TOKENS
 from attnflow.workers.local import solvers
 from attnflow.workers.local.runner import LocalRunner
 from attnflow.workers.local.writer import Writer

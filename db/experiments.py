@@ -7,10 +7,10 @@ parent run, and stay after the child is deleted.
 
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, insert, literal, select, update
+from sqlalchemy import Connection, Row, Select, Table, bindparam, insert, literal, select, update
 
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.text.objective import Objective
@@ -21,7 +21,10 @@ from attnflow.db.runs import RunSpec, change_run, create_run, lock_run
 from attnflow.db.schema.tables import runs, sentences
 from attnflow.helpers.text import count
 
-_COPIED_AT_ONCE = 4096
+# Takes some sentences, and gives the objective of each.
+Objectives = Callable[[Sequence[int]], Mapping[int, Objective]]
+
+_AT_ONCE = 4096
 _COPIED = sentences.c[
     "sentence",
     "n_tokens",
@@ -43,7 +46,7 @@ def add_experiment(
     options: dict[str, Any],
     chosen: Sequence[int],
     group: Grouper,
-    objectives: Mapping[int, Objective],
+    objectives: Objectives | None,
 ) -> RunSpec:
     """Create the child run. No worker takes it until `resume_run` gives it to the cluster."""
 
@@ -53,7 +56,8 @@ def add_experiment(
         what = options.get("what") or options.get("field", "")
         chosen_heads = options.get("heads")
         of_heads = f", {count(len(chosen_heads), 'head')}" if chosen_heads else ""
-        name = f"{parent.name}: {kind} {what}{top}{of_heads} ({secrets.token_hex(2)})"
+        of_round = ", round {round} of {n_rounds}".format(**options) if "round" in options else ""
+        name = f"{parent.name}: {kind} {what}{top}{of_heads}{of_round} ({secrets.token_hex(2)})"
         columns: dict[str, Any] = {
             "kind": kind,
             "parent_id": parent.id,
@@ -61,16 +65,14 @@ def add_experiment(
         }
         return create_run(connection, name, network, **columns)
 
-    def copy(connection: Connection, indices: Sequence[int]) -> None:
+    def copy(connection: Connection, indices: Sequence[int], new: Mapping[int, Objective]) -> None:
         these = sentences.c.sentence.in_(indices)
         own = {"run_id": child.id, "state": "pending", "text": "", "summed": True}
         rows = select(*_COPIED, *map(literal, own.values())).where(
             these, sentences.c.run_id == parent.id
         )
         connection.execute(insert(sentences).from_select([*_COPIED.keys(), *own], rows))
-        if changed := [
-            {"index": n, "objective": objectives[n].to_json()} for n in indices if n in objectives
-        ]:
+        if changed := [{"index": n, "objective": new[n].to_json()} for n in indices if n in new]:
             this = update(sentences).filter_by(run_id=child.id, sentence=bindparam("index"))
             connection.execute(this, changed)
         added = connection.execute(select(*TO_BATCH).filter_by(run_id=child.id).where(these)).all()
@@ -81,9 +83,11 @@ def add_experiment(
 
     with database.write() as connection:
         child = create(connection)
-    for start in range(0, len(chosen), _COPIED_AT_ONCE):
+    for start in range(0, len(chosen), _AT_ONCE):
+        indices = chosen[start : start + _AT_ONCE]
+        new = objectives(indices) if objectives else {}
         with database.write() as connection:
-            copy(connection, chosen[start : start + _COPIED_AT_ONCE])
+            copy(connection, indices, new)
     database.transact(lambda connection: change_run(connection, child.id, reading=False))
     return child
 
@@ -119,3 +123,30 @@ def submitted_options(connection: Connection, run_id: int, kind: str) -> list[di
     """The options of a run's experiments of that kind that the cluster has not finished."""
     unfinished = select(runs.c.options).filter_by(parent_id=run_id, kind=kind, finished_at=None)
     return [*map(json.loads, connection.scalars(unfinished.where(runs.c.on_cluster)))]
+
+
+def read_objectives(
+    database: Database, table: Table, run_id: int, chosen: Sequence[int]
+) -> dict[int, Objective]:
+    """The objectives that an experiment's table has for these sentences, with counterfactuals."""
+    mine = select(*table.c["sentence", "objective"]).filter_by(run_id=run_id)
+    rows = _of_sentences(database, mine, chosen)
+    return {row.sentence: Objective.from_json(row.objective) for row in rows}
+
+
+def read_for_patching(database: Database, run_id: int, chosen: Sequence[int]) -> Iterator[Row[Any]]:
+    columns = sentences.c[
+        "sentence", "encoding", "n_tokens", "objective", "meta", "context", "answer"
+    ]
+    return _of_sentences(database, select(*columns).filter_by(run_id=run_id), chosen)
+
+
+def _of_sentences(
+    database: Database, rows: Select[*tuple[Any, ...]], chosen: Sequence[int]
+) -> Iterator[Row[Any]]:
+    sentence = rows.selected_columns.sentence
+    for start in range(0, len(chosen), _AT_ONCE):
+        these = rows.where(sentence.in_(chosen[start : start + _AT_ONCE])).order_by(sentence)
+        with database.read() as connection:
+            found = connection.execute(these).all()
+        yield from found

@@ -1,21 +1,17 @@
 """A run's stored patches."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from sqlalchemy import Connection, Select, delete, insert, select
-from sqlalchemy import Row as Found
+from sqlalchemy import Connection, delete, insert, select
 
-from attnflow.core.text.objective import Objective
 from attnflow.db.columns import Row
 from attnflow.db.database import Database
 from attnflow.db.experiments import submitted_options
 from attnflow.db.runs import RunSpec
-from attnflow.db.schema.tables import exact_heads, patches, sentences
+from attnflow.db.schema.tables import exact_heads, patches
 from attnflow.errors import RunConflictError
 
 REQUEST = ("field", "steps", "n_exact")
-_AT_ONCE = 2000
 
 
 def patched_sentences(connection: Connection, run_id: int) -> set[int]:
@@ -72,13 +68,6 @@ def check_exact_mlps(connection: Connection, run: RunSpec) -> None:
         )
 
 
-def read_objectives(database: Database, run_id: int, chosen: Sequence[int]) -> dict[int, Objective]:
-    """What these sentences were patched for, with their counterfactuals."""
-    mine = select(*patches.c["sentence", "objective"]).filter_by(run_id=run_id)
-    rows = _of_sentences(database, mine, chosen)
-    return {row.sentence: Objective.from_json(row.objective) for row in rows}
-
-
 def check_same_request(connection: Connection, run: RunSpec, request: Row) -> None:
     """Refuse options that differ from stored or submitted ones, as means would mix them."""
     stored = select(*patches.c[*REQUEST]).filter_by(run_id=run.id).limit(1)
@@ -90,23 +79,3 @@ def check_same_request(connection: Connection, run: RunSpec, request: Row) -> No
                 f"The run {run.name} has patches with {given.format(**other)}; use those, or "
                 "--replace them."
             )
-
-
-def read_for_patching(
-    database: Database, run_id: int, chosen: Sequence[int]
-) -> Iterator[Found[Any]]:
-    columns = sentences.c[
-        "sentence", "encoding", "n_tokens", "objective", "meta", "context", "answer"
-    ]
-    return _of_sentences(database, select(*columns).filter_by(run_id=run_id), chosen)
-
-
-def _of_sentences(
-    database: Database, rows: Select[*tuple[Any, ...]], chosen: Sequence[int]
-) -> Iterator[Found[Any]]:
-    sentence = rows.selected_columns.sentence
-    for start in range(0, len(chosen), _AT_ONCE):
-        these = rows.where(sentence.in_(chosen[start : start + _AT_ONCE])).order_by(sentence)
-        with database.read() as connection:
-            found = connection.execute(these).all()
-        yield from found

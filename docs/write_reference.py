@@ -36,6 +36,7 @@ IN_PYTHON: dict[str, list[Callable[..., object]]] = {
     "export": [attnflow.Run.export],
     "knockout": [attnflow.Run.knockout],
     "patch": [attnflow.Run.patch],
+    "circuit": [attnflow.Run.circuit],
     "status": [attnflow.Run.status],
     "wait": [attnflow.Run.wait],
     "cancel": [attnflow.Run.cancel],
@@ -139,13 +140,17 @@ def shared_options_taken(name: str, groups: dict[str, list[Entry]]) -> list[str]
     return taken
 
 
+def public_name(function: Callable[..., object]) -> str:
+    return function.__qualname__.replace("Interventions.", "Run.")
+
+
 def describe(name: str, entries: list[Entry], groups: dict[str, list[Entry]]) -> list[str]:
     command = cli.commands[name]
     _, *arguments = command.collect_usage_pieces(click.Context(command))
     summary = inspect.cleandoc(command.help or "").split("\n\n")[0]
     text = f"`{' '.join(['attnflow', name, *arguments])}`: {with_code(summary)}"
     if functions := IN_PYTHON.get(name):
-        text += f" In Python: {' and '.join(f'`{each.__qualname__}`' for each in functions)}."
+        text += f" In Python: {' and '.join(f'`{public_name(each)}`' for each in functions)}."
     text += f"\nShared options: {', '.join(shared_options_taken(name, groups))}."
     own = [entry for entry in entries if entry.commands == [name]]
     return [f"### {name}", text, *([table(own)] if own else [])]

@@ -1,1 +1,1 @@
-"""Corpus readers, batching, and storing a run for the workers."""
+"""Corpus readers, and storing a run for the workers."""

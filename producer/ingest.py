@@ -13,12 +13,12 @@ from attnflow.db import ingest as store
 from attnflow.db.columns import Encoded
 from attnflow.db.database import Database
 from attnflow.db.ingest import Booking, Part, Parts
+from attnflow.db.queue.grouping import Limits, group_by_length
 from attnflow.db.runs import RunSpec, read_run, tensor_budget
 from attnflow.db.schema.tables import MOST_SENTENCES
 from attnflow.errors import RunConflictError
 from attnflow.helpers.machine import quick_switches, rare_collections
 from attnflow.helpers.sizes import format_size
-from attnflow.producer.batching import Limits, group_by_length
 from attnflow.producer.corpus import Corpus
 from attnflow.producer.disk_choices import LARGE_BYTES, DiskChoices, describe_choices
 from attnflow.producer.overlap import Overlap, Sentences

@@ -11,13 +11,14 @@ import pyarrow
 from attnflow.db.arrow import arrow_schema
 from attnflow.db.schema import views
 from attnflow.db.schema.sums import OF_WORDS, series_columns
+from attnflow.db.schema.views import experiments
 from attnflow.db.schema.views.summaries import summary_of_heads, summary_of_sums
 
 # These views have rows for sentences that are not finished, too.
 TEXTS: tuple[str, ...] = ("sentences", "tokens", "words", "spans", "answer_tokens", "answer_spans")
 TEXTS += ("images", "image_cells")
 # These stay in the database: they are small, or they change after a sentence is finished.
-IN_DATABASE = ("runs", "knockouts", "counterfactuals", "patches", "token_patches")
+IN_DATABASE = ("runs", *experiments.VIEWS)
 # The sums of each word over one file's sentences, with their kinds. Adding them to the database's
 # would take as long as all else that filing does, and only one worker at a time could do it.
 SUMS = {f"{kind}_sums": kind for kind in OF_WORDS}

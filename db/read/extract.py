@@ -151,9 +151,8 @@ def _aligned(found: dict[str, pyarrow.Table]) -> Results:
 def _selections(run_id: int, *, with_results: bool) -> Iterator[tuple[Table, Select[Any]]]:
     yield tables.runs, select(tables.runs).where(tables.runs.c.id == run_id)
     sentences = tables.sentences
-    of_experiments = tables.knockouts, tables.patches, tables.exact_heads
     results = tables.RESULTS if with_results else ()
-    for table in (tables.batches, *tables.TEXTS, *results, *of_experiments):
+    for table in (tables.batches, *tables.TEXTS, *results, *tables.EXPERIMENTS):
         statement = select(table).where(table.c.run_id == run_id).order_by(*table.primary_key)
         if table in tables.RESULTS:
             same = (sentences.c.run_id == table.c.run_id) & (

@@ -47,6 +47,7 @@ class Search:
         None  # A layer, and a head; or -1 for its MLP, -2 for all heads.
     )
     patch_at: str = ""  # position:N, from_end:N or span:NAME
+    circuit_part: str = ""  # The name of a head or MLP, whose effect in the circuit is added.
     read_from: str = ""  # The name of the span that a real head's relevance is limited to.
     cites: str = ""  # Each of its words is in one cited span.
     cited_field: str = ""  # FIELD, FIELD N for one of its items, or "none" for no citation.
@@ -82,8 +83,9 @@ def search(database: Database, run: RunSpec, wanted: Search, offset: int, limit:
     if row.failed and wanted.state in ("", "truncated"):
         columns.insert(columns.index("s.state") + 1, "s.error")
     many_pending = row.total - row.done - row.failed > _MOST_PENDING
-    # DuckDB is the faster, but would first have to be given the patches or the pending sentences.
-    in_files = run.in_files and (wanted.reads_flows or not (many_pending or wanted.patch))
+    of_experiments = wanted.patch or wanted.circuit_part
+    # DuckDB is the faster, but would first have to be given experiments or pending sentences.
+    in_files = run.in_files and (wanted.reads_flows or not (many_pending or of_experiments))
     if in_files:
         scope = Scope(run, only_done=wanted.head is not None or wanted.bottleneck is not None)
         with query(database, parts.keys() + window, scope) as keys:
@@ -156,6 +158,11 @@ LEFT JOIN (SELECT sentence AS citing, max(share) AS first_share FROM citations
             self.added[wanted.sort] = "c.first_share"
         if wanted.patch:
             self.added["patch"] = _patch_sql(*wanted.patch, wanted.patch_at)
+        if wanted.circuit_part:
+            self.added["effect"] = f"""(
+    SELECT effect FROM circuit_effects e
+    WHERE e.run = s.run AND e.sentence = s.sentence AND part = {literal(wanted.circuit_part)}
+)"""
 
     def keys(self) -> str:
         """The query for the sentences' indices, the added columns, and the number of matches."""

@@ -1,6 +1,8 @@
 """How far a run has come, and what it is waiting for."""
 
 import zlib
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -12,6 +14,7 @@ from attnflow.db.runs import RunSpec, children_of, read_run
 from attnflow.db.schema.tables import (
     FAILED,
     batches,
+    circuits,
     exact_heads,
     jobs,
     knockouts,
@@ -19,7 +22,14 @@ from attnflow.db.schema.tables import (
     runs,
     sentences,
 )
+from attnflow.errors import RunStoppedError
 
+_RESULTS_OF_EXPERIMENTS = (
+    knockouts.c.effect,
+    patches.c.counterfactual_score,
+    exact_heads.c.exact,
+    circuits.c.score,
+)
 _FAILURES_SHOWN = 5
 
 
@@ -54,7 +64,7 @@ class Status:
     caveat: str | None = None
     """What the run's flows leave out of its model."""
     experiments: list["Status"] = field(default_factory=list)
-    """The knockouts and patches that were submitted for it."""
+    """The knockouts, patches and circuits that were submitted for it."""
     limited_by: Limit | None = None
     """The slowest stage, and what would speed it up."""
 
@@ -89,11 +99,16 @@ def read_status(connection: Connection, run_id: int) -> Status:
         failures=_failures(connection, run_id) if run.failed else [],
         heads_solved=_heads_solved(connection, run),
         caveat=run.caveat,
-        experiments=[
-            read_status(connection, c.id) for c in children_of(connection, run_id) if c.on_cluster
-        ],
+        experiments=[*_of_experiments(connection, run_id)],
         limited_by=read_limit(run, connection.dialect.name),
     )
+
+
+def _of_experiments(connection: Connection, run_id: int) -> Iterator[Status]:
+    for child in children_of(connection, run_id):
+        if child.on_cluster:
+            with suppress(RunStoppedError):  # A circuit's rounds are deleted as it goes on.
+                yield read_status(connection, child.id)
 
 
 def read_state(connection: Connection, run_id: int) -> str:
@@ -105,7 +120,7 @@ def read_state(connection: Connection, run_id: int) -> str:
     # The extremes change with --replace. A sum could change with the order of the rows alone.
     results = (
         select(func.count(), func.min(each), func.max(each)).where(each.table.c.run_id == run_id)
-        for each in (knockouts.c.effect, patches.c.counterfactual_score, exact_heads.c.exact)
+        for each in _RESULTS_OF_EXPERIMENTS
     )
     found = [connection.execute(each).all() for each in (own.order_by(runs.c.id), *results)]
     return f"{zlib.crc32(repr(found).encode()):08x}"

@@ -413,6 +413,71 @@ exact_heads = Table(
     sqlite_with_rowid=False,
 )
 
+# A run has one search for a circuit. See `Search` in `core/circuits/search.py`.
+searches = Table(
+    "attnflow_searches",
+    metadata,
+    _key("run_id"),
+    Column("request", Text, nullable=False),  # JSON
+    Column("token", Text, nullable=False),  # Tells its jobs from those of one that it replaced.
+    Column("round", Integer, nullable=False),
+    *(Column(name, LargeBinary, nullable=False) for name in ("ranked", "importance", "sums")),
+)
+
+circuit_sentences = Table(
+    "attnflow_circuit_sentences",
+    metadata,
+    *_sentence_key(),
+    # A random number for each of its two texts, and one that it shares with its relatives.
+    *(Column(name, BigInteger, nullable=False) for name in ("text_key", "other_key", "family")),
+    Column("held_out", Boolean, nullable=False),
+    Column("last_round", Integer, nullable=False),  # The last that has its results.
+    Column("score", Double),
+    Column("counterfactual_score", Double),
+    Column("error", Text),
+    Column("objective", Text),
+)
+
+# A held-out sentence's score under each circuit, and the effect of each part in the largest.
+circuit_tests, circuit_effects = (
+    Table(name, metadata, *_sentence_key(), key, Column(value, Double, nullable=False))
+    for name, key, value in (
+        ("attnflow_circuit_tests", _key("n_edges"), "score"),
+        ("attnflow_circuit_effects", Column("part", Text, primary_key=True), "effect"),
+    )
+)
+
+# These two are filled when the search ends.
+circuits = Table(
+    "attnflow_circuits",
+    metadata,
+    _key("run_id"),
+    _key("n_edges"),
+    *(Column(name, Double) for name in ("faithfulness", "low", "high", "miss")),
+    Column("recommended", Boolean, nullable=False),
+    Column("n_sentences", Integer, nullable=False),
+    *(
+        Column(name, Double, nullable=False)
+        for name in ("score", "text_score", "counterfactual_score")
+    ),
+    Column("field", Text, nullable=False),
+)
+
+circuit_edges = Table(
+    "attnflow_circuit_edges",
+    metadata,
+    _key("run_id"),
+    _key("rank"),
+    Column("sender", Text, nullable=False),
+    Column("receiver", Text, nullable=False),
+    Column("port", Text),
+    Column("score", Double, nullable=False),
+    Column("n_edges", Integer, nullable=False),
+)
+
+CIRCUITS = (searches, circuit_sentences, circuit_tests, circuit_effects, circuits, circuit_edges)
+EXPERIMENTS = (knockouts, patches, exact_heads, *CIRCUITS)
+
 # Unfinished work only: a batch is deleted with its last result, so no query here slows as a run
 # goes on. Ids are never reused.
 batches = Table(

@@ -2,6 +2,7 @@ from .api.analysis import Analysis as Analysis
 from .api.analysis import Knockout as Knockout
 from .api.analysis import Patch as Patch
 from .api.analysis import analyze as analyze
+from .api.circuits import Circuits as Circuits
 from .api.compare import Comparison as Comparison
 from .api.compare import Trend as Trend
 from .api.compare import compare as compare
@@ -14,6 +15,7 @@ from .api.run import Run as Run
 from .api.run import list_runs as list_runs
 from .api.run import load as load
 from .api.run import sql as sql
+from .core.circuits.faithfulness import Faithfulness as Faithfulness
 from .core.text.citations import Citation as Citation
 from .db.read.status import Status as Status
 from .errors import AttnflowError as AttnflowError

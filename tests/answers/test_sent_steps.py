@@ -11,9 +11,9 @@ import attnflow
 from attnflow.core.network import spec
 from attnflow.core.options.settings import Settings
 from attnflow.core.text.records import TOKEN
+from attnflow.db.queue.grouping import Limits, group_by_length
 from attnflow.db.runs import RunSpec
 from attnflow.flow import stage
-from attnflow.producer.batching import Limits, group_by_length
 from attnflow.workers.kinds import flows
 from support.models import TEXTS
 

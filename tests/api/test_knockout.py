@@ -8,8 +8,8 @@ from scipy import stats
 
 import attnflow
 from attnflow import RunConflictError, SettingsError
-from attnflow.api import rounds
 from attnflow.core.network.removal import Removal
+from attnflow.db import rounds
 from attnflow.flow.removals import trials
 from attnflow.workers.kinds import knockout
 from support import by_hand

@@ -76,8 +76,10 @@ def test_a_run_without_sinks_says_so_and_draws_no_chart(seeing):
 @pytest.mark.parametrize(
     ("name", "advised"), [("dinov2", []), ("vit", ["--preset"]), ("clip", ["--preset", "--label"])]
 )
-def test_a_run_advises_only_what_its_model_takes(name, advised, seeing):
-    attnflow.run(write_photos(), model=seeing(name), name="r")
+def test_a_run_advises_only_what_its_model_takes(name, advised, seeing, cli):
+    said = cli("run", write_photos(), "--model", seeing(name), "--name", "r").err
+    shown = cli("show", "--run", "r", "--sentence", 0).out
+    assert ["--preset explain" in each for each in (said, shown)] == [bool(advised)] * 2
     assert re.findall(r"--\w+", " ".join(Site("attnflow.db").page("run?run=r").lines)) == advised
 
 

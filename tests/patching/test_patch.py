@@ -228,17 +228,17 @@ def test_the_first_mlp_of_gpt2_works_for_the_indirect_object():
 
 @pytest.mark.parametrize("kind", ["patches", "knockouts"])
 def test_a_command_whose_results_are_replaced_meanwhile_still_finishes(writer, monkeypatch, kind):
-    from attnflow.api.rounds import Round
+    from attnflow.api.experiment import Experiment
 
-    run, run_here = attnflow.run(ROWS, model=writer, **ASKED), Round.run_here
+    run, run_here = attnflow.run(ROWS, model=writer, **ASKED), Experiment._run_here
 
     def then_lose_one(*arguments):
-        monkeypatch.setattr(Round, "run_here", run_here)
+        monkeypatch.setattr(Experiment, "_run_here", run_here)
         failures = run_here(*arguments)
         execute("attnflow.db", f"DELETE FROM attnflow_{kind} WHERE sentence = 0")
         return failures
 
-    monkeypatch.setattr(Round, "run_here", then_lose_one)
+    monkeypatch.setattr(Experiment, "_run_here", then_lose_one)
     found = run.patch("other", replace=True) if kind == "patches" else run.knockout(replace=True)
     assert (found.pending, run.to_pandas(kind).sentence.nunique()) == (0, 3)
 

@@ -56,3 +56,13 @@ TREEBANK = treebank(
     ),
     *("1-2 du _", "1 de ADP", "2 le DET", "3 猫 NOUN SpaceAfter=No", "4 坐 VERB"),
 )
+
+
+def contrasted(count):
+    """Different texts of several lengths, each with an `other` of as many of the tiny tokens."""
+    words = ["cat", "mat", "sat", "on", "the", "much", "with", "and"]
+    rng, rows = random.Random(0), {}
+    while len(rows) < count:
+        rest = " ".join(rng.choices(words, k=rng.randint(1, 4)))
+        rows[rest] = {"text": f"The cat {rest} cat", "other": f"The mat {rest} mat"}
+    return [*rows.values()]

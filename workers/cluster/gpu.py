@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NoReturn
 
@@ -13,17 +13,23 @@ from attnflow.core.arrays import Floats
 from attnflow.core.arriving import Arriving
 from attnflow.core.batches import Batch, ModelOutput
 from attnflow.db.database import Database
-from attnflow.db.images import showing_images
 from attnflow.db.provenance import add_provenance
 from attnflow.db.queue import jobs
 from attnflow.db.runs import RunSpec
-from attnflow.errors import BrokerError, DeviceError, InputError, ModelError
+from attnflow.errors import (
+    BrokerError,
+    DatabaseUnavailableError,
+    DeviceError,
+    InputError,
+    ModelError,
+    RunStoppedError,
+)
 from attnflow.helpers.sizes import format_size
 from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.checkpoints import Checkpoints, device_name
 from attnflow.workers.cluster.handler import Handler
 from attnflow.workers.cluster.lease import Lease
-from attnflow.workers.kinds import kind_of
+from attnflow.workers.kinds import kind_of, queue_next_rounds, run_model
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +83,15 @@ class GpuHandler(Handler):
         return False
 
     def work(self, run: RunSpec, lease: Lease) -> str:
+        outcome = self._do(run, lease)
+        if run.parent_id:
+            # If this is cut short, `wait` or the experiment's own command makes up for it.
+            with suppress(DatabaseUnavailableError, RunStoppedError):
+                queue_next_rounds(self.database, run.parent_id)
+            self.dispatcher.dispatch()
+        return outcome
+
+    def _do(self, run: RunSpec, lease: Lease) -> str:
         with ExitStack() as unless_uploading:
             unless_uploading.enter_context(lease)
             try:
@@ -109,14 +124,9 @@ class GpuHandler(Handler):
 
     def _on_model(self, run: RunSpec, batch: Batch) -> ModelOutput:
         """Run the batch. On an error, unload any other models to free memory, and try once more."""
-        kind = kind_of(run)
-        settings = kind.model_settings(run)
+        settings = kind_of(run).model_settings(run)
         model = self._checkpoints.model_for(settings, task_head=run.needs.task_head)
-
-        def attempt() -> ModelOutput:
-            with showing_images(self.database, run, batch.sentences):
-                return kind.on_model(model, run, batch)
-
+        attempt = partial(run_model, self.database, model, run, batch)
         try:
             return attempt()
         except DeviceError:

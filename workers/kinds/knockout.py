@@ -4,7 +4,7 @@ The run's options are `what` to remove, how many (`top`) or which `heads`,
 and whether to `replace` earlier results.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from attnflow.core.arrays import Bools, Floats
@@ -109,6 +109,12 @@ def write(database: Database, run: RunSpec, connection: Any, results: dict[int, 
         knockouts.check_same_top(connection, parent, what, run.options["top"])
         for index in sorted(sound):
             knockouts.add_knockouts(connection, parent.id, index, what, results[index].rows)
+
+
+def next_round(
+    database: Database, parent: RunSpec, options: Row, failures: Mapping[int, str]
+) -> None:
+    """One round does it all."""
 
 
 def _stored_max_flows(

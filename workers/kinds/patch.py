@@ -5,7 +5,9 @@ to patch for real (`n_exact`), and whether to `replace` earlier results. With th
 the job only patches those heads exactly, in sentences that have their estimates already.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,12 +19,17 @@ from attnflow.core.options.settings import Settings
 from attnflow.db import patches
 from attnflow.db.columns import Row
 from attnflow.db.database import Database
+from attnflow.db.experiments import read_objectives
+from attnflow.db.read.patched import heads_to_check
+from attnflow.db.rounds import Round
 from attnflow.db.runs import RunSpec, lock_run, read_run
+from attnflow.db.schema import tables
 
 if TYPE_CHECKING:
     from attnflow.attention.explaining.model import GradientModel
     from attnflow.attention.explaining.patching import Contrast, Estimates
 
+BATCH_TOKENS = 128  # Each sentence takes dozens of passes, and a batch is stored only whole.
 _MOST_CHANGED_TOKENS = 32  # Each takes a forward pass.
 
 
@@ -38,13 +45,19 @@ def check_model(model: "GradientModel") -> None:
         check_parts(model)
 
 
-def on_model(model: "GradientModel", run: RunSpec, batch: Batch) -> ModelOutput:
+def contrasts_of(model: "GradientModel", run: RunSpec, batch: Batch) -> list["Contrast"]:
     from attnflow.attention.checkpoints.task import tested_prediction
-    from attnflow.attention.explaining.patching import Contrast, estimate, exact_falls
+    from attnflow.attention.explaining.patching import Contrast
 
     predicted = tested_prediction(run.settings, model.task)
     members = zip(batch.encodings, batch.objectives, strict=True)
-    contrasts = [Contrast.of(model, *each, predicted) for each in members]
+    return [Contrast.of(model, *each, predicted) for each in members]
+
+
+def on_model(model: "GradientModel", run: RunSpec, batch: Batch) -> ModelOutput:
+    from attnflow.attention.explaining.patching import estimate, exact_falls
+
+    contrasts = contrasts_of(model, run, batch)
     if heads := run.options.get("heads"):
         places = [[layer, head, EVERY_POSITION] for layer, head in heads]
         falls = (exact_falls(model, contrast, places) for contrast in contrasts)
@@ -67,6 +80,22 @@ def write(database: Database, run: RunSpec, connection: Any, results: dict[int, 
         patches.add_exact_heads(connection, parent.id, heads, results)
     else:
         patches.add_patches(database, connection, parent.id, run.options, results)
+
+
+def next_round(
+    database: Database, parent: RunSpec, options: Row, failures: Mapping[int, str]
+) -> Round | None:
+    """The heads that should be exact and are not, in the sentences that lack any."""
+    if "named_heads" not in options:  # Format 3 submitted it, with no second round.
+        return None
+    heads, lacking = heads_to_check(database, parent, options["n_exact"], options["named_heads"])
+    if not (sentences := [index for index in lacking if index not in failures]):
+        return None
+    objectives = partial(read_objectives, database, tables.patches, parent.id)
+    options = {**options, "replace": False, "heads": heads}
+    return Round(
+        database, parent, "patch", parent.settings, options, sentences, objectives, BATCH_TOKENS
+    )
 
 
 def _row(model: "GradientModel", contrast: "Contrast", found: "Estimates", n_exact: int) -> Row:

@@ -25,7 +25,6 @@ from attnflow.core.batches import Batch, ModelOutput
 from attnflow.core.halt import Halt, Halted
 from attnflow.core.stages import Stage
 from attnflow.db.database import Database
-from attnflow.db.images import showing_images
 from attnflow.db.provenance import add_provenance
 from attnflow.db.queue import batches, presence
 from attnflow.db.read.status import Status, read_status
@@ -34,7 +33,7 @@ from attnflow.errors import DatabaseError, RunStoppedError
 from attnflow.flow.stage import warm_up_for
 from attnflow.helpers.machine import quick_switches, rare_collections
 from attnflow.workers.heartbeat import Heartbeat
-from attnflow.workers.kinds import kind_of
+from attnflow.workers.kinds import run_model
 from attnflow.workers.local.clock import BACKED_UP, Clock
 from attnflow.workers.local.solvers import Solvers
 from attnflow.workers.local.tasks import divide
@@ -149,8 +148,7 @@ class LocalRunner:
                 self._database.transact(self._refuse, batch, reason)
                 return None
             try:
-                with showing_images(self._database, self._run, batch.sentences):
-                    output = kind_of(self._run).on_model(self._model, self._run, batch)
+                output = run_model(self._database, self._model, self._run, batch)
             except Exception as error:
                 self._writer.report(batch, error)
                 return None

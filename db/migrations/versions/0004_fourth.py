@@ -1,5 +1,7 @@
 """Format 4. It only adds tables, and columns that are NULL in the rows that were there."""
 
+from typing import Any
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -15,10 +17,7 @@ def upgrade() -> None:
     op.add_column("attnflow_patches", sa.Column("objective", sa.Text()))
     op.create_table(
         "attnflow_exact_heads",
-        *(
-            sa.Column(name, sa.Integer(), primary_key=True, autoincrement=False)
-            for name in ("run_id", "sentence", "layer", "head")
-        ),
+        *_keys("sentence", "layer", "head"),
         sa.Column("exact", sa.Double(), nullable=False),
         sqlite_with_rowid=False,
     )
@@ -30,6 +29,7 @@ def upgrade() -> None:
     op.add_column("attnflow_answer_spans", sa.Column("probability", sa.Double()))
     op.add_column("attnflow_answer_spans", sa.Column("context_effect", sa.Double()))
     _create_tables_of_images()
+    _create_tables_of_circuits()
     _create_list_of_files(
         "attnflow_parts",
         sa.Column("batch_id", sa.BigInteger(), nullable=False),
@@ -45,35 +45,84 @@ def upgrade() -> None:
 
 
 def _create_tables_of_images() -> None:
-    def keys(last: str) -> list[sa.Column[int]]:
-        names = "run_id", "sentence", last
-        return [sa.Column(n, sa.Integer(), primary_key=True, autoincrement=False) for n in names]
-
-    def whole_numbers(*names: str) -> list[sa.Column[int]]:
-        return [sa.Column(name, sa.Integer(), nullable=False) for name in names]
-
     op.create_table(
         "attnflow_images",
-        *keys("image"),
+        *_keys("sentence", "image"),
         sa.Column("path", sa.Text()),
         sa.Column("digest", sa.Text(), nullable=False),
-        *whole_numbers("width", "height", "char_start", "char_end"),
+        *_required(sa.Integer(), "width", "height", "char_start", "char_end"),
         sa.Column("content", sa.LargeBinary()),
     )
     op.create_table(
         "attnflow_cells",
-        *keys("cell"),
-        *whole_numbers("image", "tile", "position"),
-        *(sa.Column(name, sa.Double(), nullable=False) for name in ("x0", "y0", "x1", "y1")),
+        *_keys("sentence", "cell"),
+        *_required(sa.Integer(), "image", "tile", "position"),
+        *_required(sa.Double(), "x0", "y0", "x1", "y1"),
         sqlite_with_rowid=False,
     )
     op.create_table(
         "attnflow_cell_scores",
-        *keys("head"),
+        *_keys("sentence", "head"),
         sa.Column("method", sa.Text(), primary_key=True),
         sa.Column("scores", Series()),
         sa.Column("steps", Series()),
     )
+
+
+def _create_tables_of_circuits() -> None:
+    op.create_table(
+        "attnflow_searches",
+        *_keys(),
+        *_required(sa.Text(), "request", "token"),
+        *_required(sa.Integer(), "round"),
+        *_required(sa.LargeBinary(), "ranked", "importance", "sums"),
+    )
+    op.create_table(
+        "attnflow_circuit_sentences",
+        *_keys("sentence"),
+        *_required(sa.BigInteger(), "text_key", "other_key", "family"),
+        *_required(sa.Boolean(), "held_out"),
+        *_required(sa.Integer(), "last_round"),
+        sa.Column("score", sa.Double()),
+        sa.Column("counterfactual_score", sa.Double()),
+        sa.Column("error", sa.Text()),
+        sa.Column("objective", sa.Text()),
+    )
+    op.create_table(
+        "attnflow_circuit_tests", *_keys("sentence", "n_edges"), *_required(sa.Double(), "score")
+    )
+    op.create_table(
+        "attnflow_circuit_effects",
+        *_keys("sentence"),
+        sa.Column("part", sa.Text(), primary_key=True),
+        *_required(sa.Double(), "effect"),
+    )
+    op.create_table(
+        "attnflow_circuits",
+        *_keys("n_edges"),
+        *(sa.Column(name, sa.Double()) for name in ("faithfulness", "low", "high", "miss")),
+        *_required(sa.Boolean(), "recommended"),
+        *_required(sa.Integer(), "n_sentences"),
+        *_required(sa.Double(), "score", "text_score", "counterfactual_score"),
+        *_required(sa.Text(), "field"),
+    )
+    op.create_table(
+        "attnflow_circuit_edges",
+        *_keys("rank"),
+        *_required(sa.Text(), "sender", "receiver"),
+        sa.Column("port", sa.Text()),
+        *_required(sa.Double(), "score"),
+        *_required(sa.Integer(), "n_edges"),
+    )
+
+
+def _keys(*after_the_run: str) -> list[sa.Column[int]]:
+    names = "run_id", *after_the_run
+    return [sa.Column(n, sa.Integer(), primary_key=True, autoincrement=False) for n in names]
+
+
+def _required(kind: sa.types.TypeEngine[Any], *names: str) -> list[sa.Column[Any]]:
+    return [sa.Column(name, kind, nullable=False) for name in names]
 
 
 def _create_list_of_files(table: str, *more: sa.schema.SchemaItem) -> None:

@@ -1,4 +1,4 @@
-"""The views of knockouts and patches."""
+"""The views of knockouts, patches and circuits."""
 
 from attnflow.db.schema import tables
 from attnflow.db.schema.dialects import Dialect, Unnested
@@ -53,9 +53,49 @@ def _token_patches(sql: Dialect) -> View:
     )
 
 
+def _circuits(sql: Dialect) -> View:
+    return View(
+        "n_edges",
+        """r.name AS run, c.n_edges, c.faithfulness, c.low, c.high, c.miss, c.recommended,
+        c.n_sentences, c.score, c.text_score, c.counterfactual_score, c.field""",
+        "attnflow_runs r JOIN attnflow_circuits c ON c.run_id = r.id",
+    )
+
+
+def _circuit_edges(sql: Dialect) -> View:
+    return View(
+        "rank",
+        "r.name AS run, c.sender, c.receiver, c.port, c.score, c.n_edges, c.rank",
+        "attnflow_runs r JOIN attnflow_circuit_edges c ON c.run_id = r.id",
+    )
+
+
+def _circuit_sentences(sql: Dialect) -> View:
+    return View(
+        "sentence",
+        f"{SENTENCE}, h.held_out, h.score, h.counterfactual_score, h.error",
+        results(sql, "circuit_sentences"),
+    )
+
+
+def _circuit_tests(sql: Dialect) -> View:
+    return View(
+        "sentence, n_edges", f"{SENTENCE}, h.n_edges, h.score", results(sql, "circuit_tests")
+    )
+
+
+def _circuit_effects(sql: Dialect) -> View:
+    return View("sentence, part", f"{SENTENCE}, h.part, h.effect", results(sql, "circuit_effects"))
+
+
 VIEWS: Definitions = {
     "knockouts": _knockouts,
     "counterfactuals": _counterfactuals,
     "patches": _patches,
     "token_patches": _token_patches,
+    "circuits": _circuits,
+    "circuit_edges": _circuit_edges,
+    "circuit_sentences": _circuit_sentences,
+    "circuit_tests": _circuit_tests,
+    "circuit_effects": _circuit_effects,
 }

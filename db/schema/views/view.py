@@ -15,7 +15,7 @@ SENTENCE = "r.name AS run, s.sentence"
 # A column has the type of the stored column of that name, or else one of these, or else is a float.
 _TYPES: dict[str, type] = {
     column.name: column.type.python_type
-    for table in (tables.runs, *tables.TEXTS, *tables.RESULTS, tables.knockouts, tables.patches)
+    for table in (tables.runs, *tables.TEXTS, *tables.RESULTS, *tables.EXPERIMENTS)
     for column in table.c
     if not isinstance(column.type, Series)
 }

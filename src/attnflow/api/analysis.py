@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 
 from attnflow.attention.sources import ModelSource, open_model
+from attnflow.core.circuits.naming import along_path
 from attnflow.core.images.families import GIVEN
 from attnflow.core.images.picture import showing
 from attnflow.core.network import first_token
@@ -18,6 +19,7 @@ from attnflow.core.options.settings import Settings
 from attnflow.core.options.values import DEFAULT_MODEL, FIELD_TARGET
 from attnflow.core.provenance import Provenance
 from attnflow.core.text.context import sentence_probabilities
+from attnflow.core.text.objective import Prediction
 from attnflow.core.text.records import Encoding, Record, Tokenized, text_fault
 from attnflow.core.text.spans import NAMED
 from attnflow.errors import SentenceError, SettingsError, SolverError
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from attnflow.attention.explaining.model import GradientModel
+    from attnflow.attention.explaining.patching import Contrast
     from attnflow.attention.forward.model import Model
 
 _MEMORY_PER_TENSOR = 8  # An analysis also holds the capacities and the flows, whole and in float64.
@@ -74,6 +77,11 @@ class Patch(NamedTuple):
     probability: float | None
     counterfactual_score: float
     """The score on the other text itself."""
+
+    @classmethod
+    def of(cls, text_score: float, counterfactual_score: float, after: Prediction) -> "Patch":
+        score = after.explained_score
+        return cls(text_score - score, score, *after[:2], counterfactual_score)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -168,10 +176,8 @@ class Analysis(SentenceFlows):
         A head is `(layer, head)` and an MLP is its layer. They are patched at `positions`, by
         default all; `(layer, head, position)` and `(layer, position)` name their own.
         """
-        from attnflow.attention.checkpoints.task import tested_prediction
-        from attnflow.attention.explaining.patching import Contrast, patched
+        from attnflow.attention.explaining.patching import patched
 
-        require_only_text(self.settings)
         layer, position = {"layer": self.spec.n_layers}, {"position": len(self.tokens)}
         head = layer | {"head": self.spec.n_heads}
         places = [_place(each, head, head | position) for each in heads]
@@ -181,20 +187,36 @@ class Analysis(SentenceFlows):
             [EVERY_POSITION] if positions is None else [_place(n, position)[0] for n in positions]
         )
         places = [[*each[:2], n] for each in places for n in each[2:] or usual]
+        with self._beside(counterfactual) as (model, contrast):
+            (before, after), other = patched(model, contrast, [[], places])
+        return Patch.of(before.explained_score, other, after)
+
+    def patch_path(self, counterfactual: Any, *path: str) -> Patch:
+        """Give the path's first part its output on the `counterfactual`, and let that change pass
+        along the path alone, as in `patch_path(other, "7.9", "9.9 q")`. From the path's last part,
+        it spreads freely. A head with no `q`, `k` or `v` receives at all three.
+        """
+        from attnflow.attention.circuits.edge_patching import EdgePatcher
+
+        with self._beside(counterfactual) as (model, contrast):
+            patcher = EdgePatcher(model)
+            (found,) = patcher.along([contrast], along_path(patcher.graph, path))
+        return Patch.of(*found)
+
+    @contextmanager
+    def _beside(self, counterfactual: Any) -> Iterator[tuple["GradientModel", "Contrast"]]:
+        from attnflow.attention.checkpoints.task import tested_prediction
+        from attnflow.attention.explaining.patching import Contrast
+
+        require_only_text(self.settings)
         self._require_all_that_fits()
         reader = self.origin.tokenizer(self.settings)
         with _giving_reasons(), self.origin.open(self.settings, task_head=True) as opened:
+            model = cast("GradientModel", opened)
             ids = aligned_ids(reader, counterfactual, self.encoding, self.answer, {})
-            model, objective = (
-                cast("GradientModel", opened),
-                self.objective._replace(counterfactual=ids),
-            )
-            pair = Contrast.of(
-                model, self.encoding, objective, tested_prediction(self.settings, model.task)
-            )
-            (before, after), other = patched(model, pair, [[], places])
-        score = after.explained_score
-        return Patch(before.explained_score - score, score, *after[:2], other)
+            objective = self.objective._replace(counterfactual=ids)
+            predicted = tested_prediction(self.settings, model.task)
+            yield model, Contrast.of(model, self.encoding, objective, predicted)
 
     def remove(self, removals: Sequence[Removal]) -> list[Knockout]:
         """Like `knockout`, for several removals, each tried separately."""
@@ -312,7 +334,8 @@ def analyze_tokens(
     if spec.triangular and len(pieces.tokens) >= first_token.LEAST_TOKENS:
         warning = first_token.first_token_warning(settings, solved.flows.flow.value.tolist())
         first_token.warn_once(settings, warning)
-    found: dict[str, Any] = {"caveat": model.info.caveat, "provenance": model.provenance}
+    provenance = model.provenance._replace(task=model.info.task.kind if model.info.task else "")
+    found: dict[str, Any] = {"caveat": model.info.caveat, "provenance": provenance}
     if with_routes and spec.weighs_steps:  # An answer of one sentence has the whole one's routes.
         whole = [solved.flows.routes(spec, n, ROUTES_KEPT) for n in range(len(spec.heads))]
         found["step_routes"] = steps.routes() or [whole]

@@ -1,21 +1,28 @@
 """Starting, resuming and replacing an experiment on some of a run's sentences."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
-from attnflow.api.rounds import Round
 from attnflow.attention.checkpoints.hub import Pin
 from attnflow.attention.sources import ModelSource
+from attnflow.db import control
 from attnflow.db.database import Database
 from attnflow.db.experiments import errors_in_state, sentences_from_field, truncated_sentences
+from attnflow.db.rounds import Round
 from attnflow.db.runs import RunSpec
-from attnflow.errors import SentenceError, SettingsError
+from attnflow.errors import DatabaseError, SentenceError, SettingsError
+from attnflow.figures.terminal.progress import Progress
 from attnflow.helpers.checks import whole_number
+from attnflow.workers.kinds import kind_of
 
 if TYPE_CHECKING:
+    from attnflow.attention.forward.model import Model
     from attnflow.workers.cluster.broker import Broker
 
 
@@ -40,7 +47,7 @@ def choose_sentences(
 
 
 @dataclass(kw_only=True)
-class Experiment(ABC):
+class Experiment:
     """One call of a command such as `knockout`. With a `broker`, the work goes to the cluster."""
 
     database: Database
@@ -50,6 +57,71 @@ class Experiment(ABC):
     broker: "Broker | None" = None
     call: str | None = None  # The user's command.
     failures: dict[int, str] = field(default_factory=dict)  # By sentence, in this call.
+
+    def _usable(self, sentences: list[int]) -> list[int]:
+        """Refuse what can be refused before any work. Returns the sentences that may be tested."""
+        self._check_model()
+        if self.broker:
+            self.broker.check()
+        self._fail_those_cut_too_soon(sentences)
+        return [index for index in sentences if index not in self.failures]
+
+    def _start(self, work: Round) -> None:
+        work = replace(work, call=self.call)
+        if self.broker:
+            from attnflow.workers.cluster.dispatcher import Dispatcher
+
+            self.failures |= work.queue()
+            Dispatcher(self.database, self.broker).dispatch()
+        else:
+            self.failures |= self._run_here(work)
+
+    def _run_here(self, work: Round) -> dict[int, str]:
+        """Returns the error of each sentence that has failed."""
+        from attnflow.workers.local.runner import LocalRunner
+
+        # The model is loaded first, so that a refusal leaves the database as it is.
+        with self._model_for(replace(self.run, stored=work.settings, kind=work.kind)) as model:
+            child = work.add(work.sentences)
+            try:
+                with Progress(self.progress) as shown:
+                    show = partial(shown.solving, named="round" in work.options)
+                    LocalRunner(self.database, child, model, show).work()
+                return self.database.transact(errors_in_state, child.id, "failed", write=False)
+            finally:
+                with suppress(DatabaseError):
+                    control.delete_run(self.database, child.id)
+
+    @contextmanager
+    def _model_for(self, planned: RunSpec) -> Iterator["Model"]:
+        kind, source = kind_of(planned), ModelSource(self.device)
+        with source.open(kind.model_settings(planned), task_head=planned.needs.task_head) as model:
+            kind.check_model(model)
+            yield model
+
+    def _check_model(self) -> None:
+        """Refuse a model with no prediction to test now, and not on a worker."""
+        from attnflow.attention.checkpoints.model_info import read_info
+        from attnflow.attention.checkpoints.task import require_task, tested_prediction
+
+        if not (settings := self.run.settings).needs_task_head:
+            task = read_info(Pin.of(settings)).task
+            tested_prediction(settings, require_task(task, settings.model))
+
+    def _fail_those_cut_too_soon(self, sentences: list[int]) -> None:
+        """A prediction is only tested on all of the text that the model can read."""
+        unread = self.database.transact(truncated_sentences, self.run.id, write=False)
+        if cut := [index for index in sentences if index in unread]:
+            reader = ModelSource().tokenizer(self.run.settings)
+            for index in cut:
+                try:
+                    reader.require_all_that_fits(unread[index])
+                except SentenceError as error:
+                    self.failures[index] = f"{error} in a new run"
+
+
+class SentenceBySentence(Experiment, ABC):
+    """An experiment in which each sentence has results of its own, so that more can be added."""
 
     @abstractmethod
     def first_round(self, sentences: list[int], *, replace: bool = False) -> Round:
@@ -100,11 +172,7 @@ class Experiment(ABC):
         return [index for index in chosen if index not in known and index not in self.failures]
 
     def _begin(self, sentences: list[int], chosen: list[int], *, replace: bool) -> None:
-        self._check_model()
-        if self.broker:
-            self.broker.check()
-        self._fail_those_cut_too_soon(sentences)
-        usable = [index for index in sentences if index not in self.failures]
+        usable = self._usable(sentences)
         # On this machine, the old results stay until the round stores its first new ones.
         work = self.first_round(usable, replace=replace and not self.broker)
         if work.sentences:
@@ -115,33 +183,3 @@ class Experiment(ABC):
             self._start(work)
         if self.failures.keys() >= {*chosen}:
             self.give_up(next(iter(self.failures.values())))
-
-    def _start(self, work: Round) -> None:
-        work = replace(work, call=self.call)
-        if self.broker:
-            from attnflow.workers.cluster.dispatcher import Dispatcher
-
-            self.failures |= work.queue()
-            Dispatcher(self.database, self.broker).dispatch()
-        else:
-            self.failures |= work.run_here(self.device, self.progress)
-
-    def _check_model(self) -> None:
-        """Refuse a model with no prediction to test now, and not on a worker."""
-        from attnflow.attention.checkpoints.model_info import read_info
-        from attnflow.attention.checkpoints.task import require_task, tested_prediction
-
-        if not (settings := self.run.settings).needs_task_head:
-            task = read_info(Pin.of(settings)).task
-            tested_prediction(settings, require_task(task, settings.model))
-
-    def _fail_those_cut_too_soon(self, sentences: list[int]) -> None:
-        """A prediction is only tested on all of the text that the model can read."""
-        unread = self.database.transact(truncated_sentences, self.run.id, write=False)
-        if cut := [index for index in sentences if index in unread]:
-            reader = ModelSource().tokenizer(self.run.settings)
-            for index in cut:
-                try:
-                    reader.require_all_that_fits(unread[index])
-                except SentenceError as error:
-                    self.failures[index] = f"{error} in a new run"

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
-from attnflow.api.experiment import Experiment, choose_sentences
+from attnflow.api.experiment import SentenceBySentence, choose_sentences
 from attnflow.api.knockouts import Knockouts
-from attnflow.api.rounds import Round
 from attnflow.core.network.removal import CHOSEN_HEADS, KNOCKOUTS, parse_heads
 from attnflow.core.options.scores import DEFAULT_SAMPLES
 from attnflow.core.options.settings import Settings
 from attnflow.db import knockouts as store
+from attnflow.db.rounds import Round
 from attnflow.db.runs import RunSpec
 from attnflow.errors import SentenceError, SettingsError
 from attnflow.helpers.checks import one_of, whole_number
@@ -37,7 +37,7 @@ class Request(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class KnockingOut(Experiment):
+class KnockingOut(SentenceBySentence):
     request: Request
 
     def knock_out(self, sample: int | None, seed: int, *, replace: bool) -> Knockouts:

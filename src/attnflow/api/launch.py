@@ -23,6 +23,13 @@ from attnflow.db.files import location
 from attnflow.db.files.checking import check_files_of
 from attnflow.db.files.folder import Folder
 from attnflow.db.provenance import add_provenance
+from attnflow.db.queue.grouping import (
+    CLUSTER_BATCH_TOKENS,
+    GPU_BATCH_TOKENS,
+    LOCAL_BATCH_TOKENS,
+    Limits,
+    group_by_length,
+)
 from attnflow.db.queue.presence import read_live_workers
 from attnflow.db.read.outdated import new_name, why_not_continued
 from attnflow.db.read.texts import is_shuffled
@@ -37,13 +44,6 @@ from attnflow.db.runs import (
 )
 from attnflow.errors import DatabaseError, RunConflictError
 from attnflow.figures.terminal.progress import Progress
-from attnflow.producer.batching import (
-    CLUSTER_BATCH_TOKENS,
-    GPU_BATCH_TOKENS,
-    LOCAL_BATCH_TOKENS,
-    Limits,
-    group_by_length,
-)
 from attnflow.producer.corpus import Corpus, Source, open_corpus
 from attnflow.producer.ingest import Ingest
 from attnflow.producer.naming import check_same_settings, default_name
@@ -251,12 +251,13 @@ def prepare(
     streaming = storing.name is not None and not storing.append
     with Database(db) as database, Progress(progress) as shown:
         reading.on_progress = shown.scanning
-        reading.model_type = cache(lambda: model_type_of(pin_for(settings)))
+        pin = cache(partial(pin_for, settings))  # It may ask the Hub, so quick refusals go first.
+        reading.model_type = cache(lambda: model_type_of(pin()))
         if writing:
             database.check_writable()
             location.check_choice(database, files)
         with open_corpus(source, reading, streaming=streaming) as corpus:
-            pinned = pin_for(settings)
+            pinned = pin()
             from attnflow.attention.modalities import load_reader
 
             tokenizer = load_reader(pinned, reading.with_images(settings))

@@ -5,18 +5,19 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from attnflow.api.interventions import Interventions
 from attnflow.core.network import first_token
-from attnflow.core.provenance import describe_call
 from attnflow.db import control
 from attnflow.db.backends.address import Address
 from attnflow.db.database import Database
 from attnflow.db.files.location import absolute, check_owner, files_of, folder_of
 from attnflow.db.provenance import read_provenance
+from attnflow.db.queue.grouping import LOCAL_BATCH_TOKENS, Limits, group_by_length
 from attnflow.db.read.deletion import unless_deleted
 from attnflow.db.read.frames import Frame, Numbers
 from attnflow.db.read.outdated import refuse_to_continue
@@ -38,27 +39,20 @@ from attnflow.figures.terminal.progress import Progress
 from attnflow.figures.terminal.status import pace
 from attnflow.helpers.atomic import Place, creating, form_of, replacing
 from attnflow.helpers.sizes import parse_size
-from attnflow.producer.batching import LOCAL_BATCH_TOKENS, Limits, group_by_length
 
 if TYPE_CHECKING:
     import pandas
     import pyarrow
 
     from attnflow.api.analysis import Analysis
-    from attnflow.api.knockouts import Knockouts
-    from attnflow.api.patches import Patches
-    from attnflow.workers.cluster.broker import Broker
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 
 
-class Run:
+class Run(Interventions):
     """A stored run. It keeps no connection open."""
-
-    def __init__(self, database: Database, spec: RunSpec, broker: str | None = None) -> None:
-        self._database, self._spec, self._broker_url = database, spec, broker
 
     def __repr__(self) -> str:
         return f"<attnflow.Run {self.name!r} in {self._database.label}>"
@@ -232,85 +226,6 @@ class Run:
         with self._database, unless_deleted(self._database, self._spec):
             return stored_analysis(self._database, self._spec, sentence, device)
 
-    def knockout(
-        self,
-        what: str = "route",
-        *,
-        top: int | None = None,
-        sample: int | None = None,
-        seed: int = 0,
-        replace: bool = False,
-        device: str = "auto",
-        progress: bool | None = None,
-        submit: bool = False,
-        heads: str | Iterable[Any] | None = None,
-    ) -> "Knockouts":
-        """Remove each sentence's `route`, `cut`, `heads` or `spans` from the model, and store what
-        that does. `heads="9.9,10.7"` tests each of those in every sentence. It resumes.
-
-        With `submit`, the cluster does the work and this returns at once, with what is stored so
-        far. After `wait`, the same call gives it all.
-        """
-        from attnflow.api.knockout import KnockingOut, Request
-
-        request = Request.checked(self._spec, what, top, heads)
-        asked = {"top": request.top, "heads": request.heads or None, "sample": sample, "seed": seed}
-        call = describe_call("knockout", what, asked, of=f"attnflow.load({self._spec.name!r})")
-        experiment = KnockingOut(
-            request=request, call=call, **self._setting(device, progress, submit)
-        )
-        with self._database:
-            return experiment.knock_out(sample, seed, replace=replace)
-
-    def patch(
-        self,
-        counterfactual_field: str,
-        *,
-        steps: int = 1,
-        exact: int = 15,
-        heads: str | Iterable[Any] | None = None,
-        sample: int | None = None,
-        seed: int = 0,
-        replace: bool = False,
-        device: str = "auto",
-        progress: bool | None = None,
-        submit: bool = False,
-    ) -> "Patches":
-        """Activation patching: for each head and MLP, store the fall in the explained score when
-        its output is replaced by its output on the other text, which that field holds.
-
-        MLPs are patched for real. Heads are estimated from a gradient, averaged over `steps`
-        points. The `exact` heads with the largest means, and any `heads="9.9,10.7"`, are then
-        patched for real in every sentence. It resumes, and takes `submit`, as `knockout` does.
-        """
-        from attnflow.api.patch import Patching, Request
-
-        request = Request.checked(self._spec, counterfactual_field, steps, exact, heads)
-        asked = {
-            "steps": request.steps,
-            "exact": request.n_exact,
-            "heads": request.named_heads or None,
-            "sample": sample,
-            "seed": seed,
-        }
-        call = describe_call(
-            "patch", request.field, asked, of=f"attnflow.load({self._spec.name!r})"
-        )
-        experiment = Patching(request=request, call=call, **self._setting(device, progress, submit))
-        with self._database:
-            return experiment.patch(sample, seed, replace=replace)
-
-    def _setting(self, device: str, progress: bool | None, submit: bool) -> dict[str, Any]:
-        """The arguments of any `Experiment`."""
-        where = {"device": device, "progress": progress, "broker": self._broker if submit else None}
-        return {"database": self._database, "run": self._spec} | where
-
-    @cached_property
-    def _broker(self) -> "Broker":
-        from attnflow.workers.cluster.broker import Broker
-
-        return Broker(self._broker_url)
-
     def _status(self) -> Status:
         with self._database.read() as connection:
             status = read_status(connection, self._spec.id)
@@ -321,13 +236,13 @@ class Run:
         return status
 
     def _status_after_next_rounds(self) -> Status:
-        """A submitted patch has a second round, whose heads follow from the first's results."""
-        if (status := self._status()).unfinished or not status.experiments:
-            return status
-        from attnflow.api.patch import queue_second_rounds
+        """Between two rounds of an experiment, all that is submitted is done for a moment."""
+        from attnflow.workers.kinds import queue_next_rounds
 
-        queue_second_rounds(self._database, self._spec)
-        return self._status()
+        while (status := self._status()).experiments and not status.unfinished:
+            if not queue_next_rounds(self._database, self._spec.id):
+                return self._status()
+        return status
 
     def _on_cluster(self) -> bool:
         with self._database.read() as connection:

@@ -10,7 +10,17 @@ from typing import NoReturn
 
 import click
 
-from attnflow.cli import evaluate, exploring, launch, patching, queries, runs, sentence, services
+from attnflow.cli import (
+    circuits,
+    evaluate,
+    exploring,
+    launch,
+    patching,
+    queries,
+    runs,
+    sentence,
+    services,
+)
 from attnflow.cli.exits import Exit
 from attnflow.cli.help import format_commands
 from attnflow.core.provenance import ARGUMENTS
@@ -40,7 +50,7 @@ def cli() -> None:
     """Attention flows of every head, for a whole corpus, in SQL."""
 
 
-for _module in (sentence, launch, services, runs, queries, exploring, evaluate, patching):
+for _module in (sentence, launch, services, runs, queries, exploring, evaluate, patching, circuits):
     for _command in vars(_module).values():
         if isinstance(_command, click.Command):
             cli.add_command(_command)

@@ -10,7 +10,7 @@ from attnflow.producer.options import Reading, Storing
 
 COMMANDS = {
     "Commands to start with": "show run explore sql",
-    "Commands for results": "compare report export knockout patch evaluate",
+    "Commands for results": "compare report export knockout patch circuit evaluate",
     "Commands for runs": "status wait cancel retry delete",
     "Commands for the cluster": "up submit worker monitor doctor",
 }

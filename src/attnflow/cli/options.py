@@ -108,11 +108,23 @@ allow_host = option(
 )
 
 
+counterfactual_field = option(
+    "--counterfactual-field",
+    required=True,
+    metavar="NAME",
+    help="The field of the run's corpus with each sentence's other text, of as many tokens.",
+)
 experiment = together(
     option("--sample", type=int, metavar="N", help="Only N sentences, at random."),
-    option("--seed", type=int, default=0, metavar="S", help="For --sample.  [default: 0]"),
+    option(
+        "--seed",
+        type=int,
+        default=0,
+        metavar="S",
+        help="For the random choice of sentences.  [default: 0]",
+    ),
     option("--replace", is_flag=True, help="Drop the run's stored results of this kind."),
     option(
-        "--submit", is_flag=True, help="Use the cluster. After `wait`, repeat this for the means."
+        "--submit", is_flag=True, help="Use the cluster. After `wait`, repeat this for the results."
     ),
 )

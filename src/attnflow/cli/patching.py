@@ -22,12 +22,7 @@ if TYPE_CHECKING:
 
 @click.command(cls=Command)
 @click.argument("run")
-@click.option(
-    "--counterfactual-field",
-    required=True,
-    metavar="NAME",
-    help="The field of the run's corpus with each sentence's other text, of as many tokens.",
-)
+@options.counterfactual_field
 @click.option(
     "--steps",
     type=int,

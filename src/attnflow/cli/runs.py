@@ -49,7 +49,7 @@ def status(run: str | None, watch: bool, as_json: bool, db: str | None, broker: 
 @options.timeout
 @options.servers
 def wait(run: str, timeout: float | None, db: str | None, broker: str | None) -> Exit:
-    """Wait until a run and its submitted knockouts and patches are done."""
+    """Wait until a run and its submitted knockouts, patches and circuits are done."""
     awaited = attnflow.load(run, db, broker)
     with waiting():
         awaited.wait(timeout, progress=True)

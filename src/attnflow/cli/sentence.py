@@ -65,7 +65,7 @@ def show(head: int | None, plot: str | None, as_json: bool, **chosen: Any) -> No
 
         stored = attnflow.load(chosen["run"], chosen["db"])
         click.echo(describe_experiments(stored, chosen["sentence"]), nl=False)
-    for part in render(analysis, index, console.width):
+    for part in render(analysis, index, console.width, analysis.provenance.task):
         console.print(part)
 
 

@@ -10,8 +10,8 @@ import click
 
 from attnflow.cli.exits import Exit
 from attnflow.core.images.families import PATCHES
-from attnflow.core.options.wording import CHAINS, TO_EXPLAIN
-from attnflow.figures.terminal.status import describe
+from attnflow.core.options.wording import CHAINS
+from attnflow.figures.terminal.status import describe, how_to_explain
 from attnflow.helpers.text import printable
 from attnflow.helpers.urls import redact
 
@@ -25,7 +25,7 @@ def summarise(run: "Run", db: str | None) -> Exit:
     if status.done and run.settings["heads"] not in ("mean", "joint"):
         click.echo(f"In the views, `head` numbers a chain. {CHAINS}", err=True)
     if status.done and run.settings["weights"] == "attention":
-        click.echo(TO_EXPLAIN, err=True)
+        click.echo(how_to_explain(run.provenance["task"]), err=True)
     if status.done:
         click.echo(f"A first query:\n  {printable(_first_query(run, db))}", err=True)
     failed = any(each.failed for each in (status, *status.experiments))

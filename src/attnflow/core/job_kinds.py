@@ -16,4 +16,5 @@ JOB_KINDS = {
     FLOWS: Needs(cpu_jobs=True, task_head=False),
     "knockout": Needs(cpu_jobs=False, task_head=True),
     "patch": Needs(cpu_jobs=False, task_head=True),
+    "circuit": Needs(cpu_jobs=False, task_head=True),
 }

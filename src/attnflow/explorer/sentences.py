@@ -100,6 +100,7 @@ def _sorts(visit: Visit) -> dict[str, str]:
     sorts |= {"unusual": "unusual flow for its length", "n_tokens": "length"}
     fall = "the size of the patch's fall" if visit.text("patch_at") else "the patch's exact fall"
     sorts |= {"patch": fall} if visit.text("patch") else {}
+    sorts |= {"effect": "the part's effect in the circuit"} if visit.text("circuit_part") else {}
     if visit.text("real_head"):
         sorts["real_head_share"] = "the real head's share of the flow"
         sorts["real_head_cut_share"] = "the real head's share of the cut"
@@ -136,6 +137,7 @@ def _controls(visit: Visit) -> list[Control]:
         *[Control("read_from", "Reading the span")] * bool(visit.text("read_from")),
         *[Control("patch", "Patch", hint="layer,head"), Control("patch_at", "At")]
         * bool(visit.text("patch")),
+        *[Control("circuit_part", "Part of the circuit")] * bool(visit.text("circuit_part")),
         Control("sort", "Sort by", choices=_sorts(visit)),
         Control("order", "First", choices=_ORDERS),
     ]
@@ -157,7 +159,7 @@ def _wanted(visit: Visit) -> Search:
 
 def _as_typed(visit: Visit) -> Search:
     run, names = visit.run, ("text", "word", "tag", "meta", "prediction", "cites", "cited_field")
-    typed: dict[str, Any] = {name: visit.text(name) for name in (*names, "read_from", "explained")}
+    typed: dict[str, Any] = {name: visit.text(name) for name in (*names, "read_from", "explained", "circuit_part")}
     if max(map(len, typed.values())) > _LONGEST:
         raise SettingsError(f"A search has at most {_LONGEST} characters; give a part of it.")
     sort, real_head, below = visit.choice("sort", _sorts(visit)), None, None

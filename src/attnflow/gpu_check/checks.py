@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 
 from attnflow.attention.checkpoints.task import require_task
+from attnflow.attention.circuits.edge_patching import EdgePatcher
 from attnflow.attention.explaining.experiments import Experiments
 from attnflow.attention.explaining.model import GradientModel
 from attnflow.attention.explaining.patching import Contrast, estimate, patched
@@ -93,6 +94,19 @@ def patching(bench: Bench) -> Iterator[Finding]:
         (found,) = estimate(model, [contrast], steps=2)
         exact, _ = patched(model, contrast, [[(0, 1, EVERY_POSITION)], [(1, MLP, 8)]])
         return [found.falls, np.array([each.explained_score for each in exact])]
+
+    yield _beside_the_cpu(bench, settings, compute)
+
+
+def circuits(bench: Bench) -> Iterator[Finding]:
+    """A circuit's score and its edges' slopes, against the CPU's."""
+    tokens, settings = _SENTENCES[1], Settings(weights="gradient", predictor="last")
+    objective = Objective(counterfactual=tuple(tokens["id"][::-1].tolist()))
+
+    def compute(model: GradientModel) -> list[Floats]:
+        contrasts, patcher = [Contrast.of(model, tokens, objective, settings)], EdgePatcher(model)
+        edges = patcher.graph.edges[::2]
+        return [patcher.scores(contrasts, [edges]), patcher.weigh(contrasts, edges)[0].slopes]
 
     yield _beside_the_cpu(bench, settings, compute)
 
@@ -245,7 +259,7 @@ def _compare(
 CHECKS: dict[str, Callable[[Bench], Iterator[Finding]]] = {
     check.__name__: check
     for check in (
-        *(agreement, gradients, experiments, patching, spans, answers),
+        *(agreement, gradients, experiments, patching, circuits, spans, answers),
         *(precision, memory, speed, run),
     )
 }

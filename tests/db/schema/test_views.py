@@ -155,6 +155,11 @@ def test_one_sentences_rows_are_found_by_index(db, tiny):
         ),
         "cells (run_id, sentence, cell, image, tile, position, x0, y0, x1, y1)": "0, " * 7 + "0",
         "cell_scores (run_id, sentence, head, method, scores)": f"0, 'a', {empty}",
+        "circuit_sentences (run_id, sentence, text_key, other_key, family, held_out, last_round)": (
+            "0, 0, 0, TRUE, 0"
+        ),
+        "circuit_tests (run_id, sentence, n_edges, score)": "0, 0",
+        "circuit_effects (run_id, sentence, part, effect)": "'a', 0",
         "exact_heads (run_id, sentence, layer, head, exact)": "0, 0, 0",
         "patches (run_id, sentence, field, steps, n_exact, score, counterfactual_score, parts, "
         "tokens)": f"'a', 0, 0, 0, 0, {empty}, {empty}",
@@ -163,7 +168,13 @@ def test_one_sentences_rows_are_found_by_index(db, tiny):
         rows = f"SELECT run_id, sentence, {values} FROM attnflow_sentences"
         execute(db, f"INSERT INTO attnflow_{table} {rows}")
     execute(db, "ANALYZE")
-    for view in set(views.NAMES) - {"runs", "head_summary", "word_summary"}:
+    for view in set(views.NAMES) - {
+        "runs",
+        "circuits",
+        "circuit_edges",
+        "head_summary",
+        "word_summary",
+    }:
         explain = "EXPLAIN" if on_server else "EXPLAIN QUERY PLAN"
         steps = [
             row[-1]

@@ -7,8 +7,8 @@ import pytest
 import attnflow
 from attnflow.core.options.presets import PRESETS
 from attnflow.core.options.settings import Settings
+from attnflow.db.queue.grouping import Limits, group_by_length
 from attnflow.db.runs import RunSpec
-from attnflow.producer.batching import Limits, group_by_length
 from support import oracles
 from support.models import TEXTS, save_model
 

@@ -1,4 +1,4 @@
-"""Knockouts on the workers: a hidden child run, steered through its parent."""
+"""Experiments on the workers: a hidden child run, steered through its parent."""
 
 import json
 
@@ -6,7 +6,7 @@ import pytest
 
 import attnflow
 from support.cluster import Cluster
-from support.corpora import sentences
+from support.corpora import contrasted, sentences
 from support.results import assert_same_rows, select
 from support.servers import wait_until
 
@@ -90,3 +90,26 @@ def test_patches_on_the_cluster_are_one_machines(reviewer, db, tmp_path):
         run.wait(120)
         assert run.patch("other", steps=2, exact=2, submit=True).notes == expected.notes
     assert_same_rows(run, reference, ["counterfactuals", "patches", "token_patches"])
+
+
+def test_workers_carry_a_circuit_through_its_rounds_unwatched_whatever_is_killed(
+    writer, db, tmp_path
+):
+    rows, asked = contrasted(90), {"edges": (20, 100)}
+    reference = attnflow.run(rows, "reference.db", model=writer, name="cats")
+    expected = reference.circuit("other", **asked)
+    attnflow.run(rows, db, model=writer, name="cats")
+    with Cluster(tmp_path, db) as cluster:
+        run = attnflow.load("cats", db, cluster.redis.url)
+        assert run.circuit("other", edges=7, submit=True).pending
+        for replace in (True, False):  # The second finds the first under way.
+            assert run.circuit("other", **asked, submit=True, replace=replace).pending == 10
+        assert [each.total for each in run.status().experiments] == [90]
+        workers = [cluster.start_worker("gpu") for _ in range(2)]
+        wait_until(lambda: select(db, "SELECT round FROM attnflow_searches")[0][0] > 1, 120)
+        workers[0].kill()
+        wait_until(lambda: select(db, "SELECT round FROM attnflow_searches")[0][0] > 4, 120)
+        assert len(run.wait(120).experiments) == 1
+        assert select(db, "SELECT count(*) FROM circuits") == [(2,)]
+        assert run.circuit("other", **asked, submit=True).notes == expected.notes
+    assert_same_rows(run, reference, ["circuits", "circuit_edges", "circuit_tests"])

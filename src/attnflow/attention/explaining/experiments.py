@@ -66,9 +66,12 @@ def _outcomes(model: GradientModel, trials: _Trials, settings: Settings) -> list
     return found
 
 
-def in_passes(model: GradientModel, trials: Sequence[Trial]) -> Iterator[Sequence[Trial]]:
+def in_passes(
+    model: GradientModel, trials: Sequence[Trial], most_tokens: int | None = None
+) -> Iterator[Sequence[Trial]]:
     """Divide trials, each a scorer and what to do to its sentence, into passes."""
     start = n_tokens = 0
+    most_tokens = _PASS_TOKENS if most_tokens is None else min(most_tokens, _PASS_TOKENS)
     for index, (scorer, _) in enumerate(trials):
         first, encoding = trials[start][0], scorer.sentence.encoding
         fits = first is scorer or (
@@ -76,7 +79,7 @@ def in_passes(model: GradientModel, trials: Sequence[Trial]) -> Iterator[Sequenc
             and model.may_pad(len(first.sentence.encoding), len(encoding))
         )
         n_tokens += (size := sum(len(row.encoding) for row in scorer.rows))
-        if index > start and (n_tokens > _PASS_TOKENS or not fits):
+        if index > start and (n_tokens > most_tokens or not fits):
             yield trials[start:index]
             start, n_tokens = index, size
     yield from filter(None, [trials[start:]])

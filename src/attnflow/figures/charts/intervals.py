@@ -1,4 +1,4 @@
-"""Means with their intervals: in rows, or along the layers, lengths or runs."""
+"""Means with their intervals: in rows, or along the layers, lengths, sizes or runs."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 # Okabe and Ito's, which differ in every common kind of colour blindness.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#000000")
+_BAND = "#e3f1ec"
 Limits = tuple[float, float]
 
 
@@ -117,6 +118,44 @@ class Curves(Chart):
         if len(self.series) > 1:
             add_legend(axes)
         return spots
+
+
+@dataclass(frozen=True)
+class BySize(Chart):
+    """A line over sizes that grow by factors, with a band where it should lie."""
+
+    marks: Mapping[int, Mark]
+    by: str
+    measure: str
+    band: Limits
+
+    @property
+    def label(self) -> str:
+        return f"{self.measure}, by {self.by}"
+
+    @property
+    def pixels(self) -> tuple[float, float]:
+        return 490, 240
+
+    def relinked(self, relink: Relink) -> Self:
+        return replace(self, marks={n: mark.relinked(relink) for n, mark in self.marks.items()})
+
+    def fill(self, figure: Figure) -> list[Spot]:
+        axes, marks, places = plain_axes(figure), [*self.marks.values()], np.log2([*self.marks])
+        ends = [Mark("", end) for end in self.band]
+        limits = _upright(axes, self.measure, value_limits([*marks, *ends], from_zero=True))
+        axes.axhspan(*self.band, color=_BAND, linewidth=0, zorder=0)
+        axes.set_xlim(places[0] - 0.5, places[-1] + 0.5)
+        named = slice(None, None, -(-len(places) // 10))
+        axes.set_xticks(places[named], [f"{size:,}" for size in self.marks][named])
+        axes.set_xlabel(f"{self.by}, on a logarithmic scale", fontsize=POINTS)
+        axes.plot(places, _numbers(marks)[0], color=FLOW, linewidth=1.1)
+        _plot(axes, places.tolist(), marks, limits, FLOW)
+        return [
+            spot
+            for place, (size, mark) in zip(places, self.marks.items(), strict=True)
+            for spot in _spot(axes, place, mark, f"{size:,} {self.by}")
+        ]
 
 
 @dataclass(frozen=True)

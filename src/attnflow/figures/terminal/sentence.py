@@ -10,6 +10,7 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from attnflow.figures.terminal.status import how_to_explain
 from attnflow.core.arrays import Floats
 from attnflow.core.options.presets import PRESETS
 from attnflow.core.options.wording import (
@@ -48,8 +49,8 @@ _FOR_SENTENCES = "sentence's sources, use --preset cite"
 _FOR_WORDS = "word's sources, add --preset explain or --preset abnar"
 
 
-def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[RenderableType]:
-    """Every head's value, then the head at `index` token by token."""
+def render(analysis: SentenceFlows, index: int, width: int, task: str | None = None) -> Iterator[RenderableType]:
+    """Every head's value, then the head at `index` token by token. `task` is as in `Provenance`."""
     settings, has_tokens = analysis.settings, analysis.spec.has_tokens
     yield Text(
         printable(f"{model_name(settings)}, {settings.direction}, {len(analysis.tokens)} tokens")
@@ -87,7 +88,7 @@ def render(analysis: SentenceFlows, index: int, width: int) -> Iterator[Renderab
         yield from _levels(analysis, index, width)
     yield from _scores(analysis, index, width)
     if not settings.weighting.explains:
-        yield Text(TO_EXPLAIN)
+        yield Text(how_to_explain(task))
 
 
 def _levels(analysis: SentenceFlows, index: int, width: int) -> Iterator[RenderableType]:

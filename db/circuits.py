@@ -1,0 +1,187 @@
+"""A run's search for a circuit: its state between rounds, its sentences, and what it found.
+
+Whoever changes any of it has locked the run.
+"""
+
+import json
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, insert, select, update
+from sqlalchemy import Row as Found
+
+from attnflow.core.arrays import Floats
+from attnflow.core.circuits.faithfulness import Faithfulness
+from attnflow.core.circuits.graph import Graph
+from attnflow.core.circuits.search import Search, Sums
+from attnflow.db.columns import Row
+from attnflow.db.runs import RunSpec
+from attnflow.db.schema import tables
+from attnflow.db.schema.tables import circuit_sentences as members
+from attnflow.db.schema.tables import searches
+
+
+class Request(NamedTuple):
+    field: str
+    sizes: tuple[int, ...]
+    sample: int | None
+    seed: int
+
+    def __str__(self) -> str:
+        sample = f" --sample {self.sample}" if self.sample else ""
+        sizes = ",".join(map(str, self.sizes))
+        return f"--counterfactual-field {self.field} --edges {sizes}{sample} --seed {self.seed}"
+
+
+class Member(NamedTuple):
+    sentence: int
+    text_key: int = 0
+    other_key: int = 0
+    objective: str | None = None
+    error: str | None = None
+
+
+class Stored(NamedTuple):
+    request: Request
+    token: str
+    search: Search
+    sums: Sums | None  # Over the sentences that are through this round.
+
+    def is_at(self, options: Row) -> bool:
+        """Whether a job with these options belongs to this very round."""
+        return bool((self.token, self.search.round) == (options["token"], options["round"]))
+
+
+def read_search(connection: Connection, run: RunSpec) -> Stored | None:
+    if not (row := connection.execute(select(searches).filter_by(run_id=run.id)).first()):
+        return None
+    field, sizes, *rest = json.loads(row.request)
+    request, graph = Request(field, tuple(sizes), *rest), Graph(run.n_layers, run.n_heads)
+    ranked, importance = np.frombuffer(row.ranked, "<i4"), np.frombuffer(row.importance, "<f8")
+    search = Search(graph, request.sizes, row.round, ranked, importance)
+    sums = Sums.from_array(np.frombuffer(row.sums, "<f8")) if row.sums else None
+    return Stored(request, row.token, search, sums)
+
+
+def forget_search(connection: Connection, run_id: int) -> None:
+    for table in tables.CIRCUITS:
+        connection.execute(delete(table).filter_by(run_id=run_id))
+
+
+def add_sentences(connection: Connection, run_id: int, added: Sequence[Member]) -> None:
+    fresh = {"run_id": run_id, "held_out": False, "last_round": -1}
+    rows = [fresh | each._asdict() | {"family": each.text_key} for each in added]
+    connection.execute(insert(members), rows)
+
+
+def begin_search(connection: Connection, run: RunSpec, request: Request) -> None:
+    """Hold out half of the sentences. Relatives stay together: those with the same text, and those
+    that are each other's counterfactual.
+    """
+    usable = (members.c.run_id == run.id) & members.c.error.is_(None)
+    texts = members.alias()
+    is_a_text = members.c.other_key.in_(select(texts.c.text_key).filter_by(run_id=run.id))
+    mirrored = update(members).where(usable, is_a_text, members.c.other_key < members.c.family)
+    connection.execute(mirrored.values(family=members.c.other_key))
+    families = select(members.c.family).where(usable).distinct()
+    n_families = connection.execute(select(func.count()).select_from(families.subquery()))
+    middle = families.order_by(members.c.family).offset(n_families.scalar_one() // 2).limit(1)
+    later = update(members).where(usable, members.c.family >= connection.scalar(middle))
+    connection.execute(later.values(held_out=True))
+    state = _columns(Search.start(Graph(run.n_layers, run.n_heads), request.sizes))
+    identity = {"run_id": run.id, "request": json.dumps(request), "token": secrets.token_hex(8)}
+    connection.execute(insert(searches), identity | state)
+
+
+def save_search(connection: Connection, run_id: int, search: Search) -> None:
+    connection.execute(update(searches).filter_by(run_id=run_id), _columns(search))
+
+
+def save_sums(connection: Connection, run_id: int, sums: Floats) -> None:
+    numbers = sums.astype("<f8").tobytes()
+    connection.execute(update(searches).filter_by(run_id=run_id).values(sums=numbers))
+
+
+def _columns(search: Search) -> dict[str, Any]:
+    return {
+        "round": search.round,
+        "ranked": search.ranked.astype("<i4").tobytes(),
+        "importance": search.importance.astype("<f8").tobytes(),
+        "sums": b"",
+    }
+
+
+def _due(run_id: int, search: Search) -> ColumnElement[bool]:
+    """Round 0 is for all sentences, the last for those held out, and the others for the rest."""
+    due = (members.c.run_id == run_id) & members.c.error.is_(None)
+    if search.round:
+        due &= members.c.held_out == (search.round == search.last_round)
+    return due & (members.c.last_round < search.round)
+
+
+def due_sentences(connection: Connection, run_id: int, search: Search) -> Sequence[int]:
+    """Those that have yet to go through the search's present round."""
+    due = select(members.c.sentence).where(_due(run_id, search))
+    return connection.scalars(due.order_by(members.c.sentence)).all()
+
+
+def tick_off(
+    connection: Connection, run_id: int, search: Search, sentences: Iterable[int]
+) -> Sequence[Found[Any]]:
+    """Mark these as through the present round. Returns the rows of those that were not yet."""
+    these = _due(run_id, search) & members.c.sentence.in_(sentences)
+    rows = connection.execute(select(members).where(these).order_by(members.c.sentence)).all()
+    connection.execute(update(members).where(these).values(last_round=search.round))
+    return rows
+
+
+def change_sentences(connection: Connection, run_id: int, changes: Mapping[int, Row]) -> None:
+    if changes:
+        this = update(members).filter_by(run_id=run_id, sentence=bindparam("index"))
+        connection.execute(this, [{"index": index, **row} for index, row in changes.items()])
+
+
+def add_test(
+    connection: Connection,
+    run_id: int,
+    sentence: int,
+    scores: Mapping[int, float],
+    effects: Mapping[str, float],
+) -> None:
+    """A held-out sentence's `scores` by size, and its `effects` by part."""
+    key = {"run_id": run_id, "sentence": sentence}
+    rows = [key | {"n_edges": size, "score": score} for size, score in scores.items()]
+    connection.execute(insert(tables.circuit_tests), rows)
+    by_part = [key | {"part": part, "effect": effect} for part, effect in effects.items()]
+    connection.execute(insert(tables.circuit_effects), by_part)
+
+
+def conclude(connection: Connection, run_id: int, stored: Stored, sums: Sums) -> None:
+    """Fill the tables of the circuits and of their edges, after the last round."""
+    search = stored.search
+    tested = [_faithfulness(connection, run_id, size) for size in search.sizes]
+    best = next((each for each in tested if each.verdict == "faithful"), None)
+    shared = {"run_id": run_id, "field": stored.request.field}
+    rows = [shared | each._asdict() | {"recommended": each is best} for each in tested]
+    connection.execute(insert(tables.circuits), rows)
+    scores = sums.slopes / tested[0].n_sentences
+    smallest = np.repeat(search.sizes, np.diff([0, *search.sizes]))
+    edges = [
+        {"run_id": run_id, "rank": rank, **search.graph.edge(search.ranked[n])._asdict()}
+        | {"score": float(scores[n]), "n_edges": int(smallest[n])}
+        for rank, n in enumerate(np.lexsort((-abs(scores), smallest)))
+    ]
+    connection.execute(insert(tables.circuit_edges), edges)
+
+
+def _faithfulness(connection: Connection, run_id: int, size: int) -> Faithfulness:
+    tests = tables.circuit_tests
+    same = (tests.c.run_id == members.c.run_id) & (tests.c.sentence == members.c.sentence)
+    columns = select(tests.c.score, *members.c["score", "counterfactual_score", "family"])
+    mine = columns.join_from(tests, members, same).where(
+        tests.c.run_id == run_id, tests.c.n_edges == size
+    )
+    *scores, families = zip(*connection.execute(mine.order_by(tests.c.sentence)), strict=True)
+    return Faithfulness.of(size, np.array(scores), np.array(families))

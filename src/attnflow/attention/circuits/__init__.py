@@ -1,0 +1,1 @@
+"""Edge patching, on a Hugging Face decoder as it is."""

@@ -1,0 +1,74 @@
+"""How much of a behaviour a circuit gives, when every other edge carries the counterfactual."""
+
+from math import sqrt
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from attnflow.core.arrays import Floats, Ints
+
+NEAR = 0.1  # A circuit is faithful if it is this close to 1.
+_NO_GAP = 1e-5  # A smaller difference of scores is rounding.
+
+
+class Faithfulness(NamedTuple):
+    """A circuit's mean score on some sentences, beside the whole model's."""
+
+    n_edges: int
+    faithfulness: float | None
+    """(`score` - `counterfactual_score`) / (`text_score` - `counterfactual_score`). The best is 1.
+    None if the counterfactuals leave the score as it is."""
+    low: float | None
+    high: float | None
+    """Its 95% interval. None if the counterfactuals do not clearly move the score."""
+    miss: float | None
+    """How far a sentence's score is from the whole model's, on average, in the same unit."""
+    n_sentences: int
+    score: float
+    """With only the circuit's edges."""
+    text_score: float
+    counterfactual_score: float
+
+    @classmethod
+    def of(cls, n_edges: int, scores: Floats, families: Ints) -> Self:
+        """`scores` is (3, sentence): in the circuit, on the text and on the counterfactual.
+        Sentences with the same number in `families` are not independent, and count once in the
+        interval.
+        """
+        circuit, text, other = scores
+        summary = len(families), *scores.mean(1).tolist()
+        if abs(gap := float((text - other).mean())) < _NO_GAP:
+            return cls(n_edges, None, None, None, None, *summary)
+        _, groups = np.unique(families, return_inverse=True)
+        low, high = _fieller(*(np.bincount(groups, x - other).astype(float) for x in scores[:2]))
+        miss = float(abs(circuit - text).mean()) / abs(gap)
+        return cls(n_edges, float((circuit - other).mean()) / gap, low, high, miss, *summary)
+
+    @property
+    def interval(self) -> list[float] | None:
+        return None if self.low is None or self.high is None else [self.low, self.high]
+
+    @property
+    def verdict(self) -> str:
+        """`faithful`, `falls short`, `overshoots`, or `unknown` where there is no interval."""
+        if self.faithfulness is None or not self.interval:
+            return "unknown"
+        if abs(self.faithfulness - 1) <= NEAR:
+            return "faithful"
+        return "falls short" if self.faithfulness < 1 else "overshoots"
+
+
+def _fieller(above: Floats, below: Floats) -> tuple[float, float] | tuple[None, None]:
+    """Fieller's 95% interval for a ratio of paired means: each r for which Student's test cannot
+    tell the mean of `above - r * below` from 0. It is unbounded if `below`'s mean may be 0.
+    """
+    from scipy.special import stdtrit
+
+    if (n := len(above)) < 2:
+        return None, None
+    means = np.array([above.mean(), below.mean()])
+    (c, b), (_, a) = np.outer(means, means) - stdtrit(n - 1, 0.975) ** 2 * np.cov(above, below) / n
+    if a <= 0:
+        return None, None
+    half_width = sqrt(max(b**2 - a * c, 0))
+    return float((b - half_width) / a), float((b + half_width) / a)

@@ -1,0 +1,89 @@
+"""From a user's names for parts, edges and paths to the edges of a graph."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from attnflow.core.arrays import Ints
+from attnflow.core.circuits.graph import INPUT, LOGITS, PORTS, Graph
+from attnflow.errors import SettingsError
+
+_NAME = re.compile(
+    rf"(?:(?P<end>{INPUT}|{LOGITS})|mlp *(?P<mlp>\d+)|(?:head *)?(?P<layer>\d+)\.(?P<head>\d+))"
+    r"(?: *(?P<port>[qkv]))?"
+)
+
+
+def own_circuit(graph: Graph, edges: Any, parts: Iterable[str] | None) -> Ints:
+    """The `edges`, and all edges among the `parts`, the input and the logits."""
+    if edges is None and parts is None:
+        raise SettingsError("Give the circuit's `edges`, or its `parts`.")
+    if isinstance(edges, str) or isinstance(parts, str):
+        raise SettingsError("`edges` and `parts` are lists, such as parts=['9.9', 'mlp 0'].")
+    if hasattr(edges, "to_dict"):  # A table of pandas, such as the view circuit_edges.
+        edges = edges.to_dict("records")
+    found = [np.empty(0, int), *(_listed_edge(graph, each) for each in edges or ())]
+    if parts is not None:
+        inside = [_part(graph, name)[0] for name in (INPUT, *parts, LOGITS)]
+        found.append(graph.edges[np.isin(graph.ends(graph.edges), inside).all(0)])
+    return np.unique(np.concatenate(found))
+
+
+def along_path(graph: Graph, path: Sequence[str]) -> Ints:
+    """The edges that carry a change from the input along only this path, and on to the logits.
+
+    All that leads to its first part is kept, so that this part changes wholly. From its last part
+    the change spreads freely.
+    """
+    if len(path) < 2:
+        raise SettingsError("A path has a sender and a receiver, or more: '7.9', '9.9 q'.")
+    steps = [_between(graph, *pair) for pair in pairwise(path)]
+    first, last = (_part(graph, name)[0] for name in (path[0], path[-1]))
+    senders, receivers = graph.ends(graph.edges)
+    before = (receivers == first) | (graph.stages[receivers] < graph.stages[first])
+    after = graph.stages[senders] >= graph.stages[last]
+    return np.unique(np.concatenate([graph.edges[before | after], *steps]))
+
+
+def _listed_edge(graph: Graph, edge: Any) -> Ints:
+    if isinstance(edge, Mapping):
+        edge = [edge.get(name) for name in ("sender", "receiver", "port")]
+    if not isinstance(edge, list | tuple) or len(edge) not in (2, 3):
+        raise SettingsError(
+            f"An edge is (sender, receiver, port), such as ('7.9', '9.9', 'q'); not {edge!r}."
+        )
+    sender, receiver, port = edge[0], edge[1], edge[2] if len(edge) == 3 else None
+    if isinstance(port, str) and isinstance(receiver, str):  # pandas has NaN for no port.
+        receiver = f"{receiver} {port}"
+    return _between(graph, sender, receiver)
+
+
+def _between(graph: Graph, sender: str, receiver: str) -> Ints:
+    """A head with no port receives at all three."""
+    (start, _), (end, port) = _part(graph, sender), _part(graph, receiver)
+    if graph.stages[start] >= graph.stages[end]:
+        raise SettingsError(
+            f"No edge leads from {graph.parts[start]} to {graph.parts[end]}; a sender runs before "
+            "its receiver."
+        )
+    ports = [port] if port else [*PORTS, None]
+    rows = [graph.receiver_numbers.get((end, each)) for each in ports]
+    return np.array([row * graph.shape[1] + start for row in rows if row is not None])
+
+
+def _part(graph: Graph, name: Any) -> tuple[int, str | None]:
+    """A name as a string only, since the numbers 9.1 and 9.10 are the same."""
+    if isinstance(name, str) and (found := _NAME.fullmatch(name.strip().lower())):
+        part = found["end"] or f"mlp {found['mlp']}"
+        if found["head"]:
+            part = f"{int(found['layer'])}.{int(found['head'])}"
+        if part in graph.parts and (found["head"] or not found["port"]):
+            return graph.parts.index(part), found["port"]
+    last = graph.n_layers - 1
+    raise SettingsError(
+        f"A part is 'input', 'logits', a head from '0.0' to '{last}.{graph.n_heads - 1}' with any "
+        f"port q, k or v, or from 'mlp 0' to 'mlp {last}'; not {name!r}."
+    )

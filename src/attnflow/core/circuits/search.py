@@ -1,0 +1,153 @@
+"""Finding nested circuits by pruning in rounds.
+
+An edge's **slope** is the gradient of the score by that edge's mask: an estimate of how far the
+score falls without it. In the whole model, slopes mislead, because other paths make up for a lost
+edge. So each round takes them again inside the circuit so far, and drops the least important edges.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from attnflow.core.arrays import Floats, Ints
+from attnflow.core.circuits.graph import Graph
+
+# A round keeps this part of the edges: little while most are noise, and more once they matter.
+_KEPT_AT_FIRST, _KEPT_OF_MANY, _KEPT_OF_FEW = 0.25, 0.5, 0.7
+_FEW = 2500
+# The weaker half of the edges is weighed at this strength. A gradient at full strength misses an
+# edge that saturates its receiver, and those are the edges that may be dropped next.
+_WEAKENED = 0.6
+_LEAN, _MOST_LEAN = 2.0, 0.9
+_SMALLEST, _LARGEST_PART = 32, 0.05  # By default.
+
+
+class Sums(NamedTuple):
+    """Over the sentences of one round."""
+
+    slopes: Floats  # By edge.
+    shortfall: float  # The score on the text, less that in the circuit.
+    gap: float  # The score on the text, less that on the counterfactual.
+
+    @classmethod
+    def from_array(cls, numbers: Floats) -> Self:
+        return cls(numbers[:-2], *numbers[-2:])
+
+    def to_array(self) -> Floats:
+        return np.concatenate([self.slopes, [self.shortfall, self.gap]])
+
+
+@dataclass(frozen=True)
+class Search:
+    """Round 0 scores the texts and their counterfactuals. Each later one weighs a circuit and
+    prunes it, but for the last, which tests the circuits on the held-out sentences.
+    """
+
+    graph: Graph
+    sizes: tuple[int, ...]  # Of the circuits that are wanted, from the smallest.
+    round: int
+    ranked: Ints  # The edges, best first. Each circuit so far is the first so many.
+    importance: Floats  # Of the edges of the smallest circuit so far; empty at first.
+
+    @classmethod
+    def start(cls, graph: Graph, sizes: tuple[int, ...]) -> Self:
+        return cls(graph, sizes, 0, graph.edges, np.empty(0))
+
+    @cached_property
+    def schedule(self) -> list[int]:
+        """The number of edges before the first pruning, and after each.
+
+        >>> Search.start(Graph(12, 12), (325, 650)).schedule
+        [32491, 8122, 4061, 2030, 1421, 994, 650, 455, 325]
+        """
+        counts = [len(self.graph.edges)]
+        for wanted in reversed(self.sizes):
+            while counts[-1] > wanted:
+                part = _KEPT_OF_FEW if counts[-1] <= _FEW else _KEPT_OF_MANY
+                if counts[-1] == counts[0] > _FEW / _KEPT_AT_FIRST:
+                    part = _KEPT_AT_FIRST
+                fewer = int(part * counts[-1])
+                counts.append(fewer if fewer > 1.1 * wanted else wanted)
+        return counts
+
+    @property
+    def last_round(self) -> int:
+        return len(self.schedule)
+
+    @property
+    def is_over(self) -> bool:
+        return self.round > self.last_round
+
+    @property
+    def edges(self) -> Ints:
+        """The circuit that a round of pruning weighs."""
+        return self.ranked[: self.schedule[self.round - 1]]
+
+    @property
+    def strengths(self) -> Floats:
+        """Of `edges`, while they are weighed."""
+        strengths = np.ones(len(self.edges))
+        if self.round > 1:  # Until then, none is known to be weaker.
+            strengths[len(strengths) // 2 :] = _WEAKENED
+        return strengths
+
+    def pruned(self, sums: Sums) -> Self:
+        """The search at its next round. The importance is averaged with the last round's."""
+        importance = _as_shares(self.weigh(sums))
+        if len(self.importance):
+            importance += _as_shares(self.importance)
+        order = np.argsort(-importance, kind="stable")
+        size = self.schedule[self.round]
+        order = order[best_first(self.graph, self.edges[order], size)]
+        ranked = np.concatenate([self.edges[order], self.ranked[len(order) :]])
+        return replace(
+            self,
+            round=self.round + 1,
+            ranked=ranked[: max(size, self.sizes[-1])],
+            importance=importance[order[:size]],
+        )
+
+    def weigh(self, sums: Sums) -> Floats:
+        """An edge's importance is the size of its slope. It counts more if the edge moves the score
+        towards the text's, and less if away, the further that the circuit is from that score.
+        """
+        lean = _LEAN * sums.shortfall / abs(sums.gap) if sums.gap else 0
+        return np.asarray(abs(sums.slopes) + np.clip(lean, -_MOST_LEAN, _MOST_LEAN) * sums.slopes)
+
+
+def best_first(graph: Graph, ranked: Ints, size: int) -> Ints:
+    """An order of the `ranked` edges that begins with the best circuit of that size.
+
+    That is the most of the leading edges' whole paths that fit. Any room that is left goes to the
+    next edges that join two parts of those paths.
+    """
+    fits, too_many = 0, len(ranked) + 1
+    while too_many - fits > 1:
+        middle = (fits + too_many) // 2
+        if graph.on_whole_paths(ranked[:middle]).sum() <= size:
+            fits = middle
+        else:
+            too_many = middle
+    chosen = np.zeros(len(ranked), np.bool_)
+    chosen[:fits] = graph.on_whole_paths(ranked[:fits])
+    (fed, feeding), (senders, receivers) = graph.reach(ranked[chosen]), graph.ends(ranked)
+    joins = fed[senders] & feeding[receivers]
+    kept, dropped = np.split(np.lexsort((~joins, ~chosen)), [size])
+    return np.concatenate([np.sort(kept), np.sort(dropped)])
+
+
+def default_sizes(graph: Graph) -> tuple[int, ...]:
+    """
+    >>> default_sizes(Graph(12, 12))
+    (32, 64, 128, 256, 512, 1024, 2048)
+    """
+    sizes = [min(_SMALLEST, len(graph.edges) // 2)]
+    while sizes[-1] < _LARGEST_PART * len(graph.edges):
+        sizes.append(2 * sizes[-1])
+    return tuple(sizes)
+
+
+def _as_shares(weights: Floats) -> Floats:
+    return np.asarray(weights / (weights.sum() or 1))
