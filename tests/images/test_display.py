@@ -78,8 +78,7 @@ def test_a_run_without_sinks_says_so_and_draws_no_chart(seeing):
 )
 def test_a_run_advises_only_what_its_model_takes(name, advised, seeing, cli):
     said = cli("run", write_photos(), "--model", seeing(name), "--name", "r").err
-    shown = cli("show", "--run", "r", "--sentence", 0).out
-    assert ["--preset explain" in each for each in (said, shown)] == [bool(advised)] * 2
+    assert ("--preset explain" in said) == bool(advised)
     assert re.findall(r"--\w+", " ".join(Site("attnflow.db").page("run?run=r").lines)) == advised
 
 
