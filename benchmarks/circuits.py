@@ -1,7 +1,8 @@
 """python -m benchmarks.circuits [TASK...]
 
 The faithfulness of GPT-2's circuits, as `attnflow circuit` finds them and as its rivals do. All use
-the same sentences to find a circuit, and the same others to measure it.
+the same sentences to find a circuit, and the same others to measure it. The method was chosen on
+the sentences of seed 0, so these have another.
 """
 
 import sys
@@ -21,7 +22,8 @@ from attnflow.attention.explaining.patching import Contrast
 from attnflow.core.arrays import Floats, Ints
 from attnflow.core.circuits.faithfulness import Faithfulness
 from attnflow.core.circuits.graph import Graph
-from attnflow.core.circuits.search import Search, Sums, best_first
+from attnflow.core.circuits.relatives import Keys, families_of
+from attnflow.core.circuits.search import Pruning, RoundSums, best_first
 from attnflow.core.text.records import Record
 from benchmarks.common import report
 from benchmarks.processes import scratch
@@ -40,7 +42,7 @@ def main(tasks: Sequence[str]) -> None:
     for task in tasks or _TASKS:
         make, field = _TASKS[task]
         with scratch() as folder:
-            records = [*make(_SENTENCES)]
+            records = [*make(_SENTENCES, seed=1)]
             run = attnflow.run(records, folder / "flows.db", model=_MODEL, **_EXPLAINED)
             found = run.circuit(field, edges=_SIZES, progress=False)
             rows = [["attnflow", *map(_cell, found.sizes)], *_rivals(run, records, field)]
@@ -61,28 +63,37 @@ def _rivals(run: attnflow.Run, records: list[Any], field: str) -> Iterator[list[
         for n, held_out in zip(members.sentence, members.held_out, strict=True):
             halves[held_out].append(_contrast(model, run.analyze(n), records[n][field]))
         finding, testing = (sorted(each, key=_length) for each in halves.values())
+        families = families_of([_keys(each) for each in testing])
         patcher = EdgePatcher(model)
         graph, layers = patcher.graph, find_layers(model.stack, model.dtype, model.device)
-        scores = abs(np.mean([_eap_ig(model, graph, layers, each) for each in finding], 0))
-        by_score = graph.edges[np.argsort(-scores)]
-        by_flow = graph.edges[np.argsort(-_closest_flow(graph, scores))]
+        scores = np.mean([_eap_ig(model, graph, layers, each) for each in finding], 0)
+        flows = (_closest_flow(graph, each) for each in (abs(scores), scores.clip(0)))
+        by_score, by_flow, by_positive = (
+            graph.edges[np.argsort(-x)] for x in (abs(scores), *flows)
+        )
         pruned = _prune_by_size_alone(patcher, finding)
         rivals = {
             "pruning, with no lean": [pruned[:size] for size in _SIZES],
             "largest EAP-IG scores": [by_score[:size] for size in _SIZES],
             "the same, on whole paths": [_whole(graph, by_score, size) for size in _SIZES],
-            "maximum flow through them": [_whole(graph, by_flow, size) for size in _SIZES],
+            "maximum flow, of their sizes": [_whole(graph, by_flow, size) for size in _SIZES],
+            "the same, of the positive": [_whole(graph, by_positive, size) for size in _SIZES],
         }
         for name, circuits in rivals.items():
             own, other, *by_size = patcher.scores(testing, circuits).T
             tested = [np.array([each, own, other]) for each in by_size]
-            yield [name, *(_cell(Faithfulness.of(0, x, np.arange(len(own)))) for x in tested)]
+            yield [name, *(_cell(Faithfulness.of(0, x, families)) for x in tested)]
 
 
 def _contrast(model: Any, found: attnflow.Analysis, other: str) -> Contrast:
     (pieces,) = found.origin.tokenizer(found.settings).tokenize([Record(other)])
     objective = found.objective._replace(counterfactual=(*pieces.encoding["id"].tolist(),))
     return Contrast.of(model, found.encoding, objective, found.settings)
+
+
+def _keys(contrast: Contrast) -> Keys:
+    own, other = (hash(each.sentence.encoding["id"].tobytes()) for each in contrast)
+    return own, other
 
 
 def _length(contrast: Contrast) -> int:
@@ -127,8 +138,8 @@ def _closest_flow(graph: Graph, capacities: Floats) -> Floats:
     return capacities * filled[layers, senders, receivers]
 
 
-class _NoLean(Search):
-    def weigh(self, sums: Sums) -> Floats:
+class _NoLean(Pruning):
+    def weigh(self, sums: RoundSums) -> Floats:
         return abs(sums.slopes)
 
 
@@ -136,7 +147,7 @@ def _prune_by_size_alone(patcher: EdgePatcher, finding: Sequence[Contrast]) -> I
     search = replace(_NoLean.start(patcher.graph, _SIZES), round=1)
     while search.round < search.last_round:
         weighed = patcher.weigh(finding, search.edges, search.strengths)
-        search = search.pruned(Sums(np.sum([each.slopes for each in weighed], 0), 0, 0))
+        search = search.pruned(RoundSums(np.sum([each.slopes for each in weighed], 0), 0, 0))
     return search.ranked
 
 

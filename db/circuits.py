@@ -6,21 +6,33 @@ Whoever changes any of it has locked the run.
 import json
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
-from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, insert, select, update
-from sqlalchemy import Row as Found
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    bindparam,
+    delete,
+    exists,
+    insert,
+    select,
+    update,
+)
+from sqlalchemy import Row as TableRow
 
 from attnflow.core.arrays import Floats
 from attnflow.core.circuits.faithfulness import Faithfulness
 from attnflow.core.circuits.graph import Graph
-from attnflow.core.circuits.search import Search, Sums
+from attnflow.core.circuits.search import Pruning, RoundSums
 from attnflow.db.columns import Row
 from attnflow.db.runs import RunSpec
 from attnflow.db.schema import tables
 from attnflow.db.schema.tables import circuit_sentences as members
-from attnflow.db.schema.tables import searches
+from attnflow.db.schema.tables import runs, searches
+
+_AT_ONCE = 2000  # rows
 
 
 class Request(NamedTuple):
@@ -40,14 +52,15 @@ class Member(NamedTuple):
     text_key: int = 0
     other_key: int = 0
     objective: str | None = None
-    error: str | None = None
+    family: int = 0
+    held_out: bool = False
 
 
 class Stored(NamedTuple):
     request: Request
     token: str
-    search: Search
-    sums: Sums | None  # Over the sentences that are through this round.
+    search: Pruning
+    sums: RoundSums | None  # Over the sentences that are through this round.
 
     def is_at(self, options: Row) -> bool:
         """Whether a job with these options belongs to this very round."""
@@ -60,42 +73,32 @@ def read_search(connection: Connection, run: RunSpec) -> Stored | None:
     field, sizes, *rest = json.loads(row.request)
     request, graph = Request(field, tuple(sizes), *rest), Graph(run.n_layers, run.n_heads)
     ranked, importance = np.frombuffer(row.ranked, "<i4"), np.frombuffer(row.importance, "<f8")
-    search = Search(graph, request.sizes, row.round, ranked, importance)
-    sums = Sums.from_array(np.frombuffer(row.sums, "<f8")) if row.sums else None
+    search = Pruning(graph, request.sizes, row.round, ranked, importance)
+    sums = RoundSums.from_array(np.frombuffer(row.sums, "<f8")) if row.sums else None
     return Stored(request, row.token, search, sums)
 
 
-def forget_search(connection: Connection, run_id: int) -> None:
+def begin_search(
+    connection: Connection,
+    run: RunSpec,
+    request: Request,
+    usable: Sequence[Member],
+    failures: Mapping[int, str],
+) -> None:
+    """It takes the place of any earlier one."""
     for table in tables.CIRCUITS:
-        connection.execute(delete(table).filter_by(run_id=run_id))
-
-
-def add_sentences(connection: Connection, run_id: int, added: Sequence[Member]) -> None:
-    fresh = {"run_id": run_id, "held_out": False, "last_round": -1}
-    rows = [fresh | each._asdict() | {"family": each.text_key} for each in added]
-    connection.execute(insert(members), rows)
-
-
-def begin_search(connection: Connection, run: RunSpec, request: Request) -> None:
-    """Hold out half of the sentences. Relatives stay together: those with the same text, and those
-    that are each other's counterfactual.
-    """
-    usable = (members.c.run_id == run.id) & members.c.error.is_(None)
-    texts = members.alias()
-    is_a_text = members.c.other_key.in_(select(texts.c.text_key).filter_by(run_id=run.id))
-    mirrored = update(members).where(usable, is_a_text, members.c.other_key < members.c.family)
-    connection.execute(mirrored.values(family=members.c.other_key))
-    families = select(members.c.family).where(usable).distinct()
-    n_families = connection.execute(select(func.count()).select_from(families.subquery()))
-    middle = families.order_by(members.c.family).offset(n_families.scalar_one() // 2).limit(1)
-    later = update(members).where(usable, members.c.family >= connection.scalar(middle))
-    connection.execute(later.values(held_out=True))
-    state = _columns(Search.start(Graph(run.n_layers, run.n_heads), request.sizes))
+        connection.execute(delete(table).filter_by(run_id=run.id))
+    fresh = {"run_id": run.id, "last_round": -1, "error": None}
+    failed = ({**Member(index)._asdict(), "error": error} for index, error in failures.items())
+    rows = (fresh | row for row in chain(map(Member._asdict, usable), failed))
+    while some := [*islice(rows, _AT_ONCE)]:
+        connection.execute(insert(members), some)
+    state = _columns(Pruning.start(Graph(run.n_layers, run.n_heads), request.sizes))
     identity = {"run_id": run.id, "request": json.dumps(request), "token": secrets.token_hex(8)}
     connection.execute(insert(searches), identity | state)
 
 
-def save_search(connection: Connection, run_id: int, search: Search) -> None:
+def save_search(connection: Connection, run_id: int, search: Pruning) -> None:
     connection.execute(update(searches).filter_by(run_id=run_id), _columns(search))
 
 
@@ -104,7 +107,7 @@ def save_sums(connection: Connection, run_id: int, sums: Floats) -> None:
     connection.execute(update(searches).filter_by(run_id=run_id).values(sums=numbers))
 
 
-def _columns(search: Search) -> dict[str, Any]:
+def _columns(search: Pruning) -> dict[str, Any]:
     return {
         "round": search.round,
         "ranked": search.ranked.astype("<i4").tobytes(),
@@ -113,7 +116,7 @@ def _columns(search: Search) -> dict[str, Any]:
     }
 
 
-def _due(run_id: int, search: Search) -> ColumnElement[bool]:
+def _due(run_id: int, search: Pruning) -> ColumnElement[bool]:
     """Round 0 is for all sentences, the last for those held out, and the others for the rest."""
     due = (members.c.run_id == run_id) & members.c.error.is_(None)
     if search.round:
@@ -121,15 +124,15 @@ def _due(run_id: int, search: Search) -> ColumnElement[bool]:
     return due & (members.c.last_round < search.round)
 
 
-def due_sentences(connection: Connection, run_id: int, search: Search) -> Sequence[int]:
+def due_sentences(connection: Connection, run_id: int, search: Pruning) -> Sequence[int]:
     """Those that have yet to go through the search's present round."""
     due = select(members.c.sentence).where(_due(run_id, search))
     return connection.scalars(due.order_by(members.c.sentence)).all()
 
 
 def tick_off(
-    connection: Connection, run_id: int, search: Search, sentences: Iterable[int]
-) -> Sequence[Found[Any]]:
+    connection: Connection, run_id: int, search: Pruning, sentences: Iterable[int]
+) -> Sequence[TableRow[Any]]:
     """Mark these as through the present round. Returns the rows of those that were not yet."""
     these = _due(run_id, search) & members.c.sentence.in_(sentences)
     rows = connection.execute(select(members).where(these).order_by(members.c.sentence)).all()
@@ -141,6 +144,25 @@ def change_sentences(connection: Connection, run_id: int, changes: Mapping[int, 
     if changes:
         this = update(members).filter_by(run_id=run_id, sentence=bindparam("index"))
         connection.execute(this, [{"index": index, **row} for index, row in changes.items()])
+
+
+def leave_out(connection: Connection, run_id: int, failures: Mapping[int, str]) -> None:
+    """Mark these as failed for good, unless that would leave a half with no sentence. Then the
+    machine is likelier to blame, and they stay due.
+    """
+    usable = select(*members.c["sentence", "held_out"]).filter_by(run_id=run_id, error=None)
+    halves = {half for index, half in connection.execute(usable) if index not in failures}
+    if len(halves) == 2:
+        change_sentences(connection, run_id, {n: {"error": error} for n, error in failures.items()})
+
+
+def stalled_searches(connection: Connection) -> Sequence[int]:
+    """The runs whose search is on the cluster and unfinished, with no round under way."""
+    of_search = (runs.c.parent_id == searches.c.run_id) & (runs.c.kind == "circuit")
+    submitted = exists().where(of_search, runs.c.on_cluster)
+    ended = exists().where(tables.circuits.c.run_id == searches.c.run_id)
+    stalled = submitted & ~submitted.where(runs.c.finished_at.is_(None)) & ~ended
+    return connection.scalars(select(searches.c.run_id).where(stalled)).all()
 
 
 def add_test(
@@ -158,7 +180,7 @@ def add_test(
     connection.execute(insert(tables.circuit_effects), by_part)
 
 
-def conclude(connection: Connection, run_id: int, stored: Stored, sums: Sums) -> None:
+def conclude(connection: Connection, run_id: int, stored: Stored, sums: RoundSums) -> None:
     """Fill the tables of the circuits and of their edges, after the last round."""
     search = stored.search
     tested = [_faithfulness(connection, run_id, size) for size in search.sizes]

@@ -16,7 +16,7 @@ from attnflow.db.provenance import add_provenance
 from attnflow.db.queue.grouping import LOCAL_BATCH_TOKENS, Limits, group_by_length
 from attnflow.db.runs import RunSpec, children_of, lock_run, resume_run, tensor_budget
 
-_IDENTIFYING = ("what", "heads", "round")  # Rounds that differ in these options go side by side.
+_IDENTIFYING = ("what", "heads", "token", "round")  # Rounds that differ in these go side by side.
 _REPLACED_TOGETHER = ("what",)  # --replace drops the results for all choices of heads.
 
 
@@ -68,12 +68,12 @@ class Round:
 
     def withdraw_earlier(self) -> None:
         """Of numbered rounds, delete those before this one."""
-        for child in self._submitted(()):
+        for child in self._submitted(("token",)):
             if RunSpec.from_row(child).options.get("round", 0) < self.options.get("round", 0):
                 control.delete_run(self.database, child.id)
 
-    def withdraw_cancelled(self, identifying: Sequence[str] = _IDENTIFYING) -> None:
-        for child in self._submitted(identifying):
+    def withdraw_cancelled(self) -> None:
+        for child in self._submitted(_IDENTIFYING):
             if child.cancelled:
                 control.delete_run(self.database, child.id)
 
@@ -82,12 +82,11 @@ class Round:
 
     def _alike(self, connection: Connection, identifying: Sequence[str]) -> list[Row[Any]]:
         """The rows of the cluster's child runs of this kind that agree in these options."""
-        same = (self.kind, *map(self.options.get, identifying))
+        same = [*map(self.options.get, identifying)]
         return [
             child
-            for child in children_of(connection, self.parent.id)
-            if child.on_cluster
-            and (child.kind, *map(RunSpec.from_row(child).options.get, identifying)) == same
+            for child in submitted_rounds(connection, self.parent.id, self.kind)
+            if [*map(RunSpec.from_row(child).options.get, identifying)] == same
         ]
 
     def add(self, chosen: Sequence[int]) -> RunSpec:
@@ -110,3 +109,10 @@ class Round:
             group,
             self.objectives,
         )
+
+
+def submitted_rounds(connection: Connection, run_id: int, kind: str) -> list[Row[Any]]:
+    """The rows of the child runs of that kind that were given to the cluster."""
+    return [
+        each for each in children_of(connection, run_id) if each.on_cluster and each.kind == kind
+    ]

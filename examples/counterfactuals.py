@@ -34,9 +34,9 @@ NOUNS = (
 PLACES = ("near the", "behind the", "next to the", "in front of the")
 
 
-def ioi(count: int) -> Iterator[dict[str, Any]]:
+def ioi(count: int, seed: int = 0) -> Iterator[dict[str, Any]]:
     """Indirect objects. `new_names` has three other names, and `swapped` repeats the other name."""
-    rng = random.Random(0)
+    rng = random.Random(seed)
     for n in range(count):
         (receiver, giver, *others), errand = rng.sample(NAMES, 5), ERRANDS[n // 2 % len(ERRANDS)]
         pair = (receiver, giver) if n % 2 else (giver, receiver)
@@ -53,9 +53,9 @@ def ioi(count: int) -> Iterator[dict[str, Any]]:
         }
 
 
-def agreement(count: int) -> Iterator[dict[str, Any]]:
+def agreement(count: int, seed: int = 0) -> Iterator[dict[str, Any]]:
     """Subject-verb agreement across a distractor. `swapped` has the subject's other number."""
-    rng = random.Random(0)
+    rng = random.Random(seed)
     for n in range(count):
         (subject, distractor), plural = rng.sample(NOUNS, 2), n % 2
         end = f"{rng.choice(PLACES)} {distractor}{'s' * (not plural)}"

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from attnflow.core.options.options import STORES
 from attnflow.core.network.spec import NetworkSpec
 from attnflow.core.text.records import Record, Tokenized
 from attnflow.helpers.sizes import format_size
 from attnflow.producer.disk_size import disk_bytes
 
 LARGE_BYTES = 4 << 30  # A run that will pass this says what it could take instead.
-_STORES = ("edges", "tokens", "inputs", "heads")  # Each keeps less than the one before.
 _SAMPLED = 64
 
 
@@ -18,7 +18,7 @@ class DiskChoices:
 
     def __init__(self, spec: NetworkSpec, kind: str) -> None:
         """`kind` is the run's own kind of store: "sqlite", "postgresql" or "files"."""
-        stores = _STORES[_STORES.index(spec.settings.store) :]
+        stores = STORES[STORES.index(spec.settings.store) :: -1]
         self._specs = {
             store: replace(spec, settings=replace(spec.settings, store=store)) for store in stores
         }

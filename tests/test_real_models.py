@@ -1,5 +1,8 @@
 """Numbers of published checkpoints, whose faults no small random model shows."""
 
+import runpy
+from pathlib import Path
+
 import pytest
 
 import attnflow
@@ -22,3 +25,14 @@ def test_gpt2s_relevance_adds_up_though_its_logits_lie_near_minus_100(prompt, an
 def test_gpt2s_lone_token_counts_only_by_its_edge_in_layer_0():
     found = attnflow.analyze("Hello", GPT2, preset="explain", start_token=False)
     assert found.scores["relevance"].values[0, 0] == pytest.approx(-0.074, abs=1e-3)
+
+
+def test_gpt2s_circuit_for_indirect_objects_has_the_published_wiring():
+    """In Wang et al. (2022), the heads that inhibit the subject steer a head that moves names."""
+    ioi = runpy.run_path(str(Path(__file__).parents[1] / "examples/counterfactuals.py"))["ioi"]
+    labels = {"label_field": "label", "versus_field": "versus"}
+    run = attnflow.run([*ioi(8)], model=GPT2, preset="explain", **labels)
+    edges = run.circuit("swapped", edges=325).edges()
+    feeding = {x["sender"] for x in edges if (x["receiver"], x["port"]) == ("9.9", "q")}
+    assert feeding >= {"7.9", "8.6", "8.10"}
+    assert (edges[0]["sender"], edges[0]["receiver"]) == ("9.9", "logits")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, func, select
 
 from attnflow.core.circuits.faithfulness import Faithfulness
+from attnflow.core.circuits.relatives import Keys
 from attnflow.db.schema.tables import circuit_edges, circuits
 from attnflow.db.schema.tables import circuit_sentences as members
 
@@ -55,7 +56,7 @@ def failed_sentences(connection: Connection, run_id: int) -> dict[int, str]:
     return dict(connection.execute(failed).all())
 
 
-def finding_texts(connection: Connection, run_id: int) -> set[int]:
-    """The `text_key` of each sentence that the search learns from."""
-    finding = select(members.c.text_key).filter_by(run_id=run_id, held_out=False, error=None)
-    return set(connection.scalars(finding))
+def finding_keys(connection: Connection, run_id: int) -> set[Keys]:
+    """Of each sentence that the search learns from."""
+    finding = select(*members.c["text_key", "other_key"]).filter_by(run_id=run_id, held_out=False)
+    return {(text, other) for text, other in connection.execute(finding)}

@@ -413,7 +413,7 @@ exact_heads = Table(
     sqlite_with_rowid=False,
 )
 
-# A run has one search for a circuit. See `Search` in `core/circuits/search.py`.
+# A run has one search for a circuit. See `Pruning` in `core/circuits/search.py`.
 searches = Table(
     "attnflow_searches",
     metadata,
@@ -428,7 +428,7 @@ circuit_sentences = Table(
     "attnflow_circuit_sentences",
     metadata,
     *_sentence_key(),
-    # A random number for each of its two texts, and one that it shares with its relatives.
+    # See `core/circuits/relatives.py`.
     *(Column(name, BigInteger, nullable=False) for name in ("text_key", "other_key", "family")),
     Column("held_out", Boolean, nullable=False),
     Column("last_round", Integer, nullable=False),  # The last that has its results.

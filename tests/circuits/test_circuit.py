@@ -66,7 +66,8 @@ def test_held_out_sentences_have_no_say_in_the_edges(run, reference, monkeypatch
 
 def test_copies_and_mirror_images_stay_in_one_half(writer):
     mirrored = [{"text": row["other"], "other": row["text"]} for row in ROWS]
-    run = attnflow.run(ROWS + ROWS + mirrored, model=writer)
+    varied = [row | {"other": row["other"].replace("The mat", "The sat")} for row in ROWS]
+    run = attnflow.run(ROWS + varied + mirrored, model=writer)
     run.circuit("other", edges=200)
     halves = run.to_pandas("circuit_sentences").held_out.to_numpy().reshape(3, 12)
     assert (halves == halves[0]).all() and halves[0].sum() == 6
@@ -112,17 +113,36 @@ def test_other_options_need_replace_and_a_refused_replace_loses_nothing(run):
 def test_a_search_that_is_replaced_meanwhile_adds_nothing_to_the_new_one(
     run, reference, monkeypatch
 ):
-    run_here = Experiment._run_here
+    run_here, old_rounds = Experiment._run_here, []
 
-    def after_a_replacement(experiment, work):
+    def replacing_in_round_2(experiment, work):
         if work.options["round"] == 2:
-            monkeypatch.setattr(Experiment, "_run_here", run_here)
-            run.circuit("other", edges=SIZES, replace=True)
+            if experiment.request.seed == 0:
+                raise KeyboardInterrupt
+            with pytest.raises(KeyboardInterrupt):  # The new search stops at the same round.
+                run.circuit("other", edges=SIZES, replace=True)
+            old_rounds.append(work)
         return run_here(experiment, work)
 
-    monkeypatch.setattr(Experiment, "_run_here", after_a_replacement)
+    with monkeypatch.context() as patch, pytest.raises(attnflow.RunConflictError):
+        patch.setattr(Experiment, "_run_here", replacing_in_round_2)
+        run.circuit("other", edges=SIZES, seed=3)
+    run.circuit("other", edges=SIZES)
+    assert len(old_rounds) == 1
+    assert_same_rows(run, reference, CIRCUIT_VIEWS)
+
+
+def test_a_search_that_began_while_the_model_loaded_is_not_dropped(run, reference, monkeypatch):
+    model_for = Experiment._model_for
+
+    def after_another_command(experiment, planned):
+        monkeypatch.setattr(Experiment, "_model_for", model_for)
+        run.circuit("other", edges=SIZES)
+        return model_for(experiment, planned)
+
+    monkeypatch.setattr(Experiment, "_model_for", after_another_command)
     with pytest.raises(attnflow.RunConflictError):
-        run.circuit("other", edges=5, seed=3)
+        run.circuit("other", edges=5)
     assert_same_rows(run, reference, CIRCUIT_VIEWS)
 
 
@@ -143,14 +163,44 @@ def test_a_sentence_that_fails_is_left_out_for_good_and_named(writer, monkeypatc
     assert sum(map(int, re.search(r"found on (\d+) .* on (\d+) other", err).groups())) == 9
 
 
-def test_if_no_sentence_is_left_the_same_command_starts_again(run, monkeypatch):
-    def failing(model, child, batch):
-        raise attnflow.SentenceError("memory is short")
+@pytest.mark.parametrize("failing_round", [0, 3, 11])
+def test_if_a_whole_half_fails_nothing_is_lost(run, reference, monkeypatch, failing_round):
+    on_model, rounds = kind.on_model, []
 
-    with monkeypatch.context() as patch, pytest.raises(attnflow.SentenceError, match="is short"):
-        patch.setattr(kind, "on_model", failing)
-        run.circuit("other", edges=200)
-    assert run.circuit("other", edges=200).failures == {}
+    def failing_at_first(model, child, batch):
+        rounds.append(child.options["round"])
+        if rounds[-1] == failing_round and is_short:
+            raise attnflow.SentenceError("memory is short")
+        return on_model(model, child, batch)
+
+    monkeypatch.setattr(kind, "on_model", failing_at_first)
+    is_short = True
+    with pytest.raises(attnflow.SentenceError, match=r"is short .* The finished rounds are stored"):
+        run.circuit("other", edges=SIZES)
+    is_short, rounds[:] = False, []
+    assert run.circuit("other", edges=SIZES).failures == {}
+    assert (rounds[0], rounds[-1]) == (failing_round, 11)
+    assert_same_rows(run, reference, CIRCUIT_VIEWS)
+
+
+def test_a_circuit_of_ones_own_is_measured_on_new_sentences_and_told_its_idle_edges(writer, caplog):
+    mirrored = [{"text": row["other"], "other": row["text"]} for row in ROWS]
+    run = attnflow.run(ROWS + mirrored, model=writer)
+    run.circuit("other", edges=200, sample=6)
+    finding = {n % 12 for n in run.to_pandas("circuit_sentences").query("not held_out").sentence}
+    found = run.measure_circuit("other", [("0.1", "2.2", "q"), ("2.2", "logits")])
+    assert found.n_sentences == 24 - 2 * len(finding) < 24
+    assert "Of these 2 edges, 2 lie on no path" in caplog.text
+
+
+def test_copies_do_not_narrow_a_paths_interval_nor_unchanged_texts_dilute_it(writer, caplog):
+    unchanged = [{"text": "The cat", "other": "The cat"}]
+    once, twice = (
+        attnflow.run(rows, model=writer).patch_path("other", "mlp 0", "logits")
+        for rows in (ROWS, ROWS * 2 + unchanged)
+    )
+    assert [twice.mean, *twice.interval] == pytest.approx([once.mean, *once.interval], abs=1e-5)
+    assert "sentence 24: its counterfactual is the same text" in caplog.text
 
 
 @pytest.mark.parametrize(

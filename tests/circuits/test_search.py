@@ -10,7 +10,7 @@ from scipy.stats import ttest_1samp
 from attnflow import Faithfulness, SettingsError
 from attnflow.core.circuits.graph import Graph
 from attnflow.core.circuits.naming import along_path, own_circuit
-from attnflow.core.circuits.search import Search, Sums, best_first
+from attnflow.core.circuits.search import Pruning, RoundSums, best_first
 
 GRAPH = Graph(3, 4)
 
@@ -40,20 +40,21 @@ def test_a_circuit_passes_over_strong_edges_that_lead_nowhere():
 
 @pytest.mark.parametrize("sizes", [(1,), (2, 3, 50), (7, 262), (262,)])
 def test_circuits_are_nested_and_have_exactly_their_sizes(sizes):
-    rng, search, seen = np.random.default_rng(0), replace(Search.start(GRAPH, sizes), round=1), {}
+    rng, search, seen = np.random.default_rng(0), replace(Pruning.start(GRAPH, sizes), round=1), {}
     while search.round < search.last_round:
         seen[len(search.edges)] = {*search.edges}
-        search = search.pruned(Sums(rng.normal(size=len(search.edges)), 0.3, 1))
-    assert len({*search.ranked}) == sizes[-1] and search.schedule[-1] == sizes[0]
-    for size in sizes[1:]:
-        assert {*search.ranked[:size]} == seen[size]
+        search = search.pruned(RoundSums(rng.normal(size=len(search.edges)), 0.3, 1))
+    seen[len(search.edges)] = {*search.edges}
+    assert len(search.ranked) == sizes[-1] and min(seen) == sizes[0]
+    for size in sizes:
+        assert len(seen[size]) == size and {*search.ranked[:size]} == seen[size]
 
 
 @pytest.mark.parametrize("gap", [2, -2])
 def test_pruning_leans_towards_the_texts_score_from_either_side(gap):
-    search, slopes = Search.start(GRAPH, (1,)), np.array([1.0, -1])
+    search, slopes = Pruning.start(GRAPH, (1,)), np.array([1.0, -1])
     for shortfall in (0.5, -0.5):
-        towards, away = search.weigh(Sums(slopes * np.sign(shortfall), shortfall, gap))
+        towards, away = search.weigh(RoundSums(slopes * np.sign(shortfall), shortfall, gap))
         assert towards > 1 > away > 0
 
 
@@ -96,6 +97,20 @@ def test_edges_may_be_written_in_the_ways_that_people_do():
 
 
 @pytest.mark.parametrize(
+    ("edges", "parts"),
+    [
+        (None, ["0.1", "2.3 q"]),
+        ([("0.1", "2.3", 0)], None),
+        ([("0.1 v", "2.3")], None),
+        ([{"sender": "0.1", "receiver": "2.3", "qkv": "q"}], None),
+    ],
+)
+def test_a_port_is_never_passed_over(edges, parts):
+    with pytest.raises(SettingsError):
+        own_circuit(GRAPH, edges, parts)
+
+
+@pytest.mark.parametrize(
     ("path", "cause"),
     [
         (["1.0", "1.2"], "No edge leads from 1.0 to 1.2"),
@@ -103,6 +118,7 @@ def test_edges_may_be_written_in_the_ways_that_people_do():
         (["0.0", "3.0"], "to '2.3'.*not '3.0'"),
         ([0.1, "logits"], "not 0.1"),
         (["0.0", "mlp 1 q"], "not 'mlp 1 q'"),
+        (["0.0 v", "1.1"], "Only a receiver has a port"),
         (["0.0"], "a sender and a receiver"),
     ],
 )

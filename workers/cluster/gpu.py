@@ -85,7 +85,7 @@ class GpuHandler(Handler):
     def work(self, run: RunSpec, lease: Lease) -> str:
         outcome = self._do(run, lease)
         if run.parent_id:
-            # If this is cut short, `wait` or the experiment's own command makes up for it.
+            # If this is cut short, the main process, or else `wait`, makes up for it.
             with suppress(DatabaseUnavailableError, RunStoppedError):
                 queue_next_rounds(self.database, run.parent_id)
             self.dispatcher.dispatch()

@@ -11,6 +11,7 @@ import psutil
 
 from attnflow.core import timers
 from attnflow.core.retry import retry_for
+from attnflow.db.circuits import stalled_searches
 from attnflow.db.database import Database
 from attnflow.db.queue import jobs, presence
 from attnflow.db.runs import RunSpec, active_runs, has_work_left
@@ -20,10 +21,12 @@ from attnflow.errors import (
     DatabaseError,
     DatabaseUnavailableError,
     FilesError,
+    RunStoppedError,
 )
 from attnflow.workers.cluster.broker import Broker
 from attnflow.workers.cluster.dispatcher import Dispatcher
 from attnflow.workers.heartbeat import Heartbeat
+from attnflow.workers.kinds import queue_next_rounds
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +51,8 @@ class MainProcess:
         ]
         if "cpu" in kinds:
             self._beats.append(Heartbeat(self._end_runs_in_files))
+        if "gpu" in kinds:
+            self._beats.append(Heartbeat(self._continue_searches))
 
     def start(self) -> None:
         with self._database.write() as connection:
@@ -115,6 +120,12 @@ class MainProcess:
                 trouble = str(error)
             with self._database.write() as connection:
                 presence.leave_note(connection, self._name, "cpu", run.id, trouble)
+
+    def _continue_searches(self) -> None:
+        """The job that ends a circuit's round queues the next. This stands in if it could not."""
+        for run_id in self._database.transact(stalled_searches, write=False):
+            with suppress(RunStoppedError):
+                queue_next_rounds(self._database, run_id)
 
     def _tend_redis(self) -> None:
         try:

@@ -54,13 +54,14 @@ def run_model(database: Database, model: Any, run: RunSpec, batch: Batch) -> Mod
 
 def queue_next_rounds(database: Database, run_id: int) -> bool:
     """Give the workers what follows from a run's submitted rounds, for each kind whose rounds are
-    all finished. Returns whether any experiment has work left.
+    all finished. Returns whether any experiment has work left that is not cancelled.
     """
     with database.read() as connection:
-        parent = RunSpec.from_row(read_run(connection, run_id))
+        if (parent := RunSpec.from_row(read_run(connection, run_id))).refusal:
+            return False
         submitted = [child for child in children_of(connection, run_id) if child.on_cluster]
     busy = {child.kind for child in submitted if child.finished_at is None}
-    has_work = bool(busy)
+    has_work = any(child.finished_at is None and not child.cancelled for child in submitted)
     for child in (RunSpec.from_row(each) for each in submitted if each.kind not in busy):
         failures = database.transact(errors_in_state, child.id, "failed", write=False)
         if work := kind_of(child).next_round(database, parent, child.options, failures):

@@ -15,7 +15,7 @@ import numpy as np
 from attnflow.core.arrays import Floats
 from attnflow.core.batches import Batch, ModelOutput
 from attnflow.core.circuits.graph import Graph
-from attnflow.core.circuits.search import Search, Sums
+from attnflow.core.circuits.search import Pruning, RoundSums
 from attnflow.db import circuits as store
 from attnflow.db.columns import Row
 from attnflow.db.database import Database
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _BATCH_TOKENS = 256  # So that even a few dozen sentences are shared among workers.
 
 
-class _Weighed(NamedTuple):
+class _Result(NamedTuple):
     score: float
     slopes: Floats
     by_size: Sequence[float] = ()  # In the last round: the score in each circuit.
@@ -57,12 +57,12 @@ def on_model(model: "GradientModel", run: RunSpec, batch: Batch) -> ModelOutput:
             for x, (own, other) in zip(contrasts, scores, strict=True)
         ]
     elif search.round < search.last_round:
-        results = [_Weighed(*x) for x in patcher.weigh(contrasts, search.edges, search.strengths)]
+        results = [_Result(*x) for x in patcher.weigh(contrasts, search.edges, search.strengths)]
     else:
         smaller = [search.ranked[:size] for size in search.sizes[:-1]]
         by_size = patcher.scores(contrasts, smaller)[:, 2:].tolist()
         largest = patcher.weigh(contrasts, search.ranked)
-        results = [_Weighed(*x, [*y, x.score]) for x, y in zip(largest, by_size, strict=True)]
+        results = [_Result(*x, [*y, x.score]) for x, y in zip(largest, by_size, strict=True)]
     return ModelOutput(dict(zip(batch.sentences, results, strict=True)))
 
 
@@ -83,9 +83,9 @@ def write(database: Database, run: RunSpec, connection: Any, results: dict[int, 
         return
     sums = [stored.sums] if stored.sums else []
     for row in due:
-        found: _Weighed = results[row.sentence]
+        found: _Result = results[row.sentence]
         sums.append(
-            Sums(found.slopes, row.score - found.score, row.score - row.counterfactual_score)
+            RoundSums(found.slopes, row.score - found.score, row.score - row.counterfactual_score)
         )
         if found.by_size:
             scores = dict(zip(search.sizes, found.by_size, strict=True))
@@ -93,7 +93,7 @@ def write(database: Database, run: RunSpec, connection: Any, results: dict[int, 
     store.save_sums(connection, parent.id, np.sum([each.to_array() for each in sums], axis=0))
 
 
-def _by_part(search: Search, found: _Weighed) -> dict[str, float]:
+def _by_part(search: Pruning, found: _Result) -> dict[str, float]:
     """The sum of the slopes of each sender's edges."""
     senders, _ = search.graph.ends(search.ranked)
     effects = np.bincount(senders, found.slopes)
@@ -103,7 +103,7 @@ def _by_part(search: Search, found: _Weighed) -> dict[str, float]:
 def next_round(
     database: Database, parent: RunSpec, options: Row, failures: Mapping[int, str]
 ) -> Round | None:
-    """None once the search is over, or if all the sentences of one half have failed."""
+    """None once the search is over. If its sentences have all failed, it is the same round."""
     if not (due := database.transact(_advance, parent, options, failures)):
         return None
     objectives = partial(read_objectives, database, tables.circuit_sentences, parent.id)
@@ -117,15 +117,13 @@ def _advance(
     lock_run(connection, parent.id)
     stored = store.read_search(connection, parent)
     if stored and failures and stored.is_at(options):
-        errors = {index: {"error": error} for index, error in failures.items()}
-        store.change_sentences(connection, parent.id, errors)
+        store.leave_out(connection, parent.id, failures)
     while stored and not (search := stored.search).is_over:
         if sentences := store.due_sentences(connection, parent.id, search):
             return _options_of(stored), sentences
         following = replace(search, round=search.round + 1)
         if search.round > 0:
-            if not stored.sums:
-                return None
+            assert stored.sums  # Each half always has a sentence left.
             if search.round < search.last_round:
                 following = search.pruned(stored.sums)
             else:
@@ -148,8 +146,8 @@ def _options_of(stored: store.Stored) -> dict[str, Any]:
     }
 
 
-def _search_in(options: Row, graph: Graph) -> Search:
+def _search_in(options: Row, graph: Graph) -> Pruning:
     """All of it that a job needs."""
     ranked = np.frombuffer(b64decode(options["ranked"]), "<i4")
-    search = replace(Search.start(graph, tuple(options["sizes"])), round=options["round"])
+    search = replace(Pruning.start(graph, tuple(options["sizes"])), round=options["round"])
     return replace(search, ranked=ranked) if len(ranked) else search

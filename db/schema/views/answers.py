@@ -9,6 +9,7 @@ from attnflow.db.schema.views.view import (
     SENTENCE,
     Definitions,
     View,
+    answer_word,
     excerpt,
     results,
     sentences,
@@ -48,10 +49,7 @@ def _answer_word_scores(sql: Dialect) -> View:
     u = sql.unnest(SERIES["word_steps"])
     return View(
         "sentence, head, method, answer_word_index, word_index",
-        f"""{SENTENCE}, h.head, {u.integer("step")} AS answer_word_index,
-        (SELECT min(a.word) FROM attnflow_answer_tokens a
-            WHERE a.run_id = s.run_id AND a.sentence = s.sentence
-            AND a.word_index = {u.integer("step")}) AS answer_word,
+        f"""{SENTENCE}, h.head, {answer_word(u.integer("step"))},
         w.word_index, w.word, h.method, {u.listed("score")}, w.char_start, w.role""",
         f"""{results(sql, "answer_scores")} {u.join}
         {sql.below("words", "w", f"w.word_index = {u.integer('node')}")}""",

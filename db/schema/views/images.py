@@ -2,7 +2,14 @@
 
 from attnflow.db.schema.dialects import Dialect
 from attnflow.db.schema.tables import SERIES
-from attnflow.db.schema.views.view import SENTENCE, Definitions, View, results, sentences
+from attnflow.db.schema.views.view import (
+    SENTENCE,
+    Definitions,
+    View,
+    answer_word,
+    results,
+    sentences,
+)
 
 _CELL = "c.image, c.cell, c.tile, c.x0, c.y0, c.x1, c.y1"
 
@@ -37,10 +44,7 @@ def _answer_image_scores(sql: Dialect) -> View:
     u = sql.unnest(SERIES["cell_steps"])
     return View(
         "sentence, head, method, answer_word_index, cell",
-        f"""{SENTENCE}, h.head, {u.integer("step")} AS answer_word_index,
-        (SELECT min(a.word) FROM attnflow_answer_tokens a
-            WHERE a.run_id = s.run_id AND a.sentence = s.sentence
-            AND a.word_index = {u.integer("step")}) AS answer_word,
+        f"""{SENTENCE}, h.head, {answer_word(u.integer("step"))},
         {_CELL}, h.method, {u.listed("score")}""",
         f"""{results(sql, "cell_scores")} {u.join}
         {sql.below("cells", "c", f"c.cell = {u.integer('node')}")}""",

@@ -69,6 +69,14 @@ def excerpt(text: str, alias: str) -> str:
     return f"substr({text}, {alias}.char_start + 1, {alias}.char_end - {alias}.char_start)"
 
 
+def answer_word(index: str) -> str:
+    """Two columns: that word of the answer, by its index and by its text."""
+    return f"""{index} AS answer_word_index,
+        (SELECT min(a.word) FROM attnflow_answer_tokens a
+            WHERE a.run_id = s.run_id AND a.sentence = s.sentence
+            AND a.word_index = {index}) AS answer_word"""
+
+
 ABOUT_SPAN = f"{excerpt('s.text', 't')} AS text, t.field, t.item, t.role"
 
 

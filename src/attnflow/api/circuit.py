@@ -1,23 +1,25 @@
 """Starting, resuming and replacing a run's search for a circuit."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass
+from dataclasses import replace as with_changes
+from typing import Any, NoReturn
 
 from attnflow.api.circuits import Circuits
-from attnflow.api.counterfactuals import checked_field, none_usable, with_counterfactuals
+from attnflow.api.counterfactuals import checked_field, differing, none_usable, with_counterfactuals
 from attnflow.api.experiment import Experiment, choose_sentences
 from attnflow.attention.checkpoints.hub import Pin
 from attnflow.core.circuits.graph import Graph
-from attnflow.core.circuits.search import Search, default_sizes
+from attnflow.core.circuits.relatives import families_of, held_out
+from attnflow.core.circuits.search import Pruning, default_sizes
 from attnflow.db import circuits as store
+from attnflow.db import control
 from attnflow.db.circuits import Request
-from attnflow.db.read.circuits import count_halves, failed_sentences
-from attnflow.db.rounds import Round
+from attnflow.db.read.circuits import count_halves
+from attnflow.db.rounds import submitted_rounds
 from attnflow.db.runs import RunSpec, lock_run
-from attnflow.errors import RunConflictError, SentenceError, SettingsError
+from attnflow.errors import RunConflictError, RunStoppedError, SentenceError, SettingsError
 from attnflow.helpers.checks import whole_number
 from attnflow.helpers.sizes import format_size
 from attnflow.helpers.text import count
@@ -25,12 +27,7 @@ from attnflow.workers.kinds import circuit as kind
 
 log = logging.getLogger(__name__)
 
-_TOO_FEW = (
-    "A circuit needs two unrelated sentences at least, one to find it and one to test it; 64 are "
-    "usually enough."
-)
 _MOST_SIZES = 50
-_AT_ONCE = 2000  # sentences
 # A pass with patched edges, forwards and backwards, in plain forward passes; measured on GPT-2.
 _PASSES_TO_WEIGH, _PASSES_TO_SCORE = 5, 2
 
@@ -60,43 +57,48 @@ class Searching(Experiment):
     def find(self, *, replace: bool) -> Circuits:
         """On the cluster, the result is empty until the last round is stored."""
         database, run = self.database, self.run
-        if replace or not self._stored():
-            self._plan()
+        if replace or not database.transact(store.read_search, run, write=False):
+            self._begin(replace=replace)
         if not self._search().is_over:
             database.check_writable()
             self._state_cost()
             self._work()
-        return Circuits.read(database, run, self._rounds_left())
+        search = self._search()
+        return Circuits.read(database, run, pending=search.last_round + 1 - search.round)
 
-    def _stored(self) -> store.Stored | None:
-        stored = self.database.transact(store.read_search, self.run, write=False)
-        if stored and stored.request != self.request:
+    def _search(self) -> Pruning:
+        return self._of_this_request().search
+
+    def _of_this_request(self) -> store.Stored:
+        """The stored search. It is refused if it has other options."""
+        stored: store.Stored | None = self.database.transact(
+            store.read_search, self.run, write=False
+        )
+        if not stored:
+            raise RunStoppedError("The run was deleted.")
+        if stored.request != self.request:
             raise RunConflictError(
                 f"The run {self.run.name} has circuits with {stored.request}; use those, or "
                 "--replace them."
             )
         return stored
 
-    def _search(self) -> Search:
-        if not (stored := self._stored()):
-            raise RunConflictError(f"Another command is replacing the circuits of {self.run.name}.")
-        return stored.search
-
-    def _plan(self) -> None:
+    def _begin(self, *, replace: bool) -> None:
         """Store the sentences and their halves. Until all is checked, an earlier search stays."""
         database, run, request = self.database, self.run, self.request
         database.check_writable()
         chosen = choose_sentences(database, run, request.sample, request.seed, request.field)
-        usable = self._usable(chosen)
+        members = self._members(self._usable(chosen))
         if not self.broker:
-            with self._model_for(replace(run, kind="circuit")):
+            with self._model_for(with_changes(run, kind="circuit")):
                 pass
-        self._require_two_unrelated(usable)
-        Round(database, run, "circuit", run.settings, {}).withdraw()
-        database.create().transact(self._forget)
-        self._add(self._members(usable))
-        self._add(store.Member(index, error=error) for index, error in self.failures.items())
-        database.transact(store.begin_search, run, request)
+
+        def begin(connection: Any) -> None:
+            lock_run(connection, run.id)
+            if replace or not store.read_search(connection, run):  # Another may have begun.
+                store.begin_search(connection, run, request, members, self.failures)
+
+        database.create().transact(begin)
 
     def _check_model(self) -> None:
         from attnflow.attention.checkpoints.model_info import read_info
@@ -106,30 +108,24 @@ class Searching(Experiment):
         require_decoder(read_info(Pin.of(settings)), settings.model)
         super()._check_model()
 
-    def _members(self, sentences: list[int]) -> Iterator[store.Member]:
+    def _members(self, sentences: list[int]) -> list[store.Member]:
         """Those that cannot be used go to `failures` instead."""
         field, seed = self.request.field, self.request.seed
-        for each in with_counterfactuals(self.database, self.run, field, sentences, self.failures):
-            own, other = each.keys(seed)
-            if own == other:
-                self.failures[each.sentence] = "its counterfactual is the same text"
-            else:
-                yield store.Member(each.sentence, own, other, each.objective.to_json())
-
-    def _require_two_unrelated(self, sentences: list[int]) -> None:
-        members = self._members(sentences)
-        if not (first := next(members, None)):
+        paired = with_counterfactuals(self.database, self.run, field, sentences, self.failures)
+        members = [
+            store.Member(each.sentence, *each.keys(seed), each.objective.to_json())
+            for each in differing(paired, self.failures)
+        ]
+        if not members:
             raise none_usable(self.database, self.run, next(iter(self.failures.values())))
-        if all(each.text_key in (first.text_key, first.other_key) for each in members):
-            raise SentenceError(_TOO_FEW)
-
-    def _add(self, members: Iterator[store.Member]) -> None:
-        while some := [*islice(members, _AT_ONCE)]:
-            self.database.transact(store.add_sentences, self.run.id, some)
-
-    def _forget(self, connection: Any) -> None:
-        lock_run(connection, self.run.id)
-        store.forget_search(connection, self.run.id)
+        families = families_of([(each.text_key, each.other_key) for each in members])
+        if not families.any():
+            raise SentenceError(
+                "A circuit needs two unrelated sentences at least, one to find it and one to test "
+                "it; 64 are usually enough."
+            )
+        halves = zip(members, families.tolist(), held_out(families).tolist(), strict=True)
+        return [each._replace(family=family, held_out=half) for each, family, half in halves]
 
     def _state_cost(self) -> None:
         from attnflow.attention.checkpoints.model_info import read_config
@@ -157,29 +153,30 @@ class Searching(Experiment):
 
     def _work(self) -> None:
         """On the cluster, it submits one round, and the workers start the others."""
-        Round(self.database, self.run, "circuit", self.run.settings, {}).withdraw_cancelled(())
+        self._withdraw_those_of_no_use()
         options: dict[str, Any] = {}
         self.failures = {}
         while work := kind.next_round(self.database, self.run, options, self.failures):
-            self._stored()
+            self._of_this_request()  # Another command may have replaced the search.
+            if self.failures and work.options == options:
+                self._give_up()
             options, self.failures = work.options, {}
             self._start(work)
             if self.broker and len(self.failures) < len(work.sentences):
                 return
-        if not self._search().is_over:
-            self._give_up()
 
-    def _give_up(self) -> None:
-        """The search is dropped, so that the same command tries those sentences again."""
-        failures = self.database.transact(failed_sentences, self.run.id, write=False)
-        self.database.transact(self._forget)
-        if not failures:
-            raise SentenceError(_TOO_FEW)
+    def _withdraw_those_of_no_use(self) -> None:
+        """The submitted rounds that were cancelled, or belong to a search that was replaced."""
+        rounds = self.database.transact(submitted_rounds, self.run.id, "circuit", write=False)
+        token = self._of_this_request().token
+        for child in rounds:
+            if child.cancelled or RunSpec.from_row(child).options["token"] != token:
+                control.delete_run(self.database, child.id)
+
+    def _give_up(self) -> NoReturn:
+        again = "`attnflow retry`" if self.broker else "the same command, without --replace,"
         raise SentenceError(
-            "No sentence is left to find a circuit, or none to test it; of the first, "
-            f"{next(iter(failures.values()))}."
+            "All the sentences that find the circuits, or all that test them, have failed; of the "
+            f"first, {next(iter(self.failures.values()))}. The finished rounds are stored, and "
+            f"{again} tries these again."
         )
-
-    def _rounds_left(self) -> int:
-        search = self._search()
-        return search.last_round + 1 - search.round

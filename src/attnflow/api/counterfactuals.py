@@ -1,11 +1,12 @@
 """The counterfactuals of a run's stored sentences, from one of its fields."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from attnflow.attention.sources import ModelSource
+from attnflow.core.circuits.relatives import Keys
 from attnflow.core.text.objective import Objective
 from attnflow.core.text.records import Encoding, stored_encoding, text_fault
 from attnflow.db.database import Database
@@ -22,11 +23,10 @@ class Paired(NamedTuple):
     encoding: Encoding
     objective: Objective  # With the counterfactual's tokens.
 
-    def keys(self, seed: int) -> list[int]:
-        """A random number for its text, and for its counterfactual. Equal texts get the same."""
+    def keys(self, seed: int) -> Keys:
         texts = tuple(self.encoding["id"].tolist()), self.objective.counterfactual
-        digests = (blake2b(repr((seed, ids)).encode(), digest_size=7).digest() for ids in texts)
-        return [*map(int.from_bytes, digests)]
+        own, other = (blake2b(repr((seed, ids)).encode(), digest_size=7).digest() for ids in texts)
+        return int.from_bytes(own), int.from_bytes(other)
 
 
 def checked_field(run: RunSpec, field: Any) -> str:
@@ -58,6 +58,15 @@ def with_counterfactuals(
         else:
             objective = Objective.from_json(row.objective)._replace(counterfactual=ids)
             yield Paired(row.sentence, own, objective)
+
+
+def differing(paired: Iterable[Paired], failures: dict[int, str]) -> Iterator[Paired]:
+    """A mean over the others would only be diluted by those whose counterfactual is their text."""
+    for each in paired:
+        if each.objective.counterfactual == tuple(each.encoding["id"].tolist()):
+            failures[each.sentence] = "its counterfactual is the same text"
+        else:
+            yield each
 
 
 def none_usable(database: Database, run: RunSpec, first_error: str) -> SentenceError:

@@ -106,8 +106,12 @@ class Run(Interventions):
     def cancel(self) -> None:
         """Stop the work. What is done stays, and `retry` resumes the rest."""
         with self._database:
-            for run in self._with_experiments():
-                control.cancel(self._database.create(), run.id)
+            # Between two rounds there is nothing to cancel, until the next is queued.
+            while True:
+                for run in self._with_experiments():
+                    control.cancel(self._database.create(), run.id)
+                if not self._queue_next_rounds():
+                    break
             self._tell_cluster(self._on_cluster())
             if self._spec.in_files:  # So that other programs find all that is done.
                 from attnflow.db.summaries import update_summaries
@@ -227,7 +231,7 @@ class Run(Interventions):
             return stored_analysis(self._database, self._spec, sentence, device)
 
     def _status(self) -> Status:
-        with self._database.read() as connection:
+        with self._database.read(snapshot=True) as connection:
             status = read_status(connection, self._spec.id)
             absent = missing_workers(connection, read_run(connection, self._spec.id))
         if absent and status.waiting_for:
@@ -237,12 +241,15 @@ class Run(Interventions):
 
     def _status_after_next_rounds(self) -> Status:
         """Between two rounds of an experiment, all that is submitted is done for a moment."""
-        from attnflow.workers.kinds import queue_next_rounds
-
         while (status := self._status()).experiments and not status.unfinished:
-            if not queue_next_rounds(self._database, self._spec.id):
+            if not self._queue_next_rounds():
                 return self._status()
         return status
+
+    def _queue_next_rounds(self) -> bool:
+        from attnflow.workers.kinds import queue_next_rounds
+
+        return queue_next_rounds(self._database, self._spec.id)
 
     def _on_cluster(self) -> bool:
         with self._database.read() as connection:

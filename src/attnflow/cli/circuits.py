@@ -40,7 +40,7 @@ def circuit(run: str, as_json: bool, db: str | None, broker: str | None, **chose
     Half of the sentences find nested circuits. The others measure each one's faithfulness, with
     every other edge patched from the counterfactual. The same command resumes.
     """
-    with resumable():
+    with resumable(replace=chosen["replace"]):
         found = (tested := attnflow.load(run, db, broker)).circuit(progress=True, **chosen)
     if as_json:
         click.echo(json.dumps(found.to_dict()))

@@ -56,7 +56,7 @@ def knockout(run: str, as_json: bool, db: str | None, broker: str | None, **chos
     """
     from attnflow.db.read.knocked_out import MEASURES, removed_in
 
-    with resumable():
+    with resumable(replace=chosen["replace"]):
         found = (tested := attnflow.load(run, db, broker)).knockout(progress=True, **chosen)
     rows = found.to_list()
     if as_json:

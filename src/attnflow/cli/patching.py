@@ -48,7 +48,7 @@ def patch(run: str, as_json: bool, db: str | None, broker: str | None, **chosen:
     For each, it stores the fall in the explained score when its output is replaced by its output
     on the counterfactual. The same command resumes.
     """
-    with resumable():
+    with resumable(replace=chosen["replace"]):
         found = (tested := attnflow.load(run, db, broker)).patch(progress=True, **chosen)
     rows = found.to_list()
     if as_json:

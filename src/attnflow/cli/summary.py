@@ -32,8 +32,9 @@ def summarise(run: "Run", db: str | None) -> Exit:
     return Exit.SOME_FAILED if failed else Exit.DONE
 
 
-def resumable() -> AbstractContextManager[None]:
-    return _on_interrupt("Interrupted. What was finished is stored; the same command resumes.")
+def resumable(*, replace: bool = False) -> AbstractContextManager[None]:
+    again = "the same command without --replace" if replace else "the same command"
+    return _on_interrupt(f"Interrupted. What was finished is stored; {again} resumes.")
 
 
 def waiting() -> AbstractContextManager[None]:

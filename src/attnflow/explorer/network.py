@@ -93,9 +93,14 @@ def has_removals(visit: Visit) -> bool:
     return any(map(visit.parts.get, REMOVALS))
 
 
+def waits_for_model(visit: Visit, subject: Subject) -> bool:
+    """Loading a model is slow, so the user asks for it."""
+    return subject.needs_model and not (visit.text("model") or has_removals(visit))
+
+
 def network_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterator[Section]:
     title = _titled("The network", subject)
-    if subject.needs_model and not (visit.text("model") or has_removals(visit)):
+    if waits_for_model(visit, subject):
         yield Section(
             "network",
             title,

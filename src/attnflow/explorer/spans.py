@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from attnflow.explorer.network import waits_for_model
 from attnflow.core.text.citations import Citation
 from attnflow.core.text.records import Span, Word
 from attnflow.core.text.spans import answer_sentences, span_text
@@ -114,7 +115,7 @@ def citation_sections(visit: Visit, subject: Subject, choice: Choice) -> Iterato
 
 def _routes(visit: Visit, subject: Subject, choice: Choice, answer_span: int) -> Section:
     section = Section("routes", "Its routes between spans")
-    if subject.needs_model and not (visit.text("model") or has_removals(visit)):
+    if waits_for_model(visit, subject):
         section.empty = f"The run did not store them, so they are computed again. {LOADS}"
         section.actions = [("Load the model and compute them", visit.near("routes", model=1))]
         return section

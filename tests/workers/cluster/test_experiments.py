@@ -1,10 +1,15 @@
 """Experiments on the workers: a hidden child run, steered through its parent."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 import attnflow
+from attnflow.attention.sources import ModelSource
+from attnflow.db.database import Database
+from attnflow.db.runs import RunSpec, children_of
+from attnflow.workers.local.runner import LocalRunner
 from support.cluster import Cluster
 from support.corpora import contrasted, sentences
 from support.results import assert_same_rows, select
@@ -102,8 +107,8 @@ def test_workers_carry_a_circuit_through_its_rounds_unwatched_whatever_is_killed
     with Cluster(tmp_path, db) as cluster:
         run = attnflow.load("cats", db, cluster.redis.url)
         assert run.circuit("other", edges=7, submit=True).pending
-        for replace in (True, False):  # The second finds the first under way.
-            assert run.circuit("other", **asked, submit=True, replace=replace).pending == 10
+        for anew in (True, False):  # The second finds the first under way.
+            assert run.circuit("other", **asked, submit=True, replace=anew).pending == 10
         assert [each.total for each in run.status().experiments] == [90]
         workers = [cluster.start_worker("gpu") for _ in range(2)]
         wait_until(lambda: select(db, "SELECT round FROM attnflow_searches")[0][0] > 1, 120)
@@ -113,3 +118,26 @@ def test_workers_carry_a_circuit_through_its_rounds_unwatched_whatever_is_killed
         assert select(db, "SELECT count(*) FROM circuits") == [(2,)]
         assert run.circuit("other", **asked, submit=True).notes == expected.notes
     assert_same_rows(run, reference, ["circuits", "circuit_edges", "circuit_tests"])
+
+
+def test_a_circuit_between_two_rounds_can_be_cancelled_and_is_not_forgotten(writer, db, tmp_path):
+    attnflow.run(contrasted(8), db, model=writer, name="cats")
+    with Cluster(tmp_path, db) as cluster:
+        run = attnflow.load("cats", db, cluster.redis.url)
+
+        def end_the_round_as_a_worker_that_then_dies():
+            with Database(db) as database, ModelSource("cpu").open(settings, task_head=True) as m:
+                *_, child = database.transact(children_of, run._spec.id, write=False)
+                LocalRunner(database, RunSpec.from_row(child), m, lambda status: None).work()
+            assert run.status().unfinished == []
+
+        settings = replace(run._spec.settings, weights="gradient")
+        run.circuit("other", edges=100, submit=True)
+        end_the_round_as_a_worker_that_then_dies()
+        run.cancel()
+        (stopped,) = run.status().unfinished
+        assert stopped.state == "cancelled" and "round 1 of" in stopped.run
+        run.retry()
+        end_the_round_as_a_worker_that_then_dies()
+        cluster.start_worker("gpu")
+        wait_until(lambda: select(db, "SELECT n_edges FROM circuits"), 120)

@@ -27,7 +27,7 @@ from attnflow.errors import ModelError, SentenceError, first_line
 from attnflow.helpers.machine import usable_memory
 from attnflow.helpers.sizes import format_size
 
-Found = TypeVar("Found")
+Result = TypeVar("Result")
 _Outputs = list[list[Tensor]]  # As in `Trace`.
 
 _PASS_BYTES_ON_CPU, _PASS_BYTES_ON_GPU = 1 << 28, 1 << 32
@@ -133,9 +133,9 @@ class EdgePatcher:
 
     @torch.inference_mode(False)
     def _in_passes(
-        self, one_pass: Callable[[Sequence[Contrast]], list[Found]], contrasts: Sequence[Contrast]
-    ) -> list[Found]:
-        found: list[Found] = []
+        self, one_pass: Callable[[Sequence[Contrast]], list[Result]], contrasts: Sequence[Contrast]
+    ) -> list[Result]:
+        found: list[Result] = []
         for some in self._passes(contrasts):
             found += self._model.run_or_diagnose(partial(one_pass, some))
         return found

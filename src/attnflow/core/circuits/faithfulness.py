@@ -32,15 +32,13 @@ class Faithfulness(NamedTuple):
     @classmethod
     def of(cls, n_edges: int, scores: Floats, families: Ints) -> Self:
         """`scores` is (3, sentence): in the circuit, on the text and on the counterfactual.
-        Sentences with the same number in `families` are not independent, and count once in the
-        interval.
+        Relatives have the same number in `families`.
         """
         circuit, text, other = scores
         summary = len(families), *scores.mean(1).tolist()
         if abs(gap := float((text - other).mean())) < _NO_GAP:
             return cls(n_edges, None, None, None, None, *summary)
-        _, groups = np.unique(families, return_inverse=True)
-        low, high = _fieller(*(np.bincount(groups, x - other).astype(float) for x in scores[:2]))
+        low, high = ratio_interval(circuit - other, text - other, families) or (None, None)
         miss = float(abs(circuit - text).mean()) / abs(gap)
         return cls(n_edges, float((circuit - other).mean()) / gap, low, high, miss, *summary)
 
@@ -58,17 +56,23 @@ class Faithfulness(NamedTuple):
         return "falls short" if self.faithfulness < 1 else "overshoots"
 
 
-def _fieller(above: Floats, below: Floats) -> tuple[float, float] | tuple[None, None]:
-    """Fieller's 95% interval for a ratio of paired means: each r for which Student's test cannot
-    tell the mean of `above - r * below` from 0. It is unbounded if `below`'s mean may be 0.
+def ratio_interval(above: Floats, below: Floats, families: Ints) -> list[float] | None:
+    """Fieller's 95% interval for the ratio of two paired means, with each family as one draw.
+
+    It holds each r for which Student's test cannot tell the mean of `above - r * below` from 0.
+    That is where a quadratic in r is negative, and is unbounded if `below`'s mean may be 0.
     """
     from scipy.special import stdtrit
 
-    if (n := len(above)) < 2:
-        return None, None
-    means = np.array([above.mean(), below.mean()])
-    (c, b), (_, a) = np.outer(means, means) - stdtrit(n - 1, 0.975) ** 2 * np.cov(above, below) / n
-    if a <= 0:
-        return None, None
-    half_width = sqrt(max(b**2 - a * c, 0))
-    return float((b - half_width) / a), float((b + half_width) / a)
+    _, groups = np.unique(families, return_inverse=True)
+    x, y = (np.bincount(groups, each) for each in (above, below))
+    if (n := len(x)) < 2:
+        return None
+    allowed = stdtrit(n - 1, 0.975) ** 2 * np.cov(x, y) / n
+    quadratic = y.mean() ** 2 - allowed[1, 1]
+    half_linear = x.mean() * y.mean() - allowed[0, 1]
+    constant = x.mean() ** 2 - allowed[0, 0]
+    if quadratic <= 0:
+        return None
+    root = sqrt(max(half_linear**2 - quadratic * constant, 0))
+    return [float((half_linear + sign * root) / quadratic) for sign in (-1, 1)]

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from attnflow.core.arrays import Ints
-from attnflow.core.circuits.graph import INPUT, LOGITS, PORTS, Graph
+from attnflow.core.circuits.graph import INPUT, LOGITS, PORTS, Edge, Graph
 from attnflow.errors import SettingsError
 
+_NO_PORT = ("", "nan", "<NA>")  # As a CSV file and pandas have it.
 _NAME = re.compile(
     rf"(?:(?P<end>{INPUT}|{LOGITS})|mlp *(?P<mlp>\d+)|(?:head *)?(?P<layer>\d+)\.(?P<head>\d+))"
     r"(?: *(?P<port>[qkv]))?"
@@ -27,7 +28,7 @@ def own_circuit(graph: Graph, edges: Any, parts: Iterable[str] | None) -> Ints:
         edges = edges.to_dict("records")
     found = [np.empty(0, int), *(_listed_edge(graph, each) for each in edges or ())]
     if parts is not None:
-        inside = [_part(graph, name)[0] for name in (INPUT, *parts, LOGITS)]
+        inside = [_whole_part(graph, name) for name in (INPUT, *parts, LOGITS)]
         found.append(graph.edges[np.isin(graph.ends(graph.edges), inside).all(0)])
     return np.unique(np.concatenate(found))
 
@@ -40,8 +41,8 @@ def along_path(graph: Graph, path: Sequence[str]) -> Ints:
     """
     if len(path) < 2:
         raise SettingsError("A path has a sender and a receiver, or more: '7.9', '9.9 q'.")
-    steps = [_between(graph, *pair) for pair in pairwise(path)]
-    first, last = (_part(graph, name)[0] for name in (path[0], path[-1]))
+    steps = [_between(graph, _part(graph, x)[0], y) for x, y in pairwise(path)]
+    first, (last, _) = _whole_part(graph, path[0]), _part(graph, path[-1])
     senders, receivers = graph.ends(graph.edges)
     before = (receivers == first) | (graph.stages[receivers] < graph.stages[first])
     after = graph.stages[senders] >= graph.stages[last]
@@ -49,21 +50,21 @@ def along_path(graph: Graph, path: Sequence[str]) -> Ints:
 
 
 def _listed_edge(graph: Graph, edge: Any) -> Ints:
-    if isinstance(edge, Mapping):
-        edge = [edge.get(name) for name in ("sender", "receiver", "port")]
+    if isinstance(edge, Mapping) and edge.keys() >= {*Edge._fields}:
+        edge = [edge[name] for name in Edge._fields]
     if not isinstance(edge, list | tuple) or len(edge) not in (2, 3):
         raise SettingsError(
             f"An edge is (sender, receiver, port), such as ('7.9', '9.9', 'q'); not {edge!r}."
         )
     sender, receiver, port = edge[0], edge[1], edge[2] if len(edge) == 3 else None
-    if isinstance(port, str) and isinstance(receiver, str):  # pandas has NaN for no port.
+    if isinstance(receiver, str) and port is not None and str(port).strip() not in _NO_PORT:
         receiver = f"{receiver} {port}"
-    return _between(graph, sender, receiver)
+    return _between(graph, _whole_part(graph, sender), receiver)
 
 
-def _between(graph: Graph, sender: str, receiver: str) -> Ints:
+def _between(graph: Graph, start: int, receiver: str) -> Ints:
     """A head with no port receives at all three."""
-    (start, _), (end, port) = _part(graph, sender), _part(graph, receiver)
+    end, port = _part(graph, receiver)
     if graph.stages[start] >= graph.stages[end]:
         raise SettingsError(
             f"No edge leads from {graph.parts[start]} to {graph.parts[end]}; a sender runs before "
@@ -72,6 +73,15 @@ def _between(graph: Graph, sender: str, receiver: str) -> Ints:
     ports = [port] if port else [*PORTS, None]
     rows = [graph.receiver_numbers.get((end, each)) for each in ports]
     return np.array([row * graph.shape[1] + start for row in rows if row is not None])
+
+
+def _whole_part(graph: Graph, name: Any) -> int:
+    number, port = _part(graph, name)
+    if port:
+        raise SettingsError(
+            f"Only a receiver has a port; write {graph.parts[number]!r} for {name!r}."
+        )
+    return number
 
 
 def _part(graph: Graph, name: Any) -> tuple[int, str | None]:

@@ -14,17 +14,15 @@ import numpy as np
 from attnflow.core.arrays import Floats, Ints
 from attnflow.core.circuits.graph import Graph
 
-# A round keeps this part of the edges: little while most are noise, and more once they matter.
-_KEPT_AT_FIRST, _KEPT_OF_MANY, _KEPT_OF_FEW = 0.25, 0.5, 0.7
-_FEW = 2500
+_FEW = 2500  # edges
 # The weaker half of the edges is weighed at this strength. A gradient at full strength misses an
 # edge that saturates its receiver, and those are the edges that may be dropped next.
 _WEAKENED = 0.6
-_LEAN, _MOST_LEAN = 2.0, 0.9
+_LEAN, _MOST_LEAN = 2.0, 0.9  # See `weigh`. Below 1, no edge counts for nothing.
 _SMALLEST, _LARGEST_PART = 32, 0.05  # By default.
 
 
-class Sums(NamedTuple):
+class RoundSums(NamedTuple):
     """Over the sentences of one round."""
 
     slopes: Floats  # By edge.
@@ -40,7 +38,7 @@ class Sums(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Search:
+class Pruning:
     """Round 0 scores the texts and their counterfactuals. Each later one weighs a circuit and
     prunes it, but for the last, which tests the circuits on the held-out sentences.
     """
@@ -59,16 +57,13 @@ class Search:
     def schedule(self) -> list[int]:
         """The number of edges before the first pruning, and after each.
 
-        >>> Search.start(Graph(12, 12), (325, 650)).schedule
+        >>> Pruning.start(Graph(12, 12), (325, 650)).schedule
         [32491, 8122, 4061, 2030, 1421, 994, 650, 455, 325]
         """
         counts = [len(self.graph.edges)]
         for wanted in reversed(self.sizes):
             while counts[-1] > wanted:
-                part = _KEPT_OF_FEW if counts[-1] <= _FEW else _KEPT_OF_MANY
-                if counts[-1] == counts[0] > _FEW / _KEPT_AT_FIRST:
-                    part = _KEPT_AT_FIRST
-                fewer = int(part * counts[-1])
+                fewer = _kept_of(counts[-1], is_first=len(counts) == 1)
                 counts.append(fewer if fewer > 1.1 * wanted else wanted)
         return counts
 
@@ -93,7 +88,7 @@ class Search:
             strengths[len(strengths) // 2 :] = _WEAKENED
         return strengths
 
-    def pruned(self, sums: Sums) -> Self:
+    def pruned(self, sums: RoundSums) -> Self:
         """The search at its next round. The importance is averaged with the last round's."""
         importance = _as_shares(self.weigh(sums))
         if len(self.importance):
@@ -109,7 +104,7 @@ class Search:
             importance=importance[order[:size]],
         )
 
-    def weigh(self, sums: Sums) -> Floats:
+    def weigh(self, sums: RoundSums) -> Floats:
         """An edge's importance is the size of its slope. It counts more if the edge moves the score
         towards the text's, and less if away, the further that the circuit is from that score.
         """
@@ -147,6 +142,13 @@ def default_sizes(graph: Graph) -> tuple[int, ...]:
     while sizes[-1] < _LARGEST_PART * len(graph.edges):
         sizes.append(2 * sizes[-1])
     return tuple(sizes)
+
+
+def _kept_of(n_edges: int, *, is_first: bool) -> int:
+    """A round keeps few edges while most are noise, and more once they matter."""
+    if n_edges <= _FEW:
+        return int(0.7 * n_edges)
+    return n_edges // 4 if is_first and n_edges > 4 * _FEW else n_edges // 2
 
 
 def _as_shares(weights: Floats) -> Floats:

@@ -19,6 +19,8 @@ PREDICTION_OPTIONS = (
     *("start_token", "template_option", "source_lang", "target_lang", "processor_option"),
 )
 
+STORES = ("heads", "inputs", "tokens", "edges")  # Each keeps more than the one before.
+
 
 @dataclass(frozen=True)
 class Options:
@@ -101,7 +103,7 @@ class Options:
     )
     store: str = choice(
         "tokens",
-        ("heads", "inputs", "tokens", "edges"),
+        STORES,
         "The finest detail to keep; inputs is as tokens, but only level 0.  [default: tokens]",
     )
     top_edges: int | None = number(

@@ -251,9 +251,8 @@ def _tokens(visit: Visit, these: str) -> list[str]:
 def _sentences(
     visit: Visit, sentence: int | None, sort: str, mean: float | None, **parts: str
 ) -> str:
-    """The list begins with the sentences that give the `mean` its sign."""
-    order = "asc" if (mean or 0) < 0 else None
-    return visit.of_run("sentences", sort=sort, order=order, **parts) if sentence is None else ""
+    """A page about one sentence has no such link."""
+    return visit.sorted_by(sort, mean, **parts) if sentence is None else ""
 
 
 def _mark(mean_and_ends: Sequence[Any], address: str, exact: bool = False) -> Mark:

@@ -1,7 +1,6 @@
 """A run's circuits: their faithfulness by size, the wiring of one, and its parts."""
 
 from dataclasses import replace
-from typing import Any
 
 from attnflow.core.circuits.faithfulness import NEAR
 from attnflow.core.circuits.graph import INPUT, Edge, Graph
@@ -95,9 +94,9 @@ def _parts(visit: Visit, found: FoundCircuits, size: int) -> tuple[Section, dict
     patched, rows, links, marks = _exact_patches(visit, found.field), [], [], {}
     for part, _, mean, low, high in sorted(effects.rows, key=lambda row: -abs(row[2])):
         if part in inside:
-            to = _sentences(visit, mean, sort="effect", circuit_part=part)
+            to = visit.sorted_by("effect", mean, circuit_part=part)
             place, fall = patched.get(part, ("", None))
-            to_patches = _sentences(visit, fall, sort="patch", patch=place) if place else ""
+            to_patches = visit.sorted_by("patch", fall, patch=place) if place else ""
             rows.append([part, mean, low, high, fall])
             links.append({"part": to, "patched": to_patches})
             marks[part] = Mark(f"effect of {part}", mean, None if low is None else (low, high), to)
@@ -142,11 +141,6 @@ def _of_sentence(visit: Visit, sentence: int) -> list[Section]:
         return []
     note = "This sentence was held out. Its score in each circuit stands beside the whole model's."
     return [Section("circuits", "Circuits", note, scores.columns, scores.rows, sql=scores.sql)]
-
-
-def _sentences(visit: Visit, mean: float | None, **parts: Any) -> str:
-    """The list begins with the sentences that give the `mean` its sign."""
-    return visit.of_run("sentences", order="asc" if (mean or 0) < 0 else None, **parts)
 
 
 def _mine(run: RunSpec) -> str:

@@ -90,6 +90,11 @@ class Visit:
     def of_run(self, page: str, anchor: str = "", /, **parts: Any) -> str:
         return self.link(page, anchor, run=self.run.name, **parts)
 
+    def sorted_by(self, sort: str, mean: float | None, /, **parts: str) -> str:
+        """The list of the run's sentences, which begins with those that give `mean` its sign."""
+        order = "asc" if (mean or 0) < 0 else None
+        return self.of_run("sentences", sort=sort, order=order, **parts)
+
     def link(self, page: str, anchor: str = "", /, **parts: Any) -> str:
         return "" if self.saved else address(page, anchor, **parts)
 
