@@ -145,7 +145,7 @@ class _NoLean(Pruning):
 
 def _prune_by_size_alone(patcher: EdgePatcher, finding: Sequence[Contrast]) -> Ints:
     search = replace(_NoLean.start(patcher.graph, _SIZES), round=1)
-    while search.round < search.last_round:
+    while search.round < search.test_round:
         weighed = patcher.weigh(finding, search.edges, search.strengths)
         search = search.pruned(RoundSums(np.sum([each.slopes for each in weighed], 0), 0, 0))
     return search.ranked

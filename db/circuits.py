@@ -5,6 +5,7 @@ Whoever changes any of it has locked the run.
 
 import json
 import secrets
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -43,8 +44,12 @@ class Request(NamedTuple):
 
     def __str__(self) -> str:
         sample = f" --sample {self.sample}" if self.sample else ""
-        sizes = ",".join(map(str, self.sizes))
-        return f"--counterfactual-field {self.field} --edges {sizes}{sample} --seed {self.seed}"
+        field, sizes = shlex.quote(self.field), ",".join(map(str, self.sizes))
+        return f"--counterfactual-field {field} --edges {sizes}{sample} --seed {self.seed}"
+
+    def is_same(self, other: "Request") -> bool:
+        """A field is found in any letter case."""
+        return self.field.casefold() == other.field.casefold() and self[1:] == other[1:]
 
 
 class Member(NamedTuple):
@@ -117,10 +122,10 @@ def _columns(search: Pruning) -> dict[str, Any]:
 
 
 def _due(run_id: int, search: Pruning) -> ColumnElement[bool]:
-    """Round 0 is for all sentences, the last for those held out, and the others for the rest."""
+    """Round 0 is for all sentences, the last two for those held out, others for the rest."""
     due = (members.c.run_id == run_id) & members.c.error.is_(None)
     if search.round:
-        due &= members.c.held_out == (search.round == search.last_round)
+        due &= members.c.held_out == (search.round >= search.test_round)
     return due & (members.c.last_round < search.round)
 
 
@@ -180,20 +185,23 @@ def add_test(
     connection.execute(insert(tables.circuit_effects), by_part)
 
 
-def conclude(connection: Connection, run_id: int, stored: Stored, sums: RoundSums) -> None:
+def conclude(connection: Connection, run_id: int, stored: Stored) -> None:
     """Fill the tables of the circuits and of their edges, after the last round."""
-    search = stored.search
+    search, sums = stored.search, stored.sums
+    assert sums  # Each half always has a sentence left.
     tested = [_faithfulness(connection, run_id, size) for size in search.sizes]
     best = next((each for each in tested if each.verdict == "faithful"), None)
     shared = {"run_id": run_id, "field": stored.request.field}
     rows = [shared | each._asdict() | {"recommended": each is best} for each in tested]
     connection.execute(insert(tables.circuits), rows)
-    scores = sums.slopes / tested[0].n_sentences
+    scores, falls = search.importance, sums.slopes / sums.n_sentences
+    exact = dict(zip(search.leading.tolist(), falls.tolist(), strict=True))
+    best_known = np.array([exact.get(n, score) for n, score in enumerate(scores)])
     smallest = np.repeat(search.sizes, np.diff([0, *search.sizes]))
     edges = [
         {"run_id": run_id, "rank": rank, **search.graph.edge(search.ranked[n])._asdict()}
-        | {"score": float(scores[n]), "n_edges": int(smallest[n])}
-        for rank, n in enumerate(np.lexsort((-abs(scores), smallest)))
+        | {"score": float(scores[n]), "exact": exact.get(n), "n_edges": int(smallest[n])}
+        for rank, n in enumerate(np.lexsort((-abs(best_known), smallest)).tolist())
     ]
     connection.execute(insert(tables.circuit_edges), edges)
 
@@ -203,7 +211,7 @@ def _faithfulness(connection: Connection, run_id: int, size: int) -> Faithfulnes
     same = (tests.c.run_id == members.c.run_id) & (tests.c.sentence == members.c.sentence)
     columns = select(tests.c.score, *members.c["score", "counterfactual_score", "family"])
     mine = columns.join_from(tests, members, same).where(
-        tests.c.run_id == run_id, tests.c.n_edges == size
+        tests.c.run_id == run_id, tests.c.n_edges == size, members.c.error.is_(None)
     )
     *scores, families = zip(*connection.execute(mine.order_by(tests.c.sentence)), strict=True)
     return Faithfulness.of(size, np.array(scores), np.array(families))

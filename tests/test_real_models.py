@@ -35,4 +35,4 @@ def test_gpt2s_circuit_for_indirect_objects_has_the_published_wiring():
     edges = run.circuit("swapped", edges=325).edges()
     feeding = {x["sender"] for x in edges if (x["receiver"], x["port"]) == ("9.9", "q")}
     assert feeding >= {"7.9", "8.6", "8.10"}
-    assert (edges[0]["sender"], edges[0]["receiver"]) == ("9.9", "logits")
+    assert ("9.9", "logits") in [(x["sender"], x["receiver"]) for x in edges[:3]]

@@ -8,6 +8,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, func, select
 
+from attnflow.db.read.circuits import unfinished_search
 from attnflow.db.read.limits import Limit, read_limit
 from attnflow.db.read.waiting_for import waiting_for
 from attnflow.db.runs import RunSpec, children_of, read_run
@@ -67,6 +68,8 @@ class Status:
     """The knockouts, patches and circuits that were submitted for it."""
     limited_by: Limit | None = None
     """The slowest stage, and what would speed it up."""
+    unfinished_search: str | None = None
+    """Where its search for a circuit stands, if that has not ended."""
 
     @property
     def unfinished(self) -> list["Status"]:
@@ -101,6 +104,7 @@ def read_status(connection: Connection, run_id: int) -> Status:
         caveat=run.caveat,
         experiments=[*_of_experiments(connection, run_id)],
         limited_by=read_limit(run, connection.dialect.name),
+        unfinished_search=unfinished_search(connection, run_id),
     )
 
 

@@ -472,6 +472,7 @@ circuit_edges = Table(
     Column("receiver", Text, nullable=False),
     Column("port", Text),
     Column("score", Double, nullable=False),
+    Column("exact", Double),
     Column("n_edges", Integer, nullable=False),
 )
 

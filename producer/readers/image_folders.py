@@ -101,8 +101,9 @@ def refuse_unlisted(
     if unlisted:
         raise CorpusError(
             f"The folder {folder} has {count(len(unlisted), 'image')} that no metadata file lists, "
-            f"such as {unlisted[0]}. Give each a row, with its path from the metadata file's "
-            f"folder; or, to read only the listed ones, name {folder / listing[0]} as the corpus."
+            f"such as {', '.join(map(str, unlisted[:5]))}. Give each a row, with its path from the "
+            "metadata file's folder, or move it away; or, to read only the listed ones, name "
+            f"{folder / listing[0]} as the corpus."
         )
 
 

@@ -33,7 +33,7 @@ def reference(writer):
 def test_the_command_states_its_cost_and_prints_what_the_views_hold(db, writer, cli):
     attnflow.run(contrasted(40), db, model=writer, preset="explain", name="cats")
     status, out, err = cli("circuit", "cats", *FIELD, "--edges", "262, 8,30", "--db", db)
-    assert status == 0 and re.search(r"has 262 edges\. .* on 20 sentences, and a test on 20", err)
+    assert status == 0 and re.search(r"has 262 edges\. .* 20 sentences to find .* 20 to test", err)
     stored = select(db, "SELECT n_edges, faithfulness FROM circuits ORDER BY 1")
     for size, faithfulness in stored:
         assert re.search(rf"^ *{size} +{faithfulness:.2f} ", out, re.MULTILINE)
@@ -59,8 +59,8 @@ def test_held_out_sentences_have_no_say_in_the_edges(run, reference, monkeypatch
 
     monkeypatch.setattr(kind, "on_model", noting)
     run.circuit("other", edges=SIZES)
-    first, *pruning, last = seen.values()
-    assert (len(first), last) == (12, {*held_out[held_out].index})
+    first, *pruning, test, last = seen.values()
+    assert len(first) == 12 and test == last == {*held_out[held_out].index}
     assert len(pruning) > 5 and all(each == first - last for each in pruning)
 
 
@@ -74,7 +74,7 @@ def test_copies_and_mirror_images_stay_in_one_half(writer):
 
 
 def test_a_search_that_is_stopped_within_a_round_resumes_to_the_same_rows(
-    run, reference, monkeypatch
+    run, reference, monkeypatch, caplog, cli
 ):
     write, calls = kind.write, []
 
@@ -89,7 +89,9 @@ def test_a_search_that_is_stopped_within_a_round_resumes_to_the_same_rows(
     monkeypatch.setattr(kind, "write", twice_then_stop)
     with pytest.raises(KeyboardInterrupt):
         run.circuit("other", edges=SIZES)
-    assert run.to_pandas("circuits").empty
+    assert run.to_pandas("circuits").empty and "is at round 3" in caplog.text
+    assert "is at round 3" in cli("status", "cats").out
+    assert "is at round 3" in Site("attnflow.db").page("run?run=cats").cautions[0]
     calls[:] = [3] * 4
     run.circuit("other", edges=SIZES)
     assert calls[4] == 3 and calls.count(3) < 4 + 6
@@ -103,9 +105,9 @@ def test_other_options_need_replace_and_a_refused_replace_loses_nothing(run):
             run.circuit("other", **changed)
     with pytest.raises(attnflow.SentenceError, match=r"its typo is missing. In this run.*other"):
         run.circuit("typo", replace=True)
-    assert run.circuit("other", edges=SIZES).to_dict() == before
+    assert run.circuit("Other", edges=SIZES).to_dict() == before
     assert run.circuit("other", sample=4, replace=True).sizes[0].n_sentences == 2
-    assert [len(run.to_pandas(view)) for view in CIRCUIT_VIEWS[:4]] == [1, 32, 4, 2]
+    assert [len(run.to_pandas(view)) for view in CIRCUIT_VIEWS[:4]] == [4, 256, 4, 8]
     run.delete()
     assert select("attnflow.db", "SELECT count(*) FROM attnflow_searches") == [(0,)]
 
@@ -179,7 +181,7 @@ def test_if_a_whole_half_fails_nothing_is_lost(run, reference, monkeypatch, fail
         run.circuit("other", edges=SIZES)
     is_short, rounds[:] = False, []
     assert run.circuit("other", edges=SIZES).failures == {}
-    assert (rounds[0], rounds[-1]) == (failing_round, 11)
+    assert (rounds[0], rounds[-1]) == (failing_round, 12)
     assert_same_rows(run, reference, CIRCUIT_VIEWS)
 
 
@@ -190,7 +192,7 @@ def test_a_circuit_of_ones_own_is_measured_on_new_sentences_and_told_its_idle_ed
     finding = {n % 12 for n in run.to_pandas("circuit_sentences").query("not held_out").sentence}
     found = run.measure_circuit("other", [("0.1", "2.2", "q"), ("2.2", "logits")])
     assert found.n_sentences == 24 - 2 * len(finding) < 24
-    assert "Of these 2 edges, 2 lie on no path" in caplog.text
+    assert "of no effect: 2 of 2 edges" in caplog.text
 
 
 def test_copies_do_not_narrow_a_paths_interval_nor_unchanged_texts_dilute_it(writer, caplog):
@@ -208,6 +210,7 @@ def test_copies_do_not_narrow_a_paths_interval_nor_unchanged_texts_dilute_it(wri
     [
         ({"edges": 263}, "at most 262"),
         ({"edges": "8,,9"}, "--edges is a whole number"),
+        ({"edges": "1,000"}, "none within"),
         ({"edges": 0.01}, "--edges is a whole number"),
         ({"edges": range(1, 99)}, "to 50 sizes"),
         ({"sample": 1}, "--sample is a whole number from 2"),
@@ -219,22 +222,22 @@ def test_bad_options_are_refused(run, options, cause):
 
 
 def test_one_text_is_too_few(writer):
-    with pytest.raises(attnflow.SentenceError, match="two unrelated sentences"):
-        attnflow.run(ROWS[:1] * 3, model=writer).circuit("other")
+    with pytest.raises(attnflow.SentenceError, match=r"two unrelated .* is the same text"):
+        attnflow.run([*ROWS[:1] * 3, {"text": "Hi", "other": "Hi"}], model=writer).circuit("other")
 
 
 def test_pages_draw_the_circuit_and_a_head_leads_to_its_sentences_and_patches(db, writer):
     run = attnflow.run(ROWS, db, model=writer, preset="explain", name="cats")
-    found, site = run.circuit("other", edges=SIZES), Site(db)
-    assert "attnflow patch" in site.sections("run?run=cats&circuit=120")["circuit-parts"].note
+    found, site = run.circuit("other", edges=(8, 200)), Site(db)
+    assert "attnflow patch" in site.sections("run?run=cats&circuit=200")["circuit-parts"].note
     run.patch("other", exact=12)
-    sections = site.sections("run?run=cats&circuit=120")
+    sections = site.sections("run?run=cats&circuit=200")
     assert [*sections][:3] == ["circuits", "circuit", "circuit-parts"]
     assert_sql_gives(db, sections["circuits"], 5), assert_sql_gives(db, sections["circuit"])
-    assert "Only the 100 edges" in sections["circuit"].note
+    assert "The leading 128 of 200 edges" in (drawn := sections["circuit"].svg())
+    assert any(f">{part}<" in drawn for part, *_ in sections["circuit-parts"].rows)
     parts = sections["circuit-parts"]
-    for (part, effect, _, _, fall), links in zip(parts.rows, parts.links, strict=True):
-        assert f">{part}<" in sections["circuit"].svg()
+    for (_, effect, _, _, fall), links in zip(parts.rows, parts.links, strict=True):
         for column, link, mean in (("effect", "part", effect), ("patch", "patched", fall)):
             listed = site.sections(links[link])["sentences"]
             values = [row[listed.columns.index(column)] for row in listed.rows]
@@ -242,7 +245,16 @@ def test_pages_draw_the_circuit_and_a_head_leads_to_its_sentences_and_patches(db
             assert sum(values) / len(values) == pytest.approx(mean, abs=1e-5)
             assert values == sorted(values, reverse=mean >= 0)
     sentence = run.to_pandas("circuit_tests").sentence[0]
-    assert len(site.sections(f"sentence?run=cats&sentence={sentence}")["circuits"].rows) == 3
+    assert len(site.sections(f"sentence?run=cats&sentence={sentence}")["circuits"].rows) == 2
     assert site.crawl("run?run=cats") > 10
-    run.report("report.html"), run.report("circuit.pdf", section="circuit")
-    assert "Faithfulness by size" in found._repr_html_()
+    run.report("report.html"), run.report("circuit.pdf", section="circuit-8")
+    assert found._repr_html_().count("<svg") == 2
+    assert "Only 6 sentences tested" in site.page("run?run=cats").cautions[0]
+
+
+def test_labels_that_the_model_gets_right_are_still_called_labels(run, writer):
+    predicted = run.to_pandas("sentences").prediction
+    rows = [row | {"gold": label} for row, label in zip(ROWS, predicted, strict=True)]
+    labelled = attnflow.run(rows, model=writer, preset="explain", label_field="gold")
+    assert "own prediction" in run.patch("other", exact=0, sample=1).score_name
+    assert "own prediction" not in labelled.patch("other", exact=0, sample=1).score_name

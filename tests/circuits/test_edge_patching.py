@@ -50,13 +50,19 @@ def test_stored_scores_are_the_slopes_and_faithfulness_that_hooks_give(folder):
         edges = {(x["sender"], x["receiver"], x["port"]) for x in found.edges(tested.n_edges)}
         kept = mean_score(by_hand, held_out, lambda *edge, edges=edges: edge in edges)
         assert (len(edges), tested.score) == (tested.n_edges, pytest.approx(kept, abs=1e-4))
-    for *weakened, score, _ in map(dict.values, found.edges(20)[::3]):
+    for *weakened, score, _, _ in map(dict.values, found.edges(20)[::3]):
 
         def strength(*edge, weakened=tuple(weakened)):
             return (edge in edges) - 1e-3 * (edge == weakened)
 
         slope = (kept - mean_score(by_hand, held_out, strength)) * 1e3
         assert score == pytest.approx(slope, abs=5e-3, rel=2e-2)
+    patched = [row for row in found.edges(20) if row["exact"] is not None]
+    assert len(patched) >= 12 and "input" in {row["sender"] for row in patched}
+    for *dropped, _, exact, _ in map(dict.values, patched[::3]):
+        rest = edges - {tuple(dropped)}
+        without = mean_score(by_hand, held_out, lambda *edge, rest=rest: edge in rest)
+        assert exact == pytest.approx(kept - without, abs=1e-4)
     by_sender = run.to_pandas("circuit_edges").groupby("sender").score.sum()
     effects = run.to_pandas("circuit_effects").groupby("part").effect.mean()
     assert dict(effects) == pytest.approx(dict(by_sender), abs=1e-6)

@@ -41,7 +41,7 @@ def test_a_circuit_passes_over_strong_edges_that_lead_nowhere():
 @pytest.mark.parametrize("sizes", [(1,), (2, 3, 50), (7, 262), (262,)])
 def test_circuits_are_nested_and_have_exactly_their_sizes(sizes):
     rng, search, seen = np.random.default_rng(0), replace(Pruning.start(GRAPH, sizes), round=1), {}
-    while search.round < search.last_round:
+    while search.round < search.test_round:
         seen[len(search.edges)] = {*search.edges}
         search = search.pruned(RoundSums(rng.normal(size=len(search.edges)), 0.3, 1))
     seen[len(search.edges)] = {*search.edges}
@@ -75,6 +75,8 @@ def test_the_interval_ends_where_students_test_rejects_and_copies_do_not_narrow_
         ([1, 1.1, 1], [2, 2.2, 2.1], "falls short"),
         ([3, 3.1, 3], [2, 2.2, 2.1], "overshoots"),
         ([-3, -3.1, -3], [-2, -2.2, -2.1], "overshoots"),
+        ([0, 1.1, 3], [2, 2.2, 2.1], "may fall short"),
+        ([2, 3.1, 6], [2, 2.2, 2.1], "may overshoot"),
         ([2, -2, 1], [2, -2, 1], "unknown"),
         ([0, 0, 0], [0, 0, 0], "unknown"),
     ],

@@ -35,7 +35,7 @@ _BATCH_TOKENS = 256  # So that even a few dozen sentences are shared among worke
 class _Result(NamedTuple):
     score: float
     slopes: Floats
-    by_size: Sequence[float] = ()  # In the last round: the score in each circuit.
+    by_size: Sequence[float] = ()  # In the test: the score in each circuit.
 
 
 def check_model(model: "GradientModel") -> None:
@@ -56,13 +56,17 @@ def on_model(model: "GradientModel", run: RunSpec, batch: Batch) -> ModelOutput:
             {"score": own, "counterfactual_score": other, "objective": x.scorer.objective.to_json()}
             for x, (own, other) in zip(contrasts, scores, strict=True)
         ]
-    elif search.round < search.last_round:
+    elif search.round < search.test_round:
         results = [_Result(*x) for x in patcher.weigh(contrasts, search.edges, search.strengths)]
-    else:
+    elif search.round == search.test_round:
         smaller = [search.ranked[:size] for size in search.sizes[:-1]]
         by_size = patcher.scores(contrasts, smaller)[:, 2:].tolist()
         largest = patcher.weigh(contrasts, search.ranked)
         results = [_Result(*x, [*y, x.score]) for x, y in zip(largest, by_size, strict=True)]
+    else:
+        without = [np.delete(search.ranked, place) for place in run.options["leading"]]
+        in_each = patcher.scores(contrasts, [search.ranked, *without])[:, 2:]
+        results = [_Result(each[0], each[0] - each[1:]) for each in in_each]
     return ModelOutput(dict(zip(batch.sentences, results, strict=True)))
 
 
@@ -121,15 +125,10 @@ def _advance(
     while stored and not (search := stored.search).is_over:
         if sentences := store.due_sentences(connection, parent.id, search):
             return _options_of(stored), sentences
-        following = replace(search, round=search.round + 1)
-        if search.round > 0:
-            assert stored.sums  # Each half always has a sentence left.
-            if search.round < search.last_round:
-                following = search.pruned(stored.sums)
-            else:
-                store.conclude(connection, parent.id, stored, stored.sums)
-        store.save_search(connection, parent.id, following)
-        stored = stored._replace(search=following, sums=None)
+        if search.round == search.last_round:
+            store.conclude(connection, parent.id, stored)
+        stored = stored._replace(search=search.after(stored.sums), sums=None)
+        store.save_search(connection, parent.id, stored.search)
     return None
 
 
@@ -143,6 +142,7 @@ def _options_of(stored: store.Stored) -> dict[str, Any]:
         "round": search.round,
         "n_rounds": search.last_round,
         "ranked": b64encode(ranked).decode(),
+        "leading": search.leading.tolist() if search.round == search.last_round else [],
     }
 
 

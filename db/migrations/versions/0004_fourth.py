@@ -112,6 +112,7 @@ def _create_tables_of_circuits() -> None:
         *_required(sa.Text(), "sender", "receiver"),
         sa.Column("port", sa.Text()),
         *_required(sa.Double(), "score"),
+        sa.Column("exact", sa.Double()),
         *_required(sa.Integer(), "n_edges"),
     )
 

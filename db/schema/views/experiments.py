@@ -65,7 +65,7 @@ def _circuits(sql: Dialect) -> View:
 def _circuit_edges(sql: Dialect) -> View:
     return View(
         "rank",
-        "r.name AS run, c.sender, c.receiver, c.port, c.score, c.n_edges, c.rank",
+        "r.name AS run, c.sender, c.receiver, c.port, c.score, c.n_edges, c.exact, c.rank",
         "attnflow_runs r JOIN attnflow_circuit_edges c ON c.run_id = r.id",
     )
 

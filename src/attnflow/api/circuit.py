@@ -1,7 +1,9 @@
 """Starting, resuming and replacing a run's search for a circuit."""
 
 import logging
-from collections.abc import Iterable
+import re
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from dataclasses import replace as with_changes
 from typing import Any, NoReturn
@@ -12,7 +14,7 @@ from attnflow.api.experiment import Experiment, choose_sentences
 from attnflow.attention.checkpoints.hub import Pin
 from attnflow.core.circuits.graph import Graph
 from attnflow.core.circuits.relatives import families_of, held_out
-from attnflow.core.circuits.search import Pruning, default_sizes
+from attnflow.core.circuits.search import MOST_PATCHED, Pruning, default_sizes
 from attnflow.db import circuits as store
 from attnflow.db import control
 from attnflow.db.circuits import Request
@@ -22,7 +24,7 @@ from attnflow.db.runs import RunSpec, lock_run
 from attnflow.errors import RunConflictError, RunStoppedError, SentenceError, SettingsError
 from attnflow.helpers.checks import whole_number
 from attnflow.helpers.sizes import format_size
-from attnflow.helpers.text import count
+from attnflow.helpers.text import count, duration
 from attnflow.workers.kinds import circuit as kind
 
 log = logging.getLogger(__name__)
@@ -42,12 +44,25 @@ def checked_request(run: RunSpec, field: Any, edges: Any, sample: Any, seed: Any
 def _sizes(given: Any, n_edges: int) -> tuple[int, ...]:
     listed = given.split(",") if isinstance(given, str) else given
     listed = listed if isinstance(listed, Iterable) else [listed]
+    if isinstance(given, str) and re.search(r", *0\d", given):
+        raise SettingsError(f"--edges has commas between sizes, and none within; not {given!r}.")
     sizes = sorted({whole_number("edges", each) for each in listed})
     if not 0 < len(sizes) <= _MOST_SIZES:
         raise SettingsError(f"--edges has from 1 to {_MOST_SIZES} sizes; not {len(sizes)}.")
     if sizes[-1] > n_edges:
         raise SettingsError(f"--edges is at most {n_edges:,}, all that this model has.")
     return tuple(sizes)
+
+
+def _tell_time_left(seconds: float, options: dict[str, Any]) -> None:
+    """From the time of the first round of pruning, by the measure of `_state_cost`."""
+    passes = (options["n_rounds"] - 3) * (1 + _PASSES_TO_WEIGH) + _passes_to_test(options["sizes"])
+    if (left := seconds * passes / (1 + _PASSES_TO_WEIGH)) > 60:
+        log.info("At this rate, the search ends in about %s.", duration(left))
+
+
+def _passes_to_test(sizes: Sequence[int]) -> int:
+    return (len(sizes) + MOST_PATCHED) * _PASSES_TO_SCORE + _PASSES_TO_WEIGH
 
 
 @dataclass(kw_only=True)
@@ -76,7 +91,7 @@ class Searching(Experiment):
         )
         if not stored:
             raise RunStoppedError("The run was deleted.")
-        if stored.request != self.request:
+        if not stored.request.is_same(self.request):
             raise RunConflictError(
                 f"The run {self.run.name} has circuits with {stored.request}; use those, or "
                 "--replace them."
@@ -120,10 +135,17 @@ class Searching(Experiment):
             raise none_usable(self.database, self.run, next(iter(self.failures.values())))
         families = families_of([(each.text_key, each.other_key) for each in members])
         if not families.any():
-            raise SentenceError(
+            message = (
                 "A circuit needs two unrelated sentences at least, one to find it and one to test "
                 "it; 64 are usually enough."
             )
+            if self.failures:
+                left_out, first = (
+                    count(len(self.failures), "sentence"),
+                    next(iter(self.failures.values())),
+                )
+                message += f" Left out: {left_out}; of the first, {first}."
+            raise SentenceError(message)
         halves = zip(members, families.tolist(), held_out(families).tolist(), strict=True)
         return [each._replace(family=family, held_out=half) for each, family, half in halves]
 
@@ -133,17 +155,17 @@ class Searching(Experiment):
 
         search = self._search()
         finding, testing = self.database.transact(count_halves, self.run.id, write=False)
-        n_pruning = search.last_round - max(search.round, 1)
+        n_pruning = max(search.test_round - max(search.round, 1), 0)
         passes = finding * n_pruning * (1 + _PASSES_TO_WEIGH)
-        passes += testing * (len(search.sizes) * _PASSES_TO_SCORE + _PASSES_TO_WEIGH)
-        passes += 2 * (finding + testing) * (search.round == 0)
+        passes += testing * _passes_to_test(search.sizes)
         width = text_config(read_config(Pin.of(self.run.settings))).hidden_size
         log.warning(
-            "%s has %s. %s of pruning on %s, and a test on %s others, take the time of about %s "
-            "forward passes of one sentence, and %s for each token of a sentence.%s",
+            "%s has %s. The search has %s to go, with %s to find the circuits and %s to test them. "
+            "That is the work of about %s forward passes of one sentence, in %s for each token of "
+            "a sentence.%s",
             self.run.settings.model,
             count(len(search.graph.edges), "edge"),
-            count(n_pruning, "more round" if search.round > 1 else "round"),
+            count(search.last_round + 1 - max(search.round, 1), "round"),
             count(finding, "sentence"),
             f"{testing:,}",
             f"{passes:,}",
@@ -161,7 +183,10 @@ class Searching(Experiment):
             if self.failures and work.options == options:
                 self._give_up()
             options, self.failures = work.options, {}
+            began = time.monotonic()
             self._start(work)
+            if options["round"] == 1 and not self.broker:
+                _tell_time_left(time.monotonic() - began, options)
             if self.broker and len(self.failures) < len(work.sentences):
                 return
 

@@ -9,7 +9,7 @@ from attnflow.db.read.circuits import FoundCircuits, failed_sentences, read_circ
 from attnflow.db.read.explained import describe_score
 from attnflow.db.runs import RunSpec
 from attnflow.errors import SettingsError
-from attnflow.figures.circuit_notes import describe_circuits
+from attnflow.figures.circuit_notes import describe_circuits, doubts_about
 from attnflow.helpers.text import count
 
 
@@ -57,8 +57,8 @@ class Circuits:
         return self._found.recommended if self._found else None
 
     def edges(self, n_edges: int | None = None) -> list[dict[str, Any]]:
-        """A circuit's rows of `circuit_edges`, by the size of their `score`. By default those of
-        the recommended circuit, or else of the largest.
+        """A circuit's rows of `circuit_edges`, the weightiest first. By default those of the
+        recommended circuit, or else of the largest.
         """
         if not self._found:
             return []
@@ -90,4 +90,4 @@ class Circuits:
         """What a reader of the numbers should know."""
         if not self._found:
             return [f"Still to be done: {count(self.pending, 'round')}."]
-        return describe_circuits(self._found, self.score_name)
+        return [*describe_circuits(self._found, self.score_name), *doubts_about(self._found)]

@@ -70,6 +70,8 @@ def tell_what_is_missing(status: Status) -> None:
     """Say which of the run's sentences had no results, or only part, when an export began."""
     if status.truncated:
         log.warning("The run %s has %s.", status.run, truncation(status))
+    if status.unfinished_search:
+        log.warning("The run %s: %s", status.run, status.unfinished_search)
     if status.state != "done":
         log.warning(
             "The run %s is not finished: of its %s, %s done, %s failed and %s pending%s. Only "

@@ -45,9 +45,9 @@ class Measuring(Experiment):
         graph = Graph(self.run.n_layers, self.run.n_heads)
         if n_idle := int((~graph.on_whole_paths(edges)).sum()):
             log.warning(
-                "Of these %s, %s lie on no path from the input to the logits, and change nothing.",
-                count(len(edges), "edge"),
+                "On no path from the input to the logits, and so of no effect: %s of %s.",
                 f"{n_idle:,}",
+                count(len(edges), "edge"),
             )
         with self.database.read() as connection:
             stored = read_search(connection, self.run)

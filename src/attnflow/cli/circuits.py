@@ -19,7 +19,7 @@ from attnflow.helpers.text import printable
 if TYPE_CHECKING:
     from attnflow.api.circuits import Circuits
 
-_LISTED_EDGES = 20
+_LISTED_EDGES = 15
 
 
 @click.command(cls=Command)
@@ -28,7 +28,7 @@ _LISTED_EDGES = 20
 @click.option(
     "--edges",
     metavar="32,65,325",
-    help="The circuits' sizes.  [default: 32, 64 and so on, until 5% of all edges]",
+    help="The circuits' sizes.  [default: 32, 64 and so on, to 512 or past 5% of all edges]",
 )
 @options.experiment
 @options.as_json
@@ -58,13 +58,18 @@ def circuit(run: str, as_json: bool, db: str | None, broker: str | None, **chose
 def _print_edges(found: "Circuits") -> None:
     edges = found.edges()
     cells = (
-        [row["sender"], row["receiver"], row["port"] or "", f"{row['score']:6.3f}", row["n_edges"]]
+        [
+            *(row[name] or "" for name in ("sender", "receiver", "port")),
+            *("" if row[name] is None else f"{row[name]:6.3f}" for name in ("exact", "score")),
+            row["n_edges"],
+        ]
         for row in edges[:_LISTED_EDGES]
     )
-    write_table(sys.stdout, ["sender", "receiver", "port", "score", "n_edges"], cells)
+    write_table(sys.stdout, ["sender", "receiver", "port", "exact", "score", "n_edges"], cells)
     click.echo(
         f"The leading {min(len(edges), _LISTED_EDGES)} of the circuit of {len(edges):,} edges; the "
-        "view circuit_edges has all. A score estimates the fall without that edge.\n",
+        "view circuit_edges has all. `exact` is the fall when that edge is really patched out of "
+        "the largest circuit. `score` estimates it from a gradient, and can be far too small.\n",
         err=True,
     )
 

@@ -230,6 +230,9 @@ def _find(visit: Visit, section: Section) -> str:
         notes.append(f"The flow of the last {count(n_without_flow, 'sentence')} is still to come.")
     if wanted.sort == "unusual":
         notes.append("Unusual is the flow's distance from the trend over length, in deviations.")
+    if part := wanted.circuit_part:
+        notes.append(f"Only the circuit's held-out sentences have an estimated effect of {part}.")
+        actions.append(("The circuit's parts and their patches", visit.of_run("run", "circuit-parts")))
     if start:
         actions.append(("Previous", visit.near(start=max(start - _PAGE, 0) * bool(total) or None)))
     if start + _PAGE < total:

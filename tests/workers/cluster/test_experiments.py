@@ -108,7 +108,7 @@ def test_workers_carry_a_circuit_through_its_rounds_unwatched_whatever_is_killed
         run = attnflow.load("cats", db, cluster.redis.url)
         assert run.circuit("other", edges=7, submit=True).pending
         for anew in (True, False):  # The second finds the first under way.
-            assert run.circuit("other", **asked, submit=True, replace=anew).pending == 10
+            assert run.circuit("other", **asked, submit=True, replace=anew).pending == 11
         assert [each.total for each in run.status().experiments] == [90]
         workers = [cluster.start_worker("gpu") for _ in range(2)]
         wait_until(lambda: select(db, "SELECT round FROM attnflow_searches")[0][0] > 1, 120)

@@ -48,11 +48,15 @@ class Faithfulness(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        """`faithful`, `falls short`, `overshoots`, or `unknown` where there is no interval."""
-        if self.faithfulness is None or not self.interval:
+        """`faithful`, `falls short` or `overshoots`; `may fall short` or `may overshoot` if the
+        interval holds 1; or `unknown` if there is no interval.
+        """
+        if self.faithfulness is None or self.low is None or self.high is None:
             return "unknown"
         if abs(self.faithfulness - 1) <= NEAR:
             return "faithful"
+        if self.low <= 1 <= self.high:
+            return "may fall short" if self.faithfulness < 1 else "may overshoot"
         return "falls short" if self.faithfulness < 1 else "overshoots"
 
 

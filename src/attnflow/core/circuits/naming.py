@@ -22,10 +22,12 @@ def own_circuit(graph: Graph, edges: Any, parts: Iterable[str] | None) -> Ints:
     """The `edges`, and all edges among the `parts`, the input and the logits."""
     if edges is None and parts is None:
         raise SettingsError("Give the circuit's `edges`, or its `parts`.")
-    if isinstance(edges, str) or isinstance(parts, str):
-        raise SettingsError("`edges` and `parts` are lists, such as parts=['9.9', 'mlp 0'].")
-    if hasattr(edges, "to_dict"):  # A table of pandas, such as the view circuit_edges.
+    if hasattr(edges, "itertuples"):  # A table of pandas, such as the view circuit_edges.
         edges = edges.to_dict("records")
+    if any(isinstance(x, str) or not isinstance(x, Iterable | None) for x in (edges, parts)):
+        raise SettingsError(
+            "`edges` and `parts` are lists, such as found.edges(64) or parts=['9.9', 'mlp 0']."
+        )
     found = [np.empty(0, int), *(_listed_edge(graph, each) for each in edges or ())]
     if parts is not None:
         inside = [_whole_part(graph, name) for name in (INPUT, *parts, LOGITS)]
@@ -39,6 +41,8 @@ def along_path(graph: Graph, path: Sequence[str]) -> Ints:
     All that leads to its first part is kept, so that this part changes wholly. From its last part
     the change spreads freely.
     """
+    if len(path) == 3 and path[2] in PORTS:  # It is written as an edge.
+        path = path[0], f"{path[1]} {path[2]}"
     if len(path) < 2:
         raise SettingsError("A path has a sender and a receiver, or more: '7.9', '9.9 q'.")
     steps = [_between(graph, _part(graph, x)[0], y) for x, y in pairwise(path)]

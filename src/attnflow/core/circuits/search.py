@@ -19,35 +19,40 @@ _FEW = 2500  # edges
 # edge that saturates its receiver, and those are the edges that may be dropped next.
 _WEAKENED = 0.6
 _LEAN, _MOST_LEAN = 2.0, 0.9  # See `weigh`. Below 1, no edge counts for nothing.
-_SMALLEST, _LARGEST_PART = 32, 0.05  # By default.
+MOST_PATCHED, _OF_THE_INPUT = 15, 3
+_SMALLEST, _LARGEST, _LARGEST_PART = 32, 512, 0.05  # By default. The larger of the last two holds.
 
 
 class RoundSums(NamedTuple):
     """Over the sentences of one round."""
 
-    slopes: Floats  # By edge.
+    slopes: Floats  # By edge. In the last round, the falls of those that are patched.
     shortfall: float  # The score on the text, less that in the circuit.
     gap: float  # The score on the text, less that on the counterfactual.
+    n_sentences: float = 1
 
     @classmethod
     def from_array(cls, numbers: Floats) -> Self:
-        return cls(numbers[:-2], *numbers[-2:])
+        return cls(numbers[:-3], *numbers[-3:])
 
     def to_array(self) -> Floats:
-        return np.concatenate([self.slopes, [self.shortfall, self.gap]])
+        return np.concatenate([self.slopes, [self.shortfall, self.gap, self.n_sentences]])
 
 
 @dataclass(frozen=True)
 class Pruning:
     """Round 0 scores the texts and their counterfactuals. Each later one weighs a circuit and
-    prunes it, but for the last, which tests the circuits on the held-out sentences.
+    prunes it, but for the last two, which are on the held-out sentences: one tests the circuits,
+    and one really patches the leading edges, whose slopes can be far too small.
     """
 
     graph: Graph
     sizes: tuple[int, ...]  # Of the circuits that are wanted, from the smallest.
     round: int
     ranked: Ints  # The edges, best first. Each circuit so far is the first so many.
-    importance: Floats  # Of the edges of the smallest circuit so far; empty at first.
+    # Of the edges of the smallest circuit so far; empty at first. After the test, it is the mean
+    # slope of each edge of the largest.
+    importance: Floats
 
     @classmethod
     def start(cls, graph: Graph, sizes: tuple[int, ...]) -> Self:
@@ -68,8 +73,12 @@ class Pruning:
         return counts
 
     @property
-    def last_round(self) -> int:
+    def test_round(self) -> int:
         return len(self.schedule)
+
+    @property
+    def last_round(self) -> int:
+        return self.test_round + 1
 
     @property
     def is_over(self) -> bool:
@@ -88,8 +97,27 @@ class Pruning:
             strengths[len(strengths) // 2 :] = _WEAKENED
         return strengths
 
+    @property
+    def leading(self) -> Ints:
+        """The places in `ranked` of the edges that the last round patches. The input's are among
+        them because they are few, so that all of a circuit may hang on one.
+        """
+        order = np.argsort(-abs(self.importance), kind="stable")
+        senders, _ = self.graph.ends(self.ranked[order])
+        return np.union1d(
+            order[: MOST_PATCHED - _OF_THE_INPUT], order[senders == 0][:_OF_THE_INPUT]
+        )
+
+    def after(self, sums: RoundSums | None) -> Self:
+        """The search at its next round. Only round 0 has no sums."""
+        if sums and self.round < self.test_round:
+            return self.pruned(sums)
+        if sums and self.round == self.test_round:
+            return replace(self, round=self.round + 1, importance=sums.slopes / sums.n_sentences)
+        return replace(self, round=self.round + 1)
+
     def pruned(self, sums: RoundSums) -> Self:
-        """The search at its next round. The importance is averaged with the last round's."""
+        """The importance is averaged with the last round's."""
         importance = _as_shares(self.weigh(sums))
         if len(self.importance):
             importance += _as_shares(self.importance)
@@ -139,7 +167,8 @@ def default_sizes(graph: Graph) -> tuple[int, ...]:
     (32, 64, 128, 256, 512, 1024, 2048)
     """
     sizes = [min(_SMALLEST, len(graph.edges) // 2)]
-    while sizes[-1] < _LARGEST_PART * len(graph.edges):
+    enough = max(_LARGEST, _LARGEST_PART * len(graph.edges))
+    while sizes[-1] < enough and 2 * sizes[-1] < len(graph.edges):
         sizes.append(2 * sizes[-1])
     return tuple(sizes)
 

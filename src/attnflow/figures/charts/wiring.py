@@ -12,7 +12,7 @@ import numpy as np
 
 from attnflow.core.circuits.graph import INPUT, LOGITS, PORTS, Edge, Graph
 from attnflow.figures.charts.chart import POINTS, Chart, Mark, Relink, Spot, add_legend, plain_axes
-from attnflow.figures.svg.elements import AGAINST, FAINT, FOR, RULE
+from attnflow.figures.svg.elements import AGAINST, FAINT, FOR, INK, RULE
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -35,6 +35,7 @@ class Wiring(Chart):
     graph: Graph
     scores: Mapping[Edge, float]
     parts: Mapping[str, Mark]  # The tip and link of each part that has one.
+    n_edges: int  # In the circuit, of which `scores` may have only some.
 
     @property
     def label(self) -> str:
@@ -73,10 +74,20 @@ class Wiring(Chart):
         return places
 
     def fill(self, figure: Figure) -> list[Spot]:
+        from matplotlib.text import Text
+
         axes = plain_axes(figure)
         axes.set(xlim=(0, self._width), ylim=(-_ROW / 2, _ROW * (len(self._rows) - 0.5)), xticks=[])
         self._name_layers(axes)
-        return [*self._draw_edges(axes), *self._draw_parts(axes)]
+        if len(self.scores) < self.n_edges:
+            drawn = f"The leading {len(self.scores):,} of {self.n_edges:,} edges"
+            axes.set_title(drawn, loc="right", fontsize=POINTS)
+        spots = [*self._draw_edges(axes), *self._draw_parts(axes)]
+        shrunk = min(1, *np.divide(figure.bbox.size, self.pixels))  # The boxes shrink with it.
+        for text in figure.findobj(Text):
+            text.set_fontsize(text.get_fontsize() * shrunk)
+        axes.tick_params(labelsize=POINTS * shrunk)
+        return spots
 
     def _name_layers(self, axes: Axes) -> None:
         rows = defaultdict(list)
@@ -93,6 +104,7 @@ class Wiring(Chart):
         from matplotlib.path import Path
 
         largest, spots = max(map(abs, self.scores.values())) or 1, []
+        ends: list[_Place] = []
         for edge, score in sorted(self.scores.items(), key=lambda item: abs(item[1])):
             start, end = self._places[edge.sender], self._places[edge.receiver]
             start = _Place(start.x, start.y + _BOX_HEIGHT / 2)
@@ -103,8 +115,11 @@ class Wiring(Chart):
             width = _THINNEST + (_THICKEST - _THINNEST) * abs(score) / largest
             colour = AGAINST if score < 0 else FOR
             axes.add_artist(PathPatch(curve, fill=False, edgecolor=colour, linewidth=width))
+            ends += [start, end]
             tip = Mark("", score).tip(f"{edge.sender} to {edge.receiver} {edge.port or ''}".strip())
             spots.append(Spot((middle, middle), axes.transData, tip, None))
+        # An edge that only passes a box is drawn across it, and has no dot there.
+        axes.plot(*np.transpose(sorted({*ends})), "o", color=INK, markersize=2.5)
         for colour, name in ((FOR, "raises the score"), (AGAINST, "lowers it")):
             axes.plot([], [], color=colour, label=name)
         add_legend(axes)
@@ -117,11 +132,11 @@ class Wiring(Chart):
         for name, (x, y) in self._places.items():
             corner = x - _BOX_WIDTH / 2, y - _BOX_HEIGHT / 2
             fill = "white" if "." in name else RULE
-            box = Rectangle(corner, _BOX_WIDTH, _BOX_HEIGHT, fc=fill, ec=FAINT, lw=0.8, zorder=2)
+            box = Rectangle(corner, _BOX_WIDTH, _BOX_HEIGHT, fc=fill, ec=FAINT, lw=0.8, zorder=0.5)
             axes.add_artist(box)
             axes.text(x, y, name, ha="center", va="center", fontsize=POINTS)
             for port in self._ports_of(name):
-                at = x + _PORT_SHIFTS[port] - 5, corner[1] - 1
+                at = x + _PORT_SHIFTS[port] - 5, corner[1] - 2
                 axes.text(*at, port, ha="center", va="top", fontsize=POINTS - 2)
             if mark := self.parts.get(name):
                 corners = corner, (corner[0] + _BOX_WIDTH, corner[1] + _BOX_HEIGHT)

@@ -1,11 +1,17 @@
 """A run's circuits: their faithfulness by size, the wiring of one, and its parts."""
 
+import shlex
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from attnflow.core.circuits.faithfulness import NEAR
 from attnflow.core.circuits.graph import INPUT, Edge, Graph
+from attnflow.core.circuits.naming import own_circuit
+from attnflow.core.circuits.search import best_first
 from attnflow.core.network.removal import MLP
-from attnflow.db.read.circuits import FoundCircuits, read_circuits
+from attnflow.db.read.circuits import FoundCircuits, fall_of, read_circuits
 from attnflow.db.read.explained import describe_score
 from attnflow.db.read.means import fetch_means
 from attnflow.db.read.query import fetch
@@ -14,12 +20,12 @@ from attnflow.db.schema.dialects import literal
 from attnflow.figures.charts.chart import Mark
 from attnflow.figures.charts.intervals import BySize
 from attnflow.figures.charts.wiring import Wiring
-from attnflow.figures.circuit_notes import describe_circuits
+from attnflow.figures.circuit_notes import describe_circuits, doubts_about
 from attnflow.figures.pages.sections import Control, Page, Section
 from attnflow.figures.pages.visit import Visit
 from attnflow.helpers.text import count
 
-_DRAWN_EDGES, _LISTED_EDGES = 100, 500
+_DRAWN_EDGES, _LISTED_EDGES = 128, 500
 
 
 def circuit_sections(visit: Visit, sentence: int | None = None) -> list[Section]:
@@ -37,13 +43,23 @@ def circuit_sections(visit: Visit, sentence: int | None = None) -> list[Section]
     parts, marks = _parts(visit, found, shown)
     wiring = _wiring(run, found, shown, marks)
     wiring.controls = [Control("circuit", "Size", str(shown), choices)]
-    return [sizes, wiring, parts]
+    if not visit.saved:
+        return [sizes, wiring, parts]
+    others = (
+        replace(_wiring(run, found, size, {}), name=f"circuit-{size}", minor=True)
+        for size in map(int, choices)
+        if size != shown
+    )
+    return [sizes, wiring, parts, *others]
 
 
 def circuit_page(run: RunSpec, found: FoundCircuits, score_name: str) -> Page:
     """For a notebook, which needs no database."""
     sections = [_sizes(run, found, score_name), _wiring(run, found, found.shown, {})]
-    return Page(f"The circuits of {run.name}", [replace(each, sql=None) for each in sections])
+    for section in sections:  # A notebook shows only the tables, and any `html`.
+        section.html = section.svg()
+    sections[1].folded = True
+    return Page(f"The circuits of {run.name}", sections, [*doubts_about(found)])
 
 
 def _sizes(run: RunSpec, found: FoundCircuits, score_name: str) -> Section:
@@ -62,27 +78,33 @@ def _sizes(run: RunSpec, found: FoundCircuits, score_name: str) -> Section:
 
 
 def _wiring(run: RunSpec, found: FoundCircuits, size: int, parts: dict[str, Mark]) -> Section:
-    edges, is_best = found.edges_of(size), size == found.recommended
-    drawn = {Edge(*(row[x] for x in Edge._fields)): row["score"] for row in edges[:_DRAWN_EDGES]}
+    edges, graph = found.edges_of(size), Graph(run.n_layers, run.n_heads)
     note = (
-        "An edge's width is its score, which estimates the fall without it, inside the largest "
-        "circuit. It enters a head at its query, key or value, from left to right."
+        "An edge's width is the fall without it, in the largest circuit. That is exact for the "
+        "leading edges; the others have a score, an estimate that can be far too small. An edge "
+        "runs upwards from dot to dot, and enters a head at its query, key or value."
     )
-    if size > _DRAWN_EDGES:
-        note += f" Only the {_DRAWN_EDGES} edges with the largest scores are drawn."
+    title = f"The circuit of {count(size, 'edge')}"
     if size > _LISTED_EDGES:
-        note += f" The table has {_LISTED_EDGES}."
+        note += f" The table has the leading {_LISTED_EDGES}."
     return Section(
         "circuit",
-        f"The circuit of {count(size, 'edge')}{', recommended' if is_best else ''}",
+        f"{title}, recommended" if size == found.recommended else title,
         note,
         [*edges[0]],
         [[*row.values()] for row in edges[:_LISTED_EDGES]],
-        picture=Wiring(Graph(run.n_layers, run.n_heads), drawn, parts),
+        picture=Wiring(graph, _drawn(graph, edges), parts, size),
         sql=f"SELECT {', '.join(edges[0])} FROM circuit_edges\n"
         f"{_mine(run)} AND n_edges <= {size}\n"
-        f"ORDER BY abs(score) DESC, rank LIMIT {_LISTED_EDGES}",
+        f"ORDER BY abs(coalesce(exact, score)) DESC, rank LIMIT {_LISTED_EDGES}",
     )
+
+
+def _drawn(graph: Graph, edges: list[dict[str, Any]]) -> dict[Edge, float]:
+    """Of a large circuit, the leading edges that make whole paths, so that none is a dead end."""
+    numbers = np.concatenate([own_circuit(graph, [row], None) for row in edges])
+    chosen = best_first(graph, numbers, _DRAWN_EDGES)[:_DRAWN_EDGES]
+    return {graph.edge(numbers[n]): fall_of(edges[n]) for n in chosen}
 
 
 def _parts(visit: Visit, found: FoundCircuits, size: int) -> tuple[Section, dict[str, Mark]]:
@@ -102,16 +124,17 @@ def _parts(visit: Visit, found: FoundCircuits, size: int) -> tuple[Section, dict
             marks[part] = Mark(f"effect of {part}", mean, None if low is None else (low, high), to)
     note = (
         "A part's effect is the sum of its edges' scores in the largest circuit, with a 95% "
-        "interval. Patched is the fall when it is really patched in the whole model."
+        "interval over the sentences. It is an estimate, and far too small for a part that all the "
+        "rest needs. Patched is the fall when it is really patched in the whole model."
     )
     if lacking := [part for part in marks if "." in part and part not in patched]:
         note += (
-            f" For that, run `attnflow patch` with --counterfactual-field {found.field} --heads "
-            f"{','.join(lacking[:15])}."
+            " For that, run `attnflow patch` with --counterfactual-field "
+            f"{shlex.quote(found.field)} --heads {','.join(lacking[:15])}."
         )
     columns = ["part", "effect", "low", "high", "patched"]
     section = Section("circuit-parts", "The circuit's parts", note, columns, rows, links)
-    section.folded = len(rows) > 25
+    section.folded = len(rows) > 40
     section.empty = "It has none: the input feeds the logits."
     return section, marks
 

@@ -126,7 +126,7 @@ def _sinks(visit: Visit, drawn: Drawn) -> Section:
         return Section("sinks", "Sinks", note, empty=f"No patch is a sink in {images}.", wide=False)
     marks = [Mark(name, *Estimate.of(each)) for name, each in zip(names, values, strict=True)]
     note += (
-        " The cut finds them if they are the keys of a far larger share of it than they are of the "
+        " If the minimum cut finds them, their share of the cut is far above their share of the "
         f"patches. Means over {images}."
     )
     return Section(

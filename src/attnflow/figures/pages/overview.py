@@ -9,6 +9,7 @@ from typing import Any
 from attnflow.core.network.first_token import dropped_note
 from attnflow.core.options.wording import model_name
 from attnflow.db.provenance import read_provenance
+from attnflow.db.read.circuits import read_circuits
 from attnflow.db.read.query import fetch
 from attnflow.db.read.random_sample import Drawn
 from attnflow.db.read.sample import first_token_note
@@ -16,6 +17,7 @@ from attnflow.db.read.status import Status, read_state, read_status
 from attnflow.db.runs import RunSpec, all_runs, read_run
 from attnflow.db.schema.dialects import literal
 from attnflow.db.summaries import rarest_allowed, read_sums
+from attnflow.figures.circuit_notes import doubts_about
 from attnflow.figures.pages.answers import answer_sections
 from attnflow.figures.pages.causes import signed_heads
 from attnflow.figures.pages.experiments import experiment_sections
@@ -136,7 +138,9 @@ def _introduction(visit: Visit, status: Status) -> Iterator[str]:
 def _cautions(visit: Visit, status: Status) -> Iterator[str]:
     run = visit.run
     notes = status.caveat, dropped_note(run.settings), first_token_note(visit.database, run)
-    yield from filter(None, notes)
+    yield from filter(None, [*notes, status.unfinished_search])
+    if circuits := visit.database.transact(read_circuits, run.id, write=False):
+        yield from doubts_about(circuits)
     if status.truncated:
         yield f"{truncation(status)}."
 

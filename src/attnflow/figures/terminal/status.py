@@ -50,6 +50,8 @@ def describe(status: "Status") -> str:
         lines.append(f"  {status.caveat}")
     if status.truncated:
         lines.append(f"  {truncation(status)}")
+    if status.unfinished_search:
+        lines.append(f"  {status.unfinished_search}")
     if (limit := status.limited_by) and not status.waiting_for:
         stage = "reading" if limit.stage == "reading" else f"the {limit.stage}"
         lines.append(f"  Limited by {stage}, {limit.share:.0%} of the time: {limit.remedy}")
