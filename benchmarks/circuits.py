@@ -2,7 +2,7 @@
 
 The faithfulness of GPT-2's circuits, as `attnflow circuit` finds them and as its rivals do. All use
 the same sentences to find a circuit, and the same others to measure it. The method was chosen on
-the sentences of seed 0, so these have another.
+the sentences of seeds 0 to 6, so these have another.
 """
 
 import sys
@@ -23,14 +23,14 @@ from attnflow.core.arrays import Floats, Ints
 from attnflow.core.circuits.faithfulness import Faithfulness
 from attnflow.core.circuits.graph import Graph
 from attnflow.core.circuits.relatives import Keys, families_of
-from attnflow.core.circuits.search import Pruning, RoundSums, best_first
+from attnflow.core.circuits.search import Pruning, best_first
 from attnflow.core.text.records import Record
 from benchmarks.common import report
 from benchmarks.processes import scratch
 from examples.counterfactuals import agreement, ioi
 
-_MODEL, _SENTENCES, _SIZES, _STEPS = "openai-community/gpt2", 64, (32, 65, 162, 325, 650), 5
-_EXPLAINED = {"preset": "explain", "label_field": "label", "versus_field": "versus"}
+MODEL, _SENTENCES, _SIZES, _STEPS = "openai-community/gpt2", 64, (32, 65, 162, 325, 650), 5
+EXPLAINED = {"preset": "explain", "label_field": "label", "versus_field": "versus"}
 _TASKS = {
     "repeated": (ioi, "swapped"),
     "agreement": (agreement, "swapped"),
@@ -42,8 +42,8 @@ def main(tasks: Sequence[str]) -> None:
     for task in tasks or _TASKS:
         make, field = _TASKS[task]
         with scratch() as folder:
-            records = [*make(_SENTENCES, seed=1)]
-            run = attnflow.run(records, folder / "flows.db", model=_MODEL, **_EXPLAINED)
+            records = [*make(_SENTENCES, seed=7)]
+            run = attnflow.run(records, folder / "flows.db", model=MODEL, **EXPLAINED)
             found = run.circuit(field, edges=_SIZES, progress=False)
             rows = [["attnflow", *map(_cell, found.sizes)], *_rivals(run, records, field)]
         report(f"{task}: faithfulness (95% interval), and miss", ["", *map(str, _SIZES)], rows)
@@ -61,7 +61,7 @@ def _rivals(run: attnflow.Run, records: list[Any], field: str) -> Iterator[list[
     with first.origin.open(first.settings) as model:
         halves: dict[bool, list[Contrast]] = {False: [], True: []}
         for n, held_out in zip(members.sentence, members.held_out, strict=True):
-            halves[held_out].append(_contrast(model, run.analyze(n), records[n][field]))
+            halves[held_out].append(contrast_of(model, run.analyze(n), records[n][field]))
         finding, testing = (sorted(each, key=_length) for each in halves.values())
         families = families_of([_keys(each) for each in testing])
         patcher = EdgePatcher(model)
@@ -73,7 +73,7 @@ def _rivals(run: attnflow.Run, records: list[Any], field: str) -> Iterator[list[
         )
         pruned = _prune_by_size_alone(patcher, finding)
         rivals = {
-            "pruning, with no lean": [pruned[:size] for size in _SIZES],
+            "pruning by mean slope": [pruned[:size] for size in _SIZES],
             "largest EAP-IG scores": [by_score[:size] for size in _SIZES],
             "the same, on whole paths": [_whole(graph, by_score, size) for size in _SIZES],
             "maximum flow, of their sizes": [_whole(graph, by_flow, size) for size in _SIZES],
@@ -85,7 +85,7 @@ def _rivals(run: attnflow.Run, records: list[Any], field: str) -> Iterator[list[
             yield [name, *(_cell(Faithfulness.of(0, x, families)) for x in tested)]
 
 
-def _contrast(model: Any, found: attnflow.Analysis, other: str) -> Contrast:
+def contrast_of(model: Any, found: attnflow.Analysis, other: str) -> Contrast:
     (pieces,) = found.origin.tokenizer(found.settings).tokenize([Record(other)])
     objective = found.objective._replace(counterfactual=(*pieces.encoding["id"].tolist(),))
     return Contrast.of(model, found.encoding, objective, found.settings)
@@ -138,16 +138,12 @@ def _closest_flow(graph: Graph, capacities: Floats) -> Floats:
     return capacities * filled[layers, senders, receivers]
 
 
-class _NoLean(Pruning):
-    def weigh(self, sums: RoundSums) -> Floats:
-        return abs(sums.slopes)
-
-
 def _prune_by_size_alone(patcher: EdgePatcher, finding: Sequence[Contrast]) -> Ints:
-    search = replace(_NoLean.start(patcher.graph, _SIZES), round=1)
+    """An edge's importance is the size of its mean slope."""
+    search = replace(Pruning.start(patcher.graph, _SIZES), round=1)
     while search.round < search.test_round:
         weighed = patcher.weigh(finding, search.edges, search.strengths)
-        search = search.pruned(RoundSums(np.sum([each.slopes for each in weighed], 0), 0, 0))
+        search = search.after(abs(np.mean([each.slopes for each in weighed], 0)))
     return search.ranked
 
 

@@ -17,6 +17,7 @@ from sqlalchemy import (
     bindparam,
     delete,
     exists,
+    func,
     insert,
     select,
     update,
@@ -26,7 +27,7 @@ from sqlalchemy import Row as TableRow
 from attnflow.core.arrays import Floats
 from attnflow.core.circuits.faithfulness import Faithfulness
 from attnflow.core.circuits.graph import Graph
-from attnflow.core.circuits.search import Pruning, RoundSums
+from attnflow.core.circuits.search import Pruning
 from attnflow.db.columns import Row
 from attnflow.db.runs import RunSpec
 from attnflow.db.schema import tables
@@ -65,7 +66,12 @@ class Stored(NamedTuple):
     request: Request
     token: str
     search: Pruning
-    sums: RoundSums | None  # Over the sentences that are through this round.
+    # Over the sentences that are through this round: a number for each edge, and then their count.
+    sums: Floats
+
+    @property
+    def means(self) -> Floats:
+        return np.asarray(self.sums[:-1] / self.sums[-1:])
 
     def is_at(self, options: Row) -> bool:
         """Whether a job with these options belongs to this very round."""
@@ -79,8 +85,7 @@ def read_search(connection: Connection, run: RunSpec) -> Stored | None:
     request, graph = Request(field, tuple(sizes), *rest), Graph(run.n_layers, run.n_heads)
     ranked, importance = np.frombuffer(row.ranked, "<i4"), np.frombuffer(row.importance, "<f8")
     search = Pruning(graph, request.sizes, row.round, ranked, importance)
-    sums = RoundSums.from_array(np.frombuffer(row.sums, "<f8")) if row.sums else None
-    return Stored(request, row.token, search, sums)
+    return Stored(request, row.token, search, np.frombuffer(row.sums, "<f8"))
 
 
 def begin_search(
@@ -107,8 +112,10 @@ def save_search(connection: Connection, run_id: int, search: Pruning) -> None:
     connection.execute(update(searches).filter_by(run_id=run_id), _columns(search))
 
 
-def save_sums(connection: Connection, run_id: int, sums: Floats) -> None:
-    numbers = sums.astype("<f8").tobytes()
+def add_to_sums(connection: Connection, run_id: int, stored: Stored, added: Floats) -> None:
+    """`added` is (sentence, edge)."""
+    sums = np.append(added.sum(0, np.float64), len(added))
+    numbers = (sums + stored.sums if len(stored.sums) else sums).astype("<f8").tobytes()
     connection.execute(update(searches).filter_by(run_id=run_id).values(sums=numbers))
 
 
@@ -151,6 +158,12 @@ def change_sentences(connection: Connection, run_id: int, changes: Mapping[int, 
         connection.execute(this, [{"index": index, **row} for index, row in changes.items()])
 
 
+def mean_gap(connection: Connection, run_id: int) -> float:
+    """How far the counterfactuals move the score of the sentences that find the circuits."""
+    gap = select(func.avg(members.c.score - members.c.counterfactual_score))
+    return float(connection.execute(gap.filter_by(run_id=run_id, held_out=False)).scalar_one())
+
+
 def leave_out(connection: Connection, run_id: int, failures: Mapping[int, str]) -> None:
     """Mark these as failed for good, unless that would leave a half with no sentence. Then the
     machine is likelier to blame, and they stay due.
@@ -187,14 +200,13 @@ def add_test(
 
 def conclude(connection: Connection, run_id: int, stored: Stored) -> None:
     """Fill the tables of the circuits and of their edges, after the last round."""
-    search, sums = stored.search, stored.sums
-    assert sums  # Each half always has a sentence left.
+    search = stored.search
     tested = [_faithfulness(connection, run_id, size) for size in search.sizes]
     best = next((each for each in tested if each.verdict == "faithful"), None)
     shared = {"run_id": run_id, "field": stored.request.field}
     rows = [shared | each._asdict() | {"recommended": each is best} for each in tested]
     connection.execute(insert(tables.circuits), rows)
-    scores, falls = search.importance, sums.slopes / sums.n_sentences
+    scores, falls = search.importance, stored.means
     exact = dict(zip(search.leading.tolist(), falls.tolist(), strict=True))
     best_known = np.array([exact.get(n, score) for n, score in enumerate(scores)])
     smallest = np.repeat(search.sizes, np.diff([0, *search.sizes]))

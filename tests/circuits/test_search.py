@@ -10,7 +10,7 @@ from scipy.stats import ttest_1samp
 from attnflow import Faithfulness, SettingsError
 from attnflow.core.circuits.graph import Graph
 from attnflow.core.circuits.naming import along_path, own_circuit
-from attnflow.core.circuits.search import Pruning, RoundSums, best_first
+from attnflow.core.circuits.search import Pruning, best_first, importance_in
 
 GRAPH = Graph(3, 4)
 
@@ -43,7 +43,7 @@ def test_circuits_are_nested_and_have_exactly_their_sizes(sizes):
     rng, search, seen = np.random.default_rng(0), replace(Pruning.start(GRAPH, sizes), round=1), {}
     while search.round < search.test_round:
         seen[len(search.edges)] = {*search.edges}
-        search = search.pruned(RoundSums(rng.normal(size=len(search.edges)), 0.3, 1))
+        search = search.after(rng.random(len(search.edges)))
     seen[len(search.edges)] = {*search.edges}
     assert len(search.ranked) == sizes[-1] and min(seen) == sizes[0]
     for size in sizes:
@@ -52,9 +52,9 @@ def test_circuits_are_nested_and_have_exactly_their_sizes(sizes):
 
 @pytest.mark.parametrize("gap", [2, -2])
 def test_pruning_leans_towards_the_texts_score_from_either_side(gap):
-    search, slopes = Pruning.start(GRAPH, (1,)), np.array([1.0, -1])
+    slopes = np.array([1.0, -1])
     for shortfall in (0.5, -0.5):
-        towards, away = search.weigh(RoundSums(slopes * np.sign(shortfall), shortfall, gap))
+        towards, away = importance_in(slopes * np.sign(shortfall), shortfall, gap)
         assert towards > 1 > away > 0
 
 

@@ -1,7 +1,7 @@
 """One round of the search for a circuit; see `core/circuits/search.py`.
 
 A round's options carry its circuit, so a worker needs nothing else. Each batch adds its sentences'
-slopes to the round's sums. Whoever finds that no sentence is left prunes, and starts the next.
+numbers to the round's sums. Whoever finds that no sentence is left prunes, and starts the next.
 """
 
 from base64 import b64decode, b64encode
@@ -15,7 +15,7 @@ import numpy as np
 from attnflow.core.arrays import Floats
 from attnflow.core.batches import Batch, ModelOutput
 from attnflow.core.circuits.graph import Graph
-from attnflow.core.circuits.search import Pruning, RoundSums
+from attnflow.core.circuits.search import Pruning, importance_in
 from attnflow.db import circuits as store
 from attnflow.db.columns import Row
 from attnflow.db.database import Database
@@ -34,7 +34,7 @@ _BATCH_TOKENS = 256  # So that even a few dozen sentences are shared among worke
 
 class _Result(NamedTuple):
     score: float
-    slopes: Floats
+    by_edge: Floats  # The slopes; in the last round, the falls without the leading edges.
     by_size: Sequence[float] = ()  # In the test: the score in each circuit.
 
 
@@ -85,22 +85,23 @@ def write(database: Database, run: RunSpec, connection: Any, results: dict[int, 
             connection, parent.id, {x.sentence: results[x.sentence] for x in due}
         )
         return
-    sums = [stored.sums] if stored.sums else []
+    added = []
     for row in due:
         found: _Result = results[row.sentence]
-        sums.append(
-            RoundSums(found.slopes, row.score - found.score, row.score - row.counterfactual_score)
-        )
+        if search.round < search.test_round:
+            added.append(importance_in(found.by_edge, row.score - found.score, run.options["gap"]))
+        else:
+            added.append(found.by_edge)
         if found.by_size:
             scores = dict(zip(search.sizes, found.by_size, strict=True))
             store.add_test(connection, parent.id, row.sentence, scores, _by_part(search, found))
-    store.save_sums(connection, parent.id, np.sum([each.to_array() for each in sums], axis=0))
+    store.add_to_sums(connection, parent.id, stored, np.array(added))
 
 
 def _by_part(search: Pruning, found: _Result) -> dict[str, float]:
     """The sum of the slopes of each sender's edges."""
     senders, _ = search.graph.ends(search.ranked)
-    effects = np.bincount(senders, found.slopes)
+    effects = np.bincount(senders, found.by_edge)
     return {search.graph.parts[n]: float(effects[n]) for n in np.unique(senders)}
 
 
@@ -124,10 +125,11 @@ def _advance(
         store.leave_out(connection, parent.id, failures)
     while stored and not (search := stored.search).is_over:
         if sentences := store.due_sentences(connection, parent.id, search):
-            return _options_of(stored), sentences
+            gap = store.mean_gap(connection, parent.id) if search.round else None
+            return _options_of(stored) | {"gap": gap}, sentences
         if search.round == search.last_round:
             store.conclude(connection, parent.id, stored)
-        stored = stored._replace(search=search.after(stored.sums), sums=None)
+        stored = stored._replace(search=search.after(stored.means), sums=np.empty(0))
         store.save_search(connection, parent.id, stored.search)
     return None
 

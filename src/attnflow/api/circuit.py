@@ -180,7 +180,7 @@ class Searching(Experiment):
         self.failures = {}
         while work := kind.next_round(self.database, self.run, options, self.failures):
             self._of_this_request()  # Another command may have replaced the search.
-            if self.failures and work.options == options:
+            if self.failures and work.options["round"] == options["round"]:
                 self._give_up()
             options, self.failures = work.options, {}
             began = time.monotonic()

@@ -7,7 +7,7 @@ edge. So each round takes them again inside the circuit so far, and drops the le
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
@@ -18,25 +18,21 @@ _FEW = 2500  # edges
 # The weaker half of the edges is weighed at this strength. A gradient at full strength misses an
 # edge that saturates its receiver, and those are the edges that may be dropped next.
 _WEAKENED = 0.6
-_LEAN, _MOST_LEAN = 2.0, 0.9  # See `weigh`. Below 1, no edge counts for nothing.
+_LEAN, _MOST_LEAN = 2.0, 0.9  # See `importance_in`. Below 1, no edge counts for nothing.
 MOST_PATCHED, _OF_THE_INPUT = 15, 3
 _SMALLEST, _LARGEST, _LARGEST_PART = 32, 512, 0.05  # By default. The larger of the last two holds.
 
 
-class RoundSums(NamedTuple):
-    """Over the sentences of one round."""
+def importance_in(slopes: Floats, shortfall: float, gap: float) -> Floats:
+    """Each edge's importance in one sentence, whose score in the circuit is `shortfall` below that
+    on its text. `gap` is how far the counterfactuals move the score, on average.
 
-    slopes: Floats  # By edge. In the last round, the falls of those that are patched.
-    shortfall: float  # The score on the text, less that in the circuit.
-    gap: float  # The score on the text, less that on the counterfactual.
-    n_sentences: float = 1
-
-    @classmethod
-    def from_array(cls, numbers: Floats) -> Self:
-        return cls(numbers[:-3], *numbers[-3:])
-
-    def to_array(self) -> Floats:
-        return np.concatenate([self.slopes, [self.shortfall, self.gap, self.n_sentences]])
+    It is the size of the slope. That counts more if the edge moves the score towards the text's,
+    and less if away, the further that the sentence is from that score. One such lean for the mean
+    of all sentences made the circuits swing from round to round.
+    """
+    lean = _LEAN * shortfall / abs(gap) if gap else 0
+    return np.asarray(abs(slopes) + np.clip(lean, -_MOST_LEAN, _MOST_LEAN) * slopes)
 
 
 @dataclass(frozen=True)
@@ -108,17 +104,17 @@ class Pruning:
             order[: MOST_PATCHED - _OF_THE_INPUT], order[senders == 0][:_OF_THE_INPUT]
         )
 
-    def after(self, sums: RoundSums | None) -> Self:
-        """The search at its next round. Only round 0 has no sums."""
-        if sums and self.round < self.test_round:
-            return self.pruned(sums)
-        if sums and self.round == self.test_round:
-            return replace(self, round=self.round + 1, importance=sums.slopes / sums.n_sentences)
+    def after(self, means: Floats) -> Self:
+        """The search at its next round, given the mean of this round's number for each edge."""
+        if 0 < self.round < self.test_round:
+            return self._pruned(means)
+        if self.round == self.test_round:
+            return replace(self, round=self.round + 1, importance=means)
         return replace(self, round=self.round + 1)
 
-    def pruned(self, sums: RoundSums) -> Self:
+    def _pruned(self, importance: Floats) -> Self:
         """The importance is averaged with the last round's."""
-        importance = _as_shares(self.weigh(sums))
+        importance = _as_shares(importance)
         if len(self.importance):
             importance += _as_shares(self.importance)
         order = np.argsort(-importance, kind="stable")
@@ -131,13 +127,6 @@ class Pruning:
             ranked=ranked[: max(size, self.sizes[-1])],
             importance=importance[order[:size]],
         )
-
-    def weigh(self, sums: RoundSums) -> Floats:
-        """An edge's importance is the size of its slope. It counts more if the edge moves the score
-        towards the text's, and less if away, the further that the circuit is from that score.
-        """
-        lean = _LEAN * sums.shortfall / abs(sums.gap) if sums.gap else 0
-        return np.asarray(abs(sums.slopes) + np.clip(lean, -_MOST_LEAN, _MOST_LEAN) * sums.slopes)
 
 
 def best_first(graph: Graph, ranked: Ints, size: int) -> Ints:

@@ -74,8 +74,6 @@ class Wiring(Chart):
         return places
 
     def fill(self, figure: Figure) -> list[Spot]:
-        from matplotlib.text import Text
-
         axes = plain_axes(figure)
         axes.set(xlim=(0, self._width), ylim=(-_ROW / 2, _ROW * (len(self._rows) - 0.5)), xticks=[])
         self._name_layers(axes)
@@ -83,10 +81,7 @@ class Wiring(Chart):
             drawn = f"The leading {len(self.scores):,} of {self.n_edges:,} edges"
             axes.set_title(drawn, loc="right", fontsize=POINTS)
         spots = [*self._draw_edges(axes), *self._draw_parts(axes)]
-        shrunk = min(1, *np.divide(figure.bbox.size, self.pixels))  # The boxes shrink with it.
-        for text in figure.findobj(Text):
-            text.set_fontsize(text.get_fontsize() * shrunk)
-        axes.tick_params(labelsize=POINTS * shrunk)
+        _shrink_marks(axes, min(1, *np.divide(figure.bbox.size, self.pixels)))
         return spots
 
     def _name_layers(self, axes: Axes) -> None:
@@ -148,3 +143,14 @@ class Wiring(Chart):
     def _ports_of(self, name: str) -> Sequence[str]:
         fed = {edge.port for edge in self.scores if edge.receiver == name}
         return [port for port in PORTS if port in fed]
+
+
+def _shrink_marks(axes: Axes, factor: float) -> None:
+    """In a smaller figure the boxes shrink, but letters, lines and dots would not."""
+    for text in axes.texts:
+        text.set_fontsize(float(text.get_fontsize()) * factor)
+    for patch in axes.patches:
+        patch.set_linewidth(patch.get_linewidth() * factor)
+    for line in axes.lines:
+        line.set_markersize(line.get_markersize() * factor)
+    axes.tick_params(labelsize=POINTS * factor)
