@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 _MOST_SIZES = 50
 # A pass with patched edges, forwards and backwards, in plain forward passes; measured on GPT-2.
-_PASSES_TO_WEIGH, _PASSES_TO_SCORE = 5, 2
+_PASSES_TO_WEIGH, _PASSES_TO_SCORE = 4, 2
 
 
 def checked_request(run: RunSpec, field: Any, edges: Any, sample: Any, seed: Any) -> Request:
