@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from attnflow.core.options.options import STORES
 from attnflow.core.network.spec import NetworkSpec
+from attnflow.core.options.options import STORES
 from attnflow.core.text.records import Record, Tokenized
 from attnflow.helpers.sizes import format_size
 from attnflow.producer.disk_size import disk_bytes

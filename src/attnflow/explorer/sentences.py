@@ -159,7 +159,9 @@ def _wanted(visit: Visit) -> Search:
 
 def _as_typed(visit: Visit) -> Search:
     run, names = visit.run, ("text", "word", "tag", "meta", "prediction", "cites", "cited_field")
-    typed: dict[str, Any] = {name: visit.text(name) for name in (*names, "read_from", "explained", "circuit_part")}
+    typed: dict[str, Any] = {
+        name: visit.text(name) for name in (*names, "read_from", "explained", "circuit_part")
+    }
     if max(map(len, typed.values())) > _LONGEST:
         raise SettingsError(f"A search has at most {_LONGEST} characters; give a part of it.")
     sort, real_head, below = visit.choice("sort", _sorts(visit)), None, None
@@ -232,7 +234,9 @@ def _find(visit: Visit, section: Section) -> str:
         notes.append("Unusual is the flow's distance from the trend over length, in deviations.")
     if part := wanted.circuit_part:
         notes.append(f"Only the circuit's held-out sentences have an estimated effect of {part}.")
-        actions.append(("The circuit's parts and their patches", visit.of_run("run", "circuit-parts")))
+        actions.append(
+            ("The circuit's parts and their patches", visit.of_run("run", "circuit-parts"))
+        )
     if start:
         actions.append(("Previous", visit.near(start=max(start - _PAGE, 0) * bool(total) or None)))
     if start + _PAGE < total:

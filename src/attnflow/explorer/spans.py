@@ -6,12 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from attnflow.explorer.network import waits_for_model
 from attnflow.core.text.citations import Citation
 from attnflow.core.text.records import Span, Word
 from attnflow.core.text.spans import answer_sentences, span_text
 from attnflow.errors import AttnflowError
-from attnflow.explorer.network import Choice, has_removals
+from attnflow.explorer.network import Choice, waits_for_model
 from attnflow.explorer.shading import marked_text, plain_text, shaded_section
 from attnflow.explorer.subjects import Subject
 from attnflow.figures.citations import EFFECT, NO_CHECK, RULE

@@ -10,12 +10,10 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from attnflow.figures.terminal.status import how_to_explain
 from attnflow.core.arrays import Floats
 from attnflow.core.options.presets import PRESETS
 from attnflow.core.options.wording import (
     CHAINS,
-    TO_EXPLAIN,
     capacity_name,
     head_label,
     head_name,
@@ -37,6 +35,7 @@ from attnflow.figures.explanation import (
 from attnflow.figures.images.of_sentence import image_lines
 from attnflow.figures.real_heads import head_maps, how_to_read, network_kind, signed_heads
 from attnflow.figures.svg.elements import FLOW, short, tint
+from attnflow.figures.terminal.status import how_to_explain
 from attnflow.flow.measures import shares
 from attnflow.flow.sentence import SentenceFlows
 from attnflow.helpers.text import printable
@@ -49,7 +48,9 @@ _FOR_SENTENCES = "sentence's sources, use --preset cite"
 _FOR_WORDS = "word's sources, add --preset explain or --preset abnar"
 
 
-def render(analysis: SentenceFlows, index: int, width: int, task: str | None = None) -> Iterator[RenderableType]:
+def render(
+    analysis: SentenceFlows, index: int, width: int, task: str | None = None
+) -> Iterator[RenderableType]:
     """Every head's value, then the head at `index` token by token. `task` is as in `Provenance`."""
     settings, has_tokens = analysis.settings, analysis.spec.has_tokens
     yield Text(
