@@ -18,6 +18,7 @@ from attnflow.db import measures, memory
 from attnflow.db.read import frames
 from attnflow.db.schema import tables, views
 from attnflow.workers.kinds import flows
+from support.corpora import contrasted
 from support.images import photo
 from support.marks import sqlite_only
 from support.models import TEXTS, save_model
@@ -46,12 +47,15 @@ def test_every_view_goes_to_typed_parquet_with_the_runs_settings(db, chatter, se
     rows = [{"text": "The cat sat. Hi", "other": "The mat sat. Hi"}]
     of_spans = attnflow.run(rows, db, model=chatter, preset="cite", **options)
     of_spans.patch("other", exact=2)
+    of_circuits = attnflow.run(contrasted(4), db, model=chatter, **options)
+    of_circuits.circuit("other", edges=200)
     photo().save("a.png")
     rows = [{"text": "The cat", "image": "a.png"}]
     of_images = attnflow.run(rows, db, model=seeing("llava"), **options)
     for view in views.NAMES:
         run = of_spans if re.search("span|citations|patch|counter|head_scores", view) else of_tokens
         run = of_images if "image" in view else run
+        run = of_circuits if "circuit" in view else run
         run.export("out.parquet", view)
         table = pyarrow.parquet.read_table("out.parquet")
         listed = f"SELECT * FROM {view} WHERE run = '{run.name}'"
