@@ -38,7 +38,7 @@ def test_every_check_passes_on_a_cpu_with_five_libraries_and_no_network():
     card, *findings, total = done.stdout.splitlines()
     assert card.startswith("cpu: ") and total.startswith("0 failed")
     checks = {"agreement", "gradients", "experiments", "answers", "precision", "memory", "speed"}
-    checks |= {"patching", "spans"}
+    checks |= {"patching", "circuits", "spans"}
     assert findings.pop().split()[:3] == ["ok", "run", "skipped:"]
     assert {tuple(line.split()[:2]) for line in findings} == {("ok", name) for name in checks}
 
